@@ -1,0 +1,56 @@
+//! Mapping and replacing files.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use memmap2::Mmap;
+
+use crate::error::{Error, Result};
+
+/// Maps a regular file for reading.
+pub fn map(path: &Path) -> Result<Mmap> {
+    // Checked before opening, which would block for ever on a pipe.
+    let kind = path.metadata().map_err(Error::io("open", path))?;
+    if !kind.is_file() {
+        let source = io::Error::other("not a regular file");
+        return Err(Error::io("open", path)(source));
+    }
+    let file = File::open(path).map_err(Error::io("open", path))?;
+    // SAFETY: Kiln replaces files by renaming, so it never changes one that is mapped. Every reader
+    // of a mapping has to trust other programs not to either.
+    unsafe { Mmap::map(&file) }.map_err(Error::io("map", path))
+}
+
+/// Writes `path` whole or not at all: `fill` writes a temporary file, which is then renamed.
+pub fn replace(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let failed = || Error::io("write", path);
+    if path.metadata().is_ok_and(|kind| !kind.is_file()) {
+        return Err(failed()(io::Error::other("not a regular file")));
+    }
+    let temporary = tempfile::Builder::new()
+        .prefix(".kiln-")
+        .suffix(".part")
+        // Unlike tempfile's default, this gives the usual permissions.
+        .make_in(folder_of(path), |name| File::create_new(name))
+        .map_err(failed())?;
+    let mut writer = BufWriter::new(temporary.as_file());
+    fill(&mut writer)?;
+    writer.flush().map_err(failed())?;
+    drop(writer);
+    temporary.as_file().sync_all().map_err(failed())?;
+    temporary.persist(path).map_err(|e| failed()(e.error))?;
+    Ok(())
+}
+
+/// [`replace`], for content that is already in memory.
+pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    replace(path, |out| {
+        out.write_all(bytes).map_err(Error::io("write", path))
+    })
+}
+
+pub fn folder_of(path: &Path) -> &Path {
+    let parent = path.parent().filter(|p| !p.as_os_str().is_empty());
+    parent.unwrap_or(Path::new("."))
+}

@@ -1,0 +1,11 @@
+//! Kiln compiles a GGUF language model and runs it on a GPU or on the CPU.
+
+mod convert;
+mod error;
+mod files;
+mod gguf;
+#[cfg(feature = "hub")]
+mod hub;
+mod quant;
+mod sample;
+mod text;

@@ -1,0 +1,200 @@
+//! Weight formats: what a GGUF stores, and the layouts that the kernels read.
+//!
+//! A quantised format is a [`Scheme`] and one function that unpacks a block of the file into a
+//! [`Span`]. Decoding and repacking follow from those two, and no kernel names a format.
+//! Block geometries, ids and tables are constants of the GGUF formats, defined by ggml.
+
+mod kquants;
+mod layout;
+mod scheme;
+mod simple;
+mod tables;
+mod ternary;
+
+use half::{bf16, f16};
+
+pub use layout::{FLOAT_STEP, Layout};
+pub use scheme::{BLOCK, GroupScale, Scheme, Span, SpanScale};
+
+static FORMATS: &[&Format] = &[
+    &F32,
+    &F16,
+    &BF16,
+    &Q8_0,
+    &Format::of::<simple::Q4_0>(2, "q4_0"),
+    &Format::of::<simple::Q4_1>(3, "q4_1"),
+    &Format::of::<simple::Q5_0>(6, "q5_0"),
+    &Format::of::<simple::Q5_1>(7, "q5_1"),
+    &Format::of::<kquants::Q2K>(10, "q2_k"),
+    &Format::of::<kquants::Q3K>(11, "q3_k"),
+    &Format::of::<kquants::Q4K>(12, "q4_k"),
+    &Format::of::<kquants::Q5K>(13, "q5_k"),
+    &Format::of::<kquants::Q6K>(14, "q6_k"),
+    &Format::of::<tables::Iq4Nl>(20, "iq4_nl"),
+    &Format::of::<tables::Iq4Xs>(23, "iq4_xs"),
+    &Format::of::<ternary::Tq1_0>(34, "tq1_0"),
+    &Format::of::<ternary::Tq2_0>(35, "tq2_0"),
+    &Format::of::<tables::Mxfp4>(39, "mxfp4"),
+    &Format::of::<tables::Nvfp4>(40, "nvfp4"),
+    &Format::of::<simple::Q1_0>(41, "q1_0"),
+    &Format::of::<simple::Q2_0>(42, "q2_0"),
+];
+
+pub static F32: Format = Format::float(0, "f32", Float::F32);
+pub static F16: Format = Format::float(1, "f16", Float::F16);
+pub static BF16: Format = Format::float(30, "bf16", Float::BF16);
+pub static Q8_0: Format = Format::of::<simple::Q8_0>(8, "q8_0");
+
+/// A tensor type of GGUF.
+#[derive(Debug)]
+pub struct Format {
+    pub id: u32,
+    pub name: &'static str,
+    /// The weights in one block of the file.
+    pub block_len: usize,
+    pub block_bytes: usize,
+    pub encoding: Encoding,
+    decode: fn(&[u8], &mut [f32]),
+    pack: layout::PackRow,
+}
+
+/// How weights are represented, apart from where each bit lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Encoding {
+    Float(Float),
+    Coded(Scheme),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Float {
+    F32,
+    F16,
+    BF16,
+}
+
+impl Float {
+    pub const fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::BF16 => 2,
+        }
+    }
+}
+
+/// A quantised format of the file.
+trait BlockFormat {
+    const SCHEME: Scheme;
+    const BYTES: usize;
+    /// Fills the fields of `span` that `SCHEME` uses, from `BYTES` bytes.
+    fn unpack(block: &[u8], span: &mut Span);
+}
+
+impl Format {
+    const fn of<F: BlockFormat>(id: u32, name: &'static str) -> Self {
+        Self {
+            id,
+            name,
+            block_len: F::SCHEME.span,
+            block_bytes: F::BYTES,
+            encoding: Encoding::Coded(F::SCHEME),
+            decode: decode_blocks::<F>,
+            pack: layout::pack_blocks::<F>,
+        }
+    }
+
+    const fn float(id: u32, name: &'static str, float: Float) -> Self {
+        Self {
+            id,
+            name,
+            block_len: 1,
+            block_bytes: float.bytes(),
+            encoding: Encoding::Float(float),
+            decode: match float {
+                Float::F32 => |from, to| widen(from, to, f32::from_le_bytes),
+                Float::F16 => |from, to| widen(from, to, |b| f16::from_le_bytes(b).to_f32()),
+                Float::BF16 => |from, to| widen(from, to, |b| bf16::from_le_bytes(b).to_f32()),
+            },
+            pack: match float {
+                Float::F32 => layout::pack_floats::<4>,
+                Float::F16 | Float::BF16 => layout::pack_floats::<2>,
+            },
+        }
+    }
+
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        FORMATS.iter().copied()
+    }
+
+    pub fn from_id(id: u32) -> Option<&'static Self> {
+        Self::all().find(|format| format.id == id)
+    }
+
+    pub fn from_name(name: &str) -> Option<&'static Self> {
+        Self::all().find(|format| format.name.eq_ignore_ascii_case(name))
+    }
+
+    /// The size of `len` weights, which must be whole blocks.
+    pub fn bytes(&self, len: usize) -> usize {
+        len / self.block_len * self.block_bytes
+    }
+
+    /// Decodes whole blocks, exactly.
+    pub fn decode(&self, bytes: &[u8], out: &mut [f32]) {
+        assert_eq!(bytes.len(), self.bytes(out.len()));
+        (self.decode)(bytes, out);
+    }
+}
+
+impl PartialEq for Format {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
+
+fn widen<const N: usize>(bytes: &[u8], out: &mut [f32], read: impl Fn([u8; N]) -> f32) {
+    for (out, bytes) in out.iter_mut().zip(bytes.as_chunks().0) {
+        *out = read(*bytes);
+    }
+}
+
+fn decode_blocks<F: BlockFormat>(bytes: &[u8], out: &mut [f32]) {
+    let mut span = Span::EMPTY;
+    let spans = out.chunks_exact_mut(F::SCHEME.span);
+    for (block, out) in bytes.chunks_exact(F::BYTES).zip(spans) {
+        F::unpack(block, &mut span);
+        F::SCHEME.decode(&span, out);
+    }
+}
+
+fn f16_at(bytes: &[u8], at: usize) -> f16 {
+    f16::from_le_bytes([bytes[at], bytes[at + 1]])
+}
+
+/// Unpacks the arrangement that most formats use. The bytes come in runs of `run`; a run holds the
+/// lowest `bits`-wide field of each of its bytes, then the next field of each, and so on.
+/// Calls `put` with each code in turn and the field that belongs to it.
+#[inline(always)]
+fn fields(bytes: &[u8], run: usize, bits: usize, codes: &mut [u8], put: impl Fn(&mut u8, u8)) {
+    let runs = codes.chunks_exact_mut(run * 8 / bits);
+    for (bytes, codes) in bytes.chunks_exact(run).zip(runs) {
+        for (field, codes) in codes.chunks_exact_mut(run).enumerate() {
+            for (code, byte) in codes.iter_mut().zip(bytes) {
+                put(code, (byte >> (field * bits)) & ((1 << bits) - 1));
+            }
+        }
+    }
+}
+
+/// The low bits of each code, from [`fields`].
+#[inline(always)]
+fn low_bits(bytes: &[u8], run: usize, bits: usize, codes: &mut [u8]) {
+    fields(bytes, run, bits, codes, |code, field| *code = field);
+}
+
+/// Further bits of each code, from bit `shift` up.
+#[inline(always)]
+fn high_bits(bytes: &[u8], run: usize, bits: usize, shift: usize, codes: &mut [u8]) {
+    fields(bytes, run, bits, codes, |code, field| {
+        *code |= field << shift;
+    });
+}
