@@ -1,0 +1,112 @@
+//! Assigns computed values to buffers, so that values alive together never share one.
+//!
+//! Values get whole buffers, not ranges of one arena, because wgpu tracks use by the buffer: one
+//! that a dispatch both reads and writes fails validation even at disjoint ranges.
+
+use crate::{Bounds, Error, Graph, Result, Value};
+
+/// Sizes are compared at these bounds. The assignment is valid at any.
+const TYPICAL: Bounds = Bounds {
+    tokens: 512,
+    outputs: 1,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Allocation {
+    /// For each value; `None` for leaves and states.
+    buffers: Vec<Option<usize>>,
+}
+
+impl Allocation {
+    pub fn new(graph: &Graph) -> Self {
+        let last_use = last_uses(graph);
+        let mut buffers = vec![None; graph.value_count()];
+        // Each buffer's size, and the last node that reads what it holds.
+        let mut pool: Vec<(usize, usize)> = Vec::new();
+        for (node, value, size) in computed(graph, TYPICAL) {
+            // The result's size follows a bound of its own, so it has a buffer of its own.
+            let is_free = |&buffer: &usize| pool[buffer].1 < node && value != graph.result();
+            // The smallest that is large enough, or else the one that has to grow least.
+            let misfit = |&buffer: &usize| (pool[buffer].0 < size, pool[buffer].0.abs_diff(size));
+            let best = (0..pool.len()).filter(is_free).min_by_key(misfit);
+            let buffer = best.unwrap_or_else(|| {
+                pool.push((0, 0));
+                pool.len() - 1
+            });
+            pool[buffer] = (pool[buffer].0.max(size), last_use[value.index()]);
+            buffers[value.index()] = Some(buffer);
+        }
+        Self { buffers }
+    }
+
+    /// Checks an assignment that [`Allocation::assignment`] gave.
+    pub fn from_assignment(graph: &Graph, assignment: &[usize]) -> Result<Self> {
+        let invalid = |fault: String| Error::Invalid {
+            node: "the buffer assignment".into(),
+            fault,
+        };
+        if assignment.len() != computed(graph, TYPICAL).count() {
+            return Err(invalid("it has the wrong length".into()));
+        }
+        let last_use = last_uses(graph);
+        let mut buffers = vec![None; graph.value_count()];
+        let mut free_from = vec![0; assignment.len()];
+        for ((node, value, _), &buffer) in computed(graph, TYPICAL).zip(assignment) {
+            match free_from.get_mut(buffer) {
+                Some(free) if *free <= node => *free = last_use[value.index()] + 1,
+                _ => return Err(invalid(format!("%{} cannot use buffer {buffer}", value.0))),
+            }
+            buffers[value.index()] = Some(buffer);
+        }
+        Ok(Self { buffers })
+    }
+
+    /// The buffer of each computed value, in order.
+    pub fn assignment(&self) -> Vec<usize> {
+        self.buffers.iter().flatten().copied().collect()
+    }
+
+    pub fn buffer(&self, value: Value) -> Option<usize> {
+        self.buffers[value.index()]
+    }
+
+    /// The elements that each buffer needs for steps within `bounds`.
+    pub fn sizes(&self, graph: &Graph, bounds: Bounds) -> Vec<usize> {
+        let count = self
+            .buffers
+            .iter()
+            .flatten()
+            .max()
+            .map_or(0, |last| last + 1);
+        let mut sizes = vec![0; count];
+        for (_, value, size) in computed(graph, bounds) {
+            if let Some(buffer) = self.buffer(value) {
+                sizes[buffer] = size.max(sizes[buffer]);
+            }
+        }
+        sizes
+    }
+}
+
+/// The node, the value and its elements, for each array that a kernel computes.
+fn computed(graph: &Graph, bounds: Bounds) -> impl Iterator<Item = (usize, Value, usize)> {
+    let nodes = graph.nodes().iter().enumerate();
+    nodes
+        .filter(|(_, node)| !node.op.is_leaf())
+        .flat_map(move |(index, node)| {
+            let sized =
+                move |&value: &Value| Some((index, value, graph[value].rows()?.elements(bounds)));
+            node.results.iter().filter_map(sized)
+        })
+}
+
+/// For each value, the last node that defines or reads it.
+fn last_uses(graph: &Graph) -> Vec<usize> {
+    let mut last = vec![0; graph.value_count()];
+    for (index, node) in graph.nodes().iter().enumerate() {
+        for value in node.operands.iter().chain(&node.results) {
+            last[value.index()] = index;
+        }
+    }
+    last
+}

@@ -1,0 +1,150 @@
+//! The graph. It only grows through [`Graph::push`], so it is always well typed and in order.
+
+use std::ops::Index;
+
+use crate::text::Field;
+use crate::{Error, Op, Result, Type, Window, infer};
+
+/// A result of a node. Values are numbered in the order of their definition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Value(pub(crate) u32);
+
+impl Value {
+    /// For side tables, which have [`Graph::value_count`] entries.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub op: Op,
+    /// Every mention of a value in `op`.
+    pub operands: Vec<Value>,
+    pub results: Vec<Value>,
+}
+
+/// Nodes in the order in which they run. The graph's result is the last value defined.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Graph {
+    nodes: Vec<Node>,
+    values: Vec<Definition>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Definition {
+    ty: Type,
+    node: usize,
+}
+
+impl Graph {
+    pub const MAX_NODES: usize = 1 << 18;
+
+    pub fn push(&mut self, mut op: Op) -> Result<&[Value]> {
+        let operands = op.operands();
+        let types = if self.nodes.len() == Self::MAX_NODES {
+            Err(format!("the graph has over {} nodes", Self::MAX_NODES))
+        } else if operands.iter().any(|v| v.index() >= self.values.len()) {
+            Err("an operand is not defined yet".into())
+        } else {
+            infer::result_types(self, &op)
+        };
+        let types = types.map_err(|fault| self.invalid(self.values.len(), &op, fault))?;
+
+        let (first, node) = (self.values.len() as u32, self.nodes.len());
+        let results = (first..).take(types.len()).map(Value).collect();
+        (self.values).extend(types.into_iter().map(|ty| Definition { ty, node }));
+        self.nodes.push(Node {
+            op,
+            operands,
+            results,
+        });
+        Ok(&self.nodes[node].results)
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn value_count(&self) -> usize {
+        self.values.len()
+    }
+
+    /// The index of the node that defines `value`.
+    pub fn producer(&self, value: Value) -> usize {
+        self.values[value.index()].node
+    }
+
+    pub fn op_of(&self, value: Value) -> &Op {
+        &self.nodes[self.producer(value)].op
+    }
+
+    /// # Panics
+    /// If the graph is empty, which [`Graph::verify`] refuses.
+    pub fn result(&self) -> Value {
+        Value(self.values.len().checked_sub(1).expect("an empty graph") as u32)
+    }
+
+    /// The distinct windows of the caches. Those with one window share their page tables.
+    pub fn cache_groups(&self) -> Vec<Window> {
+        let mut groups = Vec::new();
+        for node in &self.nodes {
+            if let Op::Cache(cache) = &node.op
+                && !groups.contains(&cache.window)
+            {
+                groups.push(cache.window);
+            }
+        }
+        groups
+    }
+
+    /// The declaration that a state value is an update of. Updates are in place.
+    pub fn state_origin(&self, state: Value) -> Value {
+        // A verified graph updates a state at most once.
+        let updates = self.nodes[self.producer(state)].updates(self);
+        let update = updates.into_iter().find(|&(_, new)| new == state);
+        update.map_or(state, |(old, _)| old)
+    }
+
+    /// An error that names a node by its first result and by the tensor that it reads.
+    pub(crate) fn invalid(&self, result: usize, op: &Op, fault: String) -> Error {
+        let tensor = |op: &Op| match op {
+            Op::Weight(crate::Weight { tensor, .. }) | Op::Param(crate::Param { tensor, .. }) => {
+                Some(format!(" of {}", tensor.escape_debug()))
+            }
+            _ => None,
+        };
+        let defined = |value: &Value| value.index() < self.values.len();
+        let mut operands = op.clone().operands().into_iter().filter(defined);
+        let tensor = tensor(op).or_else(|| operands.find_map(|value| tensor(self.op_of(value))));
+        let node = format!("%{result} = {}{}", op.name(), tensor.unwrap_or_default());
+        Error::Invalid { node, fault }
+    }
+}
+
+impl Index<Value> for Graph {
+    type Output = Type;
+
+    fn index(&self, value: Value) -> &Type {
+        &self.values[value.index()].ty
+    }
+}
+
+impl Node {
+    /// Each state that the node changes, with the result that stands for it afterwards.
+    pub fn updates(&self, graph: &Graph) -> Vec<(Value, Value)> {
+        // A node that has state results updates all its state operands, in order.
+        let is_state = |value: &Value| graph[*value].is_state();
+        let old = self.operands.iter().copied().filter(is_state);
+        old.zip(self.results.iter().copied().filter(is_state))
+            .collect()
+    }
+}
+
+impl Op {
+    pub(crate) fn operands(&mut self) -> Vec<Value> {
+        let mut operands = Vec::new();
+        self.each_value(&mut |value| operands.push(*value));
+        operands
+    }
+}

@@ -1,0 +1,420 @@
+//! The typing rules. What they accept, a kernel may rely on without checking again.
+
+use crate::*;
+
+type Typed<T> = Result<T, String>;
+
+/// The most numbers in a row, and rows in a matrix.
+const MAX_WIDTH: usize = 1 << 24;
+/// The most numbers in a head of attention or of a recurrence.
+const MAX_HEAD: usize = 1024;
+/// The most rows for one token.
+const MAX_FACTOR: usize = 64;
+
+macro_rules! require {
+    ($condition:expr, $($fault:tt)*) => {
+        if $condition {} else { return Err(format!($($fault)*)) }
+    };
+}
+
+pub(crate) fn result_types(graph: &Graph, op: &Op) -> Typed<Vec<Type>> {
+    let rules = Rules(graph);
+    let types = match op {
+        Op::Input(input) => vec![input_type(*input)],
+        Op::Angles(op) => vec![rules.angles(op)?],
+        Op::Weight(op) => vec![weight(op)?],
+        Op::Param(op) => vec![Type::Vector(op.width)],
+        Op::Cache(op) => vec![cache(op)?],
+        Op::Slot(op) => vec![Type::Slot(op.width)],
+        Op::Gather(op) => vec![rules.gather(op)?],
+        Op::Select(op) => vec![rules.select(op)?],
+        Op::Slice(op) => vec![rules.slice(op)?],
+        Op::Concat(op) => vec![rules.concat(op)?],
+        Op::Map(op) => vec![rules.map(op)?],
+        Op::Norm(op) => vec![rules.norm(op)?],
+        Op::Rope(op) => vec![Type::Rows(rules.rope(rules.floats(op.x)?, &op.by)?)],
+        Op::Write(op) => vec![rules.store(rules.floats(op.x)?, op.cache)?],
+        Op::MatMul(op) => rules.matmul(op)?,
+        Op::Attention(op) => vec![rules.attention(op)?],
+        Op::Route(op) => rules.route(op)?,
+        Op::Sum(op) => vec![rules.sum(op)?],
+        Op::Conv(op) => rules.conv(op)?,
+        Op::SsmScan(op) => {
+            rules.vector(op.a, op.shape.heads)?;
+            rules.vector(op.d, op.shape.heads)?;
+            rules.recurrence(&op.shape, op.xbc, &[op.dt], op.slot)?
+        }
+        Op::DeltaRule(op) => rules.recurrence(&op.shape, op.qkv, &[op.decay, op.beta], op.slot)?,
+    };
+    for ty in &types {
+        require!(
+            (1..=MAX_WIDTH).contains(&ty.width()),
+            "{ty} is empty or too wide"
+        );
+    }
+    Ok(types)
+}
+
+fn floats(count: Dim, width: usize) -> Rows {
+    let dtype = Dtype::F32;
+    Rows {
+        dtype,
+        count,
+        width,
+    }
+}
+
+fn indices(count: Dim) -> Rows {
+    Rows {
+        dtype: Dtype::U32,
+        ..floats(count, 1)
+    }
+}
+
+fn divides(part: usize, whole: usize) -> bool {
+    part > 0 && whole.is_multiple_of(part)
+}
+
+fn input_type(input: Input) -> Type {
+    Type::Rows(match input {
+        Input::Tokens | Input::Positions => indices(Dim::TOKENS),
+        Input::FloatPositions => floats(Dim::TOKENS, 1),
+        Input::Outputs => indices(Dim::OUTPUTS),
+    })
+}
+
+fn weight(op: &Weight) -> Typed<Type> {
+    let (stack, rows, cols) = (op.stack, op.rows, op.cols);
+    let total = stack.saturating_mul(rows);
+    require!(
+        (1..=MAX_WIDTH).contains(&total),
+        "{total} rows are none or too many"
+    );
+    if let Some(RowView { start, len, period }) = op.view {
+        let fits = divides(len, total) && start.saturating_add(len) <= period;
+        require!(fits && period <= MAX_WIDTH, "the view does not fit");
+    }
+    Ok(Type::Matrix { stack, rows, cols })
+}
+
+fn cache(&Cache { heads, dim, window }: &Cache) -> Typed<Type> {
+    require!(dim <= MAX_HEAD, "a head of {dim} is over {MAX_HEAD}");
+    if let Window::Sliding(size) | Window::Chunked(size) = window {
+        require!(
+            (1..=1 << 30).contains(&size),
+            "a window of {size} is impossible"
+        );
+    }
+    Ok(Type::Cache { heads, dim, window })
+}
+
+struct Rules<'a>(&'a Graph);
+
+impl Rules<'_> {
+    fn mismatch<T>(&self, value: Value, expected: impl std::fmt::Display) -> Typed<T> {
+        Err(format!("%{} is {}, not {expected}", value.0, self.0[value]))
+    }
+
+    fn exactly(&self, value: Value, expected: Type) -> Typed<()> {
+        match self.0[value] == expected {
+            true => Ok(()),
+            false => self.mismatch(value, expected),
+        }
+    }
+
+    fn vector(&self, value: Value, width: usize) -> Typed<()> {
+        self.exactly(value, Type::Vector(width))
+    }
+
+    fn floats(&self, value: Value) -> Typed<Rows> {
+        match self.0[value] {
+            Type::Rows(rows) if rows.dtype == Dtype::F32 => Ok(rows),
+            _ => self.mismatch(value, "rows of f32"),
+        }
+    }
+
+    /// The width of a value that has a row for each token.
+    fn per_token(&self, value: Value) -> Typed<usize> {
+        let width = self.0[value].width();
+        self.exactly(value, Type::Rows(floats(Dim::TOKENS, width)))?;
+        Ok(width)
+    }
+
+    fn indices(&self, value: Value) -> Typed<Dim> {
+        match self.0[value] {
+            Type::Rows(rows) if rows == indices(rows.count) => Ok(rows.count),
+            _ => self.mismatch(value, "a column of indices"),
+        }
+    }
+
+    fn angles(&self, op: &Angles) -> Typed<Type> {
+        let finite = op.frequencies.iter().all(|f| f.is_finite()) && op.magnitude.is_finite();
+        require!(finite, "a frequency or the magnitude is not finite");
+        let long = op.long.as_ref().map(|long| long.divisors);
+        for divisors in op.divisors.into_iter().chain(long) {
+            self.vector(divisors, op.frequencies.len())?;
+        }
+        Ok(Type::Rows(floats(Dim::TOKENS, 2 * op.frequencies.len())))
+    }
+
+    fn expr(&self, expr: &Expr, result: Rows, raws: usize) -> Typed<()> {
+        require!(expr.is_within_limits(), "the expression is too large");
+        for line in expr.flatten() {
+            match line {
+                Instruction::Const(number) => {
+                    require!(number.is_finite(), "{number} is not finite")
+                }
+                Instruction::Raw(index) => require!(index < raws, "there is no ${index} here"),
+                Instruction::Value(value) => {
+                    let ty = self.0[value];
+                    let rows = Type::Rows(floats(result.count, ty.width()));
+                    let has_rows = ty == rows || matches!(ty, Type::Vector(_));
+                    if !has_rows || !divides(ty.width(), result.width) {
+                        return self.mismatch(value, format!("like {}", Type::Rows(result)));
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn rope(&self, x: Rows, by: &Rotation) -> Typed<Rows> {
+        let is_angles = matches!(self.0.op_of(by.angles), Op::Angles(_));
+        require!(is_angles, "%{} is not angles", by.angles.0);
+        let (rotated, head) = (self.0[by.angles].width(), by.head);
+        require!(
+            x.count == Dim::TOKENS
+                && divides(head, x.width)
+                && (rotated..=MAX_HEAD).contains(&head),
+            "cannot rotate {rotated} of every {head} numbers in {}",
+            Type::Rows(x)
+        );
+        Ok(x)
+    }
+
+    fn store(&self, x: Rows, cache: Value) -> Typed<Type> {
+        match self.0[cache] {
+            ty @ Type::Cache { .. } if x == floats(Dim::TOKENS, ty.width()) => Ok(ty),
+            _ => self.mismatch(cache, format!("a cache for {}", Type::Rows(x))),
+        }
+    }
+
+    fn epilogue(&self, then: &Epilogue, raw: Rows, raws: usize) -> Typed<Type> {
+        match &then.map {
+            Some(expr) => self.expr(expr, raw, raws)?,
+            None => require!(raws == 1, "two weights need a map to combine them"),
+        }
+        if let Some(by) = &then.rope {
+            self.rope(raw, by)?;
+        }
+        (then.store).map_or(Ok(Type::Rows(raw)), |cache| self.store(raw, cache))
+    }
+
+    fn gather(&self, op: &Gather) -> Typed<Type> {
+        let Type::Matrix { stack: 1, cols, .. } = self.0[op.table] else {
+            return self.mismatch(op.table, "one matrix");
+        };
+        self.epilogue(&op.then, floats(self.indices(op.rows)?, cols), 1)
+    }
+
+    fn select(&self, op: &Select) -> Typed<Type> {
+        let is_outputs = *self.0.op_of(op.rows) == Op::Input(Input::Outputs);
+        require!(is_outputs, "%{} is not the outputs", op.rows.0);
+        Ok(Type::Rows(floats(Dim::OUTPUTS, self.per_token(op.x)?)))
+    }
+
+    fn slice(&self, op: &Slice) -> Typed<Type> {
+        let (x, end) = (self.floats(op.x)?, op.start.saturating_add(op.width));
+        require!(end <= x.width, "column {end} is outside {}", x.width);
+        Ok(Type::Rows(floats(x.count, op.width)))
+    }
+
+    fn concat(&self, op: &Concat) -> Typed<Type> {
+        let (left, right, heads) = (self.floats(op.left)?, self.floats(op.right)?, op.heads);
+        require!(
+            left.count == right.count && divides(heads, left.width) && divides(heads, right.width),
+            "the operands do not have the same rows and {heads} heads"
+        );
+        Ok(Type::Rows(floats(left.count, left.width + right.width)))
+    }
+
+    fn map(&self, op: &Map) -> Typed<Type> {
+        require!(op.expr.is_within_limits(), "the expression is too large");
+        let types: Vec<_> = op.expr.values().iter().map(|&v| self.0[v]).collect();
+        let rows = types.iter().find_map(|ty| ty.rows());
+        let count = rows.ok_or("no operand has rows")?.count;
+        let result = floats(count, types.iter().map(|ty| ty.width()).fold(0, usize::max));
+        self.expr(&op.expr, result, 0)?;
+        Ok(Type::Rows(result))
+    }
+
+    fn normalize(&self, x: Rows, by: &Normalize) -> Typed<()> {
+        let (group, eps) = (by.group.unwrap_or(x.width), by.eps);
+        require!(
+            divides(group, x.width),
+            "{group} does not divide {}",
+            x.width
+        );
+        require!(eps >= 0.0 && eps.is_finite(), "the epsilon is {eps}");
+        for vector in by.gain.into_iter().chain(by.bias) {
+            self.vector(vector, group)
+                .or(self.vector(vector, x.width))?;
+        }
+        Ok(())
+    }
+
+    fn norm(&self, op: &Norm) -> Typed<Type> {
+        let x = self.floats(op.x)?;
+        self.normalize(x, &op.by)?;
+        self.epilogue(&op.then, x, 1)
+    }
+
+    fn matmul(&self, op: &MatMul) -> Typed<Vec<Type>> {
+        let (x, branches) = (self.floats(op.x)?, op.branches.len());
+        require!(
+            (1..=MatMul::MAX_BRANCHES).contains(&branches),
+            "it has {branches} branches"
+        );
+        if let Some(by) = &op.norm {
+            let is_whole = by.group.is_none() && op.stack != Stack::Heads;
+            require!(is_whole, "only whole rows can be normalised here");
+            self.normalize(x, by)?;
+        }
+        let branch = |branch| self.branch(x, op.stack, branch);
+        op.branches.iter().map(branch).collect()
+    }
+
+    fn branch(&self, x: Rows, how: Stack, branch: &Branch) -> Typed<Type> {
+        let (&[weight] | &[weight, _]) = &branch.weights[..] else {
+            return Err("a branch has one weight or two".into());
+        };
+        let ty @ Type::Matrix { stack, rows, cols } = self.0[weight] else {
+            return self.mismatch(weight, "a matrix");
+        };
+        (branch.weights.iter()).try_for_each(|&other| self.exactly(other, ty))?;
+        let (fits, raw) = match how {
+            Stack::Single => (stack == 1 && cols == x.width, floats(x.count, rows)),
+            Stack::Heads => (stack * cols == x.width, floats(x.count, stack * rows)),
+            Stack::Experts(experts) => {
+                let count = self.indices(experts)?;
+                let is_routed = matches!(self.0.op_of(experts), Op::Route(route)
+                    if self.0[route.logits].width() == stack);
+                require!(
+                    is_routed,
+                    "%{} is no choice among {stack} experts",
+                    experts.0
+                );
+                let repeats =
+                    count.symbol == x.count.symbol && divides(x.count.factor, count.factor);
+                (repeats && cols == x.width, floats(count, rows))
+            }
+        };
+        require!(fits, "cannot multiply {} by {ty}", Type::Rows(x));
+        let is_placed = branch.then.rope.is_some() || branch.then.store.is_some();
+        require!(
+            how == Stack::Single || !is_placed,
+            "a stack's epilogue is only a map"
+        );
+        self.epilogue(&branch.then, raw, branch.weights.len())
+    }
+
+    fn attention(&self, op: &Attention) -> Typed<Type> {
+        let Type::Cache { heads, dim, window } = self.0[op.keys] else {
+            return self.mismatch(op.keys, "a cache");
+        };
+        if !matches!(self.0[op.values], Type::Cache { heads: h, dim: d, window: w }
+            if (h, w) == (heads, window) && d >= op.value_dim)
+        {
+            return self.mismatch(op.values, "a cache that matches the keys");
+        }
+        let width = self.per_token(op.q)?;
+        require!(
+            divides(heads * dim, width),
+            "{width} is no multiple of {heads} heads of {dim}"
+        );
+        let numbers = [op.scale, op.soft_cap.unwrap_or(1.0)];
+        require!(
+            numbers.iter().all(|x| x.is_normal()),
+            "the scale or the cap is impossible"
+        );
+        (op.sinks.iter()).try_for_each(|&sinks| self.vector(sinks, width / dim))?;
+        Ok(Type::Rows(floats(Dim::TOKENS, width / dim * op.value_dim)))
+    }
+
+    fn route(&self, op: &Route) -> Typed<Vec<Type>> {
+        let (logits, top) = (self.floats(op.logits)?, op.top);
+        let mut eligible = logits.width;
+        require!(
+            eligible <= Route::MAX_EXPERTS,
+            "{eligible} experts are too many"
+        );
+        (op.bias.iter()).try_for_each(|&bias| self.vector(bias, eligible))?;
+        if let Some(ExpertGroups { count, top, best }) = op.groups {
+            require!(
+                divides(count, eligible)
+                    && top <= count
+                    && (1..=2).contains(&best)
+                    && best <= eligible / count,
+                "cannot choose {top} of {count} groups of {eligible} experts"
+            );
+            eligible = eligible / count * top;
+        }
+        let factor = logits.count.factor.saturating_mul(top);
+        let is_possible = (1..=eligible).contains(&top) && factor <= MAX_FACTOR;
+        require!(is_possible, "cannot choose {top} of {eligible} experts");
+        let symbol = logits.count.symbol;
+        let count = Dim { symbol, factor };
+        Ok(vec![
+            Type::Rows(indices(count)),
+            Type::Rows(floats(count, 1)),
+        ])
+    }
+
+    fn sum(&self, op: &Sum) -> Typed<Type> {
+        let mut x = self.floats(op.x)?;
+        require!(
+            divides(op.rows, x.count.factor),
+            "{} does not divide {}",
+            op.rows,
+            x.count
+        );
+        x.count.factor /= op.rows;
+        self.epilogue(&op.then, x, 1)
+    }
+
+    fn conv(&self, op: &Conv) -> Typed<Vec<Type>> {
+        let width = self.per_token(op.x)?;
+        let taps = self.0[op.taps].width() / width;
+        require!(
+            (2..=Conv::MAX_TAPS).contains(&taps),
+            "{taps} taps are too few or too many"
+        );
+        self.vector(op.taps, taps * width)?;
+        self.exactly(op.slot, Type::Slot((taps - 1) * width))?;
+        let only_maps = op.then.rope.is_none() && op.then.store.is_none();
+        require!(only_maps, "a convolution's epilogue is only a map");
+        let y = self.epilogue(&op.then, floats(Dim::TOKENS, width), 1)?;
+        Ok(vec![y, self.0[op.slot]])
+    }
+
+    fn recurrence(
+        &self,
+        shape: &Recurrence,
+        x: Value,
+        gates: &[Value],
+        slot: Value,
+    ) -> Typed<Vec<Type>> {
+        self.exactly(slot, Type::Slot(shape.slot_width()))?;
+        let is_small = shape.key_dim.max(shape.value_dim) <= MAX_HEAD;
+        require!(
+            divides(shape.key_heads, shape.heads) && is_small,
+            "{shape:?} is impossible"
+        );
+        let per_token = |width| Type::Rows(floats(Dim::TOKENS, width));
+        let values = shape.heads * shape.value_dim;
+        self.exactly(x, per_token(values + 2 * shape.key_heads * shape.key_dim))?;
+        (gates.iter()).try_for_each(|&gate| self.exactly(gate, per_token(shape.heads)))?;
+        Ok(vec![per_token(values), self.0[slot]])
+    }
+}

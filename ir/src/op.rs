@@ -1,0 +1,416 @@
+//! The operations. The interpreter defines them exactly, and `infer` gives their types.
+//!
+//! Fusion adds no operation: it fills in a matrix product's `norm` and `branches`, and the `then`
+//! of whatever computes a value.
+
+use crate::{Expr, Value, Window};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Op {
+    Input(Input),
+    Angles(Angles),
+    Weight(Weight),
+    Param(Param),
+    Cache(Cache),
+    Slot(Slot),
+
+    Gather(Gather),
+    Select(Select),
+    Slice(Slice),
+    Concat(Concat),
+    Map(Map),
+    Norm(Norm),
+    Rope(Rope),
+    Write(Write),
+    MatMul(MatMul),
+    Attention(Attention),
+    Route(Route),
+    Sum(Sum),
+    Conv(Conv),
+    SsmScan(SsmScan),
+    DeltaRule(DeltaRule),
+}
+
+impl Op {
+    /// Whether it only names something that the step or the model provides, and so has no kernel.
+    pub fn is_leaf(&self) -> bool {
+        use Op::*;
+        matches!(
+            self,
+            Input(_) | Angles(_) | Weight(_) | Param(_) | Cache(_) | Slot(_)
+        )
+    }
+
+    /// The epilogue of the first result, if the operation can have one.
+    pub(crate) fn epilogue_mut(&mut self) -> Option<&mut Epilogue> {
+        match self {
+            Self::MatMul(op) => op.branches.first_mut().map(|branch| &mut branch.then),
+            Self::Gather(Gather { then, .. })
+            | Self::Norm(Norm { then, .. })
+            | Self::Sum(Sum { then, .. })
+            | Self::Conv(Conv { then, .. }) => Some(then),
+            _ => None,
+        }
+    }
+}
+
+/// One column that the [`Step`](crate::Step) provides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Input {
+    Tokens,
+    Positions,
+    /// The positions as f32, for use in expressions.
+    FloatPositions,
+    Outputs,
+}
+
+/// For each token, the cosines and then the sines of its position times each frequency, all times
+/// `magnitude`. The host computes them: a GPU's `sin` is too coarse at long contexts.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Angles {
+    pub frequencies: Vec<f32>,
+    pub magnitude: f32,
+    /// A vector that divides the frequencies.
+    pub divisors: Option<Value>,
+    pub long: Option<LongContext>,
+}
+
+/// Divisors that take over when the model is loaded with a context of more than `beyond`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LongContext {
+    pub divisors: Value,
+    pub beyond: usize,
+}
+
+impl Angles {
+    pub fn divisors_for(&self, context: usize) -> Option<Value> {
+        let long = self.long.as_ref().filter(|long| context > long.beyond);
+        long.map(|long| long.divisors).or(self.divisors)
+    }
+
+    /// One token's row.
+    pub fn row(&self, position: usize, divisors: Option<&[f32]>, out: &mut [f32]) {
+        let (cosines, sines) = out.split_at_mut(self.frequencies.len());
+        for (i, &frequency) in self.frequencies.iter().enumerate() {
+            let frequency = frequency / divisors.map_or(1.0, |divisors| divisors[i]);
+            let (sin, cos) = (position as f64 * f64::from(frequency)).sin_cos();
+            (cosines[i], sines[i]) = (cos as f32 * self.magnitude, sin as f32 * self.magnitude);
+        }
+    }
+}
+
+/// A stack of matrices from the model, still in its stored format.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Weight {
+    pub tensor: String,
+    pub format: String,
+    pub stack: usize,
+    pub rows: usize,
+    pub cols: usize,
+    pub view: Option<RowView>,
+}
+
+/// Rows `start..start + len` of every `period` rows of a tensor: one part of a fused projection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RowView {
+    pub start: usize,
+    pub len: usize,
+    pub period: usize,
+}
+
+impl Weight {
+    /// The tensor's row that is row `row` of matrix `matrix`.
+    pub fn source_row(&self, matrix: usize, row: usize) -> usize {
+        let row = matrix * self.rows + row;
+        (self.view).map_or(row, |v| row / v.len * v.period + v.start + row % v.len)
+    }
+}
+
+/// Elements `start..start + width` of a tensor, as f32.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Param {
+    pub tensor: String,
+    pub start: usize,
+    pub width: usize,
+}
+
+/// A cache as the last step left it. Its entries are rounded to f16.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cache {
+    pub heads: usize,
+    pub dim: usize,
+    pub window: Window,
+}
+
+/// Recurrent state as the last step left it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slot {
+    pub width: usize,
+}
+
+/// What happens to a result before it reaches memory, in this order.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Epilogue {
+    pub map: Option<Expr>,
+    pub rope: Option<Rotation>,
+    /// A cache to write to. The node's result is then the updated cache.
+    pub store: Option<Value>,
+}
+
+/// Rotates the first `angles.width` numbers of each head of `head` numbers, in pairs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rotation {
+    pub angles: Value,
+    pub head: usize,
+    pub pairs: Pairs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairs {
+    /// `(0, 1), (2, 3), ...`
+    Adjacent,
+    /// `(0, n), (1, n + 1), ...` with `n` pairs, as in GPT-NeoX.
+    Halves,
+}
+
+impl Pairs {
+    /// The places of pair `index`, of `count`.
+    pub fn places(self, index: usize, count: usize) -> (usize, usize) {
+        match self {
+            Self::Adjacent => (2 * index, 2 * index + 1),
+            Self::Halves => (index, index + count),
+        }
+    }
+}
+
+/// Rows of a weight. An index past the end means the last row.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gather {
+    pub table: Value,
+    pub rows: Value,
+    pub then: Epilogue,
+}
+
+/// The rows of `x` that are the step's outputs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Select {
+    pub x: Value,
+    pub rows: Value,
+}
+
+/// Columns `start..start + width`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slice {
+    pub x: Value,
+    pub start: usize,
+    pub width: usize,
+}
+
+/// Each head of `left`, followed by the same head of `right`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Concat {
+    pub left: Value,
+    pub right: Value,
+    pub heads: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Map {
+    pub expr: Expr,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Norm {
+    pub x: Value,
+    pub by: Normalize,
+    pub then: Epilogue,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Normalize {
+    pub kind: NormKind,
+    pub eps: f32,
+    /// Each run of this many numbers is normalised alone; by default, the whole row.
+    pub group: Option<usize>,
+    /// `gain` and `bias` are as wide as the row or as a group.
+    pub gain: Option<Value>,
+    pub bias: Option<Value>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormKind {
+    Rms,
+    /// Subtracts the mean first.
+    Layer,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    pub x: Value,
+    pub by: Rotation,
+}
+
+/// Stores each row at its token's position. The result is the updated cache.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Write {
+    pub x: Value,
+    pub cache: Value,
+}
+
+/// Multiplies one input by several weights. Each branch gives one result.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MatMul {
+    pub x: Value,
+    /// Applied to the whole rows of `x` first.
+    pub norm: Option<Normalize>,
+    pub stack: Stack,
+    pub branches: Vec<Branch>,
+}
+
+impl MatMul {
+    pub const MAX_BRANCHES: usize = 4;
+}
+
+/// Which matrix of a stack meets which input.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Stack {
+    #[default]
+    Single,
+    /// Result row `r` uses matrix `experts[r]`. If there are `k` experts for each row of `x`, it
+    /// reads row `r / k`.
+    Experts(Value),
+    /// Rows are cut into one head for each matrix, both in `x` and in the result.
+    Heads,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Branch {
+    /// One weight, or two of one shape whose products `then.map` combines (gate and up).
+    pub weights: Vec<Value>,
+    pub then: Epilogue,
+}
+
+/// Neighbouring query heads share a head of the caches.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attention {
+    pub q: Value,
+    pub keys: Value,
+    /// May be the same cache as `keys`, as in latent attention.
+    pub values: Value,
+    /// How much of each head of `values` is used.
+    pub value_dim: usize,
+    pub scale: f32,
+    /// Scaled scores become `cap * tanh(score / cap)`.
+    pub soft_cap: Option<f32>,
+    /// A score for each query head that joins its softmax, and has a value of zero.
+    pub sinks: Option<Value>,
+    /// Queries see later positions too, so a sequence must come in one step.
+    pub bidirectional: bool,
+}
+
+/// Chooses `top` experts for each row, best first; of equals, the lower index. The results are the
+/// experts and their weights, each with `top` rows for every row of `logits`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Route {
+    pub logits: Value,
+    pub top: usize,
+    pub gating: Gating,
+    /// Added to the gated scores for the choice, but not for the weights.
+    pub bias: Option<Value>,
+    pub groups: Option<ExpertGroups>,
+    /// Makes each row's weights sum to 1.
+    pub normalize: bool,
+}
+
+impl Route {
+    pub const MAX_EXPERTS: usize = 1024;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gating {
+    Softmax,
+    Sigmoid,
+}
+
+/// Cuts the experts into `count` groups, and chooses only from the `top` best. A group's score is
+/// the sum of its `best` highest scores.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ExpertGroups {
+    pub count: usize,
+    pub top: usize,
+    pub best: usize,
+}
+
+/// Adds up each run of `rows` rows: a token's experts.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sum {
+    pub x: Value,
+    pub rows: usize,
+    pub then: Epilogue,
+}
+
+/// A causal convolution of each column over time. `taps` has each column's `n` taps in turn, oldest
+/// first, and the slot holds the last `n - 1` rows of `x`. The results are the rows and the slot.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Conv {
+    pub x: Value,
+    pub taps: Value,
+    pub slot: Value,
+    pub then: Epilogue,
+}
+
+impl Conv {
+    pub const MAX_TAPS: usize = 16;
+}
+
+/// The shape of a linear recurrence: each of `heads` heads keeps a `key_dim` by `value_dim` matrix
+/// `S`, and shares one of `key_heads` pairs of a key and a query. A backend orders a slot as it likes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Recurrence {
+    pub heads: usize,
+    pub key_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// Head `h` uses key head `h % key_heads`, where by default neighbours share one.
+    pub cyclic: bool,
+}
+
+impl Recurrence {
+    pub fn key_head(&self, head: usize) -> usize {
+        match self.cyclic {
+            true => head % self.key_heads,
+            false => head / (self.heads / self.key_heads),
+        }
+    }
+
+    pub fn slot_width(&self) -> usize {
+        (self.heads.saturating_mul(self.key_dim)).saturating_mul(self.value_dim)
+    }
+}
+
+/// Mamba 2's selective scan. A row of `xbc` is the values `x`, the keys `B` and the queries `C`;
+/// `dt`, `a` and `d` have a number for each head. For each token, `S = exp(dt a) S + dt B xᵀ` and
+/// `y = Sᵀ C + d x`. The results are `y` and the slot.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SsmScan {
+    pub xbc: Value,
+    pub dt: Value,
+    pub a: Value,
+    pub d: Value,
+    pub slot: Value,
+    pub shape: Recurrence,
+}
+
+/// The gated delta rule. A row of `qkv` is the queries, the keys and the values; `decay` and `beta`
+/// have a number for each head. Queries and keys are divided by `sqrt(|·|² + eps)`. For each token,
+/// `S = exp(decay) S`, then `S += beta k (v - Sᵀ k)ᵀ`, and `y = Sᵀ q / sqrt(key_dim)`. The results
+/// are `y` and the slot.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeltaRule {
+    pub qkv: Value,
+    pub decay: Value,
+    pub beta: Value,
+    pub slot: Value,
+    pub shape: Recurrence,
+    pub eps: f32,
+}

@@ -1,0 +1,212 @@
+//! Fusion. A dense layer ends as five nodes: norm + QKV + RoPE + cache writes; attention; output
+//! projection + residual; norm + gate + up + activation; down + residual.
+
+use std::collections::HashMap;
+
+use super::{Rebuild, users};
+use crate::*;
+
+/// A graph's nodes, free to be edited and removed. Values keep their old numbers and types, and a
+/// fused node takes over the results of those that it swallowed.
+struct Draft<'a> {
+    graph: &'a Graph,
+    nodes: Vec<Option<Node>>,
+    users: Vec<Vec<usize>>,
+}
+
+impl<'a> Draft<'a> {
+    fn new(graph: &'a Graph) -> Self {
+        let computed = |node: &Node| (!node.op.is_leaf()).then(|| node.clone());
+        Self {
+            graph,
+            nodes: graph.nodes().iter().map(computed).collect(),
+            users: users(graph),
+        }
+    }
+
+    fn finish(self) -> Result<Graph> {
+        let mut out = Rebuild::new(self.graph);
+        (self.nodes.iter().flatten()).try_for_each(|node| out.copy(node))?;
+        Ok(out.new)
+    }
+
+    /// The operation behind `value`, if that is all it computes and one node alone reads it.
+    fn private(&self, value: Value) -> Option<&Op> {
+        let node = self.nodes[self.graph.producer(value)].as_ref()?;
+        let has_only_state_besides = node.results[1..].iter().all(|&v| self.graph[v].is_state());
+        let is_private = node.results[0] == value && self.users[value.index()].len() == 1;
+        (is_private && has_only_state_besides).then_some(&node.op)
+    }
+
+    /// Puts `op` in the place of node `index`, having swallowed the producers of `values`.
+    fn replace(&mut self, index: usize, op: Op, values: &[Value]) {
+        let mut further_results = Vec::new();
+        for &value in values {
+            let producer = self.nodes[self.graph.producer(value)].take();
+            further_results.extend(producer.iter().flat_map(|node| &node.results[1..]));
+        }
+        if let Some(node) = &mut self.nodes[index] {
+            node.op = op;
+            node.results.extend::<Vec<Value>>(further_results);
+        }
+    }
+}
+
+/// Moves maps, rotations and cache writes into the node that computes their operand.
+pub(super) fn epilogues(graph: &Graph) -> Result<Graph> {
+    let mut draft = Draft::new(graph);
+    for (index, node) in graph.nodes().iter().enumerate() {
+        match node.op {
+            Op::Map(Map { ref expr }) => fuse_map(&mut draft, index, expr.clone()),
+            Op::Rope(Rope { x, by }) => {
+                place(&mut draft, index, x, |then| then.rope.replace(by).is_none())
+            }
+            Op::Write(Write { x, cache }) => place(&mut draft, index, x, |then| {
+                then.store.replace(cache).is_none()
+            }),
+            _ => {}
+        }
+    }
+    draft.finish()
+}
+
+/// Lets `edit` add to the epilogue that computes `x`; it says whether there was room.
+fn place(draft: &mut Draft, index: usize, x: Value, edit: impl FnOnce(&mut Epilogue) -> bool) {
+    let mut op = match draft.private(x) {
+        Some(Op::MatMul(op)) if op.stack != Stack::Single => return,
+        Some(Op::Conv(_)) | None => return,
+        Some(op) => op.clone(),
+    };
+    if op.epilogue_mut().is_some_and(edit) {
+        draft.replace(index, op, &[x]);
+    }
+}
+
+fn substitute(expr: &Expr, leaf: Expr, with: &Expr) -> Expr {
+    expr.rewrite(&mut |term| if term == leaf { with.clone() } else { term })
+}
+
+fn fuse_map(draft: &mut Draft, index: usize, mut expr: Expr) {
+    let graph = draft.graph;
+    let shape = graph[graph.nodes()[index].results[0]];
+    // Latest first, so that the work moves down as little as possible.
+    let candidates = |expr: &Expr| {
+        let mut values = expr.values();
+        values.retain(|&value| graph[value] == shape);
+        values.sort_by(|a, b| b.cmp(a));
+        values
+    };
+
+    for value in candidates(&expr) {
+        if let Some(Op::Map(inner)) = draft.private(value) {
+            let inlined = substitute(&expr, value.into(), &inner.expr);
+            if inlined.is_within_limits() {
+                expr = inlined;
+                draft.replace(index, Map { expr: expr.clone() }.into(), &[value]);
+            }
+        }
+    }
+
+    let open = |value: Value| {
+        let mut op = draft.private(value)?.clone();
+        let then = op.epilogue_mut().filter(|then| then.rope.is_none())?;
+        let computes = then.map.clone().unwrap_or(Expr::Raw(0));
+        Some((value, op, computes))
+    };
+    let mut hosts = candidates(&expr).into_iter().filter_map(open);
+    let Some((value, mut op, computes)) = hosts.next() else {
+        return;
+    };
+    let mut swallowed = vec![value];
+    let twin = hosts.find_map(|(value, twin, computes)| {
+        Some((value, twin_weight(graph, &op, &twin)?, computes))
+    });
+    if let (Some((twin, weight, twin_computes)), Op::MatMul(matmul)) = (twin, &mut op) {
+        matmul.branches[0].weights.insert(0, weight);
+        let second = substitute(&computes, Expr::Raw(0), &Expr::Raw(1));
+        expr = substitute(&expr, value.into(), &second);
+        expr = substitute(&expr, twin.into(), &twin_computes);
+        swallowed.push(twin);
+    } else {
+        expr = substitute(&expr, value.into(), &computes);
+    }
+    if let (true, Some(then)) = (expr.is_within_limits(), op.epilogue_mut()) {
+        then.map = Some(expr);
+        draft.replace(index, op, &swallowed);
+    }
+}
+
+/// The weight of `twin`, if it and `op` are single products of one input, as gate and up are.
+fn twin_weight(graph: &Graph, op: &Op, twin: &Op) -> Option<Value> {
+    let (Op::MatMul(a), Op::MatMul(b)) = (op, twin) else {
+        return None;
+    };
+    match (&a.branches[0].weights[..], &b.branches[0].weights[..]) {
+        (&[own], &[twin]) if same_input(a, b) && graph[own] == graph[twin] => Some(twin),
+        _ => None,
+    }
+}
+
+fn same_input(a: &MatMul, b: &MatMul) -> bool {
+    (a.x, a.norm, a.stack) == (b.x, b.norm, b.stack)
+}
+
+/// Makes the products of one input, such as Q, K and V, branches of one node.
+pub(super) fn siblings(graph: &Graph) -> Result<Graph> {
+    let mut draft = Draft::new(graph);
+    // For each input, the last product of it that is still a node of its own.
+    let mut last: HashMap<Value, usize> = HashMap::new();
+    for (index, node) in graph.nodes().iter().enumerate() {
+        let Op::MatMul(op) = &node.op else { continue };
+        let host = *last.entry(op.x).or_insert(index);
+        let is_ready =
+            |&value: &Value| graph.producer(value) < host || graph.op_of(value).is_leaf();
+        if let Some(Node {
+            op: Op::MatMul(merged),
+            results,
+            ..
+        }) = &mut draft.nodes[host]
+            && host != index
+            && same_input(merged, op)
+            && merged.branches.len() + op.branches.len() <= MatMul::MAX_BRANCHES
+            && node.operands.iter().all(is_ready)
+            && !node.results.contains(&graph.result())
+        {
+            merged.branches.extend(op.branches.iter().cloned());
+            results.extend(&node.results);
+            draft.nodes[index] = None;
+        } else {
+            last.insert(op.x, index);
+        }
+    }
+    draft.finish()
+}
+
+/// Moves a norm into the matrix products that read it, if nothing else does.
+pub(super) fn norms(graph: &Graph) -> Result<Graph> {
+    let mut draft = Draft::new(graph);
+    for (index, node) in graph.nodes().iter().enumerate() {
+        let Op::Norm(norm) = &node.op else { continue };
+        let (normed, users) = (node.results[0], &draft.users[node.results[0].index()]);
+        let takes_it = |&user: &usize| {
+            let Node { op, operands, .. } = &graph.nodes()[user];
+            let is_input = matches!(op, Op::MatMul(op)
+                if op.x == normed && op.norm.is_none() && op.stack != Stack::Heads);
+            is_input && !operands[1..].contains(&normed)
+        };
+        let is_plain = norm.by.group.is_none() && norm.then == Epilogue::default();
+        if !is_plain || users.is_empty() || !users.iter().all(takes_it) {
+            continue;
+        }
+        for &user in users {
+            if let Some(Node {
+                op: Op::MatMul(op), ..
+            }) = &mut draft.nodes[user]
+            {
+                (op.x, op.norm) = (norm.x, Some(norm.by));
+            }
+        }
+        draft.nodes[index] = None;
+    }
+    draft.finish()
+}

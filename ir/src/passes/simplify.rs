@@ -1,0 +1,84 @@
+//! Constant folding, common subexpressions and dead code.
+
+use std::collections::HashMap;
+
+use super::Rebuild;
+use crate::{Binary, Expr, Graph, Map, Op, Result, Value};
+
+/// Evaluates what is constant in each map, and removes a map that then does nothing.
+pub(super) fn fold_constants(graph: &Graph) -> Result<Graph> {
+    let mut out = Rebuild::new(graph);
+    for node in graph.nodes() {
+        let mut op = out.rename(&node.op)?;
+        if let Op::Map(Map { expr }) = &mut op {
+            *expr = expr.rewrite(&mut fold);
+            if let Expr::Value(same) = *expr
+                && node.results != [graph.result()]
+            {
+                out.bind(&node.results, &[same]);
+                continue;
+            }
+        }
+        out.define(&node.results, op)?;
+    }
+    Ok(out.new)
+}
+
+/// Folds one term, whose arguments are folded already.
+fn fold(term: Expr) -> Expr {
+    use Binary::{Add, Div, Mul, Sub};
+    use Expr::Const;
+    let finite = |number: f32| number.is_finite().then_some(Const(number));
+    let folded = match &term {
+        Expr::Unary(function, x) => match **x {
+            Const(x) => finite(function.eval(x)),
+            _ => None,
+        },
+        Expr::Binary(function, a, b) => match (function, &**a, &**b) {
+            (_, &Const(a), &Const(b)) => finite(function.eval(a, b)),
+            (Add | Sub, x, Const(0.0)) | (Mul | Div, x, Const(1.0)) => Some(x.clone()),
+            // Constants go to the right, where the other rules look for them.
+            (Add | Mul, Const(_), _) => Some(fold(Expr::Binary(*function, b.clone(), a.clone()))),
+            (Mul, Expr::Binary(Mul, x, inner), &Const(outer)) => match **inner {
+                Const(inner) => finite(inner * outer).map(|both| fold(*x.clone() * both)),
+                _ => None,
+            },
+            _ => None,
+        },
+        _ => None,
+    };
+    folded.unwrap_or(term)
+}
+
+/// Keeps one of each set of equal nodes: the layers' angles, or a tied embedding.
+pub(super) fn merge_common(graph: &Graph) -> Result<Graph> {
+    let mut out = Rebuild::new(graph);
+    let mut seen: HashMap<String, Vec<Value>> = HashMap::new();
+    for node in graph.nodes() {
+        let op = out.rename(&node.op)?;
+        // Two states of one shape are still two states, and the result has to stay last.
+        let is_unique = |&value: &Value| graph[value].is_state() || value == graph.result();
+        let key = format!("{op:?}");
+        match seen.get(&key) {
+            Some(same) if !node.results.iter().any(is_unique) => out.bind(&node.results, same),
+            _ => drop(seen.insert(key, out.define(&node.results, op)?)),
+        }
+    }
+    Ok(out.new)
+}
+
+/// Removes what the result does not depend on.
+pub(super) fn remove_dead(graph: &Graph) -> Result<Graph> {
+    let mut live = vec![false; graph.nodes().len()];
+    live[graph.producer(graph.result())] = true;
+    for (index, node) in graph.nodes().iter().enumerate().rev() {
+        if live[index] {
+            (node.operands.iter()).for_each(|&value| live[graph.producer(value)] = true);
+        }
+    }
+    let mut out = Rebuild::new(graph);
+    for (node, _) in graph.nodes().iter().zip(live).filter(|(_, live)| *live) {
+        out.copy(node)?;
+    }
+    Ok(out.new)
+}

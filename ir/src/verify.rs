@@ -1,0 +1,54 @@
+//! The rules that span nodes. Those of a single node are in `infer`, and hold by construction.
+
+use crate::{Dim, Dtype, Error, Graph, Op, Result};
+
+/// The most distinct windows in a model; each costs every sequence a page table.
+const MAX_CACHE_GROUPS: usize = 8;
+
+impl Graph {
+    /// Checks that the result has a row for each output, and that updating state in place is safe:
+    /// nothing mentions a state once a node has updated it, and attention reads only written caches.
+    pub fn verify(&self) -> Result<()> {
+        let whole = |fault: &str| Error::Invalid {
+            node: "the graph".into(),
+            fault: fault.into(),
+        };
+        let result = (self.value_count() > 0).then(|| self[self.result()].rows());
+        if !matches!(result, Some(Some(r)) if (r.dtype, r.count) == (Dtype::F32, Dim::OUTPUTS)) {
+            return Err(whole("the last value is not f32[outputs, ...]"));
+        }
+
+        let mut updated = vec![false; self.value_count()];
+        let mut windows = std::collections::HashSet::new();
+        for node in self.nodes() {
+            let invalid = |fault| Err(self.invalid(node.results[0].index(), &node.op, fault));
+            if let Some(stale) = node.operands.iter().find(|value| updated[value.index()]) {
+                return invalid(format!("the state %{} was already updated", stale.0));
+            }
+            for (old, _) in node.updates(self) {
+                if !self.op_of(old).is_leaf() || std::mem::replace(&mut updated[old.index()], true)
+                {
+                    return invalid(format!("the state %{} is updated twice", old.0));
+                }
+            }
+            match &node.op {
+                Op::Attention(op)
+                    if [op.keys, op.values]
+                        .iter()
+                        .any(|&c| self.op_of(c).is_leaf()) =>
+                {
+                    return invalid("a cache lacks this step's tokens".into());
+                }
+                Op::Cache(cache)
+                    if windows.insert(cache.window) && windows.len() > MAX_CACHE_GROUPS =>
+                {
+                    return invalid(format!(
+                        "there are over {MAX_CACHE_GROUPS} different windows"
+                    ));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
