@@ -1,5 +1,6 @@
 //! Kiln compiles a GGUF language model and runs it on a GPU or on the CPU.
 
+mod backend;
 mod convert;
 mod error;
 mod files;
