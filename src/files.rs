@@ -54,3 +54,9 @@ pub fn folder_of(path: &Path) -> &Path {
     let parent = path.parent().filter(|p| !p.as_os_str().is_empty());
     parent.unwrap_or(Path::new("."))
 }
+
+/// Whether `name`, joined to a folder, stays directly inside it on every platform.
+pub fn is_plain_name(name: &str) -> bool {
+    let special = |c: char| c.is_control() || "/\\:".contains(c);
+    !name.is_empty() && !name.starts_with('.') && !name.contains(special)
+}

@@ -7,6 +7,7 @@ mod files;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
+mod progress;
 mod quant;
 mod sample;
 mod text;

@@ -4,6 +4,7 @@
 //! [`Span`]. Decoding and repacking follow from those two, and no kernel names a format.
 //! Block geometries, ids and tables are constants of the GGUF formats, defined by ggml.
 
+mod encode;
 mod kquants;
 mod layout;
 mod scheme;
@@ -13,6 +14,7 @@ mod ternary;
 
 use half::{bf16, f16};
 
+pub use encode::Encoder;
 pub use layout::{FLOAT_STEP, Layout};
 pub use scheme::{BLOCK, GroupScale, Scheme, Span, SpanScale};
 

@@ -1,0 +1,31 @@
+//! How slow work tells the user about itself.
+
+/// Receives one task at a time, and notices at any time.
+pub trait Progress {
+    fn start(&self, task: &str, total_bytes: u64);
+    fn advance(&self, bytes: u64);
+    /// The task is over, whether or not it succeeded.
+    fn finish(&self);
+    /// One line that the user should see.
+    fn notice(&self, text: &str);
+}
+
+impl dyn Progress + '_ {
+    /// Runs `work` between [`Progress::start`] and [`Progress::finish`].
+    pub(crate) fn during<T>(&self, task: &str, total_bytes: u64, work: impl FnOnce() -> T) -> T {
+        self.start(task, total_bytes);
+        let outcome = work();
+        self.finish();
+        outcome
+    }
+}
+
+/// Reports nothing.
+pub struct Silent;
+
+impl Progress for Silent {
+    fn start(&self, _: &str, _: u64) {}
+    fn advance(&self, _: u64) {}
+    fn finish(&self) {}
+    fn notice(&self, _: &str) {}
+}
