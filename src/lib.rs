@@ -10,4 +10,5 @@ mod hub;
 mod progress;
 mod quant;
 mod sample;
+mod store;
 mod text;

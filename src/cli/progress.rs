@@ -1,0 +1,52 @@
+//! Progress on stderr: a bar on a terminal, and only the notices in a pipe.
+
+use std::cell::RefCell;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::progress::Progress;
+
+const TEMPLATE: &str =
+    "{msg} {wide_bar} {decimal_bytes} / {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
+/// Keeps the rate and the estimate moving while a download stalls.
+const REDRAW: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub struct Bars {
+    current: RefCell<Option<ProgressBar>>,
+}
+
+impl Progress for Bars {
+    fn start(&self, task: &str, total_bytes: u64) {
+        let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
+        // indicatif hides the bar itself unless stderr is a terminal.
+        let bar = ProgressBar::new(total_bytes)
+            .with_style(style)
+            .with_message(task.to_owned());
+        bar.enable_steady_tick(REDRAW);
+        self.current.replace(Some(bar));
+    }
+
+    fn advance(&self, bytes: u64) {
+        if let Some(bar) = &*self.current.borrow() {
+            bar.inc(bytes);
+        }
+    }
+
+    fn finish(&self) {
+        if let Some(bar) = self.current.take() {
+            bar.finish_and_clear();
+        }
+    }
+
+    fn notice(&self, text: &str) {
+        // `eprintln!` would panic on a closed pipe, which is no reason to stop a download.
+        let print = || drop(writeln!(io::stderr(), "{text}"));
+        match &*self.current.borrow() {
+            Some(bar) => bar.suspend(print),
+            None => print(),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Finds the GGUF for a tag. The hub does not know tags: they are words in the files' names.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+/// How the name of a weight format starts, before its first digit.
+const FORMAT_PREFIXES: [&str; 8] = ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP", "NVFP"];
+
+/// A repository's GGUF models, by their upper-case paths without part numbers or extension.
+pub struct Ggufs<'a>(BTreeMap<String, Model<'a>>);
+
+struct Model<'a> {
+    path: &'a str,
+    /// What the paths of its parts start with, and how many there are.
+    split: Option<(&'a str, u16)>,
+}
+
+impl<'a> Ggufs<'a> {
+    pub fn among(paths: &[&'a str]) -> Self {
+        let models = paths.iter().filter_map(|&path| {
+            let stem = path.strip_suffix(".gguf")?;
+            let split = split(stem);
+            let key = split.map_or(stem, |(stem, _)| stem).to_ascii_uppercase();
+            // Importance matrices are GGUFs too, but models made with one often have its name.
+            let companion =
+                key.contains("MMPROJ") || (key.contains("IMATRIX") && format(&key).is_none());
+            (!companion).then_some((key, Model { path, split }))
+        });
+        Self(models.collect())
+    }
+
+    /// The tags to offer: for each model, the format in its name, or else the last word.
+    pub fn tags(&self) -> BTreeSet<&str> {
+        let tags = self
+            .0
+            .keys()
+            .map(|key| format(key).or_else(|| words(key).next_back()));
+        tags.flatten().collect()
+    }
+
+    /// The paths of every part of the model that has the upper-case `tag` in its name.
+    pub fn find(&self, tag: &str) -> Option<Vec<String>> {
+        let matches = self.0.iter().filter(|(key, _)| has_tag(key, tag));
+        // The shortest is the plain one: `Q4_K_M` rather than `UD-Q4_K_M`.
+        let (_, model) = matches.min_by_key(|(key, _)| key.len())?;
+        Some(match model.split {
+            None => vec![model.path.into()],
+            Some((stem, count)) => {
+                let part = |number| format!("{stem}-{number:05}-of-{count:05}.gguf");
+                (1..=count).map(part).collect()
+            }
+        })
+    }
+}
+
+/// Takes `STEM-00001-of-00003` apart into the stem and the count.
+fn split(stem: &str) -> Option<(&str, u16)> {
+    let number = |text: &str| {
+        text.parse()
+            .ok()
+            .filter(|&n: &u16| n > 0 && text.len() == 5)
+    };
+    let (rest, count) = stem.rsplit_once("-of-")?;
+    let (stem, index) = rest.rsplit_once('-')?;
+    number(index).and(number(count)).map(|count| (stem, count))
+}
+
+fn in_word(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_'
+}
+
+fn words(key: &str) -> impl DoubleEndedIterator<Item = &str> {
+    key.split(|c| !in_word(c)).filter(|word| !word.is_empty())
+}
+
+/// The last format that `key` names. An underscore may come before it, as in `MODEL_Q4_0`.
+fn format(key: &str) -> Option<&str> {
+    let is_format = |text: &&str| {
+        let mut rests = FORMAT_PREFIXES
+            .iter()
+            .filter_map(|prefix| text.strip_prefix(prefix));
+        rests.any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+    };
+    words(key).rev().find_map(|word| {
+        let tails = word.match_indices('_').map(|(at, _)| &word[at + 1..]);
+        [word].into_iter().chain(tails).find(is_format)
+    })
+}
+
+/// `Q4_K` is not in `Q4_K_M`, nor `F16` in `BF16`.
+fn has_tag(key: &str, tag: &str) -> bool {
+    key.match_indices(tag).any(|(at, _)| {
+        !key[..at].ends_with(|c: char| c.is_ascii_alphanumeric())
+            && !key[at + tag.len()..].starts_with(in_word)
+    })
+}
+
+#[test]
+fn a_tag_is_a_whole_word_of_a_models_name() {
+    let ggufs = Ggufs::among(&[
+        "README.md",
+        "Phi-BF16.gguf",
+        "Phi-UD-Q4_K_M.gguf",
+        "Phi.q4_k_m.gguf",
+        "Q8_0/Phi-Q8_0-00002-of-00002.gguf",
+        "phi_iq4_xs-imatrix.gguf",
+        "imatrix.gguf",
+        "mmproj-F16.gguf",
+    ]);
+    assert_eq!(
+        Vec::from_iter(ggufs.tags()),
+        ["BF16", "IQ4_XS", "Q4_K_M", "Q8_0"]
+    );
+    assert_eq!(ggufs.find("Q4_K_M").unwrap(), ["Phi.q4_k_m.gguf"]);
+    assert_eq!(ggufs.find("UD-Q4_K_M").unwrap(), ["Phi-UD-Q4_K_M.gguf"]);
+    assert_eq!(ggufs.find("IQ4_XS").unwrap(), ["phi_iq4_xs-imatrix.gguf"]);
+    assert_eq!(
+        ggufs.find("Q8_0").unwrap(),
+        [
+            "Q8_0/Phi-Q8_0-00001-of-00002.gguf",
+            "Q8_0/Phi-Q8_0-00002-of-00002.gguf"
+        ]
+    );
+    assert_eq!((ggufs.find("F16"), ggufs.find("Q4_K")), (None, None));
+}

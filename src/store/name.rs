@@ -1,0 +1,43 @@
+//! `owner/repo[:TAG]`.
+
+/// The hub's own limit for a repository's name.
+const MAX_PART: usize = 96;
+
+/// Every part is safe in a path and in a URL.
+#[derive(Debug, PartialEq)]
+pub struct HubName {
+    /// `owner/repo`, as the user spelt it.
+    pub repo: String,
+    /// In upper case.
+    pub tag: Option<String>,
+}
+
+impl HubName {
+    pub fn parse(text: &str) -> Option<Self> {
+        // Ollama spells the hub's models `hf.co/owner/repo:latest`.
+        let text = text.strip_prefix("hf.co/").unwrap_or(text);
+        let text = text.strip_suffix(":latest").unwrap_or(text);
+        let (repo, tag) = match text.split_once(':') {
+            Some((repo, tag)) => (repo, Some(tag)),
+            None => (text, None),
+        };
+        let (owner, model) = repo.split_once('/')?;
+        [owner, model]
+            .into_iter()
+            .chain(tag)
+            .all(is_part)
+            .then(|| Self {
+                repo: repo.into(),
+                tag: tag.map(str::to_ascii_uppercase),
+            })
+    }
+}
+
+fn is_part(text: &str) -> bool {
+    (1..=MAX_PART).contains(&text.len())
+        && text
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        && !text.starts_with('.')
+        && !text.ends_with('.')
+}

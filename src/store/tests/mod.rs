@@ -1,0 +1,194 @@
+#[cfg(feature = "hub")]
+mod pull;
+
+use std::cell::{Cell, RefCell};
+use std::fs;
+
+use tempfile::TempDir;
+
+use super::*;
+use crate::convert::fixture::Checkpoint;
+use crate::gguf::Gguf;
+
+/// An empty store, and a record of what it reports.
+struct Home {
+    folder: TempDir,
+    store: Store,
+    notices: RefCell<Vec<String>>,
+    bytes_left: Cell<u64>,
+}
+
+impl Home {
+    fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path().join("kiln");
+        Self {
+            folder,
+            store: Store { root },
+            notices: RefCell::default(),
+            bytes_left: Cell::default(),
+        }
+    }
+
+    /// Every file in the store, but for the locks.
+    fn files(&self) -> Vec<String> {
+        let (mut files, mut pending) = (Vec::new(), vec![self.store.root.clone()]);
+        while let Some(path) = pending.pop() {
+            if let Ok(entries) = path.read_dir() {
+                pending.extend(entries.map(|entry| entry.unwrap().path()));
+            } else if path.exists() && !path.ends_with("lock") {
+                let path = path.strip_prefix(&self.store.root).unwrap();
+                files.push(path.to_str().unwrap().replace('\\', "/"));
+            }
+        }
+        files.sort();
+        files
+    }
+
+    /// Converts `folder`, and says whether that took any work.
+    fn convert(&self, folder: &Path) -> Result<(PathBuf, bool)> {
+        let model = local::convert(&self.store, folder, self)?;
+        assert_eq!(self.bytes_left.get(), 0);
+        Ok((model, !self.notices.take().is_empty()))
+    }
+}
+
+impl Progress for Home {
+    fn start(&self, _: &str, total_bytes: u64) {
+        self.bytes_left.set(total_bytes);
+    }
+
+    fn advance(&self, bytes: u64) {
+        self.bytes_left.update(|left| left.strict_sub(bytes));
+    }
+
+    fn finish(&self) {}
+
+    fn notice(&self, text: &str) {
+        self.notices.borrow_mut().push(text.into());
+    }
+}
+
+#[track_caller]
+fn assert_names<T>(outcome: Result<T>, cause: &str) {
+    let message = outcome.err().expect("an error").to_string();
+    assert!(
+        message.contains(cause) && !message.contains('\n'),
+        "{message}"
+    );
+}
+
+fn request(model: &str, from_hub: bool) -> Result<Request<'_>> {
+    Request::new(model.as_ref(), from_hub)
+}
+
+#[test]
+fn what_exists_is_a_path_unless_the_hub_is_asked_for() {
+    assert_eq!(
+        resolve("src/lib.rs".as_ref(), false, &Home::new()).unwrap(),
+        Path::new("src/lib.rs")
+    );
+    assert!(matches!(
+        request("src/store", false),
+        Ok(Request::Folder(_))
+    ));
+    assert!(matches!(request("src/store", true), Ok(Request::Hub(_))));
+}
+
+#[test]
+fn a_mistyped_path_is_not_a_hub_name() {
+    for path in [
+        "models/x.gguf",
+        "models/x.kiln",
+        "src/absent",
+        "./a/b",
+        "a/b/c",
+        "x",
+        "",
+    ] {
+        assert_names(request(path, false), "cannot open");
+    }
+}
+
+#[test]
+fn a_hub_name_may_have_a_tag_and_cannot_leave_the_store() {
+    let name = |repo: &str, tag: Option<&str>| {
+        let (repo, tag) = (repo.into(), tag.map(String::from));
+        Request::Hub(HubName { repo, tag })
+    };
+    assert_eq!(
+        request("A/b-3.2:q4_k_m", false).unwrap(),
+        name("A/b-3.2", Some("Q4_K_M"))
+    );
+    assert_eq!(
+        request("hf.co/A/b:latest", false).unwrap(),
+        name("A/b", None)
+    );
+    for text in [
+        "../b", "a/..", "a/b:..", "a/b:", "a/b:c/d", "/b", r"a/b\c", "a/b?c", "b",
+    ] {
+        assert_names(request(text, true), "is not a hub name");
+    }
+}
+
+#[test]
+fn a_folder_is_converted_again_only_when_it_or_the_result_changes() {
+    let home = Home::new();
+    let folder = home.folder.path().join("Tiny");
+    Checkpoint::tiny().save(&folder);
+    let (model, worked) = home.convert(&folder).unwrap();
+    assert!(worked);
+    fs::write(folder.join("README.md"), "not an input").unwrap();
+    assert_eq!(
+        home.convert(&folder.join("../Tiny")).unwrap(),
+        (model.clone(), false)
+    );
+
+    fs::write(folder.join("chat_template.jinja"), "new").unwrap();
+    assert_eq!(home.convert(&folder).unwrap(), (model.clone(), true));
+    assert!(
+        Gguf::open(&model)
+            .unwrap()
+            .metadata
+            .value("tokenizer.chat_template")
+            .is_some()
+    );
+
+    let weights = fs::File::options()
+        .write(true)
+        .open(folder.join("model.safetensors"));
+    weights
+        .unwrap()
+        .set_modified(std::time::UNIX_EPOCH)
+        .unwrap();
+    assert!(home.convert(&folder).unwrap().1);
+    fs::write(&model, "GGUF").unwrap();
+    assert!(home.convert(&folder).unwrap().1);
+    assert_eq!(home.files().len(), 2);
+}
+
+#[test]
+fn a_failed_conversion_leaves_nothing() {
+    let home = Home::new();
+    let mut checkpoint = Checkpoint::tiny();
+    checkpoint.tensors.values_mut().last().unwrap().1[0] = f32::NAN;
+    checkpoint.save(home.folder.path());
+    assert_names(home.convert(home.folder.path()), "NaN");
+    assert_eq!(home.files(), [""; 0]);
+}
+
+#[test]
+fn a_folder_that_is_not_a_checkpoint_is_named() {
+    let cases = [
+        ("pytorch_model.bin", "pickle"),
+        ("adapter_config.json", "LoRA"),
+        ("m.gguf", "give one of the files"),
+        ("model.safetensors", "lacks config.json"),
+        ("notes.txt", "no GGUF or safetensors"),
+    ];
+    for (file, cause) in cases {
+        let home = Home::new();
+        fs::write(home.folder.path().join(file), "").unwrap();
+        assert_names(home.convert(home.folder.path()), cause);
+    }
+}

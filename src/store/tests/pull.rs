@@ -1,0 +1,287 @@
+use std::thread;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::*;
+use crate::hub::mock::{COMMIT, Detail, Fault, Mock, REPO, TOKEN};
+use crate::progress::Silent;
+use crate::store::pull::pull;
+
+const PATIENT: Duration = Duration::from_secs(20);
+const CONTENT: &[u8] = b"the twenty-six model bytes";
+const PART: &str = "work/hub/owner/repo/Q4_K_M/downloads/m-Q4_K_M.gguf.part";
+
+fn name(tag: &str) -> HubName {
+    HubName::parse(&format!("{REPO}{tag}")).unwrap()
+}
+
+fn one_gguf(faults: impl IntoIterator<Item = Fault>) -> Mock {
+    let mock = Mock::start([("m-Q4_K_M.gguf", CONTENT)]);
+    mock.state().faults.extend(faults);
+    mock
+}
+
+/// Each file holds its own name.
+fn holding(paths: &[&str]) -> Mock {
+    Mock::start(paths.iter().map(|&path| (path, path)))
+}
+
+impl Home {
+    fn pull(&self, mock: &Mock, tag: &str) -> Result<PathBuf> {
+        let model = pull(&self.store, &mock.client(PATIENT), &name(tag), self)?;
+        assert_eq!(self.bytes_left.get(), 0);
+        assert_eq!(self.store.find(&name(tag)).as_ref(), Some(&model));
+        Ok(model)
+    }
+
+    fn pulled(&self, mock: &Mock, tag: &str) -> Vec<u8> {
+        fs::read(self.pull(mock, tag).unwrap()).unwrap()
+    }
+}
+
+#[test]
+fn a_download_is_announced_and_stored_in_the_documented_layout() {
+    let home = Home::new();
+    assert_eq!(home.pulled(&one_gguf([]), ""), CONTENT);
+    assert!(home.notices.take()[0].starts_with("downloading 26 B for Owner/Repo:Q4_K_M"));
+    let slot = "models/hub/owner/repo/Q4_K_M";
+    let files = home.files();
+    assert_eq!(
+        files,
+        [
+            format!("{slot}/entry.json"),
+            format!("{slot}/m-Q4_K_M.gguf")
+        ]
+    );
+    let entry = fs::read(home.store.root.join(&files[0])).unwrap();
+    let expected = json!({
+        "origin": {"kind": "hub", "repo": REPO, "revision": COMMIT, "default": true},
+        "files": {"m-Q4_K_M.gguf": 26},
+    });
+    assert_eq!(serde_json::from_slice::<Value>(&entry).unwrap(), expected);
+    assert!(
+        home.store
+            .find(&HubName::parse("owner/REPO:q4_k_m").unwrap())
+            .is_some()
+    );
+}
+
+#[test]
+fn a_name_without_a_tag_means_q4_k_m_or_the_only_model() {
+    let (home, mock) = (Home::new(), holding(&["m-Q4_K_M.gguf", "m-Q8_0.gguf"]));
+    assert_eq!(home.pulled(&mock, ":q8_0"), b"m-Q8_0.gguf");
+    assert_eq!(home.store.find(&name("")), None);
+    assert_eq!(home.pulled(&mock, ""), b"m-Q4_K_M.gguf");
+    let mock = holding(&["my model.gguf", "mmproj-F16.gguf"]);
+    assert_eq!(Home::new().pulled(&mock, ""), b"my model.gguf");
+}
+
+#[test]
+fn a_split_model_comes_whole_or_not_at_all() {
+    let parts = ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"];
+    let home = Home::new();
+    assert_names(
+        home.pull(&holding(&parts[..1]), ""),
+        "00002-of-00002.gguf` of Owner/Repo is missing",
+    );
+    let first = home.pull(&holding(&parts), "").unwrap();
+    assert!(first.ends_with("m-00001-of-00002.gguf"));
+    assert!(first.with_file_name("m-00002-of-00002.gguf").exists());
+}
+
+#[test]
+fn a_checkpoint_is_converted_and_its_downloads_removed() {
+    let mut checkpoint = Checkpoint::tiny();
+    for (shards, tag, format) in [(1, "", "q8_0"), (3, ":bf16", "bf16")] {
+        checkpoint.shards = shards;
+        let (home, mock) = (Home::new(), Mock::start(checkpoint.files()));
+        let gguf = Gguf::open(&home.pull(&mock, tag).unwrap()).unwrap();
+        assert_eq!(
+            gguf.tensor("token_embd.weight").unwrap().format.name,
+            format
+        );
+        assert_eq!(home.files().len(), 2);
+    }
+}
+
+#[test]
+fn a_checkpoint_that_cannot_be_converted_is_refused_before_its_weights_are_fetched() {
+    let cases = [
+        (
+            "config",
+            "architectures",
+            json!(["BertModel"]),
+            "`BertModel`",
+        ),
+        (
+            "tokenizer",
+            "pre_tokenizer",
+            json!({"type": "Whitespace"}),
+            "tokenizer",
+        ),
+    ];
+    for (file, key, value, cause) in cases {
+        let mut checkpoint = Checkpoint::tiny();
+        checkpoint.json[file][key] = value;
+        let mock = Mock::start(checkpoint.files());
+        assert_names(Home::new().pull(&mock, ""), cause);
+        assert!(!mock.state().requests.concat().contains("safetensors"));
+    }
+}
+
+#[test]
+fn what_the_hub_lacks_or_withholds_is_named() {
+    let home = Home::new();
+    let mock = holding(&["m-Q5_K_S.gguf", "m-F16.gguf"]);
+    assert_names(
+        home.pull(&mock, ":Q2_K"),
+        "has no Q2_K; give Owner/Repo:TAG with one of F16, Q5_K_S",
+    );
+    assert_names(home.pull(&mock, ""), "has no Q4_K_M");
+    assert_names(
+        home.pull(&mock, "-typo"),
+        "Owner/Repo-typo is not on the hub",
+    );
+    let checkpoint = Mock::start(Checkpoint::tiny().files());
+    assert_names(
+        home.pull(&checkpoint, ":Q2_K"),
+        "one of BF16, F16, F32, Q8_0",
+    );
+    assert_names(
+        home.pull(&holding(&["config.json", "pytorch_model.bin"]), ""),
+        "pickle",
+    );
+    assert_names(
+        home.pull(&one_gguf([Fault::Refuse(401, "GatedRepo")]), ""),
+        "is gated",
+    );
+}
+
+#[test]
+fn a_listed_name_cannot_leave_its_folder() {
+    let home = Home::new();
+    for path in ["../m-Q4_K_M.gguf", "/m-Q4_K_M.gguf", r"a\m-Q4_K_M.gguf"] {
+        assert_names(home.pull(&holding(&[path]), ""), "unsafe name");
+    }
+    assert_eq!(home.files(), [""; 0]);
+}
+
+#[test]
+fn a_connection_may_drop_any_number_of_times_while_it_makes_headway() {
+    let mock = one_gguf(vec![Fault::DropAfter(2); 10]);
+    assert_eq!(Home::new().pulled(&mock, ""), CONTENT);
+    assert!(mock.state().requests[10].contains("range: bytes=20-"));
+}
+
+#[test]
+fn a_busy_hub_and_an_ignored_range_are_survived() {
+    let faults = [
+        Fault::Refuse(503, "-"),
+        Fault::DropAfter(5),
+        Fault::Refuse(429, "-"),
+        Fault::IgnoreRange,
+    ];
+    assert_eq!(Home::new().pulled(&one_gguf(faults), ""), CONTENT);
+}
+
+#[test]
+fn a_stalled_download_times_out_and_resumes() {
+    let (home, mock) = (Home::new(), one_gguf([Fault::StallAfter(5)]));
+    let model = pull(
+        &home.store,
+        &mock.client(Duration::from_millis(300)),
+        &name(""),
+        &home,
+    );
+    assert_eq!(fs::read(model.unwrap()).unwrap(), CONTENT);
+}
+
+#[test]
+fn the_next_run_resumes_a_download_that_gave_up() {
+    let mut faults = vec![Fault::DropAfter(0); 5];
+    faults[0] = Fault::DropAfter(7);
+    let (home, mock) = (Home::new(), one_gguf(faults));
+    assert_names(home.pull(&mock, ""), "broke off");
+    assert_eq!(home.files(), [PART]);
+    assert_eq!(home.pulled(&mock, ""), CONTENT);
+    assert!(mock.state().requests[5].contains("range: bytes=7-"));
+}
+
+#[test]
+fn leftovers_of_another_file_are_discarded() {
+    for leftover in [&b"other"[..], &[b'x'; 26], &[b'x'; 100]] {
+        let home = Home::new();
+        let part = home.store.root.join(PART);
+        fs::create_dir_all(part.parent().unwrap()).unwrap();
+        fs::write(part, leftover).unwrap();
+        assert_eq!(home.pulled(&one_gguf([]), ""), CONTENT);
+    }
+}
+
+#[test]
+fn a_wrong_hash_or_size_leaves_no_model() {
+    let cases = [
+        (Detail::Everywhere, Fault::FlipBit, "wrong hash"),
+        (Detail::TreeOnly, Fault::FlipBit, "wrong hash"),
+        (Detail::Everywhere, Fault::Shorten, "wrong size"),
+    ];
+    for (detail, fault, cause) in cases {
+        let (home, mock) = (Home::new(), one_gguf([fault]));
+        mock.state().detail = detail;
+        assert_names(home.pull(&mock, ""), cause);
+        assert_eq!(home.files(), [PART]);
+        assert_eq!(home.pulled(&mock, ""), CONTENT);
+    }
+}
+
+#[test]
+fn a_small_file_is_checked_against_its_git_id() {
+    let (home, mock) = (Home::new(), Mock::start([("m.gguf", "hello\n")]));
+    // From `echo hello | git hash-object --stdin`.
+    let id = "ce013625030ba8dba906f756967f9e9ca394464a";
+    mock.state().git_ids.insert("m.gguf".into(), id);
+    mock.state().faults.push_back(Fault::FlipBit);
+    assert_names(home.pull(&mock, ""), "wrong hash");
+    assert_eq!(home.pulled(&mock, ""), b"hello\n");
+}
+
+#[test]
+fn a_listing_of_bare_names_is_enough() {
+    let mock = one_gguf([]);
+    mock.state().detail = Detail::Nowhere;
+    assert_eq!(Home::new().pulled(&mock, ""), CONTENT);
+}
+
+#[test]
+fn the_token_follows_redirects_only_within_the_hub() {
+    let storage = one_gguf([]);
+    let hub = one_gguf([
+        Fault::Redirect("".into()),
+        Fault::Redirect(storage.url.clone()),
+    ]);
+    assert_eq!(Home::new().pulled(&hub, ""), CONTENT);
+    let has_token =
+        |mock: &Mock| Vec::from_iter(mock.state().requests.iter().map(|r| r.contains(TOKEN)));
+    assert_eq!(
+        (has_token(&hub), has_token(&storage)),
+        (vec![true, true], vec![false])
+    );
+    let endless = one_gguf(vec![Fault::Redirect("".into()); 50]);
+    assert_names(Home::new().pull(&endless, ""), "redirects");
+}
+
+#[test]
+fn pulls_at_the_same_time_download_once() {
+    let (home, mock) = (Home::new(), one_gguf([]));
+    let store = &home.store;
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                let model = pull(store, &mock.client(PATIENT), &name(""), &Silent);
+                assert_eq!(fs::read(model.unwrap()).unwrap(), CONTENT);
+            });
+        }
+    });
+    assert_eq!(mock.state().requests.len(), 1);
+}

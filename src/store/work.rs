@@ -1,0 +1,140 @@
+//! Makes a model beside the store, under a lock, and puts it in with one rename.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::entry::{Entry, Origin};
+use super::layout::Slot;
+use crate::convert::Converter;
+use crate::error::{Error, Result};
+use crate::files;
+use crate::gguf::Metadata;
+use crate::progress::Progress;
+use crate::quant::Encoder;
+
+const CONVERTED: &str = "model.gguf";
+
+/// The sole right to fill a slot. The system drops the lock when its process ends, however it ends.
+pub struct Work {
+    slot: Slot,
+    /// Downloads, which outlive a failure so that the next run can go on with them.
+    pub downloads: PathBuf,
+    /// The slot's next content.
+    staging: PathBuf,
+    _lock: File,
+}
+
+impl Work {
+    /// Waits for any other process. The caller should look in the slot again afterwards.
+    pub fn begin(slot: Slot, name: &str, progress: &dyn Progress) -> Result<Self> {
+        let (downloads, staging) = (slot.work.join("downloads"), slot.work.join("staging"));
+        create(&slot.work)?;
+        // The lock's file is never removed: a waiter and a newcomer would then lock different ones.
+        let path = slot.work.join("lock");
+        let lock = File::create(&path).map_err(Error::io("write", &path))?;
+        let locked = lock.try_lock().or_else(|error| match error {
+            TryLockError::Error(error) => Err(error),
+            TryLockError::WouldBlock => {
+                progress.notice(&format!(
+                    "waiting for another Kiln that is preparing {name}"
+                ));
+                lock.lock()
+            }
+        });
+        locked.map_err(Error::io("lock", &path))?;
+        remove(&staging)?;
+        create(&staging)?;
+        create(&downloads)?;
+        Ok(Self {
+            slot,
+            downloads,
+            staging,
+            _lock: lock,
+        })
+    }
+
+    /// What the slot holds now.
+    pub fn stored(&self) -> Option<(Entry, PathBuf)> {
+        Entry::read(&self.slot.folder)
+    }
+
+    /// Fills the slot with a conversion.
+    pub fn convert(
+        &self,
+        converter: &Converter,
+        metadata: Metadata,
+        encoder: &'static Encoder,
+        origin: Origin,
+        progress: &dyn Progress,
+    ) -> Result<PathBuf> {
+        converter.write(metadata, encoder, &self.staging.join(CONVERTED), progress)?;
+        self.publish(&[CONVERTED], origin, Some(env!("CARGO_PKG_VERSION")))
+    }
+
+    /// Fills the slot with these downloads.
+    #[cfg(feature = "hub")]
+    pub fn keep(&self, names: &[&str], origin: Origin) -> Result<PathBuf> {
+        for name in names {
+            rename(&self.downloads.join(name), &self.staging.join(name))?;
+        }
+        self.publish(names, origin, None)
+    }
+
+    fn publish(
+        &self,
+        names: &[&str],
+        origin: Origin,
+        converted_by: Option<&str>,
+    ) -> Result<PathBuf> {
+        let mut files = BTreeMap::new();
+        for &name in names {
+            let path = self.staging.join(name);
+            files.insert(
+                name.into(),
+                path.metadata().map_err(Error::io("read", &path))?.len(),
+            );
+        }
+        let entry = Entry {
+            origin,
+            converted_by: converted_by.map(str::to_owned),
+            files,
+        };
+        entry.write(&self.staging)?;
+
+        let folder = &self.slot.folder;
+        create(files::folder_of(folder))?;
+        remove(&self.downloads)?;
+        // An outdated model leaves in one step too, into a folder that is about to be removed.
+        if folder.exists() {
+            rename(folder, &self.downloads)?;
+        }
+        rename(&self.staging, folder)?;
+        remove(&self.downloads)?;
+        Ok(folder.join(names[0]))
+    }
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        // Whatever stays is cleared by the next `begin`. Downloads go only if there are none.
+        let _ = remove(&self.staging);
+        let _ = fs::remove_dir(&self.downloads);
+    }
+}
+
+fn create(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder).map_err(Error::io("create", folder))
+}
+
+fn rename(from: &Path, to: &Path) -> Result<()> {
+    fs::rename(from, to).map_err(Error::io("move", from))
+}
+
+fn remove(folder: &Path) -> Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome.map_err(Error::io("remove", folder)),
+    }
+}
