@@ -1,1 +1,9 @@
-//! text
+//! From conversations and text to token ids, and from token ids back to text.
+
+mod template;
+mod tokenizer;
+mod user_file;
+
+pub use template::{ChatTemplate, Message};
+pub use tokenizer::{EncodeOptions, StreamDecoder, Tokenizer};
+pub use user_file::decode_user_file;

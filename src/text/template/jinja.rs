@@ -1,0 +1,146 @@
+//! The dialect of Jinja that transformers gives to chat templates, with limits: a template comes
+//! with a download, and is not trusted.
+
+use std::fmt::Write as _;
+use std::{io, panic, thread};
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::ValueKind;
+use minijinja::{Environment, ErrorKind, Value};
+
+use super::json::tojson;
+use super::source;
+use crate::error::{Error, Result};
+
+pub const MAX_OUTPUT_BYTES: usize = 16 << 20;
+/// One unit pays for an instruction, or for 64 bytes of data, so this bounds time and memory.
+const FUEL: u64 = 8_000_000;
+/// Enough for the deepest list that the fuel can build. It is address space: only what is touched
+/// becomes memory.
+const STACK_BYTES: usize = 512 << 20;
+
+/// Has no extension, so minijinja escapes nothing.
+const NAME: &str = "template";
+
+pub struct Jinja(Environment<'static>);
+
+/// Tells a template's own refusal from a fault in it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Raised(String);
+
+impl Jinja {
+    pub fn compile(source: &str) -> Result<Self> {
+        let source = source::prepare(source).map_err(unusable)?;
+        let mut syntax = SyntaxConfig::builder();
+        syntax.trim_blocks(true).lstrip_blocks(true);
+
+        let mut environment = Environment::new();
+        environment.set_syntax(syntax.build().map_err(explain)?);
+        environment.set_debug(false);
+        environment.set_fuel(Some(FUEL));
+        environment
+            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", tojson);
+        environment.add_function("raise_exception", raise_exception);
+        environment.add_function("strftime_now", strftime_now);
+        environment.add_test("iterable", is_iterable);
+        environment.add_test("sequence", is_sequence);
+        on_deep_stack(|| environment.add_template_owned(NAME, source))?;
+        Ok(Self(environment))
+    }
+
+    pub fn render(&self, variables: Value) -> Result<String> {
+        let template = self.0.get_template(NAME).map_err(explain)?;
+        let mut output = Bounded(Vec::new());
+        on_deep_stack(|| {
+            template
+                .render_captured_to(variables, &mut output)
+                .map(drop)
+        })?;
+        Ok(String::from_utf8_lossy(&output.0).into_owned())
+    }
+}
+
+/// minijinja limits the nesting of brackets, but recurses freely along a chain of `elif`s and
+/// into nested values, and a stack overflow cannot be caught.
+fn on_deep_stack(work: impl FnOnce() -> Result<(), minijinja::Error> + Send) -> Result<()> {
+    thread::scope(|scope| {
+        let builder = thread::Builder::new().stack_size(STACK_BYTES);
+        let worker = (builder.spawn_scoped(scope, work))
+            .map_err(|error| unusable(&format!("its thread did not start ({error})")))?;
+        let outcome = worker
+            .join()
+            .unwrap_or_else(|fault| panic::resume_unwind(fault));
+        outcome.map_err(explain)
+    })
+}
+
+fn raise_exception(message: &Value) -> Result<(), minijinja::Error> {
+    let error = minijinja::Error::from(ErrorKind::InvalidOperation);
+    Err(error.with_source(Raised(message.to_string())))
+}
+
+fn strftime_now(format: &str) -> Result<String, minijinja::Error> {
+    let invalid = |_| minijinja::Error::new(ErrorKind::InvalidOperation, "invalid date format");
+    let mut date = String::new();
+    write!(date, "{}", chrono::Local::now().format(format)).map_err(invalid)?;
+    Ok(date)
+}
+
+/// Python cannot iterate over `None`, and templates ask this to learn whether there are tools.
+fn is_iterable(value: &Value) -> bool {
+    !value.is_none() && value.try_iter().is_ok()
+}
+
+/// To Jinja2, whatever has a length and items.
+fn is_sequence(value: &Value) -> bool {
+    use ValueKind::*;
+    matches!(value.kind(), Seq | Iterable | String | Map | Undefined)
+}
+
+struct Bounded(Vec<u8>);
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn explain(error: minijinja::Error) -> Error {
+    let mut causes = std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source());
+    if let Some(Raised(message)) = causes.find_map(|cause| cause.downcast_ref()) {
+        let message = one_line(message);
+        return Error::Input(format!(
+            "the chat template refuses this conversation ({message}); change the messages"
+        ));
+    }
+    let too_much = |problem| {
+        let remedy = "shorten the conversation, or pass --raw";
+        Error::Input(format!("the chat template {problem}; {remedy}"))
+    };
+    match error.kind() {
+        ErrorKind::OutOfFuel => too_much("takes too many steps"),
+        ErrorKind::WriteFailure => too_much("writes more than 16 MiB"),
+        _ => unusable(&one_line(&error.to_string())),
+    }
+}
+
+fn unusable(cause: &str) -> Error {
+    Error::Unsupported(format!(
+        "the model's chat template cannot be used: {cause}; pass --raw to do without it"
+    ))
+}
+
+/// Long enough for the explanations that published templates raise.
+fn one_line(message: &str) -> String {
+    let printable = |letter: char| if letter.is_control() { ' ' } else { letter };
+    message.chars().take(300).map(printable).collect()
+}

@@ -1,0 +1,128 @@
+//! Byte-pair encoding by a ranked list of merges: over bytes (GPT-2), or characters (Gemma 4).
+
+use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
+
+use super::pre::Pre;
+use super::split::Splitter;
+use super::vocabulary::{Kind, Vocabulary};
+use super::{Model, SPACE, damaged, encode_word};
+use crate::error::Result;
+use crate::gguf::{Metadata, Texts};
+
+pub struct ByteBpe {
+    splitter: Splitter,
+    bpe: BPE,
+}
+
+impl ByteBpe {
+    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary, pre: &Pre) -> Result<Self> {
+        let builder = builder(metadata, vocabulary)?.ignore_merges(pre.whole_words);
+        Ok(Self {
+            splitter: Splitter::new(pre.rules),
+            bpe: builder.build().map_err(damaged)?,
+        })
+    }
+}
+
+impl Model for ByteBpe {
+    fn encode(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()> {
+        let mut spelt = String::new();
+        for chunk in text.utf8_chunks() {
+            let words = self.splitter.split(chunk.valid());
+            for word in words
+                .iter()
+                .map(|word| word.as_bytes())
+                .chain([chunk.invalid()])
+            {
+                spelt.clear();
+                spelt.extend(word.iter().map(|&byte| ALPHABET[usize::from(byte)]));
+                encode_word(&self.bpe, &spelt, ids)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn decode(&self, token: &[u8], bytes: &mut Vec<u8>) {
+        let byte = |letter| Some(ALPHABET.iter().position(|&known| known == letter)? as u8);
+        let text = str::from_utf8(token).ok();
+        let decoded: Option<Vec<u8>> = text.and_then(|text| text.chars().map(byte).collect());
+        // A token outside the alphabet was added later, and is spelt literally.
+        bytes.extend_from_slice(decoded.as_deref().unwrap_or(token));
+    }
+}
+
+/// GPT-2's letter for each byte: the visible ones of Latin-1 stand for themselves, and the others
+/// are numbered from U+0100.
+const ALPHABET: [char; 256] = {
+    let mut letters = ['\0'; 256];
+    let (mut byte, mut spare) = (0, 0x100);
+    while byte < 256 {
+        letters[byte] = byte as u8 as char;
+        if !matches!(byte, 0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) {
+            letters[byte] = char::from_u32(spare).unwrap();
+            spare += 1;
+        }
+        byte += 1;
+    }
+    letters
+};
+
+/// Merges run over the whole text, and a character without a token falls back to its bytes.
+pub struct CharBpe {
+    bpe: BPE,
+    bytes: [Option<u32>; 256],
+}
+
+impl CharBpe {
+    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
+        let builder = builder(metadata, vocabulary)?.byte_fallback(true);
+        Ok(Self {
+            bpe: builder.build().map_err(damaged)?,
+            bytes: vocabulary.byte_fallback(),
+        })
+    }
+}
+
+impl Model for CharBpe {
+    fn encode(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()> {
+        for chunk in text.utf8_chunks() {
+            encode_word(&self.bpe, &chunk.valid().replace(' ', SPACE), ids)?;
+            let invalid = chunk.invalid().iter();
+            ids.extend(invalid.filter_map(|&byte| self.bytes[usize::from(byte)]));
+        }
+        Ok(())
+    }
+}
+
+fn builder(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<BpeBuilder> {
+    let mut words = Vocab::with_capacity(vocabulary.len());
+    for token in vocabulary.iter() {
+        if let Ok(text) = str::from_utf8(token.text)
+            && (token.is_text() || token.kind == Kind::Byte)
+        {
+            words.insert(text.to_owned(), token.id);
+        }
+    }
+    // Published files have merges that name absent tokens. Those can never apply, but the crate
+    // would refuse them, or panic.
+    let mut joined = String::new();
+    let usable = |&(left, right): &(&str, &str)| {
+        joined.clear();
+        joined.extend([left, right]);
+        [left, right, &joined]
+            .iter()
+            .all(|&word| words.contains_key(word))
+    };
+    let merges: &Texts = metadata.require("tokenizer.ggml.merges")?;
+    let merges = (merges.iter().filter_map(parse_merge).filter(usable))
+        .map(|(left, right)| (left.to_owned(), right.to_owned()))
+        .collect();
+    Ok(BPE::builder().vocab_and_merges(words, merges))
+}
+
+/// A space parts the two halves, though the left one may itself begin with a space.
+fn parse_merge(merge: &[u8]) -> Option<(&str, &str)> {
+    let space = 1 + merge.iter().skip(1).position(|&byte| byte == b' ')?;
+    let merge = str::from_utf8(merge).ok()?;
+    Some((&merge[..space], &merge[space + 1..]))
+}

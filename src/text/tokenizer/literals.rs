@@ -1,0 +1,49 @@
+//! Finds the tokens that are matched by their spelling, before any merging.
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
+
+use super::damaged;
+use super::vocabulary::{Kind, Token, Vocabulary};
+use crate::error::Result;
+
+pub enum Piece<T> {
+    Text(T),
+    Token(u32),
+}
+
+pub struct Literals {
+    searcher: AhoCorasick,
+    ids: Vec<u32>,
+}
+
+impl Literals {
+    pub fn new(vocabulary: &Vocabulary, kind: Kind) -> Result<Self> {
+        // A spelling that is not UTF-8 could match inside a character.
+        let findable = |token: &Token| !token.text.is_empty() && str::from_utf8(token.text).is_ok();
+        let tokens = vocabulary.iter().filter(|token| token.kind == kind);
+        let (ids, texts): (Vec<_>, Vec<_>) = (tokens.filter(findable))
+            .map(|token| (token.id, token.text))
+            .unzip();
+        let searcher = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            // A DFA could take a kilobyte for each byte of the spellings.
+            .kind(Some(AhoCorasickKind::ContiguousNFA))
+            .build(texts)
+            .map_err(damaged)?;
+        Ok(Self { searcher, ids })
+    }
+
+    /// No piece of text is empty.
+    pub fn split<'a>(&self, text: &'a [u8]) -> Vec<Piece<&'a [u8]>> {
+        let between = |text: &'a [u8]| (!text.is_empty()).then_some(Piece::Text(text));
+        let mut pieces = Vec::new();
+        let mut done = 0;
+        for found in self.searcher.find_iter(text) {
+            pieces.extend(between(&text[done..found.start()]));
+            pieces.push(Piece::Token(self.ids[found.pattern().as_usize()]));
+            done = found.end();
+        }
+        pieces.extend(between(&text[done..]));
+        pieces
+    }
+}

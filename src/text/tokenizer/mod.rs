@@ -1,0 +1,286 @@
+//! A tokenizer made from a model's metadata.
+//!
+//! Text is cut at control tokens, then at added tokens, and what lies between goes to the
+//! vocabulary's [`Model`]. No model knows the control tokens, so text cannot merge into one.
+
+mod bpe;
+mod charsmap;
+mod literals;
+mod pre;
+mod sentencepiece;
+mod split;
+mod stream;
+#[cfg(test)]
+pub(super) mod tests;
+mod unigram;
+mod vocabulary;
+mod wordpiece;
+
+use std::borrow::Cow;
+
+use tokenizers::NormalizedString;
+
+pub(super) use literals::Piece;
+pub use stream::StreamDecoder;
+
+use crate::error::{Error, Result, quoted};
+use crate::gguf::Metadata;
+use bpe::{ByteBpe, CharBpe};
+use literals::Literals;
+use pre::Pre;
+use sentencepiece::{SentencePiece, SpacePrefix};
+use unigram::Unigram;
+use vocabulary::{Kind, Vocabulary};
+use wordpiece::WordPiece;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EncodeOptions {
+    /// Add the tokens that the model expects around a text, such as BOS.
+    pub add_special: bool,
+    /// Turn the text of a control token into that token.
+    pub parse_special: bool,
+}
+
+pub struct Tokenizer {
+    vocabulary: Vocabulary,
+    model: Box<dyn Model>,
+    control: Literals,
+    added: Literals,
+    nfc: bool,
+    space_prefix: SpacePrefix,
+    /// What `add_special` puts before a text.
+    first: Option<u32>,
+    /// What `add_special` puts after it.
+    last: Option<u32>,
+    warning: Option<String>,
+}
+
+/// One way of cutting plain text into tokens.
+trait Model: Send + Sync {
+    /// Appends the ids of `text`, which need not be UTF-8.
+    fn encode(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()>;
+
+    /// Appends the bytes that an ordinary token stands for.
+    fn decode(&self, token: &[u8], bytes: &mut Vec<u8>) {
+        bytes.extend(map_utf8(token, |text| text.replace(SPACE, " ")));
+    }
+}
+
+/// How every vocabulary but a byte-level one writes a space.
+const SPACE: &str = "▁";
+
+/// A model, and what its kind implies where the file is silent. The defaults are llama.cpp's,
+/// because files that were written for it rely on them.
+struct Flavour {
+    model: Box<dyn Model>,
+    space_prefix: SpacePrefix,
+    add_bos: bool,
+    add_eos: bool,
+    warning: Option<String>,
+}
+
+impl Flavour {
+    fn of(model: impl Model + 'static) -> Self {
+        Self {
+            model: Box::new(model),
+            space_prefix: SpacePrefix::Never,
+            add_bos: false,
+            add_eos: false,
+            warning: None,
+        }
+    }
+
+    fn read(metadata: &Metadata, vocabulary: &Vocabulary, pre: Option<&str>) -> Result<Self> {
+        let kind: &str = metadata.require("tokenizer.ggml.model")?;
+        Ok(match (kind, pre) {
+            ("gemma4", _) | ("gpt2", Some("gemma4")) => Self {
+                space_prefix: SpacePrefix::read(metadata, false)?,
+                add_bos: true,
+                ..Self::of(CharBpe::new(metadata, vocabulary)?)
+            },
+            ("gpt2", _) => {
+                let known = Pre::named(pre.unwrap_or("default"))?;
+                let guessed = "the model does not name its pre-tokenizer, so its answers may be \
+                               worse; convert it again, or pass --tokenizer-pre NAME";
+                Self {
+                    add_bos: known.add_bos,
+                    warning: pre.is_none().then(|| guessed.into()),
+                    ..Self::of(ByteBpe::new(metadata, vocabulary, known)?)
+                }
+            }
+            ("llama", _) => Self {
+                space_prefix: SpacePrefix::read(metadata, true)?,
+                add_bos: true,
+                ..Self::of(SentencePiece::new(metadata, vocabulary)?)
+            },
+            ("bert", _) => Self {
+                add_bos: true,
+                add_eos: true,
+                ..Self::of(WordPiece::new(metadata, vocabulary)?)
+            },
+            ("t5", _) => Self {
+                add_eos: true,
+                ..Self::of(Unigram::new(metadata, vocabulary)?)
+            },
+            _ => {
+                return Err(Error::Unsupported(format!(
+                    "the tokenizer {} is not supported; use a model with a gpt2, llama, gemma4, \
+                     bert or t5 tokenizer",
+                    quoted(kind)
+                )));
+            }
+        })
+    }
+}
+
+impl Tokenizer {
+    /// `pre_override` takes the place of `tokenizer.ggml.pre`, which only byte-level BPE reads.
+    pub fn new(metadata: &Metadata, pre_override: Option<&str>) -> Result<Self> {
+        let vocabulary = Vocabulary::read(metadata)?;
+        let named = metadata.get::<&str>("tokenizer.ggml.pre")?;
+        let pre = pre_override.or(named.filter(|name| !name.is_empty()));
+        let flavour = Flavour::read(metadata, &vocabulary, pre)?;
+
+        let flag = |key, default| Ok::<_, Error>(metadata.get(key)?.unwrap_or(default));
+        let mut add_bos = flag("tokenizer.ggml.add_bos_token", flavour.add_bos)?;
+        let mut add_eos = flag("tokenizer.ggml.add_eos_token", flavour.add_eos)?;
+        // These models fail without their markers, and files exist that wrongly turn them off.
+        match metadata.require("tokenizer.ggml.model")? {
+            "gemma4" => add_bos = true,
+            "bert" => (add_bos, add_eos) = (true, true),
+            _ => {}
+        }
+        Ok(Self {
+            model: flavour.model,
+            control: Literals::new(&vocabulary, Kind::Control)?,
+            added: Literals::new(&vocabulary, Kind::Added)?,
+            nfc: flag("tokenizer.ggml.normalizer.nfc", false)?,
+            space_prefix: flavour.space_prefix,
+            first: vocabulary.bos.filter(|_| add_bos),
+            last: vocabulary.eos.filter(|_| add_eos),
+            warning: flavour.warning,
+            vocabulary,
+        })
+    }
+
+    /// Something that the user should hear once: the ids may not be those of the original model.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
+    }
+
+    /// The number of tokens. A model's output matrix may be padded to more rows.
+    #[allow(clippy::len_without_is_empty, reason = "a vocabulary is never empty")]
+    pub fn len(&self) -> usize {
+        self.vocabulary.len()
+    }
+
+    /// Whether generation stops at `token`.
+    pub fn is_end(&self, token: u32) -> bool {
+        self.vocabulary.ends.contains(&token)
+    }
+
+    pub fn decoder(&self) -> StreamDecoder<'_> {
+        StreamDecoder::new(self)
+    }
+
+    pub fn encode(&self, text: &[u8], options: EncodeOptions) -> Result<Vec<u32>> {
+        let ids = match options.parse_special {
+            true => self.encode_pieces(self.split_at_control(text))?,
+            false => self.encode_pieces([Piece::Text(text)])?,
+        };
+        Ok(match options.add_special {
+            true => self.first.into_iter().chain(ids).chain(self.last).collect(),
+            false => ids,
+        })
+    }
+
+    pub(super) fn split_at_control<'a>(&self, text: &'a [u8]) -> Vec<Piece<&'a [u8]>> {
+        self.control.split(text)
+    }
+
+    /// Encodes the pieces of one text, in which no further control tokens are sought.
+    pub(super) fn encode_pieces<T: AsRef<[u8]>>(
+        &self,
+        pieces: impl IntoIterator<Item = Piece<T>>,
+    ) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        for piece in pieces {
+            match piece {
+                Piece::Token(id) => ids.push(id),
+                Piece::Text(text) => self.encode_text(text.as_ref(), &mut ids)?,
+            }
+        }
+        Ok(ids)
+    }
+
+    fn encode_text(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()> {
+        for piece in self.added.split(text) {
+            match piece {
+                Piece::Token(id) => ids.push(id),
+                Piece::Text(text) => {
+                    let text = self.normalize(text, ids.last().copied());
+                    self.model.encode(&text, ids)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Prepares the plain text that follows the token `after`.
+    fn normalize<'a>(&self, mut text: &'a [u8], after: Option<u32>) -> Cow<'a, [u8]> {
+        if after.is_some_and(|token| self.vocabulary.swallows_space(token)) {
+            text = text.trim_ascii_start();
+        }
+        let mut text = Cow::Borrowed(text);
+        if self.nfc && !text.is_ascii() {
+            text = map_utf8(&text, |text| {
+                NormalizedString::from(text).nfc().get().into()
+            })
+            .into();
+        }
+        if self.space_prefix.applies(&text, after.is_none()) {
+            text.to_mut().insert(0, b' ');
+        }
+        text
+    }
+
+    /// Leaves exactly one BOS at the start, if the model wants one or `ids` brought any.
+    pub(super) fn start_with_one_bos(&self, ids: &mut Vec<u32>) {
+        let bos = self.vocabulary.bos;
+        let written = ids.iter().take_while(|&&id| Some(id) == bos).count();
+        ids.splice(..written, if written > 0 { bos } else { self.first });
+    }
+
+    /// The token as the vocabulary spells it.
+    pub(super) fn spelling(&self, token: u32) -> Option<&[u8]> {
+        self.vocabulary.get(token).map(|token| token.text)
+    }
+
+    /// The special tokens that a chat template knows by name.
+    pub(super) fn named_tokens(&self) -> [(&'static str, Option<u32>); 3] {
+        let Vocabulary { bos, eos, unk, .. } = self.vocabulary;
+        [("bos_token", bos), ("eos_token", eos), ("unk_token", unk)]
+    }
+}
+
+/// Rewrites the stretches of `bytes` that are UTF-8, and keeps the rest.
+fn map_utf8(bytes: &[u8], rewrite: impl Fn(&str) -> String) -> Vec<u8> {
+    let mut mapped = Vec::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        mapped.extend_from_slice(rewrite(chunk.valid()).as_bytes());
+        mapped.extend_from_slice(chunk.invalid());
+    }
+    mapped
+}
+
+/// Appends the ids that a model of the `tokenizers` crate gives to one word.
+fn encode_word(model: &impl tokenizers::Model, word: &str, ids: &mut Vec<u32>) -> Result<()> {
+    let tokens = model.tokenize(word).map_err(damaged)?;
+    ids.extend(tokens.iter().map(|token| token.id));
+    Ok(())
+}
+
+fn damaged(cause: impl ToString) -> Error {
+    let cause = quoted(&cause.to_string());
+    Error::Corrupt(format!("the model's vocabulary is damaged: {cause}"))
+}

@@ -1,0 +1,159 @@
+//! What each value of `tokenizer.ggml.pre` means.
+//!
+//! GGUF stores only a name for a byte-level vocabulary's rules. The names are llama.cpp's, and the
+//! patterns are those of each model's published tokenizer.
+
+use super::split::Rule::{self, Isolate, Thousands, Words};
+use crate::error::{Error, Result, quoted};
+
+pub struct Pre {
+    /// Separated by spaces.
+    names: &'static str,
+    pub rules: &'static [Rule],
+    /// A word that is in the vocabulary is taken whole, even if the merges would not reach it.
+    pub whole_words: bool,
+    /// For a file that does not say.
+    pub add_bos: bool,
+}
+
+impl Pre {
+    pub fn named(name: &str) -> Result<&'static Self> {
+        let has_name = |pre: &&Self| pre.names.split(' ').any(|known| known == name);
+        TABLE.iter().find(has_name).ok_or_else(|| {
+            let first_names = TABLE.iter().filter_map(|pre| pre.names.split(' ').next());
+            Error::Unsupported(format!(
+                "the pre-tokenizer {} is not known; pass --tokenizer-pre with the closest of: {}",
+                quoted(name),
+                first_names.collect::<Vec<_>>().join(", ")
+            ))
+        })
+    }
+
+    const fn new(names: &'static str, rules: &'static [Rule]) -> Self {
+        Self {
+            names,
+            rules,
+            whole_words: false,
+            add_bos: false,
+        }
+    }
+
+    const fn whole_words(mut self) -> Self {
+        self.whole_words = true;
+        self
+    }
+
+    const fn add_bos(mut self) -> Self {
+        self.add_bos = true;
+        self
+    }
+}
+
+#[rustfmt::skip]
+pub static TABLE: &[Pre] = &[
+    Pre::new("gpt-2 phi-2 mpt olmo jais gigachat exaone4 mellum a.x-4.0 trillion granite-docling \
+              modern-bert roberta-bpe jina-v1-en jina-v2-code jina-v2-de jina-v2-es \
+              jina-de jina-es",
+        &[GPT2]),
+    Pre::new("starcoder smollm command-r refact codeshell exaone minerva-7b mellum2",
+        &[DIGIT, GPT2]),
+    Pre::new("llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0 jina-v5-nano",
+        &[CL100K]).whole_words().add_bos(),
+    Pre::new("dbrx smaug-bpe chatglm-bpe", &[CL100K]),
+    Pre::new("glm4 glm5", &[CL100K]).whole_words(),
+    Pre::new("qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez grok-2 solar-open kormo f2llmv2",
+        &[QWEN2]),
+    Pre::new("qwen35", &[QWEN35]),
+    Pre::new("tekken pixtral", &[TEKKEN]).whole_words().add_bos(),
+    Pre::new("gpt-4o llama4 minimax-m2 kanana2", &[O200K]),
+    Pre::new("tiny_aya cohere2moe", &[Thousands(r"\d+\b"), O200K]),
+    Pre::new("kimi-k2", &[KIMI]),
+    Pre::new("deepseek-v3 hunyuan-dense joyai-llm", DEEPSEEK_V3),
+    Pre::new("deepseek-llm", DEEPSEEK_LLM),
+    Pre::new("deepseek-coder", DEEPSEEK_CODER),
+    Pre::new("falcon", &[Isolate(r"[\p{P}$+<=>^~|`]+"), GPT2, THREE_DIGITS]),
+    Pre::new("bloom poro-chat gpt3-finnish", &[BLOOM]),
+    Pre::new("viking", &[BLOOM, DIGIT]),
+    // llama.cpp's guess, for files older than the key.
+    Pre::new("default", &[Isolate(r"[\p{P}$+<=>^~|]+"), GPT2, NUMBER, THREE_DIGITS]),
+];
+
+const DIGIT: Rule = Isolate(r"\p{N}");
+const NUMBER: Rule = Isolate(r"\p{N}+");
+const THREE_DIGITS: Rule = Isolate("[0-9]{3}");
+const LINE_BREAK: Rule = Isolate(r"[\r\n]");
+const BLOOM: Rule = Isolate(r" ?[^(\s|.,!?…。，、।۔،)]+");
+
+const GPT2: Rule = Words(r"'(?:s|t|re|ve|m|ll|d)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+");
+
+const CL100K: Rule = Words(concat!(
+    r"'(?i:s|t|re|ve|m|ll|d)|[^\r\n\p{L}\p{N}]?\p{L}+",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+",
+));
+
+const QWEN2: Rule = Words(concat!(
+    r"'(?i:s|t|re|ve|m|ll|d)|[^\r\n\p{L}\p{N}]?\p{L}+",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+",
+));
+
+const QWEN35: Rule = Words(concat!(
+    r"'(?i:s|t|re|ve|m|ll|d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+",
+    r"|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+",
+));
+
+const TEKKEN: Rule = Words(concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
+));
+
+const O200K: Rule = Words(concat!(
+    r"(?:[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)",
+    r"(?i:'(?:s|t|re|ve|m|ll|d))?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
+));
+
+const KIMI: Rule = Words(concat!(
+    r"\p{Han}+|(?:[^\r\n\p{L}\p{N}]?",
+    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}--\p{Han}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}--\p{Han}]+",
+    r"|[^\r\n\p{L}\p{N}]?",
+    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}--\p{Han}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}--\p{Han}]*)",
+    r"(?i:'(?:s|t|re|ve|m|ll|d))?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+",
+));
+
+const DEEPSEEK_V3: &[Rule] = &[
+    Isolate(r"\p{N}{1,3}"),
+    Isolate(r"[\u4E00-\u9FA5\u3040-\u30FF]+"),
+    Words(concat!(
+        r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+        r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+",
+    )),
+];
+
+const DEEPSEEK_SCRIPTS: Rule = Isolate(r"[\u0800-\u9FA5\uAC00-\uD7FF]+");
+
+const DEEPSEEK_CODER: &[Rule] = &[
+    LINE_BREAK,
+    Isolate(r"\s?\p{L}+"),
+    Isolate(r"\s?\p{P}+"),
+    DEEPSEEK_SCRIPTS,
+    DIGIT,
+];
+
+const DEEPSEEK_LLM: &[Rule] = &[
+    LINE_BREAK,
+    // A list of cased letters. Those that NFC would change are escaped, so that no editor does.
+    Isolate(concat!(
+        r"\s?[A-Za-zµÀ-ÖØ-öø-ƺƼ-ƿǄ-ʓʕ-ʯͰ-ͳͶͷͻ-ͽͿΆΈ-ΊΌΎ-ΡΣ-ϵϷ-ҁҊ-ԯԱ-ՖႠ-ჅᎠ-Ᏽᏸ-ᏽᲐ-ᲺᲽ-Ჿᴀ-ᴫᵫ-ᵷᵹ-ᶚ",
+        r"Ḁ-ἕἘ-Ἕἠ-ὅὈ-Ὅὐ-ὗὙὛὝὟ-\u1F7Dᾀ-ᾴᾶ-ᾼ\u1FBEῂ-ῄῆ-ῌῐ-\u1FD3ῖ-\u1FDBῠ-Ῥῲ-ῴῶ-ῼℂℇℊ-ℓℕℙ-ℝℤ",
+        r"\u2126ℨ\u212A-ℭℯ-ℴℹℼ-ℿⅅ-ⅉⅎↃↄⰀ-ⱻⱾ-ⳤⳫ-ⳮⳲⳳꙀ-ꙭꚀ-ꚛꜢ-ꝯꝱ-ꞇꞋ-ꞎꭰ-ꮿﬀ-ﬆﬓ-ﬗＡ-Ｚａ-ｚ",
+        r"\x{10400}-\x{1044F}\x{104B0}-\x{104D3}\x{104D8}-\x{104FB}\x{10C80}-\x{10CB2}",
+        r"\x{10CC0}-\x{10CF2}\x{118A0}-\x{118DF}\x{1E900}-\x{1E943}]+",
+    )),
+    Isolate(r"\s?[!-/:-~！-／：-～‘-‟\u3000-\u3002]+"),
+    Isolate(r"\s+$"),
+    DEEPSEEK_SCRIPTS,
+    NUMBER,
+];

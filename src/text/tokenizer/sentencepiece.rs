@@ -1,0 +1,161 @@
+//! SentencePiece's BPE, which GGUF calls `llama`.
+//!
+//! It has no list of merges: any two neighbours join if together they spell a token, the best
+//! score first. The `tokenizers` crate has no such model, and ranks cannot express its ties.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+
+use super::vocabulary::{Token, Vocabulary};
+use super::{Model, SPACE, map_utf8};
+use crate::error::Result;
+use crate::gguf::Metadata;
+
+/// Where a space is put before text, so that its first word is spelt like any other.
+#[derive(Clone, Copy)]
+pub enum SpacePrefix {
+    Never,
+    /// At the very start, unless a space is there.
+    First,
+    /// At the start, and after every control or added token.
+    Always,
+}
+
+impl SpacePrefix {
+    pub fn read(metadata: &Metadata, default: bool) -> Result<Self> {
+        let wanted = metadata.get("tokenizer.ggml.add_space_prefix")?;
+        let scheme = metadata.get("tokenizer.ggml.metaspace.prepend_scheme")?;
+        Ok(match (scheme, wanted.unwrap_or(default)) {
+            (Some("first"), _) => Self::First,
+            (Some("never"), _) | (_, false) => Self::Never,
+            (_, true) => Self::Always,
+        })
+    }
+
+    pub fn applies(self, text: &[u8], at_start: bool) -> bool {
+        match self {
+            _ if text.is_empty() => false,
+            Self::Never => false,
+            Self::First => at_start && !text.starts_with(b" "),
+            Self::Always => true,
+        }
+    }
+}
+
+pub struct SentencePiece {
+    pieces: HashMap<Box<[u8]>, Entry>,
+    bytes: [Option<u32>; 256],
+}
+
+struct Entry {
+    id: u32,
+    /// Ordered as the scores are.
+    priority: i32,
+}
+
+/// Two neighbours, `start..middle` and `middle..end`. The greatest is the best, then the leftmost.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Pair {
+    priority: i32,
+    start: Reverse<usize>,
+    middle: usize,
+    end: usize,
+}
+
+impl SentencePiece {
+    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
+        let scores = vocabulary.scores(metadata)?;
+        let mut pieces = HashMap::with_capacity(vocabulary.len());
+        for Token { id, text, .. } in vocabulary.iter().filter(Token::is_text) {
+            let priority = ordered(scores[id as usize]);
+            pieces.insert(text.into(), Entry { id, priority });
+        }
+        let bytes = vocabulary.byte_fallback();
+        Ok(Self { pieces, bytes })
+    }
+
+    fn merge(&self, text: &[u8]) -> Symbols {
+        let mut symbols = Symbols::characters(text);
+        let pair_at = |symbols: &Symbols, start: usize| {
+            let middle = symbols.end(start)?;
+            let end = symbols.end(middle)?;
+            Some(Pair {
+                priority: self.pieces.get(&text[start..end])?.priority,
+                start: Reverse(start),
+                middle,
+                end,
+            })
+        };
+        let pairs = (0..text.len()).filter_map(|start| pair_at(&symbols, start));
+        let mut queue: BinaryHeap<_> = pairs.collect();
+        while let Some(pair) = queue.pop() {
+            let Reverse(start) = pair.start;
+            if symbols.join(start, pair.middle, pair.end) {
+                let changed = symbols.before[start].into_iter().chain([start]);
+                queue.extend(changed.filter_map(|start| pair_at(&symbols, start)));
+            }
+        }
+        symbols
+    }
+}
+
+impl Model for SentencePiece {
+    fn encode(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()> {
+        let text = map_utf8(text, |text| text.replace(' ', SPACE));
+        let symbols = self.merge(&text);
+        let mut start = 0;
+        while let Some(end) = symbols.end(start) {
+            let symbol = &text[start..end];
+            match self.pieces.get(symbol) {
+                Some(entry) => ids.push(entry.id),
+                None => ids.extend(symbol.iter().filter_map(|&byte| self.bytes[byte as usize])),
+            }
+            start = end;
+        }
+        Ok(())
+    }
+}
+
+/// A doubly linked list of stretches of the text, each known by the offset at which it starts.
+struct Symbols {
+    ends: Vec<Option<usize>>,
+    before: Vec<Option<usize>>,
+}
+
+impl Symbols {
+    /// A byte that is not UTF-8 counts as a character.
+    fn characters(text: &[u8]) -> Self {
+        let (mut ends, mut before) = (vec![None; text.len() + 1], vec![None; text.len() + 1]);
+        let mut start = 0;
+        for chunk in text.utf8_chunks() {
+            let lengths = chunk.valid().chars().map(char::len_utf8);
+            for length in lengths.chain(chunk.invalid().iter().map(|_| 1)) {
+                ends[start] = Some(start + length);
+                before[start + length] = Some(start);
+                start += length;
+            }
+        }
+        Self { ends, before }
+    }
+
+    /// `None` if no symbol starts there.
+    fn end(&self, start: usize) -> Option<usize> {
+        self.ends[start]
+    }
+
+    /// Refuses if either half has meanwhile joined another neighbour.
+    fn join(&mut self, start: usize, middle: usize, end: usize) -> bool {
+        let intact = self.end(start) == Some(middle) && self.end(middle) == Some(end);
+        if intact {
+            (self.ends[start], self.ends[middle]) = (Some(end), None);
+            self.before[end] = Some(start);
+        }
+        intact
+    }
+}
+
+/// An integer that sorts as `score` does.
+fn ordered(score: f32) -> i32 {
+    let magnitude = score.abs().to_bits() as i32;
+    if score < 0.0 { -magnitude } else { magnitude }
+}

@@ -1,0 +1,373 @@
+//! The vocabularies and expected ids come from `tests/data/text/make.py`.
+
+use std::path::Path;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value as Json, from_value};
+
+use super::split::Splitter;
+use super::*;
+use crate::gguf::{Gguf, Texts, Value};
+
+const KINDS: [&str; 5] = ["gpt2", "gemma4", "llama", "bert", "t5"];
+const LOSSLESS_KINDS: [&str; 3] = ["gpt2", "gemma4", "llama"];
+const NORMAL: i32 = 1;
+const CONTROL: i32 = 3;
+const ADDED: i32 = 4;
+
+static FIXTURE: LazyLock<Json> = LazyLock::new(|| {
+    serde_json::from_str(include_str!("../../../tests/data/text/vocabularies.json")).unwrap()
+});
+
+fn read<T: serde::de::DeserializeOwned>(json: &Json) -> T {
+    from_value(json.clone()).unwrap()
+}
+
+pub fn metadata(kind: &str) -> Metadata {
+    let mut metadata = Metadata::default();
+    for (key, json) in FIXTURE[kind]["metadata"].as_object().unwrap() {
+        let value: Value = match (key.as_str(), json) {
+            ("tokens" | "merges", _) => Texts::from_iter(read::<Vec<String>>(json)).into(),
+            ("scores", _) => read::<Vec<f32>>(json)[..].into(),
+            ("token_type", _) => read::<Vec<i32>>(json)[..].into(),
+            ("precompiled_charsmap", _) => read::<Vec<u8>>(json)[..].into(),
+            (_, Json::String(text)) => text.as_str().into(),
+            (_, Json::Bool(flag)) => (*flag).into(),
+            _ => read::<u32>(json).into(),
+        };
+        metadata.set(format!("tokenizer.ggml.{key}"), value);
+    }
+    metadata
+}
+
+fn push_text(metadata: &mut Metadata, key: &str, text: &[u8]) {
+    let mut texts = metadata.require::<&Texts>(key).unwrap().clone();
+    texts.push(text);
+    metadata.set(key, texts);
+}
+
+fn add_token(metadata: &mut Metadata, text: impl AsRef<[u8]>, kind: i32) -> u32 {
+    push_text(metadata, "tokenizer.ggml.tokens", text.as_ref());
+    let mut kinds: Vec<i32> = metadata.require("tokenizer.ggml.token_type").unwrap();
+    kinds.push(kind);
+    metadata.set("tokenizer.ggml.token_type", &kinds[..]);
+    if let Some(mut scores) = metadata.get::<Vec<f32>>("tokenizer.ggml.scores").unwrap() {
+        scores.push(0.0);
+        metadata.set("tokenizer.ggml.scores", &scores[..]);
+    }
+    kinds.len() as u32 - 1
+}
+
+pub fn load(metadata: &Metadata) -> Tokenizer {
+    Tokenizer::new(metadata, None).unwrap()
+}
+
+pub fn plain(tokenizer: &Tokenizer, text: impl AsRef<[u8]>) -> Vec<u32> {
+    tokenizer
+        .encode(text.as_ref(), EncodeOptions::default())
+        .unwrap()
+}
+
+pub fn parsed(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
+    let options = EncodeOptions {
+        add_special: false,
+        parse_special: true,
+    };
+    tokenizer.encode(text.as_bytes(), options).unwrap()
+}
+
+fn wrapped(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
+    let options = EncodeOptions {
+        add_special: true,
+        parse_special: false,
+    };
+    tokenizer.encode(text.as_bytes(), options).unwrap()
+}
+
+pub fn decode(tokenizer: &Tokenizer, ids: &[u32]) -> String {
+    let mut decoder = tokenizer.decoder();
+    ids.iter().map(|&id| decoder.push(id)).collect::<String>() + &decoder.finish()
+}
+
+fn error_of(metadata: &Metadata) -> String {
+    Tokenizer::new(metadata, None).err().unwrap().to_string()
+}
+
+#[test]
+fn every_kind_gives_the_ids_of_the_library_that_trained_it() {
+    for kind in KINDS {
+        let tokenizer = load(&metadata(kind));
+        let texts: Vec<String> = read(&FIXTURE["texts"]);
+        for (text, ids) in texts
+            .iter()
+            .zip(read::<Vec<Vec<u32>>>(&FIXTURE[kind]["ids"]))
+        {
+            assert_eq!(plain(&tokenizer, text), ids, "{kind}: {text:?}");
+        }
+    }
+}
+
+#[test]
+fn a_converted_model_gives_the_ids_of_transformers() {
+    let zoo = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/zoo");
+    let manifest = std::fs::read(zoo.join("manifest.json")).unwrap();
+    let manifest: Json = serde_json::from_slice(&manifest).unwrap();
+    let model = &manifest["models"][0];
+    let gguf = Gguf::open(&zoo.join(model["gguf"].as_str().unwrap())).unwrap();
+    let ids = wrapped(&load(&gguf.metadata), manifest["text"].as_str().unwrap());
+    assert_eq!(ids, read::<Vec<u32>>(&model["tokens"]));
+}
+
+#[test]
+fn words_are_those_of_the_patterns_that_look_ahead() {
+    let texts: Vec<String> = read(&FIXTURE["texts"]);
+    for (name, expected) in FIXTURE["words"].as_object().unwrap() {
+        let splitter = Splitter::new(Pre::named(name).unwrap().rules);
+        let words: Vec<_> = texts.iter().map(|text| splitter.split(text)).collect();
+        assert_eq!(words, read::<Vec<Vec<String>>>(expected), "{name}");
+    }
+}
+
+#[test]
+fn every_pre_tokenizer_compiles_and_loses_no_text() {
+    let text = read::<Vec<String>>(&FIXTURE["texts"]).concat();
+    for pre in pre::TABLE {
+        assert_eq!(Splitter::new(pre.rules).split(&text).concat(), text);
+    }
+}
+
+#[test]
+fn a_missing_pre_tokenizer_warns_and_an_unknown_one_needs_the_override() {
+    let mut metadata = metadata("gpt2");
+    assert_eq!(load(&metadata).warning(), None);
+    metadata.set("tokenizer.ggml.pre", "");
+    assert!(
+        load(&metadata)
+            .warning()
+            .unwrap()
+            .contains("--tokenizer-pre")
+    );
+    metadata.set("tokenizer.ggml.pre", "novel");
+    assert!(error_of(&metadata).contains("`novel` is not known; pass --tokenizer-pre"));
+    assert_eq!(
+        Tokenizer::new(&metadata, Some("qwen2")).unwrap().warning(),
+        None
+    );
+}
+
+#[test]
+fn a_whole_word_beats_the_merges_only_where_the_pre_tokenizer_says() {
+    let mut metadata = metadata("gpt2");
+    let word = add_token(&mut metadata, "Ġquux", NORMAL);
+    assert_eq!(plain(&load(&metadata), " quux"), [word]);
+    metadata.set("tokenizer.ggml.pre", "dbrx");
+    assert!(!plain(&load(&metadata), " quux").contains(&word));
+}
+
+#[test]
+fn each_kind_puts_its_own_markers_around_a_text() {
+    let markers: [&[u32]; 5] = [&[0], &[0], &[1], &[1, 2], &[2]];
+    for (kind, markers) in KINDS.into_iter().zip(markers) {
+        assert_eq!(wrapped(&load(&metadata(kind)), ""), markers, "{kind}");
+    }
+    let mut metadata = metadata("llama");
+    metadata.set("tokenizer.ggml.add_bos_token", false);
+    metadata.set("tokenizer.ggml.add_eos_token", true);
+    assert_eq!(wrapped(&load(&metadata), ""), [2]);
+}
+
+#[test]
+fn control_tokens_are_found_on_request_and_added_tokens_always() {
+    for kind in KINDS {
+        let mut metadata = metadata(kind);
+        // Merges or a whole-word match could reach a spelling like this one.
+        let control = add_token(&mut metadata, "tt", CONTROL);
+        let short = add_token(&mut metadata, "<é", ADDED);
+        let long = add_token(&mut metadata, "<é >", ADDED);
+        let tokenizer = load(&metadata);
+        assert_eq!(parsed(&tokenizer, "<é >tt<é"), [long, control, short]);
+        assert_eq!(decode(&tokenizer, &[long, control, short]), "<é ><é");
+        assert_eq!(plain(&tokenizer, "<é >"), [long]);
+        assert!(!plain(&tokenizer, "tt").contains(&control), "{kind}");
+    }
+}
+
+#[test]
+fn a_space_goes_before_text_as_the_file_says() {
+    let mut metadata = metadata("llama");
+    let spaced = |metadata: &Metadata| {
+        let tokenizer = load(metadata);
+        decode(&tokenizer, &parsed(&tokenizer, "a</s>b"))
+    };
+    assert_eq!(spaced(&metadata), " a b");
+    metadata.set("tokenizer.ggml.add_space_prefix", false);
+    assert_eq!(spaced(&metadata), "ab");
+    metadata.set("tokenizer.ggml.metaspace.prepend_scheme", "first");
+    assert_eq!(spaced(&metadata), " ab");
+}
+
+#[test]
+fn phi3_markers_swallow_the_whitespace_after_them() {
+    let mut metadata = metadata("llama");
+    add_token(&mut metadata, "<|placeholder1|>", CONTROL);
+    add_token(&mut metadata, "<|user|>", CONTROL);
+    let tokenizer = load(&metadata);
+    assert_eq!(
+        parsed(&tokenizer, "<|user|>\n a<|user|>\n"),
+        parsed(&tokenizer, "<|user|>a<|user|>")
+    );
+    assert_ne!(parsed(&tokenizer, "<s>\na"), parsed(&tokenizer, "<s>a"));
+}
+
+#[test]
+fn text_is_composed_if_the_file_asks_for_nfc() {
+    let mut metadata = metadata("gpt2");
+    metadata.set("tokenizer.ggml.normalizer.nfc", true);
+    let tokenizer = load(&metadata);
+    assert_eq!(
+        decode(&tokenizer, &plain(&tokenizer, "cafe\u{301}")),
+        "caf\u{E9}"
+    );
+}
+
+#[test]
+fn generation_ends_at_declared_and_at_well_known_tokens() {
+    let mut metadata = metadata("gpt2");
+    let declared = add_token(&mut metadata, "<|user|>", CONTROL);
+    metadata.set("tokenizer.ggml.eot_token_id", declared);
+    let mistyped = add_token(&mut metadata, "<end_of_turn>", NORMAL);
+    let html = add_token(&mut metadata, "</s>", ADDED);
+    let end = add_token(&mut metadata, "<|end|>", CONTROL);
+    let ends = |metadata: &Metadata, ids: [u32; 4]| ids.map(|id| load(metadata).is_end(id));
+    assert_eq!(
+        ends(&metadata, [declared, mistyped, html, end]),
+        [true, true, false, true]
+    );
+
+    let harmony = add_token(&mut metadata, "<|return|>", CONTROL);
+    assert_eq!(
+        ends(&metadata, [harmony, end, 0, u32::MAX]),
+        [true, false, false, false]
+    );
+}
+
+#[test]
+fn any_bytes_come_back_as_their_lossy_decoding() {
+    let parts: [&[u8]; 9] = [
+        b"\0",
+        b" ",
+        b"the",
+        b"\n",
+        b"\xFF",
+        b"\xF0\x9F",
+        b"\xA6\x80",
+        b"\xC3",
+        "世".as_bytes(),
+    ];
+    let mut rng = fastrand::Rng::with_seed(1);
+    for kind in LOSSLESS_KINDS {
+        let mut metadata = metadata(kind);
+        metadata.set("tokenizer.ggml.add_space_prefix", false);
+        let tokenizer = load(&metadata);
+        for _ in 0..300 {
+            let bytes = [(); 8].map(|()| rng.choice(parts).unwrap()).concat();
+            let text = decode(&tokenizer, &plain(&tokenizer, &bytes));
+            assert_eq!(text, String::from_utf8_lossy(&bytes), "{kind}");
+        }
+    }
+}
+
+#[test]
+fn a_split_character_is_held_back_until_it_is_whole() {
+    let tokenizer = load(&metadata("gpt2"));
+    let crab: [u32; 4] = plain(&tokenizer, "🦀").try_into().unwrap();
+    let mut decoder = tokenizer.decoder();
+    assert_eq!(crab.map(|id| decoder.push(id)), ["", "", "", "🦀"]);
+    assert_eq!(
+        [crab[0], tokenizer.len() as u32, u32::MAX].map(|id| decoder.push(id)),
+        [""; 3]
+    );
+    assert_eq!(decoder.finish(), "\u{FFFD}");
+}
+
+#[test]
+fn tokens_may_be_empty_or_hold_nul_or_invalid_utf8() {
+    for kind in KINDS {
+        let mut metadata = metadata(kind);
+        for kind in [NORMAL, CONTROL, ADDED] {
+            add_token(&mut metadata, b"", kind);
+            add_token(&mut metadata, b"\xB8", kind);
+        }
+        let nul = add_token(&mut metadata, b"a\0b", ADDED);
+        let halves = [b"\xF0\x9F", b"\xA6\x80"].map(|half| add_token(&mut metadata, half, NORMAL));
+        let tokenizer = load(&metadata);
+        assert_eq!(plain(&tokenizer, b"a\0b"), [nul]);
+        assert_eq!(decode(&tokenizer, &halves), "🦀");
+        assert!(
+            decode(&tokenizer, &parsed(&tokenizer, "世")).contains('世'),
+            "{kind}"
+        );
+        plain(&tokenizer, b"a\xFF\0\xB8");
+    }
+}
+
+#[test]
+fn long_runs_take_linear_time() {
+    for kind in KINDS {
+        let tokenizer = load(&metadata(kind));
+        for letter in ["a", " ", "1"] {
+            let (text, start) = (letter.repeat(100_000), Instant::now());
+            let ids = plain(&tokenizer, &text);
+            // Quadratic work would take minutes.
+            assert!(
+                start.elapsed() < Duration::from_secs(10),
+                "{kind}: {letter:?}"
+            );
+            assert!(!LOSSLESS_KINDS.contains(&kind) || decode(&tokenizer, &ids).ends_with(&text));
+        }
+    }
+}
+
+#[test]
+fn merges_of_absent_tokens_are_ignored() {
+    let mut metadata = metadata("gpt2");
+    let expected = plain(&load(&metadata), "the keeper");
+    let long = add_token(&mut metadata, "q".repeat(99), NORMAL);
+    for merge in ["", " ", "é", "no such", &format!("{0} {0}", "q".repeat(99))] {
+        push_text(&mut metadata, "tokenizer.ggml.merges", merge.as_bytes());
+    }
+    metadata.set("tokenizer.ggml.bos_token_id", long + 1);
+    assert_eq!(wrapped(&load(&metadata), "the keeper"), expected);
+}
+
+#[test]
+fn a_damaged_charsmap_never_panics() {
+    let mut metadata = metadata("t5");
+    let key = "tokenizer.ggml.precompiled_charsmap";
+    let intact: Vec<u8> = metadata.require(key).unwrap();
+    let text = read::<Vec<String>>(&FIXTURE["texts"]).concat();
+    for index in 0..intact.len() {
+        let mut blob = intact.clone();
+        blob[index] ^= 0x86;
+        metadata.set(key, &blob[..]);
+        if let Ok(charsmap) = charsmap::Charsmap::read(&metadata) {
+            charsmap.apply(&text);
+        }
+    }
+}
+
+#[test]
+fn an_unusable_vocabulary_is_refused_with_the_reason() {
+    assert!(error_of(&Metadata::default()).contains("no vocabulary"));
+    let with = |kind, key: &str, value: Value| {
+        let mut metadata = metadata(kind);
+        metadata.set(format!("tokenizer.ggml.{key}"), value);
+        error_of(&metadata)
+    };
+    assert!(with("llama", "model", "rwkv".into()).contains("`rwkv` is not supported"));
+    assert!(with("llama", "model", "gpt2".into()).contains("tokenizer.ggml.merges"));
+    assert!(with("llama", "scores", [0f32][..].into()).contains("1 entries for 370 tokens"));
+    assert!(with("bert", "unknown_token_id", (-1).into()).contains("no unknown token"));
+    assert!(with("t5", "precompiled_charsmap", [9u8; 5][..].into()).contains("charsmap"));
+}
