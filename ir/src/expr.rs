@@ -148,6 +148,7 @@ impl Unary {
 }
 
 impl Binary {
+    #[inline(always)]
     pub fn eval(self, a: f32, b: f32) -> f32 {
         match self {
             Self::Add => a + b,

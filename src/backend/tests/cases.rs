@@ -65,8 +65,8 @@ fn formats() -> Vec<Case> {
         let body = format!(
             r#"@w = weight("w", "{name}", rows=45, cols={cols})
             %rows = gather(@w, %tokens)
-            %sum = map(add(%x, mul(%rows, 0.5)))
-            %y = matmul(%sum, by=[([@w])])"#
+            %product = matmul(%x, by=[([@w])])
+            %y = concat(%product, %rows)"#
         );
         case(name, cols, SHORT, &body)
     };

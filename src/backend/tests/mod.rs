@@ -5,7 +5,7 @@ mod random;
 
 use std::sync::Arc;
 
-use kiln_ir::{Bounds, Graph, Interpreter, Op, PAGE, Sequence, Step, passes};
+use kiln_ir::{Bounds, Graph, Interpreter, Node, Op, PAGE, Sequence, Step, Value, passes};
 
 pub use cases::{Case, all as cases};
 use random::RandomTensors;
@@ -26,6 +26,7 @@ pub type Load<'a> = dyn Fn(&Program, &Weights, &Capacity) -> Box<dyn Backend> + 
 /// The largest error allowed, as a share of the root mean square of the expected result.
 pub struct Tolerance {
     pub float: f32,
+    /// Where quantised weights meet an input that rounding to bytes would change.
     pub quantised: f32,
 }
 
@@ -124,11 +125,15 @@ impl Trial {
 
     /// Checks the backend, with and without fusion, and again once its state is stale.
     pub fn check(&self, expected: &[Vec<f32>; 2], tolerance: &Tolerance, load: &Load) {
-        let is_quantised = |op: &Op| {
-            matches!(op, Op::Weight(weight)
+        let is_quantised = |weight: &Value| {
+            matches!(self.graph.op_of(*weight), Op::Weight(weight)
                 if matches!(Format::from_name(&weight.format).unwrap().encoding, Encoding::Coded(_)))
         };
-        let limit = match self.graph.nodes().iter().any(|node| is_quantised(&node.op)) {
+        let may_round = |node: &Node| {
+            matches!(&node.op, Op::MatMul(op)
+                if !matches!(self.graph.op_of(op.x), Op::Gather(_)) && node.operands.iter().any(is_quantised))
+        };
+        let limit = match self.graph.nodes().iter().any(may_round) {
             true => tolerance.quantised,
             false => tolerance.float,
         };

@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use kiln_ir::{Graph, Op};
 
 use crate::backend::Tensors;
-use crate::quant::{Encoding, F32, Float, Format};
+use crate::quant::{BLOCK, Encoding, F32, Float, Format};
 
 pub struct RandomTensors(HashMap<String, (&'static Format, Vec<u8>)>);
 
@@ -29,20 +29,24 @@ impl RandomTensors {
             };
             let (_, bytes) = tensors.entry(name.clone()).or_insert((format, Vec::new()));
             // The name's first word says what range suits the tensor.
-            let draw = |rng: &mut Rng| match name.split('.').next() {
+            let draw = |rng: &mut Rng, index: usize| match name.split('.').next() {
+                // Rounding a block of these to bytes loses nothing.
+                Some("table") if index.is_multiple_of(BLOCK) => [-1.0, 1.0][rng.usize(..2)],
+                Some("table") => f32::from(rng.i8(-127..=127)) / 127.0,
                 Some("positive") => 0.5 + rng.f32(),
                 Some("negative") => -rng.f32(),
                 Some("small") => 0.4 * rng.f32() - 0.2,
                 _ => 2.0 * rng.f32() - 1.0,
             };
             while bytes.len() < format.bytes(len) {
+                let index = bytes.len() / format.block_bytes;
                 match format.encoding {
-                    Encoding::Float(Float::F32) => bytes.extend(draw(rng).to_le_bytes()),
+                    Encoding::Float(Float::F32) => bytes.extend(draw(rng, index).to_le_bytes()),
                     Encoding::Float(Float::F16) => {
-                        bytes.extend(f16::from_f32(draw(rng)).to_le_bytes())
+                        bytes.extend(f16::from_f32(draw(rng, index)).to_le_bytes())
                     }
                     Encoding::Float(Float::BF16) => {
-                        bytes.extend(bf16::from_f32(draw(rng)).to_le_bytes())
+                        bytes.extend(bf16::from_f32(draw(rng, index)).to_le_bytes())
                     }
                     Encoding::Coded(_) => bytes.extend(block(format, rng)),
                 }

@@ -1,0 +1,252 @@
+//! Matrix products, in two phases. First the input is normalised, quantised and arranged in panels,
+//! once for all the branches. Then a work item multiplies one panel by a few strips of one branch,
+//! and finishes that tile while it is in cache.
+
+use std::ops::Range;
+
+use kiln_ir::{self as ir, Dim, Stack, Type, Value};
+
+use super::epilogue::{Epilogue, Rows, Tile};
+use super::norm::normalize;
+use super::panel::{self, FloatBlock, PANEL};
+use super::strip::{self, Out, Panel, strip_rows};
+use super::{Context, Kernel, Loader};
+use crate::backend::cpu::memory::{Scratch, Shared};
+use crate::backend::cpu::packed::Matrix;
+use crate::backend::cpu::pool::Pool;
+use crate::backend::cpu::simd::{Quantized, Simd};
+use crate::quant::{BLOCK, Encoding, FLOAT_STEP};
+
+/// The least columns in a tile.
+const TILE_COLS: usize = 32;
+/// The rows that one item prepares: their blocks fill whole cache lines.
+const PREPARED_ROWS: usize = 4;
+
+pub struct MatMul<S> {
+    s: S,
+    op: ir::MatMul,
+    branches: Vec<Branch>,
+    /// The rows of the input, and of the results.
+    counts: (Dim, Dim),
+    /// Of each matrix.
+    cols: usize,
+    stack: usize,
+    /// The blocks in a row of the input in each form, or 0 if no weight needs that form.
+    quantized_blocks: usize,
+    float_blocks: usize,
+    batch: Batch,
+}
+
+struct Branch {
+    weights: Vec<Matrix>,
+    /// Of each matrix.
+    rows: usize,
+    tile_cols: usize,
+    then: Epilogue,
+}
+
+/// The rows of this step's results, sorted by the matrix that they meet.
+#[derive(Default)]
+struct Batch {
+    rows: Vec<u32>,
+    /// Each panel's matrix and its part of `rows`.
+    panels: Vec<(usize, Range<usize>)>,
+}
+
+/// Every panel, one after another.
+struct Prepared<'a> {
+    quantized: &'a mut [Quantized],
+    floats: &'a mut [FloatBlock],
+}
+
+impl<S: Simd> MatMul<S> {
+    pub fn new(s: S, loader: &Loader, op: &ir::MatMul, results: &[Value]) -> Self {
+        let shape = |branch: &ir::Branch| match loader.graph[branch.weights[0]] {
+            Type::Matrix { stack, rows, cols } => (stack, rows, cols),
+            _ => unreachable!("a weight is a matrix"),
+        };
+        let branch = |(branch, &result): (&ir::Branch, &Value)| {
+            let then = Epilogue::new(loader, &branch.then, result);
+            let whole_heads = |cols: &usize| cols.is_multiple_of(then.granularity());
+            Branch {
+                weights: branch
+                    .weights
+                    .iter()
+                    .map(|&w| loader.model.packed.matrix(w))
+                    .collect(),
+                rows: shape(branch).1,
+                tile_cols: (TILE_COLS..)
+                    .step_by(TILE_COLS)
+                    .find(whole_heads)
+                    .expect("a multiple"),
+                then,
+            }
+        };
+        let branches: Vec<_> = op.branches.iter().zip(results).map(branch).collect();
+        let has = |float: bool| {
+            let mut weights = branches.iter().flat_map(|branch| &branch.weights);
+            usize::from(weights.any(|w| matches!(w.layout.encoding, Encoding::Float(_)) == float))
+        };
+        let (stack, _, cols) = shape(&op.branches[0]);
+        Self {
+            s,
+            op: op.clone(),
+            counts: (loader.rows(op.x), loader.rows(results[0])),
+            cols,
+            stack,
+            quantized_blocks: has(false) * cols / BLOCK,
+            float_blocks: has(true) * cols.div_ceil(FLOAT_STEP),
+            branches,
+            batch: Batch::default(),
+        }
+    }
+
+    fn sort_rows(&mut self, cx: &Context) {
+        let Batch { rows, panels } = &mut self.batch;
+        rows.clear();
+        panels.clear();
+        rows.extend(0..self.counts.1.at(cx.step.bounds()) as u32);
+        let mut end = 0;
+        let mut add = |matrix: usize, count: usize| {
+            // Even sizes, so that no panel is left with too few rows to pay for its unpacking.
+            let size = count
+                .div_ceil(count.div_ceil(PANEL).max(1))
+                .next_multiple_of(PREPARED_ROWS);
+            let last = end + count;
+            while end < last {
+                panels.push((matrix, end..last.min(end + size)));
+                end = last.min(end + size);
+            }
+        };
+        match self.op.stack {
+            Stack::Single => add(0, rows.len()),
+            Stack::Heads => {
+                let count = rows.len();
+                (0..self.stack).for_each(|head| add(head, count));
+                (1..self.stack).for_each(|_| rows.extend_from_within(..count));
+            }
+            Stack::Experts(experts) => {
+                let expert = |row: &u32| cx.values.all::<u32>(experts)[*row as usize];
+                rows.sort_unstable_by_key(|row| (expert(row), *row));
+                for same in rows.chunk_by(|a, b| expert(a) == expert(b)) {
+                    add(expert(&same[0]) as usize, same.len());
+                }
+            }
+        }
+    }
+
+    /// Where matrix `matrix` starts in a row, if each takes `width` of it.
+    fn head_start(&self, matrix: usize, width: usize) -> usize {
+        if self.op.stack == Stack::Heads {
+            matrix * width
+        } else {
+            0
+        }
+    }
+
+    fn prepare<'a>(&self, cx: &Context, pool: &mut Pool, staging: &'a mut Scratch) -> Prepared<'a> {
+        let Batch { rows, panels } = &self.batch;
+        let [quantized, floats] = staging.split::<u8, 2>([
+            rows.len() * self.quantized_blocks * size_of::<Quantized>(),
+            rows.len() * self.float_blocks * size_of::<FloatBlock>(),
+        ]);
+        let prepared = Prepared {
+            quantized: bytemuck::cast_slice_mut(quantized),
+            floats: bytemuck::cast_slice_mut(floats),
+        };
+        let (quantized, floats) = (
+            Shared::new(prepared.quantized),
+            Shared::new(prepared.floats),
+        );
+        let repeats = self.counts.1.factor / self.counts.0.factor;
+        pool.run(rows.len().div_ceil(PREPARED_ROWS), &|item, scratch| {
+            let [normed] = scratch.split([self.cols]);
+            for at in (item * PREPARED_ROWS..rows.len()).take(PREPARED_ROWS) {
+                let (matrix, panel) = &panels[panels.partition_point(|(_, panel)| panel.end <= at)];
+                let x = cx.values.row(self.op.x, rows[at] as usize / repeats);
+                let mut x = &x[self.head_start(*matrix, self.cols)..][..self.cols];
+                let place =
+                    |blocks, block| panel.start * blocks + block * panel.len() + at - panel.start;
+                self.s.vectorize(
+                    #[inline(always)]
+                    || {
+                        if let Some(by) = &self.op.norm {
+                            normalize(self.s, cx.values, by, x, normed);
+                            x = normed;
+                        }
+                        for (block, x) in
+                            x.as_chunks().0[..self.quantized_blocks].iter().enumerate()
+                        {
+                            // SAFETY: each row has its own place among each block's rows.
+                            let out =
+                                unsafe { quantized.part(place(self.quantized_blocks, block), 1) };
+                            out[0] = panel::quantize(self.s, x);
+                        }
+                        for (block, x) in (0..self.float_blocks).zip(x.chunks(FLOAT_STEP)) {
+                            // SAFETY: as above.
+                            let out = unsafe { floats.part(place(self.float_blocks, block), 1) };
+                            out[0] = panel::float_block(x);
+                        }
+                    },
+                );
+            }
+        });
+        prepared
+    }
+
+    fn multiply(&self, cx: &Context, pool: &mut Pool, prepared: &Prepared) {
+        let tiles = |branch: &Branch| branch.rows.div_ceil(branch.tile_cols);
+        let tiles_per_panel: usize = self.branches.iter().map(tiles).sum();
+        pool.run(
+            self.batch.panels.len() * tiles_per_panel,
+            &|item, scratch| {
+                let (matrix, rows) = &self.batch.panels[item / tiles_per_panel];
+                let (mut branch, mut index) = (0, item % tiles_per_panel);
+                while index >= tiles(&self.branches[branch]) {
+                    index -= tiles(&self.branches[branch]);
+                    branch += 1;
+                }
+                let branch = &self.branches[branch];
+                let first = index * branch.tile_cols;
+                let tile = Tile {
+                    rows: Rows::Listed(&self.batch.rows[rows.clone()]),
+                    first_col: self.head_start(*matrix, branch.rows) + first,
+                    cols: branch.tile_cols.min(branch.rows - first),
+                    stride: branch.tile_cols,
+                };
+                let part = |blocks: usize| rows.start * blocks..rows.end * blocks;
+                let panel = Panel {
+                    rows: rows.len(),
+                    quantized: &prepared.quantized[part(self.quantized_blocks)],
+                    floats: &prepared.floats[part(self.float_blocks)],
+                };
+
+                let [registers] = scratch.split([branch.then.registers() * tile.len()]);
+                for (weight, register) in
+                    branch.weights.iter().zip(registers.chunks_mut(tile.len()))
+                {
+                    for col in (0..tile.cols).step_by(strip_rows::<S>()) {
+                        let strip =
+                            cx.packed
+                                .strip(weight, *matrix, (first + col) / strip_rows::<S>());
+                        let out = Out {
+                            numbers: &mut register[col..],
+                            stride: tile.stride,
+                        };
+                        strip::multiply(self.s, &weight.layout.encoding, strip, &panel, out);
+                    }
+                }
+                // SAFETY: no two items have the same columns of the same rows.
+                unsafe { branch.then.finish(self.s, cx, &tile, registers) };
+            },
+        );
+    }
+}
+
+impl<S: Simd> Kernel for MatMul<S> {
+    fn run(&mut self, cx: &Context, pool: &mut Pool, staging: &mut Scratch) {
+        self.sort_rows(cx);
+        let prepared = self.prepare(cx, pool, staging);
+        self.multiply(cx, pool, &prepared);
+    }
+}

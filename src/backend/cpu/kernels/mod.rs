@@ -1,0 +1,93 @@
+//! A kernel for each operation.
+
+mod attention;
+mod conv;
+mod epilogue;
+mod matmul;
+mod norm;
+mod panel;
+mod recurrent;
+mod route;
+mod rows;
+mod softmax;
+mod strip;
+
+use kiln_ir::{Dim, Graph, Node, Op, Sequence, Step, Value};
+
+pub use strip::strip_rows;
+
+use super::cache::Caches;
+use super::memory::{Region, Scratch};
+use super::packed::Packed;
+use super::pool::Pool;
+use super::simd::Simd;
+use super::values::Values;
+use crate::backend::{Capacity, Weights};
+use crate::error::Result;
+
+pub trait Kernel: Send {
+    /// `staging` is for what the threads share between two phases.
+    fn run(&mut self, cx: &Context, pool: &mut Pool, staging: &mut Scratch);
+}
+
+/// The memory of a loaded program.
+pub struct Model {
+    pub values: Values,
+    pub packed: Packed,
+    pub caches: Caches,
+    pub weights: Weights,
+}
+
+/// What a kernel sees during a step.
+pub struct Context<'a> {
+    pub values: &'a Values,
+    pub packed: &'a Packed,
+    pub caches: &'a Caches,
+    pub weights: &'a Weights,
+    pub step: &'a Step,
+    /// For each token, the index of its sequence.
+    pub owners: &'a [usize],
+}
+
+impl Context<'_> {
+    /// A token's sequence and position.
+    #[inline(always)]
+    fn token(&self, row: usize) -> (&Sequence, usize) {
+        let sequence = &self.step.sequences[self.owners[row]];
+        (sequence, sequence.position + row - sequence.rows.start)
+    }
+}
+
+/// What a kernel sees while it is made.
+pub struct Loader<'a> {
+    pub graph: &'a Graph,
+    pub model: &'a Model,
+    pub capacity: &'a Capacity,
+}
+
+impl Loader<'_> {
+    pub fn kernel<S: Simd>(&self, s: S, node: &Node) -> Result<Box<dyn Kernel>> {
+        let result = node.results[0];
+        Ok(match &node.op {
+            Op::MatMul(op) => Box::new(matmul::MatMul::new(s, self, op, &node.results)),
+            Op::Attention(op) => Box::new(attention::Attention::new(s, self, op, result)),
+            Op::Route(op) => Box::new(route::Route::new(self, op, &node.results)),
+            Op::Conv(op) => Box::new(conv::Conv::new(s, self, op, result)?),
+            Op::SsmScan(op) => Box::new(recurrent::Scan::ssm(s, self, op, result)?),
+            Op::DeltaRule(op) => Box::new(recurrent::Scan::delta(s, self, op, result)?),
+            op => Box::new(rows::RowWise::new(s, self, op, result)),
+        })
+    }
+
+    /// The rows of an array, or of what is written to a cache.
+    fn rows(&self, value: Value) -> Dim {
+        self.graph[value]
+            .rows()
+            .map_or(Dim::TOKENS, |rows| rows.count)
+    }
+
+    /// A slot of `len` numbers for each sequence.
+    fn slots(&self, len: usize) -> Result<Region> {
+        Region::new(4 * len * self.capacity.sequences, "recurrent state")
+    }
+}

@@ -1,0 +1,188 @@
+//! Persistent workers that share out the items of one job at a time.
+//!
+//! Each thread starts on its own run of neighbouring items, so that it reads one stream of weights,
+//! and then takes from the others' runs, so that a slow core holds nobody up. The caller works too,
+//! and never waits for a worker that has not joined: one that is asleep or descheduled is not missed.
+
+use std::cell::UnsafeCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::memory::Scratch;
+use crate::error::{Error, Result};
+
+/// A waiting thread spins this often before it starts to yield.
+const SPINS: u32 = 2000;
+/// A worker sleeps after this long without a job: longer than the host takes between two tokens.
+const PATIENCE: Duration = Duration::from_millis(2);
+
+/// The gate is one word: the job's number, whether it is open, and how many workers are inside.
+const NEXT_JOB: u64 = 1 << 32;
+const OPEN: u64 = 1 << 31;
+const INSIDE: u64 = OPEN - 1;
+
+pub type Work<'a> = dyn Fn(usize, &mut Scratch) + Sync + 'a;
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    scratch: Scratch,
+}
+
+#[repr(C, align(128))]
+struct Shared {
+    gate: AtomicU64,
+    /// Written only while the gate is closed, and read only by threads that found it open.
+    job: UnsafeCell<(*const Work<'static>, usize)>,
+    /// For each thread, how many items of its run have been taken.
+    taken: Box<[Counter]>,
+    sleepers: AtomicUsize,
+    panicked: AtomicBool,
+    closing: AtomicBool,
+}
+
+/// On a cache line of its own.
+#[repr(align(128))]
+struct Counter(AtomicUsize);
+
+// SAFETY: the gate orders all access to `job`, and what that points to is `Sync`.
+unsafe impl Sync for Shared {}
+// SAFETY: as above.
+unsafe impl Send for Shared {}
+
+impl Pool {
+    pub fn new(threads: usize) -> Result<Self> {
+        let idle: &'static Work = &|_, _| {};
+        let shared = Arc::new(Shared {
+            gate: AtomicU64::new(0),
+            job: UnsafeCell::new((idle, 0)),
+            taken: (0..threads).map(|_| Counter(AtomicUsize::new(0))).collect(),
+            sleepers: AtomicUsize::new(0),
+            panicked: AtomicBool::new(false),
+            closing: AtomicBool::new(false),
+        });
+        let mut pool = Self {
+            shared,
+            workers: Vec::new(),
+            scratch: Scratch::default(),
+        };
+        for thread in 1..threads {
+            let shared = pool.shared.clone();
+            let builder = thread::Builder::new().name(format!("kiln-{thread}"));
+            let worker = builder
+                .spawn(move || shared.serve(thread))
+                .map_err(|error| {
+                    Error::Device(format!("cannot start {threads} threads: {error}; lower -t"))
+                })?;
+            pool.workers.push(worker);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Calls `work` once for each item in `0..items`, and returns when all are done.
+    pub fn run(&mut self, items: usize, work: &Work) {
+        if items <= 1 || self.workers.is_empty() {
+            return (0..items).for_each(|item| work(item, &mut self.scratch));
+        }
+        let shared = &*self.shared;
+        // SAFETY: the gate is closed, so nobody reads the job. The lifetime that this erases is
+        // kept by waiting below until every worker has left; `take_items` does not unwind.
+        unsafe { *shared.job.get() = (std::mem::transmute::<&Work, &'static Work>(work), items) };
+        shared
+            .taken
+            .iter()
+            .for_each(|taken| taken.0.store(0, Relaxed));
+        shared.gate.fetch_add(NEXT_JOB + OPEN, SeqCst);
+        if shared.sleepers.load(SeqCst) > 0 {
+            self.workers.iter().for_each(|w| w.thread().unpark());
+        }
+
+        shared.take_items(0, work, items, &mut self.scratch);
+        shared.gate.fetch_sub(OPEN, SeqCst);
+        let mut spins = 0;
+        while shared.gate.load(Acquire) & INSIDE != 0 {
+            pause(&mut spins);
+        }
+        assert!(!shared.panicked.load(Relaxed), "a kernel panicked");
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.closing.store(true, SeqCst);
+        self.shared.gate.fetch_add(NEXT_JOB, SeqCst);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            let _ = worker.join();
+        }
+    }
+}
+
+impl Shared {
+    fn serve(&self, thread: usize) {
+        let (mut scratch, mut last_job) = (Scratch::default(), 0);
+        while !self.closing.load(SeqCst) {
+            self.wait_for_job_after(last_job);
+            let gate = self.gate.fetch_add(1, Acquire);
+            last_job = gate / NEXT_JOB;
+            if gate & OPEN != 0 {
+                // SAFETY: the gate was open, and `run` keeps the job alive until this thread leaves.
+                let (work, items) = unsafe { (&*(*self.job.get()).0, (*self.job.get()).1) };
+                self.take_items(thread, work, items, &mut scratch);
+            }
+            self.gate.fetch_sub(1, Release);
+        }
+    }
+
+    fn wait_for_job_after(&self, job: u64) {
+        let is_waiting = || self.gate.load(SeqCst) / NEXT_JOB == job;
+        let (mut spins, mut since) = (0, None);
+        while is_waiting() {
+            pause(&mut spins);
+            if spins >= SPINS && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                self.sleepers.fetch_add(1, SeqCst);
+                if is_waiting() {
+                    thread::park();
+                }
+                self.sleepers.fetch_sub(1, SeqCst);
+            }
+        }
+    }
+
+    fn take_items(&self, thread: usize, work: &Work, items: usize, scratch: &mut Scratch) {
+        let threads = self.taken.len();
+        let take_all = AssertUnwindSafe(|| {
+            for owner in (thread..threads).chain(0..thread) {
+                let (start, end) = (items * owner / threads, items * (owner + 1) / threads);
+                let taken = &self.taken[owner].0;
+                // Reading first spares the owner's cache line when its run is finished.
+                while start + taken.load(Relaxed) < end {
+                    let item = start + taken.fetch_add(1, Relaxed);
+                    if item < end {
+                        work(item, scratch);
+                    }
+                }
+            }
+        });
+        if catch_unwind(take_all).is_err() {
+            self.panicked.store(true, Relaxed);
+        }
+    }
+}
+
+fn pause(spins: &mut u32) {
+    if *spins < SPINS {
+        *spins += 1;
+        std::hint::spin_loop();
+    } else {
+        thread::yield_now();
+    }
+}

@@ -1,0 +1,144 @@
+//! AVX-512 with VNNI: Zen 4 and later, and Intel's servers since Cascade Lake.
+
+use std::arch::x86_64::*;
+
+use super::*;
+
+#[derive(Clone, Copy)]
+pub struct Avx512(());
+
+#[derive(Clone, Copy)]
+pub struct F(__m512);
+
+#[derive(Clone, Copy)]
+pub struct I(__m512i);
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = Avx2::detect().is_some()
+            && is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    const ROOMY: bool = true;
+    const NARROW_DOTS: bool = false;
+    type F = F;
+    type I = I;
+
+    #[inline(always)]
+    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[inline(never)]
+        fn enabled<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(work) }
+    }
+
+    intrinsics! {
+        fn splat(self, x: f32) -> F { F(_mm512_set1_ps(x)) }
+        fn splat_int(self, x: i32) -> I { I(_mm512_set1_epi32(x)) }
+        fn load(self, from: &[f32]) -> F { F(_mm512_loadu_ps(first(from, 16))) }
+        fn load_words(self, from: &[u8]) -> I { I(_mm512_loadu_si512(first(from, 64))) }
+        fn load_f16(self, from: &[u8]) -> F {
+            F(_mm512_cvtph_ps(_mm256_loadu_si256(first(from, 32))))
+        }
+        fn load_i8(self, from: &[u8]) -> I {
+            I(_mm512_cvtepi8_epi32(_mm_loadu_si128(first(from, 16))))
+        }
+        fn load_u16(self, from: &[u8]) -> I {
+            I(_mm512_cvtepu16_epi32(_mm256_loadu_si256(first(from, 32))))
+        }
+    }
+
+    /// `R * T` independent chains hide the instruction's latency.
+    #[inline(always)]
+    fn dot<const R: usize, const T: usize, const BITS: usize>(
+        self,
+        levels: &[[I; 8]; R],
+        zero_log2: Option<u32>,
+        x: &[Quantized; T],
+        part: Part,
+    ) -> [[I; R]; T] {
+        let mut sums = [[self.splat_int(0); R]; T];
+        for (sums, x) in sums.iter_mut().zip(x) {
+            *sums = [zero_offset(self, zero_log2, x, part); R];
+        }
+        for quad in part.quads() {
+            for (sums, x) in sums.iter_mut().zip(x) {
+                let x = self.splat_int(x.quads[quad]);
+                for (sum, levels) in sums.iter_mut().zip(levels) {
+                    // SAFETY: `self` is the proof.
+                    sum.0 = unsafe { _mm512_dpbusd_epi32(sum.0, levels[quad].0, x.0) };
+                }
+            }
+        }
+        sums
+    }
+}
+
+operators!(F: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
+operators!(I: Add add _mm512_add_epi32, BitAnd bitand _mm512_and_si512, BitOr bitor _mm512_or_si512);
+
+impl Floats for F {
+    type Ints = I;
+
+    intrinsics! {
+        fn mul_add(self, a: F, b: F) -> F { F(_mm512_fmadd_ps(self.0, a.0, b.0)) }
+        fn min(self, other: F) -> F { F(_mm512_min_ps(self.0, other.0)) }
+        fn max(self, other: F) -> F { F(_mm512_max_ps(self.0, other.0)) }
+        fn if_below(self, bound: F, below: F, otherwise: F) -> F {
+            let is_below = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, bound.0);
+            F(_mm512_mask_blend_ps(is_below, otherwise.0, below.0))
+        }
+        fn round(self) -> I { I(_mm512_cvtps_epi32(self.0)) }
+        fn sum(self) -> f32 { self.fold(|a, b| _mm512_add_ps(a, b)) }
+        fn greatest(self) -> f32 { self.fold(|a, b| _mm512_max_ps(a, b)) }
+        fn store(self, to: &mut [f32]) { _mm512_storeu_ps(first_mut(to, 16), self.0) }
+        fn store_f16(self, to: &mut [u8]) {
+            let halves = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0);
+            _mm256_storeu_si256(first_mut(to, 32), halves)
+        }
+    }
+}
+
+impl F {
+    intrinsics! {
+        fn fold(self, join: impl Fn(__m512, __m512) -> __m512) -> f32 {
+            let x = join(self.0, _mm512_shuffle_f32x4::<0b01_00_11_10>(self.0, self.0));
+            let x = join(x, _mm512_shuffle_f32x4::<0b10_11_00_01>(x, x));
+            let x = join(x, _mm512_permute_ps::<0b01_00_11_10>(x));
+            _mm512_cvtss_f32(join(x, _mm512_permute_ps::<0b10_11_00_01>(x)))
+        }
+    }
+}
+
+impl Ints for I {
+    type Floats = F;
+
+    intrinsics! {
+        fn shift_left(self, bits: u32) -> I {
+            I(_mm512_sllv_epi32(self.0, _mm512_set1_epi32(bits as i32)))
+        }
+        fn shift_right(self, bits: u32) -> I {
+            I(_mm512_srlv_epi32(self.0, _mm512_set1_epi32(bits as i32)))
+        }
+        fn look_up(self, table: &[u8; 16]) -> I {
+            let table = _mm512_broadcast_i32x4(_mm_loadu_si128(first(table, 16)));
+            I(_mm512_shuffle_epi8(table, self.0))
+        }
+        fn to_floats(self) -> F { F(_mm512_cvtepi32_ps(self.0)) }
+        fn bits_as_floats(self) -> F { F(_mm512_castsi512_ps(self.0)) }
+        fn store_i8(self, to: &mut [u8]) {
+            _mm_storeu_si128(first_mut(to, 16), _mm512_cvtepi32_epi8(self.0))
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The SIMD layer. Kernels are written once over [`Simd`], whose values prove that the processor
+//! has an instruction set, so using it is safe.
+//!
+//! Everything between [`Simd::vectorize`] and an intrinsic has to be inlined, or the intrinsic
+//! becomes a call. That is why kernels are `#[inline(always)]` and loop with `for`, not closures.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+pub mod math;
+mod portable;
+
+use std::ops::{Add, BitAnd, BitOr, Div, Mul, Range, Sub};
+
+pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+use crate::quant::BLOCK;
+
+/// The most lanes that any instruction set has.
+pub const MAX_LANES: usize = 16;
+
+/// A block of activations as signed bytes, from -127 to 127.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Quantized {
+    pub quads: [i32; BLOCK / 4],
+    pub scale: f32,
+    /// Minus the sum of the bytes, for each [`Part`]: it cancels the zero point of the weights.
+    pub negated_sums: [i32; 3],
+}
+
+/// The columns of a block that share a scale.
+#[derive(Clone, Copy)]
+pub enum Part {
+    Whole,
+    FirstHalf,
+    SecondHalf,
+}
+
+impl Part {
+    #[inline(always)]
+    pub fn quads(self) -> Range<usize> {
+        match self {
+            Self::Whole => 0..8,
+            Self::FirstHalf => 0..4,
+            Self::SecondHalf => 4..8,
+        }
+    }
+}
+
+/// Loads and stores use the start of their slice, and panic if it is too short.
+pub trait Simd: Copy + Send + Sync + 'static {
+    const LANES: usize;
+    /// Whether there are 32 vector registers, and not 16. It decides the tile sizes.
+    const ROOMY: bool;
+    /// Whether [`Simd::dot`] is faster for narrower levels.
+    const NARROW_DOTS: bool;
+
+    type F: Floats<Ints = Self::I>;
+    type I: Ints<Floats = Self::F>;
+
+    /// Runs `work` with the instruction set enabled. Mark the closure `#[inline(always)]`.
+    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T;
+
+    fn splat(self, x: f32) -> Self::F;
+    fn splat_int(self, x: i32) -> Self::I;
+    fn load(self, from: &[f32]) -> Self::F;
+    fn load_f16(self, from: &[u8]) -> Self::F;
+    fn load_i8(self, from: &[u8]) -> Self::I;
+    fn load_u16(self, from: &[u8]) -> Self::I;
+    fn load_words(self, from: &[u8]) -> Self::I;
+
+    /// For each of `T` tokens and `R` vectors of rows, the sum over `part` of `(level - zero) * x`.
+    /// A lane of `levels` is a quad of one row. Levels are below `2^BITS`; if they can pass 63,
+    /// `zero` is 128. Without `zero_log2` it is 0.
+    fn dot<const R: usize, const T: usize, const BITS: usize>(
+        self,
+        levels: &[[Self::I; 8]; R],
+        zero_log2: Option<u32>,
+        x: &[Quantized; T],
+        part: Part,
+    ) -> [[Self::I; R]; T];
+
+    /// Asks for the cache line at `offset`, which may lie past the end of `data`.
+    #[inline(always)]
+    fn prefetch(self, data: &[u8], offset: usize) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch cannot fault, whatever its address.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(data.as_ptr().wrapping_add(offset).cast());
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = (data, offset);
+    }
+}
+
+pub trait Floats:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    type Ints;
+    /// `self * a + b`
+    fn mul_add(self, a: Self, b: Self) -> Self;
+    /// Both give `other` if either is NaN.
+    fn min(self, other: Self) -> Self;
+    fn max(self, other: Self) -> Self;
+    /// `if self < bound { below } else { otherwise }`
+    fn if_below(self, bound: Self, below: Self, otherwise: Self) -> Self;
+    /// To the nearest integer, ties to even.
+    fn round(self) -> Self::Ints;
+    fn sum(self) -> f32;
+    fn greatest(self) -> f32;
+    fn store(self, to: &mut [f32]);
+    fn store_f16(self, to: &mut [u8]);
+}
+
+pub trait Ints: Copy + Add<Output = Self> + BitAnd<Output = Self> + BitOr<Output = Self> {
+    type Floats;
+    fn shift_left(self, bits: u32) -> Self;
+    /// Shifts zeros in.
+    fn shift_right(self, bits: u32) -> Self;
+    /// Replaces each byte, which is below 16, by its entry in `table`.
+    fn look_up(self, table: &[u8; 16]) -> Self;
+    fn to_floats(self) -> Self::Floats;
+    fn bits_as_floats(self) -> Self::Floats;
+    /// Stores each lane, which is between -127 and 127, as a byte.
+    fn store_i8(self, to: &mut [u8]);
+}
+
+/// Implements operators on a vector type by the intrinsics of the same meaning.
+#[cfg(target_arch = "x86_64")]
+macro_rules! operators {
+    ($vector:ident: $($trait:ident $method:ident $intrinsic:ident),*) => {$(
+        impl std::ops::$trait for $vector {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                // SAFETY: only the instruction set's proof makes a vector.
+                Self(unsafe { $intrinsic(self.0, other.0) })
+            }
+        }
+    )*};
+}
+
+/// Defines methods whose bodies are intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($parameters:tt)*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name($($parameters)*) $(-> $result)? {
+            // SAFETY: `self` is the instruction set's proof, or a vector that it made. Pointers
+            // come from `first` and `first_mut`, which check the length.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+use {intrinsics, operators};
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn first<T, U>(slice: &[T], len: usize) -> *const U {
+    slice[..len].as_ptr().cast()
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn first_mut<T, U>(slice: &mut [T], len: usize) -> *mut U {
+    slice[..len].as_mut_ptr().cast()
+}
+
+/// What a dot product starts from, so that it ends without the zero point.
+#[inline(always)]
+fn zero_offset<S: Simd>(s: S, zero_log2: Option<u32>, x: &Quantized, part: Part) -> S::I {
+    match zero_log2 {
+        Some(bits) => s.splat_int(x.negated_sums[part as usize]).shift_left(bits),
+        None => s.splat_int(0),
+    }
+}
