@@ -42,7 +42,7 @@ fn assert_names(outcome: Result<Gguf>, cause: &str) {
 /// The first weight of each row; all of a vector.
 fn column(gguf: &Gguf, name: &str) -> Vec<f32> {
     let tensor = gguf.tensor(name).unwrap();
-    let mut weights = vec![0.0; tensor.elements()];
+    let mut weights = vec![0.0; tensor.dims.iter().product()];
     tensor.format.decode(gguf.data(tensor), &mut weights);
     let step = if tensor.dims[1] == 1 {
         1

@@ -56,8 +56,12 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    pub fn elements(&self) -> usize {
-        self.dims.iter().product()
+    pub fn info(&self) -> TensorInfo {
+        TensorInfo {
+            name: self.name.clone(),
+            dims: self.shape().to_vec(),
+            format: self.format,
+        }
     }
 
     pub fn bytes(&self) -> usize {

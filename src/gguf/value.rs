@@ -89,6 +89,10 @@ impl Value {
         Self::Number(kind, padded)
     }
 
+    pub fn is_bool(&self) -> bool {
+        matches!(self, Self::Number(Kind::Bool, _))
+    }
+
     /// The length, if this is an array.
     pub fn array_len(&self) -> Option<usize> {
         match self {
