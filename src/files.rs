@@ -1,7 +1,7 @@
 //! Mapping and replacing files.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
 use memmap2::Mmap;
@@ -59,4 +59,22 @@ pub fn folder_of(path: &Path) -> &Path {
 pub fn is_plain_name(name: &str) -> bool {
     let special = |c: char| c.is_control() || "/\\:".contains(c);
     !name.is_empty() && !name.starts_with('.') && !name.contains(special)
+}
+
+/// Reads a prompt or another text of the user's, which may come from a pipe.
+pub fn read_text(path: &Path) -> Result<Vec<u8>> {
+    const LIMIT: usize = 64 << 20;
+    let mut bytes = Vec::new();
+    let mut read = || {
+        File::open(path)?
+            .take(LIMIT as u64 + 1)
+            .read_to_end(&mut bytes)
+    };
+    match read().map_err(Error::io("read", path))? {
+        ..=LIMIT => Ok(bytes),
+        _ => Err(Error::Input(format!(
+            "{} is over 64 MiB; give a shorter text",
+            path.display()
+        ))),
+    }
 }

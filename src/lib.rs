@@ -1,14 +1,21 @@
 //! Kiln compiles a GGUF language model and runs it on a GPU or on the CPU.
 
 mod backend;
+#[doc(hidden)]
+pub mod cli;
+mod compile;
 mod convert;
+mod engine;
 mod error;
 mod files;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
+mod models;
+mod plan;
 mod progress;
 mod quant;
+mod runtime;
 mod sample;
 mod store;
 mod text;

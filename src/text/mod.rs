@@ -5,5 +5,5 @@ mod tokenizer;
 mod user_file;
 
 pub use template::{ChatTemplate, Message};
-pub use tokenizer::{EncodeOptions, StreamDecoder, Tokenizer};
+pub use tokenizer::{EncodeOptions, Tokenizer};
 pub use user_file::decode_user_file;

@@ -21,7 +21,7 @@ pub fn quantize<S: Simd>(s: S, x: &[f32; BLOCK]) -> Quantized {
     let (mut largest, mut poison) = (zero, zero);
     for x in x.chunks_exact(S::LANES) {
         let x = s.load(x);
-        (largest, poison) = (largest.max(x.max(zero - x)), poison + (x - x));
+        (largest, poison) = (largest.max(x.max(zero - x)), x.mul_add(zero, poison));
     }
     let infinite = s.splat(f32::INFINITY);
     let largest = poison

@@ -55,7 +55,7 @@ pub fn tanh<S: Simd>(s: S, x: S::F) -> S::F {
 #[inline(always)]
 pub fn gelu<S: Simd>(s: S, x: S::F) -> S::F {
     // (1 + tanh(u)) / 2 is sigmoid(2 u); this is 2 sqrt(2 / pi).
-    const SCALE: f32 = 1.595_769_1;
+    const SCALE: f32 = 1.595_769;
     times_sigmoid(s, x, x * polynomial(s, x * x, [SCALE * 0.044715, SCALE]))
 }
 

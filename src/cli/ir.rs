@@ -1,0 +1,174 @@
+//! `kiln ir`
+
+use std::path::{Path, PathBuf};
+
+use clap::builder::PossibleValuesParser;
+use kiln_ir::{Graph, passes};
+
+use super::Outcome;
+use super::inspect::DEFAULT_STEP;
+use super::options::ModelArg;
+use super::output::{self, size};
+use crate::backend::{Capacity, Program, gpu};
+use crate::compile::{self, Footprint};
+use crate::error::{Error, Result};
+use crate::gguf::Gguf;
+use crate::plan::{self, Plan};
+use crate::{files, text};
+
+/// The stage before any pass.
+const LOWER: &str = "lower";
+/// The context that shaders are generated for.
+const CONTEXT: usize = 4096;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// Stop after this pass [default: the last]
+    #[arg(long, value_name = "PASS", value_parser = stages())]
+    after: Option<String>,
+    /// What to show
+    #[arg(long, value_enum, default_value_t = Emit::Text)]
+    emit: Emit,
+    /// Write to a file; for wgsl, to a folder with a file for each kernel
+    #[arg(short, long, value_name = "PATH")]
+    output: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Emit {
+    /// The graph as text, which this command also takes as MODEL
+    Text,
+    /// The graph for Graphviz
+    Dot,
+    /// The GPU's kernels
+    Wgsl,
+    /// The buffers that hold the activations
+    Memory,
+}
+
+fn stages() -> PossibleValuesParser {
+    let passes = passes::SIMPLIFY.iter().chain(passes::FUSE);
+    PossibleValuesParser::new([LOWER].into_iter().chain(passes.map(|pass| pass.name)))
+}
+
+impl Args {
+    pub fn run(self) -> Outcome {
+        let program = self.program(&self.model.path()?)?;
+        let text = match self.emit {
+            Emit::Text => program.graph.to_string(),
+            Emit::Dot => program.graph.to_dot(),
+            Emit::Memory => memory(&program),
+            Emit::Wgsl => return self.shaders(&program),
+        };
+        let Some(path) = &self.output else {
+            return output::print(text);
+        };
+        output::refuse_to_replace_a_model(path)?;
+        Ok(files::write(path, text.as_bytes())?)
+    }
+
+    fn program(&self, path: &Path) -> Outcome<Program> {
+        let mut graph = if plan::is_plan(path) {
+            let model = Plan::open(path)?.model;
+            if self.after.is_none() {
+                return Ok(model.program);
+            }
+            model.portable
+        } else if let Some(text) = graph_text(path)? {
+            let fault = |error| format!("{}: {error}; correct it and try again", path.display());
+            text.parse::<Graph>()
+                .map_err(|error| Error::Input(fault(error)))?
+        } else {
+            compile::lower(&Gguf::open(path)?)?
+        };
+        let mut stage = LOWER;
+        for pass in passes::SIMPLIFY.iter().chain(passes::FUSE) {
+            if self.after.as_deref() == Some(stage) {
+                break;
+            }
+            (graph, stage) = (pass.run(&graph).map_err(Error::from)?, pass.name);
+        }
+        Ok(Program::new(graph))
+    }
+
+    fn shaders(&self, program: &Program) -> Outcome {
+        let pages = |window| Footprint::pages(window, DEFAULT_STEP, CONTEXT);
+        let capacity = Capacity {
+            step: DEFAULT_STEP,
+            sequences: 1,
+            context: CONTEXT,
+            pages: program
+                .graph
+                .cache_groups()
+                .into_iter()
+                .map(pages)
+                .collect(),
+        };
+        let kernels = gpu::kernels(program, &capacity)?;
+        let Some(folder) = &self.output else {
+            let titled = kernels
+                .iter()
+                .map(|k| format!("// {}.wgsl\n{}\n", k.name, k.source));
+            return output::print(titled.collect::<String>());
+        };
+        std::fs::create_dir_all(folder).map_err(Error::io("create", folder))?;
+        for kernel in &kernels {
+            files::write(
+                &folder.join(format!("{}.wgsl", kernel.name)),
+                kernel.source.as_bytes(),
+            )?;
+        }
+        note!("Wrote {} kernels to {}", kernels.len(), folder.display());
+        Ok(())
+    }
+}
+
+/// The file's text, if it starts as a graph does.
+fn graph_text(path: &Path) -> Result<Option<String>> {
+    let bytes = files::map(path)?;
+    // Past a byte order mark, blank space, and the zero bytes of UTF-16.
+    let first = bytes
+        .iter()
+        .take(1 << 16)
+        .find(|byte| byte.is_ascii_graphic());
+    let is_graph = matches!(first, Some(b'%' | b'@' | b'#'));
+    is_graph
+        .then(|| text::decode_user_file(&files::read_text(path)?))
+        .transpose()
+}
+
+fn memory(program: &Program) -> String {
+    let Program { graph, allocation } = program;
+    let sizes = allocation.sizes(graph, DEFAULT_STEP);
+    let mut held = vec![Vec::new(); sizes.len()];
+    for &value in graph.nodes().iter().flat_map(|node| &node.results) {
+        if let (Some(buffer), Some(rows)) = (allocation.buffer(value), graph[value].rows()) {
+            held[buffer].push((rows.elements(DEFAULT_STEP), graph[value]));
+        }
+    }
+    let mut text = format!(
+        "For steps of {} tokens and one output:\n\n",
+        DEFAULT_STEP.tokens
+    );
+    text += "buffer         size  values  largest\n";
+    for (buffer, (values, elements)) in held.iter().zip(&sizes).enumerate() {
+        if let Some((_, largest)) = values.iter().max_by_key(|(elements, _)| elements) {
+            text += &format!(
+                "{buffer:6} {:>12} {:7}  {largest}\n",
+                size(4 * elements),
+                values.len()
+            );
+        }
+    }
+    let (total, values) = (4 * sizes.iter().sum::<usize>(), held.concat());
+    let unshared = 4 * values.iter().map(|(elements, _)| elements).sum::<usize>();
+    text + &format!(
+        "\nactivations: {} ({total} bytes) in {} buffers; a buffer for each of the {} values would take {}\n",
+        size(total),
+        sizes.len(),
+        values.len(),
+        size(unshared)
+    )
+}

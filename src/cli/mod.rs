@@ -1,0 +1,113 @@
+//! The `kiln` command. Results go to stdout and everything else to stderr.
+
+/// `eprintln!` that does not panic when stderr is closed.
+macro_rules! note {
+    ($($text:tt)*) => {{
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), $($text)*);
+    }};
+}
+
+mod bench;
+mod compat;
+mod compile;
+mod devices;
+mod inspect;
+mod ir;
+mod logits;
+mod options;
+mod output;
+mod progress;
+mod run;
+mod tokenize;
+
+use std::process::ExitCode;
+
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser};
+
+use crate::error::Error;
+
+/// Runs GGUF language models on any GPU, or on the CPU.
+#[derive(Parser)]
+#[command(name = "kiln", version, after_help = EXAMPLE)]
+enum Command {
+    /// Generate text from a prompt
+    Run(run::Args),
+    /// Compile a model to a plan file
+    Compile(compile::Args),
+    /// Show a model's metadata, tensors and memory needs
+    Inspect(inspect::Args),
+    /// List the GPUs and the CPU's features
+    Devices(devices::Args),
+    /// Print the token ids of a text
+    Tokenize(tokenize::Args),
+    /// Write the logits of given tokens as a NumPy file
+    Logits(logits::Args),
+    /// Measure prefill and decode speed
+    Bench(bench::Args),
+    /// Show the compiler's graph, shaders or buffers
+    Ir(ir::Args),
+}
+
+const EXAMPLE: &str = "\
+Example:
+  kiln run HuggingFaceTB/SmolLM2-135M-Instruct -p \"What is the capital of France?\"";
+
+enum Failure {
+    /// The command line is wrong.
+    Usage(String),
+    Error(Error),
+}
+
+type Outcome<T = ()> = Result<T, Failure>;
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+/// The entry point of the binary, and no part of the library's API.
+pub fn main() -> ExitCode {
+    let (message, status) = match parse().and_then(Command::run) {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Usage(message)) => (message, 2),
+        Err(Failure::Error(error)) => (error.to_string(), 1),
+    };
+    // A path or a model can put any character into a message.
+    note!("error: {}", message.replace(char::is_control, " "));
+    ExitCode::from(status)
+}
+
+fn parse() -> Outcome<Command> {
+    let arguments = compat::translate(std::env::args_os(), &Command::command())?;
+    Command::try_parse_from(arguments).map_err(|error| {
+        if !error.use_stderr()
+            || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+        {
+            error.exit();
+        }
+        let text = error.to_string();
+        let is_cause = |part: &&str| !part.starts_with("Usage:") && !part.starts_with("For more");
+        let one_line = |part: &str| part.split_whitespace().collect::<Vec<_>>().join(" ");
+        let parts: Vec<_> = text.split("\n\n").filter(is_cause).map(one_line).collect();
+        let cause = parts.join("; ").replacen("error: ", "", 1);
+        Failure::Usage(format!("{cause}; see --help"))
+    })
+}
+
+impl Command {
+    fn run(self) -> Outcome {
+        match self {
+            Self::Run(args) => args.run(),
+            Self::Compile(args) => args.run(),
+            Self::Inspect(args) => args.run(),
+            Self::Devices(args) => args.run(),
+            Self::Tokenize(args) => args.run(),
+            Self::Logits(args) => args.run(),
+            Self::Bench(args) => args.run(),
+            Self::Ir(args) => args.run(),
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Writing results.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::Path;
+
+use super::Outcome;
+use crate::error::Error;
+
+/// Writes to stdout, and says whether anyone is still reading.
+pub fn stream(text: &str) -> Result<bool, Error> {
+    let mut stdout = io::stdout().lock();
+    match stdout
+        .write_all(text.as_bytes())
+        .and_then(|()| stdout.flush())
+    {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => Err(Error::io("write", Path::new("the output"))(error)),
+    }
+}
+
+/// Writes a whole result, ended by one newline.
+pub fn print(text: impl std::fmt::Display) -> Outcome {
+    stream(&format!("{}\n", text.to_string().trim_end()))?;
+    Ok(())
+}
+
+/// A slip of `-o` must not cost anyone a model.
+pub fn refuse_to_replace_a_model(path: &Path) -> Outcome {
+    let mut magic = [0; 4];
+    let mut read = || File::open(path)?.read_exact(&mut magic);
+    if path.is_file() && read().is_ok() && magic == *b"GGUF" {
+        let path = path.display();
+        return Err(Error::Input(format!("{path} is a model; give -o another name")).into());
+    }
+    Ok(())
+}
+
+/// The start of a NumPy file of f32, which the numbers follow in little-endian order.
+pub fn npy_header(shape: &[usize]) -> Vec<u8> {
+    const MAGIC_AND_VERSION: &[u8] = b"\x93NUMPY\x01\x00";
+    let shape: String = shape.iter().map(|dim| format!("{dim}, ")).collect();
+    let text = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({shape}), }}");
+    let prefix = MAGIC_AND_VERSION.len() + 2;
+    let len = (prefix + text.len() + 1).next_multiple_of(64) - prefix;
+    let padded = format!("{text:width$}\n", width = len - 1);
+    [
+        MAGIC_AND_VERSION,
+        &(len as u16).to_le_bytes(),
+        padded.as_bytes(),
+    ]
+    .concat()
+}
+
+pub fn size(bytes: usize) -> String {
+    indicatif::BinaryBytes(bytes as u64).to_string()
+}

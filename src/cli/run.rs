@@ -1,0 +1,208 @@
+//! `kiln run`
+
+use std::ffi::OsString;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use super::options::{DeviceArgs, ModelArg, TokenizerArgs};
+use super::{Failure, Outcome, output};
+use crate::engine::{self, Request, Stop};
+use crate::error::Error;
+use crate::gguf::Metadata;
+use crate::sample::{Sampler, SamplerOptions};
+use crate::text::{self, ChatTemplate, EncodeOptions, Message, Tokenizer};
+use crate::{files, models};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The prompt
+    text: Option<OsString>,
+    /// The same as TEXT
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<OsString>,
+    /// Read the prompt from a file
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+    /// A system message before the prompt (also -sys)
+    #[arg(
+        long,
+        alias = "system",
+        value_name = "TEXT",
+        allow_hyphen_values = true,
+        conflicts_with = "raw"
+    )]
+    system_prompt: Option<String>,
+    /// Continue the text as it is, without the chat template
+    #[arg(long, alias = "no-conversation")]
+    raw: bool,
+    /// The most tokens to generate [default: to the end of the turn or of the context]
+    #[arg(
+        short = 'n',
+        long,
+        alias = "n-predict",
+        value_name = "N",
+        allow_negative_numbers = true
+    )]
+    predict: Option<i64>,
+    #[command(flatten)]
+    tokenizer: TokenizerArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
+struct SamplingArgs {
+    /// 0 always takes the likeliest token
+    #[arg(long, alias = "temperature", value_name = "T", default_value_t = SamplerOptions::default().temperature)]
+    temp: f32,
+    /// Keep the K likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "K", default_value_t = SamplerOptions::default().top_k)]
+    top_k: usize,
+    /// Keep the likeliest tokens whose probabilities add up to P
+    #[arg(long, value_name = "P", default_value_t = SamplerOptions::default().top_p)]
+    top_p: f32,
+    /// Keep tokens at least P times as likely as the likeliest
+    #[arg(long, value_name = "P", default_value_t = SamplerOptions::default().min_p)]
+    min_p: f32,
+    /// The same seed gives the same text; -1 is random
+    #[arg(short, long, default_value_t = -1)]
+    seed: i128,
+}
+
+impl SamplingArgs {
+    fn sampler(&self) -> Outcome<Sampler> {
+        let seed = if self.seed == -1 {
+            Ok(fastrand::u64(..))
+        } else {
+            self.seed.try_into()
+        };
+        let options = SamplerOptions {
+            temperature: self.temp,
+            top_k: self.top_k,
+            top_p: self.top_p,
+            min_p: self.min_p,
+            seed: seed
+                .map_err(|_| Failure::Usage("use a seed from 0 to 2^64 - 1, or -1".into()))?,
+        };
+        Sampler::new(options).map_err(|error| Failure::Usage(error.to_string()))
+    }
+}
+
+impl Args {
+    pub fn run(mut self) -> Outcome {
+        let (text, sampler) = (self.prompt_text()?, self.sampling.sampler()?);
+        let model = self.model.compile(!self.device.no_fuse)?;
+        let tokenizer = self.tokenizer.load(&model.metadata)?;
+        let prompt = self.encode(text, &model.metadata, &tokenizer)?;
+        let max_tokens = self.predict.and_then(|count| usize::try_from(count).ok());
+        let mut sizes = self.device.sizes();
+        sizes.longest = max_tokens.map(|count| prompt.len().saturating_add(count));
+        let (mut runtime, device) = self.device.load(&model, &sizes)?;
+        runtime.check(0, &prompt)?;
+
+        let (context, trained) = (runtime.context(), models::trained_context(&model.metadata)?);
+        note!("{device}, context {context}");
+        if context > trained {
+            note!(
+                "warning: the model was trained for {trained} tokens, and may get worse past them"
+            );
+        }
+        let request = Request {
+            prompt: &prompt,
+            sampler,
+            max_tokens,
+        };
+        let mut written = Ok(true);
+        let outcome = engine::generate(&mut runtime, &tokenizer, &request, |piece| {
+            if let Ok(true) = written {
+                written = output::stream(piece);
+            }
+            if let Ok(true) = written {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
+        })?;
+        if !(written? && output::stream("\n")?) {
+            return Ok(());
+        }
+
+        if outcome.stop == Stop::ContextFull {
+            note!("The context of {context} tokens is full, so the text is cut short; raise -c.");
+        }
+        for (name, work) in [("prefill", outcome.prefill), ("decode", outcome.decode)] {
+            note!(
+                "{name}: {} tokens, {:.1} tokens/s",
+                work.tokens,
+                work.tokens_per_second()
+            );
+        }
+        Ok(())
+    }
+
+    fn prompt_text(&mut self) -> Outcome<String> {
+        let given = [
+            self.model.take_spare(),
+            self.text.take(),
+            self.prompt.take(),
+        ];
+        let given: Vec<_> = given.into_iter().flatten().collect();
+        match (&given[..], &self.file) {
+            ([text], None) => (text.to_str().map(str::to_owned)).ok_or_else(|| {
+                Failure::Usage("the prompt is not UTF-8; give it in a file with -f".into())
+            }),
+            ([], Some(path)) => Ok(read_prompt(path)?),
+            _ => Err(Failure::Usage(
+                "give a model and one prompt: -p TEXT, or -f FILE".into(),
+            )),
+        }
+    }
+
+    fn encode(
+        &self,
+        text: String,
+        metadata: &Metadata,
+        tokenizer: &Tokenizer,
+    ) -> Outcome<Vec<u32>> {
+        let template = if self.raw {
+            None
+        } else {
+            ChatTemplate::from_metadata(metadata)?
+        };
+        let system = self
+            .system_prompt
+            .as_ref()
+            .map(|text| Message::new("system", text));
+        Ok(match (template, system) {
+            (Some(template), system) => {
+                let messages: Vec<_> = system
+                    .into_iter()
+                    .chain([Message::new("user", text)])
+                    .collect();
+                template.encode(tokenizer, &messages)?
+            }
+            (None, None) => {
+                let options = EncodeOptions {
+                    add_special: true,
+                    parse_special: true,
+                };
+                tokenizer.encode(text.as_bytes(), options)?
+            }
+            (None, Some(_)) => {
+                let fault = "the model has no chat template; put the system message in the prompt";
+                return Err(Error::Input(fault.into()).into());
+            }
+        })
+    }
+}
+
+/// Like llama.cpp, this drops the newline that editors end a file with.
+fn read_prompt(path: &Path) -> Result<String, Error> {
+    let text = text::decode_user_file(&files::read_text(path)?)?;
+    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
+}

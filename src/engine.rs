@@ -1,0 +1,113 @@
+//! Generates text from a prompt.
+
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
+use crate::error::Result;
+use crate::runtime::{Feed, Runtime, Sequence};
+use crate::sample::Sampler;
+use crate::text::Tokenizer;
+
+pub struct Request<'a> {
+    pub prompt: &'a [u32],
+    pub sampler: Sampler,
+    pub max_tokens: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    EndOfTurn,
+    Limit,
+    ContextFull,
+    Cancelled,
+}
+
+pub struct Outcome {
+    pub stop: Stop,
+    pub prefill: Work,
+    /// The steps after the prompt's, which gave the first token.
+    pub decode: Work,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Work {
+    pub tokens: usize,
+    pub time: Duration,
+}
+
+impl Work {
+    pub fn tokens_per_second(&self) -> f64 {
+        self.tokens as f64 / self.time.as_secs_f64().max(1e-9)
+    }
+}
+
+/// Passes the text to `emit` piece by piece, each valid UTF-8, until that asks to stop.
+pub fn generate(
+    runtime: &mut Runtime,
+    tokenizer: &Tokenizer,
+    request: &Request,
+    mut emit: impl FnMut(&str) -> ControlFlow<()>,
+) -> Result<Outcome> {
+    let mut sequence = runtime.begin()?;
+    let mut decoder = tokenizer.decoder();
+    let outcome =
+        sample_tokens(
+            runtime,
+            &mut sequence,
+            request,
+            tokenizer.len(),
+            |token| match tokenizer.is_end(token) {
+                true => ControlFlow::Break(Stop::EndOfTurn),
+                false => emit(&decoder.push(token)).map_break(|()| Stop::Cancelled),
+            },
+        );
+    runtime.end(sequence);
+    let _ = emit(&decoder.finish());
+    outcome
+}
+
+fn sample_tokens(
+    runtime: &mut Runtime,
+    sequence: &mut Sequence,
+    request: &Request,
+    vocabulary: usize,
+    mut take: impl FnMut(u32) -> ControlFlow<Stop>,
+) -> Result<Outcome> {
+    // An output matrix may be padded with rows that are no token.
+    let (context, vocabulary) = (runtime.context(), vocabulary.min(runtime.width()));
+    let mut advance = |tokens: &[u32], work: &mut Work| {
+        let (started, position, mut next) = (Instant::now(), sequence.len() + tokens.len(), 0);
+        let feed = Feed {
+            sequence,
+            tokens,
+            outputs: 1,
+        };
+        runtime.feed(feed, |logits| {
+            request
+                .sampler
+                .sample(&logits[..vocabulary], position)
+                .map(|token| next = token)
+        })?;
+        (work.tokens, work.time) = (work.tokens + tokens.len(), work.time + started.elapsed());
+        Result::<u32>::Ok(next)
+    };
+    let (mut prefill, mut decode) = (Work::default(), Work::default());
+    let mut token = advance(request.prompt, &mut prefill)?;
+    let stop = loop {
+        if request.max_tokens == Some(0) {
+            break Stop::Limit;
+        } else if let ControlFlow::Break(stop) = take(token) {
+            break stop;
+        } else if request.max_tokens == Some(decode.tokens + 1) {
+            break Stop::Limit;
+        } else if prefill.tokens + decode.tokens == context {
+            break Stop::ContextFull;
+        }
+        token = advance(&[token], &mut decode)?;
+    };
+    Ok(Outcome {
+        stop,
+        prefill,
+        decode,
+    })
+}

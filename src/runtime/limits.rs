@@ -1,0 +1,118 @@
+//! The sizes that bind at load: what the caller asks for, what the graph allows, and what fits.
+
+use kiln_ir::{Bounds, Graph, Input, Op, Type};
+
+use crate::backend::Capacity;
+use crate::compile::{Compiled, Footprint};
+use crate::error::{Error, Result};
+use crate::models;
+
+pub const DEFAULT_BATCH: usize = 512;
+const MAX_DEFAULT_CONTEXT: usize = 32_768;
+/// A default context does not shrink below this.
+const MIN_DEFAULT_CONTEXT: usize = 2048;
+/// Positions up to here are exact as f32.
+const MAX_CONTEXT: usize = 1 << 24;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// By default the trained length, up to a limit and as far as memory allows; 0 is all of it.
+    pub context: Option<usize>,
+    /// No sequence will grow longer than this, so no more of the cache is needed.
+    pub longest: Option<usize>,
+    pub step: Bounds,
+    pub sequences: usize,
+}
+
+/// What a graph itself says about its input and its result.
+pub struct Limits {
+    pub vocabulary: usize,
+    pub width: usize,
+    /// A table of learned positions ends here.
+    positions: usize,
+}
+
+impl Limits {
+    pub fn of(graph: &Graph) -> Self {
+        let rows_for = |input: Input| {
+            let tables = graph.nodes().iter().filter_map(|node| match &node.op {
+                Op::Gather(op) if *graph.op_of(op.rows) == Op::Input(input) => {
+                    Some(graph[op.table])
+                }
+                _ => None,
+            });
+            let rows = tables.map(|table| {
+                if let Type::Matrix { rows, .. } = table {
+                    rows
+                } else {
+                    0
+                }
+            });
+            rows.fold(MAX_CONTEXT, usize::min)
+        };
+        Self {
+            vocabulary: rows_for(Input::Tokens),
+            width: graph[graph.result()].width(),
+            positions: rows_for(Input::Positions),
+        }
+    }
+}
+
+/// The context of a model that is run without `-c`, given enough memory.
+pub fn default_context(model: &Compiled) -> Result<usize> {
+    Ok(models::trained_context(&model.metadata)?.min(MAX_DEFAULT_CONTEXT))
+}
+
+impl Sizes {
+    pub(super) fn context(&self, model: &Compiled, limits: &Limits) -> Result<usize> {
+        let most = limits.positions;
+        match self.context {
+            Some(0) => Ok(models::trained_context(&model.metadata)?.min(most)),
+            Some(context) if context <= most => Ok(context),
+            Some(context) => Err(Error::Input(format!(
+                "this model cannot have a context of {context}; use -c {most} or less"
+            ))),
+            None => {
+                let (mut context, free) = (default_context(model)?.min(most), free_memory());
+                let needed = |context| Footprint::new(&model.program, self.step, context).total();
+                while self.can_shrink(context) && free.is_some_and(|free| needed(context) > free) {
+                    context /= 2;
+                }
+                Ok(context)
+            }
+        }
+    }
+
+    pub(super) fn can_shrink(&self, context: usize) -> bool {
+        self.context.is_none() && context / 2 >= MIN_DEFAULT_CONTEXT.max(self.longest.unwrap_or(0))
+    }
+
+    pub(super) fn capacity(&self, model: &Compiled, context: usize) -> Capacity {
+        let longest = self.longest.unwrap_or(context).clamp(1, context);
+        let tokens = self.step.tokens.min(longest * self.sequences);
+        let outputs = self.step.outputs.min(tokens);
+        let step = Bounds { tokens, outputs };
+        let pages = |window| self.sequences * Footprint::pages(window, step, longest);
+        Capacity {
+            step,
+            sequences: self.sequences,
+            context,
+            pages: model
+                .program
+                .graph
+                .cache_groups()
+                .into_iter()
+                .map(pages)
+                .collect(),
+        }
+    }
+}
+
+/// The bytes that this process can still use, where the system says.
+fn free_memory() -> Option<usize> {
+    let number = |text: &str| text.split_whitespace().next()?.parse::<usize>().ok();
+    let meminfo = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let available = number(meminfo.split_once("MemAvailable:")?.1)? * 1024;
+    let quota = std::fs::read_to_string("/sys/fs/cgroup/memory.max").unwrap_or_default();
+    Some(available.min(number(&quota).unwrap_or(usize::MAX)))
+}

@@ -1,0 +1,200 @@
+//! Runs steps of a loaded program, and keeps track of each sequence's pages and slot.
+
+mod device;
+mod limits;
+mod pages;
+#[cfg(test)]
+mod tests;
+
+use kiln_ir::{Bounds, Step};
+
+pub use device::{Device, DeviceChoice};
+pub use limits::{DEFAULT_BATCH, Sizes, default_context};
+
+use crate::backend::{Backend, Counters};
+use crate::compile::Compiled;
+use crate::error::{Error, Result};
+use limits::Limits;
+use pages::{PagePool, PageTable};
+
+pub struct Runtime {
+    backend: Box<dyn Backend>,
+    limits: Limits,
+    context: usize,
+    /// One for each cache group.
+    pools: Vec<PagePool>,
+    free_slots: Vec<usize>,
+    step: Step,
+}
+
+/// A text in progress. It holds its pages and its slot until it is given to [`Runtime::end`].
+pub struct Sequence {
+    len: usize,
+    slot: usize,
+    tables: Vec<PageTable>,
+}
+
+/// The next tokens of a sequence.
+pub struct Feed<'a> {
+    pub sequence: &'a mut Sequence,
+    pub tokens: &'a [u32],
+    /// The results of this many of the last tokens are wanted.
+    pub outputs: usize,
+}
+
+impl Sequence {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Runtime {
+    pub fn load(model: &Compiled, device: &Device, sizes: &Sizes) -> Result<Self> {
+        let (graph, weights) = (&model.program.graph, model.weights()?);
+        let limits = Limits::of(graph);
+        let mut capacity = sizes.capacity(model, sizes.context(model, &limits)?);
+        let backend = loop {
+            match device.load(&model.program, &weights, &capacity) {
+                // A GPU does not say how much memory is free, so a context that nobody asked for
+                // shrinks until it fits.
+                Err(Error::Device(_)) if sizes.can_shrink(capacity.context) => {
+                    capacity = sizes.capacity(model, capacity.context / 2);
+                }
+                loaded => break loaded?,
+            }
+        };
+        let groups = graph.cache_groups().into_iter().zip(&capacity.pages);
+        Ok(Self {
+            backend,
+            limits,
+            context: capacity.context,
+            pools: groups
+                .map(|(window, &pages)| PagePool::new(window, pages))
+                .collect(),
+            free_slots: (0..capacity.sequences).rev().collect(),
+            step: Step::default(),
+        })
+    }
+
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.limits.vocabulary
+    }
+
+    /// The numbers in each output's row.
+    pub fn width(&self) -> usize {
+        self.limits.width
+    }
+
+    pub fn bounds(&self) -> Bounds {
+        self.backend.bounds()
+    }
+
+    pub fn counters(&self) -> Option<Counters> {
+        self.backend.counters()
+    }
+
+    pub fn begin(&mut self) -> Result<Sequence> {
+        let busy = || Error::Input("too many sequences at once; end one first".into());
+        Ok(Sequence {
+            len: 0,
+            slot: self.free_slots.pop().ok_or_else(busy)?,
+            tables: self.pools.iter().map(|_| PageTable::default()).collect(),
+        })
+    }
+
+    pub fn end(&mut self, sequence: Sequence) {
+        self.free_slots.push(sequence.slot);
+        (self.pools.iter_mut().zip(sequence.tables)).for_each(|(pool, table)| pool.release(table));
+    }
+
+    /// Whether `tokens` can follow `len` earlier ones.
+    pub fn check(&self, len: usize, tokens: &[u32]) -> Result<()> {
+        let (len, context, vocabulary) = (len + tokens.len(), self.context, self.vocabulary());
+        let fault = if tokens.is_empty() {
+            "the prompt is empty; give some text".into()
+        } else if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            format!(
+                "the token id {token} is out of range; use ids from 0 to {}",
+                vocabulary - 1
+            )
+        } else if len > context {
+            format!(
+                "the prompt has {len} tokens, and the context holds {context}; shorten it or raise -c"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::Input(fault))
+    }
+
+    /// Runs one step for all of `feeds`, which together have to be within [`Self::bounds`].
+    /// Returns the wanted rows in order. After an error, no sequence has advanced.
+    pub fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32]> {
+        (feeds.iter()).try_for_each(|feed| self.check(feed.sequence.len, feed.tokens))?;
+        let step = &mut self.step;
+        step.tokens.clear();
+        step.sequences.clear();
+        step.outputs.clear();
+        step.pages.clear();
+        for Feed {
+            sequence,
+            tokens,
+            outputs,
+        } in feeds.iter_mut()
+        {
+            let rows = step.tokens.len()..step.tokens.len() + tokens.len();
+            step.tokens.extend(*tokens);
+            step.outputs
+                .extend((rows.end - *outputs..rows.end).map(|row| row as u32));
+            step.sequences.push(kiln_ir::Sequence {
+                rows,
+                position: sequence.len,
+                slot: sequence.slot,
+                tables: step.pages.len(),
+            });
+            for (pool, table) in self.pools.iter_mut().zip(&mut sequence.tables) {
+                step.pages
+                    .extend(pool.prepare(table, sequence.len..sequence.len + tokens.len())?);
+            }
+        }
+        let (asked, bounds) = (step.bounds(), self.backend.bounds());
+        assert!(asked.tokens <= bounds.tokens && asked.outputs <= bounds.outputs);
+        let rows = self.backend.run(step)?;
+        feeds
+            .iter_mut()
+            .for_each(|feed| feed.sequence.len += feed.tokens.len());
+        Ok(rows)
+    }
+
+    /// Feeds any number of tokens, in as many steps as they need, and passes each wanted row on.
+    pub fn feed(&mut self, feed: Feed, mut each: impl FnMut(&[f32]) -> Result<()>) -> Result<()> {
+        let Feed {
+            sequence,
+            mut tokens,
+            outputs,
+        } = feed;
+        self.check(sequence.len, tokens)?;
+        let (bounds, width) = (self.bounds(), self.width());
+        while !tokens.is_empty() {
+            let unwanted = tokens.len().saturating_sub(outputs);
+            let len = tokens
+                .len()
+                .min(bounds.tokens)
+                .min(unwanted + bounds.outputs);
+            let chunk = Feed {
+                sequence,
+                tokens: &tokens[..len],
+                outputs: len.saturating_sub(unwanted),
+            };
+            self.step(&mut [chunk])?
+                .chunks_exact(width)
+                .try_for_each(&mut each)?;
+            tokens = &tokens[len..];
+        }
+        Ok(())
+    }
+}
