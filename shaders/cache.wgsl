@@ -1,0 +1,35 @@
+// One shard of a cache: PAGES pages from FIRST_PAGE on, each with HEADS tiles.
+//
+// A tile is PAGE positions of CHUNKS chunks, and a chunk is eight f16 in a vec4u; a head is padded
+// with zeros to whole chunks. The strides put side by side what attention's threads read side by
+// side: the positions of keys, and the chunks of values.
+
+fn address(page: u32, head: u32, position: u32, chunk: u32) -> u32 {
+    let tile = page * HEADS + head;
+    return tile * PAGE * CHUNKS + position * POSITION_STRIDE + chunk * CHUNK_STRIDE;
+}
+
+#if WRITES
+// Writes columns `col` and `col + 1` of a token's row. `col` is even within its head.
+fn write(row: u32, col: u32, pair: vec2f) {
+    const LARGEST_F16 = 65504.0;
+    let page = place(row) / PAGE - FIRST_PAGE;
+    if page >= PAGES {
+        return;
+    }
+    // Some drivers pack by truncating, which would bias the cache. Round to nearest even first.
+    let bits = bitcast<vec2u>(clamp(pair, vec2f(-LARGEST_F16), vec2f(LARGEST_F16)));
+    let rounded = (bits + 0xfffu + ((bits >> vec2u(13u)) & vec2u(1u))) & vec2u(0xffffe000u);
+    let chunk = address(page, col / DIM, place(row) % PAGE, col % DIM / 8u);
+    store(4u * chunk + col % DIM % 8u / 2u, pack2x16float(bitcast<vec2f>(rounded)));
+}
+#else
+// `page` counts from FIRST_PAGE.
+fn read(page: u32, head: u32, position: u32, chunk: u32) -> mat2x4f {
+    let words = load(address(page, head, position, chunk));
+    return mat2x4f(
+        vec4f(unpack2x16float(words.x), unpack2x16float(words.y)),
+        vec4f(unpack2x16float(words.z), unpack2x16float(words.w)),
+    );
+}
+#endif

@@ -1,0 +1,45 @@
+// The entry point of every kernel. It numbers workgroups and threads from 0, and calls `run`.
+//
+// A grid too long for one dimension is folded into two, which may add a few workgroups at the end,
+// so every kernel checks its workgroup's number.
+
+struct Step {
+    tokens: u32,
+    outputs: u32,
+    sequences: u32,
+    // The workgroups that share the pages of one sequence in attention.
+    splits: u32,
+}
+
+@group(0) @binding(0) var<uniform> step: Step;
+
+// How many neighbouring threads can trade values without workgroup memory.
+#if SUBGROUPS
+var<private> subgroup_width: u32;
+#else
+const subgroup_width = 1u;
+#endif
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) id: vec3u,
+    @builtin(num_workgroups) grid: vec3u,
+#if SUBGROUPS
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_size) size: u32,
+    @builtin(subgroup_invocation_id) lane: u32,
+#else
+    @builtin(local_invocation_index) thread: u32,
+#endif
+) {
+#if SUBGROUPS
+    // Nothing says that a subgroup is a run of local invocation indices, so make it one.
+    let thread = subgroup * size + lane;
+    subgroup_width = min(size, THREADS);
+#endif
+    run(id.y * grid.x + id.x, thread);
+}
+
+fn div_ceil(n: u32, divisor: u32) -> u32 {
+    return (n + divisor - 1u) / divisor;
+}

@@ -1,0 +1,117 @@
+// Chooses the TOP best of EXPERTS experts. A workgroup takes a row of logits.
+//
+// There is no sort and no chain of TOP reductions: each expert counts those that beat it, and that
+// rank is its place in the result. Scores are compared as integers, so that even NaNs get ranks of
+// their own and every place is filled.
+
+const OUT_OF_THE_RUNNING = 0u;
+
+var<workgroup> keys: array<u32, EXPERTS>;
+var<workgroup> chosen_gates: array<f32, TOP>;
+
+// Keeps the order of floats.
+fn to_key(score: f32) -> u32 {
+    let bits = bitcast<u32>(score);
+    return max(select(bits | 0x80000000u, ~bits, bits >= 0x80000000u), OUT_OF_THE_RUNNING + 1u);
+}
+
+fn beats(key: u32, index: u32, other_key: u32, other_index: u32) -> u32 {
+    return u32(key > other_key || (key == other_key && index < other_index));
+}
+
+#if GROUPED
+const GROUP = EXPERTS / GROUPS;
+
+var<workgroup> group_keys: array<u32, GROUPS>;
+
+fn to_score(key: u32) -> f32 {
+    return bitcast<f32>(select(~key, key & 0x7fffffffu, key >= 0x80000000u));
+}
+
+fn drop_weak_groups(thread: u32) {
+    for (var group = thread; group < GROUPS; group += THREADS) {
+        var best = vec2u();
+        for (var i = 0u; i < GROUP; i++) {
+            let key = keys[group * GROUP + i];
+            best = vec2u(max(best.x, key), max(best.y, min(best.x, key)));
+        }
+        group_keys[group] = to_key(to_score(best.x) + select(0.0, to_score(best.y), BEST == 2u));
+    }
+    workgroupBarrier();
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        var rank = 0u;
+        for (var other = 0u; other < GROUPS; other++) {
+            rank += beats(group_keys[other], other, group_keys[expert / GROUP], expert / GROUP);
+        }
+        if rank >= TOP_GROUPS {
+            keys[expert] = OUT_OF_THE_RUNNING;
+        }
+    }
+    workgroupBarrier();
+}
+#endif
+
+// The highest logit of a row, and the denominator of its softmax.
+fn softmax_terms(row: u32, thread: u32) -> vec2f {
+#if SOFTMAX
+    var peak = logit(row, 0u);
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        peak = max(peak, logit(row, expert));
+    }
+    peak = team_max(vec4f(peak), thread, THREADS).x;
+    var total = 0.0;
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        total += exp(logit(row, expert) - peak);
+    }
+    return vec2f(peak, team_sum(vec4f(total), thread, 1u, THREADS).x);
+#else
+    return vec2f();
+#endif
+}
+
+fn gate(row: u32, expert: u32, terms: vec2f) -> f32 {
+#if SOFTMAX
+    return exp(logit(row, expert) - terms.x) / terms.y;
+#else
+    return sigmoid(logit(row, expert));
+#endif
+}
+
+fn run(row: u32, thread: u32) {
+    if row >= row_count() {
+        return;
+    }
+    let terms = softmax_terms(row, thread);
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        keys[expert] = to_key(gate(row, expert, terms) + bias(expert));
+    }
+    workgroupBarrier();
+#if GROUPED
+    drop_weak_groups(thread);
+#endif
+
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        let key = keys[expert];
+        var rank = 0u;
+        for (var other = 0u; other < EXPERTS; other++) {
+            rank += beats(keys[other], other, key, expert);
+        }
+        if rank < TOP {
+            store_expert(row * TOP + rank, expert);
+            chosen_gates[rank] = gate(row, expert, terms);
+        }
+    }
+    workgroupBarrier();
+
+    if thread < TOP {
+        var weight = chosen_gates[thread];
+#if NORMALIZE
+        var total = 0.0;
+        for (var rank = 0u; rank < TOP; rank++) {
+            total += chosen_gates[rank];
+        }
+        weight /= max(total, 1e-20);
+#endif
+        store_weight(row * TOP + thread, weight);
+    }
+}
