@@ -1,6 +1,8 @@
 //! From a model file to a program.
 
 mod footprint;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -1,1 +1,85 @@
+use std::path::Path;
 
+use kiln_ir::{PAGE, Window};
+
+use super::*;
+use crate::compile::Footprint;
+use crate::gguf::Gguf;
+
+fn runtime(sequences: usize) -> Runtime {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/zoo/llama.gguf");
+    let model = Compiled::new(Gguf::open(&path).unwrap(), true).unwrap();
+    let sizes = Sizes {
+        context: Some(200),
+        longest: None,
+        step: Bounds {
+            tokens: 100,
+            outputs: 7,
+        },
+        sequences,
+    };
+    Runtime::load(
+        &model,
+        &Device::open(DeviceChoice::Cpu, Some(2)).unwrap(),
+        &sizes,
+    )
+    .unwrap()
+}
+
+#[test]
+fn sequences_that_take_turns_at_the_pages_give_what_each_gives_alone() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let texts = [200, 120].map(|len| (0..len).map(|_| rng.u32(..384)).collect::<Vec<_>>());
+    let mut runtime = runtime(2);
+    let width = runtime.width();
+    let alone = texts.each_ref().map(|tokens| {
+        let (mut sequence, mut rows) = (runtime.begin().unwrap(), Vec::new());
+        let feed = Feed {
+            sequence: &mut sequence,
+            tokens,
+            outputs: tokens.len(),
+        };
+        let keep = |row: &[f32]| {
+            rows.push(row.to_vec());
+            Ok(())
+        };
+        runtime.feed(feed, keep).unwrap();
+        runtime.end(sequence);
+        rows
+    });
+
+    let (mut a, mut b) = (runtime.begin().unwrap(), runtime.begin().unwrap());
+    assert!(runtime.begin().is_err());
+    for (first, second) in texts[0].chunks(50).zip(texts[1].chunks(30)) {
+        let feed = |sequence, tokens| Feed {
+            sequence,
+            tokens,
+            outputs: 1,
+        };
+        let rows = runtime
+            .step(&mut [feed(&mut a, first), feed(&mut b, second)])
+            .unwrap();
+        assert_eq!(rows[..width], alone[0][a.len() - 1]);
+        assert_eq!(rows[width..], alone[1][b.len() - 1]);
+    }
+}
+
+#[test]
+fn a_window_gets_by_with_the_pages_that_are_planned_for_it() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for _ in 0..200 {
+        let (size, tokens, context) = (rng.usize(1..300), rng.usize(1..200), 5000);
+        let window = [Window::Sliding(size), Window::Chunked(size)][rng.usize(..2)];
+        let pages = Footprint::pages(window, Bounds { tokens, outputs: 1 }, context);
+        assert!(pages * PAGE < size + tokens + 2 * PAGE);
+        let (mut pool, mut table, mut len) =
+            (PagePool::new(window, pages), PageTable::default(), 0);
+        while len + tokens <= context {
+            let added = len..len + rng.usize(1..=tokens);
+            let first_seen = window.behind(len).start / PAGE;
+            let seen = &pool.prepare(&mut table, added.clone()).unwrap()[first_seen..];
+            assert!((1..seen.len()).all(|at| !seen[..at].contains(&seen[at])));
+            len = added.end;
+        }
+    }
+}

@@ -74,15 +74,20 @@ pub struct Queries<'a> {
 }
 
 pub fn attend<S: Simd>(s: S, queries: &Queries, page: &Page, partials: &mut [f32]) {
+    if const { S::ROOMY } {
+        in_tiles::<S, 4>(s, queries, page, partials);
+    } else {
+        in_tiles::<S, 2>(s, queries, page, partials);
+    }
+}
+
+fn in_tiles<S: Simd, const C: usize>(s: S, queries: &Queries, page: &Page, partials: &mut [f32]) {
     let mut first = 0;
     while first < queries.seen.len() {
-        first += match (queries.seen.len() - first, const { S::ROOMY }) {
-            (6.., true) => rows::<S, 6, 4>(s, queries, first, page, partials),
-            (6.., false) => rows::<S, 6, 2>(s, queries, first, page, partials),
-            (4.., true) => rows::<S, 4, 4>(s, queries, first, page, partials),
-            (4.., false) => rows::<S, 4, 2>(s, queries, first, page, partials),
-            (3, _) => rows::<S, 3, 4>(s, queries, first, page, partials),
-            (2, _) => rows::<S, 2, 4>(s, queries, first, page, partials),
+        first += match queries.seen.len() - first {
+            6.. => rows::<S, 6, C>(s, queries, first, page, partials),
+            4.. => rows::<S, 4, C>(s, queries, first, page, partials),
+            3 => rows::<S, 3, C>(s, queries, first, page, partials),
             _ => rows::<S, 1, 4>(s, queries, first, page, partials),
         };
     }

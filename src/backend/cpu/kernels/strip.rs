@@ -32,11 +32,19 @@ pub struct Out<'a> {
 }
 
 pub fn multiply<S: Simd>(s: S, encoding: &Encoding, strip: &[u8], x: &Panel, out: Out) {
-    match (const { S::ROOMY }, x.rows) {
-        (true, 1) => Tiles::<S, 2, 1, 1>(s).multiply(encoding, strip, x, out),
-        (true, _) => Tiles::<S, 2, 4, PANEL>(s).multiply(encoding, strip, x, out),
-        (false, 1) => Tiles::<S, 1, 1, 1>(s).multiply(encoding, strip, x, out),
-        (false, _) => Tiles::<S, 1, 2, PANEL>(s).multiply(encoding, strip, x, out),
+    // Conditions that are `const` on their own keep the other branch from being compiled.
+    if const { S::ROOMY } {
+        match x.rows {
+            1 => Tiles::<S, 2, 1, 1>(s).multiply(encoding, strip, x, out),
+            _ => Tiles::<S, 2, 4, PANEL>(s).multiply(encoding, strip, x, out),
+        }
+    } else if const { S::NARROW_DOTS } {
+        match x.rows {
+            1 => Tiles::<S, 1, 1, 1>(s).multiply(encoding, strip, x, out),
+            _ => Tiles::<S, 1, 2, PANEL>(s).multiply(encoding, strip, x, out),
+        }
+    } else {
+        Tiles::<S, 1, 1, PANEL>(s).multiply(encoding, strip, x, out);
     }
 }
 
@@ -56,17 +64,18 @@ impl<S: Simd, const R: usize, const T: usize, const P: usize> Tiles<S, R, T, P> 
     const ROWS: usize = R * S::LANES;
 
     fn multiply(self, encoding: &Encoding, strip: &[u8], x: &Panel, out: Out) {
-        match encoding {
-            Encoding::Float(float) => self.floats(*float, strip, x, out),
-            Encoding::Coded(scheme) if const { !S::NARROW_DOTS } => {
-                self.coded::<8>(scheme, strip, x, out)
+        let scheme = match encoding {
+            Encoding::Float(float) => return self.floats(*float, strip, x, out),
+            Encoding::Coded(scheme) => scheme,
+        };
+        if const { S::NARROW_DOTS } {
+            match scheme.highest_level() {
+                ..16 => return self.coded::<4>(scheme, strip, x, out),
+                16..64 => return self.coded::<6>(scheme, strip, x, out),
+                64.. => {}
             }
-            Encoding::Coded(scheme) => match scheme.highest_level() {
-                ..16 => self.coded::<4>(scheme, strip, x, out),
-                16..64 => self.coded::<6>(scheme, strip, x, out),
-                64.. => self.coded::<8>(scheme, strip, x, out),
-            },
         }
+        self.coded::<8>(scheme, strip, x, out);
     }
 
     fn coded<const BITS: usize>(self, scheme: &Scheme, strip: &[u8], x: &Panel, out: Out) {

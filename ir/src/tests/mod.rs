@@ -1,0 +1,130 @@
+mod random;
+
+use fastrand::Rng;
+
+use crate::passes::{self, FUSE, SIMPLIFY};
+use crate::*;
+
+const LAYER: &str = include_str!("layer.ir");
+
+#[test]
+fn each_pass_rewrites_a_layer() {
+    let mut graph: Graph = LAYER.parse().unwrap();
+    for pass in SIMPLIFY.iter().chain(FUSE) {
+        let rewritten = pass.run(&graph).unwrap();
+        assert_ne!(rewritten, graph, "{} did nothing", pass.name);
+        graph = rewritten;
+        insta::assert_snapshot!(pass.name, graph.to_string());
+        assert_eq!(graph.to_string().parse::<Graph>().unwrap(), graph);
+    }
+    insta::assert_snapshot!("dot", graph.to_dot());
+}
+
+#[test]
+fn a_fault_is_named_with_its_line_or_its_node() {
+    let faults = [
+        (
+            "rows=32, cols=64",
+            "rows=32, cols=32",
+            "line 14: %11 = matmul of k: cannot multiply",
+        ),
+        ("width=32", "width=33", "line 16"),
+        (
+            "head=16, pairs=adjacent",
+            "head=16, pairs=odd",
+            "adjacent or halves",
+        ),
+        ("eps=1e-5", "eps=1e-5, colour=1", "`colour` is unknown"),
+        ("%keys1, %values1", "%keys, %values1", "was already updated"),
+        ("%v, to=%values", "%v, to=%keys", "was already updated"),
+        ("%result = select(%logits, %outputs)", "", "the last value"),
+        ("silu(%gate)", &"exp(".repeat(1000), "too large"),
+    ];
+    for (from, to, expected) in faults {
+        let error = LAYER.replacen(from, to, 1).parse::<Graph>().unwrap_err();
+        assert!(error.to_string().contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn mangled_text_is_refused_or_survives_every_pass() {
+    let (mut rng, mut accepted) = (Rng::with_seed(3), 0);
+    let words: Vec<_> = LAYER
+        .split_inclusive(['(', ')', ',', '=', ' ', '[', '\n'])
+        .collect();
+    let hostile = ["0,", "0)", "4294967295,", "4294967295)", "NaN,", "é"];
+    for _ in 0..3000 {
+        let mut mangled = words.clone();
+        let replacement = if rng.bool() { &words[..] } else { &hostile };
+        mangled[rng.usize(..words.len())] = rng.choice(replacement).unwrap();
+        if let Ok(graph) = mangled.concat().parse() {
+            Allocation::new(&passes::run(SIMPLIFY.iter().chain(FUSE), graph).unwrap());
+            accepted += 1;
+        }
+    }
+    assert!(accepted > 50);
+}
+
+#[test]
+fn the_passes_keep_the_meaning_of_random_graphs() {
+    let step = Step {
+        tokens: vec![3, 0, 7, 7],
+        sequences: vec![Sequence {
+            rows: 0..4,
+            position: 0,
+            slot: 0,
+            tables: 0,
+        }],
+        outputs: vec![1, 3],
+        pages: vec![0],
+    };
+    for seed in 0..300 {
+        let graph = random::graph(seed);
+        let expected = Interpreter::new(&graph, 4, random::tensor).run(&step);
+        let graph = passes::run(SIMPLIFY.iter().chain(FUSE), graph).unwrap();
+        let actual = Interpreter::new(&graph, 4, random::tensor).run(&step);
+        assert_eq!(actual.len(), expected.len());
+        for (actual, expected) in actual.iter().zip(expected) {
+            assert!(
+                (actual - expected).abs() <= 1e-3 * expected.abs().max(1.0),
+                "seed {seed}"
+            );
+        }
+    }
+}
+
+#[test]
+fn values_alive_together_never_share_a_buffer() {
+    let mut reused = 0;
+    for seed in 0..300 {
+        let plain = random::graph(seed);
+        for graph in [passes::run(FUSE, plain.clone()).unwrap(), plain] {
+            let allocation = Allocation::new(&graph);
+            let bounds = Bounds {
+                tokens: 1 + seed as usize,
+                outputs: 9,
+            };
+            let sizes = allocation.sizes(&graph, bounds);
+            // Plays the graph through, and sees that each operand is still in its buffer.
+            let mut holds = vec![None; sizes.len()];
+            for node in graph.nodes() {
+                for &value in &node.results {
+                    if let Some(buffer) = allocation.buffer(value) {
+                        assert!(sizes[buffer] >= graph[value].rows().unwrap().elements(bounds));
+                        reused += usize::from(holds[buffer].replace(value).is_some());
+                    }
+                }
+                for &value in node.operands.iter().chain(&node.results) {
+                    let buffer = allocation.buffer(value);
+                    assert!(
+                        buffer.is_none_or(|b| holds[b] == Some(value)),
+                        "seed {seed}"
+                    );
+                }
+            }
+            let stored = Allocation::from_assignment(&graph, &allocation.assignment());
+            assert_eq!(stored.unwrap(), allocation);
+        }
+    }
+    assert!(reused > 1000);
+}
