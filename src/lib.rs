@@ -15,6 +15,7 @@ mod models;
 mod plan;
 mod progress;
 mod quant;
+mod quantize;
 mod runtime;
 mod sample;
 mod store;
