@@ -77,7 +77,7 @@ fn divides(part: usize, whole: usize) -> bool {
 
 fn input_type(input: Input) -> Type {
     Type::Rows(match input {
-        Input::Tokens | Input::Positions => indices(Dim::TOKENS),
+        Input::Tokens | Input::Positions | Input::Segments => indices(Dim::TOKENS),
         Input::FloatPositions => floats(Dim::TOKENS, 1),
         Input::Outputs => indices(Dim::OUTPUTS),
     })

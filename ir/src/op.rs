@@ -61,6 +61,8 @@ pub enum Input {
     Positions,
     /// The positions as f32, for use in expressions.
     FloatPositions,
+    /// 1 for a token in the second of a pair of texts, and 0 for any other.
+    Segments,
     Outputs,
 }
 

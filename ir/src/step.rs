@@ -15,6 +15,8 @@ pub struct Step {
     pub sequences: Vec<Sequence>,
     /// The indices, in `tokens`, of those whose result is wanted.
     pub outputs: Vec<u32>,
+    /// The parts of `tokens` that are the second of a pair of texts.
+    pub second_texts: Vec<Range<usize>>,
     /// Every page table of this step, one after another.
     pub pages: Vec<u32>,
 }
@@ -54,6 +56,12 @@ impl Step {
     /// The position of each token.
     pub fn positions(&self) -> impl Iterator<Item = usize> {
         self.sequences.iter().flat_map(|s| s.position..s.end())
+    }
+
+    /// The [`Input::Segments`](crate::Input::Segments) of each token.
+    pub fn segments(&self) -> impl Iterator<Item = u32> {
+        let is_second = |row| self.second_texts.iter().any(|rows| rows.contains(&row));
+        (0..self.tokens.len()).map(move |row| is_second(row).into())
     }
 
     /// The page that holds each [`PAGE`] positions of `sequence`, in the caches of one of

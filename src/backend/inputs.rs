@@ -42,6 +42,9 @@ impl HostInput {
             Source::Column(Input::Positions) => column(|at| at as u32),
             Source::Column(Input::FloatPositions) => column(|at| (at as f32).to_bits()),
             Source::Column(Input::Tokens) => out[..step.tokens.len()].copy_from_slice(&step.tokens),
+            Source::Column(Input::Segments) => {
+                (out.iter_mut().zip(step.segments())).for_each(|(out, segment)| *out = segment);
+            }
             Source::Column(Input::Outputs) => {
                 out[..step.outputs.len()].copy_from_slice(&step.outputs);
             }

@@ -30,7 +30,8 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Outcome {
         output::refuse_to_replace_a_model(&self.output)?;
-        let (model, count) = (self.model.compile(!self.device.no_fuse)?, self.tokens.len());
+        let model = self.model.compile(!self.device.no_fuse)?.generative()?;
+        let count = self.tokens.len();
         let mut sizes = self.device.sizes();
         let tokens = self.batch.unwrap_or(sizes.step.tokens);
         (sizes.step, sizes.longest) = (

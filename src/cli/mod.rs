@@ -12,6 +12,7 @@ mod bench;
 mod compat;
 mod compile;
 mod devices;
+mod embed;
 mod inspect;
 mod ir;
 mod logits;
@@ -34,6 +35,8 @@ use crate::error::Error;
 enum Command {
     /// Generate text from a prompt
     Run(run::Args),
+    /// Turn texts into vectors, or rank them against a query
+    Embed(embed::Args),
     /// Compile a model to a plan file
     Compile(compile::Args),
     /// Show a model's metadata, tensors and memory needs
@@ -101,6 +104,7 @@ impl Command {
     fn run(self) -> Outcome {
         match self {
             Self::Run(args) => args.run(),
+            Self::Embed(args) => args.run(),
             Self::Compile(args) => args.run(),
             Self::Inspect(args) => args.run(),
             Self::Devices(args) => args.run(),

@@ -96,7 +96,7 @@ impl SamplingArgs {
 impl Args {
     pub fn run(mut self) -> Outcome {
         let (text, sampler) = (self.prompt_text()?, self.sampling.sampler()?);
-        let model = self.model.compile(!self.device.no_fuse)?;
+        let model = self.model.compile(!self.device.no_fuse)?.generative()?;
         let tokenizer = self.tokenizer.load(&model.metadata)?;
         let prompt = self.encode(text, &model.metadata, &tokenizer)?;
         let max_tokens = self.predict.and_then(|count| usize::try_from(count).ok());

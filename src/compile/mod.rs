@@ -11,9 +11,9 @@ use kiln_ir::{Graph, passes};
 pub use footprint::Footprint;
 
 use crate::backend::{Program, Tensors, Weights};
-use crate::error::Result;
-use crate::gguf::{Gguf, Metadata};
-use crate::models;
+use crate::error::{Error, Result};
+use crate::gguf::{Gguf, Metadata, TensorInfo};
+use crate::models::{self, Output, Pooling};
 use crate::quant::Format;
 
 /// A model that is ready to load onto a device, whether it came from a GGUF or from a plan.
@@ -39,6 +39,41 @@ impl Compiled {
         })
     }
 
+    /// What the model was made to give, and so what [`Self::new`] and a plan have a graph for.
+    pub fn output(&self) -> Result<Output> {
+        Output::of(&self.metadata, &shapes(&self.gguf))
+    }
+
+    pub fn pooling(&self) -> Result<Option<Pooling>> {
+        Pooling::of(&self.metadata, &shapes(&self.gguf))
+    }
+
+    /// The same model with a graph that gives `output`, such as a generator's hidden states.
+    pub fn giving(self, output: Output) -> Result<Self> {
+        if output == self.output()? {
+            return Ok(self);
+        }
+        let graph = models::lower_to(output, &self.metadata, &shapes(&self.gguf))?;
+        let portable = passes::run(passes::SIMPLIFY, graph)?;
+        Ok(Self {
+            program: schedule(&portable, self.fuse)?,
+            portable,
+            ..self
+        })
+    }
+
+    /// Refuses a model that has no next token to predict.
+    pub fn generative(self) -> Result<Self> {
+        let fault = match self.output()? {
+            Output::Logits => return Ok(self),
+            Output::Embeddings => "this model embeds text and cannot generate it; use `kiln embed`",
+            Output::Scores => {
+                "this model ranks texts and cannot generate any; use `kiln embed --query`"
+            }
+        };
+        Err(Error::Input(fault.into()))
+    }
+
     pub fn weights(&self) -> Result<Weights> {
         Weights::new(self.gguf.clone(), &self.program.graph)
     }
@@ -46,8 +81,11 @@ impl Compiled {
 
 /// The graph before any pass.
 pub fn lower(gguf: &Gguf) -> Result<Graph> {
-    let tensors: Vec<_> = gguf.tensors().iter().map(|tensor| tensor.info()).collect();
-    models::lower(&gguf.metadata, &tensors)
+    models::lower(&gguf.metadata, &shapes(gguf))
+}
+
+fn shapes(gguf: &Gguf) -> Vec<TensorInfo> {
+    gguf.tensors().iter().map(|tensor| tensor.info()).collect()
 }
 
 /// Fuses a portable graph, and assigns its buffers.

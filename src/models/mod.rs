@@ -1,41 +1,40 @@
 //! Lowers a model's metadata and tensor shapes to a graph. No weight is read.
+//!
+//! A file in `families` composes the `blocks`, which take their sizes and options from a `Source`.
 
-mod attention;
-mod feed_forward;
-mod llama;
+mod blocks;
+mod families;
+mod leftovers;
 mod net;
-mod rotary;
+mod output;
 mod source;
 
 use kiln_ir::Graph;
 
-use crate::error::{Error, Result, quoted};
+pub use output::{Output, Pooling};
+
+use crate::error::{Error, Result};
 use crate::gguf::{Metadata, TensorInfo};
 use net::Net;
 use source::Source;
 
-type Lower = fn(&mut Net) -> Result<()>;
-
-/// Each value of `general.architecture` that Kiln runs.
-const FAMILIES: &[(&str, Lower)] = &[("llama", llama::lower)];
-
+/// The graph for what the model was made to give.
 pub fn lower(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Graph> {
-    let architecture = architecture(metadata)?;
-    let Some((_, lower)) = FAMILIES.iter().find(|(name, _)| *name == architecture) else {
-        let known: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
-        return Err(Error::Unsupported(format!(
-            "the architecture {} is not supported; use a model of one of these: {}",
-            quoted(architecture),
-            known.join(", ")
-        )));
-    };
+    lower_to(Output::of(metadata, tensors)?, metadata, tensors)
+}
+
+pub fn lower_to(output: Output, metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Graph> {
+    let source = Source::new(metadata, tensors)?;
+    let lower = families::find(source.architecture)?;
     if tensors.is_empty() {
         let fault = "the file has a vocabulary and no weights; give a whole model";
         return Err(Error::Unsupported(fault.into()));
     }
-    let mut net = Net::new(Source::new(architecture, metadata, tensors));
+    let mut net = Net::new(source, output);
     lower(&mut net)?;
-    net.finish()
+    leftovers::check(&net.source)?;
+    net.graph.verify()?;
+    Ok(net.graph)
 }
 
 pub fn architecture(metadata: &Metadata) -> Result<&str> {
@@ -44,9 +43,9 @@ pub fn architecture(metadata: &Metadata) -> Result<&str> {
 
 /// The length that the model was trained for.
 pub fn trained_context(metadata: &Metadata) -> Result<usize> {
-    Source::new(architecture(metadata)?, metadata, &[]).count("context_length")
+    Source::new(metadata, &[])?.count("context_length")
 }
 
 pub fn layers(metadata: &Metadata) -> Result<usize> {
-    Source::new(architecture(metadata)?, metadata, &[]).count("block_count")
+    Source::new(metadata, &[])?.layers()
 }

@@ -28,6 +28,8 @@ pub struct Sizes {
 pub struct Limits {
     pub vocabulary: usize,
     pub width: usize,
+    /// Tokens see those after them, so a sequence cannot be continued.
+    pub is_bidirectional: bool,
     /// A table of learned positions ends here.
     positions: usize,
 }
@@ -53,6 +55,8 @@ impl Limits {
         Self {
             vocabulary: rows_for(Input::Tokens),
             width: graph[graph.result()].width(),
+            is_bidirectional: (graph.nodes().iter())
+                .any(|node| matches!(&node.op, Op::Attention(op) if op.bidirectional)),
             positions: rows_for(Input::Positions),
         }
     }

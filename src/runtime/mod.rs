@@ -9,12 +9,11 @@ mod tests;
 use kiln_ir::{Bounds, Step};
 
 pub use device::{Device, DeviceChoice};
-pub use limits::{DEFAULT_BATCH, Sizes, default_context};
+pub use limits::{DEFAULT_BATCH, Limits, Sizes, default_context};
 
 use crate::backend::{Backend, Counters};
 use crate::compile::Compiled;
 use crate::error::{Error, Result};
-use limits::Limits;
 use pages::{PagePool, PageTable};
 
 pub struct Runtime {
@@ -32,6 +31,8 @@ pub struct Sequence {
     len: usize,
     slot: usize,
     tables: Vec<PageTable>,
+    /// In a pair of texts, the position where the second starts.
+    pub second_text: Option<usize>,
 }
 
 /// The next tokens of a sequence.
@@ -103,6 +104,7 @@ impl Runtime {
             len: 0,
             slot: self.free_slots.pop().ok_or_else(busy)?,
             tables: self.pools.iter().map(|_| PageTable::default()).collect(),
+            second_text: None,
         })
     }
 
@@ -113,6 +115,7 @@ impl Runtime {
 
     /// Whether `tokens` can follow `len` earlier ones.
     pub fn check(&self, len: usize, tokens: &[u32]) -> Result<()> {
+        let is_continued = len > 0;
         let (len, context, vocabulary) = (len + tokens.len(), self.context, self.vocabulary());
         let fault = if tokens.is_empty() {
             "the prompt is empty; give some text".into()
@@ -125,6 +128,9 @@ impl Runtime {
             format!(
                 "the prompt has {len} tokens, and the context holds {context}; shorten it or raise -c"
             )
+        } else if self.limits.is_bidirectional && is_continued {
+            "this model reads a text as a whole, and cannot continue one; give all of it at once"
+                .into()
         } else {
             return Ok(());
         };
@@ -139,6 +145,7 @@ impl Runtime {
         step.tokens.clear();
         step.sequences.clear();
         step.outputs.clear();
+        step.second_texts.clear();
         step.pages.clear();
         for Feed {
             sequence,
@@ -150,6 +157,10 @@ impl Runtime {
             step.tokens.extend(*tokens);
             step.outputs
                 .extend((rows.end - *outputs..rows.end).map(|row| row as u32));
+            if let Some(start) = sequence.second_text {
+                let first = rows.start + start.saturating_sub(sequence.len);
+                step.second_texts.push(first..rows.end);
+            }
             step.sequences.push(kiln_ir::Sequence {
                 rows,
                 position: sequence.len,
@@ -179,6 +190,15 @@ impl Runtime {
         } = feed;
         self.check(sequence.len, tokens)?;
         let (bounds, width) = (self.bounds(), self.width());
+        if self.limits.is_bidirectional
+            && (tokens.len() > bounds.tokens || outputs > bounds.outputs)
+        {
+            return Err(Error::Input(format!(
+                "this model reads a text in one step, and a step here has no room for {} tokens; \
+                 shorten the text, or use --device cpu",
+                tokens.len()
+            )));
+        }
         while !tokens.is_empty() {
             let unwanted = tokens.len().saturating_sub(outputs);
             let len = tokens

@@ -291,6 +291,7 @@ impl<'a> Interpreter<'a> {
 fn column(input: Input, step: &Step) -> Array {
     match input {
         Input::Tokens => step.tokens.iter().map(|&t| vec![t as f32]).collect(),
+        Input::Segments => step.segments().map(|s| vec![s as f32]).collect(),
         Input::Outputs => step.outputs.iter().map(|&r| vec![r as f32]).collect(),
         Input::Positions | Input::FloatPositions => {
             step.positions().map(|p| vec![p as f32]).collect()

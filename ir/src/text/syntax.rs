@@ -97,6 +97,7 @@ macro_rules! keywords {
 keywords! {
     Input {
         Tokens: "tokens", Positions: "positions", FloatPositions: "float_positions",
+        Segments: "segments",
         Outputs: "outputs"
     }
     Pairs { Adjacent: "adjacent", Halves: "halves" }

@@ -1,7 +1,11 @@
 //! Generates text from a prompt.
 
+mod embed;
+
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
+
+pub use embed::{Embedder, Passage};
 
 use crate::error::Result;
 use crate::runtime::{Feed, Runtime, Sequence};

@@ -1,0 +1,192 @@
+//! `kiln embed`
+
+use std::ffi::OsString;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use clap::builder::PossibleValue;
+
+use super::options::{DeviceArgs, ModelArg, TokenizerArgs};
+use super::{Failure, Outcome, output};
+use crate::engine::{Embedder, Passage};
+use crate::error::{Error, Result};
+use crate::files;
+use crate::gguf::Metadata;
+use crate::models::Pooling;
+use crate::runtime::Runtime;
+use crate::text::{self, EncodeOptions, PairFormat};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The text
+    text: Option<OsString>,
+    /// The same as TEXT
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<OsString>,
+    /// A file with one text on each line
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+    /// A text as token ids, with commas between them
+    #[arg(long, value_delimiter = ',', value_name = "IDS")]
+    tokens: Vec<u32>,
+    /// Score how well each text answers this, with a reranker
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    #[arg(conflicts_with = "tokens")]
+    query: Option<String>,
+    /// How a text's tokens become one vector [default: as the model says]
+    #[arg(long)]
+    pooling: Option<Pooling>,
+    /// Do not scale each embedding to a length of 1
+    #[arg(long)]
+    no_normalize: bool,
+    /// Write f32 [width], or [lines, width] for a file [default: print a JSON array a line]
+    #[arg(short, long, value_name = "OUT.npy")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    tokenizer: TokenizerArgs,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+impl clap::ValueEnum for Pooling {
+    fn value_variants<'a>() -> &'a [Self] {
+        &[Self::Mean, Self::Cls, Self::Last, Self::Rank]
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(PossibleValue::new(match self {
+            Self::Mean => "mean",
+            Self::Cls => "cls",
+            Self::Last => "last",
+            Self::Rank => "rank",
+        }))
+    }
+}
+
+impl Args {
+    pub fn run(mut self) -> Outcome {
+        let texts = self.texts()?;
+        (self.output.as_deref()).map_or(Ok(()), output::refuse_to_replace_a_model)?;
+        let model = self.model.compile(!self.device.no_fuse)?;
+        let pooling = self.pooling(model.pooling()?)?;
+        let model = model.giving(pooling.input())?;
+        let passages = match texts {
+            Some(texts) => self.encode(&texts, &model.metadata)?,
+            None => vec![single(std::mem::take(&mut self.tokens))],
+        };
+
+        let (normalize, sizes) = (!self.no_normalize, self.device.sizes());
+        let embedder = Embedder::new(&model, pooling, normalize, &passages, sizes);
+        let (mut runtime, _) = self.device.load(&model, &embedder.sizes)?;
+        // A bad line is reported before any work, and not after an hour of it.
+        for (line, passage) in (1..).zip(&passages) {
+            let on_line = |fault| match self.file {
+                Some(_) => Error::Input(format!("line {line}: {fault}")),
+                None => fault,
+            };
+            runtime.check(0, &passage.tokens).map_err(on_line)?;
+        }
+        Ok(match &self.output {
+            Some(path) => self.save(path, &embedder, &mut runtime, &passages),
+            None => embedder.run(&mut runtime, &passages, print),
+        }?)
+    }
+
+    /// `None` if the input is token ids.
+    fn texts(&mut self) -> Outcome<Option<Vec<String>>> {
+        let given = [
+            self.model.take_spare(),
+            self.text.take(),
+            self.prompt.take(),
+        ];
+        let given: Vec<_> = given.into_iter().flatten().collect();
+        let usage = |fault: &str| Err(Failure::Usage(fault.into()));
+        match (&given[..], &self.file, &self.tokens[..]) {
+            ([text], None, []) => match text.to_str() {
+                Some(text) => Ok(Some(vec![text.into()])),
+                None => usage("the text is not UTF-8; give it in a file with -f"),
+            },
+            ([], Some(path), []) => Ok(Some(read_lines(path)?)),
+            ([], None, [_, ..]) => Ok(None),
+            _ => usage("give a model and one input: -p TEXT, -f FILE or --tokens IDS"),
+        }
+    }
+
+    fn pooling(&self, own: Option<Pooling>) -> Outcome<Pooling> {
+        let implied = self.query.is_some().then_some(Pooling::Rank);
+        let fault = match (self.pooling.or(implied).or(own), &self.query) {
+            (None, _) => "the model does not say how to pool; give --pooling mean, cls or last",
+            (Some(Pooling::Rank), None) if self.tokens.is_empty() => {
+                "a reranker scores texts against a query; give one with --query"
+            }
+            (Some(Pooling::Mean | Pooling::Cls | Pooling::Last), Some(_)) => {
+                "--query is only for ranking; leave out --pooling"
+            }
+            (Some(pooling), _) => return Ok(pooling),
+        };
+        Err(Failure::Usage(fault.into()))
+    }
+
+    fn encode(&self, texts: &[String], metadata: &Metadata) -> Outcome<Vec<Passage>> {
+        let (tokenizer, format) = (self.tokenizer.load(metadata)?, PairFormat::of(metadata)?);
+        let options = EncodeOptions {
+            add_special: true,
+            parse_special: false,
+        };
+        let encode = |text: &String| match &self.query {
+            None => tokenizer.encode(text.as_bytes(), options).map(single),
+            Some(query) => {
+                let (tokens, second_text) = format.encode(&tokenizer, query, text)?;
+                Ok(Passage {
+                    tokens,
+                    second_text,
+                })
+            }
+        };
+        Ok(texts.iter().map(encode).collect::<Result<_>>()?)
+    }
+
+    fn save(
+        &self,
+        path: &Path,
+        embedder: &Embedder,
+        runtime: &mut Runtime,
+        passages: &[Passage],
+    ) -> Result<()> {
+        let shape = [passages.len(), runtime.width()];
+        let shape = &shape[if self.file.is_some() { 0 } else { 1 }..];
+        files::replace(path, |file| {
+            let mut write = |bytes: &[u8]| file.write_all(bytes).map_err(Error::io("write", path));
+            write(&output::npy_header(shape))?;
+            embedder.run(runtime, passages, |row| {
+                write(bytemuck::cast_slice(row)).map(ControlFlow::Continue)
+            })
+        })
+    }
+}
+
+fn single(tokens: Vec<u32>) -> Passage {
+    Passage {
+        tokens,
+        second_text: None,
+    }
+}
+
+/// A blank line is a text too, so that row `n` of the result is line `n` of the file.
+fn read_lines(path: &Path) -> Result<Vec<String>> {
+    let text = text::decode_user_file(&files::read_text(path)?)?;
+    if text.is_empty() {
+        let fault = format!("{} is empty; put one text on each line", path.display());
+        return Err(Error::Input(fault));
+    }
+    Ok(text.lines().map(str::to_owned).collect())
+}
+
+fn print(row: &[f32]) -> Result<ControlFlow<()>> {
+    Ok(match output::stream(&format!("{row:?}\n"))? {
+        true => ControlFlow::Continue(()),
+        false => ControlFlow::Break(()),
+    })
+}

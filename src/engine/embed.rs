@@ -1,0 +1,204 @@
+//! Turns texts into one row each: an embedding, or a classifier's scores.
+
+use std::ops::ControlFlow;
+
+use kiln_ir::Bounds;
+
+use crate::compile::Compiled;
+use crate::error::{Error, Result};
+use crate::models::Pooling;
+use crate::runtime::{Feed, Limits, Runtime, Sequence, Sizes};
+
+/// Every sequence of a step has room in the cache for the longest text, so they are limited to
+/// about this many positions together.
+const POSITIONS_AT_ONCE: usize = 4096;
+/// Each sequence also has a slot of any recurrent state.
+const MAX_SEQUENCES: usize = 32;
+
+/// A text's tokens, or those of a query and a document.
+pub struct Passage {
+    pub tokens: Vec<u32>,
+    /// Where the document starts, if the model tells it from the query by its token type.
+    pub second_text: Option<usize>,
+}
+
+pub struct Embedder {
+    rows: Rows,
+    normalize: bool,
+    /// What the runtime has to be loaded with.
+    pub sizes: Sizes,
+}
+
+/// The rows that are pooled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rows {
+    All,
+    First,
+    Last,
+}
+
+impl Embedder {
+    /// For `passages` on a model that gives [`Pooling::input`], with steps of about `sizes.step`.
+    /// Embeddings get a length of 1 if `normalize` is set; scores never do.
+    pub fn new(
+        model: &Compiled,
+        pooling: Pooling,
+        normalize: bool,
+        passages: &[Passage],
+        sizes: Sizes,
+    ) -> Self {
+        let is_bidirectional = Limits::of(&model.program.graph).is_bidirectional;
+        let rows = match pooling {
+            Pooling::Mean => Rows::All,
+            Pooling::Cls => Rows::First,
+            Pooling::Rank if is_bidirectional => Rows::First,
+            Pooling::Rank | Pooling::Last => Rows::Last,
+        };
+        let lengths = passages.iter().map(|passage| passage.tokens.len());
+        let longest = lengths.fold(1, usize::max);
+        let sequences = (POSITIONS_AT_ONCE / longest).min(passages.len());
+        let sequences = sequences.clamp(1, MAX_SEQUENCES);
+        let tokens = (sizes.step.tokens).max(if is_bidirectional { longest } else { 1 });
+        let outputs = if rows == Rows::Last {
+            sequences
+        } else {
+            tokens
+        };
+        Self {
+            rows,
+            normalize: normalize && pooling != Pooling::Rank,
+            sizes: Sizes {
+                longest: Some(longest),
+                step: Bounds { tokens, outputs },
+                sequences,
+                ..sizes
+            },
+        }
+    }
+
+    /// Passes each passage's row to `emit` in order, until that asks to stop.
+    pub fn run(
+        &self,
+        runtime: &mut Runtime,
+        mut passages: &[Passage],
+        mut emit: impl FnMut(&[f32]) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        while !passages.is_empty() {
+            let count = self.fitting(runtime.bounds(), passages);
+            let (batch, rest) = passages.split_at(count.max(1));
+            let begin = |passage: &Passage| {
+                let mut sequence = runtime.begin()?;
+                sequence.second_text = passage.second_text;
+                Ok(sequence)
+            };
+            let mut sequences = batch.iter().map(begin).collect::<Result<Vec<_>>>()?;
+            let pools = match count {
+                0 => self.in_pieces(runtime, &mut sequences[0], &batch[0]),
+                _ => self.together(runtime, &mut sequences, batch),
+            };
+            sequences.into_iter().for_each(|ended| runtime.end(ended));
+            for pool in pools? {
+                if emit(&pool.finish(self.normalize)?)?.is_break() {
+                    return Ok(());
+                }
+            }
+            passages = rest;
+        }
+        Ok(())
+    }
+
+    /// A runtime gives the rows of a sequence's last tokens, so the first row comes with all.
+    fn outputs(&self, passage: &Passage) -> usize {
+        match self.rows {
+            Rows::All | Rows::First => passage.tokens.len(),
+            Rows::Last => 1,
+        }
+    }
+
+    fn feed<'a>(&self, sequence: &'a mut Sequence, passage: &'a Passage) -> Feed<'a> {
+        Feed {
+            sequence,
+            tokens: &passage.tokens,
+            outputs: self.outputs(passage),
+        }
+    }
+
+    /// How many of the first `passages` fit in one step.
+    fn fitting(&self, bounds: Bounds, passages: &[Passage]) -> usize {
+        let (mut tokens, mut outputs) = (0, 0);
+        let fits = |passage: &&Passage| {
+            tokens += passage.tokens.len();
+            outputs += self.outputs(passage);
+            tokens <= bounds.tokens && outputs <= bounds.outputs
+        };
+        let first = passages.iter().take(self.sizes.sequences);
+        first.take_while(fits).count()
+    }
+
+    fn together(
+        &self,
+        runtime: &mut Runtime,
+        sequences: &mut [Sequence],
+        passages: &[Passage],
+    ) -> Result<Vec<Pool>> {
+        let feeds = sequences.iter_mut().zip(passages);
+        let mut feeds: Vec<_> = feeds.map(|(to, passage)| self.feed(to, passage)).collect();
+        let width = runtime.width();
+        let mut rows = runtime.step(&mut feeds)?.chunks_exact(width);
+        let pool = |passage| {
+            let mut pool = Pool::new(self.rows, width);
+            let own = rows.by_ref().take(self.outputs(passage));
+            own.for_each(|row| pool.add(row));
+            pool
+        };
+        Ok(passages.iter().map(pool).collect())
+    }
+
+    /// For a passage that is longer than a step.
+    fn in_pieces(
+        &self,
+        runtime: &mut Runtime,
+        sequence: &mut Sequence,
+        passage: &Passage,
+    ) -> Result<Vec<Pool>> {
+        let mut pool = Pool::new(self.rows, runtime.width());
+        runtime.feed(self.feed(sequence, passage), |row| {
+            pool.add(row);
+            Ok(())
+        })?;
+        Ok(vec![pool])
+    }
+}
+
+/// The running sum of one passage's rows.
+struct Pool {
+    rows: Rows,
+    sum: Vec<f64>,
+    count: usize,
+}
+
+impl Pool {
+    fn new(rows: Rows, width: usize) -> Self {
+        let (sum, count) = (vec![0.0; width], 0);
+        Self { rows, sum, count }
+    }
+
+    fn add(&mut self, row: &[f32]) {
+        if self.rows == Rows::All || self.count == 0 {
+            (self.sum.iter_mut().zip(row)).for_each(|(sum, &x)| *sum += f64::from(x));
+            self.count += 1;
+        }
+    }
+
+    fn finish(self, normalize: bool) -> Result<Vec<f32>> {
+        let length = self.sum.iter().map(|x| x * x).sum::<f64>().sqrt();
+        if !length.is_finite() {
+            return Err(Error::Corrupt("the model's result is not finite".into()));
+        }
+        let divisor = match normalize {
+            true => length.max(f64::MIN_POSITIVE),
+            false => self.count as f64,
+        };
+        Ok(self.sum.iter().map(|x| (x / divisor) as f32).collect())
+    }
+}

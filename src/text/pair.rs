@@ -1,0 +1,71 @@
+//! Joins a query and a document into one input, as a reranker was trained to see them.
+
+use super::tokenizer::Piece;
+use super::{EncodeOptions, Tokenizer};
+use crate::error::{Error, Result};
+use crate::gguf::Metadata;
+
+pub enum PairFormat<'a> {
+    /// `[CLS] query [SEP] document [SEP]`, where the document has a token type of its own.
+    Bert,
+    /// `<s> query </s></s> document </s>`
+    Roberta,
+    /// A prompt with `{query}` and `{document}` in it.
+    Template(&'a str),
+}
+
+impl<'a> PairFormat<'a> {
+    pub fn of(metadata: &'a Metadata) -> Result<Self> {
+        Ok(match metadata.get("tokenizer.chat_template.rerank")? {
+            Some(template) => Self::Template(template),
+            None if metadata.get("tokenizer.ggml.model")? == Some("bert") => Self::Bert,
+            None => Self::Roberta,
+        })
+    }
+
+    /// The tokens, and where those of the second token type start.
+    pub fn encode(
+        &self,
+        tokenizer: &Tokenizer,
+        query: &str,
+        document: &str,
+    ) -> Result<(Vec<u32>, Option<usize>)> {
+        if let Self::Template(template) = self {
+            return Ok((fill(template, tokenizer, query, document)?, None));
+        }
+        let encode = |text: &str, add_special| {
+            let options = EncodeOptions {
+                add_special,
+                parse_special: false,
+            };
+            tokenizer.encode(text.as_bytes(), options)
+        };
+        let [start, separator] = encode("", true)?[..] else {
+            let fault = "the model does not say how to join a query to a text; give --tokens";
+            return Err(Error::Unsupported(fault.into()));
+        };
+        let mut tokens = [vec![start], encode(query, false)?, vec![separator]].concat();
+        let second_text = matches!(self, Self::Bert).then_some(tokens.len());
+        if second_text.is_none() {
+            tokens.push(separator);
+        }
+        tokens.extend(encode(document, false)?);
+        tokens.push(separator);
+        Ok((tokens, second_text))
+    }
+}
+
+/// Only the template makes control tokens, and only its own placeholders are filled.
+fn fill(template: &str, tokenizer: &Tokenizer, query: &str, document: &str) -> Result<Vec<u32>> {
+    let fill = |piece| match piece {
+        Piece::Token(id) => Piece::Token(id),
+        Piece::Text(text) => {
+            let text = String::from_utf8_lossy(text);
+            let parts = text.split("{query}");
+            let parts = parts.map(|part| part.replace("{document}", document));
+            Piece::Text(parts.collect::<Vec<_>>().join(query))
+        }
+    };
+    let pieces = tokenizer.split_at_control(template.as_bytes());
+    tokenizer.encode_pieces(pieces.into_iter().map(fill))
+}
