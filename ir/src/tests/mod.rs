@@ -77,6 +77,7 @@ fn the_passes_keep_the_meaning_of_random_graphs() {
         }],
         outputs: vec![1, 3],
         pages: vec![0],
+        ..Step::default()
     };
     for seed in 0..300 {
         let graph = random::graph(seed);
