@@ -50,6 +50,19 @@ pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     })
 }
 
+/// Refuses work that would fill the disk of `folder`. A disk that does not say has room.
+pub fn require_space(folder: &Path, bytes: u64) -> Result<()> {
+    match fs4::available_space(folder) {
+        Ok(free) if free < bytes => Err(Error::Input(format!(
+            "this needs {} in {}, and {} is free; free some disk space, or use another disk",
+            indicatif::DecimalBytes(bytes),
+            folder.display(),
+            indicatif::DecimalBytes(free)
+        ))),
+        _ => Ok(()),
+    }
+}
+
 pub fn folder_of(path: &Path) -> &Path {
     let parent = path.parent().filter(|p| !p.as_os_str().is_empty());
     parent.unwrap_or(Path::new("."))

@@ -11,14 +11,18 @@ macro_rules! note {
 mod bench;
 mod compat;
 mod compile;
+mod convert;
 mod devices;
 mod embed;
 mod inspect;
 mod ir;
+mod list;
 mod logits;
 mod options;
 mod output;
 mod progress;
+mod pull;
+mod rm;
 mod run;
 mod tokenize;
 
@@ -37,6 +41,14 @@ enum Command {
     Run(run::Args),
     /// Turn texts into vectors, or rank them against a query
     Embed(embed::Args),
+    /// Download a model from Hugging Face into the store
+    Pull(pull::Args),
+    /// List the models on this computer
+    List(list::Args),
+    /// Delete models from the store
+    Rm(rm::Args),
+    /// Convert a safetensors checkpoint to GGUF
+    Convert(convert::Args),
     /// Compile a model to a plan file
     Compile(compile::Args),
     /// Show a model's metadata, tensors and memory needs
@@ -105,6 +117,10 @@ impl Command {
         match self {
             Self::Run(args) => args.run(),
             Self::Embed(args) => args.run(),
+            Self::Pull(args) => args.run(),
+            Self::List(args) => args.run(),
+            Self::Rm(args) => args.run(),
+            Self::Convert(args) => args.run(),
             Self::Compile(args) => args.run(),
             Self::Inspect(args) => args.run(),
             Self::Devices(args) => args.run(),

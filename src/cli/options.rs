@@ -1,6 +1,6 @@
 //! The arguments that several commands share.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
@@ -12,6 +12,7 @@ use crate::compile::Compiled;
 use crate::gguf::{Gguf, Metadata};
 use crate::plan::{self, Plan};
 use crate::runtime::{DEFAULT_BATCH, Device, DeviceChoice, Runtime, Sizes};
+use crate::store::Presets;
 use crate::text::Tokenizer;
 use crate::{models, store};
 
@@ -26,7 +27,7 @@ pub fn batch_size() -> RangedU64ValueParser<usize> {
 
 #[derive(clap::Args)]
 pub struct ModelArg {
-    /// A GGUF file, a plan, a safetensors folder, or owner/repo[:QUANT] on Hugging Face
+    /// A GGUF file, a plan, a safetensors folder, owner/repo[:QUANT] on Hugging Face, or Ollama's name:tag
     #[arg(value_name = "MODEL")]
     positional: Option<OsString>,
     /// The same as MODEL
@@ -46,10 +47,23 @@ impl ModelArg {
 
     /// Downloads or converts the model if need be.
     pub fn path(&self) -> Outcome<PathBuf> {
+        let from_hub = self.hf_repo.is_some();
+        Ok(store::resolve(self.name()?, from_hub, &Bars::default())?)
+    }
+
+    pub fn presets(&self) -> Outcome<Presets> {
+        let presets = store::presets(self.name()?, self.hf_repo.is_some())?;
+        if let Some(warning) = presets.warning() {
+            note!("warning: {warning}");
+        }
+        Ok(presets)
+    }
+
+    fn name(&self) -> Outcome<&OsStr> {
         match (&self.positional, &self.model, &self.hf_repo) {
-            (Some(name), None, None) | (None, Some(name), None) | (None, None, Some(name)) => Ok(
-                store::resolve(name, self.hf_repo.is_some(), &Bars::default())?,
-            ),
+            (Some(name), None, None) | (None, Some(name), None) | (None, None, Some(name)) => {
+                Ok(name)
+            }
             _ => Err(Failure::Usage(
                 "give one model: a file, a folder or owner/repo".into(),
             )),

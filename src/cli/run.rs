@@ -10,7 +10,8 @@ use crate::engine::{self, Request, Stop};
 use crate::error::Error;
 use crate::gguf::Metadata;
 use crate::sample::{Sampler, SamplerOptions};
-use crate::text::{self, ChatTemplate, EncodeOptions, Message, Tokenizer};
+use crate::store::Presets;
+use crate::text::{self, ChatTemplate, EncodeOptions, Message, StopStrings, Tokenizer};
 use crate::{files, models};
 
 #[derive(clap::Args)]
@@ -57,35 +58,36 @@ pub struct Args {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
 struct SamplingArgs {
-    /// 0 always takes the likeliest token
-    #[arg(long, alias = "temperature", value_name = "T", default_value_t = SamplerOptions::default().temperature)]
-    temp: f32,
-    /// Keep the K likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = SamplerOptions::default().top_k)]
-    top_k: usize,
-    /// Keep the likeliest tokens whose probabilities add up to P
-    #[arg(long, value_name = "P", default_value_t = SamplerOptions::default().top_p)]
-    top_p: f32,
-    /// Keep tokens at least P times as likely as the likeliest
-    #[arg(long, value_name = "P", default_value_t = SamplerOptions::default().min_p)]
-    min_p: f32,
-    /// The same seed gives the same text; -1 is random
-    #[arg(short, long, default_value_t = -1)]
-    seed: i128,
+    /// 0 always takes the likeliest token [default: 0.8]
+    #[arg(long, alias = "temperature", value_name = "T")]
+    temp: Option<f32>,
+    /// Keep the K likeliest tokens; 0 keeps all [default: 40]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Keep the likeliest tokens whose probabilities add up to P [default: 0.95]
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Keep tokens at least P times as likely as the likeliest [default: 0.05]
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// The same seed gives the same text [default: -1, which is random]
+    #[arg(short, long)]
+    seed: Option<i128>,
 }
 
 impl SamplingArgs {
-    fn sampler(&self) -> Outcome<Sampler> {
-        let seed = if self.seed == -1 {
-            Ok(fastrand::u64(..))
-        } else {
-            self.seed.try_into()
+    fn sampler(&self, presets: &Presets) -> Outcome<Sampler> {
+        let usual = SamplerOptions::default();
+        let seed = match self.seed.or(presets.seed.map(i128::from)) {
+            None | Some(-1) => Ok(usual.seed),
+            Some(seed) => seed.try_into(),
         };
+        let stored_top_k = presets.top_k.map(|count| count.try_into().unwrap_or(0));
         let options = SamplerOptions {
-            temperature: self.temp,
-            top_k: self.top_k,
-            top_p: self.top_p,
-            min_p: self.min_p,
+            temperature: (self.temp.or(presets.temperature)).unwrap_or(usual.temperature),
+            top_k: self.top_k.or(stored_top_k).unwrap_or(usual.top_k),
+            top_p: self.top_p.or(presets.top_p).unwrap_or(usual.top_p),
+            min_p: self.min_p.or(presets.min_p).unwrap_or(usual.min_p),
             seed: seed
                 .map_err(|_| Failure::Usage("use a seed from 0 to 2^64 - 1, or -1".into()))?,
         };
@@ -95,7 +97,11 @@ impl SamplingArgs {
 
 impl Args {
     pub fn run(mut self) -> Outcome {
-        let (text, sampler) = (self.prompt_text()?, self.sampling.sampler()?);
+        let (text, presets) = (self.prompt_text()?, self.model.presets()?);
+        let sampler = self.sampling.sampler(&presets)?;
+        self.predict = self.predict.or(presets.num_predict);
+        self.device.ctx_size = self.device.ctx_size.or(presets.num_ctx);
+        self.system_prompt = self.system_prompt.or(presets.system.filter(|_| !self.raw));
         let model = self.model.compile(!self.device.no_fuse)?.generative()?;
         let tokenizer = self.tokenizer.load(&model.metadata)?;
         let prompt = self.encode(text, &model.metadata, &tokenizer)?;
@@ -117,18 +123,18 @@ impl Args {
             sampler,
             max_tokens,
         };
-        let mut written = Ok(true);
+        let (mut written, mut stops) = (Ok(true), StopStrings::new(&presets.stop));
         let outcome = engine::generate(&mut runtime, &tokenizer, &request, |piece| {
             if let Ok(true) = written {
-                written = output::stream(piece);
+                written = output::stream(&stops.push(piece));
             }
-            if let Ok(true) = written {
+            if matches!(written, Ok(true)) && !stops.is_stopped() {
                 ControlFlow::Continue(())
             } else {
                 ControlFlow::Break(())
             }
         })?;
-        if !(written? && output::stream("\n")?) {
+        if !(written? && output::stream(&(stops.finish() + "\n"))?) {
             return Ok(());
         }
 
@@ -177,6 +183,7 @@ impl Args {
         let system = self
             .system_prompt
             .as_ref()
+            .filter(|text| !text.is_empty())
             .map(|text| Message::new("system", text));
         Ok(match (template, system) {
             (Some(template), system) => {
@@ -194,7 +201,7 @@ impl Args {
                 tokenizer.encode(text.as_bytes(), options)?
             }
             (None, Some(_)) => {
-                let fault = "the model has no chat template; put the system message in the prompt";
+                let fault = "the model has no chat template; use --raw, with the system message in the prompt";
                 return Err(Error::Input(fault.into()).into());
             }
         })

@@ -18,16 +18,26 @@ pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub const SENTENCEPIECE: &str = "tokenizer.model";
+pub const WORDPIECE: &str = "vocab.txt";
+pub const ADDED_TOKENS: &str = "added_tokens.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub const MODULES: &str = "modules.json";
+pub const POOLING: &str = "1_Pooling/config.json";
 
 /// Every file that the converter may read, apart from the [`Weights`].
-pub const DESCRIPTION_FILES: [&str; 6] = [
+pub const DESCRIPTION_FILES: [&str; 11] = [
     CONFIG,
     GENERATION_CONFIG,
     TOKENIZER,
     TOKENIZER_CONFIG,
     SPECIAL_TOKENS,
+    SENTENCEPIECE,
+    WORDPIECE,
+    ADDED_TOKENS,
     CHAT_TEMPLATE,
+    MODULES,
+    POOLING,
 ];
 
 const UNQUANTISED: &str = "use a GGUF of the model, or the original F32, F16 or BF16 checkpoint";
@@ -106,6 +116,17 @@ impl Weights {
     }
 }
 
+/// The names of the files that a conversion of `folder` may read.
+pub fn inputs(folder: &Path) -> Result<Vec<String>> {
+    let weights = Weights::in_folder(folder)?;
+    let others = DESCRIPTION_FILES.into_iter().chain([weights.head()]);
+    let others = others.filter(|name| folder.join(name).exists());
+    Ok(others
+        .map(String::from)
+        .chain(weights.files(folder)?)
+        .collect())
+}
+
 pub fn refuse_quantised(config: &Config) -> Result<()> {
     // The second spelling is MLX's.
     for key in ["quantization_config", "quantization"] {
@@ -153,22 +174,23 @@ impl Shards {
         shards.collect::<Result<_>>().map(Self)
     }
 
-    /// Every tensor by name, except those that are `ignored`.
-    pub fn tensors(&self, ignored: impl Fn(&str) -> bool) -> Result<BTreeMap<String, Source<'_>>> {
+    /// Every tensor that `respell` gives a name, by that name.
+    pub fn tensors(
+        &self,
+        respell: impl Fn(&str) -> Option<String>,
+    ) -> Result<BTreeMap<String, Source<'_>>> {
         let mut tensors = BTreeMap::new();
         for Shard { map, header } in &self.0 {
             let data = &map[map.len() - header.data_len()..];
             for (name, info) in header.tensors() {
-                if ignored(&name) {
-                    continue;
-                }
+                let Some(key) = respell(&name) else { continue };
                 let source = Source {
                     name: name.clone(),
                     shape: info.shape.clone(),
                     format: format_of(info.dtype, &name)?,
                     bytes: &data[info.data_offsets.0..info.data_offsets.1],
                 };
-                if let Some(twin) = tensors.insert(name, source) {
+                if let Some(twin) = tensors.insert(key, source) {
                     let fault = format!("the checkpoint has two tensors {}", quoted(&twin.name));
                     return Err(Error::Corrupt(fault));
                 }

@@ -10,6 +10,8 @@ use crate::error::{Error, Result};
 
 /// Above any real size, and small enough that a product of two cannot overflow.
 const MAX_COUNT: usize = 1 << 24;
+/// Keeps a model within GGUF's limit on tensors.
+const MAX_LAYERS: usize = 2048;
 
 pub struct Config {
     path: PathBuf,
@@ -44,6 +46,18 @@ impl Config {
         self.values.insert(key.into(), value);
     }
 
+    pub fn set_if_absent(&mut self, key: &str, value: Value) {
+        self.values.entry(key).or_insert(value);
+    }
+
+    /// Brings the settings of `section`, if there is one, to the top, where they win.
+    pub fn lift(&mut self, section: &str) -> Result<()> {
+        if let Some(section) = self.section(section)? {
+            self.values.extend(section.values);
+        }
+        Ok(())
+    }
+
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.values.get(key).unwrap_or(&Value::Null);
         serde::Deserialize::deserialize(value).map_err(|_| self.invalid(key))
@@ -57,6 +71,14 @@ impl Config {
         match self.get(key)? {
             Some(count @ 1..=MAX_COUNT) => Ok(count),
             _ => Err(self.invalid(key)),
+        }
+    }
+
+    pub fn layers(&self) -> Result<usize> {
+        const KEY: &str = "num_hidden_layers";
+        match self.count(KEY)? {
+            layers @ ..=MAX_LAYERS => Ok(layers),
+            _ => Err(self.invalid(KEY)),
         }
     }
 

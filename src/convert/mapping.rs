@@ -4,103 +4,142 @@ use std::collections::BTreeMap;
 
 use super::checkpoint::{Shards, Source};
 use super::config::Config;
-use super::families::{Dim, Family, Tensor};
-use super::transcode::Job;
+use super::experts;
+use super::families::{Dim, Family, Storage, Tensor};
+use super::transcode::{Change, Job};
 use crate::error::{Error, Result, quoted};
-use crate::quant::{Encoder, F32};
+use crate::gguf::TensorInfo;
+use crate::quant::F32;
 
-/// The tensors to write, in the order in which a forward pass reads the layers.
+/// Far above any real tensor, and low enough that the sizes of a model add up without overflow.
+const MAX_WEIGHTS: u64 = 1 << 40;
+
+/// A module that `config.json` implies. The names lack `.weight` and `.bias`.
+pub struct Module {
+    from: String,
+    to: String,
+    /// Outermost first.
+    shape: Vec<usize>,
+    storage: Storage,
+    pub optional: bool,
+}
+
+/// In the order in which a forward pass reads the layers.
+pub fn modules(family: &Family, config: &Config) -> Result<Vec<Module>> {
+    let mut modules = Vec::new();
+    for tensor in family.tensors() {
+        modules.push(Module::new(tensor, "", "", config)?);
+    }
+    for layer in 0..config.layers()? {
+        let (from, to) = (
+            format!("{}.{layer}.", family.layers),
+            format!("blk.{layer}."),
+        );
+        for tensor in family.layer_tensors() {
+            modules.push(Module::new(tensor, &from, &to, config)?);
+        }
+    }
+    Ok(modules)
+}
+
+impl Module {
+    fn new(tensor: &Tensor, from: &str, to: &str, config: &Config) -> Result<Self> {
+        let size = |dim: &Dim| dim.iter().map(|key| config.count(key)).product();
+        let shape: Vec<usize> = tensor.shape.iter().map(size).collect::<Result<_>>()?;
+        let from = format!("{from}{}", tensor.from);
+        let weights = (shape.iter()).fold(1u64, |all, &len| all.saturating_mul(len as u64));
+        if weights > MAX_WEIGHTS {
+            let fault = format!("config.json gives `{from}` the impossible shape {shape:?}");
+            return Err(Error::Corrupt(fault));
+        }
+        let optional = tensor.optional_if.map(|setting| config.get(setting));
+        Ok(Self {
+            from,
+            to: format!("{to}{}", tensor.to),
+            shape,
+            storage: tensor.storage,
+            optional: optional.transpose()?.flatten().unwrap_or(false),
+        })
+    }
+
+    pub fn weight(&self) -> TensorInfo {
+        info(format!("{}.weight", self.to), &self.shape)
+    }
+}
+
+/// Every tensor starts as F32, and stays so unless the recipe chooses otherwise.
+pub fn info(name: String, shape: &[usize]) -> TensorInfo {
+    TensorInfo {
+        name,
+        dims: shape.iter().rev().copied().collect(),
+        format: &F32,
+    }
+}
+
+/// The tensors to write, and how to make each.
 pub fn jobs<'a>(
     family: &Family,
     config: &Config,
     shards: &'a Shards,
-    encoder: &'static Encoder,
-) -> Result<Vec<Job<'a>>> {
-    let ignored = |name: &str| family.ignored.iter().any(|end| name.ends_with(end));
-    let mut matcher = Matcher {
-        config,
-        encoder,
-        unclaimed: shards.tensors(ignored)?,
-        jobs: Vec::new(),
-    };
-    for tensor in family.tensors {
-        matcher.claim(tensor, "", "")?;
-    }
-    for layer in 0..config.count("num_hidden_layers")? {
-        let from = format!("{}.{layer}.", family.layer_prefix);
-        for tensor in family.layer_tensors {
-            matcher.claim(tensor, &from, &format!("blk.{layer}."))?;
+) -> Result<Vec<(TensorInfo, Job<'a>)>> {
+    let mut unclaimed = Unclaimed(shards.tensors(|name| family.respell(name))?);
+    experts::unstack(&mut unclaimed.0);
+    let mut jobs = Vec::new();
+    for module in modules(family, config)? {
+        let change = match module.storage {
+            Storage::Same | Storage::PerExpert => Change::None,
+            Storage::SplitHeads => Change::Interleave(config.count("head_dim")?),
+            Storage::Transposed => Change::Transpose,
+            Storage::LessOne => Change::AddOne,
+        };
+        if let Some(sources) = unclaimed.weight(&module)? {
+            jobs.push((module.weight(), Job { sources, change }));
+        }
+        let (from, shape) = (format!("{}.bias", module.from), &module.shape[..1]);
+        if unclaimed.0.contains_key(&from) {
+            let sources = vec![unclaimed.take(&from, shape)?];
+            let info = info(format!("{}.bias", module.to), shape);
+            jobs.push((info, Job { sources, change }));
         }
     }
-    match matcher.unclaimed.keys().next() {
-        None => Ok(matcher.jobs),
-        Some(name) => Err(Error::Unsupported(format!(
+    match unclaimed.0.values().next() {
+        None => Ok(jobs),
+        Some(source) => Err(Error::Unsupported(format!(
             "the checkpoint's tensor {} has no place in the {} model that config.json describes; \
              use a GGUF of the model",
-            quoted(name),
+            quoted(&source.name),
             family.architecture
         ))),
     }
 }
 
-/// The tensor for [`super::rope::Rope::divisors`], which the checkpoint has only as settings.
-pub fn rope_divisors(divisors: &[[u8; 4]]) -> Job<'_> {
-    let name = "rope_freqs.weight";
-    let source = Source {
-        name: name.into(),
-        shape: vec![divisors.len()],
-        format: &F32,
-        bytes: divisors.as_flattened(),
-    };
-    Job::new(name.into(), source, &Encoder::F32, None)
-}
+struct Unclaimed<'a>(BTreeMap<String, Source<'a>>);
 
-struct Matcher<'a, 'c> {
-    config: &'c Config,
-    encoder: &'static Encoder,
-    unclaimed: BTreeMap<String, Source<'a>>,
-    jobs: Vec<Job<'a>>,
-}
-
-impl Matcher<'_, '_> {
-    fn claim(&mut self, tensor: &Tensor, from_prefix: &str, to_prefix: &str) -> Result<()> {
-        let shape = tensor.shape.iter().map(|dim| self.size(dim));
-        let shape = shape.collect::<Result<Vec<_>>>()?;
-        let head = tensor.rotary.then(|| self.rotary_head()).transpose()?;
-        let optional = match tensor.optional_if {
-            Some(setting) => self.config.get(setting)?.unwrap_or(false),
-            None => false,
-        };
-        let parts = [
-            ("weight", &shape[..], optional),
-            ("bias", &shape[..1], true),
-        ];
-        for (part, shape, optional) in parts {
-            let from = format!("{from_prefix}{}.{part}", tensor.from);
-            let fault = match self.unclaimed.remove(&from) {
-                Some(source) if source.shape == shape => {
-                    let to = format!("{to_prefix}{}.{part}", tensor.to);
-                    self.jobs.push(Job::new(to, source, self.encoder, head));
-                    continue;
-                }
-                None if optional => continue,
-                None => "is missing".into(),
-                Some(Source { shape: found, .. }) => {
-                    format!("has the shape {found:?}, and config.json implies {shape:?}")
-                }
-            };
-            let fault = format!("the checkpoint's tensor `{from}` {fault}");
-            return Err(Error::Corrupt(fault));
+impl<'a> Unclaimed<'a> {
+    fn weight(&mut self, module: &Module) -> Result<Option<Vec<Source<'a>>>> {
+        let name = format!("{}.weight", module.from);
+        if module.optional && !self.0.contains_key(&name) {
+            return Ok(None);
         }
-        Ok(())
+        Ok(Some(match (module.storage, &module.shape[..]) {
+            (Storage::PerExpert, [experts, matrix @ ..]) => (0..*experts)
+                .map(|expert| self.take(&name.replace('*', &expert.to_string()), matrix))
+                .collect::<Result<_>>()?,
+            (Storage::Transposed, &[rows, columns]) => vec![self.take(&name, &[columns, rows])?],
+            (_, shape) => vec![self.take(&name, shape)?],
+        }))
     }
 
-    fn size(&self, dim: Dim) -> Result<usize> {
-        dim.iter().map(|key| self.config.count(key)).product()
-    }
-
-    fn rotary_head(&self) -> Result<usize> {
-        let head = Some(self.config.count("head_dim")?).filter(|len| len.is_multiple_of(2));
-        head.ok_or(self.config.invalid("head_dim"))
+    fn take(&mut self, name: &str, shape: &[usize]) -> Result<Source<'a>> {
+        let fault = match self.0.remove(name) {
+            Some(source) if source.shape == shape => return Ok(source),
+            Some(source) => format!(
+                "{} has the shape {:?}, and config.json implies {shape:?}",
+                quoted(&source.name),
+                source.shape
+            ),
+            None => format!("`{name}` is missing"),
+        };
+        Err(Error::Corrupt(format!("the checkpoint's tensor {fault}")))
     }
 }

@@ -5,10 +5,12 @@
 
 mod checkpoint;
 mod config;
+mod experts;
 mod families;
 #[cfg(test)]
 pub mod fixture;
 mod mapping;
+mod pooling;
 mod rope;
 #[cfg(test)]
 mod tests;
@@ -18,19 +20,28 @@ mod transcode;
 
 use std::path::Path;
 
+pub use checkpoint::inputs;
+#[cfg(feature = "hub")]
 pub use checkpoint::{CONFIG, DESCRIPTION_FILES, Weights};
 
 use crate::error::Result;
-use crate::gguf::{self, Metadata};
+use crate::files;
+use crate::gguf::{self, Metadata, TensorInfo};
 use crate::progress::Progress;
-use crate::quant::Encoder;
+use crate::quantize::Recipe;
 use checkpoint::Shards;
 use config::Config;
-use families::Family;
+use families::{Family, Positions};
 use rope::Rope;
+use transcode::Job;
 
-/// What `general.quantization_version` has been since ggml's block formats last changed.
-const QUANTIZATION_VERSION: u32 = 2;
+/// Whether `folder` has all that a conversion reads, and an architecture that Kiln converts.
+pub fn is_convertible(folder: &Path) -> bool {
+    let all_there = |names: Vec<String>| names.iter().all(|name| folder.join(name).exists());
+    inputs(folder).is_ok_and(all_there)
+        && tokenizer::is_in(folder)
+        && Converter::new(folder).is_ok()
+}
 
 /// A checkpoint's architecture and sizes, known to be convertible. Only `config.json` is needed
 /// for it, so a checkpoint can be refused before its weights are downloaded.
@@ -38,64 +49,92 @@ pub struct Converter<'a> {
     folder: &'a Path,
     family: &'static Family,
     config: Config,
-    rope: Rope,
+    rope: Option<Rope>,
+    /// The keys that come from `config.json`.
+    architecture: Metadata,
 }
 
 impl<'a> Converter<'a> {
     pub fn new(folder: &'a Path) -> Result<Self> {
-        let mut config = Config::read(&folder.join(CONFIG))?;
+        let mut config = Config::read(&folder.join(checkpoint::CONFIG))?;
         checkpoint::refuse_quantised(&config)?;
         let family = Family::of(&config)?;
         family.complete(&mut config)?;
-        let rope = Rope::read(&config)?;
+        let rope = match family.positions {
+            Positions::Learned => None,
+            Positions::Rotary(scalings) => Some(Rope::read(&config, scalings)?),
+        };
+        let mut architecture = Metadata::default();
+        architecture.set("general.architecture", family.architecture);
+        family.describe(&config, &mut architecture)?;
+        if let Some(rope) = &rope {
+            rope.describe(family.architecture, &mut architecture);
+        }
         Ok(Self {
             folder,
             family,
             config,
             rope,
+            architecture,
         })
     }
 
-    /// The model's keys, from [`DESCRIPTION_FILES`] alone.
+    /// Roughly the size of the result, from `config.json` alone.
+    #[cfg(feature = "hub")]
+    pub fn estimate(&self, recipe: Recipe) -> Result<u64> {
+        /// A token's text, type, and score or merge.
+        const TOKEN_BYTES: u64 = 36;
+        let modules = mapping::modules(self.family, &self.config)?;
+        let required = modules.iter().filter(|module| !module.optional);
+        let mut tensors: Vec<_> = required.map(mapping::Module::weight).collect();
+        recipe.apply(&mut self.architecture.clone(), &mut tensors);
+        Ok(bytes_of(&tensors) + TOKEN_BYTES * self.config.count("vocab_size")? as u64)
+    }
+
+    /// The model's keys, from every file but the weights.
     pub fn metadata(&self, name: &str) -> Result<Metadata> {
-        let mut metadata = Metadata::default();
-        metadata.set("general.architecture", self.family.architecture);
+        let mut metadata = self.architecture.clone();
         metadata.set("general.type", "model");
         metadata.set("general.name", name);
-        metadata.set("general.quantization_version", QUANTIZATION_VERSION);
-        self.family.describe(&self.config, &mut metadata)?;
-        self.rope.describe(self.family.architecture, &mut metadata);
+        if let Some(pooling) = pooling::read(self.folder)? {
+            metadata.set(
+                format!("{}.pooling_type", self.family.architecture),
+                pooling,
+            );
+        }
         tokenizer::describe(self.folder, &self.config, &mut metadata)?;
         Ok(metadata)
     }
 
-    /// Writes `output` whole or not at all, with its matrices in `encoder`'s format.
+    /// Writes `output` whole or not at all.
     pub fn write(
         &self,
         mut metadata: Metadata,
-        encoder: &'static Encoder,
+        recipe: Recipe,
         output: &Path,
         progress: &dyn Progress,
     ) -> Result<()> {
-        metadata.set("general.file_type", encoder.file_type);
         let shards = Shards::open(self.folder)?;
-        let mut jobs = mapping::jobs(self.family, &self.config, &shards, encoder)?;
-        let divisors = self.rope.divisors(self.config.count("head_dim")?);
-        jobs.extend(divisors.as_deref().map(mapping::rope_divisors));
-
-        let tag = encoder.tag();
-        let unfit = jobs.iter().filter(|job| job.falls_back_from(encoder));
-        if let count @ 1.. = unfit.count() {
-            progress.notice(&format!(
-                "{count} tensors have rows that are not whole {tag} blocks, and are kept as F16"
-            ));
+        let mut jobs = mapping::jobs(self.family, &self.config, &shards)?;
+        for (name, divisors) in self.rope.iter().flat_map(|rope| &rope.divisors) {
+            let info = mapping::info((*name).into(), &[divisors.len()]);
+            jobs.push((info, Job::of_floats(name, divisors)));
         }
-        let infos: Vec<_> = jobs.iter().map(transcode::Job::info).collect();
-        let total = jobs.iter().map(|job| job.source.bytes.len() as u64).sum();
-        progress.during(&format!("converting to {tag}"), total, || {
-            gguf::write(output, &metadata, &infos, |index, sink| {
-                jobs[index].run(sink, progress)
+        let (mut tensors, jobs): (Vec<_>, Vec<_>) = jobs.into_iter().unzip();
+        let notices = recipe.apply(&mut metadata, &mut tensors);
+        let bytes = bytes_of(&tensors) + metadata.encode().len() as u64;
+        files::require_space(files::folder_of(output), bytes)?;
+        notices.iter().for_each(|notice| progress.notice(notice));
+
+        let total = jobs.iter().map(Job::source_bytes).sum();
+        progress.during(&format!("converting to {}", recipe.name()), total, || {
+            gguf::write(output, &metadata, &tensors, |index, sink| {
+                jobs[index].run(&tensors[index], sink, progress)
             })
         })
     }
+}
+
+fn bytes_of(tensors: &[TensorInfo]) -> u64 {
+    tensors.iter().map(|tensor| tensor.bytes() as u64).sum()
 }

@@ -6,13 +6,12 @@ use super::config::Config;
 use crate::error::{Error, Result, quoted};
 use crate::gguf::{Metadata, Value};
 
-const DEFAULT_BASE: f32 = 10_000.0;
-
 pub struct Rope {
-    base: f32,
-    /// GGUF's keys under `rope.scaling`.
-    scaling: Vec<(&'static str, Value)>,
-    llama3: Option<Llama3>,
+    /// GGUF's keys under `rope`.
+    keys: Vec<(&'static str, Value)>,
+    /// The scalings that GGUF stores as tensors: what each pair's frequency is divided by, as
+    /// little-endian `f32`.
+    pub divisors: Vec<(&'static str, Vec<[u8; 4]>)>,
 }
 
 /// Llama 3.1 slows the long waves by `factor`, keeps the short ones, and blends those between.
@@ -25,63 +24,102 @@ struct Llama3 {
 }
 
 impl Rope {
-    pub fn read(config: &Config) -> Result<Self> {
-        let (old, new) = (
-            config.section("rope_scaling")?,
-            config.section("rope_parameters")?,
-        );
-        let mut base = None;
-        for place in [Some(config), new.as_ref(), old.as_ref()]
-            .into_iter()
-            .flatten()
-        {
-            base = place.positive("rope_theta")?.or(base);
+    /// `scalings` are the kinds that the architecture can have.
+    pub fn read(config: &Config, scalings: &[&str]) -> Result<Self> {
+        let (old, new) = (config.section("rope_scaling")?, parameters(config)?);
+        let mut base = required(config, "rope_theta")?;
+        for section in [&new, &old].into_iter().flatten() {
+            base = section.positive("rope_theta")?.unwrap_or(base);
         }
+        let width = rotated_width(config)?;
         let mut rope = Self {
-            base: base.unwrap_or(DEFAULT_BASE),
-            scaling: Vec::new(),
-            llama3: None,
+            keys: vec![
+                ("freq_base", base.into()),
+                ("dimension_count", (width as u32).into()),
+            ],
+            divisors: Vec::new(),
         };
         let Some(section) = old.or(new) else {
             return Ok(rope);
         };
         let kind: Option<String> = section.get("rope_type")?.or(section.get("type")?);
-        match kind.as_deref().unwrap_or("default") {
+        let kind = kind.as_deref().unwrap_or("default");
+        match (kind, scalings.contains(&kind)) {
             // Dynamic scaling only starts beyond the model's own context length.
-            "default" | "dynamic" => {}
-            "linear" => {
-                let factor = required(&section, "factor")?;
-                rope.scaling = vec![("type", "linear".into()), ("factor", factor.into())];
+            ("default" | "dynamic", _) => {}
+            ("linear", true) => rope.keys.extend([
+                ("scaling.type", "linear".into()),
+                ("scaling.factor", required(&section, "factor")?.into()),
+            ]),
+            ("yarn", true) => rope.keys.extend(yarn(&section, config)?),
+            ("llama3", true) => {
+                let llama3 = Llama3::read(&section, config)?;
+                let divisors = (0..width).step_by(2).map(|index| {
+                    let frequency = f64::from(base).powf(-(index as f64) / width as f64);
+                    (llama3.divisor(frequency) as f32).to_le_bytes()
+                });
+                rope.divisors
+                    .push(("rope_freqs.weight", divisors.collect()));
             }
-            "yarn" => rope.scaling = yarn(&section, config)?,
-            "llama3" => rope.llama3 = Some(Llama3::read(&section, config)?),
-            other => {
+            ("longrope" | "su", true) => rope.add_longrope(&section, config, width)?,
+            _ => {
                 return Err(Error::Unsupported(format!(
-                    "Kiln cannot convert the RoPE scaling {}; use a GGUF of the model",
-                    quoted(other)
+                    "Kiln cannot convert the RoPE scaling {} in this architecture; \
+                     use a GGUF of the model",
+                    quoted(kind)
                 )));
             }
         }
         Ok(rope)
     }
 
-    pub fn describe(&self, architecture: &str, metadata: &mut Metadata) {
-        metadata.set(format!("{architecture}.rope.freq_base"), self.base);
-        for (key, value) in &self.scaling {
-            metadata.set(format!("{architecture}.rope.scaling.{key}"), value.clone());
+    /// LongRoPE has one set of divisors for the original context, and one for longer ones.
+    fn add_longrope(&mut self, section: &Config, config: &Config, width: usize) -> Result<()> {
+        for (key, tensor) in [
+            ("long_factor", "rope_factors_long.weight"),
+            ("short_factor", "rope_factors_short.weight"),
+        ] {
+            let factors: Vec<f32> = section.get(key)?.unwrap_or_default();
+            if factors.len() != width / 2 || factors.iter().any(|&factor| factor <= 0.0) {
+                return Err(section.invalid(key));
+            }
+            let divisors = factors.into_iter().map(f32::to_le_bytes);
+            self.divisors.push((tensor, divisors.collect()));
         }
+        let original = original_context(section, config)? as f32;
+        let stretch = config.count("max_position_embeddings")? as f32 / original;
+        let stretch = section.positive("factor")?.unwrap_or(stretch);
+        let usual = (1.0 + stretch.max(1.0).ln() / original.ln()).sqrt();
+        let gain = section.positive("attention_factor")?.unwrap_or(usual);
+        self.keys.push(("scaling.attn_factor", gain.into()));
+        Ok(())
     }
 
-    /// What each pair's frequency is divided by, as little-endian `f32`, if GGUF stores this
-    /// scaling as a tensor.
-    pub fn divisors(&self, head: usize) -> Option<Vec<[u8; 4]>> {
-        let llama3 = self.llama3.as_ref()?;
-        let divisors = (0..head).step_by(2).map(|index| {
-            let frequency = f64::from(self.base).powf(-(index as f64) / head as f64);
-            (llama3.divisor(frequency) as f32).to_le_bytes()
-        });
-        Some(divisors.collect())
+    pub fn describe(&self, architecture: &str, metadata: &mut Metadata) {
+        for (key, value) in &self.keys {
+            metadata.set(format!("{architecture}.rope.{key}"), value.clone());
+        }
     }
+}
+
+/// Where each kind of layer has its own, GGUF's main keys are for the layers without a window.
+fn parameters(config: &Config) -> Result<Option<Config>> {
+    let Some(section) = config.section("rope_parameters")? else {
+        return Ok(None);
+    };
+    Ok(section.section("full_attention")?.or(Some(section)))
+}
+
+/// How much of a head is rotated: all of it, unless the family works out a `rotary_dim`.
+fn rotated_width(config: &Config) -> Result<usize> {
+    let head = config.count("head_dim")?;
+    let key = match config.has("rotary_dim") {
+        true => "rotary_dim",
+        false => "head_dim",
+    };
+    let width = config.count(key)?;
+    let fits = width.is_multiple_of(2) && width <= head && head.is_multiple_of(2);
+    fits.then_some(width).ok_or(config.invalid(key))
 }
 
 impl Llama3 {
@@ -114,23 +152,26 @@ fn yarn(section: &Config, config: &Config) -> Result<Vec<(&'static str, Value)>>
     // The checkpoint's gain replaces YaRN's usual one, while GGUF's key multiplies it.
     let own_gain = section.positive("attention_factor")?.or(ratio);
     let keys = [
-        ("type", Some("yarn".into())),
-        ("factor", Some(factor.into())),
+        ("scaling.type", Some("yarn".into())),
+        ("scaling.factor", Some(factor.into())),
         (
-            "original_context_length",
+            "scaling.original_context_length",
             Some(original_context(section, config)?.into()),
         ),
-        ("attn_factor", own_gain.map(|own| (own / gain(1.0)).into())),
         (
-            "yarn_beta_fast",
+            "scaling.attn_factor",
+            own_gain.map(|own| (own / gain(1.0)).into()),
+        ),
+        (
+            "scaling.yarn_beta_fast",
             section.positive("beta_fast")?.map(Value::from),
         ),
         (
-            "yarn_beta_slow",
+            "scaling.yarn_beta_slow",
             section.positive("beta_slow")?.map(Value::from),
         ),
         (
-            "yarn_truncate",
+            "scaling.yarn_truncate",
             section.get::<bool>("truncate")?.map(Value::from),
         ),
     ];

@@ -10,7 +10,7 @@ use crate::progress::Silent;
 
 /// `bend` changes the checkpoint before it is saved, and `damage` its folder afterwards.
 fn attempt(
-    encoder: &'static Encoder,
+    recipe: &str,
     bend: impl FnOnce(&mut Checkpoint),
     damage: impl FnOnce(&Path),
 ) -> Result<Gguf> {
@@ -21,13 +21,18 @@ fn attempt(
     damage(folder.path());
     let output = folder.path().join("out.gguf");
     let converter = Converter::new(folder.path())?;
-    let outcome = converter.write(converter.metadata("tiny")?, encoder, &output, &Silent);
+    let outcome = converter.write(
+        converter.metadata("tiny")?,
+        Recipe::from_name(recipe)?,
+        &output,
+        &Silent,
+    );
     assert_eq!(output.exists(), outcome.is_ok());
     outcome.and_then(|()| Gguf::open(&output))
 }
 
 fn converted(bend: impl FnOnce(&mut Checkpoint)) -> Gguf {
-    attempt(&Encoder::F32, bend, |_| {}).unwrap()
+    attempt("F32", bend, |_| {}).unwrap()
 }
 
 #[track_caller]
@@ -83,7 +88,7 @@ fn a_tensor_shared_among_threads_keeps_its_order() {
 
 #[test]
 fn vectors_stay_f32_and_rows_that_are_not_whole_blocks_become_f16() {
-    let gguf = attempt(&Encoder::Q8_0, |_| {}, |_| {}).unwrap();
+    let gguf = attempt("Q8_0", |_| {}, |_| {}).unwrap();
     let format = |name| {
         gguf.tensor(&format!("blk.0.{name}.weight"))
             .unwrap()
@@ -106,10 +111,7 @@ fn vectors_stay_f32_and_rows_that_are_not_whole_blocks_become_f16() {
 fn only_a_tied_model_may_lack_its_output_matrix() {
     assert!(converted(|_| {}).tensor("output.weight").is_none());
     let untie = |c: &mut Checkpoint| c.json["config"]["tie_word_embeddings"] = json!(false);
-    assert_names(
-        attempt(&Encoder::F16, untie, |_| {}),
-        "`lm_head.weight` is missing",
-    );
+    assert_names(attempt("F16", untie, |_| {}), "`lm_head.weight` is missing");
     let untied = converted(|c| {
         untie(c);
         c.add("lm_head.weight", &[8, 32]);
@@ -257,19 +259,14 @@ fn a_template_file_wins_over_the_setting_which_may_be_a_list() {
         "tools"
     );
     let file = |f: &Path| fs::write(f.join("chat_template.jinja"), "\u{feff}file").unwrap();
-    let gguf = attempt(&Encoder::F32, list, file).unwrap();
+    let gguf = attempt("F32", list, file).unwrap();
     assert_eq!(key::<&str>(&gguf, "tokenizer.chat_template"), "file");
 }
 
 #[test]
 fn a_setting_that_cannot_be_converted_is_named() {
     let cases = [
-        (
-            "config",
-            "architectures",
-            json!(["GPT2LMHeadModel"]),
-            "`GPT2LMHeadModel`",
-        ),
+        ("config", "architectures", json!(["T5Model"]), "`T5Model`"),
         (
             "config",
             "quantization_config",
@@ -305,7 +302,7 @@ fn a_setting_that_cannot_be_converted_is_named() {
         (
             "config",
             "num_hidden_layers",
-            json!(1 << 24),
+            json!(2),
             "layers.1.input_layernorm.weight` is missing",
         ),
         (
@@ -323,7 +320,7 @@ fn a_setting_that_cannot_be_converted_is_named() {
     ];
     for (file, key, value, cause) in cases {
         assert_names(
-            attempt(&Encoder::Q8_0, |c| c.json[file][key] = value, |_| {}),
+            attempt("Q8_0", |c| c.json[file][key] = value, |_| {}),
             cause,
         );
     }
@@ -331,7 +328,7 @@ fn a_setting_that_cannot_be_converted_is_named() {
 
 #[test]
 fn weights_that_cannot_be_converted_are_named() {
-    let refused = |bend: &dyn Fn(&mut Checkpoint)| attempt(&Encoder::F16, bend, |_| {});
+    let refused = |bend: &dyn Fn(&mut Checkpoint)| attempt("F16", bend, |_| {});
     let with = |weight: f32| {
         refused(&|c| c.tensors.get_mut("model.embed_tokens.weight").unwrap().1[77] = weight)
     };
@@ -373,7 +370,101 @@ fn a_damaged_file_is_named() {
     ];
     for (name, bytes, cause) in cases {
         let damage = |folder: &Path| fs::write(folder.join(name), bytes).unwrap();
-        assert_names(attempt(&Encoder::Q8_0, |_| {}, damage), cause);
+        assert_names(attempt("Q8_0", |_| {}, damage), cause);
+    }
+}
+
+/// Converts a copy of one of `tests/data/checkpoints`, after `damage`.
+fn attempt_family(name: &str, damage: impl FnOnce(&Path)) -> Result<Gguf> {
+    let original = Path::new("tests/data/checkpoints").join(name);
+    let replace = |folder: &Path| {
+        fs::remove_dir_all(folder).unwrap();
+        for name in inputs(&original).unwrap() {
+            fs::create_dir_all(files::folder_of(&folder.join(&name))).unwrap();
+            fs::copy(original.join(&name), folder.join(name)).unwrap();
+        }
+        damage(folder);
+    };
+    attempt("F32", |_| {}, replace)
+}
+
+fn edit(file: &str, key: &str, value: serde_json::Value) -> impl FnOnce(&Path) {
+    move |folder| {
+        let mut settings: serde_json::Value = text_file::read_json(&folder.join(file)).unwrap();
+        settings[key] = value;
+        fs::write(folder.join(file), settings.to_string()).unwrap();
+    }
+}
+
+#[test]
+fn a_variant_that_would_run_wrongly_is_refused() {
+    let cases = [
+        ("qwen2", "use_sliding_window", json!(true)),
+        ("qwen2moe", "norm_topk_prob", json!(true)),
+        ("qwen3moe", "mlp_only_layers", json!([0])),
+        ("gemma2", "query_pre_attn_scalar", json!(144)),
+        ("gemma3", "layer_types", json!(vec!["full_attention"; 6])),
+        ("gpt2", "scale_attn_by_inverse_layer_idx", json!(true)),
+        ("bert", "position_embedding_type", json!("relative_key")),
+        ("llama", "num_hidden_layers", json!(1 << 24)),
+    ];
+    for (name, key, value) in cases {
+        assert_names(attempt_family(name, edit("config.json", key, value)), key);
+    }
+    let experts = edit("config.json", "num_experts", json!(4));
+    assert_names(attempt_family("qwen3moe", experts), "implies [4, 32]");
+}
+
+#[test]
+fn a_window_that_is_null_is_no_window() {
+    let window = |value| {
+        let gguf = attempt_family("mistral", edit("config.json", "sliding_window", value));
+        let metadata = gguf.unwrap().metadata;
+        metadata
+            .get::<u32>("llama.attention.sliding_window")
+            .unwrap()
+    };
+    assert_eq!([json!(7), json!(null)].map(window), [Some(7), None]);
+}
+
+#[test]
+fn gemma_3s_older_rope_settings_give_the_same_keys() {
+    let old = attempt_family("gemma3", |folder| {
+        let settings = [
+            ("rope_parameters", json!(null)),
+            ("rope_theta", json!(500)),
+            ("rope_local_base_freq", json!(50)),
+            ("rope_scaling", json!({"rope_type": "linear", "factor": 4})),
+        ];
+        for (key, value) in settings {
+            edit("config.json", key, value)(folder);
+        }
+    });
+    let new = attempt_family("gemma3", |_| {});
+    assert_eq!(old.unwrap().metadata, new.unwrap().metadata);
+}
+
+#[test]
+fn pooling_is_kept_or_refused_by_name() {
+    let with = |file: &str, text: &str| {
+        attempt_family("bert", |folder| fs::write(folder.join(file), text).unwrap())
+    };
+    let gguf = with("1_Pooling/config.json", r#"{"pooling_mode": "cls"}"#).unwrap();
+    assert_eq!(key::<u32>(&gguf, "bert.pooling_type"), 2);
+    let max = r#"{"pooling_mode_max_tokens": true}"#;
+    assert_names(with("1_Pooling/config.json", max), "`max_tokens`");
+    assert_names(with("modules.json", r#"[{"type": "a.Dense"}]"#), "`Dense`");
+}
+
+#[test]
+fn a_damaged_sentencepiece_model_is_named() {
+    let whole = fs::read("tests/data/checkpoints/mistral/tokenizer.model").unwrap();
+    for bytes in [&whole[..5], &[0xff; 32], b"\x0a\xff\xff\xff\xff\x7f", b""] {
+        let damage = |folder: &Path| fs::write(folder.join("tokenizer.model"), bytes).unwrap();
+        assert_names(
+            attempt_family("mistral", damage),
+            "not a SentencePiece model",
+        );
     }
 }
 
@@ -390,7 +481,7 @@ fn an_index_cannot_name_a_file_outside_its_folder() {
             c.json["model.safetensors.index"]["weight_map"]["stray"] = json!(name);
         };
         assert_names(
-            attempt(&Encoder::Q8_0, bend, |_| {}),
+            attempt("Q8_0", bend, |_| {}),
             "not a file of its own folder",
         );
     }

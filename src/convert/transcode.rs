@@ -7,62 +7,84 @@ use super::checkpoint::Source;
 use crate::error::{Error, Result, quoted};
 use crate::gguf::{Sink, TensorInfo};
 use crate::progress::Progress;
-use crate::quant::Encoder;
+use crate::quant::{Encoder, F32};
 
 /// The weights in a batch. This bounds the memory in use, at 4 bytes each at most.
 const BATCH: usize = 8 << 20;
 /// The fewest weights that are worth starting a thread for.
 const SHARE: usize = 64 << 10;
 
+/// How to make one tensor of the GGUF.
 pub struct Job<'a> {
-    name: String,
-    pub source: Source<'a>,
-    encoder: &'static Encoder,
-    /// A vector counts as a column, so that a bias is reordered just as its matrix is.
-    row_len: usize,
-    /// The rows in a head, if they are to be reordered for RoPE.
-    rotary_head: Option<usize>,
+    /// Written one after another: one for each expert, or just one.
+    pub sources: Vec<Source<'a>>,
+    pub change: Change,
+}
+
+#[derive(Clone, Copy)]
+pub enum Change {
+    None,
+    /// The two halves of each head of this many rows.
+    Interleave(usize),
+    Transpose,
+    AddOne,
 }
 
 impl<'a> Job<'a> {
-    pub fn new(
-        name: String,
-        source: Source<'a>,
-        wanted: &'static Encoder,
-        rotary_head: Option<usize>,
-    ) -> Self {
-        let (row_len, encoder) = match source.shape[..] {
-            [_, len] if len.is_multiple_of(wanted.format.block_len) => (len, wanted),
-            [_, len] => (len, &Encoder::F16),
-            _ => (1, &Encoder::F32),
+    /// A vector that the checkpoint has only as settings.
+    pub fn of_floats(name: &str, floats: &'a [[u8; 4]]) -> Self {
+        let source = Source {
+            name: name.into(),
+            shape: vec![floats.len()],
+            format: &F32,
+            bytes: floats.as_flattened(),
         };
         Self {
-            name,
-            source,
-            encoder,
-            row_len,
-            rotary_head,
+            sources: vec![source],
+            change: Change::None,
         }
     }
 
-    pub fn falls_back_from(&self, wanted: &Encoder) -> bool {
-        self.source.shape.len() > 1 && self.encoder.format != wanted.format
+    pub fn source_bytes(&self) -> u64 {
+        let sizes = self.sources.iter().map(|source| source.bytes.len() as u64);
+        sizes.sum()
     }
 
-    pub fn info(&self) -> TensorInfo {
-        TensorInfo {
-            name: self.name.clone(),
-            dims: self.source.shape.iter().rev().copied().collect(),
-            format: self.encoder.format,
-        }
+    pub fn run(&self, target: &TensorInfo, sink: &mut Sink, progress: &dyn Progress) -> Result<()> {
+        let encoder = Encoder::of(target.format).expect("a recipe names only what can be encoded");
+        // A vector counts as a column, so that a bias is reordered just as its matrix is.
+        let row_len = match target.dims[..] {
+            [len, _, ..] => len,
+            _ => 1,
+        };
+        self.sources.iter().try_for_each(|source| {
+            let rows = Rows {
+                source,
+                change: self.change,
+                encoder,
+                count: source.shape.iter().product::<usize>() / row_len,
+                len: row_len,
+            };
+            rows.write(sink, progress)
+        })
     }
+}
 
-    pub fn run(&self, sink: &mut Sink, progress: &dyn Progress) -> Result<()> {
-        let rows = self.source.shape[0];
-        let batch_rows = BATCH.div_ceil(self.row_len);
+/// A source, seen as the rows that are written.
+struct Rows<'a> {
+    source: &'a Source<'a>,
+    change: Change,
+    encoder: &'static Encoder,
+    count: usize,
+    len: usize,
+}
+
+impl Rows<'_> {
+    fn write(&self, sink: &mut Sink, progress: &dyn Progress) -> Result<()> {
+        let batch_rows = BATCH.div_ceil(self.len);
         let mut batch = Vec::new();
-        for first in (0..rows).step_by(batch_rows) {
-            let weights = batch_rows.min(rows - first) * self.row_len;
+        for first in (0..self.count).step_by(batch_rows) {
+            let weights = batch_rows.min(self.count - first) * self.len;
             batch.resize(self.encoder.format.bytes(weights), 0);
             self.encode_batch(first, &mut batch)?;
             sink(&batch)?;
@@ -73,40 +95,55 @@ impl<'a> Job<'a> {
 
     fn encode_batch(&self, first: usize, out: &mut [u8]) -> Result<()> {
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
-        let row_bytes = self.encoder.format.bytes(self.row_len);
+        let row_bytes = self.encoder.format.bytes(self.len);
         let share = (out.len() / row_bytes).div_ceil(cores);
-        let share = share.max(SHARE / self.row_len);
+        let share = share.max(SHARE / self.len);
         thread::scope(|scope| {
             let shares = out.chunks_mut(share * row_bytes).enumerate();
             let workers: Vec<_> = shares
-                .map(|(n, out)| scope.spawn(move || self.encode_rows(first + n * share, out)))
+                .map(|(n, out)| scope.spawn(move || self.encode(first + n * share, out)))
                 .collect();
             let mut outcomes = workers.into_iter().map(|worker| worker.join());
             outcomes.try_for_each(|outcome| outcome.unwrap_or_else(|p| panic::resume_unwind(p)))
         })
     }
 
-    fn encode_rows(&self, first: usize, out: &mut [u8]) -> Result<()> {
-        let Source { format, bytes, .. } = self.source;
-        let source_bytes = format.bytes(self.row_len);
-        let rows = out.chunks_exact_mut(self.encoder.format.bytes(self.row_len));
-        let mut weights = vec![0.0; self.row_len];
+    fn encode(&self, first: usize, out: &mut [u8]) -> Result<()> {
+        let rows = out.chunks_exact_mut(self.encoder.format.bytes(self.len));
+        let mut weights = vec![0.0; self.len];
         for (row, out) in (first..).zip(rows) {
-            let start = self.source_row(row) * source_bytes;
-            format.decode(&bytes[start..][..source_bytes], &mut weights);
+            self.read(row, &mut weights);
             self.check(&weights)?;
             self.encoder.encode(&weights, out);
         }
         Ok(())
     }
 
-    /// transformers rotates a head's first half against its second, and GGUF's Llama rotates
-    /// neighbours, so the two halves are interleaved.
-    fn source_row(&self, row: usize) -> usize {
-        self.rotary_head.map_or(row, |head| {
-            let within = row % head;
-            row - within + within / 2 + within % 2 * (head / 2)
-        })
+    fn read(&self, row: usize, weights: &mut [f32]) {
+        let Source { format, bytes, .. } = *self.source;
+        let decode = |first: usize, out: &mut [f32]| {
+            format.decode(
+                &bytes[format.bytes(first)..][..format.bytes(out.len())],
+                out,
+            );
+        };
+        match self.change {
+            Change::None => decode(row * self.len, weights),
+            Change::Interleave(head) => {
+                let within = row % head;
+                let from = row - within + within / 2 + within % 2 * (head / 2);
+                decode(from * self.len, weights);
+            }
+            Change::Transpose => {
+                for (column, weight) in weights.chunks_mut(1).enumerate() {
+                    decode(column * self.count + row, weight);
+                }
+            }
+            Change::AddOne => {
+                decode(row * self.len, weights);
+                weights.iter_mut().for_each(|weight| *weight += 1.0);
+            }
+        }
     }
 
     fn check(&self, weights: &[f32]) -> Result<()> {

@@ -23,7 +23,7 @@ pub use write::{Sink, TensorInfo, write};
 use crate::error::{Error, Result, quoted};
 use crate::quant::Format;
 
-const MAGIC: &[u8; 4] = b"GGUF";
+pub const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;
 /// The most keys, and the most tensors, in a model.
 const MAX_ENTRIES: usize = 65_536;

@@ -1,16 +1,15 @@
 //! A hub on the loopback interface with one repository, which misbehaves on request.
+//!
+//! The tests of the command line include this file too, so it imports nothing from the crate.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
-use std::time::Duration;
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-
-use super::Hub;
 
 pub const REPO: &str = "Owner/Repo";
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -26,6 +25,8 @@ pub struct State {
     pub files: BTreeMap<String, Vec<u8>>,
     /// Listed as the files' ids in place of their SHA-256.
     pub git_ids: BTreeMap<String, &'static str>,
+    /// Listed in place of the true size of every file.
+    pub claimed_size: Option<u64>,
     /// Which listings have sizes and hashes.
     pub detail: Detail,
     /// Each request for a file takes the next of these.
@@ -79,12 +80,6 @@ impl Mock {
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
     }
-
-    pub fn client(&self, timeout: Duration) -> Hub {
-        let mut hub = Hub::new(&self.url, Some(TOKEN), timeout, None).unwrap();
-        hub.pause = Duration::ZERO;
-        hub
-    }
 }
 
 fn serve(mut stream: TcpStream, state: &Mutex<State>) {
@@ -134,7 +129,8 @@ impl State {
             Some(id) => json!({name: path, "size": bytes.len(), git_id: id}),
             None => {
                 let hash = format!("{:x}", Sha256::digest(bytes));
-                json!({name: path, "size": bytes.len(), git_id: COMMIT, "lfs": {sha256: hash}})
+                let size = self.claimed_size.unwrap_or(bytes.len() as u64);
+                json!({name: path, "size": size, git_id: COMMIT, "lfs": {sha256: hash}})
             }
         };
         self.files.iter().map(entry).collect()

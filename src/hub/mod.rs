@@ -6,8 +6,15 @@ mod listing;
 #[cfg(test)]
 pub mod mock;
 mod retry;
-mod tags;
 
 pub use client::Hub;
 pub use listing::{RemoteFile, Repository};
-pub use tags::Ggufs;
+
+#[cfg(test)]
+impl mock::Mock {
+    pub fn client(&self, timeout: std::time::Duration) -> Hub {
+        let mut hub = Hub::new(&self.url, Some(mock::TOKEN), timeout, None).unwrap();
+        hub.pause = std::time::Duration::ZERO;
+        hub
+    }
+}

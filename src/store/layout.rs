@@ -6,12 +6,14 @@
 //! work/...                       the same paths, for unfinished work and its lock
 //! ```
 
+use std::collections::BTreeSet;
 use std::env;
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
 use super::entry::{Entry, Origin};
+use super::folders;
 use super::name::HubName;
 use crate::error::{Error, Result};
 
@@ -21,20 +23,34 @@ pub struct Store {
 
 /// The place of one model, whether or not it is there.
 pub struct Slot {
+    /// Its path under `models` and under `work`.
+    pub key: String,
     pub folder: PathBuf,
     pub work: PathBuf,
 }
 
+impl Slot {
+    /// These outlive a failure, so that the next run can go on with them.
+    pub fn downloads(&self) -> PathBuf {
+        self.work.join("downloads")
+    }
+
+    /// The slot's next content.
+    pub fn staging(&self) -> PathBuf {
+        self.work.join("staging")
+    }
+}
+
 impl Store {
     pub fn from_env() -> Result<Self> {
-        let root = path_in("KILN_HOME").or_else(|| Some(cache_folder()?.join("kiln")));
+        let root = folders::from_env("KILN_HOME").or_else(|| Some(cache_folder()?.join("kiln")));
         root.map(|root| Self { root }).ok_or_else(|| {
             Error::Input("there is no home folder to keep models in; set KILN_HOME".into())
         })
     }
 
     pub fn hub_slot(&self, repo: &str, tag: &str) -> Slot {
-        self.slot(&hub_key(repo).join(tag))
+        self.slot(format!("{}/{tag}", hub_key(repo)))
     }
 
     /// `folder` must be canonical, so that all the ways to reach it share a slot.
@@ -44,23 +60,36 @@ impl Store {
             .replace(|c: char| !c.is_ascii_alphanumeric(), "-")
             .to_ascii_lowercase();
         let hash = Sha256::digest(folder.as_os_str().as_encoded_bytes());
-        self.slot(
-            &Path::new("local")
-                .join(format!("{name:.48}-{hash:.12x}"))
-                .join(tag),
-        )
+        self.slot(format!("local/{name:.48}-{hash:.12x}/{tag}"))
     }
 
-    fn slot(&self, key: &Path) -> Slot {
+    fn slot(&self, key: String) -> Slot {
+        let under = |area: &str| {
+            key.split('/')
+                .fold(self.root.join(area), |path, part| path.join(part))
+        };
         Slot {
-            folder: self.root.join("models").join(key),
-            work: self.root.join("work").join(key),
+            folder: under("models"),
+            work: under("work"),
+            key,
         }
+    }
+
+    /// Every slot that has a folder, in `models` or in `work`.
+    pub fn slots(&self) -> Vec<Slot> {
+        let mut keys = BTreeSet::new();
+        for area in ["models", "work"] {
+            for (kind, depth) in [("hub", 3), ("local", 2)] {
+                let found = folders::descendants(&self.root.join(area).join(kind), depth);
+                keys.extend(found.iter().map(|rest| format!("{kind}/{rest}")));
+            }
+        }
+        keys.into_iter().map(|key| self.slot(key)).collect()
     }
 
     /// The stored model of this name. Takes no lock, so a read-only store will do.
     pub fn find(&self, name: &HubName) -> Option<PathBuf> {
-        let repo = self.slot(&hub_key(&name.repo)).folder;
+        let repo = self.slot(hub_key(&name.repo)).folder;
         if let Some(tag) = &name.tag {
             return Entry::read(&repo.join(tag)).map(|(_, model)| model);
         }
@@ -73,24 +102,17 @@ impl Store {
 }
 
 /// The hub ignores case, as do some file systems.
-fn hub_key(repo: &str) -> PathBuf {
-    let repo = repo.to_ascii_lowercase();
-    ["hub"].into_iter().chain(repo.split('/')).collect()
+fn hub_key(repo: &str) -> String {
+    format!("hub/{}", repo.to_ascii_lowercase())
 }
 
 fn cache_folder() -> Option<PathBuf> {
     if cfg!(windows) {
-        path_in("LOCALAPPDATA")
+        folders::from_env("LOCALAPPDATA")
     } else if cfg!(target_os = "macos") {
         Some(env::home_dir()?.join("Library/Caches"))
     } else {
-        let chosen = path_in("XDG_CACHE_HOME").filter(|path| path.is_absolute());
+        let chosen = folders::from_env("XDG_CACHE_HOME").filter(|path| path.is_absolute());
         chosen.or_else(|| Some(env::home_dir()?.join(".cache")))
     }
-}
-
-fn path_in(variable: &str) -> Option<PathBuf> {
-    env::var_os(variable)
-        .filter(|path| !path.is_empty())
-        .map(PathBuf::from)
 }

@@ -1,53 +1,85 @@
-//! Converts a checkpoint's folder into the store, and again only when its files change.
+//! Converts a checkpoint that is already on this computer into the store.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
+use super::DEFAULT_CONVERSION;
 use super::entry::{Entry, Origin, Stamp};
-use super::layout::Store;
+use super::hub_cache::Snapshot;
+use super::layout::{Slot, Store};
+use super::name::HubName;
 use super::work::Work;
-use crate::convert::{Converter, DESCRIPTION_FILES, Weights};
+use crate::convert::{self, Converter};
 use crate::error::{Error, Result};
 use crate::progress::Progress;
-use crate::quant::Encoder;
+use crate::quantize::Recipe;
 
-pub fn convert(store: &Store, folder: &Path, progress: &dyn Progress) -> Result<PathBuf> {
-    let encoder = &Encoder::Q8_0;
+/// Converts again only when the folder's files change.
+pub fn convert_folder(store: &Store, folder: &Path, progress: &dyn Progress) -> Result<PathBuf> {
     let canonical = folder.canonicalize().map_err(Error::io("open", folder))?;
-    // Stamped before converting, so that a file which changes meanwhile is noticed next time.
-    let origin = Origin::Folder {
-        path: canonical.to_string_lossy().into(),
-        inputs: stamps(folder)?,
+    let conversion = Conversion {
+        folder,
+        name: &canonical.file_name().unwrap_or_default().to_string_lossy(),
+        recipe: Recipe::from_name(DEFAULT_CONVERSION)?,
+        // Stamped before converting, so that a file which changes meanwhile is noticed next time.
+        origin: Origin::Folder {
+            path: canonical.to_string_lossy().into(),
+            inputs: stamps(folder)?,
+        },
     };
-    let current = |(entry, model): (Entry, PathBuf)| (entry.origin == origin).then_some(model);
-    let slot = store.local_slot(&canonical, &encoder.tag());
-    if let Some(model) = Entry::read(&slot.folder).and_then(current) {
-        return Ok(model);
-    }
+    conversion.fill(store.local_slot(&canonical, DEFAULT_CONVERSION), progress)
+}
 
-    let name = canonical.file_name().unwrap_or_default().to_string_lossy();
-    let converter = Converter::new(folder)?;
-    let metadata = converter.metadata(&name)?;
-    let notice = format!(
-        "converting {} into {}",
-        folder.display(),
-        slot.folder.display()
-    );
-    let work = Work::begin(slot, &name, progress)?;
-    if let Some(model) = work.stored().and_then(current) {
-        return Ok(model);
+/// Stores the result just as if the checkpoint had been downloaded.
+pub fn convert_snapshot(
+    store: &Store,
+    snapshot: &Snapshot,
+    name: &HubName,
+    recipe: Recipe,
+    progress: &dyn Progress,
+) -> Result<PathBuf> {
+    let tag = name.tag.as_deref().unwrap_or(DEFAULT_CONVERSION);
+    let conversion = Conversion {
+        folder: &snapshot.folder,
+        name: &snapshot.repo,
+        recipe,
+        origin: Origin::Hub {
+            repo: snapshot.repo.clone(),
+            revision: snapshot.revision.clone(),
+            default: tag == DEFAULT_CONVERSION,
+        },
+    };
+    conversion.fill(store.hub_slot(&name.repo, tag), progress)
+}
+
+struct Conversion<'a> {
+    folder: &'a Path,
+    name: &'a str,
+    recipe: Recipe,
+    origin: Origin,
+}
+
+impl Conversion<'_> {
+    fn fill(self, slot: Slot, progress: &dyn Progress) -> Result<PathBuf> {
+        let current = |(entry, model): (Entry, _)| (entry.origin == self.origin).then_some(model);
+        if let Some(model) = Entry::read(&slot.folder).and_then(current) {
+            return Ok(model);
+        }
+        let converter = Converter::new(self.folder)?;
+        let metadata = converter.metadata(self.name)?;
+        let (from, into) = (self.folder.display(), slot.folder.display());
+        let notice = format!("converting {from} into {into}");
+        let work = Work::begin(slot, self.name, progress)?;
+        if let Some(model) = work.stored().and_then(current) {
+            return Ok(model);
+        }
+        progress.notice(&notice);
+        work.convert(&converter, metadata, self.recipe, self.origin, progress)
     }
-    progress.notice(&notice);
-    work.convert(&converter, metadata, encoder, origin, progress)
 }
 
 fn stamps(folder: &Path) -> Result<BTreeMap<String, Stamp>> {
-    let weights = Weights::in_folder(folder)?;
-    let others = DESCRIPTION_FILES.into_iter().chain([weights.head()]);
-    let others = others
-        .filter(|name| folder.join(name).exists())
-        .map(String::from);
     let stamp = |name: String| {
         let path = folder.join(&name);
         let file = path.metadata().map_err(Error::io("open", &path))?;
@@ -60,5 +92,5 @@ fn stamps(folder: &Path) -> Result<BTreeMap<String, Stamp>> {
         };
         Ok((name, stamp))
     };
-    others.chain(weights.files(folder)?).map(stamp).collect()
+    convert::inputs(folder)?.into_iter().map(stamp).collect()
 }

@@ -1,89 +1,95 @@
-//! Turns what the user calls a model into a file, by way of the model store if need be.
+//! Turns what the user calls a model into a file: from Kiln's own store, from those of other
+//! programs, which it only reads, or from the hub.
 //!
 //! The layout on disk is a promise to users. `docs/getting-models.md` describes it.
 
 mod entry;
+mod export;
+mod folders;
+mod hub_cache;
 mod layout;
+mod list;
 mod local;
 mod name;
+mod ollama;
+mod presets;
 #[cfg(feature = "hub")]
 mod pull;
+mod remove;
+mod request;
+mod tags;
 #[cfg(test)]
 mod tests;
 mod work;
 
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use crate::error::{Error, Result, quoted};
-pub use crate::progress::Progress;
+pub use export::export;
+pub use list::list;
+pub use presets::Presets;
+pub use remove::remove;
+
+use crate::error::Result;
+use crate::progress::Progress;
+use crate::quantize::Recipe;
+use hub_cache::HubCache;
 use layout::Store;
 use name::HubName;
+use ollama::Ollama;
+use request::Request;
 
-/// The file to open for `model`: a file itself, a safetensors folder, or `owner/repo[:TAG]`.
-/// With `from_hub` it can only be the last. A split model gives its first part.
+/// The GGUF that a repository's name means without a tag.
+const DEFAULT_TAG: &str = "Q4_K_M";
+/// What a checkpoint is converted to without a tag.
+const DEFAULT_CONVERSION: &str = "Q8_0";
+
+/// The file to open for `model`: a file itself, a safetensors folder, one of Ollama's names, or
+/// `owner/repo[:TAG]`. With `from_hub` it can only be the last. A split model gives its first part.
 pub fn resolve(model: &OsStr, from_hub: bool, progress: &dyn Progress) -> Result<PathBuf> {
+    if let Some(manifest) = in_ollama(model, from_hub) {
+        return manifest.model();
+    }
     match Request::new(model, from_hub)? {
         Request::File(path) => Ok(path.to_owned()),
-        Request::Folder(folder) => local::convert(&Store::from_env()?, folder, progress),
-        Request::Hub(name) => {
-            let store = Store::from_env()?;
-            store
-                .find(&name)
-                .map_or_else(|| download(&store, &name, progress), Ok)
-        }
+        Request::Folder(folder) => local::convert_folder(&Store::from_env()?, folder, progress),
+        Request::Hub(name) => obtain(&Store::from_env()?, &name, progress),
     }
 }
 
-#[derive(Debug, PartialEq)]
-enum Request<'a> {
-    File(&'a Path),
-    Folder(&'a Path),
-    Hub(HubName),
+/// The settings that are stored with `model`, which only Ollama's have.
+pub fn presets(model: &OsStr, from_hub: bool) -> Result<Presets> {
+    in_ollama(model, from_hub).map_or(Ok(Presets::default()), |manifest| manifest.presets())
 }
 
-impl<'a> Request<'a> {
-    fn new(model: &'a OsStr, from_hub: bool) -> Result<Self> {
-        let name = model.to_str().and_then(HubName::parse);
-        if from_hub {
-            return name.map(Self::Hub).ok_or_else(|| {
-                let model = quoted(&model.to_string_lossy());
-                Error::Input(format!(
-                    "{model} is not a hub name; give owner/repo[:QUANT]"
-                ))
-            });
-        }
-        let path = Path::new(model);
-        match (path.metadata(), name) {
-            (Ok(kind), _) if kind.is_dir() => Ok(Self::Folder(path)),
-            (Ok(_), _) => Ok(Self::File(path)),
-            (Err(error), None) => Err(Error::io("open", path)(error)),
-            // A typing mistake should not send the names of the user's files to the hub.
-            (Err(error), _) if has_model_extension(path) => Err(Error::io("open", path)(error)),
-            (Err(_), _) if path.parent().is_some_and(Path::is_dir) => Err(Error::Input(format!(
-                "cannot open {}: no such file; check the path, or use -hf if it is on the hub",
-                path.display()
-            ))),
-            (Err(_), Some(name)) => Ok(Self::Hub(name)),
-        }
+fn in_ollama(model: &OsStr, from_hub: bool) -> Option<ollama::Manifest> {
+    let is_path = std::path::Path::new(model).exists();
+    let name = model.to_str().filter(|_| !from_hub && !is_path)?;
+    Ollama::from_env().find(name)
+}
+
+/// Takes the cheapest way to the model.
+fn obtain(store: &Store, name: &HubName, progress: &dyn Progress) -> Result<PathBuf> {
+    let cache = HubCache::from_env();
+    if let Some(model) = store.find(name).or_else(|| cache.gguf(name)) {
+        return Ok(model);
     }
-}
-
-fn has_model_extension(path: &Path) -> bool {
-    let extension = path.extension().unwrap_or_default();
-    let mut known = ["gguf", "kiln", "safetensors", "bin"].into_iter();
-    known.any(|known| extension.eq_ignore_ascii_case(known))
-}
-
-#[cfg(feature = "hub")]
-fn download(store: &Store, name: &HubName, progress: &dyn Progress) -> Result<PathBuf> {
-    pull::pull(store, &crate::hub::Hub::from_env()?, name, progress)
+    let recipe = Recipe::from_name(name.tag.as_deref().unwrap_or(DEFAULT_CONVERSION));
+    match (cache.checkpoint(&name.repo), recipe) {
+        (Some(snapshot), Ok(recipe)) => {
+            local::convert_snapshot(store, &snapshot, name, recipe, progress)
+        }
+        #[cfg(feature = "hub")]
+        _ => pull::pull(store, &crate::hub::Hub::from_env()?, name, progress),
+        #[cfg(not(feature = "hub"))]
+        _ => Err(cannot_download(name)),
+    }
 }
 
 #[cfg(not(feature = "hub"))]
-fn download(_: &Store, name: &HubName, _: &dyn Progress) -> Result<PathBuf> {
-    Err(Error::Unsupported(format!(
-        "{} is not in the store, and this build cannot download; build with the `hub` feature",
+fn cannot_download(name: &HubName) -> crate::error::Error {
+    crate::error::Error::Unsupported(format!(
+        "{} is not on this computer, and this build cannot download; build with the `hub` feature",
         name.repo
-    )))
+    ))
 }

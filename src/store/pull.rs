@@ -1,25 +1,31 @@
 //! Brings a model from the hub into the store: a GGUF as it is, or a checkpoint converted.
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use indicatif::DecimalBytes;
 
 use super::entry::Origin;
 use super::layout::Store;
 use super::name::HubName;
+use super::tags::Ggufs;
 use super::work::Work;
+use super::{DEFAULT_CONVERSION, DEFAULT_TAG, folders};
 use crate::convert::{CONFIG, Converter, DESCRIPTION_FILES, Weights};
 use crate::error::{Error, Result};
-use crate::hub::{Ggufs, Hub, RemoteFile, Repository};
+use crate::files;
+use crate::gguf::Metadata;
+use crate::hub::{Hub, RemoteFile, Repository};
 use crate::progress::{Progress, Silent};
-use crate::quant::Encoder;
+use crate::quantize::Recipe;
 
-const DEFAULT_TAG: &str = "Q4_K_M";
+/// The slot for the downloads of an [`export`]. No model's tag can have a `+`.
+const EXPORT_TAG: &str = "+CONVERT";
 
 enum Choice {
     /// The paths of its parts.
     Gguf(Vec<String>),
-    Checkpoint(Weights, &'static Encoder),
+    Checkpoint(Weights, Recipe),
 }
 
 pub fn pull(store: &Store, hub: &Hub, name: &HubName, progress: &dyn Progress) -> Result<PathBuf> {
@@ -30,9 +36,8 @@ pub fn pull(store: &Store, hub: &Hub, name: &HubName, progress: &dyn Progress) -
     let tag = name.tag.as_deref().unwrap_or(&default);
     let choice = choose(&ggufs, Weights::among(&paths, &name.repo), name, tag)?;
 
-    let label = format!("{}:{tag}", name.repo);
-    let work = Work::begin(store.hub_slot(&name.repo, tag), &label, progress)?;
-    if let Some((_, model)) = work.stored() {
+    let pull = Pull::begin(store, &repository, tag, progress)?;
+    if let Some((_, model)) = pull.work.stored() {
         return Ok(model);
     }
     let origin = Origin::Hub {
@@ -40,24 +45,40 @@ pub fn pull(store: &Store, hub: &Hub, name: &HubName, progress: &dyn Progress) -
         revision: repository.revision.clone(),
         default: tag == default,
     };
-    let pull = Pull {
-        repository: &repository,
-        work,
-        progress,
-        store,
-        label,
-    };
     match choice {
         Choice::Gguf(parts) => pull.gguf(&parts, origin),
-        Choice::Checkpoint(weights, encoder) => pull.checkpoint(weights, encoder, origin),
+        Choice::Checkpoint(weights, recipe) => {
+            let converter = pull.configuration(weights)?;
+            let metadata =
+                pull.checkpoint(weights, &converter, Some(converter.estimate(recipe)?))?;
+            pull.work
+                .convert(&converter, metadata, recipe, origin, progress)
+        }
     }
+}
+
+/// Converts the repository's checkpoint to `output`. The store only lends room for the downloads.
+pub fn export(
+    store: &Store,
+    repository: &Repository,
+    recipe: Recipe,
+    output: &Path,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let weights = Weights::among(&repository.paths(), repository.name)?;
+    let pull = Pull::begin(store, repository, EXPORT_TAG, progress)?;
+    let converter = pull.configuration(weights)?;
+    files::require_space(files::folder_of(output), converter.estimate(recipe)?)?;
+    let metadata = pull.checkpoint(weights, &converter, None)?;
+    converter.write(metadata, recipe, output, progress)?;
+    pull.work.empty()
 }
 
 fn default_tag(ggufs: &Ggufs) -> String {
     match Vec::from_iter(ggufs.tags())[..] {
         _ if ggufs.find(DEFAULT_TAG).is_some() => DEFAULT_TAG.into(),
         [only] => only.into(),
-        _ => Encoder::Q8_0.tag(),
+        _ => DEFAULT_CONVERSION.into(),
     }
 }
 
@@ -68,13 +89,10 @@ fn choose(ggufs: &Ggufs, weights: Result<Weights>, name: &HubName, tag: &str) ->
     let mut tags: Vec<_> = ggufs.tags().into_iter().map(String::from).collect();
     match weights {
         Ok(weights) => {
-            if let Some(encoder) = Encoder::ALL
-                .into_iter()
-                .find(|encoder| encoder.tag() == tag)
-            {
-                return Ok(Choice::Checkpoint(weights, encoder));
+            if let Ok(recipe) = Recipe::from_name(tag) {
+                return Ok(Choice::Checkpoint(weights, recipe));
             }
-            tags.extend(Encoder::ALL.map(Encoder::tag));
+            tags.extend(Recipe::all().map(|recipe| recipe.name().into()));
             tags.sort();
             tags.dedup();
         }
@@ -96,48 +114,67 @@ struct Pull<'a> {
     label: String,
 }
 
-impl Pull<'_> {
+impl<'a> Pull<'a> {
+    fn begin(
+        store: &'a Store,
+        repository: &'a Repository<'a>,
+        tag: &str,
+        progress: &'a dyn Progress,
+    ) -> Result<Self> {
+        let label = format!("{}:{tag}", repository.name);
+        Ok(Self {
+            repository,
+            work: Work::begin(store.hub_slot(repository.name, tag), &label, progress)?,
+            progress,
+            store,
+            label,
+        })
+    }
+
     fn gguf(&self, parts: &[String], origin: Origin) -> Result<PathBuf> {
         let files = self.look_up(parts)?;
-        self.announced(&files, || self.download(&files, self.progress))?;
+        let download = |file| {
+            self.repository
+                .download(file, &self.work.downloads, self.progress)
+        };
+        self.announced(&files, None, || files.iter().try_for_each(download))?;
         let names: Vec<_> = files.iter().map(RemoteFile::name).collect();
         self.work.keep(&names, origin)
     }
 
-    /// Fetches in three rounds, so that each reason to refuse is found as cheaply as it can be.
+    /// Fetches just enough of a checkpoint to know its architecture and its size.
+    fn configuration(&self, weights: Weights) -> Result<Converter<'_>> {
+        let listed = self.repository.paths();
+        // The converter goes by which files exist, and an earlier commit may have had others.
+        let known = DESCRIPTION_FILES
+            .into_iter()
+            .chain([Weights::Single.head()]);
+        for name in known.filter(|name| !listed.contains(name)) {
+            let _ = fs::remove_file(self.work.downloads.join(name));
+        }
+        let index = (weights == Weights::Sharded).then(|| weights.head());
+        self.mirror(&self.look_up([CONFIG].into_iter().chain(index))?, &Silent)?;
+        Converter::new(&self.work.downloads)
+    }
+
+    /// Fetches the rest, with the weights last, since the tokenizer may be a reason to refuse.
     fn checkpoint(
         &self,
         weights: Weights,
-        encoder: &'static Encoder,
-        origin: Origin,
-    ) -> Result<PathBuf> {
-        let folder = &self.work.downloads;
+        converter: &Converter,
+        converted_bytes: Option<u64>,
+    ) -> Result<Metadata> {
         let listed = self.repository.paths();
-        // The converter goes by which files exist, and an earlier commit may have had others.
-        for name in DESCRIPTION_FILES
-            .into_iter()
-            .chain([Weights::Single.head()])
-        {
-            if !listed.contains(&name) {
-                let _ = std::fs::remove_file(folder.join(name));
-            }
-        }
-        let index = (weights == Weights::Sharded).then(|| weights.head());
-        self.download(&self.look_up([CONFIG].into_iter().chain(index))?, &Silent)?;
-        let converter = Converter::new(folder)?;
-
         let wanted = |name: &&str| *name != CONFIG && listed.contains(name);
         let mut files = self.look_up(DESCRIPTION_FILES.into_iter().filter(wanted))?;
         let described = files.len();
-        files.extend(self.look_up(weights.files(folder)?)?);
-        let metadata = self.announced(&files, || {
-            self.download(&files[..described], self.progress)?;
+        files.extend(self.look_up(weights.files(&self.work.downloads)?)?);
+        self.announced(&files, converted_bytes, || {
+            self.mirror(&files[..described], self.progress)?;
             let metadata = converter.metadata(self.repository.name)?;
-            self.download(&files[described..], self.progress)?;
+            self.mirror(&files[described..], self.progress)?;
             Ok(metadata)
-        })?;
-        self.work
-            .convert(&converter, metadata, encoder, origin, self.progress)
+        })
     }
 
     fn look_up(&self, paths: impl IntoIterator<Item: AsRef<str>>) -> Result<Vec<RemoteFile>> {
@@ -145,24 +182,39 @@ impl Pull<'_> {
         paths.into_iter().map(|path| file(path.as_ref())).collect()
     }
 
-    fn download(&self, files: &[RemoteFile], progress: &dyn Progress) -> Result<()> {
-        let download = |file| {
-            self.repository
-                .download(file, &self.work.downloads, progress)
-        };
-        files.iter().try_for_each(download)
+    /// Downloads each file to the path that it has in the repository.
+    fn mirror(&self, files: &[RemoteFile], progress: &dyn Progress) -> Result<()> {
+        files.iter().try_for_each(|file| {
+            let path = self.work.downloads.join(&file.path);
+            let folder = files::folder_of(&path);
+            fs::create_dir_all(folder).map_err(Error::io("create", folder))?;
+            self.repository.download(file, folder, progress)
+        })
     }
 
-    fn announced<T>(&self, files: &[RemoteFile], fetch: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Runs `fetch` if there is room for `files`, and beside them for what is converted from them.
+    fn announced<T>(
+        &self,
+        files: &[RemoteFile],
+        converted_bytes: Option<u64>,
+        fetch: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let total = files
             .iter()
             .map(|file| file.size)
             .fold(0, u64::saturating_add);
-        let (size, root) = (DecimalBytes(total), self.store.root.display());
-        self.progress.notice(&format!(
-            "downloading {size} for {} into {root}",
-            self.label
-        ));
+        let missing = total.saturating_sub(folders::size(&self.work.downloads));
+        let needed = missing.saturating_add(converted_bytes.unwrap_or(0));
+        files::require_space(&self.store.root, needed)?;
+
+        let (size, label, root) = (DecimalBytes(total), &self.label, self.store.root.display());
+        self.progress
+            .notice(&match converted_bytes.map(DecimalBytes) {
+                None => format!("downloading {size} for {label} into {root}"),
+                Some(kept) => {
+                    format!("downloading {size} for {label}, to keep about {kept} in {root}")
+                }
+            });
         self.progress.during("downloading", total, fetch)
     }
 }

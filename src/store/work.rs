@@ -12,16 +12,14 @@ use crate::error::{Error, Result};
 use crate::files;
 use crate::gguf::Metadata;
 use crate::progress::Progress;
-use crate::quant::Encoder;
+use crate::quantize::Recipe;
 
 const CONVERTED: &str = "model.gguf";
 
 /// The sole right to fill a slot. The system drops the lock when its process ends, however it ends.
 pub struct Work {
     slot: Slot,
-    /// Downloads, which outlive a failure so that the next run can go on with them.
     pub downloads: PathBuf,
-    /// The slot's next content.
     staging: PathBuf,
     _lock: File,
 }
@@ -29,7 +27,7 @@ pub struct Work {
 impl Work {
     /// Waits for any other process. The caller should look in the slot again afterwards.
     pub fn begin(slot: Slot, name: &str, progress: &dyn Progress) -> Result<Self> {
-        let (downloads, staging) = (slot.work.join("downloads"), slot.work.join("staging"));
+        let (downloads, staging) = (slot.downloads(), slot.staging());
         create(&slot.work)?;
         // The lock's file is never removed: a waiter and a newcomer would then lock different ones.
         let path = slot.work.join("lock");
@@ -65,11 +63,11 @@ impl Work {
         &self,
         converter: &Converter,
         metadata: Metadata,
-        encoder: &'static Encoder,
+        recipe: Recipe,
         origin: Origin,
         progress: &dyn Progress,
     ) -> Result<PathBuf> {
-        converter.write(metadata, encoder, &self.staging.join(CONVERTED), progress)?;
+        converter.write(metadata, recipe, &self.staging.join(CONVERTED), progress)?;
         self.publish(&[CONVERTED], origin, Some(env!("CARGO_PKG_VERSION")))
     }
 
@@ -80,6 +78,15 @@ impl Work {
             rename(&self.downloads.join(name), &self.staging.join(name))?;
         }
         self.publish(names, origin, None)
+    }
+
+    /// Takes the model out in one rename, and then deletes it and the downloads.
+    pub fn empty(&self) -> Result<()> {
+        remove(&self.downloads)?;
+        if self.slot.folder.symlink_metadata().is_ok() {
+            rename(&self.slot.folder, &self.downloads)?;
+        }
+        remove(&self.downloads)
     }
 
     fn publish(
@@ -105,13 +112,8 @@ impl Work {
 
         let folder = &self.slot.folder;
         create(files::folder_of(folder))?;
-        remove(&self.downloads)?;
-        // An outdated model leaves in one step too, into a folder that is about to be removed.
-        if folder.exists() {
-            rename(folder, &self.downloads)?;
-        }
+        self.empty()?;
         rename(&self.staging, folder)?;
-        remove(&self.downloads)?;
         Ok(folder.join(names[0]))
     }
 }

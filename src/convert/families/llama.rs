@@ -1,55 +1,59 @@
-//! Llama, and the models that share its architecture.
+//! Llama, and Mistral and Mixtral, which GGUF files under its name.
 
-use super::Setting::{Count, Number};
-use super::{Dim, Family, Tensor};
+use serde_json::json;
 
-const VOCAB: Dim = &["vocab_size"];
-const WIDTH: Dim = &["hidden_size"];
-const INNER: Dim = &["intermediate_size"];
-const QUERIES: Dim = &["num_attention_heads", "head_dim"];
-const KEYS: Dim = &["num_key_value_heads", "head_dim"];
+use super::common::*;
+use super::table::Storage::SplitHeads;
+use super::table::{Family, Part, Positions, Tensor};
 
 #[rustfmt::skip]
 pub static LLAMA: Family = Family {
-    classes: &["LlamaForCausalLM", "MistralForCausalLM"],
+    classes: &["LlamaForCausalLM"],
     architecture: "llama",
-    defaults: &[
-        ("num_key_value_heads", |c| Ok(c.count("num_attention_heads")?.into())),
-        ("head_dim", |c| Ok((c.count("hidden_size")? / c.count("num_attention_heads")?).into())),
-        ("max_position_embeddings", |_| Ok(2048.into())),
-        ("rms_norm_eps", |_| Ok(1e-6.into())),
+    positions: Positions::Rotary(&["linear", "yarn", "llama3"]),
+    layers: "layers",
+    parts: &[
+        &Part { defaults: || json!({"max_position_embeddings": 2048}), ..Part::EMPTY },
+        &DECODER, &NORMS, &LLAMA_ATTENTION, &FEED_FORWARD, &SILU, &OUTPUT,
     ],
-    fixed: &[("hidden_act", "silu")],
-    keys: &[
-        ("vocab_size",                       Count("vocab_size")),
-        ("block_count",                      Count("num_hidden_layers")),
-        ("context_length",                   Count("max_position_embeddings")),
-        ("embedding_length",                 Count("hidden_size")),
-        ("feed_forward_length",              Count("intermediate_size")),
-        ("attention.head_count",             Count("num_attention_heads")),
-        ("attention.head_count_kv",          Count("num_key_value_heads")),
-        ("attention.key_length",             Count("head_dim")),
-        ("attention.value_length",           Count("head_dim")),
-        ("attention.layer_norm_rms_epsilon", Number("rms_norm_eps")),
-        ("rope.dimension_count",             Count("head_dim")),
+};
+
+#[rustfmt::skip]
+pub static MISTRAL: Family = Family {
+    classes: &["MistralForCausalLM"],
+    parts: &[
+        &Part { defaults: || json!({"sliding_window": 4096}), ..Part::EMPTY },
+        &DECODER, &NORMS, &LLAMA_ATTENTION, &WINDOW, &FEED_FORWARD, &SILU, &OUTPUT,
     ],
-    tensors: &[
-        Tensor::new("model.embed_tokens", "token_embd",  &[VOCAB, WIDTH]),
-        Tensor::new("model.norm",         "output_norm", &[WIDTH]),
-        Tensor::new("lm_head",            "output",      &[VOCAB, WIDTH])
-            .optional_if("tie_word_embeddings"),
+    ..LLAMA
+};
+
+#[rustfmt::skip]
+pub static MIXTRAL: Family = Family {
+    classes: &["MixtralForCausalLM"],
+    parts: &[
+        &Part {
+            defaults: || json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2}),
+            respell: &[
+                ("block_sparse_moe", "mlp"),
+                (".w1.", ".gate_proj."),
+                (".w2.", ".down_proj."),
+                (".w3.", ".up_proj."),
+            ],
+            ..Part::EMPTY
+        },
+        &DECODER, &NORMS, &LLAMA_ATTENTION, &WINDOW, &EXPERTS, &SILU, &OUTPUT,
     ],
-    layer_prefix: "model.layers",
+    ..LLAMA
+};
+
+#[rustfmt::skip]
+static LLAMA_ATTENTION: Part = Part {
     layer_tensors: &[
-        Tensor::new("input_layernorm",          "attn_norm",   &[WIDTH]),
-        Tensor::new("self_attn.q_proj",         "attn_q",      &[QUERIES, WIDTH]).rotary(),
-        Tensor::new("self_attn.k_proj",         "attn_k",      &[KEYS, WIDTH]).rotary(),
-        Tensor::new("self_attn.v_proj",         "attn_v",      &[KEYS, WIDTH]),
-        Tensor::new("self_attn.o_proj",         "attn_output", &[WIDTH, QUERIES]),
-        Tensor::new("post_attention_layernorm", "ffn_norm",    &[WIDTH]),
-        Tensor::new("mlp.gate_proj",            "ffn_gate",    &[INNER, WIDTH]),
-        Tensor::new("mlp.up_proj",              "ffn_up",      &[INNER, WIDTH]),
-        Tensor::new("mlp.down_proj",            "ffn_down",    &[WIDTH, INNER]),
+        Tensor::new("self_attn.q_proj", "attn_q",      &[QUERIES, WIDTH]).stored(SplitHeads),
+        Tensor::new("self_attn.k_proj", "attn_k",      &[KEYS, WIDTH]).stored(SplitHeads),
+        Tensor::new("self_attn.v_proj", "attn_v",      &[KEYS, WIDTH]),
+        Tensor::new("self_attn.o_proj", "attn_output", &[WIDTH, QUERIES]),
     ],
-    ignored: &["rotary_emb.inv_freq"],
+    ..Part::EMPTY
 };

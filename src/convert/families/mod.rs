@@ -1,77 +1,39 @@
-//! What the converter knows about each architecture: one table a family.
+//! What the converter knows about each architecture: one short file a family, in the terms of
+//! [`table`].
 
+mod bert;
+mod common;
+mod gemma;
+mod gpt2;
 mod llama;
+mod phi3;
+mod qwen;
+mod table;
 
 use serde_json::Value;
+
+pub use table::{Dim, Family, Positions, Storage, Tensor};
 
 use super::config::Config;
 use crate::error::{Error, Result, quoted};
 use crate::gguf::Metadata;
+use table::{Part, Setting};
 
-static FAMILIES: &[&Family] = &[&llama::LLAMA];
-
-pub struct Family {
-    /// The transformers classes, as `architectures` in `config.json` names them.
-    classes: &'static [&'static str],
-    /// GGUF's `general.architecture`.
-    pub architecture: &'static str,
-    /// What transformers assumes for a setting that is left out. Applied in order.
-    defaults: &'static [(&'static str, Fallback)],
-    /// Settings that GGUF has no key for, and the one value that the architecture implies.
-    fixed: &'static [(&'static str, &'static str)],
-    /// Each GGUF key, without the architecture's prefix, and the setting that gives its value.
-    keys: &'static [(&'static str, Setting)],
-    pub tensors: &'static [Tensor],
-    /// What comes before a layer's number in the checkpoint's names.
-    pub layer_prefix: &'static str,
-    pub layer_tensors: &'static [Tensor],
-    /// The endings of the names of buffers that are not weights.
-    pub ignored: &'static [&'static str],
-}
-
-type Fallback = fn(&Config) -> Result<Value>;
-
-enum Setting {
-    Count(&'static str),
-    Number(&'static str),
-}
-
-/// The product of these settings.
-pub type Dim = &'static [&'static str];
-
-/// A module's weight, and its bias if the checkpoint has one. The names lack those two endings.
-pub struct Tensor {
-    pub from: &'static str,
-    pub to: &'static str,
-    /// Outermost first.
-    pub shape: &'static [Dim],
-    /// Its outputs go through RoPE, and GGUF pairs them differently.
-    pub rotary: bool,
-    /// The setting that allows it to be absent.
-    pub optional_if: Option<&'static str>,
-}
-
-impl Tensor {
-    const fn new(from: &'static str, to: &'static str, shape: &'static [Dim]) -> Self {
-        Self {
-            from,
-            to,
-            shape,
-            rotary: false,
-            optional_if: None,
-        }
-    }
-
-    const fn rotary(mut self) -> Self {
-        self.rotary = true;
-        self
-    }
-
-    const fn optional_if(mut self, setting: &'static str) -> Self {
-        self.optional_if = Some(setting);
-        self
-    }
-}
+static FAMILIES: &[&Family] = &[
+    &llama::LLAMA,
+    &llama::MISTRAL,
+    &llama::MIXTRAL,
+    &qwen::QWEN2,
+    &qwen::QWEN2_MOE,
+    &qwen::QWEN3,
+    &qwen::QWEN3_MOE,
+    &gemma::GEMMA,
+    &gemma::GEMMA2,
+    &gemma::GEMMA3,
+    &phi3::PHI3,
+    &gpt2::GPT2,
+    &bert::BERT,
+];
 
 impl Family {
     pub fn of(config: &Config) -> Result<&'static Self> {
@@ -80,7 +42,8 @@ impl Family {
         let mut families = FAMILIES.iter().copied();
         let family = families.find(|family| family.classes.contains(&class.as_str()));
         family.ok_or_else(|| {
-            let known: Vec<_> = FAMILIES.iter().flat_map(|f| f.classes).copied().collect();
+            let mut known: Vec<_> = FAMILIES.iter().map(|family| family.architecture).collect();
+            known.dedup();
             Error::Unsupported(format!(
                 "Kiln cannot convert the architecture {}, only {}; use a GGUF of the model",
                 quoted(class),
@@ -89,36 +52,86 @@ impl Family {
         })
     }
 
-    /// Fills in the defaults, and refuses a variant that GGUF cannot describe.
+    /// Fills in what is left unsaid, and refuses a variant that GGUF cannot describe.
     pub fn complete(&self, config: &mut Config) -> Result<()> {
-        for (key, fallback) in self.defaults {
-            if !config.has(key) {
-                config.set(key, fallback(config)?);
+        config.lift("text_config")?;
+        for part in self.parts {
+            for (key, value) in entries((part.defaults)()) {
+                config.set_if_absent(&key, value);
             }
         }
-        for (key, implied) in self.fixed {
-            if let Some(value) = config.get::<String>(key)?.filter(|value| value != implied) {
-                return Err(Error::Unsupported(format!(
-                    "the checkpoint's `{key}` is {}, and a {} GGUF means `{implied}`; \
-                     use another model",
-                    quoted(&value),
-                    self.architecture
-                )));
+        for (key, derive) in self.all(|part| part.derived) {
+            if !config.has(key) {
+                config.set(key, derive(config)?);
+            }
+        }
+        for part in self.parts {
+            for (key, allowed) in entries((part.allowed)(config)?) {
+                self.check(config, &key, &allowed)?;
             }
         }
         Ok(())
     }
 
+    fn check(&self, config: &Config, key: &str, allowed: &Value) -> Result<()> {
+        let Some(value) = config.get::<Value>(key)? else {
+            return Ok(());
+        };
+        let same = |other: &Value| match (value.as_f64(), other.as_f64()) {
+            (Some(a), Some(b)) => a == b,
+            _ => value == *other,
+        };
+        if allowed.as_array().is_some_and(|all| all.iter().any(same)) {
+            return Ok(());
+        }
+        Err(Error::Unsupported(format!(
+            "the checkpoint's `{key}` is {}, which a {} GGUF cannot express; use another model",
+            quoted(&value.to_string().replace('"', "")),
+            self.architecture
+        )))
+    }
+
     pub fn describe(&self, config: &Config, metadata: &mut Metadata) -> Result<()> {
-        for (key, setting) in self.keys {
+        for (key, setting) in self.all(|part| part.keys) {
             let key = format!("{}.{key}", self.architecture);
             match *setting {
-                Setting::Count(name) => metadata.set(key, config.count(name)? as u32),
-                Setting::Number(name) => {
+                Setting::CountIfSet(name) | Setting::NumberIfSet(name) if !config.has(name) => {}
+                Setting::Count(name) | Setting::CountIfSet(name) => {
+                    metadata.set(key, config.count(name)? as u32);
+                }
+                Setting::Number(name) | Setting::NumberIfSet(name) => {
                     metadata.set(key, config.positive(name)?.ok_or(config.invalid(name))?);
                 }
+                Setting::Flag(flag) => metadata.set(key, flag),
             }
         }
         Ok(())
+    }
+
+    /// A tensor's name as the tables spell it; `None` if it is no weight of the text model.
+    pub fn respell(&self, name: &str) -> Option<String> {
+        let mut ignored = self.all(|part| part.ignored);
+        let respell = |name: String, (from, to): &(&str, &str)| name.replacen(from, to, 1);
+        (!ignored.any(|piece| name.contains(piece)))
+            .then(|| self.all(|part| part.respell).fold(name.into(), respell))
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = &'static Tensor> {
+        self.all(|part| part.tensors)
+    }
+
+    pub fn layer_tensors(&self) -> impl Iterator<Item = &'static Tensor> {
+        self.all(|part| part.layer_tensors)
+    }
+
+    fn all<T>(&self, field: fn(&Part) -> &'static [T]) -> impl Iterator<Item = &'static T> {
+        self.parts.iter().flat_map(move |part| field(part))
+    }
+}
+
+fn entries(object: Value) -> serde_json::Map<String, Value> {
+    match object {
+        Value::Object(entries) => entries,
+        _ => Default::default(),
     }
 }

@@ -1,9 +1,11 @@
-//! The `tokenizer.*` keys, from `tokenizer.json` and the files around it.
+//! The `tokenizer.*` keys, from `tokenizer.json`, or an older file in its place, and the settings.
 
 mod pipeline;
+mod sentencepiece;
 mod special;
 mod template;
 mod vocabulary;
+mod wordpiece;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -11,7 +13,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::checkpoint::{TOKENIZER, TOKENIZER_CONFIG};
+use super::checkpoint::{SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG, WORDPIECE};
 use super::config::Config;
 use super::text_file;
 use crate::error::{Error, Result, quoted};
@@ -19,7 +21,7 @@ use crate::gguf::{Metadata, Texts};
 use vocabulary::Vocabulary;
 
 /// The parts of `tokenizer.json` that GGUF keeps.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Tokenizer {
     model: Model,
     #[serde(default)]
@@ -32,7 +34,7 @@ struct Tokenizer {
     post_processor: Value,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Model {
     #[serde(rename = "type")]
     kind: Option<String>,
@@ -44,6 +46,10 @@ struct Model {
     #[serde(default)]
     ignore_merges: bool,
     unk_token: Option<String>,
+    continuing_subword_prefix: Option<String>,
+    /// What `tokenizer.model` has in place of merges.
+    #[serde(skip)]
+    scores: Option<Vec<f32>>,
 }
 
 #[derive(Deserialize)]
@@ -52,6 +58,12 @@ enum Vocab {
     Ids(HashMap<String, usize>),
     /// Unigram's list of scores. It must parse, so that it can be refused by name.
     Other(serde::de::IgnoredAny),
+}
+
+impl Default for Vocab {
+    fn default() -> Self {
+        Self::Ids(HashMap::new())
+    }
 }
 
 #[derive(Deserialize)]
@@ -79,41 +91,72 @@ struct AddedToken {
     special: bool,
 }
 
+type Reader = fn(&Path, &Config) -> Result<Tokenizer>;
+
+/// The files that can hold a vocabulary, best first.
+const SOURCES: [(&str, Reader); 3] = [
+    (TOKENIZER, |folder, _| {
+        text_file::read_json(&folder.join(TOKENIZER))
+    }),
+    (SENTENCEPIECE, sentencepiece::read),
+    (WORDPIECE, wordpiece::read),
+];
+
+pub fn is_in(folder: &Path) -> bool {
+    SOURCES.iter().any(|(name, _)| folder.join(name).exists())
+}
+
 pub fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) -> Result<()> {
-    let path = folder.join(TOKENIZER);
-    if !path.exists() {
+    let Some((_, read)) = SOURCES.iter().find(|(name, _)| folder.join(name).exists()) else {
         return Err(Error::Unsupported(format!(
-            "the checkpoint lacks {TOKENIZER}; \
+            "the checkpoint has none of {TOKENIZER}, {SENTENCEPIECE} and {WORDPIECE}; \
              save its tokenizer with a current transformers, or use a GGUF of the model"
         )));
-    }
-    let tokenizer: Tokenizer = text_file::read_json(&path)?;
+    };
     let settings = Config::read_optional(&folder.join(TOKENIZER_CONFIG))?;
+    let tokenizer = read(folder, &settings)?;
     let model = &tokenizer.model;
-    let kind = model.kind.as_deref().unwrap_or("BPE");
-    let ("BPE", Vocab::Ids(ids)) = (kind, &model.vocab) else {
+    // Old files do not name their kind.
+    let kind = match (&model.kind, model.continuing_subword_prefix.as_deref()) {
+        (Some(kind), _) => kind,
+        (None, Some("##")) => "WordPiece",
+        (None, _) => "BPE",
+    };
+    let ("BPE" | "WordPiece", Vocab::Ids(ids)) = (kind, &model.vocab) else {
         return Err(unsupported(&format!("is of the kind {}", quoted(kind))));
     };
-    let vocabulary = Vocabulary::new(&tokenizer, ids, &settings, config)?;
+    let mut vocabulary = Vocabulary::new(&tokenizer, ids, &settings, config)?;
+    if kind == "WordPiece" {
+        wordpiece::describe(&tokenizer, &mut vocabulary, &settings, config, metadata)?;
+    } else {
+        describe_bpe(&tokenizer, &vocabulary, &settings, metadata)?;
+        special::describe(folder, &vocabulary, &settings, config, metadata)?;
+    }
     vocabulary.describe(metadata);
+    template::describe(folder, &settings, metadata)
+}
 
+fn describe_bpe(
+    tokenizer: &Tokenizer,
+    vocabulary: &Vocabulary,
+    settings: &Config,
+    metadata: &mut Metadata,
+) -> Result<()> {
+    let model = &tokenizer.model;
     // BPE over characters with a fallback to bytes is how tokenizer.json spells SentencePiece.
-    if model.byte_fallback && !pipeline::is_byte_level(&tokenizer) {
+    if model.byte_fallback && !pipeline::is_byte_level(tokenizer) {
         metadata.set("tokenizer.ggml.model", "llama");
         metadata.set("tokenizer.ggml.pre", "default");
-        metadata.set(
-            "tokenizer.ggml.scores",
-            &vocabulary.scores(&model.merges)[..],
-        );
+        metadata.set("tokenizer.ggml.scores", &vocabulary.scores(model)[..]);
     } else {
         let merges = model.merges.iter().map(|merge| merge.joined_by(" "));
         metadata.set("tokenizer.ggml.model", "gpt2");
-        metadata.set("tokenizer.ggml.pre", pipeline::name(&tokenizer)?);
+        metadata.set("tokenizer.ggml.pre", pipeline::name(tokenizer)?);
         metadata.set("tokenizer.ggml.merges", merges.collect::<Texts>());
     }
-    pipeline::describe_preparation(&tokenizer, metadata);
+    pipeline::describe_preparation(tokenizer, metadata);
 
-    let (bos, eos) = pipeline::adds_bos_and_eos(&tokenizer);
+    let (bos, eos) = pipeline::adds_bos_and_eos(tokenizer);
     let flags = [
         ("add_bos_token", "add_bos_token", bos),
         ("add_eos_token", "add_eos_token", eos),
@@ -123,8 +166,7 @@ pub fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) -> Resu
         let flag = settings.get(setting)?.unwrap_or(otherwise);
         metadata.set(format!("tokenizer.ggml.{key}"), flag);
     }
-    special::describe(folder, &vocabulary, &settings, config, metadata)?;
-    template::describe(folder, &settings, metadata)
+    Ok(())
 }
 
 fn unsupported(fault: &str) -> Error {

@@ -12,9 +12,16 @@ use crate::gguf::Metadata;
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Named {
+pub enum Named {
     Text(String),
     Object { content: String },
+}
+
+impl Named {
+    pub fn text(self) -> String {
+        let (Self::Text(text) | Self::Object { content: text }) = self;
+        text
+    }
 }
 
 /// Signed, because some files say -1 for none.
@@ -38,9 +45,7 @@ pub fn describe(
     let candidates = |role: &str| -> Result<Vec<u32>> {
         let mut ids = Vec::new();
         for file in [settings, &token_map] {
-            if let Some(Named::Text(text) | Named::Object { content: text }) =
-                file.get(&format!("{role}_token"))?
-            {
+            if let Some(text) = file.get(&format!("{role}_token"))?.map(Named::text) {
                 ids.extend(vocabulary.id(&text).map(|id| id as i64));
                 break;
             }

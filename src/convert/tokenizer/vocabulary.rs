@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{AddedToken, Merge, Tokenizer};
+use super::{AddedToken, Model, Tokenizer};
 use crate::convert::config::Config;
 use crate::error::{Error, Result, quoted};
 use crate::gguf::{Metadata, Texts};
 
 /// Eight times the largest vocabulary in use.
-const MAX_TOKENS: usize = 1 << 21;
+pub const MAX_TOKENS: usize = 1 << 21;
 
 /// GGUF's token types.
 #[derive(Clone, Copy)]
@@ -59,17 +59,15 @@ impl Vocabulary {
             .added_tokens
             .iter()
             .map(|token| (&token.id, token));
-        for (
-            &id,
-            AddedToken {
-                content, special, ..
-            },
-        ) in added.chain(&more)
-        {
+        for (&id, token) in added.chain(&more) {
+            let content = &token.content;
             let kind = if model.byte_fallback && model.unk_token.as_ref() == Some(content) {
                 Kind::Unknown
-            } else if *special || looks_like_control(content) {
+            } else if token.special || looks_like_control(content) {
                 Kind::Control
+            } else if model.byte_fallback && content.starts_with('▁') {
+                // Gemma's runs of spaces, which the merges reach, and which must print as spaces.
+                Kind::Normal
             } else {
                 Kind::UserDefined
             };
@@ -94,6 +92,15 @@ impl Vocabulary {
         self.ids.get(text).copied()
     }
 
+    /// Rewrites the ordinary tokens. [`Self::id`] still takes their old spellings.
+    pub fn respell(&mut self, respell: impl Fn(&str) -> String) {
+        for (text, kind) in &mut self.tokens {
+            if let Kind::Normal = kind {
+                *text = respell(text);
+            }
+        }
+    }
+
     pub fn describe(&self, metadata: &mut Metadata) {
         let texts: Texts = self.tokens.iter().map(|(text, _)| text).collect();
         let kinds: Vec<_> = self.tokens.iter().map(|&(_, kind)| kind as i32).collect();
@@ -103,7 +110,12 @@ impl Vocabulary {
 
     /// SentencePiece joins the pair that makes the best-scoring token, so scoring each token by
     /// the first merge that makes it keeps the order of the merges.
-    pub(super) fn scores(&self, merges: &[Merge]) -> Vec<f32> {
+    pub(super) fn scores(&self, model: &Model) -> Vec<f32> {
+        if let Some(mut scores) = model.scores.clone() {
+            scores.resize(self.len(), 0.0);
+            return scores;
+        }
+        let merges = &model.merges;
         let mut scores = vec![-(merges.len() as f32); self.len()];
         for (rank, merge) in merges.iter().enumerate().rev() {
             if let Some(id) = self.id(&merge.joined_by("")) {

@@ -9,6 +9,7 @@ use tempfile::TempDir;
 use super::*;
 use crate::convert::fixture::Checkpoint;
 use crate::gguf::Gguf;
+use std::path::Path;
 
 /// An empty store, and a record of what it reports.
 struct Home {
@@ -47,7 +48,7 @@ impl Home {
 
     /// Converts `folder`, and says whether that took any work.
     fn convert(&self, folder: &Path) -> Result<(PathBuf, bool)> {
-        let model = local::convert(&self.store, folder, self)?;
+        let model = local::convert_folder(&self.store, folder, self)?;
         assert_eq!(self.bytes_left.get(), 0);
         Ok((model, !self.notices.take().is_empty()))
     }

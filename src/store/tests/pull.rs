@@ -93,12 +93,12 @@ fn a_split_model_comes_whole_or_not_at_all() {
 #[test]
 fn a_checkpoint_is_converted_and_its_downloads_removed() {
     let mut checkpoint = Checkpoint::tiny();
-    for (shards, tag, format) in [(1, "", "q8_0"), (3, ":bf16", "bf16")] {
+    for (shards, tag, format) in [(1, "", "q8_0"), (3, ":bf16", "bf16"), (1, ":q4_1", "q4_1")] {
         checkpoint.shards = shards;
         let (home, mock) = (Home::new(), Mock::start(checkpoint.files()));
         let gguf = Gguf::open(&home.pull(&mock, tag).unwrap()).unwrap();
         assert_eq!(
-            gguf.tensor("token_embd.weight").unwrap().format.name,
+            gguf.tensor("blk.0.ffn_up.weight").unwrap().format.name,
             format
         );
         assert_eq!(home.files().len(), 2);
@@ -108,11 +108,12 @@ fn a_checkpoint_is_converted_and_its_downloads_removed() {
 #[test]
 fn a_checkpoint_that_cannot_be_converted_is_refused_before_its_weights_are_fetched() {
     let cases = [
+        ("config", "architectures", json!(["T5Model"]), "`T5Model`"),
         (
             "config",
-            "architectures",
-            json!(["BertModel"]),
-            "`BertModel`",
+            "quantization_config",
+            json!({"quant_method": "gptq"}),
+            "already quantised by `gptq`",
         ),
         (
             "tokenizer",
@@ -131,6 +132,19 @@ fn a_checkpoint_that_cannot_be_converted_is_refused_before_its_weights_are_fetch
 }
 
 #[test]
+fn a_checkpoint_with_nan_weights_or_a_stray_shard_leaves_no_model() {
+    let (mut nan, mut stray) = (Checkpoint::tiny(), Checkpoint::tiny());
+    nan.tensors.values_mut().last().unwrap().1[0] = f32::NAN;
+    stray.shards = 2;
+    stray.json["model.safetensors.index"]["weight_map"]["x"] = json!("../../entry.json");
+    for (checkpoint, cause) in [(nan, "NaN"), (stray, "not a file of its own folder")] {
+        let home = Home::new();
+        assert_names(home.pull(&Mock::start(checkpoint.files()), ""), cause);
+        assert!(home.files().iter().all(|file| file.contains("/downloads/")));
+    }
+}
+
+#[test]
 fn what_the_hub_lacks_or_withholds_is_named() {
     let home = Home::new();
     let mock = holding(&["m-Q5_K_S.gguf", "m-F16.gguf"]);
@@ -145,8 +159,8 @@ fn what_the_hub_lacks_or_withholds_is_named() {
     );
     let checkpoint = Mock::start(Checkpoint::tiny().files());
     assert_names(
-        home.pull(&checkpoint, ":Q2_K"),
-        "one of BF16, F16, F32, Q8_0",
+        home.pull(&checkpoint, ":IQ1_S"),
+        "has no IQ1_S; give Owner/Repo:TAG with one of BF16, F16, ",
     );
     assert_names(
         home.pull(&holding(&["config.json", "pytorch_model.bin"]), ""),
@@ -156,6 +170,25 @@ fn what_the_hub_lacks_or_withholds_is_named() {
         home.pull(&one_gguf([Fault::Refuse(401, "GatedRepo")]), ""),
         "is gated",
     );
+}
+
+#[test]
+fn a_model_that_does_not_fit_on_the_disk_is_refused_before_it_is_fetched() {
+    let (home, mock) = (Home::new(), one_gguf([]));
+    mock.state().claimed_size = Some(10u64.pow(18));
+    assert_names(home.pull(&mock, ""), "this needs 1.00 EB in");
+    assert!(mock.state().requests.is_empty());
+
+    // Here the downloads fit, and what config.json says they will become does not.
+    let mut checkpoint = Checkpoint::tiny();
+    let config = &mut checkpoint.json["config"];
+    for key in ["hidden_size", "intermediate_size"] {
+        config[key] = json!(1 << 19);
+    }
+    config["num_hidden_layers"] = json!(2000);
+    let mock = Mock::start(checkpoint.files());
+    assert_names(home.pull(&mock, ""), "free some disk space");
+    assert!(!mock.state().requests.concat().contains("safetensors"));
 }
 
 #[test]

@@ -15,8 +15,8 @@ struct Model<'a> {
 }
 
 impl<'a> Ggufs<'a> {
-    pub fn among(paths: &[&'a str]) -> Self {
-        let models = paths.iter().filter_map(|&path| {
+    pub fn among(paths: &'a [impl AsRef<str>]) -> Self {
+        let models = paths.iter().map(AsRef::as_ref).filter_map(|path| {
             let stem = path.strip_suffix(".gguf")?;
             let split = split(stem);
             let key = split.map_or(stem, |(stem, _)| stem).to_ascii_uppercase();

@@ -1,0 +1,251 @@
+"""Writes tests/data/checkpoints: a tiny random checkpoint of each family that Kiln converts.
+
+Beside each is expected.json, with what transformers makes of it. Needs torch, transformers,
+sentencepiece and protobuf.
+"""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import sentencepiece
+import tokenizers
+import torch
+import transformers
+
+ROOT = Path(__file__).resolve().parent.parent / "tests/data/checkpoints"
+TEXT = "The kiln's  hot: 1280 °C, and the potter's pots\nare in the fire."
+CORPUS = ["The potter fires the pots in the kiln, and the kiln's heat hardens them at 1280."] * 9
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+VOCABULARY = 304
+
+Settings = dict[str, Any]
+
+
+def write_json(path: Path, value: object) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(value, ensure_ascii=False, separators=(",", ":")) + "\n")
+
+
+def byte_level(name: str) -> Callable[[Path], None]:
+    def save(folder: Path) -> None:
+        trained = tokenizers.ByteLevelBPETokenizer()
+        trained.train_from_iterator(CORPUS, vocab_size=280, show_progress=False)
+        model = json.loads(trained.to_str())["model"]
+        merges = [tuple(pair) for pair in model["merges"]]
+        getattr(transformers, name)(vocab=model["vocab"], merges=merges).save_pretrained(folder)
+
+    return save
+
+
+def sentence_piece(name: str, *, as_json: bool) -> Callable[[Path], None]:
+    def save(folder: Path) -> None:
+        gemma = name == "GemmaTokenizer"
+        start, end = ("<bos>", "<eos>") if gemma else ("<s>", "</s>")
+        with (folder / "tokenizer.model").open("wb") as file:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter(CORPUS),
+                model_writer=file,
+                model_type="bpe",
+                vocab_size=300,
+                byte_fallback=True,
+                normalization_rule_name="identity",
+                remove_extra_whitespaces=False,
+                add_dummy_prefix=not gemma,
+                bos_piece=start,
+                eos_piece=end,
+                minloglevel=2,
+            )
+        settings = {"tokenizer_class": name, "add_bos_token": True, "legacy": False}
+        write_json(
+            folder / "tokenizer_config.json",
+            settings | {"bos_token": start, "eos_token": end, "chat_template": TEMPLATE},
+        )
+        if as_json:
+            getattr(transformers, name).from_pretrained(folder).save_pretrained(folder)
+            (folder / "tokenizer.model").unlink()
+
+    return save
+
+
+def phi3_tokenizer(folder: Path) -> None:
+    LLAMA(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    # llama.cpp looks this token up in any model with Phi-3 in its name.
+    tokenizer.add_special_tokens({"eos_token": "<|endoftext|>"})
+    tokenizer.save_pretrained(folder)
+
+
+def word_piece(folder: Path) -> None:
+    letters = "abcdefghijklmnopqrstuvwxyz0128"
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "pot", "##ter", *"':,."]
+    lines = [*words, *letters, *(f"##{letter}" for letter in letters)]
+    (folder / "vocab.txt").write_text("\n".join(lines) + "\n")
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer"})
+    modules = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    write_json(
+        folder / "modules.json",
+        [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules],
+    )
+    write_json(folder / "1_Pooling/config.json", {"pooling_mode_mean_tokens": True})
+
+
+GPT2 = byte_level("GPT2Tokenizer")
+QWEN = byte_level("Qwen2Tokenizer")
+LLAMA = sentence_piece("LlamaTokenizer", as_json=True)
+GEMMA = sentence_piece("GemmaTokenizer", as_json=True)
+
+SIZES: Settings = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 64,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+DECODER = SIZES | {"num_key_value_heads": 1, "tie_word_embeddings": True, "rope_theta": 500.0}
+EXPERTS = DECODER | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+WINDOWED = DECODER | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8}
+GEMMA3 = WINDOWED | {
+    "rope_local_base_freq": 50.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0] * 4,
+    "long_factor": [1.0, 2.0, 3.0, 5.0],
+}
+VISION = {
+    "hidden_size": 4,
+    "intermediate_size": 4,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 4,
+    "patch_size": 2,
+}
+
+
+@dataclass
+class Case:
+    model: str
+    tokenizer: Callable[[Path], None]
+    config: Settings
+    saving: Settings = field(default_factory=dict)
+
+
+CASES = {
+    "llama": Case(
+        "LlamaForCausalLM",
+        LLAMA,
+        DECODER | {"rope_scaling": LLAMA3_ROPE, "tie_word_embeddings": False},
+        {"max_shard_size": "40KB"},
+    ),
+    "mistral": Case(
+        "MistralForCausalLM",
+        sentence_piece("LlamaTokenizer", as_json=False),
+        DECODER | {"sliding_window": 8},
+    ),
+    "mixtral": Case("MixtralForCausalLM", LLAMA, DECODER | {"num_local_experts": 3}),
+    "qwen2": Case(
+        "Qwen2ForCausalLM",
+        QWEN,
+        DECODER | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}},
+    ),
+    "qwen2moe": Case(
+        "Qwen2MoeForCausalLM",
+        QWEN,
+        EXPERTS | {"shared_expert_intermediate_size": 32, "tie_word_embeddings": False},
+    ),
+    "qwen3": Case("Qwen3ForCausalLM", QWEN, DECODER | {"head_dim": 32}),
+    "qwen3moe": Case(
+        "Qwen3MoeForCausalLM",
+        QWEN,
+        EXPERTS | {"norm_topk_prob": True},
+        {"save_original_format": False},  # leaves the experts stacked
+    ),
+    "gemma": Case(
+        "GemmaForCausalLM",
+        sentence_piece("GemmaTokenizer", as_json=False),
+        DECODER | {"head_dim": 16},
+    ),
+    "gemma2": Case(
+        "Gemma2ForCausalLM",
+        GEMMA,
+        WINDOWED
+        | {"num_hidden_layers": 2, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+    ),
+    "gemma3": Case("Gemma3ForCausalLM", GEMMA, GEMMA3 | {"num_hidden_layers": 6}),
+    "gemma3-multimodal": Case(
+        "Gemma3ForConditionalGeneration",
+        GEMMA,
+        {"text_config": GEMMA3, "vision_config": VISION, "mm_tokens_per_image": 4},
+    ),
+    "phi3": Case(
+        "Phi3ForCausalLM",
+        phi3_tokenizer,
+        DECODER
+        | {
+            "rope_scaling": LONG_ROPE,
+            "partial_rotary_factor": 0.5,
+            "original_max_position_embeddings": 8,
+        },
+    ),
+    "gpt2": Case("GPT2LMHeadModel", GPT2, SIZES | {"n_inner": 64}),
+    "bert": Case("BertModel", word_piece, SIZES | {"vocab_size": 72}),
+}
+
+
+def save_model(case: Case, folder: Path) -> None:
+    kind = getattr(transformers, case.model)
+    # transformers fills in the dictionaries that it is given.
+    model = kind(kind.config_class(**json.loads(json.dumps(case.config))))
+    torch.manual_seed(0)
+    # The usual initial values, ones and zeros, would hide a norm or a bias in the wrong place.
+    for weights in model.parameters():
+        weights.data = torch.randn_like(weights) * 0.25 + (weights.data == 1)
+    model.to(torch.bfloat16).save_pretrained(folder, **case.saving)
+
+
+def expected(case: Case, folder: Path) -> Settings:
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(TEXT)["input_ids"]
+    model = getattr(transformers, case.model).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    with torch.no_grad():
+        output = model(torch.tensor([ids]))
+    if case.model == "BertModel":
+        name, values = "embedding", output.last_hidden_state[0].mean(0)
+    else:
+        name, values = "last_logits", output.logits[0, -1]
+    return {"text": TEXT, "ids": ids, name: [round(value, 3) for value in values.tolist()]}
+
+
+def main() -> None:
+    for name, case in CASES.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch) / name
+            save_model(case, folder)
+            case.tokenizer(folder)
+            write_json(folder / "expected.json", expected(case, folder))
+            for path in folder.glob("*.json"):
+                write_json(path, json.loads(path.read_text()))
+            shutil.rmtree(ROOT / name, ignore_errors=True)
+            shutil.copytree(folder, ROOT / name)
+
+
+if __name__ == "__main__":
+    main()

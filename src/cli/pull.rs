@@ -1,0 +1,20 @@
+//! `kiln pull`
+
+use std::ffi::OsString;
+
+use super::progress::Bars;
+use super::{Outcome, output};
+use crate::store;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A repository on Hugging Face [default QUANT: Q4_K_M, or Q8_0 for a checkpoint]
+    #[arg(value_name = "OWNER/REPO[:QUANT]")]
+    name: OsString,
+}
+
+impl Args {
+    pub fn run(self) -> Outcome {
+        output::print(store::resolve(&self.name, true, &Bars::default())?.display())
+    }
+}

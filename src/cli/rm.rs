@@ -1,0 +1,29 @@
+//! `kiln rm`
+
+use std::ffi::OsString;
+
+use indicatif::DecimalBytes;
+
+use super::progress::Bars;
+use super::{Outcome, output};
+use crate::store;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Names as `kiln list` shows them; a folder's name deletes only its conversion
+    #[arg(value_name = "NAME", required = true)]
+    names: Vec<OsString>,
+}
+
+impl Args {
+    pub fn run(self) -> Outcome {
+        self.names.iter().try_for_each(|name| {
+            let model = store::remove(name, &Bars::default())?;
+            let size = DecimalBytes(model.bytes);
+            output::print(format!(
+                "removed {} from the store, freeing {size}",
+                model.name
+            ))
+        })
+    }
+}

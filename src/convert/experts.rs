@@ -1,0 +1,48 @@
+//! transformers saves a layer's experts either one by one, or stacked with the gate and up
+//! matrices fused. The tables know only the first way, and this views the second as that.
+
+use std::collections::BTreeMap;
+
+use super::checkpoint::Source;
+
+/// Several times as many as any model has.
+const MAX_EXPERTS: usize = 4096;
+
+/// Each stacked tensor, and the matrices that it holds for one expert.
+const STACKS: [(&str, &[&str]); 2] = [
+    ("gate_up_proj", &["gate_proj", "up_proj"]),
+    ("down_proj", &["down_proj"]),
+];
+
+/// A stack of an odd shape stays as it is, so its experts are reported missing.
+pub fn unstack(tensors: &mut BTreeMap<String, Source<'_>>) {
+    let mut views = Vec::new();
+    tensors.retain(|name, stack| {
+        let Some((layer, stacked)) = name.split_once(".experts.") else {
+            return true;
+        };
+        let kind = STACKS.iter().find(|(known, _)| *known == stacked);
+        let (Some((_, matrices)), &[experts @ 1..=MAX_EXPERTS, rows, columns]) =
+            (kind, &stack.shape[..])
+        else {
+            return true;
+        };
+        if stack.bytes.is_empty() || !rows.is_multiple_of(matrices.len()) {
+            return true;
+        }
+        let names = (0..experts).flat_map(|expert| {
+            let name = move |matrix| format!("{layer}.experts.{expert}.{matrix}.weight");
+            matrices.iter().map(name)
+        });
+        let rows = rows / matrices.len();
+        let pieces = stack.bytes.chunks_exact(stack.format.bytes(rows * columns));
+        views.extend(names.zip(pieces.map(|bytes| Source {
+            name: stack.name.clone(),
+            shape: vec![rows, columns],
+            format: stack.format,
+            bytes,
+        })));
+        false
+    });
+    tensors.extend(views);
+}

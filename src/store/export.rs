@@ -1,0 +1,66 @@
+//! Converts a checkpoint, from wherever it is, to a file that the user names.
+
+use std::ffi::OsStr;
+use std::path::Path;
+
+use super::hub_cache::HubCache;
+use super::request::Request;
+use crate::convert::{self, Converter};
+use crate::error::{Error, Result};
+use crate::files;
+use crate::gguf;
+use crate::progress::Progress;
+use crate::quantize::Recipe;
+
+pub fn export(
+    source: &OsStr,
+    recipe: Recipe,
+    output: &Path,
+    progress: &dyn Progress,
+) -> Result<()> {
+    refuse_to_replace_other_work(output)?;
+    let convert = |folder: &Path, name: &str| {
+        convert::inputs(folder)?;
+        let converter = Converter::new(folder)?;
+        converter.write(converter.metadata(name)?, recipe, output, progress)
+    };
+    match Request::new(source, false)? {
+        Request::Folder(folder) => {
+            let canonical = folder.canonicalize().map_err(Error::io("open", folder))?;
+            convert(
+                folder,
+                &canonical.file_name().unwrap_or_default().to_string_lossy(),
+            )
+        }
+        Request::File(path) => Err(Error::Input(format!(
+            "{} is a file; give a checkpoint's folder, or use `kiln quantize` for a GGUF",
+            path.display()
+        ))),
+        Request::Hub(name) if name.tag.is_some() => Err(Error::Input(format!(
+            "a checkpoint has no tags; give {} alone, and the type with --type",
+            name.repo
+        ))),
+        Request::Hub(name) => match HubCache::from_env().checkpoint(&name.repo) {
+            Some(snapshot) => convert(&snapshot.folder, &snapshot.repo),
+            #[cfg(feature = "hub")]
+            None => {
+                let (store, hub) = (super::Store::from_env()?, crate::hub::Hub::from_env()?);
+                let repository = hub.repository(&name.repo, progress)?;
+                super::pull::export(&store, &repository, recipe, output, progress)
+            }
+            #[cfg(not(feature = "hub"))]
+            None => Err(super::cannot_download(&name)),
+        },
+    }
+}
+
+/// None of a checkpoint's files is a GGUF, so this guards them under any of their names.
+fn refuse_to_replace_other_work(output: &Path) -> Result<()> {
+    let is_replaceable = |bytes: &[u8]| bytes.is_empty() || bytes.starts_with(gguf::MAGIC);
+    if output.exists() && !files::map(output).is_ok_and(|bytes| is_replaceable(&bytes)) {
+        let output = output.display();
+        let fault = format!("{output} exists, and is not a GGUF to replace; give -o another name");
+        return Err(Error::Input(fault));
+    }
+    Ok(())
+}

@@ -1,0 +1,131 @@
+//! Reads the cache of Hugging Face's own clients.
+//!
+//! ```text
+//! models--OWNER--REPO/refs/main               the newest commit that was seen
+//! models--OWNER--REPO/snapshots/COMMIT/PATH   a link to a blob, made once the blob is whole
+//! ```
+
+use std::env;
+use std::path::PathBuf;
+
+use super::list::{Listed, Place};
+use super::name::HubName;
+use super::tags::Ggufs;
+use super::{DEFAULT_TAG, folders};
+use crate::{convert, files};
+
+/// Repositories keep their GGUFs at the top, or in a folder for each quantisation.
+const MAX_DEPTH: usize = 3;
+
+pub struct HubCache(Option<PathBuf>);
+
+/// The files of one commit that happen to have been downloaded.
+pub struct Snapshot {
+    pub repo: String,
+    pub revision: String,
+    pub folder: PathBuf,
+}
+
+impl HubCache {
+    /// huggingface_hub looks in the same places on every platform.
+    pub fn from_env() -> Self {
+        let caches =
+            || folders::from_env("XDG_CACHE_HOME").or(Some(env::home_dir()?.join(".cache")));
+        let home = || folders::from_env("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
+        let named = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]
+            .into_iter()
+            .find_map(folders::from_env);
+        Self(named.or_else(|| Some(home()?.join("hub"))))
+    }
+
+    /// The cache may hold only some of a repository's models, so no tag means just the usual one.
+    pub fn gguf(&self, name: &HubName) -> Option<PathBuf> {
+        let tag = name.tag.as_deref().unwrap_or(DEFAULT_TAG);
+        let snapshots = self.snapshots(Some(&name.repo));
+        let in_snapshot =
+            |snapshot: &Snapshot| Some(snapshot.folder.join(&snapshot.parts(tag)?[0]));
+        snapshots.iter().find_map(in_snapshot)
+    }
+
+    pub fn checkpoint(&self, repo: &str) -> Option<Snapshot> {
+        let mut snapshots = self.snapshots(Some(repo)).into_iter();
+        snapshots.find(|snapshot| convert::is_convertible(&snapshot.folder))
+    }
+
+    pub fn list(&self) -> Vec<Listed> {
+        let mut listed: Vec<_> = self
+            .snapshots(None)
+            .iter()
+            .flat_map(Snapshot::list)
+            .collect();
+        // The sort is stable, so what stays of a name is the one that would run.
+        listed.sort_by(|a, b| a.name.cmp(&b.name));
+        listed.dedup_by(|a, b| a.name == b.name);
+        listed
+    }
+
+    /// Of one repository or of all, each one's current commit first.
+    fn snapshots(&self, only: Option<&str>) -> Vec<Snapshot> {
+        let Some(root) = &self.0 else {
+            return Vec::new();
+        };
+        let mut snapshots = Vec::new();
+        for name in folders::descendants(root, 1) {
+            let repo = name
+                .strip_prefix("models--")
+                .map(|rest| rest.replacen("--", "/", 1));
+            let wanted = |repo: &String| only.is_none_or(|only| only.eq_ignore_ascii_case(repo));
+            let Some(repo) = repo.filter(wanted) else {
+                continue;
+            };
+            let folder = root.join(name);
+            let current = files::map(&folder.join("refs/main"));
+            let current = current.as_deref().unwrap_or_default().trim_ascii();
+            let mut revisions = folders::descendants(&folder.join("snapshots"), 1);
+            revisions.sort_by_key(|revision| revision.as_bytes() != current);
+            snapshots.extend(revisions.into_iter().map(|revision| Snapshot {
+                repo: repo.clone(),
+                folder: folder.join("snapshots").join(&revision),
+                revision,
+            }));
+        }
+        snapshots
+    }
+}
+
+impl Snapshot {
+    fn paths(&self) -> Vec<String> {
+        let levels = (1..=MAX_DEPTH).map(|depth| folders::descendants(&self.folder, depth));
+        levels.flatten().collect()
+    }
+
+    /// The paths of the GGUF for `tag`, if all of it is here.
+    fn parts(&self, tag: &str) -> Option<Vec<String>> {
+        let parts = Ggufs::among(&self.paths()).find(tag)?;
+        let is_whole = parts.iter().all(|part| self.folder.join(part).is_file());
+        is_whole.then_some(parts)
+    }
+
+    fn list(&self) -> Vec<Listed> {
+        let listed = |name, files: &[String], path| Listed {
+            name,
+            bytes: folders::size_of(&self.folder, files),
+            place: Place::HubCache,
+            path,
+        };
+        let mut all = Vec::new();
+        for tag in Ggufs::among(&self.paths()).tags() {
+            if let Some(parts) = self.parts(tag) {
+                let name = format!("{}:{tag}", self.repo);
+                all.push(listed(name, &parts, self.folder.join(&parts[0])));
+            }
+        }
+        if convert::is_convertible(&self.folder) {
+            let inputs = convert::inputs(&self.folder).unwrap_or_default();
+            all.push(listed(self.repo.clone(), &inputs, self.folder.clone()));
+        }
+        // Some old repositories have no owner, and so no name that Kiln takes.
+        all.retain(|model| HubName::parse(&model.name).is_some());
+        all
+    }
+}

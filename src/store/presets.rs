@@ -1,0 +1,36 @@
+//! Settings that are stored with a model, for the command line to override.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+/// Named as in an Ollama Modelfile.
+#[derive(Default, Deserialize)]
+pub struct Presets {
+    #[serde(skip)]
+    pub system: Option<String>,
+    pub temperature: Option<f32>,
+    pub top_k: Option<i64>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub seed: Option<i64>,
+    pub num_ctx: Option<usize>,
+    pub num_predict: Option<i64>,
+    #[serde(default)]
+    pub stop: Vec<String>,
+    #[serde(flatten)]
+    pub(super) others: BTreeMap<String, IgnoredAny>,
+}
+
+impl Presets {
+    /// What the user should hear about the settings that Kiln has no use for.
+    pub fn warning(&self) -> Option<String> {
+        let names = self
+            .others
+            .keys()
+            .map(|name| name.escape_debug().to_string());
+        let names = Vec::from_iter(names).join(", ");
+        (!names.is_empty()).then(|| format!("Kiln does not apply the model's stored {names}"))
+    }
+}

@@ -1,0 +1,80 @@
+//! Deletes a model from Kiln's own store, and nothing anywhere else.
+
+use std::ffi::OsStr;
+use std::path::{self, Path};
+
+use super::layout::{Slot, Store};
+use super::list::{self, Listed, Place};
+use super::name::HubName;
+use super::work::Work;
+use crate::error::{Error, Result, quoted};
+use crate::progress::Progress;
+
+/// `name` is only compared with those that `list` gives: it never becomes part of a path.
+pub fn remove(name: &OsStr, progress: &dyn Progress) -> Result<Listed> {
+    let (store, text) = (Store::from_env()?, name.to_string_lossy());
+    // A converted folder is listed by its full path, and may be gone by now.
+    let folder = Path::new(name)
+        .canonicalize()
+        .or_else(|_| path::absolute(name));
+    let is_folder = |model: &Listed| folder.as_ref().is_ok_and(|f| f == Path::new(&model.name));
+    let mut found = list::own(&store);
+    found.retain(|(model, _)| is_named(model, &text) || is_folder(model));
+    let default = HubName::parse(&text).and_then(|name| store.find(&name));
+    let meant = found
+        .iter()
+        .position(|(model, _)| Some(&model.path) == default.as_ref());
+    let (model, slot) = match (found.len(), meant) {
+        (0, _) => return Err(not_ours(&text)),
+        (1, _) => found.remove(0),
+        (_, Some(index)) => found.remove(index),
+        (_, None) => {
+            let names: Vec<_> = found.iter().map(|(model, _)| &*model.name).collect();
+            let names = names.join(", ");
+            return Err(Error::Input(format!(
+                "{text} could be {names}; give one of them"
+            )));
+        }
+    };
+    refuse_link_out_of(&store, &slot)?;
+    Work::begin(slot, &model.name, progress)?.empty()?;
+    Ok(model)
+}
+
+/// With its tag or without.
+fn is_named(model: &Listed, text: &str) -> bool {
+    let untagged = model.name.rsplit_once(':').map(|(untagged, _)| untagged);
+    let is_path = Path::new(&model.name).is_absolute();
+    let mut spellings = untagged.into_iter().chain([&*model.name]);
+    !is_path && spellings.any(|spelling| spelling.eq_ignore_ascii_case(text))
+}
+
+fn not_ours(text: &str) -> Error {
+    let foreign = list::foreign()
+        .into_iter()
+        .find(|model| is_named(model, text));
+    Error::Input(match foreign.map(|model| model.place) {
+        Some(Place::Ollama) => format!("{text} belongs to Ollama; delete it with `ollama rm`"),
+        Some(_) => format!("{text} is in the Hugging Face cache; delete it with `hf cache rm`"),
+        None => format!("{} is not in Kiln's store; see `kiln list`", quoted(text)),
+    })
+}
+
+/// A slot that is itself a link is only unlinked, but one above it would be followed.
+fn refuse_link_out_of(store: &Store, slot: &Slot) -> Result<()> {
+    let root = store
+        .root
+        .canonicalize()
+        .map_err(Error::io("open", &store.root))?;
+    for folder in [crate::files::folder_of(&slot.folder), &slot.work] {
+        if folder
+            .canonicalize()
+            .is_ok_and(|real| !real.starts_with(&root))
+        {
+            let folder = folder.display();
+            let fault = format!("{folder} leads out of Kiln's store; delete its files by hand");
+            return Err(Error::Input(fault));
+        }
+    }
+    Ok(())
+}

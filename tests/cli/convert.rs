@@ -1,0 +1,143 @@
+//! `kiln convert`, against what transformers makes of `tests/data/checkpoints`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::support::{Kiln, data, kiln};
+
+/// The values are around 1, and the cache rounds keys and values to f16.
+const TOLERANCE: f32 = 0.01;
+
+#[derive(Deserialize)]
+struct Expected {
+    text: String,
+    ids: Vec<u32>,
+    #[serde(alias = "embedding")]
+    last_logits: Vec<f32>,
+}
+
+pub fn checkpoint(name: &str) -> PathBuf {
+    data("checkpoints").join(name)
+}
+
+/// Copies a folder and all that is under it.
+pub fn copy(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in from.read_dir().unwrap().map(Result::unwrap) {
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        match from.is_dir() {
+            true => copy(&from, &to),
+            false => drop(fs::copy(from, to).unwrap()),
+        }
+    }
+}
+
+/// As on a full disk, a write fails once a file has some kilobytes.
+#[cfg(unix)]
+pub fn with_tiny_disk(Kiln(command): Kiln) -> Kiln {
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", r#"trap "" XFSZ; ulimit -f 8; exec "$0" "$@""#]);
+    shell.arg(command.get_program()).args(command.get_args());
+    shell.envs(
+        command
+            .get_envs()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
+    Kiln(shell)
+}
+
+fn convert(source: &Path, output: &Path) -> Kiln {
+    kiln("convert", source).arg("-o").arg(output)
+}
+
+/// The largest difference from transformers' output. The token ids have to be the same.
+fn error_of(name: &str, kind: &str) -> f32 {
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().join("model.gguf");
+    convert(&checkpoint(name), &model)
+        .arg("--type")
+        .arg(kind)
+        .succeeds();
+    let expected = fs::read(checkpoint(name).join("expected.json")).unwrap();
+    let Expected {
+        text,
+        ids,
+        last_logits,
+    } = serde_json::from_slice(&expected).unwrap();
+
+    let found = kiln("tokenize", &model).arg("-p").arg(text).stdout();
+    assert_eq!(found.trim(), format!("{ids:?}"), "{name}");
+    let command = match name {
+        "bert" => kiln("embed", &model).arg("--no-normalize"),
+        _ => kiln("logits", &model),
+    };
+    let found = command.flags("--device cpu").array(&ids).numbers;
+    let pairs = found[found.len() - last_logits.len()..]
+        .iter()
+        .zip(last_logits);
+    pairs
+        .map(|(a, b)| (a - b).abs())
+        .max_by(f32::total_cmp)
+        .unwrap()
+}
+
+#[test]
+fn every_family_gives_transformers_token_ids_and_outputs() {
+    let folders = data("checkpoints").read_dir().unwrap();
+    let names = folders.map(|folder| folder.unwrap().file_name().into_string().unwrap());
+    let mut errors: Vec<_> = names.map(|name| (error_of(&name, "F32"), name)).collect();
+    errors.retain(|(error, _)| !(..TOLERANCE).contains(error));
+    assert_eq!(errors, []);
+}
+
+#[test]
+fn experts_and_transposed_matrices_are_quantised_too() {
+    for name in ["qwen3moe", "gpt2"] {
+        let error = error_of(name, "q8_0");
+        assert!((TOLERANCE / 10.0..0.2).contains(&error), "{name}: {error}");
+    }
+}
+
+#[test]
+fn rows_that_do_not_fit_the_type_fall_back_with_a_notice() {
+    let folder = tempfile::tempdir().unwrap();
+    let command = convert(&checkpoint("llama"), &folder.path().join("out.gguf"));
+    let (stdout, stderr) = command.flags("--type q4_k_m").succeeds();
+    assert!(stdout.contains("Q4_K_M") && stderr.contains("instead of Q4_K"));
+}
+
+#[test]
+fn a_wrong_source_or_type_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let output = folder.path().join("out.gguf");
+    convert(&data("zoo/llama.gguf"), &output).fails(1, "kiln quantize");
+    convert(folder.path(), &output).fails(1, "no GGUF or safetensors");
+    convert("owner/repo:Q8_0".as_ref(), &output).fails(1, "--type");
+    (convert(&checkpoint("llama"), &output).flags("--type q9")).fails(2, "Q4_K_M");
+    assert!(!output.exists());
+}
+
+#[test]
+fn an_input_is_never_the_output() {
+    let folder = tempfile::tempdir().unwrap();
+    copy(&checkpoint("qwen2"), folder.path());
+    for name in ["model.safetensors", "./config.json"] {
+        convert(folder.path(), &folder.path().join(name)).fails(1, "give -o another name");
+        let read = |folder: &Path| fs::read(folder.join(name)).unwrap();
+        assert_eq!(read(folder.path()), read(&checkpoint("qwen2")));
+    }
+    convert(folder.path(), folder.path()).fails(1, "give -o another name");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_full_disk_leaves_the_earlier_output_and_nothing_else() {
+    let folder = tempfile::tempdir().unwrap();
+    let output = folder.path().join("out.gguf");
+    fs::write(&output, "GGUF of old").unwrap();
+    with_tiny_disk(convert(&checkpoint("llama"), &output)).fails(1, "free some disk space");
+    assert_eq!(fs::read(&output).unwrap(), b"GGUF of old");
+    assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+}

@@ -1,0 +1,334 @@
+//! `pull`, `list` and `rm`, and the models that other programs have stored.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::convert::{checkpoint, copy};
+use crate::support::{Kiln, data};
+
+/// A home folder with nothing in it, and no hub within reach.
+struct Home(TempDir);
+
+impl Home {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn path(&self, path: &str) -> PathBuf {
+        self.0.path().join(path)
+    }
+
+    fn write(&self, path: &str, bytes: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
+        fs::write(self.path(path), bytes).unwrap();
+    }
+
+    fn kiln(&self, arguments: &str) -> Kiln {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_kiln"));
+        command.current_dir(self.0.path());
+        Kiln(command)
+            .env("KILN_HOME", self.path("kiln"))
+            .env("HF_HUB_CACHE", self.path("hub"))
+            .env("OLLAMA_MODELS", self.path("ollama"))
+            .env("HF_ENDPOINT", "none")
+            .env("HF_TOKEN", "")
+            .env("NO_PROXY", "127.0.0.1")
+            .env("no_proxy", "127.0.0.1")
+            .flags(arguments)
+    }
+
+    /// The name and the store of each model.
+    fn list(&self) -> Vec<String> {
+        let models: Vec<Value> = serde_json::from_str(&self.kiln("list --json").stdout()).unwrap();
+        let line = |model: &Value| {
+            ["name", "store"]
+                .map(|key| model[key].as_str().unwrap())
+                .join(" ")
+        };
+        models.iter().map(line).collect()
+    }
+
+    fn add_to_ollama(&self, key: &str, layers: &[(&str, &[u8])]) {
+        let layer = |&(kind, bytes): &(&str, &[u8])| {
+            let digest = format!("{:x}", <sha2::Sha256 as sha2::Digest>::digest(bytes));
+            self.write(&format!("ollama/blobs/sha256-{digest}"), bytes);
+            let media_type = format!("application/vnd.ollama.image.{kind}");
+            json!({"mediaType": media_type, "digest": format!("sha256:{digest}")})
+        };
+        let manifest =
+            json!({"schemaVersion": 2, "layers": Value::from_iter(layers.iter().map(layer))});
+        self.write(&format!("ollama/manifests/{key}"), manifest.to_string());
+    }
+}
+
+/// A small model with a chat template.
+fn model() -> Vec<u8> {
+    fs::read(data("store/models/hub/owner/repo/Q8_0/model.gguf")).unwrap()
+}
+
+#[test]
+fn a_store_that_an_earlier_version_wrote_is_listed_run_and_emptied() {
+    let home = Home::new();
+    copy(&data("store"), &home.path("kiln"));
+    let folder = "/models/Tiny kiln";
+    assert_eq!(home.list(), ["Owner/Repo:Q8_0 kiln", folder]);
+    assert!(home.kiln("list").stdout().starts_with("NAME"));
+    home.kiln("run owner/repo -p hello -n 2 --device cpu")
+        .succeeds();
+    home.kiln("rm owner/repo:q4_0")
+        .fails(1, "not in Kiln's store");
+    home.kiln("rm owner/repo").succeeds();
+    assert_eq!(home.list(), [folder]);
+    assert!(!home.path("kiln/models/hub/owner/repo/Q8_0").exists());
+}
+
+#[test]
+fn rm_of_a_folder_deletes_only_its_conversion() {
+    let home = Home::new();
+    copy(&checkpoint("mistral"), &home.path("tiny"));
+    home.kiln("tokenize tiny -p a").succeeds();
+    home.kiln("rm tiny").succeeds();
+    assert!(home.list().is_empty());
+    for name in [
+        "tiny",
+        "tiny/config.json",
+        "kiln",
+        "..",
+        "../tiny",
+        "a/../../../tiny:x",
+    ] {
+        home.kiln("rm").arg(name).fails(1, "not in Kiln's store");
+    }
+    home.kiln("tokenize tiny -p a").succeeds();
+}
+
+#[cfg(unix)]
+#[test]
+fn rm_follows_no_link_out_of_the_store() {
+    let (home, slot) = (Home::new(), "models/hub/owner/repo/Q8_0");
+    copy(&data("store"), &home.path("mine"));
+    for link in [slot, "models/hub/owner"] {
+        let _ = fs::remove_dir_all(home.path("kiln"));
+        let (target, link) = (home.path("mine").join(link), home.path("kiln").join(link));
+        fs::create_dir_all(link.parent().unwrap()).unwrap();
+        std::os::unix::fs::symlink(target, &link).unwrap();
+        let removed = home.kiln("rm owner/repo").output().status.success();
+        assert_eq!(removed, link.ends_with("Q8_0"));
+        assert!(home.path("mine").join(slot).join("model.gguf").exists());
+    }
+}
+
+#[test]
+fn whole_models_in_the_hugging_face_cache_run_in_place_and_are_not_deleted() {
+    let (home, snapshots) = (Home::new(), "hub/models--Owner--Tiny-GGUF/snapshots");
+    home.write("hub/models--Owner--Tiny-GGUF/refs/main", "new");
+    home.write(&format!("{snapshots}/aged/m-Q4_K_M.gguf"), "outdated");
+    home.write(&format!("{snapshots}/aged/m-F16.gguf"), model());
+    home.write(&format!("{snapshots}/new/m-Q4_K_M.gguf"), model());
+    home.write(
+        &format!("{snapshots}/new/Q8_0/m-00001-of-00002.gguf"),
+        "half",
+    );
+    let names = [
+        "Owner/Tiny-GGUF:F16 hub_cache",
+        "Owner/Tiny-GGUF:Q4_K_M hub_cache",
+    ];
+    assert_eq!(home.list(), names);
+    for name in ["owner/tiny-gguf", "Owner/Tiny-GGUF:f16"] {
+        home.kiln("tokenize -p a").arg(name).succeeds();
+        home.kiln("rm").arg(name).fails(1, "Hugging Face cache");
+    }
+    let path = home.kiln("pull Owner/Tiny-GGUF").stdout();
+    assert!(Path::new(path.trim()).ends_with("new/m-Q4_K_M.gguf"));
+    assert!(home.list() == names && !home.path("kiln").exists());
+}
+
+#[test]
+fn a_checkpoint_in_the_hugging_face_cache_is_converted_without_a_download() {
+    let (home, snapshot) = (Home::new(), "hub/models--Owner--Tiny/snapshots/abc");
+    copy(&checkpoint("llama"), &home.path(snapshot));
+    home.kiln("convert Owner/Tiny -o out.gguf").succeeds();
+    for name in ["Owner/Tiny:Q4_0", "Owner/Tiny:F16"] {
+        home.kiln("pull").arg(name).succeeds();
+    }
+    home.kiln("rm Owner/Tiny")
+        .fails(1, "could be Owner/Tiny:F16, Owner/Tiny:Q4_0");
+    home.kiln("rm Owner/Tiny:F16").succeeds();
+    assert_eq!(
+        home.list(),
+        ["Owner/Tiny:Q4_0 kiln", "Owner/Tiny hub_cache"]
+    );
+    fs::remove_file(home.path(snapshot).join("model-00001-of-00002.safetensors")).unwrap();
+    assert_eq!(home.list(), ["Owner/Tiny:Q4_0 kiln"]);
+}
+
+#[test]
+fn ollamas_models_go_by_their_own_names_and_are_not_deleted() {
+    let (home, model) = (Home::new(), model());
+    for key in [
+        "hf.co/Owner/Repo/Q8_0",
+        "registry.ollama.ai/library/tiny1.5/latest",
+        "registry.ollama.ai/me/tiny/1b",
+    ] {
+        home.add_to_ollama(key, &[("model", &model), ("license", b"MIT")]);
+    }
+    home.add_to_ollama("registry.ollama.ai/library/tiny/cloud", &[]);
+    for name in [
+        "hf.co/owner/repo:q8_0",
+        "tiny1.5",
+        "tiny1.5:latest",
+        "me/tiny:1b",
+    ] {
+        home.kiln("tokenize -p a").arg(name).succeeds();
+        home.kiln("rm").arg(name).fails(1, "`ollama rm`");
+    }
+    let names = ["hf.co/Owner/Repo:Q8_0", "tiny1.5:latest", "me/tiny:1b"];
+    assert_eq!(home.list(), names.map(|name| format!("{name} ollama")));
+}
+
+#[test]
+fn an_ollama_model_that_is_absent_or_cannot_run_is_named() {
+    let (home, library) = (Home::new(), "registry.ollama.ai/library");
+    home.add_to_ollama(&format!("{library}/tiny/cloud"), &[]);
+    let tuned: [(_, &[u8]); 2] = [("model", &model()), ("adapter", b"GGUF")];
+    home.add_to_ollama(&format!("{library}/tiny/tuned"), &tuned);
+    home.write("secret.gguf", model());
+    let layer =
+        json!({"mediaType": "application/vnd.ollama.image.model", "digest": "../../secret.gguf"});
+    let manifest = json!({"layers": [layer]}).to_string();
+    home.write(&format!("ollama/manifests/{library}/tiny/stray"), manifest);
+    home.write(&format!("ollama/manifests/{library}/tiny/torn"), "{");
+    for (name, cause) in [
+        ("tiny:cloud", "has no GGUF"),
+        ("tiny:tuned", "LoRA"),
+        ("tiny:stray", "cannot read the model layer"),
+        ("tiny:torn", "cannot read the manifest"),
+        ("llama3.2:1b", "owner/repo[:QUANT]"),
+    ] {
+        home.kiln("run -p a").arg(name).fails(1, cause);
+    }
+    home.kiln("pull llama3.2:1b").fails(1, "owner/repo[:QUANT]");
+}
+
+#[test]
+fn ollamas_parameters_and_system_prompt_apply_unless_a_flag_overrides_them() {
+    let home = Home::new();
+    home.write("plain.gguf", model());
+    let store = |parameters: Value| {
+        let (model, parameters) = (model(), parameters.to_string());
+        let layers = [
+            ("model", &model[..]),
+            ("system", b"fire"),
+            ("params", parameters.as_bytes()),
+        ];
+        home.add_to_ollama("registry.ollama.ai/library/tiny/latest", &layers);
+    };
+    let run = |flags: &str| {
+        home.kiln("run -p pots --device cpu")
+            .flags(flags)
+            .succeeds()
+    };
+    store(json!({
+        "temperature": 2, "seed": 7, "top_k": 9, "num_predict": 12, "num_ctx": 60, "mirostat": 1,
+    }));
+    let (stored, notes) = run("tiny");
+    assert!(
+        notes.contains("context 60") && notes.contains("stored mirostat"),
+        "{notes}"
+    );
+    assert_eq!(
+        stored,
+        run("plain.gguf --temp 2 -s 7 --top-k 9 -n 12 --system fire").0
+    );
+    assert_ne!(stored, run("plain.gguf --temp 2 -s 7 --top-k 9 -n 12").0);
+    let flags = "--temp 1 -s 3 --top-k 20 -n 16 --system the -c 64";
+    let (whole, notes) = run(&format!("tiny {flags}"));
+    assert!(notes.contains("context 64"), "{notes}");
+    assert_eq!(whole, run(&format!("plain.gguf {flags}")).0);
+
+    let stop: String = whole.chars().skip(3).take(2).collect();
+    store(json!({"stop": [stop]}));
+    let (before, _) = whole.split_once(&stop).unwrap();
+    assert_eq!(run(&format!("tiny {flags}")).0, format!("{before}\n"));
+}
+
+#[cfg(feature = "hub")]
+#[allow(dead_code, reason = "the library's own tests use the other faults")]
+#[path = "../../src/hub/mock.rs"]
+mod mock;
+
+/// What takes a whole process to test. The other faults are in the library's tests.
+#[cfg(feature = "hub")]
+mod hub {
+    use std::process::Stdio;
+    use std::thread::sleep;
+    use std::time::Duration;
+
+    use super::mock::{Fault, Mock};
+    use super::*;
+
+    fn pull(home: &Home, mock: &Mock) -> Kiln {
+        home.kiln("pull Owner/Repo").env("HF_ENDPOINT", &mock.url)
+    }
+
+    #[test]
+    fn a_killed_pull_leaves_no_model_and_the_next_one_resumes() {
+        let (home, mock) = (Home::new(), Mock::start([("m-Q4_K_M.gguf", model())]));
+        mock.state().faults.push_back(Fault::StallAfter(1000));
+        let mut child = pull(&home, &mock).0.stderr(Stdio::null()).spawn().unwrap();
+        let part = home.path("kiln/work/hub/owner/repo/Q4_K_M/downloads/m-Q4_K_M.gguf.part");
+        while !part.metadata().is_ok_and(|file| file.len() == 1000) {
+            assert!(child.try_wait().unwrap().is_none());
+            sleep(Duration::from_millis(10));
+        }
+        child.kill().unwrap();
+        child.wait().unwrap();
+        assert_eq!(home.list(), ["owner/repo:Q4_K_M unfinished"]);
+
+        let path = pull(&home, &mock).stdout();
+        assert_eq!(fs::read(path.trim()).unwrap(), model());
+        assert!(mock.state().requests[1].contains("range: bytes=1000-"));
+        assert_eq!(home.list(), ["Owner/Repo:Q4_K_M kiln"]);
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn a_full_disk_leaves_no_model_and_rm_frees_the_download() {
+        let (home, mock) = (Home::new(), Mock::start([("m-Q4_K_M.gguf", model())]));
+        let output = crate::convert::with_tiny_disk(pull(&home, &mock)).output();
+        assert!(String::from_utf8_lossy(&output.stderr).ends_with("free some disk space\n"));
+        assert_eq!(home.list(), ["owner/repo:Q4_K_M unfinished"]);
+        home.kiln("rm Owner/Repo").succeeds();
+        assert!(home.list().is_empty());
+    }
+
+    #[test]
+    fn a_repository_converts_as_its_folder_does() {
+        let names = [
+            "config.json",
+            "1_Pooling/config.json",
+            "modules.json",
+            "model.safetensors",
+            "vocab.txt",
+        ];
+        let files = names.map(|name| (name, fs::read(checkpoint("bert").join(name)).unwrap()));
+        let (home, mock) = (Home::new(), Mock::start(files));
+        let convert = home.kiln("convert Owner/Repo -o out.gguf --type q8_0");
+        convert.env("HF_ENDPOINT", &mock.url).succeeds();
+        assert!(home.list().is_empty());
+        let (path, notes) = pull(&home, &mock).succeeds();
+        assert!(
+            notes.contains("for Owner/Repo:Q8_0, to keep about"),
+            "{notes}"
+        );
+
+        let embed = |model: &Path| home.kiln("embed -p pots --device cpu").arg(model).stdout();
+        let expected = embed(&checkpoint("bert"));
+        assert_eq!(embed("out.gguf".as_ref()), expected);
+        assert_eq!(embed(path.trim().as_ref()), expected);
+    }
+}
