@@ -8,6 +8,8 @@ mod leftovers;
 mod net;
 mod output;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use kiln_ir::Graph;
 

@@ -133,7 +133,7 @@ impl<'a> Net<'a> {
             NormKind::Rms => "attention.layer_norm_rms_epsilon",
             NormKind::Layer => "attention.layer_norm_epsilon",
         };
-        let eps = self.source.get(key)?;
+        let eps = self.source.any_number(key)?;
         Ok(Normalize {
             kind,
             eps: eps.ok_or_else(|| self.source.bad_key(key, "is missing"))?,

@@ -2,7 +2,7 @@
 //! them were asked for, so that `leftovers` can refuse the rest.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::families;
 use crate::error::{Error, Result, quoted};
@@ -16,6 +16,7 @@ pub struct Source<'a> {
     pub architecture: &'a str,
     metadata: &'a Metadata,
     tensors: BTreeMap<&'a str, &'a TensorInfo>,
+    assumed: HashMap<&'static str, f32>,
     read_keys: RefCell<HashSet<String>>,
     used_tensors: HashSet<&'a str>,
     /// Names are looked up in this layer.
@@ -28,6 +29,7 @@ impl<'a> Source<'a> {
             architecture: super::architecture(metadata)?,
             metadata,
             tensors: tensors.iter().map(|t| (t.name.as_str(), t)).collect(),
+            assumed: HashMap::new(),
             read_keys: RefCell::default(),
             used_tensors: HashSet::new(),
             layer: None,
@@ -86,9 +88,18 @@ impl<'a> Source<'a> {
         Ok(self.any_count(key)?.unwrap_or(default))
     }
 
+    /// Gives a number its published value, for files that lack the key.
+    pub fn assume(&mut self, key: &'static str, number: f32) {
+        self.assumed.insert(key, number);
+    }
+
+    pub fn any_number(&self, key: &str) -> Result<Option<f32>> {
+        Ok(self.get(key)?.or(self.assumed.get(key).copied()))
+    }
+
     /// A positive number. GGUF writes 0 for a scale or a limit that is switched off.
     pub fn number(&self, key: &str) -> Result<Option<f32>> {
-        match self.get::<f32>(key)? {
+        match self.any_number(key)? {
             None | Some(0.0) => Ok(None),
             Some(number) if number > 0.0 && number.is_normal() => Ok(Some(number)),
             Some(number) => Err(self.bad_key(key, &format!("is {number:e}"))),

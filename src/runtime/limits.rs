@@ -31,7 +31,7 @@ pub struct Limits {
     /// Tokens see those after them, so a sequence cannot be continued.
     pub is_bidirectional: bool,
     /// A table of learned positions ends here.
-    positions: usize,
+    pub positions: usize,
 }
 
 impl Limits {

@@ -125,9 +125,9 @@ impl Runtime {
                 vocabulary - 1
             )
         } else if len > context {
-            format!(
-                "the prompt has {len} tokens, and the context holds {context}; shorten it or raise -c"
-            )
+            let can_grow = context < self.limits.positions;
+            let or = if can_grow { " or raise -c" } else { "" };
+            format!("the prompt has {len} tokens, and the context holds {context}; shorten it{or}")
         } else if self.limits.is_bidirectional && is_continued {
             "this model reads a text as a whole, and cannot continue one; give all of it at once"
                 .into()

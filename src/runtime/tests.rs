@@ -6,8 +6,8 @@ use super::*;
 use crate::compile::Footprint;
 use crate::gguf::Gguf;
 
-fn runtime(sequences: usize) -> Runtime {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/zoo/llama.gguf");
+fn runtime(name: &str, sequences: usize) -> Runtime {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/data/zoo/{name}.gguf"));
     let model = Compiled::new(Gguf::open(&path).unwrap(), true).unwrap();
     let sizes = Sizes {
         context: Some(200),
@@ -30,7 +30,7 @@ fn runtime(sequences: usize) -> Runtime {
 fn sequences_that_take_turns_at_the_pages_give_what_each_gives_alone() {
     let mut rng = fastrand::Rng::with_seed(1);
     let texts = [200, 120].map(|len| (0..len).map(|_| rng.u32(..384)).collect::<Vec<_>>());
-    let mut runtime = runtime(2);
+    let mut runtime = runtime("llama", 2);
     let width = runtime.width();
     let alone = texts.each_ref().map(|tokens| {
         let (mut sequence, mut rows) = (runtime.begin().unwrap(), Vec::new());
@@ -82,4 +82,22 @@ fn a_window_gets_by_with_the_pages_that_are_planned_for_it() {
             len = added.end;
         }
     }
+}
+
+#[test]
+fn a_model_that_looks_both_ways_takes_a_sequence_in_one_step_or_not_at_all() {
+    let mut runtime = runtime("bert", 1);
+    let mut sequence = runtime.begin().unwrap();
+    let mut feed = |len, outputs| {
+        let feed = Feed {
+            sequence: &mut sequence,
+            tokens: &vec![5; len],
+            outputs,
+        };
+        runtime.feed(feed, |_| Ok(())).map_err(|e| e.to_string())
+    };
+    assert!(feed(101, 1).unwrap_err().contains("in one step"));
+    assert!(feed(8, 8).unwrap_err().contains("in one step"));
+    feed(100, 1).unwrap();
+    assert!(feed(1, 1).unwrap_err().contains("cannot continue"));
 }

@@ -1,6 +1,7 @@
 //! Drives the `kiln` binary as a user would.
 
 mod convert;
+mod embed;
 mod errors;
 mod ir;
 mod logits;
@@ -8,3 +9,4 @@ mod plans;
 mod real_model;
 mod store;
 mod support;
+mod zoo;

@@ -31,12 +31,8 @@ pub fn gemma(net: &mut Net) -> Result<()> {
 }
 
 pub fn gemma2(net: &mut Net) -> Result<()> {
-    // The first conversions lack the caps, without which the model is another one.
-    for cap in ["attn_logit_softcapping", "final_logit_softcapping"] {
-        if net.source.get::<f32>(cap)?.is_none() {
-            return Err(net.source.bad_key(cap, "is missing"));
-        }
-    }
+    net.source.assume("attn_logit_softcapping", 50.0);
+    net.source.assume("final_logit_softcapping", 30.0);
     with_post_norms(net, |net| {
         Ok(SelfAttention {
             window: net.window(4096, 2)?,
@@ -46,6 +42,12 @@ pub fn gemma2(net: &mut Net) -> Result<()> {
 }
 
 pub fn gemma3(net: &mut Net) -> Result<()> {
+    // A file may say nothing of norms and RoPE. From 4B up, the global layers are stretched.
+    let source = &mut net.source;
+    source.assume("attention.layer_norm_rms_epsilon", 1e-6);
+    if source.number("rope.freq_base")?.is_none() && [34, 48, 62].contains(&source.layers()?) {
+        source.assume("rope.scaling.factor", 8.0);
+    }
     with_post_norms(net, |net| {
         Ok(SelfAttention {
             window: net.window(0, 6)?,

@@ -1,4 +1,4 @@
-//! Gemma 4 (Gemma Team, 2026): Gemma 3 with normalised values and a scale for each layer. The small
+//! Gemma 4 (Google): Gemma 3 with normalised values and a scale for each layer. The small
 //! models add an embedding in every layer and share caches; the mixture has experts beside its MLP.
 
 use std::f32::consts::FRAC_1_SQRT_2;

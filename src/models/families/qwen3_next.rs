@@ -1,4 +1,4 @@
-//! Qwen3-Next and Qwen 3.5 (Qwen Team, 2025 and 2026): Gated DeltaNet in most layers, and gated
+//! Qwen3-Next and Qwen 3.5 (Qwen Team): Gated DeltaNet in most layers, and gated
 //! attention in the rest.
 
 use kiln_ir::NormKind;
