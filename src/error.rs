@@ -30,6 +30,7 @@ pub enum Error {
     #[error("{0}")]
     Device(String),
     /// The hub could not be reached, or refused.
+    #[cfg(feature = "hub")]
     #[error("{0}")]
     Hub(String),
 }

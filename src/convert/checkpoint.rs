@@ -119,7 +119,8 @@ impl Weights {
 /// The names of the files that a conversion of `folder` may read.
 pub fn inputs(folder: &Path) -> Result<Vec<String>> {
     let weights = Weights::in_folder(folder)?;
-    let others = DESCRIPTION_FILES.into_iter().chain([weights.head()]);
+    let index = (weights == Weights::Sharded).then(|| weights.head());
+    let others = DESCRIPTION_FILES.into_iter().chain(index);
     let others = others.filter(|name| folder.join(name).exists());
     Ok(others
         .map(String::from)

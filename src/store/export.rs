@@ -20,6 +20,7 @@ pub fn export(
 ) -> Result<()> {
     refuse_to_replace_other_work(output)?;
     let convert = |folder: &Path, name: &str| {
+        // This says what a folder holds instead, which a missing config.json would not.
         convert::inputs(folder)?;
         let converter = Converter::new(folder)?;
         converter.write(converter.metadata(name)?, recipe, output, progress)

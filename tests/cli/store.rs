@@ -167,6 +167,20 @@ fn a_checkpoint_in_the_hugging_face_cache_is_converted_without_a_download() {
 }
 
 #[test]
+fn a_checkpoints_size_is_that_of_the_files_that_are_read() {
+    let (home, snapshot) = (Home::new(), "hub/models--Owner--Tiny/snapshots/abc");
+    let mut bytes = 0;
+    for name in ["config.json", "model.safetensors", "tokenizer.model"] {
+        let content = fs::read(checkpoint("mistral").join(name)).unwrap();
+        bytes += content.len();
+        home.write(&format!("{snapshot}/{name}"), content);
+    }
+    home.write(&format!("{snapshot}/README.md"), "not read");
+    let models: Value = serde_json::from_str(&home.kiln("list --json").stdout()).unwrap();
+    assert_eq!(models[0]["bytes"], bytes);
+}
+
+#[test]
 fn ollamas_models_go_by_their_own_names_and_are_not_deleted() {
     let (home, model) = (Home::new(), model());
     for key in [
