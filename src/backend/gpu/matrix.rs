@@ -23,8 +23,8 @@ pub struct Matrix {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum RowOrder {
     Natural,
-    /// In each `head`, rows `2i, 2i + 1, pairs + 2i, pairs + 2i + 1` make quad `i`, so that one thread
-    /// has both numbers of RoPE's pairs. `pairs` is even.
+    /// In each `head`, rows `2i, 2i + 1, pairs + 2i, pairs + 2i + 1` make quad `i`, so that one
+    /// thread has both numbers of RoPE's pairs. `pairs` is even.
     Halves {
         head: usize,
         pairs: usize,

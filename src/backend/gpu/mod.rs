@@ -13,6 +13,8 @@ mod records;
 mod run;
 mod schedule;
 mod target;
+#[cfg(test)]
+mod tests;
 mod upload;
 mod wgsl;
 

@@ -1,8 +1,8 @@
-//! How the large kernels divide their work. Templates take these numbers as constants, and are right
-//! for any within the stated ranges.
+//! How the large kernels divide their work. Templates take these numbers as constants, and are
+//! meant for any within the stated ranges.
 //!
-//! The defaults are reasoned from occupancy and from the registers that AMD's compiler reports. None
-//! has been timed on a real GPU.
+//! The defaults are reasoned from occupancy and from the registers that AMD's compiler reports.
+//! None has been timed on a real GPU.
 
 use kiln_ir::PAGE;
 

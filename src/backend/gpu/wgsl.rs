@@ -4,8 +4,8 @@
 //! things that WGSL lacks:
 //!
 //! - `#if FLAG`, `#if !FLAG`, `#elif`, `#else` and `#endif`, each on a line of its own.
-//! - A loop `for (var i = 0u; i < N; i++) { // unroll` becomes `N` blocks in which `i` is a constant.
-//!   Arrays stay in registers only if their indices are constant, and drivers give up on long bodies.
+//! - A loop `for (var i = 0u; i < N; i++) { // unroll` becomes `N` blocks with a constant `i`.
+//!   Only arrays with constant indices stay in registers, and drivers do not unroll long bodies.
 //!
 //! A [`Source`] is cheap to build and to compare, so only distinct ones are ever rendered.
 

@@ -37,7 +37,7 @@ pub struct Trial {
     tensors: Arc<RandomTensors>,
     /// Each sequence's tokens.
     texts: [Vec<u32>; 2],
-    capacity: Capacity,
+    pub capacity: Capacity,
 }
 
 impl Trial {
@@ -69,10 +69,13 @@ impl Trial {
         Program::new(passes::run(fusion, self.graph.clone()).unwrap())
     }
 
+    pub fn weights(&self, program: &Program) -> Weights {
+        Weights::new(self.tensors.clone(), &program.graph).unwrap()
+    }
+
     pub fn load(&self, fuse: bool, load: &Load) -> Box<dyn Backend> {
         let program = self.program(fuse);
-        let weights = Weights::new(self.tensors.clone(), &program.graph).unwrap();
-        load(&program, &weights, &self.capacity)
+        load(&program, &self.weights(&program), &self.capacity)
     }
 
     /// Feeds the two sequences in the given steps, on shuffled pages, and returns each one's rows.

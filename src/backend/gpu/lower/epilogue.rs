@@ -1,8 +1,8 @@
 //! Epilogues: the map, the rotation and the store that end a kernel.
 //!
-//! A kernel always does the map. If it cannot also *place* the result (rotate and store it), because
-//! the numbers that belong together are in different threads or the cache has several shards, it
-//! writes to scratch memory and a map kernel follows.
+//! A kernel always does the map. If it cannot also *place* the result (rotate and store it),
+//! because numbers that belong together are in different threads or the cache has several shards,
+//! it writes to scratch memory and a map kernel follows.
 
 use kiln_ir::{Binary, Epilogue, Expr, Instruction, Pairs, Rotation, Rows, Unary, Value};
 

@@ -293,7 +293,7 @@ impl Lowering<'_> {
         let (matrices, experts) = (piece.shard.matrices.len(), piece.weights[0].0.weight.stack);
         self.dispatch(kernel, move |step| match count.at(step.bounds) {
             rows if rows <= beyond => Launch::default(),
-            // Only the device knows how many jobs there are. At worst each expert ends in a short one.
+            // Only the device knows the number of jobs. At worst each expert ends in a short one.
             rows if grouped.is_some() => Launch::of((rows / tile + experts) * units, work),
             rows => Launch::of(rows.div_ceil(tile) * matrices * units, work),
         });
