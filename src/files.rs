@@ -68,6 +68,32 @@ pub fn folder_of(path: &Path) -> &Path {
     parent.unwrap_or(Path::new("."))
 }
 
+/// Refuses an output that is one of the inputs, by whatever path or link.
+pub fn refuse_to_replace<'a>(
+    inputs: impl IntoIterator<Item = &'a Path>,
+    output: &Path,
+) -> Result<()> {
+    #[cfg(unix)]
+    let identity = |path: &Path| {
+        use std::os::unix::fs::MetadataExt;
+        path.metadata().ok().map(|file| (file.dev(), file.ino()))
+    };
+    // This misses a hard link, but replacing one leaves the file under its other name.
+    #[cfg(not(unix))]
+    let identity = |path: &Path| path.canonicalize().ok();
+    let own = identity(output);
+    match inputs
+        .into_iter()
+        .find(|input| own.is_some() && identity(input) == own)
+    {
+        Some(input) => Err(Error::Input(format!(
+            "the output would replace the input {}; give it another name",
+            input.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
 /// Whether `name`, joined to a folder, stays directly inside it on every platform.
 pub fn is_plain_name(name: &str) -> bool {
     let special = |c: char| c.is_control() || "/\\:".contains(c);

@@ -7,11 +7,13 @@ mod compile;
 mod convert;
 mod engine;
 mod error;
+mod evaluate;
 mod files;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 mod models;
+mod parallel;
 mod plan;
 mod progress;
 mod quant;

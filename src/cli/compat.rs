@@ -60,6 +60,14 @@ const REFUSED: &[(&[&str], &str)] = &[
         &["--chat-template"],
         "use the model's own template, or --raw with a prompt that you format",
     ),
+    (
+        &["--kl-divergence", "--kl-divergence-base"],
+        "give the reference model itself, with --kl-against MODEL",
+    ),
+    (
+        &["--keep-split"],
+        "`kiln quantize` joins the parts into one file; leave it out",
+    ),
     (&["--mmproj"], "Kiln runs text models only"),
 ];
 

@@ -12,16 +12,20 @@ mod bench;
 mod compat;
 mod compile;
 mod convert;
+mod corpus;
 mod devices;
 mod embed;
+mod imatrix;
 mod inspect;
 mod ir;
 mod list;
 mod logits;
 mod options;
 mod output;
+mod perplexity;
 mod progress;
 mod pull;
+mod quantize;
 mod rm;
 mod run;
 mod tokenize;
@@ -51,6 +55,12 @@ enum Command {
     Convert(convert::Args),
     /// Compile a model to a plan file
     Compile(compile::Args),
+    /// Rewrite a GGUF model with fewer bits a weight
+    Quantize(quantize::Args),
+    /// Find which weights matter most on a text, to quantise with
+    Imatrix(imatrix::Args),
+    /// Measure how well a model predicts a text, and how far it is from another
+    Perplexity(perplexity::Args),
     /// Show a model's metadata, tensors and memory needs
     Inspect(inspect::Args),
     /// List the GPUs and the CPU's features
@@ -122,6 +132,9 @@ impl Command {
             Self::Rm(args) => args.run(),
             Self::Convert(args) => args.run(),
             Self::Compile(args) => args.run(),
+            Self::Quantize(args) => args.run(),
+            Self::Imatrix(args) => args.run(),
+            Self::Perplexity(args) => args.run(),
             Self::Inspect(args) => args.run(),
             Self::Devices(args) => args.run(),
             Self::Tokenize(args) => args.run(),

@@ -39,6 +39,15 @@ pub struct ModelArg {
 }
 
 impl ModelArg {
+    /// A second model, from a flag of its own.
+    pub fn named(name: &OsString) -> Self {
+        Self {
+            positional: Some(name.clone()),
+            model: None,
+            hf_repo: None,
+        }
+    }
+
     /// With `-m` or `-hf`, the first positional argument is not the model.
     pub fn take_spare(&mut self) -> Option<OsString> {
         let is_named = self.model.is_some() || self.hf_repo.is_some();
@@ -169,6 +178,14 @@ fn gpu_layers(text: &str) -> Result<usize, &'static str> {
 }
 
 impl DeviceArgs {
+    pub fn threads(&self) -> usize {
+        self.threads.unwrap_or_else(Device::default_threads)
+    }
+
+    pub fn insists_on_a_gpu(&self) -> bool {
+        matches!(self.device, DeviceChoice::Gpu(_))
+    }
+
     /// For one sequence, of which the last token of a step is sampled.
     pub fn sizes(&self) -> Sizes {
         let tokens = self.ubatch_size.unwrap_or(DEFAULT_BATCH);

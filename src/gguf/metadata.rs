@@ -21,6 +21,10 @@ impl Metadata {
         self.0.insert(key.into(), value.into());
     }
 
+    pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        self.0.retain(|key, _| keep(key));
+    }
+
     /// `None` if the key is absent, and an error if it has the wrong type.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
         let mistyped = || {

@@ -26,7 +26,7 @@ use crate::quant::Format;
 pub const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;
 /// The most keys, and the most tensors, in a model.
-const MAX_ENTRIES: usize = 65_536;
+pub const MAX_ENTRIES: usize = 65_536;
 const MAX_DIMS: usize = 4;
 const MAX_HEADER_BYTES: usize = 256 << 20;
 
@@ -77,7 +77,15 @@ impl Tensor {
 
 impl Gguf {
     pub fn open(path: &Path) -> Result<Self> {
-        let mut files = shards::open_all(path)?;
+        Self::join(shards::open_all(path)?, path)
+    }
+
+    /// Opens one file, which need not be a model.
+    pub fn open_any(path: &Path) -> Result<Self> {
+        Self::join(vec![read::open(path, false)?], path)
+    }
+
+    fn join(mut files: Vec<read::File>, path: &Path) -> Result<Self> {
         let mut gguf = Self {
             metadata: std::mem::take(&mut files[0].metadata),
             tensors: Vec::new(),
@@ -101,6 +109,10 @@ impl Gguf {
     /// The file, or its first part.
     pub fn path(&self) -> &Path {
         &self.parts[0].path
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.parts.iter().map(|part| &*part.path)
     }
 
     pub fn tensors(&self) -> &[Tensor] {

@@ -12,7 +12,7 @@ pub(super) struct File {
     pub tensors: Vec<Tensor>,
 }
 
-pub(super) fn open(path: &Path) -> Result<File> {
+pub(super) fn open(path: &Path, as_model: bool) -> Result<File> {
     let map = files::map(path)?;
     if let Some(reason) = not_readable(&map) {
         return Err(Error::Unsupported(format!("{} {reason}", path.display())));
@@ -21,7 +21,9 @@ pub(super) fn open(path: &Path) -> Result<File> {
     input.take(8)?;
     let tensor_count = input.entries("tensors")?;
     let metadata = input.metadata()?;
-    check_purpose(&metadata, path)?;
+    if as_model {
+        check_purpose(&metadata, path)?;
+    }
     let tensors = (0..tensor_count).map(|_| input.tensor());
     let mut tensors = tensors.collect::<Result<Vec<_>>>()?;
 

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 
 /// Opens every part of the model that `path` belongs to, in order.
 pub(super) fn open_all(path: &Path) -> Result<Vec<File>> {
-    let given = read::open(path)?;
+    let given = read::open(path, true)?;
     let count: usize = given.metadata.get("split.count")?.unwrap_or(1);
     if count <= 1 {
         return Ok(vec![given]);
@@ -32,7 +32,7 @@ pub(super) fn open_all(path: &Path) -> Result<Vec<File>> {
                 "{shown} is missing; download all {count} parts of the model into one folder"
             )));
         }
-        let file = read::open(&path)?;
+        let file = read::open(&path, true)?;
         tensors += file.tensors.len();
         if file.metadata.get("split.no")? != Some(index) || tensors > MAX_ENTRIES {
             return Err(Error::Corrupt(format!("{shown} is not part of this model")));

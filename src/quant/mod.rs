@@ -12,6 +12,7 @@ mod simple;
 mod tables;
 mod ternary;
 
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 pub use encode::Encoder;
@@ -113,7 +114,7 @@ impl Format {
             encoding: Encoding::Float(float),
             decode: match float {
                 Float::F32 => |from, to| widen(from, to, f32::from_le_bytes),
-                Float::F16 => |from, to| widen(from, to, |b| f16::from_le_bytes(b).to_f32()),
+                Float::F16 => widen_halves,
                 Float::BF16 => |from, to| widen(from, to, |b| bf16::from_le_bytes(b).to_f32()),
             },
             pack: match float {
@@ -156,6 +157,14 @@ impl PartialEq for Format {
 fn widen<const N: usize>(bytes: &[u8], out: &mut [f32], read: impl Fn([u8; N]) -> f32) {
     for (out, bytes) in out.iter_mut().zip(bytes.as_chunks().0) {
         *out = read(*bytes);
+    }
+}
+
+/// `half` uses vector instructions only for whole slices, which have to be aligned.
+fn widen_halves(bytes: &[u8], out: &mut [f32]) {
+    match bytemuck::try_cast_slice::<_, f16>(bytes) {
+        Ok(halves) => halves.convert_to_f32_slice(out),
+        Err(_) => widen(bytes, out, |bytes| f16::from_le_bytes(bytes).to_f32()),
     }
 }
 

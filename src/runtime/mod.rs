@@ -11,7 +11,7 @@ use kiln_ir::{Bounds, Step};
 pub use device::{Device, DeviceChoice};
 pub use limits::{DEFAULT_BATCH, Limits, Sizes, default_context};
 
-use crate::backend::{Backend, Counters};
+use crate::backend::{Backend, Capacity, Counters, Program, Weights};
 use crate::compile::Compiled;
 use crate::error::{Error, Result};
 use pages::{PagePool, PageTable};
@@ -51,11 +51,22 @@ impl Sequence {
 
 impl Runtime {
     pub fn load(model: &Compiled, device: &Device, sizes: &Sizes) -> Result<Self> {
+        Self::load_with(model, sizes, |program, weights, capacity| {
+            device.load(program, weights, capacity)
+        })
+    }
+
+    /// On a backend that the caller makes.
+    pub fn load_with(
+        model: &Compiled,
+        sizes: &Sizes,
+        load: impl Fn(&Program, &Weights, &Capacity) -> Result<Box<dyn Backend>>,
+    ) -> Result<Self> {
         let (graph, weights) = (&model.program.graph, model.weights()?);
         let limits = Limits::of(graph);
         let mut capacity = sizes.capacity(model, sizes.context(model, &limits)?);
         let backend = loop {
-            match device.load(&model.program, &weights, &capacity) {
+            match load(&model.program, &weights, &capacity) {
                 // A GPU does not say how much memory is free, so a context that nobody asked for
                 // shrinks until it fits.
                 Err(Error::Device(_)) if sizes.can_shrink(capacity.context) => {

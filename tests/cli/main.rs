@@ -3,9 +3,11 @@
 mod convert;
 mod embed;
 mod errors;
+mod evaluate;
 mod ir;
 mod logits;
 mod plans;
+mod quantize;
 mod real_model;
 mod store;
 mod support;

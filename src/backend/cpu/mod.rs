@@ -12,8 +12,11 @@ mod simd;
 #[cfg(test)]
 mod tests;
 mod values;
+mod watch;
 
 use kiln_ir::{Bounds, Step, Value};
+
+pub use watch::Watcher;
 
 use super::{Backend, Capacity, Program, Weights};
 use crate::error::Result;

@@ -9,8 +9,8 @@ pub const LANES: usize = 16;
 /// A sum with this has no bits left for a fraction, and its lowest bits are the rounded addend.
 pub const ROUNDER: f32 = (3 << 22) as f32;
 
-#[derive(Clone, Copy)]
-#[repr(align(64))]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
 pub struct Lanes(pub [f32; LANES]);
 
 impl From<f32> for Lanes {
@@ -100,6 +100,29 @@ impl Neg for Lanes {
     fn neg(self) -> Self {
         self.map(f32::neg)
     }
+}
+
+/// `0..len`, for a loop over [`Lanes`]. The barrier keeps the compiler from vectorising across the
+/// loop's turns instead of across the lanes, which takes gathers and is several times slower.
+#[inline(always)]
+pub fn one_by_one(len: usize) -> impl Iterator<Item = usize> {
+    (0..len).inspect(|_| std::hint::black_box(()))
+}
+
+/// Transposes a matrix whose sides are powers of two, and overwrites both buffers to do it. Each
+/// riffle of the two halves moves one bit of an element's index from the top to the bottom, and
+/// is a loop that vectorises on any processor.
+#[inline(always)]
+pub fn transpose<'a, T: Copy>(mut from: &'a mut [T], rows: usize, spare: &'a mut [T]) -> &'a [T] {
+    let mut to = &mut spare[..from.len()];
+    for _ in 0..rows.ilog2() {
+        let (top, bottom) = from.split_at(from.len() / 2);
+        for ((pair, &a), &b) in to.as_chunks_mut().0.iter_mut().zip(top).zip(bottom) {
+            *pair = [a, b];
+        }
+        (from, to) = (to, from);
+    }
+    from
 }
 
 /// Runs `work` with the widest vectors that this processor has. Only what is inlined into `work`

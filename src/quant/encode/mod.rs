@@ -118,13 +118,26 @@ impl Encoder {
         self.format.name.to_ascii_uppercase()
     }
 
-    /// Encodes whole blocks. It is fastest with some thousands of weights at a time.
-    pub fn encode(&self, weights: &[f32], out: &mut [u8]) {
-        self.encode_rows(weights, None, out);
+    /// Names what is wrong with weights that it cannot take. The fault completes "has ...".
+    pub fn check(&self, weights: &[f32]) -> Result<(), String> {
+        // NaN fails the comparison too. Without an early exit, the loop is vectorised.
+        let fits = |all, weight: &f32| all & (weight.abs() <= self.largest);
+        if weights.iter().fold(true, fits) {
+            Ok(())
+        } else if weights.iter().all(|weight| weight.is_finite()) {
+            Err(format!("weights too large for {}; use BF16", self.tag()))
+        } else {
+            Err("NaN or infinite weights; use another copy of the model".into())
+        }
     }
 
-    /// Encodes whole rows. `importance` says what an error in each column costs, in any unit.
-    pub fn encode_rows(&self, weights: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
+    /// Encodes whole blocks. It is fastest with some thousands of weights at a time.
+    pub fn encode(&self, weights: &[f32], out: &mut [u8]) {
+        self.encode_weighted(weights, None, out);
+    }
+
+    /// `importance` says what a squared error in each weight costs, in any unit.
+    pub fn encode_weighted(&self, weights: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
         assert_eq!(out.len(), self.format.bytes(weights.len()));
         (self.encode)(weights, importance, out);
     }

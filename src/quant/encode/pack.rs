@@ -15,6 +15,7 @@ pub(super) trait Pack: BlockFormat {
 }
 
 impl Pack for Q4_0 {
+    #[inline(always)]
     fn pack(span: &Span, block: &mut [u8]) {
         put_f16(span.scale, block, 0);
         put_bits(&span.codes, 0..4, 16, &mut block[2..18]);
@@ -22,6 +23,7 @@ impl Pack for Q4_0 {
 }
 
 impl Pack for Q4_1 {
+    #[inline(always)]
     fn pack(span: &Span, block: &mut [u8]) {
         put_f16(span.scale, block, 0);
         put_f16(-span.min, block, 2);
@@ -30,6 +32,7 @@ impl Pack for Q4_1 {
 }
 
 impl Pack for Q5_0 {
+    #[inline(always)]
     fn pack(span: &Span, block: &mut [u8]) {
         put_f16(span.scale, block, 0);
         put_bits(&span.codes, 4..5, 1, &mut block[2..6]);
@@ -38,6 +41,7 @@ impl Pack for Q5_0 {
 }
 
 impl Pack for Q5_1 {
+    #[inline(always)]
     fn pack(span: &Span, block: &mut [u8]) {
         put_f16(span.scale, block, 0);
         put_f16(-span.min, block, 2);
@@ -49,6 +53,7 @@ impl Pack for Q5_1 {
 impl Pack for Q2K {
     const GROUP_SCALES: (f32, f32) = (0.0, 15.0);
 
+    #[inline(always)]
     fn pack(span: &Span, block: &mut [u8]) {
         block[..16].copy_from_slice(&span.groups[0]);
         put_bits(&span.codes, 0..2, 32, &mut block[16..80]);
@@ -60,6 +65,7 @@ impl Pack for Q2K {
 impl Pack for Q3K {
     const GROUP_SCALES: (f32, f32) = (-32.0, 31.0);
 
+    #[inline(always)]
     fn pack(span: &Span, block: &mut [u8]) {
         put_bits(&span.codes, 2..3, 32, &mut block[..32]);
         put_bits(&span.codes, 0..2, 32, &mut block[32..96]);
@@ -73,6 +79,7 @@ impl Pack for Q3K {
 impl Pack for Q4K {
     const GROUP_SCALES: (f32, f32) = (0.0, 63.0);
 
+    #[inline(always)]
     fn pack(span: &Span, block: &mut [u8]) {
         put_scales_and_mins(span, block);
         put_bits(&span.codes, 0..4, 32, &mut block[16..144]);
@@ -82,6 +89,7 @@ impl Pack for Q4K {
 impl Pack for Q5K {
     const GROUP_SCALES: (f32, f32) = (0.0, 63.0);
 
+    #[inline(always)]
     fn pack(span: &Span, block: &mut [u8]) {
         put_scales_and_mins(span, block);
         put_bits(&span.codes, 4..5, 32, &mut block[16..48]);
@@ -92,6 +100,7 @@ impl Pack for Q5K {
 impl Pack for Q6K {
     const GROUP_SCALES: (f32, f32) = (-128.0, 127.0);
 
+    #[inline(always)]
     fn pack(span: &Span, block: &mut [u8]) {
         put_bits(&span.codes, 0..4, 64, &mut block[..128]);
         put_bits(&span.codes, 4..6, 32, &mut block[128..192]);
@@ -101,6 +110,7 @@ impl Pack for Q6K {
 }
 
 impl Pack for Iq4Nl {
+    #[inline(always)]
     fn pack(span: &Span, block: &mut [u8]) {
         Q4_0::pack(span, block);
     }
@@ -109,6 +119,7 @@ impl Pack for Iq4Nl {
 impl Pack for Iq4Xs {
     const GROUP_SCALES: (f32, f32) = (-32.0, 31.0);
 
+    #[inline(always)]
     fn pack(span: &Span, block: &mut [u8]) {
         put_f16(span.scale, block, 0);
         let scales = span.groups[0].map(|scale| scale.wrapping_add(32));
@@ -118,6 +129,7 @@ impl Pack for Iq4Xs {
     }
 }
 
+#[inline(always)]
 fn put_scales_and_mins(span: &Span, block: &mut [u8]) {
     put_f16(span.scale, block, 0);
     put_f16(span.min, block, 2);
@@ -129,6 +141,7 @@ fn put_scales_and_mins(span: &Span, block: &mut [u8]) {
     }
 }
 
+#[inline(always)]
 fn put_f16(number: f16, block: &mut [u8], at: usize) {
     block[at..at + 2].copy_from_slice(&number.to_le_bytes());
 }

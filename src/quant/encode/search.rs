@@ -11,7 +11,7 @@ use std::marker::PhantomData;
 
 use half::f16;
 
-use super::lanes::{LANES, Lanes, ROUNDER};
+use super::lanes::{LANES, Lanes, ROUNDER, one_by_one, transpose};
 use super::pack::Pack;
 use crate::quant::{BLOCK, GroupScale, Span};
 
@@ -19,37 +19,35 @@ use crate::quant::{BLOCK, GroupScale, Span};
 /// that the calibration text never excited could be given any value at all.
 const LEAST_IMPORTANCE: f32 = 1e-6;
 
-/// Encodes whole rows. `importance` has a number for each column.
+/// Encodes whole blocks. `importance` has a number for each weight.
 #[inline(always)]
 pub fn encode<F: Pack>(weights: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
-    let (group, span_len) = (F::SCHEME.group, F::SCHEME.span);
-    let mut importance = importance.map(|columns| columns.chunks_exact(group).cycle());
-    let mut groups = Groups::<F>::EMPTY;
-    let mut spans = [Span::EMPTY; LANES];
-    let batches = out.chunks_mut(LANES * group / span_len * F::BYTES);
-    for (weights, out) in weights.chunks(LANES * group).zip(batches) {
-        transpose(weights.chunks_exact(group), &mut groups.x[..group]);
-        match &mut importance {
-            Some(columns) => transpose(columns.take(LANES), &mut groups.importance[..group]),
-            None => groups.importance[..group].fill(1.0.into()),
+    let (group, batch) = (F::SCHEME.group, LANES * F::SCHEME.group);
+    let (mut groups, mut spans) = (Groups::<F>::EMPTY, [Span::EMPTY; LANES]);
+    let mut scratch = [[0.0; LANES * BLOCK]; 2];
+    let blocks = out.chunks_mut(batch / F::SCHEME.span * F::BYTES);
+    for (index, (weights, blocks)) in weights.chunks(batch).zip(blocks).enumerate() {
+        deal(weights, &mut groups.x[..group], &mut scratch);
+        let own = &mut groups.importance[..group];
+        match importance {
+            Some(all) => deal(&all[index * batch..][..weights.len()], own, &mut scratch),
+            None => own.fill(1.0.into()),
         }
         groups.prepare();
         let grid = groups.store(groups.search(), &mut spans);
         groups.write_codes(grid, &mut spans);
-        for (span, block) in spans.iter().zip(out.chunks_exact_mut(F::BYTES)) {
+        for (span, block) in spans.iter().zip(blocks.chunks_exact_mut(F::BYTES)) {
             F::pack(span, block);
         }
     }
 }
 
-/// Lanes past the last group keep what they had, and their results go nowhere.
+/// Gives each group a lane. Any lanes left over get stale numbers, and their results go nowhere.
 #[inline(always)]
-fn transpose<'a>(groups: impl Iterator<Item = &'a [f32]>, out: &mut [Lanes]) {
-    for (lane, group) in (0..LANES).zip(groups) {
-        for (out, &x) in out.iter_mut().zip(group) {
-            out.0[lane] = x;
-        }
-    }
+fn deal(groups: &[f32], out: &mut [Lanes], [matrix, spare]: &mut [[f32; LANES * BLOCK]; 2]) {
+    matrix[..groups.len()].copy_from_slice(groups);
+    let transposed = transpose(&mut matrix[..LANES * out.len()], LANES, spare);
+    bytemuck::cast_slice_mut(out).copy_from_slice(transposed);
 }
 
 /// `weight = scale * level - min`
@@ -100,6 +98,15 @@ impl<F: Pack> Groups<F> {
     const HAS_MIN: bool = F::SCHEME.has_min();
     const HAS_GROUP_SCALES: bool = !matches!(F::SCHEME.group_scale, GroupScale::None);
     const TOP_CODE: usize = (1 << F::SCHEME.bits) - 1;
+    /// Tuned on SmolLM2, where more gain under 1%, except in Q4_0 and its kin: llama.cpp has no
+    /// search for those, and four starts are what fits in its time.
+    const STARTS: usize = if F::SCHEME.table.is_some() {
+        24
+    } else if Self::HAS_GROUP_SCALES {
+        12
+    } else {
+        4
+    };
     const EMPTY: Self = Self {
         x: [Lanes::ZERO; BLOCK],
         importance: [Lanes::ZERO; BLOCK],
@@ -146,66 +153,78 @@ impl<F: Pack> Groups<F> {
     /// Derives the other fields from `x` and the columns' `importance`.
     #[inline(always)]
     fn prepare(&mut self) {
-        let x = &self.x[..Self::LEN];
-        let (mut least, mut most, mut squares, mut greatest) =
-            (x[0], x[0], Lanes::ZERO, Lanes::ZERO);
-        for (&x, &importance) in x.iter().zip(&self.importance) {
-            (least, most) = (least.min(x), most.max(x));
-            squares += x * x;
-            greatest = greatest.max(importance);
+        let (mut least, mut most) = (self.x[0], self.x[0]);
+        let (mut squares, mut greatest) = (Lanes::ZERO, Lanes::ZERO);
+        for i in one_by_one(Self::LEN) {
+            (least, most) = (least.min(self.x[i]), most.max(self.x[i]));
+            squares += self.x[i] * self.x[i];
+            greatest = greatest.max(self.importance[i]);
         }
-        // Large weights matter more than their errors alone say, so they are favoured a little.
-        let base = (squares * (1.0 / Self::LEN as f32)).map(f32::sqrt) + f32::MIN_POSITIVE.sqrt();
+        // Least squares alone would clip the large weights, which a model misses most. So a weight
+        // also counts by its magnitude, on top of its group's root mean square.
+        let base = (squares / Self::LEN as f32 + f32::MIN_POSITIVE).map(f32::sqrt);
         let (unit, mut total) = (greatest.inverse(), Lanes::ZERO);
-        for (&x, importance) in x.iter().zip(&mut self.importance) {
-            *importance = (*importance * unit).max(LEAST_IMPORTANCE) * (base + x.map(f32::abs));
-            total += *importance;
+        for i in one_by_one(Self::LEN) {
+            let column = (self.importance[i] * unit).max(LEAST_IMPORTANCE);
+            self.importance[i] = column * (base + self.x[i].map(f32::abs));
+            total += self.importance[i];
         }
         let (unit, mut mean) = (total.inverse(), Lanes::ZERO);
-        for (&x, importance) in x.iter().zip(&mut self.importance) {
-            *importance = *importance * unit;
+        for i in one_by_one(Self::LEN) {
+            self.importance[i] = self.importance[i] * unit;
             if Self::HAS_MIN {
-                mean += *importance * x;
+                mean += self.importance[i] * self.x[i];
             }
         }
-        for ((&x, &importance), moment) in x.iter().zip(&self.importance).zip(&mut self.moment) {
-            *moment = importance * (x - mean);
+        for i in one_by_one(Self::LEN) {
+            self.moment[i] = self.importance[i] * (self.x[i] - mean);
         }
-        (self.least, self.most, self.mean) = (least, most, mean);
+        // Without the barrier, the compiler permutes these lanes at every turn of the first loop.
+        (self.least, self.most, self.mean) = std::hint::black_box((least, most, mean));
     }
 
     /// The best grid that was found, with its scale and min still unrounded.
     #[inline(always)]
     fn search(&self) -> Grid {
-        let mut best = Best::new(self.stretched(0.0));
-        let starts = 8;
-        for start in 0..starts {
-            let beyond = -1.0 + 2.0 * start as f32 / (starts - 1) as f32;
-            best.offer(self.refit(self.stretched(beyond)));
+        let mut best = Best::new(self.start(0));
+        for start in 0..Self::STARTS {
+            best.offer(self.refit(self.start(start)));
         }
         best.offer(self.refit(best.grid));
         best.grid
     }
 
-    /// The grid on which the group reaches `beyond` steps past the outermost levels.
+    /// A grid on which the group falls short of the outermost levels, or passes them, by a little.
     #[inline(always)]
-    fn stretched(&self, beyond: f32) -> Grid {
+    fn start(&self, index: usize) -> Grid {
+        let (lowest, highest) = (Self::level(0), Self::level(Self::TOP_CODE));
+        // In steps of the grid. Finer grids have more to gain by luck than to lose by waste.
+        let (shortest, farthest) = ((1.0 - F::SCHEME.bits as f32) / 2.0, 1.0);
+        let beyond = shortest + (farthest - shortest) * (index as f32 + 0.5) / Self::STARTS as f32;
         if Self::HAS_MIN {
-            // A span's group mins share a sign.
+            // The mins of a span's groups share a sign.
             let least = if Self::HAS_GROUP_SCALES {
                 self.least.min(0.0)
             } else {
                 self.least
             };
-            let scale = (self.most - least) / (Self::level(Self::TOP_CODE) + beyond);
-            let min = -least - scale * (beyond / 2.0);
+            let scale = (self.most - least) / (highest + beyond);
+            // Up to half a step either way, in an order that has nothing to do with the stretch's.
+            let shift = ((index * 5 + 6) % 13) as f32 / 12.0 - 0.5;
+            let min = -least - scale * (beyond / 2.0 + shift);
             return Grid { scale, min };
         }
-        // There are more levels below zero than above, so the largest weight goes there.
+        // The levels reach farther below zero than above, so the largest weight goes there. A
+        // table's two sides differ in more than their length, and each gets its turns.
         let peak = self.most.if_above(-self.least, self.most, self.least);
-        let step = Self::level(1) - Self::level(0);
+        let end = if F::SCHEME.table.is_some() && index % 2 == 1 {
+            highest
+        } else {
+            lowest
+        };
+        let step = (Self::level(1) - lowest) / -lowest;
         Grid {
-            scale: peak / (Self::level(0) - beyond * step),
+            scale: peak / (end * (1.0 + beyond * step)),
             min: Lanes::ZERO,
         }
     }
@@ -216,7 +235,7 @@ impl<F: Pack> Groups<F> {
     fn refit(&self, grid: Grid) -> (Grid, Lanes) {
         let inverse = grid.scale.inverse();
         let (mut mean_level, mut squares, mut covariance) = (Lanes::ZERO, Lanes::ZERO, Lanes::ZERO);
-        for i in 0..Self::LEN {
+        for i in one_by_one(Self::LEN) {
             let (level, _) = Self::nearest(Self::place(self.x[i], grid, inverse));
             let weighted = self.importance[i] * level;
             if Self::HAS_MIN {
@@ -247,7 +266,7 @@ impl<F: Pack> Groups<F> {
     #[inline(always)]
     fn error(&self, grid: Grid) -> Lanes {
         let (inverse, mut sum) = (grid.scale.inverse(), Lanes::ZERO);
-        for i in 0..Self::LEN {
+        for i in one_by_one(Self::LEN) {
             let (level, _) = Self::nearest(Self::place(self.x[i], grid, inverse));
             let miss = grid.scale * level - grid.min - self.x[i];
             sum += self.importance[i] * miss * miss;
@@ -308,8 +327,8 @@ impl<F: Pack> Groups<F> {
             scale: Lanes::ZERO,
             min: Lanes::ZERO,
         });
-        for shift in -1i8..=1 {
-            let scales = (ideal.scale * per_scale + f32::from(shift)).round_into(least, most);
+        for shift in [0.0, -1.0, 1.0] {
+            let scales = (ideal.scale * per_scale + shift).round_into(least, most);
             let scale = unit.scale * scales;
             // The min that keeps the middle of the grid where it was.
             let min = ideal.min + (scale - ideal.scale) * (Self::level(Self::TOP_CODE) / 2.0);
@@ -334,18 +353,16 @@ impl<F: Pack> Groups<F> {
     #[inline(always)]
     fn write_codes(&self, grid: Grid, spans: &mut [Span; LANES]) {
         let inverse = grid.scale.inverse();
-        let mut codes = [[0; LANES]; BLOCK];
-        for (&x, codes) in self.x[..Self::LEN].iter().zip(&mut codes) {
-            let (_, nearest) = Self::nearest(Self::place(x, grid, inverse));
-            for (code, nearest) in codes.iter_mut().zip(nearest.0) {
+        let (mut codes, mut spare) = ([[0; LANES]; BLOCK], [0; LANES * BLOCK]);
+        for i in one_by_one(Self::LEN) {
+            let (_, nearest) = Self::nearest(Self::place(self.x[i], grid, inverse));
+            for (code, nearest) in codes[i].iter_mut().zip(nearest.0) {
                 *code = byte(nearest);
             }
         }
-        for lane in 0..LANES {
-            let out = &mut spans[lane / Self::IN_SPAN].codes[lane % Self::IN_SPAN * Self::LEN..];
-            for (out, codes) in out[..Self::LEN].iter_mut().zip(&codes) {
-                *out = codes[lane];
-            }
+        let codes = transpose(codes[..Self::LEN].as_flattened_mut(), Self::LEN, &mut spare);
+        for (span, codes) in spans.iter_mut().zip(codes.chunks_exact(F::SCHEME.span)) {
+            span.codes[..codes.len()].copy_from_slice(codes);
         }
     }
 }

@@ -31,7 +31,7 @@ fn bell(len: usize, seed: u64) -> Vec<f32> {
 
 fn round_trip(encoder: &Encoder, weights: &[f32], importance: Option<&[f32]>) -> Vec<f32> {
     let mut bytes = vec![0xaa; encoder.format.bytes(weights.len())];
-    encoder.encode_rows(weights, importance, &mut bytes);
+    encoder.encode_weighted(weights, importance, &mut bytes);
     let mut decoded = vec![0.0; weights.len()];
     encoder.format.decode(&bytes, &mut decoded);
     decoded
@@ -47,6 +47,35 @@ fn searching() -> impl Iterator<Item = &'static Encoder> {
 }
 
 #[test]
+fn no_format_has_a_greater_error_than_ggml_gives_it() {
+    // The root mean square error of `ggml_quantize_chunk` on the same tensor.
+    let limits = [
+        (Encoder::Q4_0, 0.005643),
+        (Encoder::Q4_1, 0.004995),
+        (Encoder::Q5_0, 0.002819),
+        (Encoder::Q5_1, 0.002429),
+        (Encoder::Q2_K, 0.01789),
+        (Encoder::Q3_K, 0.009229),
+        (Encoder::Q4_K, 0.004575),
+        (Encoder::Q5_K, 0.002325),
+        (Encoder::Q6_K, 0.001091),
+        (Encoder::IQ4_NL, 0.004885),
+        (Encoder::IQ4_XS, 0.004928),
+    ];
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/formats/f16.gguf");
+    let model = crate::gguf::Gguf::open(path.as_ref()).unwrap();
+    let mut weights = vec![0.0; 256 * 256];
+    F16.decode(
+        model.data(model.tensor("blk.0.ffn_up.weight").unwrap()),
+        &mut weights,
+    );
+    for (encoder, limit) in limits {
+        let error = rms_error(&round_trip(&encoder, &weights, None), &weights);
+        assert!(error <= limit, "{}: {error} against {limit}", encoder.tag());
+    }
+}
+
+#[test]
 fn a_block_does_not_depend_on_its_neighbours() {
     let weights = bell(5 * 256, 2);
     for encoder in searching() {
@@ -58,9 +87,8 @@ fn a_block_does_not_depend_on_its_neighbours() {
 
 #[test]
 fn important_columns_come_out_more_exactly() {
-    // Rows of three spans, so that they do not line up with the lanes.
-    let (weights, is_important) = (bell(8 * 768, 3), |column: usize| column % 768 % 11 == 0);
-    let importance: Vec<_> = (0..768)
+    let (weights, is_important) = (bell(8 * 768, 3), |column: usize| column.is_multiple_of(11));
+    let importance: Vec<_> = (0..weights.len())
         .map(|c| if is_important(c) { 1e9 } else { 1e7 })
         .collect();
     let important = |all: &[f32]| -> Vec<f32> {

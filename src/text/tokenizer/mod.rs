@@ -174,6 +174,11 @@ impl Tokenizer {
         self.vocabulary.len()
     }
 
+    /// The token that the model expects before a text, if any.
+    pub fn bos(&self) -> Option<u32> {
+        self.first
+    }
+
     /// Whether generation stops at `token`.
     pub fn is_end(&self, token: u32) -> bool {
         self.vocabulary.ends.contains(&token)

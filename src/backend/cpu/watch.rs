@@ -1,0 +1,72 @@
+//! Shows a caller the inputs of matrix products. A program that nobody watches pays nothing.
+
+use kiln_ir::{Dim, Graph, Op, Stack, Value, Weight};
+
+use super::Cpu;
+use super::kernels::{Context, Kernel};
+use super::memory::Scratch;
+use super::pool::Pool;
+
+/// Takes the index of a matrix in its stack, and a vector that it is about to multiply.
+pub type Watcher = Box<dyn FnMut(usize, &[f32]) + Send>;
+
+impl Cpu {
+    /// Asks for a watcher for each weight and the value that it multiplies. `graph` is the one that
+    /// was loaded, and has no norm fused into a product.
+    pub fn watch(
+        &mut self,
+        graph: &Graph,
+        mut watcher_of: impl FnMut(&Weight, Value) -> Option<Watcher>,
+    ) {
+        let nodes = graph.nodes().iter().filter(|node| !node.op.is_leaf());
+        let count = |value: Value| graph[value].rows().map_or(Dim::TOKENS, |rows| rows.count);
+        for (node, kernel) in nodes.zip(std::mem::take(&mut self.kernels)) {
+            if let Op::MatMul(op) = &node.op {
+                assert!(op.norm.is_none());
+                for &weight in op.branches.iter().flat_map(|branch| &branch.weights) {
+                    if let Op::Weight(weight) = graph.op_of(weight)
+                        && let Some(watcher) = watcher_of(weight, op.x)
+                    {
+                        self.kernels.push(Box::new(Tap {
+                            x: op.x,
+                            stack: op.stack,
+                            cols: weight.cols,
+                            counts: (count(op.x), count(node.results[0])),
+                            watcher,
+                        }));
+                    }
+                }
+            }
+            self.kernels.push(kernel);
+        }
+    }
+}
+
+/// Runs just before its product.
+struct Tap {
+    x: Value,
+    stack: Stack,
+    cols: usize,
+    /// The rows of the input, and of the result.
+    counts: (Dim, Dim),
+    watcher: Watcher,
+}
+
+impl Kernel for Tap {
+    fn run(&mut self, cx: &Context, _: &mut Pool, _: &mut Scratch) {
+        let [inputs, results] = [self.counts.0, self.counts.1].map(|dim| dim.at(cx.step.bounds()));
+        for row in 0..results {
+            let x = cx.values.row(self.x, row / (results / inputs));
+            match self.stack {
+                Stack::Experts(experts) => {
+                    (self.watcher)(cx.values.all::<u32>(experts)[row] as usize, x)
+                }
+                Stack::Single | Stack::Heads => {
+                    for (head, x) in x.chunks_exact(self.cols).enumerate() {
+                        (self.watcher)(head, x);
+                    }
+                }
+            }
+        }
+    }
+}

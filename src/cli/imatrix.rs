@@ -1,0 +1,90 @@
+//! `kiln imatrix`
+
+use std::path::PathBuf;
+
+use super::corpus::{CHUNK_HELP, CorpusArgs};
+use super::options::{DeviceArgs, ModelArg};
+use super::{Failure, Outcome, output};
+use crate::error::Error;
+use crate::evaluate::{self, Collector};
+use crate::files;
+use crate::models::Output;
+use crate::quantize::imatrix::Imatrix;
+
+#[derive(clap::Args)]
+#[command(mut_arg("ctx_size", |argument| argument.help(CHUNK_HELP)))]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    #[command(flatten)]
+    corpus: CorpusArgs,
+    /// The file to write, for `kiln quantize --imatrix`
+    #[arg(
+        short,
+        long,
+        alias = "output-file",
+        value_name = "FILE",
+        default_value = "imatrix.gguf"
+    )]
+    output: PathBuf,
+    /// Include the matrix that gives the logits
+    #[arg(long)]
+    process_output: bool,
+    /// llama.cpp's flag for what Kiln does anyway.
+    #[arg(long, hide = true)]
+    no_ppl: bool,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+impl Args {
+    pub fn run(self) -> Outcome {
+        if self.device.insists_on_a_gpu() {
+            let fault = "importance is collected on the CPU; leave out --device";
+            return Err(Failure::Usage(fault.into()));
+        }
+        self.check_output()?;
+        // Stopping short of the logits saves the largest product, and leaves its matrix out.
+        let last = if self.process_output {
+            Output::Logits
+        } else {
+            Output::Embeddings
+        };
+        let model = self.model.compile(false)?.generative()?.giving(last)?;
+        let corpus = self.corpus.load(&model.metadata)?;
+        let sizes = evaluate::sizes(self.device.sizes());
+        let mut collector = Collector::load(&model, &sizes, self.device.threads())?;
+        corpus.read(collector.chunk_len(), |chunk, _| collector.read(chunk))?;
+        let collected = collector.finish();
+        collected.write(&self.output, &self.corpus.file)?;
+
+        let counts = collected.tallies.values().flat_map(|tally| &tally.counts);
+        if let unused @ 1.. = counts.filter(|&&count| count == 0.0).count() {
+            note!(
+                "warning: the text never reached {unused} of the experts' matrices; a longer one may"
+            );
+        }
+        let (tensors, tokens) = (
+            collected.tallies.len(),
+            collected.chunks * collected.chunk_len,
+        );
+        output::print(format!(
+            "{}: {tensors} tensors, {tokens} tokens",
+            self.output.display()
+        ))
+    }
+
+    /// Before the work, which can take hours.
+    fn check_output(&self) -> Outcome {
+        files::refuse_to_replace([&*self.corpus.file], &self.output)?;
+        if Imatrix::read(&self.output).is_err() {
+            output::refuse_to_replace_a_model(&self.output)?;
+        }
+        let probe = match self.output.is_dir() {
+            true => Err(std::io::ErrorKind::IsADirectory.into()),
+            false => tempfile::tempfile_in(files::folder_of(&self.output)),
+        };
+        probe.map_err(Error::io("write", &self.output))?;
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! `kiln perplexity`
+
+use std::ffi::OsString;
+
+use super::corpus::{CHUNK_HELP, CorpusArgs};
+use super::options::{DeviceArgs, ModelArg};
+use super::{Outcome, output};
+use crate::compile::Compiled;
+use crate::error::Error;
+use crate::evaluate::{self, Report, Scorer};
+use crate::runtime::Sizes;
+
+#[derive(clap::Args)]
+#[command(mut_arg("ctx_size", |argument| argument.help(CHUNK_HELP)))]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    #[command(flatten)]
+    corpus: CorpusArgs,
+    /// Also run this model, usually the unquantised one, and measure the distance from it
+    #[arg(long, value_name = "MODEL")]
+    kl_against: Option<OsString>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+impl Args {
+    pub fn run(self) -> Outcome {
+        let model = self.model.compile(!self.device.no_fuse)?.generative()?;
+        let reference = self.reference(&model)?;
+        let corpus = self.corpus.load(&model.metadata)?;
+
+        let sizes = evaluate::sizes(self.device.sizes());
+        let (runtime, _) = self.device.load(&model, &sizes)?;
+        let chunk_len = runtime.context();
+        let sizes = Sizes {
+            context: Some(chunk_len),
+            ..sizes
+        };
+        let reference = reference
+            .map(|model| self.device.load(&model, &sizes))
+            .transpose()?;
+        let reference = reference.map(|(runtime, _)| runtime);
+        let mut scorer = Scorer::new(runtime, reference, self.device.threads())?;
+        let chunks = corpus.read(chunk_len, |chunk, bar| {
+            scorer.read(chunk)?;
+            bar.set_message(format!("perplexity {:.4}, ", scorer.perplexity().value));
+            Ok(())
+        })?;
+        match self.json {
+            true => output::print(format_args!("{:#}", serde_json::json!(scorer.report()))),
+            false => output::print(table(&scorer.report(), chunks, chunk_len)),
+        }
+    }
+
+    fn reference(&self, model: &Compiled) -> Outcome<Option<Compiled>> {
+        let Some(name) = &self.kl_against else {
+            return Ok(None);
+        };
+        let reference = ModelArg::named(name)
+            .compile(!self.device.no_fuse)?
+            .generative()?;
+        let [ours, theirs] =
+            [model, &reference].map(|it| it.metadata.value("tokenizer.ggml.tokens"));
+        if ours != theirs {
+            let name = name.display();
+            let fault = format!("{name} has another vocabulary; compare files of one model");
+            return Err(Error::Input(fault).into());
+        }
+        Ok(Some(reference))
+    }
+}
+
+fn table(report: &Report, chunks: usize, chunk_len: usize) -> String {
+    let Report {
+        tokens,
+        perplexity,
+        comparison,
+    } = report;
+    let mut table = format!(
+        "scored          {tokens} tokens, from {chunks} x {chunk_len}\n\
+         perplexity      {perplexity:.4}\n"
+    );
+    if let Some(it) = comparison {
+        table += &format!(
+            "of reference    {:.4}\n\
+             KL divergence   {:.6}\n\
+             99th percentile {:.6}\n\
+             same top token  {:.2}%\n",
+            it.reference_perplexity,
+            it.kl,
+            it.kl_99th_percentile,
+            100.0 * it.same_top_token
+        );
+    }
+    table
+}

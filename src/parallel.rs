@@ -1,0 +1,61 @@
+//! Spreads independent pieces of work over threads, and hands the results back in order.
+
+use std::sync::Mutex;
+use std::sync::mpsc::sync_channel;
+use std::thread;
+
+use crate::error::{Error, Result};
+
+/// `consume` runs on the calling thread, beside the work. The workers stay only a few items ahead
+/// of it, which bounds the memory in use, and they stop when it returns.
+pub fn map<I, R: Send, T>(
+    threads: usize,
+    items: impl Iterator<Item = I> + Send,
+    work: impl Fn(I) -> R + Sync,
+    consume: impl FnOnce(&mut dyn Iterator<Item = R>) -> Result<T>,
+) -> Result<T> {
+    let (items, work) = (&Mutex::new(items), &work);
+    thread::scope(|scope| {
+        let (queue, promised) = sync_channel(2 * threads);
+        for queue in vec![queue; threads] {
+            // A place in the queue is taken under the same lock as the item, which keeps the order.
+            let take = move || {
+                let (mut items, (result, promise)) = (items.lock().ok()?, sync_channel(1));
+                let item = items.next()?;
+                queue.send(promise).ok()?;
+                Some((item, result))
+            };
+            let worker = move || {
+                while let Some((item, result)) = take() {
+                    let _ = result.send(work(item));
+                }
+            };
+            let refused =
+                |error| Error::Device(format!("cannot start a thread: {error}; lower -t"));
+            thread::Builder::new()
+                .spawn_scoped(scope, worker)
+                .map_err(refused)?;
+        }
+        consume(
+            &mut promised
+                .into_iter()
+                .map_while(|promise| promise.recv().ok()),
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn results_keep_their_order_and_endless_work_stops_with_its_consumer() {
+        let squares = map(
+            5,
+            0u64..,
+            |n| n * n,
+            |all| Ok(all.take(1000).collect::<Vec<_>>()),
+        );
+        assert!(squares.unwrap().into_iter().eq((0..1000).map(|n| n * n)));
+    }
+}
