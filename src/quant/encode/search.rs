@@ -160,13 +160,20 @@ impl<F: Pack> Groups<F> {
             squares += self.x[i] * self.x[i];
             greatest = greatest.max(self.importance[i]);
         }
-        // Least squares alone would clip the large weights, which a model misses most. So a weight
-        // also counts by its magnitude, on top of its group's root mean square.
-        let base = (squares / Self::LEN as f32 + f32::MIN_POSITIVE).map(f32::sqrt);
-        let (unit, mut total) = (greatest.inverse(), Lanes::ZERO);
+        let typical = (squares / Self::LEN as f32 + f32::MIN_POSITIVE).map(f32::sqrt);
+        let (per_typical, per_greatest) = (typical.inverse(), greatest.inverse());
+        let mut total = Lanes::ZERO;
         for i in one_by_one(Self::LEN) {
-            let column = (self.importance[i] * unit).max(LEAST_IMPORTANCE);
-            self.importance[i] = column * (base + self.x[i].map(f32::abs));
+            // Least squares alone would slight the large weights, which a model misses most; the
+            // more so with a table, whose outer levels are far apart.
+            let size = self.x[i].map(f32::abs) * per_typical;
+            let emphasis = if F::SCHEME.table.is_some() {
+                size * size + size
+            } else {
+                size
+            };
+            let given = (self.importance[i] * per_greatest).max(LEAST_IMPORTANCE);
+            self.importance[i] = given * (emphasis + 1.0);
             total += self.importance[i];
         }
         let (unit, mut mean) = (total.inverse(), Lanes::ZERO);
