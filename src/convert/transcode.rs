@@ -1,18 +1,18 @@
-//! Re-encodes one tensor, a batch of rows at a time, with each batch shared among the cores.
+//! Re-encodes one tensor, some rows at a time on each core.
 
 use std::num::NonZero;
-use std::{panic, thread};
+use std::ops::Range;
+use std::thread;
 
 use super::checkpoint::Source;
 use crate::error::{Error, Result, quoted};
 use crate::gguf::{Sink, TensorInfo};
+use crate::parallel;
 use crate::progress::Progress;
 use crate::quant::{Encoder, F32};
 
-/// The weights in a batch. This bounds the memory in use, at 4 bytes each at most.
-const BATCH: usize = 8 << 20;
-/// The fewest weights that are worth starting a thread for.
-const SHARE: usize = 64 << 10;
+/// The weights that a thread takes at a time, rounded up to whole rows.
+const PIECE: usize = 1 << 19;
 
 /// How to make one tensor of the GGUF.
 pub struct Job<'a> {
@@ -81,42 +81,39 @@ struct Rows<'a> {
 
 impl Rows<'_> {
     fn write(&self, sink: &mut Sink, progress: &dyn Progress) -> Result<()> {
-        let batch_rows = BATCH.div_ceil(self.len);
-        let mut batch = Vec::new();
-        for first in (0..self.count).step_by(batch_rows) {
-            let weights = batch_rows.min(self.count - first) * self.len;
-            batch.resize(self.encoder.format.bytes(weights), 0);
-            self.encode_batch(first, &mut batch)?;
-            sink(&batch)?;
-            progress.advance(self.source.format.bytes(weights) as u64);
-        }
-        Ok(())
+        let rows = PIECE.div_ceil(self.len);
+        let pieces = (0..self.count)
+            .step_by(rows)
+            .map(|first| first..self.count.min(first + rows));
+        let threads = thread::available_parallelism()
+            .map_or(1, NonZero::get)
+            .min(pieces.len());
+        parallel::map(
+            threads,
+            pieces.clone(),
+            |piece| self.encode(piece),
+            |encoded| {
+                for (piece, bytes) in pieces.zip(encoded) {
+                    sink(&bytes?)?;
+                    progress.advance(self.source.format.bytes(piece.len() * self.len) as u64);
+                }
+                Ok(())
+            },
+        )
     }
 
-    fn encode_batch(&self, first: usize, out: &mut [u8]) -> Result<()> {
-        let cores = thread::available_parallelism().map_or(1, NonZero::get);
-        let row_bytes = self.encoder.format.bytes(self.len);
-        let share = (out.len() / row_bytes).div_ceil(cores);
-        let share = share.max(SHARE / self.len);
-        thread::scope(|scope| {
-            let shares = out.chunks_mut(share * row_bytes).enumerate();
-            let workers: Vec<_> = shares
-                .map(|(n, out)| scope.spawn(move || self.encode(first + n * share, out)))
-                .collect();
-            let mut outcomes = workers.into_iter().map(|worker| worker.join());
-            outcomes.try_for_each(|outcome| outcome.unwrap_or_else(|p| panic::resume_unwind(p)))
-        })
-    }
-
-    fn encode(&self, first: usize, out: &mut [u8]) -> Result<()> {
-        let rows = out.chunks_exact_mut(self.encoder.format.bytes(self.len));
-        let mut weights = vec![0.0; self.len];
-        for (row, out) in (first..).zip(rows) {
-            self.read(row, &mut weights);
-            self.check(&weights)?;
-            self.encoder.encode(&weights, out);
+    fn encode(&self, rows: Range<usize>) -> Result<Vec<u8>> {
+        let mut weights = vec![0.0; rows.len() * self.len];
+        for (row, weights) in rows.zip(weights.chunks_exact_mut(self.len)) {
+            self.read(row, weights);
         }
-        Ok(())
+        self.encoder.check(&weights).map_err(|fault| {
+            let name = quoted(&self.source.name);
+            Error::Unsupported(format!("the checkpoint's tensor {name} has {fault}"))
+        })?;
+        let mut encoded = vec![0; self.encoder.format.bytes(weights.len())];
+        self.encoder.encode(&weights, &mut encoded);
+        Ok(encoded)
     }
 
     fn read(&self, row: usize, weights: &mut [f32]) {
@@ -144,22 +141,5 @@ impl Rows<'_> {
                 weights.iter_mut().for_each(|weight| *weight += 1.0);
             }
         }
-    }
-
-    fn check(&self, weights: &[f32]) -> Result<()> {
-        // NaN fails the comparison too. Without an early exit, the loop is vectorised.
-        let fits = |all, weight: &f32| all & (weight.abs() <= self.encoder.largest);
-        if weights.iter().fold(true, fits) {
-            return Ok(());
-        }
-        let fault = if weights.iter().all(|weight| weight.is_finite()) {
-            format!("weights too large for {}; use BF16", self.encoder.tag())
-        } else {
-            "NaN or infinite weights; use another copy of the model".into()
-        };
-        let name = quoted(&self.source.name);
-        Err(Error::Unsupported(format!(
-            "the checkpoint's tensor {name} has {fault}"
-        )))
     }
 }

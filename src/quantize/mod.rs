@@ -63,6 +63,9 @@ impl<'a> Quantizer<'a> {
     pub fn write(&self, output: &Path, threads: usize, progress: &dyn Progress) -> Result<()> {
         let imatrix = self.options.imatrix.as_ref();
         files::refuse_to_replace(self.model.paths().chain(imatrix.map(Imatrix::path)), output)?;
+        let bytes = self.tensors.iter().map(TensorInfo::bytes).sum::<usize>()
+            + self.metadata.encode().len();
+        files::require_space(files::folder_of(output), bytes as u64)?;
         let job = |(source, target): (&'a Tensor, &TensorInfo)| Job {
             model: self.model,
             source,

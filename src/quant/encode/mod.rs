@@ -18,37 +18,29 @@ use lanes::{ROUNDER, vectorized};
 #[derive(Debug)]
 pub struct Encoder {
     pub format: &'static Format,
-    /// GGUF's `general.file_type` for a model that is mostly in this format.
-    pub file_type: u32,
     /// The greatest magnitude that it takes.
-    pub largest: f32,
+    largest: f32,
     encode: fn(&[f32], Option<&[f32]>, &mut [u8]),
 }
 
 impl Encoder {
-    pub const ALL: [&Self; 4] = [&Self::Q8_0, &Self::F16, &Self::BF16, &Self::F32];
-
     pub const F32: Self = Self {
         format: &F32,
-        file_type: 0,
         largest: f32::MAX,
         encode: |from, _, to| narrow(from, to, f32::to_le_bytes),
     };
     pub const F16: Self = Self {
         format: &F16,
-        file_type: 1,
         largest: f16::MAX.to_f32_const(),
         encode: |from, _, to| halves(from, to),
     };
     pub const BF16: Self = Self {
         format: &BF16,
-        file_type: 32,
         largest: bf16::MAX.to_f32_const(),
         encode: |from, _, to| narrow(from, to, |x| bf16::from_f32(x).to_le_bytes()),
     };
     pub const Q8_0: Self = Self {
         format: &Q8_0,
-        file_type: 7,
         largest: 127.0 * f16::MAX.to_f32_const(),
         encode: |from, _, to| {
             vectorized(
@@ -57,26 +49,25 @@ impl Encoder {
             )
         },
     };
-    pub const Q4_0: Self = Self::searching::<simple::Q4_0>("q4_0", 2);
-    pub const Q4_1: Self = Self::searching::<simple::Q4_1>("q4_1", 3);
-    pub const Q5_0: Self = Self::searching::<simple::Q5_0>("q5_0", 8);
-    pub const Q5_1: Self = Self::searching::<simple::Q5_1>("q5_1", 9);
-    pub const Q2_K: Self = Self::searching::<kquants::Q2K>("q2_k", 10);
-    pub const Q3_K: Self = Self::searching::<kquants::Q3K>("q3_k", 12);
-    pub const Q4_K: Self = Self::searching::<kquants::Q4K>("q4_k", 15);
-    pub const Q5_K: Self = Self::searching::<kquants::Q5K>("q5_k", 17);
-    pub const Q6_K: Self = Self::searching::<kquants::Q6K>("q6_k", 18);
-    pub const IQ4_NL: Self = Self::searching::<tables::Iq4Nl>("iq4_nl", 25);
-    pub const IQ4_XS: Self = Self::searching::<tables::Iq4Xs>("iq4_xs", 30);
+    pub const Q4_0: Self = Self::searching::<simple::Q4_0>("q4_0");
+    pub const Q4_1: Self = Self::searching::<simple::Q4_1>("q4_1");
+    pub const Q5_0: Self = Self::searching::<simple::Q5_0>("q5_0");
+    pub const Q5_1: Self = Self::searching::<simple::Q5_1>("q5_1");
+    pub const Q2_K: Self = Self::searching::<kquants::Q2K>("q2_k");
+    pub const Q3_K: Self = Self::searching::<kquants::Q3K>("q3_k");
+    pub const Q4_K: Self = Self::searching::<kquants::Q4K>("q4_k");
+    pub const Q5_K: Self = Self::searching::<kquants::Q5K>("q5_k");
+    pub const Q6_K: Self = Self::searching::<kquants::Q6K>("q6_k");
+    pub const IQ4_NL: Self = Self::searching::<tables::Iq4Nl>("iq4_nl");
+    pub const IQ4_XS: Self = Self::searching::<tables::Iq4Xs>("iq4_xs");
 
-    const fn searching<F: pack::Pack>(name: &str, file_type: u32) -> Self {
+    const fn searching<F: pack::Pack>(name: &str) -> Self {
         let mut index = 0;
         while !FORMATS[index].name.eq_ignore_ascii_case(name) {
             index += 1;
         }
         Self {
             format: FORMATS[index],
-            file_type,
             largest: f16::MAX.to_f32_const(),
             encode: |from, importance, to| {
                 vectorized(
