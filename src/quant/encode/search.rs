@@ -24,6 +24,12 @@ const LEAST_IMPORTANCE: f32 = 1e-6;
 pub fn encode<F: Pack>(weights: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
     let (group, batch) = (F::SCHEME.group, LANES * F::SCHEME.group);
     let (mut groups, mut spans) = (Groups::<F>::EMPTY, [Span::EMPTY; LANES]);
+    // Tuned on SmolLM2. Plain Q4_0 and its kin get few, to be as quick as llama.cpp's bare rounding.
+    let starts = match F::SCHEME.table {
+        Some(_) => 24,
+        None if Groups::<F>::HAS_GROUP_SCALES || importance.is_some() => 12,
+        None => 4,
+    };
     let mut scratch = [[0.0; LANES * BLOCK]; 2];
     let blocks = out.chunks_mut(batch / F::SCHEME.span * F::BYTES);
     for (index, (weights, blocks)) in weights.chunks(batch).zip(blocks).enumerate() {
@@ -34,7 +40,7 @@ pub fn encode<F: Pack>(weights: &[f32], importance: Option<&[f32]>, out: &mut [u
             None => own.fill(1.0.into()),
         }
         groups.prepare();
-        let grid = groups.store(groups.search(), &mut spans);
+        let grid = groups.store(groups.search(starts), &mut spans);
         groups.write_codes(grid, &mut spans);
         for (span, block) in spans.iter().zip(blocks.chunks_exact_mut(F::BYTES)) {
             F::pack(span, block);
@@ -98,15 +104,6 @@ impl<F: Pack> Groups<F> {
     const HAS_MIN: bool = F::SCHEME.has_min();
     const HAS_GROUP_SCALES: bool = !matches!(F::SCHEME.group_scale, GroupScale::None);
     const TOP_CODE: usize = (1 << F::SCHEME.bits) - 1;
-    /// Tuned on SmolLM2, where more gain under 1%, except in Q4_0 and its kin: llama.cpp has no
-    /// search for those, and four starts are what fits in its time.
-    const STARTS: usize = if F::SCHEME.table.is_some() {
-        24
-    } else if Self::HAS_GROUP_SCALES {
-        12
-    } else {
-        4
-    };
     const EMPTY: Self = Self {
         x: [Lanes::ZERO; BLOCK],
         importance: [Lanes::ZERO; BLOCK],
@@ -192,10 +189,10 @@ impl<F: Pack> Groups<F> {
 
     /// The best grid that was found, with its scale and min still unrounded.
     #[inline(always)]
-    fn search(&self) -> Grid {
-        let mut best = Best::new(self.start(0));
-        for start in 0..Self::STARTS {
-            best.offer(self.refit(self.start(start)));
+    fn search(&self, starts: usize) -> Grid {
+        let mut best = Best::new(self.start(0, starts));
+        for start in 0..starts {
+            best.offer(self.refit(self.start(start, starts)));
         }
         best.offer(self.refit(best.grid));
         best.grid
@@ -203,11 +200,11 @@ impl<F: Pack> Groups<F> {
 
     /// A grid on which the group falls short of the outermost levels, or passes them, by a little.
     #[inline(always)]
-    fn start(&self, index: usize) -> Grid {
+    fn start(&self, index: usize, starts: usize) -> Grid {
         let (lowest, highest) = (Self::level(0), Self::level(Self::TOP_CODE));
         // In steps of the grid. Finer grids have more to gain by luck than to lose by waste.
         let (shortest, farthest) = ((1.0 - F::SCHEME.bits as f32) / 2.0, 1.0);
-        let beyond = shortest + (farthest - shortest) * (index as f32 + 0.5) / Self::STARTS as f32;
+        let beyond = shortest + (farthest - shortest) * (index as f32 + 0.5) / starts as f32;
         if Self::HAS_MIN {
             // The mins of a span's groups share a sign.
             let least = if Self::HAS_GROUP_SCALES {
