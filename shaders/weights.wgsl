@@ -1,5 +1,6 @@
-// Decodes one weight matrix: the only code that knows an encoding. src/quant/layout.rs defines the
-// layout. Floats are the simplest case of it, with 16 or 32 words to a block and no scales.
+// Decodes one weight matrix: with codebook.wgsl, the only code that knows an encoding. The layout
+// is in src/quant/layout.rs.
+// Floats are the simplest case of it, with 16 or 32 words to a block and no scales.
 //
 // A kernel calls `prepare` once, `locate` for a block, then `levels` and `scales` for each four
 // columns of it. Calls that need the same word load it once, as there is no store between them.
@@ -64,7 +65,11 @@ fn bytes(block: Block, at: u32) -> vec4u {
 // The levels of columns `4 * four` to `4 * four + 3` of a block.
 fn levels(block: Block, four: u32) -> mat4x4f {
 #if CODED
+#if CODEBOOK
+    let codes = looked_up(block, four);
+#else
     var codes = plane(block, 0u, LOW_BITS, four);
+#endif
 #if TWO_PLANES
     codes |= plane(block, LOW_BITS, HIGH_BITS, four) << vec4u(LOW_BITS);
 #endif
@@ -108,7 +113,9 @@ fn scales(block: Block, four: u32) -> Scales {
 #if MIN
     least = halves(block, block.span + 2u);
 #endif
-#if GROUP_SCALE
+#if CODEBOOK
+    scale *= odd_scale(block, four);
+#elif GROUP_SCALE
     let at = block.groups + 4u * four / GROUP * (GROUP_BYTES * GROUP / 32u);
     let first = bytes(block, at);
 #if NIBBLES

@@ -15,6 +15,7 @@
 //! codes' bits are split into planes, widest and lowest first: 5 bits are planes of 4 and 1, 6 are
 //! 4 and 2, 3 are 2 and 1. A plane of width `w` is `w` words that each hold `8 / w` quads, the first
 //! in the lowest bits of each byte. So a quad is `(word >> w * n) & mask`, with no shuffle.
+//! A scheme with a codebook has blocks of its own: see `codebook`.
 
 use super::{BLOCK, BlockFormat, Encoding, Format, Scheme, Span, SpanScale};
 
@@ -47,14 +48,21 @@ impl Scheme {
         }
     }
 
-    /// The bytes of a block's group scales, for one row.
+    /// The bytes of a block's group scales or extras, for one row.
     pub const fn group_bytes(&self) -> usize {
-        BLOCK / self.group * self.group_scale.bytes()
+        match &self.codebook {
+            Some(codebook) => codebook.extra_bytes(self.group),
+            None => BLOCK / self.group * self.group_scale.bytes(),
+        }
     }
 
     /// The bytes of a block, for one row.
     pub const fn block_bytes(&self) -> usize {
-        self.group_bytes() + 4 * self.bits
+        let words = match &self.codebook {
+            Some(codebook) => codebook.sign_words() + codebook.index_words(),
+            None => self.bits,
+        };
+        self.group_bytes() + 4 * words
     }
 
     /// The bytes of a span, for one row.
@@ -142,6 +150,18 @@ pub(super) fn pack_blocks<F: BlockFormat>(row: &[u8], lane: usize, lanes: usize,
             out.put(number.to_le_bytes());
         }
         for (block, codes) in span.codes[..scheme.span].as_chunks().0.iter().enumerate() {
+            if let Some(codebook) = &scheme.codebook {
+                let (extras, signs, indices) = codebook.pack(&span, block, scheme.group);
+                extras.to_le_bytes()[..scheme.group_bytes()]
+                    .iter()
+                    .for_each(|&byte| out.put([byte]));
+                let words = [signs]
+                    .into_iter()
+                    .take(codebook.sign_words())
+                    .chain(indices.into_iter().take(codebook.index_words()));
+                words.for_each(|word| out.put(word.to_le_bytes()));
+                continue;
+            }
             for group in block * groups..(block + 1) * groups {
                 for bytes in &span.groups[..scheme.group_scale.bytes()] {
                     out.put([bytes[group]]);

@@ -4,6 +4,7 @@
 //! [`Span`]. Decoding and repacking follow from those two, and no kernel names a format.
 //! Block geometries, ids and tables are constants of the GGUF formats, defined by ggml.
 
+mod codebook;
 mod encode;
 mod kquants;
 mod layout;
@@ -11,10 +12,13 @@ mod scheme;
 mod simple;
 mod tables;
 mod ternary;
+#[cfg(test)]
+mod tests;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+pub use codebook::{Codebook, SIGN_BITS, Signs};
 pub use encode::Encoder;
 pub use layout::{FLOAT_STEP, Layout};
 pub use scheme::{BLOCK, GroupScale, Scheme, Span, SpanScale};
@@ -35,6 +39,13 @@ static FORMATS: &[&Format] = &[
     &Format::of::<kquants::Q6K>(14, "q6_k"),
     &Format::of::<tables::Iq4Nl>(20, "iq4_nl"),
     &Format::of::<tables::Iq4Xs>(23, "iq4_xs"),
+    &Format::of::<codebook::Iq1S>(19, "iq1_s"),
+    &Format::of::<codebook::Iq1M>(29, "iq1_m"),
+    &Format::of::<codebook::Iq2Xxs>(16, "iq2_xxs"),
+    &Format::of::<codebook::Iq2Xs>(17, "iq2_xs"),
+    &Format::of::<codebook::Iq2S>(22, "iq2_s"),
+    &Format::of::<codebook::Iq3Xxs>(18, "iq3_xxs"),
+    &Format::of::<codebook::Iq3S>(21, "iq3_s"),
     &Format::of::<ternary::Tq1_0>(34, "tq1_0"),
     &Format::of::<ternary::Tq2_0>(35, "tq2_0"),
     &Format::of::<tables::Mxfp4>(39, "mxfp4"),

@@ -2,6 +2,8 @@
 
 use half::f16;
 
+use super::Codebook;
+
 /// The weights that a kernel takes from a row at a time.
 pub const BLOCK: usize = 32;
 
@@ -20,6 +22,8 @@ pub struct Scheme {
     /// The weights that share `group_scale` and `group_min`: a block or half of one.
     pub group: usize,
     pub group_scale: GroupScale,
+    /// Where the codes and the groups' scales come from, if they are not stored as they are.
+    pub codebook: Option<Codebook>,
 }
 
 /// The f16 numbers that a span has.
@@ -79,6 +83,9 @@ pub struct Span {
     /// The first and the second byte of each group.
     pub groups: [[u8; 16]; 2],
     pub codes: [u8; 256],
+    /// In place of `codes`, with a codebook: each point, and a bit for each weight.
+    pub indices: [u16; 64],
+    pub signs: [u8; 32],
 }
 
 impl Span {
@@ -87,6 +94,8 @@ impl Span {
         min: f16::ZERO,
         groups: [[0; 16]; 2],
         codes: [0; 256],
+        indices: [0; 64],
+        signs: [0; 32],
     };
 }
 
@@ -101,6 +110,7 @@ impl Scheme {
             span_scale: SpanScale::Scale,
             group: BLOCK,
             group_scale: GroupScale::None,
+            codebook: None,
         }
     }
 
@@ -152,9 +162,13 @@ impl Scheme {
         let groups = out.chunks_exact_mut(self.group);
         for (g, (out, codes)) in groups.zip(span.codes.chunks(self.group)).enumerate() {
             let (first, second) = (span.groups[0][g], span.groups[1][g]);
-            let (scale, min) = self.group_scale.decode(first, second);
+            let (scale, min) = match &self.codebook {
+                Some(codebook) => (codebook.scale(first), 0.0),
+                None => self.group_scale.decode(first, second),
+            };
             let (scale, min) = (span.scale.to_f32() * scale, span.min.to_f32() * min);
-            for (out, &code) in out.iter_mut().zip(codes) {
+            for (weight, (out, &code)) in (g * self.group..).zip(out.iter_mut().zip(codes)) {
+                let code = self.codebook.map_or(code, |book| book.code(span, weight));
                 let level = self.table.map_or(code, |table| table[usize::from(code)]);
                 let scaled = scale * f32::from(i16::from(level) - i16::from(self.zero));
                 *out = if self.has_min() { scaled - min } else { scaled };

@@ -2,10 +2,7 @@ use crate::support::{Reference, devices, kiln};
 
 #[test]
 fn every_weight_format_gives_the_logits_of_its_decoded_weights() {
-    for reference in Reference::all("formats")
-        .iter()
-        .filter(|r| !matches!(&r.name[..3], "iq1" | "iq2" | "iq3"))
-    {
+    for reference in Reference::all("formats") {
         for device in devices() {
             reference.check_logits(&format!("--device {device} --batch 64"));
             reference.check_logits(&format!("--device {device} --batch 1"));

@@ -7,7 +7,9 @@ use kiln_ir::Weight;
 use super::wgsl::{Source, template};
 use crate::backend::weights::Stored;
 use crate::error::{Error, Result, quoted};
-use crate::quant::{self, BLOCK, Encoding, Float, Format, GroupScale, Layout, Scheme};
+use crate::quant::{
+    self, BLOCK, Codebook, Encoding, Float, Format, GroupScale, Layout, Scheme, Signs,
+};
 
 /// The rows in a strip, and so of a GEMV's workgroup: a power of two, from 16. That is the fewest
 /// for which a byte of each row fills a vector, and it gives a small matrix the most workgroups.
@@ -89,6 +91,21 @@ impl Matrix {
         Layout { encoding, lanes }.strip_bytes(self.blocks() * BLOCK)
     }
 
+    /// What each of its buffers holds before the strips.
+    pub fn codebook(&self) -> &'static [u8] {
+        match self.encoding {
+            Encoding::Coded(Scheme {
+                codebook: Some(codebook),
+                ..
+            }) => bytemuck::cast_slice(codebook.points.entries()),
+            _ => &[],
+        }
+    }
+
+    pub fn strips_within(&self, bytes: usize) -> usize {
+        bytes.saturating_sub(self.codebook().len()) / self.strip_bytes()
+    }
+
     /// Cuts it into even shards of at most `most` strips, between matrices if a whole one fits.
     pub fn shards(&self, most: usize) -> Vec<Shard> {
         let cut = |len: usize, most: usize| {
@@ -152,9 +169,21 @@ impl Matrix {
                     .int("GROUP_BYTES", 0);
             }
         }
+        let first = self.codebook().len() / size_of::<[u32; 4]>();
+        let offset = if first > 0 {
+            format!("{first}u + ")
+        } else {
+            String::new()
+        };
         source.code(format!(
-            "fn load(at: u32) -> vec4u {{ return {buffer}[at]; }}"
+            "fn load(at: u32) -> vec4u {{ return {buffer}[{offset}at]; }}"
         ));
+        if first > 0 {
+            source.code(format!(
+                "fn entry(at: u32) -> u32 {{ return {buffer}[at / 4u][at % 4u]; }}"
+            ));
+            source.include(template!("codebook"));
+        }
         source.include(template!("weights"));
         source
     }
@@ -172,6 +201,7 @@ fn describe(scheme: &Scheme, cols: usize, source: &mut Source) {
     source
         .flag("CODED", true)
         .flag("TABLE", scheme.table.is_some())
+        .flag("CODEBOOK", scheme.codebook.is_some())
         .flag("TWO_PLANES", high > 0)
         .flag("SPAN_SCALE", scheme.header_bytes() > 0)
         .flag("MIN", scheme.has_min())
@@ -189,9 +219,27 @@ fn describe(scheme: &Scheme, cols: usize, source: &mut Source) {
         .int("LOW_BITS", low)
         .int("HIGH_BITS", high)
         .float("ZERO", scheme.zero.into());
+    if let Some(codebook) = &scheme.codebook {
+        describe_codebook(codebook, source);
+    }
     if let Some(table) = scheme.table {
         let word = |bytes: &[u8; 4]| format!("{:#010x}u", u32::from_le_bytes(*bytes));
         let words: Vec<_> = table.as_chunks().0.iter().map(word).collect();
         source.code(format!("const TABLE_BYTES = vec4u({});", words.join(", ")));
     }
+}
+
+fn describe_codebook(codebook: &Codebook, source: &mut Source) {
+    source
+        .flag("EVEN_SIGNS", codebook.signs == Signs::Even)
+        .flag("SHARED_SIGNS", codebook.sign_words() == 0)
+        .int("SIGN_WORDS", codebook.sign_words())
+        .int("INDEX_WORDS", codebook.index_words())
+        .int("INDEX_HIGH_BITS", codebook.high_bits())
+        .int("SPARE_BITS", codebook.spare_bits())
+        .int("SIGNS_AT", codebook.signs_at())
+        .int("SIGN_BITS", codebook.scales_at() - codebook.signs_at())
+        .int("SCALES_AT", codebook.scales_at())
+        .int("SCALE_BITS", codebook.scale_bits)
+        .float("DIVISOR", codebook.divisor.into());
 }

@@ -65,6 +65,8 @@ impl<'a> Uploader<'a> {
         let (stored, strip_bytes) = (self.weights.matrix(&matrix.weight), matrix.strip_bytes());
         let [per_piece, per_task] =
             [PIECE_BYTES, TASK_BYTES].map(|bytes| bytes.div_ceil(strip_bytes));
+        let codebook = matrix.codebook();
+        self.device.queue.write_buffer(buffer, 0, codebook);
         for first in (0..shard.strip_count()).step_by(per_piece) {
             (self.piece).resize(per_piece.min(shard.strip_count() - first) * strip_bytes, 0);
             let tasks = self.piece.chunks_mut(per_task * strip_bytes).enumerate();
@@ -76,7 +78,7 @@ impl<'a> Uploader<'a> {
                     matrix.pack(stored, shard, index, strip);
                 }
             });
-            self.send(buffer, first * strip_bytes)?;
+            self.send(buffer, codebook.len() + first * strip_bytes)?;
         }
         self.weights.release(&matrix.weight);
         Ok(())

@@ -11,6 +11,7 @@ mod route;
 mod rows;
 mod softmax;
 mod strip;
+mod unpack;
 
 use kiln_ir::{Dim, Graph, Node, Op, Sequence, Step, Value};
 

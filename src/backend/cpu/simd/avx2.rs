@@ -103,7 +103,8 @@ impl Simd for Avx2 {
 }
 
 operators!(F: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
-operators!(I: Add add _mm256_add_epi32, BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256);
+operators!(I: Add add _mm256_add_epi32, BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256,
+    BitXor bitxor _mm256_xor_si256);
 
 impl Floats for F {
     type Ints = I;
@@ -149,6 +150,10 @@ impl Ints for I {
         fn look_up(self, table: &[u8; 16]) -> I {
             let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(first(table, 16)));
             I(_mm256_shuffle_epi8(table, self.0))
+        }
+        fn gather(self, table: &[u32]) -> I {
+            let indices = _mm256_and_si256(self.0, _mm256_set1_epi32(last_index(table)));
+            I(_mm256_i32gather_epi32::<4>(first(table, 1), indices))
         }
         fn to_floats(self) -> F { F(_mm256_cvtepi32_ps(self.0)) }
         fn bits_as_floats(self) -> F { F(_mm256_castsi256_ps(self.0)) }

@@ -86,7 +86,8 @@ impl Simd for Avx512 {
 }
 
 operators!(F: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
-operators!(I: Add add _mm512_add_epi32, BitAnd bitand _mm512_and_si512, BitOr bitor _mm512_or_si512);
+operators!(I: Add add _mm512_add_epi32, BitAnd bitand _mm512_and_si512, BitOr bitor _mm512_or_si512,
+    BitXor bitxor _mm512_xor_si512);
 
 impl Floats for F {
     type Ints = I;
@@ -134,6 +135,10 @@ impl Ints for I {
         fn look_up(self, table: &[u8; 16]) -> I {
             let table = _mm512_broadcast_i32x4(_mm_loadu_si128(first(table, 16)));
             I(_mm512_shuffle_epi8(table, self.0))
+        }
+        fn gather(self, table: &[u32]) -> I {
+            let indices = _mm512_and_si512(self.0, _mm512_set1_epi32(last_index(table)));
+            I(_mm512_i32gather_epi32::<4>(indices, first(table, 1)))
         }
         fn to_floats(self) -> F { F(_mm512_cvtepi32_ps(self.0)) }
         fn bits_as_floats(self) -> F { F(_mm512_castsi512_ps(self.0)) }

@@ -11,7 +11,7 @@ mod avx512;
 pub mod math;
 mod portable;
 
-use std::ops::{Add, BitAnd, BitOr, Div, Mul, Range, Sub};
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Range, Sub};
 
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
@@ -117,13 +117,17 @@ pub trait Floats:
     fn store_f16(self, to: &mut [u8]);
 }
 
-pub trait Ints: Copy + Add<Output = Self> + BitAnd<Output = Self> + BitOr<Output = Self> {
+pub trait Ints:
+    Copy + Add<Output = Self> + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor<Output = Self>
+{
     type Floats;
     fn shift_left(self, bits: u32) -> Self;
     /// Shifts zeros in.
     fn shift_right(self, bits: u32) -> Self;
     /// Replaces each byte, which is below 16, by its entry in `table`.
     fn look_up(self, table: &[u8; 16]) -> Self;
+    /// Each lane's entry in `table`, whose length is a power of two; an index wraps around.
+    fn gather(self, table: &[u32]) -> Self;
     fn to_floats(self) -> Self::Floats;
     fn bits_as_floats(self) -> Self::Floats;
     /// Stores each lane, which is between -127 and 127, as a byte.
@@ -171,6 +175,12 @@ fn first<T, U>(slice: &[T], len: usize) -> *const U {
 #[inline(always)]
 fn first_mut<T, U>(slice: &mut [T], len: usize) -> *mut U {
     slice[..len].as_mut_ptr().cast()
+}
+
+/// An index that is masked with this lies inside `table`.
+#[inline(always)]
+fn last_index(table: &[u32]) -> i32 {
+    (table.len() as i32 - 1).max(0)
 }
 
 /// What a dot product starts from, so that it ends without the zero point.

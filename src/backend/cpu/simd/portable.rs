@@ -122,7 +122,8 @@ macro_rules! lane_wise {
 }
 
 lane_wise!(F: Add add f32::add, Sub sub f32::sub, Mul mul f32::mul, Div div f32::div);
-lane_wise!(I: Add add i32::wrapping_add, BitAnd bitand i32::bitand, BitOr bitor i32::bitor);
+lane_wise!(I: Add add i32::wrapping_add, BitAnd bitand i32::bitand, BitOr bitor i32::bitor,
+    BitXor bitxor i32::bitxor);
 
 impl Floats for F {
     type Ints = I;
@@ -200,6 +201,13 @@ impl Ints for I {
         Self(
             self.0
                 .map(|x| i32::from_le_bytes(x.to_le_bytes().map(entry))),
+        )
+    }
+
+    fn gather(self, table: &[u32]) -> I {
+        Self(
+            self.0
+                .map(|index| table[(index & last_index(table)) as usize] as i32),
         )
     }
 

@@ -98,7 +98,7 @@ impl Buffers {
         let [start, len, period] = weight.view.map_or([0; 3], |v| [v.start, v.len, v.period]);
         let rows = [weight.stack, weight.rows, weight.cols, start, len, period];
         let key = Key::Weights(weight.tensor.clone(), rows, matrix.order, shard.clone());
-        let bytes = shard.strip_count() * matrix.strip_bytes();
+        let bytes = matrix.codebook().len() + shard.strip_count() * matrix.strip_bytes();
         self.get(key, bytes, || {
             Contents::Weights(matrix.clone(), shard.clone())
         })

@@ -137,8 +137,10 @@ impl Lowering<'_> {
 
         let matrices = weights.iter().map(|&weight| self.matrix(weight, order));
         let matrices = matrices.collect::<Result<Vec<_>>>()?;
-        let strip_bytes = matrices.iter().map(Matrix::strip_bytes).fold(1, usize::max);
-        for shard in matrices[0].shards(self.target.binding_bytes / strip_bytes) {
+        let fitting = matrices
+            .iter()
+            .map(|m| m.strips_within(self.target.binding_bytes));
+        for shard in matrices[0].shards(fitting.fold(usize::MAX, usize::min)) {
             let stored = |matrix: &Matrix| (matrix.clone(), self.buffers.weights(matrix, &shard));
             pieces.push(Piece {
                 weights: matrices.iter().map(stored).collect(),

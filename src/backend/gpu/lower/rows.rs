@@ -165,7 +165,7 @@ impl Lowering<'_> {
             self.view(op.rows),
         );
         let (finish, rest) = self.finish(&op.then, result, Host::small(true));
-        for shard in table.shards(self.target.binding_bytes / table.strip_bytes()) {
+        for shard in table.shards(table.strips_within(self.target.binding_bytes)) {
             let mut kernel = Kernel::new(format!("gather-{}", table.weight.format), THREADS);
             let buffer = self.buffers.weights(&table, &shard);
             let weights = kernel.io.reads("weights", buffer, "vec4u");
