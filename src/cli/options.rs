@@ -8,6 +8,7 @@ use kiln_ir::Bounds;
 
 use super::progress::Bars;
 use super::{Failure, Outcome};
+use crate::backend::cpu::Tier;
 use crate::compile::Compiled;
 use crate::gguf::{Gguf, Metadata};
 use crate::plan::{self, Plan};
@@ -133,6 +134,9 @@ pub struct DeviceArgs {
     /// CPU threads [default: the cores that this process may use]
     #[arg(short, long, value_name = "N", value_parser = between(1, 1024))]
     threads: Option<usize>,
+    /// The CPU's instruction set, of those in `kiln devices` [default: the first]
+    #[arg(long, value_name = "NAME")]
+    cpu_features: Option<Tier>,
     /// The context in tokens; 0 is the trained length [default: that, up to 32768]
     #[arg(short, long, value_name = "N")]
     pub ctx_size: Option<usize>,
@@ -207,7 +211,7 @@ impl DeviceArgs {
             self.device
         };
         let (device, layers) = (
-            Device::open(choice, self.threads)?,
+            Device::open(choice, self.threads, self.cpu_features)?,
             models::layers(&model.metadata)?,
         );
         if matches!(device, Device::Gpu(_)) && self.gpu_layers < layers {

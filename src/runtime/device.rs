@@ -41,9 +41,9 @@ pub enum Device {
 }
 
 impl Device {
-    pub fn open(choice: DeviceChoice, threads: Option<usize>) -> Result<Self> {
+    pub fn open(choice: DeviceChoice, threads: Option<usize>, tier: Option<Tier>) -> Result<Self> {
         let cpu = || Self::Cpu {
-            tier: Tier::available()[0],
+            tier: tier.unwrap_or_else(|| Tier::available()[0]),
             threads: threads.unwrap_or_else(Self::default_threads),
         };
         let on = |adapter| Self::Gpu(Box::new(adapter));

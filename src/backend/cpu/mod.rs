@@ -11,6 +11,7 @@ mod pool;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod tier;
 mod values;
 mod watch;
 
@@ -26,44 +27,8 @@ use memory::Scratch;
 use packed::Packed;
 use pool::Pool;
 use simd::Simd;
+pub use tier::Tier;
 use values::Values;
-
-/// An instruction set that this processor has.
-#[derive(Clone, Copy)]
-pub struct Tier(Proof);
-
-#[derive(Clone, Copy)]
-enum Proof {
-    #[cfg(target_arch = "x86_64")]
-    Avx512(simd::Avx512),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(simd::Avx2),
-    Portable,
-}
-
-impl Tier {
-    /// The fastest first. There is always one.
-    pub fn available() -> Vec<Self> {
-        let proofs = [
-            #[cfg(target_arch = "x86_64")]
-            simd::Avx512::detect().map(Proof::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            simd::Avx2::detect().map(Proof::Avx2),
-            Some(Proof::Portable),
-        ];
-        proofs.into_iter().flatten().map(Self).collect()
-    }
-
-    pub fn name(self) -> &'static str {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Proof::Avx512(_) => "avx512-vnni",
-            #[cfg(target_arch = "x86_64")]
-            Proof::Avx2(_) => "avx2",
-            Proof::Portable => "portable",
-        }
-    }
-}
 
 pub struct Cpu {
     kernels: Vec<Box<dyn Kernel>>,
@@ -85,14 +50,7 @@ impl Cpu {
         weights: &Weights,
         capacity: &Capacity,
     ) -> Result<Self> {
-        let pool = Pool::new(threads)?;
-        match tier.0 {
-            #[cfg(target_arch = "x86_64")]
-            Proof::Avx512(s) => Self::load_for(s, pool, program, weights, capacity),
-            #[cfg(target_arch = "x86_64")]
-            Proof::Avx2(s) => Self::load_for(s, pool, program, weights, capacity),
-            Proof::Portable => Self::load_for(simd::Portable, pool, program, weights, capacity),
-        }
+        (tier.load)(Pool::new(threads)?, program, weights, capacity)
     }
 
     fn load_for<S: Simd>(

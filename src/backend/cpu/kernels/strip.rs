@@ -35,13 +35,14 @@ pub fn multiply<S: Simd>(s: S, encoding: &Encoding, strip: &[u8], x: &Panel, out
             1 => Tiles::<S, 2, 1, 1>(s).multiply(encoding, strip, x, out),
             _ => Tiles::<S, 2, 4, PANEL>(s).multiply(encoding, strip, x, out),
         }
-    } else if const { S::NARROW_DOTS } {
-        match x.rows {
-            1 => Tiles::<S, 1, 1, 1>(s).multiply(encoding, strip, x, out),
-            _ => Tiles::<S, 1, 2, PANEL>(s).multiply(encoding, strip, x, out),
-        }
-    } else {
+    } else if const { S::DOT_TOKENS == 1 } {
         Tiles::<S, 1, 1, PANEL>(s).multiply(encoding, strip, x, out);
+    } else if x.rows == 1 {
+        Tiles::<S, 1, 1, 1>(s).multiply(encoding, strip, x, out);
+    } else if const { S::DOT_TOKENS == 2 } {
+        Tiles::<S, 1, 2, PANEL>(s).multiply(encoding, strip, x, out);
+    } else {
+        Tiles::<S, 1, 4, PANEL>(s).multiply(encoding, strip, x, out);
     }
 }
 

@@ -1,11 +1,12 @@
-//! AVX2 with FMA and F16C: nearly every x86 processor since 2013.
+//! AVX2 with FMA and F16C: nearly every x86 processor since 2013. Intel's since Alder Lake
+//! also have AVX-VNNI, an int8 dot product of the same width.
 
 use std::arch::x86_64::*;
 
 use super::*;
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool>(());
 
 #[derive(Clone, Copy)]
 pub struct F(__m256);
@@ -13,11 +14,12 @@ pub struct F(__m256);
 #[derive(Clone, Copy)]
 pub struct I(__m256i);
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
         present.then_some(Self(()))
     }
 
@@ -39,10 +41,11 @@ impl Avx2 {
     }
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const ROOMY: bool = false;
-    const NARROW_DOTS: bool = true;
+    const NARROW_DOTS: bool = !VNNI;
+    const DOT_TOKENS: usize = if VNNI { 4 } else { 2 };
     type F = F;
     type I = I;
 
@@ -53,8 +56,19 @@ impl Simd for Avx2 {
         fn enabled<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        #[inline(never)]
+        fn with_vnni<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
         // SAFETY: `detect` found these features.
-        unsafe { enabled(work) }
+        unsafe {
+            if const { VNNI } {
+                with_vnni(work)
+            } else {
+                enabled(work)
+            }
+        }
     }
 
     intrinsics! {
@@ -79,6 +93,13 @@ impl Simd for Avx2 {
         x: &[Quantized; T],
         part: Part,
     ) -> [[I; R]; T] {
+        if const { VNNI } {
+            // SAFETY: `self` is the proof.
+            let add = |sum: I, levels: I, x: I| {
+                I(unsafe { _mm256_dpbusd_avx_epi32(sum.0, levels.0, x.0) })
+            };
+            return chained_dots(self, levels, zero_log2, x, part, add);
+        }
         let is_wide = BITS > 6;
         // This many quads of pairs can be added before 16 bits overflow.
         let run = if is_wide { 1 } else { 128 >> BITS };

@@ -15,7 +15,7 @@ pub struct I(__m512i);
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
-        let present = Avx2::detect().is_some()
+        let present = Avx2::<false>::detect().is_some()
             && is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
@@ -29,6 +29,7 @@ impl Simd for Avx512 {
     const LANES: usize = 16;
     const ROOMY: bool = true;
     const NARROW_DOTS: bool = false;
+    const DOT_TOKENS: usize = 4;
     type F = F;
     type I = I;
 
@@ -59,7 +60,6 @@ impl Simd for Avx512 {
         }
     }
 
-    /// `R * T` independent chains hide the instruction's latency.
     #[inline(always)]
     fn dot<const R: usize, const T: usize, const BITS: usize>(
         self,
@@ -68,20 +68,9 @@ impl Simd for Avx512 {
         x: &[Quantized; T],
         part: Part,
     ) -> [[I; R]; T] {
-        let mut sums = [[self.splat_int(0); R]; T];
-        for (sums, x) in sums.iter_mut().zip(x) {
-            *sums = [zero_offset(self, zero_log2, x, part); R];
-        }
-        for quad in part.quads() {
-            for (sums, x) in sums.iter_mut().zip(x) {
-                let x = self.splat_int(x.quads[quad]);
-                for (sum, levels) in sums.iter_mut().zip(levels) {
-                    // SAFETY: `self` is the proof.
-                    sum.0 = unsafe { _mm512_dpbusd_epi32(sum.0, levels[quad].0, x.0) };
-                }
-            }
-        }
-        sums
+        // SAFETY: `self` is the proof.
+        let add = |sum: I, levels: I, x: I| I(unsafe { _mm512_dpbusd_epi32(sum.0, levels.0, x.0) });
+        chained_dots(self, levels, zero_log2, x, part, add)
     }
 }
 

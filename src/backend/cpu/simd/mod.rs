@@ -9,10 +9,14 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Range, Sub};
 
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
@@ -58,6 +62,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const ROOMY: bool;
     /// Whether [`Simd::dot`] is faster for narrower levels.
     const NARROW_DOTS: bool;
+    /// How many tokens [`Simd::dot`] takes best: 1, 2 or 4.
+    const DOT_TOKENS: usize;
 
     type F: Floats<Ints = Self::I>;
     type I: Ints<Floats = Self::F>;
@@ -104,7 +110,7 @@ pub trait Floats:
     type Ints;
     /// `self * a + b`
     fn mul_add(self, a: Self, b: Self) -> Self;
-    /// Both give `other` if either is NaN.
+    /// If `other` is NaN, so is the result.
     fn min(self, other: Self) -> Self;
     fn max(self, other: Self) -> Self;
     /// `if self < bound { below } else { otherwise }`
@@ -135,7 +141,7 @@ pub trait Ints:
 }
 
 /// Implements operators on a vector type by the intrinsics of the same meaning.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! operators {
     ($vector:ident: $($trait:ident $method:ident $intrinsic:ident),*) => {$(
         impl std::ops::$trait for $vector {
@@ -150,7 +156,7 @@ macro_rules! operators {
 }
 
 /// Defines methods whose bodies are intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($parameters:tt)*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
@@ -162,16 +168,16 @@ macro_rules! intrinsics {
     )*};
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use {intrinsics, operators};
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(always)]
 fn first<T, U>(slice: &[T], len: usize) -> *const U {
     slice[..len].as_ptr().cast()
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(always)]
 fn first_mut<T, U>(slice: &mut [T], len: usize) -> *mut U {
     slice[..len].as_mut_ptr().cast()
@@ -190,4 +196,31 @@ fn zero_offset<S: Simd>(s: S, zero_log2: Option<u32>, x: &Quantized, part: Part)
         Some(bits) => s.splat_int(x.negated_sums[part as usize]).shift_left(bits),
         None => s.splat_int(0),
     }
+}
+
+/// [`Simd::dot`] for an instruction that adds the products of four unsigned and four signed bytes.
+/// Its `R * T` independent chains hide that instruction's latency.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn chained_dots<S: Simd, const R: usize, const T: usize>(
+    s: S,
+    levels: &[[S::I; 8]; R],
+    zero_log2: Option<u32>,
+    x: &[Quantized; T],
+    part: Part,
+    add: impl Fn(S::I, S::I, S::I) -> S::I,
+) -> [[S::I; R]; T] {
+    let mut sums = [[s.splat_int(0); R]; T];
+    for (sums, x) in sums.iter_mut().zip(x) {
+        *sums = [zero_offset(s, zero_log2, x, part); R];
+    }
+    for quad in part.quads() {
+        for (sums, x) in sums.iter_mut().zip(x) {
+            let x = s.splat_int(x.quads[quad]);
+            for (sum, levels) in sums.iter_mut().zip(levels) {
+                *sum = add(*sum, levels[quad], x);
+            }
+        }
+    }
+    sums
 }

@@ -17,6 +17,12 @@ pub struct Lanes<T>([T; LANES]);
 type F = Lanes<f32>;
 type I = Lanes<i32>;
 
+impl Portable {
+    pub fn detect() -> Option<Self> {
+        Some(Self)
+    }
+}
+
 impl<T: Copy> Lanes<T> {
     #[inline(always)]
     fn zip(self, other: Self, join: impl Fn(T, T) -> T) -> Self {
@@ -44,6 +50,7 @@ impl Simd for Portable {
     const LANES: usize = LANES;
     const ROOMY: bool = false;
     const NARROW_DOTS: bool = false;
+    const DOT_TOKENS: usize = 1;
     type F = F;
     type I = I;
 
