@@ -141,3 +141,54 @@ fn a_full_disk_leaves_the_earlier_output_and_nothing_else() {
     assert_eq!(fs::read(&output).unwrap(), b"GGUF of old");
     assert_eq!(folder.path().read_dir().unwrap().count(), 1);
 }
+
+#[test]
+fn a_cross_encoder_keeps_its_pooler_and_its_classifier() {
+    use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+
+    let folder = tempfile::tempdir().unwrap();
+    let (source, model) = (folder.path().join("in"), folder.path().join("out.gguf"));
+    copy(&checkpoint("bert"), &source);
+    fs::remove_dir_all(source.join("1_Pooling")).unwrap();
+    fs::remove_file(source.join("modules.json")).unwrap();
+    let config = fs::read(source.join("config.json")).unwrap();
+    let mut config: serde_json::Value = serde_json::from_slice(&config).unwrap();
+    config["architectures"] = serde_json::json!(["BertForSequenceClassification"]);
+    config["id2label"] = serde_json::json!({ "0": "relevance" });
+    fs::write(source.join("config.json"), config.to_string()).unwrap();
+
+    // A pooler that ignores its input, so the score can be worked out by hand.
+    let width = config["hidden_size"].as_u64().unwrap() as usize;
+    let head = [
+        ("pooler.dense.weight", vec![width, width], 0.0f32),
+        ("pooler.dense.bias", vec![width], 0.5),
+        ("classifier.weight", vec![1, width], 0.25),
+        ("classifier.bias", vec![1], -1.0),
+    ];
+    let head =
+        head.map(|(name, shape, x)| (name, x.to_le_bytes().repeat(shape.iter().product()), shape));
+    let encoder = fs::read(source.join("model.safetensors")).unwrap();
+    let mut tensors = SafeTensors::deserialize(&encoder).unwrap().tensors();
+    tensors.retain(|(name, _)| !name.contains("pooler"));
+    for (name, bytes, shape) in &head {
+        tensors.push((
+            name.to_string(),
+            TensorView::new(Dtype::F32, shape.clone(), bytes).unwrap(),
+        ));
+    }
+    fs::write(
+        source.join("model.safetensors"),
+        safetensors::serialize(tensors, None).unwrap(),
+    )
+    .unwrap();
+
+    convert(&source, &model).flags("--type f32").succeeds();
+    let score = kiln("embed", &model)
+        .flags("--device cpu")
+        .array(&[2, 9, 3])
+        .numbers;
+    assert!(
+        (score[0] - (width as f32 * 0.25 * 0.5f32.tanh() - 1.0)).abs() < 1e-4,
+        "{score:?}"
+    );
+}

@@ -1,6 +1,6 @@
-//! BERT as an encoder for embeddings, without the heads that it was trained with.
+//! BERT: an encoder for embeddings, without the heads that it was trained with, or a reranker.
 
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::common::{INNER, VOCAB, WIDTH};
 use super::table::Setting::{Count, Flag, Number};
@@ -14,7 +14,35 @@ pub static BERT: Family = Family {
     architecture: "bert",
     positions: Positions::Learned,
     layers: "encoder.layer",
-    parts: &[&ENCODER],
+    parts: &[&ENCODER, &NO_HEADS],
+};
+
+pub static CROSS_ENCODER: Family = Family {
+    classes: &["BertForSequenceClassification"],
+    parts: &[&ENCODER, &SCORE],
+    ..BERT
+};
+
+static NO_HEADS: Part = Part {
+    ignored: &["pooler.", "cls.predictions.", "cls.seq_relationship."],
+    ..Part::EMPTY
+};
+
+#[rustfmt::skip]
+static SCORE: Part = Part {
+    derived: &[
+        ("labels", |config| {
+            let labels = config.get::<Map<String, Value>>("id2label")?;
+            Ok(json!(labels.map_or(2, |labels| labels.len())))
+        }),
+        ("rank_pooling", |_| Ok(json!(4))),
+    ],
+    keys: &[("pooling_type", Count("rank_pooling"))],
+    tensors: &[
+        Tensor::new("pooler.dense", "cls",        &[WIDTH, WIDTH]),
+        Tensor::new("classifier",   "cls.output", &[&["labels"], WIDTH]),
+    ],
+    ..Part::EMPTY
 };
 
 #[rustfmt::skip]
@@ -34,7 +62,7 @@ static ENCODER: Part = Part {
         ("attention.causal",             Flag(false)),
     ],
     respell: &[("bert.", ""), (".gamma", ".weight"), (".beta", ".bias")],
-    ignored: &["embeddings.position_ids", "pooler.", "cls.predictions.", "cls.seq_relationship."],
+    ignored: &["embeddings.position_ids"],
     tensors: &[
         Tensor::new("embeddings.word_embeddings",       "token_embd",      &[VOCAB, WIDTH]),
         Tensor::new("embeddings.position_embeddings",   "position_embd",   &[POSITIONS, WIDTH]),

@@ -33,6 +33,7 @@ static FAMILIES: &[&Family] = &[
     &phi3::PHI3,
     &gpt2::GPT2,
     &bert::BERT,
+    &bert::CROSS_ENCODER,
 ];
 
 impl Family {

@@ -81,7 +81,7 @@ impl Net<'_> {
         } else if !self.source.is_causal()? {
             return Err(Error::Unsupported(
                 "the reranker's pooler was dropped in conversion, so its scores would be wrong; \
-                 use a file that keeps it as `cls.weight`"
+                 make the file with `kiln convert`"
                     .into(),
             ));
         }
