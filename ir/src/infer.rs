@@ -4,8 +4,10 @@ use crate::*;
 
 type Typed<T> = Result<T, String>;
 
-/// The most numbers in a row, and rows in a matrix.
+/// The most numbers in a vector or a state, and rows in a matrix.
 const MAX_WIDTH: usize = 1 << 24;
+/// The most numbers in a row of activations, of which a kernel may hold dozens in each thread.
+const MAX_ROW: usize = 1 << 20;
 /// The most numbers in a head of attention or of a recurrence.
 const MAX_HEAD: usize = 1024;
 /// The most rows for one token.
@@ -47,8 +49,13 @@ pub(crate) fn result_types(graph: &Graph, op: &Op) -> Typed<Vec<Type>> {
         Op::DeltaRule(op) => rules.recurrence(&op.shape, op.qkv, &[op.decay, op.beta], op.slot)?,
     };
     for ty in &types {
+        let most = if matches!(ty, Type::Rows(_) | Type::Cache { .. }) {
+            MAX_ROW
+        } else {
+            MAX_WIDTH
+        };
         require!(
-            (1..=MAX_WIDTH).contains(&ty.width()),
+            (1..=most).contains(&ty.width()),
             "{ty} is empty or too wide"
         );
     }
@@ -282,7 +289,14 @@ impl Rules<'_> {
             self.normalize(x, by)?;
         }
         let branch = |branch| self.branch(x, op.stack, branch);
-        op.branches.iter().map(branch).collect()
+        let types = op.branches.iter().map(branch).collect::<Typed<_>>()?;
+        let cols = |branch: &Branch| self.0[branch.weights[0]].width();
+        let is_cut_alike = op.branches.iter().all(|b| cols(b) == cols(&op.branches[0]));
+        require!(
+            is_cut_alike,
+            "the branches cut the input into different heads"
+        );
+        Ok(types)
     }
 
     fn branch(&self, x: Rows, how: Stack, branch: &Branch) -> Typed<Type> {

@@ -1,11 +1,16 @@
 //! The tensors that a graph names, checked against it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use kiln_ir::{Graph, Op, Param, Weight};
 
 use crate::error::{Error, Result, quoted};
 use crate::quant::Format;
+
+/// A backend may copy a tensor for each node that names it, so a small graph could otherwise fill
+/// any memory. A compiled model names each number once or twice.
+const MAX_COPIES: usize = 4;
 
 /// Where a model's tensors are.
 pub trait Tensors: Send + Sync {
@@ -29,6 +34,8 @@ pub struct Stored<'a> {
 
 impl Weights {
     pub fn new(tensors: Arc<dyn Tensors>, graph: &Graph) -> Result<Self> {
+        // For each tensor, how many more of its numbers the graph may still ask for.
+        let mut allowances = HashMap::new();
         for node in graph.nodes() {
             let (Op::Weight(Weight { tensor, .. }) | Op::Param(Param { tensor, .. })) = &node.op
             else {
@@ -36,14 +43,22 @@ impl Weights {
             };
             let fits = tensors.get(tensor).is_some_and(|(format, bytes)| {
                 let elements = bytes.len() / format.block_bytes * format.block_len;
+                let allowance = allowances.entry(tensor).or_insert(MAX_COPIES * elements);
+                let mut take = |count: usize| {
+                    allowance
+                        .checked_sub(count)
+                        .map(|left| *allowance = left)
+                        .is_some()
+                };
                 match &node.op {
                     Op::Weight(weight) => {
                         let last = weight.source_row(weight.stack - 1, weight.rows - 1);
                         format.name == weight.format
                             && weight.cols.is_multiple_of(format.block_len)
                             && last < elements / weight.cols
+                            && take(weight.stack * weight.rows * weight.cols)
                     }
-                    Op::Param(param) => param.start + param.width <= elements,
+                    Op::Param(param) => param.start + param.width <= elements && take(param.width),
                     _ => true,
                 }
             });

@@ -33,9 +33,12 @@ impl<'a> Draft<'a> {
     /// The operation behind `value`, if that is all it computes and one node alone reads it.
     fn private(&self, value: Value) -> Option<&Op> {
         let node = self.nodes[self.graph.producer(value)].as_ref()?;
-        let has_only_state_besides = node.results[1..].iter().all(|&v| self.graph[v].is_state());
-        let is_private = node.results[0] == value && self.users[value.index()].len() == 1;
-        (is_private && has_only_state_besides).then_some(&node.op)
+        let is_unread_state =
+            |v: &Value| self.graph[*v].is_state() && self.users[v.index()].is_empty();
+        let is_private = node.results[0] == value
+            && !matches!(&node.op, Op::MatMul(op) if op.branches.len() > 1)
+            && self.users[value.index()].len() == 1;
+        (is_private && node.results[1..].iter().all(is_unread_state)).then_some(&node.op)
     }
 
     /// Puts `op` in the place of node `index`, having swallowed the producers of `values`.
@@ -142,13 +145,14 @@ fn twin_weight(graph: &Graph, op: &Op, twin: &Op) -> Option<Value> {
         return None;
     };
     match (&a.branches[0].weights[..], &b.branches[0].weights[..]) {
-        (&[own], &[twin]) if same_input(a, b) && graph[own] == graph[twin] => Some(twin),
+        (&[own], &[twin]) if same_input(graph, a, b) && graph[own] == graph[twin] => Some(twin),
         _ => None,
     }
 }
 
-fn same_input(a: &MatMul, b: &MatMul) -> bool {
-    (a.x, a.norm, a.stack) == (b.x, b.norm, b.stack)
+fn same_input(graph: &Graph, a: &MatMul, b: &MatMul) -> bool {
+    let cols = |op: &MatMul| graph[op.branches[0].weights[0]].width();
+    (a.x, a.norm, a.stack, cols(a)) == (b.x, b.norm, b.stack, cols(b))
 }
 
 /// Makes the products of one input, such as Q, K and V, branches of one node.
@@ -167,7 +171,7 @@ pub(super) fn siblings(graph: &Graph) -> Result<Graph> {
             ..
         }) = &mut draft.nodes[host]
             && host != index
-            && same_input(merged, op)
+            && same_input(graph, merged, op)
             && merged.branches.len() + op.branches.len() <= MatMul::MAX_BRANCHES
             && node.operands.iter().all(is_ready)
             && !node.results.contains(&graph.result())

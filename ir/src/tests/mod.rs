@@ -129,3 +129,29 @@ fn values_alive_together_never_share_a_buffer() {
     }
     assert!(reused > 1000);
 }
+
+#[test]
+fn fusion_leaves_apart_what_one_kernel_cannot_do() {
+    let different_heads = r#"@a = weight("a", "f32", stack=2, rows=4, cols=32)
+        @b = weight("b", "f32", stack=4, rows=4, cols=16)
+        %a = matmul(%x, stack=heads(), by=[([@a])])
+        %b = matmul(%x, stack=heads(), by=[([@b])])
+        %y = concat(%a, %b)"#;
+    let cache_read_in_between = r#"@w = weight("w", "f32", rows=64, cols=64)
+        %cache = cache(heads=1, dim=64)
+        %a, %keys = matmul(%x, by=[([@w]), ([@w], then=(store=%cache))])
+        %b = attention(%x, %keys, %keys, value_dim=64, scale=1.0)
+        %y = map(add(%a, %b))"#;
+    for body in [different_heads, cache_read_in_between] {
+        let start = "%t = input(tokens)\r@e = weight(\"e\", \"f32\", rows=9, cols=64) # CR\r";
+        let end = "%o = input(outputs) %result = select(%y, %o)";
+        let graph: Graph = format!("{start}%x = gather(@e, %t) {body} {end}")
+            .parse()
+            .unwrap();
+        let kernels = |graph: &Graph| graph.nodes().iter().filter(|n| !n.op.is_leaf()).count();
+        assert_eq!(
+            kernels(&passes::run(FUSE, graph.clone()).unwrap()),
+            kernels(&graph)
+        );
+    }
+}

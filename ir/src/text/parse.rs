@@ -53,12 +53,16 @@ impl<'a> Parser<'a> {
         taken
     }
 
+    fn rest_of_line(&mut self) -> &'a str {
+        self.take_while(|c| c != '\n' && c != '\r')
+    }
+
     /// The next character that is not blank or in a comment.
     fn peek(&mut self) -> Option<char> {
         loop {
             self.rest = self.rest.trim_start();
             match self.rest.chars().next() {
-                Some('#') => self.take_while(|c| c != '\n'),
+                Some('#') => self.rest_of_line(),
                 next => return next,
             };
         }
@@ -104,7 +108,7 @@ impl<'a> Parser<'a> {
             }
         }
         if self.eat(':') {
-            self.take_while(|c| c != '\n');
+            self.rest_of_line();
         }
         Ok(())
     }
