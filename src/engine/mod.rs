@@ -54,17 +54,11 @@ pub fn generate(
 ) -> Result<Outcome> {
     let mut sequence = runtime.begin()?;
     let mut decoder = tokenizer.decoder();
-    let outcome =
-        sample_tokens(
-            runtime,
-            &mut sequence,
-            request,
-            tokenizer.len(),
-            |token| match tokenizer.is_end(token) {
-                true => ControlFlow::Break(Stop::EndOfTurn),
-                false => emit(&decoder.push(token)).map_break(|()| Stop::Cancelled),
-            },
-        );
+    let take = |token| match tokenizer.is_end(token) {
+        true => ControlFlow::Break(Stop::EndOfTurn),
+        false => emit(&decoder.push(token)).map_break(|()| Stop::Cancelled),
+    };
+    let outcome = sample_tokens(runtime, &mut sequence, request, tokenizer, take);
     runtime.end(sequence);
     let _ = emit(&decoder.finish());
     outcome
@@ -74,11 +68,10 @@ fn sample_tokens(
     runtime: &mut Runtime,
     sequence: &mut Sequence,
     request: &Request,
-    vocabulary: usize,
+    tokenizer: &Tokenizer,
     mut take: impl FnMut(u32) -> ControlFlow<Stop>,
 ) -> Result<Outcome> {
-    // An output matrix may be padded with rows that are no token.
-    let (context, vocabulary) = (runtime.context(), vocabulary.min(runtime.width()));
+    let (context, mut allowed) = (runtime.context(), Vec::new());
     let mut advance = |tokens: &[u32], work: &mut Work| {
         let (started, position, mut next) = (Instant::now(), sequence.len() + tokens.len(), 0);
         let feed = Feed {
@@ -87,9 +80,16 @@ fn sample_tokens(
             outputs: 1,
         };
         runtime.feed(feed, |logits| {
+            // An output matrix may be padded with rows that are no token.
+            logits[..logits.len().min(tokenizer.len())].clone_into(&mut allowed);
+            for &token in tokenizer.suppressed() {
+                if let Some(logit) = allowed.get_mut(token as usize) {
+                    *logit = f32::NEG_INFINITY;
+                }
+            }
             request
                 .sampler
-                .sample(&logits[..vocabulary], position)
+                .sample(&allowed, position)
                 .map(|token| next = token)
         })?;
         (work.tokens, work.time) = (work.tokens + tokens.len(), work.time + started.elapsed());

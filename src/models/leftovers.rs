@@ -39,6 +39,10 @@ const DESCRIPTIVE_KEYS: &[&str] = &[
     "rope.scaling.yarn_beta_slow",
     "shortconv.l_cache",
     "ssm.conv_kernel",
+    "ssm.group_count",
+    "ssm.inner_size",
+    "ssm.state_size",
+    "ssm.time_step_rank",
     "tensor_data_layout",
     "vocab_size",
 ];
@@ -53,6 +57,8 @@ const MEDIA_KEYS: &[&str] = &[
     "vision_end_token_",
     "spatial_merge_size",
     "deepstack_mapping",
+    "mrope_",
+    "rope.mrope_",
 ];
 
 /// Outside the architecture's own keys, publishers note what they like. These are the ones that
@@ -60,7 +66,7 @@ const MEDIA_KEYS: &[&str] = &[
 const FOREIGN_ARITHMETIC: &[&str] = &["prism.", "xielu."];
 
 /// The vision tower, the audio tower, their projectors, and the head that drafts further tokens.
-const OTHER_TOWERS: &[&str] = &["v.", "a.", "mm.", "mtp."];
+const OTHER_TOWERS: &[&str] = &["v.", "a.", "mm.", "model.vision_tower.", "mtp."];
 
 pub fn check(source: &Source) -> Result<()> {
     let unknown = |kind: &str, name: &str| {

@@ -8,6 +8,7 @@ mod leftovers;
 mod net;
 mod output;
 mod source;
+mod spellings;
 #[cfg(test)]
 mod tests;
 

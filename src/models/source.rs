@@ -4,7 +4,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::families;
+use super::{families, spellings};
 use crate::error::{Error, Result, quoted};
 use crate::gguf::{FromValue, Metadata, TensorInfo, Value};
 
@@ -38,9 +38,16 @@ impl<'a> Source<'a> {
 
     /// The name of `key` in the file. From here on it counts as read.
     fn read(&self, key: &str) -> String {
-        let full = format!("{}.{key}", self.architecture);
-        self.read_keys.borrow_mut().insert(full.clone());
-        full
+        let others = spellings::KEYS.iter().filter(|(usual, _)| *usual == key);
+        let names = [key].into_iter().chain(others.map(|(_, other)| *other));
+        let names: Vec<_> = names
+            .map(|name| format!("{}.{name}", self.architecture))
+            .collect();
+        self.read_keys.borrow_mut().extend(names.iter().cloned());
+        let present = names
+            .iter()
+            .find(|name| self.metadata.value(name).is_some());
+        present.unwrap_or(&names[0]).clone()
     }
 
     pub fn bad_key(&self, key: &str, fault: &str) -> Error {
@@ -140,13 +147,19 @@ impl<'a> Source<'a> {
     /// Whether a token sees only those before it.
     pub fn is_causal(&self) -> Result<bool> {
         let is_decoder = !families::is_encoder(self.architecture);
-        Ok(self.get("attention.causal")?.unwrap_or(is_decoder))
+        // Ollama's EmbeddingGemma calls itself Gemma 3, and only its projection gives it away.
+        Ok(self.get("attention.causal")?.unwrap_or(is_decoder) && !self.has("dense.0.weight"))
     }
 
     /// The current layer's tensor of this name, or else the model's.
     fn find(&self, name: &str) -> Option<&'a TensorInfo> {
-        let own = self.tensors.get(&*self.full_name(name));
-        own.or(self.tensors.get(name)).copied()
+        let find = |name: &str| {
+            self.tensors
+                .get(&*self.full_name(name))
+                .or(self.tensors.get(name))
+                .copied()
+        };
+        find(name).or_else(|| find(&spellings::tensor(self.architecture, name)?))
     }
 
     fn full_name(&self, name: &str) -> String {

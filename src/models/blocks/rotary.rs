@@ -17,6 +17,8 @@ pub struct Rotary {
     pub base: f32,
     /// The base in layers with a window; by default, that of the others.
     pub local_base: Option<f32>,
+    /// The kind of scaling in a file that gives a factor and no kind.
+    pub scaling: &'static str,
     /// Whether scaling for long contexts also applies to layers with a window.
     pub scales_local: bool,
     /// Whether the ends of YaRN's ramp are rounded to whole pairs.
@@ -39,6 +41,7 @@ impl Rotary {
         pairs: Pairs::Adjacent,
         base: 10_000.0,
         local_base: None,
+        scaling: "linear",
         scales_local: true,
         truncates_yarn: true,
         amplifies: true,
@@ -124,11 +127,10 @@ impl Net<'_> {
         }
     }
 
-    /// Of each two keys, the second is Ollama's spelling.
     fn base(&self, how: Rotary, is_local: bool) -> Result<f64> {
         let number = |key| self.source.number(key);
-        let global = number("rope.freq_base")?.or(number("rope.global.freq_base")?);
-        let local = number("rope.freq_base_swa")?.or(number("rope.local.freq_base")?);
+        let global = number("rope.freq_base")?;
+        let local = number("rope.freq_base_swa")?;
         let local = local.or(how.local_base).filter(|_| is_local);
         Ok(local.or(global).unwrap_or(how.base).into())
     }
@@ -141,7 +143,7 @@ impl Net<'_> {
         let factor = (self.rope_number("scaling.factor")?).or(self.rope_number("scale_linear")?);
         let factor = factor.unwrap_or(1.0);
         let original = self.original_context()?;
-        let mut scaling = match self.source.get("rope.scaling.type")?.unwrap_or("linear") {
+        let mut scaling = match self.source.get("rope.scaling.type")?.unwrap_or(how.scaling) {
             "none" | "longrope" => Scaling::NONE,
             "linear" => Scaling {
                 factor,
@@ -173,7 +175,10 @@ impl Net<'_> {
                 )));
             }
         };
-        scaling.magnitude *= self.rope_number("scaling.attn_factor")?.unwrap_or(1.0);
+        // Older OLMo 3 files repeat YaRN's own magnitude here.
+        let further = self.rope_number("scaling.attn_factor")?;
+        let further = further.filter(|&further| !is_close(further, scaling.magnitude));
+        scaling.magnitude *= further.unwrap_or(1.0);
         Ok(scaling)
     }
 
@@ -186,9 +191,15 @@ impl Net<'_> {
         let temperature = |strength: f64| 1.0 + 0.1 * strength * factor.max(1.0).ln();
         let cancelled = self.rope_number("scaling.yarn_log_multiplier")?;
         Ok(match self.rope_number("scaling.yarn_attn_factor")? {
-            Some(given) => given,
-            None if how.amplifies => temperature(1.0) / temperature(cancelled.unwrap_or(0.0)),
-            None => 1.0,
+            // The converter also puts a config's `attn_factor` here. DeepSeek-R1-0528-Qwen3 has the
+            // inverse of the usual magnitude there, which transformers and llama.cpp both ignore.
+            Some(given) if !is_close(given * temperature(1.0), 1.0) => given,
+            _ if how.amplifies => temperature(1.0) / temperature(cancelled.unwrap_or(0.0)),
+            _ => 1.0,
         })
     }
+}
+
+fn is_close(a: f64, b: f64) -> bool {
+    (a / b - 1.0).abs() < 1e-4
 }

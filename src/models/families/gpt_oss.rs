@@ -12,6 +12,7 @@ const LIMIT: f32 = 7.0;
 const SLOPE: f32 = 1.702;
 
 const ROTARY: Rotary = Rotary {
+    scaling: "yarn",
     truncates_yarn: false,
     ..Rotary::HALVES
 };

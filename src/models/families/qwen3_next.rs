@@ -17,6 +17,11 @@ pub fn qwen35(net: &mut Net) -> Result<()> {
 }
 
 fn decoder(net: &mut Net, order: HeadOrder) -> Result<()> {
+    let order = match net.source.get("ssm.v_head_reordered")? {
+        Some(true) => HeadOrder::Cyclic,
+        Some(false) => HeadOrder::Grouped,
+        None => order,
+    };
     let attention = SelfAttention {
         qk_norm: QkNorm::Heads(NormKind::Rms),
         gated: true,

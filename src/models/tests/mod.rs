@@ -217,3 +217,76 @@ fn a_layer_fuses_into_few_kernels() {
         assert_eq!(model.kernels() - shorter.kernels(), kernels, "{name}");
     }
 }
+
+impl Header {
+    /// With `from` replaced in the architecture, in every key and in every tensor's name.
+    fn respelled(&self, from: &str, to: &str) -> Self {
+        let mut changed = self.without("");
+        for (key, value) in self.metadata.iter() {
+            let is_from = *value == Value::from(from);
+            let value = if is_from { to.into() } else { value.clone() };
+            changed.metadata.set(key.replace(from, to), value);
+        }
+        let rename = |t: &TensorInfo| TensorInfo {
+            name: t.name.replace(from, to),
+            ..t.clone()
+        };
+        changed.tensors = self.tensors.iter().map(rename).collect();
+        changed
+    }
+
+    /// The graph's operations, less those that name a tensor.
+    fn arithmetic(&self) -> Vec<Op> {
+        let graph = self.lower().unwrap();
+        let ops = graph.nodes().iter().map(|node| node.op.clone());
+        ops.filter(|op| !matches!(op, Op::Weight(_) | Op::Param(_)))
+            .collect()
+    }
+}
+
+#[test]
+fn ollamas_spellings_give_the_same_graph() {
+    let gpt_oss = [
+        ("gpt-oss", "gptoss"),
+        ("attn_output", "attn_out"),
+        ("attn_sinks.weight", "attn_sinks"),
+        ("post_attention_norm", "ffn_norm"),
+    ];
+    let ministral = [
+        ("yarn_beta", "beta"),
+        ("yarn_log_multiplier", "mscale_all_dim"),
+        ("attention.temperature_scale", "rope.scaling_beta"),
+    ];
+    let cases: [(&str, &[(&str, &str)]); 5] = [
+        ("gpt-oss", &gpt_oss),
+        ("ministral3", &ministral),
+        ("qwen35", &[("ssm_dt.bias", "ssm_dt")]),
+        ("lfm2", &[("token_embd_norm", "output_norm")]),
+        (
+            "gemma4-moe",
+            &[("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")],
+        ),
+    ];
+    for (name, changes) in cases {
+        let usual = Header::named(&format!("zoo/{name}"));
+        let other = (changes.iter()).fold(usual.clone(), |model, (a, b)| model.respelled(a, b));
+        assert_eq!(other.arithmetic(), usual.arithmetic(), "{name}");
+    }
+}
+
+#[test]
+fn what_converters_write_needlessly_changes_nothing() {
+    let granite = Header::named("zoo/granite");
+    let with_mamba_keys = granite.with("granite.ssm.group_count", 1u32);
+    assert_eq!(with_mamba_keys.arithmetic(), granite.arithmetic());
+
+    let (yarn, magnitude) = (Header::named("zoo/llama-rope-yarn"), 1.0 + 0.1 * 8f32.ln());
+    for (key, value) in [
+        ("attn_factor", magnitude),
+        ("yarn_attn_factor", 1.0 / magnitude),
+    ] {
+        let key = format!("llama.rope.scaling.{key}");
+        assert_eq!(yarn.with(&key, value).arithmetic(), yarn.arithmetic());
+        assert_ne!(yarn.with(&key, 1.5f32).arithmetic(), yarn.arithmetic());
+    }
+}

@@ -53,6 +53,7 @@ pub struct Tokenizer {
     /// What `add_special` puts after it.
     last: Option<u32>,
     warning: Option<String>,
+    suppressed: Vec<u32>,
 }
 
 /// One way of cutting plain text into tokens.
@@ -93,7 +94,7 @@ impl Flavour {
     fn read(metadata: &Metadata, vocabulary: &Vocabulary, pre: Option<&str>) -> Result<Self> {
         let kind: &str = metadata.require("tokenizer.ggml.model")?;
         Ok(match (kind, pre) {
-            ("gemma4", _) | ("gpt2", Some("gemma4")) => Self {
+            ("gemma4", _) | ("gpt2" | "llama", Some("gemma4")) => Self {
                 space_prefix: SpacePrefix::read(metadata, false)?,
                 add_bos: true,
                 ..Self::of(CharBpe::new(metadata, vocabulary)?)
@@ -138,7 +139,14 @@ impl Tokenizer {
     pub fn new(metadata: &Metadata, pre_override: Option<&str>) -> Result<Self> {
         let vocabulary = Vocabulary::read(metadata)?;
         let named = metadata.get::<&str>("tokenizer.ggml.pre")?;
-        let pre = pre_override.or(named.filter(|name| !name.is_empty()));
+        let named = match (metadata.get("general.architecture")?, named) {
+            // Ollama's files of these families do not name theirs.
+            (Some("gptoss"), _) => Some("gpt-4o"),
+            (Some("mistral3"), None | Some("" | "default")) => Some("tekken"),
+            (Some("lfm2"), None | Some("" | "default")) => Some("lfm2"),
+            _ => named.filter(|name| !name.is_empty()),
+        };
+        let pre = pre_override.or(named);
         let flavour = Flavour::read(metadata, &vocabulary, pre)?;
 
         let flag = |key, default| Ok::<_, Error>(metadata.get(key)?.unwrap_or(default));
@@ -146,7 +154,7 @@ impl Tokenizer {
         let mut add_eos = flag("tokenizer.ggml.add_eos_token", flavour.add_eos)?;
         // These models fail without their markers, and files exist that wrongly turn them off.
         match metadata.require("tokenizer.ggml.model")? {
-            "gemma4" => add_bos = true,
+            kind if kind == "gemma4" || pre == Some("gemma4") => add_bos = true,
             "bert" => (add_bos, add_eos) = (true, true),
             _ => {}
         }
@@ -159,6 +167,9 @@ impl Tokenizer {
             first: vocabulary.bos.filter(|_| add_bos),
             last: vocabulary.eos.filter(|_| add_eos),
             warning: flavour.warning,
+            suppressed: metadata
+                .get("tokenizer.ggml.suppress_tokens")?
+                .unwrap_or_default(),
             vocabulary,
         })
     }
@@ -182,6 +193,11 @@ impl Tokenizer {
     /// Whether generation stops at `token`.
     pub fn is_end(&self, token: u32) -> bool {
         self.vocabulary.ends.contains(&token)
+    }
+
+    /// The tokens that the model's maker says should never be sampled.
+    pub fn suppressed(&self) -> &[u32] {
+        &self.suppressed
     }
 
     pub fn decoder(&self) -> StreamDecoder<'_> {
