@@ -5,10 +5,10 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use super::options::{DeviceArgs, ModelArg, between};
-use super::{Outcome, output};
+use super::{Failure, Outcome, output};
 use crate::backend::Counters;
 use crate::error::Result;
-use crate::runtime::{Feed, Runtime, Sequence};
+use crate::runtime::{Feed, Limits, Runtime, Sequence};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -81,6 +81,17 @@ impl Args {
         let model = self.model.compile(!self.device.no_fuse)?;
         let longest = (self.n_depth + self.n_prompt.max(self.n_gen)).max(1);
         let mut sizes = self.device.sizes();
+        let most = Limits::of(&model.program.graph).positions;
+        let most = sizes
+            .context
+            .filter(|&context| context > 0)
+            .map_or(most, |c| c.min(most));
+        if longest > most {
+            let fault = format!(
+                "the tests need {longest} tokens, and the context holds {most}; lower -p, -n or -d"
+            );
+            return Err(Failure::Usage(fault));
+        }
         (sizes.context, sizes.longest) = (sizes.context.or(Some(longest)), Some(longest));
         let (runtime, device) = self.device.load(&model, &sizes)?;
         let rng = fastrand::Rng::with_seed(0);

@@ -19,94 +19,88 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("-no-cnv", "--raw"),
 ];
 
-const REFUSED: &[(&[&str], &str)] = &[
-    (
-        &["-cnv", "--conversation", "-i", "--interactive"],
-        "`kiln run` answers one prompt",
-    ),
-    (
-        &["--mlock", "--no-mmap", "--numa"],
-        "Kiln places the weights in memory itself; leave it out",
-    ),
-    (
-        &["-tb", "--threads-batch"],
-        "-t sets the threads for prompts too",
-    ),
-    (
-        &[
-            "-mg",
-            "--main-gpu",
-            "-sm",
-            "--split-mode",
-            "-ts",
-            "--tensor-split",
-        ],
-        "choose one GPU with --device gpu:N",
-    ),
-    (
-        &["-hff", "--hf-file"],
-        "choose a file by its tag, as in owner/repo:Q4_K_M",
-    ),
-    (&["-hft", "--hf-token"], "set HF_TOKEN"),
-    (
-        &["-mu", "--model-url"],
-        "download the file and give its path",
-    ),
-    (
-        &["--rope-scaling", "--rope-freq-base", "--rope-freq-scale"],
-        "RoPE follows the model's file",
-    ),
-    (
-        &["--chat-template"],
-        "use the model's own template, or --raw with a prompt that you format",
-    ),
-    (
-        &["--kl-divergence", "--kl-divergence-base"],
-        "give the reference model itself, with --kl-against MODEL",
-    ),
-    (
-        &["--keep-split"],
-        "`kiln quantize` joins the parts into one file; leave it out",
-    ),
-    (&["--mmproj"], "Kiln runs text models only"),
+/// Flags for what Kiln does anyway. They are dropped, unless a command has a use for one.
+const IMPLIED: &str = "--jinja --single-turn --no-display-prompt --no-warmup --mmap --metrics \
+                       --no-context-shift --no-escape --ids --simple-io --no-perf --perf";
+
+/// Flags, and what to do without them.
+#[rustfmt::skip]
+const REFUSED: &[(&str, &str)] = &[
+    ("-cnv --conversation -i --interactive -r --reverse-prompt", "`kiln run` answers one prompt"),
+    ("--mlock --no-mmap --numa --pack", "Kiln lays the weights out as it loads them; leave it out"),
+    ("-tb --threads-batch", "-t sets the threads for prompts too"),
+    ("-mg --main-gpu -sm --split-mode -ts --tensor-split", "choose one GPU with --device gpu:N"),
+    ("-ot --override-tensor -cmoe --cpu-moe -ncmoe --n-cpu-moe -nkvo --no-kv-offload -fit --fit",
+        "a model runs on one device; choose it with --device"),
+    ("-hff --hf-file", "choose a file by its tag, as in owner/repo:Q4_K_M"),
+    ("-hft --hf-token", "set HF_TOKEN"),
+    ("-mu --model-url", "download the file and give its path"),
+    ("--rope-scaling --rope-freq-base --rope-freq-scale", "RoPE follows the model's file"),
+    ("--chat-template --chat-template-file", "use --raw, with a prompt that you format"),
+    ("-sysf --system-prompt-file", "give the text with -sys"),
+    ("-e --escape", "a prompt is taken as it is; write real line breaks, or use -f FILE"),
+    ("--repeat-penalty --repeat-last-n --presence-penalty --frequency-penalty --typical \
+      --mirostat --samplers --ignore-eos --grammar --grammar-file --json-schema",
+        "sampling takes --temp, --top-k, --top-p and --min-p"),
+    ("--lora --lora-scaled", "merge the adapter into the model first"),
+    ("-mm --mmproj", "Kiln runs text models only"),
 ];
 
 pub fn translate(
-    arguments: impl Iterator<Item = OsString>,
+    mut arguments: impl Iterator<Item = OsString>,
     kiln: &clap::Command,
 ) -> Outcome<Vec<OsString>> {
-    let mut arguments: Vec<_> = arguments.collect();
-    let Some(command) = arguments.get(1).and_then(|name| kiln.find_subcommand(name)) else {
-        return Ok(arguments);
-    };
-    let takes_any_text = |flag: &str| {
-        let mut options = command
-            .get_arguments()
-            .filter(|o| o.is_allow_hyphen_values_set());
-        options.any(|option| {
-            let (long, short) = (option.get_long(), option.get_short());
-            long.is_some_and(|long| flag == format!("--{long}"))
-                || short.is_some_and(|short| flag == format!("-{short}"))
-        })
-    };
-    let mut is_value = false;
-    for argument in arguments[2..]
-        .iter_mut()
-        .take_while(|argument| *argument != "--")
-    {
-        if std::mem::take(&mut is_value) {
-            continue;
+    let mut out: Vec<_> = arguments.by_ref().take(2).collect();
+    let mut arguments = arguments.peekable();
+    if let Some(command) = out.get(1).and_then(|name| kiln.find_subcommand(name)) {
+        while let Some(argument) = arguments.next_if(|argument| argument != "--") {
+            let given = argument.to_str().unwrap_or_default();
+            let spelling = SPELLINGS.iter().find(|(short, _)| *short == given);
+            let flag = spelling.map_or(given, |(_, long)| long);
+            let is_in = |flags: &str| flags.split_whitespace().any(|known| known == flag);
+            let refuse = |remedy| {
+                Err(Failure::Usage(format!(
+                    "{given} is not supported: {remedy}"
+                )))
+            };
+            if let Some(option) = find_option(command, flag) {
+                out.push(flag.into());
+                out.extend(arguments.next_if(|_| option.is_allow_hyphen_values_set()));
+            } else if flag == "--flash-attn" {
+                let setting = arguments
+                    .next_if(|next| ["on", "auto", "1", "off", "0"].iter().any(|s| next == s));
+                if setting.is_some_and(|setting| setting == "off" || setting == "0") {
+                    return refuse("attention always runs that way; leave it out");
+                }
+            } else if let Some((_, remedy)) = REFUSED.iter().find(|(flags, _)| is_in(flags)) {
+                return refuse(remedy);
+            } else if is_in(IMPLIED) {
+                continue;
+            } else if is_single_dash_word(given) {
+                return refuse("leave it out, or see --help");
+            } else {
+                out.push(argument);
+            }
         }
-        let mut flag = argument.to_str().unwrap_or_default().to_owned();
-        if let Some((_, alternative)) = REFUSED.iter().find(|(flags, _)| flags.contains(&&*flag)) {
-            return Err(Failure::Usage(format!(
-                "{flag} is not supported: {alternative}"
-            )));
-        }
-        if let Some(&(_, long)) = SPELLINGS.iter().find(|(short, _)| *short == flag) {
-            (*argument, flag) = (long.into(), long.into());
-        }
-        is_value = takes_any_text(&flag);
     }
-    Ok(arguments)
+    Ok(out.into_iter().chain(arguments).collect())
+}
+
+fn find_option<'a>(command: &'a clap::Command, flag: &str) -> Option<&'a clap::Arg> {
+    command.get_arguments().find(|option| {
+        let aliases = option.get_all_aliases().into_iter().flatten();
+        let mut longs = option.get_long().into_iter().chain(aliases);
+        longs.any(|long| flag.strip_prefix("--") == Some(long))
+            || option
+                .get_short()
+                .is_some_and(|short| flag == format!("-{short}"))
+    })
+}
+
+/// Such as `-md`. Unlike `-t4`, it cannot be meant as a flag and its value.
+fn is_single_dash_word(argument: &str) -> bool {
+    let word = argument.strip_prefix('-').unwrap_or_default();
+    word.len() > 1
+        && !word.starts_with('-')
+        && word.bytes().all(|b| b.is_ascii_lowercase() || b == b'-')
 }

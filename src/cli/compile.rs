@@ -20,7 +20,9 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Outcome {
-        output::refuse_to_replace_a_model(&self.output)?;
+        if !plan::is_plan(&self.output) {
+            output::refuse_to_replace_a_model(&self.output)?;
+        }
         let model = self.model.compile(!self.no_fuse)?;
         model.weights()?;
         let needs = inspect::Needs::of(&model)?;

@@ -68,7 +68,10 @@ impl clap::ValueEnum for Pooling {
 impl Args {
     pub fn run(mut self) -> Outcome {
         let texts = self.texts()?;
-        (self.output.as_deref()).map_or(Ok(()), output::refuse_to_replace_a_model)?;
+        if let Some(path) = &self.output {
+            output::refuse_to_replace_a_model(path)?;
+            files::refuse_to_replace(self.file.as_deref(), path)?;
+        }
         let model = self.model.compile(!self.device.no_fuse)?;
         let pooling = self.pooling(model.pooling()?)?;
         let model = model.giving(pooling.input())?;
@@ -181,6 +184,12 @@ fn read_lines(path: &Path) -> Result<Vec<String>> {
         let fault = format!("{} is empty; put one text on each line", path.display());
         return Err(Error::Input(fault));
     }
+    // A file with no LF at all may end its lines with CR.
+    let text = if text.contains('\n') {
+        text
+    } else {
+        text.replace('\r', "\n")
+    };
     Ok(text.lines().map(str::to_owned).collect())
 }
 

@@ -75,6 +75,7 @@ impl Args {
             if self.after.is_none() {
                 return Ok(model.program);
             }
+            note!("A plan's graph has already been through the passes up to `narrow`.");
             model.portable
         } else if let Some(text) = graph_text(path)? {
             let fault = |error| format!("{}: {error}; correct it and try again", path.display());

@@ -32,14 +32,14 @@ mod tokenize;
 
 use std::process::ExitCode;
 
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, Parser};
 
 use crate::error::Error;
 
 /// Runs GGUF language models on any GPU, or on the CPU.
 #[derive(Parser)]
-#[command(name = "kiln", version, after_help = EXAMPLE)]
+#[command(name = "kiln", version, args_override_self = true, after_help = EXAMPLE)]
 enum Command {
     /// Generate text from a prompt
     Run(run::Args),
@@ -107,12 +107,14 @@ pub fn main() -> ExitCode {
 
 fn parse() -> Outcome<Command> {
     let arguments = compat::translate(std::env::args_os(), &Command::command())?;
-    Command::try_parse_from(arguments).map_err(|error| {
+    Command::try_parse_from(arguments).map_err(|mut error| {
         if !error.use_stderr()
             || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
         {
             error.exit();
         }
+        // Its tip to put `--` before an unknown flag would make that flag the prompt.
+        error.remove(ContextKind::Suggested);
         let text = error.to_string();
         let is_cause = |part: &&str| !part.starts_with("Usage:") && !part.starts_with("For more");
         let one_line = |part: &str| part.split_whitespace().collect::<Vec<_>>().join(" ");

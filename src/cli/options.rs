@@ -132,8 +132,9 @@ pub struct DeviceArgs {
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
     /// CPU threads [default: the cores that this process may use]
-    #[arg(short, long, value_name = "N", value_parser = between(1, 1024))]
-    threads: Option<usize>,
+    #[arg(short, long, value_name = "N", allow_negative_numbers = true)]
+    #[arg(value_parser = clap::value_parser!(i32).range(-1..=1024))]
+    threads: Option<i32>,
     /// The CPU's instruction set, of those in `kiln devices` [default: the first]
     #[arg(long, value_name = "NAME")]
     cpu_features: Option<Tier>,
@@ -157,17 +158,9 @@ pub struct DeviceArgs {
     _always: AlwaysOn,
 }
 
-/// llama.cpp's flags for what Kiln does anyway.
+/// llama.cpp's flags for the one type that a cache has.
 #[derive(clap::Args)]
 struct AlwaysOn {
-    #[arg(long, hide = true)]
-    jinja: bool,
-    #[arg(long, hide = true)]
-    single_turn: bool,
-    #[arg(long, hide = true)]
-    no_display_prompt: bool,
-    #[arg(long, hide = true, num_args = 0..=1, value_parser = ["on", "auto", "1"])]
-    flash_attn: Option<Option<String>>,
     #[arg(long, hide = true, value_parser = ["f16"])]
     cache_type_k: Option<String>,
     #[arg(long, hide = true, value_parser = ["f16"])]
@@ -183,7 +176,9 @@ fn gpu_layers(text: &str) -> Result<usize, &'static str> {
 
 impl DeviceArgs {
     pub fn threads(&self) -> usize {
-        self.threads.unwrap_or_else(Device::default_threads)
+        // As in llama.cpp, 0 and -1 ask for the default.
+        let given = self.threads.filter(|&count| count > 0);
+        given.map_or_else(Device::default_threads, |count| count as usize)
     }
 
     pub fn insists_on_a_gpu(&self) -> bool {
@@ -211,7 +206,7 @@ impl DeviceArgs {
             self.device
         };
         let (device, layers) = (
-            Device::open(choice, self.threads, self.cpu_features)?,
+            Device::open(choice, self.threads(), self.cpu_features)?,
             models::layers(&model.metadata)?,
         );
         if matches!(device, Device::Gpu(_)) && self.gpu_layers < layers {

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use super::Outcome;
 use crate::error::Error;
+use crate::{gguf, plan};
 
 /// Writes to stdout, and says whether anyone is still reading.
 pub fn stream(text: &str) -> Result<bool, Error> {
@@ -26,11 +27,11 @@ pub fn print(text: impl std::fmt::Display) -> Outcome {
     Ok(())
 }
 
-/// A slip of `-o` must not cost anyone a model.
+/// A slip of `-o` must not cost anyone a model, or a plan.
 pub fn refuse_to_replace_a_model(path: &Path) -> Outcome {
     let mut magic = [0; 4];
     let mut read = || File::open(path)?.read_exact(&mut magic);
-    if path.is_file() && read().is_ok() && magic == *b"GGUF" {
+    if plan::is_plan(path) || (path.is_file() && read().is_ok() && magic == *gguf::MAGIC) {
         let path = path.display();
         return Err(Error::Input(format!("{path} is a model; give -o another name")).into());
     }

@@ -63,7 +63,7 @@ struct SamplingArgs {
     temp: Option<f32>,
     /// Keep the K likeliest tokens; 0 keeps all [default: 40]
     #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
+    top_k: Option<i64>,
     /// Keep the likeliest tokens whose probabilities add up to P [default: 0.95]
     #[arg(long, value_name = "P")]
     top_p: Option<f32>,
@@ -82,10 +82,13 @@ impl SamplingArgs {
             None | Some(-1) => Ok(usual.seed),
             Some(seed) => seed.try_into(),
         };
-        let stored_top_k = presets.top_k.map(|count| count.try_into().unwrap_or(0));
+        let top_k = self
+            .top_k
+            .or(presets.top_k)
+            .map(|count| count.try_into().unwrap_or(0));
         let options = SamplerOptions {
             temperature: (self.temp.or(presets.temperature)).unwrap_or(usual.temperature),
-            top_k: self.top_k.or(stored_top_k).unwrap_or(usual.top_k),
+            top_k: top_k.unwrap_or(usual.top_k),
             top_p: self.top_p.or(presets.top_p).unwrap_or(usual.top_p),
             min_p: self.min_p.or(presets.min_p).unwrap_or(usual.min_p),
             seed: seed

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use super::options::{ModelArg, TokenizerArgs};
-use super::{Outcome, output};
+use super::{Failure, Outcome, output};
 use crate::files;
 use crate::text::EncodeOptions;
 
@@ -13,8 +13,9 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArg,
     /// The text
+    text: Option<OsString>,
+    /// The same as TEXT
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
-    #[arg(required_unless_present = "file", conflicts_with = "file")]
     prompt: Option<OsString>,
     /// Take the text from a file, byte for byte
     #[arg(short, long)]
@@ -30,10 +31,16 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> Outcome {
-        let text = match &self.file {
-            Some(path) => files::read_text(path)?,
-            None => self.prompt.unwrap_or_default().into_encoded_bytes(),
+    pub fn run(mut self) -> Outcome {
+        let given = [self.model.take_spare(), self.text, self.prompt];
+        let text = match (&Vec::from_iter(given.into_iter().flatten())[..], &self.file) {
+            ([], Some(path)) => files::read_text(path)?,
+            ([text], None) => text.as_encoded_bytes().to_vec(),
+            _ => {
+                return Err(Failure::Usage(
+                    "give a model and one text: -p TEXT, or -f FILE".into(),
+                ));
+            }
         };
         let options = EncodeOptions {
             add_special: !self.no_bos,

@@ -41,10 +41,10 @@ pub enum Device {
 }
 
 impl Device {
-    pub fn open(choice: DeviceChoice, threads: Option<usize>, tier: Option<Tier>) -> Result<Self> {
+    pub fn open(choice: DeviceChoice, threads: usize, tier: Option<Tier>) -> Result<Self> {
         let cpu = || Self::Cpu {
             tier: tier.unwrap_or_else(|| Tier::available()[0]),
-            threads: threads.unwrap_or_else(Self::default_threads),
+            threads,
         };
         let on = |adapter| Self::Gpu(Box::new(adapter));
         match choice {

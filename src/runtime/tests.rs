@@ -20,7 +20,7 @@ fn runtime(name: &str, sequences: usize) -> Runtime {
     };
     Runtime::load(
         &model,
-        &Device::open(DeviceChoice::Cpu, Some(2), None).unwrap(),
+        &Device::open(DeviceChoice::Cpu, 2, None).unwrap(),
         &sizes,
     )
     .unwrap()

@@ -86,4 +86,31 @@ fn flags_of_llama_cpp_are_accepted_or_refused_with_the_alternative() {
     run().flags("-p hello -hft secret").fails(2, "set HF_TOKEN");
     run().flags("-p hello --top-p 7").fails(2, "top-p");
     run().fails(2, "-p TEXT");
+    run()
+        .flags("-fa hello -t -1 --top-k -1 -c 9 -c 99 --no-warmup")
+        .succeeds();
+    run()
+        .flags("hello -md draft.gguf")
+        .fails(2, "-md is not supported");
+    run().flags("hello -fa off").fails(2, "leave it out");
+}
+
+#[test]
+fn no_output_replaces_a_plan_or_the_input() {
+    let folder = tempfile::tempdir().unwrap();
+    let (plan, texts) = (folder.path().join("m.kiln"), folder.path().join("texts"));
+    for _ in 0..2 {
+        kiln("compile", data("zoo/llama.gguf"))
+            .arg("-o")
+            .arg(&plan)
+            .succeeds();
+    }
+    kiln("ir", &plan)
+        .arg("-o")
+        .arg(&plan)
+        .fails(1, "is a model");
+    fs::write(&texts, "one\rtwo\r").unwrap();
+    let embed = || kiln("embed", &plan).flags("--device cpu -f").arg(&texts);
+    embed().arg("-o").arg(&texts).fails(1, "texts");
+    assert_eq!(embed().stdout().lines().count(), 2);
 }

@@ -73,7 +73,7 @@ pub enum Contents {
     State,
     /// The parameters of a dispatch, each padded to [`Contents::VECTOR_STEP`] numbers.
     Vectors(Vec<Value>),
-    Weights(Matrix, Shard),
+    Weights(Box<Matrix>, Shard),
 }
 
 impl Contents {

@@ -94,8 +94,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         part: Part,
     ) -> [[I; R]; T] {
         if const { VNNI } {
-            // SAFETY: `self` is the proof.
             let add = |sum: I, levels: I, x: I| {
+                // SAFETY: `self` is the proof.
                 I(unsafe { _mm256_dpbusd_avx_epi32(sum.0, levels.0, x.0) })
             };
             return chained_dots(self, levels, zero_log2, x, part, add);

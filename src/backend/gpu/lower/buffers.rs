@@ -100,7 +100,7 @@ impl Buffers {
         let key = Key::Weights(weight.tensor.clone(), rows, matrix.order, shard.clone());
         let bytes = matrix.codebook().len() + shard.strip_count() * matrix.strip_bytes();
         self.get(key, bytes, || {
-            Contents::Weights(matrix.clone(), shard.clone())
+            Contents::Weights(matrix.clone().into(), shard.clone())
         })
     }
 
