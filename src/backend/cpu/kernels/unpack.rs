@@ -83,11 +83,7 @@ impl<'a, S: Simd, const R: usize> Reader<'a, S, R> {
             }
         }
         self.left_in_span -= 1;
-        let mut block = Block {
-            levels: [[self.s.splat_int(0); 8]; R],
-            scales: [self.scale; 2],
-            mins: [self.min; 2],
-        };
+        let mut block = self.blank();
         if scheme.group_scale != GroupScale::None {
             self.group(scheme.group_scale, &mut block.scales[0], &mut block.mins[0]);
             if HALVES {
@@ -95,7 +91,7 @@ impl<'a, S: Simd, const R: usize> Reader<'a, S, R> {
             }
         }
         match (&scheme.codebook, scheme.bits) {
-            (Some(codebook), _) if !MINS => self.points(codebook, scheme, &mut block),
+            (Some(codebook), _) if !MINS => block = self.points(codebook, scheme),
             (_, 8) => self.plane::<8, 0>(&mut block.levels),
             (_, 4..8) => self.plane::<4, 0>(&mut block.levels),
             (_, 2..4) => self.plane::<2, 0>(&mut block.levels),
@@ -113,6 +109,15 @@ impl<'a, S: Simd, const R: usize> Reader<'a, S, R> {
             _ => {}
         }
         block
+    }
+
+    #[inline(always)]
+    fn blank(&self) -> Block<S, R> {
+        Block {
+            levels: [[self.s.splat_int(0); 8]; R],
+            scales: [self.scale; 2],
+            mins: [self.min; 2],
+        }
     }
 
     /// An f16 for each row.
@@ -178,7 +183,9 @@ impl<'a, S: Simd, const R: usize> Reader<'a, S, R> {
 
     /// Reads a block of a codebook format.
     #[inline(always)]
-    fn points(&mut self, codebook: &Codebook, scheme: &Scheme, block: &mut Block<S, R>) {
+    fn points(&mut self, codebook: &Codebook, scheme: &Scheme) -> Block<S, R> {
+ // A block of its own: were this loop to index the caller's, every format's would be in memory.
+ let mut block = self.blank();
         let (s, entries, high_bits) = (self.s, codebook.points.entries(), codebook.high_bits());
         let bytes = self.take(scheme.group_bytes());
         let sign_words = self.take(4 * codebook.sign_words());
@@ -235,6 +242,7 @@ impl<'a, S: Simd, const R: usize> Reader<'a, S, R> {
                 scales[r] = scales[r] * n.to_floats().mul_add(step + step, step);
             }
         }
+        block
     }
 }
 
