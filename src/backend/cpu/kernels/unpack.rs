@@ -184,8 +184,8 @@ impl<'a, S: Simd, const R: usize> Reader<'a, S, R> {
     /// Reads a block of a codebook format.
     #[inline(always)]
     fn points(&mut self, codebook: &Codebook, scheme: &Scheme) -> Block<S, R> {
- // A block of its own: were this loop to index the caller's, every format's would be in memory.
- let mut block = self.blank();
+        // A block of its own: were this loop to index the caller's, every format's would be in memory.
+        let mut block = self.blank();
         let (s, entries, high_bits) = (self.s, codebook.points.entries(), codebook.high_bits());
         let bytes = self.take(scheme.group_bytes());
         let sign_words = self.take(4 * codebook.sign_words());
