@@ -60,6 +60,10 @@ impl<'a> Converter<'a> {
         checkpoint::refuse_quantised(&config)?;
         let family = Family::of(&config)?;
         family.complete(&mut config)?;
+        // A model for embeddings has no output matrix, whatever its settings say.
+        if pooling::read(folder)?.is_some() || Family::is_headless(&config)? {
+            config.set("tie_word_embeddings", true.into());
+        }
         let rope = match family.positions {
             Positions::Learned => None,
             Positions::Rotary(scalings) => Some(Rope::read(&config, scalings)?),

@@ -124,11 +124,11 @@ fn an_input_is_never_the_output() {
     let folder = tempfile::tempdir().unwrap();
     copy(&checkpoint("qwen2"), folder.path());
     for name in ["model.safetensors", "./config.json"] {
-        convert(folder.path(), &folder.path().join(name)).fails(1, "give -o another name");
+        convert(folder.path(), &folder.path().join(name)).fails(1, "give the output another name");
         let read = |folder: &Path| fs::read(folder.join(name)).unwrap();
         assert_eq!(read(folder.path()), read(&checkpoint("qwen2")));
     }
-    convert(folder.path(), folder.path()).fails(1, "give -o another name");
+    convert(folder.path(), folder.path()).fails(1, "give the output another name");
 }
 
 #[cfg(unix)]
@@ -190,5 +190,32 @@ fn a_cross_encoder_keeps_its_pooler_and_its_classifier() {
     assert!(
         (score[0] - (width as f32 * 0.25 * 0.5f32.tanh() - 1.0)).abs() < 1e-4,
         "{score:?}"
+    );
+}
+
+#[test]
+fn a_text_ends_with_the_token_that_the_post_processor_adds() {
+    let folder = tempfile::tempdir().unwrap();
+    let (source, model) = (folder.path().join("in"), folder.path().join("out.gguf"));
+    copy(&checkpoint("qwen3"), &source);
+    let path = source.join("tokenizer.json");
+    let mut tokenizer: serde_json::Value =
+        serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    let mut added = tokenizer["added_tokens"].as_array().unwrap().iter();
+    let id = added
+        .find(|token| token["content"] == "<|endoftext|>")
+        .unwrap()["id"]
+        .clone();
+    tokenizer["post_processor"] = serde_json::json!({
+        "type": "TemplateProcessing",
+        "single": [{ "Sequence": { "id": "A" } }, { "SpecialToken": { "id": "<|endoftext|>" } }],
+    });
+    fs::write(path, tokenizer.to_string()).unwrap();
+    convert(&source, &model).succeeds();
+    assert!(
+        kiln("tokenize", &model)
+            .arg("hi")
+            .stdout()
+            .ends_with(&format!(" {id}]\n"))
     );
 }

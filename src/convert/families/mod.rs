@@ -53,6 +53,14 @@ impl Family {
         })
     }
 
+    /// Whether the checkpoint is of a class such as `Qwen3Model`, which ends at the last norm.
+    pub fn is_headless(config: &Config) -> Result<bool> {
+        let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
+        Ok(classes
+            .iter()
+            .any(|class| class.ends_with("Model") && !class.ends_with("LMHeadModel")))
+    }
+
     /// Fills in what is left unsaid, and refuses a variant that GGUF cannot describe.
     pub fn complete(&self, config: &mut Config) -> Result<()> {
         config.lift("text_config")?;

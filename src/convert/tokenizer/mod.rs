@@ -156,10 +156,15 @@ fn describe_bpe(
     }
     pipeline::describe_preparation(tokenizer, metadata);
 
-    let (bos, eos) = pipeline::adds_bos_and_eos(tokenizer);
+    let [bos, eos] = pipeline::bos_and_eos(tokenizer);
+    for (role, text) in [("bos", bos), ("eos", eos)] {
+        if let Some(id) = text.and_then(|text| vocabulary.id(text)) {
+            metadata.set(format!("tokenizer.ggml.{role}_token_id"), id as u32);
+        }
+    }
     let flags = [
-        ("add_bos_token", "add_bos_token", bos),
-        ("add_eos_token", "add_eos_token", eos),
+        ("add_bos_token", "add_bos_token", bos.is_some()),
+        ("add_eos_token", "add_eos_token", eos.is_some()),
         ("clean_spaces", "clean_up_tokenization_spaces", false),
     ];
     for (key, setting, otherwise) in flags {

@@ -117,13 +117,12 @@ pub(super) fn describe_preparation(tokenizer: &Tokenizer, metadata: &mut Metadat
     metadata.set("tokenizer.ggml.add_space_prefix", adds_space);
 }
 
-/// Whether the post-processor puts a special token before a text, and one after it.
-pub(super) fn adds_bos_and_eos(tokenizer: &Tokenizer) -> (bool, bool) {
+/// The special token that the post-processor puts before a text, and the one after it.
+pub(super) fn bos_and_eos(tokenizer: &Tokenizer) -> [Option<&str>; 2] {
     let mut steps = steps(&tokenizer.post_processor).into_iter();
     let pieces = steps.find_map(|step| step["single"].as_array());
     let pieces = pieces.map_or(&[][..], Vec::as_slice);
-    let special = |piece: Option<&Value>| piece.is_some_and(|p| p.get("SpecialToken").is_some());
-    (special(pieces.first()), special(pieces.last()))
+    [pieces.first(), pieces.last()].map(|piece| piece?["SpecialToken"]["id"].as_str())
 }
 
 /// A stage's steps, with its sequences flattened. The JSON parser bounds the depth.

@@ -41,9 +41,20 @@ pub fn describe(
 ) -> Result<()> {
     let token_map = Config::read_optional(&folder.join(SPECIAL_TOKENS))?;
     let generation = Config::read_optional(&folder.join(GENERATION_CONFIG))?;
+    // What the post-processor adds to a text comes first: Qwen3-Embedding ends a text with
+    // another token than a reply.
+    let added = [
+        metadata.get::<u32>("tokenizer.ggml.bos_token_id")?,
+        metadata.get("tokenizer.ggml.eos_token_id")?,
+    ];
     // Four files may each give a role to a token, and they often disagree. Best source first.
     let candidates = |role: &str| -> Result<Vec<u32>> {
-        let mut ids = Vec::new();
+        let added = match role {
+            "bos" => added[0],
+            "eos" => added[1],
+            _ => None,
+        };
+        let mut ids = Vec::from_iter(added.map(i64::from));
         for file in [settings, &token_map] {
             if let Some(text) = file.get(&format!("{role}_token"))?.map(Named::text) {
                 ids.extend(vocabulary.id(&text).map(|id| id as i64));
