@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use super::corpus::{CHUNK_HELP, CorpusArgs};
 use super::options::{DeviceArgs, ModelArg};
 use super::{Failure, Outcome, output};
-use crate::error::Error;
 use crate::evaluate::{self, Collector};
 use crate::files;
 use crate::models::Output;
@@ -80,11 +79,7 @@ impl Args {
         if Imatrix::read(&self.output).is_err() {
             output::refuse_to_replace_a_model(&self.output)?;
         }
-        let probe = match self.output.is_dir() {
-            true => Err(std::io::ErrorKind::IsADirectory.into()),
-            false => tempfile::tempfile_in(files::folder_of(&self.output)),
-        };
-        probe.map_err(Error::io("write", &self.output))?;
+        crate::gguf::check_output(&self.output)?;
         Ok(())
     }
 }

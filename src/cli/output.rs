@@ -31,7 +31,11 @@ pub fn print(text: impl std::fmt::Display) -> Outcome {
 pub fn refuse_to_replace_a_model(path: &Path) -> Outcome {
     let mut magic = [0; 4];
     let mut read = || File::open(path)?.read_exact(&mut magic);
-    if plan::is_plan(path) || (path.is_file() && read().is_ok() && magic == *gguf::MAGIC) {
+    let is_checkpoint = path.exists() && path.extension().is_some_and(|it| it == "safetensors");
+    if is_checkpoint
+        || plan::is_plan(path)
+        || (path.is_file() && read().is_ok() && magic == *gguf::MAGIC)
+    {
         let path = path.display();
         return Err(Error::Input(format!("{path} is a model; give -o another name")).into());
     }

@@ -70,6 +70,14 @@ impl Args {
             let fault = format!("{name} has another vocabulary; compare files of one model");
             return Err(Error::Input(fault).into());
         }
+        let mut formats = reference.gguf.tensors().iter().map(|tensor| tensor.format);
+        if let Some(format) = formats.find(|format| format.block_len > 1) {
+            note!(
+                "warning: {} runs as {}, so the KL leaves out what that cost; give an F16 GGUF",
+                name.display(),
+                format.name.to_uppercase()
+            );
+        }
         Ok(Some(reference))
     }
 }

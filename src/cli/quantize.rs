@@ -87,6 +87,15 @@ impl Args {
                 format!("{folder} is a folder; `kiln convert --type` quantises a checkpoint");
             return Err(Error::Input(fault).into());
         }
+        if !self.allow_requantize && store::is_untagged_hub_name(&self.input) {
+            let name = self.input.display();
+            let fault = format!("{name} alone means a quantised file; give {name}:F16, or :BF16");
+            return Err(Error::Input(fault).into());
+        }
+        if !self.dry_run {
+            crate::files::refuse_to_replace(self.imatrix.as_deref(), &self.output)?;
+            crate::gguf::check_output(&self.output)?;
+        }
         let options = Options {
             recipe: self.recipe,
             adjustments: self.adjustments(),

@@ -18,7 +18,7 @@ use memmap2::Mmap;
 
 pub use metadata::Metadata;
 pub use value::{FromValue, Texts, Value};
-pub use write::{Sink, TensorInfo, write};
+pub use write::{Sink, TensorInfo, check_output, write};
 
 use crate::error::{Error, Result, quoted};
 use crate::quant::Format;

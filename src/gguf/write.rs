@@ -25,6 +25,20 @@ impl TensorInfo {
 /// Takes a tensor's bytes, in as many pieces as suit the caller.
 pub type Sink<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
 
+/// Call before any long work: `path` has to be writable, and new or a GGUF. None of a checkpoint's
+/// files is a GGUF, so this guards them under any of their names.
+pub fn check_output(path: &Path) -> Result<()> {
+    let is_replaceable = |bytes: &[u8]| bytes.is_empty() || bytes.starts_with(MAGIC);
+    if path.exists() && !files::map(path).is_ok_and(|bytes| is_replaceable(&bytes)) {
+        let path = path.display();
+        let fault =
+            format!("{path} exists, and is not a GGUF to replace; give the output another name");
+        return Err(Error::Input(fault));
+    }
+    tempfile::tempfile_in(files::folder_of(path)).map_err(Error::io("write", path))?;
+    Ok(())
+}
+
 /// Writes the file whole or not at all. `fill` is called with the index of each tensor in turn.
 pub fn write(
     path: &Path,

@@ -7,7 +7,6 @@ use super::hub_cache::HubCache;
 use super::request::Request;
 use crate::convert::{self, Converter};
 use crate::error::{Error, Result};
-use crate::files;
 use crate::gguf;
 use crate::progress::Progress;
 use crate::quantize::Recipe;
@@ -18,7 +17,7 @@ pub fn export(
     output: &Path,
     progress: &dyn Progress,
 ) -> Result<()> {
-    refuse_to_replace_other_work(output)?;
+    gguf::check_output(output)?;
     let convert = |folder: &Path, name: &str| {
         // This says what a folder holds instead, which a missing config.json would not.
         convert::inputs(folder)?;
@@ -53,15 +52,4 @@ pub fn export(
             None => Err(super::cannot_download(&name)),
         },
     }
-}
-
-/// None of a checkpoint's files is a GGUF, so this guards them under any of their names.
-fn refuse_to_replace_other_work(output: &Path) -> Result<()> {
-    let is_replaceable = |bytes: &[u8]| bytes.is_empty() || bytes.starts_with(gguf::MAGIC);
-    if output.exists() && !files::map(output).is_ok_and(|bytes| is_replaceable(&bytes)) {
-        let output = output.display();
-        let fault = format!("{output} exists, and is not a GGUF to replace; give -o another name");
-        return Err(Error::Input(fault));
-    }
-    Ok(())
 }

@@ -57,6 +57,13 @@ pub fn resolve(model: &OsStr, from_hub: bool, progress: &dyn Progress) -> Result
     }
 }
 
+/// Whether `model` is `owner/repo`, which stands for the repository's default quantisation.
+pub fn is_untagged_hub_name(model: &OsStr) -> bool {
+    let is_untagged =
+        matches!(Request::new(model, false), Ok(Request::Hub(name)) if name.tag.is_none());
+    is_untagged && in_ollama(model, false).is_none()
+}
+
 /// The settings that are stored with `model`, which only Ollama's have.
 pub fn presets(model: &OsStr, from_hub: bool) -> Result<Presets> {
     in_ollama(model, from_hub).map_or(Ok(Presets::default()), |manifest| manifest.presets())

@@ -5,6 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 /// How the name of a weight format starts, before its first digit.
 const FORMAT_PREFIXES: [&str; 8] = ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP", "NVFP"];
 
+/// How the names of the small models for speculative decoding start.
+const DRAFTERS: [&str; 4] = ["MTP-", "EAGLE3-", "DFLASH-", "DSPARK-"];
+
 /// A repository's GGUF models, by their upper-case paths without part numbers or extension.
 pub struct Ggufs<'a>(BTreeMap<String, Model<'a>>);
 
@@ -23,7 +26,9 @@ impl<'a> Ggufs<'a> {
             // Importance matrices are GGUFs too, but models made with one often have its name.
             let companion =
                 key.contains("MMPROJ") || (key.contains("IMATRIX") && format(&key).is_none());
-            (!companion).then_some((key, Model { path, split }))
+            let name = key.rsplit('/').next()?;
+            let drafts = DRAFTERS.iter().any(|start| name.starts_with(start));
+            (!companion && !drafts).then_some((key, Model { path, split }))
         });
         Self(models.collect())
     }
@@ -39,7 +44,10 @@ impl<'a> Ggufs<'a> {
 
     /// The paths of every part of the model that has the upper-case `tag` in its name.
     pub fn find(&self, tag: &str) -> Option<Vec<String>> {
-        let matches = self.0.iter().filter(|(key, _)| has_tag(key, tag));
+        let matches = self
+            .0
+            .iter()
+            .filter(|(key, _)| has_tag(key, tag) || (tag == "F16" && has_tag(key, "FP16")));
         // The shortest is the plain one: `Q4_K_M` rather than `UD-Q4_K_M`.
         let (_, model) = matches.min_by_key(|(key, _)| key.len())?;
         Some(match model.split {
@@ -104,6 +112,8 @@ fn a_tag_is_a_whole_word_of_a_models_name() {
         "Q8_0/Phi-Q8_0-00002-of-00002.gguf",
         "phi_iq4_xs-imatrix.gguf",
         "imatrix.gguf",
+        "mtp-Q8_0.gguf",
+        "eagle3-Phi-Q5_0.gguf",
         "mmproj-F16.gguf",
     ]);
     assert_eq!(

@@ -94,6 +94,9 @@ fn an_imatrix_replaces_only_another_imatrix() {
         assert!(to(&output).stdout().contains("24 tensors, 192 tokens"));
     }
     to(&folder.path().join("absent/out.gguf")).fails(1, "cannot write");
+    let other = folder.path().join("tokenizer.json");
+    fs::write(&other, "{}").unwrap();
+    to(&other).fails(1, "not a GGUF to replace");
     fs::copy(data("zoo/llama.gguf"), &output).unwrap();
     to(&output).fails(1, "is a model");
     let on_itself = kiln("imatrix", data("zoo/llama.gguf"))

@@ -76,6 +76,7 @@ fn a_quantised_input_needs_consent_and_a_wrong_type_gets_the_list() {
     let (input, output) = (data("formats/q8_0.gguf"), folder.path().join("out.gguf"));
     quantize(&input, &output, "Q4_0").fails(1, "--allow-requantize");
     quantize(&input, &output, "Q4_X").fails(2, "Q4_K_M, Q4_K_S");
+    quantize("owner/repo".as_ref(), &output, "Q4_0").fails(1, "owner/repo:F16");
     quantize(folder.path(), &output, "Q4_0").fails(1, "kiln convert");
     assert!(!output.exists());
     quantize(&input, &output, "Q4_0 --allow-requantize").succeeds();
@@ -108,7 +109,7 @@ fn the_input_is_not_replaced_under_any_name() {
 fn a_full_disk_or_a_kill_leaves_the_old_output_and_nothing_that_loads() {
     let folder = tempfile::tempdir().unwrap();
     let output = folder.path().join("out.gguf");
-    fs::write(&output, "old").unwrap();
+    fs::write(&output, "GGUF of old").unwrap();
     let limited = |setup: &str| {
         let script = format!("{setup}; ulimit -f 100; exec \"$@\"");
         let shell = Kiln(std::process::Command::new("sh"))
@@ -130,7 +131,7 @@ fn a_full_disk_or_a_kill_leaves_the_old_output_and_nothing_that_loads() {
     assert_eq!(files().count(), 1);
 
     assert_eq!(limited("ulimit -c 0").output().status.code(), None);
-    assert_eq!(fs::read(&output).unwrap(), b"old");
+    assert_eq!(fs::read(&output).unwrap(), b"GGUF of old");
     for leftover in files().filter(|path| *path != output) {
         assert!(leftover.extension().is_some_and(|it| it == "part"));
         kiln("inspect", leftover).fails(1, "truncated");
