@@ -1,12 +1,12 @@
 //! `kiln embed`
 
-use std::ffi::OsString;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use clap::builder::PossibleValue;
 
 use super::options::{DeviceArgs, ModelArg, TokenizerArgs};
+use super::prompt::{self, Prompt, PromptArgs};
 use super::{Failure, Outcome, output};
 use crate::engine::{Embedder, Passage};
 use crate::error::{Error, Result};
@@ -20,14 +20,8 @@ use crate::text::{self, EncodeOptions, PairFormat};
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// The text
-    text: Option<OsString>,
-    /// The same as TEXT
-    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: Option<OsString>,
-    /// A file with one text on each line
-    #[arg(short, long)]
-    file: Option<PathBuf>,
+    #[command(flatten)]
+    prompt: PromptArgs,
     /// A text as token ids, with commas between them
     #[arg(long, value_delimiter = ',', value_name = "IDS")]
     tokens: Vec<u32>,
@@ -70,7 +64,7 @@ impl Args {
         let texts = self.texts()?;
         if let Some(path) = &self.output {
             output::refuse_to_replace_a_model(path)?;
-            files::refuse_to_replace(self.file.as_deref(), path)?;
+            files::refuse_to_replace(self.prompt.file.as_deref(), path)?;
         }
         let model = self.model.compile(!self.device.no_fuse)?;
         let pooling = self.pooling(model.pooling()?)?;
@@ -85,7 +79,7 @@ impl Args {
         let (mut runtime, _) = self.device.load(&model, &embedder.sizes)?;
         // A bad line is reported before any work, and not after an hour of it.
         for (line, passage) in (1..).zip(&passages) {
-            let on_line = |fault| match self.file {
+            let on_line = |fault| match self.prompt.file {
                 Some(_) => Error::Input(format!("line {line}: {fault}")),
                 None => fault,
             };
@@ -99,21 +93,16 @@ impl Args {
 
     /// `None` if the input is token ids.
     fn texts(&mut self) -> Outcome<Option<Vec<String>>> {
-        let given = [
-            self.model.take_spare(),
-            self.text.take(),
-            self.prompt.take(),
-        ];
-        let given: Vec<_> = given.into_iter().flatten().collect();
-        let usage = |fault: &str| Err(Failure::Usage(fault.into()));
-        match (&given[..], &self.file, &self.tokens[..]) {
-            ([text], None, []) => match text.to_str() {
-                Some(text) => Ok(Some(vec![text.into()])),
-                None => usage("the text is not UTF-8; give it in a file with -f"),
-            },
-            ([], Some(path), []) => Ok(Some(read_lines(path)?)),
-            ([], None, [_, ..]) => Ok(None),
-            _ => usage("give a model and one input: -p TEXT, -f FILE or --tokens IDS"),
+        match (
+            self.prompt.take_optional(&mut self.model)?,
+            &self.tokens[..],
+        ) {
+            (Some(Prompt::Text(text)), []) => Ok(Some(vec![prompt::unicode(text)?])),
+            (Some(Prompt::File(path)), []) => Ok(Some(read_lines(&path)?)),
+            (None, [_, ..]) => Ok(None),
+            _ => Err(Failure::Usage(
+                "give a model and one input: -p TEXT, -f FILE or --tokens IDS".into(),
+            )),
         }
     }
 
@@ -159,7 +148,7 @@ impl Args {
         passages: &[Passage],
     ) -> Result<()> {
         let shape = [passages.len(), runtime.width()];
-        let shape = &shape[if self.file.is_some() { 0 } else { 1 }..];
+        let shape = &shape[if self.prompt.file.is_some() { 0 } else { 1 }..];
         files::replace(path, |file| {
             let mut write = |bytes: &[u8]| file.write_all(bytes).map_err(Error::io("write", path));
             write(&output::npy_header(shape))?;

@@ -24,6 +24,7 @@ mod options;
 mod output;
 mod perplexity;
 mod progress;
+mod prompt;
 mod pull;
 mod quantize;
 mod rm;
@@ -65,7 +66,7 @@ enum Command {
     Inspect(inspect::Args),
     /// List the GPUs and the CPU's features
     Devices(devices::Args),
-    /// Print the token ids of a text
+    /// Print the token ids of a text, or of a file's bytes as they are
     Tokenize(tokenize::Args),
     /// Write the logits of given tokens as a NumPy file
     Logits(logits::Args),

@@ -1,10 +1,10 @@
 //! `kiln run`
 
-use std::ffi::OsString;
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::options::{DeviceArgs, ModelArg, TokenizerArgs};
+use super::prompt::{self, Prompt, PromptArgs};
 use super::{Failure, Outcome, output};
 use crate::engine::{self, Request, Stop};
 use crate::error::Error;
@@ -18,14 +18,8 @@ use crate::{files, models};
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// The prompt
-    text: Option<OsString>,
-    /// The same as TEXT
-    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: Option<OsString>,
-    /// Read the prompt from a file
-    #[arg(short, long)]
-    file: Option<PathBuf>,
+    #[command(flatten)]
+    prompt: PromptArgs,
     /// A system message before the prompt (also -sys)
     #[arg(
         long,
@@ -155,20 +149,9 @@ impl Args {
     }
 
     fn prompt_text(&mut self) -> Outcome<String> {
-        let given = [
-            self.model.take_spare(),
-            self.text.take(),
-            self.prompt.take(),
-        ];
-        let given: Vec<_> = given.into_iter().flatten().collect();
-        match (&given[..], &self.file) {
-            ([text], None) => (text.to_str().map(str::to_owned)).ok_or_else(|| {
-                Failure::Usage("the prompt is not UTF-8; give it in a file with -f".into())
-            }),
-            ([], Some(path)) => Ok(read_prompt(path)?),
-            _ => Err(Failure::Usage(
-                "give a model and one prompt: -p TEXT, or -f FILE".into(),
-            )),
+        match self.prompt.take(&mut self.model)? {
+            Prompt::Text(text) => prompt::unicode(text),
+            Prompt::File(path) => Ok(read_prompt(&path)?),
         }
     }
 

@@ -1,10 +1,8 @@
 //! `kiln tokenize`
 
-use std::ffi::OsString;
-use std::path::PathBuf;
-
 use super::options::{ModelArg, TokenizerArgs};
-use super::{Failure, Outcome, output};
+use super::prompt::{Prompt, PromptArgs};
+use super::{Outcome, output};
 use crate::files;
 use crate::text::EncodeOptions;
 
@@ -12,14 +10,8 @@ use crate::text::EncodeOptions;
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// The text
-    text: Option<OsString>,
-    /// The same as TEXT
-    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: Option<OsString>,
-    /// Take the text from a file, byte for byte
-    #[arg(short, long)]
-    file: Option<PathBuf>,
+    #[command(flatten)]
+    prompt: PromptArgs,
     /// Add no special token at either end
     #[arg(long)]
     no_bos: bool,
@@ -32,15 +24,9 @@ pub struct Args {
 
 impl Args {
     pub fn run(mut self) -> Outcome {
-        let given = [self.model.take_spare(), self.text, self.prompt];
-        let text = match (&Vec::from_iter(given.into_iter().flatten())[..], &self.file) {
-            ([], Some(path)) => files::read_text(path)?,
-            ([text], None) => text.as_encoded_bytes().to_vec(),
-            _ => {
-                return Err(Failure::Usage(
-                    "give a model and one text: -p TEXT, or -f FILE".into(),
-                ));
-            }
+        let text = match self.prompt.take(&mut self.model)? {
+            Prompt::Text(text) => text.into_encoded_bytes(),
+            Prompt::File(path) => files::read_text(&path)?,
         };
         let options = EncodeOptions {
             add_special: !self.no_bos,
