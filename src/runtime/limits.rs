@@ -3,6 +3,7 @@
 use kiln_ir::{Bounds, Graph, Input, Op, Type};
 
 use crate::backend::Capacity;
+use crate::backend::cpu::free_memory;
 use crate::compile::{Compiled, Footprint};
 use crate::error::{Error, Result};
 use crate::models;
@@ -110,13 +111,4 @@ impl Sizes {
                 .collect(),
         }
     }
-}
-
-/// The bytes that this process can still use, where the system says.
-fn free_memory() -> Option<usize> {
-    let number = |text: &str| text.split_whitespace().next()?.parse::<usize>().ok();
-    let meminfo = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let available = number(meminfo.split_once("MemAvailable:")?.1)? * 1024;
-    let quota = std::fs::read_to_string("/sys/fs/cgroup/memory.max").unwrap_or_default();
-    Some(available.min(number(&quota).unwrap_or(usize::MAX)))
 }

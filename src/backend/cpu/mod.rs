@@ -24,6 +24,7 @@ use crate::error::Result;
 use cache::Caches;
 use kernels::{Context, Kernel, Loader, Model};
 use memory::Scratch;
+pub use memory::free_memory;
 use packed::Packed;
 use pool::Pool;
 use simd::Simd;

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use kiln_ir::{Graph, Op, Value, Weight};
 
-use super::memory::Region;
+use super::memory::{Region, free_memory};
 use super::pool::Pool;
 use crate::backend::Weights;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::quant::Layout;
 
 pub struct Packed {
@@ -47,6 +47,13 @@ impl Packed {
                 matrices.insert(value, matrix);
                 order.push((weight, matrix));
             }
+        }
+        // The system would grant the memory all the same, and kill the process as it fills it.
+        if let Some(free) = free_memory().filter(|&free| free < end) {
+            let (needed, free) = (end >> 20, free >> 20);
+            return Err(Error::Device(format!(
+                "the weights need {needed} MiB of memory, and {free} are free; use a smaller model"
+            )));
         }
         let region = Region::new(end, "weights")?;
         for (weight, matrix) in order {
