@@ -2,18 +2,29 @@
 
 use std::time::Instant;
 
+use clap::builder::PossibleValue;
 use serde_json::{Value, json};
 
 use super::options::{DeviceArgs, ModelArg, between};
 use super::{Failure, Outcome, output};
 use crate::backend::Counters;
+use crate::compile::Compiled;
 use crate::error::Result;
+use crate::gguf::Gguf;
+use crate::models::Published;
+use crate::quantize::Recipe;
 use crate::runtime::{Feed, Limits, Runtime, Sequence};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
+    /// Time random weights in the shape of a published model, in place of MODEL
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["positional", "model", "hf_repo"])]
+    synthetic: Option<Published>,
+    /// The type of those weights, as in `kiln quantize` [default: Q4_K_M]
+    #[arg(long = "type", value_name = "TYPE", requires = "synthetic", value_parser = Recipe::from_name)]
+    recipe: Option<Recipe>,
     /// Tokens in the prefill test; 0 skips it
     #[arg(short = 'p', long, value_name = "N", default_value_t = 512, value_parser = between(0, 1 << 22))]
     n_prompt: usize,
@@ -76,9 +87,32 @@ impl Bench {
     }
 }
 
+impl clap::ValueEnum for Published {
+    fn value_variants<'a>() -> &'a [Self] {
+        &Self::ALL
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(self.name.into())
+    }
+}
+
 impl Args {
+    fn model(&self) -> Outcome<Compiled> {
+        let fuse = !self.device.no_fuse;
+        let Some(shapes) = self.synthetic else {
+            return self.model.compile(fuse);
+        };
+        let (mut metadata, mut tensors) = (shapes.metadata(), shapes.tensors());
+        let recipe = self
+            .recipe
+            .map_or_else(|| Recipe::from_name("Q4_K_M"), Ok)?;
+        recipe.apply(&mut metadata, &mut tensors);
+        Ok(Compiled::new(Gguf::synthetic(metadata, &tensors)?, fuse)?)
+    }
+
     pub fn run(self) -> Outcome {
-        let model = self.model.compile(!self.device.no_fuse)?;
+        let model = self.model()?;
         let longest = (self.n_depth + self.n_prompt.max(self.n_gen)).max(1);
         let mut sizes = self.device.sizes();
         let most = Limits::of(&model.program.graph).positions;

@@ -44,7 +44,7 @@ use crate::error::Error;
 enum Command {
     /// Generate text from a prompt
     Run(run::Args),
-    /// Turn texts into vectors, or rank them against a query
+    /// Turn a text, or each line of a file, into a vector, or rank texts against a query
     Embed(embed::Args),
     /// Download a model from Hugging Face into the store
     Pull(pull::Args),

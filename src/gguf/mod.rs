@@ -5,6 +5,7 @@
 mod metadata;
 mod read;
 mod shards;
+mod synthetic;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -42,6 +43,7 @@ struct Part {
     path: PathBuf,
     map: Mmap,
     header_bytes: usize,
+    is_file: bool,
 }
 
 /// A tensor whose bytes are known to lie inside its file.
@@ -136,7 +138,7 @@ impl Gguf {
     /// They are read again if they are touched.
     pub fn release(&self, bytes: &[u8]) {
         #[cfg(unix)]
-        for Part { map, .. } in &self.parts {
+        for Part { map, .. } in self.parts.iter().filter(|part| part.is_file) {
             let offset = bytes.as_ptr().addr().wrapping_sub(map.as_ptr().addr());
             if offset < map.len() {
                 let advice = memmap2::UncheckedAdvice::DontNeed;

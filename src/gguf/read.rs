@@ -38,6 +38,7 @@ pub(super) fn open(path: &Path, as_model: bool) -> Result<File> {
         path: path.to_owned(),
         map,
         header_bytes,
+        is_file: true,
     };
     Ok(File {
         part,

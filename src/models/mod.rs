@@ -7,6 +7,7 @@ mod families;
 mod leftovers;
 mod net;
 mod output;
+mod published;
 mod source;
 mod spellings;
 #[cfg(test)]
@@ -15,6 +16,7 @@ mod tests;
 use kiln_ir::Graph;
 
 pub use output::{Output, Pooling};
+pub use published::Published;
 
 use crate::error::{Error, Result};
 use crate::gguf::{Metadata, TensorInfo};
