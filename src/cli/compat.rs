@@ -43,6 +43,8 @@ const REFUSED: &[(&str, &str)] = &[
       --mirostat --samplers --ignore-eos --grammar --grammar-file --json-schema",
         "sampling takes --temp, --top-k, --top-p and --min-p"),
     ("--lora --lora-scaled", "merge the adapter into the model first"),
+    ("--kl-divergence --kl-divergence-base", "give the reference model itself, with --kl-against"),
+    ("--keep-split", "`kiln quantize` joins the parts into one file; leave it out"),
     ("-mm --mmproj", "Kiln runs text models only"),
 ];
 

@@ -205,7 +205,7 @@ fn llama_3s_pipeline_is_recognised_by_its_structure() {
         ]});
         tokenizer["post_processor"] = json!({"type": "Sequence", "processors": [
             {"type": "ByteLevel"},
-            {"type": "TemplateProcessing", "single": [{"SpecialToken": {}}, {"Sequence": {}}]},
+            {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {}}]},
         ]});
     });
     assert_eq!(key::<&str>(&gguf, "tokenizer.ggml.pre"), "llama-bpe");

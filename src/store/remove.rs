@@ -43,12 +43,13 @@ pub fn remove(name: &OsStr, progress: &dyn Progress) -> Result<Listed> {
 
 /// With its tag or without.
 fn is_named(model: &Listed, text: &str) -> bool {
-    let text = text.strip_prefix("hf.co/").unwrap_or(text);
-    let without_latest = text.strip_suffix(":latest").unwrap_or(text);
+    let short = text.strip_prefix("hf.co/").unwrap_or(text);
+    let texts = [text, short.strip_suffix(":latest").unwrap_or(short)];
     let untagged = model.name.rsplit_once(':').map(|(untagged, _)| untagged);
     let is_path = Path::new(&model.name).is_absolute();
     let mut spellings = untagged.into_iter().chain([&*model.name]);
-    !is_path && spellings.any(|spelling| spelling.eq_ignore_ascii_case(without_latest))
+    !is_path
+        && spellings.any(|spelling| texts.iter().any(|text| spelling.eq_ignore_ascii_case(text)))
 }
 
 fn not_ours(text: &str) -> Error {

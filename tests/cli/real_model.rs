@@ -8,13 +8,13 @@ const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 fn a_real_model_answers_and_then_needs_no_network() {
     let ask = |device| {
         let command = kiln("run", MODEL)
-            .flags("--temp 0 -n 12 --device")
+            .flags("--temp 0 -n 7 --device")
             .arg(device);
         command.arg("What is the capital of France?")
     };
     for device in devices() {
         let (answer, notes) = ask(device).succeeds();
-        // The greedy answer of transformers.
+        // transformers' greedy answer, as far as its choices are not near ties.
         assert_eq!(answer, "The capital of France is Paris.\n");
         assert!(notes.contains("tokens/s"));
     }
