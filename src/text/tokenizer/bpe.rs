@@ -1,11 +1,11 @@
-//! Byte-pair encoding by a ranked list of merges: over bytes (GPT-2), or characters (Gemma 4).
+//! Byte-pair encoding by a ranked list of merges, over bytes, as in GPT-2.
 
 use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
 
 use super::pre::Pre;
 use super::split::Splitter;
 use super::vocabulary::{Kind, Vocabulary};
-use super::{Model, SPACE, damaged, encode_word};
+use super::{Model, damaged, encode_word};
 use crate::error::Result;
 use crate::gguf::{Metadata, Texts};
 
@@ -66,33 +66,6 @@ const ALPHABET: [char; 256] = {
     }
     letters
 };
-
-/// Merges run over the whole text, and a character without a token falls back to its bytes.
-pub struct CharBpe {
-    bpe: BPE,
-    bytes: [Option<u32>; 256],
-}
-
-impl CharBpe {
-    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
-        let builder = builder(metadata, vocabulary)?.byte_fallback(true);
-        Ok(Self {
-            bpe: builder.build().map_err(damaged)?,
-            bytes: vocabulary.byte_fallback(),
-        })
-    }
-}
-
-impl Model for CharBpe {
-    fn encode(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()> {
-        for chunk in text.utf8_chunks() {
-            encode_word(&self.bpe, &chunk.valid().replace(' ', SPACE), ids)?;
-            let invalid = chunk.invalid().iter();
-            ids.extend(invalid.filter_map(|&byte| self.bytes[usize::from(byte)]));
-        }
-        Ok(())
-    }
-}
 
 fn builder(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<BpeBuilder> {
     let mut words = Vocab::with_capacity(vocabulary.len());

@@ -25,7 +25,7 @@ pub use stream::StreamDecoder;
 
 use crate::error::{Error, Result, quoted};
 use crate::gguf::Metadata;
-use bpe::{ByteBpe, CharBpe};
+use bpe::ByteBpe;
 use literals::Literals;
 use pre::Pre;
 use sentencepiece::{SentencePiece, SpacePrefix};
@@ -97,7 +97,7 @@ impl Flavour {
             ("gemma4", _) | ("gpt2" | "llama", Some("gemma4")) => Self {
                 space_prefix: SpacePrefix::read(metadata, false)?,
                 add_bos: true,
-                ..Self::of(CharBpe::new(metadata, vocabulary)?)
+                ..Self::of(SentencePiece::ranked(metadata, vocabulary)?)
             },
             ("gpt2", _) => {
                 let known = Pre::named(pre.unwrap_or("default"))?;

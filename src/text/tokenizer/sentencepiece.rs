@@ -2,6 +2,9 @@
 //!
 //! It has no list of merges: any two neighbours join if together they spell a token, the best
 //! score first. The `tokenizers` crate has no such model, and ranks cannot express its ties.
+//!
+//! Gemma 4 does rank its merges, and goes through here too: the crate takes a second to load its
+//! half a million.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
@@ -9,7 +12,7 @@ use std::collections::{BinaryHeap, HashMap};
 use super::vocabulary::{Token, Vocabulary};
 use super::{Model, SPACE, map_utf8};
 use crate::error::Result;
-use crate::gguf::Metadata;
+use crate::gguf::{Metadata, Texts};
 
 /// Where a space is put before text, so that its first word is spelt like any other.
 #[derive(Clone, Copy)]
@@ -45,6 +48,8 @@ impl SpacePrefix {
 pub struct SentencePiece {
     pieces: HashMap<Box<[u8]>, Entry>,
     bytes: [Option<u32>; 256],
+    /// If there is a list of merges, the priority of each `left right`, in place of the scores.
+    merges: Option<HashMap<Box<[u8]>, i32>>,
 }
 
 struct Entry {
@@ -71,7 +76,21 @@ impl SentencePiece {
             pieces.insert(text.into(), Entry { id, priority });
         }
         let bytes = vocabulary.byte_fallback();
-        Ok(Self { pieces, bytes })
+        Ok(Self {
+            pieces,
+            bytes,
+            merges: None,
+        })
+    }
+
+    pub fn ranked(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
+        let list: &Texts = metadata.require("tokenizer.ggml.merges")?;
+        let mut merges = HashMap::with_capacity(list.len());
+        merges.extend(list.iter().map(Box::from).zip((0..i32::MAX).rev()));
+        Ok(Self {
+            merges: Some(merges),
+            ..Self::new(metadata, vocabulary)?
+        })
     }
 
     fn merge(&self, text: &[u8]) -> Symbols {
@@ -79,8 +98,15 @@ impl SentencePiece {
         let pair_at = |symbols: &Symbols, start: usize| {
             let middle = symbols.end(start)?;
             let end = symbols.end(middle)?;
+            let joined = self.pieces.get(&text[start..end])?;
+            let priority = match &self.merges {
+                Some(merges) => {
+                    *merges.get(&[&text[start..middle], &text[middle..end]].join(&b' ')[..])?
+                }
+                None => joined.priority,
+            };
             Some(Pair {
-                priority: self.pieces.get(&text[start..end])?.priority,
+                priority,
                 start: Reverse(start),
                 middle,
                 end,

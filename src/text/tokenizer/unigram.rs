@@ -1,41 +1,94 @@
 //! SentencePiece's unigram model, which GGUF calls `t5`: the cut whose scores add up highest.
+//!
+//! The `tokenizers` crate has this too, but takes over a second to build its trie of 250,000 tokens.
 
-use tokenizers::models::unigram;
+use std::collections::HashMap;
 
 use super::charsmap::Charsmap;
 use super::vocabulary::Vocabulary;
-use super::{Model, SPACE, damaged, encode_word};
+use super::{Model, SPACE, damaged};
 use crate::error::Result;
 use crate::gguf::Metadata;
 
-/// The crate's trie recurses once for each byte of a token.
+/// This bounds the lookups at each character.
 const MAX_TOKEN_BYTES: usize = 512;
+/// SentencePiece scores an unknown character this far below the worst token.
+const UNKNOWN_PENALTY: f64 = 10.0;
 
 pub struct Unigram {
     charsmap: Charsmap,
     space_prefix: bool,
     squeeze_spaces: bool,
-    model: unigram::Unigram,
+    pieces: HashMap<Box<str>, Piece>,
+    longest_chars: usize,
+    unknown: Piece,
+}
+
+#[derive(Clone, Copy)]
+struct Piece {
+    id: u32,
+    score: f64,
+}
+
+/// The last token of the best cut of the text up to some byte.
+#[derive(Clone, Copy)]
+struct Cut {
+    start: usize,
+    id: u32,
+    total: f64,
 }
 
 impl Unigram {
     pub fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
-        // The crate numbers tokens by position, so one that text must not reach keeps its place
-        // as a plain space, which normalised text never holds.
-        let scored = vocabulary.iter().zip(vocabulary.scores(metadata)?);
-        let pieces = scored.map(|(token, score)| match token.as_word() {
-            Some(word) if word.len() <= MAX_TOKEN_BYTES => (word.to_owned(), score.into()),
-            _ => (" ".to_owned(), 0.0),
-        });
-        let unknown = vocabulary.unk.ok_or_else(|| damaged("no unknown token"))?;
-        let model = unigram::Unigram::from(pieces.collect(), Some(unknown as usize), false);
+        let mut pieces: HashMap<Box<str>, _> = HashMap::with_capacity(vocabulary.len());
+        let mut worst = 0f64;
+        for (token, score) in vocabulary.iter().zip(vocabulary.scores(metadata)?) {
+            if let Some(word) = token.as_word().filter(|word| word.len() <= MAX_TOKEN_BYTES) {
+                let (id, score) = (token.id, f64::from(score));
+                pieces.insert(word.into(), Piece { id, score });
+                worst = worst.min(score);
+            }
+        }
+        let unknown = Piece {
+            id: vocabulary.unk.ok_or_else(|| damaged("no unknown token"))?,
+            score: worst - UNKNOWN_PENALTY,
+        };
         let flag = |key| metadata.get(key).map(Option::unwrap_or_default);
         Ok(Self {
             charsmap: Charsmap::read(metadata)?,
             space_prefix: flag("tokenizer.ggml.add_space_prefix")?,
             squeeze_spaces: flag("tokenizer.ggml.remove_extra_whitespaces")?,
-            model: model.map_err(damaged)?,
+            longest_chars: pieces
+                .keys()
+                .map(|word| word.chars().count())
+                .fold(1, usize::max),
+            pieces,
+            unknown,
         })
+    }
+
+    /// Viterbi's algorithm. Unknown characters in a row become one token.
+    fn cut(&self, text: &str, ids: &mut Vec<u32>) {
+        let mut best: Vec<Option<Cut>> = vec![None; text.len() + 1];
+        for (start, _) in text.char_indices() {
+            let before = best[start].map_or(0.0, |cut| cut.total);
+            let letters = text[start..].char_indices().take(self.longest_chars);
+            for (offset, letter) in letters {
+                let end = start + offset + letter.len_utf8();
+                let fallback = (offset == 0).then_some(&self.unknown);
+                if let Some(&Piece { id, score }) = self.pieces.get(&text[start..end]).or(fallback)
+                {
+                    let total = before + score;
+                    if best[end].is_none_or(|cut| total > cut.total) {
+                        best[end] = Some(Cut { start, id, total });
+                    }
+                }
+            }
+        }
+        let backwards = std::iter::successors(best[text.len()], |cut| best[cut.start]);
+        let mut found: Vec<_> = backwards.map(|cut| cut.id).collect();
+        found.dedup_by(|a, b| a == b && *a == self.unknown.id);
+        ids.extend(found.into_iter().rev());
     }
 }
 
@@ -50,6 +103,7 @@ impl Model for Unigram {
         if self.space_prefix && !text.is_empty() {
             text.insert_str(0, SPACE);
         }
-        encode_word(&self.model, &text, ids)
+        self.cut(&text, ids);
+        Ok(())
     }
 }
