@@ -8,8 +8,9 @@ Its blocks repeat those of the tiny model in tests/data/formats: speed does not 
 import sys
 from pathlib import Path
 
-import gguf
 import numpy as np
+
+import gguf
 
 LAYERS, WIDTH, HIDDEN, HEADS, KV_HEADS, VOCABULARY = 16, 2048, 8192, 32, 8, 128_256
 KV_WIDTH = WIDTH // HEADS * KV_HEADS

@@ -95,6 +95,9 @@ impl SamplingArgs {
 impl Args {
     pub fn run(mut self) -> Outcome {
         let (text, presets) = (self.prompt_text()?, self.model.presets()?);
+        if text.is_empty() && !self.raw {
+            return Err(Error::Input("the prompt is empty; give some text".into()).into());
+        }
         let sampler = self.sampling.sampler(&presets)?;
         self.predict = self.predict.or(presets.num_predict);
         self.device.ctx_size = self.device.ctx_size.or(presets.num_ctx);

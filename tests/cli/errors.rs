@@ -86,6 +86,7 @@ fn flags_of_llama_cpp_are_accepted_or_refused_with_the_alternative() {
     run().flags("-p hello -hft secret").fails(2, "set HF_TOKEN");
     run().flags("-p hello --top-p 7").fails(2, "top-p");
     run().fails(2, "-p TEXT");
+    run().arg("").fails(1, "the prompt is empty");
     run()
         .flags("-fa hello -t -1 --top-k -1 -c 9 -c 99 --no-warmup")
         .succeeds();

@@ -1,4 +1,4 @@
-//! The vocabularies and expected ids come from `tests/data/text/make.py`.
+//! The vocabularies and expected ids come from `scripts/make_vocabularies.py`.
 
 use std::path::Path;
 use std::sync::LazyLock;

@@ -1,10 +1,12 @@
-"""Writes vocabularies.json: tiny vocabularies as GGUF metadata, with the ids that the libraries
-that trained them give. Needs `pip install protobuf sentencepiece tokenizers`."""
+"""Writes tests/data/text/vocabularies.json: tiny vocabularies as GGUF metadata, with the ids that
+the libraries that trained them give. Needs `pip install protobuf sentencepiece tokenizers`."""
 
 import io
 import json
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
@@ -29,22 +31,28 @@ TEXTS = [
 PATTERNS = {
     "gpt-2": [r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"],
     "llama-bpe": [
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        (
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+            r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        )
     ],
     "tiny_aya": [
         r"\d{1,3}(?=(?:\d{3})*\b)",
-        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-        r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+        (
+            r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+            r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+            r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        ),
     ],
 }
+Json = dict[str, Any]
+OUTPUT = Path(__file__).resolve().parent.parent / "tests/data/text/vocabularies.json"
 NORMAL, UNKNOWN, CONTROL, BYTE = 1, 2, 3, 6
 
 
-def from_sentencepiece(model, keys, **options):
+def from_sentencepiece(model: str, keys: Callable[[bytes], Json], **options: Any) -> Json:
     file = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CORPUS), model_writer=file, minloglevel=2, **options
@@ -62,10 +70,12 @@ def from_sentencepiece(model, keys, **options):
     return {"metadata": metadata, "ids": trained.encode(TEXTS)}
 
 
-def unigram():
-    def keys(model):
+def unigram() -> Json:
+    def keys(model: bytes) -> Json:
         return {
-            "precompiled_charsmap": list(ModelProto.FromString(model).normalizer_spec.precompiled_charsmap),
+            "precompiled_charsmap": list(
+                ModelProto.FromString(model).normalizer_spec.precompiled_charsmap
+            ),
             "add_space_prefix": True,
             "remove_extra_whitespaces": True,
             "unknown_token_id": 0,
@@ -73,12 +83,14 @@ def unigram():
         }
 
     with tempfile.NamedTemporaryFile("w") as rules:
-        rules.write("FB01\t66 69\nFF21\t41\n65 301\tE9\n57\t77\n57 4F\t6F\nA0\t20\n3000\t20\nA\t20\n")
+        rules.write(
+            "FB01\t66 69\nFF21\t41\n65 301\tE9\n57\t77\n57 4F\t6F\nA0\t20\n3000\t20\nA\t20\n"
+        )
         rules.flush()
         return from_sentencepiece("t5", keys, vocab_size=70, normalization_rule_tsv=rules.name)
 
 
-def from_tokenizers(tokenizer, trainer, special, **keys):
+def from_tokenizers(tokenizer: Any, trainer: Any, special: dict[str, int], **keys: Any) -> Json:
     tokenizer.train_from_iterator(CORPUS, trainer)
     model = json.loads(tokenizer.to_str())["model"]
     tokens = sorted(model["vocab"], key=model["vocab"].get)
@@ -89,20 +101,24 @@ def from_tokenizers(tokenizer, trainer, special, **keys):
     return {"metadata": metadata, "ids": [tokenizer.encode(text).ids for text in TEXTS]}
 
 
-def splitter(name):
+def splitter(name: str) -> list[Any]:
     return [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PATTERNS[name]]
 
 
-def byte_bpe():
+def byte_bpe() -> Json:
     special = dict.fromkeys(["<s>", "<|im_start|>", "<|im_end|>"], CONTROL)
     tokenizer = Tokenizer(models.BPE(ignore_merges=True))
     letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splitter("llama-bpe"), letters])
-    trainer = trainers.BpeTrainer(vocab_size=330, special_tokens=[*special], initial_alphabet=letters.alphabet())
-    return from_tokenizers(tokenizer, trainer, special, model="gpt2", pre="llama-bpe", bos_token_id=0)
+    trainer = trainers.BpeTrainer(
+        vocab_size=330, special_tokens=[*special], initial_alphabet=letters.alphabet()
+    )
+    return from_tokenizers(
+        tokenizer, trainer, special, model="gpt2", pre="llama-bpe", bos_token_id=0
+    )
 
 
-def gemma4():
+def gemma4() -> Json:
     special = {"<bos>": CONTROL} | {f"<0x{byte:02X}>": BYTE for byte in range(256)}
     tokenizer = Tokenizer(models.BPE(byte_fallback=True))
     tokenizer.normalizer = normalizers.Replace(" ", "▁")
@@ -110,7 +126,7 @@ def gemma4():
     return from_tokenizers(tokenizer, trainer, special, model="gemma4", bos_token_id=0)
 
 
-def wordpiece():
+def wordpiece() -> Json:
     special = dict.fromkeys(["[UNK]", "[CLS]", "[SEP]"], CONTROL)
     tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
     tokenizer.normalizer = normalizers.BertNormalizer()
@@ -125,12 +141,17 @@ def wordpiece():
     return made
 
 
-def words(name):
+def words(name: str) -> list[list[str]]:
     split = pre_tokenizers.Sequence(splitter(name)).pre_tokenize_str
     return [[word for word, _ in split(text)] for text in TEXTS]
 
 
-llama = dict(model_type="bpe", byte_fallback=True, normalization_rule_name="identity", remove_extra_whitespaces=False)
+llama = {
+    "model_type": "bpe",
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+}
 fixture = {
     "texts": TEXTS,
     "words": {name: words(name) for name in PATTERNS},
@@ -140,5 +161,8 @@ fixture = {
     "bert": wordpiece(),
     "t5": unigram(),
 }
-lines = [f'"{key}":{json.dumps(value, ensure_ascii=False, separators=(",", ":"))}' for key, value in fixture.items()]
-Path(__file__).with_name("vocabularies.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+lines = [
+    f'"{key}":{json.dumps(value, ensure_ascii=False, separators=(",", ":"))}'
+    for key, value in fixture.items()
+]
+OUTPUT.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
