@@ -67,6 +67,10 @@ def sentence_piece(name: str, *, as_json: bool) -> Callable[[Path], None]:
         )
         if as_json:
             getattr(transformers, name).from_pretrained(folder).save_pretrained(folder)
+            # transformers notes the folder that it loaded from.
+            saved = folder / "tokenizer_config.json"
+            settings = json.loads(saved.read_text())
+            write_json(saved, {k: v for k, v in settings.items() if str(folder) not in str(v)})
             (folder / "tokenizer.model").unlink()
 
     return save
