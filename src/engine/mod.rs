@@ -2,6 +2,7 @@
 
 mod embed;
 
+use std::borrow::Cow;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
@@ -71,7 +72,7 @@ fn sample_tokens(
     tokenizer: &Tokenizer,
     mut take: impl FnMut(u32) -> ControlFlow<Stop>,
 ) -> Result<Outcome> {
-    let (context, mut allowed) = (runtime.context(), Vec::new());
+    let context = runtime.context();
     let mut advance = |tokens: &[u32], work: &mut Work| {
         let (started, position, mut next) = (Instant::now(), sequence.len() + tokens.len(), 0);
         let feed = Feed {
@@ -81,9 +82,9 @@ fn sample_tokens(
         };
         runtime.feed(feed, |logits| {
             // An output matrix may be padded with rows that are no token.
-            logits[..logits.len().min(tokenizer.len())].clone_into(&mut allowed);
+            let mut allowed = Cow::Borrowed(&logits[..logits.len().min(tokenizer.len())]);
             for &token in tokenizer.suppressed() {
-                if let Some(logit) = allowed.get_mut(token as usize) {
+                if let Some(logit) = allowed.to_mut().get_mut(token as usize) {
                     *logit = f32::NEG_INFINITY;
                 }
             }
