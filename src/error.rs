@@ -63,3 +63,8 @@ pub(crate) fn quoted(text: &str) -> String {
     let cut = if shown.len() < text.len() { "..." } else { "" };
     format!("`{}{cut}`", shown.escape_debug())
 }
+
+/// Another program's message, with each run of blank space as one space.
+pub(crate) fn one_line(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}

@@ -117,3 +117,10 @@ pub fn read_text(path: &Path) -> Result<Vec<u8>> {
         ))),
     }
 }
+
+/// Whether `path` is a regular file that starts with `magic`.
+pub fn starts_with<const N: usize>(path: &Path, magic: &[u8; N]) -> bool {
+    let mut start = [0; N];
+    let mut read = || File::open(path)?.read_exact(&mut start);
+    path.is_file() && read().is_ok() && start == *magic
+}

@@ -36,7 +36,7 @@ use std::process::ExitCode;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, Parser};
 
-use crate::error::Error;
+use crate::error::{Error, one_line};
 
 /// Runs GGUF language models on any GPU, or on the CPU.
 #[derive(Parser)]
@@ -118,7 +118,6 @@ fn parse() -> Outcome<Command> {
         error.remove(ContextKind::Suggested);
         let text = error.to_string();
         let is_cause = |part: &&str| !part.starts_with("Usage:") && !part.starts_with("For more");
-        let one_line = |part: &str| part.split_whitespace().collect::<Vec<_>>().join(" ");
         let parts: Vec<_> = text.split("\n\n").filter(is_cause).map(one_line).collect();
         let cause = parts.join("; ").replacen("error: ", "", 1);
         Failure::Usage(format!("{cause}; see --help"))

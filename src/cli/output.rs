@@ -1,12 +1,11 @@
 //! Writing results.
 
-use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
 use super::Outcome;
 use crate::error::Error;
-use crate::{gguf, plan};
+use crate::{files, gguf, plan};
 
 /// Writes to stdout, and says whether anyone is still reading.
 pub fn stream(text: &str) -> Result<bool, Error> {
@@ -29,13 +28,8 @@ pub fn print(text: impl std::fmt::Display) -> Outcome {
 
 /// A slip of `-o` must not cost anyone a model, or a plan.
 pub fn refuse_to_replace_a_model(path: &Path) -> Outcome {
-    let mut magic = [0; 4];
-    let mut read = || File::open(path)?.read_exact(&mut magic);
     let is_checkpoint = path.exists() && path.extension().is_some_and(|it| it == "safetensors");
-    if is_checkpoint
-        || plan::is_plan(path)
-        || (path.is_file() && read().is_ok() && magic == *gguf::MAGIC)
-    {
+    if is_checkpoint || plan::is_plan(path) || files::starts_with(path, gguf::MAGIC) {
         let path = path.display();
         return Err(Error::Input(format!("{path} is a model; give -o another name")).into());
     }

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use super::checkpoint;
 use crate::error::{Error, Result};
 use crate::files;
+use crate::text::utf16;
 
 /// Several times the largest `tokenizer.json` in use.
 const MAX_BYTES: usize = 128 << 20;
@@ -27,16 +28,10 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks();
-        let units = pairs.iter().copied().map(unit);
-        let text: Result<String, _> = char::decode_utf16(units).collect();
-        text.ok().filter(|_| odd.is_empty())
-    };
     // Without a mark, the zero half of the first ASCII character gives the byte order away.
     let mut text = match bytes {
-        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, _, ..] => utf16(u16::from_be_bytes)?,
+        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
+        [0xfe, 0xff, ..] | [0, _, ..] => utf16(bytes, u16::from_be_bytes)?,
         _ => str::from_utf8(bytes).ok()?.to_owned(),
     };
     if text.starts_with('\u{feff}') {

@@ -5,12 +5,11 @@
 //! section = 4-byte tag, u32 flags (1: required), u64 length, payload, u32 CRC-32 of all that
 //! ```
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use super::damaged;
 use crate::error::{Error, Result};
+use crate::files;
 
 const MAGIC: &[u8; 8] = b"KILNPLAN";
 const VERSION: u32 = 1;
@@ -45,9 +44,7 @@ impl<'a> Section<'a> {
 }
 
 pub fn is_plan(path: &Path) -> bool {
-    let mut start = [0; MAGIC.len()];
-    let mut read = || File::open(path)?.read_exact(&mut start);
-    path.is_file() && read().is_ok() && start == *MAGIC
+    files::starts_with(path, MAGIC)
 }
 
 pub fn encode(sections: &[Section]) -> Vec<u8> {

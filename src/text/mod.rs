@@ -10,4 +10,4 @@ pub use pair::PairFormat;
 pub use stop::StopStrings;
 pub use template::{ChatTemplate, Message};
 pub use tokenizer::{EncodeOptions, Tokenizer};
-pub use user_file::decode_user_file;
+pub use user_file::{decode_user_file, utf16};

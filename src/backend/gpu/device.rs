@@ -7,7 +7,7 @@ use wgpu::BufferUsages;
 use super::Adapter;
 use super::blueprint::Module;
 use super::records::UNIFORM_BYTES;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, one_line};
 
 pub struct Device {
     pub raw: wgpu::Device,
@@ -29,10 +29,6 @@ enum Fault {
 pub struct Pipeline {
     pub raw: wgpu::ComputePipeline,
     pub layout: wgpu::BindGroupLayout,
-}
-
-fn one_line(text: &str) -> String {
-    text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 impl Device {

@@ -25,7 +25,7 @@ pub use run::Gpu;
 use target::Target;
 
 use super::{Capacity, Program};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, one_line};
 
 /// A generated WGSL module, whose entry point is `main`.
 #[derive(Clone, Debug)]
@@ -53,7 +53,7 @@ fn kernels_for(program: &Program, capacity: &Capacity, target: &Target) -> Resul
 impl Kernel {
     fn validate(&self, target: &Target) -> Result<(naga::Module, ModuleInfo)> {
         let invalid = |report: String| {
-            let report = report.split_whitespace().collect::<Vec<_>>().join(" ");
+            let report = one_line(&report);
             let name = &self.name;
             Error::Unsupported(format!(
                 "the kernel {name} is invalid ({report}); use --device cpu"
