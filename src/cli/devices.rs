@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use super::{Outcome, output};
+use crate::backend::cpu::Options;
 use crate::backend::cpu::Tier;
 use crate::backend::gpu;
-use crate::runtime::Device;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,7 +21,7 @@ impl Args {
             .map(|adapter| adapter.info())
             .collect();
         let features: Vec<_> = Tier::available().into_iter().map(Tier::name).collect();
-        let (architecture, threads) = (std::env::consts::ARCH, Device::default_threads());
+        let (architecture, threads) = (std::env::consts::ARCH, Options::default_threads());
         let auto = gpus.iter().position(|gpu| !gpu.is_software);
         let auto = auto.map_or("cpu".into(), |index| format!("gpu:{index}"));
         if self.json {

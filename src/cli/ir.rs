@@ -99,6 +99,7 @@ impl Args {
         let capacity = Capacity {
             step: DEFAULT_STEP,
             sequences: 1,
+            cache_types: Default::default(),
             context: CONTEXT,
             pages: program
                 .graph
@@ -141,7 +142,9 @@ fn graph_text(path: &Path) -> Result<Option<String>> {
 }
 
 fn memory(program: &Program) -> String {
-    let Program { graph, allocation } = program;
+    let Program {
+        graph, allocation, ..
+    } = program;
     let sizes = allocation.sizes(graph, DEFAULT_STEP);
     let mut held = vec![Vec::new(); sizes.len()];
     for &value in graph.nodes().iter().flat_map(|node| &node.results) {

@@ -13,6 +13,8 @@ mod compat;
 mod compile;
 mod convert;
 mod corpus;
+mod cpu_args;
+mod device_args;
 mod devices;
 mod embed;
 mod imatrix;

@@ -4,18 +4,16 @@ use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
-use kiln_ir::Bounds;
 
+pub use super::device_args::DeviceArgs;
 use super::progress::Bars;
 use super::{Failure, Outcome};
-use crate::backend::cpu::Tier;
 use crate::compile::Compiled;
 use crate::gguf::{Gguf, Metadata};
 use crate::plan::{self, Plan};
-use crate::runtime::{DEFAULT_BATCH, Device, DeviceChoice, Runtime, Sizes};
+use crate::store;
 use crate::store::Presets;
 use crate::text::Tokenizer;
-use crate::{models, store};
 
 /// Parses a whole number from `least` to `most`.
 pub fn between(least: u64, most: u64) -> RangedU64ValueParser<usize> {
@@ -122,98 +120,5 @@ impl TokenizerArgs {
             note!("warning: {warning}");
         }
         Ok(tokenizer)
-    }
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Device")]
-pub struct DeviceArgs {
-    /// auto, cpu, gpu or gpu:N; auto never takes a software GPU
-    #[arg(long, default_value = "auto")]
-    device: DeviceChoice,
-    /// CPU threads [default: the cores that this process may use]
-    #[arg(short, long, value_name = "N", allow_negative_numbers = true)]
-    #[arg(value_parser = clap::value_parser!(i32).range(-1..=1024))]
-    threads: Option<i32>,
-    /// The CPU's instruction set, of those in `kiln devices` [default: the first]
-    #[arg(long, value_name = "NAME")]
-    cpu_features: Option<Tier>,
-    /// The context in tokens; 0 is the trained length [default: that, up to 32768]
-    #[arg(short, long, value_name = "N")]
-    pub ctx_size: Option<usize>,
-    /// The most tokens in one step (also -ub) [default: 512]
-    #[arg(long, value_name = "N", value_parser = batch_size())]
-    ubatch_size: Option<usize>,
-    /// Lowers -ub, if it is smaller
-    #[arg(short, long, value_name = "N", value_parser = batch_size())]
-    batch_size: Option<usize>,
-    /// Layers on the GPU (also -ngl): 0, all or auto
-    #[arg(long, alias = "n-gpu-layers", value_name = "N", default_value = "auto")]
-    #[arg(value_parser = gpu_layers, allow_negative_numbers = true)]
-    gpu_layers: usize,
-    /// Run each operation as a kernel of its own
-    #[arg(long)]
-    pub no_fuse: bool,
-    #[command(flatten)]
-    _always: AlwaysOn,
-}
-
-/// llama.cpp's flags for the one type that a cache has.
-#[derive(clap::Args)]
-struct AlwaysOn {
-    #[arg(long, hide = true, value_parser = ["f16"])]
-    cache_type_k: Option<String>,
-    #[arg(long, hide = true, value_parser = ["f16"])]
-    cache_type_v: Option<String>,
-}
-
-fn gpu_layers(text: &str) -> Result<usize, &'static str> {
-    match text {
-        "all" | "auto" | "-1" => Ok(usize::MAX),
-        count => count.parse().map_err(|_| "use a number, all or auto"),
-    }
-}
-
-impl DeviceArgs {
-    pub fn threads(&self) -> usize {
-        // As in llama.cpp, 0 and -1 ask for the default.
-        let given = self.threads.filter(|&count| count > 0);
-        given.map_or_else(Device::default_threads, |count| count as usize)
-    }
-
-    pub fn insists_on_a_gpu(&self) -> bool {
-        matches!(self.device, DeviceChoice::Gpu(_))
-    }
-
-    /// For one sequence, of which the last token of a step is sampled.
-    pub fn sizes(&self) -> Sizes {
-        let tokens = self.ubatch_size.unwrap_or(DEFAULT_BATCH);
-        Sizes {
-            context: self.ctx_size,
-            longest: None,
-            step: Bounds {
-                tokens: tokens.min(self.batch_size.unwrap_or(tokens)),
-                outputs: 1,
-            },
-            sequences: 1,
-        }
-    }
-
-    pub fn load(&self, model: &Compiled, sizes: &Sizes) -> Outcome<(Runtime, Device)> {
-        let choice = if self.gpu_layers == 0 {
-            DeviceChoice::Cpu
-        } else {
-            self.device
-        };
-        let (device, layers) = (
-            Device::open(choice, self.threads(), self.cpu_features)?,
-            models::layers(&model.metadata)?,
-        );
-        if matches!(device, Device::Gpu(_)) && self.gpu_layers < layers {
-            return Err(Failure::Usage(format!(
-                "the model's {layers} layers cannot be split between devices; use -ngl all or 0"
-            )));
-        }
-        Ok((Runtime::load(model, &device, sizes)?, device))
     }
 }

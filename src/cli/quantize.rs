@@ -9,12 +9,12 @@ use regex_automata::meta::Regex;
 use super::options::between;
 use super::progress::Bars;
 use super::{Outcome, output};
+use crate::backend::cpu::Options;
 use crate::error::Error;
 use crate::gguf::{Gguf, TensorInfo};
 use crate::quant::{Encoder, Format};
 use crate::quantize::imatrix::Imatrix;
 use crate::quantize::{Adjustments, Options, Quantizer, Recipe};
-use crate::runtime::Device;
 use crate::store;
 
 #[derive(clap::Args)]
@@ -109,7 +109,7 @@ impl Args {
             let threads = self.threads.or(self.positional_threads);
             quantizer.write(
                 &self.output,
-                threads.unwrap_or_else(Device::default_threads),
+                threads.unwrap_or_else(Options::default_threads),
                 &bars,
             )?;
         }

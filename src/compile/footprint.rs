@@ -16,7 +16,9 @@ pub struct Footprint {
 
 impl Footprint {
     pub fn new(program: &Program, step: Bounds, context: usize) -> Self {
-        let Program { graph, allocation } = program;
+        let Program {
+            graph, allocation, ..
+        } = program;
         let mut total = Self::default();
         let add = |total: &mut usize, bytes: usize| *total = total.saturating_add(bytes);
         for node in graph.nodes() {

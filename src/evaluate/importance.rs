@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use kiln_ir::{Value, Weight};
 
-use crate::backend::cpu::{Cpu, Tier, Watcher};
+use crate::backend::cpu::{Cpu, Options, Watcher};
 use crate::compile::Compiled;
 use crate::error::{Error, Result, quoted};
 use crate::quantize::imatrix::{Collected, Tally};
@@ -27,7 +27,7 @@ impl Collector {
     pub fn load(model: &Compiled, sizes: &Sizes, threads: usize) -> Result<Self> {
         let tallies = Tallies::default();
         let runtime = Runtime::load_with(model, sizes, |program, weights, capacity| {
-            let mut cpu = Cpu::load(Tier::available()[0], threads, program, weights, capacity)?;
+            let mut cpu = Cpu::load(Options::with_threads(threads), program, weights, capacity)?;
             // The parts of a fused projection are one tensor, which meets its input once.
             let mut seen = HashSet::<(String, Value)>::new();
             cpu.watch(&program.graph, |weight, input| {
@@ -135,6 +135,7 @@ mod tests {
                 outputs: 40,
             },
             sequences: 1,
+            cache_types: Default::default(),
         };
         let mut collector = Collector::load(&model, &sizes, 1).unwrap();
         for chunk in crate::evaluate::chunks(&mut tokens, 64, tokenizer.bos()).unwrap() {

@@ -107,7 +107,7 @@ fn read_target(target: &Value) -> Result<Program, Box<dyn std::error::Error>> {
     let graph: Graph = target["graph"].as_str().ok_or("no fused graph")?.parse()?;
     let buffers: Vec<usize> = serde_json::from_value(target["buffers"].clone())?;
     let allocation = Allocation::from_assignment(&graph, &buffers)?;
-    Ok(Program { graph, allocation })
+    Ok(Program::allocated(graph, allocation))
 }
 
 fn damaged(path: &Path, fault: impl std::fmt::Display) -> Error {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::backend::cpu::{Cpu, Tier};
+use crate::backend::cpu::{self, Cpu};
 use crate::backend::gpu::{self, Adapter, Gpu};
 use crate::backend::{Backend, Capacity, Program, Weights};
 use crate::error::{Error, Result};
@@ -36,16 +36,13 @@ impl FromStr for DeviceChoice {
 }
 
 pub enum Device {
-    Cpu { tier: Tier, threads: usize },
+    Cpu(cpu::Options),
     Gpu(Box<Adapter>),
 }
 
 impl Device {
-    pub fn open(choice: DeviceChoice, threads: usize, tier: Option<Tier>) -> Result<Self> {
-        let cpu = || Self::Cpu {
-            tier: tier.unwrap_or_else(|| Tier::available()[0]),
-            threads,
-        };
+    pub fn open(choice: DeviceChoice, cpu: cpu::Options) -> Result<Self> {
+        let cpu = || Self::Cpu(cpu);
         let on = |adapter| Self::Gpu(Box::new(adapter));
         match choice {
             DeviceChoice::Cpu => Ok(cpu()),
@@ -68,11 +65,6 @@ impl Device {
         }
     }
 
-    /// This follows the process's affinity and its container's quota.
-    pub fn default_threads() -> usize {
-        std::thread::available_parallelism().map_or(1, usize::from)
-    }
-
     pub(super) fn load(
         &self,
         program: &Program,
@@ -80,9 +72,7 @@ impl Device {
         capacity: &Capacity,
     ) -> Result<Box<dyn Backend>> {
         Ok(match self {
-            Self::Cpu { tier, threads } => {
-                Box::new(Cpu::load(*tier, *threads, program, weights, capacity)?)
-            }
+            Self::Cpu(options) => Box::new(Cpu::load(*options, program, weights, capacity)?),
             Self::Gpu(adapter) => Box::new(Gpu::load(adapter, program, weights, capacity)?),
         })
     }
@@ -91,8 +81,7 @@ impl Device {
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Cpu { tier, threads: 1 } => write!(f, "CPU ({}, 1 thread)", tier.name()),
-            Self::Cpu { tier, threads } => write!(f, "CPU ({}, {threads} threads)", tier.name()),
+            Self::Cpu(options) => options.fmt(f),
             Self::Gpu(adapter) => write!(f, "{} on {}", adapter.info().name, adapter.info().api),
         }
     }

@@ -2,8 +2,8 @@
 
 use kiln_ir::{Bounds, Graph, Input, Op, Type};
 
-use crate::backend::Capacity;
 use crate::backend::cpu::free_memory;
+use crate::backend::{CacheTypes, Capacity};
 use crate::compile::{Compiled, Footprint};
 use crate::error::{Error, Result};
 use crate::models;
@@ -23,6 +23,7 @@ pub struct Sizes {
     pub longest: Option<usize>,
     pub step: Bounds,
     pub sequences: usize,
+    pub cache_types: CacheTypes,
 }
 
 /// What a graph itself says about its input and its result.
@@ -101,6 +102,7 @@ impl Sizes {
         Capacity {
             step,
             sequences: self.sequences,
+            cache_types: self.cache_types,
             context,
             pages: model
                 .program

@@ -11,7 +11,7 @@ use kiln_ir::{Bounds, Step};
 pub use device::{Device, DeviceChoice};
 pub use limits::{DEFAULT_BATCH, Limits, Sizes, default_context};
 
-use crate::backend::{Backend, Capacity, Counters, Program, Weights};
+use crate::backend::{Backend, Capacity, Counters, Peak, Program, Scores, Timing, Weights};
 use crate::compile::Compiled;
 use crate::error::{Error, Result};
 use pages::{PagePool, PageTable};
@@ -109,6 +109,15 @@ impl Runtime {
         self.backend.counters()
     }
 
+    /// Measures each device's limits, and times every kernel from now on.
+    pub fn start_profile(&mut self) -> Result<Vec<Peak>> {
+        self.backend.start_profile()
+    }
+
+    pub fn take_timings(&mut self) -> Vec<Timing> {
+        self.backend.take_timings()
+    }
+
     pub fn begin(&mut self) -> Result<Sequence> {
         let busy = || Error::Input("too many sequences at once; end one first".into());
         Ok(Sequence {
@@ -151,6 +160,21 @@ impl Runtime {
     /// Runs one step for all of `feeds`, which together have to be within [`Self::bounds`].
     /// Returns the wanted rows in order. After an error, no sequence has advanced.
     pub fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32]> {
+        self.prepare(feeds)?;
+        let rows = self.backend.run(&self.step)?;
+        advance(feeds);
+        Ok(rows)
+    }
+
+    /// The same when the `count` highest numbers of each row are enough.
+    pub fn step_best(&mut self, feeds: &mut [Feed], count: usize) -> Result<Scores<'_>> {
+        self.prepare(feeds)?;
+        let scores = self.backend.run_best(&self.step, count)?;
+        advance(feeds);
+        Ok(scores)
+    }
+
+    fn prepare(&mut self, feeds: &mut [Feed]) -> Result<()> {
         (feeds.iter()).try_for_each(|feed| self.check(feed.sequence.len, feed.tokens))?;
         let step = &mut self.step;
         step.tokens.clear();
@@ -185,11 +209,7 @@ impl Runtime {
         }
         let (asked, bounds) = (step.bounds(), self.backend.bounds());
         assert!(asked.tokens <= bounds.tokens && asked.outputs <= bounds.outputs);
-        let rows = self.backend.run(step)?;
-        feeds
-            .iter_mut()
-            .for_each(|feed| feed.sequence.len += feed.tokens.len());
-        Ok(rows)
+        Ok(())
     }
 
     /// Feeds any number of tokens, in as many steps as they need, and passes each wanted row on.
@@ -227,5 +247,11 @@ impl Runtime {
             tokens = &tokens[len..];
         }
         Ok(())
+    }
+}
+
+fn advance(feeds: &mut [Feed]) {
+    for feed in feeds {
+        feed.sequence.len += feed.tokens.len();
     }
 }

@@ -17,10 +17,15 @@ fn runtime(name: &str, sequences: usize) -> Runtime {
             outputs: 7,
         },
         sequences,
+        cache_types: Default::default(),
     };
     Runtime::load(
         &model,
-        &Device::open(DeviceChoice::Cpu, 2, None).unwrap(),
+        &Device::open(
+            DeviceChoice::Cpu,
+            crate::backend::cpu::Options::with_threads(2),
+        )
+        .unwrap(),
         &sizes,
     )
     .unwrap()

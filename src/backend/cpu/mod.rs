@@ -6,6 +6,7 @@
 mod cache;
 mod kernels;
 mod memory;
+mod options;
 mod packed;
 mod pool;
 mod simd;
@@ -17,6 +18,7 @@ mod watch;
 
 use kiln_ir::{Bounds, Step, Value};
 
+pub use options::Options;
 pub use watch::Watcher;
 
 use super::{Backend, Capacity, Program, Weights};
@@ -45,8 +47,7 @@ pub struct Cpu {
 
 impl Cpu {
     pub fn load(
-        tier: Tier,
-        threads: usize,
+        Options { tier, threads }: Options,
         program: &Program,
         weights: &Weights,
         capacity: &Capacity,

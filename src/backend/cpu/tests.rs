@@ -10,7 +10,7 @@ const TOLERANCE: Tolerance = Tolerance {
 
 fn on(tier: Tier, threads: usize) -> impl Fn(&Program, &Weights, &Capacity) -> Box<dyn Backend> {
     move |program, weights, capacity| {
-        Box::new(Cpu::load(tier, threads, program, weights, capacity).unwrap())
+        Box::new(Cpu::load(super::Options { tier, threads }, program, weights, capacity).unwrap())
     }
 }
 

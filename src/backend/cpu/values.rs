@@ -31,7 +31,9 @@ enum Place {
 
 impl Values {
     pub fn new(program: &Program, weights: &Weights, capacity: &Capacity) -> Result<Self> {
-        let Program { graph, allocation } = program;
+        let Program {
+            graph, allocation, ..
+        } = program;
         let mut sizes = allocation.sizes(graph, capacity.step);
         let mut homes = Vec::new();
         for node in graph.nodes() {

@@ -97,6 +97,7 @@ impl RecordWriter {
             sequences,
             context,
             ref pages,
+            ..
         } = self.capacity;
         let mut rows = 0;
         let sequences_fit = step.sequences.iter().all(|sequence| {

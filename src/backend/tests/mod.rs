@@ -56,6 +56,7 @@ impl Trial {
                     outputs: tokens,
                 },
                 sequences: 3,
+                cache_types: Default::default(),
                 context,
                 pages: vec![2 * context.div_ceil(PAGE); graph.cache_groups().len()],
             },

@@ -85,6 +85,7 @@ impl Shapes {
         let capacity = Capacity {
             step: STEP,
             sequences: 1,
+            cache_types: Default::default(),
             context: CONTEXT,
             pages: groups.map(|w| Footprint::pages(w, STEP, CONTEXT)).collect(),
         };

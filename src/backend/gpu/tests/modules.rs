@@ -17,6 +17,7 @@ fn compiled(text: &str, context: usize) -> (Program, Capacity) {
             outputs: 1,
         },
         sequences: 1,
+        cache_types: Default::default(),
         context,
         pages: vec![context / PAGE; graph.cache_groups().len()],
     };

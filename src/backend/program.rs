@@ -1,0 +1,76 @@
+//! What a backend is given to load.
+
+use kiln_ir::{Allocation, Bounds, Graph, Node, Op, Value};
+
+use super::CacheTypes;
+
+/// A verified graph, with its buffers assigned.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Program {
+    pub graph: Graph,
+    pub allocation: Allocation,
+    /// For each node, whether it falls to the backend that loads this.
+    share: Vec<bool>,
+}
+
+/// The sizes that bind when a program is loaded.
+#[derive(Clone, Debug)]
+pub struct Capacity {
+    /// The largest step.
+    pub step: Bounds,
+    /// The most sequences in a step, and the number of slots in each recurrent state.
+    pub sequences: usize,
+    /// The longest sequence.
+    pub context: usize,
+    /// The number of pages in each of [`Graph::cache_groups`].
+    pub pages: Vec<usize>,
+    pub cache_types: CacheTypes,
+}
+
+impl Program {
+    pub fn new(graph: Graph) -> Self {
+        let allocation = Allocation::new(&graph);
+        Self::allocated(graph, allocation)
+    }
+
+    pub fn allocated(graph: Graph, allocation: Allocation) -> Self {
+        Self {
+            share: vec![true; graph.nodes().len()],
+            graph,
+            allocation,
+        }
+    }
+
+    /// One device's part of a program that is split: the kernels whose node `runs`, and the leaves
+    /// that they read. Values keep their numbers and their buffers.
+    pub fn share(&self, runs: impl Fn(usize) -> bool) -> Self {
+        let nodes = self.graph.nodes();
+        let mut share = vec![false; nodes.len()];
+        for (index, node) in nodes.iter().enumerate().rev() {
+            share[index] |= !node.op.is_leaf() && runs(index);
+            if share[index] {
+                let producers = node.operands.iter().map(|&x| self.graph.producer(x));
+                for leaf in producers.filter(|&producer| nodes[producer].op.is_leaf()) {
+                    share[leaf] = true;
+                }
+            }
+        }
+        Self {
+            share,
+            ..self.clone()
+        }
+    }
+
+    /// The nodes of this share, with their indices. A backend loads and runs no others.
+    pub fn nodes(&self) -> impl Iterator<Item = (usize, &Node)> + Clone {
+        let nodes = self.graph.nodes().iter().enumerate();
+        nodes.filter(|&(index, _)| self.share[index])
+    }
+
+    /// Whether some attention reads the cache that `declaration` declares as its keys.
+    pub fn is_keys(&self, declaration: Value) -> bool {
+        self.graph.nodes().iter().any(|node| {
+            matches!(&node.op, Op::Attention(op) if self.graph.state_origin(op.keys) == declaration)
+        })
+    }
+}

@@ -1,0 +1,67 @@
+//! What a backend remembers between steps: pages of the caches, and slots of recurrent state.
+
+use std::str::FromStr;
+
+use crate::quant::BLOCK;
+
+/// A piece of state that is copied, saved and restored as a whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// One page of all the caches in one of [`kiln_ir::Graph::cache_groups`].
+    Page { group: usize, page: u32 },
+    /// One slot of every recurrent layer.
+    Slot(usize),
+}
+
+/// How a cache stores its numbers. The quantised types round each run of [`BLOCK`] numbers of a
+/// head, or what is left of it, as the weight formats of the same names do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CacheType {
+    #[default]
+    F16,
+    Q8_0,
+    Q4_0,
+}
+
+/// A cache that serves as both keys and values has the type of keys.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CacheTypes {
+    pub keys: CacheType,
+    pub values: CacheType,
+}
+
+impl CacheType {
+    pub const ALL: [Self; 3] = [Self::F16, Self::Q8_0, Self::Q4_0];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F16 => "f16",
+            Self::Q8_0 => "q8_0",
+            Self::Q4_0 => "q4_0",
+        }
+    }
+
+    /// The bytes of one head of `dim` numbers at one position.
+    pub fn bytes(self, dim: usize) -> usize {
+        match self {
+            Self::F16 => 2 * dim,
+            Self::Q8_0 => dim.div_ceil(BLOCK) * (2 + BLOCK),
+            Self::Q4_0 => dim.div_ceil(BLOCK) * (2 + BLOCK / 2),
+        }
+    }
+}
+
+impl FromStr for CacheType {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_named = |ty: &Self| ty.name().eq_ignore_ascii_case(text);
+        (Self::ALL.into_iter().find(is_named)).ok_or("use f16, q8_0 or q4_0")
+    }
+}
+
+impl CacheTypes {
+    pub fn of(self, is_keys: bool) -> CacheType {
+        if is_keys { self.keys } else { self.values }
+    }
+}
