@@ -9,7 +9,7 @@ use regex_automata::meta::Regex;
 use super::options::between;
 use super::progress::Bars;
 use super::{Outcome, output};
-use crate::backend::cpu::Options;
+use crate::backend::cpu;
 use crate::error::Error;
 use crate::gguf::{Gguf, TensorInfo};
 use crate::quant::{Encoder, Format};
@@ -109,7 +109,7 @@ impl Args {
             let threads = self.threads.or(self.positional_threads);
             quantizer.write(
                 &self.output,
-                threads.unwrap_or_else(Options::default_threads),
+                threads.unwrap_or_else(cpu::Options::default_threads),
                 &bars,
             )?;
         }
