@@ -69,6 +69,7 @@ impl DeviceArgs {
                 outputs: 1,
             },
             sequences: 1,
+            pool: None,
             cache_types: CacheTypes {
                 keys: self.cache_type_k,
                 values: self.cache_type_v,

@@ -135,6 +135,7 @@ mod tests {
                 outputs: 40,
             },
             sequences: 1,
+            pool: None,
             cache_types: Default::default(),
         };
         let mut collector = Collector::load(&model, &sizes, 1).unwrap();

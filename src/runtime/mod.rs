@@ -1,20 +1,26 @@
 //! Runs steps of a loaded program, and keeps track of each sequence's pages and slot.
 
 mod device;
+mod host;
 mod limits;
 mod pages;
+mod sequence;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 
-use kiln_ir::{Bounds, Step};
+use kiln_ir::{Bounds, Op, PAGE, Step};
 
 pub use device::{Device, DeviceChoice};
 pub use limits::{DEFAULT_BATCH, Limits, Sizes, default_context};
+pub use sequence::Sequence;
+pub use snapshot::{Exported, Origin, Pages, Snapshot};
 
 use crate::backend::{Backend, Capacity, Counters, Peak, Program, Scores, Timing, Weights};
 use crate::compile::Compiled;
 use crate::error::{Error, Result};
-use pages::{PagePool, PageTable};
+use host::HostMemory;
+use pages::PagePool;
 
 pub struct Runtime {
     backend: Box<dyn Backend>,
@@ -22,17 +28,12 @@ pub struct Runtime {
     context: usize,
     /// One for each cache group.
     pools: Vec<PagePool>,
+    page_bytes: Vec<usize>,
     free_slots: Vec<usize>,
+    host: HostMemory,
+    /// The context is so long that the model rotates its keys by other angles.
+    has_long_rope: bool,
     step: Step,
-}
-
-/// A text in progress. It holds its pages and its slot until it is given to [`Runtime::end`].
-pub struct Sequence {
-    len: usize,
-    slot: usize,
-    tables: Vec<PageTable>,
-    /// In a pair of texts, the position where the second starts.
-    pub second_text: Option<usize>,
 }
 
 /// The next tokens of a sequence.
@@ -41,12 +42,6 @@ pub struct Feed<'a> {
     pub tokens: &'a [u32],
     /// The results of this many of the last tokens are wanted.
     pub outputs: usize,
-}
-
-impl Sequence {
-    pub fn len(&self) -> usize {
-        self.len
-    }
 }
 
 impl Runtime {
@@ -83,13 +78,26 @@ impl Runtime {
             pools: groups
                 .map(|(window, &pages)| PagePool::new(window, pages))
                 .collect(),
+            page_bytes: limits::page_bytes(&model.program, capacity.cache_types),
             free_slots: (0..capacity.sequences).rev().collect(),
+            host: HostMemory::default(),
+            has_long_rope: graph.nodes().iter().any(|node| {
+                matches!(&node.op, Op::Angles(op) if op.divisors_for(capacity.context) != op.divisors)
+            }),
             step: Step::default(),
         })
     }
 
     pub fn context(&self) -> usize {
         self.context
+    }
+
+    /// The most tokens of a text whose every row is wanted.
+    pub fn longest_text(&self) -> usize {
+        match self.limits.is_bidirectional {
+            true => self.context.min(self.bounds().outputs),
+            false => self.context,
+        }
     }
 
     pub fn vocabulary(&self) -> usize {
@@ -116,21 +124,6 @@ impl Runtime {
 
     pub fn take_timings(&mut self) -> Vec<Timing> {
         self.backend.take_timings()
-    }
-
-    pub fn begin(&mut self) -> Result<Sequence> {
-        let busy = || Error::Input("too many sequences at once; end one first".into());
-        Ok(Sequence {
-            len: 0,
-            slot: self.free_slots.pop().ok_or_else(busy)?,
-            tables: self.pools.iter().map(|_| PageTable::default()).collect(),
-            second_text: None,
-        })
-    }
-
-    pub fn end(&mut self, sequence: Sequence) {
-        self.free_slots.push(sequence.slot);
-        (self.pools.iter_mut().zip(sequence.tables)).for_each(|(pool, table)| pool.release(table));
     }
 
     /// Whether `tokens` can follow `len` earlier ones.
@@ -174,8 +167,18 @@ impl Runtime {
         Ok(scores)
     }
 
+    /// The whole rows of the last step, however that was run.
+    pub fn rows(&mut self) -> Result<&[f32]> {
+        self.backend.rows()
+    }
+
     fn prepare(&mut self, feeds: &mut [Feed]) -> Result<()> {
-        (feeds.iter()).try_for_each(|feed| self.check(feed.sequence.len, feed.tokens))?;
+        for feed in feeds.iter_mut() {
+            self.check(feed.sequence.len, feed.tokens)?;
+            if !self.reserve(feed.sequence, feed.tokens.len())? {
+                return Err(cache_is_full());
+            }
+        }
         let step = &mut self.step;
         step.tokens.clear();
         step.sequences.clear();
@@ -202,9 +205,9 @@ impl Runtime {
                 slot: sequence.slot,
                 tables: step.pages.len(),
             });
-            for (pool, table) in self.pools.iter_mut().zip(&mut sequence.tables) {
-                step.pages
-                    .extend(pool.prepare(table, sequence.len..sequence.len + tokens.len())?);
+            let pages = (sequence.len + tokens.len()).div_ceil(PAGE);
+            for table in &sequence.tables {
+                step.pages.extend(&table.pages[..pages]);
             }
         }
         let (asked, bounds) = (step.bounds(), self.backend.bounds());
@@ -248,6 +251,10 @@ impl Runtime {
         }
         Ok(())
     }
+}
+
+fn cache_is_full() -> Error {
+    Error::Input("the cache is full; raise -c, or run fewer sequences".into())
 }
 
 fn advance(feeds: &mut [Feed]) {

@@ -2,6 +2,7 @@ use std::path::Path;
 
 use kiln_ir::{PAGE, Window};
 
+use super::pages::PageTable;
 use super::*;
 use crate::compile::Footprint;
 use crate::gguf::Gguf;
@@ -17,6 +18,7 @@ fn runtime(name: &str, sequences: usize) -> Runtime {
             outputs: 7,
         },
         sequences,
+        pool: None,
         cache_types: Default::default(),
     };
     Runtime::load(
@@ -82,7 +84,10 @@ fn a_window_gets_by_with_the_pages_that_are_planned_for_it() {
         while len + tokens <= context {
             let added = len..len + rng.usize(1..=tokens);
             let first_seen = window.behind(len).start / PAGE;
-            let seen = &pool.prepare(&mut table, added.clone()).unwrap()[first_seen..];
+            pool.slide(&mut table, len);
+            let no_copy = |_, _| unreachable!("no page is shared");
+            assert!(pool.reserve(&mut table, added.clone(), no_copy).unwrap());
+            let seen = &table.pages[first_seen..];
             assert!((1..seen.len()).all(|at| !seen[..at].contains(&seen[at])));
             len = added.end;
         }
