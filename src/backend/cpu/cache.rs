@@ -1,157 +1,196 @@
-//! The paged f16 caches. Pages get their memory when a step first uses them.
+//! How one head's keys or values lie in a page.
 //!
-//! A page of keys is `[head][dim][PAGE]` and a page of values is `[head][PAGE][padded dim]`. Both
-//! products of attention then run along vectors, with no sums across lanes.
+//! Keys are `[dim][PAGE]` and values are `[PAGE][padded dim]`, so both products of attention run
+//! along vectors, with no sums across lanes. A quantised head starts with its f16 scales,
+//! `[block][PAGE]`. Its codes are signed, and in q4_0 numbers `i` and `i + 16` of a block are the
+//! low and the high half of one byte.
 
-use kiln_ir::{Graph, Op, PAGE, Step, Type, Value};
+use half::f16;
+use kiln_ir::PAGE;
 
-use super::memory::{Region, Shared};
+use super::memory::Shared;
 use super::simd::MAX_LANES;
-use crate::error::Result;
-
-/// Pages are allocated this many bytes at a time or more, to get huge pages.
-const SLAB_BYTES: usize = 8 << 20;
+use crate::backend::CacheType;
+use crate::quant::BLOCK;
 
 /// Where one cache lies in each page of its group.
 #[derive(Clone, Copy)]
 pub struct CacheLayout {
     pub group: usize,
+    pub offset: usize,
     pub heads: usize,
     pub dim: usize,
+    pub ty: CacheType,
     /// Whether it is laid out for keys. A cache that serves as both is.
     pub is_keys: bool,
-    offset: usize,
+}
+
+/// One head's part of a page.
+#[derive(Clone, Copy)]
+pub struct Head<'a> {
+    pub ty: CacheType,
+    pub scales: &'a [u8],
+    pub codes: &'a [u8],
 }
 
 impl CacheLayout {
-    /// The numbers from one position of a head of values to the next.
-    pub fn padded_dim(&self) -> usize {
-        self.dim.next_multiple_of(MAX_LANES)
-    }
-
-    fn head_len(&self) -> usize {
-        PAGE * if self.is_keys {
-            self.dim
-        } else {
-            self.padded_dim()
+    fn scale_bytes(&self) -> usize {
+        match self.ty {
+            CacheType::F16 => 0,
+            _ => 2 * PAGE * self.dim.div_ceil(BLOCK),
         }
     }
-}
 
-pub struct Caches {
-    /// For each value that declares a cache.
-    layouts: Vec<Option<CacheLayout>>,
-    groups: Vec<Group>,
-}
-
-#[derive(Default)]
-struct Group {
-    /// The numbers in a page of all its caches.
-    page_len: usize,
-    slabs: Vec<Region>,
-}
-
-impl Group {
-    /// The slab of a page, and its start there.
-    fn locate(&self, page: u32) -> (usize, usize) {
-        let (page, pages) = (page as usize, self.pages_per_slab());
-        (page / pages, page % pages * self.page_len)
+    pub fn head_bytes(&self) -> usize {
+        let padding = if self.is_keys { 1 } else { MAX_LANES };
+        PAGE * self.ty.bytes(self.dim.next_multiple_of(padding))
     }
 
-    fn pages_per_slab(&self) -> usize {
-        SLAB_BYTES.div_ceil(2 * self.page_len)
-    }
-}
-
-impl Caches {
-    pub fn new(graph: &Graph) -> Self {
-        let windows = graph.cache_groups();
-        let mut groups: Vec<_> = windows.iter().map(|_| Group::default()).collect();
-        let mut is_keys = vec![false; graph.value_count()];
-        for node in graph.nodes() {
-            if let Op::Attention(op) = &node.op {
-                is_keys[graph.state_origin(op.keys).index()] = true;
-            }
+    /// What is stored at once has to start and end on multiples of this many columns.
+    pub fn granularity(&self) -> usize {
+        match self.ty {
+            CacheType::F16 => 1,
+            _ if self.dim.is_multiple_of(BLOCK) => BLOCK,
+            _ => self.dim,
         }
-        let mut layouts = vec![None; graph.value_count()];
-        for node in graph.nodes().iter().filter(|node| node.op.is_leaf()) {
-            let value = node.results[0];
-            if let Type::Cache { heads, dim, window } = graph[value] {
-                let group = windows.iter().take_while(|&&other| other != window).count();
-                let layout = CacheLayout {
-                    group,
-                    heads,
-                    dim,
-                    is_keys: is_keys[value.index()],
-                    offset: groups[group].page_len,
-                };
-                groups[group].page_len += heads * layout.head_len();
-                layouts[value.index()] = Some(layout);
-            }
-        }
-        Self { layouts, groups }
     }
 
-    pub fn layout(&self, graph: &Graph, cache: Value) -> CacheLayout {
-        self.layouts[graph.state_origin(cache).index()].expect("a cache")
+    #[inline(always)]
+    pub fn head<'a>(&self, page: &'a [u8], head: usize) -> Head<'a> {
+        let bytes = &page[self.offset + head * self.head_bytes()..][..self.head_bytes()];
+        let (scales, codes) = bytes.split_at(self.scale_bytes());
+        let ty = self.ty;
+        Head { ty, scales, codes }
     }
 
-    /// Gives memory to the pages that `step` writes.
-    pub fn reserve(&mut self, step: &Step) -> Result<()> {
-        for (index, group) in self.groups.iter_mut().enumerate() {
-            for sequence in &step.sequences {
-                for &page in &step.page_table(sequence, index)[sequence.position / PAGE..] {
-                    while group.slabs.len() <= group.locate(page).0 {
-                        let bytes = 2 * group.page_len * group.pages_per_slab();
-                        group.slabs.push(Region::new(bytes, "cache")?);
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// One head's part of a page, as the bytes of its f16 numbers.
-    pub fn head(&self, cache: &CacheLayout, page: u32, head: usize) -> &[u8] {
-        let group = &self.groups[cache.group];
-        let (slab, start) = group.locate(page);
-        let start = start + cache.offset + head * cache.head_len();
-        &group.slabs[slab].get()[2 * start..][..2 * cache.head_len()]
-    }
-
-    /// Stores `halves` as the columns from `first_col` on, at `place` in `page`.
+    /// Stores `halves` as the columns from `first_col` on, at `place` of a page.
     ///
     /// # Safety
     /// Nothing else may read or write these entries at the same time.
     #[inline(always)]
-    pub unsafe fn store(
+    pub unsafe fn store_halves(
         &self,
-        cache: &CacheLayout,
-        (page, place): (u32, usize),
+        (page, place): (Shared<u16>, usize),
         first_col: usize,
         mut halves: &[u16],
     ) {
-        let group = &self.groups[cache.group];
-        let (slab, start) = group.locate(page);
-        let slab: Shared<u16> = group.slabs[slab].shared();
-        let (mut head, mut at) = (first_col / cache.dim, first_col % cache.dim);
-        while let Some(run) = halves
-            .split_off(..halves.len().min(cache.dim - at))
-            .filter(|r| !r.is_empty())
-        {
-            let start = start + cache.offset + head * cache.head_len();
+        let (mut head, mut at) = (first_col / self.dim, first_col % self.dim);
+        let len = self.head_bytes() / 2;
+        while !halves.is_empty() {
+            let run;
+            (run, halves) = halves.split_at(halves.len().min(self.dim - at));
             // SAFETY: these are the entries that the caller has to itself.
-            unsafe {
-                if cache.is_keys {
-                    for (at, &half) in (at..).zip(run) {
-                        slab.part(start + at * PAGE + place, 1)[0] = half;
-                    }
-                } else {
-                    slab.part(start + place * cache.padded_dim() + at, run.len())
-                        .copy_from_slice(run);
-                }
-            }
+            unsafe { self.put(&page, (head * len, len), place, at, run) };
             (head, at) = (head + 1, 0);
         }
     }
+
+    /// The same for a quantised cache.
+    ///
+    /// # Safety
+    /// As for [`Self::store_halves`].
+    pub unsafe fn store_rounded(
+        &self,
+        (page, place): (Shared<u8>, usize),
+        first_col: usize,
+        mut numbers: &[f32],
+    ) {
+        let (len, scales) = (self.head_bytes(), self.scale_bytes());
+        let block_bytes = self.ty.bytes(BLOCK) - 2;
+        let mut col = first_col;
+        while !numbers.is_empty() {
+            let (start, at) = (col / self.dim * len, col % self.dim);
+            let own;
+            (own, numbers) = numbers.split_at(BLOCK.min(self.dim - at));
+            let (block, (scale, codes)) = (at / BLOCK, round(self.ty, own));
+            // SAFETY: these are the entries that the caller has to itself.
+            unsafe {
+                page.part(start + 2 * (block * PAGE + place), 2)
+                    .copy_from_slice(&scale.to_le_bytes());
+                let (head, codes) = ((start + scales, len - scales), &codes[..block_bytes]);
+                self.put(&page, head, place, block * block_bytes, codes);
+            }
+            col += own.len();
+        }
+    }
+
+    /// Writes one position's items, from item `at` on, into the `len` that begin at `start`.
+    #[inline(always)]
+    unsafe fn put<T: Copy>(
+        &self,
+        page: &Shared<T>,
+        (start, len): (usize, usize),
+        place: usize,
+        at: usize,
+        items: &[T],
+    ) {
+        // SAFETY: the caller has these entries to itself.
+        unsafe {
+            if self.is_keys {
+                for (at, &item) in (at..).zip(items) {
+                    page.part(start + at * PAGE + place, 1)[0] = item;
+                }
+            } else {
+                page.part(start + place * (len / PAGE) + at, items.len())
+                    .copy_from_slice(items);
+            }
+        }
+    }
+}
+
+impl<'a> Head<'a> {
+    /// The bytes that [`Self::as_values`] needs for `dim` numbers.
+    pub fn transposed_bytes(ty: CacheType, dim: usize) -> usize {
+        PAGE * match ty {
+            CacheType::F16 => 2 * dim,
+            _ => ty.bytes(dim) - 2 * dim.div_ceil(BLOCK),
+        }
+    }
+
+    /// Lays a head of keys out as values, as far as `room` is wide.
+    pub fn as_values(self, room: &'a mut [u8]) -> Self {
+        match self.ty {
+            CacheType::F16 => transpose::<u16>(
+                bytemuck::cast_slice(self.codes),
+                bytemuck::cast_slice_mut(room),
+            ),
+            _ => transpose(self.codes, room),
+        }
+        Self {
+            codes: room,
+            ..self
+        }
+    }
+}
+
+fn transpose<T: Copy>(keys: &[T], values: &mut [T]) {
+    let stride = values.len() / PAGE;
+    for (place, value) in values.chunks_exact_mut(stride).enumerate() {
+        for (item, keys) in value.iter_mut().zip(keys.as_chunks::<PAGE>().0) {
+            *item = keys[place % PAGE];
+        }
+    }
+}
+
+/// A block's scale and codes. q8_0 puts the largest magnitude at 127, and q4_0 that number at -8.
+fn round(ty: CacheType, numbers: &[f32]) -> (f16, [u8; BLOCK]) {
+    // A NaN has the largest bits, so it reaches the scale.
+    let extreme = numbers.iter().rev().max_by_key(|x| x.abs().to_bits());
+    let extreme = extreme.map_or(0.0, |x| x.clamp(f16::MIN.into(), f16::MAX.into()));
+    let (scale, highest) = match ty {
+        CacheType::Q4_0 => (extreme / -8.0, 7.0),
+        _ => (extreme.abs() / 127.0, 127.0),
+    };
+    let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
+    let mut codes = [0; BLOCK];
+    for (code, x) in codes.iter_mut().zip(numbers) {
+        let lifted = (x * inverse).clamp(-highest - 1.0, highest) + 128.5;
+        *code = lifted as u8 ^ 0x80;
+    }
+    if ty == CacheType::Q4_0 {
+        for i in 0..BLOCK / 2 {
+            codes[i] = codes[i] & 15 | codes[i + BLOCK / 2] << 4;
+        }
+    }
+    (f16::from_f32(scale), codes)
 }

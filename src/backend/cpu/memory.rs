@@ -8,6 +8,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use crate::error::{Error, Result};
 
+pub const CACHE_LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// The bytes that this process can still use, swap included, where the system says.
@@ -64,10 +65,17 @@ impl Region {
 
     #[inline(always)]
     pub fn shared<T: Pod>(&self) -> Shared<'_, T> {
+        self.shared_part(0..self.used.len())
+    }
+
+    #[inline(always)]
+    pub fn shared_part<T: Pod>(&self, bytes: Range<usize>) -> Shared<'_, T> {
+        // A mapping starts on a page, which suits any `T`.
+        assert!(bytes.end <= self.used.len() && bytes.start.is_multiple_of(align_of::<T>()));
+        let start = self.used.start + bytes.start;
         Shared {
-            // A mapping starts on a page, which suits any `T`.
-            start: self.map.as_mut_ptr().wrapping_add(self.used.start).cast(),
-            len: self.used.len() / size_of::<T>(),
+            start: self.map.as_mut_ptr().wrapping_add(start).cast(),
+            len: bytes.len() / size_of::<T>(),
             borrow: PhantomData,
         }
     }
@@ -95,8 +103,7 @@ impl<'a, T> Shared<'a, T> {
     /// # Safety
     /// Nothing else may read or write this part while it is in use.
     #[inline(always)]
-    #[expect(clippy::mut_from_ref, reason = "the caller promises exclusive use")]
-    pub unsafe fn part(&self, start: usize, len: usize) -> &mut [T] {
+    pub unsafe fn part(&self, start: usize, len: usize) -> &'a mut [T] {
         assert!(start <= self.len && len <= self.len - start);
         // SAFETY: it is in bounds, and exclusive by the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }

@@ -8,33 +8,40 @@ mod kernels;
 mod memory;
 mod options;
 mod packed;
+mod pages;
+mod peak;
 mod pool;
 mod simd;
+mod state;
 #[cfg(test)]
 mod tests;
 mod tier;
 mod values;
 mod watch;
 
+use std::ops::Range;
+use std::time::Instant;
+
 use kiln_ir::{Bounds, Step, Value};
 
+pub use memory::free_memory;
 pub use options::Options;
+pub use tier::Tier;
 pub use watch::Watcher;
 
-use super::{Backend, Capacity, Program, Weights};
+use super::{Backend, Capacity, Peak, Place, Program, Timing, Weights};
 use crate::error::Result;
-use cache::Caches;
 use kernels::{Context, Kernel, Loader, Model};
 use memory::Scratch;
-pub use memory::free_memory;
 use packed::Packed;
 use pool::Pool;
 use simd::Simd;
-pub use tier::Tier;
+use state::State;
 use values::Values;
 
 pub struct Cpu {
-    kernels: Vec<Box<dyn Kernel>>,
+    options: Options,
+    stages: Vec<Stage>,
     model: Model,
     pool: Pool,
     /// What a kernel's threads share between its phases.
@@ -43,49 +50,115 @@ pub struct Cpu {
     owners: Vec<usize>,
     bounds: Bounds,
     result: Value,
+    /// Of the last step.
+    outputs: usize,
+    /// When profiling began, and what has run since it was last asked for.
+    profile: Option<(Instant, Vec<Timing>)>,
+}
+
+struct Stage {
+    node: usize,
+    name: String,
+    kernel: Box<dyn Kernel>,
 }
 
 impl Cpu {
     pub fn load(
-        Options { tier, threads }: Options,
+        options: Options,
         program: &Program,
         weights: &Weights,
         capacity: &Capacity,
     ) -> Result<Self> {
-        (tier.load)(Pool::new(threads)?, program, weights, capacity)
+        (options.tier.load)(options, program, weights, capacity)
     }
 
     fn load_for<S: Simd>(
         s: S,
-        mut pool: Pool,
+        options: Options,
         program: &Program,
         weights: &Weights,
         capacity: &Capacity,
     ) -> Result<Self> {
-        let graph = &program.graph;
-        let model = Model {
+        let (graph, mut pool) = (&program.graph, Pool::new(options.threads)?);
+        let mut model = Model {
             values: Values::new(program, weights, capacity)?,
-            packed: Packed::new(graph, weights, kernels::strip_rows::<S>(), &mut pool)?,
-            caches: Caches::new(graph),
+            packed: Packed::new(program, weights, kernels::strip_rows::<S>(), &mut pool)?,
+            state: State::new(program, capacity),
             weights: weights.clone(),
         };
-        let loader = Loader {
+        let mut loader = Loader {
             graph,
-            model: &model,
-            capacity,
+            model: &mut model,
         };
-        let nodes = graph.nodes().iter().filter(|node| !node.op.is_leaf());
+        let mut stages = Vec::new();
+        for (index, node) in program.nodes().filter(|(_, node)| !node.op.is_leaf()) {
+            stages.push(Stage {
+                node: index,
+                name: kernels::name(graph, node),
+                kernel: loader.kernel(s, node)?,
+            });
+        }
         Ok(Self {
-            kernels: nodes
-                .map(|node| loader.kernel(s, node))
-                .collect::<Result<_>>()?,
+            options,
+            stages,
             model,
             pool,
             staging: Scratch::default(),
             owners: Vec::new(),
             bounds: capacity.step,
             result: graph.result(),
+            outputs: 0,
+            profile: None,
         })
+    }
+
+    /// Readies the state and the inputs of a step, whose nodes can then be run.
+    pub fn start(&mut self, step: &Step) -> Result<()> {
+        self.model.state.reserve(step)?;
+        self.model.values.fill_inputs(step);
+        self.owners.clear();
+        for (index, sequence) in step.sequences.iter().enumerate() {
+            self.owners.resize(sequence.rows.end, index);
+        }
+        self.outputs = step.outputs.len();
+        Ok(())
+    }
+
+    /// Runs those of `nodes` that are in this backend's share.
+    pub fn run_nodes(&mut self, step: &Step, nodes: Range<usize>) {
+        let cx = Context {
+            values: &self.model.values,
+            state: &self.model.state,
+            packed: &self.model.packed,
+            weights: &self.model.weights,
+            step,
+            owners: &self.owners,
+        };
+        let first = self.stages.partition_point(|s| s.node < nodes.start);
+        for stage in (self.stages[first..].iter_mut()).take_while(|s| s.node < nodes.end) {
+            let started = self.profile.is_some().then(Instant::now);
+            stage.kernel.run(&cx, &mut self.pool, &mut self.staging);
+            if let Some(((began, timings), started)) = self.profile.as_mut().zip(started) {
+                let (duration, work) = (started.elapsed(), stage.kernel.work(&cx));
+                timings.push(Timing {
+                    kernel: stage.name.clone(),
+                    device: 0,
+                    start: started - *began,
+                    duration,
+                    bytes: work.bytes as u64,
+                    multiply_adds: work.multiply_adds as u64,
+                });
+            }
+        }
+    }
+
+    /// The whole buffer that starts with a value's rows.
+    pub fn get(&self, value: Value) -> &[u32] {
+        self.model.values.all(value)
+    }
+
+    pub fn get_mut(&mut self, value: Value) -> &mut [u32] {
+        self.model.values.buffer_mut(value)
     }
 }
 
@@ -95,24 +168,48 @@ impl Backend for Cpu {
     }
 
     fn run(&mut self, step: &Step) -> Result<&[f32]> {
-        self.model.caches.reserve(step)?;
-        self.model.values.fill_inputs(step);
-        self.owners.clear();
-        for (index, sequence) in step.sequences.iter().enumerate() {
-            self.owners.resize(sequence.rows.end, index);
-        }
-        let context = Context {
-            values: &self.model.values,
-            caches: &self.model.caches,
-            packed: &self.model.packed,
-            weights: &self.model.weights,
-            step,
-            owners: &self.owners,
-        };
-        for kernel in &mut self.kernels {
-            kernel.run(&context, &mut self.pool, &mut self.staging);
-        }
-        let len = step.outputs.len() * context.values.width(self.result);
-        Ok(&self.model.values.all(self.result)[..len])
+        self.start(step)?;
+        self.run_nodes(step, 0..usize::MAX);
+        self.rows()
+    }
+
+    fn rows(&mut self) -> Result<&[f32]> {
+        let len = self.outputs * self.model.values.width(self.result);
+        Ok(bytemuck::cast_slice(&self.get(self.result)[..len]))
+    }
+
+    fn save(&mut self, place: Place, out: &mut Vec<u8>) -> Result<()> {
+        let (pages, index) = self.model.state.find(place);
+        pages.save(index, out)
+    }
+
+    fn restore(&mut self, place: Place, bytes: &mut &[u8]) -> Result<()> {
+        let (pages, index) = self.model.state.find(place);
+        pages.restore(index, bytes)
+    }
+
+    fn copy(&mut self, from: Place, to: Place) -> Result<()> {
+        let (_, to) = self.model.state.find(to);
+        let (pages, from) = self.model.state.find(from);
+        pages.copy(from, to)
+    }
+
+    fn state_layout(&self) -> String {
+        self.model.state.layout_name(self.options.tier.lanes)
+    }
+
+    fn start_profile(&mut self) -> Result<Vec<Peak>> {
+        let (bytes, multiply_adds) = (self.options.tier.measure)(&mut self.pool)?;
+        self.profile = Some((Instant::now(), Vec::new()));
+        Ok(vec![Peak {
+            device: self.options.to_string(),
+            bytes,
+            multiply_adds,
+        }])
+    }
+
+    fn take_timings(&mut self) -> Vec<Timing> {
+        let timings = self.profile.as_mut().map(|(_, timings)| timings);
+        timings.map(std::mem::take).unwrap_or_default()
     }
 }

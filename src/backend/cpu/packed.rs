@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use kiln_ir::{Graph, Op, Value, Weight};
+use kiln_ir::{Op, Value, Weight};
 
 use super::memory::{Region, free_memory};
 use super::pool::Pool;
-use crate::backend::Weights;
+use crate::backend::{Program, Weights};
 use crate::error::{Error, Result};
 use crate::quant::Layout;
 
@@ -25,12 +25,22 @@ pub struct Matrix {
     strips: usize,
 }
 
+impl Matrix {
+    /// Of one matrix of the stack.
+    pub fn bytes(&self) -> usize {
+        self.strips * self.strip_bytes
+    }
+}
+
 impl Packed {
-    pub fn new(graph: &Graph, weights: &Weights, lanes: usize, pool: &mut Pool) -> Result<Self> {
-        let products = graph
-            .nodes()
-            .iter()
-            .filter(|n| matches!(n.op, Op::MatMul(_)));
+    pub fn new(
+        program: &Program,
+        weights: &Weights,
+        lanes: usize,
+        pool: &mut Pool,
+    ) -> Result<Self> {
+        let (graph, nodes) = (&program.graph, program.nodes().map(|(_, node)| node));
+        let products = nodes.filter(|node| matches!(node.op, Op::MatMul(_)));
         let (mut matrices, mut order, mut end) = (HashMap::new(), Vec::new(), 0usize);
         for &value in products.flat_map(|node| &node.operands) {
             if let (Op::Weight(weight), false) = (graph.op_of(value), matrices.contains_key(&value))

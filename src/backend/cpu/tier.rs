@@ -3,7 +3,8 @@
 use std::str::FromStr;
 
 use super::pool::Pool;
-use super::{Cpu, simd};
+use super::simd::{self, Simd};
+use super::{Cpu, Options, peak};
 use crate::backend::{Capacity, Program, Weights};
 use crate::error::Result;
 
@@ -11,21 +12,25 @@ use crate::error::Result;
 #[derive(Clone, Copy)]
 pub struct Tier {
     name: &'static str,
-    pub(super) load: fn(Pool, &Program, &Weights, &Capacity) -> Result<Cpu>,
+    pub(super) lanes: usize,
+    pub(super) load: fn(Options, &Program, &Weights, &Capacity) -> Result<Cpu>,
+    /// The bytes and the multiply-adds that a pool manages in a second.
+    pub(super) measure: fn(&mut Pool) -> Result<(f64, f64)>,
 }
 
 macro_rules! tier {
-    ($name:literal, $proof:expr) => {
-        $proof.map(|_| Tier {
+    ($name:literal, $simd:ty) => {
+        <$simd>::detect().map(|_| Tier {
             name: $name,
-            load: |pool, program, weights, capacity| {
-                Cpu::load_for(
-                    $proof.expect("found before"),
-                    pool,
-                    program,
-                    weights,
-                    capacity,
-                )
+            lanes: <$simd>::LANES,
+            load: |options, program, weights, capacity| {
+                let s = <$simd>::detect().expect("found before");
+                Cpu::load_for(s, options, program, weights, capacity)
+            },
+            measure: |pool| {
+                let s = <$simd>::detect().expect("found before");
+                let bytes = peak::bytes_a_second(s, pool)?;
+                Ok((bytes, peak::multiply_adds_a_second(s, pool)))
             },
         })
     };
@@ -36,18 +41,18 @@ impl Tier {
     pub fn available() -> Vec<Self> {
         let tiers = [
             #[cfg(target_arch = "x86_64")]
-            tier!("avx512-vnni", simd::Avx512::detect()),
+            tier!("avx512-vnni", simd::Avx512),
             #[cfg(target_arch = "x86_64")]
-            tier!("avx-vnni", simd::Avx2::<true>::detect()),
+            tier!("avx-vnni", simd::Avx2::<true>),
             #[cfg(target_arch = "x86_64")]
-            tier!("avx2", simd::Avx2::<false>::detect()),
+            tier!("avx2", simd::Avx2::<false>),
             #[cfg(target_arch = "aarch64")]
-            tier!("neon-i8mm", simd::Neon::<true, true>::detect()),
+            tier!("neon-i8mm", simd::Neon::<true, true>),
             #[cfg(target_arch = "aarch64")]
-            tier!("neon-dotprod", simd::Neon::<true, false>::detect()),
+            tier!("neon-dotprod", simd::Neon::<true, false>),
             #[cfg(target_arch = "aarch64")]
-            tier!("neon", simd::Neon::<false, false>::detect()),
-            tier!("portable", simd::Portable::detect()),
+            tier!("neon", simd::Neon::<false, false>),
+            tier!("portable", simd::Portable),
         ];
         tiers.into_iter().flatten().collect()
     }

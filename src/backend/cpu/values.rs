@@ -36,12 +36,14 @@ impl Values {
         } = program;
         let mut sizes = allocation.sizes(graph, capacity.step);
         let mut homes = Vec::new();
-        for node in graph.nodes() {
+        let mut is_here = vec![false; graph.nodes().len()];
+        program.nodes().for_each(|(index, _)| is_here[index] = true);
+        for (node, &is_here) in graph.nodes().iter().zip(&is_here) {
             for &value in &node.results {
                 let place = match (&node.op, allocation.buffer(value), graph[value].rows()) {
-                    (Op::Param(param), ..) => Place::Vector(weights.vector(param)),
+                    (Op::Param(param), ..) if is_here => Place::Vector(weights.vector(param)),
                     (_, Some(buffer), _) => Place::Buffer(buffer),
-                    (_, None, Some(input)) => {
+                    (_, None, Some(input)) if is_here => {
                         sizes.push(input.elements(capacity.step));
                         Place::Buffer(sizes.len() - 1)
                     }
@@ -51,11 +53,13 @@ impl Values {
                 homes.push(Home { width, place });
             }
         }
+        let mut inputs = HostInput::all(graph, weights, capacity.context);
+        inputs.retain(|input| is_here[graph.producer(input.value)]);
         let region = |size: usize| Region::new(size.saturating_mul(4), "activations");
         Ok(Self {
             buffers: sizes.into_iter().map(region).collect::<Result<_>>()?,
             homes,
-            inputs: HostInput::all(graph, weights, capacity.context),
+            inputs,
         })
     }
 
@@ -79,6 +83,13 @@ impl Values {
             Place::Buffer(buffer) => self.buffers[*buffer].get(),
             Place::Vector(numbers) => bytemuck::cast_slice(numbers),
             Place::Elsewhere => unreachable!("not an array"),
+        }
+    }
+
+    pub fn buffer_mut(&mut self, value: Value) -> &mut [u32] {
+        match self.homes[value.index()].place {
+            Place::Buffer(buffer) => self.buffers[buffer].get_mut(),
+            _ => unreachable!("not an array"),
         }
     }
 

@@ -2,10 +2,10 @@
 
 use kiln_ir::{Dim, Graph, Op, Stack, Value, Weight};
 
-use super::Cpu;
 use super::kernels::{Context, Kernel};
 use super::memory::Scratch;
 use super::pool::Pool;
+use super::{Cpu, Stage};
 
 /// Takes the index of a matrix in its stack, and a vector that it is about to multiply.
 pub type Watcher = Box<dyn FnMut(usize, &[f32]) + Send>;
@@ -18,26 +18,31 @@ impl Cpu {
         graph: &Graph,
         mut watcher_of: impl FnMut(&Weight, Value) -> Option<Watcher>,
     ) {
-        let nodes = graph.nodes().iter().filter(|node| !node.op.is_leaf());
         let count = |value: Value| graph[value].rows().map_or(Dim::TOKENS, |rows| rows.count);
-        for (node, kernel) in nodes.zip(std::mem::take(&mut self.kernels)) {
+        for stage in std::mem::take(&mut self.stages) {
+            let node = &graph.nodes()[stage.node];
             if let Op::MatMul(op) = &node.op {
                 assert!(op.norm.is_none());
                 for &weight in op.branches.iter().flat_map(|branch| &branch.weights) {
                     if let Op::Weight(weight) = graph.op_of(weight)
                         && let Some(watcher) = watcher_of(weight, op.x)
                     {
-                        self.kernels.push(Box::new(Tap {
+                        let kernel = Box::new(Tap {
                             x: op.x,
                             stack: op.stack,
                             cols: weight.cols,
                             counts: (count(op.x), count(node.results[0])),
                             watcher,
-                        }));
+                        });
+                        self.stages.push(Stage {
+                            node: stage.node,
+                            name: "watch".into(),
+                            kernel,
+                        });
                     }
                 }
             }
-            self.kernels.push(kernel);
+            self.stages.push(stage);
         }
     }
 }

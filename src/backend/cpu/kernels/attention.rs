@@ -10,8 +10,8 @@ use std::ops::Range;
 use kiln_ir::{self as ir, PAGE, Sequence, Type, Value, Window};
 
 use super::softmax::{self, Page, Partial, Queries};
-use super::{Context, Kernel, Loader};
-use crate::backend::cpu::cache::CacheLayout;
+use super::{Context, Kernel, Loader, Work};
+use crate::backend::cpu::cache::{CacheLayout, Head};
 use crate::backend::cpu::memory::{Scratch, Shared};
 use crate::backend::cpu::pool::Pool;
 use crate::backend::cpu::simd::{MAX_LANES, Simd};
@@ -54,8 +54,8 @@ impl<S: Simd> Attention<S> {
             s,
             op: op.clone(),
             result,
-            keys: loader.model.caches.layout(loader.graph, op.keys),
-            values: loader.model.caches.layout(loader.graph, op.values),
+            keys: loader.model.state.layout(loader.graph, op.keys),
+            values: loader.model.state.layout(loader.graph, op.values),
             window,
             sharing: loader.graph[op.q].width() / (heads * dim),
             partial: Partial {
@@ -112,7 +112,7 @@ impl<S: Simd> Attention<S> {
     /// The numbers that `segment` needs to work in.
     fn workspace(&self, bundle: &Bundle) -> usize {
         let transposed = if self.values.is_keys {
-            PAGE * self.partial.values / 2
+            Head::transposed_bytes(self.values.ty, self.partial.values) / 4
         } else {
             0
         };
@@ -143,6 +143,7 @@ impl<S: Simd> Attention<S> {
         let queries = Queries {
             numbers,
             seen: &seen[..count],
+            dim,
             soft_cap: self.op.soft_cap,
             partial: self.partial,
         };
@@ -152,21 +153,19 @@ impl<S: Simd> Attention<S> {
             seen[0].start.max(segment * SEGMENT),
             seen[count - 1].end.min((segment + 1) * SEGMENT),
         );
-        let table = &cx.step.page_table(sequence, self.keys.group)[..end.div_ceil(PAGE)];
-        for (index, &id) in table.iter().enumerate().skip(start / PAGE) {
+        let table = cx.step.page_table(sequence, self.keys.group);
+        let pages = &cx.state.groups[self.keys.group];
+        let head = |cache: &CacheLayout, id: u32| cache.head(pages.get(id as usize), bundle.head);
+        for index in start / PAGE..end.div_ceil(PAGE) {
+            let id = table[index];
             let mut page = Page {
                 first_position: index * PAGE,
-                keys: cx.caches.head(&self.keys, id, bundle.head),
-                values: cx.caches.head(&self.values, id, bundle.head),
-                value_stride: self.values.padded_dim(),
+                keys: head(&self.keys, id),
+                values: head(&self.values, id),
+                next_keys: head(&self.keys, *table.get(index + 1).unwrap_or(&id)).codes,
             };
             if self.values.is_keys {
-                transpose(
-                    bytemuck::cast_slice(page.values),
-                    bytemuck::cast_slice_mut(transposed),
-                );
-                (page.values, page.value_stride) =
-                    (bytemuck::cast_slice(transposed), self.partial.values);
+                page.values = page.values.as_values(bytemuck::cast_slice_mut(transposed));
             }
             softmax::attend(self.s, &queries, &page, partials);
         }
@@ -237,14 +236,20 @@ impl<S: Simd> Kernel for Attention<S> {
             unsafe { this.finish(cx, bundle, totals) };
         });
     }
-}
 
-/// Lays a page of keys out as values, as far as `values` is wide.
-fn transpose(keys: &[u16], values: &mut [u16]) {
-    let stride = values.len() / PAGE;
-    for (place, value) in values.chunks_exact_mut(stride).enumerate() {
-        for (number, keys) in value.iter_mut().zip(keys.as_chunks::<PAGE>().0) {
-            *number = keys[place % PAGE];
+    fn work(&self, cx: &Context) -> Work {
+        let mut bytes = self.keys.ty.bytes(self.keys.dim);
+        if self.op.keys != self.op.values {
+            bytes += self.values.ty.bytes(self.values.dim);
         }
+        let mut work = Work::default();
+        for sequence in &cx.step.sequences {
+            let seen = |token| self.seen(sequence, token * self.sharing);
+            let pairs: usize = (0..sequence.rows.len()).map(|t| seen(t).len()).sum();
+            work.bytes += (sequence.end() - seen(0).start) * self.keys.heads * bytes;
+            work.multiply_adds +=
+                pairs * self.keys.heads * self.sharing * (self.keys.dim + self.op.value_dim);
+        }
+        work
     }
 }

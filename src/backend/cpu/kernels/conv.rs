@@ -4,10 +4,9 @@ use kiln_ir::{self as ir, Value};
 
 use super::rows::WholeRows;
 use super::{Context, Kernel, Loader};
-use crate::backend::cpu::memory::{Region, Scratch};
+use crate::backend::cpu::memory::Scratch;
 use crate::backend::cpu::pool::Pool;
 use crate::backend::cpu::simd::Simd;
-use crate::error::Result;
 
 pub struct Conv<S> {
     x: Value,
@@ -15,49 +14,53 @@ pub struct Conv<S> {
     taps: Vec<f32>,
     /// How many rows a slot holds.
     memory: usize,
-    slots: Region,
+    /// Where those start in it.
+    offset: usize,
     out: WholeRows<S>,
 }
 
 impl<S: Simd> Conv<S> {
-    pub fn new(s: S, loader: &Loader, op: &ir::Conv, result: Value) -> Result<Self> {
+    pub fn new(s: S, loader: &mut Loader, op: &ir::Conv, result: Value) -> Self {
         let by_column: &[f32] = loader.model.values.all(op.taps);
         let count = by_column.len() / loader.graph[op.x].width();
         let tap = |tap: usize| by_column[tap..].iter().step_by(count).copied();
-        Ok(Self {
+        Self {
             x: op.x,
             taps: (0..count).flat_map(tap).collect(),
             memory: count - 1,
-            slots: loader.slots(loader.graph[op.slot].width())?,
+            offset: loader.slot(loader.graph[op.slot].width()),
             out: WholeRows::new(s, loader, &op.then, result),
-        })
+        }
     }
 }
 
 impl<S: Simd> Kernel for Conv<S> {
     fn run(&mut self, cx: &Context, pool: &mut Pool, _: &mut Scratch) {
         let (x, memory, width) = (self.x, self.memory, cx.values.width(self.x));
-        let slot = |sequence: &ir::Sequence| {
-            sequence.slot * memory * width..(sequence.slot + 1) * memory * width
+        let slot_mut = |sequence: &ir::Sequence| -> &mut [f32] {
+            // SAFETY: this is only called outside the threads' work, one sequence at a time.
+            unsafe { (cx.state.slots.shared(sequence.slot, self.offset)).part(0, memory * width) }
         };
         for sequence in cx.step.sequences.iter().filter(|s| s.position == 0) {
-            self.slots.get_mut()[slot(sequence)].fill(0.0f32);
+            slot_mut(sequence).fill(0.0);
         }
 
-        let (taps, slots): (_, &[f32]) = (&self.taps, self.slots.get());
+        let (taps, offset) = (&self.taps, self.offset);
         self.out.run(
             cx,
             pool,
             #[inline(always)]
             |row, out| {
                 let (sequence, _) = cx.token(row);
+                let slot: &[f32] =
+                    bytemuck::cast_slice(&cx.state.slots.get(sequence.slot)[offset..]);
                 out.fill(0.0);
                 for (tap, taps) in taps.chunks_exact(width).enumerate() {
                     // Counted from the slot's oldest row, which the step's own rows follow.
                     let at = row - sequence.rows.start + tap;
                     let input = match at.checked_sub(memory) {
                         Some(own) => cx.values.row(x, sequence.rows.start + own),
-                        None => &slots[slot(sequence)][at * width..],
+                        None => &slot[at * width..],
                     };
                     for ((out, x), tap) in out.iter_mut().zip(input).zip(taps) {
                         *out += x * tap;
@@ -67,7 +70,7 @@ impl<S: Simd> Kernel for Conv<S> {
         );
 
         for sequence in &cx.step.sequences {
-            let slot: &mut [f32] = &mut self.slots.get_mut()[slot(sequence)];
+            let slot = slot_mut(sequence);
             let (fresh, end) = (memory.min(sequence.rows.len()), sequence.rows.end);
             slot.copy_within(fresh * width.., 0);
             let rows = &cx.values.all(x)[(end - fresh) * width..end * width];

@@ -4,6 +4,7 @@
 use kiln_ir::{Binary, Instruction, PAGE, Pairs, Rotation, Unary, Value};
 
 use super::{Context, Loader};
+use crate::backend::CacheType;
 use crate::backend::cpu::cache::CacheLayout;
 use crate::backend::cpu::simd::{Floats, MAX_LANES, Simd, math};
 
@@ -65,7 +66,7 @@ impl Epilogue {
                 .as_ref()
                 .map_or(vec![Instruction::Raw(0)], |map| map.flatten()),
             rope: then.rope,
-            cache: (then.store).map(|cache| loader.model.caches.layout(loader.graph, cache)),
+            cache: (then.store).map(|cache| loader.model.state.layout(loader.graph, cache)),
             result,
         }
     }
@@ -77,7 +78,14 @@ impl Epilogue {
 
     /// A tile's columns have to start and end on multiples of this.
     pub fn granularity(&self) -> usize {
-        self.rope.map_or(1, |rope| rope.head)
+        let head = self.rope.map_or(1, |rope| rope.head);
+        let is_whole = |cols: &usize| cols.is_multiple_of(self.stored_at_once());
+        (head..).step_by(head).find(is_whole).expect("a multiple")
+    }
+
+    /// The columns that are rounded together.
+    pub fn stored_at_once(&self) -> usize {
+        self.cache.map_or(1, |cache| cache.granularity())
     }
 
     fn register_of(&self, line: usize) -> usize {
@@ -148,6 +156,14 @@ impl Epilogue {
                 result.part(start, tile.cols)
             });
         };
+        let (sequence, position) = cx.token(row);
+        let pages = &cx.state.groups[cache.group];
+        let page = cx.step.page_table(sequence, cache.group)[position / PAGE] as usize;
+        if cache.ty != CacheType::F16 {
+            let place = (pages.shared(page, cache.offset), position % PAGE);
+            // SAFETY: the caller has the tile to itself, and no two tokens share a place in a page.
+            return unsafe { cache.store_rounded(place, tile.first_col, &numbers[..tile.cols]) };
+        }
         // In place: the halves take less room than the floats that they replace.
         const LARGEST: f32 = half::f16::MAX.to_f32_const();
         for at in (0..tile.stride).step_by(S::LANES) {
@@ -156,14 +172,10 @@ impl Epilogue {
                 .min(s.splat(-LARGEST).max(s.load(&numbers[at..])));
             x.store_f16(&mut bytemuck::cast_slice_mut(numbers)[2 * at..]);
         }
-        let (sequence, position) = cx.token(row);
-        let page = cx.step.page_table(sequence, cache.group)[position / PAGE];
         let halves = &bytemuck::cast_slice(numbers)[..tile.cols];
-        // SAFETY: the caller has the tile to itself, and no two tokens share a place in a page.
-        unsafe {
-            cx.caches
-                .store(cache, (page, position % PAGE), tile.first_col, halves)
-        };
+        let place = (pages.shared(page, cache.offset), position % PAGE);
+        // SAFETY: as above.
+        unsafe { cache.store_halves(place, tile.first_col, halves) };
     }
 }
 

@@ -10,11 +10,12 @@ use super::epilogue::{Epilogue, Rows, Tile};
 use super::norm::normalize;
 use super::panel::{self, FloatBlock, PANEL};
 use super::strip::{self, Out, Panel, strip_rows};
-use super::{Context, Kernel, Loader};
+use super::{Context, Kernel, Loader, Work};
 use crate::backend::cpu::memory::{Scratch, Shared};
 use crate::backend::cpu::packed::Matrix;
 use crate::backend::cpu::pool::Pool;
 use crate::backend::cpu::simd::{Quantized, Simd};
+use crate::error::{Error, Result};
 use crate::quant::{BLOCK, Encoding, FLOAT_STEP};
 
 /// The least columns in a tile.
@@ -60,7 +61,7 @@ struct Prepared<'a> {
 }
 
 impl<S: Simd> MatMul<S> {
-    pub fn new(s: S, loader: &Loader, op: &ir::MatMul, results: &[Value]) -> Self {
+    pub fn new(s: S, loader: &Loader, op: &ir::MatMul, results: &[Value]) -> Result<Self> {
         let shape = |branch: &ir::Branch| match loader.graph[branch.weights[0]] {
             Type::Matrix { stack, rows, cols } => (stack, rows, cols),
             _ => unreachable!("a weight is a matrix"),
@@ -88,7 +89,14 @@ impl<S: Simd> MatMul<S> {
             usize::from(weights.any(|w| matches!(w.layout.encoding, Encoding::Float(_)) == float))
         };
         let (stack, _, cols) = shape(&op.branches[0]);
-        Self {
+        let is_cut = |b: &Branch| !b.rows.is_multiple_of(b.then.stored_at_once());
+        if op.stack == Stack::Heads && branches.iter().any(is_cut) {
+            return Err(Error::Unsupported(
+                "this model's heads do not fit a quantised cache; use --no-fuse or an f16 cache"
+                    .into(),
+            ));
+        }
+        Ok(Self {
             s,
             op: op.clone(),
             counts: (loader.rows(op.x), loader.rows(results[0])),
@@ -98,7 +106,7 @@ impl<S: Simd> MatMul<S> {
             float_blocks: has(true) * cols.div_ceil(FLOAT_STEP),
             branches,
             batch: Batch::default(),
-        }
+        })
     }
 
     fn sort_rows(&mut self, cx: &Context) {
@@ -248,5 +256,17 @@ impl<S: Simd> Kernel for MatMul<S> {
         self.sort_rows(cx);
         let prepared = self.prepare(cx, pool, staging);
         self.multiply(cx, pool, &prepared);
+    }
+
+    fn work(&self, _: &Context) -> Work {
+        let matrices = self.batch.panels.chunk_by(|a, b| a.0 == b.0).count();
+        let mut work = Work::default();
+        for branch in &self.branches {
+            for weight in &branch.weights {
+                work.bytes += matrices * weight.bytes();
+                work.multiply_adds += self.batch.rows.len() * branch.rows * self.cols;
+            }
+        }
+        work
     }
 }

@@ -6,6 +6,7 @@ mod epilogue;
 mod matmul;
 mod norm;
 mod panel;
+mod products;
 mod recurrent;
 mod route;
 mod rows;
@@ -17,25 +18,37 @@ use kiln_ir::{Dim, Graph, Node, Op, Sequence, Step, Value};
 
 pub use strip::strip_rows;
 
-use super::cache::Caches;
-use super::memory::{Region, Scratch};
+use super::memory::Scratch;
 use super::packed::Packed;
 use super::pool::Pool;
 use super::simd::Simd;
+use super::state::State;
 use super::values::Values;
-use crate::backend::{Capacity, Weights};
+use crate::backend::Weights;
 use crate::error::Result;
 
 pub trait Kernel: Send {
     /// `staging` is for what the threads share between two phases.
     fn run(&mut self, cx: &Context, pool: &mut Pool, staging: &mut Scratch);
+
+    /// What the run that has just ended had to do.
+    fn work(&self, _: &Context) -> Work {
+        Work::default()
+    }
+}
+
+#[derive(Default)]
+pub struct Work {
+    /// Of weights and state.
+    pub bytes: usize,
+    pub multiply_adds: usize,
 }
 
 /// The memory of a loaded program.
 pub struct Model {
     pub values: Values,
     pub packed: Packed,
-    pub caches: Caches,
+    pub state: State,
     pub weights: Weights,
 }
 
@@ -43,7 +56,7 @@ pub struct Model {
 pub struct Context<'a> {
     pub values: &'a Values,
     pub packed: &'a Packed,
-    pub caches: &'a Caches,
+    pub state: &'a State,
     pub weights: &'a Weights,
     pub step: &'a Step,
     /// For each token, the index of its sequence.
@@ -62,20 +75,19 @@ impl Context<'_> {
 /// What a kernel sees while it is made.
 pub struct Loader<'a> {
     pub graph: &'a Graph,
-    pub model: &'a Model,
-    pub capacity: &'a Capacity,
+    pub model: &'a mut Model,
 }
 
 impl Loader<'_> {
-    pub fn kernel<S: Simd>(&self, s: S, node: &Node) -> Result<Box<dyn Kernel>> {
+    pub fn kernel<S: Simd>(&mut self, s: S, node: &Node) -> Result<Box<dyn Kernel>> {
         let result = node.results[0];
         Ok(match &node.op {
-            Op::MatMul(op) => Box::new(matmul::MatMul::new(s, self, op, &node.results)),
+            Op::MatMul(op) => Box::new(matmul::MatMul::new(s, self, op, &node.results)?),
             Op::Attention(op) => Box::new(attention::Attention::new(s, self, op, result)),
             Op::Route(op) => Box::new(route::Route::new(self, op, &node.results)),
-            Op::Conv(op) => Box::new(conv::Conv::new(s, self, op, result)?),
-            Op::SsmScan(op) => Box::new(recurrent::Scan::ssm(s, self, op, result)?),
-            Op::DeltaRule(op) => Box::new(recurrent::Scan::delta(s, self, op, result)?),
+            Op::Conv(op) => Box::new(conv::Conv::new(s, self, op, result)),
+            Op::SsmScan(op) => Box::new(recurrent::Scan::ssm(s, self, op, result)),
+            Op::DeltaRule(op) => Box::new(recurrent::Scan::delta(s, self, op, result)),
             op => Box::new(rows::RowWise::new(s, self, op, result)),
         })
     }
@@ -87,8 +99,19 @@ impl Loader<'_> {
             .map_or(Dim::TOKENS, |rows| rows.count)
     }
 
-    /// A slot of `len` numbers for each sequence.
-    fn slots(&self, len: usize) -> Result<Region> {
-        Region::new(4 * len * self.capacity.sequences, "recurrent state")
+    /// Makes room for `len` numbers in every slot, and returns the byte at which they start.
+    fn slot(&mut self, len: usize) -> usize {
+        self.model.state.slots.widen(4 * len)
     }
+}
+
+/// What a profile calls a node's kernel.
+pub fn name(graph: &Graph, node: &Node) -> String {
+    let mut name = node.op.name().to_owned();
+    for &operand in &node.operands {
+        if let Op::Weight(weight) = graph.op_of(operand) {
+            name += &format!(" {}:{}x{}", weight.format, weight.rows, weight.cols);
+        }
+    }
+    name
 }

@@ -5,11 +5,10 @@
 
 use kiln_ir::{self as ir, Recurrence, Value};
 
-use super::{Context, Kernel, Loader};
-use crate::backend::cpu::memory::{Region, Scratch};
+use super::{Context, Kernel, Loader, Work};
+use crate::backend::cpu::memory::Scratch;
 use crate::backend::cpu::pool::Pool;
 use crate::backend::cpu::simd::{Floats, MAX_LANES, Simd, math};
-use crate::error::Result;
 
 /// Sums over the keys run in this many chains, to hide the latency of an addition.
 const CHAINS: usize = 4;
@@ -23,7 +22,8 @@ pub struct Scan<S> {
     s: S,
     rule: Rule,
     shape: Recurrence,
-    slots: Region,
+    /// Where its state starts in a slot.
+    offset: usize,
     result: Value,
 }
 
@@ -37,22 +37,22 @@ struct Update<'a> {
 }
 
 impl<S: Simd> Scan<S> {
-    pub fn ssm(s: S, loader: &Loader, op: &ir::SsmScan, result: Value) -> Result<Self> {
+    pub fn ssm(s: S, loader: &mut Loader, op: &ir::SsmScan, result: Value) -> Self {
         Self::new(s, loader, Rule::Ssm(op.clone()), op.shape, result)
     }
 
-    pub fn delta(s: S, loader: &Loader, op: &ir::DeltaRule, result: Value) -> Result<Self> {
+    pub fn delta(s: S, loader: &mut Loader, op: &ir::DeltaRule, result: Value) -> Self {
         Self::new(s, loader, Rule::Delta(op.clone()), op.shape, result)
     }
 
-    fn new(s: S, loader: &Loader, rule: Rule, shape: Recurrence, result: Value) -> Result<Self> {
-        Ok(Self {
+    fn new(s: S, loader: &mut Loader, rule: Rule, shape: Recurrence, result: Value) -> Self {
+        Self {
             s,
             rule,
             shape,
-            slots: loader.slots(shape.heads * Self::head_len(&shape))?,
+            offset: loader.slot(shape.heads * Self::head_len(&shape)),
             result,
-        })
+        }
     }
 
     fn head_len(shape: &Recurrence) -> usize {
@@ -159,11 +159,12 @@ impl<S: Simd> Scan<S> {
 impl<S: Simd> Kernel for Scan<S> {
     fn run(&mut self, cx: &Context, pool: &mut Pool, _: &mut Scratch) {
         let (this, shape, len) = (&*self, self.shape, Self::head_len(&self.shape));
-        let (slots, result) = (this.slots.shared(), cx.values.result(this.result));
+        let result = cx.values.result(this.result);
         pool.run(cx.step.sequences.len() * shape.heads, &|item, scratch| {
             let (sequence, head) = (&cx.step.sequences[item / shape.heads], item % shape.heads);
+            let slot = cx.state.slots.shared(sequence.slot, this.offset);
             // SAFETY: each item has its own head, and each sequence its own slot.
-            let state = unsafe { slots.part((sequence.slot * shape.heads + head) * len, len) };
+            let state = unsafe { slot.part(head * len, len) };
             if sequence.position == 0 {
                 state.fill(0.0);
             }
@@ -183,5 +184,14 @@ impl<S: Simd> Kernel for Scan<S> {
                 },
             );
         });
+    }
+
+    fn work(&self, cx: &Context) -> Work {
+        let len = self.shape.heads * self.shape.key_dim * self.shape.value_dim;
+        let passes = 2 + usize::from(matches!(self.rule, Rule::Delta(_)));
+        Work {
+            bytes: 4 * len * cx.step.sequences.len(),
+            multiply_adds: passes * len * cx.step.tokens.len(),
+        }
     }
 }

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use kiln_ir::PAGE;
 
+use super::products::Sums;
+use crate::backend::cpu::cache::Head;
 use crate::backend::cpu::simd::{Floats, MAX_LANES, Simd, math};
 
 /// The highest score before any is seen. It is finite so that subtracting it from itself gives 0.
@@ -55,20 +57,19 @@ impl Partial {
     }
 }
 
-/// One head's part of a page of the caches, as f16.
+/// One head's part of a page of the caches.
 pub struct Page<'a> {
     pub first_position: usize,
-    /// `[dim][PAGE]`
-    pub keys: &'a [u8],
-    /// `[PAGE][value_stride]`
-    pub values: &'a [u8],
-    pub value_stride: usize,
+    pub keys: Head<'a>,
+    pub values: Head<'a>,
+    pub next_keys: &'a [u8],
 }
 
 /// Queries, already scaled, with the positions that each sees.
 pub struct Queries<'a> {
     pub numbers: &'a [f32],
     pub seen: &'a [Range<usize>],
+    pub dim: usize,
     pub soft_cap: Option<f32>,
     pub partial: Partial,
 }
@@ -111,7 +112,7 @@ fn rows<S: Simd, const R: usize, const C: usize>(
     if any.is_empty() {
         return R;
     }
-    let (dim, partial) = (page.keys.len() / (2 * PAGE), queries.partial);
+    let (dim, partial) = (queries.dim, queries.partial);
     let q: [_; R] = std::array::from_fn(|r| &queries.numbers[(first + r) * dim..][..dim]);
     let partials = &mut partials[first * partial.len()..][..R * partial.len()];
 
@@ -119,11 +120,16 @@ fn rows<S: Simd, const R: usize, const C: usize>(
         #[inline(always)]
         || {
             let mut scores = [[0.0; PAGE]; R];
+            let mut sums = Sums {
+                s,
+                vectors: [[s.splat(0.0); C]; R],
+                ahead: page.values.codes,
+            };
             for at in (0..any.end).step_by(C * S::LANES) {
-                let mut sums = [[s.splat(0.0); C]; R];
-                add_products(s, &mut sums, q, page.keys, PAGE, at);
-                for (scores, sums) in scores.iter_mut().zip(sums) {
-                    store(s, sums, &mut scores[at..]);
+                sums.vectors = [[s.splat(0.0); C]; R];
+                sums.add_scores(q, &page.keys, at);
+                for (scores, vectors) in scores.iter_mut().zip(sums.vectors) {
+                    store(s, vectors, &mut scores[at..]);
                 }
             }
             for (r, row) in partials.chunks_exact_mut(partial.len()).enumerate() {
@@ -131,13 +137,13 @@ fn rows<S: Simd, const R: usize, const C: usize>(
             }
 
             let weights: [_; R] = std::array::from_fn(|r| &scores[r][any.clone()]);
-            let values = &page.values[2 * any.start * page.value_stride..];
             let wide = partial.values - partial.values % (C * S::LANES);
+            let (values, mut ahead) = ((&page.values, any.start), page.next_keys);
             for at in (0..wide).step_by(C * S::LANES) {
-                mix::<S, R, C>(s, weights, values, page.value_stride, at, partials);
+                mix::<S, R, C>(s, weights, values, &mut ahead, at, partials);
             }
             for at in (wide..partial.values).step_by(S::LANES) {
-                mix::<S, R, 1>(s, weights, values, page.value_stride, at, partials);
+                mix::<S, R, 1>(s, weights, values, &mut ahead, at, partials);
             }
         },
     );
@@ -191,51 +197,27 @@ fn weigh<S: Simd>(
 fn mix<S: Simd, const R: usize, const C: usize>(
     s: S,
     weights: [&[f32]; R],
-    values: &[u8],
-    stride: usize,
+    (values, first): (&Head, usize),
+    ahead: &mut &[u8],
     at: usize,
     partials: &mut [f32],
 ) {
     let len = partials.len() / R;
-    let mut sums = [[s.splat(0.0); C]; R];
-    for (r, sums) in sums.iter_mut().enumerate() {
-        for (c, sum) in sums.iter_mut().enumerate() {
-            *sum = s.load(&partials[r * len + at + c * S::LANES..]);
+    let mut sums = Sums {
+        s,
+        vectors: [[s.splat(0.0); C]; R],
+        ahead,
+    };
+    for (r, vectors) in sums.vectors.iter_mut().enumerate() {
+        for (c, vector) in vectors.iter_mut().enumerate() {
+            *vector = s.load(&partials[r * len + at + c * S::LANES..]);
         }
     }
-    add_products(s, &mut sums, weights, values, stride, at);
-    for (r, sums) in sums.into_iter().enumerate() {
-        store(s, sums, &mut partials[r * len + at..]);
+    sums.add_values(weights, values, first, at);
+    for (r, vectors) in sums.vectors.into_iter().enumerate() {
+        store(s, vectors, &mut partials[r * len + at..]);
     }
-}
-
-/// `sums[r] += a[r][k] * b[k][at..]` for each `k` in turn; the rows of `b` are `stride` f16 apart.
-#[inline(always)]
-fn add_products<S: Simd, const R: usize, const C: usize>(
-    s: S,
-    sums: &mut [[S::F; C]; R],
-    mut a: [&[f32]; R],
-    b: &[u8],
-    stride: usize,
-    at: usize,
-) {
-    // Equal lengths let the compiler drop the checks from the loop.
-    let len = a[0].len();
-    for a in &mut a {
-        *a = &a[..len];
-    }
-    for (k, b) in (0..len).zip(b.chunks_exact(2 * stride)) {
-        let (b, mut row) = (&b[2 * at..][..2 * C * S::LANES], [s.splat(0.0); C]);
-        for (c, vector) in row.iter_mut().enumerate() {
-            *vector = s.load_f16(&b[2 * c * S::LANES..]);
-        }
-        for r in 0..R {
-            let a = s.splat(a[r][k]);
-            for c in 0..C {
-                sums[r][c] = a.mul_add(row[c], sums[r][c]);
-            }
-        }
-    }
+    *ahead = sums.ahead;
 }
 
 #[inline(always)]

@@ -1,11 +1,8 @@
 //! Reads a strip of weights block by block, into registers. `quant::Layout` defines what it reads.
 
+use crate::backend::cpu::memory::CACHE_LINE;
 use crate::backend::cpu::simd::{Floats, Ints, Simd};
 use crate::quant::{BLOCK, Codebook, FLOAT_STEP, Float, GroupScale, SIGN_BITS, Scheme, Signs};
-
-/// How far ahead of the block in hand the weights are requested, in bytes. Tuned on Zen 5.
-const PREFETCH: usize = 4096;
-const CACHE_LINE: usize = 64;
 
 /// A strip of `R` vectors of rows, from the next block on.
 pub struct Reader<'a, S: Simd, const R: usize> {
@@ -42,7 +39,7 @@ impl<'a, S: Simd, const R: usize> Reader<'a, S, R> {
     #[inline(always)]
     fn take(&mut self, bytes: usize) -> &'a [u8] {
         for line in 0..(bytes * Self::ROWS).div_ceil(CACHE_LINE) {
-            self.s.prefetch(self.rest, PREFETCH + line * CACHE_LINE);
+            self.s.prefetch(self.rest, S::PREFETCH + line * CACHE_LINE);
         }
         let taken;
         (taken, self.rest) = self.rest.split_at(bytes * Self::ROWS);

@@ -121,6 +121,9 @@ impl Ints for I {
         fn shift_right(self, bits: u32) -> I {
             I(_mm512_srlv_epi32(self.0, _mm512_set1_epi32(bits as i32)))
         }
+        fn shift_right_signed(self, bits: u32) -> I {
+            I(_mm512_srav_epi32(self.0, _mm512_set1_epi32(bits as i32)))
+        }
         fn look_up(self, table: &[u8; 16]) -> I {
             let table = _mm512_broadcast_i32x4(_mm_loadu_si128(first(table, 16)));
             I(_mm512_shuffle_epi8(table, self.0))

@@ -64,6 +64,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const NARROW_DOTS: bool;
     /// How many tokens [`Simd::dot`] takes best: 1, 2 or 4.
     const DOT_TOKENS: usize;
+    /// How far ahead a stream of weights is requested, in bytes. Tuned on Zen 5.
+    const PREFETCH: usize = 4096;
 
     type F: Floats<Ints = Self::I>;
     type I: Ints<Floats = Self::F>;
@@ -130,6 +132,8 @@ pub trait Ints:
     fn shift_left(self, bits: u32) -> Self;
     /// Shifts zeros in.
     fn shift_right(self, bits: u32) -> Self;
+    /// Shifts copies of the sign in.
+    fn shift_right_signed(self, bits: u32) -> Self;
     /// Replaces each byte, which is below 16, by its entry in `table`.
     fn look_up(self, table: &[u8; 16]) -> Self;
     /// Each lane's entry in `table`, whose length is a power of two; an index wraps around.

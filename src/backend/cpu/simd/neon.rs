@@ -204,6 +204,9 @@ impl Ints for I {
             let right = vdupq_n_s32(-(bits as i32));
             I(vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(self.0), right)))
         }
+        fn shift_right_signed(self, bits: u32) -> I {
+            I(vshlq_s32(self.0, vdupq_n_s32(-(bits as i32))))
+        }
         fn look_up(self, table: &[u8; 16]) -> I {
             let codes = vreinterpretq_u8_s32(self.0);
             I(vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(first(table, 16)), codes)))

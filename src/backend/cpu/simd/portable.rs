@@ -203,6 +203,11 @@ impl Ints for I {
         Self(self.0.map(|x| (x as u32 >> bits) as i32))
     }
 
+    #[inline(always)]
+    fn shift_right_signed(self, bits: u32) -> I {
+        Self(self.0.map(|x| x >> bits))
+    }
+
     fn look_up(self, table: &[u8; 16]) -> I {
         let entry = |code: u8| table[usize::from(code & 15)];
         Self(
