@@ -59,3 +59,21 @@ mod tests {
         assert!(squares.unwrap().into_iter().eq((0..1000).map(|n| n * n)));
     }
 }
+
+/// For libraries that recurse as deeply as their input is nested: a stack overflow cannot be caught.
+pub fn on_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
+    /// Enough for the deepest list that a template's fuel can build. It is address space: only what
+    /// is touched becomes memory.
+    const STACK_BYTES: usize = 512 << 20;
+    thread::scope(|scope| {
+        let builder = thread::Builder::new().stack_size(STACK_BYTES);
+        let worker = builder.spawn_scoped(scope, work).map_err(|error| {
+            Error::Device(format!(
+                "a thread did not start ({error}); free some memory"
+            ))
+        })?;
+        Ok(worker
+            .join()
+            .unwrap_or_else(|fault| std::panic::resume_unwind(fault)))
+    })
+}

@@ -19,6 +19,8 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("-cmoe", "--cpu-moe"),
     ("-ncmoe", "--n-cpu-moe"),
     ("-sys", "--system-prompt"),
+    ("-jf", "--json-schema-file"),
+    ("-rea", "--reasoning"),
     ("-st", "--single-turn"),
     ("-no-cnv", "--raw"),
 ];

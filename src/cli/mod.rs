@@ -17,6 +17,7 @@ mod cpu_args;
 mod device_args;
 mod devices;
 mod embed;
+mod grammar_args;
 mod imatrix;
 mod inspect;
 mod ir;
@@ -31,6 +32,8 @@ mod pull;
 mod quantize;
 mod rm;
 mod run;
+mod sampling_args;
+mod template_args;
 mod tokenize;
 
 use std::process::ExitCode;

@@ -2,16 +2,17 @@
 
 use std::ops::ControlFlow;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::options::{DeviceArgs, ModelArg, TokenizerArgs};
 use super::prompt::{self, Prompt, PromptArgs};
-use super::{Failure, Outcome, output};
+use super::sampling_args::SamplingArgs;
+use super::{Outcome, output};
 use crate::engine::{self, Request, Stop};
 use crate::error::Error;
 use crate::gguf::Metadata;
-use crate::sample::{Sampler, SamplerOptions};
-use crate::store::Presets;
-use crate::text::{self, ChatTemplate, EncodeOptions, Message, StopStrings, Tokenizer};
+use crate::sample::Sampler;
+use crate::text::{self, ChatTemplate, Conversation, EncodeOptions, Message, Tokenizer};
 use crate::{files, models};
 
 #[derive(clap::Args)]
@@ -49,61 +50,19 @@ pub struct Args {
     device: DeviceArgs,
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
-struct SamplingArgs {
-    /// 0 always takes the likeliest token [default: 0.8]
-    #[arg(long, alias = "temperature", value_name = "T")]
-    temp: Option<f32>,
-    /// Keep the K likeliest tokens; 0 keeps all [default: 40]
-    #[arg(long, value_name = "K")]
-    top_k: Option<i64>,
-    /// Keep the likeliest tokens whose probabilities add up to P [default: 0.95]
-    #[arg(long, value_name = "P")]
-    top_p: Option<f32>,
-    /// Keep tokens at least P times as likely as the likeliest [default: 0.05]
-    #[arg(long, value_name = "P")]
-    min_p: Option<f32>,
-    /// The same seed gives the same text [default: -1, which is random]
-    #[arg(short, long)]
-    seed: Option<i128>,
-}
-
-impl SamplingArgs {
-    fn sampler(&self, presets: &Presets) -> Outcome<Sampler> {
-        let usual = SamplerOptions::default();
-        let seed = match self.seed.or(presets.seed.map(i128::from)) {
-            None | Some(-1) => Ok(usual.seed),
-            Some(seed) => seed.try_into(),
-        };
-        let top_k = self
-            .top_k
-            .or(presets.top_k)
-            .map(|count| count.try_into().unwrap_or(0));
-        let options = SamplerOptions {
-            temperature: (self.temp.or(presets.temperature)).unwrap_or(usual.temperature),
-            top_k: top_k.unwrap_or(usual.top_k),
-            top_p: self.top_p.or(presets.top_p).unwrap_or(usual.top_p),
-            min_p: self.min_p.or(presets.min_p).unwrap_or(usual.min_p),
-            seed: seed
-                .map_err(|_| Failure::Usage("use a seed from 0 to 2^64 - 1, or -1".into()))?,
-        };
-        Sampler::new(options).map_err(|error| Failure::Usage(error.to_string()))
-    }
-}
-
 impl Args {
     pub fn run(mut self) -> Outcome {
         let (text, presets) = (self.prompt_text()?, self.model.presets()?);
         if text.is_empty() && !self.raw {
             return Err(Error::Input("the prompt is empty; give some text".into()).into());
         }
-        let sampler = self.sampling.sampler(&presets)?;
+        let settings = self.sampling.settings()?.or(&presets.sampling());
         self.predict = self.predict.or(presets.num_predict);
         self.device.ctx_size = self.device.ctx_size.or(presets.num_ctx);
         self.system_prompt = self.system_prompt.or(presets.system.filter(|_| !self.raw));
         let model = self.model.compile(!self.device.no_fuse)?.generative()?;
-        let tokenizer = self.tokenizer.load(&model.metadata)?;
+        let tokenizer = Arc::new(self.tokenizer.load(&model.metadata)?);
+        let sampler = Sampler::new(&settings, &tokenizer, None)?;
         let prompt = self.encode(text, &model.metadata, &tokenizer)?;
         let max_tokens = self.predict.and_then(|count| usize::try_from(count).ok());
         let mut sizes = self.device.sizes();
@@ -123,18 +82,18 @@ impl Args {
             sampler,
             max_tokens,
         };
-        let (mut written, mut stops) = (Ok(true), StopStrings::new(&presets.stop));
-        let outcome = engine::generate(&mut runtime, &tokenizer, &request, |piece| {
+        let (mut written, stops) = (Ok(true), [&presets.stop[..], &self.sampling.stop].concat());
+        let outcome = engine::generate(&mut runtime, &tokenizer, &request, &stops, |piece| {
             if let Ok(true) = written {
-                written = output::stream(&stops.push(piece));
+                written = output::stream(piece);
             }
-            if matches!(written, Ok(true)) && !stops.is_stopped() {
+            if matches!(written, Ok(true)) {
                 ControlFlow::Continue(())
             } else {
                 ControlFlow::Break(())
             }
         })?;
-        if !(written? && output::stream(&(stops.finish() + "\n"))?) {
+        if !(written? && output::stream("\n")?) {
             return Ok(());
         }
 
@@ -162,7 +121,7 @@ impl Args {
         &self,
         text: String,
         metadata: &Metadata,
-        tokenizer: &Tokenizer,
+        tokenizer: &Arc<Tokenizer>,
     ) -> Outcome<Vec<u32>> {
         let template = if self.raw {
             None
@@ -180,7 +139,15 @@ impl Args {
                     .into_iter()
                     .chain([Message::new("user", text)])
                     .collect();
-                template.encode(tokenizer, &messages)?
+                template
+                    .prepare(
+                        tokenizer,
+                        &Conversation {
+                            messages,
+                            ..Conversation::default()
+                        },
+                    )?
+                    .tokens
             }
             (None, None) => {
                 let options = EncodeOptions {

@@ -2,16 +2,17 @@
 
 mod embed;
 
-use std::borrow::Cow;
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use embed::{Embedder, Passage};
 
+use crate::backend::Scores;
 use crate::error::Result;
 use crate::runtime::{Feed, Runtime, Sequence};
 use crate::sample::Sampler;
-use crate::text::Tokenizer;
+use crate::text::{Event, Reply, Tokenizer};
 
 pub struct Request<'a> {
     pub prompt: &'a [u32],
@@ -49,19 +50,29 @@ impl Work {
 /// Passes the text to `emit` piece by piece, each valid UTF-8, until that asks to stop.
 pub fn generate(
     runtime: &mut Runtime,
-    tokenizer: &Tokenizer,
+    tokenizer: &Arc<Tokenizer>,
     request: &Request,
+    stops: &[String],
     mut emit: impl FnMut(&str) -> ControlFlow<()>,
 ) -> Result<Outcome> {
     let mut sequence = runtime.begin()?;
-    let mut decoder = tokenizer.decoder();
+    let mut reply = Reply::plain(tokenizer).with_stops(stops);
+    let mut emit = |events: Vec<Event>| {
+        events.iter().try_for_each(|event| match event {
+            Event::Text(text) => emit(text),
+            _ => ControlFlow::Continue(()),
+        })
+    };
     let take = |token| match tokenizer.is_end(token) {
         true => ControlFlow::Break(Stop::EndOfTurn),
-        false => emit(&decoder.push(token)).map_break(|()| Stop::Cancelled),
+        false if emit(reply.push(token)).is_break() || reply.stopped_at().is_some() => {
+            ControlFlow::Break(Stop::Cancelled)
+        }
+        false => ControlFlow::Continue(()),
     };
-    let outcome = sample_tokens(runtime, &mut sequence, request, tokenizer, take);
+    let outcome = sample_tokens(runtime, &mut sequence, request, take);
     runtime.end(sequence);
-    let _ = emit(&decoder.finish());
+    let _ = emit(reply.finish());
     outcome
 }
 
@@ -69,29 +80,21 @@ fn sample_tokens(
     runtime: &mut Runtime,
     sequence: &mut Sequence,
     request: &Request,
-    tokenizer: &Tokenizer,
     mut take: impl FnMut(u32) -> ControlFlow<Stop>,
 ) -> Result<Outcome> {
     let context = runtime.context();
+    let (mut sampler, mut history) = (request.sampler.clone(), Vec::new());
     let mut advance = |tokens: &[u32], work: &mut Work| {
         let (started, position, mut next) = (Instant::now(), sequence.len() + tokens.len(), 0);
+        history.extend_from_slice(tokens);
         let feed = Feed {
             sequence,
             tokens,
             outputs: 1,
         };
         runtime.feed(feed, |logits| {
-            // An output matrix may be padded with rows that are no token.
-            let mut allowed = Cow::Borrowed(&logits[..logits.len().min(tokenizer.len())]);
-            for &token in tokenizer.suppressed() {
-                if let Some(logit) = allowed.to_mut().get_mut(token as usize) {
-                    *logit = f32::NEG_INFINITY;
-                }
-            }
-            request
-                .sampler
-                .sample(&allowed, position)
-                .map(|token| next = token)
+            let choice = sampler.sample(Scores::All(logits), &history, position);
+            choice.map(|choice| next = choice.map_or(0, |choice| choice.token))
         })?;
         (work.tokens, work.time) = (work.tokens + tokens.len(), work.time + started.elapsed());
         Result::<u32>::Ok(next)

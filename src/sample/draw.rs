@@ -5,10 +5,10 @@
 /// Unlike a walk along the cumulative weights, this ignores the order of the tokens, and a small
 /// change in the logits (another device, say) rarely changes the winner.
 pub fn draw(weights: impl Iterator<Item = (u32, f32)>, seed: u64, position: usize) -> Option<u32> {
-    let key = splitmix(splitmix(seed, 0), position as u64);
+    let key = key(seed, position);
     let (mut winner, mut earliest) = (None, f64::MAX);
     for (token, weight) in weights {
-        let uniform = (splitmix(key, token.into()) >> 11) as f64 / (1u64 << 53) as f64;
+        let uniform = uniform(key, token.into());
         let weight = f64::from(weight);
         // The wait is -ln(1 - u), which is at least u, so few tokens need the logarithm.
         if uniform < earliest * weight {
@@ -19,6 +19,20 @@ pub fn draw(weights: impl Iterator<Item = (u32, f32)>, seed: u64, position: usiz
         }
     }
     winner
+}
+
+/// A number from 0 to 1 that owes nothing to the draw at that position.
+pub fn chance(seed: u64, position: usize) -> f64 {
+    const NO_TOKEN: u64 = 1 << 32;
+    uniform(key(seed, position), NO_TOKEN)
+}
+
+fn key(seed: u64, position: usize) -> u64 {
+    splitmix(splitmix(seed, 0), position as u64)
+}
+
+fn uniform(key: u64, index: u64) -> f64 {
+    (splitmix(key, index) >> 11) as f64 / (1u64 << 53) as f64
 }
 
 /// Output number `index` of Steele, Lea and Flood's SplitMix64. It is written out here because a

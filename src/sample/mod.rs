@@ -1,92 +1,200 @@
 //! Chooses the next token from a model's logits.
-//!
-//! The filters run in llama.cpp's order: top-k, top-p, min-p, and only then the temperature.
 
+mod bias;
 mod candidates;
+mod chain;
+mod constraint;
 mod draw;
+mod mirostat;
+mod order;
+mod repetition;
+mod settings;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
+pub use bias::LogitBias;
+pub use constraint::{Constraint, Grammars};
+pub use order::Order;
+pub use settings::{Seed, Settings};
+
+use crate::backend::Scores;
 use crate::error::{Error, Result};
+use crate::text::Tokenizer;
 use candidates::Candidates;
+use chain::{Chain, LONGEST_LIST, Moment, Pick, not_finite};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct SamplerOptions {
-    /// 0 always takes the likeliest token.
-    pub temperature: f32,
-    /// Keep this many of the likeliest tokens. 0 keeps all.
-    pub top_k: usize,
-    /// Keep the fewest tokens whose probabilities add up to this. 1 keeps all.
-    pub top_p: f32,
-    /// Keep the tokens with at least this fraction of the best one's probability. 0 keeps all.
-    pub min_p: f32,
-    pub seed: u64,
-}
-
-impl Default for SamplerOptions {
-    /// llama.cpp's defaults, which include a new seed each time.
-    fn default() -> Self {
-        Self {
-            temperature: 0.8,
-            top_k: 40,
-            top_p: 0.95,
-            min_p: 0.05,
-            seed: fastrand::u64(..),
-        }
-    }
-}
-
+/// Chooses the tokens of one sequence.
+///
+/// A choice depends on the logits, the seed, the position and the tokens chosen so far, and on
+/// nothing else, so batching, preemption and speculation cannot change a text.
+#[derive(Clone)]
 pub struct Sampler {
-    options: SamplerOptions,
+    chain: Arc<Chain>,
+    alternatives: Option<usize>,
+    constraint: Option<Constraint>,
+    /// The most surprise that Mirostat allows.
+    ceiling: f32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Choice {
+    pub token: u32,
+    pub probabilities: Option<Probabilities>,
+}
+
+/// Natural logarithms of the model's own probabilities, before any sampler.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Probabilities {
+    pub logprob: f32,
+    /// The likeliest tokens, best first.
+    pub top: Vec<(u32, f32)>,
 }
 
 impl Sampler {
-    pub fn new(options: SamplerOptions) -> Result<Self> {
-        let ranges = [
-            (
-                "the temperature",
-                options.temperature,
-                f32::MAX,
-                "0 or more",
-            ),
-            ("top-p", options.top_p, 1.0, "0 to 1"),
-            ("min-p", options.min_p, 1.0, "0 to 1"),
-        ];
-        for (name, value, most, range) in ranges {
-            if !(0.0..=most).contains(&value) {
-                return Err(Error::Input(format!(
-                    "{name} cannot be {value}; use {range}"
-                )));
-            }
-        }
-        Ok(Self { options })
+    pub fn new(
+        settings: &Settings,
+        tokenizer: &Arc<Tokenizer>,
+        constraint: Option<Constraint>,
+    ) -> Result<Self> {
+        settings.check()?;
+        let chain = Chain::new(settings.clone().resolve(), tokenizer)?;
+        Ok(Self {
+            ceiling: 2.0 * chain.settings.mirostat_tau,
+            chain: Arc::new(chain),
+            alternatives: settings.n_probs,
+            constraint,
+        })
     }
 
-    /// The choice depends on the seed and on `position` and on no earlier call, so neither batching
-    /// nor discarded draft tokens can change a text. A logit of -∞ rules its token out.
-    pub fn sample(&self, logits: &[f32], position: usize) -> Result<u32> {
-        let options = &self.options;
-        let (best, highest) = likeliest(logits).ok_or_else(|| {
-            Error::Device(format!(
-                "the model's logits at position {position} are not finite numbers; \
-                 try another --device, or download the model again"
-            ))
-        })?;
-        if options.temperature == 0.0 {
-            return Ok(best);
+    pub fn seed(&self) -> u64 {
+        self.chain.seed
+    }
+
+    /// How many of a row's best tokens will nearly always do. `None` if it takes the whole row.
+    pub fn best(&self) -> Option<usize> {
+        let length = (self.chain.list_length()).filter(|_| self.alternatives.is_none())?;
+        let length = self.constraint.as_ref().map_or(length, |_| LONGEST_LIST);
+        Some(length.min(self.chain.tokenizer.len()))
+    }
+
+    /// Chooses the token after `history`, and takes it as emitted. `position` keys the randomness.
+    ///
+    /// `None` means that a list of the best was too short, and the whole row is needed.
+    pub fn sample(
+        &mut self,
+        scores: Scores,
+        history: &[u32],
+        position: usize,
+    ) -> Result<Option<Choice>> {
+        let row = match (scores, self.alternatives) {
+            (Scores::All(logits), _) => self.chain.unpadded(logits),
+            (Scores::Best(_), None) => &[],
+            (Scores::Best(_), Some(_)) => return Ok(None),
+        };
+        let moment = Moment {
+            history,
+            position,
+            ceiling: self.ceiling,
+        };
+        let token = match self.constraint.as_ref().and_then(Constraint::only_choice) {
+            Some(token) => token,
+            None => match self.pick(scores, moment)? {
+                Pick::Token { token, surprise } => {
+                    let settings = &self.chain.settings;
+                    self.ceiling -= settings.mirostat_eta * (surprise - settings.mirostat_tau);
+                    token
+                }
+                Pick::Unknown => return Ok(None),
+                Pick::Nothing if !row.iter().any(|logit| logit.is_finite()) => {
+                    return Err(not_finite(position));
+                }
+                Pick::Nothing => self
+                    .constraint
+                    .as_ref()
+                    .and_then(Constraint::end)
+                    .ok_or_else(|| {
+                        let fault =
+                            "logit_bias rules out every token that could come next; loosen it";
+                        Error::Input(fault.into())
+                    })?,
+            },
+        };
+        if let Some(constraint) = &mut self.constraint {
+            constraint.accept(token)?;
         }
-        let mut candidates = Candidates::top_k(logits, highest, options.top_k);
-        candidates.top_p_and_min_p(options.top_p, options.min_p);
-        let weights = candidates.weights(options.temperature);
-        Ok(draw::draw(weights, options.seed, position).unwrap_or(best))
+        let report =
+            |count| Probabilities::of(token, row, count).ok_or_else(|| not_finite(position));
+        Ok(Some(Choice {
+            token,
+            probabilities: self.alternatives.map(report).transpose()?,
+        }))
+    }
+
+    /// As in llama.cpp, a grammar has a say only if it refuses the token that came without it.
+    fn pick(&mut self, scores: Scores, moment: Moment) -> Result<Pick> {
+        let chain = &self.chain;
+        let free = chain.pick(scores, moment, |_| true)?;
+        let (Some(constraint), &Pick::Token { token, .. }) = (&mut self.constraint, &free) else {
+            return Ok(free);
+        };
+        if constraint.allows(token) {
+            return Ok(free);
+        }
+        let Scores::All(logits) = scores else {
+            return chain.pick(scores, moment, |token| constraint.allows(token));
+        };
+        // A mask is dear where much is allowed, which is just where a short list has enough.
+        if chain.list_length().is_some()
+            && let Some(mut list) = Candidates::select(logits, LONGEST_LIST, |_| true)
+        {
+            list.sort();
+            match chain.pick(Scores::Best(&list), moment, |token| {
+                constraint.allows(token)
+            })? {
+                Pick::Unknown => {}
+                pick => return Ok(pick),
+            }
+        }
+        let mask = constraint.mask()?;
+        chain.pick(scores, moment, |token| mask.is_allowed(token))
+    }
+
+    /// Up to `most` tokens that the grammar forces next, taken as emitted. They are those that
+    /// [`Self::sample`] would give, without a step of the model for each.
+    pub fn take_forced(&mut self, most: usize) -> Result<Vec<u32>> {
+        match (&mut self.constraint, self.alternatives) {
+            (Some(constraint), None) => constraint.take_forced(most),
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    /// Whether the grammar allows nothing more.
+    pub fn is_finished(&self) -> bool {
+        (self.constraint.as_ref()).is_some_and(Constraint::is_finished)
+    }
+
+    /// Whether the text would conform to the grammar if it ended here.
+    pub fn is_complete(&self) -> bool {
+        (self.constraint.as_ref()).is_none_or(Constraint::is_complete)
     }
 }
 
-/// The first of the highest logits. `None` if any is NaN, or the highest is infinite.
-fn likeliest(logits: &[f32]) -> Option<(u32, f32)> {
-    // Passes without an early exit, which the compiler can vectorise.
-    let any_nan = logits.iter().fold(false, |any, logit| any | logit.is_nan());
-    let highest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let best = logits.iter().position(|&logit| logit == highest)?;
-    (!any_nan && highest.is_finite()).then_some((best as u32, highest))
+impl Probabilities {
+    fn of(token: u32, logits: &[f32], count: usize) -> Option<Self> {
+        let mut best = Candidates::select(logits, count, |_| true)?;
+        best.sort();
+        let highest = best.first()?.logit;
+        let weights = logits
+            .iter()
+            .map(|logit| f64::from((logit - highest).exp()));
+        let total = weights.sum::<f64>().ln() as f32;
+        let logprob = |logit: f32| (logit - highest - total).max(f32::MIN);
+        let top = best.iter().take(count);
+        Some(Self {
+            logprob: logprob(*logits.get(token as usize)?),
+            top: top.map(|best| (best.token, logprob(best.logit))).collect(),
+        })
+    }
 }

@@ -5,25 +5,28 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use crate::sample::Settings;
+
 /// Named as in an Ollama Modelfile.
 #[derive(Default, Deserialize)]
 pub struct Presets {
     #[serde(skip)]
     pub system: Option<String>,
-    pub temperature: Option<f32>,
-    pub top_k: Option<i64>,
-    pub top_p: Option<f32>,
-    pub min_p: Option<f32>,
-    pub seed: Option<i64>,
     pub num_ctx: Option<usize>,
     pub num_predict: Option<i64>,
     #[serde(default)]
     pub stop: Vec<String>,
     #[serde(flatten)]
+    sampling: Settings,
+    #[serde(flatten)]
     pub(super) others: BTreeMap<String, IgnoredAny>,
 }
 
 impl Presets {
+    pub fn sampling(&self) -> Settings {
+        self.sampling.clone()
+    }
+
     /// What the user should hear about the settings that Kiln has no use for.
     pub fn warning(&self) -> Option<String> {
         let names = self

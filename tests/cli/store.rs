@@ -247,11 +247,11 @@ fn ollamas_parameters_and_system_prompt_apply_unless_a_flag_overrides_them() {
             .succeeds()
     };
     store(json!({
-        "temperature": 2, "seed": 7, "top_k": 9, "num_predict": 12, "num_ctx": 60, "mirostat": 1,
+        "temperature": 2, "seed": 7, "top_k": 9, "num_predict": 12, "num_ctx": 60, "tfs_z": 1,
     }));
     let (stored, notes) = run("tiny");
     assert!(
-        notes.contains("context 60") && notes.contains("stored mirostat"),
+        notes.contains("context 60") && notes.contains("stored tfs_z"),
         "{notes}"
     );
     assert_eq!(

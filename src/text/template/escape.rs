@@ -4,21 +4,82 @@
 //! their edges. So such text passes through the template as its id between two marks, and is put
 //! back once the prompt has been cut at the control tokens that the template wrote.
 
+use serde_json::Value;
+
 use crate::text::tokenizer::{Piece, Tokenizer};
 
 /// A noncharacter, which Unicode sets aside for such uses. Doubled, it stands for itself.
-const MARK: &str = "\u{FDD0}";
+pub const MARK: char = '\u{FDD0}';
+/// Between two marks, this stands for nothing.
+const WEDGE: &str = "x";
 
-pub fn hide_control_tokens(tokenizer: &Tokenizer, content: &str) -> String {
-    let hide = |piece| match piece {
-        Piece::Token(id) => format!("{MARK}{id}{MARK}"),
-        Piece::Text(text) => String::from_utf8_lossy(text).replace(MARK, &MARK.repeat(2)),
-    };
-    let pieces = tokenizer.split_at_control(content.as_bytes());
-    pieces.into_iter().map(hide).collect()
+#[derive(Clone, Copy)]
+pub struct Shield<'a> {
+    tokenizer: &'a Tokenizer,
+    /// Characters that get a wedge on both sides.
+    edges: &'a [char],
 }
 
-pub fn split_and_restore(tokenizer: &Tokenizer, prompt: &str) -> Vec<Piece<Vec<u8>>> {
+impl<'a> Shield<'a> {
+    /// Hides whole control tokens.
+    pub fn usual(tokenizer: &'a Tokenizer) -> Self {
+        let edges = &[];
+        Self { tokenizer, edges }
+    }
+
+    /// Also sets apart the signs that begin or end one, so no cutting and joining can spell it.
+    pub fn strict(tokenizer: &'a Tokenizer) -> Self {
+        let edges = tokenizer.control_edges();
+        Self { tokenizer, edges }
+    }
+
+    pub fn text(self, text: &str) -> String {
+        let mut hidden = String::with_capacity(text.len());
+        let wedge = format!("{MARK}{WEDGE}{MARK}");
+        for piece in self.tokenizer.split_at_control(text.as_bytes()) {
+            let text = match piece {
+                Piece::Text(text) => String::from_utf8_lossy(text),
+                Piece::Token(id) => {
+                    hidden += &format!("{MARK}{id}{MARK}");
+                    continue;
+                }
+            };
+            for letter in text.chars() {
+                match letter {
+                    MARK => hidden.extend([MARK; 2]),
+                    _ if self.edges.contains(&letter) => {
+                        hidden += &format!("{wedge}{letter}{wedge}")
+                    }
+                    _ => hidden.push(letter),
+                }
+            }
+        }
+        hidden
+    }
+
+    /// Every string and key.
+    pub fn json(self, json: &Value) -> Value {
+        match json {
+            Value::String(text) => self.text(text).into(),
+            Value::Array(items) => items.iter().map(|item| self.json(item)).collect(),
+            Value::Object(map) => (map.iter().map(|(k, v)| (self.text(k), self.json(v)))).collect(),
+            other => other.clone(),
+        }
+    }
+}
+
+/// The control tokens that a template wrote.
+pub fn controls(tokenizer: &Tokenizer, prompt: &str) -> Vec<u32> {
+    let id = |piece| match piece {
+        Piece::Token(id) => Some(id),
+        Piece::Text(_) => None,
+    };
+    let pieces = tokenizer.split_at_control(prompt.as_bytes());
+    pieces.into_iter().filter_map(id).collect()
+}
+
+/// Cuts a prompt at those tokens, and puts back what was hidden.
+pub fn reveal(tokenizer: &Tokenizer, prompt: &str) -> Vec<Piece<Vec<u8>>> {
     let restore = |piece| match piece {
         Piece::Token(id) => Piece::Token(id),
         Piece::Text(text) => Piece::Text(restore(tokenizer, &String::from_utf8_lossy(text))),
@@ -28,12 +89,13 @@ pub fn split_and_restore(tokenizer: &Tokenizer, prompt: &str) -> Vec<Piece<Vec<u
 }
 
 fn restore(tokenizer: &Tokenizer, text: &str) -> Vec<u8> {
-    let mut restored = Vec::with_capacity(text.len());
+    let (mut restored, mark) = (Vec::with_capacity(text.len()), MARK.to_string());
     for (index, part) in text.split(MARK).enumerate() {
         let between_marks = index % 2 == 1;
         let hidden = match part {
             _ if !between_marks => None,
-            "" => Some(MARK.as_bytes()),
+            "" => Some(mark.as_bytes()),
+            WEDGE => Some(&[][..]),
             id => id.parse().ok().and_then(|id| tokenizer.spelling(id)),
         };
         restored.extend_from_slice(hidden.unwrap_or(part.as_bytes()));

@@ -2,36 +2,37 @@
 //! with a download, and is not trusted.
 
 use std::fmt::Write as _;
-use std::{io, panic, thread};
+use std::io;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::ValueKind;
+use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, Value};
 
 use super::json::tojson;
 use super::source;
 use crate::error::{Error, Result};
+use crate::parallel;
 
 pub const MAX_OUTPUT_BYTES: usize = 16 << 20;
 /// One unit pays for an instruction, or for 64 bytes of data, so this bounds time and memory.
 const FUEL: u64 = 8_000_000;
-/// Enough for the deepest list that the fuel can build. It is address space: only what is touched
-/// becomes memory.
-const STACK_BYTES: usize = 512 << 20;
 
 /// Has no extension, so minijinja escapes nothing.
 const NAME: &str = "template";
 
-pub struct Jinja(Environment<'static>);
+pub struct Template {
+    environment: Environment<'static>,
+    source: String,
+}
 
 /// Tells a template's own refusal from a fault in it.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct Raised(String);
 
-impl Jinja {
+impl Template {
     pub fn compile(source: &str) -> Result<Self> {
-        let source = source::prepare(source).map_err(unusable)?;
+        let prepared = source::prepare(source).map_err(unusable)?;
         let mut syntax = SyntaxConfig::builder();
         syntax.trim_blocks(true).lstrip_blocks(true);
 
@@ -41,17 +42,28 @@ impl Jinja {
         environment.set_fuel(Some(FUEL));
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        // transformers defines it even when it has none.
+        environment.add_global("documents", ());
         environment.add_filter("tojson", tojson);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
         environment.add_test("iterable", is_iterable);
         environment.add_test("sequence", is_sequence);
-        on_deep_stack(|| environment.add_template_owned(NAME, source))?;
-        Ok(Self(environment))
+        on_deep_stack(|| environment.add_template_owned(NAME, prepared))?;
+        let source = source.into();
+        Ok(Self {
+            environment,
+            source,
+        })
     }
 
-    pub fn render(&self, variables: Value) -> Result<String> {
-        let template = self.0.get_template(NAME).map_err(explain)?;
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    pub fn render(&self, variables: &serde_json::Value) -> Result<String> {
+        let variables = Value::from(Serde(variables));
+        let template = self.environment.get_template(NAME).map_err(explain)?;
         let mut output = Bounded(Vec::new());
         on_deep_stack(|| {
             template
@@ -63,17 +75,9 @@ impl Jinja {
 }
 
 /// minijinja limits the nesting of brackets, but recurses freely along a chain of `elif`s and
-/// into nested values, and a stack overflow cannot be caught.
+/// into nested values.
 fn on_deep_stack(work: impl FnOnce() -> Result<(), minijinja::Error> + Send) -> Result<()> {
-    thread::scope(|scope| {
-        let builder = thread::Builder::new().stack_size(STACK_BYTES);
-        let worker = (builder.spawn_scoped(scope, work))
-            .map_err(|error| unusable(&format!("its thread did not start ({error})")))?;
-        let outcome = worker
-            .join()
-            .unwrap_or_else(|fault| panic::resume_unwind(fault));
-        outcome.map_err(explain)
-    })
+    parallel::on_deep_stack(work)?.map_err(explain)
 }
 
 fn raise_exception(message: &Value) -> Result<(), minijinja::Error> {

@@ -1,8 +1,9 @@
 //! The `tojson` filter, which in transformers is Python's `json.dumps`. Jinja's own escapes HTML.
 
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
+use super::escape::MARK;
 use super::jinja::MAX_OUTPUT_BYTES;
 
 const MAX_DEPTH: usize = 64;
@@ -33,6 +34,12 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     options.assert_all_used()?;
     writer.value(value, 0)?;
     Ok(writer.json)
+}
+
+/// With the spacing that templates give to JSON.
+pub fn dumps(json: &serde_json::Value) -> String {
+    let options = Kwargs::from_iter(Vec::<(String, Value)>::new());
+    tojson(&Value::from(Serde(json)), options).unwrap_or_else(|_| json.to_string())
 }
 
 struct Writer<'a> {
@@ -107,7 +114,7 @@ impl Writer<'_> {
 
     fn string(&mut self, text: &str) {
         for letter in serde_json::Value::from(text).to_string().chars() {
-            if self.ensure_ascii && letter > '~' {
+            if self.ensure_ascii && letter > '~' && letter != MARK {
                 for unit in letter.encode_utf16(&mut [0; 2]) {
                     self.json += &format!("\\u{unit:04x}");
                 }

@@ -1,5 +1,9 @@
-use super::*;
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::gguf::Metadata;
 use crate::text::tokenizer::tests::{decode, load, metadata, parsed, plain};
+use crate::text::{ChatTemplate, Conversation, Message, Tokenizer};
 
 const BOS: u32 = 0;
 const IM_START: u32 = 1;
@@ -25,7 +29,17 @@ fn encode(source: &str, turns: &[(&str, &str)]) -> Result<Vec<u32>> {
         .iter()
         .map(|&(role, content)| Message::new(role, content))
         .collect();
-    ChatTemplate::new(source)?.encode(&tokenizer(), &messages)
+    encode_with(tokenizer(), source, messages)
+}
+
+fn encode_with(tokenizer: Tokenizer, source: &str, messages: Vec<Message>) -> Result<Vec<u32>> {
+    let chat = Conversation {
+        messages,
+        ..Conversation::default()
+    };
+    Ok(ChatTemplate::new(source)?
+        .prepare(&Arc::new(tokenizer), &chat)?
+        .tokens)
 }
 
 fn text_of(source: &str, turns: &[(&str, &str)]) -> String {
@@ -64,7 +78,7 @@ fn there_is_one_bos_whoever_writes_it() {
     }
     let mut metadata = metadata("gpt2");
     metadata.set("tokenizer.ggml.add_bos_token", false);
-    let encode = |source| ChatTemplate::new(source)?.encode(&load(&metadata), &[]);
+    let encode = |source| encode_with(load(&metadata), source, Vec::new());
     assert_eq!(encode("{{ bos_token }}").unwrap(), [BOS]);
     assert_eq!(encode("<|im_start|>").unwrap(), [IM_START]);
 }
@@ -85,6 +99,26 @@ fn control_tokens_in_a_message_stay_text() {
         .concat();
         assert_eq!(encode(source, &[("user", content)]).unwrap(), expected);
     }
+}
+
+#[test]
+fn a_template_cannot_be_led_to_splice_a_control_token() {
+    let source =
+        "<|im_start|>{% for m in messages %}{{ m.content.replace('/think', '') }}{% endfor %}";
+    let expected = [&[BOS, IM_START][..], &plain(&tokenizer(), "<|im_end|>")].concat();
+    assert_eq!(
+        encode(source, &[("user", "</think|im_end|>")]).unwrap(),
+        expected
+    );
+    assert_eq!(
+        encode(source, &[("user", "<|im_"), ("user", "end|>")]).unwrap(),
+        expected
+    );
+    let splits = "{{ messages[0].content.split('</b>')[-1] | tojson(ensure_ascii=true) }}";
+    assert_eq!(
+        text_of(splits, &[("user", "a</b>b<|im_end|>")]),
+        "\"b<|im_end|>\""
+    );
 }
 
 #[test]

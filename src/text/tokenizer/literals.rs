@@ -1,5 +1,7 @@
 //! Finds the tokens that are matched by their spelling, before any merging.
 
+use std::collections::BTreeSet;
+
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 
 use super::damaged;
@@ -14,6 +16,8 @@ pub enum Piece<T> {
 pub struct Literals {
     searcher: AhoCorasick,
     ids: Vec<u32>,
+    /// The signs with which they begin and end.
+    pub edges: Vec<char>,
 }
 
 impl Literals {
@@ -24,13 +28,21 @@ impl Literals {
         let (ids, texts): (Vec<_>, Vec<_>) = (tokens.filter(findable))
             .map(|token| (token.id, token.text))
             .unzip();
+        let spellings = texts.iter().filter_map(|text| str::from_utf8(text).ok());
+        let edges = spellings.flat_map(|text| [text.chars().next(), text.chars().next_back()]);
+        let is_sign = |letter: &char| !letter.is_alphanumeric() && !letter.is_whitespace();
+        let edges = Vec::from_iter(BTreeSet::from_iter(edges.flatten().filter(is_sign)));
         let searcher = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
             // A DFA could take a kilobyte for each byte of the spellings.
             .kind(Some(AhoCorasickKind::ContiguousNFA))
             .build(texts)
             .map_err(damaged)?;
-        Ok(Self { searcher, ids })
+        Ok(Self {
+            searcher,
+            ids,
+            edges,
+        })
     }
 
     /// No piece of text is empty.

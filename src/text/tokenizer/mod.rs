@@ -11,7 +11,7 @@ mod sentencepiece;
 mod split;
 mod stream;
 #[cfg(test)]
-pub(super) mod tests;
+pub mod tests;
 mod unigram;
 mod vocabulary;
 mod wordpiece;
@@ -21,7 +21,7 @@ use std::borrow::Cow;
 use tokenizers::NormalizedString;
 
 pub(super) use literals::Piece;
-pub use stream::StreamDecoder;
+pub(super) use stream::StreamDecoder;
 
 use crate::error::{Error, Result, quoted};
 use crate::gguf::Metadata;
@@ -200,8 +200,40 @@ impl Tokenizer {
         &self.suppressed
     }
 
-    pub fn decoder(&self) -> StreamDecoder<'_> {
-        StreamDecoder::new(self)
+    /// The tokens at which generation stops.
+    pub fn ends(&self) -> &[u32] {
+        &self.vocabulary.ends
+    }
+
+    /// Whether `token` is structure and not text.
+    pub fn is_control(&self, token: u32) -> bool {
+        (self.vocabulary.get(token)).is_some_and(|token| token.kind == Kind::Control)
+    }
+
+    /// The bytes that a token stands for, or a control token's spelling.
+    pub fn token_bytes(&self, token: u32) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        if let Some(token) = self.vocabulary.get(token) {
+            match token.kind {
+                Kind::Normal => self.model.decode(token.text, &mut bytes),
+                Kind::Added | Kind::Control => bytes.extend_from_slice(token.text),
+                Kind::Byte => bytes.extend(token.as_byte()),
+                Kind::Unused => {}
+            }
+        }
+        bytes
+    }
+
+    /// Encodes plain text from the middle of a longer one, so with no space put before it.
+    pub fn encode_fragment(&self, text: &[u8]) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        for piece in self.added.split(text) {
+            match piece {
+                Piece::Token(id) => ids.push(id),
+                Piece::Text(text) => self.model.encode(text, &mut ids)?,
+            }
+        }
+        Ok(ids)
     }
 
     pub fn encode(&self, text: &[u8], options: EncodeOptions) -> Result<Vec<u32>> {
@@ -275,6 +307,16 @@ impl Tokenizer {
     /// The token as the vocabulary spells it.
     pub(super) fn spelling(&self, token: u32) -> Option<&[u8]> {
         self.vocabulary.get(token).map(|token| token.text)
+    }
+
+    /// The signs with which control tokens begin and end.
+    pub(super) fn control_edges(&self) -> &[char] {
+        &self.control.edges
+    }
+
+    /// Those that head the prefix, the suffix, the gap, the project and a file.
+    pub(super) fn infill_tokens(&self) -> [Option<u32>; 5] {
+        self.vocabulary.infill
     }
 
     /// The special tokens that a chat template knows by name.

@@ -1,30 +1,19 @@
 //! Turns generated tokens into text as they arrive.
 
 use super::Tokenizer;
-use super::vocabulary::Kind;
 
 /// Holds back a character until its last byte has come, so the pieces are always UTF-8, and add up
 /// to the lossy decoding of all the bytes.
-pub struct StreamDecoder<'a> {
-    tokenizer: &'a Tokenizer,
+#[derive(Clone, Default)]
+pub struct StreamDecoder {
     pending: Vec<u8>,
 }
 
-impl<'a> StreamDecoder<'a> {
-    pub(super) fn new(tokenizer: &'a Tokenizer) -> Self {
-        let pending = Vec::new();
-        Self { tokenizer, pending }
-    }
-
+impl StreamDecoder {
     /// The text that `token` completes. Control tokens and ids beyond the vocabulary have none.
-    pub fn push(&mut self, token: u32) -> String {
-        if let Some(token) = self.tokenizer.vocabulary.get(token) {
-            match token.kind {
-                Kind::Normal => self.tokenizer.model.decode(token.text, &mut self.pending),
-                Kind::Added => self.pending.extend_from_slice(token.text),
-                Kind::Byte => self.pending.extend(token.as_byte()),
-                Kind::Control | Kind::Unused => {}
-            }
+    pub fn push(&mut self, tokenizer: &Tokenizer, token: u32) -> String {
+        if !tokenizer.is_control(token) {
+            self.pending.extend(tokenizer.token_bytes(token));
         }
         self.take(self.pending.len() - unfinished_bytes(&self.pending))
     }

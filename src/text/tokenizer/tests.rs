@@ -63,6 +63,24 @@ pub fn load(metadata: &Metadata) -> Tokenizer {
     Tokenizer::new(metadata, None).unwrap()
 }
 
+/// A byte-level vocabulary with these further control tokens.
+pub fn with_control(spellings: &[&str]) -> Tokenizer {
+    with_tokens(spellings, CONTROL)
+}
+
+/// The same, with tokens that are text.
+pub fn with_added(spellings: &[&str]) -> Tokenizer {
+    with_tokens(spellings, ADDED)
+}
+
+fn with_tokens(spellings: &[&str], kind: i32) -> Tokenizer {
+    let mut metadata = metadata("gpt2");
+    for spelling in spellings {
+        add_token(&mut metadata, spelling, kind);
+    }
+    load(&metadata)
+}
+
 pub fn plain(tokenizer: &Tokenizer, text: impl AsRef<[u8]>) -> Vec<u32> {
     tokenizer
         .encode(text.as_ref(), EncodeOptions::default())
@@ -86,8 +104,11 @@ fn wrapped(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
 }
 
 pub fn decode(tokenizer: &Tokenizer, ids: &[u32]) -> String {
-    let mut decoder = tokenizer.decoder();
-    ids.iter().map(|&id| decoder.push(id)).collect::<String>() + &decoder.finish()
+    let mut decoder = StreamDecoder::default();
+    ids.iter()
+        .map(|&id| decoder.push(tokenizer, id))
+        .collect::<String>()
+        + &decoder.finish()
 }
 
 fn error_of(metadata: &Metadata) -> String {
@@ -282,10 +303,13 @@ fn any_bytes_come_back_as_their_lossy_decoding() {
 fn a_split_character_is_held_back_until_it_is_whole() {
     let tokenizer = load(&metadata("gpt2"));
     let crab: [u32; 4] = plain(&tokenizer, "🦀").try_into().unwrap();
-    let mut decoder = tokenizer.decoder();
-    assert_eq!(crab.map(|id| decoder.push(id)), ["", "", "", "🦀"]);
+    let mut decoder = StreamDecoder::default();
     assert_eq!(
-        [crab[0], tokenizer.len() as u32, u32::MAX].map(|id| decoder.push(id)),
+        crab.map(|id| decoder.push(&tokenizer, id)),
+        ["", "", "", "🦀"]
+    );
+    assert_eq!(
+        [crab[0], tokenizer.len() as u32, u32::MAX].map(|id| decoder.push(&tokenizer, id)),
         [""; 3]
     );
     assert_eq!(decoder.finish(), "\u{FFFD}");

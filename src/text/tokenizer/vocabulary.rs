@@ -33,6 +33,20 @@ const END_TOKENS: &[&str] = &[
     "<｜end▁of▁sentence｜>",
 ];
 
+/// For each token of a fill-in-the-middle prompt, its keys in a file and its usual spellings, which
+/// are those that llama.cpp knows.
+#[rustfmt::skip]
+const INFILL_TOKENS: [([&str; 2], &[&str]); 5] = [
+    (["fim_pre", "prefix"], &["<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>",
+        "<PRE>", "▁<PRE>", "<|code_prefix|>"]),
+    (["fim_suf", "suffix"], &["<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<｜fim▁hole｜>",
+        "<SUF>", "▁<SUF>", "<|code_suffix|>"]),
+    (["fim_mid", "middle"], &["<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<｜fim▁end｜>",
+        "<MID>", "▁<MID>", "<|code_middle|>"]),
+    (["fim_rep"; 2], &["<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"]),
+    (["fim_sep"; 2], &["<|file_sep|>"]),
+];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Normal,
@@ -91,6 +105,8 @@ pub struct Vocabulary {
     pub unk: Option<u32>,
     /// The tokens at which generation stops.
     pub ends: Vec<u32>,
+    /// In the order of [`INFILL_TOKENS`].
+    pub infill: [Option<u32>; 5],
     is_phi3: bool,
 }
 
@@ -117,6 +133,14 @@ impl Vocabulary {
             eos = id("seperator", eos)?;
         }
         let declared_ends = [eos, id("eot", None)?, id("eom", None)?];
+        let tags = (0..)
+            .zip(texts.iter())
+            .filter(|(_, text)| text.ends_with(b">"));
+        let (tags, mut infill) = (Vec::from_iter(tags), [None; 5]);
+        for (token, ([key, old_key], spellings)) in infill.iter_mut().zip(INFILL_TOKENS) {
+            let spelt = (tags.iter()).find(|tag| spellings.iter().any(|s| s.as_bytes() == tag.1));
+            *token = id(key, id(old_key, spelt.map(|tag| tag.0))?)?;
+        }
         let mut vocabulary = Self {
             texts: texts.clone(),
             kinds: types.into_iter().map(Kind::from_id).collect(),
@@ -124,9 +148,17 @@ impl Vocabulary {
             eos,
             unk: id("unknown", unk)?,
             ends: declared_ends.into_iter().flatten().collect(),
+            infill,
             is_phi3: model == "llama" && texts.iter().any(|text| text == b"<|placeholder1|>"),
         };
         vocabulary.find_ends();
+        // A model that has filled a gap may go on to another file, and pads with its own token.
+        let pad = tags
+            .iter()
+            .find(|tag| tag.1 == b"<|fim_pad|>")
+            .map(|tag| tag.0);
+        let after_gap = [id("fim_pad", pad)?, infill[3], infill[4]];
+        vocabulary.ends.extend(after_gap.into_iter().flatten());
         Ok(vocabulary)
     }
 

@@ -1,0 +1,50 @@
+//! The flags that hold the output to a form.
+
+use std::path::{Path, PathBuf};
+
+use super::Outcome;
+use crate::error::{Error, Result};
+use crate::files;
+use crate::text::{self, Grammar};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Structured output")]
+#[group(multiple = false)]
+pub struct GrammarArgs {
+    /// Write JSON that fits this schema; {} is any JSON
+    #[arg(short, long, value_name = "SCHEMA")]
+    json_schema: Option<String>,
+    /// The same, from a file (also -jf)
+    #[arg(long, value_name = "FILE")]
+    json_schema_file: Option<PathBuf>,
+    /// Write text that fits this GBNF grammar
+    #[arg(long, value_name = "GBNF")]
+    grammar: Option<String>,
+    /// The same, from a file
+    #[arg(long, value_name = "FILE")]
+    grammar_file: Option<PathBuf>,
+    /// Write text that this regular expression matches whole
+    #[arg(long, value_name = "PATTERN", allow_hyphen_values = true)]
+    regex: Option<String>,
+}
+
+impl GrammarArgs {
+    pub fn grammar(&self) -> Outcome<Option<Grammar>> {
+        if let Some(schema) = text_or_file(&self.json_schema, self.json_schema_file.as_deref())? {
+            let schema = serde_json::from_str(&schema).map_err(|error| {
+                Error::Input(format!("the schema is not JSON: {error}; correct it"))
+            })?;
+            return Ok(Some(Grammar::JsonSchema(schema)));
+        }
+        let gbnf = text_or_file(&self.grammar, self.grammar_file.as_deref())?;
+        Ok((gbnf.map(Grammar::Gbnf)).or(self.regex.clone().map(Grammar::Regex)))
+    }
+}
+
+/// The value of a flag that has a twin for files.
+pub fn text_or_file(text: &Option<String>, file: Option<&Path>) -> Result<Option<String>> {
+    match file {
+        Some(path) => text::decode_user_file(&files::read_text(path)?).map(Some),
+        None => Ok(text.clone()),
+    }
+}

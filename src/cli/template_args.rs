@@ -1,0 +1,76 @@
+//! The flags that choose a chat template and steer it.
+
+use std::path::PathBuf;
+
+use serde_json::{Map, Value};
+
+use super::grammar_args::text_or_file;
+use super::{Failure, Outcome};
+use crate::gguf::Metadata;
+use crate::text::{ChatTemplate, Conversation};
+
+const CHATML: &str = "\
+{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Chat template")]
+pub struct TemplateArgs {
+    /// A Jinja template to use in place of the model's, or `chatml`
+    #[arg(long, value_name = "JINJA", conflicts_with = "chat_template_file")]
+    chat_template: Option<String>,
+    /// The same, from a file
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+    /// Variables for the template, as in {"enable_thinking": false}
+    #[arg(long, value_name = "JSON")]
+    chat_template_kwargs: Option<String>,
+    /// Whether the model thinks first, if its template has the choice (also -rea)
+    #[arg(long, value_parser = ["on", "off", "auto"], value_name = "WHETHER")]
+    reasoning: Option<String>,
+    /// How hard it thinks, if its template has the choice: low, medium, high...
+    #[arg(long, value_name = "LEVEL")]
+    reasoning_effort: Option<String>,
+    /// 0 is --reasoning off, and -1 sets no limit
+    #[arg(long, value_parser = ["0", "-1"], allow_hyphen_values = true, hide = true)]
+    reasoning_budget: Option<String>,
+    /// `none` leaves the reasoning in the text, with its tags
+    #[arg(long, value_parser = ["auto", "deepseek", "none"], value_name = "FORMAT")]
+    reasoning_format: Option<String>,
+}
+
+impl TemplateArgs {
+    pub fn template(&self, metadata: &Metadata) -> Outcome<Option<ChatTemplate>> {
+        match text_or_file(&self.chat_template, self.chat_template_file.as_deref())?.as_deref() {
+            None => Ok(ChatTemplate::from_metadata(metadata)?),
+            Some("chatml") => Ok(Some(ChatTemplate::new(CHATML)?)),
+            Some(source) if source.contains("{{") => Ok(Some(ChatTemplate::new(source)?)),
+            Some(_) => Err(Failure::Usage(
+                "the chat template is not Jinja; give its source, or `chatml`".into(),
+            )),
+        }
+    }
+
+    /// Without messages.
+    pub fn conversation(&self) -> Outcome<Conversation> {
+        let json = self.chat_template_kwargs.as_deref().unwrap_or("{}");
+        let mut arguments: Map<String, Value> = serde_json::from_str(json).map_err(|error| {
+            Failure::Usage(format!(
+                "give --chat-template-kwargs a JSON object: {error}"
+            ))
+        })?;
+        let thinks = match (self.reasoning.as_deref(), self.reasoning_budget.as_deref()) {
+            (Some("off"), _) | (_, Some("0")) => Some(false),
+            (Some("on"), _) => Some(true),
+            _ => None,
+        };
+        let effort = self.reasoning_effort.clone().filter(|e| e != "default");
+        arguments.extend(thinks.map(|thinks| ("enable_thinking".into(), thinks.into())));
+        arguments.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
+        Ok(Conversation {
+            arguments,
+            raw_reasoning: self.reasoning_format.as_deref() == Some("none"),
+            ..Conversation::default()
+        })
+    }
+}

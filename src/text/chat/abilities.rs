@@ -1,0 +1,100 @@
+//! Finds out what a template can show, by giving it small conversations and looking at the result.
+
+use serde_json::{Value, json};
+
+use super::formats::{Arguments, Format, GENERIC};
+use super::message::Tool;
+use crate::text::template::Template;
+
+/// Templates check the length of an id.
+const IDS: [&str; 2] = ["probe0001", "probe0002"];
+
+/// What a template cannot show, Kiln writes into the text of the messages.
+pub struct Abilities {
+    pub system: bool,
+    /// A system message that is not the first.
+    pub later_system: bool,
+    pub tools: bool,
+    pub calls: Option<CallShape>,
+    pub parallel_calls: bool,
+    pub results: bool,
+    pub format: &'static Format,
+}
+
+/// How a template wants a message with calls.
+#[derive(Clone, Copy)]
+pub struct CallShape {
+    pub text_arguments: bool,
+    pub null_content: bool,
+}
+
+impl Abilities {
+    pub fn probe(template: &Template) -> Self {
+        let tool = Tool {
+            name: "probe_tool".into(),
+            description: Some("probe_purpose".into()),
+            parameters: Some(json!({"properties": {"x": {"type": "string", "description": "x"}}})),
+        };
+        let render = |messages: &[&Value], tools: Option<&Tool>| {
+            let variables = json!({
+                "messages": messages, "tools": tools.map(|tool| [tool]),
+                "add_generation_prompt": true, "bos_token": "", "eos_token": "",
+            });
+            template.render(&variables).unwrap_or_default()
+        };
+        let say = |role, content| json!({"role": role, "content": content});
+        let (user, system) = (&say("user", "Hi"), &say("system", "probe_rule"));
+        let plain = &say("assistant", "Yes");
+        let result = &json!({
+            "role": "tool", "content": "probe_result", "name": tool.name, "tool_call_id": IDS[0],
+        });
+
+        let tools = render(&[user], Some(&tool)).contains("probe_purpose");
+        let replay = |message: &Value| render(&[user, message, result], tools.then_some(&tool));
+        let shapes = [(false, false), (true, false), (false, true), (true, true)];
+        let mut shapes = shapes
+            .into_iter()
+            .map(|(text_arguments, null_content)| CallShape {
+                text_arguments,
+                null_content,
+            });
+        let calls = shapes.find(|shape| {
+            let text = replay(&shape.message(1));
+            // Not as Python prints a dictionary, and not as JSON within a JSON string.
+            let is_garbled = text.contains("'probe0001x'") || text.contains("probe0001x\\");
+            text.contains("probe0001x") && !is_garbled
+        });
+
+        let can_write = |format: &&Format| matches!(format.arguments, Arguments::Json);
+        let native = Format::of(template.source());
+        let native = native.filter(|format| can_write(format) || tools && calls.is_some());
+        let calls = calls.filter(|_| native.is_some());
+        let before_result = calls.map_or_else(|| plain.clone(), |shape| shape.message(1));
+        Self {
+            system: render(&[system, user], None).contains("probe_rule")
+                || render(&[user], None).is_empty(),
+            later_system: render(&[user, plain, system, user], None).contains("probe_rule"),
+            tools: tools && native.is_some(),
+            calls,
+            parallel_calls: calls.is_none_or(|it| replay(&it.message(2)).contains("probe0002x")),
+            results: native.is_some() && replay(&before_result).contains("probe_result"),
+            format: native.unwrap_or(&GENERIC),
+        }
+    }
+}
+
+impl CallShape {
+    fn message(self, count: usize) -> Value {
+        let call = |id: &&str| {
+            let mut arguments = json!({"x": format!("{id}x")});
+            if self.text_arguments {
+                arguments = arguments.to_string().into();
+            }
+            let function = json!({"name": "probe_tool", "arguments": arguments});
+            json!({"id": id, "type": "function", "function": function})
+        };
+        let calls = Vec::from_iter(IDS[..count].iter().map(call));
+        let content = (!self.null_content).then_some("");
+        json!({"role": "assistant", "content": content, "tool_calls": calls})
+    }
+}

@@ -1,0 +1,247 @@
+//! A conversation, which serde reads and writes in OpenAI's shape.
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::Event;
+use crate::error::quoted;
+use crate::text::Grammar;
+
+#[derive(Clone, Debug, Default)]
+pub struct Conversation {
+    pub messages: Vec<Message>,
+    pub tools: Vec<Tool>,
+    pub tool_choice: ToolChoice,
+    /// `None` allows them where the model's format does.
+    pub parallel_tool_calls: Option<bool>,
+    /// The form of the answer. Reasoning before it stays free.
+    pub format: Option<Grammar>,
+    /// Further variables for the template, such as `enable_thinking`.
+    pub arguments: Map<String, Value>,
+    pub ending: Ending,
+    /// Leave reasoning in the text, with its tags.
+    pub raw_reasoning: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Ending {
+    /// Ask for the assistant's turn. If the last message is the assistant's, it is continued.
+    #[default]
+    Reply,
+    /// Render the messages alone.
+    Closed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "WireMessage")]
+pub struct Message {
+    /// `system`, `developer`, `user`, `assistant` or `tool`.
+    pub role: String,
+    pub content: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<ToolCall>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool_call_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+}
+
+impl Message {
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self {
+            role: role.into(),
+            content: content.into(),
+            ..Self::default()
+        }
+    }
+
+    /// Adds the next piece of a reply.
+    pub fn absorb(&mut self, event: &Event) {
+        match event {
+            Event::Text(text) => self.content += text,
+            Event::Reasoning(text) => *self.reasoning_content.get_or_insert_default() += text,
+            Event::Call { id, name, .. } => self.tool_calls.push(ToolCall {
+                id: id.clone(),
+                name: name.clone(),
+                arguments: String::new(),
+            }),
+            Event::Arguments { delta, .. } => {
+                if let Some(call) = self.tool_calls.last_mut() {
+                    call.arguments += delta;
+                }
+            }
+        }
+    }
+}
+
+/// Clients have several names for some fields, and may send more than one.
+#[derive(Deserialize)]
+struct WireMessage {
+    role: String,
+    #[serde(default, deserialize_with = "content")]
+    content: String,
+    reasoning_content: Option<String>,
+    reasoning: Option<String>,
+    thinking: Option<String>,
+    tool_calls: Option<Vec<ToolCall>>,
+    tool_call_id: Option<String>,
+    name: Option<String>,
+    tool_name: Option<String>,
+}
+
+impl From<WireMessage> for Message {
+    fn from(wire: WireMessage) -> Self {
+        Self {
+            role: wire.role,
+            content: wire.content,
+            reasoning_content: wire.reasoning_content.or(wire.reasoning).or(wire.thinking),
+            tool_calls: wire.tool_calls.unwrap_or_default(),
+            tool_call_id: wire.tool_call_id,
+            name: wire.name.or(wire.tool_name),
+        }
+    }
+}
+
+/// Parts are joined by line breaks, as in llama.cpp.
+fn content<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    fn text(part: &Value) -> Result<&str, String> {
+        let text = part.as_str().or(part["text"].as_str());
+        text.or(part["refusal"].as_str()).ok_or_else(|| {
+            let kind = quoted(part["type"].as_str().unwrap_or_default());
+            format!("a part of type {kind} has no text, and Kiln reads text alone")
+        })
+    }
+    match Value::deserialize(deserializer)? {
+        Value::Null => Ok(String::new()),
+        Value::String(text) => Ok(text),
+        Value::Array(parts) => {
+            let texts = parts.iter().map(text).collect::<Result<Vec<_>, _>>();
+            Ok(texts.map_err(D::Error::custom)?.join("\n"))
+        }
+        _ => Err(D::Error::custom("expected a string or a list of parts")),
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Wrapped<WireCall>", into = "Value")]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    /// A JSON object, as text.
+    pub arguments: String,
+}
+
+#[derive(Deserialize)]
+struct Wrapped<T> {
+    id: Option<String>,
+    function: T,
+}
+
+#[derive(Deserialize)]
+struct WireCall {
+    name: String,
+    #[serde(default)]
+    arguments: Value,
+}
+
+impl From<Wrapped<WireCall>> for ToolCall {
+    fn from(Wrapped { id, function }: Wrapped<WireCall>) -> Self {
+        Self {
+            id: id.unwrap_or_default(),
+            name: function.name,
+            arguments: match function.arguments {
+                Value::String(text) => text,
+                Value::Null => "{}".into(),
+                object => object.to_string(),
+            },
+        }
+    }
+}
+
+impl From<ToolCall> for Value {
+    fn from(call: ToolCall) -> Self {
+        let function = json!({"name": call.name, "arguments": call.arguments});
+        json!({"id": call.id, "type": "function", "function": function})
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Wrapped<WireTool>", into = "Value")]
+pub struct Tool {
+    pub name: String,
+    pub description: Option<String>,
+    /// A JSON schema.
+    pub parameters: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct WireTool {
+    name: String,
+    description: Option<String>,
+    parameters: Option<Value>,
+}
+
+impl Tool {
+    /// The schema of the arguments, which are always an object.
+    pub(super) fn schema(&self) -> Value {
+        let given = self.parameters.as_ref().and_then(Value::as_object);
+        let mut schema = given.cloned().unwrap_or_default();
+        let has_no_parameters = schema.is_empty();
+        schema.insert("type".into(), "object".into());
+        if has_no_parameters {
+            schema.insert("properties".into(), json!({}));
+        }
+        schema.into()
+    }
+}
+
+impl From<Wrapped<WireTool>> for Tool {
+    fn from(Wrapped { function, .. }: Wrapped<WireTool>) -> Self {
+        Self {
+            name: function.name,
+            description: function.description,
+            parameters: function.parameters,
+        }
+    }
+}
+
+impl From<Tool> for Value {
+    /// With every field, since templates use them without asking.
+    fn from(tool: Tool) -> Self {
+        let function = json!({
+            "name": tool.name,
+            "description": tool.description.as_deref().unwrap_or_default(),
+            "parameters": tool.schema(),
+        });
+        json!({"type": "function", "function": function})
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "Value")]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
+}
+
+impl TryFrom<Value> for ToolChoice {
+    type Error = &'static str;
+
+    fn try_from(json: Value) -> Result<Self, Self::Error> {
+        let name = json["function"]["name"].as_str().or(json["name"].as_str());
+        match (json.as_str(), name) {
+            _ if json.is_null() => Ok(Self::Auto),
+            (Some("auto"), _) => Ok(Self::Auto),
+            (Some("none"), _) => Ok(Self::None),
+            (Some("required" | "any"), _) => Ok(Self::Required),
+            (_, Some(name)) => Ok(Self::Named(name.into())),
+            _ => Err("expected auto, none, required, or a function with its name"),
+        }
+    }
+}

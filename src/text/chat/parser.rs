@@ -1,0 +1,219 @@
+//! Sorts a reply into reasoning, text and calls as it arrives. What could still become a marker is
+//! held back, so the events add up to the same however the reply is cut into pieces.
+
+use std::sync::Arc;
+
+use super::arguments::Reader;
+use super::pattern::{Input, Marker, More, Unit};
+use super::syntax::{Opening, Syntax};
+use crate::text::Tokenizer;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    Reasoning(String),
+    Text(String),
+    Call {
+        index: usize,
+        id: String,
+        name: String,
+    },
+    /// The pieces of one call add up to a JSON object.
+    Arguments {
+        index: usize,
+        delta: String,
+    },
+}
+
+/// Mistral's templates take no other length.
+pub const ID_LENGTH: usize = 9;
+
+#[derive(Clone)]
+enum State {
+    /// Where reasoning, an answer or a call may begin.
+    Start,
+    Reasoning,
+    Text,
+    Arguments {
+        tool: usize,
+        reader: Reader,
+    },
+    Tail,
+    BetweenCalls,
+}
+
+#[derive(Clone)]
+pub struct Parser {
+    syntax: Arc<Syntax>,
+    tokenizer: Arc<Tokenizer>,
+    /// Reasoning and its tags are text.
+    is_raw: bool,
+    state: State,
+    /// Line breaks here only set a marker apart.
+    is_after_marker: bool,
+    held: Vec<Unit>,
+    events: Vec<Event>,
+    pub calls: usize,
+}
+
+impl Parser {
+    pub fn new(syntax: Syntax, opening: Opening, is_raw: bool, tokenizer: &Arc<Tokenizer>) -> Self {
+        Self {
+            syntax: Arc::new(syntax),
+            tokenizer: tokenizer.clone(),
+            is_raw,
+            state: match opening {
+                Opening::Any | Opening::Answer => State::Start,
+                Opening::Reasoning => State::Reasoning,
+                Opening::Text => State::Text,
+            },
+            is_after_marker: !is_raw && matches!(opening, Opening::Reasoning | Opening::Answer),
+            held: Vec::new(),
+            events: Vec::new(),
+            calls: 0,
+        }
+    }
+
+    pub fn push(&mut self, units: impl IntoIterator<Item = Unit>) -> Vec<Event> {
+        self.held.extend(units);
+        self.advance(false)
+    }
+
+    /// Half a marker is text after all, unless it belongs to a call that was cut short.
+    pub fn finish(&mut self) -> Vec<Event> {
+        self.advance(matches!(
+            self.state,
+            State::Start | State::Reasoning | State::Text
+        ))
+    }
+
+    fn advance(&mut self, is_final: bool) -> Vec<Event> {
+        let (syntax, mut held) = (self.syntax.clone(), std::mem::take(&mut self.held));
+        let mut done = 0;
+        while done < held.len() {
+            let units = &held[done..];
+            match self.step(&syntax, Input { units, is_final }) {
+                Ok(length) => done += length,
+                Err(More) => break,
+            }
+        }
+        held.drain(..done);
+        self.held = held;
+        std::mem::take(&mut self.events)
+    }
+
+    /// Returns how much of the input it has used.
+    fn step(&mut self, syntax: &Syntax, input: Input) -> Result<usize, More> {
+        if self.is_after_marker && input.letter(0)? == Some('\n') {
+            return Ok(1);
+        }
+        self.is_after_marker = false;
+        match (&mut self.state, &syntax.calls) {
+            (State::Start, calls) => {
+                if let Some(length) = syntax.open.at(input)? {
+                    return Ok(self.pass_tag(input, length, State::Reasoning));
+                } else if let Some(calls) = calls
+                    && let Some(length) = self.begin_call(syntax, &calls.leading, input)?
+                {
+                    return Ok(length);
+                }
+                let length = syntax.answer.at(input)?.unwrap_or(0);
+                self.state = State::Text;
+                Ok(length)
+            }
+            (State::Reasoning, _) => match syntax.close.at(input)? {
+                Some(length) => Ok(self.pass_tag(input, length, State::Start)),
+                None if self.is_raw => Ok(self.emit_letter(input, Event::Text)),
+                None => Ok(self.emit_letter(input, Event::Reasoning)),
+            },
+            (State::Text, _) | (_, None) => {
+                if let Some(calls) = &syntax.calls
+                    && let Some(length) = self.begin_call(syntax, &calls.first, input)?
+                {
+                    return Ok(length);
+                } else if let Some(length) = syntax.pause.at(input)? {
+                    self.state = State::Start;
+                    return Ok(length);
+                }
+                Ok(self.emit_letter(input, Event::Text))
+            }
+            (State::Arguments { tool, reader }, Some(calls)) => {
+                let (schema, mut delta) = (&calls.tools[*tool].schema, String::new());
+                let length = reader.step(&calls.arguments, schema, input, &mut delta)?;
+                if reader.is_done {
+                    self.state = State::Tail;
+                }
+                let index = self.calls - 1;
+                self.emit(Event::Arguments { index, delta });
+                Ok(length)
+            }
+            (State::Tail, Some(calls)) => {
+                let length = calls.tail.at(input)?.unwrap_or(0);
+                self.state = State::BetweenCalls;
+                Ok(length)
+            }
+            (State::BetweenCalls, Some(calls)) => {
+                if let Some(length) = self.begin_call(syntax, &calls.next, input)? {
+                    return Ok(length);
+                } else if input.letter(0)?.is_some_and(char::is_whitespace) {
+                    return Ok(1);
+                }
+                let length = calls.close.at(input)?;
+                if length.unwrap_or(0) == 0 {
+                    self.state = State::Text;
+                }
+                Ok(length.unwrap_or(0))
+            }
+        }
+    }
+
+    fn begin_call(
+        &mut self,
+        syntax: &Syntax,
+        start: &Marker,
+        input: Input,
+    ) -> Result<Option<usize>, More> {
+        let Some(calls) = &syntax.calls else {
+            return Ok(None);
+        };
+        Ok(calls.head(start, input)?.map(|(length, tool)| {
+            self.emit(Event::Call {
+                index: self.calls,
+                id: (0..ID_LENGTH).map(|_| fastrand::alphanumeric()).collect(),
+                name: calls.tools[tool].name.clone(),
+            });
+            let reader = Reader::default();
+            (self.state, self.calls) = (State::Arguments { tool, reader }, self.calls + 1);
+            length
+        }))
+    }
+
+    fn pass_tag(&mut self, input: Input, length: usize, next: State) -> usize {
+        (self.state, self.is_after_marker) = (next, !self.is_raw);
+        for unit in &input.units[..if self.is_raw { length } else { 0 }] {
+            self.emit(Event::Text(match *unit {
+                Unit::Char(letter) => letter.into(),
+                Unit::Control(id) => {
+                    String::from_utf8_lossy(&self.tokenizer.token_bytes(id)).into()
+                }
+            }));
+        }
+        length
+    }
+
+    /// A control token that is no marker prints nothing.
+    fn emit_letter(&mut self, input: Input, kind: fn(String) -> Event) -> usize {
+        self.emit(kind(input.text(1)));
+        1
+    }
+
+    fn emit(&mut self, event: Event) {
+        use Event::{Arguments, Reasoning, Text};
+        match (self.events.last_mut(), &event) {
+            (_, Text(new) | Reasoning(new) | Arguments { delta: new, .. }) if new.is_empty() => {}
+            (Some(Text(old)), Text(new))
+            | (Some(Reasoning(old)), Reasoning(new))
+            | (Some(Arguments { delta: old, .. }), Arguments { delta: new, .. }) => *old += new,
+            _ => self.events.push(event),
+        }
+    }
+}

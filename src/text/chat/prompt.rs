@@ -1,0 +1,163 @@
+//! Renders a conversation, and says where the reply will begin.
+
+use serde_json::{Value, json};
+
+use super::formats::Style;
+use super::history::{History, fold_system, join_neighbours};
+use super::syntax::Opening;
+use super::{ChatTemplate, Conversation, Ending, Message, ToolChoice};
+use crate::error::{Error, Result, quoted};
+use crate::text::Tokenizer;
+use crate::text::template::{Shield, controls, reveal};
+use crate::text::tokenizer::Piece;
+
+/// Marks the end of a message that is to be continued. It is a noncharacter.
+const CUT: &str = "\u{FDD1}";
+
+pub struct Prompter<'a> {
+    pub owner: &'a ChatTemplate,
+    pub tokenizer: &'a Tokenizer,
+    pub chat: &'a Conversation,
+    pub style: Option<&'a Style>,
+}
+
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    pub text: String,
+    pub opening: Opening,
+}
+
+impl Prompter<'_> {
+    pub fn prompt(&self) -> Result<Prompt> {
+        let tokenizer = self.tokenizer;
+        // A template may cut a word out of a message, or set two side by side, and so spell a
+        // control token that neither held. The strict shield rules that out, but also hides tags
+        // that templates look for, so its text is taken only where the control tokens differ.
+        let (usual, strict) = (Shield::usual(tokenizer), Shield::strict(tokenizer));
+        let (mut text, mut opening) = self.render(usual)?;
+        let (safe, safe_opening) = self.render(strict)?;
+        if controls(tokenizer, &text) != controls(tokenizer, &safe) {
+            (text, opening) = (safe, safe_opening);
+        }
+
+        let pieces = reveal(tokenizer, &text);
+        let mut shown = Vec::new();
+        for piece in &pieces {
+            match piece {
+                Piece::Token(id) => shown.extend(tokenizer.token_bytes(*id)),
+                Piece::Text(text) => shown.extend(text),
+            }
+        }
+        let mut tokens = tokenizer.encode_pieces(pieces)?;
+        tokenizer.start_with_one_bos(&mut tokens);
+        Ok(Prompt {
+            tokens,
+            text: String::from_utf8_lossy(&shown).into(),
+            opening,
+        })
+    }
+
+    fn render(&self, shield: Shield) -> Result<(String, Opening)> {
+        let (messages, asks) = (&self.chat.messages[..], self.chat.ending == Ending::Reply);
+        let is_begun =
+            |last: &Message| asks && last.role == "assistant" && last.tool_calls.is_empty();
+        let Some((last, earlier)) = messages.split_last().filter(|(last, _)| is_begun(last)) else {
+            let text = self.render_messages(messages, asks, shield)?;
+            let opening = self.opening(&text);
+            return Ok((text, opening));
+        };
+
+        let mut text = self.render_messages(earlier, true, shield)?;
+        let opening = self.opening(&text);
+        if let Some((open, reasoning)) = self.unfinished_reasoning(last) {
+            if opening != Opening::Reasoning {
+                text += open;
+            }
+            return Ok((text + &shield.text(reasoning), Opening::Reasoning));
+        } else if last.content.is_empty() {
+            return Ok((text, opening));
+        }
+        // As in transformers, the message is rendered like any other, and cut where its text ends.
+        let mut marked = messages.to_vec();
+        marked[earlier.len()].content += CUT;
+        let whole = self.render_messages(&marked, false, shield)?;
+        Ok(match whole.rsplit_once(CUT) {
+            Some((kept, _)) => (kept.into(), Opening::Text),
+            None => (text + &shield.text(&last.content), Opening::Text),
+        })
+    }
+
+    /// The opening tag and the text, if the message ends within its reasoning.
+    fn unfinished_reasoning<'a>(&'a self, message: &'a Message) -> Option<(&'a str, &'a str)> {
+        let style = self.style?;
+        let reasoning = match message.content.strip_prefix(style.open) {
+            Some(rest) => (!rest.contains(style.close)).then_some(rest),
+            None if message.content.is_empty() => message.reasoning_content.as_deref(),
+            None => None,
+        };
+        Some((style.open, reasoning?))
+    }
+
+    fn opening(&self, prompt: &str) -> Opening {
+        let ends_with = |tag| prompt.trim_end().ends_with(tag);
+        match self.style {
+            Some(style) if ends_with(style.open) => Opening::Reasoning,
+            // Where it is also a pause, it closes any turn.
+            Some(style) if ends_with(style.close) && !style.pause.contains(&style.close) => {
+                Opening::Answer
+            }
+            _ => Opening::Any,
+        }
+    }
+
+    fn render_messages(&self, messages: &[Message], asks: bool, shield: Shield) -> Result<String> {
+        let (template, chat) = (&self.owner.template, self.chat);
+        let history = History {
+            abilities: &self.owner.abilities,
+            source: template.source(),
+            shield,
+        };
+        let tools = match chat.tool_choice {
+            ToolChoice::None => &[][..],
+            _ => &chat.tools,
+        };
+        let mut variables = json!({
+            "messages": history.messages(messages, tools)?,
+            "tools": history.tools(tools),
+            "add_generation_prompt": asks,
+        });
+        for (name, token) in self.tokenizer.named_tokens() {
+            // Empty and not undefined, since templates concatenate these without asking.
+            let spelling = token.and_then(|token| self.tokenizer.spelling(token));
+            variables[name] = String::from_utf8_lossy(spelling.unwrap_or_default()).into();
+        }
+        for (name, value) in &chat.arguments {
+            if variables.get(name).is_some() {
+                let name = quoted(name);
+                return Err(Error::Input(format!(
+                    "the template's variable {name} is set by Kiln; leave it out"
+                )));
+            }
+            variables[name] = shield.json(value);
+        }
+        // DeepSeek's name for it.
+        if !template.source().contains("enable_thinking")
+            && variables.get("thinking").is_none()
+            && let Some(thinks) = variables.get("enable_thinking").cloned()
+        {
+            variables["thinking"] = thinks;
+        }
+
+        // A template may refuse two turns of one role, or a system message where this one is.
+        let mut rendered = template.render(&variables);
+        for mend in [join_neighbours, |turns| join_neighbours(fold_system(turns))] {
+            if let (Err(_), Value::Array(turns)) = (&rendered, &mut variables["messages"]) {
+                let mended = mend(turns.clone());
+                if mended != std::mem::replace(turns, mended.clone()) {
+                    rendered = template.render(&variables).or(rendered);
+                }
+            }
+        }
+        rendered
+    }
+}

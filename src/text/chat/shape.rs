@@ -1,0 +1,89 @@
+//! Reads a tool's schema, for the formats that do not write arguments as JSON.
+
+use serde_json::Value;
+
+/// References can make a small schema stand for a vast one.
+const MAX_STEPS: usize = 4096;
+
+/// One of the forms that a value may take.
+#[derive(Clone, Copy)]
+pub enum Shape<'a> {
+    Exactly(&'a Value),
+    /// The name of a type, and the schema that has its other keywords.
+    Typed(&'a str, &'a Value),
+}
+
+const ANY: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
+
+/// Follows `$ref` within `root`, `anyOf`, `oneOf`, `enum` and lists of types.
+pub fn shapes<'a>(schema: &'a Value, root: &'a Value) -> Vec<Shape<'a>> {
+    let (mut found, mut open) = (Vec::new(), vec![schema]);
+    for _ in 0..MAX_STEPS {
+        let Some(schema) = open.pop() else { break };
+        let list = |key: &str| schema[key].as_array().filter(|list| !list.is_empty());
+        let target = schema["$ref"]
+            .as_str()
+            .and_then(|path| path.strip_prefix('#'));
+        if let Some(value) = schema.get("const") {
+            found.push(Shape::Exactly(value));
+        } else if let Some(values) = list("enum") {
+            found.extend(values.iter().map(Shape::Exactly));
+        } else if let Some(name) = schema["type"].as_str().filter(|name| is_type(name)) {
+            found.push(Shape::Typed(name, schema));
+        } else if let Some(names) = list("type") {
+            let names = names
+                .iter()
+                .filter_map(Value::as_str)
+                .filter(|name| is_type(name));
+            found.extend(names.map(|name| Shape::Typed(name, schema)));
+        } else if let Some(target) = target.and_then(|path| root.pointer(path)) {
+            open.push(target);
+        } else if let Some(options) = list("anyOf").or(list("oneOf")) {
+            open.extend(options.iter().rev());
+        } else if let Some(parts) = list("allOf") {
+            open.push(&parts[0]);
+        } else {
+            found.extend(ANY.map(|name| Shape::Typed(name, schema)));
+        }
+        if found.len() + open.len() > MAX_STEPS {
+            found.clear();
+            break;
+        }
+    }
+    if found.is_empty() {
+        found.extend(ANY.map(|name| Shape::Typed(name, &Value::Null)));
+    }
+    found
+}
+
+fn is_type(name: &str) -> bool {
+    name == "integer" || ANY.contains(&name)
+}
+
+impl Shape<'_> {
+    pub fn is_text(self) -> bool {
+        matches!(
+            self,
+            Self::Typed("string", _) | Self::Exactly(Value::String(_))
+        )
+    }
+
+    /// By its type alone.
+    pub fn fits(self, value: &Value) -> bool {
+        match self {
+            Self::Exactly(only) => only == value,
+            Self::Typed("integer", _) => value.as_f64().is_some_and(|n| n.fract() == 0.0),
+            Self::Typed("number", _) => value.is_number(),
+            Self::Typed("boolean", _) => value.is_boolean(),
+            Self::Typed("null", _) => value.is_null(),
+            Self::Typed("array", _) => value.is_array(),
+            Self::Typed("object", _) => value.is_object(),
+            Self::Typed(..) => value.is_string(),
+        }
+    }
+}
+
+/// The schema of an object's property.
+pub fn property<'a>(object: &'a Value, name: &str) -> &'a Value {
+    (object["properties"].get(name)).unwrap_or(&object["additionalProperties"])
+}

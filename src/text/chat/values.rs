@@ -1,0 +1,230 @@
+//! The grammar of a call's arguments, from the tool's schema and the format's notation.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+
+use super::lark::{ANY_TEXT, Lark, any_way, control, either, sequence, terminal};
+use super::pattern::{Marker, Pattern};
+use super::shape::{Shape, shapes};
+use super::syntax::{Notation, Tags};
+use crate::error::Result;
+use crate::text::grammar::{regex, schema};
+
+const ANY_KEY: &str = "/[A-Za-z0-9_$@.-]{1,64}/";
+/// A larger bound on a length or a count is passed over.
+const LARGEST_BOUND: u64 = 1 << 16;
+
+/// Returns the name of a rule.
+pub fn arguments(lark: &mut Lark, notation: &Notation, root: &Value) -> Result<String> {
+    let body = match notation {
+        Notation::Json => schema::lenient(root)?,
+        Notation::Tagged(tags) => tagged(lark, tags, root)?,
+        Notation::Quoted(quote) => Quoted::arguments(lark, quote, root)?,
+    };
+    Ok(lark.rule(&body))
+}
+
+/// An object's properties, the required ones first, and how many those are.
+fn properties(object: &Value) -> (Vec<(&String, &Value)>, usize) {
+    let names = object["required"].as_array();
+    let is_required = |name: &str| names.is_some_and(|names| names.iter().any(|n| n == name));
+    let all = object["properties"].as_object().into_iter().flatten();
+    let (required, optional): (Vec<_>, Vec<_>) = all.partition(|(name, _)| is_required(name));
+    let count = required.len();
+    ([required, optional].concat(), count)
+}
+
+/// The schema of an object's values, if its keys are free.
+fn free_values(object: &Value) -> Option<&Value> {
+    let values = &object["additionalProperties"];
+    let is_listed = match object["properties"].as_object() {
+        Some(listed) => !listed.is_empty() || values.is_null(),
+        None => false,
+    };
+    (!is_listed && *values != false).then_some(values)
+}
+
+fn bound(schema: &Value, key: &str) -> Option<u64> {
+    schema[key].as_u64().filter(|&bound| bound <= LARGEST_BOUND)
+}
+
+fn repeats(least: u64, most: Option<u64>) -> String {
+    let most = most.map_or(String::new(), |most| most.max(least).to_string());
+    format!("{{{least},{most}}}")
+}
+
+/// A string without quotes or escapes, and the marker that ends it.
+fn bare_string(lark: &mut Lark, schema: &Value, end: &Marker) -> String {
+    let mut demands = Vec::from_iter(schema["pattern"].as_str().and_then(search));
+    let (least, most) = (bound(schema, "minLength"), bound(schema, "maxLength"));
+    if least.or(most).is_some() {
+        demands.push(format!("/(?s:.{})/", repeats(least.unwrap_or(0), most)));
+    }
+    if !demands.is_empty() {
+        let as_text = end
+            .0
+            .iter()
+            .filter(|end| end.0.iter().all(|atom| control(atom).is_none()));
+        demands.extend(as_text.map(|end| format!("~({ANY_TEXT} {} {ANY_TEXT})", terminal(&end.0))));
+    }
+    let body = match demands.is_empty() {
+        true => ANY_TEXT.into(),
+        false => format!("({})", demands.join(" & ")),
+    };
+    lark.through_any(&body, end).unwrap_or_default()
+}
+
+/// A terminal for the texts in which `pattern` is found. `None` if it looks around.
+fn search(pattern: &str) -> Option<String> {
+    let anchored = |rest: Option<_>, whole| rest.map_or((whole, ANY_TEXT), |rest| (rest, ""));
+    let (pattern, before) = anchored(pattern.strip_prefix('^'), pattern);
+    let (pattern, after) = anchored(pattern.strip_suffix('$'), pattern);
+    let parsed = regex_automata::util::syntax::parse(pattern).ok()?;
+    let is_plain = parsed.properties().look_set().is_empty();
+    is_plain.then(|| format!("({before} {} {after})", regex(pattern)))
+}
+
+/// A value that is written as JSON. References in it are to the tool's whole schema.
+fn json_value(shape: Shape, root: &Value) -> Result<String> {
+    let mut part = match shape {
+        Shape::Exactly(value) => json!({"const": value}),
+        Shape::Typed(name, Value::Object(keywords)) => {
+            let mut part = Value::from(keywords.clone());
+            part["type"] = name.into();
+            part
+        }
+        Shape::Typed(name, _) => json!({"type": name}),
+    };
+    if rebase(&mut part) {
+        let mut root = root.clone();
+        rebase(&mut root);
+        part["$defs"] = json!({"root": root});
+    }
+    schema::lenient(&part)
+}
+
+/// Points references at `$defs/root`. Returns whether there are any.
+fn rebase(json: &mut Value) -> bool {
+    let mut has_any = false;
+    if let Some(Value::String(target)) = json.get_mut("$ref") {
+        (*target, has_any) = (target.replacen('#', "#/$defs/root", 1), true);
+    }
+    match json {
+        Value::Array(items) => items.iter_mut().for_each(|item| has_any |= rebase(item)),
+        Value::Object(map) => map.values_mut().for_each(|item| has_any |= rebase(item)),
+        _ => {}
+    }
+    has_any
+}
+
+fn tagged(lark: &mut Lark, tags: &Tags, root: &Value) -> Result<String> {
+    let (key, end) = (sequence(&tags.key.0), any_way(&tags.end));
+    let (text, json) = (sequence(&tags.text.0[0].0), sequence(&tags.json.0[0].0));
+    let item = |lark: &mut Lark, name: &str, schema| {
+        let mut options = Vec::new();
+        for shape in shapes(schema, root) {
+            options.push(match shape {
+                Shape::Exactly(Value::String(only)) => {
+                    format!("{text} {} {end}", terminal(&Pattern::literal(only).0))
+                }
+                Shape::Typed("string", schema) => {
+                    format!("{text} {}", bare_string(lark, schema, &tags.end))
+                }
+                Shape::Typed("boolean", _) => format!("{json} /[Tt]rue|[Ff]alse/ {end}"),
+                Shape::Typed("null", _) => format!("{json} /null|None/ {end}"),
+                _ => format!("{json} {} {end}", json_value(shape, root)?),
+            });
+        }
+        Result::<_>::Ok(lark.rule(&format!("{key} {name} {}", either(options))))
+    };
+    if let Some(values) = free_values(root) {
+        return Ok(item(lark, ANY_KEY, values)? + "*");
+    }
+    let (listed, required) = properties(root);
+    let named =
+        |(name, schema): (&String, _)| item(lark, &terminal(&Pattern::literal(name).0), schema);
+    let items = listed.into_iter().map(named).collect::<Result<Vec<_>>>()?;
+    Ok(lark.each_once(&items, required, ""))
+}
+
+/// Gemma 4's notation, in which nested values are not JSON either.
+struct Quoted<'a> {
+    lark: &'a mut Lark,
+    quote: &'a Pattern,
+    root: &'a Value,
+    /// The rule of each schema, by its address, so that a recursive schema comes to an end.
+    rules: HashMap<*const Value, String>,
+    undefined: Vec<(&'a Value, String)>,
+}
+
+impl<'a> Quoted<'a> {
+    fn arguments(lark: &'a mut Lark, quote: &'a Pattern, root: &'a Value) -> Result<String> {
+        let mut this = Self {
+            lark,
+            quote,
+            root,
+            rules: HashMap::new(),
+            undefined: Vec::new(),
+        };
+        let start = this.rule(root);
+        while let Some((schema, name)) = this.undefined.pop() {
+            let options = shapes(schema, root)
+                .into_iter()
+                .map(|shape| this.value(shape));
+            let options = options.collect::<Result<Vec<_>>>()?;
+            this.lark.define(&name, &either(options));
+        }
+        Ok(start)
+    }
+
+    fn rule(&mut self, schema: &'a Value) -> String {
+        let rule = self.rules.entry(schema).or_insert_with(|| {
+            let name = self.lark.name();
+            self.undefined.push((schema, name.clone()));
+            name
+        });
+        rule.clone()
+    }
+
+    fn value(&mut self, shape: Shape<'a>) -> Result<String> {
+        let quote = sequence(&self.quote.0);
+        Ok(match shape {
+            Shape::Exactly(Value::String(only)) => {
+                format!(
+                    "{quote} {}",
+                    sequence(&Pattern::literal(only).then(self.quote).0)
+                )
+            }
+            Shape::Exactly(Value::Array(_) | Value::Object(_)) => self.rule(&Value::Null),
+            Shape::Typed("string", schema) => {
+                let end = Marker(vec![self.quote.clone()]);
+                format!("{quote} {}", bare_string(self.lark, schema, &end))
+            }
+            Shape::Typed("array", schema) => {
+                let (least, most) = (bound(schema, "minItems"), bound(schema, "maxItems"));
+                let item = self.rule(&schema["items"]);
+                let later = |count: u64| count.saturating_sub(1);
+                let more = repeats(least.map_or(0, later), most.map(later));
+                let optional = if least.unwrap_or(0) == 0 { "?" } else { "" };
+                format!(r#""[" ({item} ("," {item}){more}){optional} "]""#)
+            }
+            Shape::Typed("object", schema) => format!(r#""{{" {} "}}""#, self.members(schema)),
+            _ => json_value(shape, self.root)?,
+        })
+    }
+
+    fn members(&mut self, object: &'a Value) -> String {
+        if let Some(values) = free_values(object) {
+            let member = format!(r#"{ANY_KEY} ":" {}"#, self.rule(values));
+            return format!(r#"({member} ("," {member})*)?"#);
+        }
+        let (listed, required) = properties(object);
+        let member = |(name, schema): (&String, _)| {
+            let key = terminal(&Pattern::literal(&format!("{name}:")).0);
+            format!("{key} {}", self.rule(schema))
+        };
+        let members = Vec::from_iter(listed.into_iter().map(member));
+        self.lark.each_once(&members, required, r#"",""#)
+    }
+}

@@ -1,0 +1,82 @@
+//! What a text must look like, and its translation into llguidance's dialect of Lark.
+
+mod gbnf;
+pub(super) mod schema;
+
+use serde_json::Value;
+
+use super::Tokenizer;
+use crate::error::{Error, Result};
+
+const MAX_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Grammar {
+    JsonSchema(Value),
+    /// llama.cpp's notation.
+    Gbnf(String),
+    /// Matches the whole text.
+    Regex(String),
+    Lark(String),
+    /// Each is followed apart, so that their terminals cannot get in each other's way.
+    AnyOf(Vec<Grammar>),
+}
+
+impl Grammar {
+    /// Lark sources, of which the text must fit one.
+    pub fn alternatives(&self, tokenizer: &Tokenizer) -> Result<Vec<String>> {
+        Ok(vec![match self {
+            Self::Gbnf(source) | Self::Regex(source) if source.len() > MAX_BYTES => {
+                let fault = "the grammar is longer than 1 MiB; shorten it";
+                return Err(Error::Input(fault.into()));
+            }
+            Self::JsonSchema(schema) => format!("start: {}", schema::strict(schema)?),
+            Self::Gbnf(source) => gbnf::to_lark(source, tokenizer)?,
+            Self::Regex(pattern) => format!("start: {}", checked_regex(pattern)?),
+            Self::Lark(source) => source.clone(),
+            Self::AnyOf(grammars) => {
+                let sources = grammars.iter().map(|each| each.alternatives(tokenizer));
+                return Ok(sources.collect::<Result<Vec<_>>>()?.concat());
+            }
+        }])
+    }
+}
+
+/// As a terminal. `\d` and `\w` are ASCII, as in JSON Schema.
+pub(super) fn regex(pattern: &str) -> String {
+    format!("/(?:{})/", llguidance::regex_to_lark(pattern, "dw"))
+}
+
+/// A character as it stands in a regular expression, inside a class or outside.
+pub(super) fn escaped(letter: char) -> String {
+    match letter.is_ascii_alphanumeric() {
+        true => letter.into(),
+        false => format!("\\x{{{:x}}}", u32::from(letter)),
+    }
+}
+
+fn checked_regex(pattern: &str) -> Result<String> {
+    let Err(error) = regex_automata::util::syntax::parse(pattern) else {
+        let bare = pattern.strip_prefix('^').unwrap_or(pattern);
+        let bare = bare
+            .strip_suffix('$')
+            .filter(|rest| !rest.ends_with('\\'))
+            .unwrap_or(bare);
+        return Ok(regex(bare));
+    };
+    // The message draws the pattern, indented, with carets under the fault, and then names it.
+    const INDENT: usize = 4;
+    let message = error.to_string();
+    let mut lines = message.lines().rev();
+    let cause = lines
+        .next()
+        .unwrap_or_default()
+        .trim_start_matches("error: ");
+    let column = lines
+        .next()
+        .and_then(|carets| carets.find('^')?.checked_sub(INDENT));
+    let place = column.map_or(String::new(), |column| format!(" at column {}", column + 1));
+    Err(Error::Input(format!(
+        "the regular expression is wrong{place}: {cause}; correct it"
+    )))
+}

@@ -1,0 +1,107 @@
+//! Prepares a JSON schema for llguidance.
+
+use serde_json::{Map, Value, json};
+
+use crate::error::{Error, Result};
+
+const MAX_DEPTH: usize = 64;
+
+/// A Lark expression for the schema. Whatever cannot be enforced will be an error.
+pub fn strict(schema: &Value) -> Result<String> {
+    expression(schema, false)
+}
+
+/// Passes over the keywords that cannot be enforced. Clients send tools that they did not write,
+/// and one odd schema among them should not fail every request.
+pub fn lenient(schema: &Value) -> Result<String> {
+    expression(schema, true)
+}
+
+pub fn check_depth(schema: &Value) -> Result<()> {
+    fn fits(json: &Value, room: usize) -> bool {
+        match json {
+            Value::Array(items) => room > 0 && items.iter().all(|item| fits(item, room - 1)),
+            Value::Object(map) => room > 0 && map.values().all(|item| fits(item, room - 1)),
+            _ => true,
+        }
+    }
+    let fault = || format!("the JSON schema is more than {MAX_DEPTH} levels deep; flatten it");
+    (fits(schema, MAX_DEPTH).then_some(())).ok_or_else(|| Error::Input(fault()))
+}
+
+fn expression(schema: &Value, is_lenient: bool) -> Result<String> {
+    check_depth(schema)?;
+    let mut schema = match schema {
+        Value::Object(_) => schema.clone(),
+        Value::Bool(true) => json!({}),
+        _ => {
+            let fault = r#"the JSON schema is not an object; give one such as {"type": "object"}"#;
+            return Err(Error::Input(fault.into()));
+        }
+    };
+    let mut is_composed = false;
+    visit(&mut schema, &mut |part| is_composed |= composes(part));
+    if !is_composed {
+        visit(&mut schema, &mut close);
+    }
+    // With one layout, the keys and punctuation are forced, and a model cannot lose itself in
+    // blank space.
+    schema["x-guidance"] = json!({
+        "item_separator": ", ",
+        "key_separator": ": ",
+        "whitespace_flexible": false,
+        "lenient": is_lenient,
+        "coerce_one_of": is_lenient,
+    });
+    Ok(format!("%json {schema}"))
+}
+
+/// Whether an object's properties may be spread over several schemas.
+fn composes(schema: &Map<String, Value>) -> bool {
+    let has = |key: &str| schema.contains_key(key);
+    let parts = schema.get("allOf").and_then(Value::as_array);
+    parts.is_some_and(|parts| parts.len() > 1)
+        || has("properties") && ["allOf", "anyOf", "oneOf", "$ref"].into_iter().any(has)
+}
+
+/// Like llama.cpp, keeps a model to the listed properties, unless the schema speaks of others.
+fn close(schema: &mut Map<String, Value>) {
+    let Some(Value::Object(listed)) = schema.get("properties") else {
+        return;
+    };
+    let mut required = schema
+        .get("required")
+        .and_then(Value::as_array)
+        .into_iter()
+        .flatten();
+    let is_whole = required.all(|name| name.as_str().is_some_and(|n| listed.contains_key(n)));
+    let others = ["additionalProperties", "patternProperties", "minProperties"];
+    if is_whole && !others.iter().any(|key| schema.contains_key(*key)) {
+        schema.insert("additionalProperties".into(), false.into());
+    }
+}
+
+/// Calls `each` on a schema and on every schema inside it.
+fn visit(schema: &mut Value, each: &mut impl FnMut(&mut Map<String, Value>)) {
+    let map = match schema {
+        Value::Array(list) => return list.iter_mut().for_each(|item| visit(item, each)),
+        Value::Object(map) => map,
+        _ => return,
+    };
+    each(map);
+    for (key, inner) in map {
+        match (key.as_str(), inner) {
+            (
+                "properties" | "patternProperties" | "$defs" | "definitions",
+                Value::Object(named),
+            ) => {
+                named.values_mut().for_each(|item| visit(item, each));
+            }
+            (
+                "items" | "prefixItems" | "additionalProperties" | "anyOf" | "oneOf" | "allOf",
+                inner,
+            ) => visit(inner, each),
+            _ => {}
+        }
+    }
+}
