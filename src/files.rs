@@ -102,14 +102,15 @@ pub fn is_plain_name(name: &str) -> bool {
 
 /// Reads a prompt or another text of the user's, which may come from a pipe.
 pub fn read_text(path: &Path) -> Result<Vec<u8>> {
+    read_text_from(File::open(path).map_err(Error::io("read", path))?, path)
+}
+
+/// The same from a stream that messages call `path`.
+pub fn read_text_from(source: impl Read, path: &Path) -> Result<Vec<u8>> {
     const LIMIT: usize = 64 << 20;
     let mut bytes = Vec::new();
-    let mut read = || {
-        File::open(path)?
-            .take(LIMIT as u64 + 1)
-            .read_to_end(&mut bytes)
-    };
-    match read().map_err(Error::io("read", path))? {
+    let read = source.take(LIMIT as u64 + 1).read_to_end(&mut bytes);
+    match read.map_err(Error::io("read", path))? {
         ..=LIMIT => Ok(bytes),
         _ => Err(Error::Input(format!(
             "{} is over 64 MiB; give a shorter text",

@@ -21,6 +21,11 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("-sys", "--system-prompt"),
     ("-jf", "--json-schema-file"),
     ("-rea", "--reasoning"),
+    ("-sysf", "--system-prompt-file"),
+    ("-md", "--model-draft"),
+    ("-hfd", "--model-draft"),
+    ("-cram", "--cache-ram"),
+    ("-np", "--parallel"),
     ("-st", "--single-turn"),
     ("-no-cnv", "--raw"),
 ];

@@ -8,7 +8,9 @@ macro_rules! note {
     }};
 }
 
+mod batch_args;
 mod bench;
+mod chat;
 mod compat;
 mod compile;
 mod convert;
@@ -17,6 +19,7 @@ mod cpu_args;
 mod device_args;
 mod devices;
 mod embed;
+mod engine_args;
 mod grammar_args;
 mod imatrix;
 mod inspect;
@@ -28,11 +31,14 @@ mod output;
 mod perplexity;
 mod progress;
 mod prompt;
+mod prompt_cache;
 mod pull;
 mod quantize;
+mod reply;
 mod rm;
 mod run;
 mod sampling_args;
+mod speculation_args;
 mod template_args;
 mod tokenize;
 
@@ -49,6 +55,8 @@ use crate::error::{Error, one_line};
 enum Command {
     /// Generate text from a prompt
     Run(run::Args),
+    /// Talk with a model in the terminal
+    Chat(chat::Args),
     /// Turn a text, or each line of a file, into a vector, or rank texts against a query
     Embed(embed::Args),
     /// Download a model from Hugging Face into the store
@@ -133,6 +141,7 @@ impl Command {
     fn run(self) -> Outcome {
         match self {
             Self::Run(args) => args.run(),
+            Self::Chat(args) => args.run(),
             Self::Embed(args) => args.run(),
             Self::Pull(args) => args.run(),
             Self::List(args) => args.run(),

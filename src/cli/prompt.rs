@@ -1,10 +1,13 @@
 //! The text that a command works on.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
 
 use super::options::ModelArg;
 use super::{Failure, Outcome};
+use crate::error::Error;
+use crate::{files, text};
 
 #[derive(clap::Args)]
 pub struct PromptArgs {
@@ -38,6 +41,35 @@ impl PromptArgs {
     pub fn take(&mut self, model: &mut ModelArg) -> Outcome<Prompt> {
         self.take_optional(model)?.ok_or_else(not_one_text)
     }
+
+    /// The text that was given, or else what is piped in.
+    pub fn take_or_piped(&mut self, model: &mut ModelArg) -> Outcome<String> {
+        match self.take_optional(model)? {
+            Some(prompt) => prompt.read(),
+            None if io::stdin().is_terminal() => Err(not_one_text()),
+            None => (Some(read(Path::new("-"))?).filter(|text| !text.is_empty()))
+                .ok_or_else(not_one_text),
+        }
+    }
+}
+
+impl Prompt {
+    pub fn read(self) -> Outcome<String> {
+        match self {
+            Self::Text(text) => unicode(text),
+            Self::File(path) => Ok(read(&path)?),
+        }
+    }
+}
+
+/// Reads a file, or stdin for `-`. Like llama.cpp, this drops the newline that editors end one with.
+pub fn read(path: &Path) -> Result<String, Error> {
+    let bytes = match path == "-" {
+        true => files::read_text_from(io::stdin(), Path::new("the piped text"))?,
+        false => files::read_text(path)?,
+    };
+    let text = text::decode_user_file(&bytes)?;
+    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
 }
 
 fn not_one_text() -> Failure {

@@ -1,19 +1,19 @@
 //! `kiln run`
 
-use std::ops::ControlFlow;
-use std::path::Path;
-use std::sync::Arc;
+use std::path::PathBuf;
 
-use super::options::{DeviceArgs, ModelArg, TokenizerArgs};
-use super::prompt::{self, Prompt, PromptArgs};
-use super::sampling_args::SamplingArgs;
+use serde_json::{Value, json};
+
+use super::engine_args::{EngineArgs, announce};
+use super::options::ModelArg;
+use super::prompt::{self, PromptArgs};
+use super::prompt_cache::PromptCacheArgs;
+use super::reply::{self, Printer};
 use super::{Outcome, output};
-use crate::engine::{self, Request, Stop};
-use crate::error::Error;
-use crate::gguf::Metadata;
-use crate::sample::Sampler;
-use crate::text::{self, ChatTemplate, Conversation, EncodeOptions, Message, Tokenizer};
-use crate::{files, models};
+use crate::engine::{Engine, Event, Finish, Model, Prompt, Request, Stream};
+use crate::error::{Error, Result};
+use crate::sample::Probabilities;
+use crate::text::{Conversation, Message, Tokenizer, Tool, ToolChoice};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,151 +21,160 @@ pub struct Args {
     model: ModelArg,
     #[command(flatten)]
     prompt: PromptArgs,
-    /// A system message before the prompt (also -sys)
-    #[arg(
-        long,
-        alias = "system",
-        value_name = "TEXT",
-        allow_hyphen_values = true,
-        conflicts_with = "raw"
-    )]
-    system_prompt: Option<String>,
     /// Continue the text as it is, without the chat template
     #[arg(long, alias = "no-conversation")]
+    #[arg(conflicts_with_all = ["system_prompt", "system_prompt_file", "tools"])]
     raw: bool,
-    /// The most tokens to generate [default: to the end of the turn or of the context]
-    #[arg(
-        short = 'n',
-        long,
-        alias = "n-predict",
-        value_name = "N",
-        allow_negative_numbers = true
-    )]
-    predict: Option<i64>,
+    /// A JSON array of tools in OpenAI's form; each call is printed as a line of JSON
+    #[arg(long, value_name = "FILE")]
+    tools: Option<PathBuf>,
+    /// auto, required, or the name of the tool to call
+    #[arg(long, value_name = "CHOICE", requires = "tools")]
+    tool_choice: Option<String>,
+    /// Print a line of JSON for each token, with its log-probability and the N likeliest
+    #[arg(long, alias = "logprobs", value_name = "N")]
+    n_probs: Option<usize>,
     #[command(flatten)]
-    tokenizer: TokenizerArgs,
+    cache: PromptCacheArgs,
     #[command(flatten)]
-    sampling: SamplingArgs,
-    #[command(flatten)]
-    device: DeviceArgs,
+    engine: EngineArgs,
 }
 
 impl Args {
     pub fn run(mut self) -> Outcome {
-        let (text, presets) = (self.prompt_text()?, self.model.presets()?);
+        let text = self.prompt.take_or_piped(&mut self.model)?;
         if text.is_empty() && !self.raw {
             return Err(Error::Input("the prompt is empty; give some text".into()).into());
         }
-        let settings = self.sampling.settings()?.or(&presets.sampling());
-        self.predict = self.predict.or(presets.num_predict);
-        self.device.ctx_size = self.device.ctx_size.or(presets.num_ctx);
-        self.system_prompt = self.system_prompt.or(presets.system.filter(|_| !self.raw));
-        let model = self.model.compile(!self.device.no_fuse)?.generative()?;
-        let tokenizer = Arc::new(self.tokenizer.load(&model.metadata)?);
-        let sampler = Sampler::new(&settings, &tokenizer, None)?;
-        let prompt = self.encode(text, &model.metadata, &tokenizer)?;
-        let max_tokens = self.predict.and_then(|count| usize::try_from(count).ok());
-        let mut sizes = self.device.sizes();
-        sizes.longest = max_tokens.map(|count| prompt.len().saturating_add(count));
-        let (mut runtime, device) = self.device.load(&model, &sizes)?;
-        runtime.check(0, &prompt)?;
-
-        let (context, trained) = (runtime.context(), models::trained_context(&model.metadata)?);
-        note!("{device}, context {context}");
-        if context > trained {
-            note!(
-                "warning: the model was trained for {trained} tokens, and may get worse past them"
-            );
-        }
-        let request = Request {
-            prompt: &prompt,
-            sampler,
-            max_tokens,
+        let mut model = match self.raw {
+            true => self.engine.open_without_template(&self.model)?,
+            false => self.engine.open(&self.model)?,
         };
-        let (mut written, stops) = (Ok(true), [&presets.stop[..], &self.sampling.stop].concat());
-        let outcome = engine::generate(&mut runtime, &tokenizer, &request, &stops, |piece| {
-            if let Ok(true) = written {
-                written = output::stream(piece);
-            }
-            if matches!(written, Ok(true)) {
-                ControlFlow::Continue(())
-            } else {
-                ControlFlow::Break(())
-            }
-        })?;
-        if !(written? && output::stream("\n")?) {
-            return Ok(());
-        }
+        model.compiled = model.compiled.generative()?;
+        model.prompter.defaults.sampling.n_probs = self.n_probs;
+        let prompt = self.prompt(text, &model)?;
+        let mut tokens = model.prompter.encode(&prompt).map_err(Error::from)?;
 
-        if outcome.stop == Stop::ContextFull {
-            note!("The context of {context} tokens is full, so the text is cut short; raise -c.");
+        let mut settings = self.engine.settings(&model);
+        let max_tokens = model.prompter.defaults.max_tokens;
+        settings.sizes.longest = max_tokens.map(|count| tokens.len().saturating_add(count));
+        let engine = self.engine.start(model, settings)?;
+        let file = self.cache.restore(&engine)?;
+        let request = Request {
+            prompt,
+            no_cache: !self.cache.is_given(),
+            ..Request::default()
+        };
+        let stream = engine.stream(request).map_err(Error::from)?;
+        announce(&engine);
+        let mut generated = Vec::new();
+        let finish = show(&engine, stream, &mut generated)?;
+
+        if let Some(file) = file {
+            if self.cache.prompt_cache_all {
+                tokens.extend(generated);
+            } else {
+                // The same prompt will compute its last token again, for the scores.
+                tokens.pop();
+            }
+            file.save(&engine, tokens)?;
         }
-        for (name, work) in [("prefill", outcome.prefill), ("decode", outcome.decode)] {
-            note!(
-                "{name}: {} tokens, {:.1} tokens/s",
-                work.tokens,
-                work.tokens_per_second()
-            );
+        if let Some(finish) = finish {
+            let warnings = reply::warnings(&finish, engine.info().context);
+            note!("{}", [warnings, reply::speeds(&finish)].concat().join("\n"));
         }
         Ok(())
     }
 
-    fn prompt_text(&mut self) -> Outcome<String> {
-        match self.prompt.take(&mut self.model)? {
-            Prompt::Text(text) => prompt::unicode(text),
-            Prompt::File(path) => Ok(read_prompt(&path)?),
+    fn prompt(&self, text: String, model: &Model) -> Result<Prompt> {
+        let is_plain = model.prompter.defaults.system.is_none() && self.tools.is_none();
+        match &model.prompter.template {
+            None if self.raw || is_plain => Ok(Prompt::Text(text)),
+            None => Err(Error::Input(
+                "the model has no chat template; use --raw, with the system message in the prompt"
+                    .into(),
+            )),
+            Some(_) => Ok(Prompt::Chat(Conversation {
+                messages: vec![Message::new("user", text)],
+                tools: self.tools()?,
+                tool_choice: match self.tool_choice.as_deref() {
+                    None | Some("auto") => ToolChoice::Auto,
+                    Some("none") => ToolChoice::None,
+                    Some("required") => ToolChoice::Required,
+                    Some(name) => ToolChoice::Named(name.into()),
+                },
+                ..Conversation::default()
+            })),
         }
     }
 
-    fn encode(
-        &self,
-        text: String,
-        metadata: &Metadata,
-        tokenizer: &Arc<Tokenizer>,
-    ) -> Outcome<Vec<u32>> {
-        let template = if self.raw {
-            None
-        } else {
-            ChatTemplate::from_metadata(metadata)?
+    fn tools(&self) -> Result<Vec<Tool>> {
+        let Some(path) = &self.tools else {
+            return Ok(Vec::new());
         };
-        let system = self
-            .system_prompt
-            .as_ref()
-            .filter(|text| !text.is_empty())
-            .map(|text| Message::new("system", text));
-        Ok(match (template, system) {
-            (Some(template), system) => {
-                let messages: Vec<_> = system
-                    .into_iter()
-                    .chain([Message::new("user", text)])
-                    .collect();
-                template
-                    .prepare(
-                        tokenizer,
-                        &Conversation {
-                            messages,
-                            ..Conversation::default()
-                        },
-                    )?
-                    .tokens
-            }
-            (None, None) => {
-                let options = EncodeOptions {
-                    add_special: true,
-                    parse_special: true,
-                };
-                tokenizer.encode(text.as_bytes(), options)?
-            }
-            (None, Some(_)) => {
-                let fault = "the model has no chat template; use --raw, with the system message in the prompt";
-                return Err(Error::Input(fault.into()).into());
-            }
+        serde_json::from_str(&prompt::read(path)?).map_err(|fault| {
+            let path = path.display();
+            Error::Input(format!(
+                "{path}: {fault}; give a JSON array of tools in OpenAI's form"
+            ))
         })
     }
 }
 
-/// Like llama.cpp, this drops the newline that editors end a file with.
-fn read_prompt(path: &Path) -> Result<String, Error> {
-    let text = text::decode_user_file(&files::read_text(path)?)?;
-    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
+/// Prints the reply, and adds its tokens to `generated`. `None` if the reader went away.
+fn show(engine: &Engine, stream: Stream, generated: &mut Vec<u32>) -> Result<Option<Finish>> {
+    let wants_logprobs = engine.defaults().sampling.n_probs.is_some();
+    let (mut printer, mut message) = (Printer::default(), Message::new("assistant", ""));
+    for event in stream {
+        let mut is_read = true;
+        match event {
+            Event::Output {
+                parts,
+                tokens,
+                logprobs,
+                ..
+            } => {
+                for (&token, probabilities) in tokens.iter().zip(&logprobs) {
+                    let line = describe(engine.tokenizer(), token, probabilities);
+                    is_read &= output::stream(&format!("{line}\n"))?;
+                }
+                for part in parts.iter().filter(|_| !wants_logprobs) {
+                    message.absorb(part);
+                    is_read &= printer.show(part)?;
+                }
+                generated.extend(tokens);
+            }
+            Event::Finished { finish, .. } => {
+                printer.end_reasoning();
+                let is_text = !wants_logprobs && message.tool_calls.is_empty();
+                let mut rest = String::from(if is_text || printer.is_mid_line {
+                    "\n"
+                } else {
+                    ""
+                });
+                for call in &message.tool_calls {
+                    let arguments = serde_json::from_str(&call.arguments);
+                    let arguments = arguments.unwrap_or(Value::from(call.arguments.as_str()));
+                    rest += &format!("{}\n", json!({"name": call.name, "arguments": arguments}));
+                }
+                return Ok(output::stream(&rest)?.then_some(finish));
+            }
+            Event::Failed(error) => return Err(error),
+            Event::Queued { .. } | Event::Prefill { .. } => {}
+        }
+        if !is_read {
+            break;
+        }
+    }
+    Ok(None)
+}
+
+fn describe(tokenizer: &Tokenizer, token: u32, probabilities: &Probabilities) -> Value {
+    let entry = |&(id, logprob): &(u32, f32)| {
+        let text = String::from_utf8_lossy(&tokenizer.token_bytes(id)).into_owned();
+        json!({"id": id, "token": text, "logprob": logprob})
+    };
+    let mut line = entry(&(token, probabilities.logprob));
+    line["top_logprobs"] = probabilities.top.iter().map(entry).collect();
+    line
 }

@@ -47,6 +47,40 @@ impl Embedder {
         passages: &[Passage],
         sizes: Sizes,
     ) -> Self {
+        let lengths = passages.iter().map(|passage| passage.tokens.len());
+        let longest = lengths.fold(1, usize::max);
+        let sequences = (POSITIONS_AT_ONCE / longest).min(passages.len());
+        Self {
+            normalize: normalize && pooling != Pooling::Rank,
+            ..Self::sized(model, pooling, sizes, longest, sequences)
+        }
+    }
+
+    /// For passages that are not known yet, and rows that are not scaled.
+    pub fn serving(model: &Compiled, pooling: Pooling, sizes: Sizes) -> Self {
+        let sequences = match Limits::of(&model.program.graph).is_recurrent {
+            true => sizes.sequences,
+            false => MAX_SEQUENCES,
+        };
+        let mut embedder = Self::sized(
+            model,
+            pooling,
+            sizes,
+            sizes.wanted_context(model),
+            sequences,
+        );
+        embedder.sizes.pool = Some(embedder.sizes.step.tokens);
+        embedder.sizes.longest = None;
+        embedder
+    }
+
+    fn sized(
+        model: &Compiled,
+        pooling: Pooling,
+        sizes: Sizes,
+        longest: usize,
+        sequences: usize,
+    ) -> Self {
         let is_bidirectional = Limits::of(&model.program.graph).is_bidirectional;
         let rows = match pooling {
             Pooling::Mean => Rows::All,
@@ -54,9 +88,6 @@ impl Embedder {
             Pooling::Rank if is_bidirectional => Rows::First,
             Pooling::Rank | Pooling::Last => Rows::Last,
         };
-        let lengths = passages.iter().map(|passage| passage.tokens.len());
-        let longest = lengths.fold(1, usize::max);
-        let sequences = (POSITIONS_AT_ONCE / longest).min(passages.len());
         let sequences = sequences.clamp(1, MAX_SEQUENCES);
         let tokens = (sizes.step.tokens).max(if is_bidirectional { longest } else { 1 });
         let outputs = if rows == Rows::Last {
@@ -66,7 +97,7 @@ impl Embedder {
         };
         Self {
             rows,
-            normalize: normalize && pooling != Pooling::Rank,
+            normalize: false,
             sizes: Sizes {
                 longest: Some(longest),
                 step: Bounds { tokens, outputs },
@@ -84,7 +115,7 @@ impl Embedder {
         mut emit: impl FnMut(&[f32]) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         while !passages.is_empty() {
-            let count = self.fitting(runtime.bounds(), passages);
+            let count = self.fitting(runtime.bounds(), passages.iter());
             let (batch, rest) = passages.split_at(count.max(1));
             let begin = |passage: &Passage| {
                 let mut sequence = runtime.begin()?;
@@ -124,14 +155,18 @@ impl Embedder {
     }
 
     /// How many of the first `passages` fit in one step.
-    fn fitting(&self, bounds: Bounds, passages: &[Passage]) -> usize {
+    pub fn fitting<'a>(
+        &self,
+        bounds: Bounds,
+        passages: impl Iterator<Item = &'a Passage>,
+    ) -> usize {
         let (mut tokens, mut outputs) = (0, 0);
         let fits = |passage: &&Passage| {
             tokens += passage.tokens.len();
             outputs += self.outputs(passage);
             tokens <= bounds.tokens && outputs <= bounds.outputs
         };
-        let first = passages.iter().take(self.sizes.sequences);
+        let first = passages.take(self.sizes.sequences);
         first.take_while(fits).count()
     }
 

@@ -1,121 +1,241 @@
-//! Generates text from a prompt.
+//! The one engine behind every command and the server.
+//!
+//! An [`Engine`] is a handle to a thread that owns the model. Templates, tokenizing and grammars
+//! are the work of the caller's thread, so a heavy request delays no other. The engine's thread
+//! runs steps, and passes each request's [`Event`]s to a callback.
 
 mod embed;
+mod embed_queue;
+mod event;
+mod job;
+mod link;
+mod load;
+mod model;
+mod prefix_cache;
+mod prompter;
+mod request;
+mod rows;
+mod saved_state;
+mod scheduler;
+mod speculate;
+#[cfg(test)]
+mod tests;
+mod worker;
 
-use std::ops::ControlFlow;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
 
 pub use embed::{Embedder, Passage};
+pub use embed_queue::{EmbedInput, EmbedRequest, Embeddings};
+pub use event::{Event, Finish, Reason, Stats, Timings, Usage};
+pub use link::{Stream, Ticket};
+pub use model::{Model, Settings};
+pub use prompter::{Defaults, Prompter};
+pub use request::{Overflow, Prompt, Refusal, Request};
+pub use saved_state::{Restored, StateFile};
+pub use speculate::Speculation;
 
-use crate::backend::Scores;
-use crate::error::Result;
-use crate::runtime::{Feed, Runtime, Sequence};
-use crate::sample::Sampler;
-use crate::text::{Event, Reply, Tokenizer};
+use crate::error::Error;
+use crate::gguf::Metadata;
+use crate::models::Pooling;
+use crate::sample::{Grammars, Sampler, Seed};
+use crate::text::{ChatTemplate, Tokenizer};
+use embed_queue::EmbedLimits;
+use job::{Clock, Job, Rules};
+use link::{Client, Status};
+use scheduler::Scheduler;
+use worker::Order;
 
-pub struct Request<'a> {
-    pub prompt: &'a [u32],
-    pub sampler: Sampler,
-    pub max_tokens: Option<usize>,
+const MAX_CHOICES: usize = 128;
+const MAX_STOPS: usize = 256;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// Dropping the last clone fails the requests that are left, and frees the model.
+#[derive(Clone)]
+pub struct Engine(Arc<Inner>);
+
+struct Inner {
+    /// Dropped before the thread is joined, which is what tells it to stop.
+    orders: mpsc::Sender<Order>,
+    _thread: Thread,
+    status: Arc<Status>,
+    prompter: Prompter,
+    grammars: Grammars,
+    metadata: Metadata,
+    identity: String,
+    vocabulary: usize,
+    embed_limits: Option<EmbedLimits>,
+    info: Info,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    EndOfTurn,
-    Limit,
-    ContextFull,
-    Cancelled,
+struct Thread(Option<JoinHandle<()>>);
+
+#[derive(Clone, Debug)]
+pub struct Info {
+    pub device: String,
+    pub context: usize,
+    pub trained_context: usize,
+    pub parallel: usize,
+    /// As [`Model::memory`] gave it.
+    pub memory: usize,
+    pub generates: bool,
+    /// How it embeds or ranks, if it does.
+    pub pooling: Option<Pooling>,
+    pub embedding_width: usize,
 }
 
-pub struct Outcome {
-    pub stop: Stop,
-    pub prefill: Work,
-    /// The steps after the prompt's, which gave the first token.
-    pub decode: Work,
-}
+impl Engine {
+    pub fn info(&self) -> &Info {
+        &self.0.info
+    }
 
-#[derive(Clone, Copy, Default)]
-pub struct Work {
-    pub tokens: usize,
-    pub time: Duration,
-}
+    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
+        &self.0.prompter.tokenizer
+    }
 
-impl Work {
-    pub fn tokens_per_second(&self) -> f64 {
-        self.tokens as f64 / self.time.as_secs_f64().max(1e-9)
+    pub fn template(&self) -> Option<&ChatTemplate> {
+        self.0.prompter.template.as_ref()
+    }
+
+    pub fn metadata(&self) -> &Metadata {
+        &self.0.metadata
+    }
+
+    pub fn defaults(&self) -> &Defaults {
+        &self.0.prompter.defaults
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.0.status.stats().clone()
+    }
+
+    /// Why the engine takes no more requests, once a device has failed.
+    pub fn failure(&self) -> Option<String> {
+        self.0.status.failure.get().cloned()
+    }
+
+    /// The tokens of a prompt, however long.
+    pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>, Refusal> {
+        self.0.prompter.encode(prompt)
+    }
+
+    /// Queues a request. `sink` is called on the engine's thread, and must not block.
+    pub fn generate(
+        &self,
+        request: Request,
+        sink: impl FnMut(Event) + Send + 'static,
+    ) -> Result<Ticket, Refusal> {
+        self.check(&request)?;
+        let (defaults, context) = (self.defaults(), self.info().context);
+        let (seats, ahead) = self.0.status.seats(request.choices.max(1))?;
+        let grammar = request.grammar.as_ref().or(defaults.grammar.as_ref());
+        let overflow = request.overflow.unwrap_or(defaults.overflow);
+        let fitted = (self.0.prompter).fit(&request.prompt, grammar, overflow, context)?;
+        let tokens = fitted.prepared.tokens;
+        check_tokens("the prompt", &tokens, self.0.vocabulary).map_err(Refusal::of("prompt"))?;
+
+        let constraint = (fitted.prepared.grammar.as_ref()).map(|it| self.0.grammars.compile(it));
+        let constraint = constraint.transpose().map_err(Refusal::of("grammar"))?;
+        let mut sampling = request.sampling.or(&defaults.sampling);
+        let samplers = seats.iter().map(|_| {
+            let sampler = Sampler::new(&sampling, self.tokenizer(), constraint.clone())?;
+            sampling.seed = Some(Seed(sampler.seed().wrapping_add(1).into()));
+            Ok::<_, Error>(sampler)
+        });
+        let samplers =
+            (samplers.collect::<Result<Vec<_>, _>>()).map_err(Refusal::of("sampling"))?;
+
+        let reply = (fitted.prepared.reply.with_stops(&defaults.stop)).with_stops(&request.stop);
+        let rules = Rules {
+            tokenizer: self.tokenizer().clone(),
+            max_tokens: (request.max_tokens.or(defaults.max_tokens)).unwrap_or(usize::MAX),
+            context,
+            shift: fitted.shift,
+            uses_cache: !request.no_cache,
+            is_constrained: grammar.is_some()
+                || matches!(&request.prompt, Prompt::Chat(chat) if chat.format.is_some()),
+        };
+        let ticket = Ticket::new(tokens.len());
+        let client = Arc::new(Client::new(&ticket, seats.len(), sink));
+        client.send(Event::Queued { ahead });
+        let job = |(choice, (seat, sampler))| Job {
+            client: client.clone(),
+            seat,
+            choice,
+            tokens: tokens.clone(),
+            sampler,
+            reply: reply.clone(),
+            rules: rules.clone(),
+            usage: Usage {
+                prompt: tokens.len(),
+                dropped: fitted.dropped,
+                ..Usage::default()
+            },
+            clock: Clock::start(),
+        };
+        let jobs = seats.into_iter().zip(samplers).enumerate().map(job);
+        self.order(Order::Generate(jobs.collect()))?;
+        Ok(ticket)
+    }
+
+    pub fn stream(&self, request: Request) -> Result<Stream, Refusal> {
+        let (sender, events) = mpsc::channel();
+        // A stream that nobody reads has been cancelled.
+        let ticket = self.generate(request, move |event| drop(sender.send(event)))?;
+        Ok(Stream { ticket, events })
+    }
+
+    fn check(&self, request: &Request) -> Result<(), Refusal> {
+        let (choices, stops) = (request.choices, &request.stop);
+        if !self.info().generates {
+            let fault = "this model embeds or ranks texts, and cannot generate any";
+            Err(Refusal::Unsupported(fault.into()))
+        } else if choices > MAX_CHOICES {
+            let fault = format!("n cannot be {choices}; use 1 to {MAX_CHOICES}");
+            Err(Refusal::of("n")(fault))
+        } else if stops.len() > MAX_STOPS || stops.iter().any(|it| it.len() > MAX_STOP_BYTES) {
+            let fault = format!("give at most {MAX_STOPS} stop strings of {MAX_STOP_BYTES} bytes");
+            Err(Refusal::of("stop")(fault))
+        } else {
+            request.sampling.check().map_err(Refusal::of("sampling"))
+        }
+    }
+
+    /// Runs `task` between two steps.
+    fn visit<T: Send + 'static>(
+        &self,
+        task: impl FnOnce(&mut Scheduler) -> T + Send + 'static,
+    ) -> Result<T, Error> {
+        let (sender, result) = mpsc::channel();
+        self.order(Order::Visit(Box::new(move |it| {
+            drop(sender.send(task(it)))
+        })))?;
+        (result.recv()).map_err(|_| Error::Device(self.0.status.cause()))
+    }
+
+    fn order(&self, order: Order) -> Result<(), Refusal> {
+        (self.0.orders.send(order)).map_err(|_| Refusal::Failed(self.0.status.cause()))
     }
 }
 
-/// Passes the text to `emit` piece by piece, each valid UTF-8, until that asks to stop.
-pub fn generate(
-    runtime: &mut Runtime,
-    tokenizer: &Arc<Tokenizer>,
-    request: &Request,
-    stops: &[String],
-    mut emit: impl FnMut(&str) -> ControlFlow<()>,
-) -> Result<Outcome> {
-    let mut sequence = runtime.begin()?;
-    let mut reply = Reply::plain(tokenizer).with_stops(stops);
-    let mut emit = |events: Vec<Event>| {
-        events.iter().try_for_each(|event| match event {
-            Event::Text(text) => emit(text),
-            _ => ControlFlow::Continue(()),
-        })
-    };
-    let take = |token| match tokenizer.is_end(token) {
-        true => ControlFlow::Break(Stop::EndOfTurn),
-        false if emit(reply.push(token)).is_break() || reply.stopped_at().is_some() => {
-            ControlFlow::Break(Stop::Cancelled)
-        }
-        false => ControlFlow::Continue(()),
-    };
-    let outcome = sample_tokens(runtime, &mut sequence, request, take);
-    runtime.end(sequence);
-    let _ = emit(reply.finish());
-    outcome
+/// A step that a bad token reached would fail every request in it.
+fn check_tokens(name: &str, tokens: &[u32], vocabulary: usize) -> Result<(), String> {
+    match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+        _ if tokens.is_empty() => Err(format!("{name} is empty; give some text")),
+        Some(token) => Err(format!(
+            "{name} has the token id {token}, which is out of range; use ids from 0 to {}",
+            vocabulary - 1
+        )),
+        None => Ok(()),
+    }
 }
 
-fn sample_tokens(
-    runtime: &mut Runtime,
-    sequence: &mut Sequence,
-    request: &Request,
-    mut take: impl FnMut(u32) -> ControlFlow<Stop>,
-) -> Result<Outcome> {
-    let context = runtime.context();
-    let (mut sampler, mut history) = (request.sampler.clone(), Vec::new());
-    let mut advance = |tokens: &[u32], work: &mut Work| {
-        let (started, position, mut next) = (Instant::now(), sequence.len() + tokens.len(), 0);
-        history.extend_from_slice(tokens);
-        let feed = Feed {
-            sequence,
-            tokens,
-            outputs: 1,
-        };
-        runtime.feed(feed, |logits| {
-            let choice = sampler.sample(Scores::All(logits), &history, position);
-            choice.map(|choice| next = choice.map_or(0, |choice| choice.token))
-        })?;
-        (work.tokens, work.time) = (work.tokens + tokens.len(), work.time + started.elapsed());
-        Result::<u32>::Ok(next)
-    };
-    let (mut prefill, mut decode) = (Work::default(), Work::default());
-    let mut token = advance(request.prompt, &mut prefill)?;
-    let stop = loop {
-        if request.max_tokens == Some(0) {
-            break Stop::Limit;
-        } else if let ControlFlow::Break(stop) = take(token) {
-            break stop;
-        } else if request.max_tokens == Some(decode.tokens + 1) {
-            break Stop::Limit;
-        } else if prefill.tokens + decode.tokens == context {
-            break Stop::ContextFull;
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // A callback may have held the last handle.
+        let is_other = |it: &mut JoinHandle<()>| it.thread().id() != thread::current().id();
+        if let Some(thread) = self.0.take_if(is_other) {
+            let _ = thread.join();
         }
-        token = advance(&[token], &mut decode)?;
-    };
-    Ok(Outcome {
-        stop,
-        prefill,
-        decode,
-    })
+    }
 }

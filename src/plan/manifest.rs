@@ -104,7 +104,8 @@ fn changed(gguf: &Gguf) -> Error {
     ))
 }
 
-fn fingerprint(gguf: &Gguf) -> u32 {
+/// Tells one model's files from another's, without reading all of them.
+pub fn fingerprint(gguf: &Gguf) -> u32 {
     let mut crc = crc32fast::Hasher::new();
     gguf.headers().for_each(|header| crc.update(header));
     for data in gguf.tensors().iter().map(|tensor| gguf.data(tensor)) {

@@ -11,6 +11,8 @@ use std::sync::Arc;
 use kiln_ir::{Allocation, Graph};
 use serde_json::{Value, json};
 
+pub use manifest::fingerprint;
+
 use crate::backend::Program;
 use crate::compile::{self, Compiled};
 use crate::error::{Error, Result};

@@ -39,6 +39,13 @@ use name::HubName;
 use ollama::Ollama;
 use request::Request;
 
+/// The file for the lines typed into `kiln chat`, if its folder can be made.
+pub fn chat_history() -> Option<PathBuf> {
+    let root = Store::from_env().ok()?.root;
+    std::fs::create_dir_all(&root).ok()?;
+    Some(root.join("chat-history"))
+}
+
 /// The GGUF that a repository's name means without a tag.
 const DEFAULT_TAG: &str = "Q4_K_M";
 /// What a checkpoint is converted to without a tag.

@@ -1,5 +1,6 @@
 //! Drives the `kiln` binary as a user would.
 
+mod chat;
 mod convert;
 mod embed;
 mod errors;
@@ -9,6 +10,7 @@ mod logits;
 mod plans;
 mod quantize;
 mod real_model;
+mod run;
 mod store;
 mod support;
 mod zoo;

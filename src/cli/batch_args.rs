@@ -1,0 +1,52 @@
+//! The flags of an engine that has many callers.
+
+use super::options::between;
+use crate::engine::Settings;
+use crate::models::Pooling;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Batching")]
+pub struct BatchArgs {
+    /// The most replies that are computed at once (also -np) [default: 8]
+    #[arg(
+        long,
+        value_name = "N",
+        default_value = "-1",
+        hide_default_value = true
+    )]
+    #[arg(value_parser = parallel, allow_negative_numbers = true)]
+    parallel: usize,
+    /// The tokens that all requests together have room for [default and least: the context]
+    #[arg(long, value_name = "N", value_parser = between(1, 1 << 26))]
+    kv_tokens: Option<usize>,
+    /// The most requests that wait; more are told to retry [default: 256]
+    #[arg(long, value_name = "N", value_parser = between(0, 1 << 16))]
+    max_queue: Option<usize>,
+    /// Let a chat model give embeddings too, for a second copy of its weights
+    #[arg(long, aliases = ["embedding", "rerank", "reranking"])]
+    embeddings: bool,
+    /// How a text's tokens become one vector [default: as the model says]
+    #[arg(long)]
+    pooling: Option<Pooling>,
+}
+
+const DEFAULT_PARALLEL: usize = 8;
+
+fn parallel(text: &str) -> Result<usize, &'static str> {
+    match text.parse() {
+        Ok(-1) => Ok(DEFAULT_PARALLEL),
+        Ok(count @ 1..=256) => Ok(count as usize),
+        _ => Err("use 1 to 256"),
+    }
+}
+
+impl BatchArgs {
+    pub fn apply(&self, mut settings: Settings) -> Settings {
+        settings.sizes.sequences = self.parallel;
+        settings.sizes.pool = self.kv_tokens;
+        settings.queue = self.max_queue.unwrap_or(settings.queue);
+        settings.embeddings = self.embeddings;
+        settings.pooling = self.pooling;
+        settings
+    }
+}

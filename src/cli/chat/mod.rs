@@ -1,0 +1,257 @@
+//! `kiln chat`
+
+mod commands;
+mod input;
+mod saved;
+
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::{Duration, Instant};
+
+use super::engine_args::{EngineArgs, announce};
+use super::options::ModelArg;
+use super::prompt::PromptArgs;
+use super::prompt_cache::PromptCacheArgs;
+use super::reply::{self, Printer, dim};
+use super::{Outcome, output};
+use crate::engine::{Engine, Event, Finish, Prompt, Reason, Refusal, Request, Stream};
+use crate::error::{Error, Result};
+use crate::sample::Seed;
+use crate::text::{Conversation, Ending, Message};
+use input::{Input, Line};
+use saved::Chat;
+
+/// How soon Ctrl-C is noticed.
+const POLL: Duration = Duration::from_millis(50);
+/// A prompt that takes longer shows how far it is.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    #[command(flatten)]
+    first: PromptArgs,
+    /// Go on with a conversation that /save wrote
+    #[arg(long, value_name = "FILE")]
+    load: Option<PathBuf>,
+    /// Neither read nor write the file of earlier input lines
+    #[arg(long)]
+    no_history: bool,
+    #[command(flatten)]
+    cache: PromptCacheArgs,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+struct Session {
+    engine: Engine,
+    input: Input,
+    chat: Chat,
+    last: Option<Finish>,
+    /// Of the last reply.
+    retries: u64,
+    /// The user has left, or nobody reads the output.
+    is_over: bool,
+}
+
+impl Args {
+    pub fn run(mut self) -> Outcome {
+        let first = self.first.take_optional(&mut self.model)?;
+        let first = first.map(|prompt| prompt.read()).transpose()?;
+        let loaded = self.load.as_deref().map(Chat::load).transpose()?;
+        let mut model = self.engine.open(&self.model)?;
+        model.compiled = model.compiled.generative()?;
+        if model.prompter.template.is_none() {
+            let fault = "the model has no chat template; give one with --chat-template-file, or \
+                         continue a text with `kiln run`";
+            return Err(Error::Input(fault.into()).into());
+        }
+        // The conversation has it, where /system can change it.
+        let system = model.prompter.defaults.system.take();
+        let settings = self.engine.settings(&model);
+        let engine = self.engine.start(model, settings)?;
+        let file = self.cache.restore(&engine)?;
+        announce(&engine);
+
+        let mut session = Session {
+            engine,
+            input: Input::open(!self.no_history)?,
+            chat: loaded.unwrap_or_default(),
+            last: None,
+            retries: 0,
+            is_over: false,
+        };
+        if let Some(system) = system.filter(|_| session.chat.system().is_none()) {
+            session.chat.set_system(&system);
+        }
+        if session.input.is_terminal() {
+            note!(
+                "{}\n",
+                dim("Type a message. /help lists the commands; Ctrl-D leaves.")
+            );
+            session.recap();
+        }
+        session.converse(first)?;
+        if let Some(file) = file
+            && let Ok(tokens) = session.engine.encode(&session.prompt(Ending::Closed))
+        {
+            file.save(&session.engine, tokens)?;
+        }
+        Ok(())
+    }
+}
+
+impl Session {
+    fn converse(&mut self, first: Option<String>) -> Result<()> {
+        let mut next = first.map(Line::Message);
+        while !self.is_over {
+            let line = next.take().map_or_else(|| self.input.read(), Ok)?;
+            let outcome = match line {
+                Line::Message(text) => self.say(text),
+                Line::Command(name, argument) => self.obey(&name, &argument),
+                Line::End => break,
+            };
+            // Someone at a terminal can try something else, and save the conversation. A script
+            // must not go on as if all were well.
+            match outcome {
+                Err(error) if self.input.is_terminal() => {
+                    note!(
+                        "error: {}",
+                        error.to_string().replace(char::is_control, " ")
+                    );
+                }
+                outcome => outcome?,
+            }
+            if self.input.is_terminal() && !self.is_over {
+                note!("");
+            }
+        }
+        Ok(())
+    }
+
+    fn say(&mut self, text: String) -> Result<()> {
+        self.retries = 0;
+        self.chat.messages.push(Message::new("user", text));
+        self.answer()
+            .inspect_err(|_| drop(self.chat.messages.pop()))
+    }
+
+    fn prompt(&self, ending: Ending) -> Prompt {
+        Prompt::Chat(Conversation {
+            messages: self.chat.messages.clone(),
+            arguments: self.chat.template_arguments.clone(),
+            ending,
+            ..Conversation::default()
+        })
+    }
+
+    /// Adds the assistant's turn, unless it fails.
+    fn answer(&mut self) -> Result<()> {
+        let mut sampling = self
+            .chat
+            .sampling
+            .clone()
+            .or(&self.engine.defaults().sampling);
+        if let Some(Seed(seed @ 0..)) = &mut sampling.seed {
+            *seed = (*seed as u64).wrapping_add(self.retries).into();
+        }
+        let request = Request {
+            prompt: self.prompt(Ending::Reply),
+            sampling,
+            max_tokens: self.chat.max_tokens,
+            ..Request::default()
+        };
+        let stream = self
+            .engine
+            .stream(request)
+            .map_err(|refusal| match refusal {
+                Refusal::Overflow {
+                    prompt, context, ..
+                } => Error::Input(format!(
+                    "the conversation would have {prompt} tokens, and the context holds {context}; \
+                 /clear it, or /save it and start with a larger -c or with --context-shift"
+                )),
+                refusal => refusal.into(),
+            })?;
+        let (mut printer, mut message) = (Printer::default(), Message::new("assistant", ""));
+        let finish = self.show(&stream, &mut printer, &mut message);
+        printer.end_reasoning();
+        self.is_over |= printer.is_mid_line && !output::stream("\n")?;
+        let finish = finish?;
+
+        if finish.reason == Reason::Cancelled && !self.is_over {
+            note!("{}", dim("Stopped."));
+        } else if finish.reason == Reason::Limit && finish.conforms {
+            note!(
+                "{}",
+                dim("The reply reached its limit; /set max_tokens changes that.")
+            );
+        }
+        for warning in reply::warnings(&finish, self.engine.info().context) {
+            note!("{}", dim(&warning));
+        }
+        self.chat.messages.push(message);
+        self.last = Some(finish);
+        Ok(())
+    }
+
+    fn show(
+        &mut self,
+        stream: &Stream,
+        printer: &mut Printer,
+        message: &mut Message,
+    ) -> Result<Finish> {
+        let (started, mut progress) = (Instant::now(), Progress::default());
+        loop {
+            if self.input.was_interrupted() || self.is_over {
+                stream.ticket.cancel();
+            }
+            match stream.events.recv_timeout(POLL) {
+                Ok(Event::Prefill { done, total, .. }) if started.elapsed() > PATIENCE => {
+                    progress.show(&format!("Reading: {done} of {total} tokens"));
+                }
+                Ok(Event::Output { parts, .. }) => {
+                    progress.clear();
+                    for part in &parts {
+                        message.absorb(part);
+                        self.is_over |= !printer.show(part)?;
+                    }
+                }
+                Ok(Event::Finished { finish, .. }) => return Ok(finish),
+                Ok(Event::Failed(error)) => return Err(error),
+                Ok(_) | Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => unreachable!("a request has a last event"),
+            }
+        }
+    }
+}
+
+/// A line on the terminal that goes away again.
+#[derive(Default)]
+struct Progress {
+    width: usize,
+}
+
+impl Progress {
+    fn show(&mut self, text: &str) {
+        if io::stderr().is_terminal() {
+            self.width = text.len();
+            let _ = write!(io::stderr(), "\r{}", dim(text));
+        }
+    }
+
+    fn clear(&mut self) {
+        if let width @ 1.. = std::mem::take(&mut self.width) {
+            // The terminal may have echoed a Ctrl-C after it.
+            let _ = write!(io::stderr(), "\r{:width$}  \r", "");
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}

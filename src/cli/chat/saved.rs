@@ -1,0 +1,103 @@
+//! A conversation with its settings, and its file: `docs/chat.md` describes that.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result};
+use crate::text::{self, Message};
+use crate::{files, sample};
+
+const FORMAT: &str = "kiln-conversation";
+const VERSION: u64 = 1;
+
+/// The settings are those that `/set` changed, and come before the flags.
+#[derive(Clone, Default)]
+pub struct Chat {
+    pub messages: Vec<Message>,
+    pub sampling: sample::Settings,
+    pub max_tokens: Option<usize>,
+    pub template_arguments: Map<String, Value>,
+}
+
+/// Messages are in OpenAI's form, and samplers have the names of a request's fields.
+#[derive(Serialize, Deserialize)]
+struct Version1 {
+    #[serde(default)]
+    format: String,
+    #[serde(default)]
+    version: u64,
+    messages: Vec<Message>,
+    #[serde(default)]
+    sampling: sample::Settings,
+    /// -1 for no limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    max_tokens: Option<i64>,
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    chat_template_kwargs: Map<String, Value>,
+}
+
+impl Chat {
+    pub fn system(&self) -> Option<&str> {
+        let first = self.messages.first().filter(|it| it.role == "system");
+        first.map(|message| message.content.as_str())
+    }
+
+    /// An empty text removes it.
+    pub fn set_system(&mut self, text: &str) {
+        let new = (!text.is_empty()).then(|| Message::new("system", text));
+        self.messages.splice(..self.system().iter().len(), new);
+    }
+
+    pub fn load(path: &Path) -> Result<Self> {
+        let refuse = |fault: String| Error::Input(format!("{} {fault}", path.display()));
+        let other = |fault| {
+            refuse(format!(
+                "is not a conversation ({fault}); give one from /save"
+            ))
+        };
+        let json: Value = serde_json::from_str(&read(path)?).map_err(other)?;
+        if json["format"] == FORMAT && json["version"].as_u64().is_some_and(|it| it > VERSION) {
+            return Err(refuse("needs a newer Kiln; update".into()));
+        }
+        let file: Version1 = serde_json::from_value(json).map_err(other)?;
+        (file.sampling.check()).map_err(|fault| refuse(format!("has a bad setting: {fault}")))?;
+        Ok(Self {
+            messages: file.messages,
+            sampling: file.sampling,
+            max_tokens: (file.max_tokens).map(|count| count.try_into().unwrap_or(usize::MAX)),
+            template_arguments: file.chat_template_kwargs,
+        })
+    }
+
+    /// Replaces a saved conversation, and no other file.
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let is_conversation = || {
+            let json = serde_json::from_str::<Value>(&read(path).unwrap_or_default());
+            json.is_ok_and(|json| json["format"] == FORMAT)
+        };
+        if path.metadata().is_ok_and(|it| it.is_file() && it.len() > 0) && !is_conversation() {
+            let path = path.display();
+            return Err(Error::Input(format!(
+                "{path} is some other file; choose another name"
+            )));
+        }
+        let file = Version1 {
+            format: FORMAT.into(),
+            version: VERSION,
+            messages: self.messages.clone(),
+            sampling: self.sampling.clone(),
+            max_tokens: self.max_tokens.map(|count| count.try_into().unwrap_or(-1)),
+            chat_template_kwargs: self.template_arguments.clone(),
+        };
+        files::replace(path, |out| {
+            let written = serde_json::to_writer_pretty(&mut *out, &file).map_err(Into::into);
+            (written.and_then(|()| writeln!(out))).map_err(Error::io("write", path))
+        })
+    }
+}
+
+fn read(path: &Path) -> Result<String> {
+    text::decode_user_file(&files::read_text(path)?)
+}

@@ -1,0 +1,123 @@
+//! Shows a reply as it arrives: the answer on stdout, and the reasoning, dimmed, on stderr.
+
+use std::borrow::Cow;
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use super::output;
+use crate::engine::{Finish, Reason};
+use crate::error::Result;
+use crate::text::Event;
+
+#[derive(Default)]
+pub struct Printer {
+    is_reasoning: bool,
+    /// The last line on stdout has not been ended.
+    pub is_mid_line: bool,
+}
+
+impl Printer {
+    /// Says whether anyone is still reading.
+    pub fn show(&mut self, part: &Event) -> Result<bool> {
+        match part {
+            Event::Reasoning(text) => {
+                self.is_reasoning = true;
+                let text = harmless(text, io::stderr().is_terminal());
+                let _ = write!(io::stderr(), "{}", dim(&text));
+                Ok(true)
+            }
+            Event::Text(text) if !text.is_empty() => {
+                self.end_reasoning();
+                self.is_mid_line = !text.ends_with('\n');
+                output::stream(&harmless(text, io::stdout().is_terminal()))
+            }
+            _ => Ok(true),
+        }
+    }
+
+    pub fn end_reasoning(&mut self) {
+        if std::mem::take(&mut self.is_reasoning) {
+            note!("\n");
+        }
+    }
+}
+
+/// A model's text must not move a terminal's cursor, or change its settings.
+pub fn harmless(text: &str, is_terminal: bool) -> Cow<'_, str> {
+    let is_command = |c: char| c.is_control() && c != '\n' && c != '\t';
+    match is_terminal {
+        true => text
+            .replace('\r', "")
+            .replace(is_command, "\u{FFFD}")
+            .into(),
+        false => text.into(),
+    }
+}
+
+/// For stderr.
+pub fn dim(text: &str) -> Cow<'_, str> {
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    let is_dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
+    match io::stderr().is_terminal() && !is_set("NO_COLOR") && !is_dumb {
+        true => format!("\x1b[2m{text}\x1b[0m").into(),
+        false => text.into(),
+    }
+}
+
+/// What the user has to know about how a reply ended.
+pub fn warnings(finish: &Finish, context: usize) -> Vec<String> {
+    let mut lines = Vec::new();
+    if finish.reason == Reason::ContextFull {
+        lines.push(format!(
+            "The context of {context} tokens is full, so the text is cut short; raise -c, or use \
+             --context-shift."
+        ));
+    }
+    if let dropped @ 1.. = finish.usage.dropped {
+        lines.push(format!(
+            "The context of {context} tokens was full, so the model forgot {dropped} earlier ones."
+        ));
+    }
+    if !finish.conforms && finish.reason != Reason::Cancelled {
+        let remedy = match finish.reason {
+            Reason::Limit => "; raise -n",
+            Reason::StopString(_) => "; leave out --stop",
+            _ => "",
+        };
+        lines.push(format!(
+            "The text was cut off, and does not match its format{remedy}."
+        ));
+    }
+    lines
+}
+
+pub fn speeds(Finish { usage, timings, .. }: &Finish) -> Vec<String> {
+    let speed = |tokens: usize, time: Duration| {
+        let rate = tokens as f64 / time.as_secs_f64().max(1e-9);
+        format!("{tokens} tokens, {rate:.1} tokens/s")
+    };
+    let mut prefill = format!(
+        "prefill: {}",
+        speed(usage.prompt - usage.cached, timings.prefill)
+    );
+    if usage.cached > 0 {
+        prefill += &format!(", after {} from the cache", usage.cached);
+    }
+    // The prompt's last step gave the first token.
+    let decode = speed(usage.generated.saturating_sub(1), timings.decode);
+    let mut lines = vec![prefill, format!("decode: {decode}")];
+    if usage.drafted > 0 {
+        lines.push(format!(
+            "draft: {} of {} tokens accepted",
+            usage.accepted, usage.drafted
+        ));
+    }
+    lines
+}
+
+#[test]
+fn a_terminal_gets_no_commands_and_a_pipe_gets_every_byte() {
+    let text = "a\x1b]0;title\x07\tb\r\n";
+    assert_eq!(harmless(text, true), "a\u{FFFD}]0;title\u{FFFD}\tb\n");
+    assert_eq!(harmless(text, false), text);
+}

@@ -1,0 +1,200 @@
+//! One reply in the making: its tokens, its sampler, and what it tells its caller.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::link::{Client, Seat};
+use super::prompter::Shift;
+use super::rows::Rows;
+use super::{Event, Finish, Reason, Timings, Usage};
+use crate::error::{Error, Result};
+use crate::sample::{Probabilities, Sampler};
+use crate::text::{self, Reply, Tokenizer};
+
+pub struct Job {
+    pub client: Arc<Client>,
+    pub seat: Seat,
+    pub choice: usize,
+    /// The prompt and the reply so far. Whichever of them its sequence lacks are fed next, be they
+    /// a prompt's, a grammar's, or lost to preemption or a shift.
+    pub tokens: Vec<u32>,
+    pub sampler: Sampler,
+    pub reply: Reply,
+    pub rules: Rules,
+    pub usage: Usage,
+    pub clock: Clock,
+}
+
+/// What the choices of a request have in common.
+#[derive(Clone)]
+pub struct Rules {
+    pub tokenizer: Arc<Tokenizer>,
+    pub max_tokens: usize,
+    pub context: usize,
+    pub shift: Option<Shift>,
+    pub uses_cache: bool,
+    /// The whole answer follows a grammar.
+    pub is_constrained: bool,
+}
+
+pub struct Clock {
+    queued: Instant,
+    pub started: Option<Instant>,
+    first_token: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Output {
+    parts: Vec<text::Event>,
+    tokens: Vec<u32>,
+    logprobs: Vec<Probabilities>,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        Self {
+            queued: Instant::now(),
+            started: None,
+            first_token: None,
+        }
+    }
+
+    fn timings(&self) -> Timings {
+        let now = Instant::now();
+        let (started, first) = (self.started.unwrap_or(now), self.first_token.unwrap_or(now));
+        Timings {
+            queued: started - self.queued,
+            prefill: first - started,
+            decode: now - first,
+        }
+    }
+}
+
+impl Job {
+    /// Keys the randomness of the next token. It goes on counting when the context shifts.
+    pub fn position(&self) -> usize {
+        self.tokens.len() + self.usage.dropped
+    }
+
+    /// How many more tokens can be sampled before a limit or a shift.
+    pub fn room(&self) -> usize {
+        let in_context = (self.rules.context + 1).saturating_sub(self.tokens.len());
+        in_context.min(self.rules.max_tokens - self.usage.generated)
+    }
+
+    /// Makes room if the context is full, and says how many tokens kept their places.
+    pub fn shift(&mut self) -> Option<usize> {
+        let is_full = self.tokens.len() > self.rules.context;
+        let Shift { keep, stride } = self.rules.shift.filter(|_| is_full)?;
+        self.tokens.drain(keep..keep + stride);
+        self.usage.dropped += stride;
+        Some(keep)
+    }
+
+    pub fn report_prefill(&self, done: usize) {
+        if self.usage.generated == 0 {
+            self.client.send(Event::Prefill {
+                choice: self.choice,
+                done,
+                cached: self.usage.cached,
+                total: self.usage.prompt,
+            });
+        }
+    }
+
+    /// Samples from row `first`, and from each next row for as long as the new tokens are those of
+    /// `draft`, which that row follows. So a draft changes when a token is sampled, and never how.
+    pub fn advance(
+        &mut self,
+        rows: &mut Rows,
+        first: usize,
+        draft: &[u32],
+    ) -> Result<Option<Reason>> {
+        let mut output = Output::default();
+        let mut end = self.end();
+        while end.is_none() && draft.starts_with(&output.tokens) {
+            let (row, position) = (first + output.tokens.len(), self.position());
+            let choice = rows.sample(row, &mut self.sampler, &self.tokens, position)?;
+            if self.rules.tokenizer.is_end(choice.token) {
+                self.usage.generated += 1;
+                end = Some(Reason::EndOfTurn);
+                break;
+            }
+            output.logprobs.extend(choice.probabilities);
+            self.push(choice.token, &mut output);
+            if self.reply.stopped_at().is_none() {
+                let room = self.room();
+                for token in self.sampler.take_forced(room)? {
+                    self.push(token, &mut output);
+                }
+            }
+            end = self.end();
+        }
+        self.clock.first_token.get_or_insert_with(Instant::now);
+        self.send(output);
+        Ok(end)
+    }
+
+    fn push(&mut self, token: u32, output: &mut Output) {
+        if self.reply.stopped_at().is_none() {
+            self.tokens.push(token);
+            self.usage.generated += 1;
+            output.tokens.push(token);
+            output.parts.extend(self.reply.push(token));
+        }
+    }
+
+    fn end(&self) -> Option<Reason> {
+        if let Some(stop) = self.reply.stopped_at() {
+            Some(Reason::StopString(stop.into()))
+        } else if self.sampler.is_finished() {
+            Some(Reason::EndOfTurn)
+        } else if self.usage.generated >= self.rules.max_tokens {
+            Some(Reason::Limit)
+        } else if self.tokens.len() > self.rules.context && self.rules.shift.is_none() {
+            Some(Reason::ContextFull)
+        } else {
+            None
+        }
+    }
+
+    fn send(&self, output: Output) {
+        if !(output.parts.is_empty() && output.tokens.is_empty()) {
+            self.client.send(Event::Output {
+                choice: self.choice,
+                parts: output.parts,
+                tokens: output.tokens,
+                logprobs: output.logprobs,
+            });
+        }
+    }
+
+    pub fn finish(mut self, reason: Reason) {
+        let parts = self.reply.finish();
+        self.send(Output {
+            parts,
+            ..Output::default()
+        });
+        let is_stopped = matches!(reason, Reason::StopString(_));
+        let has_called = self.reply.calls() > 0 && (is_stopped || reason == Reason::EndOfTurn);
+        let finish = Finish {
+            reason: if has_called {
+                Reason::ToolCalls
+            } else {
+                reason
+            },
+            conforms: self.sampler.is_complete() && !(is_stopped && self.rules.is_constrained),
+            usage: self.usage,
+            timings: self.clock.timings(),
+        };
+        // A caller that hears of the end finds the place free.
+        drop(self.seat);
+        let choice = self.choice;
+        self.client.send(Event::Finished { choice, finish });
+    }
+
+    pub fn fail(self, error: Error) {
+        drop(self.seat);
+        self.client.send(Event::Failed(error));
+    }
+}

@@ -1,0 +1,176 @@
+//! What joins the callers' threads to the engine's: tickets, sinks, and the shared counts.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+
+use super::{Event, Refusal, Stats};
+use crate::error::Error;
+
+/// The engine's state, as any thread sees it.
+pub struct Status {
+    stats: Mutex<Stats>,
+    /// The most that may be waiting and running together.
+    capacity: usize,
+    pub failure: OnceLock<String>,
+}
+
+/// A job's place in the queue, and then among those that run.
+pub struct Seat {
+    status: Arc<Status>,
+    is_running: bool,
+}
+
+/// Dropping it cancels the request.
+pub struct Ticket {
+    pub prompt_tokens: usize,
+    pub(super) cancelled: Arc<AtomicBool>,
+}
+
+/// The events of a request, for a caller that can wait. Dropping it cancels the request.
+pub struct Stream {
+    pub ticket: Ticket,
+    pub events: mpsc::Receiver<Event>,
+}
+
+/// Where the events of all choices of a request go.
+pub struct Client {
+    cancelled: Arc<AtomicBool>,
+    sink: Mutex<Sink>,
+}
+
+struct Sink {
+    send: Box<dyn FnMut(Event) + Send>,
+    unfinished: usize,
+}
+
+/// Counts and callbacks stay usable after a panic, which has to be reported through them.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Status {
+    pub fn new(capacity: usize) -> Arc<Self> {
+        Arc::new(Self {
+            stats: Mutex::default(),
+            capacity,
+            failure: OnceLock::new(),
+        })
+    }
+
+    pub fn stats(&self) -> MutexGuard<'_, Stats> {
+        lock(&self.stats)
+    }
+
+    /// Places for `count` jobs, and how many wait before them. An idle engine takes any number.
+    pub fn seats(self: &Arc<Self>, count: usize) -> Result<(Vec<Seat>, usize), Refusal> {
+        if let Some(failure) = self.failure.get() {
+            return Err(Refusal::Failed(failure.clone()));
+        }
+        let mut stats = self.stats();
+        let (ahead, taken) = (stats.waiting, stats.waiting + stats.running);
+        if taken > 0 && taken + count > self.capacity {
+            return Err(Refusal::QueueFull);
+        }
+        stats.waiting += count;
+        let seat = |_| Seat {
+            status: self.clone(),
+            is_running: false,
+        };
+        Ok(((0..count).map(seat).collect(), ahead))
+    }
+
+    /// Why a request will not be finished.
+    pub fn cause(&self) -> String {
+        let stopped = "the model was unloaded before the reply was complete; send it again";
+        self.failure.get().map_or(stopped, String::as_str).into()
+    }
+}
+
+impl Seat {
+    pub fn set_running(&mut self, is_running: bool) {
+        let mut stats = self.status.stats();
+        *count_of(&mut stats, self.is_running) -= 1;
+        *count_of(&mut stats, is_running) += 1;
+        self.is_running = is_running;
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        *count_of(&mut self.status.stats(), self.is_running) -= 1;
+    }
+}
+
+fn count_of(stats: &mut Stats, is_running: bool) -> &mut usize {
+    match is_running {
+        true => &mut stats.running,
+        false => &mut stats.waiting,
+    }
+}
+
+impl Ticket {
+    pub(super) fn new(prompt_tokens: usize) -> Self {
+        Self {
+            prompt_tokens,
+            cancelled: Arc::default(),
+        }
+    }
+
+    /// The work stops after the step in progress.
+    pub fn cancel(&self) {
+        self.cancelled.store(true, Relaxed);
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}
+
+impl Iterator for Stream {
+    type Item = Event;
+
+    fn next(&mut self) -> Option<Event> {
+        self.events.recv().ok()
+    }
+}
+
+impl Client {
+    pub fn new(ticket: &Ticket, choices: usize, sink: impl FnMut(Event) + Send + 'static) -> Self {
+        Self {
+            cancelled: ticket.cancelled.clone(),
+            sink: Mutex::new(Sink {
+                send: Box::new(sink),
+                unfinished: choices,
+            }),
+        }
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Relaxed)
+    }
+
+    /// Nothing follows a failure, or the end of the last choice.
+    pub fn send(&self, event: Event) {
+        let mut sink = lock(&self.sink);
+        match event {
+            _ if sink.unfinished == 0 => return,
+            Event::Finished { .. } => sink.unfinished -= 1,
+            Event::Failed(_) => {
+                sink.unfinished = 0;
+                self.cancelled.store(true, Relaxed);
+            }
+            _ => {}
+        }
+        (sink.send)(event);
+    }
+}
+
+/// However a job is lost, its caller hears of it.
+impl Drop for Client {
+    fn drop(&mut self) {
+        let fault = "the engine stopped before the reply was complete; send the request again";
+        self.send(Event::Failed(Error::Device(fault.into())));
+    }
+}

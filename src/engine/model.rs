@@ -1,0 +1,105 @@
+//! A model before its weights are loaded, and the settings that it is loaded with.
+
+use super::embed::Embedder;
+use super::{Prompter, Speculation};
+use crate::backend::cpu::free_memory;
+use crate::compile::Compiled;
+use crate::error::{Error, Result};
+use crate::models::{Output, Pooling};
+use crate::runtime::{Limits, Sizes};
+
+const DEFAULT_QUEUE: usize = 256;
+const MAX_DEFAULT_HOST_CACHE: u64 = 2 << 30;
+
+pub struct Model {
+    pub compiled: Compiled,
+    /// A smaller one with the same vocabulary, whose tokens this one only has to check.
+    pub draft: Option<Compiled>,
+    pub prompter: Prompter,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// `sequences` run at once. The engine sets the outputs of a step.
+    pub sizes: Sizes,
+    /// How many more may wait.
+    pub queue: usize,
+    /// The most bytes of the prefix cache in host memory.
+    pub host_cache: usize,
+    /// A model that generates is loaded a second time, to embed.
+    pub embeddings: bool,
+    /// In place of the model's own.
+    pub pooling: Option<Pooling>,
+    pub speculation: Speculation,
+}
+
+impl Settings {
+    pub fn new(sizes: Sizes) -> Self {
+        let spare = free_memory().map_or(usize::MAX, |free| free / 4);
+        Self {
+            sizes,
+            queue: DEFAULT_QUEUE,
+            host_cache: spare.min(MAX_DEFAULT_HOST_CACHE as usize),
+            embeddings: false,
+            pooling: None,
+            speculation: Speculation::default(),
+        }
+    }
+}
+
+impl Model {
+    /// About the bytes that it takes when its cache is full, apart from [`Settings::host_cache`].
+    pub fn memory(&self, settings: &Settings) -> usize {
+        let generator = (self.generates()).then(|| self.sizes(settings).memory(&self.compiled));
+        let draft = (self.draft.as_ref()).map(|draft| {
+            let context = settings.sizes.wanted_context(&self.compiled);
+            draft_sizes(draft, settings, context).memory(draft)
+        });
+        let embedder = (!self.generates() || settings.embeddings).then(|| {
+            let mut sizes = Embedder::serving(&self.compiled, Pooling::Last, settings.sizes).sizes;
+            sizes.step.outputs = 1;
+            sizes.memory(&self.compiled)
+        });
+        let parts = [generator, draft, embedder].into_iter().flatten();
+        parts.fold(0, usize::saturating_add)
+    }
+
+    pub(super) fn generates(&self) -> bool {
+        matches!(self.compiled.output(), Ok(Output::Logits))
+    }
+
+    /// How it embeds or ranks, if it is to.
+    pub(super) fn pooling(&self, settings: &Settings) -> Result<Option<Pooling>> {
+        if self.generates() && !settings.embeddings {
+            return Ok(None);
+        }
+        let unknown = "the model does not say how to pool; give --pooling mean, cls or last";
+        let pooling = settings.pooling.or(self.compiled.pooling()?);
+        (pooling.map(Some)).ok_or_else(|| Error::Input(unknown.into()))
+    }
+
+    pub(super) fn sizes(&self, settings: &Settings) -> Sizes {
+        let (mut sizes, speculation) = (settings.sizes, settings.speculation);
+        let speculates = speculation.lookup || self.draft.is_some();
+        let checked = if speculates { speculation.most + 1 } else { 1 };
+        sizes.step.outputs = sizes.sequences.max(checked);
+        sizes.step.tokens = sizes.step.tokens.max(sizes.step.outputs);
+        sizes.pool = sizes.pool.or(Some(0));
+        // A wrong guess is undone from a copy of the recurrent state.
+        let is_recurrent = Limits::of(&self.compiled.program.graph).is_recurrent;
+        sizes.sequences += usize::from(speculates && is_recurrent);
+        sizes
+    }
+}
+
+/// For the draft of a model with this `context`.
+pub(super) fn draft_sizes(draft: &Compiled, settings: &Settings, context: usize) -> Sizes {
+    let (mut sizes, limits) = (settings.sizes, Limits::of(&draft.program.graph));
+    sizes.context = Some(context.min(limits.positions));
+    sizes.step.outputs = 1;
+    // A window has to stay where it is while a draft is written.
+    sizes.step.tokens = sizes.step.tokens.max(settings.speculation.most);
+    sizes.sequences = 1 + usize::from(limits.is_recurrent);
+    sizes.pool = Some(0);
+    sizes
+}

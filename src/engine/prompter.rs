@@ -1,0 +1,166 @@
+//! From a request's prompt to tokens that fit the context.
+
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+use super::{Overflow, Prompt, Refusal};
+use crate::sample;
+use crate::text::{
+    ChatTemplate, Conversation, EncodeOptions, Grammar, Message, Prepared, Reply, Tokenizer,
+};
+
+pub struct Prompter {
+    pub tokenizer: Arc<Tokenizer>,
+    pub template: Option<ChatTemplate>,
+    pub defaults: Defaults,
+}
+
+/// What a request gets where it does not say.
+#[derive(Clone, Default)]
+pub struct Defaults {
+    pub sampling: sample::Settings,
+    pub max_tokens: Option<usize>,
+    pub stop: Vec<String>,
+    pub system: Option<String>,
+    pub overflow: Overflow,
+    pub grammar: Option<Grammar>,
+    /// For the chat template.
+    pub arguments: Map<String, Value>,
+    pub raw_reasoning: bool,
+    /// As stored with the model, for whoever loads it.
+    pub context: Option<usize>,
+}
+
+/// How a full context makes room.
+#[derive(Clone, Copy)]
+pub struct Shift {
+    /// The tokens at the start that stay.
+    pub keep: usize,
+    /// Those after them go, this many at a time.
+    pub stride: usize,
+}
+
+/// A prompt that is ready to run.
+pub struct Fitted {
+    pub prepared: Prepared,
+    pub shift: Option<Shift>,
+    /// How many of its tokens had to go.
+    pub dropped: usize,
+}
+
+impl Prompter {
+    pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>, Refusal> {
+        Ok(self.prepare(prompt, None)?.tokens)
+    }
+
+    fn prepare(&self, prompt: &Prompt, grammar: Option<&Grammar>) -> Result<Prepared, Refusal> {
+        let tokens = match prompt {
+            Prompt::Chat(conversation) => return self.render(conversation.clone(), grammar),
+            Prompt::Tokens(tokens) => tokens.clone(),
+            Prompt::Text(text) => {
+                let options = EncodeOptions {
+                    add_special: true,
+                    parse_special: true,
+                };
+                (self.tokenizer.encode(text.as_bytes(), options)).map_err(Refusal::of("prompt"))?
+            }
+        };
+        Ok(Prepared {
+            tokens,
+            text: String::new(),
+            grammar: grammar.cloned(),
+            reply: Reply::plain(&self.tokenizer),
+        })
+    }
+
+    fn render(
+        &self,
+        mut conversation: Conversation,
+        grammar: Option<&Grammar>,
+    ) -> Result<Prepared, Refusal> {
+        let missing = "the model has no chat template; give one with --chat-template-file";
+        let template = (self.template.as_ref().ok_or(missing)).map_err(Refusal::of("messages"))?;
+        if let Some(system) = &self.defaults.system
+            && !conversation.messages.iter().any(is_instruction)
+        {
+            (conversation.messages).insert(0, Message::new("system", system));
+        }
+        for (name, value) in &self.defaults.arguments {
+            (conversation.arguments.entry(name)).or_insert_with(|| value.clone());
+        }
+        conversation.raw_reasoning |= self.defaults.raw_reasoning;
+        conversation.format = conversation.format.or_else(|| grammar.cloned());
+        (template.prepare(&self.tokenizer, &conversation)).map_err(Refusal::of("messages"))
+    }
+
+    pub(super) fn fit(
+        &self,
+        prompt: &Prompt,
+        grammar: Option<&Grammar>,
+        overflow: Overflow,
+        context: usize,
+    ) -> Result<Fitted, Refusal> {
+        let mut prepared = self.prepare(prompt, grammar)?;
+        let whole = prepared.tokens.len();
+        let shift = match overflow {
+            Overflow::Shift { keep } => {
+                let first = usize::from(self.tokenizer.bos().is_some());
+                let keep = keep.unwrap_or(whole).max(first).min(context / 2);
+                let stride = (context - keep).div_ceil(2);
+                Some(Shift { keep, stride })
+            }
+            Overflow::Stop => None,
+        };
+        if whole > context {
+            let Some(Shift { keep, stride }) = shift else {
+                return Err(Refusal::Overflow {
+                    prompt: whole,
+                    context,
+                    index: None,
+                });
+            };
+            // Whole strides go, so that the next turns start the same and find it in the cache.
+            let excess = |len: usize| len.saturating_sub(context).next_multiple_of(stride);
+            if let Prompt::Chat(conversation) = prompt {
+                prepared = self.without_old_turns(conversation, grammar, whole - excess(whole))?;
+            }
+            let cut = excess(prepared.tokens.len());
+            if cut > 0 {
+                prepared.tokens.drain(keep..keep + cut);
+            }
+        }
+        Ok(Fitted {
+            dropped: whole.saturating_sub(prepared.tokens.len()),
+            prepared,
+            shift,
+        })
+    }
+
+    /// Leaves out as few turns as bring it down to `most` tokens, and never the last.
+    fn without_old_turns(
+        &self,
+        conversation: &Conversation,
+        grammar: Option<&Grammar>,
+        most: usize,
+    ) -> Result<Prepared, Refusal> {
+        let messages = &conversation.messages;
+        let from = |start: usize| {
+            let instructions = messages[..start].iter().filter(|it| is_instruction(it));
+            let shorter = Conversation {
+                messages: instructions.chain(&messages[start..]).cloned().collect(),
+                ..conversation.clone()
+            };
+            self.render(shorter, grammar)
+        };
+        let turns = (0..messages.len()).filter(|&at| messages[at].role == "user");
+        let turns: Vec<_> = turns.collect();
+        let is_too_long = |&start: &usize| from(start).is_ok_and(|it| it.tokens.len() > most);
+        let first = turns.get(turns.partition_point(is_too_long));
+        from(first.or(turns.last()).copied().unwrap_or(0))
+    }
+}
+
+fn is_instruction(message: &Message) -> bool {
+    message.role == "system" || message.role == "developer"
+}

@@ -1,0 +1,117 @@
+//! Which waiting jobs start, and from what state.
+
+use std::time::Instant;
+
+use kiln_ir::PAGE;
+
+use super::{Running, Scheduler};
+use crate::engine::job::Job;
+use crate::engine::prefix_cache::{Found, common_prefix};
+use crate::error::Result;
+
+/// Room that each job is given to grow, so that one just started is not the next to be preempted.
+const HEADROOM: usize = PAGE / 2;
+/// A shorter prefix is not worth waiting for, or a checkpoint.
+const WORTH_SHARING: usize = PAGE;
+/// State that cannot go back is kept this far before a prompt's end, where the next turn differs
+/// if the template rewrites the start of a reply.
+const BEFORE_REPLY: usize = 8;
+/// And this far, for another question after the same instructions.
+const BEFORE_QUESTION: usize = 128;
+/// And at every multiple of this, for an edit anywhere.
+const CHECKPOINT_STRIDE: usize = 2048;
+
+impl Scheduler {
+    pub(super) fn admit(&mut self) -> Result<()> {
+        let mut index = 0;
+        while self.running.len() < self.parallel && index < self.waiting.len() {
+            if self.awaits_a_prefix(index) {
+                index += 1;
+                continue;
+            }
+            let found = self.find(&self.waiting[index]);
+            if !self.has_room(&self.waiting[index], found) {
+                break;
+            }
+            if let Some(job) = self.waiting.remove(index) {
+                self.start(job, found)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn find(&self, job: &Job) -> Found {
+        self.cache.find(reusable(job))
+    }
+
+    /// Lets a waiting job share what running ones have in common with it. True if one of them has
+    /// yet to compute that: the choices of a request read their prompt once.
+    fn awaits_a_prefix(&mut self, index: usize) -> bool {
+        let job = &self.waiting[index];
+        let others = (self.running.iter_mut()).filter(|other| other.job.rules.uses_cache);
+        let shared = others.map(|other| (common_prefix(&other.job.tokens, reusable(job)), other));
+        let Some((len, other)) = shared.rev().max_by_key(|&(len, _)| len) else {
+            return false;
+        };
+        if len < WORTH_SHARING || len < self.cache.find(reusable(job)).len + WORTH_SHARING {
+            return false;
+        }
+        let is_ahead = other.sequence.len() < len;
+        if is_ahead && !other.checkpoints.contains(&len) {
+            other.checkpoints.push(len);
+        } else if self.runtime.reach(&other.sequence).contains(&len) {
+            (self.cache).keep(&mut self.runtime, &other.sequence, &other.job.tokens);
+        }
+        is_ahead
+    }
+
+    fn has_room(&self, job: &Job, found: Found) -> bool {
+        let growing =
+            (self.running.iter()).map(|it| (&it.sequence, it.job.tokens.len() + HEADROOM));
+        let (origin, len) = (self.cache.origin(found), job.tokens.len() + HEADROOM);
+        self.running.is_empty() || self.runtime.has_room(growing, origin, len)
+    }
+
+    fn start(&mut self, mut job: Job, found: Found) -> Result<()> {
+        let now = Instant::now();
+        let sequence = match self.cache.resume(&mut self.runtime, found) {
+            Some(sequence) => sequence,
+            None => self.runtime.begin()?,
+        };
+        job.seat.set_running(true);
+        if job.clock.started.is_none() {
+            job.clock.started = Some(now);
+            job.usage.cached = sequence.len();
+            let mut stats = self.status.stats();
+            stats.prompt_tokens += job.usage.prompt as u64;
+            stats.cached_tokens += job.usage.cached as u64;
+        }
+        let checkpoints = match job.rules.uses_cache && self.runtime.forgets() {
+            true => checkpoints(sequence.len(), found.shared, job.tokens.len()),
+            false => Vec::new(),
+        };
+        self.running.push(Running {
+            job,
+            sequence,
+            checkpoints,
+        });
+        Ok(())
+    }
+}
+
+/// The last token is always computed, for its scores.
+fn reusable(job: &Job) -> &[u32] {
+    match job.rules.uses_cache {
+        true => &job.tokens[..job.tokens.len() - 1],
+        false => &[],
+    }
+}
+
+/// For a prompt that is read from `start` to `end`, and parts from an earlier one at `fork`.
+fn checkpoints(start: usize, fork: usize, end: usize) -> Vec<usize> {
+    let last = end.saturating_sub(BEFORE_REPLY);
+    let earlier = (CHECKPOINT_STRIDE..end).step_by(CHECKPOINT_STRIDE);
+    let earlier = earlier.chain([fork, end.saturating_sub(BEFORE_QUESTION)]);
+    let earlier = earlier.filter(|len| (start + WORTH_SHARING..last).contains(len));
+    earlier.chain((last > start).then_some(last)).collect()
+}

@@ -1,0 +1,150 @@
+//! Continuous batching: each step takes the next tokens of every running job.
+//!
+//! Jobs start in the order they came, when there are pages for their prompts. If the pages run out
+//! later, the prefix cache gives its own up, and then the youngest job goes back to the queue.
+
+mod admit;
+mod shares;
+mod step;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::Reason;
+use super::job::Job;
+use super::link::Status;
+use super::prefix_cache::PrefixCache;
+use super::speculate::Speculator;
+use crate::error::{Error, Result};
+use crate::runtime::{Runtime, Sequence};
+use shares::Shares;
+
+pub struct Scheduler {
+    pub runtime: Runtime,
+    pub cache: PrefixCache,
+    speculator: Speculator,
+    status: Arc<Status>,
+    /// The most jobs that run at once.
+    parallel: usize,
+    waiting: VecDeque<Job>,
+    /// The oldest is first.
+    running: Vec<Running>,
+    /// Something has happened that may let a waiting job start.
+    may_admit: bool,
+    shares: Shares,
+}
+
+struct Running {
+    job: Job,
+    sequence: Sequence,
+    /// The lengths ahead at which its state goes into the prefix cache.
+    checkpoints: Vec<usize>,
+}
+
+impl Scheduler {
+    pub fn new(
+        runtime: Runtime,
+        cache: PrefixCache,
+        speculator: Speculator,
+        parallel: usize,
+        status: Arc<Status>,
+    ) -> Self {
+        let scheduler = Self {
+            parallel: parallel.min(runtime.bounds().outputs),
+            shares: Shares::new(runtime.bounds().tokens),
+            runtime,
+            cache,
+            speculator,
+            status,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            may_admit: false,
+        };
+        scheduler.publish();
+        scheduler
+    }
+
+    pub fn submit(&mut self, jobs: Vec<Job>) {
+        self.status.stats().requests += jobs.len() as u64;
+        self.waiting.extend(jobs);
+        self.may_admit = true;
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.running.is_empty()
+    }
+
+    /// An error is the device's, and leaves the scheduler fit only for [`Self::fail_all`].
+    pub fn step(&mut self) -> Result<()> {
+        self.drop_cancelled();
+        if std::mem::take(&mut self.may_admit) {
+            self.admit()?;
+        }
+        if !self.running.is_empty() {
+            self.run()?;
+        }
+        self.publish();
+        Ok(())
+    }
+
+    pub fn fail_all(&mut self, cause: &str) {
+        let running = self.running.drain(..).map(|running| running.job);
+        for job in running.chain(self.waiting.drain(..)) {
+            self.status.stats().failed += 1;
+            job.fail(Error::Device(cause.into()));
+        }
+    }
+
+    fn drop_cancelled(&mut self) {
+        while let Some(index) = (self.running.iter()).position(|it| it.job.client.is_cancelled()) {
+            self.retire(index, Ok(Reason::Cancelled));
+        }
+        for _ in 0..self.waiting.len() {
+            match self.waiting.pop_front() {
+                Some(job) if job.client.is_cancelled() => self.conclude(job, Ok(Reason::Cancelled)),
+                job => self.waiting.extend(job),
+            }
+        }
+    }
+
+    fn retire(&mut self, index: usize, end: Result<Reason>) {
+        let job = self.stop(index, end.is_ok());
+        self.conclude(job, end);
+    }
+
+    fn conclude(&mut self, job: Job, end: Result<Reason>) {
+        self.may_admit = true;
+        self.publish();
+        self.status.stats().cancelled += u64::from(matches!(end, Ok(Reason::Cancelled)));
+        self.status.stats().failed += u64::from(end.is_err());
+        match end {
+            Ok(reason) => job.finish(reason),
+            Err(error) => job.fail(error),
+        }
+    }
+
+    /// The youngest job waits again. It goes on from the prefix cache, or computes its state anew.
+    fn preempt(&mut self) {
+        let mut job = self.stop(self.running.len() - 1, true);
+        job.seat.set_running(false);
+        self.waiting.push_front(job);
+        self.status.stats().preemptions += 1;
+    }
+
+    fn stop(&mut self, index: usize, is_sound: bool) -> Job {
+        let Running { job, sequence, .. } = self.running.remove(index);
+        if is_sound && job.rules.uses_cache {
+            self.cache.keep(&mut self.runtime, &sequence, &job.tokens);
+        }
+        self.runtime.end(sequence);
+        job
+    }
+
+    fn publish(&self) {
+        let (pages, mut stats) = (self.runtime.occupancy(), self.status.stats());
+        stats.pages = pages.total;
+        stats.pages_used = pages.in_use;
+        stats.pages_cached = pages.kept;
+        stats.host_bytes = self.runtime.host_bytes();
+    }
+}

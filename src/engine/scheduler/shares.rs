@@ -1,0 +1,63 @@
+//! Divides a step's tokens among the running jobs.
+
+use std::time::Duration;
+
+/// While replies stream, prompts get as many tokens of a step as take about this long.
+const PAUSE: Duration = Duration::from_millis(200);
+/// Fewer tokens at a time would read a prompt much more slowly.
+const MIN_CHUNK: usize = 64;
+
+pub struct Shares {
+    /// The most tokens in a step.
+    most: usize,
+    chunk: usize,
+}
+
+impl Shares {
+    pub fn new(most: usize) -> Self {
+        let chunk = MIN_CHUNK;
+        Self { most, chunk }
+    }
+
+    /// How many tokens each job feeds, given how many it `wants`, the oldest job first.
+    ///
+    /// Every job that decodes gets its token. Of the prompts, the oldest gets half of the rest, so
+    /// that none starves, and then the shortest go first, so that none waits behind a long one.
+    pub fn divide(&self, wants: &[usize]) -> Vec<usize> {
+        let mut shares: Vec<_> = wants.iter().map(|&want| usize::from(want == 1)).collect();
+        let mut left = match shares.iter().sum() {
+            0 => self.most,
+            decoding => (self.most - decoding).min(self.chunk),
+        };
+        let mut prompts: Vec<_> = (0..wants.len()).filter(|&job| wants[job] > 1).collect();
+        if let Some(&oldest) = prompts.first() {
+            shares[oldest] = wants[oldest].min(left.div_ceil(2));
+            left -= shares[oldest];
+        }
+        prompts.sort_by_key(|&job| wants[job]);
+        for job in prompts {
+            let more = (wants[job] - shares[job]).min(left);
+            shares[job] += more;
+            left -= more;
+        }
+        shares
+    }
+
+    /// Takes note of the time that a step took.
+    pub fn learn(&mut self, tokens: usize, time: Duration) {
+        if tokens >= MIN_CHUNK {
+            let fitting = tokens as f64 * PAUSE.div_duration_f64(time);
+            self.chunk = (fitting as usize).max(MIN_CHUNK);
+        }
+    }
+}
+
+#[test]
+fn a_long_prompt_holds_up_neither_streams_nor_short_prompts() {
+    let mut shares = Shares::new(512);
+    assert_eq!(shares.divide(&[9000]), [512]);
+    assert_eq!(shares.divide(&[9000, 700, 20]), [256, 236, 20]);
+    shares.learn(512, PAUSE * 4);
+    assert_eq!(shares.divide(&[1, 9000, 1, 20]), [1, 108, 1, 20]);
+    assert_eq!(Shares::new(2).divide(&[1, 9000, 1]), [1, 0, 1]);
+}

@@ -1,0 +1,121 @@
+//! Drafts with a smaller model.
+
+use std::iter::repeat_n;
+use std::time::Instant;
+
+use super::odds::{Costs, Estimate, UsualTime, verdicts};
+use crate::engine::job::Job;
+use crate::engine::prefix_cache::common_prefix;
+use crate::engine::rows::Rows;
+use crate::error::{Error, Result};
+use crate::gguf::{Metadata, Value};
+use crate::runtime::{Feed, Runtime, Sequence};
+
+const USUAL_CHANCE: f64 = 0.65;
+/// While drafting does not pay, a short draft after this many steps finds out if that has changed.
+const PROBE_EVERY: usize = 48;
+const PROBE_LEN: usize = 2;
+
+pub struct Drafter {
+    runtime: Runtime,
+    sequence: Sequence,
+    /// What `sequence` has read.
+    read: Vec<u32>,
+    draft: Vec<u32>,
+    chance: Estimate,
+    /// Of one token.
+    time: UsualTime,
+    steps_without: usize,
+}
+
+impl Drafter {
+    pub fn new(mut runtime: Runtime) -> Result<Self> {
+        Ok(Self {
+            sequence: runtime.begin()?,
+            runtime,
+            read: Vec::new(),
+            draft: Vec::new(),
+            chance: Estimate::new(USUAL_CHANCE),
+            time: UsualTime::default(),
+            steps_without: 0,
+        })
+    }
+
+    pub fn propose(&mut self, job: &Job, most: usize, costs: &Costs) -> Result<Vec<u32>> {
+        let chances = repeat_n(self.chance.get(), most);
+        let len = match costs.best_length(chances, self.time.0.unwrap_or(0.0)) {
+            0 if self.steps_without >= PROBE_EVERY => PROBE_LEN.min(most),
+            len => len,
+        };
+        let room = self.runtime.context().saturating_sub(job.tokens.len());
+        if len == 0 || room == 0 {
+            self.steps_without += 1;
+            return Ok(Vec::new());
+        }
+        self.steps_without = 0;
+        self.write(job, len.min(room))?;
+        Ok(self.draft.clone())
+    }
+
+    /// With a copy of the job's sampler. It has the same penalties, grammar and random numbers, so
+    /// the two models agree wherever their probabilities are close.
+    fn write(&mut self, job: &Job, len: usize) -> Result<()> {
+        let kept = common_prefix(&self.read, &job.tokens).min(job.tokens.len() - 1);
+        self.runtime.rewind(&mut self.sequence, kept);
+        self.read.clone_from(&job.tokens);
+        let mut sampler = job.sampler.clone();
+        while self.draft.len() < len && !sampler.is_finished() {
+            let (started, unread) = (Instant::now(), &self.read[self.sequence.len()..]);
+            if self.runtime.check(self.sequence.len(), unread).is_err() {
+                break;
+            }
+            let tokens = &unread[..unread.len().min(self.runtime.bounds().tokens)];
+            let samples = tokens.len() == unread.len();
+            let feed = Feed {
+                sequence: &mut self.sequence,
+                tokens,
+                outputs: samples.into(),
+            };
+            let mut rows = Rows::step(&mut self.runtime, &mut [feed], sampler.best())?;
+            if !samples {
+                continue;
+            }
+            let position = job.position() + self.draft.len();
+            let choice = rows.sample(0, &mut sampler, &self.read, position);
+            if tokens.len() <= 2 {
+                self.time.add(started.elapsed());
+            }
+            if self.draft.is_empty() {
+                self.runtime.mark(&mut self.sequence)?;
+            }
+            match choice {
+                Ok(choice) if !job.rules.tokenizer.is_end(choice.token) => {
+                    self.read.push(choice.token);
+                    self.draft.push(choice.token);
+                }
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+
+    pub fn learn(&mut self, sampled: &[u32]) {
+        verdicts(&self.draft, sampled).for_each(|verdict| self.chance.add(verdict, 1.0));
+        self.draft.clear();
+    }
+}
+
+/// Models of one family may pad their vocabularies differently, and name spare tokens differently.
+pub fn check_vocabulary(model: &Metadata, draft: &Metadata) -> Result<()> {
+    const KEY: &str = "tokenizer.ggml.tokens";
+    if let (Some(Value::Texts(own)), Some(Value::Texts(other))) =
+        (model.value(KEY), draft.value(KEY))
+    {
+        let same = own.iter().zip(other.iter()).filter(|(a, b)| a == b).count();
+        if same * 100 >= own.len().max(other.len()) * 99 {
+            return Ok(());
+        }
+    }
+    let fault = "the draft model has another vocabulary; use a smaller model of the same family";
+    Err(Error::Input(fault.into()))
+}

@@ -1,0 +1,103 @@
+//! Drafts from the context itself: what followed the longest earlier match of its end.
+
+use std::collections::HashMap;
+use std::iter::successors;
+
+use super::odds::{Costs, Estimate, verdicts};
+use crate::engine::prefix_cache::common_prefix;
+
+/// Only so many of the latest places where the last two tokens stood are compared.
+const CANDIDATES: usize = 64;
+/// The shortest match of each class, and a first guess at how often its next token holds.
+const CLASSES: [(usize, f64); 6] = [
+    (2, 0.2),
+    (3, 0.35),
+    (4, 0.5),
+    (6, 0.65),
+    (10, 0.8),
+    (20, 0.92),
+];
+const LONGEST_MATCH: usize = 32;
+
+pub struct Lookup {
+    tokens: Vec<u32>,
+    /// The position of the token that last followed a pair.
+    latest: HashMap<[u32; 2], usize>,
+    /// For each position, the one before it that followed the same pair.
+    earlier: Vec<Option<usize>>,
+    chances: [Estimate; CLASSES.len()],
+    /// The last guess in full, and the length of its match. What is sampled shows whether it held
+    /// even where it was not proposed.
+    guess: (Vec<u32>, usize),
+}
+
+impl Lookup {
+    pub fn new() -> Self {
+        Self {
+            tokens: Vec::new(),
+            latest: HashMap::new(),
+            earlier: Vec::new(),
+            chances: CLASSES.map(|(_, chance)| Estimate::new(chance)),
+            guess: Default::default(),
+        }
+    }
+
+    pub fn propose(&mut self, tokens: &[u32], most: usize, costs: &Costs) -> Vec<u32> {
+        self.index(tokens);
+        self.guess = self
+            .longest_match()
+            .map_or_else(Default::default, |(at, len)| {
+                // A match near the end runs into its own continuation.
+                let following = tokens[at..].iter().cycle().take(most);
+                (following.copied().collect(), len)
+            });
+        let (guess, matched) = &self.guess;
+        let chances = (0..guess.len()).map(|index| self.chances[class(matched + index)].get());
+        guess[..costs.best_length(chances, 0.0)].to_vec()
+    }
+
+    pub fn learn(&mut self, sampled: &[u32]) {
+        let (guess, matched) = std::mem::take(&mut self.guess);
+        for (len, verdict) in (matched..).zip(verdicts(&guess, sampled)) {
+            self.chances[class(len)].add(verdict, 1.0);
+        }
+    }
+
+    fn index(&mut self, tokens: &[u32]) {
+        if common_prefix(&self.tokens, tokens) < self.tokens.len() {
+            self.tokens.clear();
+            self.latest.clear();
+            self.earlier.clear();
+        }
+        for at in self.tokens.len()..tokens.len() {
+            let pair = tokens[..at].last_chunk();
+            (self.earlier).push(pair.and_then(|&pair| self.latest.insert(pair, at)));
+            self.tokens.push(tokens[at]);
+        }
+    }
+
+    /// The position after it, and its length. Of equals, the latest.
+    fn longest_match(&self) -> Option<(usize, usize)> {
+        let latest = self.latest.get(self.tokens.last_chunk()?).copied();
+        let candidates = successors(latest, |&at| self.earlier[at]).take(CANDIDATES);
+        let measure = |at: usize| {
+            let pairs = self.tokens[..at].iter().rev().zip(self.tokens.iter().rev());
+            let matching = pairs.take(LONGEST_MATCH).take_while(|(a, b)| a == b);
+            (at, matching.count())
+        };
+        candidates.map(measure).max_by_key(|&(at, len)| (len, at))
+    }
+}
+
+fn class(matched: usize) -> usize {
+    CLASSES[1..].partition_point(|&(shortest, _)| shortest <= matched)
+}
+
+#[test]
+fn the_draft_is_what_followed_the_longest_match() {
+    let (mut lookup, always) = (Lookup::new(), Costs::new(4));
+    let text = [7, 1, 2, 3, 4, 5, 6, 9, 1, 2, 8, 7, 1, 2];
+    assert_eq!(lookup.propose(&text[..8], 4, &always), [0; 0]);
+    assert_eq!(lookup.propose(&text, 4, &always), [3, 4, 5, 6]);
+    assert_eq!(lookup.propose(&[1, 2, 1, 2], 3, &always), [1, 2, 1]);
+}

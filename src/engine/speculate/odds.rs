@@ -1,0 +1,123 @@
+//! How long a draft should be, from how often guesses hold and what it costs to check them.
+
+use std::time::Duration;
+
+/// A mean that starts at a guess, and in which older samples count for less and less.
+#[derive(Clone, Copy)]
+pub struct Estimate {
+    guess: f64,
+    sum: f64,
+    weight: f64,
+}
+
+impl Estimate {
+    /// The guess counts as this many samples.
+    const GUESS_WEIGHT: f64 = 3.0;
+    const MEMORY: f64 = 0.98;
+
+    pub fn new(guess: f64) -> Self {
+        let (sum, weight) = (0.0, 0.0);
+        Self { guess, sum, weight }
+    }
+
+    pub fn add(&mut self, sample: f64, weight: f64) {
+        self.sum = self.sum * Self::MEMORY + sample * weight;
+        self.weight = self.weight * Self::MEMORY + weight;
+    }
+
+    pub fn get(&self) -> f64 {
+        (self.sum + self.guess * Self::GUESS_WEIGHT) / (self.weight + Self::GUESS_WEIGHT)
+    }
+}
+
+/// The usual time of something, in seconds. One slow run on a busy machine hardly moves it.
+#[derive(Clone, Copy, Default)]
+pub struct UsualTime(pub Option<f64>);
+
+impl UsualTime {
+    pub fn add(&mut self, time: Duration) {
+        let time = time.as_secs_f64().max(1e-9);
+        self.0 = Some(match self.0 {
+            Some(usual) if time > usual => usual + 0.1 * (time - usual).min(usual),
+            Some(usual) => usual + 0.3 * (time - usual),
+            None => time,
+        });
+    }
+}
+
+/// For each guess that could be judged, whether it held: none after the first that did not.
+pub fn verdicts(guesses: &[u32], sampled: &[u32]) -> impl Iterator<Item = f64> + use<> {
+    let held = crate::engine::prefix_cache::common_prefix(guesses, sampled);
+    let judged = (held + 1).min(guesses.len()).min(sampled.len());
+    (0..judged).map(move |index| f64::from(index < held))
+}
+
+pub struct Costs {
+    least: usize,
+    /// Of a step without a draft.
+    plain: UsualTime,
+    /// What each token of a draft adds to a step, as a share of a plain one.
+    extra: Estimate,
+}
+
+impl Costs {
+    /// Between a GPU's, which is near 0, and that of a few cores.
+    const USUAL_EXTRA: f64 = 0.15;
+    /// A smaller gain is within the error of the estimates.
+    const WORTHWHILE: f64 = 1.05;
+
+    pub fn new(least: usize) -> Self {
+        Self {
+            least,
+            plain: UsualTime::default(),
+            extra: Estimate::new(Self::USUAL_EXTRA),
+        }
+    }
+
+    pub fn learn(&mut self, drafted: usize, time: Duration) {
+        match self.plain.0 {
+            Some(plain) if drafted > 0 => {
+                let extra = (time.as_secs_f64() / plain - 1.0) / drafted as f64;
+                self.extra.add(extra.clamp(0.0, 1.0), drafted as f64);
+            }
+            _ if drafted > 0 => {}
+            _ => {
+                self.plain.add(time);
+                // It drifts back to the guess, so a bad spell does not end drafting for good.
+                self.extra.add(0.0, 0.0);
+            }
+        }
+    }
+
+    /// The length that gives the most tokens a second. Each token of a draft holds with its chance
+    /// if those before it did, and takes `seconds` to write.
+    pub fn best_length(&self, chances: impl Iterator<Item = f64>, seconds: f64) -> usize {
+        let writing = (self.plain.0).map_or(f64::INFINITY, |plain| seconds / plain);
+        let cost = self.extra.get() + writing;
+        let (mut best, mut best_gain) = (0, Self::WORTHWHILE);
+        let (mut reached, mut tokens) = (1.0, 1.0);
+        for (len, chance) in (1..).zip(chances) {
+            reached *= chance;
+            tokens += reached;
+            let gain = tokens / (1.0 + cost * len as f64);
+            if gain > best_gain || len <= self.least {
+                (best, best_gain) = (len, gain);
+            }
+        }
+        best
+    }
+}
+
+#[test]
+fn drafts_are_long_where_they_hold_and_are_cheap_and_stop_where_they_do_not_pay() {
+    let length = |extra: f64, chance: f64| {
+        let mut costs = Costs::new(0);
+        costs.learn(0, Duration::from_secs(1));
+        (0..100).for_each(|_| costs.learn(4, Duration::from_secs_f64(1.0 + 4.0 * extra)));
+        costs.best_length([chance; 16].into_iter(), 0.0)
+    };
+    assert_eq!(length(0.01, 0.95), 16);
+    // 1.5 / 1.15, then 1.75 / 1.3, then 1.875 / 1.45.
+    assert_eq!(length(0.15, 0.5), 2);
+    assert_eq!(length(0.6, 0.5), 0);
+}

@@ -1,0 +1,244 @@
+//! The engine against a bare loop over a runtime, on tiny models of each kind of state.
+
+mod batching;
+mod embedding;
+mod faults;
+mod long;
+mod speculation;
+
+use std::path::{Path, PathBuf};
+
+use kiln_ir::Bounds;
+
+use super::*;
+use crate::backend::{Scores, cpu};
+use crate::compile::Compiled;
+use crate::gguf::Gguf;
+use crate::runtime::{Device, DeviceChoice, Feed, Runtime, Sizes};
+use crate::{sample, text};
+
+/// Dense, sliding windows, a mixture, two hybrids, and one without attention.
+const MODELS: [&str; 6] = [
+    "llama",
+    "gemma3",
+    "mixtral",
+    "qwen35",
+    "granitehybrid",
+    "mamba2",
+];
+const CONTEXT: usize = 512;
+
+/// Each token with its log-probability, which shows the least change in the logits.
+type Text = Vec<(u32, Option<f32>)>;
+
+#[derive(Debug, Default)]
+struct Answer {
+    tokens: Text,
+    text: String,
+    finish: Option<Finish>,
+}
+
+impl Answer {
+    fn finish(&self) -> &Finish {
+        self.finish.as_ref().unwrap()
+    }
+}
+
+fn data(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/data")
+        .join(path)
+}
+
+fn compiled(name: &str) -> Compiled {
+    Compiled::new(
+        Gguf::open(&data(&format!("zoo/{name}.gguf"))).unwrap(),
+        true,
+    )
+    .unwrap()
+}
+
+fn model(name: &str) -> Model {
+    let compiled = compiled(name);
+    Model {
+        prompter: Prompter {
+            tokenizer: Arc::new(Tokenizer::new(&compiled.metadata, None).unwrap()),
+            template: None,
+            defaults: Defaults::default(),
+        },
+        draft: None,
+        compiled,
+    }
+}
+
+fn settings(sequences: usize) -> Settings {
+    Settings::new(Sizes {
+        context: Some(CONTEXT),
+        longest: None,
+        step: Bounds {
+            tokens: 48,
+            outputs: 1,
+        },
+        sequences,
+        pool: None,
+        cache_types: Default::default(),
+    })
+}
+
+fn runtime(model: &Compiled, sizes: &Sizes) -> Result<Runtime, Error> {
+    let device = Device::open(DeviceChoice::Cpu, cpu::Options::with_threads(1))?;
+    Runtime::load(model, &device, sizes)
+}
+
+fn start(model: Model, settings: Settings) -> Engine {
+    let load = |model: &_, sizes: &_| runtime(model, sizes).map(|it| (it, String::new()));
+    Engine::start(model, settings, load).unwrap()
+}
+
+fn random_tokens(seed: u64, len: usize) -> Vec<u32> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..len).map(|_| rng.u32(8..384)).collect()
+}
+
+fn request(prompt: &[u32], seed: u64, max_tokens: usize) -> Request {
+    Request {
+        prompt: Prompt::Tokens(prompt.to_vec()),
+        sampling: sample::Settings {
+            seed: Some(Seed(seed.into())),
+            repeat_penalty: Some(1.1),
+            ignore_eos: Some(true),
+            n_probs: Some(0),
+            ..Default::default()
+        },
+        max_tokens: Some(max_tokens),
+        ..Default::default()
+    }
+}
+
+/// What requests should give: one token a step, with no scheduler, cache or draft.
+struct Oracle {
+    runtime: Runtime,
+    tokenizer: Arc<Tokenizer>,
+}
+
+impl Oracle {
+    fn new(name: &str) -> Self {
+        let model = model(name);
+        Self {
+            runtime: runtime(&model.compiled, &settings(1).sizes).unwrap(),
+            tokenizer: model.prompter.tokenizer,
+        }
+    }
+
+    fn answer(&mut self, request: &Request) -> Text {
+        self.answer_editing(request, |_| false)
+    }
+
+    /// `edit` may change the history before each token, and says whether it did.
+    fn answer_editing(&mut self, request: &Request, edit: impl Fn(&mut Vec<u32>) -> bool) -> Text {
+        let Prompt::Tokens(mut history) = request.prompt.clone() else {
+            panic!("give tokens")
+        };
+        let grammars = Grammars::new(self.tokenizer.clone());
+        let constraint = request
+            .grammar
+            .as_ref()
+            .map(|it| grammars.compile(it).unwrap());
+        let mut sampler = Sampler::new(&request.sampling, &self.tokenizer, constraint).unwrap();
+        let (mut sequence, mut text) = (self.runtime.begin().unwrap(), Text::new());
+        for position in (history.len()..).take(request.max_tokens.unwrap()) {
+            if edit(&mut history) {
+                self.runtime.rewind(&mut sequence, 0);
+            }
+            let (tokens, mut choice) = (&history[sequence.len()..], None);
+            let feed = Feed {
+                sequence: &mut sequence,
+                tokens,
+                outputs: 1,
+            };
+            let sample = |row: &[f32]| {
+                choice = sampler.sample(Scores::All(row), &history, position)?;
+                Ok(())
+            };
+            self.runtime.feed(feed, sample).unwrap();
+            let choice = choice.unwrap();
+            if self.tokenizer.is_end(choice.token) {
+                break;
+            }
+            history.push(choice.token);
+            text.push((choice.token, choice.probabilities.map(|it| it.logprob)));
+        }
+        self.runtime.end(sequence);
+        text
+    }
+}
+
+/// The answer of each choice.
+fn collect(stream: Stream) -> Result<Vec<Answer>, Error> {
+    let mut answers = std::collections::BTreeMap::<_, Answer>::new();
+    for event in stream {
+        match event {
+            Event::Output {
+                choice,
+                parts,
+                tokens,
+                logprobs,
+            } => {
+                let answer = answers.entry(choice).or_default();
+                let logprob = |index: usize| logprobs.get(index).map(|it| it.logprob);
+                (answer.tokens).extend(tokens.into_iter().zip((0..).map(logprob)));
+                for part in parts {
+                    if let text::Event::Text(text) = part {
+                        answer.text += &text;
+                    }
+                }
+            }
+            Event::Finished { choice, finish } => {
+                answers.entry(choice).or_default().finish = Some(finish);
+            }
+            Event::Failed(error) => return Err(error),
+            Event::Queued { .. } | Event::Prefill { .. } => {}
+        }
+    }
+    Ok(answers.into_values().collect())
+}
+
+fn ask(engine: &Engine, request: &Request) -> Answer {
+    collect(engine.stream(request.clone()).unwrap())
+        .unwrap()
+        .remove(0)
+}
+
+/// The engine takes no step until the result is dropped.
+fn pause(engine: &Engine) -> mpsc::Sender<()> {
+    let (release, wait) = mpsc::channel();
+    let visit = Box::new(move |_: &mut _| assert!(wait.recv().is_err()));
+    engine.order(Order::Visit(visit)).unwrap();
+    release
+}
+
+/// The requests arrive between the same two steps.
+fn ask_together(engine: &Engine, requests: &[Request]) -> Vec<Answer> {
+    let paused = pause(engine);
+    let streams: Vec<_> = requests
+        .iter()
+        .map(|it| engine.stream(it.clone()).unwrap())
+        .collect();
+    drop(paused);
+    streams
+        .into_iter()
+        .flat_map(|it| collect(it).unwrap())
+        .collect()
+}
+
+/// Once the cache has given everything up, every page is free.
+#[track_caller]
+fn assert_no_leak(engine: &Engine) {
+    let stats = engine.stats();
+    assert_eq!((stats.waiting, stats.running, stats.pages_used), (0, 0, 0));
+    let pages = engine.visit(|it| {
+        while it.cache.evict(&mut it.runtime) {}
+        it.runtime.occupancy()
+    });
+    assert_eq!(pages.map(|it| (it.in_use, it.kept)).unwrap(), (0, 0));
+}

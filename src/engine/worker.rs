@@ -1,0 +1,91 @@
+//! The engine's thread: it takes orders between steps, and sleeps when there is nothing to do.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, TryRecvError};
+
+use super::embed_queue::{EmbedQueue, Task};
+use super::job::Job;
+use super::link::Status;
+use super::scheduler::Scheduler;
+use crate::error::{Error, Result};
+
+pub enum Order {
+    Generate(Vec<Job>),
+    Embed(Task),
+    Visit(Box<dyn FnOnce(&mut Scheduler) + Send>),
+}
+
+pub struct Worker {
+    pub scheduler: Option<Scheduler>,
+    pub embeddings: Option<EmbedQueue>,
+    pub status: Arc<Status>,
+}
+
+impl Worker {
+    /// Returns when the last handle is gone.
+    pub fn run(mut self, orders: Receiver<Order>) {
+        let failure = match catch_unwind(AssertUnwindSafe(|| self.work(&orders))) {
+            Ok(outcome) => outcome.err().map(|error| error.to_string()),
+            Err(_) => Some("the engine met a fault of its own; report it, and start again".into()),
+        };
+        if let Some(failure) = failure {
+            self.status.failure.get_or_init(|| failure);
+        }
+        self.fail_all();
+        // These were sent before their callers could know.
+        for order in orders {
+            self.take(order);
+            self.fail_all();
+        }
+    }
+
+    fn work(&mut self, orders: &Receiver<Order>) -> Result<()> {
+        loop {
+            let order = match self.is_idle() {
+                true => orders.recv().or(Err(TryRecvError::Disconnected)),
+                false => orders.try_recv(),
+            };
+            match order {
+                Ok(order) => self.take(order),
+                Err(TryRecvError::Disconnected) => return Ok(()),
+                Err(TryRecvError::Empty) => self.step()?,
+            }
+        }
+    }
+
+    fn take(&mut self, order: Order) {
+        match (order, &mut self.scheduler, &mut self.embeddings) {
+            (Order::Generate(jobs), Some(scheduler), _) => scheduler.submit(jobs),
+            (Order::Embed(task), _, Some(queue)) => queue.submit(task),
+            (Order::Visit(visit), Some(scheduler), _) if self.status.failure.get().is_none() => {
+                visit(scheduler);
+            }
+            _ => {}
+        }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.scheduler.as_ref().is_none_or(Scheduler::is_idle)
+            && (self.embeddings.as_ref()).is_none_or(|queue| queue.tasks.is_empty())
+    }
+
+    fn step(&mut self) -> Result<()> {
+        if let Some(scheduler) = self.scheduler.as_mut().filter(|it| !it.is_idle()) {
+            scheduler.step()?;
+        }
+        let queue = self.embeddings.as_mut().filter(|it| !it.tasks.is_empty());
+        queue.map_or(Ok(()), EmbedQueue::step)
+    }
+
+    fn fail_all(&mut self) {
+        let cause = self.status.cause();
+        if let Some(scheduler) = &mut self.scheduler {
+            scheduler.fail_all(&cause);
+        }
+        for task in (self.embeddings.iter_mut()).flat_map(|queue| queue.tasks.drain(..)) {
+            self.status.stats().failed += 1;
+            task.end(Err(Error::Device(cause.clone())));
+        }
+    }
+}
