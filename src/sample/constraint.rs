@@ -221,3 +221,35 @@ fn cause(message: &str) -> String {
     let text = text.trim_start_matches("failed to compile JSON schema: ");
     text.chars().take(300).collect()
 }
+
+#[cfg(test)]
+impl Constraint {
+    /// Whether the grammar has the text of `tokens`, which may be cut otherwise where it is forced.
+    pub fn spells(mut self, tokens: &[u32], tokenizer: &Tokenizer) -> bool {
+        let pieces = |&token: &u32| match tokenizer.is_control(token) {
+            true => vec![token],
+            false => {
+                let bytes = tokenizer.token_bytes(token).into_iter();
+                Vec::from_iter(bytes.flat_map(|b| tokenizer.encode_fragment(&[b]).unwrap()))
+            }
+        };
+        let mut rest = &Vec::from_iter(tokens.iter().flat_map(pieces))[..];
+        loop {
+            let forced = Vec::from_iter(
+                self.take_forced(usize::MAX)
+                    .unwrap()
+                    .iter()
+                    .flat_map(pieces),
+            );
+            rest = match rest.strip_prefix(&forced[..]) {
+                Some([]) => return self.is_complete(),
+                Some([next, rest @ ..]) if self.allows(*next) => {
+                    assert!(self.mask().unwrap().is_allowed(*next));
+                    self.accept(*next).unwrap();
+                    rest
+                }
+                _ => return false,
+            };
+        }
+    }
+}

@@ -1,0 +1,340 @@
+use super::*;
+
+/// A family's special tokens, and how its template writes an assistant's message. `N` is a call's
+/// name, `A` its arguments as JSON, and `V` the value of the argument `k`.
+#[rustfmt::skip]
+const FAMILIES: [(&str, &str); 13] = [
+    ("<tool_call> </tool_call> <think> </think>",
+     "<think>\nR\n</think>\n\nT{% for c in calls %}¶<tool_call>\n{\"name\": \"N\", \"arguments\": A}\n\
+      </tool_call>{% endfor %}"),
+    ("<tool_call> </tool_call>",
+     "T¶{% for c in calls %}¶<tool_call>\n<function=N>\nEACH<parameter={{ k }}>\nV\n</parameter>\n\
+      {% endfor %}</function>\n</tool_call>{% endfor %}"),
+    ("<|python_tag|>", "{# ipython #}{\"name\": \"{{ calls[0].function.name }}\", \"parameters\": \
+      {{ calls[0].function.arguments | tojson }}}"),
+    ("[TOOL_CALLS]", "[TOOL_CALLS][{% for c in calls %}{\"name\": \"N\", \"arguments\": A, \
+      \"id\": \"{{ c.id }}\"}{{ ', ' if not loop.last }}{% endfor %}]"),
+    ("[TOOL_CALLS] [ARGS] [CALL_ID] [THINK] [/THINK]",
+     "[THINK]R[/THINK]T{% for c in calls %}[TOOL_CALLS]N[CALL_ID]{{ c.id }}[ARGS]A{% endfor %}"),
+    (DEEPSEEK, "T<｜tool▁calls▁begin｜>{% for c in calls %}<｜tool▁call▁begin｜>function<｜tool▁sep｜>N\n\
+      ```json\n{{ '' + c.function.arguments }}\n```<｜tool▁call▁end｜>{% endfor %}<｜tool▁calls▁end｜>"),
+    (DEEPSEEK, "T<｜tool▁calls▁begin｜>{% for c in calls %}<｜tool▁call▁begin｜>N<｜tool▁sep｜>A\
+      <｜tool▁call▁end｜>{% endfor %}<｜tool▁calls▁end｜>"),
+    ("｜DSML｜", "T\n\n<｜DSML｜tool_calls>\n{% for c in calls %}<｜DSML｜invoke name=\"N\">\nEACH\
+      <｜DSML｜parameter name=\"{{ k }}\" string=\"{{ (v is string) | tojson }}\">V</｜DSML｜parameter>\n\
+      {% endfor %}</｜DSML｜invoke>\n{% endfor %}</｜DSML｜tool_calls>"),
+    ("<tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>",
+     "\n<think>R</think>\nT{% for c in calls %}¶<tool_call>N\nEACH<arg_key>{{ k }}</arg_key>\n\
+      <arg_value>V</arg_value>\n{% endfor %}</tool_call>{% endfor %}"),
+    ("<|tool_call> <tool_call|> <|\"|> <|channel> <channel|>",
+     "{% macro put(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}\
+      {% for k, x in v | dictsort %}{{ k }}:{{ put(x) }}{{ ',' if not loop.last }}{% endfor %}}\
+      {% elif v is sequence %}[{% for x in v %}{{ put(x) }}{{ ',' if not loop.last }}{% endfor %}]\
+      {% else %}{{ v | tojson }}{% endif %}{% endmacro %}<|channel>thought\nR\n<channel|>T\
+      {% for c in calls %}<|tool_call>call:N{{ put(c.function.arguments) }}<tool_call|>{% endfor %}"),
+    ("<|channel|> <|message|> <|start|> <|end|> <|return|> <|constrain|>",
+     "<|channel|>analysis<|message|>R<|end|><|start|>assistant{% for c in calls[:1] %} \
+      to=functions.N<|channel|>commentary json<|message|>A{% endfor %}"),
+    ("<|channel|> <|message|> <|start|> <|end|> <|return|> <|constrain|>",
+     "<|channel|>commentary<|message|>{{ 'Let me look.' }}<|end|><|start|>assistant\
+      {% for c in calls[:1] %}<|channel|>commentary to=functions.N <|constrain|>json<|message|>A\
+      {% endfor %}"),
+    // It knows no calls, so they are written in the generic form.
+    ("<|none|>", "T"),
+];
+
+const DEEPSEEK: &str = "<｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> <｜tool▁call▁end｜> <｜tool▁calls▁end｜>";
+
+/// Expands the capitals that stand alone.
+fn family(short: &str) -> ChatTemplate {
+    let short = short.replace("EACH", "{% for k, v in c.function.arguments | items %}");
+    let (mut source, letters) = (String::new(), Vec::from_iter(short.chars()));
+    for (index, &letter) in letters.iter().enumerate() {
+        let is_capital = |at| letters.get(at).is_some_and(char::is_ascii_uppercase);
+        let same = letter.to_string();
+        source += match letter {
+            '¶' => "{{ '\\n' }}",
+            _ if is_capital(index + 1) || is_capital(index.wrapping_sub(1)) => &same,
+            'R' => "{{ m.reasoning_content }}",
+            'T' => "{{ m.content }}",
+            'N' => "{{ c.function.name }}",
+            'A' => "{{ c.function.arguments | tojson }}",
+            'V' => "{{ v if v is string else v | tojson }}",
+            _ => &same,
+        };
+    }
+    template(&source)
+}
+
+struct Model {
+    template: ChatTemplate,
+    tokenizer: Arc<Tokenizer>,
+    grammars: Grammars,
+}
+
+impl Model {
+    fn new(template: ChatTemplate, tokenizer: Tokenizer) -> Self {
+        let tokenizer = Arc::new(tokenizer);
+        Self {
+            template,
+            grammars: Grammars::new(tokenizer.clone()),
+            tokenizer,
+        }
+    }
+
+    /// With its markers as control tokens, as added tokens, and as plain text.
+    fn of((special, short): (&str, &str)) -> [Self; 3] {
+        let special = Vec::from_iter(special.split(' '));
+        let tokenizers = [
+            with_control(&special),
+            with_added(&special),
+            with_added(&[]),
+        ];
+        tokenizers.map(|tokenizer| Self::new(family(short), tokenizer))
+    }
+
+    fn prepare(&self, chat: &Conversation) -> Prepared {
+        self.template.prepare(&self.tokenizer, chat).unwrap()
+    }
+
+    /// What the model would have written for `message`.
+    fn write(&self, message: &Message) -> String {
+        let mut chat = question();
+        chat.messages.push(message.clone());
+        chat.ending = Ending::Closed;
+        let text = self.prepare(&chat).text;
+        text.split("[assistant]").nth(1).unwrap().into()
+    }
+
+    /// Checks that it makes no difference whether the text comes as tokens or byte by byte.
+    #[track_caller]
+    fn read(&self, chat: &Conversation, text: &str) -> Message {
+        let (tokenizer, reply) = (&self.tokenizer, self.prepare(chat).reply);
+        let tokens = parsed(tokenizer, text);
+        let bytes = tokens
+            .iter()
+            .flat_map(|&token| match tokenizer.is_control(token) {
+                true => vec![token],
+                false => (tokenizer.token_bytes(token).iter())
+                    .flat_map(|&byte| tokenizer.encode_fragment(&[byte]).unwrap())
+                    .collect(),
+            });
+        let [cut, whole] = [bytes.collect(), tokens].map(|tokens: Vec<u32>| {
+            let (mut reply, mut message) = (reply.clone(), Message::new("assistant", ""));
+            let events = Vec::from_iter(tokens.into_iter().flat_map(|token| reply.push(token)));
+            events
+                .iter()
+                .chain(&reply.finish())
+                .for_each(|event| message.absorb(event));
+            assert_eq!(reply.calls(), message.tool_calls.len());
+            message
+                .tool_calls
+                .iter_mut()
+                .for_each(|call| call.id.clear());
+            message
+        });
+        assert_eq!(cut, whole);
+        whole
+    }
+
+    fn allows(&self, chat: &Conversation, text: &str) -> bool {
+        let constraint = self.grammars.compile(&self.prepare(chat).grammar.unwrap());
+        constraint
+            .unwrap()
+            .spells(&parsed(&self.tokenizer, text), &self.tokenizer)
+    }
+}
+
+fn calling(arguments: &Value) -> Message {
+    let calls = json!([
+        {"function": {"name": "get_weather", "arguments": arguments}}, {"function": {"name": "get"}},
+    ]);
+    let message = json!({
+        "role": "assistant", "content": "Let me look.", "reasoning": "Is 1 < 2?", "tool_calls": calls,
+    });
+    from_value(message).unwrap()
+}
+
+#[test]
+fn a_call_survives_its_template_and_parser_when_split_at_every_byte() {
+    let arguments = json!({
+        "city": " Zürich 🦀 \"}]\\ </x>\n\n", "days": 3, "code": "007", "unit": "C", "live": true,
+        "stops": [{"at": "a,b: {"}, {}],
+    });
+    let message = calling(&arguments);
+    for model in FAMILIES.into_iter().flat_map(Model::of) {
+        let text = model.write(&message);
+        let read = model.read(&question(), &text);
+        let calls = read.tool_calls.iter();
+        let calls = calls.map(|call| json!([call.name, call.arguments.parse::<Value>().ok()]));
+        let count = if model.template.abilities.parallel_calls {
+            2
+        } else {
+            1
+        };
+        let expected = [json!(["get_weather", arguments]), json!(["get", {}])];
+        assert_eq!(Vec::from_iter(calls), expected[..count], "{text}");
+        let shown = |part: &'static str| text.contains(part).then_some(part);
+        assert_eq!(
+            read.content,
+            shown("Let me look.").unwrap_or_default(),
+            "{text}"
+        );
+        assert_eq!(
+            read.reasoning_content.as_deref(),
+            shown("Is 1 < 2?"),
+            "{text}"
+        );
+        assert!(model.allows(&question(), &text), "{text}");
+    }
+}
+
+#[test]
+fn arguments_are_held_to_the_schema_and_prose_is_free() {
+    let wrong = json!([
+        {"days": 1}, {"city": "", "days": 0}, {"city": "", "unit": "K"}, {"city": "", "more": 1},
+        {"city": "", "code": "x"}, {"city": "", "code": "12345"}, {"city": "", "stops": [{"at": 1}]},
+    ]);
+    for model in FAMILIES
+        .into_iter()
+        .flat_map(|family| Model::of(family).into_iter().take(2))
+    {
+        let constraint = model
+            .grammars
+            .compile(&model.prepare(&question()).grammar.unwrap());
+        let (constraint, tokenizer) = (constraint.unwrap(), &model.tokenizer);
+        let allows = |text: &str| {
+            constraint
+                .clone()
+                .spells(&parsed(tokenizer, text), tokenizer)
+        };
+        for arguments in wrong.as_array().unwrap() {
+            let text = model.write(&calling(arguments));
+            assert!(!allows(&text), "{text}");
+        }
+        let right = model.write(&calling(&json!({"city": "", "code": null})));
+        assert!(
+            allows(&right) && !allows(&right.replace("get_weather", "get_rain"))
+                || !right.contains('<')
+        );
+        let prose = "{\"name\": \"Bob\"} <tool <b> [1]\n";
+        assert!(allows(prose) && allows(""));
+        assert_eq!(
+            model.read(&question(), prose),
+            Message::new("assistant", prose)
+        );
+    }
+}
+
+#[test]
+fn text_that_only_looks_like_a_call_stays_text() {
+    let [control, _, plain] = Model::of(FAMILIES[0]);
+    let call = "<tool_call>{\"name\": \"get\", \"arguments\": {}}</tool_call>";
+    let no_tools = Conversation {
+        tool_choice: ToolChoice::None,
+        ..question()
+    };
+    assert_eq!(plain.read(&no_tools, call).content, call);
+    let mention = "Write <tool_call> and then <think> or <tool_call";
+    assert!(plain.allows(&question(), mention));
+    assert_eq!(plain.read(&question(), mention).content, mention);
+    let thought = format!("<think>{call}</think>No.");
+    assert_eq!(
+        plain.read(&question(), &thought).reasoning_content.unwrap(),
+        call
+    );
+    assert!(plain.allows(&question(), &thought));
+
+    // Where the marker is a control token, its spelling is not the marker.
+    let mut reply = control.prepare(&question()).reply;
+    control
+        .tokenizer
+        .encode_fragment(call.as_bytes())
+        .unwrap()
+        .into_iter()
+        .for_each(|token| {
+            reply.push(token);
+        });
+    assert_eq!(reply.calls(), 0);
+}
+
+#[test]
+fn the_choice_of_tool_is_enforced() {
+    for family in FAMILIES {
+        let [model, ..] = Model::of(family);
+        let mut message = calling(&json!({"city": "x"}));
+        message.content.clear();
+        let mut chat = Conversation {
+            tool_choice: ToolChoice::Required,
+            ..question()
+        };
+        let both = model.write(&message);
+        message.tool_calls.truncate(1);
+        let one = model.write(&message);
+        if both.contains("Let me look.") {
+            continue;
+        }
+        assert!(
+            model.allows(&chat, &both) && !model.allows(&chat, "No."),
+            "{both}"
+        );
+        chat.parallel_tool_calls = Some(false);
+        assert!(model.allows(&chat, &one) && (one == both || !model.allows(&chat, &both)));
+        chat.tool_choice = ToolChoice::Named("get".into());
+        assert!(!model.allows(&chat, &one));
+    }
+}
+
+#[test]
+fn a_format_binds_the_answer_and_not_the_reasoning_or_a_call() {
+    let mut chat = question();
+    chat.format = Some(Grammar::JsonSchema(
+        json!({"type": "object", "required": ["n"]}),
+    ));
+    for model in Model::of(FAMILIES[0]) {
+        let call = "<tool_call>{\"name\": \"get\", \"arguments\": {}}</tool_call>";
+        for text in ["<think>Hm.</think>\n\n{\"n\": 1}", "{\"n\": 1}", call] {
+            assert!(model.allows(&chat, text), "{text}");
+        }
+        assert!(!model.allows(&chat, "<think>Hm.</think>1") && !model.allows(&chat, "Hm."));
+    }
+    let [llama, ..] = Model::of(FAMILIES[2]);
+    assert!(llama.allows(&chat, r#"{"n": 1}"#));
+    assert!(llama.allows(&chat, r#"{"name": "get", "parameters": {}}"#));
+
+    let [harmony, ..] = Model::of(FAMILIES[10]);
+    chat.format = Some(Grammar::Gbnf(r#"root ::= "yes" | "(" root ")""#.into()));
+    let text =
+        "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>(yes)";
+    assert!(harmony.allows(&chat, text) && harmony.read(&chat, text).content == "(yes)");
+}
+
+#[test]
+fn the_prompt_may_open_the_reasoning_and_a_user_may_keep_its_tags() {
+    let opens = ChatTemplate::new("{{ messages[0].content }}<think>\n\n").unwrap();
+    let (model, mut chat) = (Model::new(opens, with_control(&["</think>"])), question());
+    let read = model.read(&chat, "Hm.\n</think>\n\n  Yes.");
+    assert_eq!(
+        (&*read.reasoning_content.unwrap(), &*read.content),
+        ("Hm.", "  Yes.")
+    );
+    chat.raw_reasoning = true;
+    assert_eq!(
+        model.read(&chat, "Hm.\n</think>\n\nYes.").content,
+        "Hm.\n</think>\n\nYes."
+    );
+}
+
+#[test]
+fn a_stop_string_may_spell_a_control_token() {
+    let tokenizer = Arc::new(with_control(&["<a>", "<b>"]));
+    let mut reply = Reply::plain(&tokenizer).with_stops(&["<b>".into(), "2x".into()]);
+    let mut message = Message::default();
+    for token in parsed(&tokenizer, "1<a>2<b>3") {
+        reply
+            .push(token)
+            .iter()
+            .for_each(|event| message.absorb(event));
+    }
+    assert_eq!((&*message.content, reply.stopped_at()), ("12", Some("<b>")));
+}
