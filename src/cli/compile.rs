@@ -20,6 +20,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Outcome {
+        self.model.adapters.refuse()?;
         if !plan::is_plan(&self.output) {
             output::refuse_to_replace_a_model(&self.output)?;
         }

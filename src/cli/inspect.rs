@@ -81,6 +81,7 @@ impl fmt::Display for Needs {
 
 impl Args {
     pub fn run(self) -> Outcome {
+        self.model.adapters.refuse()?;
         let path = self.model.path()?;
         if plan::is_plan(&path) {
             let plan = Plan::open(&path)?;

@@ -55,6 +55,7 @@ fn stages() -> PossibleValuesParser {
 
 impl Args {
     pub fn run(self) -> Outcome {
+        self.model.adapters.refuse()?;
         let program = self.program(&self.model.path()?)?;
         let text = match self.emit {
             Emit::Text => program.graph.to_string(),

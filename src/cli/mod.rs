@@ -26,6 +26,7 @@ mod inspect;
 mod ir;
 mod list;
 mod logits;
+mod lora_args;
 mod options;
 mod output;
 mod perplexity;

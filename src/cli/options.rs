@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::builder::RangedU64ValueParser;
 
 pub use super::device_args::DeviceArgs;
+use super::lora_args::LoraArgs;
 use super::progress::Bars;
 use super::{Failure, Outcome};
 use crate::compile::Compiled;
@@ -35,6 +36,8 @@ pub struct ModelArg {
     /// A model on Hugging Face, even if a file has that name (also -hf)
     #[arg(long, value_name = "OWNER/REPO")]
     hf_repo: Option<OsString>,
+    #[command(flatten)]
+    pub adapters: LoraArgs,
 }
 
 impl ModelArg {
@@ -44,7 +47,13 @@ impl ModelArg {
             positional: Some(name.clone()),
             model: None,
             hf_repo: None,
+            adapters: LoraArgs::default(),
         }
+    }
+
+    pub fn with_adapters(self, adapters: &LoraArgs) -> Self {
+        let adapters = adapters.clone();
+        Self { adapters, ..self }
     }
 
     /// With `-m` or `-hf`, the first positional argument is not the model.
@@ -87,6 +96,11 @@ impl ModelArg {
     }
 
     pub fn compile(&self, fuse: bool) -> Outcome<Compiled> {
+        let adapters = self.adapters.open()?;
+        Ok(self.compile_base(fuse)?.with_adapters(adapters)?)
+    }
+
+    fn compile_base(&self, fuse: bool) -> Outcome<Compiled> {
         let path = self.path()?;
         if !plan::is_plan(&path) {
             return Ok(Compiled::new(Gguf::open(&path)?, fuse)?);

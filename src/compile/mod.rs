@@ -1,6 +1,7 @@
 //! From a model file to a program.
 
 mod footprint;
+mod lora;
 #[cfg(test)]
 mod tests;
 
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use kiln_ir::{Graph, passes};
 
 pub use footprint::Footprint;
+pub use lora::Adapter;
 
 use crate::backend::{Program, Tensors, Weights};
 use crate::error::{Error, Result};
@@ -25,6 +27,8 @@ pub struct Compiled {
     pub portable: Graph,
     pub fuse: bool,
     pub program: Program,
+    /// Both graphs include them.
+    pub adapters: Vec<Adapter>,
 }
 
 impl Compiled {
@@ -36,7 +40,30 @@ impl Compiled {
             program: schedule(&portable, fuse)?,
             portable,
             fuse,
+            adapters: Vec::new(),
         })
+    }
+
+    /// For a model that has none yet.
+    pub fn with_adapters(self, adapters: Vec<Adapter>) -> Result<Self> {
+        if adapters.is_empty() {
+            return Ok(self);
+        }
+        for adapter in &adapters {
+            adapter.check(&self.metadata, &self.gguf, &self.portable)?;
+        }
+        let portable = lora::apply(&adapters, self.portable)?;
+        Ok(Self {
+            program: schedule(&portable, self.fuse)?,
+            portable,
+            adapters,
+            ..self
+        })
+    }
+
+    /// Tells one set of adapters from another. Empty without any.
+    pub fn adapter_key(&self) -> String {
+        self.adapters.iter().map(Adapter::fingerprint).collect()
     }
 
     /// What the model was made to give, and so what [`Self::new`] and a plan have a graph for.
@@ -54,7 +81,7 @@ impl Compiled {
             return Ok(self);
         }
         let graph = models::lower_to(output, &self.metadata, &shapes(&self.gguf))?;
-        let portable = passes::run(passes::SIMPLIFY, graph)?;
+        let portable = lora::apply(&self.adapters, passes::run(passes::SIMPLIFY, graph)?)?;
         Ok(Self {
             program: schedule(&portable, self.fuse)?,
             portable,
@@ -75,7 +102,11 @@ impl Compiled {
     }
 
     pub fn weights(&self) -> Result<Weights> {
-        Weights::new(self.gguf.clone(), &self.program.graph)
+        let (model, adapters) = (self.gguf.clone(), self.adapters.clone());
+        Weights::new(
+            Arc::new(lora::Adapted { model, adapters }),
+            &self.program.graph,
+        )
     }
 }
 

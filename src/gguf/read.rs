@@ -81,7 +81,7 @@ fn not_readable(bytes: &[u8]) -> Option<String> {
 fn check_purpose(metadata: &Metadata, path: &Path) -> Result<()> {
     let kind = metadata.get("general.type")?;
     let what = match (kind, metadata.get("general.architecture")?) {
-        (Some("adapter"), _) => "a LoRA adapter",
+        (Some("adapter"), _) => "a LoRA adapter (see --lora)",
         (Some("imatrix"), _) => "an importance matrix",
         (Some("mmproj"), _) | (_, Some("clip")) => "a vision or audio projector",
         _ => return Ok(()),

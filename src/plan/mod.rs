@@ -85,6 +85,7 @@ impl Plan {
             None => compile::schedule(&portable, fuse)?,
         };
         let model = Compiled {
+            adapters: Vec::new(),
             metadata,
             gguf: Arc::new(manifest.find(path)?),
             portable,

@@ -244,7 +244,8 @@ impl Constraint {
             rest = match rest.strip_prefix(&forced[..]) {
                 Some([]) => return self.is_complete(),
                 Some([next, rest @ ..]) if self.allows(*next) => {
-                    assert!(self.mask().unwrap().is_allowed(*next));
+                    // Among alternatives, a mask has only the usual tokens for forced text.
+                    assert!(self.matchers.len() > 1 || self.mask().unwrap().is_allowed(*next));
                     self.accept(*next).unwrap();
                     rest
                 }

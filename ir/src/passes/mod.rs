@@ -44,6 +44,23 @@ pub fn run<'a>(passes: impl IntoIterator<Item = &'a Pass>, graph: Graph) -> Resu
     (passes.into_iter()).try_fold(graph, |graph, pass| pass.run(&graph))
 }
 
+/// Copies a graph, and lets `amend` follow any node with further ones. It is given the node's
+/// operation and first result, and returns the value to use in the place of that.
+pub fn amend(
+    graph: &Graph,
+    mut amend: impl FnMut(&mut Graph, &Op, Value) -> Result<Value>,
+) -> Result<Graph> {
+    let mut rebuild = Rebuild::new(graph);
+    for node in graph.nodes() {
+        let op = rebuild.rename(&node.op)?;
+        let result = rebuild.define(&node.results, op.clone())?[0];
+        let amended = amend(&mut rebuild.new, &op, result)?;
+        rebuild.bind(&node.results, &[amended]);
+    }
+    rebuild.new.verify()?;
+    Ok(rebuild.new)
+}
+
 /// Copies one graph into another, node by node.
 struct Rebuild<'a> {
     old: &'a Graph,

@@ -54,6 +54,12 @@ fn a_regex_matches_the_whole_text_and_a_schema_its_json() {
 }
 
 #[test]
+fn the_limits_of_a_machine_type_are_no_obstacle() {
+    let schema = json!({"type": "number", "minimum": f64::MIN, "maximum": u64::MAX});
+    assert_language(Grammar::JsonSchema(schema), &["-12.5", "3"], &["x"]);
+}
+
+#[test]
 fn a_fault_is_reported_with_its_place_or_its_keyword() {
     let deep = (0..70).fold(json!({}), |inner, _| json!({"items": inner}));
     let overlapping = json!({"oneOf": [{"type": "number"}, {"type": "integer"}]});

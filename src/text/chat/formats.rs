@@ -208,6 +208,13 @@ static FORMATS: &[Format] = &[
         next: &["\n<tool_call>\n<function="],
         ..JSON
     },
+    // Apriel
+    Format {
+        signs: &["<tool_calls>["],
+        first: &[r#"<tool_calls>~[^~{~"name"~: ""#],
+        close: &["~]~</tool_calls>"],
+        ..JSON_LIST
+    },
     // Hermes, Qwen 2.5 and 3, and many more
     Format {
         signs: &["<tool_call>"],
@@ -215,13 +222,6 @@ static FORMATS: &[Format] = &[
         tail: &["~}\n</tool_call>"],
         next: &["\n<tool_call>\n{~\"name\"~: \""],
         ..JSON
-    },
-    // Apriel
-    Format {
-        signs: &["<tool_calls>"],
-        first: &[r#"<tool_calls>~[^~{~"name"~: ""#],
-        close: &["~]~</tool_calls>"],
-        ..JSON_LIST
     },
     // Granite 3
     Format {

@@ -39,6 +39,7 @@ fn expression(schema: &Value, is_lenient: bool) -> Result<String> {
             return Err(Error::Input(fault.into()));
         }
     };
+    visit(&mut schema, &mut narrow_bounds);
     let mut is_composed = false;
     visit(&mut schema, &mut |part| is_composed |= composes(part));
     if !is_composed {
@@ -54,6 +55,19 @@ fn expression(schema: &Value, is_lenient: bool) -> Result<String> {
         "coerce_one_of": is_lenient,
     });
     Ok(format!("%json {schema}"))
+}
+
+/// Generated schemas give the limits of a machine type, which are more than llguidance can spell.
+fn narrow_bounds(schema: &mut Map<String, Value>) {
+    const LARGEST: i64 = 1_000_000_000_000_000;
+    let upper = ["maximum", "exclusiveMaximum"].map(|key| (key, LARGEST));
+    let lower = ["minimum", "exclusiveMinimum"].map(|key| (key, -LARGEST));
+    for (key, limit) in upper.into_iter().chain(lower) {
+        let is_beyond = |bound: &&mut Value| bound.as_f64().is_some_and(|n| n / limit as f64 > 1.0);
+        if let Some(bound) = schema.get_mut(key).filter(is_beyond) {
+            *bound = limit.into();
+        }
+    }
 }
 
 /// Whether an object's properties may be spread over several schemas.

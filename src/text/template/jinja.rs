@@ -9,7 +9,7 @@ use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, Value};
 
 use super::json::tojson;
-use super::source;
+use super::{python, source};
 use crate::error::{Error, Result};
 use crate::parallel;
 
@@ -44,6 +44,14 @@ impl Template {
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         // transformers defines it even when it has none.
         environment.add_global("documents", ());
+        environment.set_formatter(|output, _, value| {
+            Ok(match value.kind() {
+                ValueKind::Number => output.write_str(&python::text(value)),
+                _ => write!(output, "{value}"),
+            }?)
+        });
+        environment.add_filter("string", python::text);
+        environment.add_function("markup_sum", python::markup_sum);
         environment.add_filter("tojson", tojson);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);

@@ -5,6 +5,7 @@ use minijinja::{Error, ErrorKind, Value};
 
 use super::escape::MARK;
 use super::jinja::MAX_OUTPUT_BYTES;
+use super::python;
 
 const MAX_DEPTH: usize = 64;
 const MAX_INDENT: usize = 64;
@@ -59,7 +60,7 @@ impl Writer<'_> {
         match value.kind() {
             ValueKind::None => self.json += "null",
             ValueKind::Bool => self.json += if value.is_true() { "true" } else { "false" },
-            ValueKind::Number => self.json += &value.to_string(),
+            ValueKind::Number => self.json += &python::text(value),
             ValueKind::String => self.string(&value.to_string()),
             ValueKind::Seq | ValueKind::Iterable => {
                 self.list(['[', ']'], value.try_iter()?, depth, |writer, item| {

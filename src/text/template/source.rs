@@ -1,5 +1,7 @@
 //! Checks a template's source, and rewrites what minijinja would read differently from Jinja2.
 
+use std::ops::Range;
+
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 
@@ -14,29 +16,67 @@ pub fn prepare(source: &str) -> Result<String, &'static str> {
         return Err("it is longer than 1 MiB");
     }
     let source = source.replace("\r\n", "\n");
-    let (mut rewritten, mut done) = (String::new(), 0);
-    let (mut tag_start, mut in_statement) = (0, false);
+    let (mut tokens, mut tag_start) = (Vec::new(), 0);
     // The compiler will meet any syntax error again, and report it.
-    let tokens = tokenize(&source, false, SyntaxConfig::default()).map_while(Result::ok);
-    for (index, (token, span)) in tokens.enumerate() {
-        match token {
-            Token::BlockStart => (tag_start, in_statement) = (index, true),
-            Token::VariableStart | Token::TemplateData(_) => {
-                (tag_start, in_statement) = (index, false);
-            }
-            // This tag marks the assistant's text for training. To us it is only a scope.
-            Token::Ident(name @ ("generation" | "endgeneration"))
-                if in_statement && index == tag_start + 1 =>
-            {
-                rewritten += &source[done..span.start_offset as usize];
-                rewritten += &name.replace("generation", "with");
-                done = span.end_offset as usize;
-            }
-            _ => {}
+    for (token, span) in tokenize(&source, false, SyntaxConfig::default()).map_while(Result::ok) {
+        if starts_tag(&token) {
+            tag_start = tokens.len();
         }
-        if index >= MAX_TOKENS || index - tag_start >= MAX_TOKENS_IN_A_TAG {
+        if tokens.len() >= MAX_TOKENS || tokens.len() - tag_start >= MAX_TOKENS_IN_A_TAG {
             return Err("it has too many expressions, or too long a one");
         }
+        tokens.push((token, span.start_offset as usize..span.end_offset as usize));
+    }
+    let (mut rewritten, mut done) = (String::new(), 0);
+    let tags = tokens.chunk_by(|_, (next, _)| !starts_tag(next));
+    for (place, replacement) in tags.flat_map(edits) {
+        rewritten += &source[done..place.start];
+        rewritten += replacement;
+        done = place.end;
     }
     Ok(rewritten + &source[done..])
+}
+
+fn starts_tag(token: &Token) -> bool {
+    matches!(
+        token,
+        Token::BlockStart | Token::VariableStart | Token::TemplateData(_)
+    )
+}
+
+/// What to replace in one tag, from left to right.
+fn edits(tag: &[(Token, Range<usize>)]) -> Vec<(Range<usize>, &'static str)> {
+    use Token::*;
+    match tag {
+        // This tag marks the assistant's text for training. To us it is only a scope.
+        [(BlockStart, _), (Ident("generation"), at), ..] => vec![(at.clone(), "with")],
+        [(BlockStart, _), (Ident("endgeneration"), at), ..] => vec![(at.clone(), "endwith")],
+        // `"text"|safe + a + b`, which becomes a call, since `+` cannot be redefined.
+        [
+            (VariableStart, _),
+            (Str(_) | String(_), first),
+            (Pipe, _),
+            (Ident("safe"), _),
+            (Plus, _),
+            ..,
+            (_, last),
+            (VariableEnd, _),
+        ] if !tag
+            .iter()
+            .any(|(token, _)| matches!(token, Ident("if" | "or" | "and"))) =>
+        {
+            let (mut edits, mut depth) = (vec![(first.start..first.start, "markup_sum([")], 0);
+            for (token, at) in tag {
+                match token {
+                    ParenOpen | BracketOpen | BraceOpen => depth += 1,
+                    ParenClose | BracketClose | BraceClose => depth -= 1,
+                    Plus if depth == 0 => edits.push((at.clone(), ",")),
+                    _ => {}
+                }
+            }
+            edits.push((last.end..last.end, "])"));
+            edits
+        }
+        _ => Vec::new(),
+    }
 }

@@ -160,6 +160,11 @@ fn the_dialect_is_that_of_transformers() {
             "{{ ' a b '.strip().split(' ')[::-1] }} {{ none }} {{ true }}",
             "['b', 'a'] None True",
         ),
+        (
+            "{{ 0.00001 }} {{ 1.5e22 | string }} {{ [0.0001, 1e16] | tojson }}",
+            "1e-05 1.5e+22 [0.0001, 1e+16]",
+        ),
+        ("{{ '<'|safe + ('>' + '\"') + '&'|safe }}", "<&gt;&#34;&"),
         ("{% for n in [1, 2] %}{{ n }}{% break %}{% endfor %}", "1"),
         (
             "a {%- generation -%} generation {%endgeneration%}b",

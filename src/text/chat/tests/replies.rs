@@ -213,10 +213,10 @@ fn arguments_are_held_to_the_schema_and_prose_is_free() {
             assert!(!allows(&text), "{text}");
         }
         let right = model.write(&calling(&json!({"city": "", "code": null})));
-        assert!(
-            allows(&right) && !allows(&right.replace("get_weather", "get_rain"))
-                || !right.contains('<')
-        );
+        assert!(allows(&right), "{right}");
+        // An unknown tool is refused where a marker has begun a call, and is otherwise text.
+        let unknown = right.replace("get_weather", "get_rain");
+        assert!(!allows(&unknown) || model.read(&question(), &unknown).content == unknown);
         let prose = "{\"name\": \"Bob\"} <tool <b> [1]\n";
         assert!(allows(prose) && allows(""));
         assert_eq!(

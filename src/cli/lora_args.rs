@@ -1,0 +1,54 @@
+//! The flags that add LoRA adapters to a model.
+
+use std::path::{Path, PathBuf};
+
+use super::{Failure, Outcome};
+use crate::compile::Adapter;
+
+#[derive(clap::Args, Clone, Default)]
+pub struct LoraArgs {
+    /// A LoRA adapter in GGUF, for a command that runs the model; may be repeated
+    #[arg(long, value_name = "FILE", value_delimiter = ',')]
+    lora: Vec<PathBuf>,
+    /// The same, with its strength
+    #[arg(
+        long,
+        value_name = "FILE:SCALE",
+        value_delimiter = ',',
+        hide_short_help = true
+    )]
+    lora_scaled: Vec<String>,
+}
+
+impl LoraArgs {
+    pub fn open(&self) -> Outcome<Vec<Adapter>> {
+        let mut adapters = Vec::new();
+        for path in &self.lora {
+            adapters.push(Adapter::open(path, 1.0)?);
+        }
+        for given in &self.lora_scaled {
+            let parts = given.rsplit_once(':');
+            let parts = parts.and_then(|(path, scale)| Some((path, scale.parse::<f32>().ok()?)));
+            let (path, scale) = parts
+                .filter(|(_, scale)| scale.is_finite())
+                .ok_or_else(|| {
+                    Failure::Usage(
+                        "give --lora-scaled a file and a number, as in a.gguf:0.5".into(),
+                    )
+                })?;
+            adapters.push(Adapter::open(Path::new(path), scale)?);
+        }
+        Ok(adapters)
+    }
+
+    /// For what concerns the model's file alone.
+    pub fn refuse(&self) -> Outcome {
+        match self.lora.is_empty() && self.lora_scaled.is_empty() {
+            true => Ok(()),
+            false => Err(Failure::Usage(
+                "an adapter is applied as the model runs; give it to `run`, `chat` or `serve`"
+                    .into(),
+            )),
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Where Python's values behave otherwise than minijinja's.
+
+use minijinja::Value;
+use minijinja::value::ValueKind;
+
+/// `str(value)`, which writes very large and very small numbers with an exponent.
+pub fn text(value: &Value) -> String {
+    if value.kind() == ValueKind::Number
+        && !value.is_integer()
+        && let Ok(number) = f64::try_from(value.clone())
+        && let Some((digits, exponent)) = format!("{number:e}").split_once('e')
+        && let Ok(exponent @ (..-4 | 16..)) = exponent.parse::<i32>()
+    {
+        return format!("{digits}e{exponent:+03}");
+    }
+    value.to_string()
+}
+
+/// A sum in which a term is marked `safe`. Python then escapes the others as HTML.
+pub fn markup_sum(terms: Vec<Value>) -> String {
+    let escaped = |term: &Value| {
+        let entities = [
+            ('&', "&amp;"),
+            ('<', "&lt;"),
+            ('>', "&gt;"),
+            ('\'', "&#39;"),
+            ('"', "&#34;"),
+        ];
+        let entities = entities.into_iter().filter(|_| !term.is_safe());
+        entities.fold(text(term), |text, (sign, entity)| {
+            text.replace(sign, entity)
+        })
+    };
+    terms.iter().map(escaped).collect()
+}
