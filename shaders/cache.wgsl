@@ -12,16 +12,12 @@ fn address(page: u32, head: u32, position: u32, chunk: u32) -> u32 {
 #if WRITES
 // Writes columns `col` and `col + 1` of a token's row. `col` is even within its head.
 fn write(row: u32, col: u32, pair: vec2f) {
-    const LARGEST_F16 = 65504.0;
     let page = place(row) / PAGE - FIRST_PAGE;
     if page >= PAGES {
         return;
     }
-    // Some drivers pack by truncating, which would bias the cache. Round to nearest even first.
-    let bits = bitcast<vec2u>(clamp(pair, vec2f(-LARGEST_F16), vec2f(LARGEST_F16)));
-    let rounded = (bits + 0xfffu + ((bits >> vec2u(13u)) & vec2u(1u))) & vec2u(0xffffe000u);
     let chunk = address(page, col / DIM, place(row) % PAGE, col % DIM / 8u);
-    store(4u * chunk + col % DIM % 8u / 2u, pack2x16float(bitcast<vec2f>(rounded)));
+    store(4u * chunk + col % DIM % 8u / 2u, pack_rounded(pair));
 }
 #else
 // `page` counts from FIRST_PAGE.

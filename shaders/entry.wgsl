@@ -9,6 +9,11 @@ struct Step {
     sequences: u32,
     // The workgroups that share the pages of one sequence in attention.
     splits: u32,
+    // Not 0 only while a dispatch that is too long for one submission runs in slices.
+    first_group: u32,
+    // How many of each output's numbers are wanted; with 0, the whole rows.
+    best: u32,
+    serial: u32,
 }
 
 @group(0) @binding(0) var<uniform> step: Step;
@@ -37,7 +42,7 @@ fn main(
     let thread = subgroup * size + lane;
     subgroup_width = min(size, THREADS);
 #endif
-    run(id.y * grid.x + id.x, thread);
+    run(step.first_group + id.y * grid.x + id.x, thread);
 }
 
 fn div_ceil(n: u32, divisor: u32) -> u32 {

@@ -1,6 +1,6 @@
-// One thread's share of the decoding of a tile, for gemm.wgsl: four columns of its two quads.
+// One thread's share of the decoding of a tile, for a GEMM: four columns of its pair of quads.
 
-fn decode_pair(tile: u32, across: u32, matrix: u32, block: u32, four: u32) -> array<mat4x4f, 2> {
+fn decode_pair(tile: u32, across: u32, matrix: u32, block: u32, four: u32) -> array<Decoded, 2> {
     // The last tile may reach past the piece. It repeats the last quad, and `finish` drops that.
     let quads = min(tile * UNIT_QUADS + across + vec2u(0u, ACROSS), vec2u(STRIPS * QUADS - 1u));
     let a = decode_a(locate_a(stored(matrix, quads.x / QUADS), quads.x % QUADS, block), four);

@@ -1,122 +1,126 @@
-// Matrices times one row of activations, or times TOKENS rows for one reading of the weights.
+// Matrices times one row of activations, or times up to TOKENS rows for one reading of the weights.
 //
-// A workgroup takes one strip. A thread takes four of its rows and every SLICES-th block, so the
-// workgroup reads the strip front to back. The slices' sums meet in workgroup memory, and one
-// thread for each quad and token runs the epilogue.
+// A workgroup takes a unit of DEEP strips. A thread takes four rows of each, and every
+// (THREADS / 4)th block, so the workgroup reads a strip front to back. The threads' sums meet in
+// workgroup memory, and one thread for each quad and token runs the epilogue.
 //
 // A dispatch may span several pieces, such as Q, K and V: `multiply` and `finish` go to the piece
-// that a strip is in. A piece with TWIN weights, gate and up, has sums `a` and `b`.
+// that a unit is in. A piece with TWIN weights, gate and up, reads one and then the other.
 
 // The rows of the result that a workgroup computes, and the matrix of the stack that they use.
 struct Job {
     matrix: u32,
     first_row: u32,
+    rows: u32,
 }
 
-struct Sum {
-    a: vec4f,
-#if TWIN
-    b: vec4f,
-#endif
-    // Of the activations. An RMS norm is a factor, so it can wait until the product is known.
-    squares: f32,
-}
+// Token by token, and then strip by strip.
+alias Sums = array<vec4f, SUMS>;
 
-alias Sums = array<Sum, TOKENS>;
-
-var<workgroup> parts: array<Sum, MOST_PARTS * TOKENS * QUADS>;
-
-#if EARLY_NORM
-var<private> token_moments: array<vec2f, TOKENS>;
-#endif
-
-fn x_row(job: Job, token: u32) -> u32 {
-    return min(job.first_row + token, row_count() - 1u) / REPEATS;
-}
-
-fn normalized(x: vec4f, token: u32, four: u32) -> vec4f {
-#if EARLY_NORM
-    return (x - token_moments[token].x) * token_moments[token].y * gain(four) + bias(four);
-#else
-    return x * gain(four);
-#endif
-}
-
-fn add(sum: ptr<function, Sum>, other: Sum) {
-    (*sum).a += other.a;
-#if TWIN
-    (*sum).b += other.b;
-#endif
-    (*sum).squares += other.squares;
-}
-
-// Adds up the slices that are in one subgroup.
-fn subgroup_total(own: Sum) -> Sum {
-    var sum = own;
-#if SUBGROUPS
-    for (var mask = QUADS; mask < subgroup_width; mask *= 2u) {
-        sum.a += subgroupShuffleXor(sum.a, mask);
-#if TWIN
-        sum.b += subgroupShuffleXor(sum.b, mask);
-#endif
+var<workgroup> parts: array<vec4f, SIDES * MOST_PARTS * SUMS * QUADS>;
 #if LATE_NORM
-        sum.squares += subgroupShuffleXor(sum.squares, mask);
+var<workgroup> square_parts: array<f32, MOST_SUBGROUPS * TOKENS>;
 #endif
+
+// The same for the whole workgroup, so a short batch skips the work of the tokens that it lacks.
+fn has(job: Job, token: u32) -> bool {
+    return token == 0u || token < job.rows;
+}
+
+// The threads whose sums make one part. Shuffles among sixteen are the cheap ones.
+fn part_width() -> u32 {
+    return clamp(subgroup_width, QUADS, 16u);
+}
+
+// Adds up neighbours' sums of one of the twins, and leaves them in `parts`.
+fn leave(side: u32, sums: Sums, job: Job, thread: u32) {
+    let first = (side * MOST_PARTS + thread / part_width()) * SUMS * QUADS + thread % QUADS;
+    for (var i = 0u; i < SUMS; i++) { // unroll
+        if has(job, i / DEEP) {
+            var sum = sums[i];
+#if SUBGROUPS
+            if part_width() > 4u {
+                sum += subgroupShuffleXor(sum, 4u);
+            }
+            if part_width() > 8u {
+                sum += subgroupShuffleXor(sum, 8u);
+            }
+#endif
+            if thread % part_width() < QUADS {
+                parts[first + i * QUADS] = sum;
+            }
+        }
     }
-#endif
+}
+
+fn total(side: u32, slot: u32) -> vec4f {
+    var sum = vec4f();
+    for (var part = 0u; part < THREADS / part_width(); part++) {
+        sum += parts[(side * MOST_PARTS + part) * SUMS * QUADS + slot];
+    }
     return sum;
+}
+
+// An RMS norm is a factor, so it can wait until the product is known.
+fn norm_factor(token: u32) -> f32 {
+#if LATE_NORM
+    var sum = 0.0;
+    for (var part = 0u; part < THREADS / subgroup_width; part++) {
+        sum += square_parts[part * TOKENS + token];
+    }
+    return inverseSqrt(sum / f32(GROUP) + EPS);
+#else
+    return 1.0;
+#endif
 }
 
 fn run(group: u32, thread: u32) {
     // Batches of one strip are neighbours, so all but the first find it in the cache.
     let batches = div_ceil(row_count(), TOKENS);
     let first_row = group % batches * TOKENS;
-    let strip = group / batches % UNITS;
+    let rows = min(row_count() - first_row, TOKENS);
+    let unit = group / batches % UNITS;
 #if EXPERTS
-    let job = Job(expert(first_row), first_row);
+    let job = Job(expert(first_row), first_row, rows);
     if group >= batches * UNITS {
         return;
     }
 #else
-    let job = Job(FIRST_MATRIX + group / batches / UNITS, first_row);
+    let job = Job(FIRST_MATRIX + group / batches / UNITS, first_row, rows);
 #endif
     if job.matrix - FIRST_MATRIX >= MATRICES {
         return;
     }
 
-    prepare(strip, thread);
+    prepare(unit, thread);
 #if EARLY_NORM
     for (var token = 0u; token < TOKENS; token++) { // unroll
-        token_moments[token] = moments(x_row(job, token), 0u, thread);
-    }
-#endif
-    let sums = multiply(strip, job, thread);
-
-    let width = max(subgroup_width, QUADS);
-    for (var token = 0u; token < TOKENS; token++) { // unroll
-        let sum = subgroup_total(sums[token]);
-        if thread % width < QUADS {
-            parts[(thread / width * TOKENS + token) * QUADS + thread % QUADS] = sum;
+        if has(job, token) {
+            token_moments[token] = moments(x_row(job, token), 0u, thread);
         }
     }
+#endif
+    multiply(unit, job, thread);
+#if LATE_NORM
+    for (var token = 0u; token < TOKENS; token++) { // unroll
+#if SUBGROUPS
+        square_parts[thread / subgroup_width * TOKENS + token] = subgroupAdd(squares[token]);
+#else
+        square_parts[thread * TOKENS + token] = squares[token];
+#endif
+    }
+#endif
     workgroupBarrier();
 
-    let row = first_row + thread / QUADS;
-    if thread >= TOKENS * QUADS || row >= row_count() {
-        return;
-    }
-    var sum = parts[thread];
-    for (var part = 1u; part < THREADS / width; part++) {
-        add(&sum, parts[part * TOKENS * QUADS + thread]);
-    }
-#if LATE_NORM
-    let factor = inverseSqrt(sum.squares / f32(GROUP) + EPS);
-#else
-    const factor = 1.0;
-#endif
+    let token = thread / UNIT_QUADS;
+    if token < rows {
+        let factor = norm_factor(token);
+        let a = total(0u, thread) * factor;
 #if TWIN
-    finish(strip, thread % QUADS, job.matrix, row, sum.a * factor, sum.b * factor);
+        let b = total(1u, thread) * factor;
 #else
-    finish(strip, thread % QUADS, job.matrix, row, sum.a * factor, vec4f());
+        let b = vec4f();
 #endif
+        finish(unit, thread % UNIT_QUADS, job.matrix, first_row + token, a, b);
+    }
 }

@@ -5,6 +5,7 @@
 // The epilogue works on one quad. RoPE finds both numbers of two pairs in it: for pairs that lie
 // half a head apart, the rows were stored in the order of `columns`.
 
+#if !JOINS
 fn prepare(unit: u32, thread: u32) {
     prepare_a(thread);
 #if TWIN
@@ -15,6 +16,7 @@ fn prepare(unit: u32, thread: u32) {
 fn stored(matrix: u32, strip: u32) -> u32 {
     return (matrix - FIRST_MATRIX) * STRIPS + strip;
 }
+#endif
 
 // The columns of the result that the stored rows from `first` on stand for.
 fn columns(first: u32) -> vec4u {

@@ -21,7 +21,37 @@ struct Scales {
     offset: vec4f,
 }
 
-fn scaled(levels: mat4x4f, by: Scales) -> mat4x4f {
+// A run's share of a product, from its levels' dot product and the sum of its activations.
+fn weigh(dots: Dot, x_sum: f32, by: Scales) -> vec4f {
+    return by.scale * vec4f(dots) - by.offset * x_sum;
+}
+
+// The types of four columns: of a quad's levels, of a token's activations, and of their product.
+#if BYTES
+alias Levels = vec4u;
+alias Four = u32;
+alias Dot = vec4i;
+
+struct Decoded {
+    levels: Levels,
+    by: Scales,
+}
+
+fn scaled(levels: Levels, by: Scales) -> Decoded {
+    return Decoded(levels, by);
+}
+
+fn accumulate(sum: Dot, w: Levels, x: Four) -> Dot {
+    let low = vec2i(dot4I8Packed(w.x, x), dot4I8Packed(w.y, x));
+    return sum + vec4i(low, dot4I8Packed(w.z, x), dot4I8Packed(w.w, x));
+}
+#else
+alias Levels = mat4x4f;
+alias Four = vec4f;
+alias Dot = vec4f;
+alias Decoded = mat4x4f;
+
+fn scaled(levels: Levels, by: Scales) -> Decoded {
     return mat4x4f(
         by.scale * levels[0] - by.offset,
         by.scale * levels[1] - by.offset,
@@ -31,6 +61,7 @@ fn scaled(levels: mat4x4f, by: Scales) -> mat4x4f {
 }
 
 // `sum + w * x` as one chain of fused multiply-adds, which a compiler may not find by itself.
-fn accumulate(sum: vec4f, w: mat4x4f, x: vec4f) -> vec4f {
+fn accumulate(sum: Dot, w: Levels, x: Four) -> Dot {
     return fma(w[3], x.wwww, fma(w[2], x.zzzz, fma(w[1], x.yyyy, fma(w[0], x.xxxx, sum))));
 }
+#endif

@@ -17,19 +17,43 @@ fn exchange(value: vec4f, thread: u32, mask: u32) -> vec4f {
     return other;
 }
 
-// The sum over every `stride`th thread of each team of `size`. Both are powers of two.
+// Whether a team's first steps are one operation on each whole subgroup.
+fn spans_subgroups(stride: u32, size: u32) -> bool {
+    return stride == 1u && size >= subgroup_width;
+}
+
+// The sum over every `stride`th thread of each team of `size`. Both are powers of two. The steps
+// are unrolled because a shuffle by a constant is far cheaper than one by a variable.
 fn team_sum(value: vec4f, thread: u32, stride: u32, size: u32) -> vec4f {
     var sum = value;
-    for (var mask = stride; mask < size; mask *= 2u) {
-        sum += exchange(sum, thread, mask);
+    var first = stride;
+#if SUBGROUPS
+    if spans_subgroups(stride, size) {
+        sum = subgroupAdd(sum);
+        first = subgroup_width;
+    }
+#endif
+    for (var i = 0u; i < TEAM_STEPS; i++) { // unroll
+        if first <= (1u << i) && size > (1u << i) {
+            sum += exchange(sum, thread, 1u << i);
+        }
     }
     return sum;
 }
 
 fn team_max(value: vec4f, thread: u32, size: u32) -> vec4f {
     var most = value;
-    for (var mask = 1u; mask < size; mask *= 2u) {
-        most = max(most, exchange(most, thread, mask));
+    var first = 1u;
+#if SUBGROUPS
+    if spans_subgroups(1u, size) {
+        most = subgroupMax(most);
+        first = subgroup_width;
+    }
+#endif
+    for (var i = 0u; i < TEAM_STEPS; i++) { // unroll
+        if first <= (1u << i) && size > (1u << i) {
+            most = max(most, exchange(most, thread, 1u << i));
+        }
     }
     return most;
 }

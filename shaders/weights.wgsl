@@ -63,7 +63,7 @@ fn bytes(block: Block, at: u32) -> vec4u {
 #endif
 
 // The levels of columns `4 * four` to `4 * four + 3` of a block.
-fn levels(block: Block, four: u32) -> mat4x4f {
+fn levels(block: Block, four: u32) -> Levels {
 #if CODED
 #if CODEBOOK
     let codes = looked_up(block, four);
@@ -73,7 +73,12 @@ fn levels(block: Block, four: u32) -> mat4x4f {
 #if TWO_PLANES
     codes |= plane(block, LOW_BITS, HIGH_BITS, four) << vec4u(LOW_BITS);
 #endif
+#if BYTES
+    // The dot product is signed, so codes of eight bits lose 128, as ZERO has.
+    return codes ^ vec4u(select(0u, 0x80808080u, LOW_BITS == 8u));
+#else
     return mat4x4f(level(codes, 0u), level(codes, 1u), level(codes, 2u), level(codes, 3u));
+#endif
 #elif F16
     let left = word(block, 2u * four);
     let right = word(block, 2u * four + 1u);
@@ -142,7 +147,7 @@ fn scales(block: Block, four: u32) -> Scales {
     return Scales(scale, least);
 }
 
-// The weights themselves.
-fn decode(block: Block, four: u32) -> mat4x4f {
+// The weights themselves; with BYTES, their levels and scales.
+fn decode(block: Block, four: u32) -> Decoded {
     return scaled(levels(block, four), scales(block, four));
 }

@@ -21,10 +21,8 @@ impl dyn Progress + '_ {
 }
 
 /// Reports nothing.
-#[cfg(any(test, feature = "hub"))]
 pub struct Silent;
 
-#[cfg(any(test, feature = "hub"))]
 impl Progress for Silent {
     fn start(&self, _: &str, _: u64) {}
     fn advance(&self, _: u64) {}

@@ -1,23 +1,30 @@
 //! What runs a compiled graph: the CPU, or a GPU.
 
 pub mod cpu;
+mod footprint;
 pub mod gpu;
 mod inputs;
 mod profile;
 mod program;
+mod segment;
+mod split;
 mod state;
-#[cfg(test)]
-mod tests;
+mod trial;
 mod weights;
 
 use kiln_ir::{Bounds, Step};
 
+pub use footprint::Footprint;
 pub use profile::{Peak, Timing};
-pub use program::{Capacity, Program};
+pub use program::{Capacity, Program, Schedules, Tuning};
+pub use segment::{Placement, Seat};
+pub use split::{Devices, Split};
 pub use state::{CacheType, CacheTypes, Place};
+#[cfg(test)]
+use trial::tests;
 pub use weights::{Tensors, Weights};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 pub trait Backend: Send {
     /// The largest step that it takes: what was asked for, or less if the device has to.
@@ -33,20 +40,14 @@ pub trait Backend: Send {
     }
 
     /// The whole rows of the last step, however that was run.
-    fn rows(&mut self) -> Result<&[f32]> {
-        Err(Error::Unsupported("PENDING".into()))
-    }
+    fn rows(&mut self) -> Result<&[f32]>;
 
     /// Appends the bytes of a place that a step has written, in the backend's own layout.
-    fn save(&mut self, _place: Place, _out: &mut Vec<u8>) -> Result<()> {
-        Err(Error::Unsupported("PENDING".into()))
-    }
+    fn save(&mut self, place: Place, out: &mut Vec<u8>) -> Result<()>;
 
     /// Takes from the front of `bytes` what [`Self::save`] gave under the same
     /// [`Self::state_layout`], for any place of that kind.
-    fn restore(&mut self, _place: Place, _bytes: &mut &[u8]) -> Result<()> {
-        Err(Error::Unsupported("PENDING".into()))
-    }
+    fn restore(&mut self, place: Place, bytes: &mut &[u8]) -> Result<()>;
 
     /// Between two slots, or two pages of one group.
     fn copy(&mut self, from: Place, to: Place) -> Result<()> {
@@ -56,9 +57,7 @@ pub trait Backend: Send {
     }
 
     /// Backends of one model that give the same name here can restore each other's state.
-    fn state_layout(&self) -> String {
-        "PENDING".into()
-    }
+    fn state_layout(&self) -> String;
 
     fn counters(&self) -> Option<Counters> {
         None
@@ -66,7 +65,7 @@ pub trait Backend: Send {
 
     /// Measures each device's limits, and times every kernel from now on.
     fn start_profile(&mut self) -> Result<Vec<Peak>> {
-        Err(Error::Unsupported("PENDING".into()))
+        Ok(Vec::new())
     }
 
     /// The kernels that have run since the last call.
@@ -84,6 +83,16 @@ pub enum Scores<'a> {
     Best(&'a [Scored]),
 }
 
+impl<'a> Scores<'a> {
+    /// Of a step that asked for whole rows.
+    fn all(self) -> &'a [f32] {
+        match self {
+            Self::All(rows) => rows,
+            Self::Best(_) => unreachable!("whole rows were asked for"),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Scored {
@@ -96,6 +105,10 @@ pub struct Scored {
 pub struct Counters {
     pub dispatches: u64,
     pub submits: u64,
+    /// The submissions whose commands were recorded while the last one ran.
+    pub recorded_ahead: u64,
     pub readback_bytes: u64,
+    /// The host's weights that came to the device during steps.
+    pub streamed_bytes: u64,
     pub weight_bytes: u64,
 }

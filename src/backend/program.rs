@@ -1,6 +1,8 @@
 //! What a backend is given to load.
 
-use kiln_ir::{Allocation, Bounds, Graph, Node, Op, Value};
+use std::collections::BTreeMap;
+
+use kiln_ir::{Allocation, Bounds, Graph, Node, Op, Value, Weight};
 
 use super::CacheTypes;
 
@@ -9,8 +11,19 @@ use super::CacheTypes;
 pub struct Program {
     pub graph: Graph,
     pub allocation: Allocation,
+    pub tuning: Option<Tuning>,
     /// For each node, whether it falls to the backend that loads this.
     share: Vec<bool>,
+}
+
+/// For the name of a GPU kernel, the name of its schedule.
+pub type Schedules = BTreeMap<String, String>;
+
+/// The schedules that were fastest on one adapter.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tuning {
+    pub adapter: String,
+    pub schedules: Schedules,
 }
 
 /// The sizes that bind when a program is loaded.
@@ -38,6 +51,7 @@ impl Program {
             share: vec![true; graph.nodes().len()],
             graph,
             allocation,
+            tuning: None,
         }
     }
 
@@ -65,6 +79,12 @@ impl Program {
     pub fn nodes(&self) -> impl Iterator<Item = (usize, &Node)> + Clone {
         let nodes = self.graph.nodes().iter().enumerate();
         nodes.filter(|&(index, _)| self.share[index])
+    }
+
+    /// The operand of a node that is `weight`.
+    pub fn weight_of(&self, node: usize, weight: &Weight) -> Option<Value> {
+        let mut operands = self.graph.nodes()[node].operands.iter().copied();
+        operands.find(|&value| matches!(self.graph.op_of(value), Op::Weight(own) if own == weight))
     }
 
     /// Whether some attention reads the cache that `declaration` declares as its keys.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use kiln_ir::{Graph, Op, Param, Weight};
 
 use crate::error::{Error, Result, quoted};
-use crate::quant::Format;
+use crate::quant::{Format, Layout};
 
 /// A backend may copy a tensor for each node that names it, so a small graph could otherwise fill
 /// any memory. A compiled model names each number once or twice.
@@ -30,6 +30,13 @@ pub struct Stored<'a> {
     pub format: &'static Format,
     weight: &'a Weight,
     bytes: &'a [u8],
+}
+
+/// A weight as a backend has repacked it: `bytes` starts with the strips of each of its matrices.
+#[derive(Clone, Copy)]
+pub struct Strips<'a> {
+    pub layout: Layout,
+    pub bytes: &'a [u8],
 }
 
 impl Weights {

@@ -1,15 +1,18 @@
 //! `kiln bench`, by llama-bench's method: warm up, then time real steps on random tokens.
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::builder::PossibleValue;
 use serde_json::{Value, json};
 
 use super::options::{DeviceArgs, ModelArg, between};
+use super::profile::Profile;
 use super::{Failure, Outcome, output};
 use crate::backend::Counters;
 use crate::compile::Compiled;
 use crate::error::Result;
+use crate::files;
 use crate::gguf::Gguf;
 use crate::models::Published;
 use crate::quantize::Recipe;
@@ -37,11 +40,38 @@ pub struct Args {
     /// Times to run each test; the mean is reported
     #[arg(short, long, value_name = "N", default_value_t = 5, value_parser = between(1, 10_000))]
     repetitions: usize,
+    /// Decode this many sequences together
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = between(1, 256))]
+    parallel: usize,
+    /// Then time each kernel, against the device's measured bandwidth and arithmetic
+    #[arg(long)]
+    profile: bool,
+    /// Write the profile's kernels as a trace for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     device: DeviceArgs,
+}
+
+/// What the default sampler takes of the logits. A GPU reads back no more than that.
+const CANDIDATES: usize = 40;
+
+#[derive(Clone, Copy)]
+struct Test {
+    name: &'static str,
+    sequences: usize,
+    /// Each sequence is fed `count` tokens, so many times.
+    calls: usize,
+    count: usize,
+}
+
+impl Test {
+    fn tokens(self) -> usize {
+        self.sequences * self.calls * self.count
+    }
 }
 
 struct Bench {
@@ -57,28 +87,44 @@ struct Sample {
 }
 
 impl Bench {
-    /// Feeds random tokens, and waits for the last one's logits.
-    fn feed(&mut self, sequence: &mut Sequence, count: usize) -> Result<()> {
+    /// Feeds each sequence random tokens, and waits for the last one's best logits.
+    fn feed(&mut self, sequences: &mut [Sequence], count: usize) -> Result<()> {
         let vocabulary = self.runtime.vocabulary() as u32;
-        let tokens: Vec<_> = (0..count).map(|_| self.rng.u32(..vocabulary)).collect();
-        let feed = Feed {
-            sequence,
-            tokens: &tokens,
-            outputs: 1,
-        };
-        self.runtime.feed(feed, |_| Ok(()))
+        let bounds = self.runtime.bounds();
+        for together in sequences.chunks_mut(bounds.outputs.min(bounds.tokens)) {
+            let chunk = bounds.tokens / together.len();
+            for done in (0..count).step_by(chunk) {
+                let len = chunk.min(count - done);
+                let random = (0..len * together.len()).map(|_| self.rng.u32(..vocabulary));
+                let tokens: Vec<_> = random.collect();
+                let feed = |(sequence, tokens)| Feed {
+                    sequence,
+                    tokens,
+                    outputs: usize::from(done + len == count),
+                };
+                let mut feeds: Vec<_> = together
+                    .iter_mut()
+                    .zip(tokens.chunks(len))
+                    .map(feed)
+                    .collect();
+                self.runtime.step_best(&mut feeds, CANDIDATES)?;
+            }
+        }
+        Ok(())
     }
 
-    /// Times `calls` feeds of `count` tokens, after `depth` that are not timed.
-    fn sample(&mut self, depth: usize, calls: usize, count: usize) -> Result<Sample> {
-        let mut sequence = self.runtime.begin()?;
-        if depth > 0 {
-            self.feed(&mut sequence, depth)?;
-        }
+    /// Times a test, after `depth` tokens that are not timed.
+    fn sample(&mut self, depth: usize, test: Test) -> Result<Sample> {
+        let sequences = (0..test.sequences).map(|_| self.runtime.begin());
+        let mut sequences = sequences.collect::<Result<Vec<_>>>()?;
+        self.feed(&mut sequences, depth)?;
+        self.runtime.take_timings();
         let (before, started) = (self.runtime.counters(), Instant::now());
-        (0..calls).try_for_each(|_| self.feed(&mut sequence, count))?;
-        let tokens_per_second = (calls * count) as f64 / started.elapsed().as_secs_f64();
-        self.runtime.end(sequence);
+        (0..test.calls).try_for_each(|_| self.feed(&mut sequences, test.count))?;
+        let tokens_per_second = test.tokens() as f64 / started.elapsed().as_secs_f64();
+        sequences
+            .into_iter()
+            .for_each(|sequence| self.runtime.end(sequence));
         let counters = before.zip(self.runtime.counters());
         Ok(Sample {
             tokens_per_second,
@@ -127,37 +173,75 @@ impl Args {
             return Err(Failure::Usage(fault));
         }
         (sizes.context, sizes.longest) = (sizes.context.or(Some(longest)), Some(longest));
+        (sizes.sequences, sizes.step.outputs) = (self.parallel, self.parallel);
+        if let Some(path) = &self.trace {
+            output::refuse_to_replace_a_model(path)?;
+        }
         let (runtime, device) = self.device.load(&model, &sizes)?;
         let rng = fastrand::Rng::with_seed(0);
         let mut bench = Bench { runtime, rng };
 
-        let mut report = json!({ "device": device.to_string(), "depth": self.n_depth });
+        let mut report = json!({ "device": device.to_string(), "depth": self.n_depth, "sequences": self.parallel });
         let mut text = format!("{device}\n");
-        for (name, calls, count) in [("prefill", 1, self.n_prompt), ("decode", self.n_gen, 1)] {
-            report[format!("{name}_tokens")] = json!(calls * count);
+        let tests = [
+            ("prefill", 1, 1, self.n_prompt),
+            ("decode", self.parallel, self.n_gen, 1),
+        ];
+        let tests = tests.map(|(name, sequences, calls, count)| Test {
+            name,
+            sequences,
+            calls,
+            count,
+        });
+        for test in tests {
+            let (name, tokens) = (test.name, test.tokens());
+            report[format!("{name}_tokens")] = json!(tokens);
             report[format!("{name}_tps")] = Value::Null;
-            if calls * count == 0 {
+            if tokens == 0 {
                 continue;
             }
-            bench.sample(0, 1, count)?;
-            let samples = (0..self.repetitions).map(|_| bench.sample(self.n_depth, calls, count));
+            bench.sample(0, Test { calls: 1, ..test })?;
+            let samples = (0..self.repetitions).map(|_| bench.sample(self.n_depth, test));
             let samples = samples.collect::<Result<Vec<_>>>()?;
             let (mean, deviation) = statistics(&samples);
             report[format!("{name}_tps")] = json!(mean);
-            text += &format!(
-                "{name:8}{:6} tokens  {mean:9.1} ± {deviation:.1} tokens/s\n",
-                calls * count
-            );
+            text += &format!("{name:8}{tokens:6} tokens  {mean:9.1} ± {deviation:.1} tokens/s\n");
+            // Decode comes last, so the counts are its own unless it is skipped.
             if let Some((before, after)) = samples[0].counters {
-                let per_token =
-                    |before: u64, after: u64| (after - before) as f64 / (calls * count) as f64;
-                // Decode comes last, so the counts are its own unless it is skipped.
-                report["dispatches_per_token"] =
-                    json!(per_token(before.dispatches, after.dispatches));
-                report["submits_per_token"] = json!(per_token(before.submits, after.submits));
-                report["readback_bytes_per_token"] =
-                    json!(per_token(before.readback_bytes, after.readback_bytes));
+                for (name, count) in [
+                    ("dispatches", after.dispatches - before.dispatches),
+                    ("submits", after.submits - before.submits),
+                    (
+                        "recorded_ahead",
+                        after.recorded_ahead - before.recorded_ahead,
+                    ),
+                    (
+                        "readback_bytes",
+                        after.readback_bytes - before.readback_bytes,
+                    ),
+                    (
+                        "streamed_bytes",
+                        after.streamed_bytes - before.streamed_bytes,
+                    ),
+                ] {
+                    report[format!("{name}_per_token")] = json!(count as f64 / tokens as f64);
+                }
                 report["weight_bytes"] = json!(after.weight_bytes);
+            }
+        }
+        // Timing each kernel slows a step, so it has runs of its own.
+        if self.profile || self.trace.is_some() {
+            let mut profile = Profile::new(bench.runtime.start_profile()?);
+            for test in tests.into_iter().filter(|test| test.tokens() > 0) {
+                bench.sample(self.n_depth, test)?;
+                profile.add(test.name, bench.runtime.take_timings());
+            }
+            if let Some(path) = &self.trace {
+                files::write(path, profile.trace().to_string().as_bytes())?;
+            }
+            if self.profile {
+                report["profile"] = profile.to_json();
+                text += &profile.to_string();
             }
         }
         output::print(if self.json {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::options::ModelArg;
+use super::tuning::TuningArgs;
 use super::{Outcome, inspect, output};
 use crate::plan;
 
@@ -16,6 +17,8 @@ pub struct Args {
     /// Keep each operation a kernel of its own
     #[arg(long)]
     no_fuse: bool,
+    #[command(flatten)]
+    tuning: TuningArgs,
 }
 
 impl Args {
@@ -24,11 +27,14 @@ impl Args {
         if !plan::is_plan(&self.output) {
             output::refuse_to_replace_a_model(&self.output)?;
         }
-        let model = self.model.compile(!self.no_fuse)?;
+        let mut model = self.model.compile(!self.no_fuse)?;
         model.weights()?;
+        let tuned = self.tuning.apply(&mut model)?;
         let needs = inspect::Needs::of(&model)?;
         plan::write(&model, &self.output)?;
         let (plan, gguf) = (self.output.display(), model.gguf.path().display());
-        output::print(format!("plan         {plan}\nmodel        {gguf}\n{needs}"))
+        output::print(format!(
+            "plan         {plan}\nmodel        {gguf}\n{tuned}{needs}"
+        ))
     }
 }

@@ -4,16 +4,19 @@ use kiln_ir::Bounds;
 
 use super::cpu_args::CpuArgs;
 use super::options::batch_size;
+use super::progress::Bars;
 use super::{Failure, Outcome};
+use crate::backend::cpu;
+use crate::backend::gpu::Switches;
 use crate::backend::{CacheType, CacheTypes};
 use crate::compile::Compiled;
-use crate::models;
-use crate::runtime::{DEFAULT_BATCH, Device, DeviceChoice, Runtime, Sizes};
+use crate::runtime::{DEFAULT_BATCH, Device, DeviceChoice, Runtime, Sizes, Wishes};
+use crate::store;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceArgs {
-    /// auto, cpu, gpu or gpu:N; auto never takes a software GPU
+    /// auto, cpu, gpu, gpu:N or a list such as gpu:0,gpu:1; auto never takes a software GPU
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
     #[command(flatten)]
@@ -27,13 +30,19 @@ pub struct DeviceArgs {
     /// Lowers -ub, if it is smaller
     #[arg(short, long, value_name = "N", value_parser = batch_size())]
     batch_size: Option<usize>,
-    /// Layers on the GPU (also -ngl): 0, all or auto
-    #[arg(long, alias = "n-gpu-layers", value_name = "N", default_value = "auto")]
-    #[arg(value_parser = gpu_layers, allow_negative_numbers = true)]
-    gpu_layers: usize,
+    #[command(flatten)]
+    placement: PlacementArgs,
+    #[command(flatten)]
+    gpu: GpuArgs,
     /// Run each operation as a kernel of its own
     #[arg(long)]
     pub no_fuse: bool,
+    #[command(flatten)]
+    cache: CacheArgs,
+}
+
+#[derive(clap::Args)]
+pub struct CacheArgs {
     /// How the cache stores keys (also -ctk): f16, q8_0 or q4_0
     #[arg(long, value_name = "TYPE", default_value = "f16")]
     cache_type_k: CacheType,
@@ -42,10 +51,129 @@ pub struct DeviceArgs {
     cache_type_v: CacheType,
 }
 
-fn gpu_layers(text: &str) -> Result<usize, &'static str> {
+#[derive(clap::Args)]
+struct PlacementArgs {
+    /// Put the last N layers on the GPU (also -ngl); all; or auto, for as much as fits
+    #[arg(
+        long,
+        alias = "n-gpu-layers",
+        value_name = "N",
+        allow_negative_numbers = true
+    )]
+    #[arg(value_parser = gpu_layers)]
+    gpu_layers: Option<GpuLayers>,
+    /// Keep a mixture's experts on the CPU (also -cmoe)
+    #[arg(long)]
+    cpu_moe: bool,
+    /// The same for the first N layers (also -ncmoe)
+    #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true)]
+    n_cpu_moe: usize,
+    /// Use no more of each GPU's memory, such as 6G or 500M; the rest goes to the CPU
+    #[arg(long, value_name = "SIZE", value_parser = bytes)]
+    vram_limit: Option<usize>,
+    /// Each GPU's share of the layers, such as 3,1 (also -ts) [default: by free memory]
+    #[arg(long, value_name = "N,N", value_parser = shares)]
+    tensor_split: Option<Proportions>,
+    /// Do not stream the CPU's weights to the GPU for a long prompt
+    #[arg(long)]
+    no_op_offload: bool,
+}
+
+#[derive(clap::Args)]
+pub struct GpuArgs {
+    /// The GPU's optional tiers: auto, all, none, a list of subgroups, f16, int8 and matrices, or a list such as no-matrices
+    #[arg(long, value_name = "LIST", default_value = "auto")]
+    pub gpu_features: Switches,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum GpuLayers {
+    Auto,
+    Last(usize),
+}
+
+#[derive(Clone)]
+struct Proportions(Vec<f64>);
+
+fn gpu_layers(text: &str) -> Result<GpuLayers, &'static str> {
     match text {
-        "all" | "auto" | "-1" => Ok(usize::MAX),
-        count => count.parse().map_err(|_| "use a number, all or auto"),
+        "auto" | "-1" => Ok(GpuLayers::Auto),
+        "all" | "-2" => Ok(GpuLayers::Last(usize::MAX)),
+        count => (count.parse().map(GpuLayers::Last)).map_err(|_| "use a number, all or auto"),
+    }
+}
+
+/// A bare number is MiB, as in llama.cpp's flags for memory.
+fn bytes(text: &str) -> Result<usize, &'static str> {
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let shift = match &text[number.len()..].to_ascii_lowercase()[..] {
+        "k" | "kb" | "kib" => Some(10),
+        "" | "m" | "mb" | "mib" => Some(20),
+        "g" | "gb" | "gib" => Some(30),
+        _ => None,
+    };
+    let number = number.trim().parse::<f64>().ok().filter(|&n| n >= 0.0);
+    let bytes = number
+        .zip(shift)
+        .map(|(n, shift)| (n * f64::from(1 << shift)) as usize);
+    bytes.ok_or("use a size such as 6G or 500M")
+}
+
+fn shares(text: &str) -> Result<Proportions, &'static str> {
+    let share = |part: &str| part.trim().parse().ok().filter(|n| (0.0..1e15).contains(n));
+    let shares: Option<Vec<f64>> = text.split([',', '/']).map(share).collect();
+    let shares = shares.filter(|shares| shares.iter().any(|&share| share > 0.0));
+    (shares.map(Proportions)).ok_or("use a number for each GPU, such as 3,1")
+}
+
+impl PlacementArgs {
+    fn wishes(&self, device: &Device) -> Outcome<Wishes> {
+        let mut shares = self
+            .tensor_split
+            .clone()
+            .map_or(Vec::new(), |shares| shares.0);
+        let gpus = device.gpus().len();
+        if gpus > 0 && shares.iter().skip(gpus).any(|&share| share > 0.0) {
+            return Err(Failure::Usage(format!(
+                "--tensor-split has {} shares for {gpus} GPU(s); name each GPU, as in --device gpu:0,gpu:1",
+                shares.len()
+            )));
+        }
+        shares.truncate(gpus);
+        let gpu_layers = match self.gpu_layers {
+            Some(GpuLayers::Last(count)) => Some(count),
+            Some(GpuLayers::Auto) | None => None,
+        };
+        let is_open = gpu_layers.is_none() && (device.wishes.fits || self.gpu_layers.is_some());
+        Ok(Wishes {
+            gpu_layers,
+            cpu_experts: if self.cpu_moe {
+                usize::MAX
+            } else {
+                self.n_cpu_moe
+            },
+            shares,
+            fits: is_open || self.vram_limit.is_some(),
+            limit: self.vram_limit,
+            never_streams: self.no_op_offload,
+        })
+    }
+}
+
+impl CacheArgs {
+    pub fn types(&self) -> CacheTypes {
+        CacheTypes {
+            keys: self.cache_type_k,
+            values: self.cache_type_v,
+        }
+    }
+}
+
+impl GpuArgs {
+    pub fn open(&self, choice: DeviceChoice, cpu: cpu::Options) -> Outcome<Device> {
+        let mut device = Device::open(choice, cpu)?;
+        device.progress = || Box::new(Bars::default());
+        Ok(device.prepared(self.gpu_features, store::gpu_folder().as_deref())?)
     }
 }
 
@@ -55,7 +183,7 @@ impl DeviceArgs {
     }
 
     pub fn insists_on_a_gpu(&self) -> bool {
-        matches!(self.device, DeviceChoice::Gpu(_))
+        matches!(self.device, DeviceChoice::Gpus(_))
     }
 
     /// For one sequence, of which the last token of a step is sampled.
@@ -70,28 +198,17 @@ impl DeviceArgs {
             },
             sequences: 1,
             pool: None,
-            cache_types: CacheTypes {
-                keys: self.cache_type_k,
-                values: self.cache_type_v,
-            },
+            cache_types: self.cache.types(),
         }
     }
 
     pub fn load(&self, model: &Compiled, sizes: &Sizes) -> Outcome<(Runtime, Device)> {
-        let choice = if self.gpu_layers == 0 {
-            DeviceChoice::Cpu
-        } else {
-            self.device
+        let choice = match self.placement.gpu_layers {
+            Some(GpuLayers::Last(0)) => DeviceChoice::Cpu,
+            _ => self.device.clone(),
         };
-        let (device, layers) = (
-            Device::open(choice, self.cpu.options())?,
-            models::layers(&model.metadata)?,
-        );
-        if matches!(device, Device::Gpu(_)) && self.gpu_layers < layers {
-            return Err(Failure::Usage(format!(
-                "the model's {layers} layers cannot be split between devices; use -ngl all or 0"
-            )));
-        }
+        let mut device = self.gpu.open(choice, self.cpu.options())?;
+        device.wishes = self.placement.wishes(&device)?;
         Ok((Runtime::load(model, &device, sizes)?, device))
     }
 }

@@ -6,10 +6,12 @@ use clap::builder::PossibleValuesParser;
 use kiln_ir::{Graph, passes};
 
 use super::Outcome;
+use super::device_args::{CacheArgs, GpuArgs};
 use super::inspect::DEFAULT_STEP;
 use super::options::ModelArg;
 use super::output::{self, size};
-use crate::backend::{Capacity, Program, gpu};
+use crate::backend::gpu::{self, Class, Kernel, Switches};
+use crate::backend::{CacheTypes, Capacity, Program};
 use crate::compile::{self, Footprint};
 use crate::error::{Error, Result};
 use crate::gguf::Gguf;
@@ -19,7 +21,7 @@ use crate::{files, text};
 /// The stage before any pass.
 const LOWER: &str = "lower";
 /// The context that shaders are generated for.
-const CONTEXT: usize = 4096;
+pub const CONTEXT: usize = 4096;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,6 +36,13 @@ pub struct Args {
     /// Write to a file; for wgsl, to a folder with a file for each kernel
     #[arg(short, long, value_name = "PATH")]
     output: Option<PathBuf>,
+    /// The kind of GPU that the kernels are for
+    #[arg(long, value_enum, default_value_t = Class::Discrete)]
+    target: Class,
+    #[command(flatten)]
+    gpu: GpuArgs,
+    #[command(flatten)]
+    cache: CacheArgs,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -96,20 +105,12 @@ impl Args {
     }
 
     fn shaders(&self, program: &Program) -> Outcome {
-        let pages = |window| Footprint::pages(window, DEFAULT_STEP, CONTEXT);
-        let capacity = Capacity {
-            step: DEFAULT_STEP,
-            sequences: 1,
-            cache_types: Default::default(),
-            context: CONTEXT,
-            pages: program
-                .graph
-                .cache_groups()
-                .into_iter()
-                .map(pages)
-                .collect(),
-        };
-        let kernels = gpu::kernels(program, &capacity)?;
+        let (kernels, _) = kernels(
+            program,
+            self.target,
+            self.gpu.gpu_features,
+            self.cache.types(),
+        )?;
         let Some(folder) = &self.output else {
             let titled = kernels
                 .iter()
@@ -126,6 +127,26 @@ impl Args {
         note!("Wrote {} kernels to {}", kernels.len(), folder.display());
         Ok(())
     }
+}
+
+/// For a GPU that is not here, with the memory that it would need for a context of [`CONTEXT`].
+pub fn kernels(
+    program: &Program,
+    class: Class,
+    switches: Switches,
+    cache_types: CacheTypes,
+) -> Result<(Vec<Kernel>, Footprint)> {
+    let groups = program.graph.cache_groups().into_iter();
+    let capacity = Capacity {
+        step: DEFAULT_STEP,
+        sequences: 1,
+        cache_types,
+        context: CONTEXT,
+        pages: groups
+            .map(|window| Footprint::pages(window, DEFAULT_STEP, CONTEXT))
+            .collect(),
+    };
+    gpu::kernels(program, &capacity, class, switches)
 }
 
 /// The file's text, if it starts as a graph does.

@@ -30,6 +30,7 @@ mod lora_args;
 mod options;
 mod output;
 mod perplexity;
+mod profile;
 mod progress;
 mod prompt;
 mod prompt_cache;
@@ -42,6 +43,7 @@ mod sampling_args;
 mod speculation_args;
 mod template_args;
 mod tokenize;
+mod tuning;
 
 use std::process::ExitCode;
 

@@ -1,7 +1,7 @@
 //! From a model file to a program.
 
-mod footprint;
 mod lora;
+mod placement;
 #[cfg(test)]
 mod tests;
 
@@ -9,8 +9,9 @@ use std::sync::Arc;
 
 use kiln_ir::{Graph, passes};
 
-pub use footprint::Footprint;
+pub use crate::backend::Footprint;
 pub use lora::Adapter;
+pub use placement::{Layers, Retreat, Shares};
 
 use crate::backend::{Program, Tensors, Weights};
 use crate::error::{Error, Result};

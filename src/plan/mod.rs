@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 pub use manifest::fingerprint;
 
-use crate::backend::Program;
+use crate::backend::{Program, Tuning};
 use crate::compile::{self, Compiled};
 use crate::error::{Error, Result};
 use crate::files;
@@ -27,7 +27,7 @@ const METADATA: Tag = *b"META";
 const GRAPH: Tag = *b"GRPH";
 const WEIGHTS: Tag = *b"WGTS";
 const OPTIONS: Tag = *b"OPTS";
-/// The fused graph and its buffers. Another version of Kiln makes them again.
+/// The fused graph, its buffers and its tuning. Another version of Kiln makes them again.
 const TARGET: Tag = *b"TRGT";
 
 const TARGET_KEY: &str = concat!("kiln ", env!("CARGO_PKG_VERSION"));
@@ -44,6 +44,9 @@ pub fn write(model: &Compiled, path: &Path) -> Result<()> {
         "key": TARGET_KEY,
         "graph": model.program.graph.to_string(),
         "buffers": model.program.allocation.assignment(),
+        "tuning": model.program.tuning.as_ref().map(|tuning| {
+            json!({ "adapter": tuning.adapter, "schedules": tuning.schedules })
+        }),
     });
     let (metadata, graph) = (model.metadata.encode(), model.portable.to_string());
     let weights = Manifest::new(&model.gguf, path)?.to_json().to_string();
@@ -110,7 +113,14 @@ fn read_target(target: &Value) -> Result<Program, Box<dyn std::error::Error>> {
     let graph: Graph = target["graph"].as_str().ok_or("no fused graph")?.parse()?;
     let buffers: Vec<usize> = serde_json::from_value(target["buffers"].clone())?;
     let allocation = Allocation::from_assignment(&graph, &buffers)?;
-    Ok(Program::allocated(graph, allocation))
+    let mut program = Program::allocated(graph, allocation);
+    if let Some(adapter) = target["tuning"]["adapter"].as_str() {
+        program.tuning = Some(Tuning {
+            adapter: adapter.into(),
+            schedules: serde_json::from_value(target["tuning"]["schedules"].clone())?,
+        });
+    }
+    Ok(program)
 }
 
 fn damaged(path: &Path, fault: impl std::fmt::Display) -> Error {

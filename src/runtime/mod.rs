@@ -1,6 +1,7 @@
 //! Runs steps of a loaded program, and keeps track of each sequence's pages and slot.
 
 mod device;
+mod fit;
 mod host;
 mod limits;
 mod pages;
@@ -12,6 +13,7 @@ mod tests;
 use kiln_ir::{Bounds, Op, PAGE, Step};
 
 pub use device::{Device, DeviceChoice};
+pub use fit::Wishes;
 pub use limits::{DEFAULT_BATCH, Limits, Sizes, default_context};
 pub use sequence::Sequence;
 pub use snapshot::{Exported, Origin, Pages, Snapshot};
@@ -46,7 +48,8 @@ pub struct Feed<'a> {
 
 impl Runtime {
     pub fn load(model: &Compiled, device: &Device, sizes: &Sizes) -> Result<Self> {
-        Self::load_with(model, sizes, |program, weights, capacity| {
+        let has_room = |capacity: &Capacity| device.has_room(&model.program, capacity);
+        Self::load_within(model, sizes, has_room, |program, weights, capacity| {
             device.load(program, weights, capacity)
         })
     }
@@ -57,13 +60,29 @@ impl Runtime {
         sizes: &Sizes,
         load: impl Fn(&Program, &Weights, &Capacity) -> Result<Box<dyn Backend>>,
     ) -> Result<Self> {
+        Self::load_within(model, sizes, |_| true, load)
+    }
+
+    fn load_within(
+        model: &Compiled,
+        sizes: &Sizes,
+        has_room: impl Fn(&Capacity) -> bool,
+        load: impl Fn(&Program, &Weights, &Capacity) -> Result<Box<dyn Backend>>,
+    ) -> Result<Self> {
+        /// Down to here, a context that nobody asked for gives way before weights leave the GPU.
+        const KEPT_CONTEXT: usize = 4096;
         let (graph, weights) = (&model.program.graph, model.weights()?);
         let limits = Limits::of(graph);
         let mut capacity = sizes.capacity(model, sizes.context(model, &limits)?);
+        while capacity.context / 2 >= KEPT_CONTEXT
+            && sizes.can_shrink(capacity.context)
+            && !has_room(&capacity)
+        {
+            capacity = sizes.capacity(model, capacity.context / 2);
+        }
         let backend = loop {
             match load(&model.program, &weights, &capacity) {
-                // A GPU does not say how much memory is free, so a context that nobody asked for
-                // shrinks until it fits.
+                // It also shrinks if a device had less memory than it said.
                 Err(Error::Device(_)) if sizes.can_shrink(capacity.context) => {
                     capacity = sizes.capacity(model, capacity.context / 2);
                 }

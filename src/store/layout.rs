@@ -4,6 +4,7 @@
 //! models/hub/OWNER/REPO/TAG/     a model from the hub: its GGUF files and entry.json
 //! models/local/NAME-HASH/TAG/    a model converted from a folder
 //! work/...                       the same paths, for unfinished work and its lock
+//! gpus/HASH/                     what was learnt about a GPU; safe to delete
 //! ```
 
 use std::collections::BTreeSet;

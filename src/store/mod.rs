@@ -46,6 +46,11 @@ pub fn chat_history() -> Option<PathBuf> {
     Some(root.join("chat-history"))
 }
 
+/// Where GPUs keep their compiled pipelines and their tuning.
+pub fn gpu_folder() -> Option<PathBuf> {
+    Some(Store::from_env().ok()?.root.join("gpus"))
+}
+
 /// The GGUF that a repository's name means without a tag.
 const DEFAULT_TAG: &str = "Q4_K_M";
 /// What a checkpoint is converted to without a tag.

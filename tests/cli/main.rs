@@ -5,6 +5,7 @@ mod convert;
 mod embed;
 mod errors;
 mod evaluate;
+mod gpu;
 mod ir;
 mod logits;
 mod plans;

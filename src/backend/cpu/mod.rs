@@ -152,6 +152,11 @@ impl Cpu {
         }
     }
 
+    /// A weight as it has repacked it, if it has. A GPU streams from these.
+    pub fn strips(&self, weight: Value) -> Option<super::weights::Strips<'_>> {
+        self.model.packed.strips(weight)
+    }
+
     /// The whole buffer that starts with a value's rows.
     pub fn get(&self, value: Value) -> &[u32] {
         self.model.values.all(value)

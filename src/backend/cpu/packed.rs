@@ -6,6 +6,7 @@ use kiln_ir::{Op, Value, Weight};
 
 use super::memory::{Region, free_memory};
 use super::pool::Pool;
+use crate::backend::weights::Strips;
 use crate::backend::{Program, Weights};
 use crate::error::{Error, Result};
 use crate::quant::Layout;
@@ -71,6 +72,12 @@ impl Packed {
             weights.release(weight);
         }
         Ok(Self { region, matrices })
+    }
+
+    pub fn strips(&self, weight: Value) -> Option<Strips<'_>> {
+        let Matrix { layout, start, .. } = *self.matrices.get(&weight)?;
+        let bytes = &self.region.get()[start..];
+        Some(Strips { layout, bytes })
     }
 
     pub fn matrix(&self, weight: Value) -> Matrix {

@@ -1,18 +1,26 @@
 //! The GPUs that this machine has.
 
-use serde::Serialize;
-use wgpu::{Backends, DeviceType, Features};
+use std::path::Path;
 
-use super::target::Target;
+use serde::Serialize;
+use wgpu::{Backends, CooperativeScalarType, DeviceType, Features};
+
+use super::memo::Memo;
+use super::native;
+use super::target::{Class, Matrices, Target};
+use super::tiers::{Switches, Tier, Tiers};
+use crate::error::{Error, Result};
 
 #[derive(Clone, Debug)]
 pub struct Adapter {
     pub(super) raw: wgpu::Adapter,
     /// What a device is opened with: all that the adapter has, unless a test asks for less.
     pub(super) limits: wgpu::Limits,
-    pub(super) features: Features,
+    /// Those in use.
+    pub(super) tiers: Tiers,
     /// Whether kernels get wgpu's runtime checks.
     pub(super) is_checked: bool,
+    pub(super) memo: Option<Memo>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -20,12 +28,16 @@ pub struct AdapterInfo {
     pub name: String,
     /// `vulkan`, `metal` or `dx12`.
     pub api: String,
+    pub driver: String,
     /// `discrete`, `integrated`, `virtual`, `other` or `software`.
     pub kind: String,
     pub is_software: bool,
     /// The optional features that it has, whether or not a kernel uses them.
     pub features: Vec<&'static str>,
+    /// The names, as in `--gpu-features`, of those that kernels use.
+    pub tiers: Vec<&'static str>,
     pub max_binding_bytes: u64,
+    pub free_bytes: Option<usize>,
 }
 
 /// Best first.
@@ -37,13 +49,12 @@ const KINDS: [(DeviceType, &str); 5] = [
     (DeviceType::Cpu, "software"),
 ];
 
+const MATRICES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
+
 const FEATURES: [(Features, &str); 4] = [
     (Features::SUBGROUP, "subgroups"),
     (Features::SHADER_F16, "f16"),
-    (
-        Features::EXPERIMENTAL_COOPERATIVE_MATRIX,
-        "cooperative-matrices",
-    ),
+    (MATRICES, "cooperative-matrices"),
     (Features::TIMESTAMP_QUERY, "timestamps"),
 ];
 
@@ -65,12 +76,40 @@ pub fn adapters() -> Vec<Adapter> {
 
 impl Adapter {
     fn new(raw: wgpu::Adapter) -> Self {
-        Self {
+        let is_emulated = !native::ask(&raw).has_fast_int8;
+        let mut adapter = Self {
             limits: raw.limits(),
-            features: raw.features() & Features::SUBGROUP,
+            tiers: Tiers::default(),
             is_checked: false,
+            memo: None,
             raw,
+        };
+        adapter.tiers = (adapter.possible_tiers()).without(is_emulated.then_some(Tier::Int8));
+        adapter
+    }
+
+    pub fn switched(self, switches: Switches) -> Result<Self> {
+        let possible = self.possible_tiers();
+        let tiers = match switches {
+            Switches::Auto => self.tiers,
+            Switches::Without(tiers) => self.tiers.without(tiers.iter()),
+            Switches::Only(tiers) => tiers,
+            Switches::All => possible,
+        };
+        match tiers.iter().find(|&tier| !possible.has(tier)) {
+            None => Ok(Self { tiers, ..self }),
+            Some(tier) => Err(Error::Device(format!(
+                "{} has no {}; choose --gpu-features from {possible}",
+                self.name(),
+                tier.name()
+            ))),
         }
+    }
+
+    /// Keeps its compiled pipelines, its tuning and the outcome of its self-check in `folder`.
+    pub fn remembering(self, folder: Option<&Path>) -> Self {
+        let memo = folder.map(|folder| Memo::new(folder, self.key()));
+        Self { memo, ..self }
     }
 
     fn has_core_limits(&self) -> bool {
@@ -95,6 +134,22 @@ impl Adapter {
         place.expect("every kind is listed")
     }
 
+    pub fn name(&self) -> String {
+        self.raw.get_info().name
+    }
+
+    /// What was learnt about an adapter holds for as long as this stays the same.
+    pub fn key(&self) -> String {
+        let AdapterInfo {
+            name, api, driver, ..
+        } = self.info();
+        let (version, subgroup) = (
+            env!("CARGO_PKG_VERSION"),
+            self.raw.get_info().subgroup_max_size,
+        );
+        format!("kiln {version}; {name}; {api}; {driver}; subgroups of {subgroup}")
+    }
+
     pub fn info(&self) -> AdapterInfo {
         let (info, has) = (self.raw.get_info(), self.raw.features());
         let features = FEATURES
@@ -103,16 +158,86 @@ impl Adapter {
         AdapterInfo {
             name: info.name,
             api: info.backend.to_str().into(),
+            driver: format!("{} {}", info.driver, info.driver_info)
+                .trim()
+                .into(),
             kind: KINDS[self.rank()].1.into(),
             is_software: info.device_type == DeviceType::Cpu,
             features: features.map(|(_, name)| *name).collect(),
+            tiers: self.tiers.iter().map(Tier::name).collect(),
             max_binding_bytes: self.target().binding_bytes as u64,
+            free_bytes: self.free_bytes(),
+        }
+    }
+
+    pub fn free_bytes(&self) -> Option<usize> {
+        native::ask(&self.raw).free_bytes
+    }
+
+    /// Whether its memory is its own, and not the processor's.
+    pub fn is_discrete(&self) -> bool {
+        self.class() == Class::Discrete
+    }
+
+    pub fn shares_memory_with(&self, other: &Self) -> bool {
+        self.raw == other.raw || !(self.is_discrete() || other.is_discrete())
+    }
+
+    fn class(&self) -> Class {
+        let info = self.raw.get_info();
+        match info.device_type {
+            DeviceType::DiscreteGpu => Class::Discrete,
+            _ if info.name.starts_with("Apple") => Class::Apple,
+            _ => Class::Integrated,
+        }
+    }
+
+    pub(super) fn possible_tiers(&self) -> Tiers {
+        self.fullest_target().tiers()
+    }
+
+    fn fullest_target(&self) -> Target {
+        let (info, features) = (self.raw.get_info(), self.raw.features());
+        // Metal reports the range of every GPU that a Mac has ever had.
+        let (narrowest, widest) = match self.class() {
+            Class::Apple => (32, 32),
+            _ => (info.subgroup_min_size, info.subgroup_max_size),
+        };
+        let shapes = self.raw.cooperative_matrix_properties();
+        let sizes = shapes.iter().filter_map(|shape| {
+            let fits = shape.m_size == shape.n_size
+                && shape.m_size == shape.k_size
+                && shape.ab_type == CooperativeScalarType::F16
+                && shape.cr_type == CooperativeScalarType::F32
+                && !shape.saturating_accumulation;
+            fits.then_some(shape.m_size as usize)
+        });
+        let can_cooperate = features.contains(MATRICES | Features::SUBGROUP | Features::SHADER_F16);
+        Target {
+            subgroups: (features.contains(Features::SUBGROUP)).then_some(narrowest as usize),
+            has_f16: features.contains(Features::SHADER_F16),
+            has_int8: true,
+            matrices: sizes.max().filter(|_| can_cooperate).map(|size| Matrices {
+                size,
+                subgroup: widest as usize,
+            }),
+            ..Target::new(self.class(), &self.limits)
         }
     }
 
     pub(super) fn target(&self) -> Target {
-        let smallest = self.raw.get_info().subgroup_min_size as usize;
-        let has_subgroups = self.features.contains(Features::SUBGROUP);
-        Target::new(&self.limits, has_subgroups.then_some(smallest))
+        self.fullest_target().keeping(self.tiers)
+    }
+
+    /// What a device is opened with.
+    pub(super) fn features(&self) -> Features {
+        let of_tiers = self.tiers.iter().map(|tier| match tier {
+            Tier::Subgroups => Features::SUBGROUP,
+            Tier::F16 => Features::SHADER_F16,
+            Tier::Int8 => Features::empty(),
+            Tier::Matrices => MATRICES,
+        });
+        let tools = self.raw.features() & (Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE);
+        of_tiers.fold(tools, Features::union)
     }
 }

@@ -1,11 +1,18 @@
 //! A program lowered for a target: buffers, modules and dispatches, with no device behind them yet.
 
-use std::fmt;
+use std::ops::Range;
 
-use kiln_ir::{Bounds, PAGE, Sequence, Step, Value};
+use kiln_ir::{Bounds, PAGE, Sequence, Value};
 
 use super::matrix::{Matrix, Shard};
 use super::wgsl::Source;
+use crate::backend::Footprint;
+
+/// The most numbers of a row that the device picks out, and the threads that do it.
+pub const MOST_BEST: usize = 256;
+
+/// Up to here attention runs under its schedule for decode, even for one sequence.
+pub const MOST_DECODE_TOKENS: usize = 8;
 
 pub struct Blueprint {
     /// The largest step whose buffers can all be bound.
@@ -15,42 +22,42 @@ pub struct Blueprint {
     pub modules: Vec<Module>,
     /// In order. Those of every variant of a kernel are here, and a step skips the others.
     pub dispatches: Vec<Dispatch>,
-    pub result: BufferId,
+    /// Empty unless every candidate was lowered.
+    pub sites: Vec<Site>,
+    /// Where the best numbers of the result go, if it has the result.
+    pub best: Option<BufferId>,
     /// The most tokens times splits that attention has room for.
     pub split_rows: usize,
 }
 
-/// The bytes of a blueprint's buffers.
-#[derive(Clone, Copy, Default)]
-pub struct Memory {
-    pub weights: usize,
-    pub state: usize,
-    pub activations: usize,
-}
-
 impl Blueprint {
-    pub fn memory(&self) -> Memory {
-        let mut memory = Memory::default();
+    pub fn footprint(&self) -> Footprint {
+        let mut total = Footprint::default();
         for buffer in &self.buffers {
             *match buffer.contents {
-                Contents::Vectors(_) | Contents::Weights(..) => &mut memory.weights,
-                Contents::State => &mut memory.state,
-                Contents::Activations => &mut memory.activations,
+                Contents::Vectors(_) | Contents::Weights(..) => &mut total.weights,
+                Contents::State(_) => &mut total.cache,
+                Contents::Values(_) | Contents::Scratch | Contents::Guests(_) => {
+                    &mut total.activations
+                }
             } += buffer.size.at(self.bounds);
         }
-        memory
+        total
     }
 }
 
-impl fmt::Display for Memory {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let [weights, state, activations] =
-            [self.weights, self.state, self.activations].map(|bytes| bytes.div_ceil(1 << 20));
-        write!(
-            f,
-            "{weights} MiB of weights, {state} of cache and {activations} of activations"
-        )
-    }
+/// A kernel that has several schedules, in all the layers that have it.
+pub struct Site {
+    pub name: String,
+    /// The first that has it.
+    pub node: usize,
+    pub candidates: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Candidate {
+    pub site: usize,
+    pub index: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -67,13 +74,33 @@ pub struct Buffer {
 }
 
 pub enum Contents {
+    /// The buffer of this number in the program's allocation.
+    Values(usize),
     /// Written in each step before it is read.
-    Activations,
-    /// A cache or a slot.
-    State,
+    Scratch,
+    State(State),
     /// The parameters of a dispatch, each padded to [`Contents::VECTOR_STEP`] numbers.
     Vectors(Vec<Value>),
     Weights(Box<Matrix>, Shard),
+    /// One of these at a time.
+    Guests(Vec<Guest>),
+}
+
+/// Some pages of a cache, or the slots of a recurrent layer.
+#[derive(Clone)]
+pub struct State {
+    /// The cache group of pages.
+    pub group: Option<usize>,
+    pub places: Range<usize>,
+    /// Of each.
+    pub bytes: usize,
+}
+
+/// Weights that live on the host, and come to the device just before their node runs.
+pub struct Guest {
+    pub node: usize,
+    pub matrix: Matrix,
+    pub shard: Shard,
 }
 
 impl Contents {
@@ -117,6 +144,9 @@ pub struct Module {
 
 pub struct Dispatch {
     pub module: usize,
+    pub node: usize,
+    /// It runs only while this is chosen.
+    pub candidate: Option<Candidate>,
     pub buffers: Vec<BufferId>,
     pub grid: Grid,
 }
@@ -124,20 +154,22 @@ pub struct Dispatch {
 pub type Grid = Box<dyn Fn(&Extent) -> Launch + Send>;
 
 /// What a dispatch comes to in one step.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Launch {
     /// With none, it is skipped.
     pub workgroups: usize,
     /// Roughly, its multiply-adds.
     pub work: usize,
+    /// The weights and the state that it has to read.
+    pub bytes: usize,
 }
 
 /// The sizes of a step that decide which kernels run, and on what grids.
 pub struct Extent<'a> {
     pub bounds: Bounds,
     pub sequences: &'a [Sequence],
-    /// The length of the longest sequence.
-    pub longest: usize,
+    /// How many numbers of each output to pick out, if any.
+    pub best: usize,
     /// Whether sequences have too few new tokens to fill the query tiles of a prefill.
     pub is_decode: bool,
     /// How many workgroups share the pages of a sequence.
@@ -145,11 +177,9 @@ pub struct Extent<'a> {
 }
 
 impl<'a> Extent<'a> {
-    pub fn new(step: &'a Step, split_rows: usize) -> Self {
-        const MOST_DECODE_TOKENS: usize = 8;
+    pub fn new(bounds: Bounds, sequences: &'a [Sequence], best: usize, split_rows: usize) -> Self {
         /// Up to here a merge, which is a dispatch, costs more than splitting saves.
         const MOST_UNSPLIT_PAGES: usize = 2;
-        let (bounds, sequences) = (step.bounds(), &step.sequences[..]);
         let longest = sequences.iter().map(Sequence::end).fold(0, usize::max);
         let is_decode = bounds.tokens <= MOST_DECODE_TOKENS.max(2 * sequences.len());
         let pages = longest.div_ceil(PAGE);
@@ -160,7 +190,7 @@ impl<'a> Extent<'a> {
         Self {
             bounds,
             sequences,
-            longest,
+            best,
             is_decode,
             splits,
         }
@@ -168,14 +198,11 @@ impl<'a> Extent<'a> {
 }
 
 impl Launch {
-    /// Workgroups that each do `work`.
-    pub fn of(workgroups: usize, work: usize) -> Self {
-        let work = workgroups.saturating_mul(work);
-        Self { workgroups, work }
-    }
-
     /// For a kernel whose work is negligible.
     pub fn light(workgroups: usize) -> Self {
-        Self::of(workgroups, 0)
+        Self {
+            workgroups,
+            ..Self::default()
+        }
     }
 }

@@ -2,17 +2,19 @@
 
 use std::sync::{Arc, OnceLock};
 
+use bytemuck::Pod;
 use wgpu::BufferUsages;
 
-use super::Adapter;
 use super::blueprint::Module;
+use super::memo::Memo;
 use super::records::UNIFORM_BYTES;
+use super::{Adapter, parallel};
 use crate::error::{Error, Result, one_line};
 
 pub struct Device {
     pub raw: wgpu::Device,
     pub queue: wgpu::Queue,
-    name: String,
+    pub name: String,
     is_checked: bool,
     /// What the program takes, for the message if that is too much.
     needs: String,
@@ -35,7 +37,10 @@ impl Device {
     pub fn open(adapter: &Adapter, needs: String) -> Result<Self> {
         let name = adapter.raw.get_info().name;
         let request = adapter.raw.request_device(&wgpu::DeviceDescriptor {
-            required_features: adapter.features,
+            required_features: adapter.features(),
+            // SAFETY: the one experimental feature is cooperative matrices. Their shape is one that
+            // the adapter lists, and shaders/gemm_matrices.wgsl uses them in whole subgroups.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             required_limits: adapter.limits.clone(),
             // Everything is allocated once, so large spare blocks would only be wasted.
             memory_hints: wgpu::MemoryHints::MemoryUsage,
@@ -86,8 +91,8 @@ impl Device {
         let Self { name, needs, .. } = self;
         Error::Device(match fault {
             Fault::OutOfMemory => format!(
-                "{name} has too little memory for {needs}; lower the context with -c, take a \
-                 smaller quantisation, or use --device cpu"
+                "{name} has too little memory for {needs}; lower the context with -c, let \
+                 --device auto or -ngl leave a part on the CPU, or use --device cpu"
             ),
             Fault::Lost(reason) => {
                 let reason = if reason.is_empty() {
@@ -132,7 +137,68 @@ impl Device {
         self.check().map(|()| buffer)
     }
 
-    pub fn pipeline(&self, module: &Module) -> Pipeline {
+    /// Compiles on all cores, through the cache in `memo` where wgpu has such caches.
+    pub fn pipelines(&self, modules: &[Module], memo: Option<&Memo>) -> Result<Vec<Pipeline>> {
+        let memo = memo.filter(|_| self.raw.features().contains(wgpu::Features::PIPELINE_CACHE));
+        let old = memo.and_then(Memo::pipelines);
+        let descriptor = wgpu::PipelineCacheDescriptor {
+            label: None,
+            data: old.as_deref(),
+            fallback: true,
+        };
+        // SAFETY: the data came from `get_data` below, for this adapter, as its checksum shows.
+        let cache = memo.map(|_| unsafe { self.raw.create_pipeline_cache(&descriptor) });
+        let pipelines = parallel::map(modules.iter(), |module| {
+            self.pipeline(module, cache.as_ref())
+        });
+        self.check()?;
+        if let (Some(memo), Some(new)) = (memo, cache.and_then(|cache| cache.get_data()))
+            && new.len() != old.map_or(0, |old| old.len())
+        {
+            memo.set_pipelines(new);
+        }
+        Ok(pipelines)
+    }
+
+    /// For a kernel whose uniform is at the start of `inputs`.
+    pub fn bind_group<'a>(
+        &self,
+        pipeline: &Pipeline,
+        inputs: &'a wgpu::Buffer,
+        storage: impl Iterator<Item = &'a wgpu::Buffer>,
+    ) -> wgpu::BindGroup {
+        let header = wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+            buffer: inputs,
+            offset: 0,
+            size: wgpu::BufferSize::new(UNIFORM_BYTES),
+        });
+        let resources = std::iter::once(header).chain(storage.map(wgpu::Buffer::as_entire_binding));
+        let entry = |(binding, resource)| wgpu::BindGroupEntry { binding, resource };
+        self.raw.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: None,
+            layout: &pipeline.layout,
+            entries: &(0..).zip(resources).map(entry).collect::<Vec<_>>(),
+        })
+    }
+
+    pub fn encoder(&self) -> wgpu::CommandEncoder {
+        self.raw.create_command_encoder(&Default::default())
+    }
+
+    /// Waits for the queue, and appends the first `len` bytes of a buffer that can be mapped.
+    pub fn read<T: Pod>(&self, buffer: &wgpu::Buffer, len: usize, out: &mut Vec<T>) -> Result<()> {
+        // A mapping that fails shows when its range is asked for.
+        buffer.map_async(wgpu::MapMode::Read, ..len as u64, |_| {});
+        self.wait()?;
+        let view = buffer.get_mapped_range(..len as u64);
+        let view = view.map_err(|error| self.lose(&error.to_string()))?;
+        out.extend_from_slice(bytemuck::cast_slice(&view));
+        drop(view);
+        buffer.unmap();
+        Ok(())
+    }
+
+    fn pipeline(&self, module: &Module, cache: Option<&wgpu::PipelineCache>) -> Pipeline {
         let label = Some(&module.name[..]);
         let uniform = (wgpu::BufferBindingType::Uniform, UNIFORM_BYTES);
         let storage = |&is_written: &bool| {
@@ -186,7 +252,7 @@ impl Device {
                     constants: &[],
                     zero_initialize_workgroup_memory: false,
                 },
-                cache: None,
+                cache,
             });
         Pipeline { raw, layout }
     }

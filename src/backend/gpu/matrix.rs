@@ -5,7 +5,7 @@ use std::ops::Range;
 use kiln_ir::Weight;
 
 use super::wgsl::{Source, template};
-use crate::backend::weights::Stored;
+use crate::backend::weights::{Stored, Strips};
 use crate::error::{Error, Result, quoted};
 use crate::quant::{
     self, BLOCK, Codebook, Encoding, Float, Format, GroupScale, Layout, Scheme, Signs,
@@ -144,6 +144,49 @@ impl Matrix {
         }
     }
 
+    /// Whether [`Self::take`] can convert these. Floats and reordered rows lie differently here.
+    pub fn can_take(&self, packed: &Strips) -> bool {
+        matches!(self.encoding, Encoding::Coded(_))
+            && self.order == RowOrder::Natural
+            && packed.layout.encoding == self.encoding
+            && packed.layout.lanes.is_power_of_two()
+    }
+
+    /// [`Self::pack`] from strips of another number of lanes, which only moves runs of bytes.
+    pub fn take(&self, packed: Strips, shard: &Shard, index: usize, out: &mut [u8]) {
+        let Encoding::Coded(scheme) = self.encoding else {
+            unreachable!("`can_take` asks for codes")
+        };
+        let matrix = shard.matrices.start + index / shard.strips.len();
+        let first = (shard.strips.start + index % shard.strips.len()) * LANES;
+        let (lanes, strip_bytes) = (
+            packed.layout.lanes,
+            packed.layout.strip_bytes(self.weight.cols),
+        );
+        let (run, strips) = (lanes.min(LANES), self.weight.rows.div_ceil(lanes));
+        let block = [
+            (1, scheme.group_bytes()),
+            (4, scheme.block_bytes() - scheme.group_bytes()),
+        ];
+        for row in (first..self.weight.rows.min(first + LANES)).step_by(run) {
+            let strip =
+                &packed.bytes[(matrix * strips + row / lanes) * strip_bytes..][..strip_bytes];
+            // In bytes of one row.
+            let mut at = 0;
+            let mut copy = |(item, bytes): (usize, usize)| {
+                for start in (at..at + bytes).step_by(item) {
+                    let from = &strip[start * lanes + row % lanes * item..][..run * item];
+                    out[start * LANES + row % LANES * item..][..run * item].copy_from_slice(from);
+                }
+                at += bytes;
+            };
+            for _ in 0..self.weight.cols / scheme.span {
+                copy((2, scheme.header_bytes()));
+                (0..scheme.span / BLOCK).for_each(|_| block.into_iter().for_each(&mut copy));
+            }
+        }
+    }
+
     /// The columns that share their scales.
     pub fn group(&self) -> usize {
         match self.encoding {
@@ -152,11 +195,28 @@ impl Matrix {
         }
     }
 
+    /// F32 would lose its precision, and BF16 its range.
+    pub fn fits_f16(&self) -> bool {
+        !matches!(self.encoding, Encoding::Float(Float::F32 | Float::BF16))
+    }
+
+    /// Whether a word of codes can go straight into a packed dot product.
+    pub fn fits_int8(&self) -> bool {
+        matches!(self.encoding, Encoding::Coded(scheme)
+            if scheme.table.is_none() && (scheme.bits < 8 || !scheme.has_min()))
+    }
+
     /// shaders/weights.wgsl for this matrix, which is bound as `buffer`.
-    pub fn decoder(&self, buffer: &str) -> Source {
+    pub fn decoder(&self, buffer: &str, is_bytes: bool) -> Source {
         let mut source = Source::default();
         match self.encoding {
-            Encoding::Coded(scheme) => describe(&scheme, self.weight.cols, &mut source),
+            Encoding::Coded(mut scheme) => {
+                // See `levels` in the template.
+                if is_bytes && scheme.bits == 8 {
+                    scheme.zero -= 128;
+                }
+                describe(&scheme, self.weight.cols, &mut source);
+            }
             Encoding::Float(float) => {
                 (source.flag("CODED", false).flag("TABLE", false))
                     .flag("F16", float == Float::F16)

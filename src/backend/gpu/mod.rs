@@ -5,26 +5,43 @@
 
 mod adapter;
 mod blueprint;
+mod check;
 mod device;
+mod load;
 mod lower;
+mod mail;
 mod matrix;
+mod memo;
+mod native;
 mod parallel;
+mod peak;
 mod records;
 mod run;
 mod schedule;
+mod script;
+mod state;
+mod stopwatch;
 mod target;
 #[cfg(test)]
-mod tests;
+pub mod tests;
+mod tiers;
+mod tune;
 mod upload;
 mod wgsl;
 
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 
 pub use adapter::{Adapter, adapters};
+pub use check::Check;
+pub use load::Duty;
+use lower::{Choice, Options};
 pub use run::Gpu;
+pub use target::Class;
 use target::Target;
+pub use tiers::Switches;
+pub use tune::{Subject, Verdict, tune};
 
-use super::{Capacity, Program};
+use super::{Capacity, Footprint, Program, Schedules};
 use crate::error::{Error, Result, one_line};
 
 /// A generated WGSL module, whose entry point is `main`.
@@ -35,19 +52,47 @@ pub struct Kernel {
     pub source: String,
 }
 
-/// Every distinct module that `program` needs on a typical discrete card, validated.
-pub fn kernels(program: &Program, capacity: &Capacity) -> Result<Vec<Kernel>> {
-    kernels_for(program, capacity, &Target::DISCRETE)
+/// Every distinct module that `program` needs on a typical device of a class, validated, and the
+/// memory that it takes there.
+pub fn kernels(
+    program: &Program,
+    capacity: &Capacity,
+    class: Class,
+    switches: Switches,
+) -> Result<(Vec<Kernel>, Footprint)> {
+    let target = Target::of(class);
+    let tiers = match switches {
+        Switches::Auto | Switches::All => target.tiers(),
+        Switches::Without(tiers) => target.tiers().without(tiers.iter()),
+        Switches::Only(tiers) => tiers,
+    };
+    let defaults = Choice::Tuned(&Schedules::new());
+    kernels_for(program, capacity, &target.keeping(tiers), defaults)
 }
 
-fn kernels_for(program: &Program, capacity: &Capacity, target: &Target) -> Result<Vec<Kernel>> {
-    let modules = lower::lower(program, capacity, target)?.modules;
-    let kernels = parallel::map(modules.into_iter(), |module| {
-        let (name, source) = (module.name, module.source.render());
-        let kernel = Kernel { name, source };
+fn kernels_for(
+    program: &Program,
+    capacity: &Capacity,
+    target: &Target,
+    choice: Choice,
+) -> Result<(Vec<Kernel>, Footprint)> {
+    let options = Options {
+        target,
+        choice,
+        guests: &[],
+    };
+    let blueprint = lower::lower(program, capacity, options)?;
+    let kernels = parallel::map(blueprint.modules.iter().enumerate(), |(index, module)| {
+        let kernel = Kernel {
+            name: format!("{index:02}-{}", module.name),
+            source: module.source.render(),
+        };
         kernel.validate(target).map(|_| kernel)
     });
-    kernels.into_iter().collect()
+    Ok((
+        kernels.into_iter().collect::<Result<_>>()?,
+        blueprint.footprint(),
+    ))
 }
 
 impl Kernel {
@@ -61,6 +106,8 @@ impl Kernel {
         };
         let mut capabilities = Capabilities::default();
         capabilities.set(Capabilities::SUBGROUP, target.subgroups.is_some());
+        capabilities.set(Capabilities::SHADER_FLOAT16, target.has_f16);
+        capabilities.set(Capabilities::COOPERATIVE_MATRIX, target.matrices.is_some());
         let module = naga::front::wgsl::parse_str(&self.source)
             .map_err(|error| invalid(error.emit_to_string(&self.source)))?;
         let info = Validator::new(ValidationFlags::all(), capabilities)

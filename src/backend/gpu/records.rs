@@ -1,7 +1,7 @@
 //! Everything that the host tells the device about a step, in one buffer of words:
 //!
 //! ```text
-//! header       the `Step` of shaders/entry.wgsl, then a serial number
+//! header       the `Step` of shaders/entry.wgsl
 //! records      record i has sequence i, and row i of each input
 //! page tables
 //! ```
@@ -11,15 +11,17 @@
 
 use kiln_ir::{Graph, Op, PAGE, Step, Value};
 
+use super::blueprint::Extent;
 use crate::backend::inputs::HostInput;
 use crate::backend::{Capacity, Weights};
 use crate::error::{Error, Result};
 
-/// The bytes that kernels see as a uniform.
-pub const UNIFORM_BYTES: u64 = 16;
-/// The word that has the serial number.
-pub const SERIAL: usize = 4;
 pub const FIRST_RECORD: usize = 8;
+/// The bytes that kernels see as a uniform.
+pub const UNIFORM_BYTES: u64 = 4 * FIRST_RECORD as u64;
+/// The words of the header that are not the same all through a step.
+pub const FIRST_GROUP: usize = 4;
+pub const SERIAL: usize = 6;
 /// The words of `Sequence` in shaders/sequences.wgsl.
 const SEQUENCE: usize = 5;
 
@@ -124,14 +126,33 @@ impl RecordWriter {
         })
     }
 
-    /// The words for a step that has passed [`Self::check`].
-    pub fn write(&mut self, step: &Step, splits: usize, serial: u32) -> &[u32] {
+    /// How many words [`Self::write`] gives.
+    pub fn words_for(&self, extent: &Extent) -> usize {
+        let pages = extent.sequences.iter().map(|s| s.end().div_ceil(PAGE));
+        let records = extent.bounds.tokens.max(extent.bounds.outputs);
+        FIRST_RECORD
+            + records * self.layout.stride
+            + self.capacity.pages.len() * pages.sum::<usize>()
+    }
+
+    pub fn words(&mut self) -> &mut [u32] {
+        &mut self.words
+    }
+
+    /// Makes the words for a step that has passed [`Self::check`].
+    pub fn write(&mut self, step: &Step, extent: &Extent) {
         let (bounds, stride, words) = (step.bounds(), self.layout.stride, &mut self.words);
-        let header = [bounds.tokens, bounds.outputs, step.sequences.len(), splits];
+        let header = [
+            bounds.tokens,
+            bounds.outputs,
+            step.sequences.len(),
+            extent.splits,
+            0,
+            extent.best,
+        ];
         words.clear();
         words.extend(header.map(|number| number as u32));
         words.resize(FIRST_RECORD + bounds.tokens.max(bounds.outputs) * stride, 0);
-        words[SERIAL] = serial;
 
         for (index, sequence) in step.sequences.iter().enumerate() {
             let rows = &sequence.rows;
@@ -161,6 +182,5 @@ impl RecordWriter {
                 words[FIRST_RECORD + index * stride + field..][..ty.width].copy_from_slice(row);
             }
         }
-        words
     }
 }

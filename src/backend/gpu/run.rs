@@ -1,190 +1,312 @@
-//! A program on a device: loads a blueprint, and runs steps without making anything new.
+//! A program on a device. A step makes no buffer, bind group or pipeline.
 
-use kiln_ir::{Bounds, Step};
-use wgpu::{BufferUsages, MapMode};
+use std::ops::Range;
+use std::time::Instant;
 
-use super::blueprint::{BufferId, Extent, Grid};
-use super::device::{Device, Pipeline};
-use super::records::{RecordWriter, SERIAL, UNIFORM_BYTES};
-use super::schedule::{MOST_GEMV_TOKENS, SUBMISSION_WORK};
-use super::upload::Uploader;
-use super::{Adapter, lower, parallel};
-use crate::backend::{Backend, Capacity, Counters, Program, Weights};
+use kiln_ir::{Bounds, Rows, Sequence, Step, Value, Weight};
+
+use super::blueprint::{BufferId, Extent, Guest, MOST_BEST, Site};
+use super::device::Device;
+use super::mail::Mail;
+use super::records::{FIRST_GROUP, FIRST_RECORD, RecordWriter, SERIAL, UNIFORM_BYTES};
+use super::schedule::MOST_GEMV_TOKENS;
+use super::script::{Repertoire, Script, Transfer};
+use super::state::States;
+use super::stopwatch::Stopwatch;
+use super::upload::{Cargo, Uploader};
+use super::{Adapter, peak};
+use crate::backend::weights::Strips;
+use crate::backend::{Backend, Counters, Footprint, Peak, Place, Scores, Timing, Weights};
 use crate::error::Result;
 
 pub struct Gpu {
+    pub(super) adapter: Adapter,
     pub(super) device: Device,
-    dispatches: Vec<Dispatch>,
-    records: RecordWriter,
-    /// Mapped between steps, and copied to `inputs` at the start of each.
-    outbox: wgpu::Buffer,
-    inputs: wgpu::Buffer,
-    result: wgpu::Buffer,
-    /// The result's rows, then the step's serial number.
-    inbox: wgpu::Buffer,
-    rows: Vec<f32>,
-    width: usize,
-    split_rows: usize,
-    grid_width: usize,
+    pub(super) repertoire: Repertoire,
+    pub(super) mail: Mail,
+    pub(super) states: States,
+    pub(super) records: RecordWriter,
+    pub(super) weights: Weights,
+    pub(super) guests: Vec<(BufferId, Guest)>,
+    /// For each value.
+    pub(super) homes: Vec<Option<Home>>,
+    pub(super) result: Value,
+    pub(super) best: Option<BufferId>,
+    pub(super) sites: Vec<Site>,
+    pub(super) split_rows: usize,
     pub(super) submission_work: usize,
-    serial: u32,
-    counters: Counters,
+    pub footprint: Footprint,
+
+    pub(super) current: Current,
+    /// The commands of the step that is expected next.
+    pub(super) prepared: Option<(Script, wgpu::CommandBuffer)>,
+    pub(super) stopwatch: Option<Stopwatch>,
+    /// What the last visit fetched, and then the header.
+    pub(super) received: Vec<u32>,
+    pub(super) serial: u32,
+    pub(super) counters: Counters,
 }
 
-struct Dispatch {
-    pipeline: wgpu::ComputePipeline,
-    bindings: wgpu::BindGroup,
-    grid: Grid,
+#[derive(Clone, Copy)]
+pub struct Home {
+    pub buffer: BufferId,
+    pub rows: Rows,
+}
+
+/// The step that was started last.
+#[derive(Default)]
+pub struct Current {
+    sequences: Vec<Sequence>,
+    outputs: usize,
+    best: usize,
+    /// Whether the device has its records.
+    is_sent: bool,
+}
+
+/// Values with their words, from another device.
+pub type Imports<'a> = [(Value, &'a [u32])];
+
+impl Current {
+    fn extent(&self, split_rows: usize) -> Extent<'_> {
+        let bounds = Bounds {
+            tokens: self.sequences.last().map_or(0, |last| last.rows.end),
+            outputs: self.outputs,
+        };
+        Extent::new(bounds, &self.sequences, self.best, split_rows)
+    }
+
+    /// One more token of each sequence, if each is being sampled and has room.
+    fn expected_next(&self, context: usize) -> Option<Self> {
+        let follow = |(row, sequence): (usize, &Sequence)| {
+            (sequence.end() < context).then(|| Sequence {
+                rows: row..row + 1,
+                position: sequence.end(),
+                ..sequence.clone()
+            })
+        };
+        let sequences = self.sequences.iter().enumerate().map(follow);
+        let next = Self {
+            sequences: sequences.collect::<Option<_>>()?,
+            is_sent: false,
+            ..*self
+        };
+        (self.outputs == self.sequences.len()).then_some(next)
+    }
 }
 
 impl Gpu {
-    pub fn load(
-        adapter: &Adapter,
-        program: &Program,
-        weights: &Weights,
-        capacity: &Capacity,
-    ) -> Result<Self> {
-        let graph = &program.graph;
-        let blueprint = lower::lower(program, capacity, &adapter.target())?;
-        let (bounds, memory) = (blueprint.bounds, blueprint.memory());
-        let device = Device::open(adapter, memory.to_string())?;
+    /// Begins a step, of which the `best` numbers of each output may be enough.
+    pub fn start(&mut self, step: &Step, best: Option<usize>) -> Result<()> {
+        self.device.check()?;
+        self.records.check(step)?;
+        let width = self.homes[self.result.index()].map_or(0, |home| home.rows.width);
+        let best = best.filter(|&count| count <= MOST_BEST && self.best.is_some());
+        self.current.sequences.clone_from(&step.sequences);
+        self.current.outputs = step.outputs.len();
+        self.current.best = best.map_or(0, |count| count.min(width));
+        self.current.is_sent = false;
+        (self.records).write(step, &self.current.extent(self.split_rows));
+        Ok(())
+    }
 
-        // Everything is allocated before anything is uploaded, so too little memory shows at once.
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let buffers = blueprint.buffers.iter().enumerate().map(|(index, buffer)| {
-            let mut usage = usage;
-            usage.set(BufferUsages::UNIFORM, BufferId(index) == BufferId::INPUTS);
-            device.buffer(buffer.size.at(bounds), usage)
-        });
-        let buffers = buffers.collect::<Result<Vec<_>>>()?;
-        let (inputs, width) = (
-            buffers[BufferId::INPUTS.0].clone(),
-            graph[graph.result()].width(),
-        );
-        let outbox = device.buffer(
-            inputs.size() as usize,
-            BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
-        )?;
-        let inbox_bytes = 4 * (bounds.outputs * width + 1);
-        let inbox = device.buffer(inbox_bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
+    /// Runs some nodes of the step, and returns the words of `exports`, one after another.
+    pub fn visit(
+        &mut self,
+        nodes: Range<usize>,
+        imports: &Imports,
+        exports: &[Value],
+    ) -> Result<&[u32]> {
+        let fetched = exports
+            .iter()
+            .map(|&value| self.transfer(value, &self.current));
+        let script = self.script(&self.current, nodes, imports, fetched.collect());
+        self.perform(script, imports, None)
+    }
 
-        let pipelines = parallel::map(blueprint.modules.iter(), |module| device.pipeline(module));
-        device.check()?;
-        let bind = |dispatch: super::blueprint::Dispatch| {
-            let pipeline = &pipelines[dispatch.module];
-            let bound = dispatch.buffers.iter().map(|id| &buffers[id.0]);
-            Dispatch {
-                pipeline: pipeline.raw.clone(),
-                bindings: bind_group(&device, pipeline, &inputs, bound),
-                grid: dispatch.grid,
-            }
-        };
-        let dispatches = blueprint.dispatches.into_iter().map(bind).collect();
-
-        let mut uploader = Uploader::new(&device, graph, weights);
-        for (buffer, planned) in buffers.iter().zip(&blueprint.buffers) {
-            uploader.fill(buffer, &planned.contents)?;
-        }
-        outbox.map_async(MapMode::Write, .., |_| {});
-        uploader.finish()?;
-
-        let capacity = Capacity {
-            step: bounds,
-            ..capacity.clone()
-        };
-        Ok(Self {
-            device,
-            dispatches,
-            records: RecordWriter::new(graph, weights, capacity),
-            outbox,
-            inputs,
-            result: buffers[blueprint.result.0].clone(),
-            inbox,
-            rows: Vec::new(),
-            width,
-            split_rows: blueprint.split_rows,
-            grid_width: adapter.limits.max_compute_workgroups_per_dimension as usize,
-            submission_work: SUBMISSION_WORK,
-            serial: 0,
-            counters: Counters {
-                weight_bytes: memory.weights as u64,
-                ..Counters::default()
-            },
+    /// Runs the last nodes of the step.
+    pub fn finish(&mut self, nodes: Range<usize>, imports: &Imports) -> Result<Scores<'_>> {
+        let script = |step| self.script(step, nodes.clone(), imports, vec![self.answer(step)]);
+        let context = self.records.capacity().context;
+        let is_whole = !self.current.is_sent && imports.is_empty() && self.stopwatch.is_none();
+        let next = self.current.expected_next(context).filter(|_| is_whole);
+        let (script, next) = (script(&self.current), next.as_ref().map(script));
+        let is_best = self.current.best > 0;
+        let words = self.perform(script, imports, next)?;
+        Ok(match is_best {
+            true => Scores::Best(bytemuck::cast_slice(words)),
+            false => Scores::All(bytemuck::cast_slice(words)),
         })
     }
 
-    /// Starts a step's commands with the copy of its records.
-    fn send(&mut self, step: &Step, extent: &Extent) -> Result<wgpu::CommandEncoder> {
-        let bytes: &[u8] =
-            bytemuck::cast_slice(self.records.write(step, extent.splits, self.serial));
-        let len = bytes.len() as u64;
-        (self.outbox.get_mapped_range_mut(..len))
-            .map_err(|error| self.device.lose(&error.to_string()))?
-            .copy_from_slice(bytes);
-        self.outbox.unmap();
-        let mut encoder = self.device.raw.create_command_encoder(&Default::default());
-        encoder.copy_buffer_to_buffer(&self.outbox, 0, &self.inputs, 0, len);
-        Ok(encoder)
-    }
-
-    /// Records dispatches from `first` on, up to `budget` of work. Returns the first one left out.
-    fn record(
+    /// Uploads the weights of a guest node; of experts, only those that are `chosen`.
+    pub fn receive_guest<'a>(
         &mut self,
-        encoder: &mut wgpu::CommandEncoder,
-        extent: &Extent,
-        first: usize,
-        budget: usize,
-    ) -> Option<usize> {
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        let mut work = 0usize;
-        for (index, dispatch) in self.dispatches.iter().enumerate().skip(first) {
-            let launch = (dispatch.grid)(extent);
-            if launch.workgroups == 0 {
-                continue;
+        node: usize,
+        chosen: Option<&[u32]>,
+        packed: impl Fn(&Weight) -> Option<Strips<'a>>,
+    ) -> Result<()> {
+        let streamed = std::cell::Cell::new(0);
+        let advance = |bytes| streamed.set(streamed.get() + bytes as u64);
+        let mut uploader = Uploader::new(&self.device, &self.weights, &advance);
+        for (id, Guest { matrix, shard, .. }) in self.guests.iter().filter(|g| g.1.node == node) {
+            let mut is_wanted = vec![chosen.is_none(); matrix.weight.stack];
+            for &expert in chosen.unwrap_or_default() {
+                if let Some(is_wanted) = is_wanted.get_mut(expert as usize) {
+                    *is_wanted = true;
+                }
             }
-            if work > 0 && work.saturating_add(launch.work) > budget {
-                return Some(index);
-            }
-            work = work.saturating_add(launch.work);
-            let height = launch.workgroups.div_ceil(self.grid_width);
-            pass.set_pipeline(&dispatch.pipeline);
-            pass.set_bind_group(0, &dispatch.bindings, &[]);
-            pass.dispatch_workgroups(launch.workgroups.div_ceil(height) as u32, height as u32, 1);
-            self.counters.dispatches += 1;
+            let packed = packed(&matrix.weight);
+            let cargo = Cargo {
+                matrix,
+                shard,
+                packed,
+            };
+            uploader.matrices(&self.mail.buffers[id.0], &cargo, |index| is_wanted[index])?;
         }
-        None
+        self.counters.streamed_bytes += streamed.get();
+        Ok(())
     }
 
-    fn submit(&mut self, encoder: wgpu::CommandEncoder) -> Result<()> {
-        self.device.queue.submit([encoder.finish()]);
-        self.counters.submits += 1;
-        self.device.check()
+    fn transfer(&self, value: Value, step: &Current) -> Transfer {
+        let home = self.homes[value.index()].expect("a value that crosses is used here");
+        Transfer {
+            buffer: home.buffer,
+            bytes: 4 * home.rows.elements(step.extent(self.split_rows).bounds),
+        }
     }
 
-    /// Ends a step's commands with the copy of its result, and waits for that.
-    fn receive(&mut self, mut encoder: wgpu::CommandEncoder, outputs: usize) -> Result<()> {
-        let len = 4 * (outputs * self.width) as u64;
-        encoder.copy_buffer_to_buffer(&self.result, 0, &self.inbox, 0, len);
+    fn answer(&self, step: &Current) -> Transfer {
+        match self.best.filter(|_| step.best > 0) {
+            Some(buffer) => Transfer {
+                buffer,
+                bytes: 8 * step.best * step.outputs,
+            },
+            None => self.transfer(self.result, step),
+        }
+    }
+
+    fn script(
+        &self,
+        step: &Current,
+        nodes: Range<usize>,
+        imports: &Imports,
+        mut fetched: Vec<Transfer>,
+    ) -> Script {
+        let (buffer, extent) = (BufferId::INPUTS, step.extent(self.split_rows));
+        let header = UNIFORM_BYTES as usize;
+        let bytes = match step.is_sent {
+            true => header,
+            false => 4 * self.records.words_for(&extent),
+        };
+        let imports = imports.iter().map(|&(value, _)| self.transfer(value, step));
+        fetched.push(Transfer {
+            buffer,
+            bytes: header,
+        });
+        Script {
+            sent: [Transfer { buffer, bytes }]
+                .into_iter()
+                .chain(imports)
+                .collect(),
+            runs: self.repertoire.runs(nodes, &extent),
+            first_group: 0,
+            fetched,
+        }
+    }
+
+    /// Submits `script`, records `next` while the device works, and waits.
+    fn perform(
+        &mut self,
+        script: Script,
+        imports: &Imports,
+        next: Option<Script>,
+    ) -> Result<&[u32]> {
+        self.device.check()?;
+        self.serial = self.serial.wrapping_add(1);
+        let words = self.records.words();
+        words[SERIAL] = self.serial;
+        let parcels = [&*words]
+            .into_iter()
+            .chain(imports.iter().map(|import| import.1));
+        let parcels = parcels.zip(&script.sent);
+        (self.mail).post(
+            &self.device,
+            parcels.map(|(words, to)| &words[..to.bytes / 4]),
+        )?;
+        self.current.is_sent = true;
+
+        let bytes = script.fetched.iter().map(|transfer| transfer.bytes).sum();
+        let is_prefill = self.current.extent(self.split_rows).bounds.tokens > MOST_GEMV_TOKENS;
+        let budget = if is_prefill {
+            self.submission_work
+        } else {
+            usize::MAX
+        };
+        let mut first_group = 0;
+        for script in self.repertoire.cut(script, budget) {
+            if std::mem::replace(&mut first_group, script.first_group) != first_group {
+                let (inputs, word) = (&self.mail.buffers[BufferId::INPUTS.0], first_group as u32);
+                (self.device.queue).write_buffer(
+                    inputs,
+                    4 * FIRST_GROUP as u64,
+                    &word.to_le_bytes(),
+                );
+            }
+            self.submit(&script)?;
+        }
+        self.prepared = next.map(|next| {
+            let commands = self.record(&next);
+            (next, commands)
+        });
+
+        self.mail.collect(&self.device, bytes, &mut self.received)?;
+        self.counters.readback_bytes += bytes as u64;
         // A driver may drop a submission that timed out without a word, which would leave the last
-        // step's result in the inbox. The serial number would then be the last step's too.
-        encoder.copy_buffer_to_buffer(&self.inputs, 4 * SERIAL as u64, &self.inbox, len, 4);
-        self.submit(encoder)?;
-        // A mapping that fails shows when its range is asked for.
-        self.inbox.map_async(MapMode::Read, ..len + 4, |_| {});
-        self.outbox.map_async(MapMode::Write, .., |_| {});
-        self.device.wait()?;
-
-        let view = self.inbox.get_mapped_range(..len + 4);
-        let view = view.map_err(|error| self.device.lose(&error.to_string()))?;
-        let (rows, serial) = view.split_at(len as usize);
-        if serial != self.serial.to_le_bytes() {
-            return Err(self.device.lose("it did not finish a step"));
+        // one's result in the inbox. The serial number would then be the last one's too.
+        let (words, header) = self.received.split_at(self.received.len() - FIRST_RECORD);
+        match header[SERIAL] == self.serial {
+            true => Ok(words),
+            false => Err(self.device.lose("it did not finish a step")),
         }
-        self.rows.clear();
-        self.rows.extend_from_slice(bytemuck::cast_slice(rows));
-        self.counters.readback_bytes += len + 4;
-        drop(view);
-        self.inbox.unmap();
+    }
+
+    fn record(&self, script: &Script) -> wgpu::CommandBuffer {
+        let (stopwatch, encoder) = (self.stopwatch.as_ref(), self.device.encoder());
+        (self.repertoire).record(script, &self.mail, stopwatch, encoder)
+    }
+
+    fn submit(&mut self, script: &Script) -> Result<()> {
+        let prepared = self.prepared.take_if(|(expected, _)| expected == script);
+        self.counters.recorded_ahead += u64::from(prepared.is_some());
+        let commands = prepared.map_or_else(|| self.record(script), |(_, commands)| commands);
+        let submitted = Instant::now();
+        self.device.queue.submit([commands]);
+        self.counters.submits += 1;
+        self.counters.dispatches += script.runs.len() as u64;
+        match &mut self.stopwatch {
+            Some(stopwatch) => stopwatch.read(&self.device, &self.repertoire, script, submitted),
+            None => self.device.check(),
+        }
+    }
+
+    /// Those that the current step reaches.
+    pub(super) fn running_sites(&self) -> Vec<usize> {
+        let runs = (self.repertoire).runs(0..usize::MAX, &self.current.extent(self.split_rows));
+        let candidates = runs
+            .iter()
+            .filter_map(|run| self.repertoire.dispatches[run.0].candidate);
+        let sites: std::collections::BTreeSet<_> = candidates.map(|own| own.site).collect();
+        sites.into_iter().collect()
+    }
+
+    pub fn measure_peak(&self) -> Result<Peak> {
+        peak::measure(&self.adapter)
+    }
+
+    /// Times every kernel from now on, on a clock that `began` then.
+    pub fn start_stopwatch(&mut self, began: Instant) -> Result<()> {
+        self.prepared = None;
+        self.stopwatch = Some(Stopwatch::new(&self.device, began)?);
         Ok(())
     }
 }
@@ -195,49 +317,52 @@ impl Backend for Gpu {
     }
 
     fn run(&mut self, step: &Step) -> Result<&[f32]> {
-        self.device.check()?;
-        self.records.check(step)?;
-        self.serial = self.serial.wrapping_add(1);
-        let extent = Extent::new(step, self.split_rows);
-        let is_prefill = step.tokens.len() > MOST_GEMV_TOKENS;
-        let budget = if is_prefill {
-            self.submission_work
-        } else {
-            usize::MAX
-        };
+        self.start(step, None)?;
+        Ok(self.finish(0..usize::MAX, &[])?.all())
+    }
 
-        let mut encoder = self.send(step, &extent)?;
-        let mut first = 0;
-        while let Some(next) = self.record(&mut encoder, &extent, first, budget) {
-            self.submit(encoder)?;
-            encoder = self.device.raw.create_command_encoder(&Default::default());
-            first = next;
-        }
-        self.receive(encoder, step.outputs.len())?;
-        Ok(&self.rows)
+    fn run_best(&mut self, step: &Step, count: usize) -> Result<Scores<'_>> {
+        self.start(step, Some(count))?;
+        self.finish(0..usize::MAX, &[])
+    }
+
+    fn rows(&mut self) -> Result<&[f32]> {
+        self.visit(0..0, &[], &[self.result])
+            .map(bytemuck::cast_slice)
+    }
+
+    fn save(&mut self, place: Place, out: &mut Vec<u8>) -> Result<()> {
+        self.states.save(&self.device, place, out)
+    }
+
+    fn restore(&mut self, place: Place, bytes: &mut &[u8]) -> Result<()> {
+        self.states.restore(&self.device, place, bytes)
+    }
+
+    fn copy(&mut self, from: Place, to: Place) -> Result<()> {
+        self.states.copy(&self.device, from, to)
+    }
+
+    fn state_layout(&self) -> String {
+        let types = self.records.capacity().cache_types;
+        format!("gpu-1 {} {}", types.keys.name(), types.values.name())
     }
 
     fn counters(&self) -> Option<Counters> {
         Some(self.counters)
     }
-}
 
-fn bind_group<'a>(
-    device: &Device,
-    pipeline: &Pipeline,
-    inputs: &'a wgpu::Buffer,
-    storage: impl Iterator<Item = &'a wgpu::Buffer>,
-) -> wgpu::BindGroup {
-    let header = wgpu::BindingResource::Buffer(wgpu::BufferBinding {
-        buffer: inputs,
-        offset: 0,
-        size: wgpu::BufferSize::new(UNIFORM_BYTES),
-    });
-    let resources = std::iter::once(header).chain(storage.map(wgpu::Buffer::as_entire_binding));
-    let entry = |(binding, resource)| wgpu::BindGroupEntry { binding, resource };
-    device.raw.create_bind_group(&wgpu::BindGroupDescriptor {
-        label: None,
-        layout: &pipeline.layout,
-        entries: &(0..).zip(resources).map(entry).collect::<Vec<_>>(),
-    })
+    fn start_profile(&mut self) -> Result<Vec<Peak>> {
+        let peak = self.measure_peak()?;
+        self.start_stopwatch(Instant::now())?;
+        Ok(vec![peak])
+    }
+
+    fn take_timings(&mut self) -> Vec<Timing> {
+        let laps = self
+            .stopwatch
+            .iter_mut()
+            .flat_map(|watch| watch.laps.drain(..));
+        laps.map(|(timing, _)| timing).collect()
+    }
 }

@@ -1,13 +1,15 @@
-//! How the large kernels divide their work. Templates take these numbers as constants, and are
-//! meant for any within the stated ranges.
+//! How the large kernels divide their work. Templates take these numbers as constants.
 //!
-//! The defaults are reasoned from occupancy and from the registers that AMD's compiler reports.
-//! None has been timed on a real GPU.
+//! Each kernel has a list of candidates. The first is the default, reasoned from occupancy and from
+//! the registers that AMD's compiler reports, and the last is in plain f32. Tuning times them all.
+//! A schedule is stored as its text, which only ever selects one of the candidates.
+
+use std::fmt;
 
 use kiln_ir::PAGE;
 
 use super::matrix::LANES;
-use super::target::Target;
+use super::target::{Matrices, Target};
 
 /// The most threads in a workgroup of core WebGPU.
 pub const MOST_THREADS: usize = 256;
@@ -30,7 +32,7 @@ const TABLE_BYTES: usize = 1024;
 
 const VECTOR_BYTES: usize = 16;
 
-/// The size of a matrix product.
+/// The size of a matrix product, and what its weights allow.
 #[derive(Clone, Copy)]
 pub struct Product {
     /// Over all its branches.
@@ -39,53 +41,90 @@ pub struct Product {
     pub blocks: usize,
     pub has_twins: bool,
     pub has_experts: bool,
+    /// Rounding them to f16 loses little.
+    pub fits_f16: bool,
+    /// Their codes are their levels.
+    pub fits_int8: bool,
 }
 
-#[derive(Clone, Copy)]
+/// What is multiplied. Sums are always f32, or exact.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Arithmetic {
+    F32,
+    F16,
+    Int8,
+    Matrices(Matrices),
+}
+
+#[derive(Clone, Copy, PartialEq)]
 pub struct Gemv {
-    /// The tokens that share a reading of the weights: 1 to 8.
+    /// The most tokens that share a reading of the weights.
     pub tokens: usize,
     /// A power of two, from 32 to [`MOST_THREADS`].
     pub threads: usize,
+    /// The strips of a workgroup. A thread has four rows of each.
+    pub deep: usize,
+    /// `F32` or `Int8`.
+    pub arithmetic: Arithmetic,
 }
 
 impl Gemv {
-    /// The tokens of the batched variant. With twins, 4 already makes 64 running sums.
-    pub const BATCH: usize = 4;
+    /// The tokens of the batched variant.
+    pub const BATCH: usize = 8;
     const QUADS: usize = LANES / 4;
 
-    pub fn choose(target: &Target, product: Product, tokens: usize) -> Self {
-        /// Enough to keep the memory of the largest cards busy.
-        const THREADS_IN_FLIGHT: usize = 1 << 17;
+    pub fn candidates(target: &Target, product: Product, tokens: usize) -> Vec<Self> {
         // The more blocks a thread has, the less the reduction weighs. Two is the least.
         let useful = Self::QUADS << (product.blocks / 2).max(1).ilog2();
-        let needed = (THREADS_IN_FLIGHT / product.strips).next_power_of_two();
+        let needed = (target.class.threads_in_flight() / product.strips).next_power_of_two();
         let threads = useful.min(needed.max(64)).clamp(32, MOST_THREADS);
-        let mut schedule = Self { tokens, threads };
-        let sum_bytes = (2 + usize::from(product.has_twins)) * VECTOR_BYTES;
-        let bytes = |schedule: Self| {
-            let parts = schedule.most_parts(target) * tokens * Self::QUADS * sum_bytes;
-            parts + schedule.threads * VECTOR_BYTES + TABLE_BYTES
+        let shapes = match tokens {
+            1 => &[(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 1, 2)][..],
+            _ => &[(1, 1, 1), (2, 1, 1), (1, 2, 1)],
         };
-        while bytes(schedule) > target.workgroup_bytes {
-            schedule.threads /= 2;
-        }
-        schedule
+        // The four threads of a block round it together.
+        let can_round = target.has_int8 && target.subgroups.is_some() && product.fits_int8;
+        let kinds = [can_round.then_some(Arithmetic::Int8), Some(Arithmetic::F32)];
+        let all = kinds.into_iter().flatten().flat_map(|arithmetic| {
+            shapes.iter().map(move |&(times, over, deep)| {
+                let mut schedule = Self {
+                    tokens,
+                    threads: (threads * times / over).clamp(32, MOST_THREADS),
+                    deep,
+                    arithmetic,
+                };
+                while schedule.bytes(target, product) > target.workgroup_bytes {
+                    schedule.threads /= 2;
+                }
+                schedule
+            })
+        });
+        distinct(all)
+    }
+
+    fn bytes(self, target: &Target, product: Product) -> usize {
+        let sums = (1 + usize::from(product.has_twins)) * self.deep * self.tokens * Self::QUADS;
+        let squares = self.most_subgroups(target) * self.tokens * size_of::<f32>();
+        (self.most_parts(target) * sums + self.threads) * VECTOR_BYTES + squares + TABLE_BYTES
+    }
+
+    pub fn most_subgroups(self, target: &Target) -> usize {
+        self.threads.div_ceil(target.subgroups.unwrap_or(1))
     }
 
     /// The most sums of one quad that meet in workgroup memory.
     pub fn most_parts(self, target: &Target) -> usize {
-        let width = target.subgroups.unwrap_or(1).max(Self::QUADS);
-        self.threads.div_ceil(width)
+        self.threads / target.subgroups.unwrap_or(1).clamp(Self::QUADS, 16)
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Gemm {
     /// The threads across a tile, each with two quads of rows: 8, 16 or 32.
     pub across: usize,
     /// The tokens of a thread. Eight times this is a multiple of `across`.
     pub tokens: usize,
+    pub arithmetic: Arithmetic,
 }
 
 impl Gemm {
@@ -94,39 +133,79 @@ impl Gemm {
     /// An expert gets few of a step's tokens, so its tiles are short.
     pub const EXPERT_TOKENS: usize = 4;
 
-    pub fn choose(target: &Target, product: Product) -> Self {
+    pub fn candidates(target: &Target, product: Product) -> Vec<Self> {
         /// With fewer rows, wide tiles would be too few to fill a card.
         const WIDE_ROWS: usize = 1024;
         let is_wide = product.has_twins || product.strips * LANES >= WIDE_ROWS;
-        let across = if is_wide { 16 } else { 8 };
-        let tokens = if product.has_experts {
-            Self::EXPERT_TOKENS
-        } else {
-            8
+        let (preferred, other) = if is_wide { (16, 8) } else { (8, 16) };
+        let short = Self::EXPERT_TOKENS;
+        let tokens = if product.has_experts { short } else { 8 };
+        let tiles = [
+            (preferred, tokens),
+            (other, tokens),
+            (preferred, short),
+            (32, tokens),
+            (8, short),
+        ];
+        let kinds = [
+            (target.matrices.map(Arithmetic::Matrices)).filter(|_| product.fits_f16),
+            (target.has_int8 && product.fits_int8).then_some(Arithmetic::Int8),
+            (target.has_f16 && product.fits_f16).then_some(Arithmetic::F16),
+            Some(Arithmetic::F32),
+        ];
+        let all = kinds.into_iter().flatten().flat_map(|arithmetic| {
+            let schedules = tiles.map(|(across, tokens)| Self {
+                across,
+                tokens,
+                arithmetic,
+            });
+            let fitting = schedules.into_iter().filter(|one| one.fits(target));
+            distinct(fitting).into_iter().take(4)
+        });
+        all.collect()
+    }
+
+    fn fits(self, target: &Target) -> bool {
+        let (rows, tokens) = (self.tile_rows(), self.tile_tokens());
+        let bytes = match self.arithmetic {
+            Arithmetic::F32 => 4 * 32 * (rows + tokens),
+            Arithmetic::F16 => 2 * 32 * (rows + tokens),
+            Arithmetic::Int8 => 48 * (rows + tokens),
+            Arithmetic::Matrices(shape) if self.threads() < shape.subgroup => return false,
+            Arithmetic::Matrices(shape) => {
+                2 * (32 * (rows + 8) + 40 * tokens) + 4 * shape.size * rows
+            }
         };
-        let [preferred, narrow, smallest] =
-            [(across, tokens), (8, tokens), (8, Self::EXPERT_TOKENS)]
-                .map(|(across, tokens)| Self { across, tokens });
-        let fits = |schedule: &Self| {
-            let vectors = 2 * 32 * schedule.across + 8 * schedule.tile_tokens();
-            vectors * VECTOR_BYTES + TABLE_BYTES <= target.workgroup_bytes
-        };
-        [preferred, narrow]
-            .into_iter()
-            .find(fits)
-            .unwrap_or(smallest)
+        bytes + TABLE_BYTES <= target.workgroup_bytes
     }
 
     pub fn threads(self) -> usize {
         self.across * Self::DOWN
     }
 
+    /// Counting both twins.
+    pub fn tile_rows(self) -> usize {
+        8 * self.across
+    }
+
     pub fn tile_tokens(self) -> usize {
         self.tokens * Self::DOWN
     }
+
+    /// The subgroups along a tile's rows and along its tokens. The squarer a subgroup's share, the
+    /// more often it uses each fragment that it loads.
+    pub fn workers(self, shape: Matrices) -> [usize; 2] {
+        let (all, token_fragments) = (
+            self.threads() / shape.subgroup,
+            self.tile_tokens() / shape.size,
+        );
+        let along_tokens = (1 << (all.ilog2() / 2)).min(token_fragments);
+        let along_rows = (all / along_tokens).min(self.tile_rows() / shape.size);
+        [along_rows, along_tokens]
+    }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Attention {
     /// The threads that share four queries: a power of two, up to [`PAGE`].
     pub team: usize,
@@ -142,15 +221,60 @@ impl Attention {
         Self { team: PAGE, teams }
     }
 
-    /// For many tokens: the narrowest teams in which a thread has one chunk of the values, since
-    /// a thread that has more keys uses each query that it loads more often.
-    pub fn prefill(value_chunks: usize) -> Self {
-        let team = value_chunks.next_power_of_two().clamp(8, PAGE);
-        let teams = (MOST_THREADS / team).min(8);
-        Self { team, teams }
+    /// For many tokens. The default has the narrowest teams in which a thread has one chunk of the
+    /// values, since a thread that has more keys uses each query that it loads more often.
+    pub fn prefill(value_chunks: usize) -> Vec<Self> {
+        let narrowest = value_chunks.next_power_of_two().clamp(8, PAGE);
+        distinct([(1, 8), (2, 8), (2, 4)].map(|(times, teams)| {
+            let team = (narrowest * times).min(PAGE);
+            let teams = (MOST_THREADS / team).min(teams);
+            Self { team, teams }
+        }))
     }
 
     pub fn tile_queries(self) -> usize {
         4 * self.teams
+    }
+}
+
+fn distinct<T: PartialEq>(all: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut list = Vec::new();
+    for item in all {
+        if !list.contains(&item) {
+            list.push(item);
+        }
+    }
+    list
+}
+
+impl fmt::Display for Arithmetic {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::Int8 => "int8",
+            Self::Matrices(_) => "matrices",
+        })
+    }
+}
+
+impl fmt::Display for Gemv {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (arithmetic, threads, rows) = (self.arithmetic, self.threads, 4 * self.deep);
+        write!(f, "{arithmetic} threads={threads} rows={rows}")
+    }
+}
+
+impl fmt::Display for Gemm {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (rows, tokens) = (self.tile_rows(), self.tile_tokens());
+        write!(f, "{} tile={rows}x{tokens}", self.arithmetic)
+    }
+}
+
+impl fmt::Display for Attention {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (threads, queries) = (self.team * self.teams, self.tile_queries());
+        write!(f, "f32 threads={threads} queries={queries}")
     }
 }

@@ -1,37 +1,119 @@
-//! What lowering knows about a device: its limits, and its optional tiers.
+//! What lowering knows about a device: its class, its limits, and its optional tiers.
+
+use super::tiers::{Tier, Tiers};
+
+/// Devices of one class want the same schedules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Class {
+    /// A recent card from AMD, NVIDIA or Intel
+    Discrete,
+    /// A GPU that shares the processor's memory
+    Integrated,
+    /// Apple silicon
+    Apple,
+    /// No more than core WebGPU promises
+    Webgpu,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
+    pub class: Class,
     /// The largest buffer that a kernel can bind.
     pub binding_bytes: usize,
     pub storage_buffers: usize,
     pub workgroup_bytes: usize,
     /// The smallest subgroup that the device may run, if subgroups are to be used.
     pub subgroups: Option<usize>,
+    pub has_f16: bool,
+    pub has_int8: bool,
+    pub matrices: Option<Matrices>,
+}
+
+/// Square cooperative matrices of f16, with sums in f32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Matrices {
+    /// 8 or 16.
+    pub size: usize,
+    /// The widest subgroup that the device may run.
+    pub subgroup: usize,
+}
+
+impl Class {
+    /// Threads enough to keep the memory of the largest devices busy.
+    pub(super) fn threads_in_flight(self) -> usize {
+        match self {
+            Self::Discrete => 1 << 17,
+            Self::Apple => 1 << 16,
+            Self::Integrated | Self::Webgpu => 1 << 14,
+        }
+    }
+
+    /// The tiles of a GEMM that give every core of such a device some.
+    pub(super) fn tiles_to_fill(self) -> usize {
+        self.threads_in_flight() >> 9
+    }
 }
 
 impl Target {
     /// Kernels compute addresses in 32 bits, and some drivers take them as signed.
     const MOST_BINDING_BYTES: u64 = (1 << 31) - 256;
 
-    /// What recent AMD, NVIDIA and Intel cards have in common, but for Intel's narrower subgroups.
-    pub const DISCRETE: Self = Self {
-        binding_bytes: Self::MOST_BINDING_BYTES as usize,
-        storage_buffers: 16,
-        workgroup_bytes: 32 << 10,
-        subgroups: Some(32),
-    };
-
-    pub fn new(limits: &wgpu::Limits, subgroups: Option<usize>) -> Self {
+    /// With no optional tier.
+    pub fn new(class: Class, limits: &wgpu::Limits) -> Self {
         let binding_bytes = (limits.max_storage_buffer_binding_size)
             .min(limits.max_buffer_size)
             .min(Self::MOST_BINDING_BYTES);
         Self {
+            class,
             // Buffers are whole vectors of 16 bytes.
             binding_bytes: binding_bytes as usize / 16 * 16,
             storage_buffers: limits.max_storage_buffers_per_shader_stage as usize,
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
-            subgroups,
+            subgroups: None,
+            has_f16: false,
+            has_int8: false,
+            matrices: None,
         }
+    }
+
+    /// What the devices of a class have in common. Their cooperative matrices differ.
+    pub fn of(class: Class) -> Self {
+        let core = Self::new(class, &wgpu::Limits::default());
+        let native = |subgroup, has_int8| Self {
+            binding_bytes: Self::MOST_BINDING_BYTES as usize,
+            storage_buffers: 16,
+            workgroup_bytes: 32 << 10,
+            subgroups: Some(subgroup),
+            has_f16: true,
+            has_int8,
+            ..core
+        };
+        match class {
+            Class::Discrete => native(32, true),
+            Class::Integrated => native(8, true),
+            Class::Apple => native(32, false),
+            Class::Webgpu => core,
+        }
+    }
+
+    /// With only those of its tiers that are in `tiers`.
+    pub fn keeping(self, tiers: Tiers) -> Self {
+        Self {
+            subgroups: self.subgroups.filter(|_| tiers.has(Tier::Subgroups)),
+            has_f16: self.has_f16 && tiers.has(Tier::F16),
+            has_int8: self.has_int8 && tiers.has(Tier::Int8),
+            matrices: self.matrices.filter(|_| tiers.has(Tier::Matrices)),
+            ..self
+        }
+    }
+
+    pub fn tiers(&self) -> Tiers {
+        let has = |tier: &Tier| match tier {
+            Tier::Subgroups => self.subgroups.is_some(),
+            Tier::F16 => self.has_f16,
+            Tier::Int8 => self.has_int8,
+            Tier::Matrices => self.matrices.is_some(),
+        };
+        Tier::ALL.into_iter().filter(has).collect()
     }
 }

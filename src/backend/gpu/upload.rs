@@ -1,6 +1,8 @@
 //! Fills buffers with a model's weights, in bounded pieces: running out of staging memory loses
 //! the device, and the host should never hold a second copy of the model.
 
+use std::ops::Range;
+
 use kiln_ir::{Graph, Op, Value};
 
 use super::blueprint::Contents;
@@ -8,38 +10,60 @@ use super::device::Device;
 use super::matrix::{Matrix, Shard};
 use super::parallel;
 use crate::backend::Weights;
+use crate::backend::weights::Strips;
 use crate::error::Result;
 
 /// One piece is being copied while the next is repacked.
 const PIECE_BYTES: usize = 32 << 20;
-/// What a thread repacks at a time: enough to be worth starting it.
-const TASK_BYTES: usize = 256 << 10;
+/// What a thread repacks at a time: enough to be worth a staging buffer, and still in its cache.
+const TASK_BYTES: usize = 512 << 10;
 
 pub struct Uploader<'a> {
     device: &'a Device,
-    graph: &'a Graph,
     weights: &'a Weights,
-    piece: Vec<u8>,
+    /// Told of every few bytes.
+    advance: &'a dyn Fn(usize),
     /// The bytes written since the last submission.
     staged: usize,
 }
 
+/// One shard of a matrix, on its way to a buffer.
+pub struct Cargo<'a> {
+    pub matrix: &'a Matrix,
+    pub shard: &'a Shard,
+    /// The host's own strips, if it has them. They are quicker to convert than the file's rows.
+    pub packed: Option<Strips<'a>>,
+}
+
 impl<'a> Uploader<'a> {
-    pub fn new(device: &'a Device, graph: &'a Graph, weights: &'a Weights) -> Self {
+    pub fn new(device: &'a Device, weights: &'a Weights, advance: &'a dyn Fn(usize)) -> Self {
         Self {
             device,
-            graph,
             weights,
-            piece: Vec::new(),
+            advance,
             staged: 0,
         }
     }
 
-    pub fn fill(&mut self, buffer: &wgpu::Buffer, contents: &Contents) -> Result<()> {
+    pub fn fill(
+        &mut self,
+        buffer: &wgpu::Buffer,
+        contents: &Contents,
+        graph: &Graph,
+    ) -> Result<()> {
         match contents {
-            Contents::Activations | Contents::State => Ok(()),
-            Contents::Vectors(values) => self.vectors(buffer, values),
-            Contents::Weights(matrix, shard) => self.strips(buffer, matrix, shard),
+            Contents::Vectors(values) => self.vectors(buffer, values, graph),
+            Contents::Weights(matrix, shard) => {
+                let cargo = Cargo {
+                    matrix,
+                    shard,
+                    packed: None,
+                };
+                self.matrices(buffer, &cargo, |_| true)?;
+                self.weights.release(&matrix.weight);
+                Ok(())
+            }
+            _ => Ok(()),
         }
     }
 
@@ -48,48 +72,68 @@ impl<'a> Uploader<'a> {
         self.device.wait()
     }
 
-    fn vectors(&mut self, buffer: &wgpu::Buffer, values: &[Value]) -> Result<()> {
-        self.piece.clear();
+    fn vectors(&mut self, buffer: &wgpu::Buffer, values: &[Value], graph: &Graph) -> Result<()> {
+        let mut numbers = Vec::new();
         for &value in values {
-            let Op::Param(param) = self.graph.op_of(value) else {
+            let Op::Param(param) = graph.op_of(value) else {
                 unreachable!("only a parameter is a vector")
             };
-            let mut numbers = self.weights.vector(param);
-            numbers.resize(param.width.next_multiple_of(Contents::VECTOR_STEP), 0.0);
-            self.piece.extend(bytemuck::cast_slice::<f32, u8>(&numbers));
+            numbers.extend(self.weights.vector(param));
+            numbers.resize(numbers.len().next_multiple_of(Contents::VECTOR_STEP), 0.0);
         }
-        self.send(buffer, 0)
+        (self.device.queue).write_buffer(buffer, 0, bytemuck::cast_slice(&numbers));
+        self.sent(size_of_val(&numbers[..]))
     }
 
-    fn strips(&mut self, buffer: &wgpu::Buffer, matrix: &Matrix, shard: &Shard) -> Result<()> {
+    /// Writes those matrices of the stack that are `wanted`.
+    pub fn matrices(
+        &mut self,
+        buffer: &wgpu::Buffer,
+        cargo: &Cargo,
+        wanted: impl Fn(usize) -> bool,
+    ) -> Result<()> {
+        let &Cargo {
+            matrix,
+            shard,
+            packed,
+        } = cargo;
         let (stored, strip_bytes) = (self.weights.matrix(&matrix.weight), matrix.strip_bytes());
-        let [per_piece, per_task] =
-            [PIECE_BYTES, TASK_BYTES].map(|bytes| bytes.div_ceil(strip_bytes));
-        let codebook = matrix.codebook();
-        self.device.queue.write_buffer(buffer, 0, codebook);
-        for first in (0..shard.strip_count()).step_by(per_piece) {
-            (self.piece).resize(per_piece.min(shard.strip_count() - first) * strip_bytes, 0);
-            let tasks = self.piece.chunks_mut(per_task * strip_bytes).enumerate();
-            parallel::map(tasks, |(task, strips)| {
-                strips.fill(0);
-                for (index, strip) in
-                    (first + task * per_task..).zip(strips.chunks_mut(strip_bytes))
-                {
-                    matrix.pack(stored, shard, index, strip);
-                }
-            });
-            self.send(buffer, codebook.len() + first * strip_bytes)?;
+        let (queue, codebook) = (&self.device.queue, matrix.codebook());
+        queue.write_buffer(buffer, 0, codebook);
+
+        let (per_matrix, per_task) = (shard.strips.len(), TASK_BYTES.div_ceil(strip_bytes));
+        let mut tasks: Vec<Range<usize>> = Vec::new();
+        let indices = (0..).zip(shard.matrices.clone());
+        for (index, _) in indices.filter(|&(_, in_stack)| wanted(in_stack)) {
+            let (start, end) = (index * per_matrix, (index + 1) * per_matrix);
+            tasks.extend(
+                (start..end)
+                    .step_by(per_task)
+                    .map(|at| at..end.min(at + per_task)),
+            );
         }
-        self.weights.release(&matrix.weight);
+        for piece in tasks.chunks(PIECE_BYTES.div_ceil(per_task * strip_bytes)) {
+            let sizes = parallel::map(piece.iter(), |strips| {
+                let mut bytes = vec![0; strips.len() * strip_bytes];
+                for (index, strip) in strips.clone().zip(bytes.chunks_mut(strip_bytes)) {
+                    match packed.filter(|packed| matrix.can_take(packed)) {
+                        Some(packed) => matrix.take(packed, shard, index, strip),
+                        None => matrix.pack(stored, shard, index, strip),
+                    }
+                }
+                let offset = codebook.len() + strips.start * strip_bytes;
+                queue.write_buffer(buffer, offset as u64, &bytes);
+                bytes.len()
+            });
+            self.sent(sizes.into_iter().sum())?;
+        }
         Ok(())
     }
 
-    fn send(&mut self, buffer: &wgpu::Buffer, offset: usize) -> Result<()> {
-        self.device
-            .queue
-            .write_buffer(buffer, offset as u64, &self.piece);
-        self.staged += self.piece.len();
-        if self.staged >= PIECE_BYTES {
+    fn sent(&mut self, bytes: usize) -> Result<()> {
+        (self.advance)(bytes);
+        self.staged += bytes;
+        if self.staged >= PIECE_BYTES / 2 {
             self.device.wait()?;
             self.device.queue.submit([]);
             self.staged = 0;

@@ -89,6 +89,11 @@ impl Source {
         self.push(Item::Template(template))
     }
 
+    pub fn append(&mut self, other: Self) -> &mut Self {
+        self.0.extend(other.0);
+        self
+    }
+
     /// Adds `inner`, with `_suffix` after each name that it declares. A WGSL function cannot take
     /// a buffer as an argument, so this is how one template serves two buffers in a module.
     pub fn nest(&mut self, suffix: &'static str, inner: Self) -> &mut Self {
@@ -210,12 +215,21 @@ fn unrolled_loop(line: &str) -> Option<(&str, &str, &str)> {
     Some((indent, counter, bound))
 }
 
+/// A line that declares something at the top level, from its name on.
+fn declaration(line: &str) -> Option<&str> {
+    match line.split_once(' ')? {
+        ("const" | "fn" | "struct" | "alias" | "var<workgroup>" | "var<private>", rest) => {
+            Some(rest)
+        }
+        ("@group(0)", rest) => Some(rest.split_once("> ")?.1),
+        _ => None,
+    }
+}
+
 fn suffixed(code: &str, suffix: &str) -> String {
     let is_separator = |c: char| !c.is_ascii_alphanumeric() && c != '_';
-    let declared: HashSet<&str> = (code.lines())
-        .filter_map(|line| line.split_once(' '))
-        .filter(|(keyword, _)| matches!(*keyword, "const" | "fn" | "var<workgroup>"))
-        .filter_map(|(_, rest)| rest.split(is_separator).next())
+    let declared: HashSet<&str> = (code.lines().filter_map(declaration))
+        .filter_map(|rest| rest.split(is_separator).next())
         .collect();
     let mut out = String::new();
     for piece in code.split_inclusive(is_separator) {

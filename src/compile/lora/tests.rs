@@ -103,7 +103,7 @@ fn logits(model: &Compiled, device: DeviceChoice) -> Vec<f32> {
         pool: None,
         cache_types: Default::default(),
     };
-    let device = Device::open(device, cpu::Options::with_threads(1)).unwrap();
+    let device = Device::open(device.clone(), cpu::Options::with_threads(1)).unwrap();
     let mut runtime = Runtime::load(model, &device, &sizes).unwrap();
     let (mut sequence, mut logits) = (runtime.begin().unwrap(), Vec::new());
     for tokens in [&Vec::from_iter((0..20).map(|n| n * 17))[..], &[5]] {
@@ -153,9 +153,9 @@ fn adapters_give_the_logits_of_the_merged_weights() {
         let adapted = base.with_adapters(adapters.into()).unwrap();
         for device in [DeviceChoice::Cpu]
             .into_iter()
-            .chain(has_gpu.then_some(DeviceChoice::Gpu(0)))
+            .chain(has_gpu.then_some(DeviceChoice::Gpus(vec![0])))
         {
-            let error = distance(&logits(&adapted, device), &expected);
+            let error = distance(&logits(&adapted, device.clone()), &expected);
             assert!(error < 2e-3, "{name} on {device:?}: {error}");
         }
     }

@@ -89,7 +89,14 @@ impl Shapes {
             context: CONTEXT,
             pages: groups.map(|w| Footprint::pages(w, STEP, CONTEXT)).collect(),
         };
-        let kernels = gpu::kernels(&program, &capacity).unwrap();
+        let kernels = gpu::kernels(
+            &program,
+            &capacity,
+            gpu::Class::Discrete,
+            gpu::Switches::Auto,
+        )
+        .unwrap()
+        .0;
         let (name, count, all) = (self.architecture, kernels.len(), started.elapsed());
         println!("{name}: allocated in {allocated:.0?}, and {count} shaders by {all:.0?}");
         let computed = program.graph.nodes().iter().filter(|n| !n.op.is_leaf());

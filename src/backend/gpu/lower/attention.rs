@@ -6,11 +6,12 @@ use super::Lowering;
 use super::buffers::Scratch;
 use super::cache::{CHUNK, CacheShard};
 use super::kernel::Kernel;
-use crate::backend::gpu::blueprint::{BufferId, Launch};
+use crate::backend::gpu::blueprint::{BufferId, Launch, MOST_DECODE_TOKENS};
 use crate::backend::gpu::schedule::{self, SPLIT_ROWS, THREADS};
 use crate::backend::gpu::wgsl::{Source, template};
 
 /// One dispatch of attention.
+#[derive(Clone, Copy)]
 struct Pass<'a> {
     keys: &'a CacheShard,
     values: &'a CacheShard,
@@ -36,21 +37,34 @@ impl Lowering<'_> {
             self.buffers.rows(Scratch::Parts, Dim::TOKENS, row_words);
         }
 
-        for is_decode in [true, false] {
+        // A step of few tokens never reaches the second.
+        let has_prefill = self.capacity.step.tokens > MOST_DECODE_TOKENS;
+        for is_decode in [true, false].into_iter().take(1 + usize::from(has_prefill)) {
             for (shard, (keys, values)) in keys.iter().zip(&values).enumerate() {
                 let parts = (is_decode || shards > 1).then_some(parts);
-                self.attend(
-                    op,
-                    result,
-                    Pass {
-                        keys,
-                        values,
-                        shard,
-                        shards,
-                        is_decode,
-                        parts,
-                    },
-                );
+                let pass = Pass {
+                    keys,
+                    values,
+                    shard,
+                    shards,
+                    is_decode,
+                    parts,
+                };
+                let (phase, candidates) = match is_decode {
+                    true => (
+                        "decode",
+                        vec![schedule::Attention::decode(heads / keys.heads)],
+                    ),
+                    false => (
+                        "prefill",
+                        schedule::Attention::prefill(op.value_dim.div_ceil(CHUNK)),
+                    ),
+                };
+                let name = format!("attention-{phase}-{}", keys.dim);
+                self.scheduled(&name, candidates, |this, schedule| {
+                    let kernel = Kernel::with_teams(&name, schedule.team * schedule.teams);
+                    this.attend(kernel, op, result, pass, schedule);
+                });
             }
         }
 
@@ -68,7 +82,14 @@ impl Lowering<'_> {
         });
     }
 
-    fn attend(&mut self, op: &Attention, result: Value, pass: Pass) {
+    fn attend(
+        &mut self,
+        mut kernel: Kernel,
+        op: &Attention,
+        result: Value,
+        pass: Pass,
+        schedule: schedule::Attention,
+    ) {
         let Pass {
             keys,
             values,
@@ -78,14 +99,8 @@ impl Lowering<'_> {
         let (q, out) = (self.view(op.q), self.view(result));
         let (kv_heads, sharing) = (keys.heads, q.width / keys.dim / keys.heads);
         let value_chunks = op.value_dim.div_ceil(CHUNK);
-        let (phase, schedule) = match is_decode {
-            true => ("decode", schedule::Attention::decode(sharing)),
-            false => ("prefill", schedule::Attention::prefill(value_chunks)),
-        };
         let value_threads = value_chunks.next_power_of_two().min(schedule.team);
 
-        let name = format!("attention-{phase}-{}", keys.dim);
-        let mut kernel = Kernel::with_teams(name, schedule.team * schedule.teams);
         let (source, io) = (&mut kernel.source, &mut kernel.io);
         keys.declare_pages(source);
         declare_window(keys.window, op.bidirectional, source);
@@ -124,17 +139,26 @@ impl Lowering<'_> {
             .include(template!("attention"));
 
         let tile = schedule.tile_queries();
-        let position_work = tile * (keys.dim + op.value_dim);
+        let (window, shards) = (keys.window, pass.shards);
+        let position_work = kv_heads * sharing * (keys.dim + op.value_dim);
+        let position_bytes = match keys.buffer == values.buffer {
+            true => keys.position_bytes(),
+            false => keys.position_bytes() + values.position_bytes(),
+        };
         self.dispatch(kernel, move |step| {
             if step.is_decode != is_decode {
                 return Launch::default();
             }
-            let tiles = step
-                .sequences
-                .iter()
-                .map(|s| (s.rows.len() * sharing).div_ceil(tile));
-            let workgroups = tiles.sum::<usize>() * kv_heads * step.splits;
-            Launch::of(workgroups, position_work * step.longest / step.splits)
+            let mut launch = Launch::default();
+            for sequence in step.sequences {
+                let (rows, seen) = (sequence.rows.len(), |at| {
+                    window.behind(at).len().div_ceil(shards)
+                });
+                launch.workgroups += (rows * sharing).div_ceil(tile) * kv_heads * step.splits;
+                launch.work += rows * seen(sequence.position + rows / 2) * position_work;
+                launch.bytes += seen(sequence.end() - 1) * position_bytes;
+            }
+            launch
         });
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use kiln_ir::{Bounds, Dim, Symbol, Value};
 
 use super::kernel::Vector;
-use crate::backend::gpu::blueprint::{Buffer, BufferId, Contents, Size};
+use crate::backend::gpu::blueprint::{Buffer, BufferId, Contents, Guest, Size, State};
 use crate::backend::gpu::matrix::{Matrix, RowOrder, Shard};
 use crate::error::{Error, Result};
 
@@ -14,23 +14,28 @@ use crate::error::{Error, Result};
 pub enum Scratch {
     /// One of the program's allocation.
     Allocated(usize),
-    /// The input of a GEMM, after its norm.
-    Normed,
+    /// The input of a GEMM, after its norm and in the form that it multiplies.
+    Prepared,
     /// The result of a branch, before a rotation or a store that its kernel cannot do.
     Unplaced(usize),
     /// The operands of a branch's map, side by side.
     Operands(usize),
     /// Rows sorted by expert.
     Grouped,
-    /// Attention's parts, before their merge.
+    /// The parts of attention or of a GEMM, before they are joined.
     Parts,
+    /// The best number of each group of the result, and then the best of all.
+    Leaders,
+    Best,
 }
 
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
     Scratch(Scratch),
-    /// A state's declaration, and the shard.
+    /// A state's declaration, and the shard's first page.
     State(Value, usize),
+    /// Serves every guest node in turn, for its weight of this number.
+    Guest(usize),
     Vectors(Vec<Value>),
     /// By the tensor and the rows of it, so that tied weights meet even as separate nodes.
     Weights(String, [usize; 6], RowOrder, Shard),
@@ -39,17 +44,20 @@ enum Key {
 pub struct Buffers {
     list: Vec<Buffer>,
     ids: HashMap<Key, BufferId>,
+    /// The node that is being lowered, if it is a guest.
+    pub guest: Option<usize>,
 }
 
 impl Buffers {
     pub fn new(inputs: Size) -> Self {
-        let contents = Contents::Activations;
+        let contents = Contents::Scratch;
         Self {
             list: vec![Buffer {
                 contents,
                 size: inputs,
             }],
             ids: HashMap::new(),
+            guest: None,
         }
     }
 
@@ -75,14 +83,21 @@ impl Buffers {
 
     /// Grows `scratch` to hold `bytes`.
     pub fn at_least(&mut self, scratch: Scratch, bytes: usize) -> BufferId {
-        let id = self.get(Key::Scratch(scratch), 0, || Contents::Activations);
+        let id = self.get(Key::Scratch(scratch), 0, || match scratch {
+            Scratch::Allocated(index) => Contents::Values(index),
+            _ => Contents::Scratch,
+        });
         let size = &mut self.list[id.0].size;
         size.least = size.least.max(bytes);
         id
     }
 
-    pub fn state(&mut self, origin: Value, shard: usize, bytes: usize) -> BufferId {
-        self.get(Key::State(origin, shard), bytes, || Contents::State)
+    pub fn state(&mut self, origin: Value, state: State) -> BufferId {
+        let (key, bytes) = (
+            Key::State(origin, state.places.start),
+            state.places.len() * state.bytes,
+        );
+        self.get(key, bytes, || Contents::State(state))
     }
 
     pub fn vectors(&mut self, vectors: &[Vector]) -> BufferId {
@@ -99,9 +114,37 @@ impl Buffers {
         let rows = [weight.stack, weight.rows, weight.cols, start, len, period];
         let key = Key::Weights(weight.tensor.clone(), rows, matrix.order, shard.clone());
         let bytes = matrix.codebook().len() + shard.strip_count() * matrix.strip_bytes();
-        self.get(key, bytes, || {
-            Contents::Weights(matrix.clone().into(), shard.clone())
-        })
+        match self.guest {
+            Some(node) => self.lodge(
+                bytes,
+                Guest {
+                    node,
+                    matrix: matrix.clone(),
+                    shard: shard.clone(),
+                },
+            ),
+            None => self.get(key, bytes, || {
+                Contents::Weights(matrix.clone().into(), shard.clone())
+            }),
+        }
+    }
+
+    /// The first buffer for guests in which this node has no weight yet.
+    fn lodge(&mut self, bytes: usize, guest: Guest) -> BufferId {
+        for index in 0.. {
+            let id = self.get(Key::Guest(index), 0, || Contents::Guests(Vec::new()));
+            if let Buffer {
+                contents: Contents::Guests(guests),
+                size,
+            } = &mut self.list[id.0]
+                && guests.last().is_none_or(|last| last.node != guest.node)
+            {
+                size.base = size.base.max(bytes);
+                guests.push(guest);
+                return id;
+            }
+        }
+        unreachable!("a new buffer is free")
     }
 
     /// The buffers, and the largest bounds within `asked` at which none is over `limit` bytes.
@@ -114,9 +157,13 @@ impl Buffers {
         for Buffer { contents, size } in &self.list {
             if size.at(SMALLEST) > limit {
                 let (what, remedy) = match contents {
-                    Contents::State => ("a state", "run fewer sequences at once, or use"),
-                    Contents::Activations => ("one token", "lower the context with -c, or use"),
-                    Contents::Vectors(_) | Contents::Weights(..) => ("a weight", "use"),
+                    Contents::State(_) => ("a state", "run fewer sequences at once, or use"),
+                    Contents::Values(_) | Contents::Scratch => {
+                        ("one token", "lower the context with -c, or use")
+                    }
+                    Contents::Vectors(_) | Contents::Weights(..) | Contents::Guests(_) => {
+                        ("a weight", "use")
+                    }
                 };
                 return Err(Error::Device(format!(
                     "{what} needs a buffer of {} bytes, and this GPU binds at most {limit}; \

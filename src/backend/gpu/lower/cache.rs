@@ -1,4 +1,5 @@
-//! The pages of the KV caches, and their shards. shaders/cache.wgsl has the layout of a page.
+//! The pages of the KV caches, and their shards. shaders/cache.wgsl and cache_blocks.wgsl have
+//! the layouts of a page.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -7,14 +8,15 @@ use kiln_ir::{Graph, Op, PAGE, Type, Value, Window};
 
 use super::Lowering;
 use super::kernel::{Bindings, View};
-use crate::backend::Capacity;
-use crate::backend::gpu::blueprint::BufferId;
+use crate::backend::gpu::blueprint::{BufferId, State};
 use crate::backend::gpu::records::RecordLayout;
 use crate::backend::gpu::target::Target;
 use crate::backend::gpu::wgsl::{Source, template};
+use crate::backend::{CacheType, Capacity};
 use crate::error::{Error, Result};
+use crate::quant::BLOCK;
 
-/// The f16 numbers in a vector.
+/// The numbers that a thread reads at once: a vector of f16.
 pub const CHUNK: usize = 8;
 
 pub struct Pools {
@@ -25,8 +27,19 @@ pub struct Pools {
     keys: HashSet<Value>,
 }
 
-fn page_bytes(heads: usize, dim: usize) -> usize {
-    PAGE * heads * dim.next_multiple_of(CHUNK) * size_of::<half::f16>()
+/// For one head at one position. A word has the scales of two blocks.
+fn scale_words(dim: usize) -> usize {
+    dim.div_ceil(2 * BLOCK)
+}
+
+fn page_bytes(heads: usize, dim: usize, ty: CacheType) -> usize {
+    let padded = dim.next_multiple_of(CHUNK);
+    let head_bytes = match ty {
+        CacheType::F16 => 2 * padded,
+        CacheType::Q8_0 => padded + 4 * scale_words(dim),
+        CacheType::Q4_0 => padded / 2 + 4 * scale_words(dim),
+    };
+    PAGE * heads * head_bytes
 }
 
 impl Pools {
@@ -40,7 +53,11 @@ impl Pools {
         let ops = || graph.nodes().iter().map(|node| &node.op);
         let group = |(window, &pages): (Window, &usize)| {
             let largest = ops().fold(1, |largest, op| match op {
-                Op::Cache(c) if c.window == window => page_bytes(c.heads, c.dim).max(largest),
+                Op::Cache(c) if c.window == window => {
+                    let types = [capacity.cache_types.keys, capacity.cache_types.values];
+                    let [keys, values] = types.map(|ty| page_bytes(c.heads, c.dim, ty));
+                    keys.max(values).max(largest)
+                }
                 _ => largest,
             });
             let (pages, size) = (pages.max(1), (target.binding_bytes / largest).max(1));
@@ -67,6 +84,7 @@ pub struct CacheShard {
     pub buffer: BufferId,
     pub heads: usize,
     pub dim: usize,
+    pub ty: CacheType,
     pub window: Window,
     pub group: usize,
     pub pages: Range<usize>,
@@ -84,28 +102,45 @@ impl Lowering<'_> {
         let group = self.pools.groups.iter().position(|group| group.0 == window);
         let group = group.expect("every window has a group");
         let places = self.input(RecordLayout::place(group), 1);
-        let shard = |(index, pages): (usize, &Range<usize>)| CacheShard {
-            buffer: (self.buffers).state(origin, index, pages.len() * page_bytes(heads, dim)),
-            heads,
-            dim,
-            window,
-            group,
-            pages: pages.clone(),
-            is_keys: self.pools.keys.contains(&origin),
-            places,
+        let is_keys = self.pools.keys.contains(&origin);
+        let ty = self.capacity.cache_types.of(is_keys);
+        let shard = |pages: &Range<usize>| {
+            let state = State {
+                group: Some(group),
+                places: pages.clone(),
+                bytes: page_bytes(heads, dim, ty),
+            };
+            CacheShard {
+                buffer: self.buffers.state(origin, state),
+                heads,
+                dim,
+                ty,
+                window,
+                group,
+                pages: pages.clone(),
+                is_keys,
+                places,
+            }
         };
-        self.pools.groups[group]
-            .1
-            .iter()
-            .enumerate()
-            .map(shard)
-            .collect()
+        self.pools.groups[group].1.iter().map(shard).collect()
     }
 }
 
 impl CacheShard {
     pub fn chunks(&self) -> usize {
         self.dim.div_ceil(CHUNK)
+    }
+
+    pub fn scale_words(&self) -> usize {
+        scale_words(self.dim)
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.ty != CacheType::F16
+    }
+
+    pub fn position_bytes(&self) -> usize {
+        page_bytes(self.heads, self.dim, self.ty) / PAGE
     }
 
     pub fn declare_pages(&self, source: &mut Source) {
@@ -116,9 +151,8 @@ impl CacheShard {
     /// Declares `read`, in a kernel that has declared the pages.
     pub fn reader(&self, io: &mut Bindings) -> Source {
         let mut source = Source::default();
-        source
-            .flag("WRITES", false)
-            .code(io.loader("load", self.buffer, "vec4u"));
+        let element = if self.is_quantized() { "u32" } else { "vec4u" };
+        (source.flag("WRITES", false)).code(io.loader("load", self.buffer, element));
         self.with_layout(source)
     }
 
@@ -140,8 +174,16 @@ impl CacheShard {
         };
         (source.int("HEADS", self.heads).int("CHUNKS", self.chunks()))
             .int("POSITION_STRIDE", position)
-            .int("CHUNK_STRIDE", chunk)
-            .include(template!("cache"));
+            .int("CHUNK_STRIDE", chunk);
+        if self.is_quantized() {
+            let is_nibbles = self.ty == CacheType::Q4_0;
+            (source.flag("NIBBLES", is_nibbles))
+                .int("BITS", if is_nibbles { 4 } else { 8 })
+                .int("SCALE_WORDS", self.scale_words())
+                .include(template!("cache_blocks"));
+        } else {
+            source.include(template!("cache"));
+        }
         source
     }
 }

@@ -1,8 +1,8 @@
 //! Epilogues: the map, the rotation and the store that end a kernel.
 //!
 //! A kernel always does the map. If it cannot also *place* the result (rotate and store it),
-//! because numbers that belong together are in different threads or the cache has several shards,
-//! it writes to scratch memory and a map kernel follows.
+//! because numbers that belong together are in different threads or the cache is quantised or has
+//! several shards, it writes to scratch memory and a map kernel follows.
 
 use kiln_ir::{Binary, Epilogue, Expr, Instruction, Pairs, Rotation, Rows, Unary, Value};
 
@@ -90,7 +90,12 @@ impl Lowering<'_> {
         let shape = self.shape(result);
         let mut destinations = self.destinations(result);
         let is_plain = then.rope.is_none() && then.store.is_none();
-        let (mut finish, rest) = if is_plain || (host.can_place && destinations.len() == 1) {
+        let is_simple = match &destinations[..] {
+            [Destination::Rows(_)] => true,
+            [Destination::Cache(cache)] => !cache.is_quantized(),
+            _ => false,
+        };
+        let (mut finish, rest) = if is_plain || (host.can_place && is_simple) {
             let mut finish = Finish::plain(shape, destinations.remove(0));
             finish.rope = then.rope.map(|by| self.rotation(by));
             (finish, None)

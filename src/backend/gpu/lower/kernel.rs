@@ -53,6 +53,18 @@ pub struct Binding {
     pub is_written: bool,
 }
 
+impl Binding {
+    pub fn declaration(&self, slot: usize) -> String {
+        let Self { name, element, .. } = self;
+        let access = if self.is_written {
+            "read_write"
+        } else {
+            "read"
+        };
+        format!("@group(0) @binding({slot}) var<storage, {access}> {name}: array<{element}>;")
+    }
+}
+
 /// All of a kernel's vectors share one binding, as do the step's inputs. That leaves enough of core
 /// WebGPU's eight for the weights and the activations.
 #[derive(Default)]
@@ -62,6 +74,10 @@ pub struct Bindings {
 }
 
 impl Bindings {
+    pub fn count(&self) -> usize {
+        self.buffers.len() + self.vectors.len().min(1)
+    }
+
     fn bind(
         &mut self,
         role: &str,
@@ -221,6 +237,8 @@ pub struct Kernel {
     pub threads: usize,
     /// Whether its threads trade values, and so gain from subgroups.
     pub has_teams: bool,
+    /// Those of WGSL that it needs.
+    pub extensions: Vec<&'static str>,
     pub source: Source,
     pub io: Bindings,
 }
@@ -231,6 +249,7 @@ impl Kernel {
             name: name.into(),
             threads,
             has_teams: false,
+            extensions: Vec::new(),
             source: Source::default(),
             io: Bindings::default(),
         }
@@ -239,8 +258,12 @@ impl Kernel {
     pub fn with_teams(name: impl Into<String>, threads: usize) -> Self {
         let mut kernel = Self::new(name, threads);
         kernel.has_teams = true;
-        kernel.source.include(template!("teams"));
+        (kernel.source.int("TEAM_STEPS", threads.ilog2() as usize)).include(template!("teams"));
         kernel
+    }
+
+    pub fn enable(&mut self, extension: &'static str) {
+        self.extensions.push(extension);
     }
 
     /// Declares `row_count()`.

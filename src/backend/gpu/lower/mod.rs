@@ -1,10 +1,15 @@
 //! Turns a program into a [`Blueprint`] for a target. It needs no device and no weight data.
 
 mod attention;
+mod best;
 mod buffers;
+mod bundle;
 mod cache;
+mod emit;
 mod epilogue;
 mod experts;
+mod gemm;
+mod gemv;
 mod kernel;
 mod product;
 mod recurrent;
@@ -14,20 +19,37 @@ use std::collections::HashMap;
 
 use kiln_ir::{Graph, Node, Op, Rows, Value};
 
-use super::blueprint::{Blueprint, BufferId, Dispatch, Extent, Launch, Module, Size};
+use super::blueprint::{Blueprint, BufferId, Candidate, Dispatch, Extent, Module, Site, Size};
 use super::matrix::{Matrix, RowOrder};
 use super::records::RecordLayout;
 use super::schedule::SPLIT_ROWS;
 use super::target::Target;
-use super::wgsl::{Source, template};
-use crate::backend::{Capacity, Program};
+use super::wgsl::Source;
+use crate::backend::{Capacity, Program, Schedules};
 use crate::error::{Error, Result};
 use buffers::{Buffers, Scratch};
 use cache::Pools;
-use kernel::{Binding, Kernel, Vector, View};
+use kernel::{Vector, View};
 
-pub fn lower(program: &Program, capacity: &Capacity, target: &Target) -> Result<Blueprint> {
-    let graph = &program.graph;
+/// Which schedules to lower.
+#[derive(Clone, Copy)]
+pub enum Choice<'a> {
+    /// The one that is named here for a kernel, or else its default.
+    Tuned(&'a Schedules),
+    /// Every candidate, of which a step runs one.
+    Every,
+}
+
+#[derive(Clone, Copy)]
+pub struct Options<'a> {
+    pub target: &'a Target,
+    pub choice: Choice<'a>,
+    /// For each node, whether its weights live on the host. Empty if none do.
+    pub guests: &'a [bool],
+}
+
+pub fn lower(program: &Program, capacity: &Capacity, options: Options) -> Result<Blueprint> {
+    let (graph, target) = (&program.graph, options.target);
     let records = RecordLayout::new(graph);
     let inputs = Size {
         base: 4 * RecordLayout::other_words(capacity),
@@ -40,26 +62,43 @@ pub fn lower(program: &Program, capacity: &Capacity, target: &Target) -> Result<
         graph,
         capacity,
         target,
+        choice: options.choice,
         records,
         pools: Pools::new(graph, capacity, target)?,
         buffers: Buffers::new(inputs),
         modules: Vec::new(),
         module_of: HashMap::new(),
         dispatches: Vec::new(),
+        waiting: Vec::new(),
+        sites: Vec::new(),
+        node: 0,
+        candidate: None,
         grouped: None,
+        prepared: None,
         split_rows: SPLIT_ROWS,
     };
-    for node in graph.nodes() {
+    let is_guest = |index| options.guests.get(index) == Some(&true);
+    for (index, node) in program.nodes().filter(|(_, node)| !node.op.is_leaf()) {
+        // A dispatch cannot span a visit to another device, or an upload.
+        let between = graph.nodes().get(lowering.node + 1..index).unwrap_or(&[]);
+        if is_guest(index) || is_guest(lowering.node) || !between.iter().all(|n| n.op.is_leaf()) {
+            lowering.flush();
+        }
+        lowering.node = index;
+        lowering.buffers.guest = is_guest(index).then_some(index);
         lowering.node(node)?;
     }
-    let result = lowering.view(graph.result()).buffer;
+    let has_result = lowering.node == graph.producer(graph.result());
+    let best = has_result.then(|| lowering.best(graph.result()));
+    lowering.flush();
     let (buffers, bounds) = (lowering.buffers).finish(capacity.step, target.binding_bytes)?;
     Ok(Blueprint {
         bounds,
         buffers,
         modules: lowering.modules,
         dispatches: lowering.dispatches,
-        result,
+        sites: lowering.sites,
+        best,
         split_rows: lowering.split_rows,
     })
 }
@@ -69,14 +108,22 @@ struct Lowering<'a> {
     graph: &'a Graph,
     capacity: &'a Capacity,
     target: &'a Target,
+    choice: Choice<'a>,
     records: RecordLayout,
     pools: Pools,
     buffers: Buffers,
     modules: Vec<Module>,
     module_of: HashMap<Source, usize>,
     dispatches: Vec<Dispatch>,
+    waiting: Vec<emit::Waiting>,
+    sites: Vec<Site>,
+    /// What is being lowered.
+    node: usize,
+    candidate: Option<Candidate>,
     /// The choice of experts that [`Scratch::Grouped`] is sorted by.
     grouped: Option<Value>,
+    /// Whose input [`Scratch::Prepared`] has.
+    prepared: Option<(usize, Option<Candidate>, gemm::Form)>,
     split_rows: usize,
 }
 
@@ -156,54 +203,5 @@ impl Lowering<'_> {
             Op::Weight(weight) => Matrix::new(weight, order),
             _ => Err(Error::Corrupt("a matrix is not a weight".into())),
         }
-    }
-
-    /// Appends a dispatch of `kernel`, on the grid that `grid` gives for each step.
-    fn dispatch(&mut self, mut kernel: Kernel, grid: impl Fn(&Extent) -> Launch + Send + 'static) {
-        if !kernel.io.vectors.is_empty() {
-            kernel.io.buffers.push(Binding {
-                buffer: self.buffers.vectors(&kernel.io.vectors),
-                name: "params".into(),
-                element: "vec4f",
-                is_written: false,
-            });
-        }
-        let (bindings, mut source) = (kernel.io.buffers, kernel.source);
-        for (
-            slot,
-            Binding {
-                name,
-                element,
-                is_written,
-                ..
-            },
-        ) in (1..).zip(&bindings)
-        {
-            let access = if *is_written { "read_write" } else { "read" };
-            source.code(format!(
-                "@group(0) @binding({slot}) var<storage, {access}> {name}: array<{element}>;"
-            ));
-        }
-        source
-            .flag(
-                "SUBGROUPS",
-                kernel.has_teams && self.target.subgroups.is_some(),
-            )
-            .int("THREADS", kernel.threads)
-            .include(template!("entry"));
-
-        let module = *self.module_of.entry(source).or_insert_with_key(|source| {
-            self.modules.push(Module {
-                name: format!("{:02}-{}", self.modules.len(), kernel.name),
-                source: source.clone(),
-                writes: bindings.iter().map(|binding| binding.is_written).collect(),
-            });
-            self.modules.len() - 1
-        });
-        self.dispatches.push(Dispatch {
-            module,
-            buffers: bindings.iter().map(|binding| binding.buffer).collect(),
-            grid: Box::new(grid),
-        });
     }
 }

@@ -5,7 +5,7 @@ use kiln_ir::{Conv, DeltaRule, Recurrence, SsmScan, Value};
 use super::Lowering;
 use super::epilogue::Host;
 use super::kernel::{Kernel, View};
-use crate::backend::gpu::blueprint::Launch;
+use crate::backend::gpu::blueprint::{Launch, State};
 use crate::backend::gpu::schedule::THREADS;
 use crate::backend::gpu::wgsl::template;
 
@@ -15,9 +15,12 @@ const MOST_HELD: usize = 4;
 impl Lowering<'_> {
     /// Declares `sequence`, `load_slot` and `store_slot`, for slots of `words`.
     fn slots(&mut self, kernel: &mut Kernel, slot: Value, words: usize, element: &'static str) {
-        let buffer = self
-            .buffers
-            .state(slot, 0, 4 * words * self.capacity.sequences);
+        let state = State {
+            group: None,
+            places: 0..self.capacity.sequences,
+            bytes: 4 * words,
+        };
+        let buffer = self.buffers.state(slot, state);
         kernel.io.sequences(self.records.stride, &mut kernel.source);
         // The store comes first, so that the one binding is writable.
         (kernel
@@ -113,6 +116,7 @@ impl Lowering<'_> {
         self.dispatch(kernel, move |step| Launch {
             workgroups: step.sequences.len() * (v.width * team).div_ceil(THREADS),
             work: 4 * step.bounds.tokens * v.width * padded_dim,
+            bytes: 4 * step.sequences.len() * v.width * padded_dim,
         });
     }
 }

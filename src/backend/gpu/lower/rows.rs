@@ -1,13 +1,14 @@
-//! The operations that work row by row. All end in shaders/pairs.wgsl.
+//! The operations that work row by row. All end in shaders/finished.wgsl.
 
 use kiln_ir::{
     Concat, Gather, Map, Norm, NormKind, Normalize, Rope, Select, Slice, Sum, Type, Value, Write,
 };
 
 use super::Lowering;
+use super::cache::CacheShard;
 use super::epilogue::{Destination, Finish, Host, Unplaced};
 use super::kernel::{Bindings, Kernel, View};
-use crate::backend::gpu::blueprint::{Extent, Launch};
+use crate::backend::gpu::blueprint::{Extent, Grid, Launch};
 use crate::backend::gpu::matrix::{LANES, RowOrder};
 use crate::backend::gpu::schedule::{MOST_THREADS, THREADS};
 use crate::backend::gpu::wgsl::{Source, template};
@@ -25,6 +26,12 @@ impl Host {
 }
 
 impl Kernel {
+    fn finished(&mut self, finish: &Finish) {
+        self.rows(finish.shape.count);
+        finish.declare(&mut self.io, &mut self.source);
+        (self.source.include(template!("math"))).include(template!("finished"));
+    }
+
     /// Declares `emit`, and returns the pairs in a row. They do not cross a multiple of `span`.
     fn pairs(&mut self, finish: &Finish, span: usize) -> usize {
         let span = match &finish.to {
@@ -32,12 +39,9 @@ impl Kernel {
             Destination::Cache(shard) => shard.dim,
         };
         let pairs = finish.shape.width / span * span.div_ceil(2);
-        self.rows(finish.shape.count);
-        finish.declare(&mut self.io, &mut self.source);
+        self.finished(finish);
         self.source.int("SPAN", span).int("ROW_PAIRS", pairs);
-        self.source
-            .include(template!("math"))
-            .include(template!("pairs"));
+        self.source.include(template!("pairs"));
         pairs
     }
 }
@@ -55,9 +59,20 @@ impl Lowering<'_> {
     /// Dispatches a kernel with a thread for each pair.
     fn for_each_pair(&mut self, mut kernel: Kernel, finish: &Finish) {
         let (pairs, count) = (kernel.pairs(finish, finish.shape.width), finish.shape.count);
-        self.dispatch(kernel, move |step| {
-            Launch::light((count.at(step.bounds) * pairs).div_ceil(THREADS))
-        });
+        let grid =
+            move |step: &Extent| Launch::light((count.at(step.bounds) * pairs).div_ceil(THREADS));
+        self.dispatch_small(kernel, Box::new(grid));
+    }
+
+    /// Dispatches shaders/quantize.wgsl.
+    fn quantize(&mut self, from: View, finish: &Finish, cache: &CacheShard) {
+        let mut kernel = Kernel::with_teams(format!("write-{}", cache.ty.name()), THREADS);
+        (kernel.source.code(kernel.io.reader("raw", from))).include(template!("quantize"));
+        kernel.finished(finish);
+        let threads = cache.heads * 8 * cache.scale_words();
+        let grid =
+            move |step: &Extent| Launch::light((step.bounds.tokens * threads).div_ceil(THREADS));
+        self.dispatch_small(kernel, Box::new(grid));
     }
 
     /// Dispatches shaders/map.wgsl. `raw` gives the body of the function of that name.
@@ -93,7 +108,12 @@ impl Lowering<'_> {
             for to in self.destinations(result) {
                 let mut finish = Finish::plain(self.shape(result), to);
                 finish.rope = rope.map(|by| self.rotation(by));
-                self.copy(if rope.is_some() { "rope" } else { "write" }, from, &finish);
+                match &finish.to {
+                    Destination::Cache(cache) if cache.is_quantized() => {
+                        self.quantize(from, &finish, cache)
+                    }
+                    _ => self.copy(if rope.is_some() { "rope" } else { "write" }, from, &finish),
+                }
             }
         }
     }
@@ -169,13 +189,13 @@ impl Lowering<'_> {
             let mut kernel = Kernel::new(format!("gather-{}", table.weight.format), THREADS);
             let buffer = self.buffers.weights(&table, &shard);
             let weights = kernel.io.reads("weights", buffer, "vec4u");
-            (kernel.source.int("LANES", LANES))
+            (kernel.source.flag("BYTES", false).int("LANES", LANES))
                 .int("ROWS", table.weight.rows)
                 .int("FIRST_STRIP", shard.strips.start)
                 .int("STRIPS", shard.strips.len())
                 .code(kernel.io.index_reader("wanted", rows))
                 .include(template!("strips"))
-                .nest("table", table.decoder(&weights))
+                .nest("table", table.decoder(&weights, false))
                 .include(template!("gather"));
             self.for_each_pair(kernel, &finish);
         }
@@ -190,18 +210,13 @@ impl Lowering<'_> {
         let can_place = op.then.rope.is_none_or(|by| is_in_group(by.head))
             && !matches!(self.graph[result], Type::Cache { dim, .. } if !is_in_group(dim));
         let (finish, rest) = self.finish(&op.then, result, Host::small(can_place));
-        self.normalize(x, &op.by, &finish, |_| true);
+        let (kernel, grid) = self.normalize(x, &op.by, &finish);
+        self.dispatch_small(kernel, grid);
         self.place(rest);
     }
 
-    /// Dispatches shaders/norm.wgsl, in the steps for which `when` holds.
-    pub(super) fn normalize(
-        &mut self,
-        x: View,
-        by: &Normalize,
-        finish: &Finish,
-        when: impl Fn(&Extent) -> bool + Send + 'static,
-    ) {
+    /// shaders/norm.wgsl, and its grid.
+    pub(super) fn normalize(&mut self, x: View, by: &Normalize, finish: &Finish) -> (Kernel, Grid) {
         let group = by.group.unwrap_or(x.width);
         let team = group.div_ceil(8).next_power_of_two().min(MOST_THREADS);
         let (threads, groups, count) = (team.max(THREADS), x.width / group, finish.shape.count);
@@ -216,9 +231,9 @@ impl Lowering<'_> {
             .include(template!("norm"));
         moments(by, group, team, &mut kernel.source);
         kernel.pairs(finish, group);
-        self.dispatch(kernel, move |step| match when(step) {
-            true => Launch::light((count.at(step.bounds) * groups * team).div_ceil(threads)),
-            false => Launch::default(),
-        });
+        let grid = move |step: &Extent| {
+            Launch::light((count.at(step.bounds) * groups * team).div_ceil(threads))
+        };
+        (kernel, Box::new(grid))
     }
 }

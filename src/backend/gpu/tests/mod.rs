@@ -1,19 +1,26 @@
 //! Holds the backend to the interpreter, on the best adapter and with wgpu's runtime checks on.
 
-mod cases;
+mod models;
 mod modules;
 mod steps;
 
-use super::{Adapter, Gpu, adapters, parallel};
-use crate::backend::tests::{Case, Tolerance, Trial};
+use std::sync::Mutex;
+
+use super::check::{self, Check, Grade, Kind};
+use super::tiers::{Switches, Tier, Tiers};
+use super::{Adapter, adapters};
+use crate::progress::Silent;
+use crate::quant::{Encoding, Format};
 
 /// `None` only if the environment asks for the tests that need one to be skipped.
-fn adapter() -> Option<Adapter> {
+pub fn adapter() -> Option<Adapter> {
     if std::env::var_os("KILN_SKIP_GPU_TESTS").is_some_and(|value| value == "1") {
         return None;
     }
     let best = adapters().into_iter().next();
     let best = best.expect("no GPU: run scripts/test, or set KILN_SKIP_GPU_TESTS=1");
+    // The other tiers change only products, and have tests of their own.
+    let best = best.switched("no-f16,no-int8".parse().unwrap()).unwrap();
     Some(Adapter {
         is_checked: true,
         ..best
@@ -29,7 +36,7 @@ fn core(adapter: &Adapter) -> Adapter {
     };
     Adapter {
         limits,
-        features: wgpu::Features::empty(),
+        tiers: Tiers::default(),
         ..adapter.clone()
     }
 }
@@ -40,37 +47,103 @@ fn binding_at_most(adapter: &Adapter, bytes: u64) -> Adapter {
     adapter
 }
 
-fn check(case: Case, adapters: &[Adapter]) {
-    // Kernels round nothing to bytes. But the last bit of a key can decide how it rounds to f16.
-    let limit = if case.text.contains("cache(") {
-        2e-3
-    } else {
-        2e-5
-    };
-    let tolerance = Tolerance {
-        float: limit,
-        quantised: limit,
-    };
-    let trial = Trial::new(case);
-    let expected = trial.expected();
-    for adapter in adapters {
-        trial.check(&expected, &tolerance, &|program, weights, capacity| {
-            Box::new(Gpu::load(adapter, program, weights, capacity).unwrap())
-        });
+/// Runs the adapter's checks that are `wanted`. Those without a tier get core WebGPU's limits too.
+fn run(wanted: impl Fn(&Check) -> bool) {
+    let Some(adapter) = adapter() else { return };
+    let mut checks = Check::all(&adapter.clone().switched(Switches::All).unwrap());
+    checks.retain(wanted);
+    for check in checks
+        .iter_mut()
+        .filter(|check| check.adapter.tiers == Tiers::default())
+    {
+        check.adapter = core(&adapter);
     }
+    assert_right(checks);
+}
+
+fn assert_right(checks: Vec<Check>) {
+    assert!(!checks.is_empty());
+    let faults = Mutex::new(Vec::new());
+    Check::run_all(checks, |check, outcome| {
+        let fault = outcome
+            .err()
+            .map(|e| format!("{} ({}): {e}", check.name(), check.tiers()));
+        faults.lock().unwrap().extend(fault);
+    });
+    let faults = faults.into_inner().unwrap();
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
 #[test]
-fn every_case_matches_the_interpreter_with_all_tiers_and_with_none() {
-    let Some(adapter) = adapter() else { return };
-    let adapters = [core(&adapter), adapter];
-    parallel::map(cases::all().into_iter(), |case| check(case, &adapters));
+fn every_case_matches_the_interpreter_with_subgroups_and_as_core_webgpu() {
+    run(|check| check.kind == Kind::Whole);
+}
+
+#[test]
+fn products_match_the_interpreter_in_f16_in_bytes_and_on_matrix_units() {
+    // In f16 a format is decoded by the same code as in f32, and in bytes one with a table is.
+    let is_new = |check: &Check| match Format::from_name(check.name()).map(|f| f.encoding) {
+        Some(Encoding::Coded(scheme)) if check.adapter.tiers.has(Tier::Int8) => {
+            scheme.table.is_none()
+        }
+        Some(_) => ["f16", "q4_k", "iq4_nl"].contains(&check.name()),
+        None => true,
+    };
+    run(|check| check.kind == Kind::Products && is_new(check));
+}
+
+#[test]
+fn every_candidate_for_tuning_matches_the_interpreter() {
+    run(|check| check.kind == Kind::Candidates);
+}
+
+#[test]
+fn quantised_caches_keep_numbers_that_they_can_hold() {
+    run(|check| matches!(check.kind, Kind::Cache(_)));
+}
+
+#[test]
+fn the_best_numbers_of_a_row_are_those_that_the_host_finds() {
+    run(|check| check.kind == Kind::Best);
 }
 
 #[test]
 fn weights_experts_and_caches_over_the_binding_limit_are_sharded() {
     let Some(adapter) = adapter() else { return };
-    parallel::map(cases::oversized().into_iter(), |(case, limit)| {
-        check(case, &[binding_at_most(&adapter, limit)]);
+    let checks = check::oversized().into_iter().map(|(case, limit)| Check {
+        adapter: binding_at_most(&adapter, limit),
+        case,
+        kind: Kind::Whole,
     });
+    assert_right(checks.collect());
+}
+
+#[test]
+fn a_tier_that_was_found_wrong_stays_off_and_one_that_is_slow_comes_back_by_name() {
+    let Some(adapter) = adapter() else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let adapter = adapter
+        .switched(Switches::All)
+        .unwrap()
+        .remembering(Some(folder.path()));
+    let has_f16 = |switches: &str| {
+        let vetted = adapter
+            .clone()
+            .vetted(switches.parse().unwrap(), Some(&Silent));
+        vetted.unwrap().tiers.has(Tier::F16)
+    };
+    let memo = adapter.memo.as_ref().unwrap();
+    assert!(has_f16("f16"));
+    assert!(matches!(
+        memo.grade(Tier::F16),
+        Some(Grade::Good | Grade::Slow)
+    ));
+    for (grade, expected) in [
+        (Grade::Good, [true, true]),
+        (Grade::Slow, [false, true]),
+        (Grade::Wrong, [false, false]),
+    ] {
+        memo.set_grade(Tier::F16, grade);
+        assert_eq!(["no-matrices", "f16"].map(has_f16), expected);
+    }
 }

@@ -3,11 +3,12 @@
 use kiln_ir::{Bounds, PAGE, passes};
 use naga::back::{hlsl, msl};
 
-use super::cases;
-use crate::backend::gpu::target::Target;
+use super::models;
+use crate::backend::gpu::lower::{Choice, Options};
+use crate::backend::gpu::target::{Class, Matrices, Target};
 use crate::backend::gpu::wgsl::{Source, Template};
-use crate::backend::gpu::{Kernel, kernels, kernels_for, lower, parallel};
-use crate::backend::{Capacity, Program};
+use crate::backend::gpu::{Kernel, Switches, check, kernels, kernels_for, lower, parallel};
+use crate::backend::{CacheType, CacheTypes, Capacity, Program, Schedules};
 
 fn compiled(text: &str, context: usize) -> (Program, Capacity) {
     let graph = passes::run(passes::FUSE, text.parse().unwrap()).unwrap();
@@ -24,8 +25,14 @@ fn compiled(text: &str, context: usize) -> (Program, Capacity) {
     (Program::new(graph), capacity)
 }
 
+fn discrete(program: &Program, capacity: &Capacity) -> Vec<Kernel> {
+    kernels(program, capacity, Class::Discrete, Switches::Auto)
+        .unwrap()
+        .0
+}
+
 /// Checks that a kernel is within the target's limits, and that Metal and DirectX can be given it.
-fn check(kernel: &Kernel, target: &Target) {
+fn check_module(kernel: &Kernel, target: &Target) {
     let (module, info) = kernel.validate(target).unwrap();
     let (mut bindings, mut bytes) = (0, 0);
     for (handle, global) in module.global_variables.iter() {
@@ -54,8 +61,12 @@ fn check(kernel: &Kernel, target: &Target) {
         ..Default::default()
     };
     msl::write_string(&module, &info, &options, &Default::default()).expect(name);
+    // DirectX has no cooperative matrices, and its adapters do not offer them.
+    if kernel.source.contains("wgpu_cooperative_matrix") {
+        return;
+    }
     let options = hlsl::Options {
-        shader_model: hlsl::ShaderModel::V6_0,
+        shader_model: hlsl::ShaderModel::V6_4,
         ..Default::default()
     };
     let (mut text, pipeline) = (String::new(), Default::default());
@@ -63,32 +74,72 @@ fn check(kernel: &Kernel, target: &Target) {
     writer.write(&module, &info, None).expect(name);
 }
 
+fn check_modules(text: &str, cache_types: CacheTypes, target: Target, choice: Choice) {
+    let (program, capacity) = compiled(text, 4096);
+    let capacity = Capacity {
+        cache_types,
+        ..capacity
+    };
+    let binding_bytes = Target::of(Class::Discrete).binding_bytes;
+    let target = Target {
+        binding_bytes,
+        ..target
+    };
+    let (kernels, _) = kernels_for(&program, &capacity, &target, choice).unwrap();
+    parallel::map(kernels.iter(), |kernel| check_module(kernel, &target));
+}
+
 #[test]
 fn every_module_is_within_its_limits_and_translates_to_msl_and_hlsl() {
-    let texts = cases::all().into_iter().map(|case| case.text);
-    for text in texts.chain([cases::giant(1)]) {
-        let (program, capacity) = compiled(&text, 4096);
-        let binding_bytes = Target::DISCRETE.binding_bytes;
-        let core = Target {
-            binding_bytes,
-            ..Target::new(&wgpu::Limits::default(), None)
-        };
-        for target in [Target::DISCRETE, core] {
-            let kernels = kernels_for(&program, &capacity, &target).unwrap();
-            parallel::map(kernels.iter(), |kernel| check(kernel, &target));
+    let texts = check::all_cases().into_iter().map(|case| case.text);
+    for text in texts.chain([models::giant(1)]) {
+        for class in [Class::Discrete, Class::Webgpu] {
+            let defaults = Choice::Tuned(&Schedules::new());
+            check_modules(&text, CacheTypes::default(), Target::of(class), defaults);
+        }
+    }
+}
+
+#[test]
+fn so_is_every_candidate_on_every_class_of_device_and_every_shape_of_matrix() {
+    let with = |class, size, subgroup| Target {
+        matrices: Some(Matrices { size, subgroup }),
+        ..Target::of(class)
+    };
+    let types = CacheTypes {
+        keys: CacheType::Q8_0,
+        values: CacheType::Q4_0,
+    };
+    for target in [
+        with(Class::Discrete, 16, 32),
+        with(Class::Integrated, 16, 64),
+        with(Class::Apple, 8, 32),
+        Target::of(Class::Webgpu),
+    ] {
+        for case in check::schedules()
+            .into_iter()
+            .chain([models::dense(1, &[])])
+        {
+            check_modules(&case.text, types, target, Choice::Every);
         }
     }
 }
 
 #[test]
 fn a_giant_model_fits_a_card_s_bindings_and_its_layers_share_modules() {
-    let [one, (program, capacity)] = [1, 61].map(|layers| compiled(&cases::giant(layers), 163_840));
-    let count = kernels(&program, &capacity).unwrap().len();
-    assert_eq!(count, kernels(&one.0, &one.1).unwrap().len());
+    let [one, (program, capacity)] =
+        [1, 61].map(|layers| compiled(&models::giant(layers), 163_840));
+    let count = discrete(&program, &capacity).len();
+    assert_eq!(count, discrete(&one.0, &one.1).len());
 
-    let blueprint = lower::lower(&program, &capacity, &Target::DISCRETE).unwrap();
+    let options = Options {
+        target: &Target::of(Class::Discrete),
+        choice: Choice::Tuned(&Schedules::new()),
+        guests: &[],
+    };
+    let blueprint = lower::lower(&program, &capacity, options).unwrap();
     assert_eq!(blueprint.bounds, capacity.step);
-    assert!(blueprint.memory().weights > 400_000_000_000);
+    assert!(blueprint.footprint().weights > 400_000_000_000);
     let sizes = blueprint
         .buffers
         .iter()
@@ -98,8 +149,8 @@ fn a_giant_model_fits_a_card_s_bindings_and_its_layers_share_modules() {
 
 #[test]
 fn a_dense_layer_generates_these_modules() {
-    let (program, capacity) = compiled(&cases::dense(2, &[]).text, 4096);
-    let kernels = kernels(&program, &capacity).unwrap();
+    let (program, capacity) = compiled(&models::dense(2, &[]).text, 4096);
+    let kernels = discrete(&program, &capacity);
     let names: Vec<_> = kernels.iter().map(|kernel| &kernel.name[..]).collect();
     insta::assert_snapshot!("names", names.join("\n"));
     for wanted in [

@@ -2,21 +2,28 @@
 
 use kiln_ir::{Sequence, Step};
 
-use super::{adapter, binding_at_most, cases, core};
-use crate::backend::gpu::{Adapter, Gpu};
-use crate::backend::tests::Trial;
-use crate::backend::{Backend, Counters};
+use super::{adapter, binding_at_most, core, models};
+use crate::backend::gpu::check::case;
+use crate::backend::gpu::{Adapter, Duty, Gpu};
+use crate::backend::trial::{self, Trial};
+use crate::backend::{Backend, Counters, Place, Scores};
 use crate::error::Result;
 
 const LAYERS: usize = 3;
 
 fn dense() -> Trial {
-    Trial::new(cases::dense(LAYERS, &[[200, 0], [1, 0]]))
+    Trial::new(models::dense(LAYERS, &[[200, 0], [1, 0]]))
 }
 
 fn load(adapter: &Adapter, trial: &Trial) -> Result<Gpu> {
     let program = trial.program(true);
-    Gpu::load(adapter, &program, &trial.weights(&program), &trial.capacity)
+    Gpu::load(
+        adapter,
+        &program,
+        &trial.weights(&program),
+        &trial.capacity,
+        Duty::default(),
+    )
 }
 
 /// The results of the trial's steps, and the counters after each.
@@ -71,9 +78,13 @@ fn a_long_prefill_is_cut_into_submissions_with_the_same_result() {
     let (whole, counters) = run(&mut gpu, &trial);
     assert_eq!(counters[0].submits, 1);
 
+    let uncut = counters[0].dispatches;
     gpu.submission_work = 1;
+    gpu.counters = Counters::default();
     let (cut, counters) = run(&mut gpu, &trial);
-    assert!(counters[0].submits > 4 * LAYERS as u64);
+    // Even dispatches are cut, down to single workgroups.
+    assert!(counters[0].submits > 10 * LAYERS as u64);
+    assert!(counters[0].dispatches > 2 * uncut);
     assert_eq!(counters[1].submits - counters[0].submits, 1);
     assert!(cut == whole);
 }
@@ -93,7 +104,8 @@ fn bounds_shrink_until_activations_can_be_bound() {
     let Some(adapter) = adapter() else { return };
     let logits = 101 * 4;
     let gpu = load(&binding_at_most(&adapter, 40 * logits), &dense()).unwrap();
-    assert_eq!((gpu.bounds().tokens, gpu.bounds().outputs), (40, 40));
+    // The best logits of so narrow a row take twice its room.
+    assert_eq!((gpu.bounds().tokens, gpu.bounds().outputs), (40, 20));
 
     let error = load(&binding_at_most(&adapter, 1024), &dense())
         .err()
@@ -142,5 +154,120 @@ fn a_lost_device_is_an_error_and_never_the_last_result() {
             error.contains("--device cpu") && !error.contains('\n'),
             "{error}"
         );
+    }
+}
+
+#[test]
+fn the_next_token_is_recorded_ahead_and_only_its_best_logits_come_back() {
+    let Some(adapter) = adapter() else { return };
+    // The cache gains a page, and attention a split, among the single tokens.
+    let trial = Trial::new(models::dense(
+        1,
+        &[[126, 0], [1, 0], [1, 0], [1, 0], [1, 0]],
+    ));
+    let mut gpu = load(&adapter, &trial).unwrap();
+    let results = [true, false].map(|is_ahead| {
+        let mut all = Vec::new();
+        gpu.counters = Counters::default();
+        trial.feed(trial.case.steps, |step| {
+            gpu.prepared.take_if(|_| !is_ahead);
+            let outputs = vec![step.tokens.len() as u32 - 1];
+            let Scores::Best(best) = gpu
+                .run_best(
+                    &Step {
+                        outputs,
+                        ..step.clone()
+                    },
+                    5,
+                )
+                .unwrap()
+            else {
+                panic!("whole rows")
+            };
+            all.extend_from_slice(best);
+            Vec::new()
+        });
+        (all, gpu.counters)
+    });
+    assert_eq!(results[0].0, results[1].0);
+    assert_eq!(results.each_ref().map(|r| r.1.recorded_ahead), [4, 0]);
+    assert_eq!(results[0].1.readback_bytes, 5 * (5 * 8 + 32));
+}
+
+#[test]
+fn a_nan_is_among_the_best_so_that_the_sampler_sees_it() {
+    let Some(adapter) = adapter() else { return };
+    let trial = Trial::new(case("nan", 300, &[[1, 0]], "%y = map(log(add(%x, 0.99)))"));
+    let mut gpu = load(&adapter, &trial).unwrap();
+    let Scores::Best(&[best]) = gpu.run_best(&one_token(), 1).unwrap() else {
+        panic!("not one number")
+    };
+    let first = gpu.rows().unwrap().iter().position(|x| x.is_nan());
+    assert_eq!(Some(best.token as usize), first);
+    assert!(best.logit.is_nan());
+}
+
+#[test]
+fn the_norms_of_queries_and_keys_are_one_dispatch() {
+    let Some(adapter) = adapter() else { return };
+    let body = r#"@gain = param("gain", width=16)
+        @w = weight("w", "f32", rows=64, cols=32)
+        @u = weight("u", "f32", rows=32, cols=32)
+        %q = matmul(%x, by=[([@w])])
+        %k = matmul(%x, by=[([@u])])
+        %qn = norm(%q, by=(rms, eps=1e-5, group=16, gain=@gain))
+        %kn = norm(%k, by=(rms, eps=1e-5, group=16, gain=@gain))
+        %k0 = cache(heads=2, dim=16)
+        %k1 = write(%kn, to=%k0)
+        %y = attention(%qn, %k1, %k1, value_dim=16, scale=0.2)"#;
+    let trial = Trial::new(case("qk-norm", 32, &[[1, 0]], body));
+    let (_, counters) = run(&mut load(&adapter, &trial).unwrap(), &trial);
+    // The gather, the products, the norms, attention, and the choice of rows.
+    assert_eq!(counters[0].dispatches, 5);
+}
+
+#[test]
+fn a_sequence_goes_on_alike_from_state_that_was_copied_or_saved() {
+    let Some(adapter) = adapter() else { return };
+    let is_wanted = |case: &trial::Case| ["grouped", "delta-rule"].contains(&&case.name[..]);
+    for trial in trial::cases().into_iter().filter(is_wanted).map(Trial::new) {
+        let [mut first, mut second] = [(); 2].map(|()| load(&adapter, &trial).unwrap());
+        let at = |position, place: usize| Step {
+            tokens: vec![7 + position as u32],
+            sequences: vec![Sequence {
+                rows: 0..1,
+                position,
+                slot: place,
+                tables: 0,
+            }],
+            pages: vec![place as u32],
+            ..one_token()
+        };
+        let places = |index| {
+            [
+                Place::Page {
+                    group: 0,
+                    page: index as u32,
+                },
+                Place::Slot(index),
+            ]
+        };
+        first.run(&at(0, 1)).unwrap();
+        let mut saved = Vec::new();
+        for (from, to) in places(1).into_iter().zip(places(2)) {
+            first.save(from, &mut saved).unwrap();
+            first.copy(from, to).unwrap();
+        }
+        let stale = second.run(&at(1, 2)).unwrap().to_vec();
+        let mut rest = &saved[..];
+        for place in places(2) {
+            second.restore(place, &mut rest).unwrap();
+        }
+        let expected = first.run(&at(1, 1)).unwrap().to_vec();
+        assert!(rest.is_empty() && stale != expected);
+        assert!(first.run(&at(1, 2)).unwrap() == expected);
+        assert!(second.run(&at(1, 2)).unwrap() == expected);
+        let short = places(0).map(|place| second.restore(place, &mut &saved[1..]));
+        assert!(short.iter().any(Result::is_err));
     }
 }

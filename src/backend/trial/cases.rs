@@ -3,13 +3,14 @@
 use super::{LONG, SHORT, VOCABULARY};
 use crate::quant::Format;
 
+#[derive(Clone)]
 pub struct Case {
     pub name: String,
     pub text: String,
     pub steps: &'static [[usize; 2]],
 }
 
-fn case(name: &str, width: usize, steps: &'static [[usize; 2]], body: &str) -> Case {
+pub fn case(name: &str, width: usize, steps: &'static [[usize; 2]], body: &str) -> Case {
     let text = format!(
         r#"%tokens = input(tokens)
         @table = weight("table", "f32", rows={VOCABULARY}, cols={width})

@@ -2,15 +2,18 @@
 
 mod cases;
 mod random;
+#[cfg(test)]
+pub mod tests;
 
 use std::sync::Arc;
 
 use kiln_ir::{Bounds, Graph, Interpreter, Node, Op, PAGE, Sequence, Step, Value, passes};
 
-pub use cases::{Case, all as cases};
+pub use cases::{Case, all as cases, case};
 use random::RandomTensors;
 
 use super::{Backend, Capacity, Program, Weights};
+use crate::error::{Error, Result};
 use crate::quant::{Encoding, Format};
 
 /// The rows of the table that each case draws its input from.
@@ -20,8 +23,6 @@ const VOCABULARY: u32 = 101;
 /// that start and end inside pages.
 pub const SHORT: &[[usize; 2]] = &[[1, 0], [2, 1], [0, 5], [37, 34], [1, 1], [4, 3]];
 pub const LONG: &[[usize; 2]] = &[[70, 3], [1, 1], [200, 61], [290, 2], [0, 1], [1, 0], [3, 2]];
-
-pub type Load<'a> = dyn Fn(&Program, &Weights, &Capacity) -> Box<dyn Backend> + 'a;
 
 /// The largest error allowed, as a share of the root mean square of the expected result.
 pub struct Tolerance {
@@ -74,17 +75,20 @@ impl Trial {
         Weights::new(self.tensors.clone(), &program.graph).unwrap()
     }
 
-    pub fn load(&self, fuse: bool, load: &Load) -> Box<dyn Backend> {
-        let program = self.program(fuse);
-        load(&program, &self.weights(&program), &self.capacity)
-    }
-
     /// Feeds the two sequences in the given steps, on shuffled pages, and returns each one's rows.
     pub fn feed(
         &self,
         steps: &[[usize; 2]],
         mut run: impl FnMut(&Step) -> Vec<f32>,
     ) -> [Vec<f32>; 2] {
+        (self.try_feed(steps, |step| Ok(run(step)))).expect("no step fails")
+    }
+
+    pub fn try_feed(
+        &self,
+        steps: &[[usize; 2]],
+        mut run: impl FnMut(&Step) -> Result<Vec<f32>>,
+    ) -> Result<[Vec<f32>; 2]> {
         let mut rng = fastrand::Rng::with_seed(steps.len() as u64);
         let shuffled = |&count: &usize| {
             let mut pages: Vec<_> = (0..count as u32).collect();
@@ -111,12 +115,12 @@ impl Trial {
                 step.sequences.push(sequence);
             }
             step.outputs = (0..step.tokens.len() as u32).collect();
-            let rows = run(&step);
+            let rows = run(&step)?;
             let (first, second) = rows.split_at(rows.len() / step.tokens.len() * counts[0]);
             results[0].extend(first);
             results[1].extend(second);
         }
-        results
+        Ok(results)
     }
 
     /// What the interpreter gives for each sequence, run alone and in one step.
@@ -127,8 +131,13 @@ impl Trial {
         self.feed(&alone, |step| interpreter.run(step))
     }
 
-    /// Checks the backend, with and without fusion, and again once its state is stale.
-    pub fn check(&self, expected: &[Vec<f32>; 2], tolerance: &Tolerance, load: &Load) {
+    /// Runs the case's steps, and names the first number that is too far off.
+    pub fn compare(
+        &self,
+        expected: &[Vec<f32>; 2],
+        tolerance: &Tolerance,
+        backend: &mut dyn Backend,
+    ) -> Result<()> {
         let is_quantised = |weight: &Value| {
             matches!(self.graph.op_of(*weight), Op::Weight(weight)
                 if matches!(Format::from_name(&weight.format).unwrap().encoding, Encoding::Coded(_)))
@@ -148,32 +157,16 @@ impl Trial {
             "{}: a poor case, with an RMS of {rms}",
             self.case.name
         );
-        for (fuse, rounds) in [(false, 1), (true, 2)] {
-            let mut backend = self.load(fuse, load);
-            for _ in 0..rounds {
-                let actual = self.feed(self.case.steps, |step| backend.run(step).unwrap().to_vec());
-                let actual = actual.concat();
-                assert_eq!(actual.len(), expected.len(), "{}", self.case.name);
-                for (at, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
-                    assert!(
-                        (actual - expected).abs() <= limit * rms.max(expected.abs()),
-                        "{} (fused: {fuse}): number {at} is {actual}, not {expected}; RMS {rms}",
-                        self.case.name
-                    );
-                }
+        let actual = self.try_feed(self.case.steps, |step| Ok(backend.run(step)?.to_vec()))?;
+        let actual = actual.concat();
+        assert_eq!(actual.len(), expected.len(), "{}", self.case.name);
+        for (at, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
+            let is_close = (actual - expected).abs() <= limit * rms.max(expected.abs());
+            if !is_close {
+                let fault = format!("number {at} is {actual}, not {expected} (RMS {rms})");
+                return Err(Error::Device(fault));
             }
         }
-    }
-}
-
-#[test]
-fn fusion_and_chunking_keep_the_meaning_of_every_case() {
-    for trial in cases().into_iter().map(Trial::new) {
-        let fused = trial.program(true).graph;
-        assert_eq!(fused.to_string().parse::<Graph>().unwrap(), fused);
-        let tensor = |name: &str| trial.tensors.decoded(name);
-        let mut interpreter = Interpreter::new(&fused, trial.capacity.context, tensor);
-        let actual = trial.feed(trial.case.steps, |step| interpreter.run(step));
-        assert!(actual == trial.expected(), "{}", trial.case.name);
+        Ok(())
     }
 }

@@ -1,0 +1,108 @@
+//! The memory that a program needs.
+
+use std::fmt;
+
+use kiln_ir::{Bounds, Node, Op, PAGE, Window};
+
+use super::{CacheTypes, Capacity, Program};
+use crate::quant::Format;
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct Footprint {
+    pub weights: usize,
+    /// The caches when they are full, and the recurrent state.
+    pub cache: usize,
+    pub activations: usize,
+}
+
+impl Footprint {
+    /// For one sequence, with a cache of f16.
+    pub fn new(program: &Program, step: Bounds, context: usize) -> Self {
+        let groups = program.graph.cache_groups().into_iter();
+        let capacity = Capacity {
+            step,
+            sequences: 1,
+            context,
+            pages: groups
+                .map(|window| Self::pages(window, step, context))
+                .collect(),
+            cache_types: CacheTypes::default(),
+        };
+        Self::at(program, &capacity)
+    }
+
+    /// Of the program's share.
+    pub fn at(program: &Program, capacity: &Capacity) -> Self {
+        let sizes = program.allocation.sizes(&program.graph, capacity.step);
+        let mut total = Self {
+            activations: sizes
+                .into_iter()
+                .fold(0, usize::saturating_add)
+                .saturating_mul(4),
+            ..Self::default()
+        };
+        for (_, node) in program.nodes() {
+            let own = Self::of_leaf(program, node, capacity);
+            total.weights = total.weights.saturating_add(own.weights);
+            total.cache = total.cache.saturating_add(own.cache);
+        }
+        total
+    }
+
+    /// Nothing for any other node.
+    pub fn of_leaf(program: &Program, node: &Node, capacity: &Capacity) -> Self {
+        let mut own = Self::default();
+        match &node.op {
+            Op::Weight(op) => {
+                let format = Format::from_name(&op.format);
+                own.weights = format.map_or(0, |f| f.bytes(op.stack * op.rows * op.cols));
+            }
+            Op::Param(op) => own.weights = 4 * op.width,
+            Op::Slot(op) => own.cache = (4 * op.width).saturating_mul(capacity.sequences),
+            Op::Cache(op) => {
+                let mut groups = program
+                    .graph
+                    .cache_groups()
+                    .into_iter()
+                    .zip(&capacity.pages);
+                let pages = groups
+                    .find(|(window, _)| *window == op.window)
+                    .map_or(0, |g| *g.1);
+                let ty = capacity.cache_types.of(program.is_keys(node.results[0]));
+                own.cache = (PAGE * op.heads * ty.bytes(op.dim)).saturating_mul(pages);
+            }
+            _ => {}
+        }
+        own
+    }
+
+    /// The most pages of a cache group that one sequence holds at a time.
+    pub fn pages(window: Window, step: Bounds, context: usize) -> usize {
+        let all = context.div_ceil(PAGE);
+        match window {
+            Window::All => all,
+            // The window of a step's first token may start anywhere in a page.
+            Window::Sliding(size) | Window::Chunked(size) => {
+                all.min((size + step.tokens).div_ceil(PAGE) + 1)
+            }
+        }
+    }
+
+    pub fn total(&self) -> usize {
+        self.weights
+            .saturating_add(self.cache)
+            .saturating_add(self.activations)
+    }
+}
+
+impl fmt::Display for Footprint {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let [weights, cache, activations] =
+            [self.weights, self.cache, self.activations].map(|bytes| bytes.div_ceil(1 << 20));
+        write!(
+            f,
+            "{weights} MiB of weights, {cache} of cache and {activations} of activations"
+        )
+    }
+}

@@ -1,0 +1,97 @@
+//! A quick look, once for each adapter, at the tiers that a driver may offer and not deliver.
+//!
+//! Cooperative matrices differ in shape from card to card, so no test on another can vouch for
+//! them. And drivers emulate both them and f16 on hardware that has neither, without saying so.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Check, Kind, cases};
+use crate::backend::Backend;
+use crate::backend::gpu::tiers::Tier;
+use crate::backend::gpu::{Adapter, Duty, Gpu, Switches};
+use crate::backend::trial::Trial;
+use crate::error::Result;
+use crate::progress::Progress;
+
+/// So much slower than f32 is not noise.
+const TOO_SLOW: f64 = 1.3;
+const TURNS: usize = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Grade {
+    Good,
+    Slow,
+    Wrong,
+}
+
+impl Adapter {
+    /// With the tiers that `switches` ask for, but none that is wrong, and unless it is asked for
+    /// by name none that is slow. Without a `progress`, only what is already known counts.
+    pub fn vetted(self, switches: Switches, progress: Option<&dyn Progress>) -> Result<Self> {
+        let mut adapter = self.switched(switches)?;
+        let may_be_slow = matches!(switches, Switches::All | Switches::Only(_));
+        for tier in [Tier::Matrices, Tier::F16] {
+            if !adapter.tiers.has(tier) {
+                continue;
+            }
+            let known = adapter.memo.as_ref().and_then(|memo| memo.grade(tier));
+            match known.or_else(|| Some(adapter.grade(tier, progress?))) {
+                Some(Grade::Slow) if may_be_slow => break,
+                Some(Grade::Slow | Grade::Wrong) => adapter.tiers = adapter.tiers.without([tier]),
+                Some(Grade::Good) | None => break,
+            }
+        }
+        Ok(adapter)
+    }
+
+    fn grade(&self, tier: Tier, progress: &dyn Progress) -> Grade {
+        let unwanted = [Tier::Int8, Tier::Matrices].into_iter();
+        let with = Self {
+            tiers: self.tiers.without(unwanted.filter(|&other| other != tier)),
+            ..self.clone()
+        };
+        let without = Self {
+            tiers: with.tiers.without([Tier::F16]),
+            ..self.clone()
+        };
+        let check = Check {
+            adapter: with.clone(),
+            case: cases::tiles(),
+            kind: Kind::Products,
+        };
+        let grade = match check
+            .run()
+            .map(|()| with.gemm_time().zip(without.gemm_time()))
+        {
+            Ok(Some((with, without))) if with > without.mul_f64(TOO_SLOW) => Grade::Slow,
+            Ok(_) => Grade::Good,
+            Err(error) => {
+                let (name, tier) = (self.name(), tier.name());
+                progress.notice(&format!("warning: {name} will run without {tier}: {error}"));
+                Grade::Wrong
+            }
+        };
+        if let Some(memo) = &self.memo {
+            memo.set_grade(tier, grade);
+        }
+        grade
+    }
+
+    /// The best of a few turns, if the adapter can tell.
+    fn gemm_time(&self) -> Option<Duration> {
+        let trial = Trial::new(cases::timed_product());
+        let program = trial.program(true);
+        let (weights, duty) = (trial.weights(&program), Duty::default());
+        let mut gpu = Gpu::load(self, &program, &weights, &trial.capacity, duty).ok()?;
+        gpu.start_stopwatch(Instant::now()).ok()?;
+        for _ in 0..TURNS {
+            (trial.try_feed(trial.case.steps, |step| gpu.run(step).map(<[f32]>::to_vec))).ok()?;
+        }
+        let timings = gpu.take_timings().into_iter();
+        let products = timings.filter(|timing| timing.multiply_adds > 0);
+        products.map(|timing| timing.duration).min()
+    }
+}

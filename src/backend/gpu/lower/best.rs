@@ -1,0 +1,49 @@
+//! The best numbers of each row of the result, so that a step need not read all of it back.
+
+use kiln_ir::Value;
+
+use super::Lowering;
+use super::buffers::Scratch;
+use super::kernel::Kernel;
+use crate::backend::gpu::blueprint::{BufferId, Launch, MOST_BEST};
+use crate::backend::gpu::wgsl::template;
+
+/// Enough threads to read a row at once, and few enough leaders for one workgroup.
+const MOST_GROUPS: usize = 4096;
+
+impl Lowering<'_> {
+    /// Returns where the tokens and their numbers will be.
+    pub(super) fn best(&mut self, result: Value) -> BufferId {
+        let (rows, count) = (self.view(result), self.shape(result).count);
+        let groups = (rows.width / 16).clamp(MOST_BEST, MOST_GROUPS);
+        let groups = groups.min(rows.width);
+        let leaders = self.buffers.rows(Scratch::Leaders, count, 2 * groups);
+        let best = (self.buffers).rows(Scratch::Best, count, 2 * rows.width.min(MOST_BEST));
+        let kernel = |name| {
+            let mut kernel = Kernel::new(name, MOST_BEST);
+            (kernel.source.int("WIDTH", rows.width))
+                .int("GROUPS", groups)
+                .code(kernel.io.reader("score", rows))
+                .include(template!("entrants"));
+            kernel
+        };
+
+        let mut first = kernel("best-groups");
+        (first.source)
+            .code(first.io.storer("store_leader", leaders, "vec2u"))
+            .include(template!("best_groups"));
+        self.dispatch(first, move |step| {
+            Launch::light(step.best.min(1) * (step.bounds.outputs * groups).div_ceil(MOST_BEST))
+        });
+
+        let mut second = kernel("best");
+        (second.source)
+            .code(second.io.loader("leader", leaders, "vec2u"))
+            .code(second.io.storer("store_best", best, "vec2u"))
+            .include(template!("best"));
+        self.dispatch(second, |step| {
+            Launch::light(step.best.min(1) * step.bounds.outputs)
+        });
+        best
+    }
+}

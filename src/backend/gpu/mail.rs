@@ -1,0 +1,76 @@
+//! The two mapped buffers through which everything in a step reaches the device and comes back.
+
+use wgpu::{BufferUsages, MapMode};
+
+use super::device::Device;
+use super::script::Transfer;
+use crate::error::Result;
+
+pub struct Mail {
+    /// All of the blueprint's.
+    pub buffers: Vec<wgpu::Buffer>,
+    /// Mapped between steps.
+    outbox: wgpu::Buffer,
+    inbox: wgpu::Buffer,
+}
+
+impl Mail {
+    pub fn new(
+        device: &Device,
+        buffers: Vec<wgpu::Buffer>,
+        [sent, fetched]: [usize; 2],
+    ) -> Result<Self> {
+        let outbox = device.buffer(sent, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?;
+        let inbox = device.buffer(fetched, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
+        outbox.map_async(MapMode::Write, .., |_| {});
+        Ok(Self {
+            buffers,
+            outbox,
+            inbox,
+        })
+    }
+
+    /// Fills the outbox.
+    pub fn post<'a>(
+        &self,
+        device: &Device,
+        parcels: impl Iterator<Item = &'a [u32]>,
+    ) -> Result<()> {
+        let view = self.outbox.get_mapped_range_mut(..);
+        let (mut view, mut at) = (view.map_err(|error| device.lose(&error.to_string()))?, 0);
+        for bytes in parcels.map(bytemuck::cast_slice::<u32, u8>) {
+            view.slice(at..at + bytes.len()).copy_from_slice(bytes);
+            at += bytes.len();
+        }
+        drop(view);
+        self.outbox.unmap();
+        Ok(())
+    }
+
+    pub fn record_sending(&self, transfers: &[Transfer], encoder: &mut wgpu::CommandEncoder) {
+        for (buffer, at, len) in self.places(transfers) {
+            encoder.copy_buffer_to_buffer(&self.outbox, at, buffer, 0, len);
+        }
+    }
+
+    pub fn record_fetching(&self, transfers: &[Transfer], encoder: &mut wgpu::CommandEncoder) {
+        for (buffer, at, len) in self.places(transfers) {
+            encoder.copy_buffer_to_buffer(buffer, 0, &self.inbox, at, len);
+        }
+    }
+
+    fn places(&self, transfers: &[Transfer]) -> impl Iterator<Item = (&wgpu::Buffer, u64, u64)> {
+        transfers.iter().scan(0, |end, transfer| {
+            let (at, len) = (*end, transfer.bytes as u64);
+            *end += len;
+            Some((&self.buffers[transfer.buffer.0], at, len))
+        })
+    }
+
+    /// Waits for what was submitted, and replaces `words` with the inbox's first `bytes`.
+    pub fn collect(&self, device: &Device, bytes: usize, words: &mut Vec<u32>) -> Result<()> {
+        self.outbox.map_async(MapMode::Write, .., |_| {});
+        words.clear();
+        device.read(&self.inbox, bytes, words)
+    }
+}

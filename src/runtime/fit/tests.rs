@@ -1,0 +1,127 @@
+//! What goes where as the GPU's memory shrinks.
+
+use std::path::Path;
+
+use kiln_ir::{Bounds, Op};
+
+use super::{Fit, Wishes};
+use crate::backend::gpu::tests::adapter;
+use crate::backend::{Capacity, Devices, Placement, Seat, cpu};
+use crate::compile::{Compiled, Layers};
+use crate::error::Error;
+use crate::gguf::Gguf;
+use crate::progress::Silent;
+
+/// A mixture of three layers, on `gpus` of the test's adapter.
+fn with_fit(gpus: usize, wishes: Wishes, test: impl FnOnce(Fit)) {
+    let Some(adapter) = adapter() else { return };
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/zoo/mixtral.gguf");
+    let model = Compiled::new(Gguf::open(&path).unwrap(), true).unwrap();
+    test(Fit {
+        devices: Devices {
+            cpu: cpu::Options::with_threads(1),
+            gpus: &vec![adapter; gpus],
+            progress: &Silent,
+        },
+        wishes: &wishes,
+        program: &model.program,
+        capacity: &Capacity {
+            step: Bounds {
+                tokens: 1,
+                outputs: 1,
+            },
+            sequences: 1,
+            context: 64,
+            pages: vec![1],
+            cache_types: Default::default(),
+        },
+    });
+}
+
+fn bytes_on_gpu(fit: &Fit, placement: &Placement) -> usize {
+    let bytes = placement.footprint(Seat::Gpu(0), fit.devices, fit.program, fit.capacity);
+    bytes.unwrap().total()
+}
+
+fn fitting() -> Wishes {
+    Wishes {
+        fits: true,
+        ..Wishes::default()
+    }
+}
+
+#[test]
+fn the_table_leaves_first_then_experts_and_only_then_attention() {
+    with_fit(1, fitting(), |fit| {
+        let (mut limit, mut on_cpu) = (usize::MAX, Vec::new());
+        while limit > 0 {
+            let wishes = &Wishes {
+                limit: Some(limit - 1),
+                ..fitting()
+            };
+            let placement = Fit { wishes, ..fit }.load_with(|p| Ok(p.clone())).unwrap();
+            assert!(bytes_on_gpu(&fit, &placement) < limit);
+            limit = bytes_on_gpu(&fit, &placement);
+            on_cpu.push(Layers::of(fit.program).describe(&placement, Seat::Cpu));
+        }
+        let expected = [
+            "",
+            "the embeddings",
+            "the embeddings, the experts of 1 of 3 layers",
+            "the embeddings, the experts of 2 of 3 layers",
+            "the embeddings, the experts of 3 of 3 layers",
+            "the embeddings, layer 0, the experts of 2 of 3 layers",
+            "the embeddings, layers 0 to 1, the experts of 1 of 3 layers",
+            "the embeddings, layers 0 to 2",
+            "the whole model",
+        ];
+        assert_eq!(on_cpu, expected);
+    });
+}
+
+#[test]
+fn a_failed_allocation_is_tried_again_with_less_unless_the_user_insisted() {
+    let full = || Error::Device("no memory".into());
+    with_fit(1, fitting(), |fit| {
+        let mut tries = Vec::new();
+        let outcome = fit.load_with(|placement| {
+            tries.push(bytes_on_gpu(&fit, placement));
+            (tries.last() == Some(&0)).then_some(()).ok_or_else(full)
+        });
+        assert!(outcome.is_ok() && tries.len() > 2, "{tries:?}");
+        assert!(tries.is_sorted_by(|a, b| a > b), "{tries:?}");
+    });
+    with_fit(1, Wishes::default(), |fit| {
+        assert!(fit.load_with(|_| Err::<(), _>(full())).is_err());
+    });
+}
+
+#[test]
+fn one_memory_is_counted_once_and_layers_follow_their_shares() {
+    with_fit(2, fitting(), |fit| {
+        let gpus = &fit.devices.gpus[..1];
+        let alone = Fit {
+            devices: Devices {
+                gpus,
+                ..fit.devices
+            },
+            ..fit
+        };
+        // Other tests allocate meanwhile.
+        assert!(fit.budgets()[0] < alone.budgets()[0] / 4 * 3);
+        for (shares, expected) in [
+            ([1.0, 3.0], [0, 1, 1]),
+            ([1.0, 0.0], [0, 0, 0]),
+            ([0.0, 5.0], [1, 1, 1]),
+        ] {
+            let wishes = &Wishes {
+                shares: shares.into(),
+                ..fitting()
+            };
+            let placement = Fit { wishes, ..fit }.load_with(|p| Ok(p.clone())).unwrap();
+            let nodes = fit.program.graph.nodes().iter().zip(placement.seats);
+            let attention = nodes.filter(|(node, _)| matches!(node.op, Op::Attention(_)));
+            assert!(attention.map(|(_, seat)| seat).eq(expected.map(Seat::Gpu)));
+        }
+    });
+}
