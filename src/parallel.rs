@@ -44,22 +44,6 @@ pub fn map<I, R: Send, T>(
     })
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn results_keep_their_order_and_endless_work_stops_with_its_consumer() {
-        let squares = map(
-            5,
-            0u64..,
-            |n| n * n,
-            |all| Ok(all.take(1000).collect::<Vec<_>>()),
-        );
-        assert!(squares.unwrap().into_iter().eq((0..1000).map(|n| n * n)));
-    }
-}
-
 /// For libraries that recurse as deeply as their input is nested: a stack overflow cannot be caught.
 pub fn on_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
     /// Enough for the deepest list that a template's fuel can build. It is address space: only what
@@ -76,4 +60,20 @@ pub fn on_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
             .join()
             .unwrap_or_else(|fault| std::panic::resume_unwind(fault)))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn results_keep_their_order_and_endless_work_stops_with_its_consumer() {
+        let squares = map(
+            5,
+            0u64..,
+            |n| n * n,
+            |all| Ok(all.take(1000).collect::<Vec<_>>()),
+        );
+        assert!(squares.unwrap().into_iter().eq((0..1000).map(|n| n * n)));
+    }
 }

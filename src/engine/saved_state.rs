@@ -52,7 +52,11 @@ struct Saved {
 
 /// Names the weights and the adapters.
 pub(super) fn identity(model: &Compiled) -> String {
-    format!("{:08x}", plan::fingerprint(&model.gguf))
+    format!(
+        "{:08x}{}",
+        plan::fingerprint(&model.gguf),
+        model.adapter_key()
+    )
 }
 
 impl StateFile {
