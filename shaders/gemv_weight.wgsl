@@ -22,7 +22,8 @@ fn product(unit: u32, job: Job, thread: u32, is_first_reading: bool) -> Sums {
         for (var part = 0u; part < RUNS; part++) { // unroll
             var dots = array<Dot, SUMS>();
 #if ROLLED
-            for (var stage = 0u; stage < RUN_STAGES; stage++) {
+            // A step always has a token, but a compiler that cannot count the turns keeps the loop.
+            for (var stage = 0u; stage < RUN_STAGES * min(step.tokens, 1u); stage++) {
 #else
             for (var stage = 0u; stage < RUN_STAGES; stage++) { // unroll
 #endif

@@ -68,7 +68,7 @@ fn levels(block: Block, four: u32) -> Levels {
 #if CODEBOOK
     let codes = looked_up(block, four);
 #else
-    var codes = plane(block, 0u, LOW_BITS, four);
+    var codes = plane(block, 0u, LOW_BITS, four) * LEVEL_STEP;
 #endif
 #if TWO_PLANES
     codes |= plane(block, LOW_BITS, HIGH_BITS, four) << vec4u(LOW_BITS);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::options::{DeviceArgs, ModelArg, between};
 use super::profile::Profile;
-use super::{Failure, Outcome, output};
+use super::{Failure, Outcome, output, tuning};
 use crate::backend::Counters;
 use crate::compile::Compiled;
 use crate::error::Result;
@@ -46,6 +46,9 @@ pub struct Args {
     /// Then time each kernel, against the device's measured bandwidth and arithmetic
     #[arg(long)]
     profile: bool,
+    /// Tune the GPU's kernels first, as `kiln compile --tune` does
+    #[arg(long)]
+    tune: bool,
     /// Write the profile's kernels as a trace for Perfetto
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -158,7 +161,7 @@ impl Args {
     }
 
     pub fn run(self) -> Outcome {
-        let model = self.model()?;
+        let mut model = self.model()?;
         let longest = (self.n_depth + self.n_prompt.max(self.n_gen)).max(1);
         let mut sizes = self.device.sizes();
         let most = Limits::of(&model.program.graph).positions;
@@ -177,7 +180,11 @@ impl Args {
         if let Some(path) = &self.trace {
             output::refuse_to_replace_a_model(path)?;
         }
-        let (runtime, device) = self.device.load(&model, &sizes)?;
+        let device = self.device.open()?;
+        for adapter in device.gpus().iter().filter(|_| self.tune) {
+            note!("{}", tuning::tune(&mut model, adapter)?);
+        }
+        let runtime = Runtime::load(&model, &device, &sizes)?;
         let rng = fastrand::Rng::with_seed(0);
         let mut bench = Bench { runtime, rng };
 

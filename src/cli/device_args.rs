@@ -202,13 +202,18 @@ impl DeviceArgs {
         }
     }
 
-    pub fn load(&self, model: &Compiled, sizes: &Sizes) -> Outcome<(Runtime, Device)> {
+    pub fn open(&self) -> Outcome<Device> {
         let choice = match self.placement.gpu_layers {
             Some(GpuLayers::Last(0)) => DeviceChoice::Cpu,
             _ => self.device.clone(),
         };
         let mut device = self.gpu.open(choice, self.cpu.options())?;
         device.wishes = self.placement.wishes(&device)?;
+        Ok(device)
+    }
+
+    pub fn load(&self, model: &Compiled, sizes: &Sizes) -> Outcome<(Runtime, Device)> {
+        let device = self.open()?;
         Ok((Runtime::load(model, &device, sizes)?, device))
     }
 }

@@ -1,10 +1,10 @@
-//! The flags of `kiln compile` that concern a GPU.
+//! Tuning, and the other flags of `kiln compile` that concern a GPU.
 
 use super::device_args::GpuArgs;
 use super::progress::Bars;
 use super::{Failure, Outcome, ir};
 use crate::backend::cpu;
-use crate::backend::gpu::{self, Class, Subject, Verdict};
+use crate::backend::gpu::{self, Adapter, Class, Subject, Verdict};
 use crate::compile::Compiled;
 use crate::runtime::{DeviceChoice, Limits};
 
@@ -48,31 +48,34 @@ impl TuningArgs {
             let fault = "--tune is for a GPU; name one with --device gpu:N, or leave it out";
             return Err(Failure::Usage(fault.into()));
         };
-        let limits = Limits::of(&model.program.graph);
-        let subject = Subject {
-            program: &model.program,
-            weights: &model.weights()?,
-            vocabulary: limits.vocabulary,
-            positions: limits.positions,
-        };
-        let (tuning, verdicts) = gpu::tune(adapter, subject, &Bars::default())?;
-        model.program.tuning = Some(tuning);
-        let width = verdicts.iter().map(|v| v.kernel.len()).max().unwrap_or(0);
-        let mut text = format!("tuned for    {}\n", adapter.name());
-        for Verdict {
-            kernel,
-            winner,
-            gain,
-            wrong,
-        } in verdicts
-        {
-            text += &format!("  {kernel:width$}  {winner:26} {gain:.2} times the default\n");
-            for schedule in wrong {
-                note!(
-                    "warning: {kernel} gave wrong results as {schedule}; run `kiln devices --check`"
-                );
-            }
-        }
-        Ok(text)
+        tune(model, adapter)
     }
+}
+
+/// Gives the model its tuning, and returns lines that tell of it.
+pub fn tune(model: &mut Compiled, adapter: &Adapter) -> Outcome<String> {
+    let limits = Limits::of(&model.program.graph);
+    let subject = Subject {
+        program: &model.program,
+        weights: &model.weights()?,
+        vocabulary: limits.vocabulary,
+        positions: limits.positions,
+    };
+    let (tuning, verdicts) = gpu::tune(adapter, subject, &Bars::default())?;
+    model.program.tuning = Some(tuning);
+    let width = verdicts.iter().map(|v| v.kernel.len()).max().unwrap_or(0);
+    let mut text = format!("tuned for    {}\n", adapter.name());
+    for Verdict {
+        kernel,
+        winner,
+        gain,
+        wrong,
+    } in verdicts
+    {
+        text += &format!("  {kernel:width$}  {winner:26} {gain:.2} times the default\n");
+        for schedule in wrong {
+            note!("warning: {kernel} gave wrong results as {schedule}; run `kiln devices --check`");
+        }
+    }
+    Ok(text)
 }

@@ -203,7 +203,7 @@ impl Matrix {
     /// Whether a word of codes can go straight into a packed dot product.
     pub fn fits_int8(&self) -> bool {
         matches!(self.encoding, Encoding::Coded(scheme)
-            if scheme.table.is_none() && (scheme.bits < 8 || !scheme.has_min()))
+            if level_step(&scheme).is_some() && (scheme.bits < 8 || !scheme.has_min()))
     }
 
     /// shaders/weights.wgsl for this matrix, which is bound as `buffer`.
@@ -249,6 +249,17 @@ impl Matrix {
     }
 }
 
+/// What takes a code to its level, unless that needs a table. A table of two levels from 0 does not.
+fn level_step(scheme: &Scheme) -> Option<usize> {
+    match scheme.table {
+        None => Some(1),
+        Some([0, step @ ..128, ..]) if scheme.bits == 1 && scheme.codebook.is_none() => {
+            Some(step.into())
+        }
+        Some(_) => None,
+    }
+}
+
 fn describe(scheme: &Scheme, cols: usize, source: &mut Source) {
     let (low, high) = scheme.planes();
     // No wildcard, so that a new kind of scale cannot be taken for an integer.
@@ -260,7 +271,8 @@ fn describe(scheme: &Scheme, cols: usize, source: &mut Source) {
     };
     source
         .flag("CODED", true)
-        .flag("TABLE", scheme.table.is_some())
+        .flag("TABLE", level_step(scheme).is_none())
+        .int("LEVEL_STEP", level_step(scheme).unwrap_or(1))
         .flag("CODEBOOK", scheme.codebook.is_some())
         .flag("TWO_PLANES", high > 0)
         .flag("SPAN_SCALE", scheme.header_bytes() > 0)
@@ -282,7 +294,7 @@ fn describe(scheme: &Scheme, cols: usize, source: &mut Source) {
     if let Some(codebook) = &scheme.codebook {
         describe_codebook(codebook, source);
     }
-    if let Some(table) = scheme.table {
+    if let (Some(table), None) = (scheme.table, level_step(scheme)) {
         let word = |bytes: &[u8; 4]| format!("{:#010x}u", u32::from_le_bytes(*bytes));
         let words: Vec<_> = table.as_chunks().0.iter().map(word).collect();
         source.code(format!("const TABLE_BYTES = vec4u({});", words.join(", ")));

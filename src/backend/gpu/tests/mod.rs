@@ -84,7 +84,7 @@ fn products_match_the_interpreter_in_f16_in_bytes_and_on_matrix_units() {
     // In f16 a format is decoded by the same code as in f32, and in bytes one with a table is.
     let is_new = |check: &Check| match Format::from_name(check.name()).map(|f| f.encoding) {
         Some(Encoding::Coded(scheme)) if check.adapter.tiers.has(Tier::Int8) => {
-            scheme.table.is_none()
+            scheme.bits == 1 || scheme.table.is_none()
         }
         Some(_) => ["f16", "q4_k", "iq4_nl"].contains(&check.name()),
         None => true,
