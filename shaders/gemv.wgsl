@@ -27,6 +27,11 @@ fn has(job: Job, token: u32) -> bool {
     return token == 0u || token < job.rows;
 }
 
+// A step always has a token, but a compiler that cannot count a loop's turns has to keep the loop.
+fn hidden(turns: u32) -> u32 {
+    return select(turns * min(step.tokens, 1u), 1u, turns == 1u);
+}
+
 // The threads whose sums make one part. Shuffles among sixteen are the cheap ones.
 fn part_width() -> u32 {
     return clamp(subgroup_width, QUADS, 16u);

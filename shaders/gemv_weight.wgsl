@@ -19,11 +19,14 @@ fn product(unit: u32, job: Job, thread: u32, is_first_reading: bool) -> Sums {
                 take(job, token, block, thread % QUADS, is_first_reading);
             }
         }
+#if ROLLED
+        for (var part = 0u; part < hidden(RUNS); part++) {
+#else
         for (var part = 0u; part < RUNS; part++) { // unroll
+#endif
             var dots = array<Dot, SUMS>();
 #if ROLLED
-            // A step always has a token, but a compiler that cannot count the turns keeps the loop.
-            for (var stage = 0u; stage < RUN_STAGES * min(step.tokens, 1u); stage++) {
+            for (var stage = 0u; stage < hidden(RUN_STAGES); stage++) {
 #else
             for (var stage = 0u; stage < RUN_STAGES; stage++) { // unroll
 #endif
