@@ -17,27 +17,31 @@ def output(command: list[str]) -> str:
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def compare(args: argparse.Namespace, model: Path, test: str) -> str:
-    prompt, generated = (args.p, 0) if test == "prefill" else (0, args.n)
-    work = f"-p {prompt} -n {generated} -d {args.d} -t {args.t} -r 1".split() + ["-m", str(model)]
-    ours = theirs = 0.0
+def compare(args: argparse.Namespace, model: Path) -> str:
+    work = f"-p {args.p} -n {args.n} -t {args.t} -r 1".split() + ["-m", str(model)]
+    work += ["-d", str(args.d)] if args.d else []
+    tests = [test for test, tokens in (("prefill", args.p), ("decode", args.n)) if tokens]
+    ours, theirs = dict.fromkeys(tests, 0.0), dict.fromkeys(tests, 0.0)
     for _ in range(args.rounds):
-        report = output([args.kiln, "bench", "--json", "--device", args.device, *work])
-        ours = max(ours, json.loads(report)[f"{test}_tps"])
+        report = json.loads(output([args.kiln, "bench", "--json", "--device", args.device, *work]))
+        for test in tests:
+            ours[test] = max(ours[test], report[f"{test}_tps"])
         for peer in args.peer:
-            report = output([*shlex.split(peer), "-o", "json", *work])
-            theirs = max(theirs, json.loads(report)[0]["avg_ts"])
-    return f"{ours:.1f} | {theirs:.1f} | {ours / theirs:.2f}"
+            for result in json.loads(output([*shlex.split(peer), "-o", "json", *work])):
+                test = "prefill" if result["n_prompt"] else "decode"
+                theirs[test] = max(theirs[test], result["avg_ts"])
+    cells = {t: f"{ours[t]:.1f} | {theirs[t]:.1f} | {ours[t] / theirs[t]:.2f}" for t in tests}
+    return " | ".join(cells.get(test, " | | ") for test in ("prefill", "decode"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--peer", action="append", required=True, help="llama-bench and its flags")
-    parser.add_argument("--kiln", default="target/release/kiln")
+    parser.add_argument("--kiln", default="target/release/kiln", help="the binary")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("-p", type=int, default=512, help="prompt tokens")
-    parser.add_argument("-n", type=int, default=64, help="generated tokens")
+    parser.add_argument("-p", type=int, default=512, help="prompt tokens; 0 skips prefill")
+    parser.add_argument("-n", type=int, default=64, help="generated tokens; 0 skips decode")
     parser.add_argument("-d", type=int, default=0, help="tokens already in the cache")
     parser.add_argument("-t", type=int, default=2, help="threads")
     parser.add_argument("--rounds", type=int, default=5)
@@ -45,8 +49,7 @@ def main() -> None:
 
     print("| Model | Prefill | Peer | Ratio | Decode | Peer | Ratio |\n|---" + "|--:" * 6 + "|")
     for model in args.models:
-        cells = [compare(args, model, test) for test in ("prefill", "decode")]
-        print(f"| {model.stem} | {' | '.join(cells)} |", flush=True)
+        print(f"| {model.stem} | {compare(args, model)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -20,9 +20,7 @@ pub use program::{Capacity, Program, Schedules, Tuning};
 pub use segment::{Placement, Seat};
 pub use split::{Devices, Split};
 pub use state::{CacheType, CacheTypes, Place};
-#[cfg(test)]
-use trial::tests;
-pub use weights::{Tensors, Weights};
+pub use weights::{TensorData, Tensors, Weights};
 
 use crate::error::Result;
 
@@ -58,6 +56,11 @@ pub trait Backend: Send {
 
     /// Backends of one model that give the same name here can restore each other's state.
     fn state_layout(&self) -> String;
+
+    /// Why it will be slower than it could be, and what to do.
+    fn warning(&self) -> Option<&'static str> {
+        None
+    }
 
     fn counters(&self) -> Option<Counters> {
         None

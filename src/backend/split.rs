@@ -221,6 +221,10 @@ impl Backend for Split {
         format!("split {:08x}: {}", hash.finalize(), parts.join(" + "))
     }
 
+    fn warning(&self) -> Option<&'static str> {
+        self.cpu.as_ref()?.warning()
+    }
+
     fn counters(&self) -> Option<Counters> {
         (self.parts().filter_map(Backend::counters)).reduce(|a, b| Counters {
             dispatches: a.dispatches + b.dispatches,

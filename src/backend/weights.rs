@@ -6,7 +6,7 @@ use std::sync::Arc;
 use kiln_ir::{Graph, Op, Param, Weight};
 
 use crate::error::{Error, Result, quoted};
-use crate::quant::{Format, Layout};
+use crate::quant::{Format, Layout, Row, Striping};
 
 /// A backend may copy a tensor for each node that names it, so a small graph could otherwise fill
 /// any memory. A compiled model names each number once or twice.
@@ -14,10 +14,38 @@ const MAX_COPIES: usize = 4;
 
 /// Where a model's tensors are.
 pub trait Tensors: Send + Sync {
-    fn get(&self, name: &str) -> Option<(&'static Format, &[u8])>;
+    fn get(&self, name: &str) -> Option<TensorData<'_>>;
 
     /// Says that `bytes`, a piece of a tensor, have been copied and need not stay in memory.
     fn release(&self, _bytes: &[u8]) {}
+}
+
+#[derive(Clone, Copy)]
+pub struct TensorData<'a> {
+    pub format: &'static Format,
+    pub elements: usize,
+    /// Without it, `bytes` are the format's blocks.
+    pub striping: Option<Striping>,
+    pub bytes: &'a [u8],
+}
+
+impl<'a> TensorData<'a> {
+    pub fn blocks(format: &'static Format, bytes: &'a [u8]) -> Self {
+        Self {
+            format,
+            elements: bytes.len() / format.block_bytes * format.block_len,
+            striping: None,
+            bytes,
+        }
+    }
+
+    pub fn row(&self, cols: usize, row: usize) -> Row<'a> {
+        let size = self.format.bytes(cols);
+        match self.striping {
+            Some(striping) => striping.layout(self.format).row(self.bytes, cols, row),
+            None => Row::Blocks(&self.bytes[row * size..][..size]),
+        }
+    }
 }
 
 /// Proof that every weight and parameter of one graph is there, in its format and at its size.
@@ -29,7 +57,7 @@ pub struct Weights(Arc<dyn Tensors>);
 pub struct Stored<'a> {
     pub format: &'static Format,
     weight: &'a Weight,
-    bytes: &'a [u8],
+    data: TensorData<'a>,
 }
 
 /// A weight as a backend has repacked it: `bytes` starts with the strips of each of its matrices.
@@ -48,8 +76,13 @@ impl Weights {
             else {
                 continue;
             };
-            let fits = tensors.get(tensor).is_some_and(|(format, bytes)| {
-                let elements = bytes.len() / format.block_bytes * format.block_len;
+            let fits = tensors.get(tensor).is_some_and(|data| {
+                let TensorData {
+                    format,
+                    elements,
+                    striping,
+                    ..
+                } = data;
                 let allowance = allowances.entry(tensor).or_insert(MAX_COPIES * elements);
                 let mut take = |count: usize| {
                     allowance
@@ -62,10 +95,15 @@ impl Weights {
                         let last = weight.source_row(weight.stack - 1, weight.rows - 1);
                         format.name == weight.format
                             && weight.cols.is_multiple_of(format.block_len)
+                            && striping.is_none_or(|striping| striping.cols == weight.cols)
                             && last < elements / weight.cols
                             && take(weight.stack * weight.rows * weight.cols)
                     }
-                    Op::Param(param) => param.start + param.width <= elements && take(param.width),
+                    Op::Param(param) => {
+                        striping.is_none()
+                            && param.start + param.width <= elements
+                            && take(param.width)
+                    }
                     _ => true,
                 }
             });
@@ -78,21 +116,21 @@ impl Weights {
         Ok(Self(tensors))
     }
 
-    fn tensor(&self, name: &str) -> (&'static Format, &[u8]) {
+    fn tensor(&self, name: &str) -> TensorData<'_> {
         self.0.get(name).expect("checked against the graph")
     }
 
     pub fn matrix<'a>(&'a self, weight: &'a Weight) -> Stored<'a> {
-        let (format, bytes) = self.tensor(&weight.tensor);
+        let data = self.tensor(&weight.tensor);
         Stored {
-            format,
+            format: data.format,
             weight,
-            bytes,
+            data,
         }
     }
 
     pub fn vector(&self, param: &Param) -> Vec<f32> {
-        let (format, bytes) = self.tensor(&param.tensor);
+        let TensorData { format, bytes, .. } = self.tensor(&param.tensor);
         let first = param.start - param.start % format.block_len;
         let end = (param.start + param.width).next_multiple_of(format.block_len);
         let mut numbers = vec![0.0; end - first];
@@ -102,13 +140,28 @@ impl Weights {
 
     /// Call once a weight has been repacked.
     pub fn release(&self, weight: &Weight) {
-        self.0.release(self.tensor(&weight.tensor).1);
+        self.0.release(self.tensor(&weight.tensor).bytes);
     }
 }
 
 impl<'a> Stored<'a> {
-    pub fn row(&self, matrix: usize, row: usize) -> &'a [u8] {
-        let size = self.format.bytes(self.weight.cols);
-        &self.bytes[self.weight.source_row(matrix, row) * size..][..size]
+    pub fn row(&self, matrix: usize, row: usize) -> Row<'a> {
+        (self.data).row(self.weight.cols, self.weight.source_row(matrix, row))
+    }
+
+    /// The tensor's strips, if it is stored in those of `lanes` and the weight cuts none of them.
+    pub fn strips(&self, lanes: usize) -> Option<&'a [u8]> {
+        let Weight {
+            stack, rows, view, ..
+        } = *self.weight;
+        let is_whole = |rows: usize| rows.is_multiple_of(lanes);
+        let is_usable = self.data.striping?.lanes == lanes
+            && (stack == 1 || is_whole(rows))
+            && view.is_none_or(|view| {
+                [view.start, view.len, view.period]
+                    .into_iter()
+                    .all(is_whole)
+            });
+        is_usable.then_some(self.data.bytes)
     }
 }

@@ -5,18 +5,25 @@ use std::path::PathBuf;
 use super::options::ModelArg;
 use super::tuning::TuningArgs;
 use super::{Outcome, inspect, output};
-use crate::plan;
+use crate::backend::cpu::{Options, Tier};
+use crate::plan::{self, Packing};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// The plan to write; its weights stay in the GGUF
+    /// The plan to write; without --pack, its weights stay in the GGUF
     #[arg(short, long, value_name = "PLAN")]
     output: PathBuf,
     /// Keep each operation a kernel of its own
     #[arg(long)]
     no_fuse: bool,
+    /// Put the weights in the plan, laid out as this CPU reads them, so that it starts at once
+    #[arg(long)]
+    pack: bool,
+    /// The instruction set to lay them out for [default: the first in `kiln devices`]
+    #[arg(long, value_name = "NAME", requires = "pack")]
+    cpu_features: Option<Tier>,
     #[command(flatten)]
     tuning: TuningArgs,
 }
@@ -31,10 +38,19 @@ impl Args {
         model.weights()?;
         let tuned = self.tuning.apply(&mut model)?;
         let needs = inspect::Needs::of(&model)?;
-        plan::write(&model, &self.output)?;
+        // A packed plan has no GGUF that a new plan could point to.
+        let is_packed = self.pack || plan::is_plan(model.gguf.path());
+        let tier = self.cpu_features.unwrap_or(Tier::available()[0]);
+        let packing = is_packed.then(|| Packing {
+            lanes: tier.strip_rows(),
+            threads: Options::default_threads(),
+        });
+        plan::write(&model, packing, &self.output)?;
         let (plan, gguf) = (self.output.display(), model.gguf.path().display());
-        output::print(format!(
-            "plan         {plan}\nmodel        {gguf}\n{tuned}{needs}"
-        ))
+        let mut summary = format!("plan         {plan}\nmodel        {gguf}\n");
+        if is_packed {
+            summary += &format!("packed for   {}\n", tier.name());
+        }
+        output::print(format!("{summary}{tuned}{needs}"))
     }
 }

@@ -4,24 +4,32 @@ use crate::backend::cpu::{Options, Tier};
 
 #[derive(clap::Args)]
 pub struct CpuArgs {
-    /// CPU threads [default: the cores that this process may use]
+    /// CPU threads [default: the physical cores that this process may use]
     #[arg(short, long, value_name = "N", allow_negative_numbers = true)]
     #[arg(value_parser = clap::value_parser!(i32).range(-1..=1024))]
     threads: Option<i32>,
+    /// CPU threads for prompts and batches (also -tb) [default: as -t]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    #[arg(value_parser = clap::value_parser!(i32).range(-1..=1024))]
+    threads_batch: Option<i32>,
     /// The CPU's instruction set, of those in `kiln devices` [default: the first]
     #[arg(long, value_name = "NAME")]
     cpu_features: Option<Tier>,
+    /// Run from the model's file without copying its weights, as when memory is short
+    #[arg(long)]
+    no_repack: bool,
 }
 
 impl CpuArgs {
     pub fn options(&self) -> Options {
         // As in llama.cpp, 0 and -1 ask for the default.
-        let given = self.threads.filter(|&count| count > 0);
-        let threads = given.map_or_else(Options::default_threads, |count| count as usize);
-        let defaults = Options::with_threads(threads);
+        let given = |count: Option<i32>| count.filter(|&n| n > 0).map(|n| n as usize);
+        let threads = given(self.threads).unwrap_or_else(Options::default_threads);
         Options {
-            tier: self.cpu_features.unwrap_or(defaults.tier),
-            ..defaults
+            tier: self.cpu_features.unwrap_or(Tier::available()[0]),
+            threads,
+            batch_threads: given(self.threads_batch).unwrap_or(threads),
+            may_copy: !self.no_repack,
         }
     }
 }

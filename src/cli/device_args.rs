@@ -214,6 +214,10 @@ impl DeviceArgs {
 
     pub fn load(&self, model: &Compiled, sizes: &Sizes) -> Outcome<(Runtime, Device)> {
         let device = self.open()?;
-        Ok((Runtime::load(model, &device, sizes)?, device))
+        let runtime = Runtime::load(model, &device, sizes)?;
+        if let Some(warning) = runtime.warning() {
+            note!("warning: {warning}");
+        }
+        Ok((runtime, device))
     }
 }

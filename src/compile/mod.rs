@@ -13,11 +13,10 @@ pub use crate::backend::Footprint;
 pub use lora::Adapter;
 pub use placement::{Layers, Retreat, Shares};
 
-use crate::backend::{Program, Tensors, Weights};
+use crate::backend::{Program, TensorData, Tensors, Weights};
 use crate::error::{Error, Result};
 use crate::gguf::{Gguf, Metadata, TensorInfo};
 use crate::models::{self, Output, Pooling};
-use crate::quant::Format;
 
 /// A model that is ready to load onto a device, whether it came from a GGUF or from a plan.
 pub struct Compiled {
@@ -127,9 +126,13 @@ pub fn schedule(portable: &Graph, fuse: bool) -> Result<Program> {
 }
 
 impl Tensors for Gguf {
-    fn get(&self, name: &str) -> Option<(&'static Format, &[u8])> {
-        self.tensor(name)
-            .map(|tensor| (tensor.format, self.data(tensor)))
+    fn get(&self, name: &str) -> Option<TensorData<'_>> {
+        self.tensor(name).map(|tensor| TensorData {
+            format: tensor.format,
+            elements: tensor.dims.iter().product(),
+            striping: tensor.striping,
+            bytes: self.data(tensor),
+        })
     }
 
     fn release(&self, bytes: &[u8]) {

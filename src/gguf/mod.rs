@@ -2,6 +2,7 @@
 //!
 //! The format is ggml's: <https://github.com/ggml-org/ggml/blob/master/docs/gguf.md>.
 
+mod embedded;
 mod metadata;
 mod read;
 mod shards;
@@ -17,12 +18,13 @@ use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
 
+pub use embedded::Embedded;
 pub use metadata::Metadata;
 pub use value::{FromValue, Texts, Value};
 pub use write::{Sink, TensorInfo, check_output, write};
 
 use crate::error::{Error, Result, quoted};
-use crate::quant::Format;
+use crate::quant::{Format, Striping};
 
 pub const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;
@@ -53,6 +55,8 @@ pub struct Tensor {
     /// Innermost first, so `dims[0]` is the length of a row; padded with 1. None is 0.
     pub dims: [usize; MAX_DIMS],
     pub format: &'static Format,
+    /// Only a packed plan's tensors are ever in strips.
+    pub striping: Option<Striping>,
     part: usize,
     range: Range<usize>,
 }

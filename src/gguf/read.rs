@@ -220,6 +220,7 @@ impl<'a> Input<'a> {
             name,
             dims,
             format,
+            striping: None,
             part: 0,
             range: offset..end,
         })

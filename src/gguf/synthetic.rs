@@ -34,6 +34,7 @@ impl Gguf {
                     name: info.name.clone(),
                     dims,
                     format: info.format,
+                    striping: None,
                     part: gguf.parts.len(),
                     range: 0..info.bytes(),
                 });

@@ -7,8 +7,8 @@
 
 use std::path::Path;
 
-use super::damaged;
-use crate::error::{Error, Result};
+use super::{damaged, needs_newer};
+use crate::error::Result;
 use crate::files;
 
 const MAGIC: &[u8; 8] = b"KILNPLAN";
@@ -62,19 +62,17 @@ pub fn encode(sections: &[Section]) -> Vec<u8> {
     out
 }
 
-/// The sections whose tags are `known`.
-pub fn decode<'a>(bytes: &'a [u8], known: &[Tag], path: &Path) -> Result<Vec<Section<'a>>> {
+/// The sections whose tags are `known`, and where the last section ends.
+pub fn decode<'a>(
+    bytes: &'a [u8],
+    known: &[Tag],
+    path: &Path,
+) -> Result<(Vec<Section<'a>>, usize)> {
     let truncated = || damaged(path, "it is truncated");
-    let newer = || {
-        let path = path.display();
-        Error::Plan(format!(
-            "the plan {path} needs a newer Kiln; update, or run `kiln compile` again"
-        ))
-    };
     let mut rest = bytes.strip_prefix(MAGIC).ok_or_else(truncated)?;
     let word = |rest: &mut &[u8]| chunk(rest).map(u32::from_le_bytes).ok_or_else(truncated);
     if word(&mut rest)? != VERSION {
-        return Err(newer());
+        return Err(needs_newer(path));
     }
     let mut sections = Vec::new();
     for _ in 0..word(&mut rest)?.min(MAX_SECTIONS) {
@@ -95,14 +93,11 @@ pub fn decode<'a>(bytes: &'a [u8], known: &[Tag], path: &Path) -> Result<Vec<Sec
                 payload,
             }),
             (true, _) => return Err(damaged(path, "a section is over 256 MiB")),
-            (false, _) if is_required => return Err(newer()),
+            (false, _) if is_required => return Err(needs_newer(path)),
             (false, _) => {}
         }
     }
-    match rest.is_empty() {
-        true => Ok(sections),
-        false => Err(damaged(path, "something follows its last section")),
-    }
+    Ok((sections, bytes.len() - rest.len()))
 }
 
 fn chunk<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {

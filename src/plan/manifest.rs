@@ -117,7 +117,7 @@ pub fn fingerprint(gguf: &Gguf) -> u32 {
     crc.finalize()
 }
 
-fn checksum(gguf: &Gguf) -> u32 {
+pub fn checksum(gguf: &Gguf) -> u32 {
     let mut crc = crc32fast::Hasher::new();
     for data in gguf.tensors().iter().map(|tensor| gguf.data(tensor)) {
         crc.update(data);

@@ -1,9 +1,11 @@
-//! The plan file: a compiled model, whose weights stay in its GGUF. `docs/plans.md` has the format.
+//! The plan file: a compiled model, with or without its weights. `docs/plans.md` has the format.
 //!
 //! A plan is untrusted. Its graphs go through the parser and the verifier, and it holds no code.
 
 mod container;
+mod layouts;
 mod manifest;
+mod pack;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -22,10 +24,13 @@ use container::{Section, Tag};
 use manifest::Manifest;
 
 pub use container::is_plan;
+pub use pack::Packing;
 
 const METADATA: Tag = *b"META";
 const GRAPH: Tag = *b"GRPH";
 const WEIGHTS: Tag = *b"WGTS";
+/// In place of [`WEIGHTS`], for weights that follow the sections.
+const PACKED: Tag = *b"PACK";
 const OPTIONS: Tag = *b"OPTS";
 /// The fused graph, its buffers and its tuning. Another version of Kiln makes them again.
 const TARGET: Tag = *b"TRGT";
@@ -36,10 +41,15 @@ pub struct Plan {
     pub model: Compiled,
     /// Whether the fused graph was for another version of Kiln.
     pub was_rebuilt: bool,
-    manifest: Manifest,
+    weights: Source,
 }
 
-pub fn write(model: &Compiled, path: &Path) -> Result<()> {
+enum Source {
+    Gguf(Manifest),
+    Packed { checksum: u32 },
+}
+
+pub fn write(model: &Compiled, packing: Option<Packing>, path: &Path) -> Result<()> {
     let target = json!({
         "key": TARGET_KEY,
         "graph": model.program.graph.to_string(),
@@ -49,7 +59,12 @@ pub fn write(model: &Compiled, path: &Path) -> Result<()> {
         }),
     });
     let (metadata, graph) = (model.metadata.encode(), model.portable.to_string());
-    let weights = Manifest::new(&model.gguf, path)?.to_json().to_string();
+    let packer = packing.map(|packing| pack::Writer::new(&model.gguf, &model.portable, packing));
+    let (weights_tag, weights) = match &packer {
+        Some(packer) => (PACKED, packer.table()),
+        None => (WEIGHTS, Manifest::new(&model.gguf, path)?.to_json()),
+    };
+    let weights = weights.to_string();
     let (options, target) = (
         json!({ "fuse": model.fuse }).to_string(),
         target.to_string(),
@@ -57,18 +72,22 @@ pub fn write(model: &Compiled, path: &Path) -> Result<()> {
     let sections = [
         Section::required(METADATA, &metadata),
         Section::required(GRAPH, graph.as_bytes()),
-        Section::required(WEIGHTS, weights.as_bytes()),
+        Section::required(weights_tag, weights.as_bytes()),
         Section::required(OPTIONS, options.as_bytes()),
         Section::skippable(TARGET, target.as_bytes()),
     ];
-    files::write(path, &container::encode(&sections))
+    let sections = container::encode(&sections);
+    match packer {
+        Some(packer) => packer.write(&sections, path),
+        None => files::write(path, &sections),
+    }
 }
 
 impl Plan {
     pub fn open(path: &Path) -> Result<Self> {
         let bytes = files::map(path)?;
-        let known = [METADATA, GRAPH, WEIGHTS, OPTIONS, TARGET];
-        let sections = container::decode(&bytes, &known, path)?;
+        let known = [METADATA, GRAPH, WEIGHTS, PACKED, OPTIONS, TARGET];
+        let (sections, end) = container::decode(&bytes, &known, path)?;
         let find = |tag| sections.iter().find(|s| s.tag == tag).map(|s| s.payload);
         let section = |tag| find(tag).ok_or_else(|| damaged(path, "a section is missing"));
         let json = |bytes| serde_json::from_slice::<Value>(bytes).map_err(|e| damaged(path, e));
@@ -78,8 +97,6 @@ impl Plan {
         let portable = std::str::from_utf8(section(GRAPH)?).map_err(|e| damaged(path, e))?;
         let portable: Graph = portable.parse().map_err(|e| damaged(path, e))?;
         let fuse = json(section(OPTIONS)?)?["fuse"] != false;
-        let manifest = Manifest::from_json(&json(section(WEIGHTS)?)?);
-        let manifest = manifest.ok_or_else(|| damaged(path, "it does not name its weights"))?;
 
         let target = find(TARGET).map(json).transpose()?;
         let target = target.filter(|target| target["key"] == TARGET_KEY);
@@ -87,10 +104,20 @@ impl Plan {
             Some(target) => read_target(target).map_err(|fault| damaged(path, fault))?,
             None => compile::schedule(&portable, fuse)?,
         };
+        let (gguf, weights) = if let Some(table) = find(PACKED) {
+            let (gguf, checksum) = pack::read(&json(table)?, bytes, end, path)?;
+            (gguf, Source::Packed { checksum })
+        } else if end < bytes.len() {
+            return Err(damaged(path, "something follows its last section"));
+        } else {
+            let manifest = Manifest::from_json(&json(section(WEIGHTS)?)?);
+            let manifest = manifest.ok_or_else(|| damaged(path, "it does not name its weights"))?;
+            (manifest.find(path)?, Source::Gguf(manifest))
+        };
         let model = Compiled {
             adapters: Vec::new(),
             metadata,
-            gguf: Arc::new(manifest.find(path)?),
+            gguf: Arc::new(gguf),
             portable,
             fuse,
             program,
@@ -99,13 +126,18 @@ impl Plan {
         Ok(Self {
             model,
             was_rebuilt: target.is_none(),
-            manifest,
+            weights,
         })
     }
 
     /// Reads all the weights, where opening reads only samples.
     pub fn verify(&self) -> Result<()> {
-        self.manifest.verify(&self.model.gguf)
+        let gguf = &self.model.gguf;
+        match &self.weights {
+            Source::Gguf(manifest) => manifest.verify(gguf),
+            Source::Packed { checksum } if *checksum == manifest::checksum(gguf) => Ok(()),
+            Source::Packed { .. } => Err(pack::changed(gguf.path())),
+        }
     }
 }
 
@@ -121,6 +153,13 @@ fn read_target(target: &Value) -> Result<Program, Box<dyn std::error::Error>> {
         });
     }
     Ok(program)
+}
+
+fn needs_newer(path: &Path) -> Error {
+    let path = path.display();
+    Error::Plan(format!(
+        "the plan {path} needs a newer Kiln; update, or run `kiln compile` again"
+    ))
 }
 
 fn damaged(path: &Path, fault: impl std::fmt::Display) -> Error {

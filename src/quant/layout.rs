@@ -17,7 +17,7 @@
 //! in the lowest bits of each byte. So a quad is `(word >> w * n) & mask`, with no shuffle.
 //! A scheme with a codebook has blocks of its own: see `codebook`.
 
-use super::{BLOCK, BlockFormat, Encoding, Format, Scheme, Span, SpanScale};
+use super::{BLOCK, BlockFormat, Encoding, Format, Row, Scheme, Span, SpanScale};
 
 /// Float strips have a multiple of this many columns.
 pub const FLOAT_STEP: usize = 8;
@@ -30,6 +30,35 @@ pub struct Layout {
     pub encoding: Encoding,
     /// The rows in a strip.
     pub lanes: usize,
+}
+
+/// How a whole tensor is cut into strips: as one matrix, whose last strip is padded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Striping {
+    pub lanes: usize,
+    pub cols: usize,
+}
+
+impl Striping {
+    const MAX_LANES: usize = 256;
+
+    pub fn layout(self, format: &Format) -> Layout {
+        let (encoding, lanes) = (format.encoding, self.lanes);
+        Layout { encoding, lanes }
+    }
+
+    pub fn strip_bytes(self, format: &Format) -> usize {
+        self.layout(format).strip_bytes(self.cols)
+    }
+
+    /// `None` if it does not suit a tensor of `elements` numbers.
+    pub fn bytes(self, format: &Format, elements: usize) -> Option<usize> {
+        let suits = (1..=Self::MAX_LANES).contains(&self.lanes)
+            && (1..=elements).contains(&self.cols)
+            && self.cols.is_multiple_of(format.block_len)
+            && elements.is_multiple_of(self.cols);
+        suits.then(|| (elements / self.cols).div_ceil(self.lanes) * self.strip_bytes(format))
+    }
 }
 
 impl Scheme {
@@ -80,17 +109,20 @@ impl Layout {
             }
     }
 
-    /// Repacks up to `lanes` rows of the file into `strip`, which must be zeroed. Zero bytes mean
+    /// Repacks up to `lanes` rows into `strip`, which must be zeroed. Zero bytes mean
     /// weights of zero, so lanes without a row need no special care in a kernel.
     pub fn pack_strip<'a>(
         &self,
         format: &Format,
-        rows: impl IntoIterator<Item = &'a [u8]>,
+        rows: impl IntoIterator<Item = impl Into<Row<'a>>>,
         strip: &mut [u8],
     ) {
         assert_eq!(format.encoding, self.encoding);
         for (lane, row) in (0..self.lanes).zip(rows) {
-            (format.pack)(row, lane, self.lanes, strip);
+            match row.into() {
+                Row::Blocks(row) => (format.pack)(row, lane, self.lanes, strip),
+                Row::Lane(row) => row.copy(&self.encoding, lane, self.lanes, strip),
+            }
         }
     }
 }

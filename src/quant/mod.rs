@@ -8,6 +8,7 @@ mod codebook;
 mod encode;
 mod kquants;
 mod layout;
+mod row;
 mod scheme;
 mod simple;
 mod tables;
@@ -20,39 +21,53 @@ use half::{bf16, f16};
 
 pub use codebook::{Codebook, SIGN_BITS, Signs};
 pub use encode::Encoder;
-pub use layout::{FLOAT_STEP, Layout};
-pub use scheme::{BLOCK, GroupScale, Scheme, Span, SpanScale};
+pub use layout::{FLOAT_STEP, Layout, Striping};
+pub use row::Row;
+pub use scheme::{BLOCK, GroupScale, Known, Scheme, Span, SpanScale, Specialize};
 
-static FORMATS: &[&Format] = &[
-    &F32,
-    &F16,
-    &BF16,
-    &Q8_0,
-    &Format::of::<simple::Q4_0>(2, "q4_0"),
-    &Format::of::<simple::Q4_1>(3, "q4_1"),
-    &Format::of::<simple::Q5_0>(6, "q5_0"),
-    &Format::of::<simple::Q5_1>(7, "q5_1"),
-    &Format::of::<kquants::Q2K>(10, "q2_k"),
-    &Format::of::<kquants::Q3K>(11, "q3_k"),
-    &Format::of::<kquants::Q4K>(12, "q4_k"),
-    &Format::of::<kquants::Q5K>(13, "q5_k"),
-    &Format::of::<kquants::Q6K>(14, "q6_k"),
-    &Format::of::<tables::Iq4Nl>(20, "iq4_nl"),
-    &Format::of::<tables::Iq4Xs>(23, "iq4_xs"),
-    &Format::of::<codebook::Iq1S>(19, "iq1_s"),
-    &Format::of::<codebook::Iq1M>(29, "iq1_m"),
-    &Format::of::<codebook::Iq2Xxs>(16, "iq2_xxs"),
-    &Format::of::<codebook::Iq2Xs>(17, "iq2_xs"),
-    &Format::of::<codebook::Iq2S>(22, "iq2_s"),
-    &Format::of::<codebook::Iq3Xxs>(18, "iq3_xxs"),
-    &Format::of::<codebook::Iq3S>(21, "iq3_s"),
-    &Format::of::<ternary::Tq1_0>(34, "tq1_0"),
-    &Format::of::<ternary::Tq2_0>(35, "tq2_0"),
-    &Format::of::<tables::Mxfp4>(39, "mxfp4"),
-    &Format::of::<tables::Nvfp4>(40, "nvfp4"),
-    &Format::of::<simple::Q1_0>(41, "q1_0"),
-    &Format::of::<simple::Q2_0>(42, "q2_0"),
-];
+macro_rules! formats {
+    ($($id:literal $name:literal $format:ty,)*) => {
+        static FORMATS: &[&Format] = &[&F32, &F16, &BF16, $(&Format::of::<$format>($id, $name)),*];
+
+        impl Scheme {
+            /// Hands this scheme, which has to be some format's, to `work` as a type.
+            pub fn specialize<W: Specialize>(&self, work: W) -> W::Output {
+                $(if *self == <$format>::SCHEME {
+                    return work.to::<SchemeOf<$format>>();
+                })*
+                unreachable!("no format has this scheme")
+            }
+        }
+    };
+}
+
+formats! {
+    8 "q8_0" simple::Q8_0,
+    2 "q4_0" simple::Q4_0,
+    3 "q4_1" simple::Q4_1,
+    6 "q5_0" simple::Q5_0,
+    7 "q5_1" simple::Q5_1,
+    10 "q2_k" kquants::Q2K,
+    11 "q3_k" kquants::Q3K,
+    12 "q4_k" kquants::Q4K,
+    13 "q5_k" kquants::Q5K,
+    14 "q6_k" kquants::Q6K,
+    20 "iq4_nl" tables::Iq4Nl,
+    23 "iq4_xs" tables::Iq4Xs,
+    19 "iq1_s" codebook::Iq1S,
+    29 "iq1_m" codebook::Iq1M,
+    16 "iq2_xxs" codebook::Iq2Xxs,
+    17 "iq2_xs" codebook::Iq2Xs,
+    22 "iq2_s" codebook::Iq2S,
+    18 "iq3_xxs" codebook::Iq3Xxs,
+    21 "iq3_s" codebook::Iq3S,
+    34 "tq1_0" ternary::Tq1_0,
+    35 "tq2_0" ternary::Tq2_0,
+    39 "mxfp4" tables::Mxfp4,
+    40 "nvfp4" tables::Nvfp4,
+    41 "q1_0" simple::Q1_0,
+    42 "q2_0" simple::Q2_0,
+}
 
 pub static F32: Format = Format::float(0, "f32", Float::F32);
 pub static F16: Format = Format::float(1, "f16", Float::F16);
@@ -101,6 +116,12 @@ trait BlockFormat {
     const BYTES: usize;
     /// Fills the fields of `span` that `SCHEME` uses, from `BYTES` bytes.
     fn unpack(block: &[u8], span: &mut Span);
+}
+
+struct SchemeOf<F>(std::marker::PhantomData<F>);
+
+impl<F: BlockFormat + 'static> Known for SchemeOf<F> {
+    const SCHEME: Scheme = F::SCHEME;
 }
 
 impl Format {

@@ -26,6 +26,17 @@ pub struct Scheme {
     pub codebook: Option<Codebook>,
 }
 
+/// A scheme that is known when compiling.
+pub trait Known: 'static {
+    const SCHEME: Scheme;
+}
+
+/// Something that is compiled once for each scheme: see [`Scheme::specialize`].
+pub trait Specialize {
+    type Output;
+    fn to<K: Known>(self) -> Self::Output;
+}
+
 /// The f16 numbers that a span has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SpanScale {
@@ -115,7 +126,7 @@ impl Scheme {
     }
 
     /// Codes that count up from a minimum.
-    pub(super) const fn with_min(bits: usize, span: usize) -> Self {
+    pub const fn with_min(bits: usize, span: usize) -> Self {
         Self {
             zero: 0,
             span_scale: SpanScale::ScaleAndMin,
@@ -148,13 +159,6 @@ impl Scheme {
 
     pub const fn has_min(&self) -> bool {
         matches!(self.span_scale, SpanScale::ScaleAndMin)
-    }
-
-    pub fn highest_level(&self) -> u8 {
-        match self.table {
-            Some(table) => table.into_iter().fold(0, u8::max),
-            None => u8::MAX >> (8 - self.bits),
-        }
     }
 
     #[inline(always)]

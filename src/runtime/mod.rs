@@ -132,6 +132,10 @@ impl Runtime {
         self.backend.bounds()
     }
 
+    pub fn warning(&self) -> Option<&'static str> {
+        self.backend.warning()
+    }
+
     pub fn counters(&self) -> Option<Counters> {
         self.backend.counters()
     }

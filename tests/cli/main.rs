@@ -8,6 +8,7 @@ mod evaluate;
 mod gpu;
 mod ir;
 mod logits;
+mod packed;
 mod plans;
 mod quantize;
 mod real_model;

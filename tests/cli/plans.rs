@@ -88,14 +88,14 @@ fn a_truncated_or_damaged_plan_is_refused() {
 }
 
 /// Replaces text inside the plan's sections by text of the same length, with right checksums.
-fn edit(plan: &Path, from: &str, to: &str) {
+pub fn edit(plan: &Path, from: &str, to: &str) {
     let mut bytes = fs::read(plan).unwrap();
     let found = (0..bytes.len()).filter(|&at| bytes[at..].starts_with(from.as_bytes()));
     for at in found.collect::<Vec<_>>() {
         bytes[at..at + from.len()].copy_from_slice(to.as_bytes());
     }
     let mut start = 16;
-    while start < bytes.len() {
+    for _ in 0..bytes[12] {
         let end =
             start + 16 + usize::from_le_bytes(bytes[start + 8..start + 16].try_into().unwrap());
         let crc = crc32fast::hash(&bytes[start..end]);

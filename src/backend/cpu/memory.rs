@@ -11,16 +11,6 @@ use crate::error::{Error, Result};
 pub const CACHE_LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 
-/// The bytes that this process can still use, swap included, where the system says.
-pub fn free_memory() -> Option<usize> {
-    let number = |text: &str| text.split_whitespace().next()?.parse::<usize>().ok();
-    let meminfo = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let kibibytes = |field| number(meminfo.split_once(field)?.1);
-    let available = 1024 * (kibibytes("MemAvailable:")? + kibibytes("SwapFree:")?);
-    let quota = std::fs::read_to_string("/sys/fs/cgroup/memory.max").unwrap_or_default();
-    Some(available.min(number(&quota).unwrap_or(usize::MAX)))
-}
-
 /// Zeroed memory from the system, which takes no room until it is touched.
 pub struct Region {
     map: MmapRaw,

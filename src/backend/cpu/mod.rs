@@ -13,6 +13,7 @@ mod peak;
 mod pool;
 mod simd;
 mod state;
+mod system;
 #[cfg(test)]
 mod tests;
 mod tier;
@@ -24,8 +25,8 @@ use std::time::Instant;
 
 use kiln_ir::{Bounds, Step, Value};
 
-pub use memory::free_memory;
 pub use options::Options;
+pub use system::free_memory;
 pub use tier::Tier;
 pub use watch::Watcher;
 
@@ -79,12 +80,15 @@ impl Cpu {
         weights: &Weights,
         capacity: &Capacity,
     ) -> Result<Self> {
-        let (graph, mut pool) = (&program.graph, Pool::new(options.threads)?);
+        let mut pool = Pool::new(options.threads.max(options.batch_threads))?;
+        let (graph, packing) = (
+            &program.graph,
+            (options.tier.strip_rows(), options.may_copy),
+        );
         let mut model = Model {
             values: Values::new(program, weights, capacity)?,
-            packed: Packed::new(program, weights, kernels::strip_rows::<S>(), &mut pool)?,
+            packed: Packed::new(program, weights, packing, &mut pool),
             state: State::new(program, capacity),
-            weights: weights.clone(),
         };
         let mut loader = Loader {
             graph,
@@ -121,6 +125,10 @@ impl Cpu {
             self.owners.resize(sequence.rows.end, index);
         }
         self.outputs = step.outputs.len();
+        self.pool.limit(match step.tokens.len() {
+            1 => self.options.threads,
+            _ => self.options.batch_threads,
+        });
         Ok(())
     }
 
@@ -130,7 +138,6 @@ impl Cpu {
             values: &self.model.values,
             state: &self.model.state,
             packed: &self.model.packed,
-            weights: &self.model.weights,
             step,
             owners: &self.owners,
         };
@@ -201,6 +208,13 @@ impl Backend for Cpu {
 
     fn state_layout(&self) -> String {
         self.model.state.layout_name(self.options.tier.lanes)
+    }
+
+    fn warning(&self) -> Option<&'static str> {
+        (self.options.may_copy && self.model.packed.is_repacking()).then_some(
+            "the weights do not fit in memory, so each step repacks them from the file; \
+             a plan from `kiln compile --pack` runs several times faster",
+        )
     }
 
     fn start_profile(&mut self) -> Result<Vec<Peak>> {

@@ -2,31 +2,45 @@
 
 use std::fmt;
 
-use super::Tier;
+use super::{Tier, system};
 
 #[derive(Clone, Copy)]
 pub struct Options {
     pub tier: Tier,
     pub threads: usize,
+    /// For a step of more than one token.
+    pub batch_threads: usize,
+    /// Whether the weights may be copied into memory, given enough of it.
+    pub may_copy: bool,
 }
 
 impl Options {
-    /// This follows the process's affinity and its container's quota.
     pub fn default_threads() -> usize {
-        std::thread::available_parallelism().map_or(1, usize::from)
+        system::default_threads()
     }
 
     pub fn with_threads(threads: usize) -> Self {
-        let tier = Tier::available()[0];
-        Self { tier, threads }
+        Self {
+            tier: Tier::available()[0],
+            threads,
+            batch_threads: threads,
+            may_copy: true,
+        }
     }
 }
 
 impl fmt::Display for Options {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self.threads {
-            1 => write!(f, "CPU ({}, 1 thread)", self.tier.name()),
-            threads => write!(f, "CPU ({}, {threads} threads)", self.tier.name()),
+        let plural = if self.threads == 1 { "" } else { "s" };
+        write!(
+            f,
+            "CPU ({}, {} thread{plural}",
+            self.tier.name(),
+            self.threads
+        )?;
+        if self.batch_threads != self.threads {
+            write!(f, ", {} for batches", self.batch_threads)?;
         }
+        write!(f, ")")
     }
 }

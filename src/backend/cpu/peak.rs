@@ -7,9 +7,9 @@ use bytemuck::Zeroable;
 
 use super::memory::{CACHE_LINE, Region};
 use super::pool::Pool;
-use super::simd::{Floats, Ints, Part, Quantized, Simd};
+use super::simd::{Floats, Ints, Part, Quantized, R, Simd};
 use crate::error::Result;
-use crate::quant::BLOCK;
+use crate::quant::{BLOCK, Known, Scheme};
 
 /// Larger than most processors' caches.
 const READ_BYTES: usize = 512 << 20;
@@ -35,9 +35,13 @@ pub fn bytes_a_second<S: Simd>(s: S, pool: &mut Pool) -> Result<f64> {
             #[inline(always)]
             || {
                 let mut all = s.splat_int(0);
-                for line in bytes[item * PIECE..][..PIECE].chunks_exact(CACHE_LINE) {
-                    s.prefetch(line, S::PREFETCH);
-                    all = all | s.load_words(line);
+                let (piece, run) = (&bytes[item * PIECE..][..PIECE], PIECE / S::STREAMS);
+                for at in (0..run).step_by(CACHE_LINE) {
+                    for stream in 0..S::STREAMS {
+                        let line = &piece[stream * run + at..];
+                        s.prefetch(line, S::PREFETCH);
+                        all = all | s.load_words(line);
+                    }
                 }
                 black_box(all.to_floats().sum());
             },
@@ -49,7 +53,10 @@ pub fn bytes_a_second<S: Simd>(s: S, pool: &mut Pool) -> Result<f64> {
 /// With the narrowest weights, and no scales.
 pub fn multiply_adds_a_second<S: Simd>(s: S, pool: &mut Pool) -> f64 {
     const TOKENS: usize = 4;
-    const ROWS: usize = 2;
+    struct Nibbles;
+    impl Known for Nibbles {
+        const SCHEME: Scheme = Scheme::with_min(4, BLOCK);
+    }
     const RUNS: usize = 64;
     const REPEATS: usize = 64;
     let rate = best_rate(pool, 64 * pool.threads(), |_| {
@@ -57,11 +64,11 @@ pub fn multiply_adds_a_second<S: Simd>(s: S, pool: &mut Pool) -> f64 {
             #[inline(always)]
             || {
                 let x = [[Quantized::zeroed(); TOKENS]; RUNS];
-                let levels = black_box([[s.splat_int(0); 8]; ROWS]);
+                let levels = black_box([[s.splat_int(0); 8]; R]);
                 let mut all = s.splat_int(0);
                 for _ in 0..REPEATS {
                     for x in black_box(&x) {
-                        let dots = s.dot::<ROWS, TOKENS, 4>(&levels, None, x, Part::Whole);
+                        let dots = s.dot::<Nibbles, TOKENS>(&levels, x, Part::Whole);
                         for &dot in dots.as_flattened() {
                             all = all ^ dot;
                         }
@@ -71,5 +78,5 @@ pub fn multiply_adds_a_second<S: Simd>(s: S, pool: &mut Pool) -> f64 {
             },
         )
     });
-    rate * (REPEATS * RUNS * TOKENS * ROWS * S::LANES * BLOCK) as f64
+    rate * (REPEATS * RUNS * TOKENS * R * S::LANES * BLOCK) as f64
 }

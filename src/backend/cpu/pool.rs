@@ -13,6 +13,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::memory::Scratch;
+use super::system::logical_cores;
 use crate::error::{Error, Result};
 
 /// A waiting thread spins this often before it starts to yield.
@@ -20,16 +21,26 @@ const SPINS: u32 = 2000;
 /// A worker sleeps after this long without a job: longer than the host takes between two tokens.
 const PATIENCE: Duration = Duration::from_millis(2);
 
-/// The gate is one word: the job's number, whether it is open, and how many workers are inside.
+/// The gate is one word: the job's number, how many threads it is for, whether it is open, and how
+/// many workers are inside.
 const NEXT_JOB: u64 = 1 << 32;
-const OPEN: u64 = 1 << 31;
+const THREAD: u64 = 1 << 16;
+const OPEN: u64 = 1 << 15;
 const INSIDE: u64 = OPEN - 1;
+
+fn threads_in(gate: u64) -> usize {
+    (gate % NEXT_JOB / THREAD) as usize
+}
 
 pub type Work<'a> = dyn Fn(usize, &mut Scratch) + Sync + 'a;
 
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    /// The threads that jobs may use, the caller's included.
+    limit: usize,
+    /// Those that the last job was for.
+    used: usize,
     scratch: Scratch,
 }
 
@@ -40,7 +51,9 @@ struct Shared {
     job: UnsafeCell<(*const Work<'static>, usize)>,
     /// For each thread, how many items of its run have been taken.
     taken: Box<[Counter]>,
-    sleepers: AtomicUsize,
+    is_asleep: Box<[AtomicBool]>,
+    /// None with more threads than cores, where spinning keeps a core from one that has work.
+    spins: u32,
     panicked: AtomicBool,
     closing: AtomicBool,
 }
@@ -61,13 +74,16 @@ impl Pool {
             gate: AtomicU64::new(0),
             job: UnsafeCell::new((idle, 0)),
             taken: (0..threads).map(|_| Counter(AtomicUsize::new(0))).collect(),
-            sleepers: AtomicUsize::new(0),
+            is_asleep: (0..threads).map(|_| AtomicBool::new(false)).collect(),
+            spins: if threads <= logical_cores() { SPINS } else { 0 },
             panicked: AtomicBool::new(false),
             closing: AtomicBool::new(false),
         });
         let mut pool = Self {
             shared,
             workers: Vec::new(),
+            limit: threads,
+            used: 0,
             scratch: Scratch::default(),
         };
         for thread in 1..threads {
@@ -84,30 +100,37 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.workers.len() + 1
+        self.limit
+    }
+
+    /// Leaves the other threads to sleep.
+    pub fn limit(&mut self, threads: usize) {
+        self.limit = threads.min(self.workers.len() + 1);
     }
 
     /// Calls `work` once for each item in `0..items`, and returns when all are done.
     pub fn run(&mut self, items: usize, work: &Work) {
-        if items <= 1 || self.workers.is_empty() {
+        let threads = self.limit.min(items);
+        if threads <= 1 {
             return (0..items).for_each(|item| work(item, &mut self.scratch));
         }
         let shared = &*self.shared;
         // SAFETY: the gate is closed, so nobody reads the job. The lifetime that this erases is
         // kept by waiting below until every worker has left; `take_items` does not unwind.
         unsafe { *shared.job.get() = (std::mem::transmute::<&Work, &'static Work>(work), items) };
-        shared
-            .taken
-            .iter()
-            .for_each(|taken| taken.0.store(0, Relaxed));
-        shared.gate.fetch_add(NEXT_JOB + OPEN, SeqCst);
-        if shared.sleepers.load(SeqCst) > 0 {
-            self.workers.iter().for_each(|w| w.thread().unpark());
+        (shared.taken[..threads].iter()).for_each(|taken| taken.0.store(0, Relaxed));
+        let last = std::mem::replace(&mut self.used, threads);
+        let opening = NEXT_JOB + OPEN + threads as u64 * THREAD - last as u64 * THREAD;
+        shared.gate.fetch_add(opening, SeqCst);
+        for (is_asleep, worker) in shared.is_asleep[1..threads].iter().zip(&self.workers) {
+            if is_asleep.load(SeqCst) {
+                worker.thread().unpark();
+            }
         }
 
-        shared.take_items(0, work, items, &mut self.scratch);
+        shared.take_items((0, threads), work, items, &mut self.scratch);
         shared.gate.fetch_sub(OPEN, SeqCst);
-        let mut spins = 0;
+        let mut spins = shared.spins;
         while shared.gate.load(Acquire) & INSIDE != 0 {
             pause(&mut spins);
         }
@@ -118,7 +141,6 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         self.shared.closing.store(true, SeqCst);
-        self.shared.gate.fetch_add(NEXT_JOB, SeqCst);
         for worker in self.workers.drain(..) {
             worker.thread().unpark();
             let _ = worker.join();
@@ -130,35 +152,43 @@ impl Shared {
     fn serve(&self, thread: usize) {
         let (mut scratch, mut last_job) = (Scratch::default(), 0);
         while !self.closing.load(SeqCst) {
-            self.wait_for_job_after(last_job);
+            self.wait_for_job_after(last_job, thread);
             let gate = self.gate.fetch_add(1, Acquire);
             last_job = gate / NEXT_JOB;
-            if gate & OPEN != 0 {
+            if gate & OPEN != 0 && thread < threads_in(gate) {
                 // SAFETY: the gate was open, and `run` keeps the job alive until this thread leaves.
                 let (work, items) = unsafe { (&*(*self.job.get()).0, (*self.job.get()).1) };
-                self.take_items(thread, work, items, &mut scratch);
+                self.take_items((thread, threads_in(gate)), work, items, &mut scratch);
             }
             self.gate.fetch_sub(1, Release);
         }
     }
 
-    fn wait_for_job_after(&self, job: u64) {
-        let is_waiting = || self.gate.load(SeqCst) / NEXT_JOB == job;
-        let (mut spins, mut since) = (0, None);
+    fn wait_for_job_after(&self, job: u64, thread: usize) {
+        let is_waiting = || {
+            let gate = self.gate.load(SeqCst);
+            (gate / NEXT_JOB == job || thread >= threads_in(gate)) && !self.closing.load(SeqCst)
+        };
+        let (mut spins, mut since) = (self.spins, None);
         while is_waiting() {
             pause(&mut spins);
-            if spins >= SPINS && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
-                self.sleepers.fetch_add(1, SeqCst);
+            if spins == 0 && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                self.is_asleep[thread].store(true, SeqCst);
                 if is_waiting() {
                     thread::park();
                 }
-                self.sleepers.fetch_sub(1, SeqCst);
+                self.is_asleep[thread].store(false, SeqCst);
             }
         }
     }
 
-    fn take_items(&self, thread: usize, work: &Work, items: usize, scratch: &mut Scratch) {
-        let threads = self.taken.len();
+    fn take_items(
+        &self,
+        (thread, threads): (usize, usize),
+        work: &Work,
+        items: usize,
+        scratch: &mut Scratch,
+    ) {
         let take_all = AssertUnwindSafe(|| {
             for owner in (thread..threads).chain(0..thread) {
                 let (start, end) = (items * owner / threads, items * (owner + 1) / threads);
@@ -179,10 +209,28 @@ impl Shared {
 }
 
 fn pause(spins: &mut u32) {
-    if *spins < SPINS {
-        *spins += 1;
+    if *spins > 0 {
+        *spins -= 1;
         std::hint::spin_loop();
     } else {
         thread::yield_now();
+    }
+}
+
+#[test]
+fn each_item_is_done_once_by_no_more_threads_than_the_limit() {
+    let mut pool = Pool::new(6).unwrap();
+    for round in 0..300 {
+        let (limit, items) = (1 + round % 6, round % 41);
+        let done = std::sync::Mutex::new(Vec::new());
+        pool.limit(limit);
+        pool.run(items, &|item, _| {
+            thread::yield_now();
+            done.lock().unwrap().push((item, thread::current().id()));
+        });
+        let (mut done, threads): (Vec<_>, std::collections::HashSet<_>) =
+            done.into_inner().unwrap().into_iter().unzip();
+        done.sort_unstable();
+        assert!(done.into_iter().eq(0..items) && threads.len() <= limit);
     }
 }

@@ -57,6 +57,11 @@ impl Tier {
         tiers.into_iter().flatten().collect()
     }
 
+    /// The rows in a strip of the weights that it reads.
+    pub fn strip_rows(self) -> usize {
+        simd::R * self.lanes
+    }
+
     pub fn name(self) -> &'static str {
         self.name
     }

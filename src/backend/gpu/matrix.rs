@@ -135,8 +135,9 @@ impl Matrix {
             return layout(self.encoding).pack_strip(stored.format, rows, out);
         }
         // A word holds two 16-bit floats of one row, so that a vector is again four rows.
-        layout(quant::F32.encoding).pack_strip(&quant::F32, rows.clone(), out);
-        for (lane, row) in rows.enumerate() {
+        let rows: Vec<_> = (rows.map(|row| row.floats(stored.format, self.weight.cols))).collect();
+        layout(quant::F32.encoding).pack_strip(&quant::F32, rows.iter().map(|row| &**row), out);
+        for (lane, row) in rows.iter().enumerate() {
             let (words, odd) = row.as_chunks::<4>();
             if !odd.is_empty() {
                 out[4 * (words.len() * LANES + lane)..][..odd.len()].copy_from_slice(odd);

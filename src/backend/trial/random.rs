@@ -6,7 +6,7 @@ use fastrand::Rng;
 use half::{bf16, f16};
 use kiln_ir::{Graph, Op};
 
-use crate::backend::Tensors;
+use crate::backend::{TensorData, Tensors};
 use crate::quant::{BLOCK, Encoding, F32, Float, Format};
 
 pub struct RandomTensors(HashMap<String, (&'static Format, Vec<u8>)>);
@@ -76,9 +76,9 @@ fn block(format: &Format, rng: &mut Rng) -> Vec<u8> {
 }
 
 impl Tensors for RandomTensors {
-    fn get(&self, name: &str) -> Option<(&'static Format, &[u8])> {
+    fn get(&self, name: &str) -> Option<TensorData<'_>> {
         self.0
             .get(name)
-            .map(|(format, bytes)| (*format, &bytes[..]))
+            .map(|(format, bytes)| TensorData::blocks(format, bytes))
     }
 }

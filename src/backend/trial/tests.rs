@@ -2,7 +2,7 @@
 
 use kiln_ir::{Graph, Interpreter};
 
-pub use super::{Case, SHORT, Tolerance, Trial, cases};
+use super::{Tolerance, Trial, cases};
 use crate::backend::{Backend, Capacity, Program, Weights};
 
 pub type Load<'a> = dyn Fn(&Program, &Weights, &Capacity) -> Box<dyn Backend> + 'a;

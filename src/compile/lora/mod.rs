@@ -12,11 +12,10 @@ use std::sync::Arc;
 
 use kiln_ir::{Graph, Op, Value, Weight, passes};
 
-use crate::backend::Tensors;
+use crate::backend::{TensorData, Tensors};
 use crate::error::{Error, Result, quoted};
 use crate::gguf::{Gguf, Metadata, Tensor};
 use crate::models;
-use crate::quant::Format;
 
 const EMBEDDINGS: &str = "token_embd.weight";
 const OUTPUT: &str = "output.weight";
@@ -215,7 +214,7 @@ pub struct Adapted {
 }
 
 impl Tensors for Adapted {
-    fn get(&self, name: &str) -> Option<(&'static Format, &[u8])> {
+    fn get(&self, name: &str) -> Option<TensorData<'_>> {
         match name
             .strip_prefix(PREFIX)
             .and_then(|rest| rest.split_once('.'))

@@ -158,7 +158,7 @@ fn shorts(bytes: &[u8]) -> impl Iterator<Item = u16> {
 }
 
 /// Adds the eighth sign to seven.
-fn made_even(signs: u8) -> u8 {
+pub(super) fn made_even(signs: u8) -> u8 {
     signs | (signs.count_ones() as u8 & 1) << 7
 }
 

@@ -54,6 +54,7 @@ pub enum Signs {
 
 impl Points {
     /// A power of two of them.
+    #[inline(always)]
     pub const fn entries(self) -> &'static [u32] {
         match self {
             Self::Iq1 => &const { entries(&points::IQ1, 8) },
@@ -83,6 +84,7 @@ const fn entries<const N: usize>(points: &[u16; N], len: usize) -> [u32; N] {
 
 impl Codebook {
     /// The points in an octet, and so the index words in a block.
+    #[inline(always)]
     pub const fn index_words(&self) -> usize {
         if matches!(self.points, Points::Iq3Xxs | Points::Iq3S) {
             2
@@ -91,21 +93,25 @@ impl Codebook {
         }
     }
 
+    #[inline(always)]
     pub const fn sign_words(&self) -> usize {
         !matches!(self.signs, Signs::Shared(_)) as usize
     }
 
     /// The bits of an index beyond its byte.
+    #[inline(always)]
     pub const fn high_bits(&self) -> usize {
         self.points.entries().len().ilog2() as usize - 8
     }
 
     /// Where shared signs start in the extras.
+    #[inline(always)]
     pub const fn signs_at(&self) -> usize {
         4 * self.index_words() * self.high_bits()
     }
 
     /// Where the scales start in the extras.
+    #[inline(always)]
     pub const fn scales_at(&self) -> usize {
         self.signs_at()
             + if let Signs::Shared(bits) = self.signs {
@@ -116,6 +122,7 @@ impl Codebook {
     }
 
     /// How many bits of the extras are in the sign word.
+    #[inline(always)]
     pub const fn spare_bits(&self) -> usize {
         if matches!(self.signs, Signs::Even) {
             4
@@ -170,6 +177,39 @@ impl Codebook {
                 0,
                 indices,
             ),
+        }
+    }
+
+    /// Undoes [`Self::pack`].
+    pub(super) fn unpack(
+        &self,
+        (mut extras, signs, indices): (u32, u32, [u32; 2]),
+        span: &mut Span,
+        block: usize,
+        group: usize,
+    ) {
+        if self.signs == Signs::Even {
+            extras = extras << 4 | signs >> 28;
+        }
+        let field = |at: usize, width: usize| (extras >> at) as u8 & ((1 << width) - 1);
+        for octet in 0..4 {
+            for (word, bytes) in indices[..self.index_words()].iter().enumerate() {
+                let high = field((4 * word + octet) * self.high_bits(), self.high_bits());
+                span.indices[(4 * block + octet) * self.index_words() + word] =
+                    u16::from_le_bytes([bytes.to_le_bytes()[octet], high]);
+            }
+            let sign = |weight: usize| ((signs >> (place(weight) + 3 - octet)) as u8 & 1) << weight;
+            let own: u8 = (0..8).map(sign).sum();
+            span.signs[4 * block + octet] = match self.signs {
+                Signs::Each => own,
+                Signs::Even => formats::made_even(own & 127),
+                Signs::Shared(bits) => 0xff * field(self.signs_at() + (3 - octet) % bits, 1),
+            };
+        }
+        let groups = BLOCK / group;
+        for g in 0..groups {
+            let at = self.scales_at() + g * self.scale_bits;
+            span.groups[0][block * groups + g] = field(at, self.scale_bits);
         }
     }
 }

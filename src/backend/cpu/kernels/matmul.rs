@@ -9,24 +9,29 @@ use kiln_ir::{self as ir, Dim, Stack, Type, Value};
 use super::epilogue::{Epilogue, Rows, Tile};
 use super::norm::normalize;
 use super::panel::{self, FloatBlock, PANEL};
-use super::strip::{self, Out, Panel, strip_rows};
+use super::strip::{self, Multiply, Out, Panel, strip_rows};
 use super::{Context, Kernel, Loader, Work};
 use crate::backend::cpu::memory::{Scratch, Shared};
 use crate::backend::cpu::packed::Matrix;
 use crate::backend::cpu::pool::Pool;
-use crate::backend::cpu::simd::{Quantized, Simd};
+use crate::backend::cpu::simd::{MAX_LANES, Quantized, Simd, Widened};
 use crate::error::{Error, Result};
 use crate::quant::{BLOCK, Encoding, FLOAT_STEP};
 
-/// The least columns in a tile.
-const TILE_COLS: usize = 32;
+/// The numbers in a tile, unless its heads are larger: a few such registers fit in L1.
+const TILE: usize = 2048;
+/// With few rows, a tile is about this many bytes of weights: each of its streams is then long
+/// enough for the processor's prefetcher.
+const TILE_BYTES: usize = 256 << 10;
+/// Tiles are narrowed until there are this many for each thread, so that a slow one is helped.
+const TILES_PER_THREAD: usize = 2;
 /// The rows that one item prepares: their blocks fill whole cache lines.
 const PREPARED_ROWS: usize = 4;
 
 pub struct MatMul<S> {
     s: S,
     op: ir::MatMul,
-    branches: Vec<Branch>,
+    branches: Vec<Branch<S>>,
     /// The rows of the input, and of the results.
     counts: (Dim, Dim),
     /// Of each matrix.
@@ -34,14 +39,18 @@ pub struct MatMul<S> {
     stack: usize,
     /// The blocks in a row of the input in each form, or 0 if no weight needs that form.
     quantized_blocks: usize,
+    widened_blocks: usize,
     float_blocks: usize,
     batch: Batch,
 }
 
-struct Branch {
-    weights: Vec<Matrix>,
+struct Branch<S> {
+    weights: Vec<(Matrix, Multiply<S>)>,
     /// Of each matrix.
     rows: usize,
+    /// A tile is a multiple of this wide: whole strips, and whole heads.
+    least_cols: usize,
+    /// In this step.
     tile_cols: usize,
     then: Epilogue,
 }
@@ -57,6 +66,7 @@ struct Batch {
 /// Every panel, one after another.
 struct Prepared<'a> {
     quantized: &'a mut [Quantized],
+    widened: &'a mut [Widened],
     floats: &'a mut [FloatBlock],
 }
 
@@ -69,27 +79,29 @@ impl<S: Simd> MatMul<S> {
         let branch = |(branch, &result): (&ir::Branch, &Value)| {
             let then = Epilogue::new(loader, &branch.then, result);
             let whole_heads = |cols: &usize| cols.is_multiple_of(then.granularity());
+            let weight = |&weight: &Value| {
+                let matrix = loader.model.packed.matrix(weight).expect("multiplied");
+                (matrix.clone(), strip::kernel(&matrix.layout.encoding))
+            };
+            let step = strip_rows::<S>().max(MAX_LANES);
             Branch {
-                weights: branch
-                    .weights
-                    .iter()
-                    .map(|&w| loader.model.packed.matrix(w))
-                    .collect(),
+                weights: branch.weights.iter().map(weight).collect(),
                 rows: shape(branch).1,
-                tile_cols: (TILE_COLS..)
-                    .step_by(TILE_COLS)
+                least_cols: (step..)
+                    .step_by(step)
                     .find(whole_heads)
                     .expect("a multiple"),
+                tile_cols: 0,
                 then,
             }
         };
         let branches: Vec<_> = op.branches.iter().zip(results).map(branch).collect();
-        let has = |float: bool| {
+        let has = |is_wanted: fn(&Encoding) -> bool| {
             let mut weights = branches.iter().flat_map(|branch| &branch.weights);
-            usize::from(weights.any(|w| matches!(w.layout.encoding, Encoding::Float(_)) == float))
+            usize::from(weights.any(|(weight, _)| is_wanted(&weight.layout.encoding)))
         };
         let (stack, _, cols) = shape(&op.branches[0]);
-        let is_cut = |b: &Branch| !b.rows.is_multiple_of(b.then.stored_at_once());
+        let is_cut = |b: &Branch<S>| !b.rows.is_multiple_of(b.then.stored_at_once());
         if op.stack == Stack::Heads && branches.iter().any(is_cut) {
             return Err(Error::Unsupported(
                 "this model's heads do not fit a quantised cache; use --no-fuse or an f16 cache"
@@ -102,8 +114,9 @@ impl<S: Simd> MatMul<S> {
             counts: (loader.rows(op.x), loader.rows(results[0])),
             cols,
             stack,
-            quantized_blocks: has(false) * cols / BLOCK,
-            float_blocks: has(true) * cols.div_ceil(FLOAT_STEP),
+            quantized_blocks: has(|e| matches!(e, Encoding::Coded(_))) * cols / BLOCK,
+            widened_blocks: has(strip::needs_widening::<S>) * cols / BLOCK,
+            float_blocks: has(|e| matches!(e, Encoding::Float(_))) * cols.div_ceil(FLOAT_STEP),
             branches,
             batch: Batch::default(),
         })
@@ -143,6 +156,30 @@ impl<S: Simd> MatMul<S> {
         }
     }
 
+    fn size_tiles(&mut self, threads: usize) {
+        let panels = &self.batch.panels;
+        let tallest = panels
+            .iter()
+            .map(|(_, rows)| rows.len())
+            .fold(1, usize::max);
+        let cols = panels.len() * self.branches.iter().map(|b| b.rows).sum::<usize>();
+        let share = cols.div_ceil(TILES_PER_THREAD * threads);
+        for branch in &mut self.branches {
+            let col_bytes = branch.weights[0].0.bytes().div_ceil(branch.rows);
+            let widest = (TILE_BYTES / col_bytes).max(S::STREAMS * strip_rows::<S>());
+            let widest = widest.min(share).min(TILE / tallest).max(1);
+            // Tiles of one size, and as many for each thread where they are few.
+            let tiles = match branch.rows.div_ceil(widest) {
+                few if few <= threads || tallest > PREPARED_ROWS => few,
+                many => many.next_multiple_of(threads),
+            };
+            branch.tile_cols = branch
+                .rows
+                .div_ceil(tiles)
+                .next_multiple_of(branch.least_cols);
+        }
+    }
+
     /// Where matrix `matrix` starts in a row, if each takes `width` of it.
     fn head_start(&self, matrix: usize, width: usize) -> usize {
         if self.op.stack == Stack::Heads {
@@ -154,16 +191,19 @@ impl<S: Simd> MatMul<S> {
 
     fn prepare<'a>(&self, cx: &Context, pool: &mut Pool, staging: &'a mut Scratch) -> Prepared<'a> {
         let Batch { rows, panels } = &self.batch;
-        let [quantized, floats] = staging.split::<u8, 2>([
+        let [quantized, widened, floats] = staging.split::<u8, 3>([
             rows.len() * self.quantized_blocks * size_of::<Quantized>(),
+            rows.len() * self.widened_blocks * size_of::<Widened>(),
             rows.len() * self.float_blocks * size_of::<FloatBlock>(),
         ]);
         let prepared = Prepared {
             quantized: bytemuck::cast_slice_mut(quantized),
+            widened: bytemuck::cast_slice_mut(widened),
             floats: bytemuck::cast_slice_mut(floats),
         };
-        let (quantized, floats) = (
+        let (quantized, widened, floats) = (
             Shared::new(prepared.quantized),
+            Shared::new(prepared.widened),
             Shared::new(prepared.floats),
         );
         let repeats = self.counts.1.factor / self.counts.0.factor;
@@ -185,10 +225,17 @@ impl<S: Simd> MatMul<S> {
                         for (block, x) in
                             x.as_chunks().0[..self.quantized_blocks].iter().enumerate()
                         {
+                            let (at, bytes) = (
+                                place(self.quantized_blocks, block),
+                                panel::quantize(self.s, x),
+                            );
                             // SAFETY: each row has its own place among each block's rows.
-                            let out =
-                                unsafe { quantized.part(place(self.quantized_blocks, block), 1) };
-                            out[0] = panel::quantize(self.s, x);
+                            unsafe {
+                                quantized.part(at, 1)[0] = bytes;
+                                if S::PAIRS && self.widened_blocks > 0 && panel.len() > 1 {
+                                    widened.part(at, 1)[0] = Widened::from(&bytes);
+                                }
+                            }
                         }
                         for (block, x) in (0..self.float_blocks).zip(x.chunks(FLOAT_STEP)) {
                             // SAFETY: as above.
@@ -203,7 +250,7 @@ impl<S: Simd> MatMul<S> {
     }
 
     fn multiply(&self, cx: &Context, pool: &mut Pool, prepared: &Prepared) {
-        let tiles = |branch: &Branch| branch.rows.div_ceil(branch.tile_cols);
+        let tiles = |branch: &Branch<S>| branch.rows.div_ceil(branch.tile_cols);
         let tiles_per_panel: usize = self.branches.iter().map(tiles).sum();
         pool.run(
             self.batch.panels.len() * tiles_per_panel,
@@ -226,22 +273,36 @@ impl<S: Simd> MatMul<S> {
                 let panel = Panel {
                     rows: rows.len(),
                     quantized: &prepared.quantized[part(self.quantized_blocks)],
+                    widened: &prepared.widened[part(self.widened_blocks)],
                     floats: &prepared.floats[part(self.float_blocks)],
                 };
 
-                let [registers] = scratch.split([branch.then.registers() * tile.len()]);
-                for (weight, register) in
+                let streams = strip::streams::<S>(panel.rows);
+                let room = |(weight, _): &(Matrix, _)| streams * cx.packed.source(weight).room();
+                let room = branch.weights.iter().map(room).fold(0, usize::max);
+                let [registers, room] =
+                    scratch.split([branch.then.registers() * tile.len(), room / 4]);
+                for ((weight, multiply), register) in
                     branch.weights.iter().zip(registers.chunks_mut(tile.len()))
                 {
-                    for col in (0..tile.cols).step_by(strip_rows::<S>()) {
-                        let strip =
-                            cx.packed
-                                .strip(weight, *matrix, (first + col) / strip_rows::<S>());
+                    // Each stream is a run of neighbouring strips.
+                    let (source, lanes) = (cx.packed.source(weight), strip_rows::<S>());
+                    let count = tile.cols.div_ceil(lanes);
+                    let run = count.div_ceil(streams);
+                    for turn in 0..run {
+                        let (mut strips, mut taken) = ([&[][..]; strip::MAX_STREAMS], 0);
+                        let mut room: &mut [u8] = bytemuck::cast_slice_mut(room);
+                        for strip in (turn..count).step_by(run) {
+                            let own = room.split_off_mut(..source.room()).expect("one each");
+                            strips[taken] = source.strip(*matrix, first / lanes + strip, own);
+                            taken += 1;
+                        }
                         let out = Out {
-                            numbers: &mut register[col..],
+                            numbers: &mut register[turn * lanes..],
                             stride: tile.stride,
+                            spacing: run * lanes,
                         };
-                        strip::multiply(self.s, &weight.layout.encoding, strip, &panel, out);
+                        multiply(self.s, &strips[..taken], &panel, out);
                     }
                 }
                 // SAFETY: no two items have the same columns of the same rows.
@@ -254,6 +315,7 @@ impl<S: Simd> MatMul<S> {
 impl<S: Simd> Kernel for MatMul<S> {
     fn run(&mut self, cx: &Context, pool: &mut Pool, staging: &mut Scratch) {
         self.sort_rows(cx);
+        self.size_tiles(pool.threads());
         let prepared = self.prepare(cx, pool, staging);
         self.multiply(cx, pool, &prepared);
     }
@@ -262,7 +324,7 @@ impl<S: Simd> Kernel for MatMul<S> {
         let matrices = self.batch.panels.chunk_by(|a, b| a.0 == b.0).count();
         let mut work = Work::default();
         for branch in &self.branches {
-            for weight in &branch.weights {
+            for (weight, _) in &branch.weights {
                 work.bytes += matrices * weight.bytes();
                 work.multiply_adds += self.batch.rows.len() * branch.rows * self.cols;
             }

@@ -16,15 +16,12 @@ mod unpack;
 
 use kiln_ir::{Dim, Graph, Node, Op, Sequence, Step, Value};
 
-pub use strip::strip_rows;
-
 use super::memory::Scratch;
 use super::packed::Packed;
 use super::pool::Pool;
 use super::simd::Simd;
 use super::state::State;
 use super::values::Values;
-use crate::backend::Weights;
 use crate::error::Result;
 
 pub trait Kernel: Send {
@@ -49,7 +46,6 @@ pub struct Model {
     pub values: Values,
     pub packed: Packed,
     pub state: State,
-    pub weights: Weights,
 }
 
 /// What a kernel sees during a step.
@@ -57,7 +53,6 @@ pub struct Context<'a> {
     pub values: &'a Values,
     pub packed: &'a Packed,
     pub state: &'a State,
-    pub weights: &'a Weights,
     pub step: &'a Step,
     /// For each token, the index of its sequence.
     pub owners: &'a [usize],

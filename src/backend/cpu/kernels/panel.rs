@@ -38,14 +38,28 @@ pub fn quantize<S: Simd>(s: S, x: &[f32; BLOCK]) -> Quantized {
     {
         (s.load(x) * inverse).round().store_i8(bytes);
     }
-    let mut halves = [0; 2];
+    // Each half's sums of the first and of the last two bytes of its quads, negated.
+    let mut halves = [[0; 2]; 2];
     for (half, bytes) in halves.iter_mut().zip(bytes.as_chunks::<{ BLOCK / 2 }>().0) {
-        // Summed as unsigned bytes, for which there is one instruction.
-        let lifted: u32 = bytes.iter().map(|byte| u32::from(byte ^ 0x80)).sum();
-        *half = 128 * bytes.len() as i32 - lifted as i32;
+        // Lifted to unsigned bytes, four pairs can be added at once in a word.
+        const LOW: u64 = 0x00ff_00ff_00ff_00ff;
+        let mut pairs = 0;
+        for &bytes in bytes.as_chunks().0 {
+            let lifted = u64::from_le_bytes(bytes) ^ 0x8080_8080_8080_8080;
+            pairs += (lifted & LOW) + (lifted >> 8 & LOW);
+        }
+        let pairs = (pairs + (pairs >> 32)) as i32;
+        *half = [8 * 128 - (pairs & 0xffff), 8 * 128 - (pairs >> 16)];
+    }
+    let whole = [halves[0][0] + halves[1][0], halves[0][1] + halves[1][1]];
+    for (part, [first, last]) in [whole, halves[0], halves[1]].into_iter().enumerate() {
+        block.offsets[part] = match S::PAIRS {
+            true => first & 0xffff | last << 16,
+            false => first + last,
+        };
+        block.negated_sums[part] = (first + last) as f32;
     }
     block.scale = largest * (1.0 / 127.0);
-    block.negated_sums = [halves[0] + halves[1], halves[0], halves[1]];
     block
 }
 

@@ -105,6 +105,20 @@ impl<S: Simd, const R: usize, const C: usize> Sums<'_, S, R, C> {
             for line in 0..(2 * C * S::LANES).div_ceil(CACHE_LINE) {
                 s.prefetch(self.ahead, k * bytes + line * CACHE_LINE);
             }
+            // The shorter side of the tile waits in registers while the longer goes by.
+            if const { R < C } {
+                let mut column = [s.splat(0.0); R];
+                for (vector, a) in column.iter_mut().zip(a) {
+                    *vector = s.splat(a[k]);
+                }
+                for c in 0..C {
+                    let b = load(k, b, c);
+                    for (sums, a) in self.vectors.iter_mut().zip(column) {
+                        sums[c] = a.mul_add(b, sums[c]);
+                    }
+                }
+                continue;
+            }
             let mut row = [s.splat(0.0); C];
             for (c, vector) in row.iter_mut().enumerate() {
                 *vector = load(k, b, c);

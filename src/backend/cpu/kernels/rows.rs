@@ -9,6 +9,7 @@ use super::{Context, Kernel, Loader};
 use crate::backend::cpu::memory::Scratch;
 use crate::backend::cpu::pool::Pool;
 use crate::backend::cpu::simd::{MAX_LANES, Simd};
+use crate::quant::Format;
 
 /// The numbers in a work item: enough to outweigh handing it out, and few enough for L1.
 const TILE: usize = 2048;
@@ -19,9 +20,9 @@ enum Source {
         x: Value,
         start: usize,
     },
-    /// Decoded from the file's own bytes: a step reads few of a table's rows.
     Gather {
-        table: ir::Weight,
+        table: (Value, ir::Weight),
+        format: &'static Format,
         rows: Value,
     },
     Select(ir::Select),
@@ -63,7 +64,8 @@ impl<S: Simd> RowWise<S> {
                 };
                 then = op.then;
                 Source::Gather {
-                    table,
+                    format: Format::from_name(&table.format).expect("checked with the weights"),
+                    table: (op.table, table),
                     rows: op.rows,
                 }
             }
@@ -96,11 +98,13 @@ impl<S: Simd> RowWise<S> {
             Source::Columns { x, start } => {
                 out.copy_from_slice(&values.row(*x, row)[*start..][..out.len()])
             }
-            Source::Gather { table, rows } => {
-                let stored = cx.weights.matrix(table);
-                stored
-                    .format
-                    .decode(stored.row(0, index(*rows).min(table.rows - 1)), out);
+            Source::Gather {
+                table: (value, table),
+                format,
+                rows,
+            } => {
+                let row = index(*rows).min(table.rows - 1);
+                cx.packed.row(*value, table, row).decode(format, out);
             }
             Source::Select(op) => out.copy_from_slice(values.row(op.x, index(op.rows))),
             Source::Concat(op) => {

@@ -88,7 +88,8 @@ fn in_tiles<S: Simd, const C: usize>(s: S, queries: &Queries, page: &Page, parti
         first += match queries.seen.len() - first {
             6.. => rows::<S, 6, C>(s, queries, first, page, partials),
             4.. => rows::<S, 4, C>(s, queries, first, page, partials),
-            3 => rows::<S, 3, C>(s, queries, first, page, partials),
+            3 => rows::<S, 3, 4>(s, queries, first, page, partials),
+            2 => rows::<S, 2, 4>(s, queries, first, page, partials),
             _ => rows::<S, 1, 4>(s, queries, first, page, partials),
         };
     }

@@ -1,144 +1,129 @@
 //! Reads a strip of weights block by block, into registers. `quant::Layout` defines what it reads.
+//!
+//! The scheme is a constant, so what is compiled for one has no branch and no variable shift.
+
+use std::marker::PhantomData;
 
 use crate::backend::cpu::memory::CACHE_LINE;
-use crate::backend::cpu::simd::{Floats, Ints, Simd};
-use crate::quant::{BLOCK, Codebook, FLOAT_STEP, Float, GroupScale, SIGN_BITS, Scheme, Signs};
-
-/// A strip of `R` vectors of rows, from the next block on.
-pub struct Reader<'a, S: Simd, const R: usize> {
-    s: S,
-    rest: &'a [u8],
-    /// The current span's numbers, and how many of its blocks are still to come.
-    scale: [S::F; R],
-    min: [S::F; R],
-    left_in_span: usize,
-}
+use crate::backend::cpu::simd::{Floats, Ints, Levels, R, Simd};
+use crate::quant::{BLOCK, Codebook, FLOAT_STEP, Float, GroupScale, Known, SIGN_BITS, Signs};
 
 /// Scales and mins are for each half, if the halves differ.
-pub struct Block<S: Simd, const R: usize> {
+pub struct Block<S: Simd> {
     pub levels: [[S::I; 8]; R],
     pub scales: [[S::F; R]; 2],
     pub mins: [[S::F; R]; 2],
 }
 
-impl<'a, S: Simd, const R: usize> Reader<'a, S, R> {
+/// One span of a strip.
+pub struct Span<'a, S: Simd, K> {
+    s: S,
+    header: &'a [u8],
+    blocks: &'a [u8],
+    scale: [S::F; R],
+    min: [S::F; R],
+    scheme: PhantomData<K>,
+}
+
+/// Asks for as many bytes as `bytes` has, further on in their stream.
+#[inline(always)]
+fn prefetch<S: Simd>(s: S, bytes: &[u8]) {
+    for line in 0..bytes.len().div_ceil(CACHE_LINE) {
+        s.prefetch(bytes, S::PREFETCH + line * CACHE_LINE);
+    }
+}
+
+/// Takes `count` bytes of every row from the front of `bytes`.
+#[inline(always)]
+fn take<'a, S: Simd>(bytes: &mut &'a [u8], count: usize) -> &'a [u8] {
+    let taken;
+    (taken, *bytes) = bytes.split_at(count * R * S::LANES);
+    taken
+}
+
+#[inline(always)]
+pub fn floats<S: Simd>(s: S, float: Float, block: &[u8]) -> [[S::F; R]; FLOAT_STEP] {
+    prefetch(s, block);
+    let mut weights = [[s.splat(0.0); R]; FLOAT_STEP];
+    for (i, weight) in weights.as_flattened_mut().iter_mut().enumerate() {
+        let bytes = &block[i * S::LANES * float.bytes()..];
+        *weight = match float {
+            Float::F32 => s.load_words(bytes).bits_as_floats(),
+            Float::F16 => s.load_f16(bytes),
+            Float::BF16 => s.load_u16(bytes).shift_left(16).bits_as_floats(),
+        };
+    }
+    weights
+}
+
+impl<'a, S: Simd, K: Known> Span<'a, S, K> {
     const ROWS: usize = R * S::LANES;
 
     #[inline(always)]
-    pub fn new(s: S, strip: &'a [u8]) -> Self {
+    pub fn new(s: S, mut blocks: &'a [u8]) -> Self {
+        let header = take::<S>(&mut blocks, const { K::SCHEME.header_bytes() });
+        let mut numbers = [[s.splat(1.0); R], [s.splat(0.0); R]];
+        let halves = header.chunks_exact(2 * S::LANES);
+        for (number, bytes) in numbers.as_flattened_mut().iter_mut().zip(halves) {
+            *number = s.load_f16(bytes);
+        }
         Self {
             s,
-            rest: strip,
-            scale: [s.splat(1.0); R],
-            min: [s.splat(0.0); R],
-            left_in_span: 0,
+            header,
+            blocks,
+            scale: numbers[0],
+            min: numbers[1],
+            scheme: PhantomData,
         }
     }
 
-    /// The next `bytes` bytes of every row.
     #[inline(always)]
-    fn take(&mut self, bytes: usize) -> &'a [u8] {
-        for line in 0..(bytes * Self::ROWS).div_ceil(CACHE_LINE) {
-            self.s.prefetch(self.rest, S::PREFETCH + line * CACHE_LINE);
+    pub fn block(&self, index: usize) -> Block<S> {
+        let size = const { K::SCHEME.block_bytes() * Self::ROWS };
+        let bytes = &mut &self.blocks[index * size..][..size];
+        if index == 0 {
+            prefetch(self.s, self.header);
         }
-        let taken;
-        (taken, self.rest) = self.rest.split_at(bytes * Self::ROWS);
-        taken
-    }
-
-    #[inline(always)]
-    pub fn floats(&mut self, float: Float) -> [[S::F; R]; FLOAT_STEP] {
-        let s = self.s;
-        let mut weights = [[s.splat(0.0); R]; FLOAT_STEP];
-        macro_rules! each {
-            ($size:literal, $bytes:ident => $weight:expr) => {{
-                let block = self.take(FLOAT_STEP * $size);
-                for (i, weight) in weights.as_flattened_mut().iter_mut().enumerate() {
-                    let $bytes = &block[i * S::LANES * $size..];
-                    *weight = $weight;
-                }
-            }};
-        }
-        match float {
-            Float::F32 => each!(4, bytes => s.load_words(bytes).bits_as_floats()),
-            Float::F16 => each!(2, bytes => s.load_f16(bytes)),
-            Float::BF16 => each!(2, bytes => s.load_u16(bytes).shift_left(16).bits_as_floats()),
-        }
-        weights
-    }
-
-    /// `HALVES` and `MINS` repeat what `scheme` says, so that they are known when compiling.
-    #[inline(always)]
-    pub fn block<const HALVES: bool, const MINS: bool>(&mut self, scheme: &Scheme) -> Block<S, R> {
-        if self.left_in_span == 0 {
-            self.left_in_span = scheme.span / BLOCK;
-            if scheme.header_bytes() > 0 {
-                self.scale = self.halves();
-            }
-            if MINS {
-                self.min = self.halves();
-            }
-        }
-        self.left_in_span -= 1;
-        let mut block = self.blank();
-        if scheme.group_scale != GroupScale::None {
-            self.group(scheme.group_scale, &mut block.scales[0], &mut block.mins[0]);
-            if HALVES {
-                self.group(scheme.group_scale, &mut block.scales[1], &mut block.mins[1]);
-            }
-        }
-        match (&scheme.codebook, scheme.bits) {
-            (Some(codebook), _) if !MINS => block = self.points(codebook, scheme),
-            (_, 8) => self.plane::<8, 0>(&mut block.levels),
-            (_, 4..8) => self.plane::<4, 0>(&mut block.levels),
-            (_, 2..4) => self.plane::<2, 0>(&mut block.levels),
-            _ => self.plane::<1, 0>(&mut block.levels),
-        }
-        match (scheme.bits, &scheme.table) {
-            (6, _) => self.plane::<2, 4>(&mut block.levels),
-            (5, _) => self.plane::<1, 4>(&mut block.levels),
-            (3, _) => self.plane::<1, 2>(&mut block.levels),
-            (_, Some(table)) if !MINS => {
-                for level in block.levels.as_flattened_mut() {
-                    *level = level.look_up(table);
+        prefetch(self.s, bytes);
+        let mut block = Block {
+            levels: [[self.s.splat_int(0); 8]; R],
+            scales: [self.scale; 2],
+            mins: [self.min; 2],
+        };
+        if const { K::SCHEME.codebook.is_some() } {
+            self.points(bytes, &mut block);
+        } else {
+            if const { K::SCHEME.group_scale.bytes() > 0 } {
+                for half in 0..const { BLOCK / K::SCHEME.group } {
+                    self.group(bytes, &mut block.scales[half], &mut block.mins[half]);
                 }
             }
-            _ => {}
+            let (low, high) = const { K::SCHEME.planes() };
+            self.plane(bytes, low, 0, &mut block.levels);
+            if const { K::SCHEME.planes().1 > 0 } {
+                self.plane(bytes, high, low, &mut block.levels);
+            }
+        }
+        if let Some(table) = &const { Levels::of(&K::SCHEME).table } {
+            for level in block.levels.as_flattened_mut() {
+                *level = level.look_up(table);
+            }
         }
         block
     }
 
+    /// Reads a plane of `width` bits into the levels, from bit `shift` up.
     #[inline(always)]
-    fn blank(&self) -> Block<S, R> {
-        Block {
-            levels: [[self.s.splat_int(0); 8]; R],
-            scales: [self.scale; 2],
-            mins: [self.min; 2],
-        }
-    }
-
-    /// An f16 for each row.
-    #[inline(always)]
-    fn halves(&mut self) -> [S::F; R] {
-        let (bytes, mut numbers) = (self.take(2), [self.s.splat(0.0); R]);
-        for (r, number) in numbers.iter_mut().enumerate() {
-            *number = self.s.load_f16(&bytes[2 * r * S::LANES..]);
-        }
-        numbers
-    }
-
-    /// Reads a plane of `WIDTH` bits into the levels, from bit `SHIFT` up.
-    #[inline(always)]
-    fn plane<const WIDTH: usize, const SHIFT: usize>(&mut self, levels: &mut [[S::I; 8]; R]) {
-        let (s, words) = (self.s, self.take(4 * WIDTH));
-        let mask = s.splat_int(i32::from_ne_bytes([(0xff >> (8 - WIDTH)) << SHIFT; 4]));
+    fn plane(&self, bytes: &mut &[u8], width: usize, shift: usize, levels: &mut [[S::I; 8]; R]) {
+        let (s, words) = (self.s, take::<S>(bytes, 4 * width));
+        let mask = s.splat_int(i32::from_ne_bytes([(0xff >> (8 - width)) << shift; 4]));
         for (r, levels) in levels.iter_mut().enumerate() {
             for (quad, level) in levels.iter_mut().enumerate() {
-                let (word, bit) = (quad * WIDTH / 8, quad * WIDTH % 8);
+                let (word, bit) = (quad * width / 8, quad * width % 8);
                 let word = s.load_words(&words[4 * (word * Self::ROWS + r * S::LANES)..]);
-                let moved = match bit.checked_sub(SHIFT) {
+                let moved = match bit.checked_sub(shift) {
                     Some(down) => word.shift_right(down as u32),
-                    None => word.shift_left((SHIFT - bit) as u32),
+                    None => word.shift_left((shift - bit) as u32),
                 };
                 *level = *level | (moved & mask);
             }
@@ -147,12 +132,12 @@ impl<'a, S: Simd, const R: usize> Reader<'a, S, R> {
 
     /// Reads one group's bytes, and multiplies the span's scales and mins by what they say.
     #[inline(always)]
-    fn group(&mut self, kind: GroupScale, scales: &mut [S::F; R], mins: &mut [S::F; R]) {
-        let (s, first) = (self.s, self.take(1));
-        let second = if kind == GroupScale::IntAndMin {
-            self.take(1)
-        } else {
-            first
+    fn group(&self, bytes: &mut &[u8], scales: &mut [S::F; R], mins: &mut [S::F; R]) {
+        let (s, kind) = (self.s, const { K::SCHEME.group_scale });
+        let first = take::<S>(bytes, 1);
+        let second = match kind {
+            GroupScale::IntAndMin => take::<S>(bytes, 1),
+            _ => first,
         };
         for r in 0..R {
             let signed = s.load_i8(&first[r * S::LANES..]);
@@ -180,66 +165,87 @@ impl<'a, S: Simd, const R: usize> Reader<'a, S, R> {
 
     /// Reads a block of a codebook format.
     #[inline(always)]
-    fn points(&mut self, codebook: &Codebook, scheme: &Scheme) -> Block<S, R> {
-        // A block of its own: were this loop to index the caller's, every format's would be in memory.
-        let mut block = self.blank();
-        let (s, entries, high_bits) = (self.s, codebook.points.entries(), codebook.high_bits());
-        let bytes = self.take(scheme.group_bytes());
-        let sign_words = self.take(4 * codebook.sign_words());
-        let index_words = self.take(4 * codebook.index_words());
-        for r in 0..R {
-            let mut extras = s.splat_int(0);
-            for (at, bytes) in (codebook.spare_bits()..)
-                .step_by(8)
-                .zip(bytes.chunks_exact(Self::ROWS))
-            {
-                extras = extras
-                    | field(s, s.load_i8(&bytes[r * S::LANES..]), 0, 8).shift_left(at as u32);
-            }
-            let mut signs;
-            if let Signs::Shared(bits) = codebook.signs {
-                signs = field(s, extras, codebook.signs_at(), bits);
-                for width in [1, 2, 4, 8, 16] {
-                    signs = signs | signs.shift_left(if width < bits { 0 } else { width as u32 });
-                }
-            } else {
-                signs = s.load_words(&sign_words[4 * r * S::LANES..]);
-            }
-            if codebook.signs == Signs::Even {
-                (extras, signs) = (extras | signs.shift_right(28), field(s, signs, 0, 28));
-                let mut parity = signs;
-                for width in [16, 8, 4] {
-                    parity = parity ^ parity.shift_left(width);
-                }
-                signs = signs | parity.shift_right(28).shift_left(28);
-            }
+    fn points(&self, bytes: &mut &[u8], block: &mut Block<S>) {
+        let Some(codebook) = (const { K::SCHEME.codebook }) else {
+            return;
+        };
+        let (s, high_bits) = (self.s, codebook.high_bits());
+        let extras = take::<S>(bytes, const { K::SCHEME.group_bytes() });
+        let signs = take::<S>(bytes, 4 * codebook.sign_words());
+        let mut rest = [(s.splat_int(0), s.splat_int(0)); R];
+        for (r, rest) in rest.iter_mut().enumerate() {
+            *rest = extras_and_signs(s, &codebook, extras, signs, r);
+        }
 
-            let mut words = [s.splat_int(0); 4];
-            for (half, indices) in index_words.chunks_exact(4 * Self::ROWS).enumerate() {
-                let indices = s.load_words(&indices[4 * r * S::LANES..]);
-                for (octet, word) in words.iter_mut().enumerate() {
+        // For each half of an octet that has a point of its own, each vector of rows, each octet.
+        let mut points = [[[s.splat_int(0); 4]; R]; 2];
+        let halves = &mut points[..codebook.index_words()];
+        for (half, points) in halves.iter_mut().enumerate() {
+            for (r, (points, (extras, _))) in points.iter_mut().zip(rest).enumerate() {
+                let indices = s.load_words(&bytes[4 * (half * R + r) * S::LANES..]);
+                for (octet, point) in points.iter_mut().enumerate() {
                     let high = field(s, extras, (4 * half + octet) * high_bits, high_bits);
-                    let index = field(s, indices, 8 * octet, 8) | high.shift_left(8);
-                    *word = *word | index.gather(entries).shift_left(4 * half as u32);
+                    *point = field(s, indices, 8 * octet, 8) | high.shift_left(8);
                 }
             }
-            for (octet, word) in words.into_iter().enumerate() {
-                let word = word | (signs.shift_left(octet as u32) & s.splat_int(SIGN_BITS as i32));
-                block.levels[r][2 * octet] = word & s.splat_int(0x0f0f_0f0f);
-                block.levels[r][2 * octet + 1] = word.shift_right(4) & s.splat_int(0x0f0f_0f0f);
+        }
+        let all = halves.as_flattened_mut().as_flattened_mut();
+        S::I::gather(all, codebook.points.entries());
+
+        for (r, (extras, signs)) in rest.into_iter().enumerate() {
+            for (octet, quads) in block.levels[r].as_chunks_mut().0.iter_mut().enumerate() {
+                let signs = signs.shift_left(octet as u32) & s.splat_int(SIGN_BITS as i32);
+                let word = points[0][r][octet] | points[1][r][octet].shift_left(4) | signs;
+                let mask = s.splat_int(0x0f0f_0f0f);
+                *quads = [word & mask, word.shift_right(4) & mask];
             }
             let step = s.splat(1.0 / f32::from(codebook.divisor));
             for (group, scales) in block.scales.iter_mut().enumerate() {
-                let n = field(
-                    s,
-                    extras,
-                    codebook.scales_at() + group * codebook.scale_bits,
-                    codebook.scale_bits,
-                );
+                let at = codebook.scales_at() + group * codebook.scale_bits;
+                let n = field(s, extras, at, codebook.scale_bits);
                 scales[r] = scales[r] * n.to_floats().mul_add(step + step, step);
             }
         }
-        block
+    }
+}
+
+/// All the extras and all the signs of vector `r` of a codebook's block, wherever each bit is stored.
+#[inline(always)]
+fn extras_and_signs<S: Simd>(
+    s: S,
+    codebook: &Codebook,
+    extra_bytes: &[u8],
+    sign_words: &[u8],
+    r: usize,
+) -> (S::I, S::I) {
+    let mut extras = s.splat_int(0);
+    for (at, bytes) in extra_bytes.chunks_exact(R * S::LANES).enumerate() {
+        let byte = field(s, s.load_i8(&bytes[r * S::LANES..]), 0, 8);
+        extras = extras | byte.shift_left((codebook.spare_bits() + 8 * at) as u32);
+    }
+    match codebook.signs {
+        Signs::Each => (extras, s.load_words(&sign_words[4 * r * S::LANES..])),
+        Signs::Even => {
+            let word = s.load_words(&sign_words[4 * r * S::LANES..]);
+            let signs = field(s, word, 0, 28);
+            let mut parity = signs;
+            for width in [16, 8, 4] {
+                parity = parity ^ parity.shift_left(width);
+            }
+            let last = parity & s.splat_int(0xf << 28);
+            (extras | word.shift_right(28), signs | last)
+        }
+        Signs::Shared(1) => {
+            let top = extras.shift_left(31 - codebook.signs_at() as u32);
+            (extras, top.shift_right_signed(31))
+        }
+        Signs::Shared(bits) => {
+            let mut signs = field(s, extras, codebook.signs_at(), bits);
+            for width in [4, 8, 16] {
+                signs = signs | signs.shift_left(width);
+            }
+            (extras, signs)
+        }
     }
 }
 

@@ -12,7 +12,7 @@ pub struct Avx2<const VNNI: bool>(());
 pub struct F(__m256);
 
 #[derive(Clone, Copy)]
-pub struct I(__m256i);
+pub struct I(pub(super) __m256i);
 
 impl<const VNNI: bool> Avx2<VNNI> {
     pub fn detect() -> Option<Self> {
@@ -22,30 +22,16 @@ impl<const VNNI: bool> Avx2<VNNI> {
             && (!VNNI || is_x86_feature_detected!("avxvnni"));
         present.then_some(Self(()))
     }
-
-    intrinsics! {
-        // Pairs of products, as 16-bit sums. Wide levels would overflow those, so they lose their
-        // zero point and hand their signs to the activations.
-        fn pair_products(self, levels: I, x: I, is_wide: bool) -> __m256i {
-            if is_wide {
-                let signed = _mm256_xor_si256(levels.0, _mm256_set1_epi8(i8::MIN));
-                _mm256_maddubs_epi16(_mm256_abs_epi8(signed), _mm256_sign_epi8(x.0, signed))
-            } else {
-                _mm256_maddubs_epi16(levels.0, x.0)
-            }
-        }
-        fn add_pairs(self, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi16(a, b) }
-        fn widen_pairs(self, pairs: __m256i) -> I {
-            I(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-        }
-    }
 }
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const ROOMY: bool = false;
-    const NARROW_DOTS: bool = !VNNI;
-    const DOT_TOKENS: usize = if VNNI { 4 } else { 2 };
+    const PAIRS: bool = !VNNI;
+    const DOT_TOKENS: usize = 4;
+    // Tuned on Zen 3, where four streams bring a third more from memory than one.
+    const PREFETCH: usize = 512;
+    const STREAMS: usize = 4;
     type F = F;
     type I = I;
 
@@ -86,10 +72,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn dot<const R: usize, const T: usize, const BITS: usize>(
+    fn dot<K: Known, const T: usize>(
         self,
         levels: &[[I; 8]; R],
-        zero_log2: Option<u32>,
         x: &[Quantized; T],
         part: Part,
     ) -> [[I; R]; T] {
@@ -98,28 +83,15 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 // SAFETY: `self` is the proof.
                 I(unsafe { _mm256_dpbusd_avx_epi32(sum.0, levels.0, x.0) })
             };
-            return chained_dots(self, levels, zero_log2, x, part, add);
+            chained_dots::<Self, K, T>(self, levels, x, part, add)
+        } else {
+            self.dot_in_pairs::<K, T>(levels, x, part)
         }
-        let is_wide = BITS > 6;
-        // This many quads of pairs can be added before 16 bits overflow.
-        let run = if is_wide { 1 } else { 128 >> BITS };
-        let quads = part.quads();
-        let mut sums = [[self.splat_int(0); R]; T];
-        for (sums, x) in sums.iter_mut().zip(x) {
-            for (sum, levels) in sums.iter_mut().zip(levels) {
-                *sum = zero_offset(self, zero_log2.filter(|_| !is_wide), x, part);
-                let mut pairs = self.splat_int(0).0;
-                for quad in quads.clone() {
-                    let x = self.splat_int(x.quads[quad]);
-                    pairs = self.add_pairs(pairs, self.pair_products(levels[quad], x, is_wide));
-                    if (quad + 1) % run == 0 || quad + 1 == quads.end {
-                        *sum = *sum + self.widen_pairs(pairs);
-                        pairs = self.splat_int(0).0;
-                    }
-                }
-            }
-        }
-        sums
+    }
+
+    #[inline(always)]
+    fn dot_widened<const T: usize>(self, levels: &[[I; 8]; R], x: &[Widened; T]) -> [[I; R]; T] {
+        self.crosswise(levels, x)
     }
 }
 
@@ -175,9 +147,25 @@ impl Ints for I {
             let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(first(table, 16)));
             I(_mm256_shuffle_epi8(table, self.0))
         }
-        fn gather(self, table: &[u32]) -> I {
-            let indices = _mm256_and_si256(self.0, _mm256_set1_epi32(last_index(table)));
-            I(_mm256_i32gather_epi32::<4>(first(table, 1), indices))
+        // Eight loads beat the gather instruction on AMD's processors, and on Intel's since the fix
+        // for Downfall. Volatile reads keep the compiler from extracting the lanes instead.
+        fn gather(vectors: &mut [I], table: &[u32]) {
+            let (mask, table) = (_mm256_set1_epi32(last_index(table)), first::<_, i32>(table, 1));
+            for vector in vectors.iter_mut() {
+                vector.0 = _mm256_and_si256(vector.0, mask);
+            }
+            for vector in vectors {
+                let pairs = (&raw const *vector).cast::<u64>();
+                let entry = |index: u64| _mm256_set1_epi32(*table.add(index as u32 as usize));
+                let mut twos = [vector.0; 4];
+                for (at, two) in twos.iter_mut().enumerate() {
+                    let pair = pairs.add(at).read_volatile();
+                    *two = _mm256_blend_epi32::<0xaa>(opaque(entry(pair)), opaque(entry(pair >> 32)));
+                }
+                let low = _mm256_blend_epi32::<0x0c>(twos[0], twos[1]);
+                let high = _mm256_blend_epi32::<0xc0>(twos[2], twos[3]);
+                vector.0 = _mm256_blend_epi32::<0xf0>(low, high);
+            }
         }
         fn to_floats(self) -> F { F(_mm256_cvtepi32_ps(self.0)) }
         fn bits_as_floats(self) -> F { F(_mm256_castsi256_ps(self.0)) }
@@ -187,4 +175,16 @@ impl Ints for I {
             _mm_storeu_si64(first_mut(to, 8), _mm_packs_epi16(shorts, shorts))
         }
     }
+}
+
+/// Hides from the compiler where a vector came from, so that it keeps instructions as they are
+/// written, and in that order.
+#[target_feature(enable = "avx2")]
+#[inline]
+pub(super) fn opaque(mut vector: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(ymm_reg) vector, options(nomem, nostack, preserves_flags));
+    }
+    vector
 }

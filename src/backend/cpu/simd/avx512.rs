@@ -28,7 +28,6 @@ impl Avx512 {
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const ROOMY: bool = true;
-    const NARROW_DOTS: bool = false;
     const DOT_TOKENS: usize = 4;
     type F = F;
     type I = I;
@@ -61,16 +60,15 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn dot<const R: usize, const T: usize, const BITS: usize>(
+    fn dot<K: Known, const T: usize>(
         self,
         levels: &[[I; 8]; R],
-        zero_log2: Option<u32>,
         x: &[Quantized; T],
         part: Part,
     ) -> [[I; R]; T] {
         // SAFETY: `self` is the proof.
         let add = |sum: I, levels: I, x: I| I(unsafe { _mm512_dpbusd_epi32(sum.0, levels.0, x.0) });
-        chained_dots(self, levels, zero_log2, x, part, add)
+        chained_dots::<Self, K, T>(self, levels, x, part, add)
     }
 }
 
@@ -128,9 +126,11 @@ impl Ints for I {
             let table = _mm512_broadcast_i32x4(_mm_loadu_si128(first(table, 16)));
             I(_mm512_shuffle_epi8(table, self.0))
         }
-        fn gather(self, table: &[u32]) -> I {
-            let indices = _mm512_and_si512(self.0, _mm512_set1_epi32(last_index(table)));
-            I(_mm512_i32gather_epi32::<4>(indices, first(table, 1)))
+        fn gather(vectors: &mut [I], table: &[u32]) {
+            for vector in vectors {
+                let indices = _mm512_and_si512(vector.0, _mm512_set1_epi32(last_index(table)));
+                vector.0 = _mm512_i32gather_epi32::<4>(indices, first(table, 1));
+            }
         }
         fn to_floats(self) -> F { F(_mm512_cvtepi32_ps(self.0)) }
         fn bits_as_floats(self) -> F { F(_mm512_castsi512_ps(self.0)) }

@@ -8,12 +8,15 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod dot;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg(target_arch = "x86_64")]
+mod pairs;
 mod portable;
 
-use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Range, Sub};
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
@@ -21,51 +24,26 @@ pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
-use crate::quant::BLOCK;
+pub use dot::{Levels, Part, Quantized, R, Widened};
+
+use crate::quant::Known;
 
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;
-
-/// A block of activations as signed bytes, from -127 to 127.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct Quantized {
-    pub quads: [i32; BLOCK / 4],
-    pub scale: f32,
-    /// Minus the sum of the bytes, for each [`Part`]: it cancels the zero point of the weights.
-    pub negated_sums: [i32; 3],
-}
-
-/// The columns of a block that share a scale.
-#[derive(Clone, Copy)]
-pub enum Part {
-    Whole,
-    FirstHalf,
-    SecondHalf,
-}
-
-impl Part {
-    #[inline(always)]
-    pub fn quads(self) -> Range<usize> {
-        match self {
-            Self::Whole => 0..8,
-            Self::FirstHalf => 0..4,
-            Self::SecondHalf => 4..8,
-        }
-    }
-}
 
 /// Loads and stores use the start of their slice, and panic if it is too short.
 pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// Whether there are 32 vector registers, and not 16. It decides the tile sizes.
     const ROOMY: bool;
-    /// Whether [`Simd::dot`] is faster for narrower levels.
-    const NARROW_DOTS: bool;
-    /// How many tokens [`Simd::dot`] takes best: 1, 2 or 4.
+    /// Whether [`Simd::dot`] sums in two halves of 16 bits.
+    const PAIRS: bool = false;
+    /// How many tokens [`Simd::dot`] takes best: 1 or 4.
     const DOT_TOKENS: usize;
     /// How far ahead a stream of weights is requested, in bytes. Tuned on Zen 5.
     const PREFETCH: usize = 4096;
+    /// How many strips a thread reads by turns, when memory is the limit.
+    const STREAMS: usize = 1;
 
     type F: Floats<Ints = Self::I>;
     type I: Ints<Floats = Self::F>;
@@ -82,15 +60,22 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load_words(self, from: &[u8]) -> Self::I;
 
     /// For each of `T` tokens and `R` vectors of rows, the sum over `part` of `(level - zero) * x`.
-    /// A lane of `levels` is a quad of one row. Levels are below `2^BITS`; if they can pass 63,
-    /// `zero` is 128. Without `zero_log2` it is 0.
-    fn dot<const R: usize, const T: usize, const BITS: usize>(
+    /// A lane of `levels` is a quad of one row, in the [`Levels`] of the scheme.
+    fn dot<K: Known, const T: usize>(
         self,
         levels: &[[Self::I; 8]; R],
-        zero_log2: Option<u32>,
         x: &[Quantized; T],
         part: Part,
     ) -> [[Self::I; R]; T];
+
+    /// The same for whole blocks of 8-bit levels, if there are [`Simd::PAIRS`], which those overflow.
+    fn dot_widened<const T: usize>(
+        self,
+        _: &[[Self::I; 8]; R],
+        _: &[Widened; T],
+    ) -> [[Self::I; R]; T] {
+        unreachable!("only for pairs")
+    }
 
     /// Asks for the cache line at `offset`, which may lie past the end of `data`.
     #[inline(always)]
@@ -136,8 +121,8 @@ pub trait Ints:
     fn shift_right_signed(self, bits: u32) -> Self;
     /// Replaces each byte, which is below 16, by its entry in `table`.
     fn look_up(self, table: &[u8; 16]) -> Self;
-    /// Each lane's entry in `table`, whose length is a power of two; an index wraps around.
-    fn gather(self, table: &[u32]) -> Self;
+    /// Replaces each lane by its entry in `table`, whose length is a power of two; an index wraps.
+    fn gather(vectors: &mut [Self], table: &[u32]);
     fn to_floats(self) -> Self::Floats;
     fn bits_as_floats(self) -> Self::Floats;
     /// Stores each lane, which is between -127 and 127, as a byte.
@@ -195,9 +180,9 @@ fn last_index(table: &[u32]) -> i32 {
 
 /// What a dot product starts from, so that it ends without the zero point.
 #[inline(always)]
-fn zero_offset<S: Simd>(s: S, zero_log2: Option<u32>, x: &Quantized, part: Part) -> S::I {
-    match zero_log2 {
-        Some(bits) => s.splat_int(x.negated_sums[part as usize]).shift_left(bits),
+fn zero_offset<S: Simd, K: Known>(s: S, x: &Quantized, part: Part) -> S::I {
+    match const { Levels::of(&K::SCHEME).zero.checked_ilog2() } {
+        Some(bits) => s.splat_int(x.offsets[part as usize]).shift_left(bits),
         None => s.splat_int(0),
     }
 }
@@ -206,17 +191,16 @@ fn zero_offset<S: Simd>(s: S, zero_log2: Option<u32>, x: &Quantized, part: Part)
 /// Its `R * T` independent chains hide that instruction's latency.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-fn chained_dots<S: Simd, const R: usize, const T: usize>(
+fn chained_dots<S: Simd, K: Known, const T: usize>(
     s: S,
     levels: &[[S::I; 8]; R],
-    zero_log2: Option<u32>,
     x: &[Quantized; T],
     part: Part,
     add: impl Fn(S::I, S::I, S::I) -> S::I,
 ) -> [[S::I; R]; T] {
     let mut sums = [[s.splat_int(0); R]; T];
     for (sums, x) in sums.iter_mut().zip(x) {
-        *sums = [zero_offset(s, zero_log2, x, part); R];
+        *sums = [zero_offset::<S, K>(s, x, part); R];
     }
     for quad in part.quads() {
         for (sums, x) in sums.iter_mut().zip(x) {

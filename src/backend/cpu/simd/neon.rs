@@ -89,7 +89,6 @@ fn smmla(mut sum: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
 impl<const DOTS: bool, const MATRICES: bool> Simd for Neon<DOTS, MATRICES> {
     const LANES: usize = 4;
     const ROOMY: bool = true;
-    const NARROW_DOTS: bool = true;
     const DOT_TOKENS: usize = 4;
     type F = F;
     type I = I;
@@ -139,17 +138,18 @@ impl<const DOTS: bool, const MATRICES: bool> Simd for Neon<DOTS, MATRICES> {
     }
 
     #[inline(always)]
-    fn dot<const R: usize, const T: usize, const BITS: usize>(
+    fn dot<K: Known, const T: usize>(
         self,
         levels: &[[I; 8]; R],
-        zero_log2: Option<u32>,
         x: &[Quantized; T],
         part: Part,
     ) -> [[I; R]; T] {
-        let is_wide = BITS > 6;
+        let is_wide = const { Levels::of(&K::SCHEME).is_wide() };
         let mut sums = [[self.splat_int(0); R]; T];
-        for (sums, x) in sums.iter_mut().zip(x) {
-            *sums = [zero_offset(self, zero_log2.filter(|_| !is_wide), x, part); R];
+        if !is_wide {
+            for (sums, x) in sums.iter_mut().zip(x) {
+                *sums = [zero_offset::<Self, K>(self, x, part); R];
+            }
         }
         if MATRICES && T.is_multiple_of(2) {
             for ([one, other], x) in sums.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0) {
@@ -211,11 +211,13 @@ impl Ints for I {
             let codes = vreinterpretq_u8_s32(self.0);
             I(vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(first(table, 16)), codes)))
         }
-        fn gather(self, table: &[u32]) -> I {
-            let mut lanes = [0; 4];
-            vst1q_s32(first_mut(&mut lanes, 4), self.0);
-            let entries = lanes.map(|index: i32| table[(index & last_index(table)) as usize]);
-            I(vld1q_s32(first(&entries, 4)))
+        fn gather(vectors: &mut [I], table: &[u32]) {
+            for vector in vectors {
+                let mut lanes = [0; 4];
+                vst1q_s32(first_mut(&mut lanes, 4), vector.0);
+                let entries = lanes.map(|index: i32| table[(index & last_index(table)) as usize]);
+                vector.0 = vld1q_s32(first(&entries, 4));
+            }
         }
         fn to_floats(self) -> F { F(vcvtq_f32_s32(self.0)) }
         fn bits_as_floats(self) -> F { F(vreinterpretq_f32_s32(self.0)) }

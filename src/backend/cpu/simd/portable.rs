@@ -49,7 +49,6 @@ fn widen(bytes: [u8; 2]) -> f32 {
 impl Simd for Portable {
     const LANES: usize = LANES;
     const ROOMY: bool = false;
-    const NARROW_DOTS: bool = false;
     const DOT_TOKENS: usize = 1;
     type F = F;
     type I = I;
@@ -95,15 +94,14 @@ impl Simd for Portable {
     }
 
     #[inline]
-    fn dot<const R: usize, const T: usize, const BITS: usize>(
+    fn dot<K: Known, const T: usize>(
         self,
         levels: &[[I; 8]; R],
-        zero_log2: Option<u32>,
         x: &[Quantized; T],
         part: Part,
     ) -> [[I; R]; T] {
         let row = |levels: &[I; 8], x: &Quantized| {
-            let mut sum = zero_offset(self, zero_log2, x, part);
+            let mut sum = zero_offset::<Self, K>(self, x, part);
             for quad in part.quads() {
                 for (byte, x) in (0..).zip(x.quads[quad].to_le_bytes()) {
                     let level = levels[quad].shift_right(8 * byte) & self.splat_int(0xff);
@@ -216,11 +214,10 @@ impl Ints for I {
         )
     }
 
-    fn gather(self, table: &[u32]) -> I {
-        Self(
-            self.0
-                .map(|index| table[(index & last_index(table)) as usize] as i32),
-        )
+    fn gather(vectors: &mut [I], table: &[u32]) {
+        for index in vectors.iter_mut().flat_map(|vector| &mut vector.0) {
+            *index = table[(*index & last_index(table)) as usize] as i32;
+        }
     }
 
     #[inline(always)]

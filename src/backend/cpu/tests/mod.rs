@@ -1,7 +1,8 @@
+mod models;
 mod state;
 
 use super::{Cpu, Options, Tier};
-use crate::backend::tests::{Tolerance, Trial, cases};
+use crate::backend::trial::{Tolerance, Trial, cases};
 use crate::backend::{Backend, Capacity, Program, Weights};
 
 /// Float products add in another order; quantised ones also round their input to bytes.

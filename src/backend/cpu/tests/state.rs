@@ -5,7 +5,7 @@ use kiln_ir::{Graph, Interpreter, Op, PAGE, Step};
 
 use super::{assert_invariant, on};
 use crate::backend::cpu::{Cpu, Options, Tier};
-use crate::backend::tests::{Case, SHORT, Tolerance, Trial, cases};
+use crate::backend::trial::{Case, SHORT, Tolerance, Trial, cases};
 use crate::backend::{Backend, CacheType, CacheTypes, Place};
 use crate::quant::BLOCK;
 
@@ -72,8 +72,11 @@ fn a_quantised_cache_acts_as_keys_and_values_that_were_rounded() {
                     _ => None,
                 });
                 let stored = weights.matrix(weight.unwrap());
-                let bytes: Vec<u8> = (0..101).flat_map(|r| stored.row(0, r)).copied().collect();
-                let mut numbers: Vec<f32> = bytemuck::pod_collect_to_vec(&bytes);
+                let cols = weight.unwrap().cols;
+                let mut numbers = vec![0.0; 101 * cols];
+                for (row, out) in numbers.chunks_mut(cols).enumerate() {
+                    stored.row(0, row).decode(stored.format, out);
+                }
                 let (ty, head) = match name {
                     "k" => (keys, dim),
                     "v" => (values, value_dim),

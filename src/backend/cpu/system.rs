@@ -1,0 +1,104 @@
+//! What the system lets this process use.
+
+use std::collections::HashSet;
+use std::fs::read_to_string;
+use std::path::Path;
+
+/// One thread for each physical core that the process may run on, within its container's quota.
+/// A core's second thread shares its multipliers and its path to memory, and adds little.
+pub fn default_threads() -> usize {
+    let cores = allowed_cores().unwrap_or_else(num_cpus::get_physical);
+    cores.clamp(1, logical_cores())
+}
+
+/// This follows the process's affinity and its container's quota.
+pub fn logical_cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+fn allowed_cores() -> Option<usize> {
+    count_cores(&read_to_string("/proc/self/status").ok()?, |cpu| {
+        let path = format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
+        read_to_string(path).ok()
+    })
+}
+
+fn count_cores(status: &str, siblings: impl Fn(usize) -> Option<String>) -> Option<usize> {
+    let mut cores = HashSet::new();
+    for range in word_after(status, "Cpus_allowed_list:")?.split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        // A processor that is offline has no siblings.
+        cores.extend((first.parse().ok()?..=last.parse().ok()?).filter_map(&siblings));
+    }
+    Some(cores.len()).filter(|&count| count > 0)
+}
+
+/// The bytes that this process can still use, swap included, where the system says.
+pub fn free_memory() -> Option<usize> {
+    free_memory_from(|path| read_to_string(path).unwrap_or_default())
+}
+
+fn free_memory_from(read: impl Fn(&Path) -> String) -> Option<usize> {
+    let number = |text: &str, label: &str| word_after(text, label)?.parse::<usize>().ok();
+    let [memory, status, limits, groups] = ["meminfo", "self/status", "self/limits", "self/cgroup"]
+        .map(|name| read(&Path::new("/proc").join(name)));
+    let mut free = 1024 * (number(&memory, "MemAvailable:")? + number(&memory, "SwapFree:")?);
+    let mut within = |limit: Option<usize>, used: &str| {
+        let used = 1024 * number(&status, used).unwrap_or(0);
+        free = free.min(limit.map_or(free, |limit| limit.saturating_sub(used)));
+    };
+    within(number(&limits, "Max data size"), "VmData:");
+    within(number(&limits, "Max address space"), "VmSize:");
+    for (root, label, file) in [
+        ("/sys/fs/cgroup", "0::/", "memory.max"),
+        (
+            "/sys/fs/cgroup/memory",
+            ":memory:/",
+            "memory.limit_in_bytes",
+        ),
+    ] {
+        let own = groups.lines().find_map(|line| line.split_once(label));
+        for group in Path::new(own.map_or("", |(_, path)| path)).ancestors() {
+            let limit = read(&Path::new(root).join(group).join(file));
+            within(number(&limit, ""), "RssAnon:");
+        }
+    }
+    Some(free)
+}
+
+fn word_after<'a>(text: &'a str, label: &str) -> Option<&'a str> {
+    text.split_once(label)?.1.split_whitespace().next()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_threads_of_a_core_count_once() {
+        let siblings = |cpu: usize| (cpu < 16).then(|| format!("{},{}", cpu % 8, cpu % 8 + 8));
+        let count = |list: &str| count_cores(&format!("Cpus_allowed_list:\t{list}\n"), siblings);
+        let lists = ["0-31", "0-3", "0-1,8-9", "5", "20"];
+        assert_eq!(lists.map(count), [Some(8), Some(4), Some(2), Some(1), None]);
+    }
+
+    #[test]
+    fn the_tightest_limit_on_memory_counts() {
+        let free = |data: &str, parent: &str| {
+            free_memory_from(
+                |path| match path.to_str().unwrap().replace('\\', "/").as_str() {
+                    "/proc/meminfo" => "MemAvailable: 90 kB\nSwapFree: 10 kB\n".into(),
+                    "/proc/self/status" => "RssAnon: 1 kB\nVmData: 2 kB\n".into(),
+                    "/proc/self/limits" => format!("Max data size  {data}  unlimited  bytes\n"),
+                    "/proc/self/cgroup" => "0::/slice/own\n".into(),
+                    "/sys/fs/cgroup/slice/own/memory.max" => "max\n".into(),
+                    "/sys/fs/cgroup/slice/memory.max" => parent.into(),
+                    _ => String::new(),
+                },
+            )
+        };
+        assert_eq!(free("unlimited", "max"), Some(102_400));
+        assert_eq!(free("50000", "max"), Some(47_952));
+        assert_eq!(free("50000", "9000"), Some(7_976));
+    }
+}

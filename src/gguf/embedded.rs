@@ -1,0 +1,67 @@
+//! Tensors that lie inside another kind of file, some of them already in strips.
+
+use std::path::Path;
+
+use memmap2::Mmap;
+
+use super::{Gguf, MAX_DIMS, MAX_ENTRIES, Metadata, Part, Tensor, TensorInfo};
+use crate::quant::Striping;
+
+pub struct Embedded {
+    pub info: TensorInfo,
+    pub striping: Option<Striping>,
+    /// In the file.
+    pub start: usize,
+}
+
+impl Embedded {
+    /// `None` for an impossible shape.
+    pub fn bytes(&self) -> Option<usize> {
+        let TensorInfo { dims, format, .. } = &self.info;
+        let elements = (dims.iter()).try_fold(1usize, |count, &dim| count.checked_mul(dim))?;
+        let is_sound = (1..=MAX_DIMS).contains(&dims.len())
+            && (1..=usize::MAX >> 16).contains(&elements)
+            && dims[0].is_multiple_of(format.block_len);
+        match self.striping.filter(|_| is_sound) {
+            Some(striping) => striping.bytes(format, elements),
+            None => is_sound.then(|| format.bytes(elements)),
+        }
+    }
+}
+
+impl Gguf {
+    /// `None` unless the tensors have names of their own, and lie in the file one after another.
+    pub fn embedded(path: &Path, map: Mmap, tensors: Vec<Embedded>) -> Option<Self> {
+        let mut gguf = Self {
+            metadata: Metadata::default(),
+            tensors: Vec::new(),
+            by_name: Default::default(),
+            parts: Vec::new(),
+        };
+        let mut end = 0;
+        for (index, tensor) in tensors.into_iter().enumerate() {
+            let range = tensor.start..tensor.start.checked_add(tensor.bytes()?)?;
+            let TensorInfo { name, dims, format } = tensor.info;
+            let is_new = gguf.by_name.insert(name.clone(), index).is_none();
+            if !is_new || index == MAX_ENTRIES || range.start < end || range.end > map.len() {
+                return None;
+            }
+            end = range.end;
+            gguf.tensors.push(Tensor {
+                name,
+                dims: std::array::from_fn(|at| dims.get(at).copied().unwrap_or(1)),
+                format,
+                striping: tensor.striping,
+                part: 0,
+                range,
+            });
+        }
+        gguf.parts.push(Part {
+            path: path.to_owned(),
+            map,
+            header_bytes: 0,
+            is_file: true,
+        });
+        Some(gguf)
+    }
+}

@@ -1,0 +1,91 @@
+//! Packed plans, and models that run from their mapping.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::support::{Array, Reference, data, devices, kiln};
+
+fn packed(model: &Path, folder: &Path, flags: &str) -> PathBuf {
+    let plan = folder.join("packed.kiln");
+    let compile = kiln("compile", model).arg("--pack").flags(flags);
+    compile.arg("-o").arg(&plan).succeeds();
+    plan
+}
+
+fn logits(model: &Path, flags: &str) -> Array {
+    let logits = kiln("logits", model).flags("-c 64").flags(flags);
+    logits.array(&[1, 50, 100, 7, 9])
+}
+
+/// Tied embeddings, fused projections, experts, and heads that are not whole strips.
+fn models() -> impl Iterator<Item = PathBuf> {
+    let names = "formats/q4_k formats/iq2_xs zoo/gemma zoo/gptneox zoo/gpt-oss zoo/deepseek-v2";
+    (names.split(' ')).map(|name| data(&format!("{name}.gguf")))
+}
+
+#[test]
+fn a_packed_plan_stands_alone_and_gives_exactly_the_logits_of_its_gguf() {
+    for model in models() {
+        let folder = tempfile::tempdir().unwrap();
+        let copy = folder.path().join("model.gguf");
+        fs::copy(&model, &copy).unwrap();
+        let plan = packed(&copy, folder.path(), "");
+        fs::remove_file(copy).unwrap();
+        let expected = logits(&model, "--device cpu");
+        assert_eq!(logits(&plan, "--device cpu"), expected, "{model:?}");
+        assert_eq!(logits(&model, "--device cpu --no-repack"), expected);
+        kiln("inspect", &plan).arg("--verify").succeeds();
+    }
+}
+
+/// Its strips have 32 rows, which few processors and no GPU read as they are.
+#[test]
+fn a_packed_plan_of_the_first_release_opens_everywhere_and_can_be_packed_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let plan = data("plans/packed-1.kiln");
+    let again = packed(&plan, folder.path(), "--cpu-features portable");
+    for model in [plan, again] {
+        let reference = Reference {
+            model,
+            ..Reference::named("formats", "q4_k")
+        };
+        reference.check_logits("--device cpu --cpu-features portable");
+        reference.check_logits("--device cpu --no-repack");
+        for device in devices() {
+            reference.check_logits(&format!("--device {device}"));
+        }
+    }
+}
+
+#[test]
+fn a_damaged_packed_plan_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let plan = packed(&data("zoo/llama.gguf"), folder.path(), "");
+    let whole = fs::read(&plan).unwrap();
+    let run = || kiln("run", &plan).flags("--device cpu -p hello -n 1");
+    for len in [100, whole.len() / 2, whole.len() - 1] {
+        fs::write(&plan, &whole[..len]).unwrap();
+        run().fails(1, "truncated");
+    }
+    let mut unfinished = whole.clone();
+    unfinished[whole.len() / 2..].fill(0);
+    fs::write(&plan, unfinished).unwrap();
+    run().fails(1, "its weights have changed");
+
+    let mut flipped = whole.clone();
+    flipped[whole.len() - 9] ^= 1;
+    fs::write(&plan, flipped).unwrap();
+    let verify = kiln("inspect", &plan).arg("--verify");
+    verify.fails(1, "its weights have changed");
+
+    for (from, to, expected) in [
+        ("\"step\":8", "\"step\":4", "needs a newer Kiln"),
+        ("\"offset\":0", "\"offset\":1", "unsound"),
+        ("\"cols\":64", "\"cols\":-1", "unsound"),
+        ("\"cols\":64", "\"cols\":32", "does not fit its weights"),
+    ] {
+        fs::write(&plan, &whole).unwrap();
+        crate::plans::edit(&plan, from, to);
+        run().fails(1, expected);
+    }
+}
