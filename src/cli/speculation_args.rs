@@ -12,7 +12,7 @@ pub struct SpeculationArgs {
     /// A small model of the same family, to guess the next tokens (also -md)
     #[arg(long, value_name = "MODEL", aliases = ["spec-draft-model", "hf-repo-draft"])]
     model_draft: Option<OsString>,
-    /// What guesses, with commas between several [default: the draft model, if there is one]
+    /// What guesses: the draft model, or a lookup in the context (ngram-simple), or both
     #[arg(long, value_name = "TYPES", value_delimiter = ',')]
     spec_type: Vec<Kind>,
     /// The longest guess; the engine picks the length that pays [default: 16]
@@ -28,9 +28,7 @@ pub struct SpeculationArgs {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Kind {
     None,
-    /// The model of --model-draft
     DraftSimple,
-    /// What followed the same words earlier in the context
     #[value(aliases = ["ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"])]
     NgramSimple,
 }

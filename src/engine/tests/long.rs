@@ -1,6 +1,9 @@
 use std::fs;
 
 use super::*;
+use crate::compile::Adapter;
+use crate::gguf::{self, TensorInfo};
+use crate::quant::F32;
 use crate::text::{Conversation, Message};
 
 fn with_context(context: usize) -> Settings {
@@ -149,4 +152,44 @@ fn a_state_of_version_1_opens_and_any_damage_to_it_gets_one_line() {
         }
         assert_eq!(engine.failure(), None);
     }
+}
+
+#[test]
+fn a_state_belongs_to_its_adapters_and_their_scales() {
+    let folder = tempfile::tempdir().unwrap();
+    let [adapter, state] = ["adapter", "state"].map(|name| folder.path().join(name));
+    let mut metadata = Metadata::default();
+    metadata.set("general.architecture", "llama");
+    metadata.set("general.type", "adapter");
+    metadata.set("adapter.type", "lora");
+    let name = "blk.0.attn_v.weight";
+    let [cols, rows, ..] = compiled("llama").gguf.tensor(name).unwrap().dims;
+    let factors = [("a", [cols, 2]), ("b", [2, rows])].map(|(side, dims)| TensorInfo {
+        name: format!("{name}.lora_{side}"),
+        dims: dims.into(),
+        format: &F32,
+    });
+    gguf::write(&adapter, &metadata, &factors, |index, sink| {
+        sink(bytemuck::cast_slice(&vec![0.1f32; 2 * [cols, rows][index]]))
+    })
+    .unwrap();
+    let adapted = |scale: Option<f32>| {
+        let adapters = Vec::from_iter(scale.map(|it| Adapter::open(&adapter, it).unwrap()));
+        let compiled = compiled("llama").with_adapters(adapters).unwrap();
+        start(
+            Model {
+                compiled,
+                ..model("llama")
+            },
+            settings(1),
+        )
+    };
+
+    let (engine, prompt) = (adapted(Some(1.0)), random_tokens(1, 9));
+    let (file, _) = StateFile::open(&engine, &state).unwrap();
+    ask(&engine, &request(&prompt, 1, 1));
+    file.save(&engine, prompt).unwrap();
+    let open = |scale| StateFile::open(&adapted(scale), &state).ok().map(|it| it.1);
+    assert_eq!(open(Some(1.0)), Some(Restored::State { tokens: 9 }));
+    assert_eq!((open(Some(0.5)), open(None)), (None, None));
 }
