@@ -111,19 +111,18 @@ fn choices_read_their_prompt_once_and_have_consecutive_seeds() {
         };
         let (answers, mut oracle) = (ask_together(&engine, &[four]), Oracle::new(name));
         assert_eq!(answers.len(), 4);
-        // State that cannot go back has its checkpoint 8 tokens before the end.
-        let shared = if oracle.runtime.forgets() { 192 } else { 199 };
+        // State that cannot go back has a checkpoint 8 tokens before the end, where the choices
+        // that wait start. One that starts later may find all but the last token.
+        let least = if oracle.runtime.forgets() { 192 } else { 199 };
         for (seed, answer) in (7..).zip(&answers) {
             assert_eq!(
                 answer.tokens,
                 oracle.answer(&request(&prompt, seed, 12)),
                 "{name}"
             );
-            assert_eq!(
-                answer.finish().usage.cached,
-                if seed == 7 { 0 } else { shared },
-                "{name}"
-            );
+            let expected = if seed == 7 { 0..=0 } else { least..=199 };
+            let cached = answer.finish().usage.cached;
+            assert!(expected.contains(&cached), "{name}: {cached}");
         }
         assert_no_leak(&engine);
     }
