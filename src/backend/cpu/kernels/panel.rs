@@ -5,7 +5,7 @@
 
 use bytemuck::Zeroable;
 
-use crate::backend::cpu::simd::{Floats, Ints, Quantized, Simd};
+use crate::backend::cpu::simd::{Floats, Quantized, Simd};
 use crate::quant::{BLOCK, FLOAT_STEP};
 
 /// Enough rows to make unpacking a small cost, and few enough for their sums to stay in L1.
@@ -30,25 +30,17 @@ pub fn quantize<S: Simd>(s: S, x: &[f32; BLOCK]) -> Quantized {
         .max(1e-30);
 
     let mut block = Quantized::zeroed();
-    let bytes: &mut [u8; BLOCK] = bytemuck::cast_mut(&mut block.quads);
-    let inverse = s.splat(127.0 / largest);
-    for (x, bytes) in x
-        .chunks_exact(S::LANES)
-        .zip(bytes.chunks_exact_mut(S::LANES))
-    {
-        (s.load(x) * inverse).round().store_i8(bytes);
-    }
+    block.quads = s.round_to_quads(x, s.splat(127.0 / largest));
     // Each half's sums of the first and of the last two bytes of its quads, negated.
     let mut halves = [[0; 2]; 2];
-    for (half, bytes) in halves.iter_mut().zip(bytes.as_chunks::<{ BLOCK / 2 }>().0) {
-        // Lifted to unsigned bytes, four pairs can be added at once in a word.
-        const LOW: u64 = 0x00ff_00ff_00ff_00ff;
+    for (half, quads) in halves.iter_mut().zip(block.quads.as_chunks::<4>().0) {
+        // Lifted to unsigned bytes, both pairs can be added at once in a word.
+        const LOW: i32 = 0x00ff_00ff;
         let mut pairs = 0;
-        for &bytes in bytes.as_chunks().0 {
-            let lifted = u64::from_le_bytes(bytes) ^ 0x8080_8080_8080_8080;
+        for quad in quads {
+            let lifted = quad ^ i32::from_ne_bytes([0x80; 4]);
             pairs += (lifted & LOW) + (lifted >> 8 & LOW);
         }
-        let pairs = (pairs + (pairs >> 32)) as i32;
         *half = [8 * 128 - (pairs & 0xffff), 8 * 128 - (pairs >> 16)];
     }
     let whole = [halves[0][0] + halves[1][0], halves[0][1] + halves[1][1]];

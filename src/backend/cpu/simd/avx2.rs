@@ -66,6 +66,17 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn load_i8(self, from: &[u8]) -> I {
             I(_mm256_cvtepi8_epi32(_mm_loadu_si64(first(from, 8))))
         }
+        fn round_to_quads(self, x: &[f32; BLOCK], factor: F) -> [i32; BLOCK / 4] {
+            let mut ints = [_mm256_setzero_si256(); 4];
+            for (ints, x) in ints.iter_mut().zip(x.chunks_exact(8)) {
+                *ints = (self.load(x) * factor).round().0;
+            }
+            let [a, b, c, d] = ints;
+            // Packing works within each half of a vector, which leaves the quads out of order.
+            let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+            let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+            bytemuck::cast(_mm256_permutevar8x32_epi32(bytes, order))
+        }
         fn load_u16(self, from: &[u8]) -> I {
             I(_mm256_cvtepu16_epi32(_mm_loadu_si128(first(from, 16))))
         }

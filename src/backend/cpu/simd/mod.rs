@@ -26,7 +26,7 @@ pub use {avx2::Avx2, avx512::Avx512};
 
 pub use dot::{Levels, Part, Quantized, R, Widened};
 
-use crate::quant::Known;
+use crate::quant::{BLOCK, Known};
 
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;
@@ -58,6 +58,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load_i8(self, from: &[u8]) -> Self::I;
     fn load_u16(self, from: &[u8]) -> Self::I;
     fn load_words(self, from: &[u8]) -> Self::I;
+
+    /// `x * factor`, which is between -127 and 127, as bytes.
+    #[inline(always)]
+    fn round_to_quads(self, x: &[f32; BLOCK], factor: Self::F) -> [i32; BLOCK / 4] {
+        let mut bytes = [0u8; BLOCK];
+        for (x, bytes) in (x.chunks_exact(Self::LANES)).zip(bytes.chunks_exact_mut(Self::LANES)) {
+            (self.load(x) * factor).round().store_i8(bytes);
+        }
+        bytemuck::cast(bytes)
+    }
 
     /// For each of `T` tokens and `R` vectors of rows, the sum over `part` of `(level - zero) * x`.
     /// A lane of `levels` is a quad of one row, in the [`Levels`] of the scheme.
