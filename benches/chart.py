@@ -34,14 +34,14 @@ def draw(rows: list[tuple[str, list[float]]]) -> str:
     most = math.ceil(max(max(ratios) for _, ratios in rows))
     unit, bottom = (WIDTH - LABELS - 50) / most, TOP + ROW * len(rows)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + 26}"'
-        ' font-family="sans-serif" font-size="12">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + 26}">',
+        '<g font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
         label(12, 24, "Kiln's speed, as a multiple of llama.cpp's"),
     ]
     for index, (name, colour) in enumerate(SERIES):
-        x = LABELS + 90 * index
-        parts += [bar(x, 13, BAR, colour), label(x + BAR + 5, 24, name)]
+        left = LABELS + 90 * index
+        parts += [bar(left, 13, BAR, colour), label(left + BAR + 5, 24, name)]
     for tick in range(most + 1):
         x, colour = LABELS + tick * unit, "black" if tick == 1 else "#ddd"
         parts.append(f'<path d="M{x:.0f} {TOP - 6}V{bottom}" stroke="{colour}"/>')
@@ -53,7 +53,7 @@ def draw(rows: list[tuple[str, list[float]]]) -> str:
             y = top + index * (BAR + 1)
             parts.append(bar(LABELS, y, ratio * unit, colour))
             parts.append(label(LABELS + ratio * unit + 5, y + BAR - 2, f"{ratio:.2f}"))
-    return "\n".join([*parts, "</svg>"])
+    return "\n".join([*parts, "</g></svg>"])
 
 
 if __name__ == "__main__":
