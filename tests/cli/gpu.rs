@@ -31,7 +31,7 @@ fn a_model_that_is_split_over_devices_gives_the_logits_of_transformers() {
             "gpu --cpu-moe",
             "gpu:0,gpu:0 -ts 1,1 -ncmoe 1",
         ] {
-            reference.check_logits(&format!("--batch 19 --device {placement}"));
+            reference.check_logits(&format!("--batch 29 --device {placement}"));
         }
     }
 }

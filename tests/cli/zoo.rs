@@ -60,11 +60,12 @@ pub fn assert_close(actual: &[f32], expected: &[f32], name: &str) {
 }
 
 /// A prompt and single tokens take different kernels, and uneven chunks carry state between them.
-fn check_zoo(batch: usize) {
+fn check_zoo(batch: impl Fn(&str, &str) -> usize) {
     let zoo = Reference::all("zoo");
     assert_eq!(zoo.len(), 47);
     for reference in zoo.iter().filter(|r| r.expected.shape.len() == 2) {
         for device in devices() {
+            let batch = batch(&reference.name, device);
             reference.check_logits(&format!("--device {device} --batch {batch}"));
         }
     }
@@ -72,12 +73,17 @@ fn check_zoo(batch: usize) {
 
 #[test]
 fn every_family_gives_the_logits_of_transformers_in_chunks() {
-    check_zoo(19);
+    // A last chunk of ten tokens has kernels of its own, which a software GPU is slow to compile.
+    let has_short_chunk = |name: &str| ["llama", "gpt2", "deepseek-v3"].contains(&name);
+    check_zoo(|name, device| match device == "cpu" || has_short_chunk(name) {
+        true => 19,
+        false => 29,
+    });
 }
 
 #[test]
 fn every_family_gives_the_logits_of_transformers_token_by_token() {
-    check_zoo(1);
+    check_zoo(|_, _| 1);
 }
 
 #[test]

@@ -75,8 +75,13 @@ fn assert_right(checks: Vec<Check>) {
 }
 
 #[test]
-fn every_case_matches_the_interpreter_with_subgroups_and_as_core_webgpu() {
-    run(|check| check.kind == Kind::Whole);
+fn every_case_matches_the_interpreter_as_core_webgpu() {
+    run(|check| check.kind == Kind::Whole && !check.adapter.tiers.has(Tier::Subgroups));
+}
+
+#[test]
+fn every_case_matches_the_interpreter_with_subgroups() {
+    run(|check| check.kind == Kind::Whole && check.adapter.tiers.has(Tier::Subgroups));
 }
 
 #[test]
