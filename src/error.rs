@@ -29,6 +29,9 @@ pub enum Error {
     /// A device is missing, too small, or failed.
     #[error("{0}")]
     Device(String),
+    /// A GPU gave out while a model was loaded onto it. The text starts with its name.
+    #[error("{0}")]
+    GpuFull(String),
     /// The hub could not be reached, or refused.
     #[cfg(feature = "hub")]
     #[error("{0}")]

@@ -17,8 +17,9 @@ pub enum Seat {
 pub struct Placement {
     /// That of a leaf means nothing: it is wherever it is read.
     pub seats: Vec<Seat>,
-    /// The nodes on the CPU that the first GPU takes over in a long step, weights and all.
+    /// The nodes on the CPU that the `host` takes over in a long step, weights and all.
     pub guests: Vec<bool>,
+    pub host: Seat,
     /// The fewest tokens of such a step.
     pub long_step: usize,
 }
@@ -60,7 +61,7 @@ impl Segment {
 impl Placement {
     /// Whether `seat` ever runs a node.
     pub fn is_on(&self, seat: Seat, node: usize) -> bool {
-        self.seats[node] == seat || (self.guests[node] && seat == Seat::Gpu(0))
+        self.seats[node] == seat || (self.guests[node] && seat == self.host)
     }
 
     pub fn segments(&self, graph: &Graph, is_long: bool) -> Vec<Segment> {
@@ -69,7 +70,7 @@ impl Placement {
         for (index, node) in kernels.filter(|(_, node)| !node.op.is_leaf()) {
             let is_guest = is_long && self.guests[index];
             let seat = if is_guest {
-                Seat::Gpu(0)
+                self.host
             } else {
                 self.seats[index]
             };

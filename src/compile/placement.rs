@@ -3,6 +3,8 @@
 //! What leaves the GPU first is what costs least there: the embedding table, of which a token reads
 //! one row; then experts, of which it reads a few; and only then whole layers with their caches.
 
+use std::collections::BTreeSet;
+
 use kiln_ir::{Graph, Node, Op, Param, Stack, Symbol, Value, Weight};
 
 use crate::backend::{Capacity, Footprint, Placement, Program, Seat};
@@ -115,12 +117,13 @@ impl<'a> Layers<'a> {
             || (role.kind == Kind::Expert && role.layer < retreat.experts)
     }
 
+    /// `host` is the GPU that long steps stream the CPU's weights to.
     pub fn place(
         &self,
         retreat: Retreat,
         shares: Shares,
         capacity: &Capacity,
-        streams: bool,
+        host: Option<usize>,
     ) -> Placement {
         let (graph, gpus) = (
             &self.program.graph,
@@ -157,13 +160,14 @@ impl<'a> Layers<'a> {
             .max();
         let has_gpu = retreat.layers <= self.count;
         let long_step =
-            long_step.filter(|&tokens| streams && has_gpu && tokens <= capacity.step.tokens);
+            long_step.filter(|&tokens| host.is_some() && has_gpu && tokens <= capacity.step.tokens);
         if long_step.is_none() {
             guests.fill(false);
         }
         Placement {
             seats,
             guests,
+            host: Seat::Gpu(host.unwrap_or(0)),
             long_step: long_step.unwrap_or(usize::MAX),
         }
     }
@@ -202,6 +206,15 @@ impl<'a> Layers<'a> {
         sizes.iter().map(gpu).collect()
     }
 
+    /// How many layers have their attention, or whatever is no expert, on a GPU.
+    pub fn on_gpus(&self, placement: &Placement) -> usize {
+        let seats = self.roles.iter().zip(&placement.seats);
+        let own = seats.filter(|(role, seat)| role.kind == Kind::Other && **seat != Seat::Cpu);
+        own.map(|(role, _)| role.layer)
+            .collect::<BTreeSet<_>>()
+            .len()
+    }
+
     /// Such as "layers 0 to 3, the experts of 12 layers, the output".
     pub fn describe(&self, placement: &Placement, seat: Seat) -> String {
         let all = self
@@ -220,7 +233,7 @@ impl<'a> Layers<'a> {
                 .iter()
                 .filter(|((_, role), other)| role.kind == kind && (**other == seat) == is_here);
             own.map(|((_, role), _)| role.layer)
-                .collect::<std::collections::BTreeSet<_>>()
+                .collect::<BTreeSet<_>>()
         };
         let mut layers = layers_of(Kind::Other, true);
         let has_output = layers.remove(&self.count);

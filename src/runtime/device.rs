@@ -141,8 +141,12 @@ fn best_gpus() -> Vec<Adapter> {
     let Some(first) = real.first().map(Adapter::info) else {
         return real;
     };
-    let others = real.split_off(1).into_iter();
-    real.extend(others.filter(|gpu| gpu.is_discrete() && gpu.info().api == first.api));
+    for gpu in real.split_off(1) {
+        let is_new = !real.iter().any(|other| other.shares_memory_with(&gpu));
+        if is_new && gpu.is_discrete() && gpu.info().api == first.api {
+            real.push(gpu);
+        }
+    }
     real
 }
 

@@ -83,7 +83,7 @@ impl Runtime {
         let backend = loop {
             match load(&model.program, &weights, &capacity) {
                 // It also shrinks if a device had less memory than it said.
-                Err(Error::Device(_)) if sizes.can_shrink(capacity.context) => {
+                Err(Error::Device(_) | Error::GpuFull(_)) if sizes.can_shrink(capacity.context) => {
                     capacity = sizes.capacity(model, capacity.context / 2);
                 }
                 loaded => break loaded?,

@@ -75,10 +75,12 @@ fn check_zoo(batch: impl Fn(&str, &str) -> usize) {
 fn every_family_gives_the_logits_of_transformers_in_chunks() {
     // A last chunk of ten tokens has kernels of its own, which a software GPU is slow to compile.
     let has_short_chunk = |name: &str| ["llama", "gpt2", "deepseek-v3"].contains(&name);
-    check_zoo(|name, device| match device == "cpu" || has_short_chunk(name) {
-        true => 19,
-        false => 29,
-    });
+    check_zoo(
+        |name, device| match device == "cpu" || has_short_chunk(name) {
+            true => 19,
+            false => 29,
+        },
+    );
 }
 
 #[test]

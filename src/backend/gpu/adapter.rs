@@ -180,7 +180,11 @@ impl Adapter {
     }
 
     pub fn shares_memory_with(&self, other: &Self) -> bool {
-        self.raw == other.raw || !(self.is_discrete() || other.is_discrete())
+        // One card is several adapters if it has several drivers or APIs.
+        let [bus, other_bus] = [self, other].map(|gpu| gpu.raw.get_info().device_pci_bus_id);
+        self.raw == other.raw
+            || (!bus.is_empty() && bus == other_bus)
+            || !(self.is_discrete() || other.is_discrete())
     }
 
     fn class(&self) -> Class {

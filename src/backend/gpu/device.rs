@@ -16,6 +16,8 @@ pub struct Device {
     pub queue: wgpu::Queue,
     pub name: String,
     is_checked: bool,
+    /// Running out of memory for staging loses a device, so until this ends a loss counts as that.
+    pub is_loading: bool,
     /// What the program takes, for the message if that is too much.
     needs: String,
     /// The first thing that went wrong. Nothing that the device gives afterwards is trusted.
@@ -48,8 +50,8 @@ impl Device {
         });
         let (raw, queue) = pollster::block_on(request).map_err(|error| {
             let cause = one_line(&error.to_string());
-            Error::Device(format!(
-                "cannot open {name}: {cause}; update its driver, or use --device cpu"
+            Error::GpuFull(format!(
+                "{name} cannot be opened ({cause}); update its driver, or use --device cpu"
             ))
         })?;
 
@@ -71,6 +73,7 @@ impl Device {
             queue,
             name,
             is_checked,
+            is_loading: true,
             needs,
             fault,
         })
@@ -89,7 +92,11 @@ impl Device {
 
     fn error(&self, fault: &Fault) -> Error {
         let Self { name, needs, .. } = self;
-        Error::Device(match fault {
+        let kind = match fault {
+            Fault::OutOfMemory | Fault::Lost(_) if self.is_loading => Error::GpuFull,
+            _ => Error::Device,
+        };
+        kind(match fault {
             Fault::OutOfMemory => format!(
                 "{name} has too little memory for {needs}; lower the context with -c, let \
                  --device auto or -ngl leave a part on the CPU, or use --device cpu"
@@ -107,7 +114,8 @@ impl Device {
             }
             Fault::Refused(reason) => {
                 format!(
-                    "{name} refused a command ({reason}); update its driver, or use --device cpu"
+                    "{name} refused a command ({reason}); update its driver, or use --gpu-features \
+                     none or --device cpu"
                 )
             }
         })

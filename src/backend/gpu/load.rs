@@ -167,6 +167,7 @@ impl Gpu {
             counters: Counters::default(),
         };
         gpu.warm_up()?;
+        gpu.device.is_loading = false;
         Ok(gpu)
     }
 

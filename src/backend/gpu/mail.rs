@@ -2,7 +2,9 @@
 
 use wgpu::{BufferUsages, MapMode};
 
+use super::blueprint::BufferId;
 use super::device::Device;
+use super::records::SERIAL;
 use super::script::Transfer;
 use crate::error::Result;
 
@@ -15,13 +17,18 @@ pub struct Mail {
 }
 
 impl Mail {
+    pub const MOST_RECEIPTS: usize = 1 << 14;
+
     pub fn new(
         device: &Device,
         buffers: Vec<wgpu::Buffer>,
         [sent, fetched]: [usize; 2],
     ) -> Result<Self> {
         let outbox = device.buffer(sent, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?;
-        let inbox = device.buffer(fetched, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
+        let inbox = device.buffer(
+            fetched + 4 * Self::MOST_RECEIPTS,
+            BufferUsages::MAP_READ | BufferUsages::COPY_DST,
+        )?;
         outbox.map_async(MapMode::Write, .., |_| {});
         Ok(Self {
             buffers,
@@ -57,6 +64,11 @@ impl Mail {
         for (buffer, at, len) in self.places(transfers) {
             encoder.copy_buffer_to_buffer(buffer, 0, &self.inbox, at, len);
         }
+    }
+
+    pub fn record_receipt(&self, place: usize, encoder: &mut wgpu::CommandEncoder) {
+        let inputs = &self.buffers[BufferId::INPUTS.0];
+        encoder.copy_buffer_to_buffer(inputs, 4 * SERIAL as u64, &self.inbox, place as u64, 4);
     }
 
     fn places(&self, transfers: &[Transfer]) -> impl Iterator<Item = (&wgpu::Buffer, u64, u64)> {

@@ -41,7 +41,7 @@ pub struct Gpu {
     /// The commands of the step that is expected next.
     pub(super) prepared: Option<(Script, wgpu::CommandBuffer)>,
     pub(super) stopwatch: Option<Stopwatch>,
-    /// What the last visit fetched, and then the header.
+    /// What the last visit fetched, then the header, and then any receipts.
     pub(super) received: Vec<u32>,
     pub(super) serial: u32,
     pub(super) counters: Counters,
@@ -127,8 +127,11 @@ impl Gpu {
     pub fn finish(&mut self, nodes: Range<usize>, imports: &Imports) -> Result<Scores<'_>> {
         let script = |step| self.script(step, nodes.clone(), imports, vec![self.answer(step)]);
         let context = self.records.capacity().context;
-        let is_whole = !self.current.is_sent && imports.is_empty() && self.stopwatch.is_none();
-        let next = self.current.expected_next(context).filter(|_| is_whole);
+        let is_only_visit = !self.current.is_sent && self.stopwatch.is_none();
+        let next = self
+            .current
+            .expected_next(context)
+            .filter(|_| is_only_visit);
         let (script, next) = (script(&self.current), next.as_ref().map(script));
         let is_best = self.current.best > 0;
         let words = self.perform(script, imports, next)?;
@@ -211,6 +214,7 @@ impl Gpu {
             runs: self.repertoire.runs(nodes, &extent),
             first_group: 0,
             fetched,
+            receipt: None,
         }
     }
 
@@ -235,7 +239,7 @@ impl Gpu {
         )?;
         self.current.is_sent = true;
 
-        let bytes = script.fetched.iter().map(|transfer| transfer.bytes).sum();
+        let fetched: usize = script.fetched.iter().map(|transfer| transfer.bytes).sum();
         let is_prefill = self.current.extent(self.split_rows).bounds.tokens > MOST_GEMV_TOKENS;
         let budget = if is_prefill {
             self.submission_work
@@ -243,7 +247,9 @@ impl Gpu {
             usize::MAX
         };
         let mut first_group = 0;
-        for script in self.repertoire.cut(script, budget) {
+        let scripts = self.repertoire.cut(script, budget);
+        let bytes = fetched + 4 * (scripts.len() - 1).min(Mail::MOST_RECEIPTS);
+        for script in scripts {
             if std::mem::replace(&mut first_group, script.first_group) != first_group {
                 let (inputs, word) = (&self.mail.buffers[BufferId::INPUTS.0], first_group as u32);
                 (self.device.queue).write_buffer(
@@ -263,8 +269,9 @@ impl Gpu {
         self.counters.readback_bytes += bytes as u64;
         // A driver may drop a submission that timed out without a word, which would leave the last
         // one's result in the inbox. The serial number would then be the last one's too.
-        let (words, header) = self.received.split_at(self.received.len() - FIRST_RECORD);
-        match header[SERIAL] == self.serial {
+        let (words, rest) = self.received.split_at(fetched / 4 - FIRST_RECORD);
+        let mut serials = rest[FIRST_RECORD..].iter().chain([&rest[SERIAL]]);
+        match serials.all(|&serial| serial == self.serial) {
             true => Ok(words),
             false => Err(self.device.lose("it did not finish a step")),
         }

@@ -35,6 +35,8 @@ pub struct Script {
     pub first_group: usize,
     /// To the inbox, likewise.
     pub fetched: Vec<Transfer>,
+    /// One that fetches nothing leaves the serial number at this place in the inbox instead.
+    pub receipt: Option<usize>,
 }
 
 /// The first bytes of a buffer.
@@ -92,6 +94,10 @@ impl Repertoire {
             }
         }
         let last = scripts.len() - 1;
+        let after: usize = whole.fetched.iter().map(|transfer| transfer.bytes).sum();
+        for (index, script) in scripts[..last].iter_mut().enumerate() {
+            script.receipt = Some(after + 4 * (index % Mail::MOST_RECEIPTS));
+        }
         scripts[last].fetched = whole.fetched;
         scripts
     }
@@ -122,6 +128,9 @@ impl Repertoire {
             stopwatch.record_reading(script.runs.len(), &mut encoder);
         }
         mail.record_fetching(&script.fetched, &mut encoder);
+        if let Some(place) = script.receipt {
+            mail.record_receipt(place, &mut encoder);
+        }
         encoder.finish()
     }
 }

@@ -65,13 +65,24 @@ impl Fit<'_> {
         }
     }
 
-    fn place(&self, layers: &Layers, retreat: Retreat, budgets: &[usize]) -> Placement {
-        let budgets: Vec<_> = budgets.iter().map(|&bytes| bytes.max(1) as f64).collect();
-        let shares = match &self.wishes.shares[..] {
-            [] => Shares::Bytes(&budgets),
-            shares => Shares::Layers(shares),
+    fn place(
+        &self,
+        layers: &Layers,
+        retreat: Retreat,
+        budgets: &[usize],
+        streams: bool,
+    ) -> Placement {
+        let room: Vec<_> = budgets.iter().map(|&bytes| bytes.max(1) as f64).collect();
+        let (shares, given) = match &self.wishes.shares[..] {
+            [] => (Shares::Bytes(&room), &room[..]),
+            shares => (Shares::Layers(shares), shares),
         };
-        layers.place(retreat, shares, self.capacity, !self.wishes.never_streams)
+        // The first of those with the largest share.
+        let host = (0..given.len())
+            .rev()
+            .max_by(|&a, &b| given[a].total_cmp(&given[b]));
+        let host = host.filter(|_| streams && !self.wishes.never_streams);
+        layers.place(retreat, shares, self.capacity, host)
     }
 
     fn needs(&self, placement: &Placement) -> Result<Vec<usize>> {
@@ -91,7 +102,7 @@ impl Fit<'_> {
     pub fn holds_everything(&self) -> bool {
         let (layers, budgets) = (Layers::of(self.program), self.budgets());
         self.is_within(
-            &self.place(&layers, self.least(&layers), &budgets),
+            &self.place(&layers, self.least(&layers), &budgets, true),
             &budgets,
         )
     }
@@ -99,14 +110,22 @@ impl Fit<'_> {
     /// The most that is within `budgets`, or what the user insists on.
     fn choose(&self, layers: &Layers, budgets: &[usize]) -> Placement {
         let retreats = layers.retreats(self.least(layers));
-        let first = self.place(layers, retreats[0], budgets);
+        let first = self.place(layers, retreats[0], budgets, true);
         if !self.wishes.fits || self.is_within(&first, budgets) {
             return first;
         }
-        let is_too_large =
-            |&retreat: &Retreat| !self.is_within(&self.place(layers, retreat, budgets), budgets);
-        let index = retreats.partition_point(is_too_large);
-        self.place(layers, retreats[index.min(retreats.len() - 1)], budgets)
+        let search = |streams| {
+            let place = |retreat| self.place(layers, retreat, budgets, streams);
+            let index =
+                retreats.partition_point(|&retreat| !self.is_within(&place(retreat), budgets));
+            place(retreats[index.min(retreats.len() - 1)])
+        };
+        // Room for streamed weights is worth some experts, but not a layer's attention.
+        let (streaming, plain) = (search(true), search(false));
+        match layers.on_gpus(&plain) > layers.on_gpus(&streaming) {
+            true => plain,
+            false => streaming,
+        }
     }
 
     pub fn load(&self, weights: &Weights) -> Result<Box<dyn Backend>> {
@@ -121,12 +140,16 @@ impl Fit<'_> {
             let uses_gpu = placement.seats.iter().any(|&seat| seat != Seat::Cpu);
             match load(&placement) {
                 Ok(loaded) => return self.report(&layers, &placement).map(|()| loaded),
-                Err(Error::Device(cause)) if self.wishes.fits && uses_gpu => {
+                Err(Error::GpuFull(cause)) if self.wishes.fits && uses_gpu => {
                     let cause = cause.split("; ").next().unwrap_or_default();
                     (self.devices.progress).notice(&format!("{cause}. Trying with less on it."));
-                    let kept = if failures < MOST_FAILURES { 3 } else { 0 };
-                    for (budget, need) in budgets.iter_mut().zip(self.needs(&placement)?) {
-                        *budget = need / 4 * kept;
+                    let needs = self.needs(&placement)?.into_iter().zip(self.devices.gpus);
+                    for (budget, (need, gpu)) in budgets.iter_mut().zip(needs) {
+                        if failures >= MOST_FAILURES {
+                            *budget = 0;
+                        } else if cause.starts_with(&gpu.name()) {
+                            *budget = need / 4 * 3;
+                        }
                     }
                 }
                 Err(error) => return Err(error),
@@ -166,12 +189,14 @@ impl Fit<'_> {
         let gpus = gpus.map(|(index, gpu)| (Seat::Gpu(index), gpu.name()));
         for (seat, name) in gpus.chain([(Seat::Cpu, "CPU".into())]) {
             let bytes = placement.footprint(seat, self.devices, self.program, self.capacity)?;
-            let what = layers.describe(placement, seat);
-            if !what.is_empty() {
-                self.devices
-                    .progress
-                    .notice(&format!("{name}: {what} ({bytes})"));
-            }
+            let what = match layers.describe(placement, seat) {
+                what if !what.is_empty() => what,
+                _ if bytes.total() > 0 => "streamed weights alone".into(),
+                _ => continue,
+            };
+            self.devices
+                .progress
+                .notice(&format!("{name}: {what} ({bytes})"));
         }
         if placement.guests.contains(&true) {
             let tokens = placement.long_step;

@@ -81,18 +81,27 @@ fn the_table_leaves_first_then_experts_and_only_then_attention() {
 
 #[test]
 fn a_failed_allocation_is_tried_again_with_less_unless_the_user_insisted() {
-    let full = || Error::Device("no memory".into());
+    let full = |fit: &Fit| Error::GpuFull(format!("{} is full", fit.devices.gpus[0].name()));
     with_fit(1, fitting(), |fit| {
         let mut tries = Vec::new();
         let outcome = fit.load_with(|placement| {
             tries.push(bytes_on_gpu(&fit, placement));
-            (tries.last() == Some(&0)).then_some(()).ok_or_else(full)
+            (tries.last() == Some(&0))
+                .then_some(())
+                .ok_or_else(|| full(&fit))
         });
         assert!(outcome.is_ok() && tries.len() > 2, "{tries:?}");
         assert!(tries.is_sorted_by(|a, b| a > b), "{tries:?}");
+        // More on the CPU is no cure for the CPU's own memory.
+        let mut count = 0;
+        let outcome = fit.load_with(|_| {
+            count += 1;
+            Err::<(), _>(Error::Device("no memory".into()))
+        });
+        assert!(outcome.is_err() && count == 1);
     });
     with_fit(1, Wishes::default(), |fit| {
-        assert!(fit.load_with(|_| Err::<(), _>(full())).is_err());
+        assert!(fit.load_with(|_| Err::<(), _>(full(&fit))).is_err());
     });
 }
 
@@ -123,5 +132,44 @@ fn one_memory_is_counted_once_and_layers_follow_their_shares() {
             let attention = nodes.filter(|(node, _)| matches!(node.op, Op::Attention(_)));
             assert!(attention.map(|(_, seat)| seat).eq(expected.map(Seat::Gpu)));
         }
+    });
+}
+
+#[test]
+fn weights_stream_to_a_gpu_that_has_a_share_and_never_push_attention_off_it() {
+    with_fit(2, fitting(), |fit| {
+        let step = Bounds {
+            tokens: 64,
+            outputs: 1,
+        };
+        let capacity = &Capacity {
+            step,
+            ..fit.capacity.clone()
+        };
+        let place = |wishes: Wishes| {
+            let wishes = &Wishes {
+                shares: vec![0.0, 1.0],
+                cpu_experts: 3,
+                ..wishes
+            };
+            Fit {
+                wishes,
+                capacity,
+                ..fit
+            }
+            .load_with(|p| Ok(p.clone()))
+            .unwrap()
+        };
+        let roomy = place(fitting());
+        assert!(roomy.host == Seat::Gpu(1) && roomy.guests.contains(&true));
+
+        let plain = place(Wishes {
+            never_streams: true,
+            ..fitting()
+        });
+        let bytes = plain.footprint(Seat::Gpu(1), fit.devices, fit.program, capacity);
+        let limit = Some(bytes.unwrap().total());
+        let layers = Layers::of(fit.program);
+        assert_eq!(layers.on_gpus(&place(Wishes { limit, ..fitting() })), 4);
     });
 }

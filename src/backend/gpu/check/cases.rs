@@ -138,21 +138,26 @@ pub fn schedules() -> Vec<Case> {
     ]
 }
 
-/// Both of the default tiles, with ragged edges.
+/// The default tiles, with ragged edges: the wide one split, and the short one of experts.
 pub fn tiles() -> Case {
-    let body = r#"@gate = weight("small.gate", "q8_0", rows=96, cols=64)
-        @up = weight("small.up", "q8_0", rows=96, cols=64)
-        @down = weight("small.down", "f16", rows=83, cols=96)
+    let body = r#"@gate = weight("small.gate", "q8_0", rows=96, cols=512)
+        @up = weight("small.up", "q8_0", rows=96, cols=512)
+        @down = weight("small.down", "f16", stack=2, rows=83, cols=96)
         %h = matmul(%x, by=[([@gate, @up], then=(map=sub($0, $1)))])
-        %y = matmul(%h, by=[([@down])])"#;
-    case("tiles", 64, &[[40, 37]], body)
+        %logits = slice(%x, start=1, width=2)
+        %experts, %weights = route(%logits, top=1, gating=sigmoid)
+        %y = matmul(%h, stack=experts(%experts), by=[([@down])])"#;
+    case("tiles", 512, &[[40, 37]], body)
 }
 
-/// Long enough for its loop to outweigh its start.
-pub fn timed_product() -> Case {
-    let body = r#"@w = weight("w", "f16", rows=256, cols=480)
-        %y = matmul(%x, by=[([@w])])"#;
-    case("timed-product", 480, &[[128, 0]], body)
+pub fn timed_product(scale: usize) -> Case {
+    let (rows, cols) = (256 * scale, 480 * scale);
+    let body = format!(
+        r#"@w = weight("w", "f16", rows={rows}, cols={cols})
+        %y = matmul(%x, by=[([@w])])"#
+    );
+    let steps = if scale == 1 { &[[128, 0]] } else { &[[512, 0]] };
+    case("timed-product", cols, steps, &body)
 }
 
 /// Rows narrower than a workgroup; wide ones; and wide ones that are nearly all ties.

@@ -12,11 +12,13 @@ use crate::backend::Backend;
 use crate::backend::gpu::tiers::Tier;
 use crate::backend::gpu::{Adapter, Duty, Gpu, Switches};
 use crate::backend::trial::Trial;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::progress::Progress;
 
 /// So much slower than f32 is not noise.
 const TOO_SLOW: f64 = 1.3;
+/// A shorter product is bound by latency, and not by arithmetic.
+const LONG_ENOUGH: Duration = Duration::from_micros(500);
 const TURNS: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,16 +34,22 @@ impl Adapter {
     /// by name none that is slow. Without a `progress`, only what is already known counts.
     pub fn vetted(self, switches: Switches, progress: Option<&dyn Progress>) -> Result<Self> {
         let mut adapter = self.switched(switches)?;
-        let may_be_slow = matches!(switches, Switches::All | Switches::Only(_));
+        let is_named = matches!(switches, Switches::All | Switches::Only(_));
         for tier in [Tier::Matrices, Tier::F16] {
             if !adapter.tiers.has(tier) {
                 continue;
             }
             let known = adapter.memo.as_ref().and_then(|memo| memo.grade(tier));
             match known.or_else(|| Some(adapter.grade(tier, progress?))) {
-                Some(Grade::Slow) if may_be_slow => break,
-                Some(Grade::Slow | Grade::Wrong) => adapter.tiers = adapter.tiers.without([tier]),
                 Some(Grade::Good) | None => break,
+                Some(Grade::Slow) if is_named => break,
+                Some(Grade::Slow | Grade::Wrong) => adapter.tiers = adapter.tiers.without([tier]),
+            }
+            if let Some(progress) = progress.filter(|_| is_named && known.is_some()) {
+                let (name, tier) = (adapter.name(), tier.name());
+                progress.notice(&format!(
+                    "warning: {name} gave wrong results with {tier} before, so it runs without"
+                ));
             }
         }
         Ok(adapter)
@@ -62,12 +70,11 @@ impl Adapter {
             case: cases::tiles(),
             kind: Kind::Products,
         };
-        let grade = match check
-            .run()
-            .map(|()| with.gemm_time().zip(without.gemm_time()))
-        {
-            Ok(Some((with, without))) if with > without.mul_f64(TOO_SLOW) => Grade::Slow,
-            Ok(_) => Grade::Good,
+        let grade = match check.run() {
+            Ok(()) if with.is_slower_than(&without) == Some(true) => Grade::Slow,
+            Ok(()) => Grade::Good,
+            // That says nothing about the tier, so the next run looks again.
+            Err(Error::GpuFull(_)) => return Grade::Wrong,
             Err(error) => {
                 let (name, tier) = (self.name(), tier.name());
                 progress.notice(&format!("warning: {name} will run without {tier}: {error}"));
@@ -80,9 +87,21 @@ impl Adapter {
         grade
     }
 
-    /// The best of a few turns, if the adapter can tell.
-    fn gemm_time(&self) -> Option<Duration> {
-        let trial = Trial::new(cases::timed_product());
+    /// On a product that is large enough to show it, if the adapter can tell.
+    fn is_slower_than(&self, plain: &Self) -> Option<bool> {
+        let mut trial = Trial::new(cases::timed_product(1));
+        let mut time = plain.gemm_time(&trial)?;
+        for scale in [4, 12] {
+            if time < LONG_ENOUGH {
+                trial = Trial::new(cases::timed_product(scale));
+                time = plain.gemm_time(&trial)?;
+            }
+        }
+        Some(self.gemm_time(&trial)? > time.mul_f64(TOO_SLOW))
+    }
+
+    /// The best of a few turns.
+    fn gemm_time(&self, trial: &Trial) -> Option<Duration> {
         let program = trial.program(true);
         let (weights, duty) = (trial.weights(&program), Duty::default());
         let mut gpu = Gpu::load(self, &program, &weights, &trial.capacity, duty).ok()?;
