@@ -216,7 +216,10 @@ impl Adapter {
                 && !shape.saturating_accumulation;
             fits.then_some(shape.m_size as usize)
         });
-        let can_cooperate = features.contains(MATRICES | Features::SUBGROUP | Features::SHADER_F16);
+        // This driver offers matrices at any vector width, and crashes on them unless that is 8.
+        let is_broken = info.driver == "llvmpipe" && widest != 8;
+        let can_cooperate =
+            !is_broken && features.contains(MATRICES | Features::SUBGROUP | Features::SHADER_F16);
         Target {
             subgroups: (features.contains(Features::SUBGROUP)).then_some(narrowest as usize),
             has_f16: features.contains(Features::SHADER_F16),
