@@ -20,5 +20,7 @@ mod quant;
 mod quantize;
 mod runtime;
 mod sample;
+#[cfg(feature = "server")]
+mod server;
 mod store;
 mod text;

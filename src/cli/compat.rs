@@ -26,6 +26,9 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("-hfd", "--model-draft"),
     ("-cram", "--cache-ram"),
     ("-np", "--parallel"),
+    ("-to", "--timeout"),
+    ("-cb", "--cont-batching"),
+    ("-kvu", "--kv-unified"),
     ("-st", "--single-turn"),
     ("-no-cnv", "--raw"),
 ];

@@ -114,6 +114,19 @@ impl EngineArgs {
         })
     }
 
+    /// Finds a wrong flag before any model is opened.
+    #[cfg(feature = "server")]
+    pub fn check(&self) -> Outcome {
+        self.sampling.settings()?;
+        self.grammar.grammar()?;
+        self.template.conversation().map(drop)
+    }
+
+    #[cfg(feature = "server")]
+    pub fn fixes_context(&self) -> bool {
+        self.device.ctx_size.is_some()
+    }
+
     /// For one sequence at a time.
     pub fn settings(&self, model: &Model) -> Settings {
         let mut settings = Settings::new(self.device.sizes());

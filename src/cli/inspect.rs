@@ -10,12 +10,10 @@ use super::output::{self, size};
 use super::{Failure, Outcome};
 use crate::compile::{Compiled, Footprint};
 use crate::error::Result;
-use crate::gguf::{FromValue, Gguf, Metadata, Value};
+use crate::gguf::{Gguf, Metadata};
 use crate::plan::{self, Plan};
 use crate::runtime::{self, DEFAULT_BATCH};
 
-/// Longer arrays, such as the vocabulary, are shown by their length.
-const LONGEST_ARRAY: usize = 256;
 const LONGEST_LINE: usize = 100;
 
 #[derive(clap::Args)]
@@ -109,7 +107,7 @@ impl Args {
     fn show(&self, metadata: &Metadata, gguf: &Gguf, needs: Result<Needs>) -> Outcome {
         let keys: Map<_, _> = metadata
             .iter()
-            .map(|(key, value)| (key.into(), to_json(value)))
+            .map(|(key, value)| (key.into(), value.to_json()))
             .collect();
         if self.json {
             let tensors = gguf.tensors().iter().map(|t| {
@@ -151,20 +149,5 @@ impl Args {
             Ok(needs) => output::print(format!("{text}\n{needs}")),
             Err(error) => output::print(format!("{text}\nKiln cannot run it: {error}")),
         }
-    }
-}
-
-fn to_json(value: &Value) -> serde_json::Value {
-    match (value, value.array_len()) {
-        (Value::Text(bytes), _) => String::from_utf8_lossy(bytes).into(),
-        (_, Some(..=LONGEST_ARRAY)) => value.elements().map(|item| to_json(&item)).collect(),
-        (_, Some(length)) => json!({ "length": length }),
-        _ if value.is_bool() => json!(bool::from_value(value)),
-        _ => match i128::from_value(value) {
-            Some(integer) => json!(integer),
-            None => f32::from_value(value)
-                .and_then(|x| format!("{x:?}").parse().ok())
-                .unwrap_or_default(),
-        },
     }
 }

@@ -8,6 +8,7 @@ macro_rules! note {
     }};
 }
 
+#[cfg(feature = "server")]
 mod batch_args;
 mod bench;
 mod chat;
@@ -40,6 +41,8 @@ mod reply;
 mod rm;
 mod run;
 mod sampling_args;
+#[cfg(feature = "server")]
+mod serve;
 mod speculation_args;
 mod template_args;
 mod tokenize;
@@ -60,6 +63,9 @@ enum Command {
     Run(run::Args),
     /// Talk with a model in the terminal
     Chat(chat::Args),
+    /// Serve models to OpenAI, Anthropic, llama.cpp and Ollama clients, with a chat page
+    #[cfg(feature = "server")]
+    Serve(Box<serve::Args>),
     /// Turn a text, or each line of a file, into a vector, or rank texts against a query
     Embed(embed::Args),
     /// Download a model from Hugging Face into the store
@@ -145,6 +151,8 @@ impl Command {
         match self {
             Self::Run(args) => args.run(),
             Self::Chat(args) => args.run(),
+            #[cfg(feature = "server")]
+            Self::Serve(args) => args.run(),
             Self::Embed(args) => args.run(),
             Self::Pull(args) => args.run(),
             Self::List(args) => args.run(),

@@ -39,7 +39,7 @@ use crate::error::Error;
 use crate::gguf::Metadata;
 use crate::models::Pooling;
 use crate::sample::{Grammars, Sampler, Seed};
-use crate::text::{ChatTemplate, Tokenizer};
+use crate::text::{ChatTemplate, Conversation, Tokenizer};
 use embed_queue::EmbedLimits;
 use job::{Clock, Job, Rules};
 use link::{Client, Status};
@@ -119,6 +119,11 @@ impl Engine {
         self.0.prompter.encode(prompt)
     }
 
+    /// The text that the chat template makes of a conversation.
+    pub fn render(&self, conversation: Conversation) -> Result<String, Refusal> {
+        Ok(self.0.prompter.render(conversation, None)?.text)
+    }
+
     /// Queues a request. `sink` is called on the engine's thread, and must not block.
     pub fn generate(
         &self,
@@ -127,6 +132,9 @@ impl Engine {
     ) -> Result<Ticket, Refusal> {
         self.check(&request)?;
         let (defaults, context) = (self.defaults(), self.info().context);
+        let context = request
+            .context
+            .map_or(context, |own| own.max(2).min(context));
         let (seats, ahead) = self.0.status.seats(request.choices.max(1))?;
         let grammar = request.grammar.as_ref().or(defaults.grammar.as_ref());
         let overflow = request.overflow.unwrap_or(defaults.overflow);

@@ -74,7 +74,7 @@ impl Prompter {
         })
     }
 
-    fn render(
+    pub(super) fn render(
         &self,
         mut conversation: Conversation,
         grammar: Option<&Grammar>,

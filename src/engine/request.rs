@@ -17,6 +17,8 @@ pub struct Request {
     /// How many replies; 0 counts as 1. Each has the seed of the one before, plus one.
     pub choices: usize,
     pub overflow: Option<Overflow>,
+    /// A smaller context than the engine's, for this request alone.
+    pub context: Option<usize>,
     /// Neither start from the prefix cache, nor leave anything there.
     pub no_cache: bool,
 }

@@ -1,5 +1,7 @@
 //! Metadata values, kept in the types that the file gave them.
 
+use serde_json::json;
+
 /// GGUF's numeric types, by their ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -112,6 +114,23 @@ impl Value {
             Self::Texts(texts) => Some(Self::Text(texts.get(index)?.to_vec())),
             Self::Number(..) | Self::Text(_) => None,
         })
+    }
+
+    /// For people to read: a long array, such as the vocabulary, is shown by its length.
+    pub fn to_json(&self) -> serde_json::Value {
+        const LONGEST_ARRAY: usize = 256;
+        match (self, self.array_len()) {
+            (Self::Text(bytes), _) => String::from_utf8_lossy(bytes).into(),
+            (_, Some(..=LONGEST_ARRAY)) => self.elements().map(|item| item.to_json()).collect(),
+            (_, Some(length)) => json!({ "length": length }),
+            _ if self.is_bool() => json!(bool::from_value(self)),
+            _ => match i128::from_value(self) {
+                Some(integer) => json!(integer),
+                None => f32::from_value(self)
+                    .and_then(|x| format!("{x:?}").parse().ok())
+                    .unwrap_or_default(),
+            },
+        }
     }
 
     fn integer(&self) -> Option<i128> {

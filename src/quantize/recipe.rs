@@ -47,6 +47,12 @@ impl Recipe {
             })
     }
 
+    /// The one that writes this `general.file_type`.
+    #[cfg(feature = "server")]
+    pub fn from_file_type(file_type: u32) -> Option<Self> {
+        Self::all().find(|recipe| recipe.0.file_type == file_type)
+    }
+
     pub fn name(&self) -> &'static str {
         self.0.name
     }

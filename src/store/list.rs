@@ -19,6 +19,18 @@ pub struct Listed {
     pub path: PathBuf,
 }
 
+#[cfg(feature = "server")]
+impl Listed {
+    /// What to resolve to get it with its stored settings and with no download, if it is whole.
+    pub fn source(&self) -> Option<std::ffi::OsString> {
+        match self.place {
+            Place::Unfinished => None,
+            Place::Ollama => Some(self.name.clone().into()),
+            Place::Kiln | Place::HubCache => Some(self.path.clone().into()),
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Place {

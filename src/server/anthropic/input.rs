@@ -1,0 +1,179 @@
+//! From turns of content blocks to a conversation.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::server::fields::{self, TextPart};
+use crate::server::http::{Answer, ApiError, Body, TextOr};
+use crate::text::{Conversation, Message, Tool, ToolCall, ToolChoice};
+
+#[derive(Deserialize)]
+struct Turn {
+    role: String,
+    content: TextOr<Block>,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Block {
+    Text {
+        text: String,
+    },
+    Thinking {
+        thinking: String,
+    },
+    ToolUse {
+        id: String,
+        name: String,
+        input: Value,
+    },
+    ToolResult {
+        tool_use_id: String,
+        #[serde(default)]
+        content: TextOr<TextPart>,
+        is_error: Option<bool>,
+    },
+    #[serde(alias = "image")]
+    Document {
+        source: Value,
+    },
+    /// What only Anthropic can read, in a conversation that was begun there.
+    #[serde(
+        rename = "redacted_thinking",
+        alias = "server_tool_use",
+        alias = "web_search_tool_result"
+    )]
+    Opaque {},
+}
+
+#[derive(Deserialize)]
+struct Declaration {
+    r#type: Option<String>,
+    name: Option<String>,
+    description: Option<String>,
+    input_schema: Option<Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Choice {
+    Auto {},
+    Any {},
+    None {},
+    Tool { name: String },
+}
+
+pub fn conversation(body: &Body) -> Answer<Conversation> {
+    let system = fields::join(body.get("system")?.unwrap_or_default());
+    let mut messages = Vec::new();
+    for (at, turn) in body
+        .require::<Vec<Turn>>("messages")?
+        .into_iter()
+        .enumerate()
+    {
+        add(&mut messages, turn)
+            .map_err(|fault| ApiError::invalid(format!("messages[{at}]"), fault))?;
+    }
+    if !system.is_empty() && !messages.is_empty() {
+        messages.insert(0, Message::new("system", system));
+    }
+    let mut conversation = fields::conversation(body, "messages", messages)?;
+    conversation.tools = tools(body)?;
+    conversation.tool_choice = match body.get("tool_choice")? {
+        None | Some(Choice::Auto {}) => ToolChoice::Auto,
+        Some(Choice::Any {}) => ToolChoice::Required,
+        Some(Choice::None {}) => ToolChoice::None,
+        Some(Choice::Tool { name }) => ToolChoice::Named(name),
+    };
+    conversation.parallel_tool_calls = body
+        .flag("tool_choice.disable_parallel_tool_use")?
+        .then_some(false);
+    if let Some(kind) = body.get::<String>("thinking.type")? {
+        fields::set_thinking(&mut conversation, kind != "disabled");
+    }
+    if let Some(effort) = body.get::<String>("output_config.effort")? {
+        conversation
+            .arguments
+            .insert("reasoning_effort".into(), effort.into());
+    }
+    Ok(conversation)
+}
+
+/// The results in a user's turn become messages of their own, before its text.
+fn add(messages: &mut Vec<Message>, turn: Turn) -> Result<(), String> {
+    let (mut message, mut texts, before) =
+        (Message::new(&turn.role, ""), Vec::new(), messages.len());
+    for block in turn.content.into_list(|text| Block::Text { text }) {
+        match block {
+            Block::Text { text } => texts.push(text),
+            Block::Thinking { thinking } => {
+                *message.reasoning_content.get_or_insert_default() += &thinking
+            }
+            Block::ToolUse { id, name, input } => {
+                let arguments = input.to_string();
+                message.tool_calls.push(ToolCall {
+                    id,
+                    name,
+                    arguments,
+                });
+            }
+            Block::ToolResult {
+                tool_use_id,
+                content,
+                is_error,
+            } => {
+                // Templates have no place for the flag.
+                let prefix = if is_error == Some(true) {
+                    "Error: "
+                } else {
+                    ""
+                };
+                messages.push(Message {
+                    tool_call_id: Some(tool_use_id),
+                    ..Message::new("tool", format!("{prefix}{}", fields::join(content)))
+                });
+            }
+            Block::Document { source } => match source["data"].as_str() {
+                Some(text) if source["type"] == "text" => texts.push(text.into()),
+                _ => {
+                    return Err(format!(
+                        "an image or a file is not supported; {}",
+                        fields::TEXT_ONLY
+                    ));
+                }
+            },
+            Block::Opaque {} => {}
+        }
+    }
+    if messages.len() == before || !texts.is_empty() {
+        message.content = texts.join("\n");
+        messages.push(message);
+    }
+    Ok(())
+}
+
+fn tools(body: &Body) -> Answer<Vec<Tool>> {
+    let mut tools = Vec::new();
+    for (at, tool) in body
+        .get::<Vec<Declaration>>("tools")?
+        .into_iter()
+        .flatten()
+        .enumerate()
+    {
+        match (tool.r#type.as_deref(), tool.name) {
+            (None | Some("custom"), Some(name)) => tools.push(Tool {
+                name,
+                description: tool.description,
+                parameters: tool.input_schema,
+            }),
+            (None | Some("custom"), None) => {
+                return Err(ApiError::invalid(
+                    format!("tools[{at}]"),
+                    "name is required",
+                ));
+            }
+            (Some(hosted), _) => fields::skip_hosted_tool(hosted),
+        }
+    }
+    Ok(tools)
+}

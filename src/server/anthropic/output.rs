@@ -1,0 +1,135 @@
+//! The reply's message, and the events that tell a client of each change to it.
+
+use serde_json::{Value, json};
+
+use crate::engine::{Event, Finish, Reason};
+use crate::server::blocks::{Block, Blocks, Change, Kind};
+use crate::server::generation::Generation;
+use crate::server::http::{ApiError, Dialect, Encoder, Frames};
+use crate::server::new_id;
+
+pub struct Reply {
+    pub message: Value,
+    blocks: Blocks,
+    closed: Vec<Value>,
+}
+
+impl Reply {
+    pub fn new(generation: &Generation) -> Self {
+        let message = json!({
+            "id": new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": generation.model.name(),
+            "content": [],
+            "stop_reason": null,
+            "stop_sequence": null,
+            "usage": usage(generation.prompt_tokens(), 0, 0),
+        });
+        let (blocks, closed) = Default::default();
+        Self {
+            message,
+            blocks,
+            closed,
+        }
+    }
+
+    pub fn absorb(&mut self, event: Event, mut emit: impl FnMut(Value)) {
+        let mut on = |block: &Block, change: Change| {
+            if let Change::Closed = change {
+                self.closed.push(content(block));
+            }
+            emit(describe(block, change));
+        };
+        match event {
+            Event::Output { parts, .. } => parts
+                .into_iter()
+                .for_each(|part| self.blocks.push(part, &mut on)),
+            Event::Finished { finish, .. } => {
+                self.blocks.close(on);
+                emit(self.finish(finish));
+            }
+            _ => {}
+        }
+    }
+
+    fn finish(&mut self, finish: Finish) -> Value {
+        let (reason, sequence) = match finish.reason {
+            Reason::EndOfTurn => ("end_turn", None),
+            Reason::ToolCalls => ("tool_use", None),
+            Reason::StopString(text) => ("stop_sequence", Some(text)),
+            Reason::Limit | Reason::Cancelled => ("max_tokens", None),
+            Reason::ContextFull => ("model_context_window_exceeded", None),
+        };
+        let message = &mut self.message;
+        message["content"] = std::mem::take(&mut self.closed).into();
+        (message["stop_reason"], message["stop_sequence"]) = (json!(reason), json!(sequence));
+        message["usage"] = usage(
+            finish.usage.prompt,
+            finish.usage.cached,
+            finish.usage.generated,
+        );
+        let delta = json!({ "stop_reason": reason, "stop_sequence": sequence });
+        json!({ "type": "message_delta", "delta": delta, "usage": message["usage"] })
+    }
+}
+
+/// Here the input is only what was not cached.
+fn usage(prompt: usize, cached: usize, generated: usize) -> Value {
+    json!({
+        "input_tokens": prompt - cached,
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": generated,
+    })
+}
+
+fn content(block: &Block) -> Value {
+    match &block.kind {
+        Kind::Text => json!({ "type": "text", "text": block.text }),
+        Kind::Reasoning => json!({ "type": "thinking", "thinking": block.text, "signature": "" }),
+        Kind::Call { id, name } => {
+            json!({ "type": "tool_use", "id": id, "name": name, "input": block.arguments() })
+        }
+    }
+}
+
+fn describe(block: &Block, change: Change) -> Value {
+    let index = block.index;
+    match change {
+        Change::Opened => {
+            json!({ "type": "content_block_start", "index": index, "content_block": content(block) })
+        }
+        Change::Closed => json!({ "type": "content_block_stop", "index": index }),
+        Change::Grew(text) => {
+            let delta = match block.kind {
+                Kind::Text => json!({ "type": "text_delta", "text": text }),
+                Kind::Reasoning => json!({ "type": "thinking_delta", "thinking": text }),
+                Kind::Call { .. } => json!({ "type": "input_json_delta", "partial_json": text }),
+            };
+            json!({ "type": "content_block_delta", "index": index, "delta": delta })
+        }
+    }
+}
+
+impl Encoder for Reply {
+    fn start(&mut self, out: &mut Frames) {
+        out.typed(json!({ "type": "message_start", "message": self.message }));
+    }
+
+    fn event(&mut self, event: Event, out: &mut Frames) {
+        self.absorb(event, |event| out.typed(event));
+    }
+
+    fn ping(&mut self, out: &mut Frames) {
+        out.typed(json!({ "type": "ping" }));
+    }
+
+    fn end(&mut self, out: &mut Frames) {
+        out.typed(json!({ "type": "message_stop" }));
+    }
+
+    fn fail(&mut self, error: ApiError, out: &mut Frames) {
+        out.typed(error.to_json(Dialect::Anthropic));
+    }
+}

@@ -1,0 +1,341 @@
+//! The fields that mean the same in several APIs.
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Value, json};
+
+use super::http::{Answer, ApiError, Body, TextOr};
+use crate::engine::{Engine, Overflow, Prompt, Refusal, Request};
+use crate::error::quoted;
+use crate::sample;
+use crate::text::{Conversation, EncodeOptions, Grammar, Infill, Message};
+
+/// Of one HTTP request: its prompts times its `n`.
+pub const MAX_CHOICES: usize = 128;
+pub const TEXT_ONLY: &str = "Kiln runs text models only";
+
+/// llama.cpp's and vLLM's.
+#[rustfmt::skip]
+const REFUSED: &[(&str, &str)] = &[
+    ("n_indent t_max_predict_ms min_tokens stop_token_ids", "end a reply with max_tokens or stop"),
+    ("adaptive_target use_beam_search post_sampling_probs prompt_logprobs", "leave it out"),
+    ("grammar_lazy grammar_triggers", "give tools, or a grammar for the whole reply"),
+    ("guided_json guided_regex guided_choice guided_grammar structured_outputs",
+        "use response_format, json_schema or grammar"),
+    ("reasoning_budget_tokens thinking_budget_tokens", "use reasoning_effort"),
+    ("lora", "give adapters to the server, with --lora"),
+    ("image_data", TEXT_ONLY),
+];
+
+/// Everything but the prompt. llama.cpp takes its own fields in OpenAI's and Anthropic's requests
+/// too, and clients rely on that.
+pub fn request(body: &Body) -> Answer<Request> {
+    body.refuse(REFUSED)?;
+    let mut sampling: sample::Settings = body.parse()?;
+    sampling.n_probs = sampling.n_probs.filter(|&count| count > 0);
+    sampling.repeat_penalty = sampling.repeat_penalty.or(body.get("repetition_penalty")?);
+    let mut max_tokens = None;
+    for name in [
+        "max_completion_tokens",
+        "max_output_tokens",
+        "max_tokens",
+        "n_predict",
+    ] {
+        max_tokens = max_tokens.or(token_limit(body, name)?);
+    }
+    let choices = body.get("n")?.or(body.get("n_cmpl")?).unwrap_or(1);
+    if !(1..=MAX_CHOICES).contains(&choices) {
+        return Err(ApiError::invalid(
+            "n",
+            format!("n cannot be {choices}; use 1 to {MAX_CHOICES}"),
+        ));
+    }
+    Ok(Request {
+        sampling,
+        max_tokens,
+        choices,
+        stop: strings(body, "stop")?,
+        grammar: grammar(body)?,
+        no_cache: body.get("cache_prompt")? == Some(false),
+        ..Request::default()
+    })
+}
+
+/// -1 is no limit, as is Ollama's -2.
+pub fn token_limit(body: &Body, field: &str) -> Answer<Option<usize>> {
+    match body.get::<i128>(field)? {
+        None | Some(-2..0) => Ok(None),
+        Some(count @ 0..) => Ok(Some(count.try_into().unwrap_or(usize::MAX))),
+        Some(count) => Err(ApiError::invalid(
+            field,
+            format!("{field} cannot be {count}; use 0 or more"),
+        )),
+    }
+}
+
+pub fn strings(body: &Body, field: &str) -> Answer<Vec<String>> {
+    let given: TextOr<String> = body.get(field)?.unwrap_or_default();
+    Ok(given.into_list(|text| text))
+}
+
+/// For an API whose replies have no place for a second choice.
+pub fn single(request: Request) -> Answer<Request> {
+    match request.choices {
+        ..=1 => Ok(request),
+        _ => Err(ApiError::invalid(
+            "n",
+            "this API gives one reply; use /v1/chat/completions",
+        )),
+    }
+}
+
+/// The engine may cut the prompt and forget the start of a long reply.
+pub fn truncation(is_wanted: bool) -> Overflow {
+    match is_wanted {
+        true => Overflow::Shift { keep: Some(0) },
+        false => Overflow::Stop,
+    }
+}
+
+/// The places where the APIs put an object such as `{"type": "json_schema", "schema": ...}`.
+const FORMATS: [&str; 4] = [
+    "response_format",
+    "text.format",
+    "output_config.format",
+    "output_format",
+];
+
+fn grammar(body: &Body) -> Answer<Option<Grammar>> {
+    let gbnf = body
+        .get::<String>("grammar")?
+        .filter(|text| !text.is_empty());
+    let mut given = vec![
+        gbnf.map(Grammar::Gbnf),
+        body.get("json_schema")?.map(Grammar::JsonSchema),
+    ];
+    for field in FORMATS {
+        given.push(format(body, field)?);
+    }
+    let mut given = given.into_iter().flatten();
+    match (given.next(), given.next()) {
+        (grammar, None) => Ok(grammar),
+        _ => Err(ApiError::invalid(
+            "grammar",
+            "give only one of a grammar, a schema and a format",
+        )),
+    }
+}
+
+fn format(body: &Body, field: &str) -> Answer<Option<Grammar>> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "snake_case")]
+    enum Type {
+        Text,
+        JsonObject,
+        JsonSchema,
+    }
+    #[derive(Deserialize)]
+    struct Format {
+        r#type: Type,
+        schema: Option<Value>,
+        json_schema: Option<Map<String, Value>>,
+    }
+    let Some(format) = body.get::<Format>(field)? else {
+        return Ok(None);
+    };
+    let wrapped = format.json_schema.and_then(|mut it| it.remove("schema"));
+    match (format.r#type, wrapped.or(format.schema)) {
+        (Type::Text, _) => Ok(None),
+        (_, Some(schema)) => Ok(Some(Grammar::JsonSchema(schema))),
+        (Type::JsonObject, None) => Ok(Some(any_object())),
+        (Type::JsonSchema, None) => Err(ApiError::invalid(
+            field,
+            "the type json_schema needs a schema",
+        )),
+    }
+}
+
+pub fn any_object() -> Grammar {
+    Grammar::JsonSchema(json!({ "type": "object" }))
+}
+
+/// Gives the engine's complaint about a grammar the name of the field that it came from.
+pub fn name_grammar(body: &Body, error: ApiError) -> ApiError {
+    let mut fields = ["json_schema", "format"]
+        .into_iter()
+        .chain(FORMATS)
+        .chain(["grammar", "tools"]);
+    let field = fields.find(|field| !body.at(field).is_null());
+    error.renaming("grammar", field.unwrap_or("grammar"))
+}
+
+/// Turns reasoning on or off, in the words that templates know.
+pub fn set_thinking(conversation: &mut Conversation, is_on: bool) {
+    (conversation.arguments.entry("enable_thinking")).or_insert(is_on.into());
+}
+
+pub fn set_effort(conversation: &mut Conversation, effort: Option<String>) {
+    if let Some(effort) = effort {
+        set_thinking(conversation, effort != "none");
+        if effort != "none" {
+            conversation
+                .arguments
+                .insert("reasoning_effort".into(), effort.into());
+        }
+    }
+}
+
+/// A conversation with the options that llama.cpp adds to every chat API.
+pub fn conversation(body: &Body, field: &str, mut messages: Vec<Message>) -> Answer<Conversation> {
+    if messages.is_empty() {
+        return Err(ApiError::invalid(field, "give at least one message"));
+    }
+    for message in messages
+        .iter_mut()
+        .filter(|message| message.role == "system")
+    {
+        freeze_stamp(&mut message.content);
+    }
+    let mut conversation = Conversation {
+        messages,
+        arguments: body.get("chat_template_kwargs")?.unwrap_or_default(),
+        raw_reasoning: body.at("reasoning_format") == "none",
+        ..Conversation::default()
+    };
+    if body.at("reasoning_budget_tokens") == 0 {
+        set_thinking(&mut conversation, false);
+    }
+    Ok(conversation)
+}
+
+/// Claude Code begins its system prompt with a line whose `cch` differs in every request, so no
+/// two would share a prefix. It means nothing to a model. llama.cpp does the same about it.
+fn freeze_stamp(system: &mut String) {
+    let header = system
+        .lines()
+        .next()
+        .filter(|line| line.starts_with("x-anthropic-billing-header:"));
+    if let Some((before, after)) = header.and_then(|line| line.split_once("cch="))
+        && let Some(length) = after.find(';')
+    {
+        let start = before.len() + "cch=".len();
+        system.replace_range(start..start + length, "fffff");
+    }
+}
+
+/// Kiln cannot run a provider's own tools, and agents offer some in every request.
+pub fn skip_hosted_tool(kind: &str) {
+    log!("skipped a hosted tool of the type {}", quoted(kind));
+}
+
+/// A text, token ids, or ids and texts mixed.
+#[derive(Clone)]
+pub struct Mixed(Vec<Piece>);
+
+#[derive(Clone, Deserialize)]
+#[serde(untagged, expecting = "expected a string or a token id")]
+enum Piece {
+    Token(u32),
+    Text(String),
+}
+
+impl<'de> Deserialize<'de> for Mixed {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self(
+            TextOr::deserialize(deserializer)?.into_list(Piece::Text),
+        ))
+    }
+}
+
+impl Mixed {
+    pub fn as_text(&self) -> Option<&str> {
+        match &self.0[..] {
+            [Piece::Text(text)] => Some(text),
+            _ => None,
+        }
+    }
+
+    /// Special tokens are added only to a text that comes first.
+    pub fn encode(&self, engine: &Engine, mut options: EncodeOptions) -> Answer<Vec<u32>> {
+        let mut tokens = Vec::new();
+        for piece in &self.0 {
+            match piece {
+                Piece::Token(token) => tokens.push(*token),
+                Piece::Text(text) => {
+                    tokens.extend(engine.tokenizer().encode(text.as_bytes(), options)?)
+                }
+            }
+            options.add_special = false;
+        }
+        Ok(tokens)
+    }
+
+    pub fn to_prompt(&self, engine: &Engine) -> Answer<Prompt> {
+        let options = EncodeOptions {
+            add_special: true,
+            parse_special: true,
+        };
+        Ok(match self.as_text() {
+            Some(text) => Prompt::Text(text.into()),
+            None => Prompt::Tokens(self.encode(engine, options)?),
+        })
+    }
+}
+
+/// One input or several. An array with an id in it is one.
+pub fn inputs(body: &Body, field: &str) -> Answer<Vec<Mixed>> {
+    match body.at(field).as_array() {
+        Some(items) if items.is_empty() => Err(ApiError::invalid(field, "the array is empty")),
+        Some(items) if !items.iter().any(Value::is_number) => body.require(field),
+        _ => Ok(vec![body.require(field)?]),
+    }
+}
+
+/// The prompts of a request that is otherwise `request`.
+pub fn prompts(body: &Body, request: &Request) -> Answer<Vec<Mixed>> {
+    let prompts = inputs(body, "prompt")?;
+    if prompts.len() * request.choices > MAX_CHOICES {
+        let fault = format!("one request has at most {MAX_CHOICES} replies; send fewer prompts");
+        return Err(ApiError::invalid("prompt", fault));
+    }
+    Ok(prompts)
+}
+
+/// Gives `request` a prompt for the gap in `infill`, which leaves room for the reply.
+pub fn fill_in(engine: &Engine, mut infill: Infill, request: Request) -> Answer<Request> {
+    let context = engine.info().context;
+    infill.budget = context - request.max_tokens.unwrap_or(usize::MAX).min(context / 4);
+    let tokens = engine.tokenizer().infill(&infill);
+    let tokens = tokens.map_err(|error| Refusal::Unsupported(error.to_string()))?;
+    Ok(Request {
+        prompt: Prompt::Tokens(tokens),
+        ..request
+    })
+}
+
+/// The text of a content part in any API. A part of another kind is refused by name.
+pub struct TextPart(pub String);
+
+impl<'de> Deserialize<'de> for TextPart {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        struct Part {
+            r#type: String,
+            #[serde(alias = "refusal", alias = "tool_name")]
+            text: Option<String>,
+        }
+        let part = Part::deserialize(deserializer)?;
+        let fault = || {
+            format!(
+                "a part of the type {} has no text; {TEXT_ONLY}",
+                quoted(&part.r#type)
+            )
+        };
+        part.text.map(Self).ok_or_else(|| D::Error::custom(fault()))
+    }
+}
+
+pub fn join(content: TextOr<TextPart>) -> String {
+    let parts = content.into_list(TextPart).into_iter().map(|part| part.0);
+    parts.collect::<Vec<_>>().join("\n")
+}

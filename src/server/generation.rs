@@ -1,0 +1,216 @@
+//! Requests on their way through the engine, as seen from async code.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use super::http::{Answer, ApiError};
+use super::models::Lease;
+use super::{Shared, blocking};
+use crate::engine::{Engine, Event, Finish, Request, Ticket};
+use crate::sample::Probabilities;
+use crate::text::{self, Message, Tokenizer};
+
+/// One for each HTTP request, however many prompts and choices that has. They are numbered
+/// through, prompt by prompt. Dropping it stops the work.
+pub struct Generation {
+    /// Bounded by the context, since the engine cannot wait for a slow client.
+    events: UnboundedReceiver<Event>,
+    tickets: Vec<Ticket>,
+    choices: usize,
+    unfinished: usize,
+    arrived: Instant,
+    has_output: bool,
+    server: Shared,
+    pub model: Lease,
+}
+
+/// One choice, whole.
+pub struct Completion {
+    pub message: Message,
+    pub tokens: Vec<u32>,
+    pub logprobs: Vec<Probabilities>,
+    pub finish: Finish,
+}
+
+impl Generation {
+    pub async fn start(server: &Shared, model: Lease, request: Request) -> Answer<Self> {
+        Self::start_with(server, model, |_| Ok(vec![request])).await
+    }
+
+    /// `build` may take its time: it runs on the thread that goes on to tokenize.
+    pub async fn start_with(
+        server: &Shared,
+        model: Lease,
+        build: impl FnOnce(&Engine) -> Answer<Vec<Request>> + Send + 'static,
+    ) -> Answer<Self> {
+        let (server, arrived) = (server.clone(), Instant::now());
+        let submit = move || {
+            let (sender, events) = unbounded_channel();
+            let (mut tickets, mut choices) = (Vec::new(), 0);
+            for request in build(model.engine())? {
+                let (sender, first) = (sender.clone(), choices);
+                choices += request.choices.max(1);
+                let sink = move |event| drop(sender.send(renumber(event, first)));
+                tickets.push(model.engine().generate(request, sink)?);
+            }
+            Ok(Self {
+                events,
+                tickets,
+                choices,
+                unfinished: choices,
+                arrived,
+                has_output: false,
+                server,
+                model,
+            })
+        };
+        blocking(submit).await?
+    }
+
+    pub fn prompt_tokens(&self) -> usize {
+        self.tickets.iter().map(|ticket| ticket.prompt_tokens).sum()
+    }
+
+    pub fn choices(&self) -> usize {
+        self.choices
+    }
+
+    pub fn tokenizer(&self) -> Arc<Tokenizer> {
+        self.model.engine().tokenizer().clone()
+    }
+
+    pub fn ping_interval(&self) -> Duration {
+        self.server.ping_interval
+    }
+
+    /// `None` once every choice has finished. It loses nothing if it is cancelled.
+    pub async fn next(&mut self) -> Answer<Option<Event>> {
+        if self.unfinished == 0 {
+            return Ok(None);
+        }
+        let error = match self.events.recv().await {
+            Some(Event::Failed(error)) => ApiError::from(error),
+            None => ApiError::internal("the engine stopped before the reply was done"),
+            Some(event) => {
+                self.record(&event);
+                return Ok(Some(event));
+            }
+        };
+        self.unfinished = 0;
+        log!("{}: a request failed{}", self.model.name(), error.for_log());
+        Err(error)
+    }
+
+    fn record(&mut self, event: &Event) {
+        let (metrics, model) = (&self.server.metrics, self.model.name());
+        if matches!(event, Event::Output { .. } | Event::Finished { .. }) && !self.has_output {
+            self.has_output = true;
+            metrics.time_first_token(model, self.arrived.elapsed());
+        }
+        if let Event::Queued { ahead: ahead @ 1.. } = event {
+            log!("{model}: a request waits behind {ahead}");
+        } else if let Event::Finished { finish, .. } = event {
+            self.unfinished -= 1;
+            let Finish { usage, timings, .. } = finish;
+            let (wait, speed) = (timings.queued + timings.prefill, decode_speed(finish));
+            metrics.time_reply(model, finish);
+            log!(
+                "{model}: {} prompt tokens ({} cached) in {wait:.2?}, {} generated at {speed:.1}/s",
+                usage.prompt,
+                usage.cached,
+                usage.generated
+            );
+        }
+    }
+
+    /// Waits for every choice.
+    pub async fn complete(&mut self) -> Answer<Vec<Completion>> {
+        let blank = (Message::new("assistant", ""), Vec::new(), Vec::new());
+        let (mut drafts, mut done) = (vec![blank; self.choices], Vec::new());
+        while let Some(event) = self.next().await? {
+            match event {
+                Event::Output {
+                    choice,
+                    parts,
+                    tokens,
+                    logprobs,
+                } => {
+                    let draft = &mut drafts[choice];
+                    parts.iter().for_each(|part| draft.0.absorb(part));
+                    draft.1.extend(tokens);
+                    draft.2.extend(logprobs);
+                }
+                Event::Finished { choice, finish } => {
+                    let (message, tokens, logprobs) = std::mem::take(&mut drafts[choice]);
+                    done.push((
+                        choice,
+                        Completion {
+                            message,
+                            tokens,
+                            logprobs,
+                            finish,
+                        },
+                    ));
+                }
+                _ => {}
+            }
+        }
+        done.sort_by_key(|(choice, _)| *choice);
+        Ok(done.into_iter().map(|(_, completion)| completion).collect())
+    }
+
+    /// For an API whose whole reply is the state that its stream ends in.
+    pub async fn for_each(&mut self, mut take: impl FnMut(Event)) -> Answer<()> {
+        while let Some(event) = self.next().await? {
+            take(event);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        if self.unfinished > 0 {
+            log!(
+                "{}: the client left, so its request was cancelled",
+                self.model.name()
+            );
+        }
+    }
+}
+
+fn renumber(mut event: Event, first: usize) -> Event {
+    if let Event::Prefill { choice, .. }
+    | Event::Output { choice, .. }
+    | Event::Finished { choice, .. } = &mut event
+    {
+        *choice += first;
+    }
+    event
+}
+
+/// The first token is the prefill's, so it is not counted.
+pub fn decode_speed(finish: &Finish) -> f64 {
+    per_second(
+        finish.usage.generated.saturating_sub(1),
+        finish.timings.decode,
+    )
+}
+
+pub fn per_second(count: usize, time: Duration) -> f64 {
+    match time.is_zero() {
+        true => 0.0,
+        false => count as f64 / time.as_secs_f64(),
+    }
+}
+
+/// Without reasoning and calls.
+pub fn text_of(parts: &[text::Event]) -> String {
+    let texts = parts.iter().filter_map(|part| match part {
+        text::Event::Text(text) => Some(text.as_str()),
+        _ => None,
+    });
+    texts.collect()
+}

@@ -1,0 +1,145 @@
+//! Who may use the server: keys, origins and host names.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use sha2::{Digest, Sha256};
+
+use super::{ApiError, body};
+
+#[derive(Default)]
+pub struct Access {
+    /// Any one of them will do. With none, no key is needed.
+    pub keys: Vec<String>,
+    /// Other sites whose pages may call the server. `*` is all, and `localhost` any on this machine.
+    pub origins: Vec<String>,
+    /// Names that a loopback server answers to, besides this machine's own.
+    pub hosts: Vec<String>,
+    /// Whether it listens on loopback, which is known once it does.
+    pub is_local: bool,
+}
+
+impl Access {
+    fn has_key(&self, headers: &HeaderMap) -> bool {
+        let authorization = text(headers, "authorization").and_then(|it| it.split_once(' '));
+        let bearer = authorization.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let given = [
+            bearer.map(|(_, key)| key.trim()),
+            text(headers, "x-api-key"),
+        ];
+        // How long it takes to compare digests says nothing about the key.
+        let is_known =
+            |given| (self.keys.iter()).any(|key| Sha256::digest(key) == Sha256::digest(given));
+        self.keys.is_empty() || given.into_iter().flatten().any(is_known)
+    }
+
+    /// A site can point its own name at 127.0.0.1, and its pages are then of the same origin.
+    fn allows_host(&self, host: &str) -> bool {
+        let is_listed =
+            |name: &str| (self.hosts.iter()).any(|it| it == "*" || it.eq_ignore_ascii_case(name));
+        let parsed = host.parse::<Authority>();
+        !self.is_local || is_this_machine(host) || parsed.is_ok_and(|it| is_listed(it.host()))
+    }
+
+    fn allows_origin(&self, origin: &str, host: Option<&str>) -> bool {
+        let site = (origin.strip_prefix("http://")).or(origin.strip_prefix("https://"));
+        let matches = |allowed: &String| match allowed.trim_end_matches('/') {
+            "*" => true,
+            "localhost" => site.is_some_and(is_this_machine),
+            allowed => allowed.eq_ignore_ascii_case(origin),
+        };
+        site.zip(host)
+            .is_some_and(|(site, host)| site.eq_ignore_ascii_case(host))
+            || self.origins.iter().any(matches)
+    }
+}
+
+fn is_this_machine(authority: &str) -> bool {
+    let Ok(authority) = authority.parse::<Authority>() else {
+        return false;
+    };
+    let name = authority.host().to_ascii_lowercase();
+    match name.trim_matches(['[', ']']).parse::<IpAddr>() {
+        Ok(address) => address.to_canonical().is_loopback() || address.is_unspecified(),
+        Err(_) => name == "localhost" || name.ends_with(".localhost"),
+    }
+}
+
+/// A value that is not ASCII reads as empty, which no check allows.
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers
+        .get(name)
+        .map(|value| value.to_str().unwrap_or_default())
+}
+
+fn refuse(request: Request, status: StatusCode, message: &str) -> Response {
+    body::discard(request.into_body().into_data_stream());
+    ApiError::new(status, message).into_response()
+}
+
+pub async fn require_key(
+    State(access): State<Arc<Access>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    if access.has_key(request.headers()) {
+        return next.run(request).await;
+    }
+    let fault = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
+    refuse(request, StatusCode::UNAUTHORIZED, fault)
+}
+
+/// A page on any site can make a browser post here, so CORS headers alone would not stop the work.
+pub async fn check_origin(
+    State(access): State<Arc<Access>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let headers = request.headers();
+    let (host, origin) = (text(headers, "host"), text(headers, "origin"));
+    if host.is_some_and(|host| !access.allows_host(host)) {
+        let fault = "the Host header does not name this machine; allow the name with --allow-host";
+        return refuse(request, StatusCode::FORBIDDEN, fault);
+    } else if origin.is_some_and(|origin| !access.allows_origin(origin, host)) {
+        let fault = "the Origin header names another site; allow it with --cors-origins";
+        return refuse(request, StatusCode::FORBIDDEN, fault);
+    }
+    let Some(origin) = headers.get(header::ORIGIN).cloned() else {
+        return next.run(request).await;
+    };
+    let mut response = match *request.method() {
+        Method::OPTIONS => preflight(headers),
+        _ => next.run(request).await,
+    };
+    response.headers_mut().extend([
+        (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin),
+        (
+            header::ACCESS_CONTROL_EXPOSE_HEADERS,
+            header::RETRY_AFTER.into(),
+        ),
+        (header::VARY, header::ORIGIN.into()),
+    ]);
+    response
+}
+
+fn preflight(headers: &HeaderMap) -> Response {
+    // A wildcard would not cover `Authorization`.
+    let wanted = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+    let allowed = [
+        (
+            header::ACCESS_CONTROL_ALLOW_METHODS,
+            HeaderValue::from_static("GET, POST"),
+        ),
+        (
+            header::ACCESS_CONTROL_ALLOW_HEADERS,
+            wanted.unwrap_or(header::CONTENT_TYPE.into()),
+        ),
+        (header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from(600)),
+    ];
+    (StatusCode::NO_CONTENT, allowed).into_response()
+}

@@ -1,0 +1,284 @@
+//! A request's JSON, read within limits whatever its content type says.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{BodyDataStream, HttpBody};
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, SeqAccess};
+use serde_json::Value;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use super::{Answer, ApiError};
+use crate::server::Shared;
+use crate::text;
+
+const MAX_BYTES: usize = 16 << 20;
+const MAX_DEPTH: usize = 64;
+/// Parsed, each value takes tens of bytes however short it was.
+const MAX_VALUES: usize = 1 << 21;
+/// For all the bodies that are held at one time.
+const MAX_BYTES_TOGETHER: usize = 16 * MAX_BYTES;
+const DISCARD_TIME: Duration = Duration::from_secs(5);
+
+pub struct Bodies {
+    timeout: Duration,
+    room: Arc<Semaphore>,
+}
+
+/// An object. A field that was null is absent.
+pub struct Body {
+    fields: Value,
+    _room: OwnedSemaphorePermit,
+}
+
+impl Bodies {
+    pub fn new(timeout: Duration) -> Self {
+        let room = Arc::new(Semaphore::new(MAX_BYTES_TOGETHER));
+        Self { timeout, room }
+    }
+
+    fn reserve(&self, bytes: usize) -> Answer<OwnedSemaphorePermit> {
+        let permit = self.room.clone().try_acquire_many_owned(bytes as u32);
+        permit.map_err(|_| {
+            ApiError::unavailable("too many large requests at once; try again shortly")
+        })
+    }
+
+    async fn read(&self, chunks: &mut BodyDataStream) -> Answer<Body> {
+        let check = |size: u64| match size > MAX_BYTES as u64 {
+            true => Err(ApiError::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                "the body is over 16 MiB; send less",
+            )),
+            false => Ok(()),
+        };
+        check(HttpBody::size_hint(chunks).lower())?;
+        let (mut bytes, mut room) = (Vec::new(), self.reserve(0)?);
+        while let Some(chunk) = chunks.next().await {
+            let chunk = chunk.map_err(|_| malformed("is cut short"))?;
+            check((bytes.len() + chunk.len()) as u64)?;
+            room.merge(self.reserve(chunk.len())?);
+            bytes.extend_from_slice(&chunk);
+        }
+        let bytes = in_utf8(bytes)?;
+        let values = count_values(&bytes)?;
+        room.merge(self.reserve(values * size_of::<Value>())?);
+        Ok(Body {
+            fields: parse(&bytes)?,
+            _room: room,
+        })
+    }
+}
+
+impl FromRequest<Shared> for Body {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, server: &Shared) -> Answer<Self> {
+        let (bodies, mut chunks) = (&server.bodies, request.into_body().into_data_stream());
+        let late = |_| {
+            ApiError::new(
+                StatusCode::REQUEST_TIMEOUT,
+                "the body took too long to arrive",
+            )
+        };
+        let body = timeout(bodies.timeout, bodies.read(&mut chunks))
+            .await
+            .map_err(late)?;
+        body.inspect_err(|_| discard(chunks))
+    }
+}
+
+/// A client that is still sending when the socket closes sees a reset, and not the refusal.
+pub fn discard(chunks: BodyDataStream) {
+    let rest = chunks.take_while(|chunk| std::future::ready(chunk.is_ok()));
+    tokio::spawn(timeout(DISCARD_TIME, rest.for_each(async |_| ())));
+}
+
+fn malformed(fault: impl fmt::Display) -> ApiError {
+    ApiError::new(StatusCode::BAD_REQUEST, format!("the body {fault}"))
+}
+
+/// Checks the limits before anything is built.
+fn count_values(json: &[u8]) -> Answer<usize> {
+    let (mut depth, mut values, mut in_string) = (0_usize, 1, false);
+    let mut bytes = json.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            _ if in_string => {}
+            b'[' | b'{' if depth == MAX_DEPTH => {
+                return Err(malformed(format!("is nested more than {MAX_DEPTH} deep")));
+            }
+            b'[' | b'{' => (depth, values) = (depth + 1, values + 1),
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b',' => values += 1,
+            _ => {}
+        }
+    }
+    match values {
+        ..=MAX_VALUES => Ok(values),
+        _ => Err(malformed(format!(
+            "has more than {MAX_VALUES} values; send less"
+        ))),
+    }
+}
+
+/// `curl -d @file` sends the file as it was saved, which may be in UTF-16 or have a BOM.
+fn in_utf8(bytes: Vec<u8>) -> Answer<Vec<u8>> {
+    match bytes[..] {
+        [0xEF | 0xFE | 0xFF | 0, ..] | [_, 0, ..] => {
+            let text = text::decode_user_file(&bytes).map_err(|_| malformed("is not UTF-8"))?;
+            Ok(text.into_bytes())
+        }
+        _ => Ok(bytes),
+    }
+}
+
+fn parse(bytes: &[u8]) -> Answer<Value> {
+    match serde_json::from_slice(bytes) {
+        Ok(Value::Object(mut fields)) => {
+            fields.retain(|_, value| !value.is_null());
+            Ok(fields.into())
+        }
+        Ok(_) => Err(malformed("is not a JSON object")),
+        Err(error) => Err(malformed(format!("is not JSON: {error}"))),
+    }
+}
+
+impl Body {
+    /// Unknown fields are passed over, so several types can each take their part of one body.
+    pub fn parse<T: DeserializeOwned>(&self) -> Answer<T> {
+        read("", &self.fields)
+    }
+
+    /// `path` is a field, or fields within each other: `options.seed`.
+    pub fn get<T: DeserializeOwned>(&self, path: &str) -> Answer<Option<T>> {
+        match self.at(path) {
+            Value::Null => Ok(None),
+            value => read(path, value).map(Some),
+        }
+    }
+
+    pub fn require<T: DeserializeOwned>(&self, path: &str) -> Answer<T> {
+        self.get(path)?.ok_or_else(|| missing(path))
+    }
+
+    pub fn flag(&self, path: &str) -> Answer<bool> {
+        Ok(self.get(path)?.unwrap_or(false))
+    }
+
+    pub fn at(&self, path: &str) -> &Value {
+        path.split('.')
+            .fold(&self.fields, |value, name| &value[name])
+    }
+
+    /// For fields that would change the answer, and that Kiln cannot honour. Each row has their
+    /// names and the remedy. Clients send them switched off as a matter of course, which is fine.
+    pub fn refuse(&self, rows: &[(&str, &str)]) -> Answer<()> {
+        let is_on = |name: &&str| match self.at(name) {
+            Value::Null => false,
+            Value::Bool(on) => *on,
+            Value::Number(number) => number.as_f64() > Some(0.0),
+            Value::String(text) => !text.is_empty(),
+            Value::Array(items) => !items.is_empty(),
+            Value::Object(_) => true,
+        };
+        rows.iter().try_for_each(
+            |(names, remedy)| match names.split_whitespace().find(is_on) {
+                Some(name) => Err(ApiError::invalid(
+                    name,
+                    format!("{name} is not supported; {remedy}"),
+                )),
+                None => Ok(()),
+            },
+        )
+    }
+}
+
+fn missing(field: &str) -> ApiError {
+    ApiError::invalid(field, format!("{field} is required"))
+}
+
+fn read<T: DeserializeOwned>(root: &str, value: &Value) -> Answer<T> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let join = |a: &str, b: &str| {
+            let dot = if a.is_empty() || b.is_empty() || b.starts_with('[') {
+                ""
+            } else {
+                "."
+            };
+            format!("{a}{dot}{b}")
+        };
+        let field = join(root, error.path().to_string().trim_matches('.'));
+        let fault = error.inner().to_string();
+        match fault.strip_prefix("missing field `") {
+            Some(name) => missing(&join(&field, name.trim_end_matches('`'))),
+            None => ApiError::invalid(field, abridge(&fault)),
+        }
+    })
+}
+
+/// serde quotes a wrong value whole, before it says what it expected.
+fn abridge(fault: &str) -> String {
+    const KEPT: usize = 160;
+    let start = fault.floor_char_boundary(KEPT);
+    match fault.ceil_char_boundary(fault.len().saturating_sub(KEPT)) {
+        end if end > start => format!("{}...{}", &fault[..start], &fault[end..]),
+        _ => fault.into(),
+    }
+}
+
+/// The APIs' usual "a string or an array". Unlike an untagged enum, it keeps an error's path.
+pub enum TextOr<T> {
+    Text(String),
+    List(Vec<T>),
+}
+
+impl<T> TextOr<T> {
+    pub fn into_list(self, from_text: impl FnOnce(String) -> T) -> Vec<T> {
+        match self {
+            Self::Text(text) => vec![from_text(text)],
+            Self::List(items) => items,
+        }
+    }
+}
+
+impl<T> Default for TextOr<T> {
+    fn default() -> Self {
+        Self::List(Vec::new())
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOr<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Visitor<T>(PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Visitor<T> {
+            type Value = TextOr<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a string or an array")
+            }
+
+            fn visit_unit<E>(self) -> Result<Self::Value, E> {
+                Ok(TextOr::default())
+            }
+
+            fn visit_str<E>(self, text: &str) -> Result<Self::Value, E> {
+                Ok(TextOr::Text(text.into()))
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
+                Vec::deserialize(de::value::SeqAccessDeserializer::new(items)).map(TextOr::List)
+            }
+        }
+        deserializer.deserialize_any(Visitor(PhantomData))
+    }
+}

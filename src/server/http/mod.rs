@@ -1,0 +1,75 @@
+//! What lies between a socket and a handler, whichever API that belongs to.
+
+mod access;
+mod body;
+mod error;
+mod listener;
+mod stream;
+
+use axum::extract::{MatchedPath, Request, State};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use serde_json::Value;
+
+pub use access::{Access, check_origin, require_key};
+pub use body::{Bodies, Body, TextOr};
+pub use error::{Answer, ApiError, Dialect};
+pub use listener::Listener;
+pub use stream::{Encoder, Frames, Framing, stream};
+
+use super::Shared;
+
+pub fn json(value: impl ToString) -> Response {
+    (
+        [(header::CONTENT_TYPE, "application/json")],
+        value.to_string(),
+    )
+        .into_response()
+}
+
+/// The outermost layer. It counts each response, and words a failure as the client's API would.
+pub async fn report(State(server): State<Shared>, request: Request, next: Next) -> Response {
+    let dialect = Dialect::of(&request);
+    // Only known routes are logged and counted: any other path is a client's text.
+    let matched = request.extensions().get::<MatchedPath>().cloned();
+    let route = matched.as_ref().map_or("other", MatchedPath::as_str);
+
+    let mut response = next.run(request).await;
+    let status = response.status();
+    server.metrics.count_response(route, status);
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        // Routers poll the one, and try paths that only vLLM has.
+        if !route.ends_with("/health") && (matched.is_some() || status != StatusCode::NOT_FOUND) {
+            log!("{route}: {status}{}", error.for_log());
+        }
+        *response.body_mut() = error.to_json(dialect).to_string().into();
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+    }
+    let no_sniff = HeaderValue::from_static("nosniff");
+    (response.headers_mut()).insert(header::X_CONTENT_TYPE_OPTIONS, no_sniff);
+    response
+}
+
+/// One parameter of a query string, decoded.
+pub fn query_value(query: &str, name: &str) -> Option<String> {
+    let mut values = query
+        .split('&')
+        .filter_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+    let value = values.next()?.replace('+', " ");
+    let mut pieces = value.split('%');
+    let mut bytes = pieces.next()?.as_bytes().to_vec();
+    for piece in pieces {
+        let (digits, rest) = piece.split_at_checked(2)?;
+        bytes.push(u8::from_str_radix(digits, 16).ok()?);
+        bytes.extend(rest.bytes());
+    }
+    String::from_utf8(bytes).ok()
+}
+
+/// Adds the fields of one object to another.
+pub fn merge(object: &mut Value, more: Value) {
+    if let (Value::Object(fields), Value::Object(more)) = (object, more) {
+        fields.extend(more);
+    }
+}

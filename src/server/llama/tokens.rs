@@ -1,0 +1,86 @@
+//! `/tokenize`, `/detokenize` and `/apply-template`
+
+use axum::extract::State;
+use serde_json::{Value, json};
+
+use crate::engine::Prompt;
+use crate::server::fields::Mixed;
+use crate::server::http::{self, Answer, ApiError, Body};
+use crate::server::{Shared, blocking, openai};
+use crate::text::{EncodeOptions, Tokenizer};
+
+enum Input {
+    Text(Mixed),
+    Chat(Prompt),
+}
+
+/// vLLM's clients and router give a `prompt` or `messages`, and get what a completion would read.
+pub async fn tokenize(State(server): State<Shared>, body: Body) -> Answer {
+    let is_vllm = body.at("content").is_null() && !body.at("prompt").is_null();
+    let input = match body.at("messages").is_null() {
+        true => Input::Text(body.require(if is_vllm { "prompt" } else { "content" })?),
+        false => Input::Chat(Prompt::Chat(openai::conversation(&body)?)),
+    };
+    let add_special = body.get("add_special")?.or(body.get("add_special_tokens")?);
+    let options = EncodeOptions {
+        add_special: add_special.unwrap_or(is_vllm),
+        parse_special: body.get("parse_special")?.unwrap_or(true),
+    };
+    let with_pieces = body.flag("with_pieces")?;
+    let model = server.models.lease_for(&body).await?;
+    let work = move || {
+        let (engine, tokenizer) = (model.engine(), model.engine().tokenizer());
+        let tokens = match input {
+            Input::Text(text) => text.encode(engine, options)?,
+            Input::Chat(prompt) => engine.encode(&prompt)?,
+        };
+        check_ids("content", &tokens, tokenizer)?;
+        let describe =
+            |&id: &u32| match with_pieces.then(|| String::from_utf8(tokenizer.token_bytes(id))) {
+                None => json!(id),
+                Some(Ok(text)) => json!({ "id": id, "piece": text }),
+                Some(Err(fragment)) => json!({ "id": id, "piece": fragment.as_bytes() }),
+            };
+        // Item by item, since a tree of millions would take many times the memory of its text.
+        let items: Vec<_> = tokens.iter().map(|id| describe(id).to_string()).collect();
+        let (items, count, context) = (items.join(","), tokens.len(), engine.info().context);
+        Ok(http::json(format!(
+            r#"{{"tokens":[{items}],"count":{count},"max_model_len":{context}}}"#
+        )))
+    };
+    blocking(work).await?
+}
+
+pub async fn detokenize(State(server): State<Shared>, body: Body) -> Answer {
+    let tokens: Vec<u32> = body.require("tokens")?;
+    let model = server.models.lease_for(&body).await?;
+    let work = move || {
+        let tokenizer = model.engine().tokenizer();
+        check_ids("tokens", &tokens, tokenizer)?;
+        let bytes: Vec<_> = tokens
+            .iter()
+            .flat_map(|&id| tokenizer.token_bytes(id))
+            .collect();
+        Ok(http::json(
+            json!({ "content": String::from_utf8_lossy(&bytes) }),
+        ))
+    };
+    blocking(work).await?
+}
+
+fn check_ids(field: &str, tokens: &[u32], tokenizer: &Tokenizer) -> Answer<()> {
+    match tokens.iter().find(|&&id| id as usize >= tokenizer.len()) {
+        Some(id) => Err(ApiError::invalid(
+            field,
+            format!("{id} is no token; use ids under {}", tokenizer.len()),
+        )),
+        None => Ok(()),
+    }
+}
+
+pub async fn apply_template(State(server): State<Shared>, body: Body) -> Answer {
+    let conversation = openai::conversation(&body)?;
+    let model = server.models.lease_for(&body).await?;
+    let prompt = blocking(move || model.engine().render(conversation)).await??;
+    Ok(http::json(Value::from_iter([("prompt", prompt)])))
+}

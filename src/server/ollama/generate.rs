@@ -1,0 +1,125 @@
+//! `/api/chat` and `/api/generate`
+
+use std::time::Instant;
+
+use axum::extract::State;
+
+use super::options;
+use super::reply::{Reply, Shape};
+use crate::engine::{Engine, Prompt, Request};
+use crate::server::generation::Generation;
+use crate::server::http::{self, Answer, ApiError, Body};
+use crate::server::models::KeepAlive;
+use crate::server::{Shared, fields, openai};
+use crate::text::{Infill, Message};
+
+pub async fn chat(State(server): State<Shared>, body: Body) -> Answer {
+    let messages: Vec<Message> = body.get("messages")?.unwrap_or_default();
+    if messages.is_empty() {
+        return load_or_unload(&server, &body, Shape::Chat).await;
+    }
+    let has_images = |&at: &usize| !body.at("messages")[at]["images"][0].is_null();
+    if let Some(at) = (0..messages.len()).find(has_images) {
+        return Err(ApiError::invalid(
+            format!("messages[{at}].images"),
+            fields::TEXT_ONLY,
+        ));
+    }
+    let mut conversation = fields::conversation(&body, "messages", messages)?;
+    conversation.tools = openai::tools(&body)?;
+    options::set_thinking(&body, &mut conversation)?;
+    let prompt = Prompt::Chat(conversation);
+    respond(&server, &body, Shape::Chat, |_, request| {
+        Ok(Request { prompt, ..request })
+    })
+    .await
+}
+
+#[rustfmt::skip]
+const REFUSED: &[(&str, &str)] = &[
+    ("images", fields::TEXT_ONLY),
+    ("template", "format the prompt yourself, and set raw"),
+    ("context", "keep a conversation with /api/chat"),
+];
+
+pub async fn generate(State(server): State<Shared>, body: Body) -> Answer {
+    body.refuse(REFUSED)?;
+    let text = |field| body.get::<String>(field).map(Option::unwrap_or_default);
+    let (prompt, suffix, system) = (text("prompt")?, text("suffix")?, text("system")?);
+    if prompt.is_empty() && suffix.is_empty() {
+        return load_or_unload(&server, &body, Shape::Generate).await;
+    }
+    let (is_raw, has_system) = (body.flag("raw")?, !system.is_empty());
+    if is_raw && has_system {
+        return Err(ApiError::invalid(
+            "system",
+            "a raw prompt has no place for it",
+        ));
+    }
+    let system = has_system.then(|| Message::new("system", system));
+    let messages = system
+        .into_iter()
+        .chain([Message::new("user", &prompt)])
+        .collect();
+    let mut conversation = fields::conversation(&body, "prompt", messages)?;
+    options::set_thinking(&body, &mut conversation)?;
+    let build = move |engine: &Engine, request| {
+        if !suffix.is_empty() {
+            return fields::fill_in(
+                engine,
+                Infill {
+                    prefix: prompt,
+                    suffix,
+                    ..Infill::default()
+                },
+                request,
+            );
+        }
+        let prompt = match is_raw || (engine.template().is_none() && !has_system) {
+            true => Prompt::Text(prompt),
+            false => Prompt::Chat(conversation),
+        };
+        Ok(Request { prompt, ..request })
+    };
+    respond(&server, &body, Shape::Generate, build).await
+}
+
+async fn respond(
+    server: &Shared,
+    body: &Body,
+    shape: Shape,
+    build: impl FnOnce(&Engine, Request) -> Answer<Request> + Send + 'static,
+) -> Answer {
+    let (arrived, request) = (Instant::now(), options::request(body)?);
+    let is_stream = body.get("stream")?.unwrap_or(true);
+    let model = server.models.lease(options::want(body)?).await?;
+    let mut reply = Reply::new(shape, &model, arrived);
+    let generation =
+        Generation::start_with(server, model, |engine| Ok(vec![build(engine, request)?]));
+    let mut generation = generation
+        .await
+        .map_err(|error| fields::name_grammar(body, error))?;
+    if is_stream {
+        return Ok(http::stream(generation, reply));
+    }
+    generation.for_each(|event| reply.absorb(event)).await?;
+    Ok(http::json(reply.take()))
+}
+
+/// What a request with nothing to answer means.
+async fn load_or_unload(server: &Shared, body: &Body, shape: Shape) -> Answer {
+    let mut want = options::want(body)?;
+    let entry = server.models.find(want.name.clone()).await?;
+    let reason = if want.keep_alive == Some(KeepAlive::from_seconds(0.0)) {
+        want.context = None;
+        drop(server.models.lease_loaded(&entry, &want));
+        server.models.sweep().await;
+        "unload"
+    } else {
+        server.models.lease(want).await?;
+        "load"
+    };
+    let mut line = shape.line(&entry.name, Default::default());
+    (line["done"], line["done_reason"]) = (true.into(), reason.into());
+    Ok(http::json(line))
+}

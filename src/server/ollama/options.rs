@@ -1,0 +1,128 @@
+//! The fields that Ollama's requests share.
+
+use serde_json::Value;
+
+use crate::engine::{Overflow, Request};
+use crate::sample::Settings;
+use crate::server::http::{Answer, ApiError, Body};
+use crate::server::models::{KeepAlive, Want};
+use crate::server::{fields, logprobs};
+use crate::text::{Conversation, Grammar};
+
+pub fn want(body: &Body) -> Answer<Want> {
+    let keep_alive = match body.at("keep_alive") {
+        Value::Null => None,
+        given => {
+            let seconds = given.as_f64().or_else(|| duration(given.as_str()?));
+            let invalid =
+                || ApiError::invalid("keep_alive", "use seconds, or a time such as 5m or 1h30m");
+            Some(KeepAlive::from_seconds(seconds.ok_or_else(invalid)?))
+        }
+    };
+    Ok(Want {
+        name: body.get("model")?,
+        context: context(body)?,
+        keep_alive,
+    })
+}
+
+fn context(body: &Body) -> Answer<Option<usize>> {
+    let tokens = body.get::<i64>("options.num_ctx")?;
+    Ok(tokens
+        .filter(|&count| count > 0)
+        .map(|count| count as usize))
+}
+
+/// The seconds in a duration as Go writes it, or in a bare number.
+fn duration(text: &str) -> Option<f64> {
+    const UNITS: [(&str, f64); 7] = [
+        ("ns", 1e-9),
+        ("us", 1e-6),
+        ("µs", 1e-6),
+        ("ms", 1e-3),
+        ("s", 1.0),
+        ("m", 60.0),
+        ("h", 3600.0),
+    ];
+    if let Ok(seconds) = text.parse::<f64>() {
+        return seconds.is_finite().then_some(seconds);
+    }
+    let (sign, mut rest) = text
+        .strip_prefix('-')
+        .map_or((1.0, text), |rest| (-1.0, rest));
+    let mut seconds = 0.0;
+    loop {
+        let (number, tail) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit() && c != '.')?);
+        let (unit, size) = UNITS.iter().find(|(unit, _)| tail.starts_with(unit))?;
+        seconds += number.parse::<f64>().ok()? * size;
+        rest = &tail[unit.len()..];
+        if rest.is_empty() {
+            return Some(sign * seconds);
+        }
+    }
+}
+
+/// Everything but the prompt. Options for threads and devices are the server's flags, and are
+/// passed over: they do not change the answer.
+pub fn request(body: &Body) -> Answer<Request> {
+    let mut sampling: Settings = body.get("options")?.unwrap_or_default();
+    sampling.n_probs = logprobs::wanted(body)?;
+    let keep = body
+        .get::<i64>("options.num_keep")?
+        .map_or(Some(0), |count| count.try_into().ok());
+    let overflow = match body.get("truncate")?.or(body.get("shift")?) {
+        Some(true) => Some(Overflow::Shift { keep }),
+        Some(false) => Some(Overflow::Stop),
+        None => None,
+    };
+    let grammar = match body.at("format") {
+        Value::Null => None,
+        Value::String(name) if name.is_empty() => None,
+        Value::String(name) if name == "json" => Some(fields::any_object()),
+        schema @ Value::Object(_) => Some(Grammar::JsonSchema(schema.clone())),
+        _ => return Err(ApiError::invalid("format", "use \"json\" or a JSON schema")),
+    };
+    Ok(Request {
+        sampling,
+        // 0 is Go's value for a number that was never set.
+        max_tokens: fields::token_limit(body, "options.num_predict")?.filter(|&count| count > 0),
+        stop: fields::strings(body, "options.stop")?,
+        context: context(body)?,
+        grammar,
+        overflow,
+        ..Request::default()
+    })
+}
+
+pub fn set_thinking(body: &Body, conversation: &mut Conversation) -> Answer<()> {
+    match body.at("think") {
+        Value::Null => {}
+        Value::Bool(is_on) => fields::set_thinking(conversation, *is_on),
+        Value::String(effort) => fields::set_effort(conversation, Some(effort.clone())),
+        _ => {
+            return Err(ApiError::invalid(
+                "think",
+                "use true, false, or a level such as \"low\"",
+            ));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn durations_are_read_as_go_writes_them() {
+    let valid = [
+        ("5m", 300.0),
+        ("1h30m", 5400.0),
+        ("1.5s", 1.5),
+        ("250ms", 0.25),
+        ("-1m", -60.0),
+        ("0", 0.0),
+    ];
+    for (text, seconds) in valid {
+        assert_eq!(duration(text), Some(seconds), "{text}");
+    }
+    for text in ["", "-", "m", "5 m", "5d", "1h30", "NaN", "1..2s"] {
+        assert_eq!(duration(text), None, "{text}");
+    }
+}

@@ -1,0 +1,105 @@
+//! `/api/pull`, which takes the names that `kiln pull` takes.
+
+use std::cell::RefCell;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde_json::{Value, json};
+use tokio::sync::{Semaphore, watch};
+
+use crate::progress::Progress;
+use crate::server::Shared;
+use crate::server::http::{self, Answer, ApiError, Body, Dialect, Frames, Framing};
+use crate::store;
+
+/// A download goes on when its client leaves, so their number needs a bound of its own.
+static PULLS: Semaphore = Semaphore::const_new(2);
+
+#[derive(Clone)]
+enum Status {
+    Running(Value),
+    Ended(Answer<()>),
+}
+
+pub async fn pull(State(server): State<Shared>, body: Body) -> Answer {
+    if !server.allow_pull {
+        let fault = "this server downloads nothing; use `kiln pull`, or start it with --allow-pull";
+        return Err(ApiError::new(StatusCode::FORBIDDEN, fault));
+    }
+    let name: String = body
+        .get("name")?
+        .map_or_else(|| body.require("model"), Ok)?;
+    let is_stream = body.get("stream")?.unwrap_or(true);
+    let busy = |_| ApiError::unavailable("other models are being pulled; try again later");
+    let place = PULLS.try_acquire().map_err(busy)?;
+    // A slow client sees the latest status, and none pile up for it.
+    let (sender, mut status) =
+        watch::channel(Status::Running(json!({ "status": "pulling manifest" })));
+    tokio::task::spawn_blocking(move || {
+        let reporter = Reporter {
+            sender,
+            task: RefCell::default(),
+        };
+        // Only as a name on the hub, so that it can never mean a path.
+        let outcome = store::resolve(name.as_ref(), true, &reporter);
+        drop(place);
+        reporter
+            .sender
+            .send_replace(Status::Ended(outcome.map(drop).map_err(Into::into)));
+    });
+
+    if !is_stream {
+        let ended = status
+            .wait_for(|it| matches!(it, Status::Ended(_)))
+            .await
+            .map(|it| it.clone());
+        return match ended {
+            Ok(Status::Ended(outcome)) => {
+                outcome.map(|()| http::json(json!({ "status": "success" })))
+            }
+            _ => Err(ApiError::internal(
+                "the download met a bug in Kiln; please report it",
+            )),
+        };
+    }
+    status.mark_changed();
+    Ok(
+        Framing::Lines.respond(futures_util::stream::unfold(status, async |mut status| {
+            status.changed().await.ok()?;
+            let mut out = Frames::default();
+            out.line(match status.borrow_and_update().clone() {
+                Status::Running(line) => line,
+                Status::Ended(Ok(())) => json!({ "status": "success" }),
+                Status::Ended(Err(error)) => error.to_json(Dialect::Ollama),
+            });
+            Some((out, status))
+        })),
+    )
+}
+
+struct Reporter {
+    sender: watch::Sender<Status>,
+    /// Its name, its bytes, and those that are done.
+    task: RefCell<(String, u64, u64)>,
+}
+
+impl Progress for Reporter {
+    fn start(&self, task: &str, total_bytes: u64) {
+        self.task.replace((task.into(), total_bytes, 0));
+        self.advance(0);
+    }
+
+    fn advance(&self, bytes: u64) {
+        let (task, total, done) = &mut *self.task.borrow_mut();
+        *done += bytes;
+        // Clients keep a bar for each digest.
+        let line = json!({ "status": task, "digest": task, "total": total, "completed": done });
+        self.sender.send_replace(Status::Running(line));
+    }
+
+    fn finish(&self) {}
+
+    fn notice(&self, text: &str) {
+        log!("{text}");
+    }
+}

@@ -1,0 +1,140 @@
+//! `/v1/chat/completions`
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use serde_json::{Value, json};
+
+use super::chunks::{self, Choices, Options, Piece};
+use crate::engine::Prompt;
+use crate::sample::Probabilities;
+use crate::server::generation::{Completion, Generation};
+use crate::server::http::{Answer, ApiError, Body};
+use crate::server::{Shared, fields, logprobs};
+use crate::text::{Conversation, Ending, Event, Tokenizer, Tool};
+
+const REFUSED: &[(&str, &str)] = &[
+    ("functions function_call", "use tools and tool_choice"),
+    ("audio", fields::TEXT_ONLY),
+    ("echo", "leave it out"),
+    (
+        "chat_template",
+        "give it to the server, with --chat-template-file",
+    ),
+];
+
+pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
+    let mut request = fields::request(&body)?;
+    request.prompt = Prompt::Chat(conversation(&body)?);
+    request.sampling.n_probs = logprobs::wanted(&body)?.or(request.sampling.n_probs);
+    let options = Options::new(&body, request.choices)?;
+    let model = server.models.lease_for(&body).await?;
+    let generation = Generation::start(&server, model, request).await;
+    let generation = generation.map_err(|error| fields::name_grammar(&body, error))?;
+    let messages = Messages(generation.tokenizer());
+    chunks::respond(generation, options, messages).await
+}
+
+pub fn conversation(body: &Body) -> Answer<Conversation> {
+    body.refuse(REFUSED)?;
+    if !body.at("web_search_options").is_null() {
+        fields::skip_hosted_tool("web_search");
+    }
+    let mut conversation = Conversation {
+        tools: tools(body)?,
+        tool_choice: body.get("tool_choice")?.unwrap_or_default(),
+        parallel_tool_calls: body.get("parallel_tool_calls")?,
+        ..fields::conversation(body, "messages", body.require("messages")?)?
+    };
+    if body.get("add_generation_prompt")? == Some(false) && !body.flag("continue_final_message")? {
+        conversation.ending = Ending::Closed;
+    }
+    fields::set_effort(&mut conversation, body.get("reasoning_effort")?);
+    Ok(conversation)
+}
+
+pub fn tools(body: &Body) -> Answer<Vec<Tool>> {
+    let mut tools = Vec::new();
+    for (at, tool) in body
+        .get::<Vec<Value>>("tools")?
+        .unwrap_or_default()
+        .into_iter()
+        .enumerate()
+    {
+        let invalid = |fault: String| ApiError::invalid(format!("tools[{at}]"), fault);
+        match tool["type"].as_str().unwrap_or("function") {
+            "function" => tools
+                .push(serde_json::from_value(tool).map_err(|error| invalid(error.to_string()))?),
+            "custom" => return Err(invalid("use a function, or /v1/responses".into())),
+            hosted => fields::skip_hosted_tool(hosted),
+        }
+    }
+    Ok(tools)
+}
+
+struct Messages(Arc<Tokenizer>);
+
+impl Messages {
+    fn logprobs(&self, tokens: &[u32], chances: &[Probabilities]) -> Option<Value> {
+        (!chances.is_empty())
+            .then(|| json!({ "content": logprobs::entries(&self.0, tokens, chances) }))
+    }
+}
+
+impl Choices for Messages {
+    const ID_PREFIX: &str = "chatcmpl-";
+    const OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
+
+    fn whole(&mut self, _: usize, completion: &Completion) -> Value {
+        let Completion {
+            message,
+            tokens,
+            logprobs,
+            ..
+        } = completion;
+        let has_content = !message.content.is_empty() || message.tool_calls.is_empty();
+        let mut wire =
+            json!({ "role": "assistant", "content": has_content.then_some(&message.content) });
+        if let Some(reasoning) = &message.reasoning_content {
+            wire["reasoning_content"] = json!(reasoning);
+        }
+        if !message.tool_calls.is_empty() {
+            wire["tool_calls"] = json!(message.tool_calls);
+        }
+        json!({ "message": wire, "logprobs": self.logprobs(tokens, logprobs) })
+    }
+
+    fn first(&mut self, _: usize) -> Option<Value> {
+        Some(json!({ "delta": { "role": "assistant", "content": "" }, "logprobs": null }))
+    }
+
+    fn piece(&mut self, _: usize, piece: Piece) -> Value {
+        let (mut delta, mut calls) = (json!({}), Vec::<Value>::new());
+        for part in piece.parts {
+            match part {
+                Event::Text(text) => extend(&mut delta["content"], text),
+                Event::Reasoning(text) => extend(&mut delta["reasoning_content"], text),
+                Event::Call { index, id, name } => calls.push(json!({
+                    "index": index, "id": id, "type": "function",
+                    "function": { "name": name, "arguments": "" },
+                })),
+                // Clients expect a call once in a chunk.
+                Event::Arguments { index, delta } => match calls.last_mut() {
+                    Some(call) if call["index"] == *index => {
+                        extend(&mut call["function"]["arguments"], delta)
+                    }
+                    _ => calls.push(json!({ "index": index, "function": { "arguments": delta } })),
+                },
+            }
+        }
+        if !calls.is_empty() {
+            delta["tool_calls"] = calls.into();
+        }
+        json!({ "delta": delta, "logprobs": self.logprobs(piece.tokens, piece.logprobs) })
+    }
+}
+
+fn extend(field: &mut Value, more: &str) {
+    *field = format!("{}{more}", field.as_str().unwrap_or_default()).into();
+}

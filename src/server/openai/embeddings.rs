@@ -1,0 +1,114 @@
+//! `/v1/embeddings`, and `/v1/rerank` as Jina, Cohere and llama.cpp have it.
+
+use axum::extract::State;
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::engine::{EmbedInput, EmbedRequest};
+use crate::server::http::{self, Answer, ApiError, Body};
+use crate::server::{Shared, embedding, fields};
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Encoding {
+    Float,
+    Base64,
+}
+
+pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
+    let (inputs, dimensions) = (fields::inputs(&body, "input")?, body.get("dimensions")?);
+    let is_base64 = body.get("encoding_format")? == Some(Encoding::Base64);
+    let normalize = embedding::normalizes(&body)?;
+    let model = server.models.lease_for(&body).await?;
+    let embeddings = embedding::embed(&model, move |engine| {
+        Ok(EmbedRequest {
+            dimensions,
+            normalize,
+            ..embedding::request(engine, &inputs)?
+        })
+    });
+    let embeddings = embeddings.await?;
+    let item = |(index, row): (usize, &Vec<f32>)| {
+        let embedding = match is_base64 {
+            true => {
+                json!(STANDARD.encode(Vec::from_iter(row.iter().flat_map(|x| x.to_le_bytes()))))
+            }
+            false => json!(row),
+        };
+        json!({ "object": "embedding", "index": index, "embedding": embedding })
+    };
+    Ok(http::json(json!({
+        "object": "list",
+        "model": model.name(),
+        "data": embeddings.rows.iter().enumerate().map(item).collect::<Value>(),
+        "usage": usage(embeddings.tokens),
+    })))
+}
+
+fn usage(tokens: usize) -> Value {
+    json!({ "prompt_tokens": tokens, "total_tokens": tokens })
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string, or an object with a text")]
+enum Document {
+    Text(String),
+    Object { text: String },
+}
+
+/// Each pair has a copy of the query.
+const MAX_QUERY_BYTES_IN_ALL: usize = 64 << 20;
+
+/// With `texts` in place of `documents`, it answers as Text Embeddings Inference does.
+pub async fn rerank(State(server): State<Shared>, body: Body) -> Answer {
+    let is_tei = !body.at("texts").is_null();
+    let field = if is_tei { "texts" } else { "documents" };
+    let query: String = body.require("query")?;
+    let text = |(Document::Text(text) | Document::Object { text })| text;
+    let documents: Vec<_> = body
+        .require::<Vec<_>>(field)?
+        .into_iter()
+        .map(text)
+        .collect();
+    embedding::check_count(field, documents.len())?;
+    if query.len() * documents.len() > MAX_QUERY_BYTES_IN_ALL {
+        return Err(ApiError::invalid(
+            "query",
+            "it is too long for so many documents; send fewer",
+        ));
+    }
+    let most = body.get("top_n")?.unwrap_or(usize::MAX);
+    let returns_text = body.flag("return_documents")? || body.flag("return_text")?;
+    let pair = |document: &String| EmbedInput::Pair {
+        query: query.clone(),
+        document: document.clone(),
+    };
+    let request = EmbedRequest {
+        inputs: documents.iter().map(pair).collect(),
+        normalize: false,
+        truncate: body.flag("truncate")?,
+        dimensions: None,
+    };
+    let model = server.models.lease_for(&body).await?;
+    let scores = embedding::embed(&model, |_| Ok(request)).await?;
+
+    let mut ranked: Vec<_> = scores.rows.iter().map(|row| row[0]).enumerate().collect();
+    ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let result =
+        |(index, score): (usize, f32)| match (is_tei, returns_text.then(|| &documents[index])) {
+            (true, text) => json!({ "index": index, "score": score, "text": text }),
+            (false, None) => json!({ "index": index, "relevance_score": score }),
+            (false, text) => {
+                json!({ "index": index, "relevance_score": score, "document": { "text": text } })
+            }
+        };
+    let results: Value = ranked.into_iter().take(most).map(result).collect();
+    Ok(http::json(match is_tei {
+        true => results,
+        false => {
+            json!({ "object": "list", "model": model.name(), "results": results, "usage": usage(scores.tokens) })
+        }
+    }))
+}

@@ -1,0 +1,57 @@
+//! `/v1/models`, with the fields that OpenAI's and Anthropic's clients each require.
+
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use serde_json::{Value, json};
+
+use crate::server::Shared;
+use crate::server::http::{self, Answer, ApiError};
+use crate::server::models::Card;
+
+pub async fn list(State(server): State<Shared>) -> Answer {
+    let cards = server.models.browse(|catalog| catalog.cards()).await?;
+    let data: Value = cards
+        .iter()
+        .map(|(name, card)| describe(&server, name, card))
+        .collect();
+    let (first, last) = (cards.first().map(|it| &it.0), cards.last().map(|it| &it.0));
+    Ok(http::json(
+        json!({ "object": "list", "data": data, "has_more": false, "first_id": first, "last_id": last }),
+    ))
+}
+
+pub async fn retrieve(
+    State(server): State<Shared>,
+    name: Result<Path<String>, PathRejection>,
+) -> Answer {
+    let Path(name) = name.map_err(|_| ApiError::invalid("model", "the name is not UTF-8"))?;
+    let (entry, card) = server.models.card(Some(name)).await?;
+    Ok(http::json(describe(&server, &entry.name, &card)))
+}
+
+fn describe(server: &Shared, name: &str, card: &Card) -> Value {
+    server.models.peek(name, |engine| {
+        let context = engine.map(|engine| engine.info().context);
+        json!({
+            "id": name,
+            "object": "model",
+            "created": card.modified.timestamp(),
+            "owned_by": "kiln",
+            "type": "model",
+            "display_name": name,
+            "created_at": card.modified.to_rfc3339(),
+            "lifecycle": "active",
+            "max_input_tokens": context,
+            // vLLM's name and llama.cpp's, from which agents learn when to compact.
+            "max_model_len": context,
+            "meta": {
+                "n_ctx": context,
+                "n_ctx_train": card.trained_context,
+                "n_params": card.parameters,
+                "size": card.bytes,
+                "capabilities": card.capabilities(engine),
+            },
+            "status": { "value": if engine.is_some() { "loaded" } else { "unloaded" } },
+        })
+    })
+}

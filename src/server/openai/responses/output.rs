@@ -1,0 +1,277 @@
+//! The response object, and the events that tell a client of each change to it.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::input::Tools;
+use crate::engine::{Event, Finish, Reason};
+use crate::server::blocks::{Block, Blocks, Change, Kind};
+use crate::server::generation::Generation;
+use crate::server::http::{ApiError, Body, Dialect, Encoder, Frames};
+use crate::server::{logprobs, new_id, unix_time};
+use crate::text::Tokenizer;
+
+type Emit<'a> = &'a mut dyn FnMut(Value);
+
+pub struct Response {
+    pub object: Value,
+    blocks: Blocks,
+    items: Items,
+    tokenizer: Arc<Tokenizer>,
+    reasoning_tokens: usize,
+    /// The next event's sequence number.
+    sent: usize,
+}
+
+/// The blocks as output items.
+struct Items {
+    tools: Tools,
+    done: Vec<Value>,
+    /// Of the open item.
+    id: String,
+    /// Of its text so far, and of the tokens whose text has yet to come.
+    logprobs: Vec<Value>,
+    pending_logprobs: Vec<Value>,
+    /// What an item that closes now is.
+    status: &'static str,
+}
+
+impl Response {
+    pub fn new(body: &Body, generation: &Generation, tools: Tools) -> Self {
+        let mut object = json!({
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": unix_time(),
+            "model": generation.model.name(),
+            "status": "in_progress",
+            "output": [],
+            "error": null,
+            "incomplete_details": null,
+            "usage": null,
+            "store": false,
+            "tools": [],
+            "tool_choice": "auto",
+            "parallel_tool_calls": true,
+        });
+        let echoed = "tools tool_choice parallel_tool_calls instructions metadata temperature top_p \
+                      max_output_tokens text reasoning truncation";
+        for name in echoed
+            .split_whitespace()
+            .filter(|name| !body.at(name).is_null())
+        {
+            object[name] = body.at(name).clone();
+        }
+        Self {
+            object,
+            blocks: Blocks::default(),
+            items: Items {
+                tools,
+                done: Vec::new(),
+                id: String::new(),
+                logprobs: Vec::new(),
+                pending_logprobs: Vec::new(),
+                status: "completed",
+            },
+            tokenizer: generation.tokenizer(),
+            reasoning_tokens: 0,
+            sent: 0,
+        }
+    }
+
+    pub fn absorb(&mut self, event: Event, emit: Emit) {
+        match event {
+            Event::Output {
+                parts,
+                tokens,
+                logprobs,
+                ..
+            } => {
+                (self.items.pending_logprobs).extend(logprobs::entries(
+                    &self.tokenizer,
+                    &tokens,
+                    &logprobs,
+                ));
+                for part in parts {
+                    self.blocks
+                        .push(part, |block, change| self.items.change(block, change, emit));
+                }
+                if self.blocks.is_reasoning() {
+                    self.reasoning_tokens += tokens.len();
+                }
+            }
+            Event::Finished { finish, .. } => self.finish(&finish, emit),
+            _ => {}
+        }
+    }
+
+    fn finish(&mut self, finish: &Finish, emit: Emit) {
+        if matches!(finish.reason, Reason::Limit | Reason::ContextFull) {
+            self.items.status = "incomplete";
+            self.object["incomplete_details"] = json!({ "reason": "max_output_tokens" });
+        }
+        self.blocks
+            .close(|block, change| self.items.change(block, change, emit));
+        let (usage, status) = (finish.usage, self.items.status);
+        self.object["status"] = status.into();
+        self.object["output"] = std::mem::take(&mut self.items.done).into();
+        self.object["usage"] = json!({
+            "input_tokens": usage.prompt,
+            "input_tokens_details": { "cached_tokens": usage.cached, "cache_write_tokens": 0 },
+            "output_tokens": usage.generated,
+            "output_tokens_details": { "reasoning_tokens": self.reasoning_tokens },
+            "total_tokens": usage.prompt + usage.generated,
+        });
+        emit(self.state(status));
+    }
+
+    fn state(&self, name: &str) -> Value {
+        json!({ "type": format!("response.{name}"), "response": self.object })
+    }
+
+    fn send(&mut self, mut event: Value, out: &mut Frames) {
+        event["sequence_number"] = self.sent.into();
+        self.sent += 1;
+        out.typed(event);
+    }
+}
+
+impl Items {
+    fn change(&mut self, block: &Block, change: Change, emit: Emit) {
+        if let Change::Opened = change {
+            self.logprobs.clear();
+            self.id = new_id(match block.kind {
+                Kind::Reasoning => "rs_",
+                Kind::Text => "msg_",
+                Kind::Call { .. } => "fc_",
+            });
+        }
+        let mut fresh = Vec::new();
+        if let Change::Grew(_) = change {
+            fresh = std::mem::take(&mut self.pending_logprobs);
+            self.logprobs.extend_from_slice(&fresh);
+        }
+        let mut send = |name: &str, mut event: Value| {
+            (event["type"], event["output_index"]) =
+                (format!("response.{name}").into(), block.index.into());
+            if event["item"].is_null() {
+                event["item_id"] = json!(self.id);
+            }
+            if event["item"].is_null() && !matches!(block.kind, Kind::Call { .. }) {
+                event["content_index"] = 0.into();
+            }
+            emit(event);
+        };
+        let (text, is_custom) = (&block.text, self.is_custom(block));
+        match (change, &block.kind) {
+            (Change::Opened, kind) => {
+                send(
+                    "output_item.added",
+                    json!({ "item": self.item(block, None) }),
+                );
+                if !matches!(kind, Kind::Call { .. }) {
+                    send("content_part.added", json!({ "part": self.part(block) }));
+                }
+            }
+            (Change::Grew(delta), Kind::Text) => send(
+                "output_text.delta",
+                json!({ "delta": delta, "logprobs": fresh }),
+            ),
+            (Change::Grew(delta), Kind::Reasoning) => {
+                send("reasoning_text.delta", json!({ "delta": delta }))
+            }
+            // Its input is inside JSON, and is sent when that is whole.
+            (Change::Grew(_), Kind::Call { .. }) if is_custom => {}
+            (Change::Grew(delta), Kind::Call { .. }) => {
+                send("function_call_arguments.delta", json!({ "delta": delta }))
+            }
+            (Change::Closed, kind) => {
+                let item = self.item(block, Some(self.status));
+                match kind {
+                    Kind::Text => send(
+                        "output_text.done",
+                        json!({ "text": text, "logprobs": self.logprobs }),
+                    ),
+                    Kind::Reasoning => send("reasoning_text.done", json!({ "text": text })),
+                    Kind::Call { .. } if is_custom => {
+                        send(
+                            "custom_tool_call_input.delta",
+                            json!({ "delta": item["input"] }),
+                        );
+                        send(
+                            "custom_tool_call_input.done",
+                            json!({ "input": item["input"] }),
+                        );
+                    }
+                    Kind::Call { .. } => send(
+                        "function_call_arguments.done",
+                        json!({ "name": item["name"], "arguments": text }),
+                    ),
+                }
+                if !matches!(kind, Kind::Call { .. }) {
+                    send("content_part.done", json!({ "part": self.part(block) }));
+                }
+                send("output_item.done", json!({ "item": item }));
+                self.done.push(item);
+            }
+        }
+    }
+
+    fn is_custom(&self, block: &Block) -> bool {
+        matches!(&block.kind, Kind::Call { name, .. } if self.tools.get(name).is_some_and(|it| it.is_custom))
+    }
+
+    fn part(&self, block: &Block) -> Value {
+        match block.kind {
+            Kind::Reasoning => json!({ "type": "reasoning_text", "text": block.text }),
+            _ => {
+                json!({ "type": "output_text", "text": block.text, "annotations": [], "logprobs": self.logprobs })
+            }
+        }
+    }
+
+    /// It has a status once it is closed.
+    fn item(&self, block: &Block, status: Option<&str>) -> Value {
+        let content = Vec::from_iter(status.map(|_| self.part(block)));
+        let mut item = match &block.kind {
+            Kind::Reasoning => json!({ "type": "reasoning", "summary": [], "content": content }),
+            Kind::Text => json!({ "type": "message", "role": "assistant", "content": content }),
+            Kind::Call { id, .. } if self.is_custom(block) => {
+                let arguments = block.arguments();
+                json!({ "type": "custom_tool_call", "call_id": id, "input": arguments["input"].as_str().unwrap_or_default() })
+            }
+            Kind::Call { id, .. } => {
+                json!({ "type": "function_call", "call_id": id, "arguments": block.text })
+            }
+        };
+        if let Kind::Call { name, .. } = &block.kind {
+            let declared = self.tools.get(name);
+            item["name"] = json!(declared.map_or(name, |it| &it.name));
+            if let Some(namespace) = declared.and_then(|it| it.namespace.as_ref()) {
+                item["namespace"] = json!(namespace);
+            }
+        }
+        (item["id"], item["status"]) = (json!(self.id), status.unwrap_or("in_progress").into());
+        item
+    }
+}
+
+impl Encoder for Response {
+    fn start(&mut self, out: &mut Frames) {
+        self.send(self.state("created"), out);
+        self.send(self.state("in_progress"), out);
+    }
+
+    fn event(&mut self, event: Event, out: &mut Frames) {
+        let mut events = Vec::new();
+        self.absorb(event, &mut |event| events.push(event));
+        events.into_iter().for_each(|event| self.send(event, out));
+    }
+
+    fn fail(&mut self, error: ApiError, out: &mut Frames) {
+        let message = &error.to_json(Dialect::OpenAi)["error"]["message"];
+        self.object["status"] = "failed".into();
+        self.object["error"] = json!({ "code": "server_error", "message": message });
+        self.send(self.state("failed"), out);
+    }
+}
