@@ -52,7 +52,7 @@ def test_a_tool_is_used_and_its_result_taken_back(real: Server) -> None:
     assert use.name == "weather" and use.input in CITIES
     assert "hosted tool of the type `web_search_20250305`" in real.log
 
-    def count(text: str) -> int:
+    def count(text: str) -> Any:
         result = {
             "type": "tool_result",
             "tool_use_id": use.id,

@@ -179,7 +179,7 @@ def test_responses_call_tools_and_skip_hosted_ones(real: Server) -> None:
     assert call.type == "function_call" and json.loads(call.arguments) in CITIES
     assert "hosted tool of the type `web_search`" in real.log
 
-    def count(output: str) -> int:
+    def count(output: str) -> Any:
         result = {"type": "function_call_output", "call_id": call.call_id, "output": output}
         history = [*QUESTION, call.model_dump(), result]
         return client(real).responses.input_tokens.count(**ask, input=history).input_tokens
@@ -231,7 +231,7 @@ def test_responses_give_reasoning_as_an_item(thinker: Server) -> None:
 
 
 def test_embeddings_are_those_of_transformers(several: Server) -> None:
-    def embed(**options: Json) -> list[float]:
+    def embed(**options: Json) -> Any:
         texts = ["clay", "anovenforfiringclayintopottery"]
         reply = client(several, strict=False).embeddings.create(
             model="embedder", input=texts, **options

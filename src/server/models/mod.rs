@@ -254,7 +254,7 @@ impl Registry {
         let engine = loop {
             match (opened.start)() {
                 // How much room a GPU has shows only in trying.
-                Err(Error::Device(_)) if self.unload_first(|_| true) => {}
+                Err(Error::Device(_) | Error::GpuFull(_)) if self.unload_first(|_| true) => {}
                 outcome => break outcome?,
             }
             opened = self.loader.open(&entry, context)?;
