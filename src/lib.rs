@@ -1,5 +1,8 @@
 //! Kiln compiles a GGUF language model and runs it on a GPU or on the CPU.
 
+// The engine is one whole, and the server is the only caller of some of it.
+#![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
+
 mod backend;
 #[doc(hidden)]
 pub mod cli;

@@ -6,7 +6,7 @@ use super::options::ModelArg;
 use super::tuning::TuningArgs;
 use super::{Outcome, inspect, output};
 use crate::backend::cpu::{Options, Tier};
-use crate::plan::{self, Packing};
+use crate::plan::{self, Packing, Plan};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,7 +39,12 @@ impl Args {
         let tuned = self.tuning.apply(&mut model)?;
         let needs = inspect::Needs::of(&model)?;
         // A packed plan has no GGUF that a new plan could point to.
-        let is_packed = self.pack || plan::is_plan(model.gguf.path());
+        let was_packed = plan::is_plan(model.gguf.path());
+        if was_packed {
+            // A new checksum would vouch for whatever has happened to its weights.
+            Plan::open(model.gguf.path())?.verify()?;
+        }
+        let is_packed = self.pack || was_packed;
         let tier = self.cpu_features.unwrap_or(Tier::available()[0]);
         let packing = is_packed.then(|| Packing {
             lanes: tier.strip_rows(),

@@ -64,6 +64,7 @@ fn not_readable(bytes: &[u8]) -> Option<String> {
         [b'l' | b'f' | b't', b'm' | b'j', b'g', b'g', ..] => {
             format!("is in the old GGML format; {AGAIN}")
         }
+        _ if bytes.starts_with(b"KILNPLAN") => "is a plan; give a GGUF file here".into(),
         _ if bytes.starts_with(b"version https://git-lfs") => {
             "is a Git LFS pointer, not the model; run `git lfs pull`".into()
         }

@@ -50,7 +50,3 @@ pub fn architecture(metadata: &Metadata) -> Result<&str> {
 pub fn trained_context(metadata: &Metadata) -> Result<usize> {
     Source::new(metadata, &[])?.count("context_length")
 }
-
-pub fn layers(metadata: &Metadata) -> Result<usize> {
-    Source::new(metadata, &[])?.layers()
-}

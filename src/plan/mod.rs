@@ -165,6 +165,6 @@ fn needs_newer(path: &Path) -> Error {
 fn damaged(path: &Path, fault: impl std::fmt::Display) -> Error {
     let path = path.display();
     Error::Plan(format!(
-        "the plan {path} is damaged ({fault}); make it again with `kiln compile`"
+        "the plan {path} is damaged ({fault}); make it again from its GGUF with `kiln compile`"
     ))
 }

@@ -77,6 +77,8 @@ fn a_damaged_packed_plan_is_refused() {
     fs::write(&plan, flipped).unwrap();
     let verify = kiln("inspect", &plan).arg("--verify");
     verify.fails(1, "its weights have changed");
+    let again = kiln("compile", &plan).arg("-o").arg(&plan);
+    again.fails(1, "again from its GGUF");
 
     for (from, to, expected) in [
         ("\"step\":8", "\"step\":4", "needs a newer Kiln"),

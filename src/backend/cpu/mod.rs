@@ -213,7 +213,7 @@ impl Backend for Cpu {
     fn warning(&self) -> Option<&'static str> {
         (self.options.may_copy && self.model.packed.is_repacking()).then_some(
             "the weights do not fit in memory, so each step repacks them from the file; \
-             a plan from `kiln compile --pack` runs several times faster",
+             a plan that `kiln compile --pack` makes on this kind of CPU runs several times faster",
         )
     }
 
