@@ -24,8 +24,8 @@ pub struct Blueprint {
     pub dispatches: Vec<Dispatch>,
     /// Empty unless every candidate was lowered.
     pub sites: Vec<Site>,
-    /// Where the best numbers of the result go, if it has the result.
-    pub best: Option<BufferId>,
+    /// If it has the result.
+    pub best: Option<Best>,
     /// The most tokens times splits that attention has room for.
     pub split_rows: usize,
 }
@@ -44,6 +44,13 @@ impl Blueprint {
         }
         total
     }
+}
+
+/// Where the best numbers of the result go, and for how many outputs there is room.
+#[derive(Clone, Copy)]
+pub struct Best {
+    pub buffer: BufferId,
+    pub outputs: usize,
 }
 
 /// A kernel that has several schedules, in all the layers that have it.

@@ -226,7 +226,8 @@ fn mailbox_bytes(program: &Program, blueprint: &Blueprint, duty: Duty) -> [usize
             .sum::<usize>()
     };
     let size = |id: BufferId| blueprint.buffers[id.0].size.at(blueprint.bounds);
-    let result = (blueprint.best).map(|best| size(best).max(bytes(&[program.graph.result()])));
+    let result =
+        (blueprint.best).map(|best| size(best.buffer).max(bytes(&[program.graph.result()])));
     let imports = duty.segments.iter().map(|segment| bytes(&segment.imports));
     let exports = duty.segments.iter().map(|segment| bytes(&segment.exports));
     [

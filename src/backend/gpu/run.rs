@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use kiln_ir::{Bounds, Rows, Sequence, Step, Value, Weight};
 
-use super::blueprint::{BufferId, Extent, Guest, MOST_BEST, Site};
+use super::blueprint::{Best, BufferId, Extent, Guest, MOST_BEST, Site};
 use super::device::Device;
 use super::mail::Mail;
 use super::records::{FIRST_GROUP, FIRST_RECORD, RecordWriter, SERIAL, UNIFORM_BYTES};
@@ -31,7 +31,7 @@ pub struct Gpu {
     /// For each value.
     pub(super) homes: Vec<Option<Home>>,
     pub(super) result: Value,
-    pub(super) best: Option<BufferId>,
+    pub(super) best: Option<Best>,
     pub(super) sites: Vec<Site>,
     pub(super) split_rows: usize,
     pub(super) submission_work: usize,
@@ -100,7 +100,10 @@ impl Gpu {
         self.device.check()?;
         self.records.check(step)?;
         let width = self.homes[self.result.index()].map_or(0, |home| home.rows.width);
-        let best = best.filter(|&count| count <= MOST_BEST && self.best.is_some());
+        let has_room = self
+            .best
+            .is_some_and(|best| step.outputs.len() <= best.outputs);
+        let best = best.filter(|&count| count <= MOST_BEST && has_room);
         self.current.sequences.clone_from(&step.sequences);
         self.current.outputs = step.outputs.len();
         self.current.best = best.map_or(0, |count| count.min(width));
@@ -180,7 +183,7 @@ impl Gpu {
 
     fn answer(&self, step: &Current) -> Transfer {
         match self.best.filter(|_| step.best > 0) {
-            Some(buffer) => Transfer {
+            Some(Best { buffer, .. }) => Transfer {
                 buffer,
                 bytes: 8 * step.best * step.outputs,
             },

@@ -5,20 +5,26 @@ use kiln_ir::Value;
 use super::Lowering;
 use super::buffers::Scratch;
 use super::kernel::Kernel;
-use crate::backend::gpu::blueprint::{BufferId, Launch, MOST_BEST};
+use crate::backend::gpu::blueprint::{Best, Launch, MOST_BEST};
 use crate::backend::gpu::wgsl::template;
 
 /// Enough threads to read a row at once, and few enough leaders for one workgroup.
 const MOST_GROUPS: usize = 4096;
+/// A step with more is no step that samples, and reads whole rows.
+const MOST_OUTPUTS: usize = 256;
 
 impl Lowering<'_> {
-    /// Returns where the tokens and their numbers will be.
-    pub(super) fn best(&mut self, result: Value) -> BufferId {
-        let (rows, count) = (self.view(result), self.shape(result).count);
+    pub(super) fn best(&mut self, result: Value) -> Best {
+        let rows = self.view(result);
         let groups = (rows.width / 16).clamp(MOST_BEST, MOST_GROUPS);
         let groups = groups.min(rows.width);
-        let leaders = self.buffers.rows(Scratch::Leaders, count, 2 * groups);
-        let best = (self.buffers).rows(Scratch::Best, count, 2 * rows.width.min(MOST_BEST));
+        let row_bytes = [groups, rows.width.min(MOST_BEST)].map(|entrants| 8 * entrants);
+        let outputs = (self.capacity.step.outputs.min(MOST_OUTPUTS))
+            .min(self.target.binding_bytes / row_bytes[0]);
+        let leaders = self
+            .buffers
+            .at_least(Scratch::Leaders, outputs * row_bytes[0]);
+        let buffer = self.buffers.at_least(Scratch::Best, outputs * row_bytes[1]);
         let kernel = |name| {
             let mut kernel = Kernel::new(name, MOST_BEST);
             (kernel.source.int("WIDTH", rows.width))
@@ -39,11 +45,11 @@ impl Lowering<'_> {
         let mut second = kernel("best");
         (second.source)
             .code(second.io.loader("leader", leaders, "vec2u"))
-            .code(second.io.storer("store_best", best, "vec2u"))
+            .code(second.io.storer("store_best", buffer, "vec2u"))
             .include(template!("best"));
         self.dispatch(second, |step| {
             Launch::light(step.best.min(1) * step.bounds.outputs)
         });
-        best
+        Best { buffer, outputs }
     }
 }

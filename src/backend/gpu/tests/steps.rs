@@ -104,8 +104,7 @@ fn bounds_shrink_until_activations_can_be_bound() {
     let Some(adapter) = adapter() else { return };
     let logits = 101 * 4;
     let gpu = load(&binding_at_most(&adapter, 40 * logits), &dense()).unwrap();
-    // The best logits of so narrow a row take twice its room.
-    assert_eq!((gpu.bounds().tokens, gpu.bounds().outputs), (40, 20));
+    assert_eq!((gpu.bounds().tokens, gpu.bounds().outputs), (40, 40));
 
     let error = load(&binding_at_most(&adapter, 1024), &dense())
         .err()
