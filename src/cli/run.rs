@@ -90,6 +90,9 @@ impl Args {
         let is_plain = model.prompter.defaults.system.is_none() && self.tools.is_none();
         match &model.prompter.template {
             None if self.raw || is_plain => Ok(Prompt::Text(text)),
+            None if self.tools.is_some() => Err(Error::Input(
+                "the model has no chat template; give one with --chat-template-file".into(),
+            )),
             None => Err(Error::Input(
                 "the model has no chat template; use --raw, with the system message in the prompt"
                     .into(),

@@ -103,17 +103,19 @@ impl Prompter {
     ) -> Result<Fitted, Refusal> {
         let mut prepared = self.prepare(prompt, grammar)?;
         let whole = prepared.tokens.len();
-        let shift = match overflow {
+        let shift_for = |tokens: &[u32]| match overflow {
             Overflow::Shift { keep } => {
                 let first = usize::from(self.tokenizer.bos().is_some());
+                let first = first.max(self.preamble(prompt, grammar, tokens));
                 let keep = keep.unwrap_or(whole).max(first).min(context / 2);
                 let stride = (context - keep).div_ceil(2);
                 Some(Shift { keep, stride })
             }
             Overflow::Stop => None,
         };
+        let mut shift = shift_for(&prepared.tokens);
         if whole > context {
-            let Some(Shift { keep, stride }) = shift else {
+            let Some(mut fitting) = shift else {
                 return Err(Refusal::Overflow {
                     prompt: whole,
                     context,
@@ -121,13 +123,19 @@ impl Prompter {
                 });
             };
             // Whole strides go, so that the next turns start the same and find it in the cache.
-            let excess = |len: usize| len.saturating_sub(context).next_multiple_of(stride);
+            let excess = |len: usize, shift: Shift| {
+                len.saturating_sub(context).next_multiple_of(shift.stride)
+            };
             if let Prompt::Chat(conversation) = prompt {
-                prepared = self.without_old_turns(conversation, grammar, whole - excess(whole))?;
+                let most = whole - excess(whole, fitting);
+                prepared = self.without_old_turns(conversation, grammar, most)?;
+                // Some templates put the system message into the last turn.
+                shift = shift_for(&prepared.tokens);
+                fitting = shift.unwrap_or(fitting);
             }
-            let cut = excess(prepared.tokens.len());
+            let cut = excess(prepared.tokens.len(), fitting);
             if cut > 0 {
-                prepared.tokens.drain(keep..keep + cut);
+                prepared.tokens.drain(fitting.keep..fitting.keep + cut);
             }
         }
         Ok(Fitted {
@@ -135,6 +143,22 @@ impl Prompter {
             prepared,
             shift,
         })
+    }
+
+    /// How many of a chat's `tokens` come before the user's first word: the system message, the
+    /// tools and the header of a turn.
+    fn preamble(&self, prompt: &Prompt, grammar: Option<&Grammar>, tokens: &[u32]) -> usize {
+        let Prompt::Chat(conversation) = prompt else {
+            return 0;
+        };
+        let mut bare = conversation.clone();
+        bare.messages.retain(is_instruction);
+        bare.messages.push(Message::new("user", "?"));
+        let bare = self
+            .render(bare, grammar)
+            .map(|it| it.tokens)
+            .unwrap_or_default();
+        (bare.iter().zip(tokens).take_while(|(a, b)| a == b)).count()
     }
 
     /// Leaves out as few turns as bring it down to `most` tokens, and never the last.

@@ -98,9 +98,17 @@ impl Candidates {
 
     /// The fewest whose probabilities add up to `mass`.
     pub fn top_p(&mut self, mass: f32, least: usize) {
-        let (mut missing, mut likely) = (f64::from(mass), self.probabilities());
+        self.keep_mass(self.probabilities(), mass, least);
+    }
+
+    /// Top-p, given the probabilities. Tokens that are less likely may have gone already.
+    pub fn keep_mass(&mut self, mut likely: Vec<f64>, mass: f32, least: usize) {
+        let (mut missing, sum) = (f64::from(mass), likely.iter().sum::<f64>());
+        if sum < missing {
+            return;
+        }
         // Those under this bar weigh less than what is to go, even together, so need no sorting.
-        let bar = (1.0 - missing) / likely.len() as f64;
+        let bar = (sum - missing) / likely.len() as f64;
         likely.retain(|&probability| probability >= bar);
         likely.sort_unstable_by(|a, b| b.total_cmp(a));
         let needed = likely.iter().take_while(|&probability| {

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::candidates::{Candidates, is_sound, likelier_first};
+use super::head::Head;
 use super::order::Stage;
 use super::settings::Resolved;
 use super::{draw, mirostat, repetition};
@@ -28,6 +29,8 @@ pub struct Chain {
     edits: Vec<Stage>,
     /// How many tokens the first filter keeps, if it goes by rank.
     keep: Option<usize>,
+    /// The first filters, if they need only the tokens near the top.
+    pub head: Option<Head>,
     filters: Vec<Stage>,
 }
 
@@ -83,7 +86,16 @@ impl Chain {
             Some(Stage::TopK) => Some(settings.top_k as usize),
             _ => None,
         };
+        let (mass, distance) = (Some(settings.top_p), -settings.min_p.ln());
+        let head = match filters[..] {
+            _ if settings.min_keep > 1 => None,
+            [Stage::TopP, Stage::MinP, ..] => Some((mass, distance)),
+            [Stage::TopP, ..] => Some((mass, f32::INFINITY)),
+            [Stage::MinP, ..] => Some((None, distance)),
+            _ => None,
+        };
         Ok(Self {
+            head: head.map(|(mass, distance)| Head { mass, distance }),
             seed: match settings.seed.0 {
                 -1 => fastrand::u64(..),
                 seed => seed as u64,
@@ -118,13 +130,17 @@ impl Chain {
         mut allows: impl FnMut(u32) -> bool,
     ) -> Result<Pick> {
         let edits = Vec::from_iter(self.edits.iter().map(|&stage| self.changes(stage, moment)));
+        if let (Scores::All(logits), Some(head)) = (scores, self.head) {
+            let row = self.edited_row(self.unpadded(logits), &edits, allows);
+            let candidates = head
+                .select(&row)
+                .ok_or_else(|| not_finite(moment.position))?;
+            return Ok(self.finish(candidates, &self.filters[1..], moment));
+        }
         let keep = self.keep.unwrap_or(usize::MAX);
         let is_token = |best: &&Scored| (best.token as usize) < self.tokenizer.len();
         let mut candidates = match scores {
-            Scores::All(logits) => {
-                let changed = Vec::from_iter(edits.iter().chain([&self.bias]));
-                self.gather(self.unpadded(logits), &changed, allows)
-            }
+            Scores::All(logits) => self.gather(self.unpadded(logits), &edits, allows),
             Scores::Best(_) if self.list_length().is_none() => return Ok(Pick::Unknown),
             Scores::Best(list) => {
                 let listed = list.iter().filter(is_token).copied();
@@ -138,10 +154,7 @@ impl Chain {
         }
         .ok_or_else(|| not_finite(moment.position))?;
 
-        edit(&mut candidates, &self.bias, |logit, bias| logit + bias);
-        for (&stage, changes) in self.edits.iter().zip(&edits) {
-            self.apply_changes(stage, changes, &mut candidates);
-        }
+        self.apply_edits(&edits, &mut candidates);
         if self.keep.is_some() {
             candidates.keep_likeliest(keep);
             // Sums then round alike, wherever the candidates came from.
@@ -153,10 +166,14 @@ impl Chain {
                 return Ok(Pick::Unknown);
             }
         }
-        for &stage in &self.filters {
+        Ok(self.finish(candidates, &self.filters, moment))
+    }
+
+    fn finish(&self, mut candidates: Candidates, filters: &[Stage], moment: Moment) -> Pick {
+        for &stage in filters {
             self.filter(stage, moment, &mut candidates);
         }
-        Ok(self.draw(candidates, moment))
+        self.draw(candidates, moment)
     }
 
     /// An output matrix may be padded with rows that are no token.
@@ -167,12 +184,10 @@ impl Chain {
     fn gather(
         &self,
         logits: &[f32],
-        changed: &[&HashMap<u32, f32>],
+        edits: &[HashMap<u32, f32>],
         mut allows: impl FnMut(u32) -> bool,
     ) -> Option<Candidates> {
-        let mut changed = Vec::from_iter(changed.iter().flat_map(|map| map.keys().copied()));
-        changed.sort_unstable();
-        changed.dedup();
+        let changed = self.changed(edits);
         let admits = |token| changed.binary_search(&token).is_err() && allows(token);
         let mut candidates = Candidates::select(logits, self.keep.unwrap_or(usize::MAX), admits)?;
         for token in changed {
@@ -180,6 +195,46 @@ impl Chain {
             candidates.extend(logit.map(|&logit| Scored { token, logit }));
         }
         Some(candidates)
+    }
+
+    /// The logits as the first filter sees them. One that is not sound stays, to be found.
+    fn edited_row(
+        &self,
+        logits: &[f32],
+        edits: &[HashMap<u32, f32>],
+        mut allows: impl FnMut(u32) -> bool,
+    ) -> Vec<f32> {
+        let mut row = logits.to_vec();
+        for (token, logit) in row.iter_mut().enumerate() {
+            if !allows(token as u32) && is_sound(*logit) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        let taken = self.changed(edits).into_iter().filter_map(|token| {
+            let place = row.get_mut(token as usize).filter(|it| it.is_finite())?;
+            let logit = std::mem::replace(place, f32::NEG_INFINITY);
+            Some(Scored { token, logit })
+        });
+        let mut changed = Candidates(taken.collect());
+        self.apply_edits(edits, &mut changed);
+        (changed.iter()).for_each(|it| row[it.token as usize] = it.logit);
+        row
+    }
+
+    /// The tokens that the bias or an edit changes, in order.
+    fn changed(&self, edits: &[HashMap<u32, f32>]) -> Vec<u32> {
+        let maps = edits.iter().chain([&self.bias]);
+        let mut changed = Vec::from_iter(maps.flat_map(|map| map.keys().copied()));
+        changed.sort_unstable();
+        changed.dedup();
+        changed
+    }
+
+    fn apply_edits(&self, edits: &[HashMap<u32, f32>], to: &mut Candidates) {
+        edit(to, &self.bias, |logit, bias| logit + bias);
+        for (&stage, changes) in self.edits.iter().zip(edits) {
+            self.apply_changes(stage, changes, to);
+        }
     }
 
     fn changes(&self, stage: Stage, moment: Moment) -> HashMap<u32, f32> {

@@ -199,6 +199,7 @@ fn unusable(error: impl ToString) -> Error {
 fn failed(error: impl ToString) -> Error {
     let cause = match cause(&error.to_string()) {
         cause if cause.starts_with("NoExtension") => "no token fits it here".into(),
+        cause if cause.contains("Too many items") => "it takes too much work for one token".into(),
         cause => cause,
     };
     Error::Input(format!(

@@ -5,6 +5,7 @@ mod candidates;
 mod chain;
 mod constraint;
 mod draw;
+mod head;
 mod mirostat;
 mod order;
 mod repetition;

@@ -137,7 +137,14 @@ impl Settings {
         let json = json.or_else(|| number().map(Value::from));
         let change = Value::from_iter([(name, json.unwrap_or_else(|| value.into()))]);
         let change = Self::deserialize(change).map_err(|error| {
-            Error::Input(format!("{name} cannot be {}: {error}", quoted(value)))
+            let remedy = match &serde_json::json!(Self::defaults())[name] {
+                _ if name == "samplers" || name == "logit_bias" => format!(": {error}"),
+                Value::Bool(_) => "; use true or false".into(),
+                Value::Array(_) => r#"; use a list such as ["a", "b"]"#.into(),
+                default if default.is_f64() => "; use a number".into(),
+                _ => "; use a whole number".into(),
+            };
+            Error::Input(format!("{name} cannot be {}{remedy}", quoted(value)))
         })?;
         if change == Self::default() {
             return Err(Error::Input(format!(

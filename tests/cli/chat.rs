@@ -87,6 +87,19 @@ fn a_conversation_of_version_1_goes_on_with_its_settings() {
 }
 
 #[test]
+fn a_loaded_conversation_gets_the_system_message_and_may_outgrow_the_context() {
+    let folder = tempfile::tempdir().unwrap();
+    let long = json!({"messages": [{"role": "user", "content": "word ".repeat(300)}]});
+    fs::write(folder.path().join("long"), long.to_string()).unwrap();
+    let chat = with_template("chat", folder.path()).flags("-sys Rhyme.");
+    let (_, notes) = chat.input("/load long\n/system\n/stats\n").succeeds();
+    assert!(
+        notes.contains("Rhyme.") && notes.contains("256 tokens, too few"),
+        "{notes}"
+    );
+}
+
+#[test]
 fn a_script_stops_at_a_bad_command_and_no_other_file_is_replaced() {
     let folder = tempfile::tempdir().unwrap();
     let newer = json!({"format": "kiln-conversation", "version": 2});

@@ -51,7 +51,7 @@ impl Session {
                 confirm(&format!("Saved as {}.", path(file).display()));
             }
             ("load", file) if !file.is_empty() => {
-                self.chat = Chat::load(&path(file))?;
+                self.adopt(Chat::load(&path(file))?);
                 self.recap();
             }
             ("stats", "") => self.show_stats(),
@@ -131,7 +131,10 @@ impl Session {
         }
         let tokens = self.engine.encode(&self.prompt(Ending::Closed));
         let used = tokens.map_or(0, |tokens| tokens.len());
-        note!("context: {used} of {} tokens", self.engine.info().context);
+        match self.engine.info().context {
+            context if used <= context => note!("context: {used} of {context} tokens"),
+            context => note!("context: {context} tokens, too few for the conversation's {used}"),
+        }
     }
 
     /// Reminds the user where a conversation stopped.

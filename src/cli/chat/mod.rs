@@ -49,6 +49,8 @@ struct Session {
     engine: Engine,
     input: Input,
     chat: Chat,
+    /// From the flags or the model, for a conversation that has none.
+    system: Option<String>,
     last: Option<Finish>,
     /// Of the last reply.
     retries: u64,
@@ -78,14 +80,13 @@ impl Args {
         let mut session = Session {
             engine,
             input: Input::open(!self.no_history)?,
-            chat: loaded.unwrap_or_default(),
+            chat: Chat::default(),
+            system,
             last: None,
             retries: 0,
             is_over: false,
         };
-        if let Some(system) = system.filter(|_| session.chat.system().is_none()) {
-            session.chat.set_system(&system);
-        }
+        session.adopt(loaded.unwrap_or_default());
         if session.input.is_terminal() {
             note!(
                 "{}\n",
@@ -104,6 +105,13 @@ impl Args {
 }
 
 impl Session {
+    fn adopt(&mut self, chat: Chat) {
+        self.chat = chat;
+        if let (Some(system), None) = (&self.system, self.chat.system()) {
+            self.chat.set_system(system);
+        }
+    }
+
     fn converse(&mut self, first: Option<String>) -> Result<()> {
         let mut next = first.map(Line::Message);
         while !self.is_over {

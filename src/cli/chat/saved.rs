@@ -57,15 +57,23 @@ impl Chat {
                 "is not a conversation ({fault}); give one from /save"
             ))
         };
-        let json: Value = serde_json::from_str(&read(path)?).map_err(other)?;
+        let mut json: Value = serde_json::from_str(&read(path)?).map_err(other)?;
         if json["format"] == FORMAT && json["version"].as_u64().is_some_and(|it| it > VERSION) {
             return Err(refuse("needs a newer Kiln; update".into()));
         }
+        // By way of `set`, so that an edited file may use any name that /set takes, and no other.
+        let mut sampling = sample::Settings::default();
+        let given = json.get_mut("sampling").and_then(Value::as_object_mut);
+        for (name, value) in given.map(std::mem::take).unwrap_or_default() {
+            if !value.is_null() {
+                (sampling.set(&name, &value.to_string()))
+                    .map_err(|fault| refuse(format!("has a bad setting: {fault}")))?;
+            }
+        }
         let file: Version1 = serde_json::from_value(json).map_err(other)?;
-        (file.sampling.check()).map_err(|fault| refuse(format!("has a bad setting: {fault}")))?;
         Ok(Self {
             messages: file.messages,
-            sampling: file.sampling,
+            sampling,
             max_tokens: (file.max_tokens).map(|count| count.try_into().unwrap_or(usize::MAX)),
             template_arguments: file.chat_template_kwargs,
         })
@@ -100,4 +108,21 @@ impl Chat {
 
 fn read(path: &Path) -> Result<String> {
     text::decode_user_file(&files::read_text(path)?)
+}
+
+#[test]
+fn a_file_names_its_settings_as_the_set_command_does() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let load = |sampling: &str| {
+        std::fs::write(
+            &file,
+            format!(r#"{{"messages": [], "sampling": {sampling}}}"#),
+        )
+        .unwrap();
+        Chat::load(file.path()).map(|chat| chat.sampling)
+    };
+    let sampling = load(r#"{"temp": 0.1, "top_k": 3, "seed": null}"#).unwrap();
+    assert_eq!((sampling.temperature, sampling.top_k), (Some(0.1), Some(3)));
+    let error = load(r#"{"warmth": 1}"#).unwrap_err().to_string();
+    assert!(error.contains("`warmth` is not a setting"), "{error}");
 }

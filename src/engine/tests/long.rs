@@ -76,6 +76,25 @@ fn a_chat_that_is_too_long_loses_whole_turns_and_keeps_its_system_message() {
 }
 
 #[test]
+fn a_turn_that_is_too_long_is_cut_after_the_system_message_and_its_own_header() {
+    let mut prompter = model("llama").prompter;
+    let source = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}";
+    prompter.template = Some(ChatTemplate::new(source).unwrap());
+    let long = Message::new("user", "x".repeat(900) + " end");
+    let prompt = Prompt::Chat(Conversation {
+        messages: vec![Message::new("system", "rules"), long],
+        ..Default::default()
+    });
+    let fitted = prompter
+        .fit(&prompt, None, Overflow::Shift { keep: Some(0) }, 100)
+        .unwrap();
+    let (tokens, keep) = (fitted.prepared.tokens, fitted.shift.unwrap().keep);
+    let text = |tokens| crate::text::fixtures::decode(&prompter.tokenizer, tokens);
+    assert!(text(&tokens[..keep]).ends_with("system:\nrules\nuser:\n"));
+    assert!(tokens.len() <= 100 && fitted.dropped > 0 && text(&tokens).ends_with("x end\n"));
+}
+
+#[test]
 fn a_restored_state_continues_with_the_same_logits() {
     let folder = tempfile::tempdir().unwrap();
     for name in MODELS {

@@ -32,6 +32,10 @@ fn gbnf_keeps_its_language() {
         &["@1é", "-é", "@11@11@11@11é"],
     );
     assert_language(gbnf(r#"root ::= "a"*"#), &["", "aa"], &["b"]);
+    let never = "# old line ends\rroot ::= \"a\"{0} [b]{0,0} \"c\" # here\r \"d\"";
+    assert_language(gbnf(never), &["cd"], &["acd", "bcd", "c"]);
+    let unused = r#"root ::= "(" root{0} root? ")"  idle ::= "a" idle"#;
+    assert_language(gbnf(unused), &["()", "(())"], &["(()())"]);
 }
 
 #[test]
@@ -60,6 +64,78 @@ fn the_limits_of_a_machine_type_are_no_obstacle() {
 }
 
 #[test]
+fn an_exclusive_bound_is_left_out_of_a_narrow_range() {
+    let assert = |mut schema: Value, members: &[&str], others: &[&str]| {
+        schema["type"] = "number".into();
+        assert_language(Grammar::JsonSchema(schema), members, others);
+    };
+    let halves = [
+        json!({"exclusiveMinimum": 0, "maximum": 0.5}),
+        json!({"exclusiveMinimum": true, "minimum": 0, "maximum": 0.5}),
+        json!({"allOf": [{"exclusiveMinimum": 0}, {"maximum": 0.5}]}),
+    ];
+    for schema in halves {
+        assert(schema, &["0.25", "0.5", "0.001"], &["0", "0.0", "0.6"]);
+    }
+    assert(
+        json!({"minimum": -0.5, "exclusiveMaximum": 0}),
+        &["-0.25"],
+        &["-0", "-0.0", "0"],
+    );
+    let large = json!({"exclusiveMinimum": 1000000, "maximum": 1000000.5});
+    assert(large, &["1000000.25"], &["1000000", "1000000.0"]);
+}
+
+#[test]
+fn a_range_of_large_integers_keeps_its_members() {
+    let range = |least: Value, most: Value| {
+        Grammar::JsonSchema(json!({"type": "integer", "minimum": least, "maximum": most}))
+    };
+    let (below, within) = ("1600000000000000000", "1700000000000000001");
+    let least = json!(1_600_000_000_000_000_001u64);
+    assert_language(
+        range(least.clone(), json!(1.8e18)),
+        &[within],
+        &[below, "1900000000000000000"],
+    );
+    assert_language(range(least, json!(u64::MAX)), &[within], &[below]);
+    assert_language(
+        range(json!(-1.8e18), json!(-1.6e18)),
+        &["-1700000000000000001"],
+        &["-1"],
+    );
+}
+
+#[test]
+fn a_fault_in_a_schema_is_reported_with_its_pointer() {
+    let own = json!({"$ref": "#/properties/a~1b"});
+    let cases = json!([
+        [{"minimum": "x"}, "/minimum: this must be a number"],
+        [{"type": ["null", "text"]}, "/type: this must be among object"],
+        [{"items": {"format": "colour"}}, "/items/format: this must be one of date-time"],
+        [{"anyOf": [{}, {"pattern": "(a"}]}, "/anyOf/1/pattern: unclosed group"],
+        [{"enum": [1, 1234567890123456789u64]}, "/enum: 1234567890123456789 is too large"],
+        [{"const": {"id": -9007199254740993i64}}, "/const: -9007199254740993 is too large"],
+        [{"type": "object", "required": ["a"], "properties": {"a": own}}, ": this value always"],
+        [{"type": "array", "minItems": 1, "items": own}, ": this value always contains itself"],
+        [{"type": "array", "minItems": 999999, "items": {"const": 1}}, ": this value needs more"],
+    ]);
+    for case in cases.as_array().unwrap() {
+        let schema = Grammar::JsonSchema(json!({"properties": {"a/b": case[0]}}));
+        let error = GRAMMARS.compile(&schema).err().unwrap().to_string();
+        let expected = format!("at #/properties/a~1b{}", case[1].as_str().unwrap());
+        assert!(error.contains(&expected), "{error}");
+    }
+    let next = json!({"anyOf": [{"$ref": "#"}, {"type": "integer", "format": "int32"}]});
+    let ending = json!({"type": "object", "required": ["a"], "properties": {"a": next}});
+    assert_language(
+        Grammar::JsonSchema(ending),
+        &[r#"{"a": {"a": 1}}"#],
+        &["{}"],
+    );
+}
+
+#[test]
 fn a_fault_is_reported_with_its_place_or_its_keyword() {
     let deep = (0..70).fold(json!({}), |inner, _| json!({"items": inner}));
     let overlapping = json!({"oneOf": [{"type": "number"}, {"type": "integer"}]});
@@ -71,6 +147,19 @@ fn a_fault_is_reported_with_its_place_or_its_keyword() {
         (gbnf("root ::= (\"x\""), "line 1, column 14: expected `)`"),
         (gbnf("root ::= \"x\")"), "line 1, column 13"),
         (gbnf("root ::= \"\\q\""), "column 12: this escape"),
+        (
+            gbnf("root ::= [xy] a\ra ::= (\"a\" a)+"),
+            "rule `a` always contains itself",
+        ),
+        (
+            gbnf("root ::= [xy] a?\na ::= \"ab\"{9999}{9999}"),
+            "rule `a` needs more than",
+        ),
+        (gbnf("root ::= a\r\n\ra ::= b"), "line 3, column 7"),
+        (
+            Grammar::Regex("(a{9999}){9999}".into()),
+            "needs more than 100000",
+        ),
         (gbnf("a ::= \"x\""), "no rule `root`"),
         (
             gbnf(&format!("root ::= {}", "(".repeat(9999))),

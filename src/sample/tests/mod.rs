@@ -331,6 +331,12 @@ fn settings_are_layered_and_a_fault_is_named() {
 
     let mut error = |name, value| layered.set(name, value).unwrap_err().to_string();
     assert_eq!(error("top-p", "1.5"), "top_p cannot be 1.5; use 0 to 1");
+    assert_eq!(
+        error("temp", "9x"),
+        "temperature cannot be `9x`; use a number"
+    );
+    assert!(error("top_k", "0.5").ends_with("; use a whole number"));
+    assert!(error("ignore_eos", "2").ends_with("; use true or false"));
     assert!(error("warmth", "1").contains("`warmth` is not a setting"));
     for (name, value) in [
         ("temperature", "1e99"),
@@ -341,4 +347,48 @@ fn settings_are_layered_and_a_fault_is_named() {
     }
     let unknown = settings(&json!({"logit_bias": {"99999": 1}}));
     assert!(Sampler::new(&unknown, &TOKENIZER, None).is_err());
+}
+
+#[test]
+fn filtering_near_the_top_chooses_as_filtering_every_token_does() {
+    let cases = json!([
+        {"top_p": 0.9}, {"min_p": 0.1}, {"top_p": 0.3, "min_p": 0.05}, {"top_p": 0.95, "min_p": 0.3},
+        {"top_p": 0.6, "min_p": 0.2, "samplers": "mpt"},
+        {"top_p": 0.7, "presence_penalty": -3, "repeat_penalty": 1.5, "logit_bias": {"5": 4}},
+    ]);
+    let mut rng = fastrand::Rng::with_seed(1);
+    for json in cases.as_array().unwrap() {
+        // So hot that every token that is left is as likely as any other.
+        let mut json = json.clone();
+        json["temperature"] = 1000.into();
+        let (quick, mut general) = (sampler(&json), sampler(&json));
+        assert!(
+            Arc::get_mut(&mut general.chain)
+                .unwrap()
+                .head
+                .take()
+                .is_some()
+        );
+        for position in 0..60 {
+            let (spread, mut logits) = (rng.f32() * 4.0, random_logits(&mut rng));
+            logits.iter_mut().for_each(|logit| *logit *= spread);
+            logits[9] = if position == 0 {
+                f32::NAN
+            } else {
+                f32::NEG_INFINITY
+            };
+            let moment = Moment {
+                history: &[3, 9, 1, 1],
+                position,
+                ceiling: 0.0,
+            };
+            let allows = |token| position % 2 == 1 || token % 3 > 0;
+            let pick = |it: &Sampler| match it.chain.pick(Scores::All(&logits), moment, allows) {
+                Ok(Pick::Token { token, .. }) => Some(token),
+                _ => None,
+            };
+            assert_eq!(pick(&quick), pick(&general), "{json} {position}");
+            assert_eq!(pick(&quick).is_none(), position == 0);
+        }
+    }
 }

@@ -10,6 +10,7 @@ use crate::text::template::Template;
 const IDS: [&str; 2] = ["probe0001", "probe0002"];
 
 /// What a template cannot show, Kiln writes into the text of the messages.
+#[derive(Clone, Copy)]
 pub struct Abilities {
     pub system: bool,
     /// A system message that is not the first.

@@ -156,7 +156,7 @@ fn callable(chat: &Conversation) -> Result<Vec<&Tool>> {
                 "tools has no schema for the parameters of {name}; give an object"
             ));
         }
-        tool.parameters.iter().try_for_each(schema::check_depth)?;
+        tool.parameters.iter().try_for_each(schema::check)?;
     }
     let tools = chat.tools.iter();
     match &chat.tool_choice {

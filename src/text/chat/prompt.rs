@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::abilities::Abilities;
 use super::formats::Style;
 use super::history::{History, fold_system, join_neighbours};
 use super::syntax::Opening;
@@ -111,9 +112,27 @@ impl Prompter<'_> {
     }
 
     fn render_messages(&self, messages: &[Message], asks: bool, shield: Shield) -> Result<String> {
+        let mut abilities = self.owner.abilities;
+        let rendered = self.render_with(&abilities, messages, asks, shield);
+        if rendered.is_ok() || !abilities.tools || self.chat.tools.is_empty() {
+            return rendered;
+        }
+        // A template that takes schemas apart may trip over one that its author did not foresee.
+        abilities.tools = false;
+        self.render_with(&abilities, messages, asks, shield)
+            .or(rendered)
+    }
+
+    fn render_with(
+        &self,
+        abilities: &Abilities,
+        messages: &[Message],
+        asks: bool,
+        shield: Shield,
+    ) -> Result<String> {
         let (template, chat) = (&self.owner.template, self.chat);
         let history = History {
-            abilities: &self.owner.abilities,
+            abilities,
             source: template.source(),
             shield,
         };
@@ -148,8 +167,18 @@ impl Prompter<'_> {
             variables["thinking"] = thinks;
         }
 
-        // A template may refuse two turns of one role, or a system message where this one is.
         let mut rendered = template.render(&variables);
+        // Firefunction's cannot do without these two. Its tools are in the system message by now.
+        if rendered.is_err() && template.source().contains("functions") {
+            let today = chrono::Local::now().format("%b %d %Y").to_string();
+            for (name, value) in [("functions", ""), ("datetime", &today)] {
+                if variables.get(name).is_none() {
+                    variables[name] = value.into();
+                }
+            }
+            rendered = template.render(&variables);
+        }
+        // A template may refuse two turns of one role, or a system message where this one is.
         for mend in [join_neighbours, |turns| join_neighbours(fold_system(turns))] {
             if let (Err(_), Value::Array(turns)) = (&rendered, &mut variables["messages"]) {
                 let mended = mend(turns.clone());

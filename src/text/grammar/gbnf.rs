@@ -7,19 +7,23 @@
 use std::collections::HashMap;
 
 use super::escaped;
+use super::shortest::{self, Way};
 use crate::error::{Error, Result, quoted};
 use crate::text::{EncodeOptions, Tokenizer};
 
 const MAX_RULES: usize = 20_000;
 const MAX_NESTING: usize = 64;
 const MAX_REPEATS: usize = 10_000;
+const LINE_ENDS: [char; 2] = ['\n', '\r'];
 
 /// Stands before a rule's number until it is known whether rules are terminals. Every character
 /// of the source but letters and digits is escaped, so it occurs nowhere else.
 const RULE: &str = "@";
 
 #[derive(Default)]
-struct Rule {
+struct Rule<'a> {
+    /// For a group, that of the rule that it is in.
+    name: &'a str,
     /// `None` until it is defined.
     body: Option<String>,
     uses: Vec<usize>,
@@ -29,7 +33,9 @@ struct Reader<'a> {
     source: &'a str,
     rest: &'a str,
     tokenizer: &'a Tokenizer,
-    rules: Vec<Rule>,
+    rules: Vec<Rule<'a>>,
+    /// The alternatives of each rule.
+    ways: Vec<Vec<Way>>,
     /// Each name's rule, and the source from its first mention on.
     names: HashMap<&'a str, (usize, &'a str)>,
     has_tokens: bool,
@@ -41,12 +47,20 @@ pub fn to_lark(source: &str, tokenizer: &Tokenizer) -> Result<String> {
         rest: source,
         tokenizer,
         rules: Vec::new(),
+        ways: Vec::new(),
         names: HashMap::new(),
         has_tokens: false,
     };
     let root = reader.grammar()?;
     let rules = &reader.rules;
-    let is_regular = !reader.has_tokens && !recurses(rules, root, &mut vec![None; rules.len()]);
+    let mut visited = vec![None; rules.len()];
+    let is_regular = !recurses(rules, root, &mut visited) && !reader.has_tokens;
+    let used = (0..rules.len()).filter(|&rule| visited[rule].is_some());
+    if let Some((rule, fault)) = shortest::fault(&reader.ways, used) {
+        let name = rules[rule].name;
+        reader.rest = reader.names[name].1;
+        return Err(reader.fault(&format!("the rule {} {fault}", quoted(name))));
+    }
     let mut lark = format!("start: {RULE}{root}\n");
     for (index, rule) in rules.iter().enumerate() {
         lark += &format!(
@@ -57,12 +71,16 @@ pub fn to_lark(source: &str, tokenizer: &Tokenizer) -> Result<String> {
     Ok(lark.replace(RULE, if is_regular { "R" } else { "r" }))
 }
 
+/// Visits every rule that `rule` leads to.
 fn recurses(rules: &[Rule], rule: usize, known: &mut [Option<bool>]) -> bool {
     if let Some(answer) = known[rule] {
         return answer;
     }
     known[rule] = Some(true);
-    let answer = (rules[rule].uses.iter()).any(|&used| recurses(rules, used, known));
+    let mut answer = false;
+    for &used in &rules[rule].uses {
+        answer |= recurses(rules, used, known);
+    }
     known[rule] = Some(answer);
     answer
 }
@@ -95,10 +113,11 @@ impl<'a> Reader<'a> {
     fn define(&mut self, rule: usize, depth: usize) -> Result<()> {
         let mut options = Vec::new();
         loop {
-            let mut items = Vec::new();
+            let (mut items, mut way) = (Vec::new(), Way::default());
             while self.skip_blank().is_some_and(|next| !"|)".contains(next)) && !self.is_at_rule() {
-                items.push(self.item(rule, depth)?);
+                items.push(self.item(rule, depth, &mut way)?);
             }
+            self.ways[rule].push(way);
             options.push(if items.is_empty() {
                 "\"\"".into()
             } else {
@@ -116,36 +135,48 @@ impl<'a> Reader<'a> {
         after.len() < self.rest.len() && after.trim_start().starts_with("::=")
     }
 
-    fn item(&mut self, rule: usize, depth: usize) -> Result<String> {
-        let mut item = self.atom(rule, depth)?;
+    /// Adds what the item needs to `way`.
+    fn item(&mut self, rule: usize, depth: usize, way: &mut Way) -> Result<String> {
+        let (mut item, once) = self.atom(rule, depth)?;
+        let mut times = 1u64;
         for _ in 0..MAX_NESTING {
             self.skip_blank();
-            let repeat = match ["*", "+", "?", "{"]
+            let sign = ["*", "+", "?", "{"]
                 .into_iter()
-                .find(|sign| self.take(sign))
-            {
-                Some("{") => self.range()?,
-                Some(sign) => sign.into(),
+                .find(|sign| self.take(sign));
+            let (least, most) = match sign {
+                Some("*") => (0, None),
+                Some("+") => (1, None),
+                Some("?") => (0, Some(1)),
+                Some(_) => self.range()?,
                 None => break,
             };
-            item = format!("({item}){repeat}");
+            times = times.saturating_mul(least as u64);
+            item = match (sign, most) {
+                (_, Some(0)) => "\"\"".into(),
+                (Some(sign @ ("*" | "+" | "?")), _) => format!("({item}){sign}"),
+                (_, Some(most)) => format!("({item}){{{least},{most}}}"),
+                (_, None) => format!("({item}){{{least},}}"),
+            };
         }
+        way.add(once, times);
         Ok(item)
     }
 
-    fn atom(&mut self, rule: usize, depth: usize) -> Result<String> {
+    fn atom(&mut self, rule: usize, depth: usize) -> Result<(String, Way)> {
+        let letter = Way::of_letters(1);
         let used = if self.take("\"") {
             return self.literal();
         } else if self.take("[") {
-            return self.class();
+            return Ok((self.class()?, letter));
         } else if self.take(".") {
-            return Ok("/(?s:.)/".into());
+            return Ok(("/(?s:.)/".into(), letter));
         } else if self.rest.starts_with(['<', '!']) {
-            return self.token();
+            return Ok((self.token()?, letter));
         } else if depth == MAX_NESTING {
             return Err(self.fault("the brackets are nested too deeply"));
         } else if self.take("(") {
-            let group = self.new_rule()?;
+            let group = self.new_rule(self.rules[rule].name)?;
             self.define(group, depth + 1)?;
             self.expect(")")?;
             group
@@ -153,19 +184,20 @@ impl<'a> Reader<'a> {
             self.rule_named()?
         };
         self.rules[rule].uses.push(used);
-        Ok(format!("{RULE}{used}"))
+        Ok((format!("{RULE}{used}"), Way::of_rule(used)))
     }
 
-    fn literal(&mut self) -> Result<String> {
+    fn literal(&mut self) -> Result<(String, Way)> {
         let mut letters = Vec::new();
         while !self.take("\"") {
             letters.push(format!("/{}/", escaped(self.letter("\"")?)));
         }
-        Ok(if letters.is_empty() {
+        let text = if letters.is_empty() {
             "\"\"".into()
         } else {
             letters.join(" ")
-        })
+        };
+        Ok((text, Way::of_letters(letters.len())))
     }
 
     fn class(&mut self) -> Result<String> {
@@ -212,7 +244,7 @@ impl<'a> Reader<'a> {
     }
 
     /// After `{`.
-    fn range(&mut self) -> Result<String> {
+    fn range(&mut self) -> Result<(usize, Option<usize>)> {
         let least = self.count()?.unwrap_or(0);
         let most = if self.take(",") {
             self.count()?
@@ -221,9 +253,8 @@ impl<'a> Reader<'a> {
         };
         self.expect("}")?;
         match most {
-            None => Ok(format!("{{{least},}}")),
-            Some(most) if most >= least => Ok(format!("{{{least},{most}}}")),
-            Some(_) => Err(self.fault("this range runs backwards")),
+            Some(most) if most < least => Err(self.fault("this range runs backwards")),
+            _ => Ok((least, most)),
         }
     }
 
@@ -267,16 +298,20 @@ impl<'a> Reader<'a> {
         } else if let Some(&(rule, _)) = self.names.get(name) {
             return Ok(rule);
         }
-        let rule = self.new_rule()?;
+        let rule = self.new_rule(name)?;
         self.names.insert(name, (rule, mention));
         Ok(rule)
     }
 
-    fn new_rule(&mut self) -> Result<usize> {
+    fn new_rule(&mut self, name: &'a str) -> Result<usize> {
         if self.rules.len() == MAX_RULES {
             return Err(self.fault(&format!("there are over {MAX_RULES} rules and groups")));
         }
-        self.rules.push(Rule::default());
+        self.rules.push(Rule {
+            name,
+            ..Rule::default()
+        });
+        self.ways.push(Vec::new());
         Ok(self.rules.len() - 1)
     }
 
@@ -284,7 +319,7 @@ impl<'a> Reader<'a> {
     fn skip_blank(&mut self) -> Option<char> {
         self.take_while(char::is_whitespace);
         while self.take("#") {
-            self.take_while(|letter| letter != '\n');
+            self.take_while(|letter| !LINE_ENDS.contains(&letter));
             self.take_while(char::is_whitespace);
         }
         self.rest.chars().next()
@@ -307,13 +342,9 @@ impl<'a> Reader<'a> {
 
     fn fault(&self, problem: &str) -> Error {
         let before = &self.source[..self.source.len() - self.rest.len()];
-        let line = before.matches('\n').count() + 1;
-        let column = before
-            .chars()
-            .rev()
-            .take_while(|&letter| letter != '\n')
-            .count()
-            + 1;
+        let line = before.matches(LINE_ENDS).count() - before.matches("\r\n").count() + 1;
+        let start = before.rfind(LINE_ENDS).map_or(0, |end| end + 1);
+        let column = before[start..].chars().count() + 1;
         Error::Input(format!(
             "the grammar is wrong at line {line}, column {column}: {problem}; correct it"
         ))

@@ -1,7 +1,10 @@
 //! What a text must look like, and its translation into llguidance's dialect of Lark.
 
+mod bounds;
+mod faults;
 mod gbnf;
 pub(super) mod schema;
+mod shortest;
 
 use serde_json::Value;
 
@@ -55,7 +58,18 @@ pub(super) fn escaped(letter: char) -> String {
     }
 }
 
+/// In bytes; 0 for a pattern that is wrong.
+fn shortest_match(pattern: &str) -> usize {
+    let parsed = regex_automata::util::syntax::parse(pattern).ok();
+    (parsed.and_then(|it| it.properties().minimum_len())).unwrap_or(0)
+}
+
 fn checked_regex(pattern: &str) -> Result<String> {
+    if let Some(fault) = shortest::excess(shortest_match(pattern) as u64) {
+        return Err(Error::Input(format!(
+            "the regular expression {fault}; shorten it"
+        )));
+    }
     let Err(error) = regex_automata::util::syntax::parse(pattern) else {
         let bare = pattern.strip_prefix('^').unwrap_or(pattern);
         let bare = bare

@@ -2,12 +2,18 @@
 
 use serde_json::{Map, Value, json};
 
+use super::bounds::{self, SIDES};
+use super::faults::{Parts, inexact};
 use crate::error::{Error, Result};
 
 const MAX_DEPTH: usize = 64;
 
 /// A Lark expression for the schema. Whatever cannot be enforced will be an error.
 pub fn strict(schema: &Value) -> Result<String> {
+    check(schema)?;
+    if schema.is_object() {
+        Parts::of(schema).check_keywords()?;
+    }
     expression(schema, false)
 }
 
@@ -17,7 +23,13 @@ pub fn lenient(schema: &Value) -> Result<String> {
     expression(schema, true)
 }
 
-pub fn check_depth(schema: &Value) -> Result<()> {
+/// Refuses a schema that no notation could follow.
+pub fn check(schema: &Value) -> Result<()> {
+    check_depth(schema)?;
+    Parts::of(schema).check_ends()
+}
+
+fn check_depth(schema: &Value) -> Result<()> {
     fn fits(json: &Value, room: usize) -> bool {
         match json {
             Value::Array(items) => room > 0 && items.iter().all(|item| fits(item, room - 1)),
@@ -39,7 +51,17 @@ fn expression(schema: &Value, is_lenient: bool) -> Result<String> {
             return Err(Error::Input(fault.into()));
         }
     };
-    visit(&mut schema, &mut narrow_bounds);
+    let mut fractions = Vec::new();
+    visit(&mut schema, &mut |part| {
+        // Only a lenient schema still has these. Left free, the model can write them exactly.
+        part.retain(|key, value| !matches!(&**key, "enum" | "const") || inexact(value).is_none());
+        bounds::narrow(part);
+        let all = SIDES.iter().flat_map(|side| side.bounds(part));
+        fractions.extend(all.filter(|bound| bound.fract() != 0.0));
+    });
+    visit(&mut schema, &mut |part| {
+        bounds::step_inside(part, &fractions)
+    });
     let mut is_composed = false;
     visit(&mut schema, &mut |part| is_composed |= composes(part));
     if !is_composed {
@@ -55,19 +77,6 @@ fn expression(schema: &Value, is_lenient: bool) -> Result<String> {
         "coerce_one_of": is_lenient,
     });
     Ok(format!("%json {schema}"))
-}
-
-/// Generated schemas give the limits of a machine type, which are more than llguidance can spell.
-fn narrow_bounds(schema: &mut Map<String, Value>) {
-    const LARGEST: i64 = 1_000_000_000_000_000;
-    let upper = ["maximum", "exclusiveMaximum"].map(|key| (key, LARGEST));
-    let lower = ["minimum", "exclusiveMinimum"].map(|key| (key, -LARGEST));
-    for (key, limit) in upper.into_iter().chain(lower) {
-        let is_beyond = |bound: &&mut Value| bound.as_f64().is_some_and(|n| n / limit as f64 > 1.0);
-        if let Some(bound) = schema.get_mut(key).filter(is_beyond) {
-            *bound = limit.into();
-        }
-    }
 }
 
 /// Whether an object's properties may be spread over several schemas.

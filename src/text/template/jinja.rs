@@ -135,7 +135,7 @@ fn explain(error: minijinja::Error) -> Error {
         ));
     }
     let too_much = |problem| {
-        let remedy = "shorten the conversation, or pass --raw";
+        let remedy = "shorten the conversation, or give another with --chat-template-file";
         Error::Input(format!("the chat template {problem}; {remedy}"))
     };
     match error.kind() {
@@ -147,7 +147,7 @@ fn explain(error: minijinja::Error) -> Error {
 
 fn unusable(cause: &str) -> Error {
     Error::Unsupported(format!(
-        "the model's chat template cannot be used: {cause}; pass --raw to do without it"
+        "the model's chat template cannot be used: {cause}; give another with --chat-template-file"
     ))
 }
 

@@ -211,7 +211,7 @@ fn a_refusal_or_a_fault_is_reported_and_never_papered_over() {
     ] {
         let error = error_of(source);
         assert!(
-            error.contains("template:2") && error.contains("--raw"),
+            error.contains("template:2") && error.contains("--chat-template-file"),
             "{error}"
         );
     }

@@ -46,6 +46,30 @@ fn a_replayed_call_has_the_shape_that_its_template_wants() {
 }
 
 #[test]
+fn a_template_that_fails_on_a_tool_gets_them_as_text() {
+    let source = "{# <tool_call> #}{% for t in tools or [] %}{{ t.function.description }}\
+        {% for _, p in t.function.parameters.properties | items %}{{ 'a ' + p.type }}{% endfor %}\
+        {% endfor %}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+    let template = ChatTemplate::new(source).unwrap();
+    let text = text(&template, &question());
+    assert!(
+        template.abilities.tools && text.starts_with("[system]You can call"),
+        "{text}"
+    );
+    assert!(
+        text.contains(r#"["string", "null"]"#) && text.contains("<tool_call>"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_template_that_needs_functions_and_a_date_gets_them() {
+    let source = "{{ 'Use ' + functions + datetime }}{{ messages[0].content }}";
+    let text = text(&ChatTemplate::new(source).unwrap(), &question());
+    assert!(text.contains("get_weather"), "{text}");
+}
+
+#[test]
 fn a_template_without_tools_gets_them_as_text() {
     let (template, mut chat) = (template("{{ m.content }}"), replay());
     chat.tools = tools();

@@ -1,0 +1,86 @@
+//! Rewrites the bounds of numbers into ones that llguidance gets right.
+
+use serde_json::{Map, Value};
+
+/// From here on, a float does not hold every integer, and llguidance reads all numbers as floats.
+pub const INEXACT: f64 = (1u64 << 53) as f64;
+/// llguidance spells a bound's whole part as an `i64`.
+pub const LARGEST: f64 = 9e18;
+const USUAL_LARGEST: f64 = 1e15;
+
+#[derive(Clone, Copy)]
+pub struct Side {
+    pub inclusive: &'static str,
+    pub exclusive: &'static str,
+    /// The sign of a step from the bound into the range.
+    pub inward: f64,
+}
+
+pub const SIDES: [Side; 2] = [
+    Side {
+        inclusive: "minimum",
+        exclusive: "exclusiveMinimum",
+        inward: 1.0,
+    },
+    Side {
+        inclusive: "maximum",
+        exclusive: "exclusiveMaximum",
+        inward: -1.0,
+    },
+];
+
+impl Side {
+    pub fn bounds(self, schema: &Map<String, Value>) -> impl Iterator<Item = f64> {
+        let keys = [self.inclusive, self.exclusive].into_iter();
+        keys.filter_map(|key| schema.get(key)?.as_f64())
+    }
+
+    /// Replaces the exclusive bound.
+    fn include(self, schema: &mut Map<String, Value>, bound: f64) {
+        schema.shift_remove(self.exclusive);
+        if (self.bounds(schema)).all(|other| (bound - other) * self.inward > 0.0) {
+            schema.insert(self.inclusive.into(), bound.into());
+        }
+    }
+}
+
+/// Generated schemas give the limits of a machine type, which are more than llguidance can spell.
+pub fn narrow(schema: &mut Map<String, Value>) {
+    for (side, opposite) in [(SIDES[0], SIDES[1]), (SIDES[1], SIDES[0])] {
+        let is_far_out = (opposite.bounds(schema)).any(|n| -n * side.inward > USUAL_LARGEST / 10.0);
+        let limit = if is_far_out { LARGEST } else { USUAL_LARGEST };
+        for key in [side.inclusive, side.exclusive] {
+            let Some(Value::Number(written)) = schema.get(key) else {
+                continue;
+            };
+            let bound = written.as_f64().unwrap_or_default();
+            let is_rounded = written.as_i128().is_some_and(|n| n != bound as i128);
+            if -bound * side.inward > limit {
+                schema[key] = (-limit * side.inward).into();
+            } else if bound.abs() >= INEXACT && (is_rounded || key == side.exclusive) {
+                schema[key] = (bound + side.inward * bound.abs() * 2.0 * f64::EPSILON).into();
+            }
+        }
+    }
+}
+
+/// llguidance lets a whole exclusive bound through if the other is less than 1 away. `fractions`
+/// has the bounds of the whole schema, since the two may come from different parts of it.
+pub fn step_inside(schema: &mut Map<String, Value>, fractions: &[f64]) {
+    for side in SIDES {
+        let bound = match schema.get(side.exclusive) {
+            // Draft 4's form.
+            Some(Value::Bool(true)) => schema.get(side.inclusive),
+            bound => bound,
+        };
+        let Some(bound) = bound.and_then(Value::as_f64).filter(|n| n.fract() == 0.0) else {
+            continue;
+        };
+        let gaps = fractions.iter().map(|other| (other - bound) * side.inward);
+        let gap = gaps.filter(|&gap| gap > 0.0).fold(1.0, f64::min);
+        if gap < 1.0 {
+            let step = (bound.abs() * 1e-14).max(1e-12).min(gap / 2.0);
+            side.include(schema, bound + step * side.inward);
+        }
+    }
+}
