@@ -98,8 +98,8 @@ fn a_token_is_one_submission_that_reads_back_little_and_a_profile_has_every_kern
     let number = |key: &str| report[key].as_f64().unwrap();
     assert_eq!(number("submits_per_token"), 1.0);
     assert!(number("readback_bytes_per_token") < 400.0);
-    // Three layers, each with the norms of Q and K; the gather, the output and its choice.
-    assert_eq!(number("dispatches_per_token"), 3.0 * 6.0 + 5.0);
+    // Three layers with norms of Q and K; the gather, two selects, the output and its best.
+    assert_eq!(number("dispatches_per_token"), 3.0 * 6.0 + 6.0);
 
     let kernels = report["profile"]["decode"].as_array().unwrap();
     let total = |key: &str| {
