@@ -42,11 +42,7 @@ fn a_long_prompt_streams_the_cpu_s_weights_with_the_same_result() {
         return;
     }
     // Floats come from the file, and quantised weights from the CPU's own strips.
-    for (folder, name) in [
-        ("zoo", "gpt-oss"),
-        ("formats", "q4_k"),
-        ("formats", "iq2_s"),
-    ] {
+    for (folder, name) in [("zoo", "gpt-oss"), ("formats", "q4_k")] {
         let reference = Reference::named(folder, name);
         let logits = |flags| {
             let command = kiln("logits", &reference.model).flags("--device gpu --batch 100");
@@ -67,7 +63,7 @@ fn loading_says_what_went_where() {
         return;
     }
     let notes = |flags| bench("mixtral", &format!("-p 0 -n 1 {flags}")).0;
-    assert!(notes("").contains(": the whole model (1 MiB of weights, 1 of cache and"));
+    assert!(notes("-ngl all").contains(": the whole model (1 MiB of weights, 1 of cache and"));
     assert!(notes("--cpu-moe").contains("CPU: the experts of 3 of 3 layers ("));
     assert!(notes("-ngl 1").contains(": layer 2, the output ("));
     assert!(notes("--vram-limit 1K").starts_with("CPU: the whole model"));

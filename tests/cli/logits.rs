@@ -1,9 +1,9 @@
-use crate::support::{Reference, devices, kiln};
+use crate::support::{Reference, devices, devices_for, kiln};
 
 #[test]
 fn every_weight_format_gives_the_logits_of_its_decoded_weights() {
     for reference in Reference::all("formats") {
-        for device in devices() {
+        for device in devices_for(&reference.name, "q4_k iq2_s") {
             reference.check_logits(&format!("--device {device} --batch 64"));
             reference.check_logits(&format!("--device {device} --batch 1"));
         }

@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use serde_json::Value;
 
-use crate::support::{Kiln, data, devices, kiln};
+use crate::support::{Kiln, data, devices_for, kiln};
 
 fn run(model: &str) -> Kiln {
     kiln("run", data(&format!("zoo/{model}.gguf"))).flags("--device cpu -t 1 --seed 1 -n 12")
@@ -83,7 +83,7 @@ fn a_prompt_cache_saves_the_work_and_belongs_to_its_model() {
     let prompt = "The same long prompt. ".repeat(6);
     for (model, device) in ["llama", "qwen35"]
         .iter()
-        .flat_map(|m| devices().iter().map(move |d| (m, d)))
+        .flat_map(|m| devices_for(m, "llama").iter().map(move |d| (m, d)))
     {
         let path = folder.path().join(format!("{model}-{device}"));
         let cached = |model| {

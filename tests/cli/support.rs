@@ -23,6 +23,16 @@ pub fn devices() -> &'static [&'static str] {
     }
 }
 
+/// The same for a model of a large set. A software GPU takes up to half a minute to compile each
+/// one's kernels, so the GPU gets only the `sample`, unless `KILN_TEST_EVERY_MODEL=1`.
+pub fn devices_for(name: &str, sample: &str) -> &'static [&'static str] {
+    let wants_all = std::env::var("KILN_TEST_EVERY_MODEL").as_deref() == Ok("1");
+    match wants_all || sample.split(' ').any(|sampled| sampled == name) {
+        true => devices(),
+        false => &["cpu"],
+    }
+}
+
 pub struct Kiln(pub Command);
 
 /// A command with a store of its own, which is kept between runs of the tests.

@@ -4,10 +4,13 @@ use std::fs;
 
 use serde::Deserialize;
 
-use crate::support::{Array, KL_FLOOR, Reference, data, devices, kiln};
+use crate::support::{Array, KL_FLOOR, Reference, data, devices, devices_for, kiln};
 
 /// Rounding the cache to f16 moves a number by up to a quarter of this.
 const EMBEDDING_TOLERANCE: f32 = 3e-3;
+
+/// Between them, every operation.
+const GPU_SAMPLE: &str = "llama gpt2 gemma4-moe gpt-oss deepseek-v3 granitehybrid-moe qwen35";
 
 /// An entry in the manifest of `zoo-extra`: logits for `tokens`, or else a result for `arguments`.
 #[derive(Deserialize)]
@@ -64,7 +67,7 @@ fn check_zoo(batch: impl Fn(&str, &str) -> usize) {
     let zoo = Reference::all("zoo");
     assert_eq!(zoo.len(), 47);
     for reference in zoo.iter().filter(|r| r.expected.shape.len() == 2) {
-        for device in devices() {
+        for device in devices_for(&reference.name, GPU_SAMPLE) {
             let batch = batch(&reference.name, device);
             reference.check_logits(&format!("--device {device} --batch {batch}"));
         }
@@ -74,13 +77,10 @@ fn check_zoo(batch: impl Fn(&str, &str) -> usize) {
 #[test]
 fn every_family_gives_the_logits_of_transformers_in_chunks() {
     // A last chunk of ten tokens has kernels of its own, which a software GPU is slow to compile.
-    let has_short_chunk = |name: &str| ["llama", "gpt2", "deepseek-v3"].contains(&name);
-    check_zoo(
-        |name, device| match device == "cpu" || has_short_chunk(name) {
-            true => 19,
-            false => 29,
-        },
-    );
+    check_zoo(|name, device| match device == "cpu" || name == "llama" {
+        true => 19,
+        false => 29,
+    });
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn every_family_gives_the_logits_of_transformers_token_by_token() {
 #[test]
 fn variants_and_older_files_give_the_logits_of_transformers() {
     for extra in Extra::all().iter().filter(|extra| extra.repeats == 1) {
-        for device in devices() {
+        for device in devices_for(&extra.name, "gemma2-loud") {
             // The last token has a step of its own.
             extra.check_logits(&format!("--device {device} --batch 23"));
         }
@@ -101,7 +101,7 @@ fn variants_and_older_files_give_the_logits_of_transformers() {
 #[test]
 fn logits_are_right_past_position_8192() {
     for extra in Extra::all().iter().filter(|extra| extra.repeats > 1) {
-        for device in devices() {
+        for device in devices_for(&extra.name, "llama-long") {
             // No step starts where a chunk does.
             extra.check_logits(&format!("--device {device} --batch 500"));
         }
@@ -118,6 +118,9 @@ fn every_embedder_and_reranker_gives_the_result_of_transformers() {
         assert_close(&actual.numbers, &bert.expected.numbers, "bert");
 
         for extra in Extra::all().iter().filter(|extra| extra.tokens.is_empty()) {
+            if !devices_for(&extra.name, "bert-cross-encoder").contains(device) {
+                continue;
+            }
             let mut command = kiln("embed", data("zoo-extra").join(&extra.gguf)).flags(&flags);
             command.0.args(&extra.arguments);
             let actual: Vec<f32> = serde_json::from_str(&command.stdout()).unwrap();

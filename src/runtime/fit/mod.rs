@@ -15,7 +15,7 @@ const MARGIN: usize = 1 << 30;
 const MOST_FAILURES: usize = 4;
 
 /// The user's say in the placement.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Wishes {
     /// So many of the last layers go to the GPUs, whatever their memory.
     pub gpu_layers: Option<usize>,
@@ -185,6 +185,10 @@ impl Fit<'_> {
     }
 
     fn report(&self, layers: &Layers, placement: &Placement) -> Result<()> {
+        // With one GPU that was named and no more said, nothing was decided.
+        if self.devices.gpus.len() == 1 && *self.wishes == Wishes::default() {
+            return Ok(());
+        }
         let gpus = self.devices.gpus.iter().enumerate();
         let gpus = gpus.map(|(index, gpu)| (Seat::Gpu(index), gpu.name()));
         for (seat, name) in gpus.chain([(Seat::Cpu, "CPU".into())]) {

@@ -74,9 +74,17 @@ fn assert_right(checks: Vec<Check>) {
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
+/// A format is decoded by the same code in every tier but int8, so a few stand for the rest.
+fn repeats_a_decoder(check: &Check) -> bool {
+    Format::from_name(check.name()).is_some() && !["f16", "q6_k", "iq4_nl"].contains(&check.name())
+}
+
 #[test]
 fn every_case_matches_the_interpreter_as_core_webgpu() {
-    run(|check| check.kind == Kind::Whole && !check.adapter.tiers.has(Tier::Subgroups));
+    run(|check| {
+        let is_core = !check.adapter.tiers.has(Tier::Subgroups);
+        check.kind == Kind::Whole && is_core && !repeats_a_decoder(check)
+    });
 }
 
 #[test]
@@ -86,13 +94,13 @@ fn every_case_matches_the_interpreter_with_subgroups() {
 
 #[test]
 fn products_match_the_interpreter_in_f16_in_bytes_and_on_matrix_units() {
-    // In f16 a format is decoded by the same code as in f32, and in bytes one with a table is.
     let is_new = |check: &Check| match Format::from_name(check.name()).map(|f| f.encoding) {
         Some(Encoding::Coded(scheme)) if check.adapter.tiers.has(Tier::Int8) => {
             scheme.bits == 1 || scheme.table.is_none()
         }
-        Some(_) => ["f16", "q4_k", "iq4_nl"].contains(&check.name()),
-        None => true,
+        Some(_) => !repeats_a_decoder(check),
+        // The cases of attention differ in attention, and not in their products.
+        None => !check.case.text.contains("cache(") || check.name() == "grouped",
     };
     run(|check| check.kind == Kind::Products && is_new(check));
 }
