@@ -41,6 +41,11 @@ fn parallel(text: &str) -> Result<usize, &'static str> {
 }
 
 impl BatchArgs {
+    /// Those that run and those that wait.
+    pub fn most_requests(&self) -> usize {
+        self.parallel + self.max_queue.unwrap_or(Settings::DEFAULT_QUEUE)
+    }
+
     pub fn apply(&self, mut settings: Settings) -> Settings {
         settings.sizes.sequences = self.parallel;
         settings.sizes.pool = self.kv_tokens;

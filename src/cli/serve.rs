@@ -51,7 +51,7 @@ pub struct Args {
     /// Unload a model that is idle for this long; -1 never does [default: 300, or -1 for one MODEL]
     #[arg(long, value_name = "SECONDS", allow_negative_numbers = true)]
     sleep_idle_seconds: Option<f64>,
-    /// How long to wait for a client that sends or reads nothing (also -to)
+    /// How long to wait for a client that sends or reads nothing, or a busy model to make room (also -to)
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     timeout: Duration,
     /// How long a stream may be silent before it gets a ping
@@ -129,6 +129,8 @@ impl Args {
                 },
                 keep_alive: self.sleep_idle_seconds.map(KeepAlive::from_seconds),
                 is_context_fixed: self.models.engine.fixes_context(),
+                most_waiting: self.models.batch.most_requests(),
+                swap_timeout: self.timeout,
             },
             timeout: self.timeout,
             ping_interval: self.sse_ping_interval,

@@ -124,6 +124,12 @@ impl Engine {
         Ok(self.0.prompter.render(conversation, None)?.text)
     }
 
+    /// The context that `request` runs in.
+    pub fn context_for(&self, request: &Request) -> usize {
+        let most = self.info().context;
+        request.context.map_or(most, |own| own.max(2).min(most))
+    }
+
     /// Queues a request. `sink` is called on the engine's thread, and must not block.
     pub fn generate(
         &self,
@@ -131,10 +137,7 @@ impl Engine {
         sink: impl FnMut(Event) + Send + 'static,
     ) -> Result<Ticket, Refusal> {
         self.check(&request)?;
-        let (defaults, context) = (self.defaults(), self.info().context);
-        let context = request
-            .context
-            .map_or(context, |own| own.max(2).min(context));
+        let (defaults, context) = (self.defaults(), self.context_for(&request));
         let (seats, ahead) = self.0.status.seats(request.choices.max(1))?;
         let grammar = request.grammar.as_ref().or(defaults.grammar.as_ref());
         let overflow = request.overflow.unwrap_or(defaults.overflow);

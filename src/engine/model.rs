@@ -8,7 +8,6 @@ use crate::error::{Error, Result};
 use crate::models::{Output, Pooling};
 use crate::runtime::{Limits, Sizes};
 
-const DEFAULT_QUEUE: usize = 256;
 const MAX_DEFAULT_HOST_CACHE: u64 = 2 << 30;
 
 pub struct Model {
@@ -34,11 +33,13 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub const DEFAULT_QUEUE: usize = 256;
+
     pub fn new(sizes: Sizes) -> Self {
         let spare = free_memory().map_or(usize::MAX, |free| free / 4);
         Self {
             sizes,
-            queue: DEFAULT_QUEUE,
+            queue: Self::DEFAULT_QUEUE,
             host_cache: spare.min(MAX_DEFAULT_HOST_CACHE as usize),
             embeddings: false,
             pooling: None,

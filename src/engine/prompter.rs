@@ -104,7 +104,7 @@ impl Prompter {
         let mut prepared = self.prepare(prompt, grammar)?;
         let whole = prepared.tokens.len();
         let shift_for = |tokens: &[u32]| match overflow {
-            Overflow::Shift { keep } => {
+            Overflow::Shift { keep } | Overflow::Truncate { keep } => {
                 let first = usize::from(self.tokenizer.bos().is_some());
                 let first = first.max(self.preamble(prompt, grammar, tokens));
                 let keep = keep.unwrap_or(whole).max(first).min(context / 2);
@@ -141,7 +141,7 @@ impl Prompter {
         Ok(Fitted {
             dropped: whole.saturating_sub(prepared.tokens.len()),
             prepared,
-            shift,
+            shift: shift.filter(|_| matches!(overflow, Overflow::Shift { .. })),
         })
     }
 

@@ -46,6 +46,8 @@ pub enum Overflow {
     /// The older half is forgotten, apart from the first `keep` tokens. `None` keeps the prompt.
     /// At most half the context is kept.
     Shift { keep: Option<usize> },
+    /// A prompt is cut as by `Shift`, and a reply ends.
+    Truncate { keep: Option<usize> },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

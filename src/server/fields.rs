@@ -5,6 +5,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value, json};
 
 use super::http::{Answer, ApiError, Body, TextOr};
+use super::logprobs;
 use crate::engine::{Engine, Overflow, Prompt, Refusal, Request};
 use crate::error::quoted;
 use crate::sample;
@@ -32,7 +33,7 @@ const REFUSED: &[(&str, &str)] = &[
 pub fn request(body: &Body) -> Answer<Request> {
     body.refuse(REFUSED)?;
     let mut sampling: sample::Settings = body.parse()?;
-    sampling.n_probs = sampling.n_probs.filter(|&count| count > 0);
+    sampling.n_probs = logprobs::alternatives(body, "n_probs")?.filter(|&count| count > 0);
     sampling.repeat_penalty = sampling.repeat_penalty.or(body.get("repetition_penalty")?);
     let mut max_tokens = None;
     for name in [
@@ -226,6 +227,19 @@ fn freeze_stamp(system: &mut String) {
 /// Kiln cannot run a provider's own tools, and agents offer some in every request.
 pub fn skip_hosted_tool(kind: &str) {
     log!("skipped a hosted tool of the type {}", quoted(kind));
+}
+
+/// One with a `function` is the client's own under a wrong type, and must not go missing.
+pub fn skip_declared_tool(field: &str, kind: &str, has_function: bool) -> Answer<()> {
+    if has_function {
+        let fault = format!(
+            "a tool of the type {} cannot have a function; declare it in this API's form",
+            quoted(kind)
+        );
+        return Err(ApiError::invalid(field, fault));
+    }
+    skip_hosted_tool(kind);
+    Ok(())
 }
 
 /// A text, token ids, or ids and texts mixed.

@@ -7,10 +7,13 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::http::{Answer, ApiError};
 use super::models::Lease;
-use super::{Shared, blocking};
-use crate::engine::{Engine, Event, Finish, Request, Ticket};
+use super::{Shared, blocking, logprobs};
+use crate::engine::{Engine, Event, Finish, Overflow, Request, Ticket};
 use crate::sample::Probabilities;
 use crate::text::{self, Message, Tokenizer};
+
+/// How many contexts a reply that shifts may fill, if nothing else limits it. It is Ollama's figure.
+const MAX_CONTEXTS: usize = 10;
 
 /// One for each HTTP request, however many prompts and choices that has. They are numbered
 /// through, prompt by prompt. Dropping it stops the work.
@@ -20,6 +23,9 @@ pub struct Generation {
     tickets: Vec<Ticket>,
     choices: usize,
     unfinished: usize,
+    /// How many the requests' own token limits allow for.
+    logprobs_asked: usize,
+    logprobs_gathered: usize,
     arrived: Instant,
     has_output: bool,
     server: Shared,
@@ -49,7 +55,10 @@ impl Generation {
         let submit = move || {
             let (sender, events) = unbounded_channel();
             let (mut tickets, mut choices) = (Vec::new(), 0);
-            for request in build(model.engine())? {
+            let mut logprobs_asked = 0;
+            for mut request in build(model.engine())? {
+                logprobs_asked += count_logprobs(model.engine(), &request);
+                limit_shifting(model.engine(), &mut request);
                 let (sender, first) = (sender.clone(), choices);
                 choices += request.choices.max(1);
                 let sink = move |event| drop(sender.send(renumber(event, first)));
@@ -60,6 +69,8 @@ impl Generation {
                 tickets,
                 choices,
                 unfinished: choices,
+                logprobs_asked,
+                logprobs_gathered: 0,
                 arrived,
                 has_output: false,
                 server,
@@ -103,6 +114,18 @@ impl Generation {
         Err(error)
     }
 
+    /// For a reply that is not streamed. One with no token limit may well be short, so it is
+    /// refused only once it has grown too large.
+    async fn next_to_keep(&mut self) -> Answer<Option<Event>> {
+        let event = self.next().await?;
+        if let Some(Event::Output { logprobs, .. }) = &event {
+            self.logprobs_gathered += logprobs.iter().map(|it| it.top.len() + 1).sum::<usize>();
+        }
+        logprobs::check_gathered(self.logprobs_asked.max(self.logprobs_gathered))
+            .inspect_err(|_| self.unfinished = 0)?;
+        Ok(event)
+    }
+
     fn record(&mut self, event: &Event) {
         let (metrics, model) = (&self.server.metrics, self.model.name());
         if matches!(event, Event::Output { .. } | Event::Finished { .. }) && !self.has_output {
@@ -129,7 +152,7 @@ impl Generation {
     pub async fn complete(&mut self) -> Answer<Vec<Completion>> {
         let blank = (Message::new("assistant", ""), Vec::new(), Vec::new());
         let (mut drafts, mut done) = (vec![blank; self.choices], Vec::new());
-        while let Some(event) = self.next().await? {
+        while let Some(event) = self.next_to_keep().await? {
             match event {
                 Event::Output {
                     choice,
@@ -163,7 +186,7 @@ impl Generation {
 
     /// For an API whose whole reply is the state that its stream ends in.
     pub async fn for_each(&mut self, mut take: impl FnMut(Event)) -> Answer<()> {
-        while let Some(event) = self.next().await? {
+        while let Some(event) = self.next_to_keep().await? {
             take(event);
         }
         Ok(())
@@ -178,6 +201,24 @@ impl Drop for Generation {
                 self.model.name()
             );
         }
+    }
+}
+
+fn count_logprobs(engine: &Engine, request: &Request) -> usize {
+    let tokens = request
+        .max_tokens
+        .unwrap_or(0)
+        .min(engine.context_for(request));
+    let each = request.sampling.n_probs.map_or(0, |count| count + 1);
+    request.choices.max(1) * tokens * each
+}
+
+/// A full context does not end such a reply, and a model may never end it either.
+fn limit_shifting(engine: &Engine, request: &mut Request) {
+    let defaults = engine.defaults();
+    if let Overflow::Shift { .. } = request.overflow.unwrap_or(defaults.overflow) {
+        let limit = request.max_tokens.or(defaults.max_tokens);
+        request.max_tokens = limit.or(Some(MAX_CONTEXTS * engine.context_for(request)));
     }
 }
 

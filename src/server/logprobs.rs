@@ -7,6 +7,8 @@ use crate::sample::Probabilities;
 use crate::text::Tokenizer;
 
 const MAX_ALTERNATIVES: usize = 100;
+/// In a reply that is not streamed, where each takes over a kilobyte until all are sent.
+const MAX_GATHERED: usize = 500_000;
 /// JSON has no infinity. This is what OpenAI gives in its place.
 const IMPOSSIBLE: f32 = -9999.0;
 
@@ -29,6 +31,19 @@ pub fn wanted(body: &Body) -> Answer<Option<usize>> {
         (false, _) => Err(ApiError::invalid(
             "top_logprobs",
             "set logprobs to true as well",
+        )),
+    }
+}
+
+/// `count` is of tokens and their alternatives, in all the choices of a request.
+pub fn check_gathered(count: usize) -> Answer<()> {
+    match count {
+        ..=MAX_GATHERED => Ok(()),
+        _ => Err(ApiError::invalid(
+            "stream",
+            format!(
+                "a whole reply holds at most {MAX_GATHERED} log-probabilities; stream it, or lower max_tokens"
+            ),
         )),
     }
 }

@@ -131,6 +131,16 @@ def test_listening_everywhere_warns_without_a_key() -> None:
             "response_format",
         ),
         (CHAT, {"functions": [{"name": "old"}]}, "functions"),
+        (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
+        (CHAT, {"continue_final_message": True}, "continue_final_message"),
+        (CHAT, {"stream_options": 5}, "stream_options"),
+        (CHAT, {"tools": [{"type": "fuction", "function": {"name": "a"}}]}, "tools[0]"),
+        ("/v1/messages", {"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools[0]"),
+        ("/v1/responses", {"tools": [{"type": "fuction", "function": {"name": "a"}}]}, "tools"),
+        ("/v1/messages", {"thinking": True}, "thinking"),
+        ("/v1/responses", {"text": "bad"}, "text"),
+        ("/completion", {"n_probs": 101}, "n_probs"),
+        ("/completion", {"response_fields": list(map(str, range(65)))}, "response_fields"),
         ("/v1/completions", {"best_of": 3}, "best_of"),
         ("/v1/completions", {"prompt": [10**8]}, "prompt"),
         ("/v1/responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
@@ -176,6 +186,19 @@ def test_a_body_at_the_limits_or_from_windows_is_read(real: Server) -> None:
     expected = real.ok("/tokenize", text.encode().ljust(16 * 2**20))
     for encoding in ("utf-8-sig", "utf-16", "utf-16-le"):
         assert real.ok("/tokenize", text.encode(encoding)) == expected
+
+
+def test_a_whole_reply_gathers_only_so_many_logprobs() -> None:
+    # 50 x 101 x 100 is just over the limit.
+    many = {"prompt": "a", "ignore_eos": True, "n": 50, "n_probs": 100}
+    with serve(TINY, flags="-c 128") as server:
+        for limit in ({"max_tokens": 100}, {}):
+            reply = server.call("/completion", {**many, **limit})
+            assert reply.status == 400 and "lower max_tokens" in reply.text
+        plain = server.ok("/completion", {**many, "n": 1})
+        assert len(plain["completion_probabilities"]) > 100
+        streamed = server.events("/completion", {**many, "max_tokens": 100})
+        assert "error" not in next(streamed)
 
 
 def test_a_wrong_path_or_method_is_json(real: Server) -> None:

@@ -108,3 +108,13 @@ def with_infill_tokens(folder: Path) -> Path:
     [count] = struct.unpack_from("<Q", model, 16)
     path.write_bytes(model[:16] + struct.pack("<Q", count + len(keys)) + added + model[24:])
     return path
+
+
+def test_a_response_field_that_is_repeated_counts_once(real: Server) -> None:
+    result = real.ok("/completion", {**ASK, "response_fields": ["content"] * 100})
+    assert result == {"content": ANSWER}
+
+
+def test_embeddings_take_dimensions(several: Server) -> None:
+    [item] = several.ok("/embeddings", {"model": "embedder", "content": "a", "dimensions": 8})
+    assert len(item["embedding"][0]) == 8

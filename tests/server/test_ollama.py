@@ -88,8 +88,20 @@ def test_old_turns_are_dropped_only_on_request(real: Server) -> None:
     assert refusal.value.status_code == 400
     reply = real.ok("/api/chat", {**SEVEN, "messages": messages, "truncate": True, "stream": False})
     assert reply["message"]["content"] == ANSWER
-    with pytest.raises(ollama.ResponseError, match="holds 20"):
+    with pytest.raises(ollama.ResponseError, match="holds 20.*raise options.num_ctx"):
         client(real).chat("any", QUESTION, options={"num_ctx": 20})
+
+
+def test_a_truncated_reply_ends_with_or_without_shifting(several: Server) -> None:
+    def count(**fields: bool) -> int:
+        options = {"num_ctx": 16, "ignore_eos": True}
+        ask = {"model": "tiny", "prompt": "a b " * 20, "raw": True, "options": options}
+        reply = several.ok("/api/generate", {**ask, "stream": False, "truncate": True, **fields})
+        assert reply["done_reason"] == "length"
+        return int(reply["eval_count"])
+
+    assert 1 <= count(shift=False) <= 16
+    assert count() == 160
 
 
 def test_embed_truncates_unless_told_not_to(several: Server) -> None:

@@ -267,3 +267,21 @@ def test_documents_are_ranked_by_the_scores_of_transformers(several: Server) -> 
     assert scores[1] == pytest.approx(reference(RERANKER)[0], abs=5e-3)
     assert list(scores.values()) == sorted(scores.values(), reverse=True)
     assert several.ok("/v1/rerank", {**ask, "top_n": 2})["results"] == results[:2]
+
+
+def test_logprobs_of_0_give_the_sampled_token(real: Server) -> None:
+    reply = real.ok("/v1/completions", {"prompt": PROMPT, "max_tokens": 2, "logprobs": 0})
+    scored = reply["choices"][0]["logprobs"]
+    first, second = scored["token_logprobs"]
+    assert scored["top_logprobs"] == [{"The": first}, {" capital": second}]
+
+
+def test_a_last_message_is_continued_unless_told_not_to(real: Server) -> None:
+    def prompt(**fields: bool) -> str:
+        messages = [*QUESTION, {"role": "assistant", "content": "It is"}]
+        return str(real.ok("/apply-template", {"messages": messages, **fields})["prompt"])
+
+    begun, closed = f"{PROMPT}It is", f"{PROMPT}It is<|im_end|>\n"
+    assert prompt() == prompt(continue_final_message=True, add_generation_prompt=False) == begun
+    assert prompt(continue_final_message=False) == f"{closed}<|im_start|>assistant\n"
+    assert prompt(continue_final_message=False, add_generation_prompt=False) == closed

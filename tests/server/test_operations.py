@@ -153,6 +153,20 @@ def test_a_model_makes_room_but_never_under_a_request() -> None:
         assert server.log.index("40 generated") < server.log.index("unloaded real")
 
 
+def test_a_swap_gives_up_on_a_model_that_stays_busy() -> None:
+    flags = "--alias real,tiny --models-max 1 -np 1 --max-queue 0 --timeout 3"
+    with serve(REAL_MODEL, TINY, flags=flags) as server:
+        events = server.events("/completion", {**ENDLESS, "model": "real"})
+        next(events)
+        with ThreadPoolExecutor() as pool:
+            ask = {**ONE_TOKEN, "model": "tiny"}
+            replies = list(pool.map(server.call, ["/completion"] * 2, [ask] * 2))
+        assert sorted(reply.status for reply in replies) == [429, 503]
+        assert [reply.headers["Retry-After"] for reply in replies] == ["1", "1"]
+        server.ok("/tokenize", {"model": "real", "content": "a"})
+        assert loaded(server) == ["real"] and "unloaded" not in server.log
+
+
 def test_an_idle_model_is_unloaded() -> None:
     with serve(TINY, EMBEDDER, flags="--sleep-idle-seconds 0.1") as server:
         server.ok("/completion", {**ONE_TOKEN, "model": "llama"})

@@ -52,6 +52,8 @@ struct Declaration {
     name: Option<String>,
     description: Option<String>,
     input_schema: Option<Value>,
+    /// OpenAI's form, which is a mistake here.
+    function: Option<Value>,
 }
 
 #[derive(Deserialize)]
@@ -172,7 +174,11 @@ fn tools(body: &Body) -> Answer<Vec<Tool>> {
                     "name is required",
                 ));
             }
-            (Some(hosted), _) => fields::skip_hosted_tool(hosted),
+            (Some(hosted), _) => fields::skip_declared_tool(
+                &format!("tools[{at}]"),
+                hosted,
+                tool.function.is_some(),
+            )?,
         }
     }
     Ok(tools)

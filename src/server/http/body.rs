@@ -160,6 +160,11 @@ impl Body {
 
     /// `path` is a field, or fields within each other: `options.seed`.
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> Answer<Option<T>> {
+        for parent in path.match_indices('.').map(|(end, _)| &path[..end]) {
+            if !matches!(self.at(parent), Value::Null | Value::Object(_)) {
+                return Err(ApiError::invalid(parent, "expected an object"));
+            }
+        }
         match self.at(path) {
             Value::Null => Ok(None),
             value => read(path, value).map(Some),

@@ -101,6 +101,14 @@ impl ApiError {
         self
     }
 
+    /// For a request whose `field` set its own context, which the server's flag would not raise.
+    pub fn naming_context(mut self, own: Option<usize>, field: &str) -> Self {
+        if matches!(self.cause, Cause::Overflow { context, .. } if Some(context) == own) {
+            self.message = self.message.replace("raise -c", &format!("raise {field}"));
+        }
+        self
+    }
+
     /// A message about a bad request may quote it, so only the top-level field is logged.
     pub fn for_log(&self) -> String {
         match &self.param {

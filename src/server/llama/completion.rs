@@ -14,6 +14,8 @@ use crate::server::http::{self, Answer, ApiError, Body, Dialect, Encoder, Frames
 use crate::server::{Shared, logprobs};
 use crate::text::{Infill, Tokenizer};
 
+const MAX_RESPONSE_FIELDS: usize = 64;
+
 pub async fn complete(State(server): State<Shared>, body: Body) -> Answer {
     let request = fields::request(&body)?;
     let prompts = fields::prompts(&body, &request)?;
@@ -56,10 +58,7 @@ async fn respond(
     build: impl FnOnce(&Engine, Request) -> Answer<Vec<Request>> + Send + 'static,
 ) -> Answer {
     let (is_stream, returns_tokens) = (body.flag("stream")?, body.flag("return_tokens")?);
-    let (reports, wanted) = (
-        Reports::new(body)?,
-        fields::strings(body, "response_fields")?,
-    );
+    let (reports, wanted) = (Reports::new(body)?, response_fields(body)?);
     let keep = body.get::<i64>("n_keep")?;
     let model = server.models.lease_for(body).await?;
     // As in llama.cpp, it is the server's flag that turns shifting on.
@@ -108,6 +107,20 @@ async fn respond(
     Ok(http::json(
         <[_; 1]>::try_from(all).map_or_else(Value::from, |[only]| only),
     ))
+}
+
+/// Each is a copy of a part of the result.
+fn response_fields(body: &Body) -> Answer<Vec<String>> {
+    let mut paths = fields::strings(body, "response_fields")?;
+    paths.sort_unstable();
+    paths.dedup();
+    match paths.len() {
+        ..=MAX_RESPONSE_FIELDS => Ok(paths),
+        count => Err(ApiError::invalid(
+            "response_fields",
+            format!("give at most {MAX_RESPONSE_FIELDS}, not {count}"),
+        )),
+    }
 }
 
 struct Results {

@@ -50,9 +50,11 @@ async fn embed(State(server): State<Shared>, body: Body) -> Answer {
         "input"
     };
     let (inputs, normalize) = (fields::inputs(&body, field)?, embedding::normalizes(&body)?);
+    let dimensions = body.get("dimensions")?;
     let model = server.models.lease_for(&body).await?;
     let build = move |engine: &Engine| {
         Ok(EmbedRequest {
+            dimensions,
             normalize,
             ..embedding::request(engine, &inputs)?
         })

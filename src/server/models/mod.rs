@@ -9,7 +9,7 @@ mod resident;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 
 pub use card::Card;
@@ -19,7 +19,7 @@ pub use resident::{KeepAlive, Lease, Resident};
 use super::blocking;
 use super::http::{Answer, ApiError, Body};
 use crate::backend::cpu::free_memory;
-use crate::engine::Engine;
+use crate::engine::{Engine, Refusal};
 use crate::error::{Error, Result};
 use catalog::Catalog;
 
@@ -44,6 +44,10 @@ pub struct ModelOptions {
     pub keep_alive: Option<KeepAlive>,
     /// `-c` was given, so no request can raise it.
     pub is_context_fixed: bool,
+    /// The most requests that wait for a model to load.
+    pub most_waiting: usize,
+    /// How long one of them waits for a busy model to make room.
+    pub swap_timeout: Duration,
 }
 
 /// What a request needs of its model.
@@ -62,10 +66,19 @@ pub struct Registry {
     residents: Mutex<Vec<Arc<Resident>>>,
     /// Held to load or unload, so that two models never count on the same memory.
     turn: Arc<tokio::sync::Mutex<()>>,
+    /// For the requests that have the turn or wait for it.
+    seats: Semaphore,
     /// The host's free memory before any model was loaded. Caches fill on demand, so what is free
     /// later says too little about what has been promised.
     memory: usize,
     released: Arc<Notify>,
+}
+
+#[derive(PartialEq)]
+enum Unload {
+    Done,
+    NoCandidate,
+    StillBusy,
 }
 
 const DEFAULT_KEEP_ALIVE: Duration = Duration::from_secs(5 * 60);
@@ -74,6 +87,7 @@ impl Registry {
     pub fn new(options: ModelOptions, loader: Box<dyn Loader>) -> Arc<Self> {
         Arc::new(Self {
             loader,
+            seats: Semaphore::new(options.most_waiting),
             options,
             catalog: OnceLock::new(),
             residents: Mutex::default(),
@@ -111,7 +125,7 @@ impl Registry {
             let (this, turn) = (self.clone(), self.turn.clone().lock_owned().await);
             let unload = move || {
                 let _turn = turn;
-                while this.unload_first(is_expired) {}
+                while this.unload_first(Instant::now(), is_expired) == Unload::Done {}
             };
             let _ = blocking(unload).await;
         }
@@ -121,7 +135,7 @@ impl Registry {
         let catalog = Catalog::new(self.loader.given()?)?;
         if let Some(entry) = catalog.only() {
             let keep_alive = self.options.keep_alive.unwrap_or(KeepAlive::Forever);
-            self.load(entry.clone(), None, keep_alive)?;
+            self.load(entry.clone(), None, keep_alive, Instant::now())?;
         }
         self.catalog.get_or_init(|| catalog);
         Ok(())
@@ -210,6 +224,9 @@ impl Registry {
         if let Some(lease) = self.lease_loaded(&entry, &want) {
             return Ok(lease);
         }
+        let _seat = self.seats.try_acquire().map_err(|_| Refusal::QueueFull)?;
+        // Counted from now, so that the waits of those in line do not add up.
+        let deadline = Instant::now() + self.options.swap_timeout;
         // The turn goes with the work, which carries on if this client leaves.
         let (this, turn) = (self.clone(), self.turn.clone().lock_owned().await);
         let load = move || {
@@ -224,7 +241,13 @@ impl Registry {
             let keep_alive = want.keep_alive.or(this.options.keep_alive).unwrap_or(usual);
             let name = entry.name.clone();
             let failed = |error| ApiError::internal(format!("cannot load {name}: {error}"));
-            this.load(entry, want.context, keep_alive).map_err(failed)
+            let busy = || {
+                ApiError::unavailable(format!(
+                    "a busy model has the room that {name} needs; try again shortly"
+                ))
+            };
+            let lease = this.load(entry, want.context, keep_alive, deadline);
+            lease.map_err(failed)?.ok_or_else(busy)
         };
         blocking(load).await?
     }
@@ -245,16 +268,37 @@ impl Registry {
             .unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// This and what follows block, and need the turn.
-    fn load(&self, entry: Entry, context: Option<usize>, keep_alive: KeepAlive) -> Result<Lease> {
+    /// This and what follows block, and need the turn. `None` if a model that has to go is still
+    /// busy at `deadline`.
+    fn load(
+        &self,
+        entry: Entry,
+        context: Option<usize>,
+        keep_alive: KeepAlive,
+        deadline: Instant,
+    ) -> Result<Option<Lease>> {
         let started = Instant::now();
         let mut opened = self.loader.open(&entry, context)?;
-        self.unload_first(|it| it.name() == entry.name);
-        while !self.has_room(opened.memory) && self.unload_first(|_| true) {}
+        if self.unload_first(deadline, |it| it.name() == entry.name) == Unload::StillBusy {
+            return Ok(None);
+        }
+        while !self.has_room(opened.memory) {
+            match self.unload_first(deadline, |_| true) {
+                Unload::Done => {}
+                Unload::NoCandidate => break,
+                Unload::StillBusy => return Ok(None),
+            }
+        }
         let engine = loop {
             match (opened.start)() {
                 // How much room a GPU has shows only in trying.
-                Err(Error::Device(_) | Error::GpuFull(_)) if self.unload_first(|_| true) => {}
+                Err(error @ (Error::Device(_) | Error::GpuFull(_))) => {
+                    match self.unload_first(deadline, |_| true) {
+                        Unload::Done => {}
+                        Unload::NoCandidate => return Err(error),
+                        Unload::StillBusy => return Ok(None),
+                    }
+                }
                 outcome => break outcome?,
             }
             opened = self.loader.open(&entry, context)?;
@@ -274,7 +318,7 @@ impl Registry {
         }
         let (resident, lease) = Resident::new(entry, engine, context, keep_alive, &self.released);
         self.residents().push(resident);
-        Ok(lease)
+        Ok(Some(lease))
     }
 
     fn has_room(&self, bytes: usize) -> bool {
@@ -284,8 +328,8 @@ impl Registry {
     }
 
     /// Of those that `may_go`, an idle one before a busy one, and then the least recently used.
-    /// A busy one takes no new requests, and goes when its running ones are done.
-    fn unload_first(&self, may_go: impl Fn(&Resident) -> bool) -> bool {
+    /// A busy one takes no new requests, and goes if its running ones are done by `deadline`.
+    fn unload_first(&self, deadline: Instant, may_go: impl Fn(&Resident) -> bool) -> Unload {
         let first = |all: &[Arc<Resident>]| {
             let candidates = all.iter().filter(|it| may_go(it));
             candidates
@@ -293,12 +337,14 @@ impl Registry {
                 .cloned()
         };
         let Some(resident) = first(&self.residents()) else {
-            return false;
+            return Unload::NoCandidate;
         };
-        resident.retire();
+        if !resident.retire(deadline) {
+            return Unload::StillBusy;
+        }
         self.residents()
             .retain(|other| !Arc::ptr_eq(other, &resident));
         log!("unloaded {}", resident.name());
-        true
+        Unload::Done
     }
 }

@@ -125,11 +125,18 @@ impl Resident {
         }
     }
 
-    /// Gives no more leases, and blocks until those that are out have ended.
-    pub(super) fn retire(&self) {
+    /// Gives no more leases, and blocks until those that are out have ended. If they have not
+    /// by `deadline`, it serves on and this is false.
+    pub(super) fn retire(&self, deadline: Instant) -> bool {
         let mut usage = self.usage();
         usage.is_retired = true;
-        drop(self.emptied.wait_while(usage, |usage| usage.leases > 0));
+        let time = deadline.saturating_duration_since(Instant::now());
+        let waited = self
+            .emptied
+            .wait_timeout_while(usage, time, |usage| usage.leases > 0);
+        let (mut usage, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        usage.is_retired = usage.leases == 0;
+        usage.is_retired
     }
 }
 

@@ -94,11 +94,12 @@ async fn respond(
     let is_stream = body.get("stream")?.unwrap_or(true);
     let model = server.models.lease(options::want(body)?).await?;
     let mut reply = Reply::new(shape, &model, arrived);
+    let context = request.context;
     let generation =
         Generation::start_with(server, model, |engine| Ok(vec![build(engine, request)?]));
-    let mut generation = generation
-        .await
-        .map_err(|error| fields::name_grammar(body, error))?;
+    let mut generation = generation.await.map_err(|error| {
+        fields::name_grammar(body, error.naming_context(context, "options.num_ctx"))
+    })?;
     if is_stream {
         return Ok(http::stream(generation, reply));
     }

@@ -70,7 +70,9 @@ pub fn request(body: &Body) -> Answer<Request> {
     let keep = body
         .get::<i64>("options.num_keep")?
         .map_or(Some(0), |count| count.try_into().ok());
-    let overflow = match body.get("truncate")?.or(body.get("shift")?) {
+    let shift = body.get::<bool>("shift")?;
+    let overflow = match body.get("truncate")?.or(shift) {
+        Some(true) if shift == Some(false) => Some(Overflow::Truncate { keep }),
         Some(true) => Some(Overflow::Shift { keep }),
         Some(false) => Some(Overflow::Stop),
         None => None,

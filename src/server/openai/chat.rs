@@ -11,7 +11,7 @@ use crate::sample::Probabilities;
 use crate::server::generation::{Completion, Generation};
 use crate::server::http::{Answer, ApiError, Body};
 use crate::server::{Shared, fields, logprobs};
-use crate::text::{Conversation, Ending, Event, Tokenizer, Tool};
+use crate::text::{Conversation, Ending, Event, Message, Tokenizer, Tool};
 
 const REFUSED: &[(&str, &str)] = &[
     ("functions function_call", "use tools and tool_choice"),
@@ -37,6 +37,12 @@ pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
 
 pub fn conversation(body: &Body) -> Answer<Conversation> {
     body.refuse(REFUSED)?;
+    if fields::strings(body, "modalities")?
+        .iter()
+        .any(|kind| kind != "text")
+    {
+        return Err(ApiError::invalid("modalities", fields::TEXT_ONLY));
+    }
     if !body.at("web_search_options").is_null() {
         fields::skip_hosted_tool("web_search");
     }
@@ -46,11 +52,28 @@ pub fn conversation(body: &Body) -> Answer<Conversation> {
         parallel_tool_calls: body.get("parallel_tool_calls")?,
         ..fields::conversation(body, "messages", body.require("messages")?)?
     };
-    if body.get("add_generation_prompt")? == Some(false) && !body.flag("continue_final_message")? {
-        conversation.ending = Ending::Closed;
-    }
+    set_ending(body, &mut conversation)?;
     fields::set_effort(&mut conversation, body.get("reasoning_effort")?);
     Ok(conversation)
+}
+
+/// Where a request says nothing, a last message of the assistant's is continued.
+fn set_ending(body: &Body, conversation: &mut Conversation) -> Answer<()> {
+    const CONTINUE: &str = "continue_final_message";
+    let asks = body.get("add_generation_prompt")?.unwrap_or(true);
+    let last = conversation.messages.last();
+    let is_begun = last.is_some_and(|it| it.role == "assistant" && it.tool_calls.is_empty());
+    match body.get(CONTINUE)? {
+        Some(true) if !is_begun => {
+            let fault = "end the messages with one of the assistant's that has no tool calls";
+            return Err(ApiError::invalid(CONTINUE, fault));
+        }
+        None | Some(false) if !asks => conversation.ending = Ending::Closed,
+        // To continue an empty message is to begin a turn.
+        Some(false) if is_begun => conversation.messages.push(Message::new("assistant", "")),
+        _ => {}
+    }
+    Ok(())
 }
 
 pub fn tools(body: &Body) -> Answer<Vec<Tool>> {
@@ -61,12 +84,13 @@ pub fn tools(body: &Body) -> Answer<Vec<Tool>> {
         .into_iter()
         .enumerate()
     {
-        let invalid = |fault: String| ApiError::invalid(format!("tools[{at}]"), fault);
+        let field = format!("tools[{at}]");
+        let invalid = |fault: String| ApiError::invalid(&field, fault);
         match tool["type"].as_str().unwrap_or("function") {
             "function" => tools
                 .push(serde_json::from_value(tool).map_err(|error| invalid(error.to_string()))?),
             "custom" => return Err(invalid("use a function, or /v1/responses".into())),
-            hosted => fields::skip_hosted_tool(hosted),
+            hosted => fields::skip_declared_tool(&field, hosted, !tool["function"].is_null())?,
         }
     }
     Ok(tools)

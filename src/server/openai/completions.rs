@@ -107,18 +107,16 @@ impl Texts {
         let starts = texts
             .iter()
             .map(|text| std::mem::replace(offset, *offset + text.chars().count()));
-        let top = |it: &Probabilities| {
-            Map::from_iter(
-                it.top
-                    .iter()
-                    .map(|(id, logprob)| (spell(id), logprobs::finite(*logprob).into())),
-            )
+        // The sampled token is always there, even if it is not among the likeliest.
+        let top = |(&token, it): (&u32, &Probabilities)| {
+            let all = it.top.iter().copied().chain([(token, it.logprob)]);
+            Map::from_iter(all.map(|(id, logprob)| (spell(&id), logprobs::finite(logprob).into())))
         };
         let fields = json!({
             "text_offset": starts.collect::<Value>(),
             "tokens": texts,
             "token_logprobs": chances.iter().map(|it| logprobs::finite(it.logprob)).collect::<Value>(),
-            "top_logprobs": chances.iter().map(top).collect::<Value>(),
+            "top_logprobs": tokens.iter().zip(chances).map(top).collect::<Value>(),
         });
         (!chances.is_empty()).then_some(fields)
     }

@@ -33,6 +33,8 @@ struct Declaration {
     description: Option<String>,
     parameters: Option<Value>,
     format: Option<Value>,
+    /// The form of chat completions, which is a mistake here.
+    function: Option<Value>,
     /// Of a namespace.
     tools: Option<Vec<Declaration>>,
 }
@@ -148,10 +150,7 @@ fn declare(
             let (name, mut members) = (name()?, tool.tools.into_iter().flatten());
             return members.try_for_each(|member| declare(member, Some(&name), tools, declared));
         }
-        hosted => {
-            fields::skip_hosted_tool(hosted);
-            return Ok(());
-        }
+        hosted => return fields::skip_declared_tool("tools", hosted, tool.function.is_some()),
     };
     let (name, namespace) = (name()?, namespace.map(String::from));
     let function = qualified(namespace.as_deref(), &name);
