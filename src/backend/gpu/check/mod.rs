@@ -98,8 +98,9 @@ impl Check {
         let float = match (has_cache, tiers.has(Tier::F16)) {
             (false, false) => 2e-5,
             (true, false) => 2e-3,
-            (false, true) => 4e-3,
-            (true, true) => 1e-2,
+            // Both factors are rounded by up to 2⁻¹¹. A case's products can be four times its RMS,
+            // and the worst of thousands then comes to 5e-3.
+            (_, true) => 1e-2,
         };
         Tolerance {
             float,
