@@ -91,7 +91,12 @@ impl Prompter {
         }
         conversation.raw_reasoning |= self.defaults.raw_reasoning;
         conversation.format = conversation.format.or_else(|| grammar.cloned());
-        (template.prepare(&self.tokenizer, &conversation)).map_err(Refusal::of("messages"))
+        let prepared = template.prepare(&self.tokenizer, &conversation);
+        // The format becomes part of the reply's grammar there, so the fault may be its own.
+        if let (Err(_), Some(format)) = (&prepared, &conversation.format) {
+            (format.alternatives(&self.tokenizer)).map_err(Refusal::of("grammar"))?;
+        }
+        prepared.map_err(Refusal::of("messages"))
     }
 
     pub(super) fn fit(

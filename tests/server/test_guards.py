@@ -155,8 +155,10 @@ def test_listening_everywhere_warns_without_a_key() -> None:
     ],
 )
 def test_a_bad_field_is_named(real: Server, path: str, fields: Json, name: str) -> None:
+    # To the Responses API, a prompt is a stored template.
+    prompt = {} if path == "/v1/responses" else {"prompt": "a"}
     reply = real.call(
-        path, {"messages": QUESTION, "prompt": "a", "input": "a", "max_tokens": 1, **fields}
+        path, {"messages": QUESTION, "input": "a", "max_tokens": 1, **prompt, **fields}
     )
     error = reply.json["error"]
     assert reply.status == 400 and name in (error if isinstance(error, str) else error["message"])
