@@ -1,7 +1,10 @@
 //! Kiln compiles a GGUF language model and runs it on a GPU or on the CPU.
 
-// The engine is one whole, and the server is the only caller of some of it.
-#![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
+// What only a feature calls stays compiled without it, so dead code is judged with all of them.
+#![cfg_attr(
+    not(all(feature = "gpu", feature = "server")),
+    allow(dead_code, unused_imports)
+)]
 
 mod backend;
 #[doc(hidden)]

@@ -44,6 +44,35 @@ pub fn map<I, R: Send, T>(
     })
 }
 
+/// `items.map(function).collect()` on all cores, with each free thread taking the next item.
+pub fn collect<T, U: Send>(
+    items: impl ExactSizeIterator<Item = T> + Send,
+    function: impl Fn(T) -> U + Sync,
+) -> Vec<U> {
+    let threads = thread::available_parallelism()
+        .map_or(1, usize::from)
+        .min(items.len());
+    let (items, results) = (Mutex::new(items.enumerate()), Mutex::new(Vec::new()));
+    let next = || items.lock().ok()?.next();
+    let work = || {
+        while let Some((index, item)) = next() {
+            let result = function(item);
+            results
+                .lock()
+                .expect("a push does not panic")
+                .push((index, result));
+        }
+    };
+    thread::scope(|scope| {
+        // If the system refuses a thread, the others do its share.
+        (1..threads).for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, work)));
+        work();
+    });
+    let mut results = results.into_inner().expect("a push does not panic");
+    results.sort_unstable_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
+}
+
 /// For libraries that recurse as deeply as their input is nested: a stack overflow cannot be caught.
 pub fn on_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
     /// Enough for the deepest list that a template's fuel can build. It is address space: only what

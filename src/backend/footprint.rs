@@ -19,17 +19,7 @@ pub struct Footprint {
 impl Footprint {
     /// For one sequence, with a cache of f16.
     pub fn new(program: &Program, step: Bounds, context: usize) -> Self {
-        let groups = program.graph.cache_groups().into_iter();
-        let capacity = Capacity {
-            step,
-            sequences: 1,
-            context,
-            pages: groups
-                .map(|window| Self::pages(window, step, context))
-                .collect(),
-            cache_types: CacheTypes::default(),
-        };
-        Self::at(program, &capacity)
+        Self::at(program, &Capacity::for_one(program, step, context))
     }
 
     /// Of the program's share.
@@ -69,12 +59,27 @@ impl Footprint {
                 let pages = groups
                     .find(|(window, _)| *window == op.window)
                     .map_or(0, |g| *g.1);
-                let ty = capacity.cache_types.of(program.is_keys(node.results[0]));
-                own.cache = (PAGE * op.heads * ty.bytes(op.dim)).saturating_mul(pages);
+                own.cache = cache_page(program, node, capacity.cache_types).saturating_mul(pages);
             }
             _ => {}
         }
         own
+    }
+
+    /// The bytes of one page in each cache group.
+    pub fn page_bytes(program: &Program, types: CacheTypes) -> Vec<usize> {
+        let of_group = |window| {
+            let nodes = program.graph.nodes().iter();
+            let caches =
+                nodes.filter(|node| matches!(&node.op, Op::Cache(op) if op.window == window));
+            caches.map(|node| cache_page(program, node, types)).sum()
+        };
+        program
+            .graph
+            .cache_groups()
+            .into_iter()
+            .map(of_group)
+            .collect()
     }
 
     /// The most pages of a cache group that one sequence holds at a time.
@@ -94,6 +99,12 @@ impl Footprint {
             .saturating_add(self.cache)
             .saturating_add(self.activations)
     }
+}
+
+/// The bytes of a page of the cache that `node` declares, if it does.
+fn cache_page(program: &Program, node: &Node, types: CacheTypes) -> usize {
+    let Op::Cache(op) = &node.op else { return 0 };
+    PAGE * op.heads * types.of(program.is_keys(node.results[0])).bytes(op.dim)
 }
 
 impl fmt::Display for Footprint {

@@ -2,11 +2,13 @@
 
 pub mod cpu;
 mod footprint;
+#[cfg(feature = "gpu")]
 pub mod gpu;
 mod inputs;
 mod profile;
 mod program;
 mod segment;
+#[cfg(feature = "gpu")]
 mod split;
 mod state;
 mod trial;
@@ -18,6 +20,7 @@ pub use footprint::Footprint;
 pub use profile::{Peak, Timing};
 pub use program::{Capacity, Program, Schedules, Tuning};
 pub use segment::{Placement, Seat};
+#[cfg(feature = "gpu")]
 pub use split::{Devices, Split};
 pub use state::{CacheType, CacheTypes, Place};
 pub use weights::{TensorData, Tensors, Weights};
@@ -101,6 +104,24 @@ impl<'a> Scores<'a> {
 pub struct Scored {
     pub token: u32,
     pub logit: f32,
+}
+
+/// A GPU, as `kiln devices` shows it.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct AdapterInfo {
+    pub name: String,
+    /// `vulkan`, `metal` or `dx12`.
+    pub api: String,
+    pub driver: String,
+    /// `discrete`, `integrated`, `virtual`, `other` or `software`.
+    pub kind: String,
+    pub is_software: bool,
+    /// The optional features that it has, whether or not a kernel uses them.
+    pub features: Vec<&'static str>,
+    /// The names, as in `--gpu-features`, of those that kernels use.
+    pub tiers: Vec<&'static str>,
+    pub max_binding_bytes: u64,
+    pub free_bytes: Option<usize>,
 }
 
 /// What a GPU backend has done since it was loaded, counted as it happened.

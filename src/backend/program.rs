@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use kiln_ir::{Allocation, Bounds, Graph, Node, Op, Value, Weight};
 
-use super::CacheTypes;
+use super::{CacheTypes, Footprint};
 
 /// A verified graph, with its buffers assigned.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,6 +38,22 @@ pub struct Capacity {
     /// The number of pages in each of [`Graph::cache_groups`].
     pub pages: Vec<usize>,
     pub cache_types: CacheTypes,
+}
+
+impl Capacity {
+    /// For one sequence, with a cache of f16.
+    pub fn for_one(program: &Program, step: Bounds, context: usize) -> Self {
+        let groups = program.graph.cache_groups().into_iter();
+        Self {
+            step,
+            sequences: 1,
+            context,
+            pages: groups
+                .map(|window| Footprint::pages(window, step, context))
+                .collect(),
+            cache_types: CacheTypes::default(),
+        }
+    }
 }
 
 impl Program {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::options::{DeviceArgs, ModelArg, between};
 use super::profile::Profile;
-use super::{Failure, Outcome, output, tuning};
+use super::{Failure, Outcome, output};
 use crate::backend::Counters;
 use crate::compile::Compiled;
 use crate::error::Result;
@@ -47,6 +47,7 @@ pub struct Args {
     #[arg(long)]
     profile: bool,
     /// Tune the GPU's kernels first, as `kiln compile --tune` does
+    #[cfg(feature = "gpu")]
     #[arg(long)]
     tune: bool,
     /// Write the profile's kernels as a trace for Perfetto
@@ -161,7 +162,7 @@ impl Args {
     }
 
     pub fn run(self) -> Outcome {
-        let mut model = self.model()?;
+        let model = self.model()?;
         let longest = (self.n_depth + self.n_prompt.max(self.n_gen)).max(1);
         let mut sizes = self.device.sizes();
         let most = Limits::of(&model.program.graph).positions;
@@ -181,9 +182,15 @@ impl Args {
             output::refuse_to_replace_a_model(path)?;
         }
         let device = self.device.open()?;
-        for adapter in device.gpus().iter().filter(|_| self.tune) {
-            note!("{}", tuning::tune(&mut model, adapter)?);
-        }
+        #[cfg(feature = "gpu")]
+        let model = match self.tune {
+            true => {
+                super::gpu::tune(model, device.gpus())
+                    .inspect(|(_, lines)| note!("{lines}"))?
+                    .0
+            }
+            false => model,
+        };
         let runtime = Runtime::load(&model, &device, &sizes)?;
         let rng = fastrand::Rng::with_seed(0);
         let mut bench = Bench { runtime, rng };

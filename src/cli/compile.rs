@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use super::options::ModelArg;
-use super::tuning::TuningArgs;
 use super::{Outcome, inspect, output};
 use crate::backend::cpu::{Options, Tier};
 use crate::plan::{self, Packing, Plan};
@@ -24,8 +23,9 @@ pub struct Args {
     /// The instruction set to lay them out for [default: the first in `kiln devices`]
     #[arg(long, value_name = "NAME", requires = "pack")]
     cpu_features: Option<Tier>,
+    #[cfg(feature = "gpu")]
     #[command(flatten)]
-    tuning: TuningArgs,
+    tuning: super::gpu::TuningArgs,
 }
 
 impl Args {
@@ -34,9 +34,10 @@ impl Args {
         if !plan::is_plan(&self.output) {
             output::refuse_to_replace_a_model(&self.output)?;
         }
-        let mut model = self.model.compile(!self.no_fuse)?;
+        let model = self.model.compile(!self.no_fuse)?;
         model.weights()?;
-        let tuned = self.tuning.apply(&mut model)?;
+        #[cfg(feature = "gpu")]
+        let (model, tuned) = self.tuning.apply(model)?;
         let needs = inspect::Needs::of(&model)?;
         // A packed plan has no GGUF that a new plan could point to.
         let was_packed = plan::is_plan(model.gguf.path());
@@ -56,6 +57,8 @@ impl Args {
         if is_packed {
             summary += &format!("packed for   {}\n", tier.name());
         }
-        output::print(format!("{summary}{tuned}{needs}"))
+        #[cfg(feature = "gpu")]
+        summary.push_str(&tuned);
+        output::print(format!("{summary}{needs}"))
     }
 }

@@ -1,17 +1,18 @@
 //! The flags that say where a model runs, and at what sizes.
 
+use std::rc::Rc;
+
 use kiln_ir::Bounds;
 
 use super::cpu_args::CpuArgs;
+#[cfg(feature = "gpu")]
+use super::gpu::GpuArgs;
 use super::options::batch_size;
 use super::progress::Bars;
 use super::{Failure, Outcome};
-use crate::backend::cpu;
-use crate::backend::gpu::Switches;
 use crate::backend::{CacheType, CacheTypes};
 use crate::compile::Compiled;
 use crate::runtime::{DEFAULT_BATCH, Device, DeviceChoice, Runtime, Sizes, Wishes};
-use crate::store;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
@@ -32,6 +33,7 @@ pub struct DeviceArgs {
     batch_size: Option<usize>,
     #[command(flatten)]
     placement: PlacementArgs,
+    #[cfg(feature = "gpu")]
     #[command(flatten)]
     gpu: GpuArgs,
     /// Run each operation as a kernel of its own
@@ -77,13 +79,6 @@ struct PlacementArgs {
     /// Do not stream the CPU's weights to the GPU for a long prompt
     #[arg(long)]
     no_op_offload: bool,
-}
-
-#[derive(clap::Args)]
-pub struct GpuArgs {
-    /// The GPU's optional tiers: auto, all, none, a list of subgroups, f16, int8 and matrices, or a list such as no-matrices
-    #[arg(long, value_name = "LIST", default_value = "auto")]
-    pub gpu_features: Switches,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -132,7 +127,7 @@ impl PlacementArgs {
             .tensor_split
             .clone()
             .map_or(Vec::new(), |shares| shares.0);
-        let gpus = device.gpus().len();
+        let gpus = device.gpu_count();
         if gpus > 0 && shares.iter().skip(gpus).any(|&share| share > 0.0) {
             return Err(Failure::Usage(format!(
                 "--tensor-split has {} shares for {gpus} GPU(s); name each GPU, as in --device gpu:0,gpu:1",
@@ -169,14 +164,6 @@ impl CacheArgs {
     }
 }
 
-impl GpuArgs {
-    pub fn open(&self, choice: DeviceChoice, cpu: cpu::Options) -> Outcome<Device> {
-        let mut device = Device::open(choice, cpu)?;
-        device.progress = || Box::new(Bars::default());
-        Ok(device.prepared(self.gpu_features, store::gpu_folder().as_deref())?)
-    }
-}
-
 impl DeviceArgs {
     pub fn threads(&self) -> usize {
         self.cpu.options().threads
@@ -207,8 +194,11 @@ impl DeviceArgs {
             Some(GpuLayers::Last(0)) => DeviceChoice::Cpu,
             _ => self.device.clone(),
         };
-        let mut device = self.gpu.open(choice, self.cpu.options())?;
+        let mut device = Device::open(choice, self.cpu.options())?;
+        device.progress = Rc::new(Bars::default());
         device.wishes = self.placement.wishes(&device)?;
+        #[cfg(feature = "gpu")]
+        let device = self.gpu.prepare(device)?;
         Ok(device)
     }
 

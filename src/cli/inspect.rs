@@ -99,9 +99,13 @@ impl Args {
             ));
         }
         // A model that Kiln cannot run can still be looked at.
-        let needs = Compiled::new(Gguf::open(&path)?, true).and_then(|model| Needs::of(&model));
-        let gguf = Gguf::open(&path)?;
-        self.show(&gguf.metadata, &gguf, needs)
+        match Compiled::new(Gguf::open(&path)?, true) {
+            Ok(model) => self.show(&model.metadata, &model.gguf, Needs::of(&model)),
+            Err(fault) => {
+                let gguf = Gguf::open(&path)?;
+                self.show(&gguf.metadata, &gguf, Err(fault))
+            }
+        }
     }
 
     fn show(&self, metadata: &Metadata, gguf: &Gguf, needs: Result<Needs>) -> Outcome {

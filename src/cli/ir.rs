@@ -6,13 +6,11 @@ use clap::builder::PossibleValuesParser;
 use kiln_ir::{Graph, passes};
 
 use super::Outcome;
-use super::device_args::{CacheArgs, GpuArgs};
 use super::inspect::DEFAULT_STEP;
 use super::options::ModelArg;
 use super::output::{self, size};
-use crate::backend::gpu::{self, Class, Kernel, Switches};
-use crate::backend::{CacheTypes, Capacity, Program};
-use crate::compile::{self, Footprint};
+use crate::backend::Program;
+use crate::compile;
 use crate::error::{Error, Result};
 use crate::gguf::Gguf;
 use crate::plan::{self, Plan};
@@ -20,8 +18,6 @@ use crate::{files, text};
 
 /// The stage before any pass.
 const LOWER: &str = "lower";
-/// The context that shaders are generated for.
-pub const CONTEXT: usize = 4096;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,13 +32,9 @@ pub struct Args {
     /// Write to a file; for wgsl, to a folder with a file for each kernel
     #[arg(short, long, value_name = "PATH")]
     output: Option<PathBuf>,
-    /// The kind of GPU that the kernels are for
-    #[arg(long, value_enum, default_value_t = Class::Discrete)]
-    target: Class,
+    #[cfg(feature = "gpu")]
     #[command(flatten)]
-    gpu: GpuArgs,
-    #[command(flatten)]
-    cache: CacheArgs,
+    shaders: super::gpu::ShaderArgs,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -52,6 +44,7 @@ enum Emit {
     /// The graph for Graphviz
     Dot,
     /// The GPU's kernels
+    #[cfg(feature = "gpu")]
     Wgsl,
     /// The buffers that hold the activations
     Memory,
@@ -70,7 +63,8 @@ impl Args {
             Emit::Text => program.graph.to_string(),
             Emit::Dot => program.graph.to_dot(),
             Emit::Memory => memory(&program),
-            Emit::Wgsl => return self.shaders(&program),
+            #[cfg(feature = "gpu")]
+            Emit::Wgsl => return self.shaders.emit(&program, self.output.as_deref()),
         };
         let Some(path) = &self.output else {
             return output::print(text);
@@ -103,50 +97,6 @@ impl Args {
         }
         Ok(Program::new(graph))
     }
-
-    fn shaders(&self, program: &Program) -> Outcome {
-        let (kernels, _) = kernels(
-            program,
-            self.target,
-            self.gpu.gpu_features,
-            self.cache.types(),
-        )?;
-        let Some(folder) = &self.output else {
-            let titled = kernels
-                .iter()
-                .map(|k| format!("// {}.wgsl\n{}\n", k.name, k.source));
-            return output::print(titled.collect::<String>());
-        };
-        std::fs::create_dir_all(folder).map_err(Error::io("create", folder))?;
-        for kernel in &kernels {
-            files::write(
-                &folder.join(format!("{}.wgsl", kernel.name)),
-                kernel.source.as_bytes(),
-            )?;
-        }
-        note!("Wrote {} kernels to {}", kernels.len(), folder.display());
-        Ok(())
-    }
-}
-
-/// For a GPU that is not here, with the memory that it would need for a context of [`CONTEXT`].
-pub fn kernels(
-    program: &Program,
-    class: Class,
-    switches: Switches,
-    cache_types: CacheTypes,
-) -> Result<(Vec<Kernel>, Footprint)> {
-    let groups = program.graph.cache_groups().into_iter();
-    let capacity = Capacity {
-        step: DEFAULT_STEP,
-        sequences: 1,
-        cache_types,
-        context: CONTEXT,
-        pages: groups
-            .map(|window| Footprint::pages(window, DEFAULT_STEP, CONTEXT))
-            .collect(),
-    };
-    gpu::kernels(program, &capacity, class, switches)
 }
 
 /// The file's text, if it starts as a graph does.

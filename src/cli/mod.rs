@@ -21,6 +21,8 @@ mod device_args;
 mod devices;
 mod embed;
 mod engine_args;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod grammar_args;
 mod imatrix;
 mod inspect;
@@ -46,7 +48,6 @@ mod serve;
 mod speculation_args;
 mod template_args;
 mod tokenize;
-mod tuning;
 
 use std::process::ExitCode;
 

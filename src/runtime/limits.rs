@@ -3,7 +3,7 @@
 use kiln_ir::{Bounds, Graph, Input, Op, PAGE, Type, Window};
 
 use crate::backend::cpu::free_memory;
-use crate::backend::{CacheTypes, Capacity, Program};
+use crate::backend::{CacheTypes, Capacity};
 use crate::compile::{Compiled, Footprint};
 use crate::error::{Error, Result};
 use crate::models;
@@ -74,66 +74,44 @@ pub fn default_context(model: &Compiled) -> Result<usize> {
     Ok(models::trained_context(&model.metadata)?.min(MAX_DEFAULT_CONTEXT))
 }
 
-/// The bytes of one page in each cache group.
-pub(super) fn page_bytes(program: &Program, types: CacheTypes) -> Vec<usize> {
-    let of_group = |window| {
-        let caches = program.graph.nodes().iter().map(|node| match &node.op {
-            Op::Cache(op) if op.window == window => {
-                op.heads * types.of(program.is_keys(node.results[0])).bytes(op.dim)
-            }
-            _ => 0,
-        });
-        PAGE * caches.sum::<usize>()
-    };
-    program
-        .graph
-        .cache_groups()
-        .into_iter()
-        .map(of_group)
-        .collect()
-}
-
 impl Sizes {
     /// The context, given enough memory.
     pub fn wanted_context(&self, model: &Compiled) -> usize {
-        let trained = models::trained_context(&model.metadata).unwrap_or(MAX_DEFAULT_CONTEXT);
-        let context = match self.context {
-            None => trained.min(MAX_DEFAULT_CONTEXT),
-            Some(0) => trained,
-            Some(context) => context,
-        };
-        (context.min(Limits::of(&model.program.graph).positions)).max(1)
+        let asked = self.asked_context(model).unwrap_or(MAX_DEFAULT_CONTEXT);
+        (asked.min(Limits::of(&model.program.graph).positions)).max(1)
+    }
+
+    fn asked_context(&self, model: &Compiled) -> Result<usize> {
+        match self.context {
+            None => default_context(model),
+            Some(0) => models::trained_context(&model.metadata),
+            Some(context) => Ok(context),
+        }
     }
 
     /// About the bytes that a runtime takes when its cache is full.
     pub fn memory(&self, model: &Compiled) -> usize {
-        let capacity = self.capacity(model, self.wanted_context(model));
-        // With no context, the only cache that it counts is one slot.
-        let fixed = Footprint::new(&model.program, capacity.step, 0);
-        let pages = page_bytes(&model.program, self.cache_types).into_iter();
-        (pages.zip(capacity.pages))
-            .chain([(fixed.cache, self.sequences), (fixed.activations, 1)])
-            .map(|(bytes, count)| bytes.saturating_mul(count))
-            .fold(fixed.weights, usize::saturating_add)
+        self.memory_at(model, self.wanted_context(model))
+    }
+
+    fn memory_at(&self, model: &Compiled, context: usize) -> usize {
+        Footprint::at(&model.program, &self.capacity(model, context)).total()
     }
 
     pub(super) fn context(&self, model: &Compiled, limits: &Limits) -> Result<usize> {
         let most = limits.positions;
-        match self.context {
-            Some(0) => Ok(models::trained_context(&model.metadata)?.min(most)),
-            Some(context) if context <= most => Ok(context),
-            Some(context) => Err(Error::Input(format!(
+        if let Some(context) = self.context.filter(|&context| context > most) {
+            return Err(Error::Input(format!(
                 "this model cannot have a context of {context}; use -c {most} or less"
-            ))),
-            None => {
-                let (mut context, free) = (default_context(model)?.min(most), free_memory());
-                let needed = |context| Footprint::new(&model.program, self.step, context).total();
-                while self.can_shrink(context) && free.is_some_and(|free| needed(context) > free) {
-                    context /= 2;
-                }
-                Ok(context)
-            }
+            )));
         }
+        let (mut context, free) = (self.asked_context(model)?.min(most), free_memory());
+        while self.can_shrink(context)
+            && free.is_some_and(|free| self.memory_at(model, context) > free)
+        {
+            context /= 2;
+        }
+        Ok(context)
     }
 
     pub(super) fn can_shrink(&self, context: usize) -> bool {

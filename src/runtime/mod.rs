@@ -1,7 +1,10 @@
 //! Runs steps of a loaded program, and keeps track of each sequence's pages and slot.
 
 mod device;
+#[cfg(feature = "gpu")]
 mod fit;
+#[cfg_attr(not(feature = "gpu"), path = "no_gpus.rs")]
+mod gpus;
 mod host;
 mod limits;
 mod pages;
@@ -12,13 +15,14 @@ mod tests;
 
 use kiln_ir::{Bounds, Op, PAGE, Step};
 
-pub use device::{Device, DeviceChoice};
-pub use fit::Wishes;
+pub use device::{Device, DeviceChoice, Wishes};
 pub use limits::{DEFAULT_BATCH, Limits, Sizes, default_context};
 pub use sequence::Sequence;
 pub use snapshot::{Exported, Origin, Pages, Snapshot};
 
-use crate::backend::{Backend, Capacity, Counters, Peak, Program, Scores, Timing, Weights};
+use crate::backend::{
+    Backend, Capacity, Counters, Footprint, Peak, Program, Scores, Timing, Weights,
+};
 use crate::compile::Compiled;
 use crate::error::{Error, Result};
 use host::HostMemory;
@@ -97,7 +101,7 @@ impl Runtime {
             pools: groups
                 .map(|(window, &pages)| PagePool::new(window, pages))
                 .collect(),
-            page_bytes: limits::page_bytes(&model.program, capacity.cache_types),
+            page_bytes: Footprint::page_bytes(&model.program, capacity.cache_types),
             free_slots: (0..capacity.sequences).rev().collect(),
             host: HostMemory::default(),
             has_long_rope: graph.nodes().iter().any(|node| {

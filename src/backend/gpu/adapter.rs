@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use serde::Serialize;
 use wgpu::{Backends, CooperativeScalarType, DeviceType, Features};
 
 use super::memo::Memo;
 use super::native;
 use super::target::{Class, Matrices, Target};
 use super::tiers::{Switches, Tier, Tiers};
+use crate::backend::AdapterInfo;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug)]
@@ -16,6 +16,10 @@ pub struct Adapter {
     pub(super) raw: wgpu::Adapter,
     /// What a device is opened with: all that the adapter has, unless a test asks for less.
     pub(super) limits: wgpu::Limits,
+    /// The features that a device can have.
+    pub(super) offered: Features,
+    /// Used in place of opening a device.
+    pub(super) lent: Option<Lent>,
     /// Those in use.
     pub(super) tiers: Tiers,
     /// Whether kernels get wgpu's runtime checks.
@@ -23,21 +27,12 @@ pub struct Adapter {
     pub(super) memo: Option<Memo>,
 }
 
-#[derive(Clone, Debug, Serialize)]
-pub struct AdapterInfo {
-    pub name: String,
-    /// `vulkan`, `metal` or `dx12`.
-    pub api: String,
-    pub driver: String,
-    /// `discrete`, `integrated`, `virtual`, `other` or `software`.
-    pub kind: String,
-    pub is_software: bool,
-    /// The optional features that it has, whether or not a kernel uses them.
-    pub features: Vec<&'static str>,
-    /// The names, as in `--gpu-features`, of those that kernels use.
-    pub tiers: Vec<&'static str>,
-    pub max_binding_bytes: u64,
-    pub free_bytes: Option<usize>,
+/// A device that its owner goes on using.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lent {
+    pub adapter: wgpu::Adapter,
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
 }
 
 /// Best first.
@@ -68,17 +63,23 @@ pub fn adapters() -> Vec<Adapter> {
     descriptor.flags = wgpu::InstanceFlags::empty();
     let instance = wgpu::Instance::new(descriptor.with_env());
     let found = pollster::block_on(instance.enumerate_adapters(Backends::all()));
-    let mut adapters: Vec<_> = found.into_iter().map(Adapter::new).collect();
+    let mut adapters: Vec<_> = found
+        .into_iter()
+        .map(|raw| Adapter::new(raw, None))
+        .collect();
     adapters.retain(Adapter::has_core_limits);
     adapters.sort_by_key(Adapter::rank);
     adapters
 }
 
 impl Adapter {
-    fn new(raw: wgpu::Adapter) -> Self {
+    fn new(raw: wgpu::Adapter, lent: Option<Lent>) -> Self {
+        let device = lent.as_ref().map(|lent| &lent.device);
         let is_emulated = !native::ask(&raw).has_fast_int8;
         let mut adapter = Self {
-            limits: raw.limits(),
+            limits: device.map_or_else(|| raw.limits(), wgpu::Device::limits),
+            offered: device.map_or_else(|| raw.features(), wgpu::Device::features),
+            lent,
             tiers: Tiers::default(),
             is_checked: false,
             memo: None,
@@ -86,6 +87,16 @@ impl Adapter {
         };
         adapter.tiers = (adapter.possible_tiers()).without(is_emulated.then_some(Tier::Int8));
         adapter
+    }
+
+    pub fn borrowing(lent: Lent) -> Result<Self> {
+        let adapter = Self::new(lent.adapter.clone(), Some(lent));
+        match adapter.has_core_limits() {
+            true => Ok(adapter),
+            false => Err(Error::Device(
+                "the device's limits are below WebGPU's; open it with the adapter's limits".into(),
+            )),
+        }
     }
 
     pub fn switched(self, switches: Switches) -> Result<Self> {
@@ -151,7 +162,7 @@ impl Adapter {
     }
 
     pub fn info(&self) -> AdapterInfo {
-        let (info, has) = (self.raw.get_info(), self.raw.features());
+        let (info, has) = (self.raw.get_info(), self.offered);
         let features = FEATURES
             .iter()
             .filter(|(feature, _)| has.contains(*feature));
@@ -201,7 +212,7 @@ impl Adapter {
     }
 
     fn fullest_target(&self) -> Target {
-        let (info, features) = (self.raw.get_info(), self.raw.features());
+        let (info, features) = (self.raw.get_info(), self.offered);
         // Metal reports the range of every GPU that a Mac has ever had.
         let (narrowest, widest) = match self.class() {
             Class::Apple => (32, 32),
@@ -244,7 +255,7 @@ impl Adapter {
             Tier::Int8 => Features::empty(),
             Tier::Matrices => MATRICES,
         });
-        let tools = self.raw.features() & (Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE);
+        let tools = self.offered & (Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE);
         of_tiers.fold(tools, Features::union)
     }
 }

@@ -1,15 +1,17 @@
-//! An open device, whose failures are errors. By default wgpu panics at them.
+//! An open device, whose failures are errors.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use wgpu::BufferUsages;
 
+use super::Adapter;
 use super::blueprint::Module;
+use super::fault::{self, Fault, FirstFault, Watch};
 use super::memo::Memo;
 use super::records::UNIFORM_BYTES;
-use super::{Adapter, parallel};
 use crate::error::{Error, Result, one_line};
+use crate::parallel;
 
 pub struct Device {
     pub raw: wgpu::Device,
@@ -20,14 +22,10 @@ pub struct Device {
     pub is_loading: bool,
     /// What the program takes, for the message if that is too much.
     needs: String,
-    /// The first thing that went wrong. Nothing that the device gives afterwards is trusted.
-    fault: Arc<OnceLock<Fault>>,
-}
-
-enum Fault {
-    OutOfMemory,
-    Lost(String),
-    Refused(String),
+    fault: FirstFault,
+    is_lent: bool,
+    /// Each mapping that is still to come holds a clone.
+    mappings: Arc<()>,
 }
 
 pub struct Pipeline {
@@ -37,46 +35,37 @@ pub struct Pipeline {
 
 impl Device {
     pub fn open(adapter: &Adapter, needs: String) -> Result<Self> {
-        let name = adapter.raw.get_info().name;
-        let request = adapter.raw.request_device(&wgpu::DeviceDescriptor {
-            required_features: adapter.features(),
-            // SAFETY: the one experimental feature is cooperative matrices. Their shape is one that
-            // the adapter lists, and shaders/gemm_matrices.wgsl uses them in whole subgroups.
-            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
-            required_limits: adapter.limits.clone(),
-            // Everything is allocated once, so large spare blocks would only be wasted.
-            memory_hints: wgpu::MemoryHints::MemoryUsage,
-            ..Default::default()
-        });
-        let (raw, queue) = pollster::block_on(request).map_err(|error| {
-            let cause = one_line(&error.to_string());
-            Error::GpuFull(format!(
-                "{name} cannot be opened ({cause}); update its driver, or use --device cpu"
-            ))
-        })?;
-
-        // Error scopes belong to one thread, and loading uses many.
-        let fault = Arc::new(OnceLock::new());
-        let (on_error, on_loss) = (fault.clone(), fault.clone());
-        raw.on_uncaptured_error(Arc::new(move |error| {
-            on_error.get_or_init(|| match error {
-                wgpu::Error::OutOfMemory { .. } => Fault::OutOfMemory,
-                other => Fault::Refused(one_line(&other.to_string())),
-            });
-        }));
-        raw.set_device_lost_callback(move |_, message| {
-            on_loss.get_or_init(|| Fault::Lost(one_line(&message)));
-        });
-        let is_checked = adapter.is_checked;
+        let fault = FirstFault::default();
+        let (raw, queue) = match &adapter.lent {
+            Some(lent) => (lent.device.clone(), lent.queue.clone()),
+            None => request(adapter).inspect(|(raw, _)| fault::catch_all(raw, &fault))?,
+        };
         Ok(Self {
             raw,
             queue,
-            name,
-            is_checked,
+            name: adapter.name(),
+            is_checked: adapter.is_checked,
             is_loading: true,
             needs,
             fault,
+            is_lent: adapter.lent.is_some(),
+            mappings: Arc::default(),
         })
+    }
+
+    /// The handlers of a lent device stay its owner's, so every use of it has to be under one of
+    /// these. [`Self::check`] sees what it caught once it is dropped.
+    #[must_use]
+    pub fn watch(&self) -> Option<Watch> {
+        self.is_lent.then(|| Watch::new(&self.raw, &self.fault))
+    }
+
+    /// Runs `work` under [`Self::watch`]. The device's fault is the cause of any error of its own.
+    pub fn watching<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let watch = self.watch();
+        let result = work();
+        drop(watch);
+        self.check().and(result)
     }
 
     pub fn check(&self) -> Result<()> {
@@ -121,28 +110,41 @@ impl Device {
         })
     }
 
-    /// Waits for everything that has been submitted.
+    /// Waits for everything that has been submitted, and for every mapping.
     pub fn wait(&self) -> Result<()> {
         // `wgpu::Device::poll` panics if the device is lost; the one beneath it returns an error.
         let core = self
             .raw
             .as_core()
             .expect("only native backends are enabled");
-        let wait = wgpu::wgt::PollType::wait_indefinitely();
-        core.poll(wait)
-            .map_err(|error| self.lose(&error.to_string()))?;
-        self.check()
+        loop {
+            let polled = core.poll(wgpu::wgt::PollType::wait_indefinitely());
+            polled.map_err(|error| self.lose(&error.to_string()))?;
+            self.check()?;
+            // If another thread polls a lent device too, it may be in the middle of a mapping.
+            if Arc::strong_count(&self.mappings) == 1 {
+                return Ok(());
+            }
+            std::thread::yield_now();
+        }
+    }
+
+    /// Maps the first `len` bytes by the next [`Self::wait`]. A mapping that fails shows when its
+    /// range is asked for.
+    pub fn map(&self, buffer: &wgpu::Buffer, mode: wgpu::MapMode, len: u64) {
+        let pending = self.mappings.clone();
+        buffer.map_async(mode, ..len, move |_| drop(pending));
     }
 
     /// A buffer of zeros.
     pub fn buffer(&self, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
-        let buffer = self.raw.create_buffer(&wgpu::BufferDescriptor {
+        let descriptor = wgpu::BufferDescriptor {
             label: None,
             size: bytes as u64,
             usage,
             mapped_at_creation: false,
-        });
-        self.check().map(|()| buffer)
+        };
+        self.watching(|| Ok(self.raw.create_buffer(&descriptor)))
     }
 
     /// Compiles on all cores, through the cache in `memo` where wgpu has such caches.
@@ -156,7 +158,8 @@ impl Device {
         };
         // SAFETY: the data came from `get_data` below, for this adapter, as its checksum shows.
         let cache = memo.map(|_| unsafe { self.raw.create_pipeline_cache(&descriptor) });
-        let pipelines = parallel::map(modules.iter(), |module| {
+        let pipelines = parallel::collect(modules.iter(), |module| {
+            let _watch = self.watch();
             self.pipeline(module, cache.as_ref())
         });
         self.check()?;
@@ -195,8 +198,7 @@ impl Device {
 
     /// Waits for the queue, and appends the first `len` bytes of a buffer that can be mapped.
     pub fn read<T: Pod>(&self, buffer: &wgpu::Buffer, len: usize, out: &mut Vec<T>) -> Result<()> {
-        // A mapping that fails shows when its range is asked for.
-        buffer.map_async(wgpu::MapMode::Read, ..len as u64, |_| {});
+        self.map(buffer, wgpu::MapMode::Read, len as u64);
         self.wait()?;
         let view = buffer.get_mapped_range(..len as u64);
         let view = view.map_err(|error| self.lose(&error.to_string()))?;
@@ -264,4 +266,23 @@ impl Device {
             });
         Pipeline { raw, layout }
     }
+}
+
+fn request(adapter: &Adapter) -> Result<(wgpu::Device, wgpu::Queue)> {
+    let request = adapter.raw.request_device(&wgpu::DeviceDescriptor {
+        required_features: adapter.features(),
+        // SAFETY: the one experimental feature is cooperative matrices. Their shape is one that
+        // the adapter lists, and shaders/gemm_matrices.wgsl uses them in whole subgroups.
+        experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+        required_limits: adapter.limits.clone(),
+        // Everything is allocated once, so large spare blocks would only be wasted.
+        memory_hints: wgpu::MemoryHints::MemoryUsage,
+        ..Default::default()
+    });
+    pollster::block_on(request).map_err(|error| {
+        let (name, cause) = (adapter.name(), one_line(&error.to_string()));
+        Error::GpuFull(format!(
+            "{name} cannot be opened ({cause}); update its driver, or use --device cpu"
+        ))
+    })
 }

@@ -89,6 +89,7 @@ impl Gpu {
         let blueprint = adapter.blueprint(program, capacity, duty)?;
         let (bounds, footprint) = (blueprint.bounds, blueprint.footprint());
         let device = Device::open(adapter, footprint.to_string())?;
+        let watch = device.watch();
 
         // Everything is allocated before anything is uploaded, so too little memory shows at once.
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
@@ -166,6 +167,7 @@ impl Gpu {
             serial: 0,
             counters: Counters::default(),
         };
+        drop(watch);
         gpu.warm_up()?;
         gpu.device.is_loading = false;
         Ok(gpu)

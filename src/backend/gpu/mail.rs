@@ -29,7 +29,7 @@ impl Mail {
             fetched + 4 * Self::MOST_RECEIPTS,
             BufferUsages::MAP_READ | BufferUsages::COPY_DST,
         )?;
-        outbox.map_async(MapMode::Write, .., |_| {});
+        device.map(&outbox, MapMode::Write, outbox.size());
         Ok(Self {
             buffers,
             outbox,
@@ -81,7 +81,7 @@ impl Mail {
 
     /// Waits for what was submitted, and replaces `words` with the inbox's first `bytes`.
     pub fn collect(&self, device: &Device, bytes: usize, words: &mut Vec<u32>) -> Result<()> {
-        self.outbox.map_async(MapMode::Write, .., |_| {});
+        device.map(&self.outbox, MapMode::Write, self.outbox.size());
         words.clear();
         device.read(&self.inbox, bytes, words)
     }

@@ -7,13 +7,13 @@ mod adapter;
 mod blueprint;
 mod check;
 mod device;
+mod fault;
 mod load;
 mod lower;
 mod mail;
 mod matrix;
 mod memo;
 mod native;
-mod parallel;
 mod peak;
 mod records;
 mod run;
@@ -31,7 +31,7 @@ mod wgsl;
 
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 
-pub use adapter::{Adapter, adapters};
+pub use adapter::{Adapter, Lent, adapters};
 pub use check::Check;
 pub use load::Duty;
 use lower::{Choice, Options};
@@ -43,6 +43,7 @@ pub use tune::{Subject, Verdict, tune};
 
 use super::{Capacity, Footprint, Program, Schedules};
 use crate::error::{Error, Result, one_line};
+use crate::parallel;
 
 /// A generated WGSL module, whose entry point is `main`.
 #[derive(Clone, Debug)]
@@ -82,7 +83,7 @@ fn kernels_for(
         guests: &[],
     };
     let blueprint = lower::lower(program, capacity, options)?;
-    let kernels = parallel::map(blueprint.modules.iter().enumerate(), |(index, module)| {
+    let kernels = parallel::collect(blueprint.modules.iter().enumerate(), |(index, module)| {
         let kernel = Kernel {
             name: format!("{index:02}-{}", module.name),
             source: module.source.render(),

@@ -123,21 +123,22 @@ impl Gpu {
             .iter()
             .map(|&value| self.transfer(value, &self.current));
         let script = self.script(&self.current, nodes, imports, fetched.collect());
-        self.perform(script, imports, None)
+        self.perform(script, imports, |_| None)
     }
 
     /// Runs the last nodes of the step.
     pub fn finish(&mut self, nodes: Range<usize>, imports: &Imports) -> Result<Scores<'_>> {
-        let script = |step| self.script(step, nodes.clone(), imports, vec![self.answer(step)]);
+        let script = |gpu: &Self, step: &Current| {
+            gpu.script(step, nodes.clone(), imports, vec![gpu.answer(step)])
+        };
         let context = self.records.capacity().context;
         let is_only_visit = !self.current.is_sent && self.stopwatch.is_none();
-        let next = self
-            .current
-            .expected_next(context)
-            .filter(|_| is_only_visit);
-        let (script, next) = (script(&self.current), next.as_ref().map(script));
+        let next = |gpu: &Self| {
+            let next = gpu.current.expected_next(context).filter(|_| is_only_visit);
+            next.map(|next| script(gpu, &next))
+        };
         let is_best = self.current.best > 0;
-        let words = self.perform(script, imports, next)?;
+        let words = self.perform(script(self, &self.current), imports, next)?;
         Ok(match is_best {
             true => Scores::Best(bytemuck::cast_slice(words)),
             false => Scores::All(bytemuck::cast_slice(words)),
@@ -151,6 +152,7 @@ impl Gpu {
         chosen: Option<&[u32]>,
         packed: impl Fn(&Weight) -> Option<Strips<'a>>,
     ) -> Result<()> {
+        let _watch = self.device.watch();
         let streamed = std::cell::Cell::new(0);
         let advance = |bytes| streamed.set(streamed.get() + bytes as u64);
         let mut uploader = Uploader::new(&self.device, &self.weights, &advance);
@@ -221,14 +223,15 @@ impl Gpu {
         }
     }
 
-    /// Submits `script`, records `next` while the device works, and waits.
+    /// Submits `script`, makes and records `next` while the device works, and waits.
     fn perform(
         &mut self,
         script: Script,
         imports: &Imports,
-        next: Option<Script>,
+        next: impl FnOnce(&Self) -> Option<Script>,
     ) -> Result<&[u32]> {
         self.device.check()?;
+        let watch = self.device.watch();
         self.serial = self.serial.wrapping_add(1);
         let words = self.records.words();
         words[SERIAL] = self.serial;
@@ -263,12 +266,14 @@ impl Gpu {
             }
             self.submit(&script)?;
         }
-        self.prepared = next.map(|next| {
+        self.prepared = next(self).map(|next| {
             let commands = self.record(&next);
             (next, commands)
         });
 
         self.mail.collect(&self.device, bytes, &mut self.received)?;
+        drop(watch);
+        self.device.check()?;
         self.counters.readback_bytes += bytes as u64;
         // A driver may drop a submission that timed out without a word, which would leave the last
         // one's result in the inbox. The serial number would then be the last one's too.
@@ -342,15 +347,15 @@ impl Backend for Gpu {
     }
 
     fn save(&mut self, place: Place, out: &mut Vec<u8>) -> Result<()> {
-        self.states.save(&self.device, place, out)
+        (self.device).watching(|| self.states.save(&self.device, place, out))
     }
 
     fn restore(&mut self, place: Place, bytes: &mut &[u8]) -> Result<()> {
-        self.states.restore(&self.device, place, bytes)
+        (self.device).watching(|| self.states.restore(&self.device, place, bytes))
     }
 
     fn copy(&mut self, from: Place, to: Place) -> Result<()> {
-        self.states.copy(&self.device, from, to)
+        (self.device).watching(|| self.states.copy(&self.device, from, to))
     }
 
     fn state_layout(&self) -> String {

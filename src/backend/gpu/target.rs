@@ -3,15 +3,12 @@
 use super::tiers::{Tier, Tiers};
 
 /// Devices of one class want the same schedules.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
-    /// A recent card from AMD, NVIDIA or Intel
     Discrete,
-    /// A GPU that shares the processor's memory
     Integrated,
-    /// Apple silicon
     Apple,
-    /// No more than core WebGPU promises
+    /// No more than core WebGPU promises.
     Webgpu,
 }
 

@@ -8,10 +8,10 @@ use kiln_ir::{Graph, Op, Value};
 use super::blueprint::Contents;
 use super::device::Device;
 use super::matrix::{Matrix, Shard};
-use super::parallel;
 use crate::backend::Weights;
 use crate::backend::weights::Strips;
 use crate::error::Result;
+use crate::parallel;
 
 /// One piece is being copied while the next is repacked.
 const PIECE_BYTES: usize = 32 << 20;
@@ -98,7 +98,8 @@ impl<'a> Uploader<'a> {
             packed,
         } = cargo;
         let (stored, strip_bytes) = (self.weights.matrix(&matrix.weight), matrix.strip_bytes());
-        let (queue, codebook) = (&self.device.queue, matrix.codebook());
+        let device = self.device;
+        let (queue, codebook) = (&device.queue, matrix.codebook());
         queue.write_buffer(buffer, 0, codebook);
 
         let (per_matrix, per_task) = (shard.strips.len(), TASK_BYTES.div_ceil(strip_bytes));
@@ -113,7 +114,7 @@ impl<'a> Uploader<'a> {
             );
         }
         for piece in tasks.chunks(PIECE_BYTES.div_ceil(per_task * strip_bytes)) {
-            let sizes = parallel::map(piece.iter(), |strips| {
+            let sizes = parallel::collect(piece.iter(), |strips| {
                 let mut bytes = vec![0; strips.len() * strip_bytes];
                 for (index, strip) in strips.clone().zip(bytes.chunks_mut(strip_bytes)) {
                     match packed.filter(|packed| matrix.can_take(packed)) {
@@ -122,6 +123,7 @@ impl<'a> Uploader<'a> {
                     }
                 }
                 let offset = codebook.len() + strips.start * strip_bytes;
+                let _watch = device.watch();
                 queue.write_buffer(buffer, offset as u64, &bytes);
                 bytes.len()
             });

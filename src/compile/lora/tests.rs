@@ -129,7 +129,8 @@ fn distance(found: &[f32], expected: &[f32]) -> f32 {
 
 #[test]
 fn adapters_give_the_logits_of_the_merged_weights() {
-    let has_gpu = std::env::var_os("KILN_SKIP_GPU_TESTS").is_none_or(|value| value != "1");
+    let has_gpu = cfg!(feature = "gpu")
+        && std::env::var_os("KILN_SKIP_GPU_TESTS").is_none_or(|value| value != "1");
     // Plain weights, fused ones, and stacks of experts and of heads.
     for name in ["llama", "gptneox", "deepseek-v2"] {
         let (folder, model) = (tempfile::tempdir().unwrap(), zoo(name));

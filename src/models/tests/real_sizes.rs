@@ -5,7 +5,6 @@ use std::time::Instant;
 use kiln_ir::{Bounds, Graph, Op, Window, passes};
 
 use super::Header;
-use crate::backend::{Capacity, gpu};
 use crate::compile::{self, Footprint};
 use crate::gguf::{Metadata, TensorInfo};
 use crate::quant::Format;
@@ -81,26 +80,19 @@ impl Shapes {
         let portable = passes::run(passes::SIMPLIFY, self.header.lower().unwrap()).unwrap();
         let program = compile::schedule(&portable, true).unwrap();
         let allocated = started.elapsed();
-        let groups = program.graph.cache_groups().into_iter();
-        let capacity = Capacity {
-            step: STEP,
-            sequences: 1,
-            cache_types: Default::default(),
-            context: CONTEXT,
-            pages: groups.map(|w| Footprint::pages(w, STEP, CONTEXT)).collect(),
-        };
-        let kernels = gpu::kernels(
-            &program,
-            &capacity,
-            gpu::Class::Discrete,
-            gpu::Switches::Auto,
-        )
-        .unwrap()
-        .0;
-        let (name, count, all) = (self.architecture, kernels.len(), started.elapsed());
-        println!("{name}: allocated in {allocated:.0?}, and {count} shaders by {all:.0?}");
-        let computed = program.graph.nodes().iter().filter(|n| !n.op.is_leaf());
-        assert!(4 * count < computed.count(), "layers do not share shaders");
+        println!("{}: allocated in {allocated:.0?}", self.architecture);
+        #[cfg(feature = "gpu")]
+        {
+            use crate::backend::Capacity;
+            use crate::backend::gpu::{self, Class, Switches};
+
+            let capacity = Capacity::for_one(&program, STEP, CONTEXT);
+            let kernels = gpu::kernels(&program, &capacity, Class::Discrete, Switches::Auto);
+            let count = kernels.unwrap().0.len();
+            println!("{count} shaders by {:.0?}", started.elapsed());
+            let computed = program.graph.nodes().iter().filter(|n| !n.op.is_leaf());
+            assert!(4 * count < computed.count(), "layers do not share shaders");
+        }
 
         let tensors = &self.header.tensors;
         let parameters: usize = tensors

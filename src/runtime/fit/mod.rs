@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod tests;
 
+use super::Wishes;
 use crate::backend::cpu::{Cpu, free_memory};
 use crate::backend::gpu::{Adapter, Duty, Gpu};
 use crate::backend::{Backend, Capacity, Devices, Placement, Program, Seat, Split, Weights};
@@ -13,23 +14,6 @@ use crate::error::{Error, Result};
 const MARGIN: usize = 1 << 30;
 /// After this many allocations have failed, the GPU is given up.
 const MOST_FAILURES: usize = 4;
-
-/// The user's say in the placement.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Wishes {
-    /// So many of the last layers go to the GPUs, whatever their memory.
-    pub gpu_layers: Option<usize>,
-    /// So many of the first layers have their experts on the CPU.
-    pub cpu_experts: usize,
-    /// Each GPU's share of the layers. If empty, they share by their free memory.
-    pub shares: Vec<f64>,
-    /// Whether what does not fit goes to the CPU. Otherwise it is an error.
-    pub fits: bool,
-    /// The most bytes on each GPU.
-    pub limit: Option<usize>,
-    /// A long prompt does not bring the CPU's weights to the GPU.
-    pub never_streams: bool,
-}
 
 pub struct Fit<'a> {
     pub devices: Devices<'a>,

@@ -11,10 +11,11 @@ pub use cases::{all as all_cases, case, oversized, schedules};
 
 use super::load::Duty;
 use super::tiers::{Tier, Tiers};
-use super::{Adapter, Gpu, parallel};
+use super::{Adapter, Gpu};
 use crate::backend::trial::{Case, Tolerance, Trial};
 use crate::backend::{Backend, CacheType, CacheTypes, Scored, Scores};
 use crate::error::{Error, Result};
+use crate::parallel;
 
 /// One small graph on an adapter with some of its tiers.
 pub struct Check {
@@ -80,7 +81,7 @@ impl Check {
 
     /// On all cores, since compiling takes most of the time. `report` gets each as it ends.
     pub fn run_all(checks: Vec<Self>, report: impl Fn(&Self, Result<()>) + Sync) {
-        parallel::map(checks.iter(), |check| report(check, check.run()));
+        parallel::collect(checks.iter(), |check| report(check, check.run()));
     }
 
     pub fn tiers(&self) -> String {

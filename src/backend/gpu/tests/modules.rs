@@ -7,8 +7,9 @@ use super::models;
 use crate::backend::gpu::lower::{Choice, Options};
 use crate::backend::gpu::target::{Class, Matrices, Target};
 use crate::backend::gpu::wgsl::{Source, Template};
-use crate::backend::gpu::{Kernel, Switches, check, kernels, kernels_for, lower, parallel};
+use crate::backend::gpu::{Kernel, Switches, check, kernels, kernels_for, lower};
 use crate::backend::{CacheType, CacheTypes, Capacity, Program, Schedules};
+use crate::parallel;
 
 fn compiled(text: &str, context: usize) -> (Program, Capacity) {
     let graph = passes::run(passes::FUSE, text.parse().unwrap()).unwrap();
@@ -86,7 +87,7 @@ fn check_modules(text: &str, cache_types: CacheTypes, target: Target, choice: Ch
         ..target
     };
     let (kernels, _) = kernels_for(&program, &capacity, &target, choice).unwrap();
-    parallel::map(kernels.iter(), |kernel| check_module(kernel, &target));
+    parallel::collect(kernels.iter(), |kernel| check_module(kernel, &target));
 }
 
 #[test]

@@ -1,12 +1,14 @@
 //! Tuning, and the other flags of `kiln compile` that concern a GPU.
 
-use super::device_args::GpuArgs;
-use super::progress::Bars;
-use super::{Failure, Outcome, ir};
+use std::rc::Rc;
+
+use super::{GpuArgs, shaders};
 use crate::backend::cpu;
 use crate::backend::gpu::{self, Adapter, Class, Subject, Verdict};
+use crate::cli::progress::Bars;
+use crate::cli::{Failure, Outcome};
 use crate::compile::Compiled;
-use crate::runtime::{DeviceChoice, Limits};
+use crate::runtime::{Device, DeviceChoice, Limits};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "GPU")]
@@ -25,35 +27,42 @@ pub struct TuningArgs {
 }
 
 impl TuningArgs {
-    /// Returns lines for the summary.
-    pub fn apply(&self, model: &mut Compiled) -> Outcome<String> {
+    /// Also returns lines for the summary.
+    pub fn apply(&self, model: Compiled) -> Outcome<(Compiled, String)> {
         if let Some(class) = self.target {
-            let (kernels, bytes) = ir::kernels(
+            let (kernels, bytes) = shaders::kernels(
                 &model.program,
                 class,
                 self.gpu.gpu_features,
                 Default::default(),
             )?;
-            let (count, context) = (kernels.len(), ir::CONTEXT);
-            return Ok(format!(
-                "target       {count} kernels; {bytes} at a context of {context}\n"
-            ));
+            let (count, context) = (kernels.len(), shaders::CONTEXT);
+            let line = format!("target       {count} kernels; {bytes} at a context of {context}\n");
+            return Ok((model, line));
         }
         if !self.tune {
-            return Ok(String::new());
+            return Ok((model, String::new()));
         }
         let choice = self.device.clone().unwrap_or(DeviceChoice::Gpus(vec![0]));
-        let device = self.gpu.open(choice, cpu::Options::with_threads(1))?;
-        let Some(adapter) = device.gpus().first() else {
+        let mut device = Device::open(choice, cpu::Options::with_threads(1))?;
+        device.progress = Rc::new(Bars::default());
+        let device = self.gpu.prepare(device)?;
+        if device.gpus().is_empty() {
             let fault = "--tune is for a GPU; name one with --device gpu:N, or leave it out";
             return Err(Failure::Usage(fault.into()));
-        };
-        tune(model, adapter)
+        }
+        tune(model, &device.gpus()[..1])
     }
 }
 
-/// Gives the model its tuning, and returns lines that tell of it.
-pub fn tune(model: &mut Compiled, adapter: &Adapter) -> Outcome<String> {
+/// The model with its tuning, and lines that tell of it.
+pub fn tune(mut model: Compiled, gpus: &[Adapter]) -> Outcome<(Compiled, String)> {
+    let lines = gpus.iter().map(|gpu| tune_for(&mut model, gpu));
+    let lines = lines.collect::<Outcome<_>>()?;
+    Ok((model, lines))
+}
+
+fn tune_for(model: &mut Compiled, adapter: &Adapter) -> Outcome<String> {
     let limits = Limits::of(&model.program.graph);
     let subject = Subject {
         program: &model.program,

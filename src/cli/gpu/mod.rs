@@ -1,0 +1,27 @@
+//! The parts of the commands that exist only in a build with GPUs.
+
+mod check;
+mod shaders;
+mod tuning;
+
+pub use check::CheckArgs;
+pub use shaders::ShaderArgs;
+pub use tuning::{TuningArgs, tune};
+
+use crate::backend::gpu::Switches;
+use crate::error::Result;
+use crate::runtime::Device;
+use crate::store;
+
+#[derive(clap::Args)]
+pub struct GpuArgs {
+    /// The GPU's optional tiers: auto, all, none, a list of subgroups, f16, int8 and matrices, or a list such as no-matrices
+    #[arg(long, value_name = "LIST", default_value = "auto")]
+    pub gpu_features: Switches,
+}
+
+impl GpuArgs {
+    pub fn prepare(&self, device: Device) -> Result<Device> {
+        device.prepared(self.gpu_features, store::gpu_folder().as_deref())
+    }
+}
