@@ -3,6 +3,9 @@
 //! Values get whole buffers, not ranges of one arena, because wgpu tracks use by the buffer: one
 //! that a dispatch both reads and writes fails validation even at disjoint ranges.
 
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap};
+
 use crate::{Bounds, Error, Graph, Result, Value};
 
 /// Sizes are compared at these bounds. The assignment is valid at any.
@@ -21,19 +24,23 @@ impl Allocation {
     pub fn new(graph: &Graph) -> Self {
         let last_use = last_uses(graph);
         let mut buffers = vec![None; graph.value_count()];
-        // Each buffer's size, and the last node that reads what it holds.
-        let mut pool: Vec<(usize, usize)> = Vec::new();
+        // A free buffer is its size and its number. A busy one has its last reader before those.
+        let (mut free, mut busy) = (BTreeSet::new(), BinaryHeap::new());
         for (node, value, size) in computed(graph, TYPICAL) {
-            // The result's size follows a bound of its own, so it has a buffer of its own.
-            let is_free = |&buffer: &usize| pool[buffer].1 < node && value != graph.result();
+            while let Some(&Reverse((reader, buffer))) = busy.peek()
+                && reader < node
+            {
+                busy.pop();
+                free.insert(buffer);
+            }
             // The smallest that is large enough, or else the one that has to grow least.
-            let misfit = |&buffer: &usize| (pool[buffer].0 < size, pool[buffer].0.abs_diff(size));
-            let best = (0..pool.len()).filter(is_free).min_by_key(misfit);
-            let buffer = best.unwrap_or_else(|| {
-                pool.push((0, 0));
-                pool.len() - 1
-            });
-            pool[buffer] = (pool[buffer].0.max(size), last_use[value.index()]);
+            let enough = free.last().map_or(0, |&(largest, _)| size.min(largest));
+            let best = free.range((enough, 0)..).next().copied();
+            // The result's size follows a bound of its own, so it has a buffer of its own.
+            let best = best.filter(|_| value != graph.result());
+            let (had, buffer) = best.unwrap_or((0, free.len() + busy.len()));
+            free.remove(&(had, buffer));
+            busy.push(Reverse((last_use[value.index()], (size.max(had), buffer))));
             buffers[value.index()] = Some(buffer);
         }
         Self { buffers }

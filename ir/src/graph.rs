@@ -1,5 +1,6 @@
 //! The graph. It only grows through [`Graph::push`], so it is always well typed and in order.
 
+use std::collections::HashSet;
 use std::ops::Index;
 
 use crate::text::Field;
@@ -29,6 +30,9 @@ pub struct Node {
 pub struct Graph {
     nodes: Vec<Node>,
     values: Vec<Definition>,
+    // These two are asked about for every cache, so a search of the nodes would be quadratic.
+    windows: Vec<Window>,
+    keys: HashSet<Value>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -39,6 +43,8 @@ struct Definition {
 
 impl Graph {
     pub const MAX_NODES: usize = 1 << 18;
+    /// The most distinct windows in a model; each costs every sequence a page table.
+    const MAX_WINDOWS: usize = 8;
 
     pub fn push(&mut self, mut op: Op) -> Result<&[Value]> {
         let operands = op.operands();
@@ -50,6 +56,18 @@ impl Graph {
             infer::result_types(self, &op)
         };
         let types = types.map_err(|fault| self.invalid(self.values.len(), &op, fault))?;
+
+        match &op {
+            Op::Cache(cache) if !self.windows.contains(&cache.window) => {
+                if self.windows.len() == Self::MAX_WINDOWS {
+                    let fault = format!("there are over {} different windows", Self::MAX_WINDOWS);
+                    return Err(self.invalid(self.values.len(), &op, fault));
+                }
+                self.windows.push(cache.window);
+            }
+            Op::Attention(op) => drop(self.keys.insert(self.state_origin(op.keys))),
+            _ => {}
+        }
 
         let (first, node) = (self.values.len() as u32, self.nodes.len());
         let results = (first..).take(types.len()).map(Value).collect();
@@ -87,15 +105,12 @@ impl Graph {
 
     /// The distinct windows of the caches. Those with one window share their page tables.
     pub fn cache_groups(&self) -> Vec<Window> {
-        let mut groups = Vec::new();
-        for node in &self.nodes {
-            if let Op::Cache(cache) = &node.op
-                && !groups.contains(&cache.window)
-            {
-                groups.push(cache.window);
-            }
-        }
-        groups
+        self.windows.clone()
+    }
+
+    /// Whether some attention reads the cache that `declaration` declares as its keys.
+    pub fn is_keys(&self, declaration: Value) -> bool {
+        self.keys.contains(&declaration)
     }
 
     /// The declaration that a state value is an update of. Updates are in place.

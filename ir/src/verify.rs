@@ -2,9 +2,6 @@
 
 use crate::{Dim, Dtype, Error, Graph, Op, Result};
 
-/// The most distinct windows in a model; each costs every sequence a page table.
-const MAX_CACHE_GROUPS: usize = 8;
-
 impl Graph {
     /// Checks that the result has a row for each output, and that updating state in place is safe:
     /// nothing mentions a state once a node has updated it, and attention reads only written caches.
@@ -19,7 +16,6 @@ impl Graph {
         }
 
         let mut updated = vec![false; self.value_count()];
-        let mut windows = std::collections::HashSet::new();
         for node in self.nodes() {
             let invalid = |fault| Err(self.invalid(node.results[0].index(), &node.op, fault));
             if let Some(stale) = node.operands.iter().find(|value| updated[value.index()]) {
@@ -31,22 +27,10 @@ impl Graph {
                     return invalid(format!("the state %{} is updated twice", old.0));
                 }
             }
-            match &node.op {
-                Op::Attention(op)
-                    if [op.keys, op.values]
-                        .iter()
-                        .any(|&c| self.op_of(c).is_leaf()) =>
-                {
-                    return invalid("a cache lacks this step's tokens".into());
-                }
-                Op::Cache(cache)
-                    if windows.insert(cache.window) && windows.len() > MAX_CACHE_GROUPS =>
-                {
-                    return invalid(format!(
-                        "there are over {MAX_CACHE_GROUPS} different windows"
-                    ));
-                }
-                _ => {}
+            if let Op::Attention(op) = &node.op
+                && (self.op_of(op.keys).is_leaf() || self.op_of(op.values).is_leaf())
+            {
+                return invalid("a cache lacks this step's tokens".into());
             }
         }
         Ok(())

@@ -104,7 +104,10 @@ impl Footprint {
 /// The bytes of a page of the cache that `node` declares, if it does.
 fn cache_page(program: &Program, node: &Node, types: CacheTypes) -> usize {
     let Op::Cache(op) = &node.op else { return 0 };
-    PAGE * op.heads * types.of(program.is_keys(node.results[0])).bytes(op.dim)
+    PAGE * op.heads
+        * types
+            .of(program.graph.is_keys(node.results[0]))
+            .bytes(op.dim)
 }
 
 impl fmt::Display for Footprint {

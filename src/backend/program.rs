@@ -102,11 +102,4 @@ impl Program {
         let mut operands = self.graph.nodes()[node].operands.iter().copied();
         operands.find(|&value| matches!(self.graph.op_of(value), Op::Weight(own) if own == weight))
     }
-
-    /// Whether some attention reads the cache that `declaration` declares as its keys.
-    pub fn is_keys(&self, declaration: Value) -> bool {
-        self.graph.nodes().iter().any(|node| {
-            matches!(&node.op, Op::Attention(op) if self.graph.state_origin(op.keys) == declaration)
-        })
-    }
 }

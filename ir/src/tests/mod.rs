@@ -155,3 +155,37 @@ fn fusion_leaves_apart_what_one_kernel_cannot_do() {
         );
     }
 }
+
+#[test]
+fn a_graph_of_many_caches_and_live_values_takes_near_linear_time() {
+    const COUNT: usize = 60_000;
+    let mut text = String::from("%x = input(float_positions)\n");
+    for i in 0..COUNT {
+        text += &format!("%c{i} = cache(heads=1, dim=1) %w{i} = write(%x, to=%c{i})\n");
+        text += &format!("%a{i} = attention(%x, %w{i}, %w{i}, value_dim=1, scale=1.0)\n");
+    }
+    text.extend((0..COUNT).map(|i| format!("%m{i} = map(%a{i})\n")));
+    let graph: Graph = (text + "%o = input(outputs) %y = select(%x, %o)")
+        .parse()
+        .unwrap();
+
+    let started = std::time::Instant::now();
+    let caches = (graph.nodes().iter()).filter(|node| matches!(node.op, Op::Cache(_)));
+    let is_keys = |node: &&Node| graph.is_keys(node.results[0]) && graph.cache_groups().len() == 1;
+    assert_eq!(caches.filter(is_keys).count(), COUNT);
+    // One for each attention, one for the first map, and one for the result.
+    let buffers = Allocation::new(&graph).assignment().into_iter().max();
+    assert_eq!(buffers, Some(COUNT + 1));
+    assert!(started.elapsed().as_secs() < 5);
+}
+
+#[test]
+fn a_ninth_window_is_refused() {
+    let cache = |size| format!("%{size} = cache(heads=1, dim=1, window=sliding({size}))\n");
+    let error = String::from_iter((1..=9).map(cache)).parse::<Graph>();
+    let error = error.unwrap_err().to_string();
+    assert!(
+        error.starts_with("line 9") && error.contains("over 8"),
+        "{error}"
+    );
+}

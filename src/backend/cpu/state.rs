@@ -26,12 +26,14 @@ impl State {
         let mut groups: Vec<_> = windows.iter().map(|_| Pages::default()).collect();
         let (mut layouts, mut signature) = (HashMap::new(), crc32fast::Hasher::new());
         let is_state = |op: &Op| matches!(op, Op::Cache(_) | Op::Slot(_));
+        let states =
+            Vec::from_iter((0..graph.nodes().len()).filter(|&at| is_state(&graph.nodes()[at].op)));
         for (index, node) in program.nodes().filter(|(_, node)| is_state(&node.op)) {
-            let earlier = graph.nodes()[..index].iter().filter(|n| is_state(&n.op));
-            signature.update(&(earlier.count() as u64).to_le_bytes());
+            let earlier = states.partition_point(|&state| state < index);
+            signature.update(&(earlier as u64).to_le_bytes());
             let value = node.results[0];
             if let Type::Cache { heads, dim, window } = graph[value] {
-                let is_keys = program.is_keys(value);
+                let is_keys = graph.is_keys(value);
                 let mut layout = CacheLayout {
                     group: windows.iter().take_while(|&&other| other != window).count(),
                     offset: 0,
