@@ -11,6 +11,14 @@ use crate::error::{Error, Result};
 pub const CACHE_LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 
+/// `what` completes "for ... MiB of".
+pub fn no_memory(bytes: usize, what: &str) -> Error {
+    Error::Device(format!(
+        "there is no memory for {} MiB of {what}; lower -c or -b, or use a smaller model",
+        bytes >> 20
+    ))
+}
+
 /// Zeroed memory from the system, which takes no room until it is touched.
 pub struct Region {
     map: MmapRaw,
@@ -18,18 +26,13 @@ pub struct Region {
 }
 
 impl Region {
-    /// `what` completes "for ..." in the error.
+    /// `what` names it in the error.
     pub fn new(bytes: usize, what: &str) -> Result<Self> {
         let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 1 };
         let map = MmapOptions::new()
             .len(bytes.saturating_add(alignment))
             .map_anon();
-        let map = map.map_err(|_| {
-            Error::Device(format!(
-                "there is no memory for {} MiB of {what}; lower -c or -b, or use a smaller model",
-                bytes >> 20
-            ))
-        })?;
+        let map = map.map_err(|_| no_memory(bytes, what))?;
         // Streaming through small pages loses a TLB miss and a prefetcher's start on each.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
@@ -109,6 +112,19 @@ pub struct Scratch(Vec<Line>);
 struct Line([u8; 64]);
 
 impl Scratch {
+    /// Growing cannot report a failure, so what may be large is set aside, untouched, beforehand.
+    pub fn with_room(bytes: usize) -> Result<Self> {
+        let mut lines = Vec::new();
+        let reserved = lines.try_reserve_exact(bytes.div_ceil(size_of::<Line>()));
+        reserved.map_err(|_| no_memory(bytes, "activations"))?;
+        Ok(Self(lines))
+    }
+
+    #[cfg(test)]
+    pub fn room(&self) -> usize {
+        self.0.capacity() * size_of::<Line>()
+    }
+
     /// Slices of the given lengths, each on a cache line, holding whatever was there before.
     pub fn split<T: Pod, const N: usize>(&mut self, lens: [usize; N]) -> [&mut [T]; N] {
         let lines = |len: usize| (len * size_of::<T>()).div_ceil(size_of::<Line>());

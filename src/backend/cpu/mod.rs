@@ -102,12 +102,16 @@ impl Cpu {
                 kernel: loader.kernel(s, node)?,
             });
         }
+        let needs = stages
+            .iter()
+            .map(|it| it.kernel.staging_bytes(capacity.step));
+        let staging = Scratch::with_room(needs.fold(0, usize::max))?;
         Ok(Self {
             options,
             stages,
             model,
             pool,
-            staging: Scratch::default(),
+            staging,
             owners: Vec::new(),
             bounds: capacity.step,
             result: graph.result(),

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::memory::{CACHE_LINE, Region, Shared};
+use super::memory::{CACHE_LINE, Region, Shared, no_memory};
 use crate::error::{Error, Result};
 
 /// Pieces are allocated this many bytes at a time or more, to get huge pages.
@@ -66,6 +66,7 @@ impl Pages {
 
     pub fn save(&mut self, index: usize, out: &mut Vec<u8>) -> Result<()> {
         self.reserve(index)?;
+        (out.try_reserve(self.bytes)).map_err(|_| no_memory(self.bytes, "saved state"))?;
         out.extend_from_slice(self.get(index));
         Ok(())
     }

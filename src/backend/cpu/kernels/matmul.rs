@@ -4,14 +4,14 @@
 
 use std::ops::Range;
 
-use kiln_ir::{self as ir, Dim, Stack, Type, Value};
+use kiln_ir::{self as ir, Bounds, Dim, Stack, Type, Value};
 
 use super::epilogue::{Epilogue, Rows, Tile};
 use super::norm::normalize;
 use super::panel::{self, FloatBlock, PANEL};
 use super::strip::{self, Multiply, Out, Panel, strip_rows};
 use super::{Context, Kernel, Loader, Work};
-use crate::backend::cpu::memory::{Scratch, Shared};
+use crate::backend::cpu::memory::{CACHE_LINE, Scratch, Shared};
 use crate::backend::cpu::packed::Matrix;
 use crate::backend::cpu::pool::Pool;
 use crate::backend::cpu::simd::{MAX_LANES, Quantized, Simd, Widened};
@@ -189,13 +189,18 @@ impl<S: Simd> MatMul<S> {
         }
     }
 
+    /// Of each part of [`Prepared`].
+    fn prepared_bytes(&self, rows: usize) -> [usize; 3] {
+        [
+            rows * self.quantized_blocks * size_of::<Quantized>(),
+            rows * self.widened_blocks * size_of::<Widened>(),
+            rows * self.float_blocks * size_of::<FloatBlock>(),
+        ]
+    }
+
     fn prepare<'a>(&self, cx: &Context, pool: &mut Pool, staging: &'a mut Scratch) -> Prepared<'a> {
         let Batch { rows, panels } = &self.batch;
-        let [quantized, widened, floats] = staging.split::<u8, 3>([
-            rows.len() * self.quantized_blocks * size_of::<Quantized>(),
-            rows.len() * self.widened_blocks * size_of::<Widened>(),
-            rows.len() * self.float_blocks * size_of::<FloatBlock>(),
-        ]);
+        let [quantized, widened, floats] = staging.split::<u8, 3>(self.prepared_bytes(rows.len()));
         let prepared = Prepared {
             quantized: bytemuck::cast_slice_mut(quantized),
             widened: bytemuck::cast_slice_mut(widened),
@@ -318,6 +323,19 @@ impl<S: Simd> Kernel for MatMul<S> {
         self.size_tiles(pool.threads());
         let prepared = self.prepare(cx, pool, staging);
         self.multiply(cx, pool, &prepared);
+    }
+
+    fn staging_bytes(&self, bounds: Bounds) -> usize {
+        let heads = if self.op.stack == Stack::Heads {
+            self.stack
+        } else {
+            1
+        };
+        let parts = self.prepared_bytes(heads * self.counts.1.at(bounds));
+        parts
+            .map(|bytes| bytes.next_multiple_of(CACHE_LINE))
+            .iter()
+            .sum()
     }
 
     fn work(&self, _: &Context) -> Work {

@@ -14,7 +14,7 @@ mod softmax;
 mod strip;
 mod unpack;
 
-use kiln_ir::{Dim, Graph, Node, Op, Sequence, Step, Value};
+use kiln_ir::{Bounds, Dim, Graph, Node, Op, Sequence, Step, Value};
 
 use super::memory::Scratch;
 use super::packed::Packed;
@@ -27,6 +27,11 @@ use crate::error::Result;
 pub trait Kernel: Send {
     /// `staging` is for what the threads share between two phases.
     fn run(&mut self, cx: &Context, pool: &mut Pool, staging: &mut Scratch);
+
+    /// The bytes of `staging` for the largest step, if they grow with the step.
+    fn staging_bytes(&self, _: Bounds) -> usize {
+        0
+    }
 
     /// What the run that has just ended had to do.
     fn work(&self, _: &Context) -> Work {

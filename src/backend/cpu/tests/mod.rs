@@ -2,7 +2,7 @@ mod models;
 mod state;
 
 use super::{Cpu, Options, Tier};
-use crate::backend::trial::{Tolerance, Trial, cases};
+use crate::backend::trial::{Case, Tolerance, Trial, cases};
 use crate::backend::{Backend, Capacity, Program, Weights};
 
 /// Float products add in another order; quantised ones also round their input to bytes.
@@ -55,4 +55,22 @@ fn assert_invariant(trial: &Trial) {
         "{}",
         trial.case.name
     );
+}
+
+#[test]
+fn the_input_of_a_product_gets_its_memory_at_load_where_a_lack_is_an_error() {
+    let has_stack = |case: &Case| case.text.contains("stack=") && !case.text.contains("attention");
+    let trials = Vec::from_iter(cases().into_iter().filter(has_stack).map(Trial::new));
+    assert!(trials.len() > 1);
+    for trial in trials {
+        let (program, options) = (trial.program(true), Options::with_threads(1));
+        let mut cpu =
+            Cpu::load(options, &program, &trial.weights(&program), &trial.capacity).unwrap();
+        let all = [0, 1].map(|s| trial.case.steps.iter().map(|step| step[s]).sum());
+        let room = cpu.staging.room();
+        trial.feed(&[all], |step| cpu.run(step).unwrap().to_vec());
+        assert_eq!(cpu.staging.room(), room, "{}", trial.case.name);
+    }
+    let error = super::Scratch::with_room(usize::MAX / 4).err().unwrap();
+    assert!(error.to_string().contains("lower -c or -b"));
 }
