@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 pub use manifest::fingerprint;
 
-use crate::backend::{Program, Tuning};
+use crate::backend::{Program, Tuning, Weights};
 use crate::compile::{self, Compiled};
 use crate::error::{Error, Result};
 use crate::files;
@@ -122,7 +122,10 @@ impl Plan {
             fuse,
             program,
         };
-        (model.weights()).map_err(|_| damaged(path, "its graph does not fit its weights"))?;
+        for graph in [&model.portable, &model.program.graph] {
+            let weights = Weights::new(model.gguf.clone(), graph);
+            weights.map_err(|_| damaged(path, "its graph does not fit its weights"))?;
+        }
         Ok(Self {
             model,
             was_rebuilt: target.is_none(),

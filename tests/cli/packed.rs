@@ -91,3 +91,19 @@ fn a_damaged_packed_plan_is_refused() {
         run().fails(1, expected);
     }
 }
+
+#[test]
+fn a_plan_whose_portable_graph_alone_misfits_its_weights_is_not_packed() {
+    let folder = tempfile::tempdir().unwrap();
+    let plan = folder.path().join("plain.kiln");
+    kiln("compile", data("formats/q4_k.gguf"))
+        .arg("-o")
+        .arg(&plan)
+        .succeeds();
+    // The fused graph is in JSON, where the quotation marks are escaped.
+    crate::plans::edit(&plan, "\"q4_k\", rows", "\"q5_k\", rows");
+    kiln("compile", &plan)
+        .flags("--pack -o")
+        .arg(folder.path().join("packed.kiln"))
+        .fails(1, "does not fit its weights");
+}
