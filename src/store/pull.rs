@@ -12,9 +12,9 @@ use super::tags::Ggufs;
 use super::work::Work;
 use super::{DEFAULT_CONVERSION, DEFAULT_TAG, folders};
 use crate::convert::{CONFIG, Converter, DESCRIPTION_FILES, Weights};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, quoted};
 use crate::files;
-use crate::gguf::Metadata;
+use crate::gguf::{MAGIC, Metadata};
 use crate::hub::{Hub, RemoteFile, Repository};
 use crate::progress::{Progress, Silent};
 use crate::quantize::Recipe;
@@ -139,6 +139,15 @@ impl<'a> Pull<'a> {
         };
         self.announced(&files, None, || files.iter().try_for_each(download))?;
         let names: Vec<_> = files.iter().map(RemoteFile::name).collect();
+        let is_gguf = |name| files::starts_with(&self.work.downloads.join(name), MAGIC);
+        if let Some(name) = names.iter().find(|&name| !is_gguf(name)) {
+            self.work.discard_downloads()?;
+            return Err(Error::Hub(format!(
+                "{} of {} is not a GGUF file, despite its name; choose another tag or repository",
+                quoted(name),
+                self.repository.name
+            )));
+        }
         self.work.keep(&names, origin)
     }
 

@@ -80,9 +80,13 @@ impl Work {
         self.publish(names, origin, None)
     }
 
+    pub fn discard_downloads(&self) -> Result<()> {
+        remove(&self.downloads)
+    }
+
     /// Takes the model out in one rename, and then deletes it and the downloads.
     pub fn empty(&self) -> Result<()> {
-        remove(&self.downloads)?;
+        self.discard_downloads()?;
         if self.slot.folder.symlink_metadata().is_ok() {
             rename(&self.slot.folder, &self.downloads)?;
         }

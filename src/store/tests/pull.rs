@@ -9,7 +9,7 @@ use crate::progress::Silent;
 use crate::store::pull::pull;
 
 const PATIENT: Duration = Duration::from_secs(20);
-const CONTENT: &[u8] = b"the twenty-six model bytes";
+const CONTENT: &[u8] = b"GGUF: twenty-six bytes all";
 const PART: &str = "work/hub/owner/repo/Q4_K_M/downloads/m-Q4_K_M.gguf.part";
 
 fn name(tag: &str) -> HubName {
@@ -22,9 +22,9 @@ fn one_gguf(faults: impl IntoIterator<Item = Fault>) -> Mock {
     mock
 }
 
-/// Each file holds its own name.
+/// Each file holds the magic, and its own name.
 fn holding(paths: &[&str]) -> Mock {
-    Mock::start(paths.iter().map(|&path| (path, path)))
+    Mock::start(paths.iter().map(|&path| (path, format!("GGUF {path}"))))
 }
 
 impl Home {
@@ -70,11 +70,11 @@ fn a_download_is_announced_and_stored_in_the_documented_layout() {
 #[test]
 fn a_name_without_a_tag_means_q4_k_m_or_the_only_model() {
     let (home, mock) = (Home::new(), holding(&["m-Q4_K_M.gguf", "m-Q8_0.gguf"]));
-    assert_eq!(home.pulled(&mock, ":q8_0"), b"m-Q8_0.gguf");
+    assert_eq!(home.pulled(&mock, ":q8_0"), b"GGUF m-Q8_0.gguf");
     assert_eq!(home.store.find(&name("")), None);
-    assert_eq!(home.pulled(&mock, ""), b"m-Q4_K_M.gguf");
+    assert_eq!(home.pulled(&mock, ""), b"GGUF m-Q4_K_M.gguf");
     let mock = holding(&["my model.gguf", "mmproj-F16.gguf"]);
-    assert_eq!(Home::new().pulled(&mock, ""), b"my model.gguf");
+    assert_eq!(Home::new().pulled(&mock, ""), b"GGUF my model.gguf");
 }
 
 #[test]
@@ -269,14 +269,28 @@ fn a_wrong_hash_or_size_leaves_no_model() {
 }
 
 #[test]
+fn a_download_that_is_no_gguf_is_refused_and_deleted() {
+    let parts = [
+        ("m-00001-of-00002.gguf", "GGUF"),
+        ("m-00002-of-00002.gguf", "<html>"),
+    ];
+    let home = Home::new();
+    assert_names(
+        home.pull(&Mock::start(parts), ""),
+        "00002-of-00002.gguf` of Owner/Repo is not a GGUF",
+    );
+    assert!(home.files().is_empty());
+}
+
+#[test]
 fn a_small_file_is_checked_against_its_git_id() {
-    let (home, mock) = (Home::new(), Mock::start([("m.gguf", "hello\n")]));
-    // From `echo hello | git hash-object --stdin`.
-    let id = "ce013625030ba8dba906f756967f9e9ca394464a";
+    let (home, mock) = (Home::new(), Mock::start([("m.gguf", "GGUF\n")]));
+    // From `echo GGUF | git hash-object --stdin`.
+    let id = "6aad6ce2ac9fa560abaa0bce36e0f6d2118ab69c";
     mock.state().git_ids.insert("m.gguf".into(), id);
     mock.state().faults.push_back(Fault::FlipBit);
     assert_names(home.pull(&mock, ""), "wrong hash");
-    assert_eq!(home.pulled(&mock, ""), b"hello\n");
+    assert_eq!(home.pulled(&mock, ""), b"GGUF\n");
 }
 
 #[test]
