@@ -71,7 +71,7 @@ fn last(tokens: &[u32], count: usize) -> &[u32] {
 
 #[test]
 fn the_text_nearest_to_the_gap_fills_the_budget() {
-    use super::tokenizer::tests::{parsed, with_control};
+    use super::tokenizer::fixtures::{parsed, with_control};
     let tokenizer = with_control(&[
         "<|fim_prefix|>",
         "<|fim_suffix|>",

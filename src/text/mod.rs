@@ -15,7 +15,7 @@ pub use chat::{
 pub use grammar::Grammar;
 pub use infill::Infill;
 pub use pair::PairFormat;
-#[cfg(test)]
-pub use tokenizer::tests as fixtures;
 pub use tokenizer::{EncodeOptions, Tokenizer};
 pub use user_file::{decode_user_file, utf16};
+#[cfg(any(fuzzing, test))]
+pub use {chat::samples, tokenizer::fixtures};

@@ -11,6 +11,8 @@ mod pattern;
 mod prompt;
 mod reply;
 mod rules;
+#[cfg(any(fuzzing, test))]
+pub mod samples;
 mod shape;
 mod syntax;
 #[cfg(test)]

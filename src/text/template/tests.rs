@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::gguf::Metadata;
-use crate::text::tokenizer::tests::{decode, load, metadata, parsed, plain};
+use crate::text::tokenizer::fixtures::{decode, load, metadata, parsed, plain};
 use crate::text::{ChatTemplate, Conversation, Message, Tokenizer};
 
 const BOS: u32 = 0;

@@ -5,13 +5,15 @@
 
 mod bpe;
 mod charsmap;
+#[cfg(any(fuzzing, test))]
+pub mod fixtures;
 mod literals;
 mod pre;
 mod sentencepiece;
 mod split;
 mod stream;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 mod unigram;
 mod vocabulary;
 mod wordpiece;

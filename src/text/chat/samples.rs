@@ -1,0 +1,125 @@
+//! Templates and conversations for tests and fuzzing. The templates are written for them, after the
+//! layout of each family's published one.
+
+use serde_json::{Value, from_value, json};
+
+use super::{ChatTemplate, Conversation, Message, Tool};
+
+pub fn tools() -> Vec<Tool> {
+    let parameters = json!({
+        "type": "object",
+        "properties": {
+            "city": {"type": "string"},
+            "days": {"type": "integer", "minimum": 1},
+            "code": {"type": ["string", "null"], "pattern": "^[0-9]+$", "maxLength": 4},
+            "unit": {"enum": ["C", "F"]},
+            "live": {"type": "boolean"},
+            "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}},
+        },
+        "required": ["city"],
+        "$defs": {"stop": {"type": "object", "properties": {"at": {"type": "string"}}}},
+    });
+    let weather = json!({"name": "get_weather", "description": "Rain?", "parameters": parameters});
+    from_value(json!([{"function": {"name": "get"}}, {"function": weather}])).unwrap()
+}
+
+pub fn chat(messages: Value) -> Conversation {
+    Conversation {
+        messages: from_value(messages).unwrap(),
+        ..Conversation::default()
+    }
+}
+
+pub fn question() -> Conversation {
+    Conversation {
+        tools: tools(),
+        ..chat(json!([{"role": "user", "content": "Hi"}]))
+    }
+}
+
+/// Puts `assistant`, which renders the message `m`, into a plain frame.
+pub fn template(assistant: &str) -> ChatTemplate {
+    let source = format!(
+        "{{{{ tools | tojson if tools }}}}{{% for m in messages %}}[{{{{ m.role }}}}]\
+         {{% if m.role == 'assistant' %}}{{% set calls = m.tool_calls or [] %}}{assistant}\
+         {{% else %}}{{{{ m.content }}}}{{% endif %}}{{% endfor %}}\
+         {{{{ '[assistant]' if add_generation_prompt }}}}"
+    );
+    ChatTemplate::new(&source).unwrap()
+}
+
+/// A family's special tokens, and how its template writes an assistant's message. `N` is a call's
+/// name, `A` its arguments as JSON, and `V` the value of the argument `k`.
+#[rustfmt::skip]
+pub const FAMILIES: [(&str, &str); 13] = [
+    ("<tool_call> </tool_call> <think> </think>",
+     "<think>\nR\n</think>\n\nT{% for c in calls %}¶<tool_call>\n{\"name\": \"N\", \"arguments\": A}\n\
+      </tool_call>{% endfor %}"),
+    ("<tool_call> </tool_call>",
+     "T¶{% for c in calls %}¶<tool_call>\n<function=N>\nEACH<parameter={{ k }}>\nV\n</parameter>\n\
+      {% endfor %}</function>\n</tool_call>{% endfor %}"),
+    ("<|python_tag|>", "{# ipython #}{\"name\": \"{{ calls[0].function.name }}\", \"parameters\": \
+      {{ calls[0].function.arguments | tojson }}}"),
+    ("[TOOL_CALLS]", "[TOOL_CALLS][{% for c in calls %}{\"name\": \"N\", \"arguments\": A, \
+      \"id\": \"{{ c.id }}\"}{{ ', ' if not loop.last }}{% endfor %}]"),
+    ("[TOOL_CALLS] [ARGS] [CALL_ID] [THINK] [/THINK]",
+     "[THINK]R[/THINK]T{% for c in calls %}[TOOL_CALLS]N[CALL_ID]{{ c.id }}[ARGS]A{% endfor %}"),
+    (DEEPSEEK, "T<｜tool▁calls▁begin｜>{% for c in calls %}<｜tool▁call▁begin｜>function<｜tool▁sep｜>N\n\
+      ```json\n{{ '' + c.function.arguments }}\n```<｜tool▁call▁end｜>{% endfor %}<｜tool▁calls▁end｜>"),
+    (DEEPSEEK, "T<｜tool▁calls▁begin｜>{% for c in calls %}<｜tool▁call▁begin｜>N<｜tool▁sep｜>A\
+      <｜tool▁call▁end｜>{% endfor %}<｜tool▁calls▁end｜>"),
+    ("｜DSML｜", "T\n\n<｜DSML｜tool_calls>\n{% for c in calls %}<｜DSML｜invoke name=\"N\">\nEACH\
+      <｜DSML｜parameter name=\"{{ k }}\" string=\"{{ (v is string) | tojson }}\">V</｜DSML｜parameter>\n\
+      {% endfor %}</｜DSML｜invoke>\n{% endfor %}</｜DSML｜tool_calls>"),
+    ("<tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>",
+     "\n<think>R</think>\nT{% for c in calls %}¶<tool_call>N\nEACH<arg_key>{{ k }}</arg_key>\n\
+      <arg_value>V</arg_value>\n{% endfor %}</tool_call>{% endfor %}"),
+    ("<|tool_call> <tool_call|> <|\"|> <|channel> <channel|>",
+     "{% macro put(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}\
+      {% for k, x in v | dictsort %}{{ k }}:{{ put(x) }}{{ ',' if not loop.last }}{% endfor %}}\
+      {% elif v is sequence %}[{% for x in v %}{{ put(x) }}{{ ',' if not loop.last }}{% endfor %}]\
+      {% else %}{{ v | tojson }}{% endif %}{% endmacro %}<|channel>thought\nR\n<channel|>T\
+      {% for c in calls %}<|tool_call>call:N{{ put(c.function.arguments) }}<tool_call|>{% endfor %}"),
+    ("<|channel|> <|message|> <|start|> <|end|> <|return|> <|constrain|>",
+     "<|channel|>analysis<|message|>R<|end|><|start|>assistant{% for c in calls[:1] %} \
+      to=functions.N<|channel|>commentary json<|message|>A{% endfor %}"),
+    ("<|channel|> <|message|> <|start|> <|end|> <|return|> <|constrain|>",
+     "<|channel|>commentary<|message|>{{ 'Let me look.' }}<|end|><|start|>assistant\
+      {% for c in calls[:1] %}<|channel|>commentary to=functions.N <|constrain|>json<|message|>A\
+      {% endfor %}"),
+    // It knows no calls, so they are written in the generic form.
+    ("<|none|>", "T"),
+];
+
+const DEEPSEEK: &str = "<｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> <｜tool▁call▁end｜> <｜tool▁calls▁end｜>";
+
+/// Expands the capitals that stand alone.
+pub fn family(short: &str) -> ChatTemplate {
+    let short = short.replace("EACH", "{% for k, v in c.function.arguments | items %}");
+    let (mut source, letters) = (String::new(), Vec::from_iter(short.chars()));
+    for (index, &letter) in letters.iter().enumerate() {
+        let is_capital = |at| letters.get(at).is_some_and(char::is_ascii_uppercase);
+        let same = letter.to_string();
+        source += match letter {
+            '¶' => "{{ '\\n' }}",
+            _ if is_capital(index + 1) || is_capital(index.wrapping_sub(1)) => &same,
+            'R' => "{{ m.reasoning_content }}",
+            'T' => "{{ m.content }}",
+            'N' => "{{ c.function.name }}",
+            'A' => "{{ c.function.arguments | tojson }}",
+            'V' => "{{ v if v is string else v | tojson }}",
+            _ => &same,
+        };
+    }
+    template(&source)
+}
+
+pub fn calling(arguments: &Value) -> Message {
+    let calls = json!([
+        {"function": {"name": "get_weather", "arguments": arguments}}, {"function": {"name": "get"}},
+    ]);
+    let message = json!({
+        "role": "assistant", "content": "Let me look.", "reasoning": "Is 1 < 2?", "tool_calls": calls,
+    });
+    from_value(message).unwrap()
+}
