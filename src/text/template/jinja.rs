@@ -9,6 +9,7 @@ use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, Value};
 
 use super::json::tojson;
+use super::namespace::namespace;
 use super::{python, source};
 use crate::error::{Error, Result};
 use crate::parallel;
@@ -52,6 +53,7 @@ impl Template {
         });
         environment.add_filter("string", python::text);
         environment.add_function("markup_sum", python::markup_sum);
+        environment.add_function("namespace", namespace);
         environment.add_filter("tojson", tojson);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);

@@ -3,6 +3,7 @@
 mod escape;
 mod jinja;
 mod json;
+mod namespace;
 mod python;
 mod source;
 #[cfg(test)]

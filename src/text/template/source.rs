@@ -5,6 +5,8 @@ use std::ops::Range;
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 
+use super::namespace::WAY_IN;
+
 const MAX_BYTES: usize = 1 << 20;
 /// Fuel does not cover compiling, which takes quadratic time in the length of an expression.
 const MAX_TOKENS: usize = 1 << 16;
@@ -51,6 +53,15 @@ fn edits(tag: &[(Token, Range<usize>)]) -> Vec<(Range<usize>, &'static str)> {
         // This tag marks the assistant's text for training. To us it is only a scope.
         [(BlockStart, _), (Ident("generation"), at), ..] => vec![(at.clone(), "with")],
         [(BlockStart, _), (Ident("endgeneration"), at), ..] => vec![(at.clone(), "endwith")],
+        [(BlockStart, _), (Ident("set"), _), rest @ ..] => {
+            let end = rest.iter().position(|(it, _)| matches!(it, Assign | Pipe));
+            let targets = rest[..end.map_or(rest.len(), |end| end + 1)].windows(3);
+            let last_dots = targets.filter_map(|three| match three {
+                [(Dot, at), _, (next, _)] if !matches!(next, Dot) => Some(at.clone()),
+                _ => None,
+            });
+            last_dots.map(|at| (at, WAY_IN.as_str())).collect()
+        }
         // `"text"|safe + a + b`, which becomes a call, since `+` cannot be redefined.
         [
             (VariableStart, _),

@@ -241,3 +241,27 @@ fn a_template_is_bounded_and_reads_no_file() {
         "deep"
     );
 }
+
+#[test]
+fn a_namespace_can_be_assigned_to_in_every_way_and_may_hold_itself() {
+    let start = "{% set a = namespace(n=1) %}{% set b = namespace({'a': a}) %}";
+    let text = |rest: &str| text_of(&format!("{start}{rest}"), &[]);
+    let assignments = "{% for i in [2, 3] %}{%- set a.n = a.n * i %}{% endfor %}\
+        {% set a . x, (y, b.a.z) = 7, (8, 9) %}{% set b.s | upper %}s{% endset %}\
+        {% set b.t %}t{% endset %}{{ [a.n, a['x'], y, a.z, b.s, b.t, b.u is defined] | join }}";
+    assert_eq!(text(assignments), "6789StFalse");
+
+    let cycles = "{% set a.me = [a, b] %}{% set b.me = [b, a] %}";
+    assert_eq!(text(&format!("{cycles}{{{{ a.me[0].me[1].a.n }}}}")), "1");
+    assert_eq!(text(&format!("{cycles}{{{{ a }}}}")), "<Namespace>");
+    for walk in [
+        "a ~ b",
+        "a | pprint",
+        "a == b",
+        "a < b",
+        "{a: 1}",
+        "a.me | unique | sort",
+    ] {
+        assert!((1..99).contains(&text(&format!("{cycles}{{{{ {walk} }}}}")).len()));
+    }
+}

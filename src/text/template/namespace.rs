@@ -1,0 +1,40 @@
+//! Jinja's `namespace`, made opaque as it is in Python.
+//!
+//! A namespace is the one value that a template can change, and so can be put inside itself.
+//! minijinja's own is a map, which printing or comparing would then descend into until the stack
+//! overflows. Only that one can be assigned to, though, so it lies inside this, under a name that
+//! no template knows and that `source` puts into every assignment.
+
+use std::fmt;
+use std::sync::{Arc, LazyLock};
+
+use minijinja::value::{Object, ObjectRepr, ValueOrKwargs};
+use minijinja::{Error, Value};
+
+/// What `ns.name` has in the place of its dot when it is assigned to.
+pub static WAY_IN: LazyLock<String> = LazyLock::new(|| format!("._{:x}.", fastrand::u64(..)));
+
+struct Namespace(Value);
+
+pub fn namespace(defaults: Option<ValueOrKwargs>) -> Result<Value, Error> {
+    minijinja::functions::namespace(defaults).map(|inner| Value::from_object(Namespace(inner)))
+}
+
+impl Object for Namespace {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Plain
+    }
+
+    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
+        match key.as_str() == Some(WAY_IN.trim_matches('.')) {
+            true => Some(self.0.clone()),
+            false => self.0.get_item(key).ok().filter(|it| !it.is_undefined()),
+        }
+    }
+}
+
+impl fmt::Debug for Namespace {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("<Namespace>")
+    }
+}
