@@ -7,6 +7,7 @@
 )]
 
 mod backend;
+#[cfg(not(fuzzing))]
 #[doc(hidden)]
 pub mod cli;
 mod compile;
@@ -15,6 +16,9 @@ mod engine;
 mod error;
 mod evaluate;
 mod files;
+#[cfg(any(fuzzing, test))]
+#[doc(hidden)]
+pub mod fuzz;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;

@@ -11,7 +11,7 @@ mod segment;
 #[cfg(feature = "gpu")]
 mod split;
 mod state;
-mod trial;
+pub mod trial;
 mod weights;
 
 use kiln_ir::{Bounds, Step};

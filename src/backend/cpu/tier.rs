@@ -39,19 +39,21 @@ macro_rules! tier {
 impl Tier {
     /// The fastest first. There is always one.
     pub fn available() -> Vec<Self> {
+        // A fuzzer gets one with unsafe code, since each takes minutes to compile with a sanitizer.
         let tiers = [
-            #[cfg(target_arch = "x86_64")]
+            #[cfg(all(target_arch = "x86_64", not(fuzzing)))]
             tier!("avx512-vnni", simd::Avx512),
-            #[cfg(target_arch = "x86_64")]
+            #[cfg(all(target_arch = "x86_64", not(fuzzing)))]
             tier!("avx-vnni", simd::Avx2::<true>),
             #[cfg(target_arch = "x86_64")]
             tier!("avx2", simd::Avx2::<false>),
-            #[cfg(target_arch = "aarch64")]
+            #[cfg(all(target_arch = "aarch64", not(fuzzing)))]
             tier!("neon-i8mm", simd::Neon::<true, true>),
             #[cfg(target_arch = "aarch64")]
             tier!("neon-dotprod", simd::Neon::<true, false>),
-            #[cfg(target_arch = "aarch64")]
+            #[cfg(all(target_arch = "aarch64", not(fuzzing)))]
             tier!("neon", simd::Neon::<false, false>),
+            #[cfg(not(fuzzing))]
             tier!("portable", simd::Portable),
         ];
         tiers.into_iter().flatten().collect()

@@ -1,0 +1,48 @@
+use super::*;
+
+/// Runs `count` mutants, of which at least the given percentages have to be parsed and used.
+fn survives(target: &Target, count: usize, [parsed, used]: [usize; 2]) {
+    // A sample, since making the seeds would otherwise take most of the time.
+    let seeds = target.seeds(&Vec::from_iter(MODELS.iter().step_by(9).cloned()));
+    let mut reached = Vec::new();
+    for (index, seed) in seeds.iter().cycle().take(count).enumerate() {
+        let mut input = seed.clone();
+        mutate(&mut input, index as u64);
+        assert_ne!(input, *seed);
+        let outcome = std::panic::catch_unwind(|| target.run(&input));
+        reached.push(outcome.unwrap_or_else(|_| panic!("mutant {index} of {}", target.name)));
+    }
+    let share = |stage| 100 * reached.iter().filter(|&&it| it >= stage).count() / count;
+    let shares = [Reached::Parsed, Reached::Used].map(share);
+    assert!(shares[0] >= parsed && shares[1] >= used, "{shares:?}");
+}
+
+#[test]
+fn a_mutated_gguf_runs_or_is_refused() {
+    survives(&GGUF, 300, [12, 8]);
+}
+
+#[test]
+fn a_mutated_plan_runs_or_is_refused() {
+    survives(&PLAN, 300, [12, 12]);
+}
+
+#[test]
+fn a_mutated_graph_runs_or_is_refused() {
+    survives(&IR, 300, [20, 15]);
+}
+
+#[test]
+fn a_mutated_state_is_continued_or_refused() {
+    survives(&STATE, 150, [20, 10]);
+}
+
+#[test]
+fn a_mutated_grammar_is_followed_or_refused() {
+    survives(&GBNF, 300, [25, 25]);
+}
+
+#[test]
+fn a_mutated_reply_reads_the_same_however_it_is_cut() {
+    survives(&CALLS, 1000, [100, 50]);
+}
