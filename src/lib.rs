@@ -1,11 +1,28 @@
-//! Kiln compiles a GGUF language model and runs it on a GPU or on the CPU.
+//! Kiln compiles a GGUF language model and runs it on any GPU, or on the CPU.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/hello.rs")]
+//! ```
+//!
+//! A [`Model`] takes a [`Request`] and gives a [`Stream`], which ends as a [`Reply`]. It also
+//! [embeds](Model::embed) and [tokenizes](Model::tokenize). Calls block, and need no async runtime.
+//!
+//! | Feature | Adds | Brings |
+//! |---|---|---|
+//! | `gpu` | Vulkan, Metal and DirectX 12 | wgpu |
+//! | `hub` | Downloads from Hugging Face | HTTP and TLS, with some C |
+//! | `server` | The `kiln serve` command | tokio and axum |
+//!
+//! All three are on by default. Without them, Kiln is Rust alone and runs on the CPU.
 
+#![warn(missing_docs)]
 // What only a feature calls stays compiled without it, so dead code is judged with all of them.
 #![cfg_attr(
     not(all(feature = "gpu", feature = "server")),
     allow(dead_code, unused_imports)
 )]
 
+mod api;
 mod backend;
 #[cfg(not(fuzzing))]
 #[doc(hidden)]
@@ -34,3 +51,11 @@ mod sample;
 mod server;
 mod store;
 mod text;
+
+pub use api::{
+    Canceller, Device, Error, ErrorKind, Event, Finish, Message, Model, ModelBuilder, Reply,
+    Request, Stream, ToolCall,
+};
+/// The version whose devices [`ModelBuilder::wgpu`] takes.
+#[cfg(feature = "gpu")]
+pub use wgpu;

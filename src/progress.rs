@@ -2,10 +2,10 @@
 
 /// Receives one task at a time, and notices at any time.
 pub trait Progress {
-    fn start(&self, task: &str, total_bytes: u64);
-    fn advance(&self, bytes: u64);
+    fn start(&self, _task: &str, _total_bytes: u64) {}
+    fn advance(&self, _bytes: u64) {}
     /// The task is over, whether or not it succeeded.
-    fn finish(&self);
+    fn finish(&self) {}
     /// One line that the user should see.
     fn notice(&self, text: &str);
 }
@@ -24,8 +24,5 @@ impl dyn Progress + '_ {
 pub struct Silent;
 
 impl Progress for Silent {
-    fn start(&self, _: &str, _: u64) {}
-    fn advance(&self, _: u64) {}
-    fn finish(&self) {}
     fn notice(&self, _: &str) {}
 }

@@ -30,13 +30,12 @@ pub struct BatchArgs {
     pooling: Option<Pooling>,
 }
 
-const DEFAULT_PARALLEL: usize = 8;
-
-fn parallel(text: &str) -> Result<usize, &'static str> {
+fn parallel(text: &str) -> Result<usize, String> {
+    let most = Settings::MOST_PARALLEL;
     match text.parse() {
-        Ok(-1) => Ok(DEFAULT_PARALLEL),
-        Ok(count @ 1..=256) => Ok(count as usize),
-        _ => Err("use 1 to 256"),
+        _ if text == "-1" => Ok(Settings::DEFAULT_PARALLEL),
+        Ok(count) if (1..=most).contains(&count) => Ok(count),
+        _ => Err(format!("use 1 to {most}")),
     }
 }
 

@@ -6,11 +6,11 @@ use crate::backend::cpu::{Options, Tier};
 pub struct CpuArgs {
     /// CPU threads [default: the physical cores that this process may use]
     #[arg(short, long, value_name = "N", allow_negative_numbers = true)]
-    #[arg(value_parser = clap::value_parser!(i32).range(-1..=1024))]
+    #[arg(value_parser = clap::value_parser!(i32).range(-1..=Options::MOST_THREADS as i64))]
     threads: Option<i32>,
     /// CPU threads for prompts and batches (also -tb) [default: as -t]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    #[arg(value_parser = clap::value_parser!(i32).range(-1..=1024))]
+    #[arg(value_parser = clap::value_parser!(i32).range(-1..=Options::MOST_THREADS as i64))]
     threads_batch: Option<i32>,
     /// The CPU's instruction set, of those in `kiln devices` [default: the first]
     #[arg(long, value_name = "NAME")]

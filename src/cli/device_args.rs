@@ -178,14 +178,12 @@ impl DeviceArgs {
         let tokens = self.ubatch_size.unwrap_or(DEFAULT_BATCH);
         Sizes {
             context: self.ctx_size,
-            longest: None,
             step: Bounds {
                 tokens: tokens.min(self.batch_size.unwrap_or(tokens)),
                 outputs: 1,
             },
-            sequences: 1,
-            pool: None,
             cache_types: self.cache.types(),
+            ..Sizes::default()
         }
     }
 
@@ -204,10 +202,6 @@ impl DeviceArgs {
 
     pub fn load(&self, model: &Compiled, sizes: &Sizes) -> Outcome<(Runtime, Device)> {
         let device = self.open()?;
-        let runtime = Runtime::load(model, &device, sizes)?;
-        if let Some(warning) = runtime.warning() {
-            note!("warning: {warning}");
-        }
-        Ok((runtime, device))
+        Ok((Runtime::load(model, &device, sizes)?, device))
     }
 }

@@ -93,14 +93,16 @@ impl EngineArgs {
 
     fn defaults(&self, name: &ModelArg) -> Outcome<Defaults> {
         let (sampling, grammar) = (self.sampling.settings()?, self.grammar.grammar()?);
-        let (conversation, presets) = (self.template.conversation()?, name.presets()?);
+        let (conversation, presets) = (
+            self.template.conversation()?,
+            Defaults::from(name.presets()?),
+        );
         let from_file = self.system_prompt_file.as_deref().map(prompt::read);
         let system = from_file.transpose()?.or(self.system_prompt.clone());
-        let max_tokens = self.predict.or(presets.num_predict);
         let keep = self.keep.try_into().ok();
         Ok(Defaults {
-            sampling: sampling.or(&presets.sampling()),
-            max_tokens: max_tokens.and_then(|count| count.try_into().ok()),
+            sampling: sampling.or(&presets.sampling),
+            max_tokens: (self.predict).map_or(presets.max_tokens, |count| count.try_into().ok()),
             stop: [&self.sampling.stop[..], &presets.stop].concat(),
             system: system.or(presets.system).filter(|text| !text.is_empty()),
             overflow: match self.context_shift {
@@ -110,7 +112,7 @@ impl EngineArgs {
             grammar,
             arguments: conversation.arguments,
             raw_reasoning: conversation.raw_reasoning,
-            context: presets.num_ctx,
+            context: presets.context,
         })
     }
 

@@ -97,26 +97,8 @@ impl ModelArg {
 
     pub fn compile(&self, fuse: bool) -> Outcome<Compiled> {
         let adapters = self.adapters.open()?;
-        Ok(self.compile_base(fuse)?.with_adapters(adapters)?)
-    }
-
-    fn compile_base(&self, fuse: bool) -> Outcome<Compiled> {
-        let path = self.path()?;
-        if !plan::is_plan(&path) {
-            return Ok(Compiled::new(Gguf::open(&path)?, fuse)?);
-        }
-        let Plan {
-            mut model,
-            was_rebuilt,
-            ..
-        } = Plan::open(&path)?;
-        if model.fuse && !fuse {
-            (model.program, model.fuse) =
-                (crate::compile::schedule(&model.portable, false)?, false);
-        } else if was_rebuilt {
-            note!("The plan is from another version of Kiln, so its kernels were scheduled again.");
-        }
-        Ok(model)
+        let model = plan::compile_or_open(&self.path()?, fuse, &Bars::default())?;
+        Ok(model.with_adapters(adapters)?)
     }
 }
 

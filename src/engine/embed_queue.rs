@@ -13,9 +13,6 @@ use crate::models::Pooling;
 use crate::runtime::Runtime;
 use crate::text::{EncodeOptions, PairFormat};
 
-/// Bounds the size of a result.
-const MAX_INPUTS: usize = 16_384;
-
 pub struct EmbedRequest {
     pub inputs: Vec<EmbedInput>,
     /// Scale each embedding to a length of 1. Scores never are.
@@ -24,6 +21,11 @@ pub struct EmbedRequest {
     pub truncate: bool,
     /// Keep only the first numbers of each embedding, before it is scaled.
     pub dimensions: Option<usize>,
+}
+
+impl EmbedRequest {
+    /// Bounds the size of a result.
+    pub const MOST_INPUTS: usize = 16_384;
 }
 
 pub enum EmbedInput {
@@ -82,8 +84,9 @@ impl Engine {
         if !(1..=width).contains(&dimensions) {
             let fault = format!("dimensions cannot be {dimensions}; use 1 to {width}");
             return Err(Refusal::of("dimensions")(fault));
-        } else if !(1..=MAX_INPUTS).contains(&count) {
-            let fault = format!("there are {count} inputs; give 1 to {MAX_INPUTS}");
+        } else if !(1..=EmbedRequest::MOST_INPUTS).contains(&count) {
+            let most = EmbedRequest::MOST_INPUTS;
+            let fault = format!("there are {count} inputs; give 1 to {most}");
             return Err(Refusal::of("input")(fault));
         }
         let (mut seats, _) = self.0.status.seats(1)?;

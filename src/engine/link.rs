@@ -116,6 +116,11 @@ impl Ticket {
         }
     }
 
+    /// Setting it is the same as [`Self::cancel`].
+    pub fn flag(&self) -> Arc<AtomicBool> {
+        self.cancelled.clone()
+    }
+
     /// The work stops after the step in progress.
     pub fn cancel(&self) {
         self.cancelled.store(true, Relaxed);

@@ -33,6 +33,8 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub const DEFAULT_PARALLEL: usize = 8;
+    pub const MOST_PARALLEL: usize = 256;
     pub const DEFAULT_QUEUE: usize = 256;
 
     pub fn new(sizes: Sizes) -> Self {

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 
 use super::{Overflow, Prompt, Refusal};
 use crate::sample;
+use crate::store::Presets;
 use crate::text::{
     ChatTemplate, Conversation, EncodeOptions, Grammar, Message, Prepared, Reply, Tokenizer,
 };
@@ -30,6 +31,19 @@ pub struct Defaults {
     pub raw_reasoning: bool,
     /// As stored with the model, for whoever loads it.
     pub context: Option<usize>,
+}
+
+impl From<Presets> for Defaults {
+    fn from(presets: Presets) -> Self {
+        Self {
+            sampling: presets.sampling,
+            max_tokens: presets.num_predict.and_then(|count| count.try_into().ok()),
+            stop: presets.stop,
+            system: presets.system.filter(|text| !text.is_empty()),
+            context: presets.num_ctx,
+            ..Self::default()
+        }
+    }
 }
 
 /// How a full context makes room.

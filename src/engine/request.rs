@@ -5,7 +5,7 @@ use crate::sample;
 use crate::text::{Conversation, Grammar};
 
 /// What is left unset comes from the model's [`Defaults`](super::Defaults).
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Prompt,
     pub sampling: sample::Settings,
@@ -23,7 +23,7 @@ pub struct Request {
     pub no_cache: bool,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub enum Prompt {
     Chat(Conversation),
     /// Continued as it is. It gets the model's special tokens, and may spell control tokens.
@@ -78,6 +78,17 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    /// For a request whose inputs follow `count` others.
+    pub fn after(mut self, count: usize) -> Self {
+        if let Self::Overflow {
+            index: Some(index), ..
+        } = &mut self
+        {
+            *index += count;
+        }
+        self
+    }
+
     /// For `map_err`.
     pub(super) fn of<E: ToString>(field: &'static str) -> impl Fn(E) -> Self {
         move |fault| Self::Invalid {

@@ -19,7 +19,8 @@ use crate::backend::{Program, Tuning, Weights};
 use crate::compile::{self, Compiled};
 use crate::error::{Error, Result};
 use crate::files;
-use crate::gguf::Metadata;
+use crate::gguf::{Gguf, Metadata};
+use crate::progress::Progress;
 use container::{Section, Tag};
 use manifest::Manifest;
 
@@ -47,6 +48,26 @@ pub struct Plan {
 enum Source {
     Gguf(Manifest),
     Packed { checksum: u32 },
+}
+
+/// The model in a GGUF file or in a plan.
+pub fn compile_or_open(path: &Path, fuse: bool, progress: &dyn Progress) -> Result<Compiled> {
+    if !is_plan(path) {
+        return Compiled::new(Gguf::open(path)?, fuse);
+    }
+    let Plan {
+        mut model,
+        was_rebuilt,
+        ..
+    } = Plan::open(path)?;
+    if model.fuse && !fuse {
+        (model.program, model.fuse) = (compile::schedule(&model.portable, false)?, false);
+    } else if was_rebuilt {
+        progress.notice(
+            "The plan is from another version of Kiln, so its kernels were scheduled again.",
+        );
+    }
+    Ok(model)
 }
 
 pub fn write(model: &Compiled, packing: Option<Packing>, path: &Path) -> Result<()> {

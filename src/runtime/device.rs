@@ -19,7 +19,6 @@ pub enum DeviceChoice {
     Gpus(Vec<usize>),
     /// One that the program around Kiln has opened.
     #[cfg(feature = "gpu")]
-    #[expect(dead_code)]
     Lent(crate::backend::gpu::Lent),
 }
 

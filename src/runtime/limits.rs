@@ -29,6 +29,23 @@ pub struct Sizes {
     pub cache_types: CacheTypes,
 }
 
+/// For one sequence, of which the last token of a step is sampled.
+impl Default for Sizes {
+    fn default() -> Self {
+        Self {
+            context: None,
+            longest: None,
+            step: Bounds {
+                tokens: DEFAULT_BATCH,
+                outputs: 1,
+            },
+            sequences: 1,
+            pool: None,
+            cache_types: CacheTypes::default(),
+        }
+    }
+}
+
 /// What a graph itself says about its input and its result.
 pub struct Limits {
     pub vocabulary: usize,

@@ -53,9 +53,13 @@ pub struct Feed<'a> {
 impl Runtime {
     pub fn load(model: &Compiled, device: &Device, sizes: &Sizes) -> Result<Self> {
         let has_room = |capacity: &Capacity| device.has_room(&model.program, capacity);
-        Self::load_within(model, sizes, has_room, |program, weights, capacity| {
+        let runtime = Self::load_within(model, sizes, has_room, |program, weights, capacity| {
             device.load(program, weights, capacity)
-        })
+        })?;
+        if let Some(warning) = runtime.backend.warning() {
+            device.progress.notice(&format!("warning: {warning}"));
+        }
+        Ok(runtime)
     }
 
     /// On a backend that the caller makes.
@@ -134,10 +138,6 @@ impl Runtime {
 
     pub fn bounds(&self) -> Bounds {
         self.backend.bounds()
-    }
-
-    pub fn warning(&self) -> Option<&'static str> {
-        self.backend.warning()
     }
 
     pub fn counters(&self) -> Option<Counters> {

@@ -17,16 +17,12 @@ pub struct Presets {
     #[serde(default)]
     pub stop: Vec<String>,
     #[serde(flatten)]
-    sampling: Settings,
+    pub sampling: Settings,
     #[serde(flatten)]
     pub(super) others: BTreeMap<String, IgnoredAny>,
 }
 
 impl Presets {
-    pub fn sampling(&self) -> Settings {
-        self.sampling.clone()
-    }
-
     /// What the user should hear about the settings that Kiln has no use for.
     pub fn warning(&self) -> Option<String> {
         let names = self

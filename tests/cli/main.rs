@@ -1,4 +1,4 @@
-//! Drives the `kiln` binary as a user would.
+//! Drives the `kiln` binary and the library as a user would.
 
 mod chat;
 mod convert;
@@ -7,6 +7,7 @@ mod errors;
 mod evaluate;
 mod gpu;
 mod ir;
+mod library;
 mod logits;
 mod packed;
 mod plans;

@@ -19,6 +19,7 @@ pub fn data(path: &str) -> PathBuf {
 pub fn devices() -> &'static [&'static str] {
     match std::env::var("KILN_SKIP_GPU_TESTS").as_deref() {
         Ok("1") => &["cpu"],
+        _ if !cfg!(feature = "gpu") => &["cpu"],
         _ => &["cpu", "gpu"],
     }
 }

@@ -15,6 +15,8 @@ pub struct Options {
 }
 
 impl Options {
+    pub const MOST_THREADS: usize = 1024;
+
     pub fn default_threads() -> usize {
         system::default_threads()
     }

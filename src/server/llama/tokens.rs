@@ -7,7 +7,7 @@ use crate::engine::Prompt;
 use crate::server::fields::Mixed;
 use crate::server::http::{self, Answer, ApiError, Body};
 use crate::server::{Shared, blocking, openai};
-use crate::text::{EncodeOptions, Tokenizer};
+use crate::text::EncodeOptions;
 
 enum Input {
     Text(Mixed),
@@ -34,7 +34,8 @@ pub async fn tokenize(State(server): State<Shared>, body: Body) -> Answer {
             Input::Text(text) => text.encode(engine, options)?,
             Input::Chat(prompt) => engine.encode(&prompt)?,
         };
-        check_ids("content", &tokens, tokenizer)?;
+        (tokenizer.check(&tokens))
+            .map_err(|fault| ApiError::invalid("content", fault.to_string()))?;
         let describe =
             |&id: &u32| match with_pieces.then(|| String::from_utf8(tokenizer.token_bytes(id))) {
                 None => json!(id),
@@ -55,27 +56,11 @@ pub async fn detokenize(State(server): State<Shared>, body: Body) -> Answer {
     let tokens: Vec<u32> = body.require("tokens")?;
     let model = server.models.lease_for(&body).await?;
     let work = move || {
-        let tokenizer = model.engine().tokenizer();
-        check_ids("tokens", &tokens, tokenizer)?;
-        let bytes: Vec<_> = tokens
-            .iter()
-            .flat_map(|&id| tokenizer.token_bytes(id))
-            .collect();
-        Ok(http::json(
-            json!({ "content": String::from_utf8_lossy(&bytes) }),
-        ))
+        let content = model.engine().tokenizer().decode(&tokens);
+        let content = content.map_err(|fault| ApiError::invalid("tokens", fault.to_string()))?;
+        Ok(http::json(json!({ "content": content })))
     };
     blocking(work).await?
-}
-
-fn check_ids(field: &str, tokens: &[u32], tokenizer: &Tokenizer) -> Answer<()> {
-    match tokens.iter().find(|&&id| id as usize >= tokenizer.len()) {
-        Some(id) => Err(ApiError::invalid(
-            field,
-            format!("{id} is no token; use ids under {}", tokenizer.len()),
-        )),
-        None => Ok(()),
-    }
 }
 
 pub async fn apply_template(State(server): State<Shared>, body: Body) -> Answer {

@@ -249,6 +249,23 @@ impl Tokenizer {
         })
     }
 
+    /// With the control tokens spelt out, and U+FFFD for what is not UTF-8.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.check(tokens)?;
+        let bytes: Vec<_> = tokens.iter().flat_map(|&id| self.token_bytes(id)).collect();
+        Ok(String::from_utf8_lossy(&bytes).into())
+    }
+
+    pub fn check(&self, tokens: &[u32]) -> Result<()> {
+        let len = self.len();
+        match tokens.iter().find(|&&id| id as usize >= len) {
+            Some(id) => Err(Error::Input(format!(
+                "{id} is no token; use ids under {len}"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     pub(super) fn split_at_control<'a>(&self, text: &'a [u8]) -> Vec<Piece<&'a [u8]>> {
         self.control.split(text)
     }

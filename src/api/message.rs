@@ -1,0 +1,66 @@
+//! The turns of a conversation.
+
+use super::Reply;
+use crate::text;
+
+/// One turn of a conversation. Its text stays text, even if it spells a control token.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message(pub(super) text::Message);
+
+/// A model's request to run one of the [tools](crate::Request::tool).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// For [`Message::tool`].
+    pub id: String,
+    /// Which tool.
+    pub name: String,
+    /// A JSON object, unless the reply was cut off inside it.
+    pub arguments: String,
+}
+
+impl Message {
+    /// Instructions for the whole conversation.
+    pub fn system(text: impl Into<String>) -> Self {
+        Self(text::Message::new("system", text))
+    }
+
+    /// What the user said.
+    pub fn user(text: impl Into<String>) -> Self {
+        Self(text::Message::new("user", text))
+    }
+
+    /// What the model said. As the last message, it is continued.
+    ///
+    /// `Message::from(reply)` also keeps a reply's reasoning and tool calls.
+    pub fn assistant(text: impl Into<String>) -> Self {
+        Self(text::Message::new("assistant", text))
+    }
+
+    /// The result of the [`ToolCall`] with this id.
+    pub fn tool(call_id: impl Into<String>, result: impl Into<String>) -> Self {
+        Self(text::Message {
+            tool_call_id: Some(call_id.into()),
+            ..text::Message::new("tool", result)
+        })
+    }
+}
+
+impl From<Reply> for Message {
+    fn from(reply: Reply) -> Self {
+        let call = |ToolCall {
+                        id,
+                        name,
+                        arguments,
+                    }| text::ToolCall {
+            id,
+            name,
+            arguments,
+        };
+        Self(text::Message {
+            reasoning_content: Some(reply.reasoning).filter(|text| !text.is_empty()),
+            tool_calls: reply.tool_calls.into_iter().map(call).collect(),
+            ..text::Message::new("assistant", reply.text)
+        })
+    }
+}

@@ -1,0 +1,188 @@
+//! A reply, as it is written and when it is done.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::iter::FusedIterator;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::{Error, Model, ToolCall};
+use crate::engine::{self, Reason};
+use crate::text;
+
+/// A reply that is being written. Each call of `next` waits for its next piece.
+///
+/// The model writes on whether or not the stream is read. Dropping the stream cancels the reply.
+#[must_use = "dropping a stream cancels its reply"]
+pub struct Stream {
+    events: engine::Stream,
+    /// Dropped after `events`, so that the last stream can outlive every other handle.
+    _model: Model,
+    unread: VecDeque<Event>,
+    message: text::Message,
+    tokens: Vec<u32>,
+    end: Option<Result<engine::Finish, Error>>,
+}
+
+/// The next piece of a reply: one token's text, or more where some had to be held back.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// Of the answer.
+    Text(String),
+    /// Of what a reasoning model thinks before it answers.
+    Reasoning(String),
+}
+
+/// Stops a [`Stream`] from any thread.
+#[derive(Clone, Debug)]
+pub struct Canceller(Arc<AtomicBool>);
+
+/// A whole reply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reply {
+    /// The answer.
+    pub text: String,
+    /// What the model thought first, if anything.
+    pub reasoning: String,
+    /// The tools that it wants run.
+    pub tool_calls: Vec<ToolCall>,
+    /// Why it ended.
+    pub finish: Finish,
+    /// The tokens that were generated, without the one that ends a turn.
+    pub tokens: Vec<u32>,
+    /// How many tokens the prompt had.
+    pub prompt_tokens: usize,
+    /// How many of those an earlier request had already computed.
+    pub cached_tokens: usize,
+}
+
+/// Why a reply ended. Only after `Complete` is it sure to fit its constraint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Finish {
+    /// The model ended its turn, perhaps with tool calls.
+    Complete,
+    /// It wrote a [stop](crate::Request::stop) text.
+    Stop,
+    /// It reached [`max_tokens`](crate::Request::max_tokens).
+    MaxTokens,
+    /// The context is full.
+    ContextFull,
+    /// It was cancelled.
+    Cancelled,
+}
+
+impl Stream {
+    pub(super) fn new(model: Model, events: engine::Stream) -> Self {
+        Self {
+            events,
+            _model: model,
+            unread: VecDeque::new(),
+            message: text::Message::default(),
+            tokens: Vec::new(),
+            end: None,
+        }
+    }
+
+    /// A handle that stops this reply, even while another thread waits for it.
+    ///
+    /// ```
+    /// use kiln::{Finish, Model, Request};
+    ///
+    /// # let path = "tests/data/zoo/llama.gguf";
+    /// let model = Model::builder(path).context(32_768).load()?;
+    /// let stream = model.generate(Request::text("Once").sampler("ignore_eos", true))?;
+    /// let canceller = stream.canceller();
+    /// std::thread::spawn(move || canceller.cancel());
+    /// assert_eq!(stream.finish()?.finish, Finish::Cancelled);
+    /// # Ok::<_, kiln::Error>(())
+    /// ```
+    pub fn canceller(&self) -> Canceller {
+        Canceller(self.events.ticket.flag())
+    }
+
+    /// Waits for the end, and returns the whole reply, with the pieces that were already read.
+    pub fn finish(mut self) -> Result<Reply, Error> {
+        let end = loop {
+            match self.end.take() {
+                Some(end) => break end?,
+                None => self.receive(),
+            }
+        };
+        let call = |text::ToolCall {
+                        id,
+                        name,
+                        arguments,
+                    }| ToolCall {
+            id,
+            name,
+            arguments,
+        };
+        Ok(Reply {
+            text: self.message.content,
+            reasoning: self.message.reasoning_content.unwrap_or_default(),
+            tool_calls: self.message.tool_calls.into_iter().map(call).collect(),
+            finish: match end.reason {
+                Reason::EndOfTurn | Reason::ToolCalls => Finish::Complete,
+                Reason::StopString(_) => Finish::Stop,
+                Reason::Limit => Finish::MaxTokens,
+                Reason::ContextFull => Finish::ContextFull,
+                Reason::Cancelled => Finish::Cancelled,
+            },
+            tokens: self.tokens,
+            prompt_tokens: end.usage.prompt,
+            cached_tokens: end.usage.cached,
+        })
+    }
+
+    fn receive(&mut self) {
+        match self.events.next().expect("the engine ends every request") {
+            engine::Event::Output { parts, tokens, .. } => {
+                self.tokens.extend(tokens);
+                for part in parts {
+                    self.message.absorb(&part);
+                    self.unread.extend(match part {
+                        text::Event::Text(text) => Some(Event::Text(text)),
+                        text::Event::Reasoning(text) => Some(Event::Reasoning(text)),
+                        text::Event::Call { .. } | text::Event::Arguments { .. } => None,
+                    });
+                }
+            }
+            engine::Event::Finished { finish, .. } => self.end = Some(Ok(finish)),
+            engine::Event::Failed(cause) => self.end = Some(Err(Error::of(cause))),
+            engine::Event::Queued { .. } | engine::Event::Prefill { .. } => {}
+        }
+    }
+}
+
+/// An error is the last item.
+impl Iterator for Stream {
+    type Item = Result<Event, Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.unread.is_empty() && self.end.is_none() {
+            self.receive();
+            if let Some(Err(error)) = &self.end {
+                return Some(Err(error.clone()));
+            }
+        }
+        self.unread.pop_front().map(Ok)
+    }
+}
+
+impl FusedIterator for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Stream").finish_non_exhaustive()
+    }
+}
+
+impl Canceller {
+    /// The reply ends after the step in progress, as [`Finish::Cancelled`], unless it is over.
+    pub fn cancel(&self) {
+        self.0.store(true, Relaxed);
+    }
+}
