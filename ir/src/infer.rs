@@ -7,7 +7,7 @@ type Typed<T> = Result<T, String>;
 /// The most numbers in a vector or a state, and rows in a matrix.
 const MAX_WIDTH: usize = 1 << 24;
 /// The most numbers in a row of activations, of which a kernel may hold dozens in each thread.
-const MAX_ROW: usize = 1 << 20;
+const MAX_ROW: usize = 1 << 21;
 /// The most numbers in a head of attention or of a recurrence.
 const MAX_HEAD: usize = 1024;
 /// The most rows for one token.

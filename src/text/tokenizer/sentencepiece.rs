@@ -50,6 +50,8 @@ pub struct SentencePiece {
     bytes: [Option<u32>; 256],
     /// If there is a list of merges, the priority of each `left right`, in place of the scores.
     merges: Option<HashMap<Box<[u8]>, i32>>,
+    /// The bytes that some token has before a space. After any other, a space starts a token.
+    before_space: [bool; 256],
 }
 
 struct Entry {
@@ -71,7 +73,11 @@ impl SentencePiece {
     pub fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
         let scores = vocabulary.scores(metadata)?;
         let mut pieces = HashMap::with_capacity(vocabulary.len());
+        let mut before_space = [false; 256];
         for Token { id, text, .. } in vocabulary.iter().filter(Token::is_text) {
+            for at in (1..text.len()).filter(|&at| text[at..].starts_with(SPACE.as_bytes())) {
+                before_space[usize::from(text[at - 1])] = true;
+            }
             let priority = ordered(scores[id as usize]);
             pieces.insert(text.into(), Entry { id, priority });
         }
@@ -80,6 +86,7 @@ impl SentencePiece {
             pieces,
             bytes,
             merges: None,
+            before_space,
         })
     }
 
@@ -91,6 +98,30 @@ impl SentencePiece {
             merges: Some(merges),
             ..Self::new(metadata, vocabulary)?
         })
+    }
+
+    /// The length of a start of `text` that no token can reach beyond. Merging a long text in such
+    /// parts gives the same tokens, with a queue that stays in the processor's cache.
+    fn first_part(&self, text: &[u8]) -> usize {
+        const SHORTEST: usize = 256;
+        let is_border = |&at: &usize| {
+            text[at..].starts_with(SPACE.as_bytes())
+                && !self.before_space[usize::from(text[at - 1])]
+        };
+        (SHORTEST..text.len()).find(is_border).unwrap_or(text.len())
+    }
+
+    fn append(&self, text: &[u8], ids: &mut Vec<u32>) {
+        let symbols = self.merge(text);
+        let mut start = 0;
+        while let Some(end) = symbols.end(start) {
+            let symbol = &text[start..end];
+            match self.pieces.get(symbol) {
+                Some(entry) => ids.push(entry.id),
+                None => ids.extend(symbol.iter().filter_map(|&byte| self.bytes[byte as usize])),
+            }
+            start = end;
+        }
     }
 
     fn merge(&self, text: &[u8]) -> Symbols {
@@ -128,15 +159,11 @@ impl SentencePiece {
 impl Model for SentencePiece {
     fn encode(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()> {
         let text = map_utf8(text, |text| text.replace(' ', SPACE));
-        let symbols = self.merge(&text);
-        let mut start = 0;
-        while let Some(end) = symbols.end(start) {
-            let symbol = &text[start..end];
-            match self.pieces.get(symbol) {
-                Some(entry) => ids.push(entry.id),
-                None => ids.extend(symbol.iter().filter_map(|&byte| self.bytes[byte as usize])),
-            }
-            start = end;
+        let mut rest = &text[..];
+        while !rest.is_empty() {
+            let part;
+            (part, rest) = rest.split_at(self.first_part(rest));
+            self.append(part, ids);
         }
         Ok(())
     }
