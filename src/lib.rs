@@ -25,6 +25,8 @@
 mod api;
 mod backend;
 #[cfg(not(fuzzing))]
+// Its comments are the help, which is not Markdown.
+#[allow(rustdoc::all)]
 #[doc(hidden)]
 pub mod cli;
 mod compile;

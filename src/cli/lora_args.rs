@@ -7,7 +7,7 @@ use crate::compile::Adapter;
 
 #[derive(clap::Args, Clone, Default)]
 pub struct LoraArgs {
-    /// A LoRA adapter in GGUF, for a command that runs the model; may be repeated
+    /// A LoRA adapter in GGUF; may be repeated
     #[arg(long, value_name = "FILE", value_delimiter = ',')]
     lora: Vec<PathBuf>,
     /// The same, with its strength
@@ -18,6 +18,12 @@ pub struct LoraArgs {
         hide_short_help = true
     )]
     lora_scaled: Vec<String>,
+}
+
+/// For the help of a command that does not run its model.
+pub fn hide(command: clap::Command) -> clap::Command {
+    let hide = |command: clap::Command, id| command.mut_arg(id, |flag| flag.hide(true));
+    ["lora", "lora_scaled"].into_iter().fold(command, hide)
 }
 
 impl LoraArgs {

@@ -14,6 +14,7 @@ mod bench;
 mod chat;
 mod compat;
 mod compile;
+mod completions;
 mod convert;
 mod corpus;
 mod cpu_args;
@@ -24,6 +25,7 @@ mod engine_args;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod grammar_args;
+mod help;
 mod imatrix;
 mod inspect;
 mod ir;
@@ -52,22 +54,22 @@ mod tokenize;
 use std::process::ExitCode;
 
 use clap::error::{ContextKind, ErrorKind};
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::error::{Error, one_line};
 
 /// Runs GGUF language models on any GPU, or on the CPU.
 #[derive(Parser)]
-#[command(name = "kiln", version, args_override_self = true, after_help = EXAMPLE)]
+#[command(name = "kiln", version, args_override_self = true)]
 enum Command {
     /// Generate text from a prompt
     Run(run::Args),
     /// Talk with a model in the terminal
     Chat(chat::Args),
-    /// Serve models to OpenAI, Anthropic, llama.cpp and Ollama clients, with a chat page
+    /// Serve OpenAI, Anthropic, llama.cpp and Ollama clients
     #[cfg(feature = "server")]
     Serve(Box<serve::Args>),
-    /// Turn a text, or each line of a file, into a vector, or rank texts against a query
+    /// Turn texts into vectors, or rank them against a query
     Embed(embed::Args),
     /// Download a model from Hugging Face into the store
     Pull(pull::Args),
@@ -83,13 +85,13 @@ enum Command {
     Quantize(quantize::Args),
     /// Find which weights matter most on a text, to quantise with
     Imatrix(imatrix::Args),
-    /// Measure how well a model predicts a text, and how far it is from another
+    /// Measure how well a model predicts a text, or matches another
     Perplexity(perplexity::Args),
     /// Show a model's metadata, tensors and memory needs
     Inspect(inspect::Args),
     /// List the GPUs and the CPU's features
     Devices(devices::Args),
-    /// Print the token ids of a text, or of a file's bytes as they are
+    /// Print the token ids of a text or of a file
     Tokenize(tokenize::Args),
     /// Write the logits of given tokens as a NumPy file
     Logits(logits::Args),
@@ -97,11 +99,9 @@ enum Command {
     Bench(bench::Args),
     /// Show the compiler's graph, shaders or buffers
     Ir(ir::Args),
+    /// Print a script that completes commands and flags in a shell
+    Completions(completions::Args),
 }
-
-const EXAMPLE: &str = "\
-Example:
-  kiln run HuggingFaceTB/SmolLM2-135M-Instruct -p \"What is the capital of France?\"";
 
 enum Failure {
     /// The command line is wrong.
@@ -129,22 +129,35 @@ pub fn main() -> ExitCode {
     ExitCode::from(status)
 }
 
+fn command() -> clap::Command {
+    let mut kiln = Command::command();
+    for name in ["compile", "inspect", "ir", "tokenize"] {
+        kiln = kiln.mut_subcommand(name, lora_args::hide);
+    }
+    help::decorate(kiln)
+}
+
 fn parse() -> Outcome<Command> {
-    let arguments = compat::translate(std::env::args_os(), &Command::command())?;
-    Command::try_parse_from(arguments).map_err(|mut error| {
-        if !error.use_stderr()
-            || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
-        {
-            error.exit();
-        }
-        // Its tip to put `--` before an unknown flag would make that flag the prompt.
-        error.remove(ContextKind::Suggested);
-        let text = error.to_string();
-        let is_cause = |part: &&str| !part.starts_with("Usage:") && !part.starts_with("For more");
-        let parts: Vec<_> = text.split("\n\n").filter(is_cause).map(one_line).collect();
-        let cause = parts.join("; ").replacen("error: ", "", 1);
-        Failure::Usage(format!("{cause}; see --help"))
-    })
+    let kiln = command();
+    let arguments = compat::translate(std::env::args_os(), &kiln)?;
+    let matches = kiln.try_get_matches_from(arguments);
+    matches
+        .and_then(|matches| Command::from_arg_matches(&matches))
+        .map_err(|mut error| {
+            if !error.use_stderr()
+                || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+            {
+                error.exit();
+            }
+            // Its tip to put `--` before an unknown flag would make that flag the prompt.
+            error.remove(ContextKind::Suggested);
+            let text = error.to_string();
+            let is_cause =
+                |part: &&str| !part.starts_with("Usage:") && !part.starts_with("For more");
+            let parts: Vec<_> = text.split("\n\n").filter(is_cause).map(one_line).collect();
+            let cause = parts.join("; ").replacen("error: ", "", 1);
+            Failure::Usage(format!("{cause}; see --help"))
+        })
 }
 
 impl Command {
@@ -168,6 +181,7 @@ impl Command {
             Self::Tokenize(args) => args.run(),
             Self::Logits(args) => args.run(),
             Self::Bench(args) => args.run(),
+            Self::Completions(args) => args.run(),
             Self::Ir(args) => args.run(),
         }
     }

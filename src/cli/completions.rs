@@ -1,0 +1,20 @@
+//! `kiln completions`
+
+use clap_complete::Shell;
+
+use super::{Outcome, output};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The shell, which has to load what is printed
+    shell: Shell,
+}
+
+impl Args {
+    pub fn run(self) -> Outcome {
+        // The generator would panic at a closed pipe.
+        let mut script = Vec::new();
+        clap_complete::generate(self.shell, &mut super::command(), "kiln", &mut script);
+        output::print(String::from_utf8_lossy(&script).into_owned())
+    }
+}
