@@ -46,6 +46,26 @@ impl Sequence {
 }
 
 impl Step {
+    /// The start of one sequence, in the first slot and the first pages of each of `groups`, with
+    /// the results of its last `outputs` tokens wanted.
+    pub fn first(tokens: Vec<u32>, outputs: usize, groups: usize) -> Self {
+        let len = tokens.len();
+        Self {
+            tokens,
+            sequences: vec![Sequence {
+                rows: 0..len,
+                position: 0,
+                slot: 0,
+                tables: 0,
+            }],
+            outputs: (len - outputs..len).map(|row| row as u32).collect(),
+            second_texts: Vec::new(),
+            pages: (0..groups)
+                .flat_map(|_| 0..len.div_ceil(PAGE) as u32)
+                .collect(),
+        }
+    }
+
     pub fn bounds(&self) -> Bounds {
         Bounds {
             tokens: self.tokens.len(),

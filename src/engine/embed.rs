@@ -226,14 +226,20 @@ impl Pool {
     }
 
     fn finish(self, normalize: bool) -> Result<Vec<f32>> {
-        let length = self.sum.iter().map(|x| x * x).sum::<f64>().sqrt();
-        if !length.is_finite() {
+        let mean = self.sum.iter().map(|sum| (sum / self.count as f64) as f32);
+        let mut mean: Vec<_> = mean.collect();
+        if !mean.iter().all(|x| x.is_finite()) {
             return Err(Error::Corrupt("the model's result is not finite".into()));
+        } else if normalize {
+            scale_to_unit(&mut mean);
         }
-        let divisor = match normalize {
-            true => length.max(f64::MIN_POSITIVE),
-            false => self.count as f64,
-        };
-        Ok(self.sum.iter().map(|x| (x / divisor) as f32).collect())
+        Ok(mean)
     }
+}
+
+/// Gives a row a length of 1, unless it is all zeros.
+pub(super) fn scale_to_unit(row: &mut [f32]) {
+    let squares: f64 = row.iter().map(|&x| f64::from(x).powi(2)).sum();
+    let length = squares.sqrt().max(f64::MIN_POSITIVE);
+    (row.iter_mut()).for_each(|x| *x = (f64::from(*x) / length) as f32);
 }

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::embed::{Embedder, Passage};
+use super::embed::{Embedder, Passage, scale_to_unit};
 use super::link::{Seat, Status};
 use super::{Engine, Refusal, Ticket, worker::Order};
 use crate::error::{Error, Result};
@@ -172,14 +172,7 @@ impl Task {
     fn take(&mut self, mut row: Vec<f32>) {
         row.truncate(self.dimensions);
         if self.normalize {
-            let length = row
-                .iter()
-                .map(|&x| f64::from(x).powi(2))
-                .sum::<f64>()
-                .sqrt();
-            let length = length.max(f64::MIN_POSITIVE);
-            row.iter_mut()
-                .for_each(|x| *x = (f64::from(*x) / length) as f32);
+            scale_to_unit(&mut row);
         }
         self.result.rows.push(row);
     }

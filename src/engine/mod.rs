@@ -46,7 +46,7 @@ use link::{Client, Status};
 use scheduler::Scheduler;
 use worker::Order;
 
-const MAX_CHOICES: usize = 128;
+pub const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
 

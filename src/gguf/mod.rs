@@ -45,6 +45,7 @@ struct Part {
     path: PathBuf,
     map: Mmap,
     header_bytes: usize,
+    #[cfg_attr(not(unix), expect(dead_code))]
     is_file: bool,
 }
 

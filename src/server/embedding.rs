@@ -3,8 +3,8 @@
 use tokio::sync::oneshot;
 
 use super::blocking;
-use super::fields::Mixed;
 use super::http::{Answer, ApiError, Body};
+use super::inputs::Mixed;
 use super::models::Lease;
 use crate::engine::{EmbedInput, EmbedRequest, Embeddings, Engine};
 use crate::text::EncodeOptions;

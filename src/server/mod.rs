@@ -15,6 +15,7 @@ mod embedding;
 mod fields;
 mod generation;
 mod http;
+mod inputs;
 mod llama;
 mod logprobs;
 mod metrics;

@@ -137,6 +137,22 @@ fn a_plan_from_another_version_is_scheduled_again() {
 }
 
 #[test]
+fn a_plan_that_was_tuned_for_another_gpu_gets_this_device_s_schedules() {
+    let tuned = Reference {
+        model: data("plans/tuned-1.kiln"),
+        ..Reference::named("zoo", "llama")
+    };
+    for &device in devices() {
+        tuned.check_logits(&format!("--device {device}"));
+        let run = kiln("run", &tuned.model).flags("-p hello -n 1 -c 256 --device");
+        let (_, notes) = run.arg(device).succeeds();
+        // A later version drops the tuning with the rest of the section.
+        let is_told = notes.contains("tuned for another GPU") || notes.contains("another version");
+        assert!(is_told || device == "cpu", "{notes}");
+    }
+}
+
+#[test]
 fn a_plan_of_format_version_1_opens() {
     let model = data("plans/version-1.kiln");
     Reference {

@@ -1,4 +1,3 @@
-use std::fs;
 use std::path::Path;
 
 use crate::support::{Kiln, Reference, data, kiln};
@@ -88,9 +87,9 @@ fn the_input_is_not_replaced_under_any_name() {
     let folder = tempfile::tempdir().unwrap();
     let [input, dotted, soft, hard] =
         ["in.gguf", "./in.gguf", "soft", "hard"].map(|name| folder.path().join(name));
-    fs::copy(data("formats/f16.gguf"), &input).unwrap();
+    std::fs::copy(data("formats/f16.gguf"), &input).unwrap();
     std::os::unix::fs::symlink(&input, &soft).unwrap();
-    fs::hard_link(&input, &hard).unwrap();
+    std::fs::hard_link(&input, &hard).unwrap();
     for (from, to) in [
         (&input, &dotted),
         (&input, &soft),
@@ -99,7 +98,7 @@ fn the_input_is_not_replaced_under_any_name() {
     ] {
         quantize(from, to, "Q8_0").fails(1, "would replace the input");
     }
-    assert!(fs::read(input).unwrap() == fs::read(data("formats/f16.gguf")).unwrap());
+    assert!(std::fs::read(input).unwrap() == std::fs::read(data("formats/f16.gguf")).unwrap());
 }
 
 /// A limit on the size of files stands in for a full disk. Unless its signal is ignored, it kills
@@ -109,7 +108,7 @@ fn the_input_is_not_replaced_under_any_name() {
 fn a_full_disk_or_a_kill_leaves_the_old_output_and_nothing_that_loads() {
     let folder = tempfile::tempdir().unwrap();
     let output = folder.path().join("out.gguf");
-    fs::write(&output, "GGUF of old").unwrap();
+    std::fs::write(&output, "GGUF of old").unwrap();
     let limited = |setup: &str| {
         let script = format!("{setup}; ulimit -f 100; exec \"$@\"");
         let shell = Kiln(std::process::Command::new("sh"))
@@ -123,7 +122,7 @@ fn a_full_disk_or_a_kill_leaves_the_old_output_and_nothing_that_loads() {
             .arg("Q8_0")
     };
     let files = || {
-        fs::read_dir(folder.path())
+        std::fs::read_dir(folder.path())
             .unwrap()
             .map(|file| file.unwrap().path())
     };
@@ -131,7 +130,7 @@ fn a_full_disk_or_a_kill_leaves_the_old_output_and_nothing_that_loads() {
     assert_eq!(files().count(), 1);
 
     assert_eq!(limited("ulimit -c 0").output().status.code(), None);
-    assert_eq!(fs::read(&output).unwrap(), b"GGUF of old");
+    assert_eq!(std::fs::read(&output).unwrap(), b"GGUF of old");
     for leftover in files().filter(|path| *path != output) {
         assert!(leftover.extension().is_some_and(|it| it == "part"));
         kiln("inspect", leftover).fails(1, "truncated");

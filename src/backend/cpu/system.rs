@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::fs::read_to_string;
-use std::path::Path;
 
 /// One thread for each physical core that the process may run on, within its container's quota.
 /// A core's second thread shares its multipliers and its path to memory, and adds little.
@@ -33,12 +32,25 @@ fn count_cores(status: &str, siblings: impl Fn(usize) -> Option<String>) -> Opti
     Some(cores.len()).filter(|&count| count > 0)
 }
 
+/// All of the memory. These systems call little of it free, since they compress or page out the
+/// rest on demand, and too low a figure would make Kiln repack a model at every step.
+#[cfg(any(windows, target_os = "macos"))]
+pub fn free_memory() -> Option<usize> {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    Some(system.total_memory() as usize).filter(|&bytes| bytes > 0)
+}
+
 /// The bytes that this process can still use, swap included, where the system says.
+#[cfg(not(any(windows, target_os = "macos")))]
 pub fn free_memory() -> Option<usize> {
     free_memory_from(|path| read_to_string(path).unwrap_or_default())
 }
 
-fn free_memory_from(read: impl Fn(&Path) -> String) -> Option<usize> {
+#[cfg(any(test, not(any(windows, target_os = "macos"))))]
+fn free_memory_from(read: impl Fn(&std::path::Path) -> String) -> Option<usize> {
+    use std::path::Path;
+
     let number = |text: &str, label: &str| word_after(text, label)?.parse::<usize>().ok();
     let [memory, status, limits, groups] = ["meminfo", "self/status", "self/limits", "self/cgroup"]
         .map(|name| read(&Path::new("/proc").join(name)));

@@ -1,6 +1,6 @@
 //! Makes a blueprint real: every buffer, pipeline and bind group that a step will need.
 
-use kiln_ir::{Sequence, Step, Value};
+use kiln_ir::{Step, Value};
 use wgpu::BufferUsages;
 
 use super::Adapter;
@@ -176,18 +176,7 @@ impl Gpu {
     /// Runs a token, so that the first request does not pay for zeroing buffers, for making them
     /// resident, or for a driver that compiles late. Nothing trusts what it leaves in the state.
     fn warm_up(&mut self) -> Result<()> {
-        let step = Step {
-            tokens: vec![0],
-            sequences: vec![Sequence {
-                rows: 0..1,
-                position: 0,
-                slot: 0,
-                tables: 0,
-            }],
-            outputs: vec![0],
-            pages: vec![0; self.records.capacity().pages.len()],
-            ..Step::default()
-        };
+        let step = Step::first(vec![0], 1, self.records.capacity().pages.len());
         self.start(&step, None)?;
         self.visit(0..usize::MAX, &[], &[])?;
         self.counters = Counters {

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use kiln_ir::{Bounds, Op, PAGE, Sequence, Step, Symbol, Value};
+use kiln_ir::{Bounds, Op, PAGE, Step, Symbol, Value};
 
 use super::load::Duty;
 use super::schedule::Gemv;
@@ -81,22 +81,8 @@ pub fn tune(
         let tokens = tokens.min(bounds.tokens);
         let outputs = outputs.min(bounds.outputs).min(tokens);
         let mut rng = fastrand::Rng::with_seed(0);
-        let step = Step {
-            tokens: (0..tokens)
-                .map(|_| rng.usize(..subject.vocabulary) as u32)
-                .collect(),
-            sequences: vec![Sequence {
-                rows: 0..tokens,
-                position: 0,
-                slot: 0,
-                tables: 0,
-            }],
-            outputs: (tokens - outputs..tokens).map(|row| row as u32).collect(),
-            pages: (0..groups)
-                .flat_map(|_| 0..tokens.div_ceil(PAGE) as u32)
-                .collect(),
-            ..Step::default()
-        };
+        let random = (0..tokens).map(|_| rng.usize(..subject.vocabulary) as u32);
+        let step = Step::first(random.collect(), outputs, groups);
         let mut trial = Tuner {
             gpu: &mut gpu,
             program: &program,

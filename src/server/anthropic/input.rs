@@ -3,8 +3,9 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::server::fields::{self, TextPart};
+use crate::server::fields::{self};
 use crate::server::http::{Answer, ApiError, Body, TextOr};
+use crate::server::inputs::{self, TextPart};
 use crate::text::{Conversation, Message, Tool, ToolCall, ToolChoice};
 
 #[derive(Deserialize)]
@@ -66,7 +67,7 @@ enum Choice {
 }
 
 pub fn conversation(body: &Body) -> Answer<Conversation> {
-    let system = fields::join(body.get("system")?.unwrap_or_default());
+    let system = inputs::join(body.get("system")?.unwrap_or_default());
     let mut messages = Vec::new();
     for (at, turn) in body
         .require::<Vec<Turn>>("messages")?
@@ -132,7 +133,7 @@ fn add(messages: &mut Vec<Message>, turn: Turn) -> Result<(), String> {
                 };
                 messages.push(Message {
                     tool_call_id: Some(tool_use_id),
-                    ..Message::new("tool", format!("{prefix}{}", fields::join(content)))
+                    ..Message::new("tool", format!("{prefix}{}", inputs::join(content)))
                 });
             }
             Block::Document { source } => match source["data"].as_str() {

@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 
 use super::{Reports, timings};
 use crate::engine::{Engine, Event, Finish, Overflow, Reason, Request};
-use crate::server::fields::{self, Mixed};
+use crate::server::fields::{self};
 use crate::server::generation::{self, Completion, Generation};
 use crate::server::http::{self, Answer, ApiError, Body, Dialect, Encoder, Frames};
+use crate::server::inputs::{self, Mixed};
 use crate::server::{Shared, logprobs};
 use crate::text::{Infill, Tokenizer};
 
@@ -18,7 +19,7 @@ const MAX_RESPONSE_FIELDS: usize = 64;
 
 pub async fn complete(State(server): State<Shared>, body: Body) -> Answer {
     let request = fields::request(&body)?;
-    let prompts = fields::prompts(&body, &request)?;
+    let prompts = inputs::prompts(&body, &request)?;
     let build = move |engine: &Engine, request: Request| {
         let one = |it: &Mixed| {
             Ok(Request {
@@ -47,7 +48,7 @@ pub async fn infill(State(server): State<Shared>, body: Body) -> Answer {
             .collect(),
         ..Infill::default()
     };
-    let build = |engine: &Engine, request| Ok(vec![fields::fill_in(engine, infill, request)?]);
+    let build = |engine: &Engine, request| Ok(vec![inputs::fill_in(engine, infill, request)?]);
     respond(&server, &body, fields::request(&body)?, build).await
 }
 

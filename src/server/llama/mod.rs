@@ -13,7 +13,7 @@ pub use reports::{Reports, timings};
 
 use super::http::{self, Answer, ApiError, Body};
 use super::models::Want;
-use super::{Shared, embedding, fields};
+use super::{Shared, embedding, inputs};
 use crate::engine::{EmbedRequest, Engine};
 use crate::sample;
 
@@ -49,7 +49,7 @@ async fn embed(State(server): State<Shared>, body: Body) -> Answer {
     } else {
         "input"
     };
-    let (inputs, normalize) = (fields::inputs(&body, field)?, embedding::normalizes(&body)?);
+    let (inputs, normalize) = (inputs::list(&body, field)?, embedding::normalizes(&body)?);
     let dimensions = body.get("dimensions")?;
     let model = server.models.lease_for(&body).await?;
     let build = move |engine: &Engine| {

@@ -4,8 +4,8 @@ use axum::extract::State;
 use serde_json::{Value, json};
 
 use crate::engine::Prompt;
-use crate::server::fields::Mixed;
 use crate::server::http::{self, Answer, ApiError, Body};
+use crate::server::inputs::Mixed;
 use crate::server::{Shared, blocking, openai};
 use crate::text::EncodeOptions;
 

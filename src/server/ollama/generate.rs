@@ -9,6 +9,7 @@ use super::reply::{Reply, Shape};
 use crate::engine::{Engine, Prompt, Request};
 use crate::server::generation::Generation;
 use crate::server::http::{self, Answer, ApiError, Body};
+use crate::server::inputs;
 use crate::server::models::KeepAlive;
 use crate::server::{Shared, fields, openai};
 use crate::text::{Infill, Message};
@@ -65,7 +66,7 @@ pub async fn generate(State(server): State<Shared>, body: Body) -> Answer {
     options::set_thinking(&body, &mut conversation)?;
     let build = move |engine: &Engine, request| {
         if !suffix.is_empty() {
-            return fields::fill_in(
+            return inputs::fill_in(
                 engine,
                 Infill {
                     prefix: prompt,

@@ -8,9 +8,10 @@ use serde_json::{Map, Value, json};
 use super::chunks::{self, Choices, Options, Piece};
 use crate::engine::Request;
 use crate::sample::Probabilities;
-use crate::server::fields::{self, Mixed};
+use crate::server::fields::{self};
 use crate::server::generation::{self, Completion, Generation};
 use crate::server::http::{Answer, ApiError, Body};
+use crate::server::inputs::{self, Mixed};
 use crate::server::{Shared, logprobs};
 use crate::text::{Infill, Tokenizer};
 
@@ -18,7 +19,7 @@ pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
     let mut request = fields::request(&body)?;
     request.sampling.n_probs =
         logprobs::alternatives(&body, "logprobs")?.or(request.sampling.n_probs);
-    let (prompts, choices) = (fields::prompts(&body, &request)?, request.choices);
+    let (prompts, choices) = (inputs::prompts(&body, &request)?, request.choices);
     if body
         .get::<usize>("best_of")?
         .is_some_and(|count| count > choices)
@@ -50,7 +51,7 @@ pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
         let build = |prompt: &Mixed| match suffix.clone() {
             Some(suffix) => {
                 let prefix = text_of(prompt, "suffix")?.into();
-                fields::fill_in(
+                inputs::fill_in(
                     engine,
                     Infill {
                         prefix,

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::engine::{EmbedInput, EmbedRequest};
 use crate::server::http::{self, Answer, ApiError, Body};
-use crate::server::{Shared, embedding, fields};
+use crate::server::{Shared, embedding, inputs};
 
 #[derive(Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
@@ -18,7 +18,7 @@ enum Encoding {
 }
 
 pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
-    let (inputs, dimensions) = (fields::inputs(&body, "input")?, body.get("dimensions")?);
+    let (inputs, dimensions) = (inputs::list(&body, "input")?, body.get("dimensions")?);
     let is_base64 = body.get("encoding_format")? == Some(Encoding::Base64);
     let normalize = embedding::normalizes(&body)?;
     let model = server.models.lease_for(&body).await?;

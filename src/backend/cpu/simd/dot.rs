@@ -77,6 +77,7 @@ pub struct Levels {
     pub zero: u8,
     pub highest: u8,
     /// The furthest that a level is from `zero`.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     pub reach: u8,
 }
 

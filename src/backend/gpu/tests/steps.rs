@@ -38,18 +38,7 @@ fn run(gpu: &mut Gpu, trial: &Trial) -> (Vec<f32>, Vec<Counters>) {
 }
 
 fn one_token() -> Step {
-    Step {
-        tokens: vec![1],
-        sequences: vec![Sequence {
-            rows: 0..1,
-            position: 0,
-            slot: 0,
-            tables: 0,
-        }],
-        outputs: vec![0],
-        pages: vec![0],
-        ..Step::default()
-    }
+    Step::first(vec![1], 1, 1)
 }
 
 #[test]

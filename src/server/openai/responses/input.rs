@@ -6,8 +6,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::error::quoted;
-use crate::server::fields::{self, TextPart};
+use crate::server::fields::{self};
 use crate::server::http::{Answer, ApiError, Body, TextOr};
+use crate::server::inputs::{self, TextPart};
 use crate::text::{Conversation, Message, Tool, ToolCall, ToolChoice};
 
 /// Not an enum, because a message need not say its type.
@@ -81,7 +82,7 @@ pub fn conversation(body: &Body) -> Answer<(Conversation, Tools)> {
 
 fn add(messages: &mut Vec<Message>, item: Item) -> Result<(), String> {
     let require = |field: Option<String>, name| field.ok_or_else(|| format!("{name} is required"));
-    let content = fields::join(item.content);
+    let content = inputs::join(item.content);
     match item.r#type.as_deref().unwrap_or("message") {
         "message" => match require(item.role, "role")?.as_str() {
             "assistant" => turn(messages).content += &content,
@@ -89,7 +90,7 @@ fn add(messages: &mut Vec<Message>, item: Item) -> Result<(), String> {
         },
         "reasoning" => {
             let text = if content.is_empty() {
-                fields::join(item.summary)
+                inputs::join(item.summary)
             } else {
                 content
             };
@@ -105,7 +106,7 @@ fn add(messages: &mut Vec<Message>, item: Item) -> Result<(), String> {
         }),
         "function_call_output" | "custom_tool_call_output" => messages.push(Message {
             tool_call_id: Some(require(item.call_id, "call_id")?),
-            ..Message::new("tool", fields::join(item.output))
+            ..Message::new("tool", inputs::join(item.output))
         }),
         // Another provider's search, in a conversation that was begun there.
         hosted @ ("web_search_call" | "file_search_call") => fields::skip_hosted_tool(hosted),
