@@ -55,8 +55,8 @@ mod store;
 mod text;
 
 pub use api::{
-    Canceller, Device, Error, ErrorKind, Event, Finish, Message, Model, ModelBuilder, Reply,
-    Request, Stream, ToolCall,
+    Canceller, Device, Error, ErrorKind, Event, Finish, Message, Model, ModelBuilder, Pooling,
+    Reply, Request, Stream, ToolCall,
 };
 /// The version whose devices [`ModelBuilder::wgpu`] takes.
 #[cfg(feature = "gpu")]

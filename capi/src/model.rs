@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use kiln::Device;
+use kiln::{Device, Pooling};
 
 use crate::arguments::{create, fill, free, given, parsed, put, text};
 use crate::status::{Failure, Outcome, Status, guarded};
@@ -23,6 +23,7 @@ impl Builder {
             "gpu_layers" => builder.gpu_layers(count()?),
             "parallel" => builder.parallel(count()?),
             "embeddings" => builder.embeddings(parsed(name, value, "true or false")?),
+            "pooling" => builder.pooling(pooling(value)?),
             "chat_template" => builder.chat_template(value),
             _ => {
                 return Err(Failure::input(format!(
@@ -31,6 +32,17 @@ impl Builder {
             }
         };
         Ok(())
+    }
+}
+
+fn pooling(name: &str) -> Outcome<Pooling> {
+    match name {
+        "mean" => Ok(Pooling::Mean),
+        "cls" => Ok(Pooling::Cls),
+        "last" => Ok(Pooling::Last),
+        _ => Err(Failure::input(format!(
+            "pooling cannot be {name:?}; use mean, cls or last"
+        ))),
     }
 }
 
@@ -74,6 +86,7 @@ pub unsafe extern "C" fn kiln_builder_new(
 ///   gpu_layers      how many of the last layers go to the GPU
 ///   parallel        the most replies computed at once; by default 8
 ///   embeddings      true lets a model that generates text embed it too
+///   pooling         mean, cls or last, in place of the model's
 ///   chat_template   Jinja, in place of the model's
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kiln_builder_set(

@@ -1,6 +1,7 @@
 //! Requests, and the replies to them.
 
 use std::ffi::{c_char, c_void};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use kiln::{Canceller, Event, Message};
@@ -10,19 +11,26 @@ use crate::model::Model;
 use crate::status::{Failure, Outcome, Status, guarded};
 
 /// A prompt, and how to answer it. It can be used again, and a chat can grow in between.
+/// Any threads may use and change it at once.
 #[derive(Default)]
-pub struct Request {
+pub struct Request(Mutex<Content>);
+
+#[derive(Default)]
+struct Content {
     /// Without it, this is a chat.
     text: Option<String>,
     messages: Vec<Message>,
     settings: Vec<(String, String)>,
-    running: Mutex<Running>,
+    /// Until the next change, so that a reply which is just about to start is cancelled too.
+    is_cancelled: bool,
+    running: Vec<Weak<Running>>,
 }
 
-#[derive(Default)]
+/// A reply that is being written.
 struct Running {
-    is_cancelled: bool,
-    replies: Vec<Weak<Canceller>>,
+    canceller: Canceller,
+    /// The callback is not to get the pieces that were written before.
+    is_cancelled: AtomicBool,
 }
 
 /// What a piece of a reply is part of.
@@ -56,7 +64,7 @@ pub type Callback = Option<
     ) -> bool,
 >;
 
-impl Request {
+impl Content {
     fn add(&mut self, role: &str, content: &str) -> Outcome {
         let fault = |message: &str| Err(Failure::input(message.into()));
         self.messages.push(match role {
@@ -68,10 +76,12 @@ impl Request {
             "assistant" => Message::assistant(content),
             _ => return fault("the role is unknown; use system, user or assistant"),
         });
+        self.is_cancelled = false;
         Ok(())
     }
 
     fn set(&mut self, name: &str, value: &str) {
+        self.is_cancelled = false;
         self.settings
             .retain(|(earlier, _)| name == "stop" || earlier != name);
         self.settings.push((name.into(), value.into()));
@@ -95,8 +105,18 @@ impl Request {
         })
     }
 
-    fn running(&self) -> MutexGuard<'_, Running> {
-        self.running.lock().unwrap_or_else(PoisonError::into_inner)
+    fn cancel(&mut self) {
+        self.is_cancelled = true;
+        for reply in self.running.drain(..).filter_map(|reply| reply.upgrade()) {
+            reply.is_cancelled.store(true, Relaxed);
+            reply.canceller.cancel();
+        }
+    }
+}
+
+impl Request {
+    fn content(&self) -> MutexGuard<'_, Content> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn answer(
@@ -104,23 +124,26 @@ impl Request {
         model: &Model,
         mut each: impl FnMut(Piece, String) -> bool,
     ) -> Outcome<Finish> {
-        let mut stream = model.0.generate(self.build()?)?;
-        let canceller = Arc::new(stream.canceller());
-        {
-            let mut running = self.running();
-            if running.is_cancelled {
-                return Ok(Finish::Cancelled);
-            }
-            running.replies.retain(|reply| reply.strong_count() > 0);
-            running.replies.push(Arc::downgrade(&canceller));
+        let mut content = self.content();
+        if content.is_cancelled {
+            return Ok(Finish::Cancelled);
         }
+        let mut stream = model.0.generate(content.build()?)?;
+        let reply = Arc::new(Running {
+            canceller: stream.canceller(),
+            is_cancelled: AtomicBool::new(false),
+        });
+        content.running.retain(|other| other.strong_count() > 0);
+        content.running.push(Arc::downgrade(&reply));
+        drop(content);
+
         for event in &mut stream {
             let goes_on = match event? {
                 Event::Text(text) => each(Piece::Text, text),
                 Event::Reasoning(text) => each(Piece::Reasoning, text),
                 _ => true,
             };
-            if !goes_on || self.running().is_cancelled {
+            if !goes_on || reply.is_cancelled.load(Relaxed) {
                 return Ok(Finish::Cancelled);
             }
         }
@@ -150,10 +173,10 @@ pub unsafe extern "C" fn kiln_request_text(
     // SAFETY: the contract of the header.
     unsafe {
         create("request", request, || {
-            Ok(Request {
+            Ok(Request(Mutex::new(Content {
                 text: Some(text("prompt", prompt)?.into()),
-                ..Request::default()
-            })
+                ..Content::default()
+            })))
         })
     }
 }
@@ -161,13 +184,15 @@ pub unsafe extern "C" fn kiln_request_text(
 /// Appends a message to a chat. The role is system, user or assistant.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kiln_request_add(
-    request: Option<&mut Request>,
+    request: *mut Request,
     role: *const c_char,
     content: *const c_char,
 ) -> Status {
     // SAFETY: the contract of the header.
     guarded(|| unsafe {
-        given("request", request)?.add(text("role", role)?, text("content", content)?)
+        given("request", request.as_ref())?
+            .content()
+            .add(text("role", role)?, text("content", content)?)
     })
 }
 
@@ -180,25 +205,25 @@ pub unsafe extern "C" fn kiln_request_add(
 ///   temperature, seed, top_k...   the sampler's settings, named as in llama.cpp's requests
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kiln_request_set(
-    request: Option<&mut Request>,
+    request: *mut Request,
     name: *const c_char,
     value: *const c_char,
 ) -> Status {
     // SAFETY: the contract of the header.
     guarded(|| unsafe {
-        given("request", request)?.set(text("name", name)?, text("value", value)?);
+        given("request", request.as_ref())?
+            .content()
+            .set(text("name", name)?, text("value", value)?);
         Ok(())
     })
 }
 
-/// Ends, from any thread, every reply to this request: those being written and any later one.
+/// Ends the replies to this request: those being written, and any that starts before its next
+/// kiln_request_add or kiln_request_set.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kiln_request_cancel(request: Option<&Request>) -> Status {
     guarded(|| {
-        let mut running = given("request", request)?.running();
-        running.is_cancelled = true;
-        let replies = running.replies.iter().filter_map(Weak::upgrade);
-        replies.for_each(|reply| reply.cancel());
+        given("request", request)?.content().cancel();
         Ok(())
     })
 }

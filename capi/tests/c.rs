@@ -72,7 +72,7 @@ mod programs {
     fn native_libraries() -> &'static str {
         match cfg!(target_vendor = "apple") {
             true => {
-                "-framework Metal -framework QuartzCore -framework CoreGraphics -framework Foundation -framework Security -lobjc"
+                "-framework Metal -framework QuartzCore -framework CoreGraphics -framework Foundation -framework CoreFoundation -framework IOKit -framework Security -lobjc"
             }
             false => "-ldl",
         }

@@ -79,6 +79,7 @@ static void loading(const char *name, const char *not_a_model) {
   OK(kiln_builder_set(builder, "threads", "1"));
   OK(kiln_builder_set(builder, "gpu_layers", "1"));
   OK(kiln_builder_set(builder, "parallel", "2"));
+  OK(kiln_builder_set(builder, "pooling", "mean"));
   OK(kiln_builder_set(builder, "embeddings", "true"));
   OK(kiln_builder_set(builder, "device", "gpu:99"));
   FAILS(kiln_model_load(builder, &model), DEVICE, "GPU");
@@ -134,6 +135,9 @@ static void generating(const char *name) {
   CHECK(pthread_create(&thread, NULL, cancel, request) == 0);
   OK(kiln_generate(model, request, hear, &heard, &finish));
   CHECK(finish == KILN_FINISH_CANCELLED && pthread_join(thread, NULL) == 0);
+  OK(kiln_request_set(request, "max_tokens", "2"));
+  OK(kiln_generate(model, request, hear, &heard, &finish));
+  CHECK(finish == KILN_FINISH_MAX_TOKENS);
   kiln_request_free(request);
   kiln_model_free(small);
   kiln_model_free(model);

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::progress::Progress;
 use crate::runtime::{self, DeviceChoice, Runtime, Sizes};
 use crate::text::{ChatTemplate, Tokenizer};
-use crate::{plan, sample, store};
+use crate::{models, plan, sample, store};
 
 /// What a model runs on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -25,6 +25,18 @@ pub enum Device {
     Cpu,
     /// The GPU with this number in `kiln devices`, even a software one. 0 is the best.
     Gpu(usize),
+}
+
+/// How the rows of a text's tokens become one vector.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Pooling {
+    /// Their mean.
+    Mean,
+    /// The first token's.
+    Cls,
+    /// The last token's.
+    Last,
 }
 
 /// How a model is loaded, from [`Model::builder`]. Each method names the `kiln` command's flag.
@@ -47,6 +59,7 @@ pub struct ModelBuilder {
     gpu_layers: Option<usize>,
     parallel: usize,
     embeddings: bool,
+    pooling: Option<models::Pooling>,
     template: Option<String>,
     notices: Notices,
 }
@@ -64,6 +77,7 @@ impl ModelBuilder {
             gpu_layers: None,
             parallel: Settings::DEFAULT_PARALLEL,
             embeddings: false,
+            pooling: None,
             template: None,
             notices: Notices(Arc::new(|_| {})),
         }
@@ -82,8 +96,11 @@ impl ModelBuilder {
     /// Runs it on a device that the program already has, which came from `adapter`.
     ///
     /// Kiln keeps within the device's limits and features, and is fastest with the adapter's limits,
-    /// `SUBGROUP` and `SHADER_F16`. It submits to the queue and polls the device from a thread of
-    /// its own, and leaves the device's error handlers as they are. See `examples/own_device.rs`.
+    /// `SUBGROUP` and `SHADER_F16`. What does not fit goes to the CPU. See `examples/own_device.rs`.
+    ///
+    /// The device's error handlers stay as they are. Kiln submits and polls from threads of its own,
+    /// and wgpu may run the program's `map_async` and `on_submitted_work_done` callbacks there. Those
+    /// must not wait for Kiln, and a wgpu error inside one fails the model.
     #[cfg(feature = "gpu")]
     pub fn wgpu(
         mut self,
@@ -128,6 +145,16 @@ impl ModelBuilder {
     /// (`--embeddings`). An embedding model does without.
     pub fn embeddings(mut self, wanted: bool) -> Self {
         self.embeddings = wanted;
+        self
+    }
+
+    /// How it embeds, in place of what its file says, or if that says nothing (`--pooling`).
+    pub fn pooling(mut self, pooling: Pooling) -> Self {
+        self.pooling = Some(match pooling {
+            Pooling::Mean => models::Pooling::Mean,
+            Pooling::Cls => models::Pooling::Cls,
+            Pooling::Last => models::Pooling::Last,
+        });
         self
     }
 
@@ -200,6 +227,7 @@ impl ModelBuilder {
         let settings = Settings {
             queue: usize::MAX,
             embeddings: self.embeddings,
+            pooling: self.pooling,
             ..Settings::new(Sizes {
                 context: self.context.or(model.prompter.defaults.context),
                 sequences: self.parallel,

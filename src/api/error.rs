@@ -5,8 +5,8 @@ use crate::error::Error as Cause;
 
 /// Why something failed. Its text is one line with the cause and a remedy.
 ///
-/// Some remedies name a flag of the `kiln` command; [`ModelBuilder`](crate::ModelBuilder) says
-/// which of its methods does the same. The text may be reworded, so match on [`Error::kind`].
+/// Some remedies name a flag of the `kiln` command, most of which are methods of
+/// [`ModelBuilder`](crate::ModelBuilder). The text may be reworded, so match on [`Error::kind`].
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {

@@ -8,7 +8,7 @@ mod model;
 mod request;
 mod stream;
 
-pub use builder::{Device, ModelBuilder};
+pub use builder::{Device, ModelBuilder, Pooling};
 pub use error::{Error, ErrorKind};
 pub use message::{Message, ToolCall};
 pub use model::Model;

@@ -72,7 +72,7 @@ impl Device {
         Ok(Self {
             cpu,
             wishes: Wishes {
-                fits: choice == DeviceChoice::Auto,
+                fits: !matches!(choice, DeviceChoice::Gpus(_)),
                 ..Wishes::default()
             },
             gpus: Gpus::open(choice)?,

@@ -188,6 +188,17 @@ fn embeddings_and_tokens_are_the_command_s() {
     assert_ne!(rows[0], rows[1]);
     assert!(model.embed([""; 0]).unwrap().is_empty());
 
+    let first = Model::builder(&path)
+        .device(Device::Cpu)
+        .pooling(kiln::Pooling::Cls);
+    let expected = kiln("embed", &path)
+        .flags("--device cpu --pooling cls")
+        .array(&tokens);
+    assert_eq!(
+        first.load().unwrap().embed(["a cat"]).unwrap(),
+        [expected.numbers]
+    );
+
     let both = tiny().embeddings(true).load().unwrap();
     assert_eq!(
         Some(both.embed(["a"]).unwrap()[0].len()),

@@ -1,9 +1,11 @@
 //! An open device, whose failures are errors.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::Pod;
 use wgpu::BufferUsages;
+use wgpu::wgt::PollType;
 
 use super::Adapter;
 use super::blueprint::Module;
@@ -24,8 +26,8 @@ pub struct Device {
     needs: String,
     fault: FirstFault,
     is_lent: bool,
-    /// Each mapping that is still to come holds a clone.
-    mappings: Arc<()>,
+    /// Each callback that is still to come holds a clone.
+    pending: Arc<()>,
 }
 
 pub struct Pipeline {
@@ -49,7 +51,7 @@ impl Device {
             needs,
             fault,
             is_lent: adapter.lent.is_some(),
-            mappings: Arc::default(),
+            pending: Arc::default(),
         })
     }
 
@@ -117,22 +119,39 @@ impl Device {
             .raw
             .as_core()
             .expect("only native backends are enabled");
-        loop {
-            let polled = core.poll(wgpu::wgt::PollType::wait_indefinitely());
+        let poll = |kind| {
+            let polled = core.poll(kind);
             polled.map_err(|error| self.lose(&error.to_string()))?;
-            self.check()?;
-            // If another thread polls a lent device too, it may be in the middle of a mapping.
-            if Arc::strong_count(&self.mappings) == 1 {
+            self.check()
+        };
+        if !self.is_lent {
+            return poll(PollType::wait_indefinitely());
+        }
+        // A poll that waits holds a lock which the owner needs to present a frame. And the owner's
+        // own polls may be the ones that finish Kiln's work, so only callbacks can tell the end.
+        let pending = self.pending.clone();
+        self.queue.on_submitted_work_done(move || drop(pending));
+        loop {
+            poll(PollType::Poll)?;
+            if Arc::strong_count(&self.pending) == 1 {
                 return Ok(());
             }
-            std::thread::yield_now();
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+
+    /// Lets the owner of a lent device submit its frames between the parts of a long job.
+    pub fn give_way(&self) -> Result<()> {
+        match self.is_lent {
+            true => self.wait(),
+            false => Ok(()),
         }
     }
 
     /// Maps the first `len` bytes by the next [`Self::wait`]. A mapping that fails shows when its
     /// range is asked for.
     pub fn map(&self, buffer: &wgpu::Buffer, mode: wgpu::MapMode, len: u64) {
-        let pending = self.mappings.clone();
+        let pending = self.pending.clone();
         buffer.map_async(mode, ..len, move |_| drop(pending));
     }
 

@@ -255,7 +255,10 @@ impl Gpu {
         let mut first_group = 0;
         let scripts = self.repertoire.cut(script, budget);
         let bytes = fetched + 4 * (scripts.len() - 1).min(Mail::MOST_RECEIPTS);
-        for script in scripts {
+        for (index, script) in scripts.into_iter().enumerate() {
+            if index > 0 {
+                self.device.give_way()?;
+            }
             if std::mem::replace(&mut first_group, script.first_group) != first_group {
                 let (inputs, word) = (&self.mail.buffers[BufferId::INPUTS.0], first_group as u32);
                 (self.device.queue).write_buffer(
@@ -321,7 +324,7 @@ impl Gpu {
     /// Times every kernel from now on, on a clock that `began` then.
     pub fn start_stopwatch(&mut self, began: Instant) -> Result<()> {
         self.prepared = None;
-        self.stopwatch = Some(Stopwatch::new(&self.device, began)?);
+        self.stopwatch = Some((self.device).watching(|| Stopwatch::new(&self.device, began))?);
         Ok(())
     }
 }

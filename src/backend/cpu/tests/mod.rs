@@ -21,14 +21,23 @@ fn on(tier: Tier, threads: usize) -> impl Fn(&Program, &Weights, &Capacity) -> B
     }
 }
 
-#[test]
-fn every_kernel_matches_the_interpreter_on_every_instruction_set() {
+fn assert_kernels_match_the_interpreter(tiers: &[Tier]) {
     for trial in cases().into_iter().map(Trial::new) {
         let expected = trial.expected();
-        for tier in Tier::available() {
+        for &tier in tiers {
             trial.check(&expected, &TOLERANCE, &on(tier, 2));
         }
     }
+}
+
+#[test]
+fn every_kernel_matches_the_interpreter_on_every_instruction_set() {
+    assert_kernels_match_the_interpreter(Tier::available().split_last().unwrap().1);
+}
+
+#[test]
+fn every_portable_kernel_matches_the_interpreter() {
+    assert_kernels_match_the_interpreter(&["portable".parse().unwrap()]);
 }
 
 #[test]
