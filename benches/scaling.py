@@ -78,7 +78,15 @@ class Bench:
         for layer in range(layers):
             for name in ["attn_norm", "ffn_norm"]:
                 shapes[f"blk.{layer}.{name}"] = (WIDTH,)
-            for name in "attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down".split():
+            for name in [
+                "attn_q",
+                "attn_k",
+                "attn_v",
+                "attn_output",
+                "ffn_gate",
+                "ffn_up",
+                "ffn_down",
+            ]:
                 shapes[f"blk.{layer}.{name}"] = (WIDTH, WIDTH)
         for name, shape in shapes.items():
             writer.add_tensor(f"{name}.weight", rng.normal(0, 0.1, shape).astype(np.float32))
@@ -104,7 +112,7 @@ class Bench:
         return Cost(user + system, kilobytes / 1e3)
 
     def generate(self, model: Path, *arguments: object) -> Cost:
-        flags = "--raw --device cpu -t 1 -n 16 --seed 1".split()
+        flags = ["--raw", "--device", "cpu", "-t", "1", "-n", "16", "--seed", "1"]
         return self.run("run", model, *flags, *arguments)
 
     def serve(self, requests: int, clients: int) -> Cost:
@@ -151,7 +159,9 @@ def main() -> None:
 
     # The clock counts in hundredths.
     shortest, too_fast = 0.02, []
-    print("| Job | Usual size | Seconds | At ten times | MB | At ten times |\n|---" + "|--:" * 5 + "|")
+    print(
+        "| Job | Usual size | Seconds | At ten times | MB | At ten times |\n|---" + "|--:" * 5 + "|"
+    )
     with tempfile.TemporaryDirectory() as folder:
         for name, size, power, job in Bench(args.kiln, Path(folder)).cases():
             if args.only not in name:

@@ -59,6 +59,7 @@ typedef struct kiln_builder kiln_builder;
 typedef struct kiln_model kiln_model;
 
 // A prompt, and how to answer it. It can be used again, and a chat can grow in between.
+// Any threads may use and change it at once.
 typedef struct kiln_request kiln_request;
 
 // Receives a token's text, or more where some had to be held back: `length` bytes of whole
@@ -82,6 +83,7 @@ enum kiln_status kiln_builder_new(const char *name, struct kiln_builder **builde
 //   gpu_layers      how many of the last layers go to the GPU
 //   parallel        the most replies computed at once; by default 8
 //   embeddings      true lets a model that generates text embed it too
+//   pooling         mean, cls or last, in place of the model's
 //   chat_template   Jinja, in place of the model's
 enum kiln_status kiln_builder_set(struct kiln_builder *builder,
                                   const char *name,
@@ -143,7 +145,8 @@ enum kiln_status kiln_request_set(struct kiln_request *request,
                                   const char *name,
                                   const char *value);
 
-// Ends, from any thread, every reply to this request: those being written and any later one.
+// Ends the replies to this request: those being written, and any that starts before its next
+// kiln_request_add or kiln_request_set.
 enum kiln_status kiln_request_cancel(const struct kiln_request *request);
 
 // Frees a request.
