@@ -23,36 +23,18 @@
 )]
 
 mod api;
-mod backend;
 #[cfg(not(fuzzing))]
 // Its comments are the help, which is not Markdown.
 #[allow(rustdoc::all)]
 #[doc(hidden)]
 pub mod cli;
-mod compile;
-mod convert;
-mod engine;
-mod error;
+#[cfg(not(fuzzing))]
 mod evaluate;
-mod files;
 #[cfg(any(fuzzing, test))]
 #[doc(hidden)]
 pub mod fuzz;
-mod gguf;
-#[cfg(feature = "hub")]
-mod hub;
-mod models;
-mod parallel;
-mod plan;
-mod progress;
-mod quant;
-mod quantize;
-mod runtime;
-mod sample;
-#[cfg(feature = "server")]
-mod server;
-mod store;
-mod text;
+
+mod load;
 
 pub use api::{
     Canceller, Device, Error, ErrorKind, Event, Finish, Message, Model, ModelBuilder, Pooling,

@@ -13,8 +13,12 @@ impl Graph {
     }
 
     pub fn gather(&mut self, table: Value, rows: Value) -> Result<Value> {
-        let then = Epilogue::default();
-        self.add(Gather { table, rows, then })
+        let epilogue = Epilogue::default();
+        self.add(Gather {
+            table,
+            rows,
+            epilogue,
+        })
     }
 
     pub fn select_outputs(&mut self, x: Value) -> Result<Value> {
@@ -23,14 +27,14 @@ impl Graph {
     }
 
     pub fn norm(&mut self, x: Value, by: Normalize) -> Result<Value> {
-        let then = Epilogue::default();
-        self.add(Norm { x, by, then })
+        let epilogue = Epilogue::default();
+        self.add(Norm { x, by, epilogue })
     }
 
     pub fn matmul(&mut self, x: Value, weight: Value, stack: Stack) -> Result<Value> {
         let branch = Branch {
             weights: vec![weight],
-            then: Epilogue::default(),
+            epilogue: Epilogue::default(),
         };
         self.add(MatMul {
             x,

@@ -207,22 +207,22 @@ impl Rules<'_> {
         }
     }
 
-    fn epilogue(&self, then: &Epilogue, raw: Rows, raws: usize) -> Typed<Type> {
-        match &then.map {
+    fn epilogue(&self, epilogue: &Epilogue, raw: Rows, raws: usize) -> Typed<Type> {
+        match &epilogue.map {
             Some(expr) => self.expr(expr, raw, raws)?,
             None => require!(raws == 1, "two weights need a map to combine them"),
         }
-        if let Some(by) = &then.rope {
+        if let Some(by) = &epilogue.rope {
             self.rope(raw, by)?;
         }
-        (then.store).map_or(Ok(Type::Rows(raw)), |cache| self.store(raw, cache))
+        (epilogue.store).map_or(Ok(Type::Rows(raw)), |cache| self.store(raw, cache))
     }
 
     fn gather(&self, op: &Gather) -> Typed<Type> {
         let Type::Matrix { stack: 1, cols, .. } = self.0[op.table] else {
             return self.mismatch(op.table, "one matrix");
         };
-        self.epilogue(&op.then, floats(self.indices(op.rows)?, cols), 1)
+        self.epilogue(&op.epilogue, floats(self.indices(op.rows)?, cols), 1)
     }
 
     fn select(&self, op: &Select) -> Typed<Type> {
@@ -274,7 +274,7 @@ impl Rules<'_> {
     fn norm(&self, op: &Norm) -> Typed<Type> {
         let x = self.floats(op.x)?;
         self.normalize(x, &op.by)?;
-        self.epilogue(&op.then, x, 1)
+        self.epilogue(&op.epilogue, x, 1)
     }
 
     fn matmul(&self, op: &MatMul) -> Typed<Vec<Type>> {
@@ -325,12 +325,12 @@ impl Rules<'_> {
             }
         };
         require!(fits, "cannot multiply {} by {ty}", Type::Rows(x));
-        let is_placed = branch.then.rope.is_some() || branch.then.store.is_some();
+        let is_placed = branch.epilogue.rope.is_some() || branch.epilogue.store.is_some();
         require!(
             how == Stack::Single || !is_placed,
             "a stack's epilogue is only a map"
         );
-        self.epilogue(&branch.then, raw, branch.weights.len())
+        self.epilogue(&branch.epilogue, raw, branch.weights.len())
     }
 
     fn attention(&self, op: &Attention) -> Typed<Type> {
@@ -394,7 +394,7 @@ impl Rules<'_> {
             x.count
         );
         x.count.factor /= op.rows;
-        self.epilogue(&op.then, x, 1)
+        self.epilogue(&op.epilogue, x, 1)
     }
 
     fn conv(&self, op: &Conv) -> Typed<Vec<Type>> {
@@ -406,9 +406,9 @@ impl Rules<'_> {
         );
         self.vector(op.taps, taps * width)?;
         self.exactly(op.slot, Type::Slot((taps - 1) * width))?;
-        let only_maps = op.then.rope.is_none() && op.then.store.is_none();
+        let only_maps = op.epilogue.rope.is_none() && op.epilogue.store.is_none();
         require!(only_maps, "a convolution's epilogue is only a map");
-        let y = self.epilogue(&op.then, floats(Dim::TOKENS, width), 1)?;
+        let y = self.epilogue(&op.epilogue, floats(Dim::TOKENS, width), 1)?;
         Ok(vec![y, self.0[op.slot]])
     }
 

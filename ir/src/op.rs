@@ -1,6 +1,6 @@
 //! The operations. The interpreter defines them exactly, and `infer` gives their types.
 //!
-//! Fusion adds no operation: it fills in a matrix product's `norm` and `branches`, and the `then`
+//! Fusion adds no operation: it fills in a matrix product's `norm` and `branches`, and the `epilogue`
 //! of whatever computes a value.
 
 use crate::{Expr, Value, Window};
@@ -44,11 +44,11 @@ impl Op {
     /// The epilogue of the first result, if the operation can have one.
     pub(crate) fn epilogue_mut(&mut self) -> Option<&mut Epilogue> {
         match self {
-            Self::MatMul(op) => op.branches.first_mut().map(|branch| &mut branch.then),
-            Self::Gather(Gather { then, .. })
-            | Self::Norm(Norm { then, .. })
-            | Self::Sum(Sum { then, .. })
-            | Self::Conv(Conv { then, .. }) => Some(then),
+            Self::MatMul(op) => op.branches.first_mut().map(|branch| &mut branch.epilogue),
+            Self::Gather(Gather { epilogue, .. })
+            | Self::Norm(Norm { epilogue, .. })
+            | Self::Sum(Sum { epilogue, .. })
+            | Self::Conv(Conv { epilogue, .. }) => Some(epilogue),
             _ => None,
         }
     }
@@ -190,7 +190,7 @@ impl Pairs {
 pub struct Gather {
     pub table: Value,
     pub rows: Value,
-    pub then: Epilogue,
+    pub epilogue: Epilogue,
 }
 
 /// The rows of `x` that are the step's outputs.
@@ -225,7 +225,7 @@ pub struct Map {
 pub struct Norm {
     pub x: Value,
     pub by: Normalize,
-    pub then: Epilogue,
+    pub epilogue: Epilogue,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -287,9 +287,9 @@ pub enum Stack {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Branch {
-    /// One weight, or two of one shape whose products `then.map` combines (gate and up).
+    /// One weight, or two of one shape whose products `epilogue.map` combines (gate and up).
     pub weights: Vec<Value>,
-    pub then: Epilogue,
+    pub epilogue: Epilogue,
 }
 
 /// Neighbouring query heads share a head of the caches.
@@ -348,7 +348,7 @@ pub struct ExpertGroups {
 pub struct Sum {
     pub x: Value,
     pub rows: usize,
-    pub then: Epilogue,
+    pub epilogue: Epilogue,
 }
 
 /// A causal convolution of each column over time. `taps` has each column's `n` taps in turn, oldest
@@ -358,7 +358,7 @@ pub struct Conv {
     pub x: Value,
     pub taps: Value,
     pub slot: Value,
-    pub then: Epilogue,
+    pub epilogue: Epilogue,
 }
 
 impl Conv {

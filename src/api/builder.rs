@@ -5,14 +5,13 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use kiln_base::Result;
+use kiln_base::progress::Progress;
+use kiln_engine::runtime::{self, DeviceChoice, Runtime, Sizes};
+use kiln_engine::{Engine, Prompter, Settings, models, plan};
+use kiln_text::{ChatTemplate, Tokenizer, sample};
+
 use super::{Error, Model};
-use crate::backend::cpu;
-use crate::engine::{self, Defaults, Engine, Prompter, Settings};
-use crate::error::Result;
-use crate::progress::Progress;
-use crate::runtime::{self, DeviceChoice, Runtime, Sizes};
-use crate::text::{ChatTemplate, Tokenizer};
-use crate::{models, plan, sample, store};
 
 /// What a model runs on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -108,7 +107,7 @@ impl ModelBuilder {
         device: &wgpu::Device,
         queue: &wgpu::Queue,
     ) -> Self {
-        self.device = DeviceChoice::Lent(crate::backend::gpu::Lent {
+        self.device = DeviceChoice::External(kiln_gpu::ExternalDevice {
             adapter: adapter.clone(),
             device: device.clone(),
             queue: queue.clone(),
@@ -176,7 +175,7 @@ impl ModelBuilder {
         within(
             "threads",
             self.threads.unwrap_or(1),
-            cpu::Options::MOST_THREADS,
+            kiln_cpu::CpuOptions::MOST_THREADS,
         )?;
         within("parallel", self.parallel, Settings::MOST_PARALLEL)?;
         let mut model = self.open().map_err(Error::of)?;
@@ -193,26 +192,24 @@ impl ModelBuilder {
         Ok(Model { engine, no_chat })
     }
 
-    fn open(&self) -> Result<engine::Model> {
+    fn open(&self) -> Result<kiln_engine::Model> {
         let name = self.name.as_os_str();
-        let path = store::resolve(name, false, &self.notices)?;
+        let path = kiln_store::resolve(name, false, &self.notices)?;
         let compiled = plan::compile_or_open(&path, true, &self.notices)?;
         let (presets, tokenizer) = (
-            store::presets(name, false)?,
+            kiln_store::presets(name, false)?,
             Tokenizer::new(&compiled.metadata, None)?,
         );
-        for warning in presets
+        tokenizer
             .warning()
-            .as_deref()
-            .into_iter()
-            .chain(tokenizer.warning())
-        {
+            .inspect(|cause| self.notices.warn(cause));
+        if let Some(warning) = presets.warning() {
             self.notices.notice(&format!("warning: {warning}"));
         }
-        let mut defaults = Defaults::from(presets);
+        let mut defaults = crate::load::defaults(presets);
         defaults.sampling =
             (defaults.sampling).or(&sample::Settings::from_metadata(&compiled.metadata));
-        Ok(engine::Model {
+        Ok(kiln_engine::Model {
             compiled,
             draft: None,
             prompter: Prompter {
@@ -223,7 +220,7 @@ impl ModelBuilder {
         })
     }
 
-    fn start(&self, model: engine::Model) -> Result<Engine> {
+    fn start(&self, model: kiln_engine::Model) -> Result<Engine> {
         let settings = Settings {
             queue: usize::MAX,
             embeddings: self.embeddings,
@@ -245,13 +242,16 @@ impl ModelBuilder {
             Some(0) => DeviceChoice::Cpu,
             _ => self.device.clone(),
         };
-        let threads = self.threads.unwrap_or_else(cpu::Options::default_threads);
-        let mut device = runtime::Device::open(choice, cpu::Options::with_threads(threads))?;
+        let threads = self
+            .threads
+            .unwrap_or_else(kiln_cpu::CpuOptions::default_threads);
+        let mut device =
+            runtime::Device::open(choice, kiln_cpu::CpuOptions::with_threads(threads))?;
         device.progress = Rc::new(self.notices.clone());
-        device.wishes.gpu_layers = self.gpu_layers;
-        device.wishes.fits &= self.gpu_layers.is_none();
+        device.options.gpu_layers = self.gpu_layers;
+        device.options.fits &= self.gpu_layers.is_none();
         #[cfg(feature = "gpu")]
-        let device = device.prepared(Default::default(), store::gpu_folder().as_deref())?;
+        let device = device.prepared(Default::default(), kiln_store::gpu_folder().as_deref())?;
         Ok(device)
     }
 }

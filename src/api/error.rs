@@ -1,7 +1,7 @@
 //! The public error.
 
-use crate::engine::Refusal;
-use crate::error::Error as Cause;
+use kiln_base::Error as Cause;
+use kiln_engine::Refusal;
 
 /// Why something failed. Its text is one line with the cause and a remedy.
 ///
@@ -50,24 +50,22 @@ impl Error {
 
     // These are not `From`, which would make the private types part of the API.
     pub(super) fn of(cause: Cause) -> Self {
-        let kind = match cause {
-            Cause::Input(_) => ErrorKind::Input,
-            Cause::Io { .. } => ErrorKind::Io,
-            Cause::Corrupt(_) | Cause::Unsupported(_) | Cause::Plan(_) => ErrorKind::Model,
-            Cause::Device(_) | Cause::GpuFull(_) => ErrorKind::Device,
-            #[cfg(feature = "hub")]
-            Cause::Hub(_) => ErrorKind::Download,
+        let kind = match cause.kind() {
+            kiln_base::ErrorKind::Input => ErrorKind::Input,
+            kiln_base::ErrorKind::Io => ErrorKind::Io,
+            kiln_base::ErrorKind::Model => ErrorKind::Model,
+            kiln_base::ErrorKind::Device => ErrorKind::Device,
+            kiln_base::ErrorKind::Hub => ErrorKind::Download,
         };
         Self::new(kind, cause)
     }
 
     pub(super) fn refused(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::Overflow { .. } => {
-                let message = refusal.to_string().replace("raise -c", "raise the context");
-                Self::new(ErrorKind::TooLong, message)
-            }
-            refusal => Self::of(refusal.into()),
-        }
+        let kind = match refusal {
+            Refusal::Overflow { .. } => ErrorKind::TooLong,
+            Refusal::Failed(_) => ErrorKind::Device,
+            _ => ErrorKind::Input,
+        };
+        Self::new(kind, Cause::from(refusal))
     }
 }

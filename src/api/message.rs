@@ -1,11 +1,10 @@
 //! The turns of a conversation.
 
 use super::Reply;
-use crate::text;
 
 /// One turn of a conversation. Its text stays text, even if it spells a control token.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Message(pub(super) text::Message);
+pub struct Message(pub(super) kiln_text::Message);
 
 /// A model's request to run one of the [tools](crate::Request::tool).
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,26 +21,26 @@ pub struct ToolCall {
 impl Message {
     /// Instructions for the whole conversation.
     pub fn system(text: impl Into<String>) -> Self {
-        Self(text::Message::new("system", text))
+        Self(kiln_text::Message::new("system", text))
     }
 
     /// What the user said.
     pub fn user(text: impl Into<String>) -> Self {
-        Self(text::Message::new("user", text))
+        Self(kiln_text::Message::new("user", text))
     }
 
     /// What the model said. As the last message, it is continued.
     ///
     /// `Message::from(reply)` also keeps a reply's reasoning and tool calls.
     pub fn assistant(text: impl Into<String>) -> Self {
-        Self(text::Message::new("assistant", text))
+        Self(kiln_text::Message::new("assistant", text))
     }
 
     /// The result of the [`ToolCall`] with this id.
     pub fn tool(call_id: impl Into<String>, result: impl Into<String>) -> Self {
-        Self(text::Message {
+        Self(kiln_text::Message {
             tool_call_id: Some(call_id.into()),
-            ..text::Message::new("tool", result)
+            ..kiln_text::Message::new("tool", result)
         })
     }
 }
@@ -52,15 +51,15 @@ impl From<Reply> for Message {
                         id,
                         name,
                         arguments,
-                    }| text::ToolCall {
+                    }| kiln_text::ToolCall {
             id,
             name,
             arguments,
         };
-        Self(text::Message {
+        Self(kiln_text::Message {
             reasoning_content: Some(reply.reasoning).filter(|text| !text.is_empty()),
             tool_calls: reply.tool_calls.into_iter().map(call).collect(),
-            ..text::Message::new("assistant", reply.text)
+            ..kiln_text::Message::new("assistant", reply.text)
         })
     }
 }

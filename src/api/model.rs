@@ -4,8 +4,9 @@ use std::fmt;
 use std::path::Path;
 use std::sync::mpsc;
 
+use kiln_engine::{EmbedInput, EmbedRequest, Engine, Prompt};
+
 use super::{Error, ModelBuilder, Request, Stream};
-use crate::engine::{EmbedInput, EmbedRequest, Engine, Prompt};
 
 /// A model that is loaded onto its device.
 ///
@@ -95,7 +96,7 @@ impl Model {
             let (sender, result) = mpsc::channel();
             let ticket = self.engine.embed(request, move |it| drop(sender.send(it)));
             let _ticket = ticket.map_err(|refusal| Error::refused(refusal.after(rows.len())))?;
-            let failed = || crate::error::Error::Device(self.engine.failure().unwrap_or_default());
+            let failed = || self.engine.why_stopped();
             let result = result.recv().unwrap_or_else(|_| Err(failed()));
             rows.extend(result.map_err(Error::of)?.rows);
         }
@@ -134,7 +135,7 @@ impl Model {
         let info = self.engine.info();
         let embeds = info
             .pooling
-            .is_some_and(|it| it != crate::models::Pooling::Rank);
+            .is_some_and(|it| it != kiln_engine::models::Pooling::Rank);
         embeds.then_some(info.embedding_width)
     }
 }

@@ -1,11 +1,11 @@
 //! What a model is asked for.
 
+use kiln_engine::Prompt;
+use kiln_text::sample::Seed;
+use kiln_text::{Conversation, Grammar, Tool, ToolChoice};
 use serde_json::Value;
 
 use super::{Error, Message};
-use crate::engine::{self, Prompt};
-use crate::sample::Seed;
-use crate::text::{Conversation, Grammar, Tool, ToolChoice};
 
 /// A prompt, and how to answer it.
 ///
@@ -24,7 +24,7 @@ use crate::text::{Conversation, Grammar, Tool, ToolChoice};
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Request(Result<engine::Request, Error>);
+pub struct Request(Result<kiln_engine::Request, Error>);
 
 impl Request {
     /// Asks for the assistant's next turn, through the model's chat template.
@@ -122,18 +122,18 @@ impl Request {
     }
 
     fn new(prompt: Prompt) -> Self {
-        Self(Ok(engine::Request {
+        Self(Ok(kiln_engine::Request {
             prompt,
-            ..engine::Request::default()
+            ..kiln_engine::Request::default()
         }))
     }
 
     /// Keeps the first fault, so that calls can be chained.
-    fn try_with(self, change: impl FnOnce(&mut engine::Request) -> Result<(), Error>) -> Self {
+    fn try_with(self, change: impl FnOnce(&mut kiln_engine::Request) -> Result<(), Error>) -> Self {
         Self((self.0).and_then(|mut request| change(&mut request).map(|()| request)))
     }
 
-    fn with(mut self, change: impl FnOnce(&mut engine::Request)) -> Self {
+    fn with(mut self, change: impl FnOnce(&mut kiln_engine::Request)) -> Self {
         if let Ok(request) = &mut self.0 {
             change(request);
         }
@@ -153,7 +153,7 @@ impl Request {
         })
     }
 
-    pub(super) fn checked(self) -> Result<engine::Request, Error> {
+    pub(super) fn checked(self) -> Result<kiln_engine::Request, Error> {
         self.0
     }
 }

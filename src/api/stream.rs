@@ -4,24 +4,25 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::iter::FusedIterator;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use kiln_engine::Reason;
 
 use super::{Error, Model, ToolCall};
-use crate::engine::{self, Reason};
-use crate::text;
 
 /// A reply that is being written. Each call of `next` waits for its next piece.
 ///
 /// The model writes on whether or not the stream is read. Dropping the stream cancels the reply.
 #[must_use = "dropping a stream cancels its reply"]
 pub struct Stream {
-    events: engine::Stream,
+    events: kiln_engine::Stream,
     /// Dropped after `events`, so that the last stream can outlive every other handle.
     _model: Model,
     unread: VecDeque<Event>,
-    message: text::Message,
+    message: kiln_text::Message,
     tokens: Vec<u32>,
-    end: Option<Result<engine::Finish, Error>>,
+    end: Option<Result<kiln_engine::Finish, Error>>,
 }
 
 /// The next piece of a reply: one token's text, or more where some had to be held back.
@@ -75,12 +76,12 @@ pub enum Finish {
 }
 
 impl Stream {
-    pub(super) fn new(model: Model, events: engine::Stream) -> Self {
+    pub(super) fn new(model: Model, events: kiln_engine::Stream) -> Self {
         Self {
             events,
             _model: model,
             unread: VecDeque::new(),
-            message: text::Message::default(),
+            message: kiln_text::Message::default(),
             tokens: Vec::new(),
             end: None,
         }
@@ -111,7 +112,7 @@ impl Stream {
                 None => self.receive(),
             }
         };
-        let call = |text::ToolCall {
+        let call = |kiln_text::ToolCall {
                         id,
                         name,
                         arguments,
@@ -139,20 +140,20 @@ impl Stream {
 
     fn receive(&mut self) {
         match self.events.next().expect("the engine ends every request") {
-            engine::Event::Output { parts, tokens, .. } => {
+            kiln_engine::Event::Output { parts, tokens, .. } => {
                 self.tokens.extend(tokens);
                 for part in parts {
                     self.message.absorb(&part);
                     self.unread.extend(match part {
-                        text::Event::Text(text) => Some(Event::Text(text)),
-                        text::Event::Reasoning(text) => Some(Event::Reasoning(text)),
-                        text::Event::Call { .. } | text::Event::Arguments { .. } => None,
+                        kiln_text::Event::Text(text) => Some(Event::Text(text)),
+                        kiln_text::Event::Reasoning(text) => Some(Event::Reasoning(text)),
+                        kiln_text::Event::Call { .. } | kiln_text::Event::Arguments { .. } => None,
                     });
                 }
             }
-            engine::Event::Finished { finish, .. } => self.end = Some(Ok(finish)),
-            engine::Event::Failed(cause) => self.end = Some(Err(Error::of(cause))),
-            engine::Event::Queued { .. } | engine::Event::Prefill { .. } => {}
+            kiln_engine::Event::Finished { finish, .. } => self.end = Some(Ok(finish)),
+            kiln_engine::Event::Failed(cause) => self.end = Some(Err(Error::of(cause))),
+            kiln_engine::Event::Queued { .. } | kiln_engine::Event::Prefill { .. } => {}
         }
     }
 }

@@ -2,10 +2,10 @@
 
 use std::fmt;
 
+use kiln_formats::quant::Format;
 use kiln_ir::{Bounds, Node, Op, PAGE, Window};
 
 use super::{CacheTypes, Capacity, Program};
-use crate::quant::Format;
 
 /// In bytes.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]

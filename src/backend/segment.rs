@@ -6,7 +6,7 @@ use std::ops::Range;
 use kiln_ir::{Graph, Node, Op, Stack, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Seat {
+pub enum DeviceId {
     Cpu,
     /// Its index among those in use.
     Gpu(usize),
@@ -16,20 +16,20 @@ pub enum Seat {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
     /// That of a leaf means nothing: it is wherever it is read.
-    pub seats: Vec<Seat>,
+    pub devices: Vec<DeviceId>,
     /// The nodes on the CPU that the `host` takes over in a long step, weights and all.
-    pub guests: Vec<bool>,
-    pub host: Seat,
+    pub streamed: Vec<bool>,
+    pub host: DeviceId,
     /// The fewest tokens of such a step.
     pub long_step: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Segment {
-    pub seat: Seat,
+    pub device: DeviceId,
     pub nodes: Range<usize>,
     /// Whether its first node is a guest that has weights.
-    pub has_guest: bool,
+    pub is_streamed: bool,
     /// The experts that this guest uses, which an earlier segment exports.
     pub chosen: Option<Value>,
     pub imports: Vec<Value>,
@@ -37,11 +37,11 @@ pub struct Segment {
 }
 
 impl Segment {
-    fn new(seat: Seat, node: usize) -> Self {
+    fn new(device: DeviceId, node: usize) -> Self {
         Self {
-            seat,
+            device,
             nodes: node..node + 1,
-            has_guest: false,
+            is_streamed: false,
             chosen: None,
             imports: Vec::new(),
             exports: Vec::new(),
@@ -53,36 +53,36 @@ impl Segment {
         Self {
             nodes: 0..graph.producer(value) + 1,
             exports: vec![value],
-            ..Self::new(Seat::Gpu(0), 0)
+            ..Self::new(DeviceId::Gpu(0), 0)
         }
     }
 }
 
 impl Placement {
-    /// Whether `seat` ever runs a node.
-    pub fn is_on(&self, seat: Seat, node: usize) -> bool {
-        self.seats[node] == seat || (self.guests[node] && seat == self.host)
+    /// Whether `device` ever runs a node.
+    pub fn is_on(&self, device: DeviceId, node: usize) -> bool {
+        self.devices[node] == device || (self.streamed[node] && device == self.host)
     }
 
     pub fn segments(&self, graph: &Graph, is_long: bool) -> Vec<Segment> {
         let (mut segments, mut imported) = (Vec::<Segment>::new(), HashSet::new());
         let kernels = graph.nodes().iter().enumerate();
         for (index, node) in kernels.filter(|(_, node)| !node.op.is_leaf()) {
-            let is_guest = is_long && self.guests[index];
-            let seat = if is_guest {
+            let is_streamed = is_long && self.streamed[index];
+            let device = if is_streamed {
                 self.host
             } else {
-                self.seats[index]
+                self.devices[index]
             };
             // Guests share their buffers, so each has to wait for the last to finish.
             let is_weight = |value: &Value| matches!(graph.op_of(*value), Op::Weight(_));
-            let has_guest = is_guest && node.operands.iter().any(is_weight);
+            let is_streamed = is_streamed && node.operands.iter().any(is_weight);
             match segments.last_mut() {
-                Some(last) if last.seat == seat && !has_guest => last.nodes.end = index + 1,
+                Some(last) if last.device == device && !is_streamed => last.nodes.end = index + 1,
                 _ => segments.push(Segment {
-                    has_guest,
-                    chosen: experts_of(node).filter(|_| has_guest),
-                    ..Segment::new(seat, index)
+                    is_streamed,
+                    chosen: experts_of(node).filter(|_| is_streamed),
+                    ..Segment::new(device, index)
                 }),
             }
 
@@ -91,8 +91,8 @@ impl Placement {
                 |value: &&Value| graph[**value].rows().is_some() && !graph.op_of(**value).is_leaf();
             for &value in node.operands.iter().filter(is_computed) {
                 let source = segments.partition_point(|s| s.nodes.end <= graph.producer(value));
-                let crosses = segments[source].seat != seat;
-                if crosses && imported.insert((seat, value)) {
+                let crosses = segments[source].device != device;
+                if crosses && imported.insert((device, value)) {
                     segments[own].imports.push(value);
                 }
                 let is_wanted = crosses || segments[own].chosen == Some(value);

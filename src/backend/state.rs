@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::quant::BLOCK;
+use kiln_formats::quant::BLOCK;
 
 /// A piece of state that is copied, saved and restored as a whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

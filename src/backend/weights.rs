@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use kiln_base::{Error, Result, quoted};
+use kiln_formats::gguf::Gguf;
+use kiln_formats::quant::{Format, Layout, Row, Striping};
 use kiln_ir::{Graph, Op, Param, Weight};
-
-use crate::error::{Error, Result, quoted};
-use crate::quant::{Format, Layout, Row, Striping};
 
 /// A backend may copy a tensor for each node that names it, so a small graph could otherwise fill
 /// any memory. A compiled model names each number once or twice.
@@ -18,6 +18,21 @@ pub trait Tensors: Send + Sync {
 
     /// Says that `bytes`, a piece of a tensor, have been copied and need not stay in memory.
     fn release(&self, _bytes: &[u8]) {}
+}
+
+impl Tensors for Gguf {
+    fn get(&self, name: &str) -> Option<TensorData<'_>> {
+        self.tensor(name).map(|tensor| TensorData {
+            format: tensor.format,
+            elements: tensor.dims.iter().product(),
+            striping: tensor.striping,
+            bytes: self.data(tensor),
+        })
+    }
+
+    fn release(&self, bytes: &[u8]) {
+        Gguf::release(self, bytes);
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -1,8 +1,9 @@
 //! The flags of an engine that has many callers.
 
+use kiln_engine::Settings;
+use kiln_engine::models::Pooling;
+
 use super::options::between;
-use crate::engine::Settings;
-use crate::models::Pooling;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Batching")]
@@ -26,7 +27,7 @@ pub struct BatchArgs {
     #[arg(long, aliases = ["embedding", "rerank", "reranking"])]
     embeddings: bool,
     /// How a text's tokens become one vector [default: as the model says]
-    #[arg(long)]
+    #[arg(long, value_parser = super::options::pooling())]
     pooling: Option<Pooling>,
 }
 

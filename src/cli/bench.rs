@@ -3,20 +3,18 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use clap::builder::PossibleValue;
+use kiln_backend::Counters;
+use kiln_base::{Result, files};
+use kiln_engine::compile::Compiled;
+use kiln_engine::models::Published;
+use kiln_engine::runtime::{Feed, Limits, Runtime, Sequence};
+use kiln_formats::gguf::Gguf;
+use kiln_store::quantize::Recipe;
 use serde_json::{Value, json};
 
 use super::options::{DeviceArgs, ModelArg, between};
 use super::profile::Profile;
 use super::{Failure, Outcome, output};
-use crate::backend::Counters;
-use crate::compile::Compiled;
-use crate::error::Result;
-use crate::files;
-use crate::gguf::Gguf;
-use crate::models::Published;
-use crate::quantize::Recipe;
-use crate::runtime::{Feed, Limits, Runtime, Sequence};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,6 +22,7 @@ pub struct Args {
     model: ModelArg,
     /// Time random weights in the shape of a published model, in place of MODEL
     #[arg(long, value_name = "NAME", conflicts_with_all = ["positional", "model", "hf_repo"])]
+    #[arg(value_parser = super::options::one_of(Published::ALL.map(|model| (model.name, model))))]
     synthetic: Option<Published>,
     /// The type of those weights, as in `kiln quantize` [default: Q4_K_M]
     #[arg(long = "type", value_name = "TYPE", requires = "synthetic", value_parser = Recipe::from_name)]
@@ -134,16 +133,6 @@ impl Bench {
             tokens_per_second,
             counters,
         })
-    }
-}
-
-impl clap::ValueEnum for Published {
-    fn value_variants<'a>() -> &'a [Self] {
-        &Self::ALL
-    }
-
-    fn to_possible_value(&self) -> Option<PossibleValue> {
-        Some(self.name.into())
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
+use kiln_cpu::{CpuOptions, InstructionSet};
+use kiln_engine::plan::{self, Packing, Plan};
+
 use super::options::ModelArg;
 use super::{Outcome, inspect, output};
-use crate::backend::cpu::{Options, Tier};
-use crate::plan::{self, Packing, Plan};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,7 +23,7 @@ pub struct Args {
     pack: bool,
     /// The instruction set to lay them out for [default: the first in `kiln devices`]
     #[arg(long, value_name = "NAME", requires = "pack")]
-    cpu_features: Option<Tier>,
+    cpu_features: Option<InstructionSet>,
     #[cfg(feature = "gpu")]
     #[command(flatten)]
     tuning: super::gpu::TuningArgs,
@@ -46,10 +47,10 @@ impl Args {
             Plan::open(model.gguf.path())?.verify()?;
         }
         let is_packed = self.pack || was_packed;
-        let tier = self.cpu_features.unwrap_or(Tier::available()[0]);
+        let tier = self.cpu_features.unwrap_or(InstructionSet::available()[0]);
         let packing = is_packed.then(|| Packing {
             lanes: tier.strip_rows(),
-            threads: Options::default_threads(),
+            threads: CpuOptions::default_threads(),
         });
         plan::write(&model, packing, &self.output)?;
         let (plan, gguf) = (self.output.display(), model.gguf.path().display());

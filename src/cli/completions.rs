@@ -13,8 +13,8 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Outcome {
         // The generator would panic at a closed pipe.
-        let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut super::command(), "kiln", &mut script);
-        output::print(String::from_utf8_lossy(&script).into_owned())
+        let mut list = Vec::new();
+        clap_complete::generate(self.shell, &mut super::command(), "kiln", &mut list);
+        output::print(String::from_utf8_lossy(&list).into_owned())
     }
 }

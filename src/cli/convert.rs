@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use kiln_base::Error;
+use kiln_store::quantize::Recipe;
+
 use super::progress::Bars;
 use super::{Outcome, output};
-use crate::error::Error;
-use crate::quantize::Recipe;
-use crate::store;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,7 +29,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Outcome {
-        store::export(&self.source, self.recipe, &self.output, &Bars::default())?;
+        kiln_store::export(&self.source, self.recipe, &self.output, &Bars::default())?;
         let file = self
             .output
             .metadata()

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use kiln_base::{Result, files};
+use kiln_formats::gguf::Metadata;
+use kiln_text::EncodeOptions;
 
 use super::Outcome;
 use super::options::TokenizerArgs;
-use crate::error::Result;
-use crate::gguf::Metadata;
-use crate::text::{self, EncodeOptions};
-use crate::{evaluate, files};
+use crate::evaluate;
 
 /// For the help of `-c`, which means something else in these commands.
 pub const CHUNK_HELP: &str = "The tokens in a chunk; 0 is the trained length [default: 512]";
@@ -46,7 +46,7 @@ fn chunk_count(text: &str) -> Result<usize, &'static str> {
 
 impl CorpusArgs {
     pub fn load(&self, metadata: &Metadata) -> Outcome<Corpus> {
-        let text = text::decode_user_file(&files::read_text(&self.file)?)?;
+        let text = kiln_base::encoding::decode_user_file(&files::read_text(&self.file)?)?;
         // llama.cpp drops it too, and the two have to see the same tokens.
         let text = text.strip_suffix('\n').unwrap_or(&text);
         let tokenizer = self.tokenizer.load(metadata)?;

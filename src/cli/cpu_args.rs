@@ -1,32 +1,32 @@
 //! The flags for the CPU.
 
-use crate::backend::cpu::{Options, Tier};
+use kiln_cpu::{CpuOptions, InstructionSet};
 
 #[derive(clap::Args)]
 pub struct CpuArgs {
     /// CPU threads [default: the physical cores that this process may use]
     #[arg(short, long, value_name = "N", allow_negative_numbers = true)]
-    #[arg(value_parser = clap::value_parser!(i32).range(-1..=Options::MOST_THREADS as i64))]
+    #[arg(value_parser = clap::value_parser!(i32).range(-1..=CpuOptions::MOST_THREADS as i64))]
     threads: Option<i32>,
     /// CPU threads for prompts and batches (also -tb) [default: as -t]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    #[arg(value_parser = clap::value_parser!(i32).range(-1..=Options::MOST_THREADS as i64))]
+    #[arg(value_parser = clap::value_parser!(i32).range(-1..=CpuOptions::MOST_THREADS as i64))]
     threads_batch: Option<i32>,
     /// The CPU's instruction set, of those in `kiln devices` [default: the first]
     #[arg(long, value_name = "NAME")]
-    cpu_features: Option<Tier>,
+    cpu_features: Option<InstructionSet>,
     /// Run from the model's file without copying its weights, as when memory is short
     #[arg(long)]
     no_repack: bool,
 }
 
 impl CpuArgs {
-    pub fn options(&self) -> Options {
+    pub fn options(&self) -> CpuOptions {
         // As in llama.cpp, 0 and -1 ask for the default.
         let given = |count: Option<i32>| count.filter(|&n| n > 0).map(|n| n as usize);
-        let threads = given(self.threads).unwrap_or_else(Options::default_threads);
-        Options {
-            tier: self.cpu_features.unwrap_or(Tier::available()[0]),
+        let threads = given(self.threads).unwrap_or_else(CpuOptions::default_threads);
+        CpuOptions {
+            tier: self.cpu_features.unwrap_or(InstructionSet::available()[0]),
             threads,
             batch_threads: given(self.threads_batch).unwrap_or(threads),
             may_copy: !self.no_repack,

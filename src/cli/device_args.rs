@@ -2,6 +2,9 @@
 
 use std::rc::Rc;
 
+use kiln_backend::{CacheType, CacheTypes};
+use kiln_engine::compile::Compiled;
+use kiln_engine::runtime::{DEFAULT_BATCH, Device, DeviceChoice, PlacementOptions, Runtime, Sizes};
 use kiln_ir::Bounds;
 
 use super::cpu_args::CpuArgs;
@@ -10,9 +13,6 @@ use super::gpu::GpuArgs;
 use super::options::batch_size;
 use super::progress::Bars;
 use super::{Failure, Outcome};
-use crate::backend::{CacheType, CacheTypes};
-use crate::compile::Compiled;
-use crate::runtime::{DEFAULT_BATCH, Device, DeviceChoice, Runtime, Sizes, Wishes};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
@@ -122,7 +122,7 @@ fn shares(text: &str) -> Result<Proportions, &'static str> {
 }
 
 impl PlacementArgs {
-    fn wishes(&self, device: &Device) -> Outcome<Wishes> {
+    fn options(&self, device: &Device) -> Outcome<PlacementOptions> {
         let mut shares = self
             .tensor_split
             .clone()
@@ -139,8 +139,8 @@ impl PlacementArgs {
             Some(GpuLayers::Last(count)) => Some(count),
             Some(GpuLayers::Auto) | None => None,
         };
-        let is_open = gpu_layers.is_none() && (device.wishes.fits || self.gpu_layers.is_some());
-        Ok(Wishes {
+        let is_open = gpu_layers.is_none() && (device.options.fits || self.gpu_layers.is_some());
+        Ok(PlacementOptions {
             gpu_layers,
             cpu_experts: if self.cpu_moe {
                 usize::MAX
@@ -194,7 +194,7 @@ impl DeviceArgs {
         };
         let mut device = Device::open(choice, self.cpu.options())?;
         device.progress = Rc::new(Bars::default());
-        device.wishes = self.placement.wishes(&device)?;
+        device.options = self.placement.options(&device)?;
         #[cfg(feature = "gpu")]
         let device = self.gpu.prepare(device)?;
         Ok(device)

@@ -1,9 +1,9 @@
 //! `kiln devices`
 
+use kiln_cpu::{CpuOptions, InstructionSet};
 use serde_json::json;
 
 use super::{Outcome, output};
-use crate::backend::cpu::{Options, Tier};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,9 +24,12 @@ impl Args {
         #[cfg(feature = "gpu")]
         let gpus = self.gpus.list()?;
         #[cfg(not(feature = "gpu"))]
-        let gpus = Vec::<crate::backend::AdapterInfo>::new();
-        let features: Vec<_> = Tier::available().into_iter().map(Tier::name).collect();
-        let (architecture, threads) = (std::env::consts::ARCH, Options::default_threads());
+        let gpus = Vec::<kiln_backend::AdapterInfo>::new();
+        let features: Vec<_> = InstructionSet::available()
+            .into_iter()
+            .map(InstructionSet::name)
+            .collect();
+        let (architecture, threads) = (std::env::consts::ARCH, CpuOptions::default_threads());
         let auto = gpus.iter().position(|gpu| !gpu.is_software);
         let auto = auto.map_or("cpu".into(), |index| format!("gpu:{index}"));
         if self.json {

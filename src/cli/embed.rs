@@ -3,18 +3,16 @@
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use clap::builder::PossibleValue;
+use kiln_base::{Error, Result, files};
+use kiln_engine::models::Pooling;
+use kiln_engine::runtime::Runtime;
+use kiln_engine::{Embedder, Passage};
+use kiln_formats::gguf::Metadata;
+use kiln_text::{EncodeOptions, PairFormat};
 
 use super::options::{DeviceArgs, ModelArg, TokenizerArgs};
 use super::prompt::{self, Prompt, PromptArgs};
 use super::{Failure, Outcome, output};
-use crate::engine::{Embedder, Passage};
-use crate::error::{Error, Result};
-use crate::files;
-use crate::gguf::Metadata;
-use crate::models::Pooling;
-use crate::runtime::Runtime;
-use crate::text::{self, EncodeOptions, PairFormat};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,7 +28,7 @@ pub struct Args {
     #[arg(conflicts_with = "tokens")]
     query: Option<String>,
     /// How a text's tokens become one vector [default: as the model says]
-    #[arg(long)]
+    #[arg(long, value_parser = super::options::pooling())]
     pooling: Option<Pooling>,
     /// Do not scale each embedding to a length of 1
     #[arg(long)]
@@ -42,21 +40,6 @@ pub struct Args {
     tokenizer: TokenizerArgs,
     #[command(flatten)]
     device: DeviceArgs,
-}
-
-impl clap::ValueEnum for Pooling {
-    fn value_variants<'a>() -> &'a [Self] {
-        &[Self::Mean, Self::Cls, Self::Last, Self::Rank]
-    }
-
-    fn to_possible_value(&self) -> Option<PossibleValue> {
-        Some(PossibleValue::new(match self {
-            Self::Mean => "mean",
-            Self::Cls => "cls",
-            Self::Last => "last",
-            Self::Rank => "rank",
-        }))
-    }
 }
 
 impl Args {
@@ -79,8 +62,11 @@ impl Args {
         let (mut runtime, _) = self.device.load(&model, &embedder.sizes)?;
         // A bad line is reported before any work, and not after an hour of it.
         for (line, passage) in (1..).zip(&passages) {
-            let on_line = |fault| match self.prompt.file {
-                Some(_) => Error::Input(format!("line {line}: {fault}")),
+            let on_line = |fault: Error| match self.prompt.file {
+                Some(_) => Error::Input(format!(
+                    "line {line}: {}",
+                    fault.explain(super::remedy::with_flags)
+                )),
                 None => fault,
             };
             runtime.check(0, &passage.tokens).map_err(on_line)?;
@@ -168,7 +154,7 @@ fn single(tokens: Vec<u32>) -> Passage {
 
 /// A blank line is a text too, so that row `n` of the result is line `n` of the file.
 fn read_lines(path: &Path) -> Result<Vec<String>> {
-    let text = text::decode_user_file(&files::read_text(path)?)?;
+    let text = kiln_base::encoding::decode_user_file(&files::read_text(path)?)?;
     if text.is_empty() {
         let fault = format!("{} is empty; put one text on each line", path.display());
         return Err(Error::Input(fault));

@@ -3,14 +3,15 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use kiln_engine::{Defaults, Engine, Model, Overflow, Prompter, Settings};
+use kiln_text::sample;
+
 use super::grammar_args::GrammarArgs;
 use super::options::{DeviceArgs, ModelArg, TokenizerArgs};
 use super::sampling_args::SamplingArgs;
 use super::speculation_args::SpeculationArgs;
 use super::template_args::TemplateArgs;
 use super::{Outcome, prompt};
-use crate::engine::{Defaults, Engine, Model, Overflow, Prompter, Settings};
-use crate::sample;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Generation")]
@@ -95,7 +96,7 @@ impl EngineArgs {
         let (sampling, grammar) = (self.sampling.settings()?, self.grammar.grammar()?);
         let (conversation, presets) = (
             self.template.conversation()?,
-            Defaults::from(name.presets()?),
+            crate::load::defaults(name.presets()?),
         );
         let from_file = self.system_prompt_file.as_deref().map(prompt::read);
         let system = from_file.transpose()?.or(self.system_prompt.clone());

@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use kiln_base::{Error, Result, files};
+use kiln_text::Grammar;
+
 use super::Outcome;
-use crate::error::{Error, Result};
-use crate::files;
-use crate::text::{self, Grammar};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Structured output")]
@@ -44,7 +44,7 @@ impl GrammarArgs {
 /// The value of a flag that has a twin for files.
 pub fn text_or_file(text: &Option<String>, file: Option<&Path>) -> Result<Option<String>> {
     match file {
-        Some(path) => text::decode_user_file(&files::read_text(path)?).map(Some),
+        Some(path) => kiln_base::encoding::decode_user_file(&files::read_text(path)?).map(Some),
         None => Ok(text.clone()),
     }
 }

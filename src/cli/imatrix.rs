@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
+use kiln_base::files;
+use kiln_engine::models::Output;
+use kiln_store::quantize::imatrix::Imatrix;
+
 use super::corpus::{CHUNK_HELP, CorpusArgs};
 use super::options::{DeviceArgs, ModelArg};
 use super::{Failure, Outcome, output};
 use crate::evaluate::{self, Collector};
-use crate::files;
-use crate::models::Output;
-use crate::quantize::imatrix::Imatrix;
 
 #[derive(clap::Args)]
 #[command(mut_arg("ctx_size", |argument| argument.help(CHUNK_HELP)))]
@@ -79,7 +80,7 @@ impl Args {
         if Imatrix::read(&self.output).is_err() {
             output::refuse_to_replace_a_model(&self.output)?;
         }
-        crate::gguf::check_output(&self.output)?;
+        kiln_formats::gguf::check_output(&self.output)?;
         Ok(())
     }
 }

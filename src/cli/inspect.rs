@@ -2,17 +2,17 @@
 
 use std::fmt;
 
+use kiln_base::Result;
+use kiln_engine::compile::{Compiled, Footprint};
+use kiln_engine::plan::{self, Plan};
+use kiln_engine::runtime::{self, DEFAULT_BATCH};
+use kiln_formats::gguf::{Gguf, Metadata};
 use kiln_ir::{Bounds, Graph};
 use serde_json::{Map, json};
 
 use super::options::ModelArg;
 use super::output::{self, size};
 use super::{Failure, Outcome};
-use crate::compile::{Compiled, Footprint};
-use crate::error::Result;
-use crate::gguf::{Gguf, Metadata};
-use crate::plan::{self, Plan};
-use crate::runtime::{self, DEFAULT_BATCH};
 
 const LONGEST_LINE: usize = 100;
 

@@ -3,18 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use clap::builder::PossibleValuesParser;
+use kiln_backend::Program;
+use kiln_base::{Error, Result, files};
+use kiln_engine::compile;
+use kiln_engine::plan::{self, Plan};
+use kiln_formats::gguf::Gguf;
 use kiln_ir::{Graph, passes};
 
 use super::Outcome;
 use super::inspect::DEFAULT_STEP;
 use super::options::ModelArg;
 use super::output::{self, size};
-use crate::backend::Program;
-use crate::compile;
-use crate::error::{Error, Result};
-use crate::gguf::Gguf;
-use crate::plan::{self, Plan};
-use crate::{files, text};
 
 /// The stage before any pass.
 const LOWER: &str = "lower";
@@ -109,7 +108,7 @@ fn graph_text(path: &Path) -> Result<Option<String>> {
         .find(|byte| byte.is_ascii_graphic());
     let is_graph = matches!(first, Some(b'%' | b'@' | b'#'));
     is_graph
-        .then(|| text::decode_user_file(&files::read_text(path)?))
+        .then(|| kiln_base::encoding::decode_user_file(&files::read_text(path)?))
         .transpose()
 }
 

@@ -4,7 +4,6 @@ use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 
 use super::{Outcome, output};
-use crate::store;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,7 +14,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Outcome {
-        let models = store::list()?;
+        let models = kiln_store::list()?;
         if self.json {
             let objects = models.iter().map(|model| {
                 json!({

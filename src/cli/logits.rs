@@ -2,13 +2,12 @@
 
 use std::path::PathBuf;
 
+use kiln_base::{Error, files};
+use kiln_engine::runtime::Feed;
 use kiln_ir::Bounds;
 
 use super::options::{DeviceArgs, ModelArg, batch_size};
 use super::{Outcome, output};
-use crate::error::Error;
-use crate::files;
-use crate::runtime::Feed;
 
 #[derive(clap::Args)]
 pub struct Args {

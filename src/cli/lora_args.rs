@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use kiln_engine::compile::LoraAdapter;
+
 use super::{Failure, Outcome};
-use crate::compile::Adapter;
 
 #[derive(clap::Args, Clone, Default)]
 pub struct LoraArgs {
@@ -27,10 +28,10 @@ pub fn hide(command: clap::Command) -> clap::Command {
 }
 
 impl LoraArgs {
-    pub fn open(&self) -> Outcome<Vec<Adapter>> {
+    pub fn open(&self) -> Outcome<Vec<LoraAdapter>> {
         let mut adapters = Vec::new();
         for path in &self.lora {
-            adapters.push(Adapter::open(path, 1.0)?);
+            adapters.push(LoraAdapter::open(path, 1.0)?);
         }
         for given in &self.lora_scaled {
             let parts = given.rsplit_once(':');
@@ -42,7 +43,7 @@ impl LoraArgs {
                         "give --lora-scaled a file and a number, as in a.gguf:0.5".into(),
                     )
                 })?;
-            adapters.push(Adapter::open(Path::new(path), scale)?);
+            adapters.push(LoraAdapter::open(Path::new(path), scale)?);
         }
         Ok(adapters)
     }

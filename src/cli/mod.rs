@@ -41,6 +41,7 @@ mod prompt;
 mod prompt_cache;
 mod pull;
 mod quantize;
+mod remedy;
 mod reply;
 mod rm;
 mod run;
@@ -55,8 +56,7 @@ use std::process::ExitCode;
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser};
-
-use crate::error::{Error, one_line};
+use kiln_base::{Error, one_line};
 
 /// Runs GGUF language models on any GPU, or on the CPU.
 #[derive(Parser)]
@@ -122,7 +122,7 @@ pub fn main() -> ExitCode {
     let (message, status) = match parse().and_then(Command::run) {
         Ok(()) => return ExitCode::SUCCESS,
         Err(Failure::Usage(message)) => (message, 2),
-        Err(Failure::Error(error)) => (error.to_string(), 1),
+        Err(Failure::Error(error)) => (error.explain(remedy::with_flags), 1),
     };
     // A path or a model can put any character into a message.
     note!("error: {}", message.replace(char::is_control, " "));

@@ -3,22 +3,46 @@
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use kiln_base::progress::Progress;
+use kiln_engine::compile::Compiled;
+use kiln_engine::models::Pooling;
+use kiln_engine::plan::{self, Plan};
+use kiln_formats::gguf::{Gguf, Metadata};
+use kiln_text::Tokenizer;
 
 pub use super::device_args::DeviceArgs;
 use super::lora_args::LoraArgs;
 use super::progress::Bars;
 use super::{Failure, Outcome};
-use crate::compile::Compiled;
-use crate::gguf::{Gguf, Metadata};
-use crate::plan::{self, Plan};
-use crate::store;
-use crate::store::Presets;
-use crate::text::Tokenizer;
+use crate::load::Presets;
 
 /// Parses a whole number from `least` to `most`.
 pub fn between(least: u64, most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least..=most)
+}
+
+/// Parses one of `choices`. Only a type's own crate could derive `ValueEnum` for it.
+pub fn one_of<T: Clone + Send + Sync + 'static>(
+    choices: impl IntoIterator<Item = (impl Into<PossibleValue>, T)>,
+) -> impl TypedValueParser<Value = T> {
+    let (names, values): (Vec<PossibleValue>, Vec<T>) = choices
+        .into_iter()
+        .map(|(name, value)| (name.into(), value))
+        .unzip();
+    PossibleValuesParser::new(names.clone()).map(move |given| {
+        let index = names.iter().position(|name| name.matches(&given, false));
+        values[index.expect("clap has checked the name")].clone()
+    })
+}
+
+pub fn pooling() -> impl TypedValueParser<Value = Pooling> {
+    one_of([
+        ("mean", Pooling::Mean),
+        ("cls", Pooling::Cls),
+        ("last", Pooling::Last),
+        ("rank", Pooling::Rank),
+    ])
 }
 
 pub fn batch_size() -> RangedU64ValueParser<usize> {
@@ -65,11 +89,15 @@ impl ModelArg {
     /// Downloads or converts the model if need be.
     pub fn path(&self) -> Outcome<PathBuf> {
         let from_hub = self.hf_repo.is_some();
-        Ok(store::resolve(self.name()?, from_hub, &Bars::default())?)
+        Ok(kiln_store::resolve(
+            self.name()?,
+            from_hub,
+            &Bars::default(),
+        )?)
     }
 
     pub fn presets(&self) -> Outcome<Presets> {
-        let presets = store::presets(self.name()?, self.hf_repo.is_some())?;
+        let presets = kiln_store::presets(self.name()?, self.hf_repo.is_some())?;
         if let Some(warning) = presets.warning() {
             note!("warning: {warning}");
         }
@@ -112,8 +140,8 @@ pub struct TokenizerArgs {
 impl TokenizerArgs {
     pub fn load(&self, metadata: &Metadata) -> Outcome<Tokenizer> {
         let tokenizer = Tokenizer::new(metadata, self.tokenizer_pre.as_deref())?;
-        if let Some(warning) = tokenizer.warning() {
-            note!("warning: {warning}");
+        if let Some(cause) = tokenizer.warning() {
+            Bars::default().warn(cause);
         }
         Ok(tokenizer)
     }

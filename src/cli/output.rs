@@ -3,9 +3,11 @@
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
+use kiln_base::{Error, files};
+use kiln_engine::plan;
+use kiln_formats::gguf;
+
 use super::Outcome;
-use crate::error::Error;
-use crate::{files, gguf, plan};
 
 /// Writes to stdout, and says whether anyone is still reading.
 pub fn stream(text: &str) -> Result<bool, Error> {

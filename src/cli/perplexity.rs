@@ -2,13 +2,14 @@
 
 use std::ffi::OsString;
 
+use kiln_base::Error;
+use kiln_engine::compile::Compiled;
+use kiln_engine::runtime::Sizes;
+
 use super::corpus::{CHUNK_HELP, CorpusArgs};
 use super::options::{DeviceArgs, ModelArg};
 use super::{Outcome, output};
-use crate::compile::Compiled;
-use crate::error::Error;
 use crate::evaluate::{self, Report, Scorer};
-use crate::runtime::Sizes;
 
 #[derive(clap::Args)]
 #[command(mut_arg("ctx_size", |argument| argument.help(CHUNK_HELP)))]

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use kiln_backend::{Peak, Timing};
 use serde::Serialize;
 use serde_json::{Value, json};
-
-use crate::backend::{Peak, Timing};
 
 pub struct Profile {
     peaks: Vec<Peak>,

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-
-use crate::progress::Progress;
+use kiln_base::Cause;
+use kiln_base::progress::Progress;
 
 const TEMPLATE: &str =
     "{msg} {wide_bar} {decimal_bytes} / {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
@@ -39,6 +39,13 @@ impl Progress for Bars {
         if let Some(bar) = self.current.take() {
             bar.finish_and_clear();
         }
+    }
+
+    fn warn(&self, cause: &Cause) {
+        self.notice(&format!(
+            "warning: {}",
+            cause.explain(super::remedy::with_flags)
+        ));
     }
 
     fn notice(&self, text: &str) {

@@ -4,10 +4,10 @@ use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
+use kiln_base::{Error, files};
+
 use super::options::ModelArg;
 use super::{Failure, Outcome};
-use crate::error::Error;
-use crate::{files, text};
 
 #[derive(clap::Args)]
 pub struct PromptArgs {
@@ -68,7 +68,7 @@ pub fn read(path: &Path) -> Result<String, Error> {
         true => files::read_text_from(io::stdin(), Path::new("the piped text"))?,
         false => files::read_text(path)?,
     };
-    let text = text::decode_user_file(&bytes)?;
+    let text = kiln_base::encoding::decode_user_file(&bytes)?;
     Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
 }
 

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
+use kiln_engine::{Engine, Restored, StateFile};
+
 use super::Outcome;
-use crate::engine::{Engine, Restored, StateFile};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Generation")]

@@ -4,7 +4,6 @@ use std::ffi::OsString;
 
 use super::progress::Bars;
 use super::{Outcome, output};
-use crate::store;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,6 +14,6 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Outcome {
-        output::print(store::resolve(&self.name, true, &Bars::default())?.display())
+        output::print(kiln_store::resolve(&self.name, true, &Bars::default())?.display())
     }
 }

@@ -4,18 +4,16 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use kiln_base::Error;
+use kiln_formats::gguf::{Gguf, TensorInfo};
+use kiln_formats::quant::{Encoder, Format};
+use kiln_store::quantize::imatrix::Imatrix;
+use kiln_store::quantize::{Adjustments, Options, Quantizer, Recipe};
 use regex_automata::meta::Regex;
 
 use super::options::between;
 use super::progress::Bars;
 use super::{Outcome, output};
-use crate::backend::cpu;
-use crate::error::Error;
-use crate::gguf::{Gguf, TensorInfo};
-use crate::quant::{Encoder, Format};
-use crate::quantize::imatrix::Imatrix;
-use crate::quantize::{Adjustments, Options, Quantizer, Recipe};
-use crate::store;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -87,14 +85,14 @@ impl Args {
                 format!("{folder} is a folder; `kiln convert --type` quantises a checkpoint");
             return Err(Error::Input(fault).into());
         }
-        if !self.allow_requantize && store::is_untagged_hub_name(&self.input) {
+        if !self.allow_requantize && kiln_store::is_untagged_hub_name(&self.input) {
             let name = self.input.display();
             let fault = format!("{name} alone means a quantised file; give {name}:F16, or :BF16");
             return Err(Error::Input(fault).into());
         }
         if !self.dry_run {
-            crate::files::refuse_to_replace(self.imatrix.as_deref(), &self.output)?;
-            crate::gguf::check_output(&self.output)?;
+            kiln_base::files::refuse_to_replace(self.imatrix.as_deref(), &self.output)?;
+            kiln_formats::gguf::check_output(&self.output)?;
         }
         let options = Options {
             recipe: self.recipe,
@@ -103,13 +101,13 @@ impl Args {
             allow_requantize: self.allow_requantize,
         };
         let bars = Bars::default();
-        let model = Gguf::open(&store::resolve(&self.input, false, &bars)?)?;
+        let model = Gguf::open(&kiln_store::resolve(&self.input, false, &bars)?)?;
         let quantizer = Quantizer::new(&model, &options, &bars)?;
         if !self.dry_run {
             let threads = self.threads.or(self.positional_threads);
             quantizer.write(
                 &self.output,
-                threads.unwrap_or_else(cpu::Options::default_threads),
+                threads.unwrap_or_else(kiln_cpu::CpuOptions::default_threads),
                 &bars,
             )?;
         }

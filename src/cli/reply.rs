@@ -4,10 +4,11 @@ use std::borrow::Cow;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
+use kiln_base::Result;
+use kiln_engine::{Finish, Reason};
+use kiln_text::Event;
+
 use super::output;
-use crate::engine::{Finish, Reason};
-use crate::error::Result;
-use crate::text::Event;
 
 #[derive(Default)]
 pub struct Printer {

@@ -6,7 +6,6 @@ use indicatif::DecimalBytes;
 
 use super::progress::Bars;
 use super::{Outcome, output};
-use crate::store;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,7 +17,7 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Outcome {
         self.names.iter().try_for_each(|name| {
-            let model = store::remove(name, &Bars::default())?;
+            let model = kiln_store::remove(name, &Bars::default())?;
             let size = DecimalBytes(model.bytes);
             output::print(format!(
                 "removed {} from the store, freeing {size}",

@@ -2,6 +2,10 @@
 
 use std::path::PathBuf;
 
+use kiln_base::{Error, Result};
+use kiln_engine::{Engine, Event, Finish, Model, Prompt, Request, Stream};
+use kiln_text::sample::Probabilities;
+use kiln_text::{Conversation, Message, Tokenizer, Tool, ToolChoice};
 use serde_json::{Value, json};
 
 use super::engine_args::{EngineArgs, announce};
@@ -10,10 +14,6 @@ use super::prompt::{self, PromptArgs};
 use super::prompt_cache::PromptCacheArgs;
 use super::reply::{self, Printer};
 use super::{Outcome, output};
-use crate::engine::{Engine, Event, Finish, Model, Prompt, Request, Stream};
-use crate::error::{Error, Result};
-use crate::sample::Probabilities;
-use crate::text::{Conversation, Message, Tokenizer, Tool, ToolChoice};
 
 #[derive(clap::Args)]
 pub struct Args {

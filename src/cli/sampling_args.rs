@@ -1,7 +1,8 @@
 //! llama.cpp's sampling flags.
 
+use kiln_text::sample::{LogitBias, Order, Seed, Settings};
+
 use super::{Failure, Outcome};
-use crate::sample::{LogitBias, Order, Seed, Settings};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
@@ -145,7 +146,7 @@ impl SamplingArgs {
             seed: self.seed.map(Seed),
             ..Settings::default()
         };
-        let as_flag = |error: crate::error::Error| format!("--{error}").replace('_', "-");
+        let as_flag = |error: kiln_base::Error| format!("--{error}").replace('_', "-");
         settings.check().map_err(|error| usage(&as_flag(error)))?;
         Ok(settings)
     }

@@ -4,15 +4,16 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use kiln_base::{Error, Result, files};
+use kiln_engine::models;
+use kiln_server::{Access, Entry, KeepAlive, Loader, ModelOptions, Opened, Options};
+
 use super::batch_args::BatchArgs;
 use super::engine_args::EngineArgs;
 use super::lora_args::LoraArgs;
 use super::options::{ModelArg, between};
 use super::progress::Bars;
 use super::{Failure, Outcome};
-use crate::error::{Error, Result};
-use crate::server::{self, Access, Entry, KeepAlive, Loader, ModelOptions, Opened, Options};
-use crate::{files, models, store, text};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -138,14 +139,14 @@ impl Args {
             allow_pull: self.allow_pull,
             page: !self.no_ui,
         };
-        Ok(server::serve(options, self.models)?)
+        Ok(kiln_server::serve(options, self.models)?)
     }
 
     /// A key that was meant and is missing must not leave the server open.
     fn keys(&self) -> Outcome<Vec<String>> {
         let mut keys = self.api_key.clone();
         if let Some(path) = &self.api_key_file {
-            let text = text::decode_user_file(&files::read_text(path)?)?;
+            let text = kiln_base::encoding::decode_user_file(&files::read_text(path)?)?;
             let lines = text.lines().map(str::trim);
             keys.extend(
                 lines
@@ -206,7 +207,7 @@ impl Models {
 impl Loader for Models {
     fn given(&self) -> Result<Vec<Entry>> {
         let entry = |(at, (name, from_hub)): (usize, (&OsString, bool))| {
-            let path = store::resolve(name, from_hub, &Bars::default())?;
+            let path = kiln_store::resolve(name, from_hub, &Bars::default())?;
             Ok(Entry {
                 name: self
                     .alias

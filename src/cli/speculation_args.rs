@@ -2,9 +2,10 @@
 
 use std::ffi::OsString;
 
+use kiln_engine::Speculation;
+
 use super::options::{ModelArg, between};
 use super::{Failure, Outcome};
-use crate::engine::Speculation;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Speculation")]

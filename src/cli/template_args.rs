@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
+use kiln_formats::gguf::Metadata;
+use kiln_text::{ChatTemplate, Conversation};
 use serde_json::{Map, Value};
 
 use super::grammar_args::text_or_file;
 use super::{Failure, Outcome};
-use crate::gguf::Metadata;
-use crate::text::{ChatTemplate, Conversation};
 
 const CHATML: &str = "\
 {% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\

@@ -1,10 +1,11 @@
 //! `kiln tokenize`
 
+use kiln_base::files;
+use kiln_text::EncodeOptions;
+
 use super::options::{ModelArg, TokenizerArgs};
 use super::prompt::{Prompt, PromptArgs};
 use super::{Outcome, output};
-use crate::files;
-use crate::text::EncodeOptions;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,10 +2,10 @@
 
 use std::ops::ControlFlow;
 
+use kiln_base::{Error, Result};
 use kiln_ir::Bounds;
 
 use crate::compile::Compiled;
-use crate::error::{Error, Result};
 use crate::models::Pooling;
 use crate::runtime::{Feed, Limits, Runtime, Sequence, Sizes};
 

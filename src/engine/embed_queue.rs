@@ -3,15 +3,18 @@
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use kiln_base::{Cause, Error, Result};
+use kiln_text::{EncodeOptions, PairFormat};
 
 use super::embed::{Embedder, Passage, scale_to_unit};
-use super::link::{Seat, Status};
-use super::{Engine, Refusal, Ticket, worker::Order};
-use crate::error::{Error, Result};
+use super::link::{QueueSlot, Status};
+use super::worker::Order;
+use super::{Engine, Refusal, Ticket};
 use crate::models::Pooling;
 use crate::runtime::Runtime;
-use crate::text::{EncodeOptions, PairFormat};
 
 pub struct EmbedRequest {
     pub inputs: Vec<EmbedInput>,
@@ -54,7 +57,7 @@ pub struct EmbedLimits {
 }
 
 pub struct Task {
-    seat: Seat,
+    slot: QueueSlot,
     cancelled: Arc<AtomicBool>,
     passages: VecDeque<Passage>,
     dimensions: usize,
@@ -77,19 +80,19 @@ impl Engine {
         request: EmbedRequest,
         done: impl FnOnce(Result<Embeddings>) + Send + 'static,
     ) -> Result<Ticket, Refusal> {
-        let not_asked = "this model generates text; load it with --embeddings to embed with it";
-        let limits = (self.0.embed_limits).ok_or_else(|| Refusal::Unsupported(not_asked.into()))?;
+        let limits = (self.0.embed_limits)
+            .ok_or_else(|| Refusal::Unsupported(Cause::EmbeddingsOff.into()))?;
         let (count, width) = (request.inputs.len(), limits.width);
         let dimensions = request.dimensions.unwrap_or(width);
         if !(1..=width).contains(&dimensions) {
             let fault = format!("dimensions cannot be {dimensions}; use 1 to {width}");
-            return Err(Refusal::of("dimensions")(fault));
+            return Err(Refusal::invalid("dimensions", fault));
         } else if !(1..=EmbedRequest::MOST_INPUTS).contains(&count) {
             let most = EmbedRequest::MOST_INPUTS;
             let fault = format!("there are {count} inputs; give 1 to {most}");
-            return Err(Refusal::of("input")(fault));
+            return Err(Refusal::invalid("input", fault));
         }
-        let (mut seats, _) = self.0.status.seats(1)?;
+        let (mut slots, _) = self.0.status.slots(1)?;
         let passages = request
             .inputs
             .into_iter()
@@ -102,7 +105,7 @@ impl Engine {
         let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();
         let ticket = Ticket::new(tokens);
         self.order(Order::Embed(Task {
-            seat: seats.remove(0),
+            slot: slots.remove(0),
             cancelled: ticket.cancelled.clone(),
             passages,
             dimensions,
@@ -127,7 +130,7 @@ impl Engine {
             parse_special: false,
         };
         let (tokenizer, ranks) = (self.tokenizer(), limits.pooling == Pooling::Rank);
-        let unsupported = |fault: &str| Err(Refusal::Unsupported(fault.into()));
+        let unsupported = |fault: &str| Err(Refusal::Unsupported(Error::Input(fault.into())));
         let encoded = match input {
             EmbedInput::Tokens(tokens) => Ok((tokens, None)),
             EmbedInput::Text(_) if ranks => {
@@ -178,7 +181,7 @@ impl Task {
     }
 
     pub fn end(self, outcome: Result<()>) {
-        drop(self.seat);
+        drop(self.slot);
         (self.done)(outcome.map(|()| self.result));
     }
 }
@@ -205,7 +208,7 @@ impl EmbedQueue {
             if count == 0 {
                 break;
             }
-            task.seat.set_running(true);
+            task.slot.set_running(true);
             batch.extend(task.passages.drain(..count));
             counts.push(count);
             left -= count;
@@ -215,8 +218,11 @@ impl EmbedQueue {
             rows.push(row.to_vec());
             Ok(ControlFlow::Continue(()))
         });
-        if let Err(error @ Error::Device(_)) = outcome {
-            return Err(error);
+        if outcome
+            .as_ref()
+            .is_err_and(|error| error.kind() == kiln_base::ErrorKind::Device)
+        {
+            return outcome;
         }
         self.status.stats().steps += 1;
 

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use crate::error::Error;
-use crate::sample::Probabilities;
-use crate::text;
+use kiln_base::Error;
+use kiln_text::sample::Probabilities;
 
 #[derive(Debug)]
 pub enum Event {
@@ -22,7 +21,7 @@ pub enum Event {
     /// What one step gave. Text may be held back, so `parts` need not spell `tokens`.
     Output {
         choice: usize,
-        parts: Vec<text::Event>,
+        parts: Vec<kiln_text::Event>,
         /// Never the token that ends the turn.
         tokens: Vec<u32>,
         /// One for each token, if they were asked for.

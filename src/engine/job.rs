@@ -3,17 +3,18 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::link::{Client, Seat};
+use kiln_base::{Error, Result};
+use kiln_text::sample::{Probabilities, Sampler};
+use kiln_text::{Reply, Tokenizer};
+
+use super::link::{Client, QueueSlot};
 use super::prompter::Shift;
 use super::rows::Rows;
 use super::{Event, Finish, Reason, Timings, Usage};
-use crate::error::{Error, Result};
-use crate::sample::{Probabilities, Sampler};
-use crate::text::{self, Reply, Tokenizer};
 
 pub struct Job {
     pub client: Arc<Client>,
-    pub seat: Seat,
+    pub slot: QueueSlot,
     pub choice: usize,
     /// The prompt and the reply so far. Whichever of them its sequence lacks are fed next, be they
     /// a prompt's, a grammar's, or lost to preemption or a shift.
@@ -45,7 +46,7 @@ pub struct Clock {
 
 #[derive(Default)]
 struct Output {
-    parts: Vec<text::Event>,
+    parts: Vec<kiln_text::Event>,
     tokens: Vec<u32>,
     logprobs: Vec<Probabilities>,
 }
@@ -188,13 +189,13 @@ impl Job {
             timings: self.clock.timings(),
         };
         // A caller that hears of the end finds the place free.
-        drop(self.seat);
+        drop(self.slot);
         let choice = self.choice;
         self.client.send(Event::Finished { choice, finish });
     }
 
     pub fn fail(self, error: Error) {
-        drop(self.seat);
+        drop(self.slot);
         self.client.send(Event::Failed(error));
     }
 }

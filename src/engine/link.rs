@@ -1,21 +1,23 @@
 //! What joins the callers' threads to the engine's: tickets, sinks, and the shared counts.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 
+use kiln_base::Error;
+
 use super::{Event, Refusal, Stats};
-use crate::error::Error;
 
 /// The engine's state, as any thread sees it.
 pub struct Status {
     stats: Mutex<Stats>,
     /// The most that may be waiting and running together.
     capacity: usize,
-    pub failure: OnceLock<String>,
+    pub failure: OnceLock<Error>,
 }
 
 /// A job's place in the queue, and then among those that run.
-pub struct Seat {
+pub struct QueueSlot {
     status: Arc<Status>,
     is_running: bool,
 }
@@ -62,7 +64,7 @@ impl Status {
     }
 
     /// Places for `count` jobs, and how many wait before them. An idle engine takes any number.
-    pub fn seats(self: &Arc<Self>, count: usize) -> Result<(Vec<Seat>, usize), Refusal> {
+    pub fn slots(self: &Arc<Self>, count: usize) -> Result<(Vec<QueueSlot>, usize), Refusal> {
         if let Some(failure) = self.failure.get() {
             return Err(Refusal::Failed(failure.clone()));
         }
@@ -72,21 +74,21 @@ impl Status {
             return Err(Refusal::QueueFull);
         }
         stats.waiting += count;
-        let seat = |_| Seat {
+        let slot = |_| QueueSlot {
             status: self.clone(),
             is_running: false,
         };
-        Ok(((0..count).map(seat).collect(), ahead))
+        Ok(((0..count).map(slot).collect(), ahead))
     }
 
     /// Why a request will not be finished.
-    pub fn cause(&self) -> String {
+    pub fn cause(&self) -> Error {
         let stopped = "the model was unloaded before the reply was complete; send it again";
-        self.failure.get().map_or(stopped, String::as_str).into()
+        (self.failure.get().cloned()).unwrap_or_else(|| Error::Device(stopped.into()))
     }
 }
 
-impl Seat {
+impl QueueSlot {
     pub fn set_running(&mut self, is_running: bool) {
         let mut stats = self.status.stats();
         *count_of(&mut stats, self.is_running) -= 1;
@@ -95,7 +97,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for QueueSlot {
     fn drop(&mut self) {
         *count_of(&mut self.status.stats(), self.is_running) -= 1;
     }

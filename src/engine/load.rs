@@ -2,6 +2,9 @@
 
 use std::sync::{Arc, mpsc};
 
+use kiln_base::{Cause, Error};
+use kiln_text::sample::Grammars;
+
 use super::embed_queue::{EmbedLimits, EmbedQueue};
 use super::link::Status;
 use super::model::draft_sizes;
@@ -11,10 +14,8 @@ use super::speculate::{Drafter, Speculator, check_vocabulary};
 use super::worker::Worker;
 use super::{Embedder, Engine, Info, Inner, Model, Settings, Thread, saved_state};
 use crate::compile::Compiled;
-use crate::error::Error;
 use crate::models;
 use crate::runtime::{Limits, Runtime, Sizes};
-use crate::sample::Grammars;
 
 impl Engine {
     /// `load` puts a graph on a device, and names the device. It is called for each graph: the
@@ -89,7 +90,11 @@ impl Engine {
         };
         let (orders, inbox) = mpsc::channel();
         let thread = std::thread::Builder::new().name("kiln-engine".into());
-        let no_thread = |error| Error::Device(format!("cannot start a thread: {error}; lower -t"));
+        let no_thread = |error: std::io::Error| {
+            Error::from(Cause::NoThread {
+                reason: error.to_string(),
+            })
+        };
         let thread = thread.spawn(|| worker.run(inbox)).map_err(no_thread)?;
         Ok(Self(Arc::new(Inner {
             orders,

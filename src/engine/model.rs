@@ -1,10 +1,11 @@
 //! A model before its weights are loaded, and the settings that it is loaded with.
 
+use kiln_base::system::free_memory;
+use kiln_base::{Cause, Result};
+
 use super::embed::Embedder;
 use super::{Prompter, Speculation};
-use crate::backend::cpu::free_memory;
 use crate::compile::Compiled;
-use crate::error::{Error, Result};
 use crate::models::{Output, Pooling};
 use crate::runtime::{Limits, Sizes};
 
@@ -76,9 +77,8 @@ impl Model {
         if self.generates() && !settings.embeddings {
             return Ok(None);
         }
-        let unknown = "the model does not say how to pool; give --pooling mean, cls or last";
         let pooling = settings.pooling.or(self.compiled.pooling()?);
-        (pooling.map(Some)).ok_or_else(|| Error::Input(unknown.into()))
+        (pooling.map(Some)).ok_or_else(|| Cause::NoPooling.into())
     }
 
     pub(super) fn sizes(&self, settings: &Settings) -> Sizes {

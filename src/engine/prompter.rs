@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
+use kiln_base::Cause;
+use kiln_text::{
+    ChatTemplate, Conversation, EncodeOptions, Grammar, Message, Prepared, Reply, Tokenizer, sample,
+};
 use serde_json::{Map, Value};
 
 use super::{Overflow, Prompt, Refusal};
-use crate::sample;
-use crate::store::Presets;
-use crate::text::{
-    ChatTemplate, Conversation, EncodeOptions, Grammar, Message, Prepared, Reply, Tokenizer,
-};
 
 pub struct Prompter {
     pub tokenizer: Arc<Tokenizer>,
@@ -31,19 +30,6 @@ pub struct Defaults {
     pub raw_reasoning: bool,
     /// As stored with the model, for whoever loads it.
     pub context: Option<usize>,
-}
-
-impl From<Presets> for Defaults {
-    fn from(presets: Presets) -> Self {
-        Self {
-            sampling: presets.sampling,
-            max_tokens: presets.num_predict.and_then(|count| count.try_into().ok()),
-            stop: presets.stop,
-            system: presets.system.filter(|text| !text.is_empty()),
-            context: presets.num_ctx,
-            ..Self::default()
-        }
-    }
 }
 
 /// How a full context makes room.
@@ -93,8 +79,8 @@ impl Prompter {
         mut conversation: Conversation,
         grammar: Option<&Grammar>,
     ) -> Result<Prepared, Refusal> {
-        let missing = "the model has no chat template; give one with --chat-template-file";
-        let template = (self.template.as_ref().ok_or(missing)).map_err(Refusal::of("messages"))?;
+        let template = (self.template.as_ref().ok_or(Cause::NoChatTemplate.into()))
+            .map_err(Refusal::of("messages"))?;
         if let Some(system) = &self.defaults.system
             && !conversation.messages.iter().any(is_instruction)
         {

@@ -1,8 +1,7 @@
 //! What the engine is asked for, and why it may say no.
 
-use crate::error::Error;
-use crate::sample;
-use crate::text::{Conversation, Grammar};
+use kiln_base::{Cause, Error};
+use kiln_text::{Conversation, Grammar, sample};
 
 /// What is left unset comes from the model's [`Defaults`](super::Defaults).
 #[derive(Clone, Debug, Default)]
@@ -50,31 +49,24 @@ pub enum Overflow {
     Truncate { keep: Option<usize> },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+/// Why a request was not queued.
+#[derive(Clone, Debug)]
 pub enum Refusal {
-    #[error(
-        "{} has {prompt} tokens, and the context holds {context}; shorten it or raise -c",
-        index.map_or("the prompt".into(), |index| format!("input {index}"))
-    )]
     Overflow {
         prompt: usize,
         context: usize,
-        /// Which input of an embedding request.
+        /// Which input of an embedding request is too long.
         index: Option<usize>,
     },
-    #[error("too many requests are waiting; try again shortly")]
     QueueFull,
-    #[error("{message}")]
     Invalid {
         field: &'static str,
-        message: String,
+        error: Error,
     },
     /// The model is not for this kind of request.
-    #[error("{0}")]
-    Unsupported(String),
+    Unsupported(Error),
     /// The engine has failed, and takes no more requests.
-    #[error("{0}")]
-    Failed(String),
+    Failed(Error),
 }
 
 impl Refusal {
@@ -90,19 +82,34 @@ impl Refusal {
     }
 
     /// For `map_err`.
-    pub(super) fn of<E: ToString>(field: &'static str) -> impl Fn(E) -> Self {
-        move |fault| Self::Invalid {
-            field,
-            message: fault.to_string(),
-        }
+    pub(super) fn of(field: &'static str) -> impl Fn(Error) -> Self {
+        move |error| Self::Invalid { field, error }
+    }
+
+    pub(super) fn invalid(field: &'static str, fault: String) -> Self {
+        Self::of(field)(Error::Input(fault))
     }
 }
 
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         match refusal {
-            Refusal::Failed(message) => Self::Device(message),
-            refusal => Self::Input(refusal.to_string()),
+            Refusal::Overflow {
+                prompt,
+                context,
+                index,
+            } => Self::from(Cause::PromptTooLong {
+                tokens: prompt,
+                context,
+                input: index,
+                can_grow: true,
+            }),
+            Refusal::QueueFull => {
+                Self::Input("too many requests are waiting; try again shortly".into())
+            }
+            Refusal::Invalid { error, .. }
+            | Refusal::Unsupported(error)
+            | Refusal::Failed(error) => error,
         }
     }
 }

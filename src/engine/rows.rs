@@ -1,9 +1,10 @@
 //! The scores of one step, fetched no further than the samplers need them.
 
-use crate::backend::{Scored, Scores};
-use crate::error::{Error, Result};
+use kiln_backend::{Scored, Scores};
+use kiln_base::{Error, Result};
+use kiln_text::sample::{Choice, Logits, Sampler};
+
 use crate::runtime::{Feed, Runtime};
-use crate::sample::{Choice, Sampler};
 
 pub struct Rows<'a> {
     count: usize,
@@ -43,7 +44,7 @@ impl<'a> Rows<'a> {
         position: usize,
     ) -> Result<Choice> {
         let width = self.best.len() / self.count;
-        let best = Scores::Best(&self.best[row * width..][..width]);
+        let best = Logits::TopK(bytemuck::cast_slice(&self.best[row * width..][..width]));
         if width > 0
             && let Some(choice) = sampler.sample(best, history, position)?
         {
@@ -59,7 +60,7 @@ impl<'a> Rows<'a> {
                 "the device gave no scores; send the request again".into(),
             ));
         }
-        let all = Scores::All(&self.whole[row * width..][..width]);
+        let all = Logits::All(&self.whole[row * width..][..width]);
         let none = || Error::Input("no token can follow; loosen the grammar or the biases".into());
         sampler.sample(all, history, position)?.ok_or_else(none)
     }

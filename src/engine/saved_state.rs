@@ -13,12 +13,13 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use kiln_base::{Cause, Error, Result, files};
+
 use super::Engine;
 use super::scheduler::Scheduler;
 use crate::compile::Compiled;
-use crate::error::{Error, Result};
+use crate::plan;
 use crate::runtime::{Exported, Pages};
-use crate::{files, plan};
 
 const MAGIC: &[u8; 8] = b"KILNSTAT";
 const VERSION: u32 = 1;
@@ -76,11 +77,13 @@ impl StateFile {
             return Ok((file, Restored::Nothing));
         }
         let refuse = |fault: &str| Error::Input(format!("{} {fault}", path.display()));
-        let saved = Saved::read(&files::map(path)?).map_err(refuse)?;
+        let bytes = files::map(path)?;
+        if !bytes.starts_with(MAGIC) {
+            return Err(Cause::NotAPromptCache { path: path.into() }.into());
+        }
+        let saved = Saved::read(&bytes).map_err(refuse)?;
         if saved.model != engine.0.identity {
-            return Err(refuse(
-                "holds the state of another model or adapter; give --prompt-cache another name",
-            ));
+            return Err(Cause::ForeignPromptCache { path: path.into() }.into());
         }
         let tokens = saved.tokens.clone();
         let is_usable = engine.visit(move |Scheduler { runtime, cache, .. }| {
@@ -143,8 +146,7 @@ impl Saved {
     /// The error completes a sentence about the file.
     fn read(bytes: &[u8]) -> Result<Self, &'static str> {
         let damaged = "is damaged; delete it, and it will be computed again";
-        let other = "is not a prompt cache of Kiln's; give --prompt-cache another name";
-        let rest = bytes.strip_prefix(MAGIC).ok_or(other)?;
+        let rest = bytes.strip_prefix(MAGIC).ok_or(damaged)?;
         let (version, rest) = rest.split_first_chunk().ok_or(damaged)?;
         if u32::from_le_bytes(*version) != VERSION {
             return Err("needs a newer Kiln; update, or delete it");

@@ -4,11 +4,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 
+use kiln_base::{Error, Result};
+
 use super::embed_queue::{EmbedQueue, Task};
 use super::job::Job;
 use super::link::Status;
 use super::scheduler::Scheduler;
-use crate::error::{Error, Result};
 
 pub enum Order {
     Generate(Vec<Job>),
@@ -26,8 +27,10 @@ impl Worker {
     /// Returns when the last handle is gone.
     pub fn run(mut self, orders: Receiver<Order>) {
         let failure = match catch_unwind(AssertUnwindSafe(|| self.work(&orders))) {
-            Ok(outcome) => outcome.err().map(|error| error.to_string()),
-            Err(_) => Some("the engine met a fault of its own; report it, and start again".into()),
+            Ok(outcome) => outcome.err(),
+            Err(_) => Some(Error::Device(
+                "the engine met a fault of its own; report it, and start again".into(),
+            )),
         };
         if let Some(failure) = failure {
             self.status.failure.get_or_init(|| failure);
@@ -85,7 +88,7 @@ impl Worker {
         }
         for task in (self.embeddings.iter_mut()).flat_map(|queue| queue.tasks.drain(..)) {
             self.status.stats().failed += 1;
-            task.end(Err(Error::Device(cause.clone())));
+            task.end(Err(cause.clone()));
         }
     }
 }

@@ -4,13 +4,12 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use kiln_base::{Error, Result, quoted};
+use kiln_cpu::{Cpu, CpuOptions, Watcher};
+use kiln_engine::compile::Compiled;
+use kiln_engine::runtime::{Feed, Runtime, Sizes};
 use kiln_ir::{Value, Weight};
-
-use crate::backend::cpu::{Cpu, Options, Watcher};
-use crate::compile::Compiled;
-use crate::error::{Error, Result, quoted};
-use crate::quantize::imatrix::{Collected, Tally};
-use crate::runtime::{Feed, Runtime, Sizes};
+use kiln_store::quantize::imatrix::{Collected, Tally};
 
 /// By tensor. The backend's watchers write them.
 #[derive(Clone, Default)]
@@ -27,7 +26,12 @@ impl Collector {
     pub fn load(model: &Compiled, sizes: &Sizes, threads: usize) -> Result<Self> {
         let tallies = Tallies::default();
         let runtime = Runtime::load_with(model, sizes, |program, weights, capacity| {
-            let mut cpu = Cpu::load(Options::with_threads(threads), program, weights, capacity)?;
+            let mut cpu = Cpu::load(
+                CpuOptions::with_threads(threads),
+                program,
+                weights,
+                capacity,
+            )?;
             // The parts of a fused projection are one tensor, which meets its input once.
             let mut seen = HashSet::<(String, Value)>::new();
             cpu.watch(&program.graph, |weight, input| {
@@ -109,10 +113,11 @@ impl Tallies {
 mod tests {
     use std::path::Path;
 
+    use kiln_engine::models::Output;
+    use kiln_formats::gguf::Gguf;
+    use kiln_text::{EncodeOptions, Tokenizer};
+
     use super::*;
-    use crate::gguf::Gguf;
-    use crate::models::Output;
-    use crate::text::{EncodeOptions, Tokenizer};
 
     #[test]
     fn dense_layers_and_experts_get_what_llama_imatrix_gives_them() {
@@ -121,7 +126,7 @@ mod tests {
         let model = model.unwrap().giving(Output::Embeddings).unwrap();
         let tokenizer = Tokenizer::new(&model.metadata, None).unwrap();
         let text = std::fs::read(data.join("calibration/text.txt")).unwrap();
-        let text = crate::text::decode_user_file(&text).unwrap();
+        let text = kiln_base::encoding::decode_user_file(&text).unwrap();
         let options = EncodeOptions {
             add_special: true,
             parse_special: false,

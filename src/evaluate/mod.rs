@@ -6,13 +6,12 @@ mod importance;
 mod perplexity;
 mod score;
 
+use kiln_base::{Error, Result};
+use kiln_engine::runtime::Sizes;
 use kiln_ir::Bounds;
 
 pub use importance::Collector;
 pub use perplexity::{Report, Scorer};
-
-use crate::error::{Error, Result};
-use crate::runtime::Sizes;
 
 /// llama.cpp's, so that figures compare.
 const DEFAULT_CHUNK: usize = 512;

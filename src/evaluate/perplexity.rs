@@ -2,11 +2,11 @@
 //!
 //! Only the second half of a chunk is scored, so every prediction has half a context behind it.
 
+use kiln_base::{Error, Result, parallel};
+use kiln_engine::runtime::{Feed, Runtime, Sequence};
+
 use super::OUTPUTS;
 use super::score::{Estimate, Prediction};
-use crate::error::{Error, Result};
-use crate::parallel;
-use crate::runtime::{Feed, Runtime, Sequence};
 
 pub struct Scorer {
     model: Runtime,

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+use kiln_base::Result;
+use kiln_text::samples::{FAMILIES, calling, family, question};
+use kiln_text::{Conversation, EncodeOptions, Ending, Message, Reply, Tokenizer, fixtures};
 use serde_json::json;
 
 use super::Reached;
-use crate::error::Result;
-use crate::text::samples::{FAMILIES, calling, family, question};
-use crate::text::{Conversation, EncodeOptions, Ending, Message, Reply, Tokenizer, fixtures};
 
 /// A family's markers are control tokens, or else text.
 const READERS: usize = 2 * FAMILIES.len();

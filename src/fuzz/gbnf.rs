@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
+use kiln_base::Result;
+use kiln_text::sample::{Grammars, Logits, Sampler, Seed, Settings};
+use kiln_text::{Grammar, Tokenizer, fixtures};
+
 use super::Reached;
-use crate::backend::Scores;
-use crate::error::Result;
-use crate::sample::{Grammars, Sampler, Seed, Settings};
-use crate::text::{Grammar, Tokenizer, fixtures};
 
 const TOKENS: usize = 6;
 
@@ -27,7 +27,7 @@ pub fn run(settings: u8, source: &[u8], reached: &mut Reached) -> Result<()> {
     let mut sampler = Sampler::new(&settings, &TOKENIZER, Some(GRAMMARS.compile(&grammar)?))?;
     let (logits, mut history) = (vec![0.0; TOKENIZER.len()], Vec::new());
     while history.len() < TOKENS && !history.last().is_some_and(|&it| TOKENIZER.is_end(it)) {
-        let choice = sampler.sample(Scores::All(&logits), &history, history.len())?;
+        let choice = sampler.sample(Logits::All(&logits), &history, history.len())?;
         history.push(choice.expect("a whole row is enough").token);
         *reached = Reached::Used;
     }

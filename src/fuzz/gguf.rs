@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use kiln_base::Result;
+use kiln_engine::compile::Compiled;
+use kiln_formats::gguf::{Gguf, MAGIC, Metadata};
+use kiln_text::{ChatTemplate, EncodeOptions, Reply, Tokenizer, fixtures, samples};
+
 use super::{FILLER, Reached, data, put, steps, temporary_folder};
-use crate::compile::Compiled;
-use crate::error::Result;
-use crate::gguf::{Gguf, MAGIC, Metadata};
-use crate::text::{ChatTemplate, EncodeOptions, Reply, Tokenizer, fixtures, samples};
 
 /// The setting that chooses the tokenizer and the template over the graph.
 const TEXT: u8 = 0x80;

@@ -4,15 +4,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use kiln_backend::conformance;
+use kiln_base::{Result, files};
+use kiln_engine::compile::{self, Compiled};
+use kiln_formats::gguf::{Embedded, Gguf, Metadata, TensorInfo};
+use kiln_formats::quant::{F32, Format};
 use kiln_ir::{Graph, Op, passes};
 
 use super::{FILLER, Reached, put, steps, temporary_folder};
-use crate::backend::trial;
-use crate::compile::{self, Compiled};
-use crate::error::Result;
-use crate::files;
-use crate::gguf::{Embedded, Gguf, Metadata, TensorInfo};
-use crate::quant::{F32, Format};
 
 /// The setting that runs the graph as it is written, as a plan's would be.
 const NO_PASSES: u8 = 0x80;
@@ -83,7 +82,7 @@ pub fn seeds(models: &[PathBuf]) -> Vec<(u8, Vec<u8>)> {
     let mut seeds = Vec::from_iter((0..NO_PASSES).cycle().zip(lowered));
     // The kernels' own test graphs are far shorter, and have awkward sizes.
     let share = super::MODELS.len() / models.len();
-    for (settings, case) in (0..NO_PASSES).zip(trial::cases()).step_by(share) {
+    for (settings, case) in (0..NO_PASSES).zip(conformance::cases()).step_by(share) {
         let graph = case.text.parse().expect("a test graph");
         let fused = passes::run(passes::FUSE, graph).expect("a test graph");
         seeds.push((settings, case.text.replace("  ", "")));

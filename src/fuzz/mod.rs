@@ -18,9 +18,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-pub use mutate::mutate;
+use kiln_base::Result;
 
-use crate::error::Result;
+pub use mutate::mutate;
 
 pub const GGUF: Target = Target::new("gguf", gguf::run, gguf::seeds);
 pub const PLAN: Target = Target::new("plan", plan::run, plan::seeds);

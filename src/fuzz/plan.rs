@@ -5,15 +5,15 @@
 
 use std::path::{Path, PathBuf};
 
+use kiln_base::Result;
+use kiln_engine::compile::Compiled;
+use kiln_engine::plan::{self, Packing, Plan};
+use kiln_formats::gguf::{Embedded, Gguf, TensorInfo};
+use kiln_formats::quant::{Format, Striping};
 use serde_json::{Value, from_slice, from_value};
 
 use super::gguf::drop_vocabulary;
 use super::{FILLER, MODELS, Reached, put, split, steps, temporary_folder};
-use crate::compile::Compiled;
-use crate::error::Result;
-use crate::gguf::{Embedded, Gguf, TensorInfo};
-use crate::plan::{self, Packing, Plan};
-use crate::quant::{Format, Striping};
 
 const MARK: &[u8] = b"\xff\xfe\xfd";
 /// The tag and the flags.

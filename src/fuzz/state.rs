@@ -5,15 +5,16 @@
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use super::{FILLER, Reached, data, put, split, steps, temporary_folder};
-use crate::compile::Compiled;
-use crate::engine::{
+use kiln_base::Result;
+use kiln_engine::compile::Compiled;
+use kiln_engine::{
     Defaults, Engine, Event, Model, Prompt, Prompter, Request, Restored, Settings, StateFile,
 };
-use crate::error::Result;
-use crate::gguf::Gguf;
-use crate::sample::{self, Seed};
-use crate::text::Tokenizer;
+use kiln_formats::gguf::Gguf;
+use kiln_text::Tokenizer;
+use kiln_text::sample::{self, Seed};
+
+use super::{FILLER, Reached, data, put, split, steps, temporary_folder};
 
 const FILL: &[u8] = b"FILL";
 /// One for each kind of state: a whole cache, sliding and chunked windows, and recurrent layers.
@@ -84,7 +85,7 @@ fn cached(engine: &Engine, tokens: &[u32]) -> Result<usize> {
         }
     }
     // The engine outlives a panic of its thread.
-    assert_eq!(engine.failure(), None);
+    assert!(engine.failure().is_none());
     outcome
 }
 

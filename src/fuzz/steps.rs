@@ -1,13 +1,13 @@
 //! Loads whatever a parser has accepted onto the CPU, and runs a few steps of two sequences.
 
+use kiln_backend::{CacheType, CacheTypes};
+use kiln_base::Result;
+use kiln_cpu::{Cpu, CpuOptions, InstructionSet};
+use kiln_engine::compile::Compiled;
+use kiln_engine::runtime::{Feed, Limits, Runtime, Sizes};
 use kiln_ir::{Bounds, PAGE};
 
 use super::Reached;
-use crate::backend::cpu::{Cpu, Options, Tier};
-use crate::backend::{CacheType, CacheTypes};
-use crate::compile::Compiled;
-use crate::error::Result;
-use crate::runtime::{Feed, Limits, Runtime, Sizes};
 
 /// A short graph can ask for any amount of honest work, which would only look like a hang.
 const MOST_BYTES: usize = 32 << 20;
@@ -33,11 +33,11 @@ pub fn sizes(settings: u8, context: usize) -> Sizes {
 }
 
 pub fn load(settings: u8, model: &Compiled, sizes: &Sizes) -> Result<Runtime> {
-    let tiers = Tier::available();
-    let options = Options {
+    let tiers = InstructionSet::available();
+    let options = CpuOptions {
         tier: tiers[usize::from(settings >> 3) % tiers.len()],
         may_copy: settings & 4 == 0,
-        ..Options::with_threads(1)
+        ..CpuOptions::with_threads(1)
     };
     Runtime::load_with(model, sizes, |program, weights, capacity| {
         Ok(Box::new(Cpu::load(options, program, weights, capacity)?))

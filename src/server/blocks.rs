@@ -1,7 +1,5 @@
 //! A reply as a list of blocks that open, grow and close one after another.
 
-use crate::text;
-
 #[derive(Clone, PartialEq)]
 pub enum Kind {
     Reasoning,
@@ -33,12 +31,14 @@ pub struct Blocks {
 }
 
 impl Blocks {
-    pub fn push(&mut self, part: text::Event, mut on: impl FnMut(&Block, Change)) {
+    pub fn push(&mut self, part: kiln_text::Event, mut on: impl FnMut(&Block, Change)) {
         let (kind, delta) = match part {
-            text::Event::Reasoning(delta) => (Some(Kind::Reasoning), delta),
-            text::Event::Text(delta) => (Some(Kind::Text), delta),
-            text::Event::Call { id, name, .. } => (Some(Kind::Call { id, name }), String::new()),
-            text::Event::Arguments { delta, .. } => (None, delta),
+            kiln_text::Event::Reasoning(delta) => (Some(Kind::Reasoning), delta),
+            kiln_text::Event::Text(delta) => (Some(Kind::Text), delta),
+            kiln_text::Event::Call { id, name, .. } => {
+                (Some(Kind::Call { id, name }), String::new())
+            }
+            kiln_text::Event::Arguments { delta, .. } => (None, delta),
         };
         let is_new = |kind: &Kind| match kind {
             Kind::Call { .. } => true,

@@ -1,13 +1,13 @@
 //! Embeddings and scores, for every API that has them.
 
+use kiln_engine::{EmbedInput, EmbedRequest, Embeddings, Engine};
+use kiln_text::EncodeOptions;
 use tokio::sync::oneshot;
 
 use super::blocking;
 use super::http::{Answer, ApiError, Body};
 use super::inputs::Mixed;
 use super::models::Lease;
-use crate::engine::{EmbedInput, EmbedRequest, Embeddings, Engine};
-use crate::text::EncodeOptions;
 
 /// OpenAI's limit.
 pub const MAX_INPUTS: usize = 2048;

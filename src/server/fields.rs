@@ -1,14 +1,13 @@
 //! The fields that mean the same in several APIs.
 
+use kiln_base::quoted;
+use kiln_engine::{MAX_CHOICES, Overflow, Request};
+use kiln_text::{Conversation, Grammar, Message, sample};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::http::{Answer, ApiError, Body, TextOr};
 use super::logprobs;
-use crate::engine::{MAX_CHOICES, Overflow, Request};
-use crate::error::quoted;
-use crate::sample;
-use crate::text::{Conversation, Grammar, Message};
 
 pub const TEXT_ONLY: &str = "Kiln runs text models only";
 

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kiln_engine::{Engine, Event, Finish, Overflow, Request, Ticket};
+use kiln_text::sample::Probabilities;
+use kiln_text::{Message, Tokenizer};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::http::{Answer, ApiError};
 use super::models::Lease;
 use super::{Shared, blocking, logprobs};
-use crate::engine::{Engine, Event, Finish, Overflow, Request, Ticket};
-use crate::sample::Probabilities;
-use crate::text::{self, Message, Tokenizer};
 
 /// How many contexts a reply that shifts may fill, if nothing else limits it. It is Ollama's figure.
 const MAX_CONTEXTS: usize = 10;
@@ -248,9 +248,9 @@ pub fn per_second(count: usize, time: Duration) -> f64 {
 }
 
 /// Without reasoning and calls.
-pub fn text_of(parts: &[text::Event]) -> String {
+pub fn text_of(parts: &[kiln_text::Event]) -> String {
     let texts = parts.iter().filter_map(|part| match part {
-        text::Event::Text(text) => Some(text.as_str()),
+        kiln_text::Event::Text(text) => Some(text.as_str()),
         _ => None,
     });
     texts.collect()

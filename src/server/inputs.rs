@@ -1,14 +1,14 @@
 //! The forms in which the APIs give text: strings, token ids, and the parts of a message.
 
+use kiln_base::quoted;
+use kiln_engine::{Engine, MAX_CHOICES, Prompt, Refusal, Request};
+use kiln_text::{EncodeOptions, Infill};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::fields::TEXT_ONLY;
 use super::http::{Answer, ApiError, Body, TextOr};
-use crate::engine::{Engine, MAX_CHOICES, Prompt, Refusal, Request};
-use crate::error::quoted;
-use crate::text::{EncodeOptions, Infill};
 
 /// A text, token ids, or ids and texts mixed.
 #[derive(Clone)]
@@ -88,7 +88,7 @@ pub fn fill_in(engine: &Engine, mut infill: Infill, request: Request) -> Answer<
     let context = engine.info().context;
     infill.budget = context - request.max_tokens.unwrap_or(usize::MAX).min(context / 4);
     let tokens = engine.tokenizer().infill(&infill);
-    let tokens = tokens.map_err(|error| Refusal::Unsupported(error.to_string()))?;
+    let tokens = tokens.map_err(Refusal::Unsupported)?;
     Ok(Request {
         prompt: Prompt::Tokens(tokens),
         ..request

@@ -1,10 +1,10 @@
 //! Log-probabilities in OpenAI's shape, which llama.cpp and Ollama have taken over.
 
+use kiln_text::Tokenizer;
+use kiln_text::sample::Probabilities;
 use serde_json::{Value, json};
 
 use super::http::{Answer, ApiError, Body};
-use crate::sample::Probabilities;
-use crate::text::Tokenizer;
 
 const MAX_ALTERNATIVES: usize = 100;
 /// In a reply that is not streamed, where each takes over a kilobyte until all are sent.

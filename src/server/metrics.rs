@@ -9,9 +9,9 @@ use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
+use kiln_engine::{Finish, Stats};
 
 use super::Shared;
-use crate::engine::{Finish, Stats};
 
 type Reading = (&'static str, &'static str, fn(&Stats) -> f64);
 

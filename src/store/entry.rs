@@ -4,10 +4,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use kiln_base::{Error, Result, files};
 use serde::{Deserialize, Serialize};
-
-use crate::error::{Error, Result};
-use crate::files;
 
 const FILE: &str = "entry.json";
 

@@ -3,12 +3,13 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
+use kiln_base::progress::Progress;
+use kiln_base::{Cause, Error, Result};
+use kiln_formats::gguf;
+
 use super::hub_cache::HubCache;
 use super::request::Request;
 use crate::convert::{self, Converter};
-use crate::error::{Error, Result};
-use crate::gguf;
-use crate::progress::Progress;
 use crate::quantize::Recipe;
 
 pub fn export(
@@ -36,10 +37,10 @@ pub fn export(
             "{} is a file; give a checkpoint's folder, or use `kiln quantize` for a GGUF",
             path.display()
         ))),
-        Request::Hub(name) if name.tag.is_some() => Err(Error::Input(format!(
-            "a checkpoint has no tags; give {} alone, and the type with --type",
-            name.repo
-        ))),
+        Request::Hub(name) if name.tag.is_some() => Err(Cause::TaggedCheckpoint {
+            repo: name.repo.to_string(),
+        }
+        .into()),
         Request::Hub(name) => match HubCache::from_env().checkpoint(&name.repo) {
             Some(snapshot) => convert(&snapshot.folder, &snapshot.repo),
             #[cfg(feature = "hub")]

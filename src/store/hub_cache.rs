@@ -8,11 +8,13 @@
 use std::env;
 use std::path::PathBuf;
 
+use kiln_base::files;
+
 use super::list::{Listed, Place};
 use super::name::HubName;
 use super::tags::Ggufs;
 use super::{DEFAULT_TAG, folders};
-use crate::{convert, files};
+use crate::convert;
 
 /// Repositories keep their GGUFs at the top, or in a folder for each quantisation.
 const MAX_DEPTH: usize = 3;

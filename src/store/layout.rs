@@ -11,12 +11,12 @@ use std::collections::BTreeSet;
 use std::env;
 use std::path::{Path, PathBuf};
 
+use kiln_base::{Error, Result};
 use sha2::{Digest, Sha256};
 
 use super::entry::{Entry, Origin};
 use super::folders;
 use super::name::HubName;
-use crate::error::{Error, Result};
 
 pub struct Store {
     pub root: PathBuf,

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use kiln_base::Result;
 use serde::Serialize;
 
 use super::entry::{Entry, Origin};
@@ -9,7 +10,6 @@ use super::folders;
 use super::hub_cache::HubCache;
 use super::layout::{Slot, Store};
 use super::ollama::Ollama;
-use crate::error::Result;
 
 pub struct Listed {
     /// What `run` and `rm` take.
@@ -19,7 +19,6 @@ pub struct Listed {
     pub path: PathBuf,
 }
 
-#[cfg(feature = "server")]
 impl Listed {
     /// What to resolve to get it with its stored settings and with no download, if it is whole.
     pub fn source(&self) -> Option<std::ffi::OsString> {

@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
+use kiln_base::progress::Progress;
+use kiln_base::{Error, Result};
+
 use super::DEFAULT_CONVERSION;
 use super::entry::{Entry, Origin, Stamp};
 use super::hub_cache::Snapshot;
@@ -11,8 +14,6 @@ use super::layout::{Slot, Store};
 use super::name::HubName;
 use super::work::Work;
 use crate::convert::{self, Converter};
-use crate::error::{Error, Result};
-use crate::progress::Progress;
 use crate::quantize::Recipe;
 
 /// Converts again only when the folder's files change.

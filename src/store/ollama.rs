@@ -8,13 +8,12 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
+use kiln_base::{Error, Result, files};
 use serde::Deserialize;
 
 use super::folders;
 use super::list::{Listed, Place};
 use super::presets::Presets;
-use crate::error::{Error, Result};
-use crate::files;
 
 /// The host and the namespace of a name that leaves them out.
 const DEFAULTS: [&str; 2] = ["registry.ollama.ai", "library"];
@@ -107,9 +106,9 @@ impl Manifest {
         (self.layer("model")?).ok_or_else(|| unusable("has no GGUF on this computer"))
     }
 
-    pub fn presets(&self) -> Result<Presets> {
+    pub fn presets<S: serde::de::DeserializeOwned + Default>(&self) -> Result<Presets<S>> {
         let text = |kind| self.layer(kind)?.map(|blob| self.read(&blob)).transpose();
-        let mut presets: Presets = match text("params")? {
+        let mut presets: Presets<S> = match text("params")? {
             Some(json) => serde_json::from_str(&json).map_err(|_| self.damaged("parameters"))?,
             None => Presets::default(),
         };

@@ -5,11 +5,9 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::sample::Settings;
-
-/// Named as in an Ollama Modelfile.
+/// Named as in an Ollama Modelfile. The caller parses the sampler's settings, as a `Sampling`.
 #[derive(Default, Deserialize)]
-pub struct Presets {
+pub struct Presets<Sampling> {
     #[serde(skip)]
     pub system: Option<String>,
     pub num_ctx: Option<usize>,
@@ -17,12 +15,12 @@ pub struct Presets {
     #[serde(default)]
     pub stop: Vec<String>,
     #[serde(flatten)]
-    pub sampling: Settings,
+    pub sampling: Sampling,
     #[serde(flatten)]
     pub(super) others: BTreeMap<String, IgnoredAny>,
 }
 
-impl Presets {
+impl<Sampling> Presets<Sampling> {
     /// What the user should hear about the settings that Kiln has no use for.
     pub fn warning(&self) -> Option<String> {
         let names = self

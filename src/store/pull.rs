@@ -4,6 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use indicatif::DecimalBytes;
+use kiln_base::progress::{Progress, Silent};
+use kiln_base::{Error, Result, files, quoted};
+use kiln_formats::gguf::{MAGIC, Metadata};
 
 use super::entry::Origin;
 use super::layout::Store;
@@ -12,11 +15,7 @@ use super::tags::Ggufs;
 use super::work::Work;
 use super::{DEFAULT_CONVERSION, DEFAULT_TAG, folders};
 use crate::convert::{CONFIG, Converter, DESCRIPTION_FILES, Weights};
-use crate::error::{Error, Result, quoted};
-use crate::files;
-use crate::gguf::{MAGIC, Metadata};
 use crate::hub::{Hub, RemoteFile, Repository};
-use crate::progress::{Progress, Silent};
 use crate::quantize::Recipe;
 
 /// The slot for the downloads of an [`export`]. No model's tag can have a `+`.

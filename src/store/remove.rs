@@ -3,12 +3,13 @@
 use std::ffi::OsStr;
 use std::path::{self, Path};
 
+use kiln_base::progress::Progress;
+use kiln_base::{Error, Result, quoted};
+
 use super::layout::{Slot, Store};
 use super::list::{self, Listed, Place};
 use super::name::HubName;
 use super::work::Work;
-use crate::error::{Error, Result, quoted};
-use crate::progress::Progress;
 
 /// `name` is only compared with those that `list` gives: it never becomes part of a path.
 pub fn remove(name: &OsStr, progress: &dyn Progress) -> Result<Listed> {
@@ -69,7 +70,7 @@ fn refuse_link_out_of(store: &Store, slot: &Slot) -> Result<()> {
         .root
         .canonicalize()
         .map_err(Error::io("open", &store.root))?;
-    for folder in [crate::files::folder_of(&slot.folder), &slot.work] {
+    for folder in [kiln_base::files::folder_of(&slot.folder), &slot.work] {
         if folder
             .canonicalize()
             .is_ok_and(|real| !real.starts_with(&root))

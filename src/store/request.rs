@@ -4,8 +4,9 @@ use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::path::Path;
 
+use kiln_base::{Cause, Error, Result, quoted};
+
 use super::name::HubName;
-use crate::error::{Error, Result, quoted};
 
 #[derive(Debug, PartialEq)]
 pub enum Request<'a> {
@@ -36,9 +37,10 @@ impl<'a> Request<'a> {
         match name {
             // A typing mistake should not send the names of the user's files to the hub.
             _ if has_model_extension(path) => Err(Error::io("open", path)(error)),
-            Some(_) if path.parent().is_some_and(Path::is_dir) => Err(Error::Input(format!(
-                "cannot open {text}: no such file; check the path, or use -hf if it is on the hub"
-            ))),
+            Some(_) if path.parent().is_some_and(Path::is_dir) => Err(Cause::AmbiguousName {
+                name: text.to_string(),
+            }
+            .into()),
             Some(name) => Ok(Self::Hub(name)),
             None if is_absent && is_library_name(&text) => Err(Error::Input(format!(
                 "cannot open {text}: no such file, and not in Ollama's store; \

@@ -5,13 +5,13 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use kiln_base::progress::Progress;
+use kiln_base::{Error, Result, files};
+use kiln_formats::gguf::Metadata;
+
 use super::entry::{Entry, Origin};
 use super::layout::Slot;
 use crate::convert::Converter;
-use crate::error::{Error, Result};
-use crate::files;
-use crate::gguf::Metadata;
-use crate::progress::Progress;
 use crate::quantize::Recipe;
 
 const CONVERTED: &str = "model.gguf";

@@ -1,7 +1,8 @@
 //! The prompt that asks a code model for the text between a prefix and a suffix.
 
+use kiln_base::{Error, Result};
+
 use super::Tokenizer;
-use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, Default)]
 pub struct Infill {

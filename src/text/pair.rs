@@ -1,9 +1,10 @@
 //! Joins a query and a document into one input, as a reranker was trained to see them.
 
+use kiln_base::{Cause, Result};
+use kiln_formats::gguf::Metadata;
+
 use super::tokenizer::Piece;
 use super::{EncodeOptions, Tokenizer};
-use crate::error::{Error, Result};
-use crate::gguf::Metadata;
 
 pub enum PairFormat<'a> {
     /// `[CLS] query [SEP] document [SEP]`, where the document has a token type of its own.
@@ -41,8 +42,7 @@ impl<'a> PairFormat<'a> {
             tokenizer.encode(text.as_bytes(), options)
         };
         let [start, separator] = encode("", true)?[..] else {
-            let fault = "the model does not say how to join a query to a text; give --tokens";
-            return Err(Error::Unsupported(fault.into()));
+            return Err(Cause::NoPairFormat.into());
         };
         let mut tokens = [vec![start], encode(query, false)?, vec![separator]].concat();
         let second_text = matches!(self, Self::Bert).then_some(tokens.len());

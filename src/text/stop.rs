@@ -13,6 +13,10 @@ impl StopStrings {
         (self.stops).extend(stops.iter().filter(|stop| !stop.is_empty()).cloned());
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.stops.is_empty()
+    }
+
     /// The text that is now known to come before any stop string.
     pub fn push(&mut self, piece: &str) -> String {
         if self.met.is_some() {

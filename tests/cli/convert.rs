@@ -144,7 +144,8 @@ fn a_full_disk_leaves_the_earlier_output_and_nothing_else() {
 
 #[test]
 fn a_cross_encoder_keeps_its_pooler_and_its_classifier() {
-    use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+    use safetensors::tensor::TensorView;
+    use safetensors::{Dtype, SafeTensors};
 
     let folder = tempfile::tempdir().unwrap();
     let (source, model) = (folder.path().join("in"), folder.path().join("out.gguf"));

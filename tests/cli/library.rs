@@ -277,7 +277,8 @@ fn notices_go_to_the_caller() {
 #[cfg(feature = "gpu")]
 #[test]
 fn a_lent_device_with_core_limits_is_shared_and_keeps_its_handler() {
-    use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+    use std::sync::atomic::Ordering::Relaxed;
+    use std::sync::atomic::{AtomicBool, AtomicUsize};
 
     use kiln::wgpu;
     use pollster::block_on;

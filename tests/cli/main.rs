@@ -8,7 +8,6 @@ mod evaluate;
 mod gpu;
 mod help;
 mod ir;
-mod layers;
 mod library;
 mod logits;
 mod packed;

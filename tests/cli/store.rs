@@ -272,7 +272,7 @@ fn ollamas_parameters_and_system_prompt_apply_unless_a_flag_overrides_them() {
 
 #[cfg(feature = "hub")]
 #[allow(dead_code, reason = "the library's own tests use the other faults")]
-#[path = "../../src/hub/mock.rs"]
+#[path = "../../src/store/hub/mock.rs"]
 mod mock;
 
 /// What takes a whole process to test. The other faults are in the library's tests.

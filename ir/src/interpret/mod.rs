@@ -75,11 +75,11 @@ impl<'a> Interpreter<'a> {
 
     fn node(&mut self, node: &Node, step: &Step) -> Vec<Array> {
         let plain = &Epilogue::default();
-        let (raw, then) = match &node.op {
+        let (raw, epilogue) = match &node.op {
             Op::Weight(_) | Op::Param(_) | Op::Cache(_) | Op::Slot(_) => return Vec::new(),
             Op::Input(input) => (column(*input, step), plain),
             Op::Angles(op) => (self.angles(op, step), plain),
-            Op::Gather(op) => (self.pick(op.table, op.rows), &op.then),
+            Op::Gather(op) => (self.pick(op.table, op.rows), &op.epilogue),
             Op::Select(op) => (self.pick(op.x, op.rows), plain),
             Op::Slice(op) => {
                 let slice = |row: &Vec<f32>| row[op.start..][..op.width].to_vec();
@@ -93,7 +93,7 @@ impl<'a> Interpreter<'a> {
                 let (rows, width) = (shape.count.at(step.bounds()), shape.width);
                 (self.map(&op.expr, &[vec![vec![0.0; width]; rows]]), plain)
             }
-            Op::Norm(op) => (self.normalize(self.array(op.x), &op.by), &op.then),
+            Op::Norm(op) => (self.normalize(self.array(op.x), &op.by), &op.epilogue),
             Op::Rope(op) => (self.rotate(self.array(op.x).clone(), &op.by), plain),
             Op::Write(op) => (self.store(self.array(op.x).clone(), op.cache, step), plain),
             Op::MatMul(op) => return self.matmul(op, step),
@@ -104,14 +104,14 @@ impl<'a> Interpreter<'a> {
                 let sum = |rows: &[Vec<f32>]| (0..rows[0].len()).map(|c| column(rows, c)).collect();
                 (
                     self.array(op.x).chunks(op.rows).map(sum).collect(),
-                    &op.then,
+                    &op.epilogue,
                 )
             }
-            Op::Conv(op) => (self.conv(op, step), &op.then),
+            Op::Conv(op) => (self.conv(op, step), &op.epilogue),
             Op::SsmScan(op) => (self.ssm_scan(op, step), plain),
             Op::DeltaRule(op) => (self.delta_rule(op, step), plain),
         };
-        vec![self.epilogue(then, vec![raw], step)]
+        vec![self.epilogue(epilogue, vec![raw], step)]
     }
 
     fn angles(&self, op: &Angles, step: &Step) -> Array {
@@ -142,15 +142,15 @@ impl<'a> Interpreter<'a> {
             .collect()
     }
 
-    fn epilogue(&mut self, then: &Epilogue, mut raws: Vec<Array>, step: &Step) -> Array {
-        let mut x = match &then.map {
+    fn epilogue(&mut self, epilogue: &Epilogue, mut raws: Vec<Array>, step: &Step) -> Array {
+        let mut x = match &epilogue.map {
             Some(expr) => self.map(expr, &raws),
             None => raws.remove(0),
         };
-        if let Some(by) = &then.rope {
+        if let Some(by) = &epilogue.rope {
             x = self.rotate(x, by);
         }
-        match then.store {
+        match epilogue.store {
             Some(cache) => self.store(x, cache, step),
             None => x,
         }
@@ -256,7 +256,7 @@ impl<'a> Interpreter<'a> {
                 .iter()
                 .map(|&w| self.product(&x, w, op.stack));
             let products = products.collect();
-            self.epilogue(&branch.then, products, step)
+            self.epilogue(&branch.epilogue, products, step)
         };
         op.branches.iter().map(branch).collect()
     }

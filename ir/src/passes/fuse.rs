@@ -61,11 +61,11 @@ pub(super) fn epilogues(graph: &Graph) -> Result<Graph> {
     for (index, node) in graph.nodes().iter().enumerate() {
         match node.op {
             Op::Map(Map { ref expr }) => fuse_map(&mut draft, index, expr.clone()),
-            Op::Rope(Rope { x, by }) => {
-                place(&mut draft, index, x, |then| then.rope.replace(by).is_none())
-            }
-            Op::Write(Write { x, cache }) => place(&mut draft, index, x, |then| {
-                then.store.replace(cache).is_none()
+            Op::Rope(Rope { x, by }) => place(&mut draft, index, x, |epilogue| {
+                epilogue.rope.replace(by).is_none()
+            }),
+            Op::Write(Write { x, cache }) => place(&mut draft, index, x, |epilogue| {
+                epilogue.store.replace(cache).is_none()
             }),
             _ => {}
         }
@@ -112,8 +112,10 @@ fn fuse_map(draft: &mut Draft, index: usize, mut expr: Expr) {
 
     let open = |value: Value| {
         let mut op = draft.private(value)?.clone();
-        let then = op.epilogue_mut().filter(|then| then.rope.is_none())?;
-        let computes = then.map.clone().unwrap_or(Expr::Raw(0));
+        let epilogue = op
+            .epilogue_mut()
+            .filter(|epilogue| epilogue.rope.is_none())?;
+        let computes = epilogue.map.clone().unwrap_or(Expr::Raw(0));
         Some((value, op, computes))
     };
     let mut hosts = candidates(&expr).into_iter().filter_map(open);
@@ -133,8 +135,8 @@ fn fuse_map(draft: &mut Draft, index: usize, mut expr: Expr) {
     } else {
         expr = substitute(&expr, value.into(), &computes);
     }
-    if let (true, Some(then)) = (expr.is_within_limits(), op.epilogue_mut()) {
-        then.map = Some(expr);
+    if let (true, Some(epilogue)) = (expr.is_within_limits(), op.epilogue_mut()) {
+        epilogue.map = Some(expr);
         draft.replace(index, op, &swallowed);
     }
 }
@@ -198,7 +200,7 @@ pub(super) fn norms(graph: &Graph) -> Result<Graph> {
                 if op.x == normed && op.norm.is_none() && op.stack != Stack::Heads);
             is_input && !operands[1..].contains(&normed)
         };
-        let is_plain = norm.by.group.is_none() && norm.then == Epilogue::default();
+        let is_plain = norm.by.group.is_none() && norm.epilogue == Epilogue::default();
         if !is_plain || users.is_empty() || !users.iter().all(takes_it) {
             continue;
         }

@@ -62,13 +62,13 @@ pub(super) fn to_outputs(graph: &Graph) -> Result<Graph> {
 }
 
 fn is_row_wise(graph: &Graph, node: &Node) -> bool {
-    let only_maps = |then: &Epilogue| then.rope.is_none() && then.store.is_none();
+    let only_maps = |epilogue: &Epilogue| epilogue.rope.is_none() && epilogue.store.is_none();
     match &node.op {
         Op::Map(_) | Op::Slice(_) | Op::Concat(_) | Op::Route(_) => true,
-        Op::Norm(op) => only_maps(&op.then),
-        Op::Sum(op) => only_maps(&op.then),
-        Op::MatMul(op) => op.branches.iter().all(|branch| only_maps(&branch.then)),
-        Op::Gather(op) => only_maps(&op.then) && !graph.op_of(op.rows).is_leaf(),
+        Op::Norm(op) => only_maps(&op.epilogue),
+        Op::Sum(op) => only_maps(&op.epilogue),
+        Op::MatMul(op) => op.branches.iter().all(|branch| only_maps(&branch.epilogue)),
+        Op::Gather(op) => only_maps(&op.epilogue) && !graph.op_of(op.rows).is_leaf(),
         _ => false,
     }
 }

@@ -40,17 +40,17 @@ records! {
     Slot { width: "width" };
     Epilogue { map: "map", rope: "rope", store: "store" } or Epilogue::default();
     Rotation { angles: "", head: "head", pairs: "pairs" };
-    Gather { table: "", rows: "", then: "then" };
+    Gather { table: "", rows: "", epilogue: "then" };
     Select { x: "", rows: "" };
     Slice { x: "", start: "start", width: "width" };
     Concat { left: "", right: "", heads: "heads" or 1 };
     Map { expr: "" };
-    Norm { x: "", by: "by", then: "then" };
+    Norm { x: "", by: "by", epilogue: "then" };
     Normalize { kind: "", eps: "eps", group: "group", gain: "gain", bias: "bias" };
     Rope { x: "", by: "by" };
     Write { x: "", cache: "to" };
     MatMul { x: "", norm: "norm", stack: "stack", branches: "by" };
-    Branch { weights: "", then: "then" };
+    Branch { weights: "", epilogue: "then" };
     Attention {
         q: "", keys: "", values: "", value_dim: "value_dim", scale: "scale", soft_cap: "soft_cap",
         sinks: "sinks", bidirectional: "bidirectional"
@@ -60,8 +60,8 @@ records! {
         normalize: "normalize"
     };
     ExpertGroups { count: "count", top: "top", best: "best" };
-    Sum { x: "", rows: "rows", then: "then" };
-    Conv { x: "", taps: "taps", slot: "slot", then: "then" };
+    Sum { x: "", rows: "rows", epilogue: "then" };
+    Conv { x: "", taps: "taps", slot: "slot", epilogue: "then" };
     Recurrence {
         heads: "heads", key_heads: "key_heads", key_dim: "key_dim", value_dim: "value_dim",
         cyclic: "cyclic"

@@ -3,13 +3,12 @@
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
+use kiln_base::{Error, Result, quoted};
+use kiln_text::{Ending, sample};
 use serde_json::{Value, json};
 
 use super::{Chat, Session};
 use crate::cli::reply::{self, dim, harmless};
-use crate::error::{Error, Result, quoted};
-use crate::sample;
-use crate::text::Ending;
 
 const HELP: &str = r#"/system [TEXT]     Show or set the system message; /system "" removes it
 /set [NAME VALUE]  Show or change a setting, such as temp, top_p, seed, max_tokens or think

@@ -2,14 +2,14 @@
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
+use kiln_base::{Error, Result};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 
 use crate::cli::reply::dim;
-use crate::error::{Error, Result};
-use crate::store;
 
 const QUOTES: &str = r#"""""#;
 const HISTORY_LINES: usize = 1000;
@@ -42,7 +42,7 @@ impl Input {
         let mut editor = DefaultEditor::with_config(config.build()).map_err(unreadable)?;
         editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
         let history = (keeps_history && is_terminal)
-            .then(store::chat_history)
+            .then(kiln_store::chat_history)
             .flatten();
         // A chat works without its history, and without Ctrl-C.
         if let Some(path) = &history {

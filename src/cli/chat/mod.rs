@@ -9,16 +9,17 @@ use std::path::PathBuf;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
+use kiln_base::{Error, Result};
+use kiln_engine::{Engine, Event, Finish, Prompt, Reason, Refusal, Request, Stream};
+use kiln_text::sample::Seed;
+use kiln_text::{Conversation, Ending, Message};
+
 use super::engine_args::{EngineArgs, announce};
 use super::options::ModelArg;
 use super::prompt::PromptArgs;
 use super::prompt_cache::PromptCacheArgs;
 use super::reply::{self, Printer, dim};
 use super::{Outcome, output};
-use crate::engine::{Engine, Event, Finish, Prompt, Reason, Refusal, Request, Stream};
-use crate::error::{Error, Result};
-use crate::sample::Seed;
-use crate::text::{Conversation, Ending, Message};
 use input::{Input, Line};
 use saved::Chat;
 

@@ -2,12 +2,10 @@
 
 use std::path::Path;
 
+use kiln_base::{Error, Result, files};
+use kiln_text::{Message, sample};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-
-use crate::error::{Error, Result};
-use crate::text::{self, Message};
-use crate::{files, sample};
 
 const FORMAT: &str = "kiln-conversation";
 const VERSION: u64 = 1;
@@ -107,7 +105,7 @@ impl Chat {
 }
 
 fn read(path: &Path) -> Result<String> {
-    text::decode_user_file(&files::read_text(path)?)
+    kiln_base::encoding::decode_user_file(&files::read_text(path)?)
 }
 
 #[test]

@@ -3,16 +3,15 @@
 use std::sync::Mutex;
 
 use indicatif::ProgressBar;
+use kiln_backend::AdapterInfo;
+use kiln_base::{Error, Result};
+use kiln_cpu::CpuOptions;
+use kiln_engine::runtime::{Device, DeviceChoice};
+use kiln_gpu::{Check, Switches};
 use serde_json::json;
 
 use super::GpuArgs;
-use crate::backend::AdapterInfo;
-use crate::backend::cpu::Options;
-use crate::backend::gpu::{self, Check, Switches};
 use crate::cli::{Failure, Outcome, output};
-use crate::error::{Error, Result};
-use crate::runtime::{Device, DeviceChoice};
-use crate::store;
 
 #[derive(clap::Args)]
 pub struct CheckArgs {
@@ -28,15 +27,15 @@ pub struct CheckArgs {
 
 impl CheckArgs {
     pub fn list(&self) -> Result<Vec<AdapterInfo>> {
-        let describe = |adapter: gpu::Adapter| {
-            let adapter = adapter.remembering(store::gpu_folder().as_deref());
+        let describe = |adapter: kiln_gpu::Adapter| {
+            let adapter = adapter.with_cache(kiln_store::gpu_folder().as_deref());
             Ok(adapter.vetted(self.gpu.gpu_features, None)?.info())
         };
-        gpu::adapters().into_iter().map(describe).collect()
+        kiln_gpu::adapters().into_iter().map(describe).collect()
     }
 
     pub fn run(self, as_json: bool) -> Outcome {
-        let device = Device::open(self.device, Options::with_threads(1))?;
+        let device = Device::open(self.device, CpuOptions::with_threads(1))?;
         if device.gpus().is_empty() {
             return Err(Failure::Usage(
                 "--check tests a GPU; name one with --device gpu:N".into(),

@@ -4,14 +4,13 @@ mod check;
 mod shaders;
 mod tuning;
 
+use kiln_base::Result;
+use kiln_engine::runtime::Device;
+use kiln_gpu::Switches;
+
 pub use check::CheckArgs;
 pub use shaders::ShaderArgs;
 pub use tuning::{TuningArgs, tune};
-
-use crate::backend::gpu::Switches;
-use crate::error::Result;
-use crate::runtime::Device;
-use crate::store;
 
 #[derive(clap::Args)]
 pub struct GpuArgs {
@@ -22,6 +21,6 @@ pub struct GpuArgs {
 
 impl GpuArgs {
     pub fn prepare(&self, device: Device) -> Result<Device> {
-        device.prepared(self.gpu_features, store::gpu_folder().as_deref())
+        device.prepared(self.gpu_features, kiln_store::gpu_folder().as_deref())
     }
 }

@@ -3,15 +3,14 @@
 use std::path::Path;
 
 use clap::builder::PossibleValue;
+use kiln_backend::{CacheTypes, Capacity, Footprint, Program};
+use kiln_base::{Error, Result, files};
+use kiln_gpu::{Class, Kernel, Switches};
 
 use super::GpuArgs;
-use crate::backend::gpu::{self, Class, Kernel, Switches};
-use crate::backend::{CacheTypes, Capacity, Footprint, Program};
 use crate::cli::device_args::CacheArgs;
 use crate::cli::inspect::DEFAULT_STEP;
 use crate::cli::{Outcome, output};
-use crate::error::{Error, Result};
-use crate::files;
 
 /// The context that shaders are generated for.
 pub const CONTEXT: usize = 4096;
@@ -19,7 +18,7 @@ pub const CONTEXT: usize = 4096;
 #[derive(clap::Args)]
 pub struct ShaderArgs {
     /// The kind of GPU that the kernels are for
-    #[arg(long, value_enum, default_value_t = Class::Discrete)]
+    #[arg(long, default_value = "discrete", value_parser = class())]
     target: Class,
     #[command(flatten)]
     gpu: GpuArgs,
@@ -27,20 +26,24 @@ pub struct ShaderArgs {
     cache: CacheArgs,
 }
 
-impl clap::ValueEnum for Class {
-    fn value_variants<'a>() -> &'a [Self] {
-        &[Self::Discrete, Self::Integrated, Self::Apple, Self::Webgpu]
-    }
-
-    fn to_possible_value(&self) -> Option<PossibleValue> {
-        let (name, help) = match self {
-            Self::Discrete => ("discrete", "A recent card from AMD, NVIDIA or Intel"),
-            Self::Integrated => ("integrated", "A GPU that shares the processor's memory"),
-            Self::Apple => ("apple", "Apple silicon"),
-            Self::Webgpu => ("webgpu", "No more than core WebGPU promises"),
-        };
-        Some(PossibleValue::new(name).help(help))
-    }
+pub fn class() -> impl clap::builder::TypedValueParser<Value = Class> {
+    let choices = [
+        (
+            Class::Discrete,
+            "discrete",
+            "A recent card from AMD, NVIDIA or Intel",
+        ),
+        (
+            Class::Integrated,
+            "integrated",
+            "A GPU that shares the processor's memory",
+        ),
+        (Class::Apple, "apple", "Apple silicon"),
+        (Class::Webgpu, "webgpu", "No more than core WebGPU promises"),
+    ];
+    crate::cli::options::one_of(
+        choices.map(|(class, name, help)| (PossibleValue::new(name).help(help), class)),
+    )
 }
 
 impl ShaderArgs {
@@ -80,5 +83,5 @@ pub fn kernels(
         cache_types,
         ..Capacity::for_one(program, DEFAULT_STEP, CONTEXT)
     };
-    gpu::kernels(program, &capacity, class, switches)
+    kiln_gpu::kernels(program, &capacity, class, switches)
 }

@@ -2,13 +2,13 @@
 
 use std::rc::Rc;
 
+use kiln_engine::compile::Compiled;
+use kiln_engine::runtime::{Device, DeviceChoice, Limits};
+use kiln_gpu::{Adapter, Class, Subject, Verdict};
+
 use super::{GpuArgs, shaders};
-use crate::backend::cpu;
-use crate::backend::gpu::{self, Adapter, Class, Subject, Verdict};
 use crate::cli::progress::Bars;
 use crate::cli::{Failure, Outcome};
-use crate::compile::Compiled;
-use crate::runtime::{Device, DeviceChoice, Limits};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "GPU")]
@@ -20,7 +20,7 @@ pub struct TuningArgs {
     #[arg(long)]
     device: Option<DeviceChoice>,
     /// Generate and validate the kernels for a kind of GPU that is not here, and report its memory
-    #[arg(long, value_enum, conflicts_with = "tune")]
+    #[arg(long, value_parser = shaders::class(), conflicts_with = "tune")]
     target: Option<Class>,
     #[command(flatten)]
     gpu: GpuArgs,
@@ -44,7 +44,7 @@ impl TuningArgs {
             return Ok((model, String::new()));
         }
         let choice = self.device.clone().unwrap_or(DeviceChoice::Gpus(vec![0]));
-        let mut device = Device::open(choice, cpu::Options::with_threads(1))?;
+        let mut device = Device::open(choice, kiln_cpu::CpuOptions::with_threads(1))?;
         device.progress = Rc::new(Bars::default());
         let device = self.gpu.prepare(device)?;
         if device.gpus().is_empty() {
@@ -70,7 +70,7 @@ fn tune_for(model: &mut Compiled, adapter: &Adapter) -> Outcome<String> {
         vocabulary: limits.vocabulary,
         positions: limits.positions,
     };
-    let (tuning, verdicts) = gpu::tune(adapter, subject, &Bars::default())?;
+    let (tuning, verdicts) = kiln_gpu::tune(adapter, subject, &Bars::default())?;
     model.program.tuning = Some(tuning);
     let width = verdicts.iter().map(|v| v.kernel.len()).max().unwrap_or(0);
     let mut text = format!("tuned for    {}\n", adapter.name());

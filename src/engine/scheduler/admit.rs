@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
+use kiln_base::Result;
 use kiln_ir::PAGE;
 
 use super::{Running, Scheduler};
-use crate::engine::job::Job;
-use crate::engine::prefix_cache::{Found, common_prefix};
-use crate::error::Result;
+use crate::job::Job;
+use crate::prefix_cache::{Found, common_prefix};
 
 /// Room that each job is given to grow, so that one just started is not the next to be preempted.
 const HEADROOM: usize = PAGE / 2;
@@ -78,7 +78,7 @@ impl Scheduler {
             Some(sequence) => sequence,
             None => self.runtime.begin()?,
         };
-        job.seat.set_running(true);
+        job.slot.set_running(true);
         if job.clock.started.is_none() {
             job.clock.started = Some(now);
             job.usage.cached = sequence.len();

@@ -10,12 +10,13 @@ mod step;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use kiln_base::{Error, Result};
+
 use super::Reason;
 use super::job::Job;
 use super::link::Status;
 use super::prefix_cache::PrefixCache;
 use super::speculate::Speculator;
-use crate::error::{Error, Result};
 use crate::runtime::{Runtime, Sequence};
 use shares::Shares;
 
@@ -87,11 +88,11 @@ impl Scheduler {
         Ok(())
     }
 
-    pub fn fail_all(&mut self, cause: &str) {
+    pub fn fail_all(&mut self, cause: &Error) {
         let running = self.running.drain(..).map(|running| running.job);
         for job in running.chain(self.waiting.drain(..)) {
             self.status.stats().failed += 1;
-            job.fail(Error::Device(cause.into()));
+            job.fail(cause.clone());
         }
     }
 
@@ -126,7 +127,7 @@ impl Scheduler {
     /// The youngest job waits again. It goes on from the prefix cache, or computes its state anew.
     fn preempt(&mut self) {
         let mut job = self.stop(self.running.len() - 1, true);
-        job.seat.set_running(false);
+        job.slot.set_running(false);
         self.waiting.push_front(job);
         self.status.stats().preemptions += 1;
     }

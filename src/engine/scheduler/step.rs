@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use kiln_base::{Cause, Result};
+
 use super::{Running, Scheduler};
-use crate::engine::Reason;
-use crate::engine::prefix_cache::common_prefix;
-use crate::engine::rows::Rows;
-use crate::error::{Error, Result};
+use crate::Reason;
+use crate::prefix_cache::common_prefix;
+use crate::rows::Rows;
 use crate::runtime::Feed;
 
 /// One job's part in a step.
@@ -52,8 +53,7 @@ impl Scheduler {
             parts[0].draft = (self.speculator).propose(&self.running[0].job, bounds.outputs - 1)?;
         }
         if !self.reserve(&mut parts)? {
-            let fault = "the cache is too small for this request; raise -c";
-            self.retire(0, Err(Error::Input(fault.into())));
+            self.retire(0, Err(Cause::CacheTooSmall.into()));
             return Ok(());
         }
 

@@ -3,12 +3,13 @@
 use std::iter::repeat_n;
 use std::time::Instant;
 
+use kiln_base::{Error, Result};
+use kiln_formats::gguf::{Metadata, MetadataValue};
+
 use super::odds::{Costs, Estimate, UsualTime, verdicts};
-use crate::engine::job::Job;
-use crate::engine::prefix_cache::common_prefix;
-use crate::engine::rows::Rows;
-use crate::error::{Error, Result};
-use crate::gguf::{Metadata, Value};
+use crate::job::Job;
+use crate::prefix_cache::common_prefix;
+use crate::rows::Rows;
 use crate::runtime::{Feed, Runtime, Sequence};
 
 const USUAL_CHANCE: f64 = 0.65;
@@ -108,7 +109,7 @@ impl Drafter {
 /// Models of one family may pad their vocabularies differently, and name spare tokens differently.
 pub fn check_vocabulary(model: &Metadata, draft: &Metadata) -> Result<()> {
     const KEY: &str = "tokenizer.ggml.tokens";
-    if let (Some(Value::Texts(own)), Some(Value::Texts(other))) =
+    if let (Some(MetadataValue::Texts(own)), Some(MetadataValue::Texts(other))) =
         (model.value(KEY), draft.value(KEY))
     {
         let same = own.iter().zip(other.iter()).filter(|(a, b)| a == b).count();

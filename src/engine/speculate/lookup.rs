@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::iter::successors;
 
 use super::odds::{Costs, Estimate, verdicts};
-use crate::engine::prefix_cache::common_prefix;
+use crate::prefix_cache::common_prefix;
 
 /// Only so many of the latest places where the last two tokens stood are compared.
 const CANDIDATES: usize = 64;

@@ -8,12 +8,13 @@ mod odds;
 
 use std::time::Duration;
 
-pub use drafter::{Drafter, check_vocabulary};
+use kiln_base::Result;
 
 use super::job::Job;
-use crate::error::Result;
 use lookup::Lookup;
 use odds::Costs;
+
+pub use drafter::{Drafter, check_vocabulary};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Speculation {

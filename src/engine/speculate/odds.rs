@@ -47,7 +47,7 @@ impl UsualTime {
 
 /// For each guess that could be judged, whether it held: none after the first that did not.
 pub fn verdicts(guesses: &[u32], sampled: &[u32]) -> impl Iterator<Item = f64> + use<> {
-    let held = crate::engine::prefix_cache::common_prefix(guesses, sampled);
+    let held = crate::prefix_cache::common_prefix(guesses, sampled);
     let judged = (held + 1).min(guesses.len()).min(sampled.len());
     (0..judged).map(move |index| f64::from(index < held))
 }

@@ -56,12 +56,14 @@ fn an_overlong_text_is_named_by_its_index_or_cut_on_request() {
     (settings.sizes.context, settings.pooling) = (Some(20), Some(Pooling::Cls));
     let (engine, long) = (start(model("bert"), settings), random_tokens(1, 30));
     let texts = [[&long[..19], &long[29..]].concat(), long];
-    let refusal = Refusal::Overflow {
-        prompt: 30,
-        context: 20,
-        index: Some(1),
-    };
-    assert_eq!(embed(&engine, &texts, false).err(), Some(refusal));
+    assert!(matches!(
+        embed(&engine, &texts, false),
+        Err(Refusal::Overflow {
+            prompt: 30,
+            context: 20,
+            index: Some(1)
+        })
+    ));
     let rows = embed(&engine, &texts, true).unwrap().rows;
     assert_eq!(rows[0], rows[1]);
 

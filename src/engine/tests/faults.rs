@@ -1,9 +1,9 @@
+use kiln_backend::{Backend, Place, Scored};
+use kiln_cpu::Cpu;
 use kiln_ir::Step;
+use kiln_text::Grammar;
 
 use super::*;
-use crate::backend::cpu::Cpu;
-use crate::backend::{Backend, Place, Scored};
-use crate::text::Grammar;
 
 /// The CPU, which gives only the best of each row as a GPU does, and goes wrong on demand.
 struct Mock {
@@ -68,7 +68,7 @@ impl Backend for Mock {
 fn mocked(settings: Settings) -> Engine {
     let load = |model: &_, sizes: &_| {
         let runtime = Runtime::load_with(model, sizes, |program, weights, capacity| {
-            let cpu = Cpu::load(cpu::Options::with_threads(1), program, weights, capacity)?;
+            let cpu = Cpu::load(cpu::CpuOptions::with_threads(1), program, weights, capacity)?;
             let (rows, best) = Default::default();
             Ok(Box::new(Mock { cpu, rows, best }))
         });
@@ -107,7 +107,7 @@ fn a_failure_ends_every_request_and_stays_visible() {
         for stream in streams {
             assert!(collect(stream).unwrap_err().to_string().contains(cause));
         }
-        assert!(engine.failure().unwrap().contains(cause));
+        assert!(engine.failure().unwrap().to_string().contains(cause));
         assert!(matches!(
             engine.stream(request(&[9], 1, 9)),
             Err(Refusal::Failed(_))
@@ -141,7 +141,7 @@ fn a_full_queue_refuses_and_cancelling_frees_its_places() {
         ..request(&[9], 1, usize::MAX)
     };
     let mut streams = [(); 3].map(|()| engine.stream(endless.clone()).unwrap());
-    assert_eq!(engine.stream(endless).err(), Some(Refusal::QueueFull));
+    assert!(matches!(engine.stream(endless), Err(Refusal::QueueFull)));
     streams[0]
         .find(|event| matches!(event, Event::Output { .. }))
         .unwrap();

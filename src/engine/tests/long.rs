@@ -1,10 +1,11 @@
 use std::fs;
 
+use kiln_formats::gguf::{self, TensorInfo};
+use kiln_formats::quant::F32;
+use kiln_text::{Conversation, Message};
+
 use super::*;
-use crate::compile::Adapter;
-use crate::gguf::{self, TensorInfo};
-use crate::quant::F32;
-use crate::text::{Conversation, Message};
+use crate::compile::LoraAdapter;
 
 fn with_context(context: usize) -> Settings {
     let mut settings = settings(1);
@@ -21,14 +22,14 @@ fn a_full_context_is_a_stop_or_a_refusal_with_both_sizes() {
         (11, &Reason::ContextFull)
     );
     let refusal = engine.stream(request(&random_tokens(1, 41), 1, 1)).err();
-    assert_eq!(
+    assert!(matches!(
         refusal,
         Some(Refusal::Overflow {
             prompt: 41,
             context: 40,
             index: None
         })
-    );
+    ));
 }
 
 #[test]
@@ -89,7 +90,7 @@ fn a_turn_that_is_too_long_is_cut_after_the_system_message_and_its_own_header() 
         .fit(&prompt, None, Overflow::Shift { keep: Some(0) }, 100)
         .unwrap();
     let (tokens, keep) = (fitted.prepared.tokens, fitted.shift.unwrap().keep);
-    let text = |tokens| crate::text::fixtures::decode(&prompter.tokenizer, tokens);
+    let text = |tokens| kiln_text::fixtures::decode(&prompter.tokenizer, tokens);
     assert!(text(&tokens[..keep]).ends_with("system:\nrules\nuser:\n"));
     assert!(tokens.len() <= 100 && fitted.dropped > 0 && text(&tokens).ends_with("x end\n"));
 }
@@ -169,7 +170,7 @@ fn a_state_of_version_1_opens_and_any_damage_to_it_gets_one_line() {
         if open(&engine, &bytes).is_ok() {
             let _ = collect(engine.stream(hello.clone()).unwrap());
         }
-        assert_eq!(engine.failure(), None);
+        assert!(engine.failure().is_none());
     }
 }
 
@@ -193,7 +194,7 @@ fn a_state_belongs_to_its_adapters_and_their_scales() {
     })
     .unwrap();
     let adapted = |scale: Option<f32>| {
-        let adapters = Vec::from_iter(scale.map(|it| Adapter::open(&adapter, it).unwrap()));
+        let adapters = Vec::from_iter(scale.map(|it| LoraAdapter::open(&adapter, it).unwrap()));
         let compiled = compiled("llama").with_adapters(adapters).unwrap();
         start(
             Model {

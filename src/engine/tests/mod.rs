@@ -8,14 +8,15 @@ mod speculation;
 
 use std::path::{Path, PathBuf};
 
+use kiln_backend::Scores;
+use kiln_cpu as cpu;
+use kiln_formats::gguf::Gguf;
 use kiln_ir::Bounds;
+use kiln_text::sample;
 
 use super::*;
-use crate::backend::{Scores, cpu};
 use crate::compile::Compiled;
-use crate::gguf::Gguf;
 use crate::runtime::{Device, DeviceChoice, Feed, Runtime, Sizes};
-use crate::{sample, text};
 
 /// Dense, sliding windows, a mixture, two hybrids, and one without attention.
 const MODELS: [&str; 6] = [
@@ -46,7 +47,7 @@ impl Answer {
 
 fn data(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("tests/data")
+        .join("../../tests/data")
         .join(path)
 }
 
@@ -86,7 +87,7 @@ fn settings(sequences: usize) -> Settings {
 }
 
 fn runtime(model: &Compiled, sizes: &Sizes) -> Result<Runtime, Error> {
-    let device = Device::open(DeviceChoice::Cpu, cpu::Options::with_threads(1))?;
+    let device = Device::open(DeviceChoice::Cpu, cpu::CpuOptions::with_threads(1))?;
     Runtime::load(model, &device, sizes)
 }
 
@@ -157,7 +158,7 @@ impl Oracle {
                 outputs: 1,
             };
             let sample = |row: &[f32]| {
-                choice = sampler.sample(Scores::All(row), &history, position)?;
+                choice = sampler.sample(sample::Logits::All(row), &history, position)?;
                 Ok(())
             };
             self.runtime.feed(feed, sample).unwrap();
@@ -188,7 +189,7 @@ fn collect(stream: Stream) -> Result<Vec<Answer>, Error> {
                 let logprob = |index: usize| logprobs.get(index).map(|it| it.logprob);
                 (answer.tokens).extend(tokens.into_iter().zip((0..).map(logprob)));
                 for part in parts {
-                    if let text::Event::Text(text) = part {
+                    if let kiln_text::Event::Text(text) = part {
                         answer.text += &text;
                     }
                 }

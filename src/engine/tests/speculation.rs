@@ -1,5 +1,6 @@
+use kiln_text::Grammar;
+
 use super::*;
-use crate::text::Grammar;
 
 /// Greedy, seeded, with a sampler that has state, and under a grammar.
 fn requests() -> Vec<Request> {
@@ -88,9 +89,12 @@ fn a_model_that_drafts_for_itself_is_always_right() {
 #[test]
 fn a_draft_with_another_vocabulary_is_refused() {
     let mut draft = compiled("llama");
-    let mut tokens = crate::gguf::Texts::default();
+    let mut tokens = kiln_formats::gguf::Texts::default();
     (0..384).for_each(|id| tokens.push(format!("<{id}>").as_bytes()));
-    (draft.metadata).set("tokenizer.ggml.tokens", crate::gguf::Value::Texts(tokens));
+    (draft.metadata).set(
+        "tokenizer.ggml.tokens",
+        kiln_formats::gguf::MetadataValue::Texts(tokens),
+    );
     let model = Model {
         draft: Some(draft),
         ..model("llama")

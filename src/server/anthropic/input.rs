@@ -1,12 +1,12 @@
 //! From turns of content blocks to a conversation.
 
+use kiln_text::{Conversation, Message, Tool, ToolCall, ToolChoice};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::server::fields::{self};
-use crate::server::http::{Answer, ApiError, Body, TextOr};
-use crate::server::inputs::{self, TextPart};
-use crate::text::{Conversation, Message, Tool, ToolCall, ToolChoice};
+use crate::fields::{self};
+use crate::http::{Answer, ApiError, Body, TextOr};
+use crate::inputs::{self, TextPart};
 
 #[derive(Deserialize)]
 struct Turn {

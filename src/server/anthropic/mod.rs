@@ -6,14 +6,14 @@ mod output;
 use axum::Router;
 use axum::extract::State;
 use axum::routing::post;
+use kiln_engine::Prompt;
+use kiln_text::Conversation;
 use serde_json::json;
 
 use super::generation::Generation;
 use super::http::{self, Answer, ApiError, Body};
 use super::models::Lease;
 use super::{Shared, blocking, fields};
-use crate::engine::Prompt;
-use crate::text::Conversation;
 use output::Reply;
 
 pub fn routes() -> Router<Shared> {

@@ -1,12 +1,12 @@
 //! The reply's message, and the events that tell a client of each change to it.
 
+use kiln_engine::{Event, Finish, Reason};
 use serde_json::{Value, json};
 
-use crate::engine::{Event, Finish, Reason};
-use crate::server::blocks::{Block, Blocks, Change, Kind};
-use crate::server::generation::Generation;
-use crate::server::http::{ApiError, Dialect, Encoder, Frames};
-use crate::server::new_id;
+use crate::blocks::{Block, Blocks, Change, Kind};
+use crate::generation::Generation;
+use crate::http::{ApiError, Dialect, Encoder, Frames};
+use crate::new_id;
 
 pub struct Reply {
     pub message: Value,

@@ -15,8 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::{Answer, ApiError};
-use crate::server::Shared;
-use crate::text;
+use crate::Shared;
 
 const MAX_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 64;
@@ -134,7 +133,8 @@ fn count_values(json: &[u8]) -> Answer<usize> {
 fn in_utf8(bytes: Vec<u8>) -> Answer<Vec<u8>> {
     match bytes[..] {
         [0xEF | 0xFE | 0xFF | 0, ..] | [_, 0, ..] => {
-            let text = text::decode_user_file(&bytes).map_err(|_| malformed("is not UTF-8"))?;
+            let text = kiln_base::encoding::decode_user_file(&bytes)
+                .map_err(|_| malformed("is not UTF-8"))?;
             Ok(text.into_bytes())
         }
         _ => Ok(bytes),

@@ -3,10 +3,9 @@
 use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use kiln_base::{Error, quoted};
+use kiln_engine::Refusal;
 use serde_json::{Value, json};
-
-use crate::engine::Refusal;
-use crate::error::{Error, quoted};
 
 pub type Answer<T = Response> = Result<T, ApiError>;
 
@@ -193,7 +192,7 @@ impl ApiError {
 
 impl From<Refusal> for ApiError {
     fn from(refusal: Refusal) -> Self {
-        let message = refusal.to_string();
+        let message = Error::from(refusal.clone()).to_string();
         match refusal {
             Refusal::Overflow {
                 prompt,
@@ -219,9 +218,9 @@ impl From<Refusal> for ApiError {
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
-        match error {
-            Error::Input(message) => Self::new(StatusCode::BAD_REQUEST, message),
-            error => Self::internal(error),
+        match error.kind() {
+            kiln_base::ErrorKind::Input => Self::new(StatusCode::BAD_REQUEST, error),
+            _ => Self::internal(error),
         }
     }
 }

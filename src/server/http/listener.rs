@@ -12,13 +12,12 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
+use kiln_base::{Error, Result};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::signal;
 use tokio::sync::Semaphore;
 use tokio::time::{Sleep, sleep};
-
-use crate::error::{Error, Result};
 
 /// More than this wait in the system's backlog.
 const MAX_CONNECTIONS: usize = 4096;

@@ -12,13 +12,13 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde_json::Value;
 
+use super::Shared;
+
 pub use access::{Access, check_origin, require_key};
 pub use body::{Bodies, Body, TextOr};
 pub use error::{Answer, ApiError, Dialect};
 pub use listener::Listener;
 pub use stream::{Encoder, Frames, Framing, stream};
-
-use super::Shared;
 
 pub fn json(value: impl ToString) -> Response {
     (

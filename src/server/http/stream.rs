@@ -7,12 +7,12 @@ use axum::body::Body;
 use axum::http::{HeaderName, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::Stream;
+use kiln_engine::Event;
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
 use super::ApiError;
-use crate::engine::Event;
-use crate::server::generation::Generation;
+use crate::generation::Generation;
 
 #[derive(Clone, Copy)]
 pub enum Framing {

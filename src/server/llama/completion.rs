@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use axum::extract::State;
+use kiln_engine::{Engine, Event, Finish, Overflow, Reason, Request};
+use kiln_text::{Infill, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Reports, timings};
-use crate::engine::{Engine, Event, Finish, Overflow, Reason, Request};
-use crate::server::fields::{self};
-use crate::server::generation::{self, Completion, Generation};
-use crate::server::http::{self, Answer, ApiError, Body, Dialect, Encoder, Frames};
-use crate::server::inputs::{self, Mixed};
-use crate::server::{Shared, logprobs};
-use crate::text::{Infill, Tokenizer};
+use crate::fields::{self};
+use crate::generation::{self, Completion, Generation};
+use crate::http::{self, Answer, ApiError, Body, Dialect, Encoder, Frames};
+use crate::inputs::{self, Mixed};
+use crate::{Shared, logprobs};
 
 const MAX_RESPONSE_FIELDS: usize = 64;
 
@@ -139,7 +139,7 @@ impl Results {
         index: usize,
         text: &str,
         tokens: &[u32],
-        chances: &[crate::sample::Probabilities],
+        chances: &[kiln_text::sample::Probabilities],
     ) -> Value {
         let mut result =
             json!({ "index": index, "content": text, "tokens": tokens, "stop": false });

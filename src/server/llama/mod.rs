@@ -7,15 +7,15 @@ mod tokens;
 use axum::Router;
 use axum::extract::{RawQuery, State};
 use axum::routing::{get, post};
+use kiln_engine::{EmbedRequest, Engine};
+use kiln_text::sample;
 use serde_json::{Value, json};
-
-pub use reports::{Reports, timings};
 
 use super::http::{self, Answer, ApiError, Body};
 use super::models::Want;
 use super::{Shared, embedding, inputs};
-use crate::engine::{EmbedRequest, Engine};
-use crate::sample;
+
+pub use reports::{Reports, timings};
 
 pub fn routes() -> Router<Shared> {
     Router::new()

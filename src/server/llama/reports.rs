@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use kiln_engine::{Event, Timings, Usage};
 use serde_json::{Value, json};
 
-use crate::engine::{Event, Timings, Usage};
-use crate::server::generation::per_second;
-use crate::server::http::{Answer, Body};
+use crate::generation::per_second;
+use crate::http::{Answer, Body};
 
 pub fn timings(usage: &Usage, timings: &Timings) -> Value {
     let milliseconds =

@@ -1,13 +1,13 @@
 //! `/tokenize`, `/detokenize` and `/apply-template`
 
 use axum::extract::State;
+use kiln_engine::Prompt;
+use kiln_text::EncodeOptions;
 use serde_json::{Value, json};
 
-use crate::engine::Prompt;
-use crate::server::http::{self, Answer, ApiError, Body};
-use crate::server::inputs::Mixed;
-use crate::server::{Shared, blocking, openai};
-use crate::text::EncodeOptions;
+use crate::http::{self, Answer, ApiError, Body};
+use crate::inputs::Mixed;
+use crate::{Shared, blocking, openai};
 
 enum Input {
     Text(Mixed),

@@ -4,16 +4,15 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use chrono::{DateTime, Utc};
+use kiln_base::Result;
+use kiln_engine::Engine;
+use kiln_engine::models::{self, Output};
+use kiln_engine::plan::{self, Plan};
+use kiln_formats::gguf::{Gguf, Metadata, Tensor};
+use kiln_store::quantize::Recipe;
+use kiln_text::ChatTemplate;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
-
-use crate::engine::Engine;
-use crate::error::Result;
-use crate::gguf::{Gguf, Metadata, Tensor};
-use crate::models::{self, Output};
-use crate::plan::{self, Plan};
-use crate::quantize::Recipe;
-use crate::text::ChatTemplate;
 
 pub struct Card {
     pub architecture: String,
@@ -51,7 +50,7 @@ impl Card {
             .and_then(Recipe::from_file_type);
         let largest = tensors.iter().max_by_key(|tensor| tensor.bytes());
         let template = ChatTemplate::from_metadata(metadata).ok().flatten();
-        let is_brief = |(key, value): &(&str, &crate::gguf::Value)| {
+        let is_brief = |(key, value): &(&str, &kiln_formats::gguf::MetadataValue)| {
             value.array_len().is_none() && !key.starts_with("tokenizer.chat_template")
         };
         Self {

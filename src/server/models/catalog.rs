@@ -5,10 +5,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use kiln_base::{Error, Result};
+
 use super::Card;
-use crate::error::{Error, Result};
-use crate::server::http::{Answer, ApiError};
-use crate::store;
+use crate::http::{Answer, ApiError};
 
 #[derive(Clone)]
 pub struct Entry {
@@ -59,7 +59,7 @@ impl Catalog {
         if !self.given.is_empty() {
             return Ok(self.given.clone());
         }
-        let entries = store::list()?.into_iter().filter_map(|listed| {
+        let entries = kiln_store::list()?.into_iter().filter_map(|listed| {
             Some(Entry {
                 source: listed.source()?,
                 name: listed.name,

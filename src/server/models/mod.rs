@@ -9,19 +9,19 @@ mod resident;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use kiln_base::system::free_memory;
+use kiln_base::{Error, Result};
+use kiln_engine::{Engine, Refusal};
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
+
+use super::blocking;
+use super::http::{Answer, ApiError, Body};
+use catalog::Catalog;
 
 pub use card::Card;
 pub use catalog::Entry;
 pub use resident::{KeepAlive, Lease, Resident};
-
-use super::blocking;
-use super::http::{Answer, ApiError, Body};
-use crate::backend::cpu::free_memory;
-use crate::engine::{Engine, Refusal};
-use crate::error::{Error, Result};
-use catalog::Catalog;
 
 /// How models come to be, which is the command line's business.
 pub trait Loader: Send + Sync + 'static {
@@ -292,7 +292,7 @@ impl Registry {
         let engine = loop {
             match (opened.start)() {
                 // How much room a GPU has shows only in trying.
-                Err(error @ (Error::Device(_) | Error::GpuFull(_))) => {
+                Err(error) if error.kind() == kiln_base::ErrorKind::Device => {
                     match self.unload_first(deadline, |_| true) {
                         Unload::Done => {}
                         Unload::NoCandidate => return Err(error),

@@ -4,10 +4,10 @@ use std::ops::Deref;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use kiln_engine::Engine;
 use tokio::sync::Notify;
 
 use super::Entry;
-use crate::engine::Engine;
 
 /// How long a model stays after its last request.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -3,14 +3,14 @@
 use std::time::Instant;
 
 use axum::extract::State;
+use kiln_engine::{EmbedInput, EmbedRequest, Embeddings};
 use serde_json::json;
 
 use super::options;
 use super::reply::nanoseconds;
-use crate::engine::{EmbedInput, EmbedRequest, Embeddings};
-use crate::server::http::{self, Answer, Body};
-use crate::server::models::Lease;
-use crate::server::{Shared, embedding, fields};
+use crate::http::{self, Answer, Body};
+use crate::models::Lease;
+use crate::{Shared, embedding, fields};
 
 pub async fn embed(State(server): State<Shared>, body: Body) -> Answer {
     let (arrived, request) = (Instant::now(), request(&body, "input")?);

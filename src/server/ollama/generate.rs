@@ -3,16 +3,15 @@
 use std::time::Instant;
 
 use axum::extract::State;
+use kiln_engine::{Engine, Prompt, Request};
+use kiln_text::{Infill, Message};
 
 use super::options;
 use super::reply::{Reply, Shape};
-use crate::engine::{Engine, Prompt, Request};
-use crate::server::generation::Generation;
-use crate::server::http::{self, Answer, ApiError, Body};
-use crate::server::inputs;
-use crate::server::models::KeepAlive;
-use crate::server::{Shared, fields, openai};
-use crate::text::{Infill, Message};
+use crate::generation::Generation;
+use crate::http::{self, Answer, ApiError, Body};
+use crate::models::KeepAlive;
+use crate::{Shared, fields, inputs, openai};
 
 pub async fn chat(State(server): State<Shared>, body: Body) -> Answer {
     let messages: Vec<Message> = body.get("messages")?.unwrap_or_default();

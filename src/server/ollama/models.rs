@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use axum::extract::State;
 use serde_json::{Value, json};
 
-use crate::server::Shared;
-use crate::server::http::{self, Answer, Body};
-use crate::server::models::Card;
+use crate::Shared;
+use crate::http::{self, Answer, Body};
+use crate::models::Card;
 
 /// The format has no "never", so Ollama too gives a far date.
 const FAR_OFF: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -51,7 +51,7 @@ pub async fn running(State(server): State<Shared>) -> Answer {
         .models
         .each_loaded(|it| (it.entry.clone(), it.engine().info().clone(), it.expires()));
     let models = server.models.browse(move |catalog| {
-        let describe = |(entry, info, expires): (_, crate::engine::Info, Option<Instant>)| {
+        let describe = |(entry, info, expires): (_, kiln_engine::Info, Option<Instant>)| {
             let card = catalog.card(&entry)?;
             let mut model = summary(&entry.name, &card);
             let left = expires.map_or(FAR_OFF, |time| time - Instant::now());

@@ -1,13 +1,13 @@
 //! The fields that Ollama's requests share.
 
+use kiln_engine::{Overflow, Request};
+use kiln_text::sample::Settings;
+use kiln_text::{Conversation, Grammar};
 use serde_json::Value;
 
-use crate::engine::{Overflow, Request};
-use crate::sample::Settings;
-use crate::server::http::{Answer, ApiError, Body};
-use crate::server::models::{KeepAlive, Want};
-use crate::server::{fields, logprobs};
-use crate::text::{Conversation, Grammar};
+use crate::http::{Answer, ApiError, Body};
+use crate::models::{KeepAlive, Want};
+use crate::{fields, logprobs};
 
 pub fn want(body: &Body) -> Answer<Want> {
     let keep_alive = match body.at("keep_alive") {

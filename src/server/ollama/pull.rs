@@ -4,13 +4,12 @@ use std::cell::RefCell;
 
 use axum::extract::State;
 use axum::http::StatusCode;
+use kiln_base::progress::Progress;
 use serde_json::{Value, json};
 use tokio::sync::{Semaphore, watch};
 
-use crate::progress::Progress;
-use crate::server::Shared;
-use crate::server::http::{self, Answer, ApiError, Body, Dialect, Frames, Framing};
-use crate::store;
+use crate::Shared;
+use crate::http::{self, Answer, ApiError, Body, Dialect, Frames, Framing};
 
 /// A download goes on when its client leaves, so their number needs a bound of its own.
 static PULLS: Semaphore = Semaphore::const_new(2);
@@ -41,7 +40,7 @@ pub async fn pull(State(server): State<Shared>, body: Body) -> Answer {
             task: RefCell::default(),
         };
         // Only as a name on the hub, so that it can never mean a path.
-        let outcome = store::resolve(name.as_ref(), true, &reporter);
+        let outcome = kiln_store::resolve(name.as_ref(), true, &reporter);
         drop(place);
         reporter
             .sender

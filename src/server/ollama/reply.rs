@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kiln_engine::{Event, Finish, Reason};
+use kiln_text::Tokenizer;
 use serde_json::{Value, json};
 
-use crate::engine::{Event, Finish, Reason};
-use crate::server::blocks::{Block, Blocks, Change, Kind};
-use crate::server::http::{self, ApiError, Dialect, Encoder, Frames, Framing};
-use crate::server::logprobs;
-use crate::server::models::Lease;
-use crate::text::Tokenizer;
+use crate::blocks::{Block, Blocks, Change, Kind};
+use crate::http::{self, ApiError, Dialect, Encoder, Frames, Framing};
+use crate::logprobs;
+use crate::models::Lease;
 
 #[derive(Clone, Copy)]
 pub enum Shape {

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use axum::extract::State;
+use kiln_engine::Prompt;
+use kiln_text::sample::Probabilities;
+use kiln_text::{Conversation, Ending, Event, Message, Tokenizer, Tool};
 use serde_json::{Value, json};
 
 use super::chunks::{self, Choices, Options, Piece};
-use crate::engine::Prompt;
-use crate::sample::Probabilities;
-use crate::server::generation::{Completion, Generation};
-use crate::server::http::{Answer, ApiError, Body};
-use crate::server::{Shared, fields, logprobs};
-use crate::text::{Conversation, Ending, Event, Message, Tokenizer, Tool};
+use crate::generation::{Completion, Generation};
+use crate::http::{Answer, ApiError, Body};
+use crate::{Shared, fields, logprobs};
 
 const REFUSED: &[(&str, &str)] = &[
     ("functions function_call", "use tools and tool_choice"),

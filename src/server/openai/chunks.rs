@@ -1,14 +1,13 @@
 //! What chat and text completions share: the envelope, the usage and the course of a stream.
 
+use kiln_engine::{Event, Finish, Reason};
+use kiln_text::sample::Probabilities;
 use serde_json::{Value, json};
 
-use crate::engine::{Event, Finish, Reason};
-use crate::sample::Probabilities;
-use crate::server::generation::{Completion, Generation};
-use crate::server::http::{self, Answer, ApiError, Body, Dialect, Encoder, Frames};
-use crate::server::llama::Reports;
-use crate::server::{llama, new_id, unix_time};
-use crate::text;
+use crate::generation::{Completion, Generation};
+use crate::http::{self, Answer, ApiError, Body, Dialect, Encoder, Frames};
+use crate::llama::Reports;
+use crate::{llama, new_id, unix_time};
 
 /// The fields of a choice, apart from its index and its finish reason.
 pub trait Choices: Send + 'static {
@@ -23,7 +22,7 @@ pub trait Choices: Send + 'static {
 
 #[derive(Default)]
 pub struct Piece<'a> {
-    pub parts: &'a [text::Event],
+    pub parts: &'a [kiln_text::Event],
     pub tokens: &'a [u32],
     pub logprobs: &'a [Probabilities],
 }

@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use axum::extract::State;
+use kiln_engine::Request;
+use kiln_text::sample::Probabilities;
+use kiln_text::{Infill, Tokenizer};
 use serde_json::{Map, Value, json};
 
 use super::chunks::{self, Choices, Options, Piece};
-use crate::engine::Request;
-use crate::sample::Probabilities;
-use crate::server::fields::{self};
-use crate::server::generation::{self, Completion, Generation};
-use crate::server::http::{Answer, ApiError, Body};
-use crate::server::inputs::{self, Mixed};
-use crate::server::{Shared, logprobs};
-use crate::text::{Infill, Tokenizer};
+use crate::fields::{self};
+use crate::generation::{self, Completion, Generation};
+use crate::http::{Answer, ApiError, Body};
+use crate::inputs::{self, Mixed};
+use crate::{Shared, logprobs};
 
 pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
     let mut request = fields::request(&body)?;

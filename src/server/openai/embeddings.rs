@@ -3,12 +3,12 @@
 use axum::extract::State;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
+use kiln_engine::{EmbedInput, EmbedRequest};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::engine::{EmbedInput, EmbedRequest};
-use crate::server::http::{self, Answer, ApiError, Body};
-use crate::server::{Shared, embedding, inputs};
+use crate::http::{self, Answer, ApiError, Body};
+use crate::{Shared, embedding, inputs};
 
 #[derive(Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]

@@ -10,9 +10,9 @@ mod responses;
 use axum::Router;
 use axum::routing::{get, post};
 
-pub use chat::{conversation, tools};
-
 use super::Shared;
+
+pub use chat::{conversation, tools};
 
 pub fn routes() -> Router<Shared> {
     let common = Router::new()

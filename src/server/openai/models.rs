@@ -4,9 +4,9 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use serde_json::{Value, json};
 
-use crate::server::Shared;
-use crate::server::http::{self, Answer, ApiError};
-use crate::server::models::Card;
+use crate::Shared;
+use crate::http::{self, Answer, ApiError};
+use crate::models::Card;
 
 pub async fn list(State(server): State<Shared>) -> Answer {
     let cards = server.models.browse(|catalog| catalog.cards()).await?;

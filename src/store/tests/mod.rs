@@ -3,13 +3,13 @@ mod pull;
 
 use std::cell::{Cell, RefCell};
 use std::fs;
+use std::path::Path;
 
+use kiln_formats::gguf::Gguf;
 use tempfile::TempDir;
 
 use super::*;
 use crate::convert::fixture::Checkpoint;
-use crate::gguf::Gguf;
-use std::path::Path;
 
 /// An empty store, and a record of what it reports.
 struct Home {

@@ -1,12 +1,12 @@
 use std::thread;
 use std::time::Duration;
 
+use kiln_base::progress::Silent;
 use serde_json::{Value, json};
 
 use super::*;
 use crate::hub::mock::{COMMIT, Detail, Fault, Mock, REPO, TOKEN};
-use crate::progress::Silent;
-use crate::store::pull::pull;
+use crate::pull::pull;
 
 const PATIENT: Duration = Duration::from_secs(20);
 const CONTENT: &[u8] = b"GGUF: twenty-six bytes all";

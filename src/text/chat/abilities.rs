@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::formats::{Arguments, Format, GENERIC};
 use super::message::Tool;
-use crate::text::template::Template;
+use crate::template::Template;
 
 /// Templates check the length of an id.
 const IDS: [&str; 2] = ["probe0001", "probe0002"];

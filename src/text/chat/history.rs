@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use kiln_base::{Error, Result, quoted};
 use serde_json::{Value, json};
 
 use super::abilities::Abilities;
@@ -9,8 +10,7 @@ use super::formats::Format;
 use super::message::{Message, Tool, ToolCall};
 use super::parser::ID_LENGTH;
 use super::pattern::written;
-use crate::error::{Error, Result, quoted};
-use crate::text::template::{Shield, dumps};
+use crate::template::{Shield, dumps};
 
 /// A closed set, because templates build control tokens out of a role's name.
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];

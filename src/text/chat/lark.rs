@@ -1,7 +1,7 @@
 //! Builds Lark source out of patterns.
 
 use super::pattern::{Atom, LONGEST_RUN, Marker, Pattern, Unit};
-use crate::text::grammar::escaped;
+use crate::grammar::escaped;
 
 pub const ANY_TEXT: &str = "/(?s:.*)/";
 pub const NOTHING: &str = "\"\"";

@@ -1,12 +1,12 @@
 //! A conversation, which serde reads and writes in OpenAI's shape.
 
+use kiln_base::quoted;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::Event;
-use crate::error::quoted;
-use crate::text::Grammar;
+use crate::Grammar;
 
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {

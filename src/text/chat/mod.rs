@@ -11,7 +11,7 @@ mod pattern;
 mod prompt;
 mod reply;
 mod rules;
-#[cfg(any(fuzzing, test))]
+#[cfg(any(fuzzing, test, feature = "fixtures"))]
 pub mod samples;
 mod shape;
 mod syntax;
@@ -22,21 +22,22 @@ mod values;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-pub use message::{Conversation, Ending, Message, Tool, ToolCall, ToolChoice};
-pub use parser::Event;
-pub use reply::Reply;
+use kiln_base::{Error, Result, quoted};
+use kiln_formats::gguf::Metadata;
 
 use super::grammar::schema;
 use super::template::Template;
 use super::{Grammar, Tokenizer};
-use crate::error::{Error, Result, quoted};
-use crate::gguf::Metadata;
 use abilities::Abilities;
 use formats::{Style, THINK};
 use parser::Parser;
 use prompt::Prompter;
 use rules::Rules;
 use syntax::{Calls, Opening, Syntax, is_in_name};
+
+pub use message::{Conversation, Ending, Message, Tool, ToolCall, ToolChoice};
+pub use parser::Event;
+pub use reply::Reply;
 
 const MAX_TOOLS: usize = 1024;
 const LONGEST_NAME: usize = 128;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::arguments::Reader;
 use super::pattern::{Input, Marker, More, Unit};
 use super::syntax::{Opening, Syntax};
-use crate::text::Tokenizer;
+use crate::Tokenizer;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {

@@ -9,8 +9,8 @@
 //! | `^` | nothing: past it, the text has to be a call | nothing |
 //! | a control token's spelling | that token, and not its spelling as text | itself |
 
-use crate::text::Tokenizer;
-use crate::text::tokenizer::Piece;
+use crate::Tokenizer;
+use crate::tokenizer::Piece;
 
 /// The longest blank space, and the longest id.
 pub const LONGEST_RUN: usize = 24;

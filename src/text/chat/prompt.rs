@@ -1,5 +1,6 @@
 //! Renders a conversation, and says where the reply will begin.
 
+use kiln_base::{Error, Result, quoted};
 use serde_json::{Value, json};
 
 use super::abilities::Abilities;
@@ -7,10 +8,9 @@ use super::formats::Style;
 use super::history::{History, fold_system, join_neighbours};
 use super::syntax::Opening;
 use super::{ChatTemplate, Conversation, Ending, Message, ToolChoice};
-use crate::error::{Error, Result, quoted};
-use crate::text::Tokenizer;
-use crate::text::template::{Shield, controls, reveal};
-use crate::text::tokenizer::Piece;
+use crate::Tokenizer;
+use crate::template::{Shield, controls, reveal};
+use crate::tokenizer::Piece;
 
 /// Marks the end of a message that is to be continued. It is a noncharacter.
 const CUT: &str = "\u{FDD1}";

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::parser::{Event, Parser};
 use super::pattern::Unit;
 use super::syntax::{Opening, Syntax};
-use crate::text::Tokenizer;
-use crate::text::stop::StopStrings;
-use crate::text::tokenizer::StreamDecoder;
+use crate::Tokenizer;
+use crate::stop::StopStrings;
+use crate::tokenizer::StreamDecoder;
 
 #[derive(Clone)]
 pub struct Reply {
@@ -57,6 +57,11 @@ impl Reply {
         let mut events = self.parser.push(text.chars().map(Unit::Char));
         events.extend(self.parser.finish());
         events
+    }
+
+    /// Whether a stop string can end it.
+    pub fn has_stops(&self) -> bool {
+        !self.stops.is_empty()
     }
 
     /// The stop string that has ended the reply.

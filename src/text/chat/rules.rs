@@ -1,11 +1,12 @@
 //! The grammar of a whole reply. Reasoning and prose are free; a call or a formatted answer is not.
 
+use kiln_base::Result;
+
 use super::lark::{ANY_TEXT, Lark, NOTHING, any_way, either, sequence};
 use super::pattern::{Atom, Marker};
 use super::syntax::{Calls, Opening, Syntax};
 use super::values;
-use crate::error::Result;
-use crate::text::{Grammar, Tokenizer};
+use crate::{Grammar, Tokenizer};
 
 /// What the parser drops after the reasoning.
 const GAP: &str = r"/\n{0,4}/";

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::formats::{Arguments, Format, Style};
 use super::message::Tool;
 use super::pattern::{Input, Marker, Pattern, Scan};
-use crate::text::Tokenizer;
+use crate::Tokenizer;
 
 /// What a reply begins with, which follows from how its prompt ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
+use kiln_base::Result;
 use serde_json::{Value, json};
 
 use super::lark::{ANY_TEXT, Lark, any_way, control, either, sequence, terminal};
 use super::pattern::{Marker, Pattern};
 use super::shape::{Shape, shapes};
 use super::syntax::{Notation, Tags};
-use crate::error::Result;
-use crate::text::grammar::{regex, schema};
+use crate::grammar::{regex, schema};
 
 const ANY_KEY: &str = "/[A-Za-z0-9_$@.-]{1,64}/";
 /// A larger bound on a length or a count is passed over.

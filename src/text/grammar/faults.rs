@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
+use kiln_base::{Error, Result, one_line};
 use serde_json::Value;
 
 use super::bounds::{INEXACT, LARGEST, SIDES};
 use super::shortest::{self, Way};
-use crate::error::{Error, Result, one_line};
 
 const TYPES: [&str; 7] = [
     "object", "array", "string", "number", "integer", "boolean", "null",

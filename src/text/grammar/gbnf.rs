@@ -6,10 +6,11 @@
 
 use std::collections::HashMap;
 
+use kiln_base::{Error, Result, quoted};
+
 use super::escaped;
 use super::shortest::{self, Way};
-use crate::error::{Error, Result, quoted};
-use crate::text::{EncodeOptions, Tokenizer};
+use crate::{EncodeOptions, Tokenizer};
 
 const MAX_RULES: usize = 20_000;
 const MAX_NESTING: usize = 64;

@@ -6,10 +6,10 @@ mod gbnf;
 pub(super) mod schema;
 mod shortest;
 
+use kiln_base::{Error, Result};
 use serde_json::Value;
 
 use super::Tokenizer;
-use crate::error::{Error, Result};
 
 const MAX_BYTES: usize = 1 << 20;
 

@@ -1,10 +1,10 @@
 //! Prepares a JSON schema for llguidance.
 
+use kiln_base::{Error, Result};
 use serde_json::{Map, Value, json};
 
 use super::bounds::{self, SIDES};
 use super::faults::{Parts, inexact};
-use crate::error::{Error, Result};
 
 const MAX_DEPTH: usize = 64;
 

@@ -6,7 +6,7 @@
 
 use serde_json::Value;
 
-use crate::text::tokenizer::{Piece, Tokenizer};
+use crate::tokenizer::{Piece, Tokenizer};
 
 /// A noncharacter, which Unicode sets aside for such uses. Doubled, it stands for itself.
 pub const MARK: char = '\u{FDD0}';

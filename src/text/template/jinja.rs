@@ -4,6 +4,7 @@
 use std::fmt::Write as _;
 use std::io;
 
+use kiln_base::{Cause, Error, Result, parallel};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, Value};
@@ -11,8 +12,6 @@ use minijinja::{Environment, ErrorKind, Value};
 use super::json::tojson;
 use super::namespace::namespace;
 use super::{python, source};
-use crate::error::{Error, Result};
-use crate::parallel;
 
 pub const MAX_OUTPUT_BYTES: usize = 16 << 20;
 /// One unit pays for an instruction, or for 64 bytes of data, so this bounds time and memory.
@@ -136,10 +135,7 @@ fn explain(error: minijinja::Error) -> Error {
             "the chat template refuses this conversation ({message}); change the messages"
         ));
     }
-    let too_much = |problem| {
-        let remedy = "shorten the conversation, or give another with --chat-template-file";
-        Error::Input(format!("the chat template {problem}; {remedy}"))
-    };
+    let too_much = |problem| Error::from(Cause::TemplateTooCostly { problem });
     match error.kind() {
         ErrorKind::OutOfFuel => too_much("takes too many steps"),
         ErrorKind::WriteFailure => too_much("writes more than 16 MiB"),
@@ -147,10 +143,11 @@ fn explain(error: minijinja::Error) -> Error {
     }
 }
 
-fn unusable(cause: &str) -> Error {
-    Error::Unsupported(format!(
-        "the model's chat template cannot be used: {cause}; give another with --chat-template-file"
-    ))
+fn unusable(reason: &str) -> Error {
+    Cause::UnusableTemplate {
+        reason: reason.into(),
+    }
+    .into()
 }
 
 /// Long enough for the explanations that published templates raise.

@@ -1,9 +1,10 @@
 use std::sync::Arc;
 
-use crate::error::Result;
-use crate::gguf::Metadata;
-use crate::text::tokenizer::fixtures::{decode, load, metadata, parsed, plain};
-use crate::text::{ChatTemplate, Conversation, Message, Tokenizer};
+use kiln_base::Result;
+use kiln_formats::gguf::Metadata;
+
+use crate::tokenizer::fixtures::{decode, load, metadata, parsed, plain};
+use crate::{ChatTemplate, Conversation, Message, Tokenizer};
 
 const BOS: u32 = 0;
 const IM_START: u32 = 1;
@@ -211,7 +212,7 @@ fn a_refusal_or_a_fault_is_reported_and_never_papered_over() {
     ] {
         let error = error_of(source);
         assert!(
-            error.contains("template:2") && error.contains("--chat-template-file"),
+            error.contains("template:2") && error.contains("give another"),
             "{error}"
         );
     }

@@ -1,13 +1,13 @@
 //! Byte-pair encoding by a ranked list of merges, over bytes, as in GPT-2.
 
+use kiln_base::Result;
+use kiln_formats::gguf::{Metadata, Texts};
 use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
 
 use super::pre::Pre;
 use super::split::Splitter;
 use super::vocabulary::{Kind, Vocabulary};
 use super::{Model, damaged, encode_word};
-use crate::error::Result;
-use crate::gguf::{Metadata, Texts};
 
 pub struct ByteBpe {
     splitter: Splitter,

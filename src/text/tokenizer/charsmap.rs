@@ -6,9 +6,10 @@
 
 use std::ffi::CStr;
 
+use kiln_base::Result;
+use kiln_formats::gguf::{Metadata, MetadataValue};
+
 use super::damaged;
-use crate::error::Result;
-use crate::gguf::{Metadata, Value};
 
 /// Bounds the work for each character. NFKC's longest replacement has 33 bytes.
 const MAX_RULE_BYTES: usize = 64;
@@ -47,8 +48,8 @@ impl Unit {
 impl Charsmap {
     pub fn read(metadata: &Metadata) -> Result<Self> {
         let parsed = match metadata.value("tokenizer.ggml.precompiled_charsmap") {
-            Some(Value::Numbers(_, blob)) if !blob.is_empty() => Self::parse(blob),
-            Some(Value::Numbers(..)) | None => Some(Self::default()),
+            Some(MetadataValue::Numbers(_, blob)) if !blob.is_empty() => Self::parse(blob),
+            Some(MetadataValue::Numbers(..)) | None => Some(Self::default()),
             Some(_) => None,
         };
         parsed.ok_or_else(|| damaged("precompiled_charsmap"))

@@ -2,10 +2,10 @@
 
 use std::sync::LazyLock;
 
+use kiln_formats::gguf::{Metadata, MetadataValue, Texts};
 use serde_json::{Value as Json, from_value};
 
 use super::{EncodeOptions, StreamDecoder, Tokenizer};
-use crate::gguf::{Metadata, Texts, Value};
 
 pub const KINDS: [&str; 5] = ["gpt2", "gemma4", "llama", "bert", "t5"];
 pub const CONTROL: i32 = 3;
@@ -22,7 +22,7 @@ pub fn read<T: serde::de::DeserializeOwned>(json: &Json) -> T {
 pub fn metadata(kind: &str) -> Metadata {
     let mut metadata = Metadata::default();
     for (key, json) in FIXTURE[kind]["metadata"].as_object().unwrap() {
-        let value: Value = match (key.as_str(), json) {
+        let value: MetadataValue = match (key.as_str(), json) {
             ("tokens" | "merges", _) => Texts::from_iter(read::<Vec<String>>(json)).into(),
             ("scores", _) => read::<Vec<f32>>(json)[..].into(),
             ("token_type", _) => read::<Vec<i32>>(json)[..].into(),

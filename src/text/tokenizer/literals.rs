@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
+use kiln_base::Result;
 
 use super::damaged;
 use super::vocabulary::{Kind, Token, Vocabulary};
-use crate::error::Result;
 
 pub enum Piece<T> {
     Text(T),

@@ -5,7 +5,7 @@
 
 mod bpe;
 mod charsmap;
-#[cfg(any(fuzzing, test))]
+#[cfg(any(fuzzing, test, feature = "fixtures"))]
 pub mod fixtures;
 mod literals;
 mod pre;
@@ -20,13 +20,10 @@ mod wordpiece;
 
 use std::borrow::Cow;
 
+use kiln_base::{Cause, Error, Result, quoted};
+use kiln_formats::gguf::Metadata;
 use tokenizers::NormalizedString;
 
-pub(super) use literals::Piece;
-pub(super) use stream::StreamDecoder;
-
-use crate::error::{Error, Result, quoted};
-use crate::gguf::Metadata;
 use bpe::ByteBpe;
 use literals::Literals;
 use pre::Pre;
@@ -34,6 +31,9 @@ use sentencepiece::{SentencePiece, SpacePrefix};
 use unigram::Unigram;
 use vocabulary::{Kind, Vocabulary};
 use wordpiece::WordPiece;
+
+pub(super) use literals::Piece;
+pub(super) use stream::StreamDecoder;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EncodeOptions {
@@ -54,7 +54,7 @@ pub struct Tokenizer {
     first: Option<u32>,
     /// What `add_special` puts after it.
     last: Option<u32>,
-    warning: Option<String>,
+    warning: Option<Cause>,
     suppressed: Vec<u32>,
 }
 
@@ -79,7 +79,7 @@ struct Flavour {
     space_prefix: SpacePrefix,
     add_bos: bool,
     add_eos: bool,
-    warning: Option<String>,
+    warning: Option<Cause>,
 }
 
 impl Flavour {
@@ -103,11 +103,10 @@ impl Flavour {
             },
             ("gpt2", _) => {
                 let known = Pre::named(pre.unwrap_or("default"))?;
-                let guessed = "the model does not name its pre-tokenizer, so its answers may be \
-                               worse; convert it again, or pass --tokenizer-pre NAME";
+
                 Self {
                     add_bos: known.add_bos,
-                    warning: pre.is_none().then(|| guessed.into()),
+                    warning: pre.is_none().then_some(Cause::UnnamedPreTokenizer),
                     ..Self::of(ByteBpe::new(metadata, vocabulary, known)?)
                 }
             }
@@ -177,8 +176,8 @@ impl Tokenizer {
     }
 
     /// Something that the user should hear once: the ids may not be those of the original model.
-    pub fn warning(&self) -> Option<&str> {
-        self.warning.as_deref()
+    pub fn warning(&self) -> Option<&Cause> {
+        self.warning.as_ref()
     }
 
     /// The number of tokens. A model's output matrix may be padded to more rows.

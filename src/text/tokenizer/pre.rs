@@ -3,8 +3,9 @@
 //! GGUF stores only a name for a byte-level vocabulary's rules. The names are llama.cpp's, and the
 //! patterns are those of each model's published tokenizer.
 
+use kiln_base::{Cause, Error, Result};
+
 use super::split::Rule::{self, Isolate, Thousands, Words};
-use crate::error::{Error, Result, quoted};
 
 pub struct Pre {
     /// Separated by spaces.
@@ -21,11 +22,10 @@ impl Pre {
         let has_name = |pre: &&Self| pre.names.split(' ').any(|known| known == name);
         TABLE.iter().find(has_name).ok_or_else(|| {
             let first_names = TABLE.iter().filter_map(|pre| pre.names.split(' ').next());
-            Error::Unsupported(format!(
-                "the pre-tokenizer {} is not known; pass --tokenizer-pre with the closest of: {}",
-                quoted(name),
-                first_names.collect::<Vec<_>>().join(", ")
-            ))
+            Error::from(Cause::UnknownPreTokenizer {
+                name: name.into(),
+                known: first_names.collect::<Vec<_>>().join(", "),
+            })
         })
     }
 

@@ -9,10 +9,11 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 
+use kiln_base::Result;
+use kiln_formats::gguf::{Metadata, Texts};
+
 use super::vocabulary::{Token, Vocabulary};
 use super::{Model, SPACE, map_utf8};
-use crate::error::Result;
-use crate::gguf::{Metadata, Texts};
 
 /// Where a space is put before text, so that its first word is spelt like any other.
 #[derive(Clone, Copy)]

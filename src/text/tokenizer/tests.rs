@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use kiln_formats::gguf::{Gguf, MetadataValue};
 use serde_json::Value as Json;
 
 use super::fixtures::*;
 use super::split::Splitter;
 use super::*;
-use crate::gguf::{Gguf, Value};
 
 const LOSSLESS_KINDS: [&str; 3] = ["gpt2", "gemma4", "llama"];
 const NORMAL: i32 = 1;
@@ -41,7 +41,7 @@ fn every_kind_gives_the_ids_of_the_library_that_trained_it() {
 
 #[test]
 fn a_converted_model_gives_the_ids_of_transformers() {
-    let zoo = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/zoo");
+    let zoo = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/zoo");
     let manifest = std::fs::read(zoo.join("manifest.json")).unwrap();
     let manifest: Json = serde_json::from_slice(&manifest).unwrap();
     let model = &manifest["models"][0];
@@ -73,14 +73,12 @@ fn a_missing_pre_tokenizer_warns_and_an_unknown_one_needs_the_override() {
     let mut metadata = metadata("gpt2");
     assert_eq!(load(&metadata).warning(), None);
     metadata.set("tokenizer.ggml.pre", "");
-    assert!(
-        load(&metadata)
-            .warning()
-            .unwrap()
-            .contains("--tokenizer-pre")
+    assert_eq!(
+        load(&metadata).warning(),
+        Some(&kiln_base::Cause::UnnamedPreTokenizer)
     );
     metadata.set("tokenizer.ggml.pre", "novel");
-    assert!(error_of(&metadata).contains("`novel` is not known; pass --tokenizer-pre"));
+    assert!(error_of(&metadata).contains("`novel` is not known"));
     assert_eq!(
         Tokenizer::new(&metadata, Some("qwen2")).unwrap().warning(),
         None
@@ -294,7 +292,7 @@ fn a_damaged_charsmap_never_panics() {
 #[test]
 fn an_unusable_vocabulary_is_refused_with_the_reason() {
     assert!(error_of(&Metadata::default()).contains("no vocabulary"));
-    let with = |kind, key: &str, value: Value| {
+    let with = |kind, key: &str, value: MetadataValue| {
         let mut metadata = metadata(kind);
         metadata.set(format!("tokenizer.ggml.{key}"), value);
         error_of(&metadata)

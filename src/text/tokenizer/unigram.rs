@@ -4,11 +4,12 @@
 
 use std::collections::HashMap;
 
+use kiln_base::Result;
+use kiln_formats::gguf::Metadata;
+
 use super::charsmap::Charsmap;
 use super::vocabulary::Vocabulary;
 use super::{Model, SPACE, damaged};
-use crate::error::Result;
-use crate::gguf::Metadata;
 
 /// This bounds the lookups at each character.
 const MAX_TOKEN_BYTES: usize = 512;

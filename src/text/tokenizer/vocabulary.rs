@@ -1,7 +1,7 @@
 //! The tokens of a model, and which of them are special.
 
-use crate::error::{Error, Result};
-use crate::gguf::{FromValue, Metadata, Texts};
+use kiln_base::{Error, Result};
+use kiln_formats::gguf::{FromValue, Metadata, Texts};
 
 /// Both are several times what the largest published vocabularies need.
 const MAX_TOKENS: usize = 1 << 21;

@@ -1,5 +1,7 @@
 //! BERT's WordPiece: each word is covered greedily, by the longest token first.
 
+use kiln_base::Result;
+use kiln_formats::gguf::Metadata;
 use tokenizers::models::bpe::Vocab;
 use tokenizers::models::wordpiece;
 use tokenizers::normalizers::BertNormalizer;
@@ -10,8 +12,6 @@ use tokenizers::{
 
 use super::vocabulary::Vocabulary;
 use super::{Model, SPACE, damaged, encode_word};
-use crate::error::Result;
-use crate::gguf::Metadata;
 
 pub struct WordPiece {
     normalizer: BertNormalizer,

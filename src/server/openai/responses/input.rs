@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
+use kiln_base::quoted;
+use kiln_text::{Conversation, Message, Tool, ToolCall, ToolChoice};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::error::quoted;
-use crate::server::fields::{self};
-use crate::server::http::{Answer, ApiError, Body, TextOr};
-use crate::server::inputs::{self, TextPart};
-use crate::text::{Conversation, Message, Tool, ToolCall, ToolChoice};
+use crate::fields::{self};
+use crate::http::{Answer, ApiError, Body, TextOr};
+use crate::inputs::{self, TextPart};
 
 /// Not an enum, because a message need not say its type.
 #[derive(Default, Deserialize)]

@@ -4,12 +4,12 @@ mod input;
 mod output;
 
 use axum::extract::State;
+use kiln_engine::Prompt;
 use serde_json::json;
 
-use crate::engine::Prompt;
-use crate::server::generation::Generation;
-use crate::server::http::{self, Answer, ApiError, Body};
-use crate::server::{Shared, blocking, fields, logprobs};
+use crate::generation::Generation;
+use crate::http::{self, Answer, ApiError, Body};
+use crate::{Shared, blocking, fields, logprobs};
 use output::Response;
 
 #[rustfmt::skip]

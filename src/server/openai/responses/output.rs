@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
+use kiln_engine::{Event, Finish, Reason};
+use kiln_text::Tokenizer;
 use serde_json::{Value, json};
 
 use super::input::Tools;
-use crate::engine::{Event, Finish, Reason};
-use crate::server::blocks::{Block, Blocks, Change, Kind};
-use crate::server::generation::Generation;
-use crate::server::http::{ApiError, Body, Dialect, Encoder, Frames};
-use crate::server::{logprobs, new_id, unix_time};
-use crate::text::Tokenizer;
+use crate::blocks::{Block, Blocks, Change, Kind};
+use crate::generation::Generation;
+use crate::http::{ApiError, Body, Dialect, Encoder, Frames};
+use crate::{logprobs, new_id, unix_time};
 
 type Emit<'a> = &'a mut dyn FnMut(Value);
 

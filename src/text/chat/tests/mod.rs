@@ -5,5 +5,5 @@ use serde_json::{Value, from_value, json};
 
 use super::samples::*;
 use super::*;
+use crate::fixtures::{parsed, with_added, with_control};
 use crate::sample::Grammars;
-use crate::text::fixtures::{parsed, with_added, with_control};

@@ -1,0 +1,301 @@
+//! A small graph for each kernel, at sizes that fit no tile. Each computes `%y` from `%x`.
+
+use kiln_formats::quant::Format;
+
+use super::{LONG, SHORT, VOCABULARY};
+
+#[derive(Clone)]
+pub struct CaseSpec {
+    pub name: String,
+    pub text: String,
+    pub steps: &'static [[usize; 2]],
+}
+
+pub fn case(name: &str, width: usize, steps: &'static [[usize; 2]], body: &str) -> CaseSpec {
+    let text = format!(
+        r#"%tokens = input(tokens)
+        @table = weight("table", "f32", rows={VOCABULARY}, cols={width})
+        %x = gather(@table, %tokens)
+        {body}
+        %outputs = input(outputs)
+        %result = select(%y, %outputs)"#
+    );
+    let name = name.into();
+    CaseSpec { name, text, steps }
+}
+
+/// `%NAME = x · weight`, with a weight of its own.
+fn linear(name: &str, x: &str, format: &str, rows: usize, cols: usize) -> String {
+    format!(
+        r#"@{name} = weight("small.{name}", "{format}", rows={rows}, cols={cols})
+        %{name} = matmul(%{x}, by=[([@{name}])])
+        "#
+    )
+}
+
+fn angles(pairs: usize) -> String {
+    let frequencies: Vec<_> = (0..pairs).map(|i| 0.7f32.powi(i as i32)).collect();
+    format!(
+        r#"@divisors = param("positive.divisors", width={pairs})
+        %angles = angles({frequencies:?}, magnitude=1.1, divisors=@divisors)
+        "#
+    )
+}
+
+pub fn all() -> Vec<CaseSpec> {
+    let groups = [
+        formats(),
+        rows(),
+        products(),
+        attention(),
+        experts(),
+        recurrences(),
+    ];
+    groups.into_iter().flatten().collect()
+}
+
+fn formats() -> Vec<CaseSpec> {
+    let one = |format: &Format| {
+        let (name, cols) = (
+            format.name,
+            if format.block_len == 1 {
+                77
+            } else {
+                3 * format.block_len
+            },
+        );
+        let body = format!(
+            r#"@w = weight("w", "{name}", rows=45, cols={cols})
+            %rows = gather(@w, %tokens)
+            %product = matmul(%x, by=[([@w])])
+            %y = concat(%product, %rows)"#
+        );
+        case(name, cols, SHORT, &body)
+    };
+    Format::all().map(one).collect()
+}
+
+fn rows() -> Vec<CaseSpec> {
+    let functions = r#"@bias = param("bias", start=3, width=35)
+        @heads = param("positive.heads", width=5)
+        %at = input(float_positions)
+        %wide = map(mul(%x, 30.0))
+        %a = map(add(add(tanh(%wide), sigmoid(%wide)), mul(add(silu(%wide), softplus(%wide)), 0.1)))
+        %b = map(mul(sub(gelu(%wide), gelu_erf(mul(%wide, -0.2))), 0.1))
+        %c = map(div(min(max(exp(%x), 0.5), 2.0), @heads))
+        %d = map(add(@bias, log(add(floor(div(add(%at, 0.5), 4.0)), 1.0))))
+        %ab = concat(%a, %b, heads=5)
+        %cd = concat(%c, %d)
+        %all = concat(%ab, %cd, heads=7)
+        %y = slice(%all, start=1, width=137)"#;
+    let norms = r#"@gain = param("gain", width=1110)
+        @bias = param("bias", width=1110)
+        @head = param("head", width=37)
+        %shifted = map(add(%x, 3.0))
+        %a = norm(%shifted, by=(layer, eps=1e-5, gain=@gain, bias=@bias))
+        %b = norm(%a, by=(rms, eps=0.1, group=37, gain=@head))
+        %c = norm(%b, by=(layer, eps=1e-5, group=111, gain=@gain))
+        %d = norm(%c, by=(rms, eps=1e-6))
+        %y = map(add(%d, %x))"#;
+    let ropes = angles(5)
+        + r#"%a = rope(%x, by=(%angles, head=14, pairs=adjacent))
+        %b = rope(%a, by=(%angles, head=10, pairs=halves))
+        %c = norm(%b, by=(rms, eps=1e-6, group=35))
+        %y = rope(%c, by=(%angles, head=35, pairs=halves))"#;
+    vec![
+        case("functions", 35, SHORT, functions),
+        case("norms", 1110, SHORT, norms),
+        case("ropes", 70, SHORT, &ropes),
+    ]
+}
+
+fn products() -> Vec<CaseSpec> {
+    let feed_forward = |name, kind, [gate, up, down]: [&str; 3], width, hidden| {
+        let body = [
+            format!(
+                r#"@gain = param("gain", width={width})
+                @shift = param("shift", width={width})
+                @bias = param("bias", width={hidden})
+                %n = norm(%x, by=({kind}, eps=1e-5, gain=@gain, bias=@shift))
+                "#
+            ),
+            linear("gate", "n", gate, hidden, width),
+            linear("up", "n", up, hidden, width),
+            "%h = map(mul(mul(sigmoid(mul(%gate, 0.3)), 0.2), add(%up, @bias)))\n".into(),
+            linear("down", "h", down, width, hidden),
+            "%y = map(add(%x, %down))".into(),
+        ];
+        case(name, width, SHORT, &body.concat())
+    };
+    let views = r#"@a = weight("w", "q8_0", rows=21, cols=64, view=(start=0, len=7, period=10))
+        @b = weight("w", "q8_0", rows=9, cols=64, view=(start=7, len=3, period=10))
+        @c = weight("c", "f16", rows=1, cols=64)
+        %a = matmul(%x, by=[([@a])])
+        %b = matmul(%x, by=[([@b])])
+        %c = matmul(%x, by=[([@c])])
+        %ab = concat(%a, %b, heads=3)
+        %y = map(mul(%ab, sigmoid(%c)))"#;
+    let heads = r#"@w = weight("w", "q4_0", stack=3, rows=19, cols=32)
+        @bias = param("bias", width=57)
+        %p = matmul(%x, stack=heads(), by=[([@w])])
+        %y = map(add(%p, @bias))"#;
+    vec![
+        feed_forward("float-ffn", "layer", ["f32", "f16", "bf16"], 50, 131),
+        feed_forward("mixed-ffn", "rms", ["q4_k", "q6_k", "q5_0"], 256, 96),
+        case("long-rows", 4128, SHORT, &linear("y", "x", "q4_0", 5, 4128)),
+        case("many-rows", 32, SHORT, &linear("y", "x", "q8_0", 1301, 32)),
+        case("views", 64, SHORT, views),
+        case("heads", 96, SHORT, heads),
+    ]
+}
+
+fn attention() -> Vec<CaseSpec> {
+    // Query heads, cache heads, and the sizes of a key and of a value.
+    let layer = |name, steps, sizes: [usize; 4], pairs: &str, window: &str, options: &str| {
+        let [heads, kv_heads, dim, value_dim] = sizes;
+        let body = [
+            angles((dim / 2).min(16)),
+            "%n = norm(%x, by=(rms, eps=1e-5))\n".into(),
+            linear("q", "n", "f16", heads * dim, 40),
+            linear("k", "n", "f32", kv_heads * dim, 40),
+            linear("v", "n", "f16", kv_heads * value_dim, 40),
+            format!(
+                r#"@sinks = param("sinks", width={heads})
+                @bias = param("bias", width={keys})
+                %kb = map(add(%k, @bias))
+                %qr = rope(%q, by=(%angles, head={dim}, pairs={pairs}))
+                %kr = rope(%kb, by=(%angles, head={dim}, pairs={pairs}))
+                %k0 = cache(heads={kv_heads}, dim={dim}, window={window})
+                %v0 = cache(heads={kv_heads}, dim={value_dim}, window={window})
+                %k1 = write(%kr, to=%k0)
+                %v1 = write(%v, to=%v0)
+                %y = attention(%qr, %k1, %v1, value_dim={value_dim}, scale=0.3{options})"#,
+                keys = kv_heads * dim
+            ),
+        ];
+        case(name, 40, steps, &body.concat())
+    };
+    // Two cache groups, the second with one cache for both keys and values.
+    let latent = linear("q", "x", "f32", 11 * 40, 40)
+        + r#"%a0 = cache(heads=2, dim=20, window=sliding(3))
+        %a1 = write(%x, to=%a0)
+        %near = attention(%x, %a1, %a1, value_dim=20, scale=1.0)
+        %n = norm(%near, by=(rms, eps=1e-5))
+        %b0 = cache(heads=1, dim=40)
+        %b1 = write(%n, to=%b0)
+        %y = attention(%q, %b1, %b1, value_dim=27, scale=0.5)"#;
+    let whole = &[[71, 9]];
+    vec![
+        layer("grouped", LONG, [3, 1, 32, 32], "adjacent", "all()", ""),
+        layer(
+            "odd-heads",
+            SHORT,
+            [6, 2, 22, 13],
+            "halves",
+            "all()",
+            ", soft_cap=2.0",
+        ),
+        layer("wide-heads", SHORT, [2, 2, 256, 144], "halves", "all()", ""),
+        layer(
+            "sliding",
+            LONG,
+            [2, 2, 16, 16],
+            "halves",
+            "sliding(70)",
+            ", sinks=@sinks",
+        ),
+        layer(
+            "chunked",
+            LONG,
+            [2, 1, 8, 8],
+            "adjacent",
+            "chunked(100)",
+            "",
+        ),
+        layer(
+            "encoder",
+            whole,
+            [3, 3, 16, 16],
+            "halves",
+            "all()",
+            ", bidirectional=true",
+        ),
+        layer(
+            "local-encoder",
+            whole,
+            [2, 1, 16, 16],
+            "halves",
+            "sliding(10)",
+            ", bidirectional=true",
+        ),
+        case("latent", 40, SHORT, &latent),
+    ]
+}
+
+fn experts() -> Vec<CaseSpec> {
+    let mixture = |name, format: &str, count: usize, top: usize, options: &str| {
+        let body = "%n = norm(%x, by=(rms, eps=1e-5))\n".to_owned()
+            + &linear("logits", "n", "f32", count, 64)
+            + &format!(
+                r#"@choice = param("small.choice", width={count})
+                @gate = weight("small.both", "{format}", stack={count}, rows=32, cols=64, view=(start=0, len=32, period=64))
+                @up = weight("small.both", "{format}", stack={count}, rows=32, cols=64, view=(start=32, len=32, period=64))
+                @down = weight("small.down", "{format}", stack={count}, rows=37, cols=32)
+                @biases = weight("biases", "f32", rows={count}, cols=32)
+                %experts, %weights = route(%logits, top={top}, {options})
+                %gate = matmul(%n, stack=experts(%experts), by=[([@gate])])
+                %up = matmul(%n, stack=experts(%experts), by=[([@up])])
+                %bias = gather(@biases, %experts)
+                %h = map(mul(sigmoid(%gate), add(%up, %bias)))
+                %down = matmul(%h, stack=experts(%experts), by=[([@down])])
+                %weighted = map(mul(%down, %weights))
+                %sum = sum(%weighted, rows={top})
+                %y = map(mul(%sum, 2.5))"#
+            );
+        case(name, 64, SHORT, &body)
+    };
+    let grouped = "gating=sigmoid, bias=@choice, groups=(count=4, top=2, best=2), normalize=true";
+    vec![
+        mixture("top-3-of-7", "q4_0", 7, 3, "gating=softmax, normalize=true"),
+        mixture("top-1-of-2", "f16", 2, 1, "gating=sigmoid"),
+        mixture("grouped-experts", "bf16", 12, 4, grouped),
+        mixture(
+            "many-experts",
+            "f16",
+            300,
+            2,
+            "gating=softmax, groups=(count=3, top=1, best=1)",
+        ),
+    ]
+}
+
+fn recurrences() -> Vec<CaseSpec> {
+    let conv = r#"@taps = param("taps", width=148)
+        @bias = param("bias", width=37)
+        %s0 = slot(width=111)
+        %c, %s1 = conv(%x, taps=@taps, slot=%s0)
+        %y = map(silu(add(%c, @bias)))"#;
+    // Six heads of 9 by 21, over two key heads.
+    let (shape, width) = ("heads=6, key_heads=2, key_dim=9, value_dim=21", 162);
+    let gates = linear("g", "x", "f32", 6, width) + "%s0 = slot(width=1134)\n";
+    let scan = format!(
+        r#"{gates}@a = param("negative.a", width=6)
+        @d = param("d", width=6)
+        %dt = map(softplus(%g))
+        %y, %s1 = ssm_scan(%x, dt=%dt, a=@a, d=@d, slot=%s0, shape=({shape}))"#
+    );
+    let delta = |cyclic: bool| {
+        format!(
+            "{gates}%decay = map(mul(softplus(%g), -0.2))
+            %beta = map(sigmoid(%g))
+            %y, %s1 = delta_rule(%x, decay=%decay, beta=%beta, slot=%s0,
+                shape=({shape}, cyclic={cyclic}), eps=1e-6)"
+        )
+    };
+    vec![
+        case("conv", 37, SHORT, conv),
+        case("ssm-scan", width, SHORT, &scan),
+        case("delta-rule", width, SHORT, &delta(false)),
+        case("cyclic-delta-rule", width, SHORT, &delta(true)),
+    ]
+}

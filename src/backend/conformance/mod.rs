@@ -1,0 +1,172 @@
+//! Holds a backend against the interpreter, on small graphs with random weights.
+
+mod cases;
+mod check;
+mod random;
+
+use std::sync::Arc;
+
+use kiln_base::{Error, Result};
+use kiln_formats::quant::{Encoding, Format};
+use kiln_ir::{Bounds, Graph, Interpreter, Node, Op, PAGE, Sequence, Step, Value, passes};
+
+use super::{Backend, Capacity, Program, Weights};
+use random::RandomTensors;
+
+pub use cases::{CaseSpec, all as cases, case};
+pub use check::Load;
+
+/// The rows of the table that each case draws its input from.
+const VOCABULARY: u32 = 101;
+
+/// The tokens that each of two sequences adds in each step: one token, a few, and ragged batches
+/// that start and end inside pages.
+pub const SHORT: &[[usize; 2]] = &[[1, 0], [2, 1], [0, 5], [37, 34], [1, 1], [4, 3]];
+pub const LONG: &[[usize; 2]] = &[[70, 3], [1, 1], [200, 61], [290, 2], [0, 1], [1, 0], [3, 2]];
+
+/// The largest error allowed, as a share of the root mean square of the expected result.
+pub struct Tolerance {
+    pub float: f32,
+    /// Where quantised weights meet an input that rounding to bytes would change.
+    pub quantised: f32,
+}
+
+/// A case, with its weights and the steps to run.
+pub struct ConformanceCase {
+    pub spec: CaseSpec,
+    graph: Graph,
+    tensors: Arc<RandomTensors>,
+    /// Each sequence's tokens.
+    texts: [Vec<u32>; 2],
+    pub capacity: Capacity,
+}
+
+impl ConformanceCase {
+    pub fn new(spec: CaseSpec) -> Self {
+        let graph: Graph = (spec.text.parse()).unwrap_or_else(|e| panic!("{}: {e}", spec.name));
+        let mut rng = fastrand::Rng::with_seed(7);
+        let lengths = [0, 1].map(|s| spec.steps.iter().map(|step| step[s]).sum::<usize>());
+        let context = lengths[0].max(lengths[1]);
+        let tokens = lengths[0] + lengths[1];
+        Self {
+            tensors: Arc::new(RandomTensors::new(&graph, &mut rng)),
+            texts: lengths.map(|len| (0..len).map(|_| rng.u32(..VOCABULARY)).collect()),
+            capacity: Capacity {
+                step: Bounds {
+                    tokens,
+                    outputs: tokens,
+                },
+                sequences: 3,
+                cache_types: Default::default(),
+                context,
+                pages: vec![2 * context.div_ceil(PAGE); graph.cache_groups().len()],
+            },
+            spec,
+            graph,
+        }
+    }
+
+    pub fn program(&self, fuse: bool) -> Program {
+        let fusion = if fuse { passes::FUSE } else { &[] };
+        Program::new(passes::run(fusion, self.graph.clone()).unwrap())
+    }
+
+    pub fn weights(&self, program: &Program) -> Weights {
+        Weights::new(self.tensors.clone(), &program.graph).unwrap()
+    }
+
+    /// Feeds the two sequences in the given steps, on shuffled pages, and returns each one's rows.
+    pub fn feed(
+        &self,
+        steps: &[[usize; 2]],
+        mut run: impl FnMut(&Step) -> Vec<f32>,
+    ) -> [Vec<f32>; 2] {
+        (self.try_feed(steps, |step| Ok(run(step)))).expect("no step fails")
+    }
+
+    pub fn try_feed(
+        &self,
+        steps: &[[usize; 2]],
+        mut run: impl FnMut(&Step) -> Result<Vec<f32>>,
+    ) -> Result<[Vec<f32>; 2]> {
+        let mut rng = fastrand::Rng::with_seed(steps.len() as u64);
+        let shuffled = |&count: &usize| {
+            let mut pages: Vec<_> = (0..count as u32).collect();
+            rng.shuffle(&mut pages);
+            pages
+        };
+        let pools: Vec<_> = self.capacity.pages.iter().map(shuffled).collect();
+        let (mut done, mut results) = ([0; 2], [Vec::new(), Vec::new()]);
+        for counts in steps {
+            let mut step = Step::default();
+            for s in (0..2).filter(|&s| counts[s] > 0) {
+                let sequence = Sequence {
+                    rows: step.tokens.len()..step.tokens.len() + counts[s],
+                    position: done[s],
+                    slot: 2 - 2 * s,
+                    tables: step.pages.len(),
+                };
+                step.tokens.extend(&self.texts[s][done[s]..sequence.end()]);
+                done[s] = sequence.end();
+                for pool in &pools {
+                    step.pages
+                        .extend(&pool[s * pool.len() / 2..][..done[s].div_ceil(PAGE)]);
+                }
+                step.sequences.push(sequence);
+            }
+            step.outputs = (0..step.tokens.len() as u32).collect();
+            let rows = run(&step)?;
+            let (first, second) = rows.split_at(rows.len() / step.tokens.len() * counts[0]);
+            results[0].extend(first);
+            results[1].extend(second);
+        }
+        Ok(results)
+    }
+
+    /// What the interpreter gives for each sequence, run alone and in one step.
+    pub fn expected(&self) -> [Vec<f32>; 2] {
+        let tensor = |name: &str| self.tensors.decoded(name);
+        let mut interpreter = Interpreter::new(&self.graph, self.capacity.context, tensor);
+        let alone = [[self.texts[0].len(), 0], [0, self.texts[1].len()]];
+        self.feed(&alone, |step| interpreter.run(step))
+    }
+
+    /// Runs the case's steps, and names the first number that is too far off.
+    pub fn compare(
+        &self,
+        expected: &[Vec<f32>; 2],
+        tolerance: &Tolerance,
+        backend: &mut dyn Backend,
+    ) -> Result<()> {
+        let is_quantised = |weight: &Value| {
+            matches!(self.graph.op_of(*weight), Op::Weight(weight)
+                if matches!(Format::from_name(&weight.format).unwrap().encoding, Encoding::Coded(_)))
+        };
+        let may_round = |node: &Node| {
+            matches!(&node.op, Op::MatMul(op)
+                if !matches!(self.graph.op_of(op.x), Op::Gather(_)) && node.operands.iter().any(is_quantised))
+        };
+        let limit = match self.graph.nodes().iter().any(may_round) {
+            true => tolerance.quantised,
+            false => tolerance.float,
+        };
+        let expected = expected.concat();
+        let rms = (expected.iter().map(|x| x * x).sum::<f32>() / expected.len() as f32).sqrt();
+        assert!(
+            rms > 1e-3 && rms < 1e6,
+            "{}: a poor case, with an RMS of {rms}",
+            self.spec.name
+        );
+        let actual = self.try_feed(self.spec.steps, |step| Ok(backend.run(step)?.to_vec()))?;
+        let actual = actual.concat();
+        assert_eq!(actual.len(), expected.len(), "{}", self.spec.name);
+        for (at, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
+            let is_close = (actual - expected).abs() <= limit * rms.max(expected.abs());
+            if !is_close {
+                let fault = format!("number {at} is {actual}, not {expected} (RMS {rms})");
+                return Err(Error::Device(fault));
+            }
+        }
+        Ok(())
+    }
+}

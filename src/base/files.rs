@@ -1,0 +1,127 @@
+//! Mapping and replacing files.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
+use std::path::Path;
+
+use memmap2::Mmap;
+
+use crate::{Error, Result};
+
+/// Maps a regular file for reading.
+pub fn map(path: &Path) -> Result<Mmap> {
+    // Checked before opening, which would block for ever on a pipe.
+    let kind = path.metadata().map_err(Error::io("open", path))?;
+    if !kind.is_file() {
+        let source = io::Error::other("not a regular file");
+        return Err(Error::io("open", path)(source));
+    }
+    let file = File::open(path).map_err(Error::io("open", path))?;
+    // SAFETY: Kiln replaces files by renaming, so it never changes one that is mapped. Every reader
+    // of a mapping has to trust other programs not to either.
+    unsafe { Mmap::map(&file) }.map_err(Error::io("map", path))
+}
+
+/// Writes `path` whole or not at all: `fill` writes a temporary file, which is then renamed.
+pub fn replace(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let failed = || Error::io("write", path);
+    if path.metadata().is_ok_and(|kind| !kind.is_file()) {
+        return Err(failed()(io::Error::other("not a regular file")));
+    }
+    let temporary = tempfile::Builder::new()
+        .prefix(".kiln-")
+        .suffix(".part")
+        // Unlike tempfile's default, this gives the usual permissions.
+        .make_in(folder_of(path), |name| File::create_new(name))
+        .map_err(failed())?;
+    let mut writer = BufWriter::new(temporary.as_file());
+    fill(&mut writer)?;
+    writer.flush().map_err(failed())?;
+    drop(writer);
+    temporary.as_file().sync_all().map_err(failed())?;
+    temporary.persist(path).map_err(|e| failed()(e.error))?;
+    Ok(())
+}
+
+/// [`replace`], for content that is already in memory.
+pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    replace(path, |out| {
+        out.write_all(bytes).map_err(Error::io("write", path))
+    })
+}
+
+/// Refuses work that would fill the disk of `folder`. A disk that does not say has room.
+pub fn require_space(folder: &Path, bytes: u64) -> Result<()> {
+    match fs4::available_space(folder) {
+        Ok(free) if free < bytes => Err(Error::Input(format!(
+            "this needs {} in {}, and {} is free; free some disk space, or use another disk",
+            indicatif::DecimalBytes(bytes),
+            folder.display(),
+            indicatif::DecimalBytes(free)
+        ))),
+        _ => Ok(()),
+    }
+}
+
+pub fn folder_of(path: &Path) -> &Path {
+    let parent = path.parent().filter(|p| !p.as_os_str().is_empty());
+    parent.unwrap_or(Path::new("."))
+}
+
+/// Refuses an output that is one of the inputs, by whatever path or link.
+pub fn refuse_to_replace<'a>(
+    inputs: impl IntoIterator<Item = &'a Path>,
+    output: &Path,
+) -> Result<()> {
+    #[cfg(unix)]
+    let identity = |path: &Path| {
+        use std::os::unix::fs::MetadataExt;
+        path.metadata().ok().map(|file| (file.dev(), file.ino()))
+    };
+    // This misses a hard link, but replacing one leaves the file under its other name.
+    #[cfg(not(unix))]
+    let identity = |path: &Path| path.canonicalize().ok();
+    let own = identity(output);
+    match inputs
+        .into_iter()
+        .find(|input| own.is_some() && identity(input) == own)
+    {
+        Some(input) => Err(Error::Input(format!(
+            "the output would replace the input {}; give it another name",
+            input.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Whether `name`, joined to a folder, stays directly inside it on every platform.
+pub fn is_plain_name(name: &str) -> bool {
+    let special = |c: char| c.is_control() || "/\\:".contains(c);
+    !name.is_empty() && !name.starts_with('.') && !name.contains(special)
+}
+
+/// Reads a prompt or another text of the user's, which may come from a pipe.
+pub fn read_text(path: &Path) -> Result<Vec<u8>> {
+    read_text_from(File::open(path).map_err(Error::io("read", path))?, path)
+}
+
+/// The same from a stream that messages call `path`.
+pub fn read_text_from(source: impl Read, path: &Path) -> Result<Vec<u8>> {
+    const LIMIT: usize = 64 << 20;
+    let mut bytes = Vec::new();
+    let read = source.take(LIMIT as u64 + 1).read_to_end(&mut bytes);
+    match read.map_err(Error::io("read", path))? {
+        ..=LIMIT => Ok(bytes),
+        _ => Err(Error::Input(format!(
+            "{} is over 64 MiB; give a shorter text",
+            path.display()
+        ))),
+    }
+}
+
+/// Whether `path` is a regular file that starts with `magic`.
+pub fn starts_with<const N: usize>(path: &Path, magic: &[u8; N]) -> bool {
+    let mut start = [0; N];
+    let mut read = || File::open(path)?.read_exact(&mut start);
+    path.is_file() && read().is_ok() && start == *magic
+}

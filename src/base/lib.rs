@@ -1,0 +1,14 @@
+//! What every part of Kiln needs: the error type, files, threads and progress reports.
+//!
+//! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
+
+mod cause;
+pub mod encoding;
+mod error;
+pub mod files;
+pub mod parallel;
+pub mod progress;
+pub mod system;
+
+pub use cause::{BufferUse, Cause, Remedies};
+pub use error::{Error, ErrorKind, Result, one_line, quoted};

@@ -1,0 +1,64 @@
+//! The flags that mend each fault.
+
+use kiln_base::{BufferUse, Cause};
+
+/// The command's [`kiln_base::Remedies`].
+pub fn with_flags(cause: &Cause) -> Option<String> {
+    use Cause::*;
+    let fixed = match cause {
+        PromptTooLong { can_grow: true, .. } => "shorten it or raise -c",
+        PromptTooLong { .. } => return None,
+        ContextTooLong { most, .. } => return Some(format!("use -c {most} or less")),
+        CacheFull => "raise -c, or run fewer sequences",
+        CacheTooSmall => "raise -c",
+        StepTooSmall { .. } => "shorten the text, or use --device cpu",
+        NoThread { .. } => "lower -t",
+        OutOfMemory { .. } => "lower -c or -b, or use a smaller model",
+        WeightsNotResident => {
+            "a plan that `kiln compile --pack` makes on this kind of CPU runs several times faster"
+        }
+        UnalignedCacheHeads => "use --no-fuse or an f16 cache",
+        NotFinite { .. } => "try another --device, or download the model again",
+        NoGpu => "install its driver, or use --device cpu",
+        TooManyShares { .. } => "for --tensor-split, name each GPU, as in --device gpu:0,gpu:1",
+        GpuUnavailable { .. } => "update its driver, or use --device cpu",
+        GpuLacksFeature { available, .. } => {
+            return Some(format!("choose --gpu-features from {available}"));
+        }
+        GpuOutOfMemory { .. } => {
+            "lower the context with -c, let --device auto or -ngl leave a part on the CPU, or use \
+             --device cpu"
+        }
+        GpuLost { .. } => "start again, with a lower -c or with --device cpu",
+        GpuRefused { .. } => "update its driver, or use --gpu-features none or --device cpu",
+        GpuBufferTooLarge { what, .. } => match what {
+            BufferUse::State => "run fewer sequences at once, or use --device cpu",
+            BufferUse::Activations => "lower the context with -c, or use --device cpu",
+            BufferUse::Weights => "use --device cpu",
+        },
+        InvalidKernel { .. } => "use --device cpu",
+        TunedElsewhere => "`kiln compile --tune` tunes it again",
+        UnknownPreTokenizer { known, .. } => {
+            return Some(format!("pass --tokenizer-pre with the closest of: {known}"));
+        }
+        UnnamedPreTokenizer => "convert it again, or pass --tokenizer-pre NAME",
+        NoChatTemplate => "give one with --chat-template-file",
+        UnusableTemplate { .. } => "give another with --chat-template-file",
+        TemplateTooCostly { .. } => {
+            "shorten the conversation, or give another with --chat-template-file"
+        }
+        NoPairFormat => "give --tokens",
+        NoPooling => "give --pooling mean, cls or last",
+        EmbeddingsOff => "load it with --embeddings to embed with it",
+        OnlyEmbeds => "use `kiln embed`",
+        OnlyRanks => "use `kiln embed --query`",
+        AdapterAsModel { .. } => "give the model that it belongs to, and this file with --lora",
+        NotAPromptCache { .. } | ForeignPromptCache { .. } => "give --prompt-cache another name",
+        AlreadyQuantized { .. } => "start from F16 or BF16, or pass --allow-requantize",
+        TaggedCheckpoint { repo } => {
+            return Some(format!("give {repo} alone, and the type with --type"));
+        }
+        AmbiguousName { .. } => "check the path, or use -hf if it is on the hub",
+    };
+    Some(fixed.into())
+}

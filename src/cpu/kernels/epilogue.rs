@@ -1,0 +1,273 @@
+//! Finishes a tile of results: the map, one instruction at a time over the whole tile; then the
+//! rotation; then the store to a buffer or a cache.
+
+use kiln_backend::CacheType;
+use kiln_ir::{Binary, Instruction, PAGE, Pairs, Rotation, Unary, Value};
+
+use super::{Context, Loader};
+use crate::cache::CacheLayout;
+use crate::simd::{Floats, MAX_LANES, Simd, math};
+
+/// The first registers hold what the node computed, `$0` and `$1`.
+const RAWS: usize = 2;
+
+/// Some columns of some rows of a result. A register holds one number for each, row by row.
+pub struct Tile<'a> {
+    pub rows: Rows<'a>,
+    pub first_col: usize,
+    pub cols: usize,
+    /// From one row of a register to the next: a multiple of [`MAX_LANES`].
+    pub stride: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Rows<'a> {
+    Run { first: usize, count: usize },
+    Listed(&'a [u32]),
+}
+
+impl Tile<'_> {
+    /// The numbers in a register.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.stride
+            * match self.rows {
+                Rows::Run { count, .. } => count,
+                Rows::Listed(rows) => rows.len(),
+            }
+    }
+
+    /// Each row of the result, with its part of `register`, padding included.
+    #[inline(always)]
+    pub fn each<'r>(
+        &self,
+        register: &'r mut [f32],
+    ) -> impl Iterator<Item = (usize, &'r mut [f32])> {
+        let parts = register[..self.len()].chunks_exact_mut(self.stride);
+        parts.enumerate().map(|(index, part)| match self.rows {
+            Rows::Run { first, .. } => (first + index, part),
+            Rows::Listed(rows) => (rows[index] as usize, part),
+        })
+    }
+}
+
+pub struct Epilogue {
+    lines: Vec<Instruction>,
+    rope: Option<Rotation>,
+    cache: Option<CacheLayout>,
+    result: Value,
+}
+
+impl Epilogue {
+    pub fn new(loader: &Loader, epilogue: &kiln_ir::Epilogue, result: Value) -> Self {
+        Self {
+            lines: epilogue
+                .map
+                .as_ref()
+                .map_or(vec![Instruction::Raw(0)], |map| map.flatten()),
+            rope: epilogue.rope,
+            cache: (epilogue.store).map(|cache| loader.model.state.layout(loader.graph, cache)),
+            result,
+        }
+    }
+
+    /// How many registers `finish` needs, one after another.
+    pub fn registers(&self) -> usize {
+        RAWS + self.lines.len()
+    }
+
+    /// A tile's columns have to start and end on multiples of this.
+    pub fn granularity(&self) -> usize {
+        let head = self.rope.map_or(1, |rope| rope.head);
+        let is_whole = |cols: &usize| cols.is_multiple_of(self.stored_at_once());
+        (head..).step_by(head).find(is_whole).expect("a multiple")
+    }
+
+    /// The columns that are rounded together.
+    pub fn stored_at_once(&self) -> usize {
+        self.cache.map_or(1, |cache| cache.granularity())
+    }
+
+    fn register_of(&self, line: usize) -> usize {
+        match self.lines[line] {
+            Instruction::Raw(index) => index,
+            _ => RAWS + line,
+        }
+    }
+
+    /// # Safety
+    /// No other thread may be finishing a tile that overlaps this one.
+    pub unsafe fn finish<S: Simd>(&self, s: S, cx: &Context, tile: &Tile, registers: &mut [f32]) {
+        s.vectorize(
+            #[inline(always)]
+            || {
+                self.map(s, cx, tile, registers);
+                let numbers = &mut registers[self.register_of(self.lines.len() - 1) * tile.len()..];
+                for (row, numbers) in tile.each(numbers) {
+                    if let Some(by) = &self.rope {
+                        rotate(&mut numbers[..tile.cols], by, cx.values.row(by.angles, row));
+                    }
+                    // SAFETY: the tile is the caller's alone.
+                    unsafe { self.store(s, cx, tile, row, numbers) };
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn map<S: Simd>(&self, s: S, cx: &Context, tile: &Tile, registers: &mut [f32]) {
+        let len = tile.len();
+        for (line, &instruction) in self.lines.iter().enumerate() {
+            let (earlier, out) = registers.split_at_mut((RAWS + line) * len);
+            let out = &mut out[..len];
+            let argument = |line| &earlier[self.register_of(line) * len..][..len];
+            match instruction {
+                Instruction::Raw(_) => {}
+                Instruction::Const(number) => out.fill(number),
+                Instruction::Unary(function, x) => unary(s, function, argument(x), out),
+                Instruction::Binary(function, a, b) => {
+                    binary(function, argument(a), argument(b), out)
+                }
+                Instruction::Value(value) => {
+                    let repeats = cx.values.width(self.result) / cx.values.width(value);
+                    for (row, out) in tile.each(out) {
+                        let (numbers, out) = (cx.values.row(value, row), &mut out[..tile.cols]);
+                        stretch(s, numbers, repeats, tile.first_col, out);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store<S: Simd>(
+        &self,
+        s: S,
+        cx: &Context,
+        tile: &Tile,
+        row: usize,
+        numbers: &mut [f32],
+    ) {
+        let Some(cache) = &self.cache else {
+            let start = row * cx.values.width(self.result) + tile.first_col;
+            let result = cx.values.result(self.result);
+            // SAFETY: the caller has the tile to itself.
+            return copy(s, &numbers[..tile.cols], unsafe {
+                result.part(start, tile.cols)
+            });
+        };
+        let (sequence, position) = cx.token(row);
+        let pages = &cx.state.groups[cache.group];
+        let page = cx.step.page_table(sequence, cache.group)[position / PAGE] as usize;
+        if cache.ty != CacheType::F16 {
+            let place = (pages.shared(page, cache.offset), position % PAGE);
+            // SAFETY: the caller has the tile to itself, and no two tokens share a place in a page.
+            return unsafe { cache.store_rounded(place, tile.first_col, &numbers[..tile.cols]) };
+        }
+        // In place: the halves take less room than the floats that they replace.
+        const LARGEST: f32 = half::f16::MAX.to_f32_const();
+        for at in (0..tile.stride).step_by(S::LANES) {
+            let x = s
+                .splat(LARGEST)
+                .min(s.splat(-LARGEST).max(s.load(&numbers[at..])));
+            x.store_f16(&mut bytemuck::cast_slice_mut(numbers)[2 * at..]);
+        }
+        let halves = &bytemuck::cast_slice(numbers)[..tile.cols];
+        let place = (pages.shared(page, cache.offset), position % PAGE);
+        // SAFETY: as above.
+        unsafe { cache.store_halves(place, tile.first_col, halves) };
+    }
+}
+
+/// Rows of a tile are short, so a call to `memcpy` would cost more than the copy.
+#[inline(always)]
+fn copy<S: Simd>(s: S, from: &[f32], to: &mut [f32]) {
+    if to.len() > 8 * MAX_LANES || !to.len().is_multiple_of(S::LANES) {
+        return to.copy_from_slice(from);
+    }
+    for (from, to) in from
+        .chunks_exact(S::LANES)
+        .zip(to.chunks_exact_mut(S::LANES))
+    {
+        s.load(from).store(to);
+    }
+}
+
+/// Fills `out` with the columns from `col` on of a row in which each number is repeated.
+#[inline(always)]
+fn stretch<S: Simd>(s: S, numbers: &[f32], repeats: usize, mut col: usize, mut out: &mut [f32]) {
+    if repeats == 1 {
+        return copy(s, &numbers[col..][..out.len()], out);
+    }
+    while !out.is_empty() {
+        let run;
+        (run, out) = out.split_at_mut(out.len().min(repeats - col % repeats));
+        run.fill(numbers[col / repeats]);
+        col += run.len();
+    }
+}
+
+#[inline(always)]
+fn unary<S: Simd>(s: S, function: Unary, x: &[f32], out: &mut [f32]) {
+    macro_rules! each {
+        ($x:ident => $y:expr) => {
+            for (x, out) in x.chunks_exact(S::LANES).zip(out.chunks_exact_mut(S::LANES)) {
+                let $x = s.load(x);
+                $y.store(out);
+            }
+        };
+    }
+    match function {
+        Unary::Exp => each!(x => math::exp(s, x)),
+        Unary::Tanh => each!(x => math::tanh(s, x)),
+        Unary::Sigmoid => each!(x => math::times_sigmoid(s, s.splat(1.0), x)),
+        Unary::Silu => each!(x => math::times_sigmoid(s, x, x)),
+        Unary::Gelu => each!(x => math::gelu(s, x)),
+        Unary::GeluErf => each!(x => math::gelu_erf(s, x)),
+        // Models apply these to a few numbers a token.
+        Unary::Log | Unary::Floor | Unary::Softplus => {
+            out.iter_mut()
+                .zip(x)
+                .for_each(|(out, &x)| *out = function.eval(x));
+        }
+    }
+}
+
+#[inline(always)]
+fn binary(function: Binary, a: &[f32], b: &[f32], out: &mut [f32]) {
+    // With the function a constant in each loop, the compiler vectorises it.
+    macro_rules! each {
+        ($($function:ident)*) => {
+            match function {$(
+                Binary::$function => for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) {
+                    *out = Binary::$function.eval(a, b);
+                }
+            )*}
+        };
+    }
+    each!(Add Sub Mul Div Min Max)
+}
+
+#[inline(always)]
+fn rotate(heads: &mut [f32], by: &Rotation, angles: &[f32]) {
+    let (cosines, sines) = angles.split_at(angles.len() / 2);
+    let turn = |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| {
+        (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+    };
+    for head in heads.chunks_exact_mut(by.head) {
+        let angles = cosines.iter().zip(sines);
+        match by.pairs {
+            Pairs::Adjacent => {
+                for ([a, b], angle) in head.as_chunks_mut().0.iter_mut().zip(angles) {
+                    turn(a, b, angle);
+                }
+            }
+            Pairs::Halves => {
+                let (first, second) = head.split_at_mut(cosines.len());
+                for ((a, b), angle) in first.iter_mut().zip(second).zip(angles) {
+                    turn(a, b, angle);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,349 @@
+//! Matrix products, in two phases. First the input is normalised, quantised and arranged in panels,
+//! once for all the branches. Then a work item multiplies one panel by a few strips of one branch,
+//! and finishes that tile while it is in cache.
+
+use std::ops::Range;
+
+use kiln_base::{Cause, Result};
+use kiln_formats::quant::{BLOCK, Encoding, FLOAT_STEP};
+use kiln_ir::{self as ir, Bounds, Dim, Stack, Type, Value};
+
+use super::epilogue::{Epilogue, Rows, Tile};
+use super::norm::normalize;
+use super::panel::{self, FloatBlock, PANEL};
+use super::strip::{self, Multiply, Out, Panel, strip_rows};
+use super::{Context, Kernel, Loader, Work};
+use crate::memory::{CACHE_LINE, Scratch, Shared};
+use crate::packed::Matrix;
+use crate::pool::Pool;
+use crate::simd::{MAX_LANES, Quantized, Simd, Widened};
+
+/// The numbers in a tile, unless its heads are larger: a few such registers fit in L1.
+const TILE: usize = 2048;
+/// With few rows, a tile is about this many bytes of weights: each of its streams is then long
+/// enough for the processor's prefetcher.
+const TILE_BYTES: usize = 256 << 10;
+/// Tiles are narrowed until there are this many for each thread, so that a slow one is helped.
+const TILES_PER_THREAD: usize = 2;
+/// The rows that one item prepares: their blocks fill whole cache lines.
+const PREPARED_ROWS: usize = 4;
+
+pub struct MatMul<S> {
+    s: S,
+    op: ir::MatMul,
+    branches: Vec<Branch<S>>,
+    /// The rows of the input, and of the results.
+    counts: (Dim, Dim),
+    /// Of each matrix.
+    cols: usize,
+    stack: usize,
+    /// The blocks in a row of the input in each form, or 0 if no weight needs that form.
+    quantized_blocks: usize,
+    widened_blocks: usize,
+    float_blocks: usize,
+    batch: Batch,
+}
+
+struct Branch<S> {
+    weights: Vec<(Matrix, Multiply<S>)>,
+    /// Of each matrix.
+    rows: usize,
+    /// A tile is a multiple of this wide: whole strips, and whole heads.
+    least_cols: usize,
+    /// In this step.
+    tile_cols: usize,
+    epilogue: Epilogue,
+}
+
+/// The rows of this step's results, sorted by the matrix that they meet.
+#[derive(Default)]
+struct Batch {
+    rows: Vec<u32>,
+    /// Each panel's matrix and its part of `rows`.
+    panels: Vec<(usize, Range<usize>)>,
+}
+
+/// Every panel, one after another.
+struct Prepared<'a> {
+    quantized: &'a mut [Quantized],
+    widened: &'a mut [Widened],
+    floats: &'a mut [FloatBlock],
+}
+
+impl<S: Simd> MatMul<S> {
+    pub fn new(s: S, loader: &Loader, op: &ir::MatMul, results: &[Value]) -> Result<Self> {
+        let shape = |branch: &ir::Branch| match loader.graph[branch.weights[0]] {
+            Type::Matrix { stack, rows, cols } => (stack, rows, cols),
+            _ => unreachable!("a weight is a matrix"),
+        };
+        let branch = |(branch, &result): (&ir::Branch, &Value)| {
+            let epilogue = Epilogue::new(loader, &branch.epilogue, result);
+            let whole_heads = |cols: &usize| cols.is_multiple_of(epilogue.granularity());
+            let weight = |&weight: &Value| {
+                let matrix = loader.model.packed.matrix(weight).expect("multiplied");
+                (matrix.clone(), strip::kernel(&matrix.layout.encoding))
+            };
+            let step = strip_rows::<S>().max(MAX_LANES);
+            Branch {
+                weights: branch.weights.iter().map(weight).collect(),
+                rows: shape(branch).1,
+                least_cols: (step..)
+                    .step_by(step)
+                    .find(whole_heads)
+                    .expect("a multiple"),
+                tile_cols: 0,
+                epilogue,
+            }
+        };
+        let branches: Vec<_> = op.branches.iter().zip(results).map(branch).collect();
+        let has = |is_wanted: fn(&Encoding) -> bool| {
+            let mut weights = branches.iter().flat_map(|branch| &branch.weights);
+            usize::from(weights.any(|(weight, _)| is_wanted(&weight.layout.encoding)))
+        };
+        let (stack, _, cols) = shape(&op.branches[0]);
+        let is_cut = |b: &Branch<S>| !b.rows.is_multiple_of(b.epilogue.stored_at_once());
+        if op.stack == Stack::Heads && branches.iter().any(is_cut) {
+            return Err(Cause::UnalignedCacheHeads.into());
+        }
+        Ok(Self {
+            s,
+            op: op.clone(),
+            counts: (loader.rows(op.x), loader.rows(results[0])),
+            cols,
+            stack,
+            quantized_blocks: has(|e| matches!(e, Encoding::Coded(_))) * cols / BLOCK,
+            widened_blocks: has(strip::needs_widening::<S>) * cols / BLOCK,
+            float_blocks: has(|e| matches!(e, Encoding::Float(_))) * cols.div_ceil(FLOAT_STEP),
+            branches,
+            batch: Batch::default(),
+        })
+    }
+
+    fn sort_rows(&mut self, cx: &Context) {
+        let Batch { rows, panels } = &mut self.batch;
+        rows.clear();
+        panels.clear();
+        rows.extend(0..self.counts.1.at(cx.step.bounds()) as u32);
+        let mut end = 0;
+        let mut add = |matrix: usize, count: usize| {
+            // Even sizes, so that no panel is left with too few rows to pay for its unpacking.
+            let size = count
+                .div_ceil(count.div_ceil(PANEL).max(1))
+                .next_multiple_of(PREPARED_ROWS);
+            let last = end + count;
+            while end < last {
+                panels.push((matrix, end..last.min(end + size)));
+                end = last.min(end + size);
+            }
+        };
+        match self.op.stack {
+            Stack::Single => add(0, rows.len()),
+            Stack::Heads => {
+                let count = rows.len();
+                (0..self.stack).for_each(|head| add(head, count));
+                (1..self.stack).for_each(|_| rows.extend_from_within(..count));
+            }
+            Stack::Experts(experts) => {
+                let expert = |row: &u32| cx.values.all::<u32>(experts)[*row as usize];
+                rows.sort_unstable_by_key(|row| (expert(row), *row));
+                for same in rows.chunk_by(|a, b| expert(a) == expert(b)) {
+                    add(expert(&same[0]) as usize, same.len());
+                }
+            }
+        }
+    }
+
+    fn size_tiles(&mut self, threads: usize) {
+        let panels = &self.batch.panels;
+        let tallest = panels
+            .iter()
+            .map(|(_, rows)| rows.len())
+            .fold(1, usize::max);
+        let cols = panels.len() * self.branches.iter().map(|b| b.rows).sum::<usize>();
+        let share = cols.div_ceil(TILES_PER_THREAD * threads);
+        for branch in &mut self.branches {
+            let col_bytes = branch.weights[0].0.bytes().div_ceil(branch.rows);
+            let widest = (TILE_BYTES / col_bytes).max(S::STREAMS * strip_rows::<S>());
+            let widest = widest.min(share).min(TILE / tallest).max(1);
+            // Tiles of one size, and as many for each thread where they are few.
+            let tiles = match branch.rows.div_ceil(widest) {
+                few if few <= threads || tallest > PREPARED_ROWS => few,
+                many => many.next_multiple_of(threads),
+            };
+            branch.tile_cols = branch
+                .rows
+                .div_ceil(tiles)
+                .next_multiple_of(branch.least_cols);
+        }
+    }
+
+    /// Where matrix `matrix` starts in a row, if each takes `width` of it.
+    fn head_start(&self, matrix: usize, width: usize) -> usize {
+        if self.op.stack == Stack::Heads {
+            matrix * width
+        } else {
+            0
+        }
+    }
+
+    /// Of each part of [`Prepared`].
+    fn prepared_bytes(&self, rows: usize) -> [usize; 3] {
+        [
+            rows * self.quantized_blocks * size_of::<Quantized>(),
+            rows * self.widened_blocks * size_of::<Widened>(),
+            rows * self.float_blocks * size_of::<FloatBlock>(),
+        ]
+    }
+
+    fn prepare<'a>(&self, cx: &Context, pool: &mut Pool, staging: &'a mut Scratch) -> Prepared<'a> {
+        let Batch { rows, panels } = &self.batch;
+        let [quantized, widened, floats] = staging.split::<u8, 3>(self.prepared_bytes(rows.len()));
+        let prepared = Prepared {
+            quantized: bytemuck::cast_slice_mut(quantized),
+            widened: bytemuck::cast_slice_mut(widened),
+            floats: bytemuck::cast_slice_mut(floats),
+        };
+        let (quantized, widened, floats) = (
+            Shared::new(prepared.quantized),
+            Shared::new(prepared.widened),
+            Shared::new(prepared.floats),
+        );
+        let repeats = self.counts.1.factor / self.counts.0.factor;
+        pool.run(rows.len().div_ceil(PREPARED_ROWS), &|item, scratch| {
+            let [normed] = scratch.split([self.cols]);
+            for at in (item * PREPARED_ROWS..rows.len()).take(PREPARED_ROWS) {
+                let (matrix, panel) = &panels[panels.partition_point(|(_, panel)| panel.end <= at)];
+                let x = cx.values.row(self.op.x, rows[at] as usize / repeats);
+                let mut x = &x[self.head_start(*matrix, self.cols)..][..self.cols];
+                let place =
+                    |blocks, block| panel.start * blocks + block * panel.len() + at - panel.start;
+                self.s.vectorize(
+                    #[inline(always)]
+                    || {
+                        if let Some(by) = &self.op.norm {
+                            normalize(self.s, cx.values, by, x, normed);
+                            x = normed;
+                        }
+                        for (block, x) in
+                            x.as_chunks().0[..self.quantized_blocks].iter().enumerate()
+                        {
+                            let (at, bytes) = (
+                                place(self.quantized_blocks, block),
+                                panel::quantize(self.s, x),
+                            );
+                            // SAFETY: each row has its own place among each block's rows.
+                            unsafe {
+                                quantized.part(at, 1)[0] = bytes;
+                                if S::PAIRS && self.widened_blocks > 0 && panel.len() > 1 {
+                                    widened.part(at, 1)[0] = Widened::from(&bytes);
+                                }
+                            }
+                        }
+                        for (block, x) in (0..self.float_blocks).zip(x.chunks(FLOAT_STEP)) {
+                            // SAFETY: as above.
+                            let out = unsafe { floats.part(place(self.float_blocks, block), 1) };
+                            out[0] = panel::float_block(x);
+                        }
+                    },
+                );
+            }
+        });
+        prepared
+    }
+
+    fn multiply(&self, cx: &Context, pool: &mut Pool, prepared: &Prepared) {
+        let tiles = |branch: &Branch<S>| branch.rows.div_ceil(branch.tile_cols);
+        let tiles_per_panel: usize = self.branches.iter().map(tiles).sum();
+        pool.run(
+            self.batch.panels.len() * tiles_per_panel,
+            &|item, scratch| {
+                let (matrix, rows) = &self.batch.panels[item / tiles_per_panel];
+                let (mut branch, mut index) = (0, item % tiles_per_panel);
+                while index >= tiles(&self.branches[branch]) {
+                    index -= tiles(&self.branches[branch]);
+                    branch += 1;
+                }
+                let branch = &self.branches[branch];
+                let first = index * branch.tile_cols;
+                let tile = Tile {
+                    rows: Rows::Listed(&self.batch.rows[rows.clone()]),
+                    first_col: self.head_start(*matrix, branch.rows) + first,
+                    cols: branch.tile_cols.min(branch.rows - first),
+                    stride: branch.tile_cols,
+                };
+                let part = |blocks: usize| rows.start * blocks..rows.end * blocks;
+                let panel = Panel {
+                    rows: rows.len(),
+                    quantized: &prepared.quantized[part(self.quantized_blocks)],
+                    widened: &prepared.widened[part(self.widened_blocks)],
+                    floats: &prepared.floats[part(self.float_blocks)],
+                };
+
+                let streams = strip::streams::<S>(panel.rows);
+                let room = |(weight, _): &(Matrix, _)| streams * cx.packed.source(weight).room();
+                let room = branch.weights.iter().map(room).fold(0, usize::max);
+                let [registers, room] =
+                    scratch.split([branch.epilogue.registers() * tile.len(), room / 4]);
+                for ((weight, multiply), register) in
+                    branch.weights.iter().zip(registers.chunks_mut(tile.len()))
+                {
+                    // Each stream is a run of neighbouring strips.
+                    let (source, lanes) = (cx.packed.source(weight), strip_rows::<S>());
+                    let count = tile.cols.div_ceil(lanes);
+                    let run = count.div_ceil(streams);
+                    for turn in 0..run {
+                        let (mut strips, mut taken) = ([&[][..]; strip::MAX_STREAMS], 0);
+                        let mut room: &mut [u8] = bytemuck::cast_slice_mut(room);
+                        for strip in (turn..count).step_by(run) {
+                            let own = room.split_off_mut(..source.room()).expect("one each");
+                            strips[taken] = source.strip(*matrix, first / lanes + strip, own);
+                            taken += 1;
+                        }
+                        let out = Out {
+                            numbers: &mut register[turn * lanes..],
+                            stride: tile.stride,
+                            spacing: run * lanes,
+                        };
+                        multiply(self.s, &strips[..taken], &panel, out);
+                    }
+                }
+                // SAFETY: no two items have the same columns of the same rows.
+                unsafe { branch.epilogue.finish(self.s, cx, &tile, registers) };
+            },
+        );
+    }
+}
+
+impl<S: Simd> Kernel for MatMul<S> {
+    fn run(&mut self, cx: &Context, pool: &mut Pool, staging: &mut Scratch) {
+        self.sort_rows(cx);
+        self.size_tiles(pool.threads());
+        let prepared = self.prepare(cx, pool, staging);
+        self.multiply(cx, pool, &prepared);
+    }
+
+    fn staging_bytes(&self, bounds: Bounds) -> usize {
+        let heads = if self.op.stack == Stack::Heads {
+            self.stack
+        } else {
+            1
+        };
+        let parts = self.prepared_bytes(heads * self.counts.1.at(bounds));
+        parts
+            .map(|bytes| bytes.next_multiple_of(CACHE_LINE))
+            .iter()
+            .sum()
+    }
+
+    fn work(&self, _: &Context) -> Work {
+        let matrices = self.batch.panels.chunk_by(|a, b| a.0 == b.0).count();
+        let mut work = Work::default();
+        for branch in &self.branches {
+            for (weight, _) in &branch.weights {
+                work.bytes += matrices * weight.bytes();
+                work.multiply_adds += self.batch.rows.len() * branch.rows * self.cols;
+            }
+        }
+        work
+    }
+}

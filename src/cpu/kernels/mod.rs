@@ -1,0 +1,117 @@
+//! A kernel for each operation.
+
+mod attention;
+mod conv;
+mod epilogue;
+mod matmul;
+mod norm;
+mod panel;
+mod products;
+mod recurrent;
+mod route;
+mod rows;
+mod softmax;
+mod strip;
+mod unpack;
+
+use kiln_base::Result;
+use kiln_ir::{Bounds, Dim, Graph, Node, Op, Sequence, Step, Value};
+
+use super::memory::Scratch;
+use super::packed::Packed;
+use super::pool::Pool;
+use super::simd::Simd;
+use super::state::State;
+use super::values::Values;
+
+pub trait Kernel: Send {
+    /// `staging` is for what the threads share between two phases.
+    fn run(&mut self, cx: &Context, pool: &mut Pool, staging: &mut Scratch);
+
+    /// The bytes of `staging` for the largest step, if they grow with the step.
+    fn staging_bytes(&self, _: Bounds) -> usize {
+        0
+    }
+
+    /// What the run that has just ended had to do.
+    fn work(&self, _: &Context) -> Work {
+        Work::default()
+    }
+}
+
+#[derive(Default)]
+pub struct Work {
+    /// Of weights and state.
+    pub bytes: usize,
+    pub multiply_adds: usize,
+}
+
+/// The memory of a loaded program.
+pub struct ProgramMemory {
+    pub values: Values,
+    pub packed: Packed,
+    pub state: State,
+}
+
+/// What a kernel sees during a step.
+pub struct Context<'a> {
+    pub values: &'a Values,
+    pub packed: &'a Packed,
+    pub state: &'a State,
+    pub step: &'a Step,
+    /// For each token, the index of its sequence.
+    pub owners: &'a [usize],
+}
+
+impl Context<'_> {
+    /// A token's sequence and position.
+    #[inline(always)]
+    fn token(&self, row: usize) -> (&Sequence, usize) {
+        let sequence = &self.step.sequences[self.owners[row]];
+        (sequence, sequence.position + row - sequence.rows.start)
+    }
+}
+
+/// What a kernel sees while it is made.
+pub struct Loader<'a> {
+    pub graph: &'a Graph,
+    pub model: &'a mut ProgramMemory,
+}
+
+impl Loader<'_> {
+    pub fn kernel<S: Simd>(&mut self, s: S, node: &Node) -> Result<Box<dyn Kernel>> {
+        let result = node.results[0];
+        Ok(match &node.op {
+            Op::MatMul(op) => Box::new(matmul::MatMul::new(s, self, op, &node.results)?),
+            Op::Attention(op) => Box::new(attention::Attention::new(s, self, op, result)),
+            Op::Route(op) => Box::new(route::Route::new(self, op, &node.results)),
+            Op::Conv(op) => Box::new(conv::Conv::new(s, self, op, result)),
+            Op::SsmScan(op) => Box::new(recurrent::Scan::ssm(s, self, op, result)),
+            Op::DeltaRule(op) => Box::new(recurrent::Scan::delta(s, self, op, result)),
+            op => Box::new(rows::RowWise::new(s, self, op, result)),
+        })
+    }
+
+    /// The rows of an array, or of what is written to a cache.
+    fn rows(&self, value: Value) -> Dim {
+        self.graph[value]
+            .rows()
+            .map_or(Dim::TOKENS, |rows| rows.count)
+    }
+
+    /// Makes room for `len` numbers in every slot, and returns the byte at which they start.
+    fn slot(&mut self, len: usize) -> usize {
+        self.model.state.slots.widen(4 * len)
+    }
+}
+
+/// What a profile calls a node's kernel.
+pub fn name(graph: &Graph, node: &Node) -> String {
+    let mut name = node.op.name().to_owned();
+    for &operand in &node.operands {
+        if let Op::Weight(weight) = graph.op_of(operand) {
+            name += &format!(" {}:{}x{}", weight.format, weight.rows, weight.cols);
+        }
+    }
+    name
+}

@@ -1,0 +1,110 @@
+//! Chooses each row's experts, by taking the best that is left as often as needed.
+
+use kiln_ir::{self as ir, Dim, ExpertGroups, Gating, Value};
+
+use super::{Context, Kernel, Loader};
+use crate::memory::Scratch;
+use crate::pool::Pool;
+
+/// The score of what has been chosen or ruled out.
+const GONE: f32 = f32::NEG_INFINITY;
+
+pub struct Route {
+    op: ir::Route,
+    count: Dim,
+    experts: Value,
+    weights: Value,
+}
+
+impl Route {
+    pub fn new(loader: &Loader, op: &ir::Route, results: &[Value]) -> Self {
+        Self {
+            op: op.clone(),
+            count: loader.rows(op.logits),
+            experts: results[0],
+            weights: results[1],
+        }
+    }
+}
+
+impl Kernel for Route {
+    fn run(&mut self, cx: &Context, pool: &mut Pool, _: &mut Scratch) {
+        let op = &self.op;
+        let (experts, weights) = (
+            cx.values.result(self.experts),
+            cx.values.result(self.weights),
+        );
+        pool.run(self.count.at(cx.step.bounds()), &|row, scratch| {
+            let logits = cx.values.row(op.logits, row);
+            let [gates, scores, group_scores] = scratch.split([logits.len(); 3]);
+            gate(op.gating, logits, gates);
+            scores.copy_from_slice(gates);
+            if let Some(bias) = op.bias {
+                (scores.iter_mut().zip(cx.values.row(bias, 0))).for_each(|(s, bias)| *s += bias);
+            }
+            if let Some(groups) = op.groups {
+                keep_best_groups(groups, scores, &mut group_scores[..groups.count]);
+            }
+
+            // SAFETY: each item has its own rows.
+            let (experts, weights): (&mut [u32], &mut [f32]) = unsafe {
+                (
+                    experts.part(row * op.top, op.top),
+                    weights.part(row * op.top, op.top),
+                )
+            };
+            for (expert, weight) in experts.iter_mut().zip(&mut *weights) {
+                let best = take_best(scores);
+                (*expert, *weight) = (best as u32, gates[best]);
+            }
+            if op.normalize {
+                let total = weights.iter().sum::<f32>().max(1e-20);
+                weights.iter_mut().for_each(|weight| *weight /= total);
+            }
+        });
+    }
+}
+
+fn gate(gating: Gating, logits: &[f32], gates: &mut [f32]) {
+    let pairs = gates.iter_mut().zip(logits);
+    match gating {
+        Gating::Sigmoid => pairs.for_each(|(gate, x)| *gate = 1.0 / (1.0 + (-x).exp())),
+        Gating::Softmax => {
+            let most = logits.iter().copied().fold(f32::MIN, f32::max);
+            pairs.for_each(|(gate, x)| *gate = (x - most).exp());
+            let total: f32 = gates.iter().sum();
+            gates.iter_mut().for_each(|gate| *gate /= total);
+        }
+    }
+}
+
+fn keep_best_groups(groups: ExpertGroups, scores: &mut [f32], group_scores: &mut [f32]) {
+    let size = scores.len() / groups.count;
+    for (group, total) in scores.chunks_exact(size).zip(&mut *group_scores) {
+        let podium = |[first, second]: [f32; 2], &x: &f32| [first.max(x), second.max(first.min(x))];
+        *total = group.iter().fold([GONE; 2], podium)[..groups.best]
+            .iter()
+            .sum();
+    }
+    for _ in 0..groups.top {
+        take_best(group_scores);
+    }
+    for (group, &total) in scores.chunks_exact_mut(size).zip(&*group_scores) {
+        if total != GONE {
+            group.fill(GONE);
+        }
+    }
+}
+
+fn take_best(scores: &mut [f32]) -> usize {
+    let better = |best: usize, next: usize| {
+        if scores[next] > scores[best] {
+            next
+        } else {
+            best
+        }
+    };
+    let best = (1..scores.len()).fold(0, better);
+    scores[best] = GONE;
+    best
+}

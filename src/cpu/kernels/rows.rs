@@ -1,0 +1,188 @@
+//! Every operation that makes each row of its result alone. A work item computes a few whole rows
+//! and hands them to the epilogue, which is all there is to a map, a rotation or a cache write.
+
+use kiln_formats::quant::Format;
+use kiln_ir::{self as ir, Dim, Op, Value};
+
+use super::epilogue::{Epilogue, Rows, Tile};
+use super::norm::normalize;
+use super::{Context, Kernel, Loader};
+use crate::memory::Scratch;
+use crate::pool::Pool;
+use crate::simd::{MAX_LANES, Simd};
+
+/// The numbers in a work item: enough to outweigh handing it out, and few enough for L1.
+const TILE: usize = 2048;
+
+enum Source {
+    Nothing,
+    Columns {
+        x: Value,
+        start: usize,
+    },
+    Gather {
+        table: (Value, ir::Weight),
+        format: &'static Format,
+        rows: Value,
+    },
+    Select(ir::Select),
+    Concat(ir::Concat),
+    Norm {
+        x: Value,
+        by: ir::Normalize,
+    },
+    Sum {
+        x: Value,
+        rows: usize,
+    },
+}
+
+pub struct RowWise<S> {
+    source: Source,
+    out: WholeRows<S>,
+}
+
+impl<S: Simd> RowWise<S> {
+    pub fn new(s: S, loader: &Loader, op: &Op, result: Value) -> Self {
+        let mut epilogue = ir::Epilogue::default();
+        let source = match op.clone() {
+            Op::Map(op) => {
+                epilogue.map = Some(op.expr);
+                Source::Nothing
+            }
+            Op::Rope(ir::Rope { x, by }) => {
+                epilogue.rope = Some(by);
+                Source::Columns { x, start: 0 }
+            }
+            Op::Write(ir::Write { x, cache }) => {
+                epilogue.store = Some(cache);
+                Source::Columns { x, start: 0 }
+            }
+            Op::Gather(op) => {
+                let Op::Weight(table) = loader.graph.op_of(op.table).clone() else {
+                    unreachable!("only a weight is a matrix")
+                };
+                epilogue = op.epilogue;
+                Source::Gather {
+                    format: Format::from_name(&table.format).expect("checked with the weights"),
+                    table: (op.table, table),
+                    rows: op.rows,
+                }
+            }
+            Op::Norm(op) => {
+                epilogue = op.epilogue;
+                Source::Norm { x: op.x, by: op.by }
+            }
+            Op::Sum(op) => {
+                epilogue = op.epilogue;
+                Source::Sum {
+                    x: op.x,
+                    rows: op.rows,
+                }
+            }
+            Op::Slice(ir::Slice { x, start, .. }) => Source::Columns { x, start },
+            Op::Select(op) => Source::Select(op),
+            Op::Concat(op) => Source::Concat(op),
+            op => unreachable!("{} has a kernel of its own", op.name()),
+        };
+        let out = WholeRows::new(s, loader, &epilogue, result);
+        Self { source, out }
+    }
+
+    #[inline(always)]
+    fn compute(&self, cx: &Context, row: usize, out: &mut [f32]) {
+        let values = cx.values;
+        let index = |indices| values.all::<u32>(indices)[row] as usize;
+        match &self.source {
+            Source::Nothing => {}
+            Source::Columns { x, start } => {
+                out.copy_from_slice(&values.row(*x, row)[*start..][..out.len()])
+            }
+            Source::Gather {
+                table: (value, table),
+                format,
+                rows,
+            } => {
+                let row = index(*rows).min(table.rows - 1);
+                cx.packed.row(*value, table, row).decode(format, out);
+            }
+            Source::Select(op) => out.copy_from_slice(values.row(op.x, index(op.rows))),
+            Source::Concat(op) => {
+                let heads = |x| values.row(x, row).chunks_exact(values.width(x) / op.heads);
+                let joined = out.chunks_exact_mut(out.len() / op.heads);
+                for (out, (left, right)) in joined.zip(heads(op.left).zip(heads(op.right))) {
+                    out[..left.len()].copy_from_slice(left);
+                    out[left.len()..].copy_from_slice(right);
+                }
+            }
+            Source::Norm { x, by } => normalize(self.out.s, values, by, values.row(*x, row), out),
+            Source::Sum { x, rows } => {
+                out.fill(0.0);
+                for term in row * rows..(row + 1) * rows {
+                    for (out, x) in out.iter_mut().zip(values.row(*x, term)) {
+                        *out += x;
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl<S: Simd> Kernel for RowWise<S> {
+    fn run(&mut self, cx: &Context, pool: &mut Pool, _: &mut Scratch) {
+        self.out.run(
+            cx,
+            pool,
+            #[inline(always)]
+            |row, out| self.compute(cx, row, out),
+        );
+    }
+}
+
+/// A result that is made a few whole rows at a time.
+pub struct WholeRows<S> {
+    s: S,
+    count: Dim,
+    width: usize,
+    epilogue: Epilogue,
+}
+
+impl<S: Simd> WholeRows<S> {
+    pub fn new(s: S, loader: &Loader, epilogue: &ir::Epilogue, result: Value) -> Self {
+        Self {
+            s,
+            count: loader.rows(result),
+            width: loader.graph[result].width(),
+            epilogue: Epilogue::new(loader, epilogue, result),
+        }
+    }
+
+    pub fn run(&self, cx: &Context, pool: &mut Pool, compute: impl Fn(usize, &mut [f32]) + Sync) {
+        let (total, stride) = (
+            self.count.at(cx.step.bounds()),
+            self.width.next_multiple_of(MAX_LANES),
+        );
+        let height = TILE.div_ceil(stride);
+        pool.run(total.div_ceil(height), &|item, scratch| {
+            let first = item * height;
+            let count = height.min(total - first);
+            let tile = Tile {
+                rows: Rows::Run { first, count },
+                first_col: 0,
+                cols: self.width,
+                stride,
+            };
+            let [registers] = scratch.split([self.epilogue.registers() * tile.len()]);
+            self.s.vectorize(
+                #[inline(always)]
+                || {
+                    for (row, out) in tile.each(registers) {
+                        compute(row, &mut out[..self.width]);
+                    }
+                },
+            );
+            // SAFETY: each item has its own rows.
+            unsafe { self.epilogue.finish(self.s, cx, &tile, registers) };
+        });
+    }
+}

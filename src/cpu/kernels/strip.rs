@@ -1,0 +1,276 @@
+//! The inner kernel of every matrix product: one strip of weights times one panel of rows.
+//!
+//! A block of the strip is unpacked into `R` vectors of rows by eight quads, which stay at hand
+//! while the panel's rows go by, a few at a time. A lane owns a row of the weights, so nothing is
+//! summed across lanes. One row (decode) and many (prefill) take the same steps in the same order,
+//! and give the same bits.
+
+use std::marker::PhantomData;
+
+use kiln_formats::quant::{BLOCK, Encoding, FLOAT_STEP, Float, Known, Specialize};
+
+use super::panel::{FloatBlock, PANEL};
+use super::unpack::{Block, Span, floats};
+use crate::simd::{Floats, Ints, Levels, Part, Quantized, R, Simd, Widened};
+
+/// The rows of the weights in a strip.
+pub const fn strip_rows<S: Simd>() -> usize {
+    R * S::LANES
+}
+
+/// A panel, in the forms that its node's weights need.
+pub struct Panel<'a> {
+    pub rows: usize,
+    pub quantized: &'a [Quantized],
+    pub widened: &'a [Widened],
+    pub floats: &'a [FloatBlock],
+}
+
+/// Where the products go: a row of the panel every `stride` numbers, and a strip every `spacing`.
+pub struct Out<'a> {
+    pub numbers: &'a mut [f32],
+    pub stride: usize,
+    pub spacing: usize,
+}
+
+pub type Multiply<S> = fn(S, strips: &[&[u8]], &Panel, Out);
+
+pub const MAX_STREAMS: usize = 4;
+
+/// How many strips a kernel takes at once. It reads a block of each in turn.
+pub fn streams<S: Simd>(rows: usize) -> usize {
+    const { assert!(S::STREAMS <= MAX_STREAMS) };
+    S::STREAMS.min(PANEL / rows)
+}
+
+/// Whether a panel of more than one row has to be [`Widened`] for an encoding.
+pub const fn needs_widening<S: Simd>(encoding: &Encoding) -> bool {
+    S::PAIRS
+        && matches!(encoding, Encoding::Coded(scheme)
+        if Levels::of(scheme).is_wide() && scheme.group == BLOCK && !scheme.has_min())
+}
+
+/// The kernel that was compiled for an encoding.
+pub fn kernel<S: Simd>(encoding: &Encoding) -> Multiply<S> {
+    struct Choice<S>(PhantomData<S>);
+    impl<S: Simd> Specialize for Choice<S> {
+        type Output = Multiply<S>;
+        fn to<K: Known>(self) -> Multiply<S> {
+            multiply::<S, Coded<K>>
+        }
+    }
+    match encoding {
+        Encoding::Float(Float::F32) => multiply::<S, Plain<{ Float::F32 as u8 }>>,
+        Encoding::Float(Float::F16) => multiply::<S, Plain<{ Float::F16 as u8 }>>,
+        Encoding::Float(Float::BF16) => multiply::<S, Plain<{ Float::BF16 as u8 }>>,
+        Encoding::Coded(scheme) => scheme.specialize(Choice(PhantomData)),
+    }
+}
+
+/// For each row of a panel.
+type Sums<S> = [<S as Simd>::F; R];
+
+trait Strip {
+    /// Adds the products with a panel of `rows`, `T` at a time, to each strip's `rows` of `sums`.
+    fn add<S: Simd, const T: usize>(
+        s: S,
+        strips: &[&[u8]],
+        x: (&Panel, usize),
+        sums: &mut [Sums<S>],
+    );
+}
+
+fn multiply<S: Simd, W: Strip>(s: S, strips: &[&[u8]], x: &Panel, out: Out) {
+    // Conditions that are `const` on their own keep the other branch from being compiled.
+    if const { S::DOT_TOKENS == 1 } {
+        in_tiles::<S, W, 1, PANEL>(s, strips, x, out);
+    } else if x.rows == 1 {
+        in_tiles::<S, W, 1, MAX_STREAMS>(s, strips, x, out);
+    } else {
+        in_tiles::<S, W, 4, PANEL>(s, strips, x, out);
+    }
+}
+
+/// With room for `P` sums. Less than a [`PANEL`] means that there is one row.
+fn in_tiles<S: Simd, W: Strip, const T: usize, const P: usize>(
+    s: S,
+    strips: &[&[u8]],
+    x: &Panel,
+    out: Out,
+) {
+    s.vectorize(
+        #[inline(always)]
+        || {
+            // Where these are constants, the sums never leave their registers.
+            let rows = if P < PANEL { 1 } else { x.rows };
+            let strips = if S::STREAMS == 1 {
+                &strips[..1]
+            } else {
+                strips
+            };
+            let mut sums = [[s.splat(0.0); R]; P];
+            let sums = &mut sums[..strips.len() * rows];
+            W::add::<S, T>(s, strips, (x, rows), sums);
+            for strip in 0..strips.len() {
+                for (row, sums) in sums[strip * rows..][..rows].iter().enumerate() {
+                    let start = row * out.stride + strip * out.spacing;
+                    for (r, sum) in sums.iter().enumerate() {
+                        sum.store(&mut out.numbers[start + r * S::LANES..]);
+                    }
+                }
+            }
+        },
+    );
+}
+
+/// Calls `$add` for `T` rows of a panel at a time, and then for those that are left.
+macro_rules! for_rows {
+    ($x:ident, $sums:ident => $add:expr) => {
+        let ((x, x_rest), (sums, sums_rest)) = ($x.as_chunks::<T>(), $sums.as_chunks_mut::<T>());
+        for ($x, $sums) in x.iter().zip(sums) {
+            $add;
+        }
+        if const { T > 1 } {
+            let (x, sums) = (x_rest.as_chunks::<1>().0, sums_rest.as_chunks_mut().0);
+            for ($x, $sums) in x.iter().zip(sums) {
+                $add;
+            }
+        }
+    };
+}
+
+struct Coded<K>(PhantomData<K>);
+
+impl<K: Known> Strip for Coded<K> {
+    #[inline(always)]
+    fn add<S: Simd, const T: usize>(
+        s: S,
+        strips: &[&[u8]],
+        (x, rows): (&Panel, usize),
+        sums: &mut [Sums<S>],
+    ) {
+        let blocks = const { K::SCHEME.span / BLOCK };
+        let size = const { K::SCHEME.span_bytes() * strip_rows::<S>() };
+        macro_rules! with {
+            ($form:expr, $add:expr) => {
+                for (span, x) in $form.chunks_exact(blocks * rows).enumerate() {
+                    for index in 0..blocks {
+                        let x = &x[index * rows..][..rows];
+                        for (stream, strip) in strips.iter().enumerate() {
+                            let block = Span::<S, K>::new(s, &strip[span * size..][..size]).block(index);
+                            let sums = &mut sums[stream * rows..][..rows];
+                            for_rows!(x, sums => $add(s, &block, x, sums));
+                        }
+                    }
+                }
+            };
+        }
+        if const { T > 1 && needs_widening::<S>(&Encoding::Coded(K::SCHEME)) } {
+            with!(x.widened, add_widened);
+        } else {
+            with!(x.quantized, add_block::<S, K, _>);
+        }
+    }
+}
+
+#[inline(always)]
+fn add_widened<S: Simd, const N: usize>(
+    s: S,
+    block: &Block<S>,
+    x: &[Widened; N],
+    sums: &mut [Sums<S>; N],
+) {
+    let dots = s.dot_widened(&block.levels, x);
+    for t in 0..N {
+        for r in 0..R {
+            let term = dots[t][r].to_floats() * block.scales[0][r];
+            sums[t][r] = term.mul_add(s.splat(x[t].scale), sums[t][r]);
+        }
+    }
+}
+
+#[inline(always)]
+fn add_block<S: Simd, K: Known, const N: usize>(
+    s: S,
+    block: &Block<S>,
+    x: &[Quantized; N],
+    sums: &mut [Sums<S>; N],
+) {
+    let mut terms = [[s.splat(0.0); R]; N];
+    // Written out, and not a loop, so that `part` is surely a constant in each.
+    macro_rules! add_part {
+        ($half:literal, $part:expr) => {
+            let dots = s.dot::<K, N>(&block.levels, x, $part);
+            for t in 0..N {
+                for r in 0..R {
+                    let (dot, scale) = (dots[t][r].to_floats(), block.scales[$half][r]);
+                    let term = &mut terms[t][r];
+                    *term = if $half == 0 {
+                        dot * scale
+                    } else {
+                        dot.mul_add(scale, *term)
+                    };
+                    if const { K::SCHEME.has_min() } {
+                        let negated_sum = s.splat(x[t].negated_sums[$part as usize]);
+                        *term = negated_sum.mul_add(block.mins[$half][r], *term);
+                    }
+                }
+            }
+        };
+    }
+    if const { K::SCHEME.group < BLOCK } {
+        add_part!(0, Part::FirstHalf);
+        add_part!(1, Part::SecondHalf);
+    } else {
+        add_part!(0, Part::Whole);
+    }
+    for t in 0..N {
+        for r in 0..R {
+            sums[t][r] = terms[t][r].mul_add(s.splat(x[t].scale), sums[t][r]);
+        }
+    }
+}
+
+/// The parameter is a [`Float`].
+struct Plain<const FLOAT: u8>;
+
+impl<const FLOAT: u8> Strip for Plain<FLOAT> {
+    #[inline(always)]
+    fn add<S: Simd, const T: usize>(
+        s: S,
+        strips: &[&[u8]],
+        (x, rows): (&Panel, usize),
+        sums: &mut [Sums<S>],
+    ) {
+        let float = const { [Float::F32, Float::F16, Float::BF16][FLOAT as usize] };
+        let size = FLOAT_STEP * float.bytes() * strip_rows::<S>();
+        for (index, x) in x.floats.chunks_exact(rows).enumerate() {
+            for (stream, strip) in strips.iter().enumerate() {
+                let weights = floats(s, float, &strip[index * size..][..size]);
+                let sums = &mut sums[stream * rows..][..rows];
+                for_rows!(x, sums => add_floats(s, &weights, x, sums));
+            }
+        }
+    }
+}
+
+/// Each block is summed apart, so that with one row the blocks' chains can overlap.
+#[inline(always)]
+fn add_floats<S: Simd, const N: usize>(
+    s: S,
+    weights: &[[S::F; R]; FLOAT_STEP],
+    x: &[FloatBlock; N],
+    sums: &mut [Sums<S>; N],
+) {
+    let mut terms = [[s.splat(0.0); R]; N];
+    for (col, weights) in weights.iter().enumerate() {
+        for (terms, x) in terms.iter_mut().zip(x) {
+            for (term, weight) in terms.iter_mut().zip(weights) {
+                *term = weight.mul_add(s.splat(x[col]), *term);
+            }
+        }
+    }
+    for (sum, &term) in sums.as_flattened_mut().iter_mut().zip(terms.as_flattened()) {
+        *sum = *sum + term;
+    }
+}

@@ -1,0 +1,139 @@
+//! Memory that several threads write at once, and memory that each has to itself.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use kiln_base::{Cause, Error, Result};
+use memmap2::{MmapOptions, MmapRaw};
+
+pub const CACHE_LINE: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
+
+/// `what` completes "for ... MiB of".
+pub fn no_memory(bytes: usize, what: &'static str) -> Error {
+    Cause::OutOfMemory { bytes, what }.into()
+}
+
+/// Zeroed memory from the system, which takes no room until it is touched.
+pub struct Region {
+    map: MmapRaw,
+    used: Range<usize>,
+}
+
+impl Region {
+    /// `what` names it in the error.
+    pub fn new(bytes: usize, what: &'static str) -> Result<Self> {
+        let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 1 };
+        let map = MmapOptions::new()
+            .len(bytes.saturating_add(alignment))
+            .map_anon();
+        let map = map.map_err(|_| no_memory(bytes, what))?;
+        // Streaming through small pages loses a TLB miss and a prefetcher's start on each.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        let start = map.as_ptr().align_offset(alignment);
+        let used = start..start + bytes;
+        let map = map.into();
+        Ok(Self { map, used })
+    }
+
+    #[inline(always)]
+    pub fn get<T: Pod>(&self) -> &[T] {
+        let Shared { start, len, .. } = self.shared();
+        // SAFETY: the mapping is initialised, and whoever writes through `shared` has promised
+        // that nothing reads meanwhile.
+        unsafe { std::slice::from_raw_parts(start, len) }
+    }
+
+    pub fn get_mut<T: Pod>(&mut self) -> &mut [T] {
+        let Shared { start, len, .. } = self.shared();
+        // SAFETY: the mapping is initialised, and borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(start, len) }
+    }
+
+    #[inline(always)]
+    pub fn shared<T: Pod>(&self) -> Shared<'_, T> {
+        self.shared_part(0..self.used.len())
+    }
+
+    #[inline(always)]
+    pub fn shared_part<T: Pod>(&self, bytes: Range<usize>) -> Shared<'_, T> {
+        // A mapping starts on a page, which suits any `T`.
+        assert!(bytes.end <= self.used.len() && bytes.start.is_multiple_of(align_of::<T>()));
+        let start = self.used.start + bytes.start;
+        Shared {
+            start: self.map.as_mut_ptr().wrapping_add(start).cast(),
+            len: bytes.len() / size_of::<T>(),
+            borrow: PhantomData,
+        }
+    }
+}
+
+/// A slice of which each work item writes its own part.
+pub struct Shared<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: the callers of `part` divide the slice among the threads.
+unsafe impl<T: Send> Sync for Shared<'_, T> {}
+
+impl<'a, T> Shared<'a, T> {
+    pub fn new(slice: &'a mut [T]) -> Self {
+        Self {
+            start: slice.as_mut_ptr(),
+            len: slice.len(),
+            borrow: PhantomData,
+        }
+    }
+
+    /// # Safety
+    /// Nothing else may read or write this part while it is in use.
+    #[inline(always)]
+    pub unsafe fn part(&self, start: usize, len: usize) -> &'a mut [T] {
+        assert!(start <= self.len && len <= self.len - start);
+        // SAFETY: it is in bounds, and exclusive by the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
+    }
+}
+
+/// Working memory that starts on a cache line. It grows to what the kernels need and then stays.
+#[derive(Default)]
+pub struct Scratch(Vec<Line>);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
+
+impl Scratch {
+    /// Growing cannot report a failure, so what may be large is set aside, untouched, beforehand.
+    pub fn with_room(bytes: usize) -> Result<Self> {
+        let mut lines = Vec::new();
+        let reserved = lines.try_reserve_exact(bytes.div_ceil(size_of::<Line>()));
+        reserved.map_err(|_| no_memory(bytes, "activations"))?;
+        Ok(Self(lines))
+    }
+
+    pub fn room(&self) -> usize {
+        self.0.capacity() * size_of::<Line>()
+    }
+
+    /// Slices of the given lengths, each on a cache line, holding whatever was there before.
+    pub fn split<T: Pod, const N: usize>(&mut self, lens: [usize; N]) -> [&mut [T]; N] {
+        let lines = |len: usize| (len * size_of::<T>()).div_ceil(size_of::<Line>());
+        let total = lens.into_iter().map(lines).sum();
+        if self.0.len() < total {
+            self.0.resize(total, Line::zeroed());
+        }
+        let mut rest = &mut self.0[..];
+        lens.map(|len| {
+            let own = rest
+                .split_off_mut(..lines(len))
+                .expect("the total covers it");
+            let bytes: &mut [u8] = bytemuck::cast_slice_mut(own);
+            bytemuck::cast_slice_mut(&mut bytes[..len * size_of::<T>()])
+        })
+    }
+}

@@ -1,0 +1,50 @@
+//! What a caller may choose about the CPU backend.
+
+use std::fmt;
+
+use kiln_base::system;
+
+use super::InstructionSet;
+
+#[derive(Clone, Copy)]
+pub struct CpuOptions {
+    pub tier: InstructionSet,
+    pub threads: usize,
+    /// For a step of more than one token.
+    pub batch_threads: usize,
+    /// Whether the weights may be copied into memory, given enough of it.
+    pub may_copy: bool,
+}
+
+impl CpuOptions {
+    pub const MOST_THREADS: usize = 1024;
+
+    pub fn default_threads() -> usize {
+        system::default_threads()
+    }
+
+    pub fn with_threads(threads: usize) -> Self {
+        Self {
+            tier: InstructionSet::available()[0],
+            threads,
+            batch_threads: threads,
+            may_copy: true,
+        }
+    }
+}
+
+impl fmt::Display for CpuOptions {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let plural = if self.threads == 1 { "" } else { "s" };
+        write!(
+            f,
+            "CPU ({}, {} thread{plural}",
+            self.tier.name(),
+            self.threads
+        )?;
+        if self.batch_threads != self.threads {
+            write!(f, ", {} for batches", self.batch_threads)?;
+        }
+        write!(f, ")")
+    }
+}

@@ -1,0 +1,201 @@
+//! The weights of every matrix product, as strips.
+//!
+//! A packed plan has them in its mapping. Other weights are repacked at load, into one region in the
+//! order of their use; or, if there is no memory for that, a strip at a time just before each use.
+
+use std::collections::HashMap;
+
+use kiln_backend::{Program, Stored, Strips, Weights};
+use kiln_base::system::free_memory;
+use kiln_formats::quant::{Layout, Row};
+use kiln_ir::{Op, Value, Weight};
+
+use super::memory::Region;
+use super::pool::Pool;
+
+/// A copy has to leave this much for activations and the first pages of the cache.
+const HEADROOM: usize = 128 << 20;
+/// The file's pages are given back after this many bytes have been copied.
+const PIECE_BYTES: usize = 32 << 20;
+
+pub struct Packed {
+    weights: Weights,
+    copy: Option<Region>,
+    matrices: HashMap<Value, Matrix>,
+}
+
+/// A stack of matrices, each padded to whole strips.
+#[derive(Clone)]
+pub struct Matrix {
+    pub layout: Layout,
+    strip_bytes: usize,
+    weight: Weight,
+    /// In one matrix of the stack.
+    strips: usize,
+    /// In the copy; `None` if the file has these very strips.
+    start: Option<usize>,
+}
+
+/// Where a matrix's strips come from.
+pub struct Source<'a> {
+    matrix: &'a Matrix,
+    from: Origin<'a>,
+}
+
+enum Origin<'a> {
+    Copy(&'a [u8]),
+    Mapping(&'a [u8]),
+    Rows(Stored<'a>),
+}
+
+impl Packed {
+    pub fn new(
+        program: &Program,
+        weights: &Weights,
+        (lanes, may_copy): (usize, bool),
+        pool: &mut Pool,
+    ) -> Self {
+        let (graph, nodes) = (&program.graph, program.nodes().map(|(_, node)| node));
+        let products = nodes.filter(|node| matches!(node.op, Op::MatMul(_)));
+        let (mut matrices, mut order, mut end) = (HashMap::new(), Vec::new(), 0usize);
+        for &value in products.flat_map(|node| &node.operands) {
+            if let (Op::Weight(weight), false) = (graph.op_of(value), matrices.contains_key(&value))
+            {
+                let stored = weights.matrix(weight);
+                let encoding = stored.format.encoding;
+                let layout = Layout { encoding, lanes };
+                let matrix = Matrix {
+                    layout,
+                    strip_bytes: layout.strip_bytes(weight.cols),
+                    weight: weight.clone(),
+                    strips: weight.rows.div_ceil(lanes),
+                    start: (stored.strips(lanes).is_none()).then(|| end.next_multiple_of(64)),
+                };
+                if let Some(start) = matrix.start {
+                    end = start + weight.stack * matrix.bytes();
+                    order.push((value, start));
+                }
+                matrices.insert(value, matrix);
+            }
+        }
+        // The system would grant the memory all the same, and kill the process as it fills it.
+        let fits = may_copy && free_memory().is_none_or(|free| end + HEADROOM <= free);
+        let copy = fits.then(|| Region::new(end, "weights").ok()).flatten();
+        if let Some(copy) = &copy {
+            for (value, start) in order {
+                matrices[&value].copy(weights, copy, start, pool);
+            }
+        }
+        Self {
+            weights: weights.clone(),
+            copy,
+            matrices,
+        }
+    }
+
+    /// `None` unless a product reads this weight.
+    pub fn matrix(&self, weight: Value) -> Option<&Matrix> {
+        self.matrices.get(&weight)
+    }
+
+    pub fn source<'a>(&'a self, matrix: &'a Matrix) -> Source<'a> {
+        let from = match matrix.start.zip(self.copy.as_ref()) {
+            Some((start, copy)) => Origin::Copy(&copy.get()[start..]),
+            None => {
+                let stored = self.weights.matrix(&matrix.weight);
+                let strips = stored.strips(matrix.layout.lanes);
+                strips.map_or(Origin::Rows(stored), Origin::Mapping)
+            }
+        };
+        Source { matrix, from }
+    }
+
+    pub fn strips(&self, weight: Value) -> Option<Strips<'_>> {
+        let matrix = self.matrix(weight)?;
+        let bytes = match self.source(matrix).from {
+            Origin::Copy(bytes) => bytes,
+            Origin::Mapping(bytes) if matrix.weight.view.is_none() => bytes,
+            _ => return None,
+        };
+        let layout = matrix.layout;
+        Some(Strips { layout, bytes })
+    }
+
+    /// Whether some weights are repacked for every use.
+    pub fn is_repacking(&self) -> bool {
+        self.copy.is_none() && self.matrices.values().any(|m| m.start.is_some())
+    }
+
+    /// A row of a table. One that is also multiplied is read from the copy, so that the file's
+    /// pages need not come back.
+    pub fn row<'a>(&'a self, value: Value, table: &'a Weight, row: usize) -> Row<'a> {
+        match self.matrix(value).map(|matrix| self.source(matrix)) {
+            Some(Source {
+                matrix,
+                from: Origin::Copy(bytes),
+            }) => matrix.layout.row(bytes, table.cols, row),
+            _ => self.weights.matrix(table).row(0, row),
+        }
+    }
+}
+
+impl Matrix {
+    /// Of one matrix of the stack.
+    pub fn bytes(&self) -> usize {
+        self.strips * self.strip_bytes
+    }
+
+    fn pack(&self, stored: &Stored, index: usize, strip: usize, zeroed: &mut [u8]) {
+        let rows = (strip * self.layout.lanes..self.weight.rows).map(|row| stored.row(index, row));
+        self.layout.pack_strip(stored.format, rows, zeroed);
+    }
+
+    fn copy(&self, weights: &Weights, to: &Region, start: usize, pool: &mut Pool) {
+        let (stored, to, bytes) = (weights.matrix(&self.weight), to.shared(), self.strip_bytes);
+        let (count, piece) = (self.weight.stack * self.strips, PIECE_BYTES.div_ceil(bytes));
+        for first in (0..count).step_by(piece) {
+            pool.run(piece.min(count - first), &|item, _| {
+                let strip = first + item;
+                // SAFETY: each item has its own strip.
+                let out = unsafe { to.part(start + strip * bytes, bytes) };
+                self.pack(&stored, strip / self.strips, strip % self.strips, out);
+            });
+            weights.release(&self.weight);
+        }
+    }
+}
+
+impl Source<'_> {
+    /// The bytes in which [`Self::strip`] repacks a strip, if it has to.
+    pub fn room(&self) -> usize {
+        match self.from {
+            Origin::Rows(_) => self.matrix.strip_bytes,
+            _ => 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn strip<'a>(
+        &'a self,
+        index_in_stack: usize,
+        strip: usize,
+        room: &'a mut [u8],
+    ) -> &'a [u8] {
+        let (matrix, size) = (self.matrix, self.matrix.strip_bytes);
+        match &self.from {
+            Origin::Copy(bytes) => {
+                &bytes[(index_in_stack * matrix.strips + strip) * size..][..size]
+            }
+            Origin::Mapping(bytes) => {
+                let lanes = matrix.layout.lanes;
+                let row = matrix.weight.source_row(index_in_stack, strip * lanes);
+                &bytes[row / lanes * size..][..size]
+            }
+            Origin::Rows(stored) => {
+                room.fill(0);
+                matrix.pack(stored, index_in_stack, strip, room);
+                room
+            }
+        }
+    }
+}

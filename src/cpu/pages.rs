@@ -1,0 +1,95 @@
+//! Numbered pieces of memory of one size, which cost nothing until they are reserved.
+
+use bytemuck::Pod;
+use kiln_base::{Error, Result};
+
+use super::memory::{CACHE_LINE, Region, Shared, no_memory};
+
+/// Pieces are allocated this many bytes at a time or more, to get huge pages.
+const SLAB_BYTES: usize = 8 << 20;
+
+#[derive(Default)]
+pub struct Pages {
+    /// In each piece.
+    bytes: usize,
+    slabs: Vec<Option<Region>>,
+}
+
+impl Pages {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Makes room in every piece, before any is reserved. Returns where that room starts.
+    pub fn widen(&mut self, bytes: usize) -> usize {
+        assert!(self.slabs.is_empty());
+        let start = self.bytes;
+        self.bytes += bytes.next_multiple_of(CACHE_LINE);
+        start
+    }
+
+    fn per_slab(&self) -> usize {
+        SLAB_BYTES.div_ceil(self.bytes.max(1))
+    }
+
+    /// The slab of a piece, and its start there.
+    #[inline(always)]
+    fn locate(&self, index: usize) -> (usize, usize) {
+        let per_slab = self.per_slab();
+        (index / per_slab, index % per_slab * self.bytes)
+    }
+
+    pub fn reserve(&mut self, index: usize) -> Result<()> {
+        let (slab, _) = self.locate(index);
+        if self.slabs.len() <= slab {
+            self.slabs.resize_with(slab + 1, || None);
+        }
+        if self.slabs[slab].is_none() {
+            self.slabs[slab] = Some(Region::new(self.bytes * self.per_slab(), "cache")?);
+        }
+        Ok(())
+    }
+
+    /// A reserved piece, from byte `offset` on.
+    #[inline(always)]
+    pub fn shared<T: Pod>(&self, index: usize, offset: usize) -> Shared<'_, T> {
+        let (slab, start) = self.locate(index);
+        let slab = self.slabs[slab].as_ref().expect("reserved");
+        slab.shared_part(start + offset..start + self.bytes)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> &[u8] {
+        let (slab, start) = self.locate(index);
+        &self.slabs[slab].as_ref().expect("reserved").get()[start..][..self.bytes]
+    }
+
+    pub fn save(&mut self, index: usize, out: &mut Vec<u8>) -> Result<()> {
+        self.reserve(index)?;
+        (out.try_reserve(self.bytes)).map_err(|_| no_memory(self.bytes, "saved state"))?;
+        out.extend_from_slice(self.get(index));
+        Ok(())
+    }
+
+    pub fn restore(&mut self, index: usize, bytes: &mut &[u8]) -> Result<()> {
+        let short = || Error::Input("the saved state is cut short; make it again".into());
+        let own = bytes.split_off(..self.bytes).ok_or_else(short)?;
+        self.reserve(index)?;
+        // SAFETY: `self` is borrowed exclusively.
+        unsafe { self.shared(index, 0).part(0, self.bytes) }.copy_from_slice(own);
+        Ok(())
+    }
+
+    pub fn copy(&mut self, from: usize, to: usize) -> Result<()> {
+        self.reserve(from)?;
+        self.reserve(to)?;
+        if from != to {
+            // SAFETY: `self` is borrowed exclusively, and the two pieces differ.
+            unsafe {
+                let from = self.shared::<u8>(from, 0).part(0, self.bytes);
+                (self.shared(to, 0).part(0, self.bytes)).copy_from_slice(from);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! Measures the two limits that a kernel can meet: reading memory, and multiplying bytes.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use bytemuck::Zeroable;
+use kiln_base::Result;
+use kiln_formats::quant::{BLOCK, Known, Scheme};
+
+use super::memory::{CACHE_LINE, Region};
+use super::pool::Pool;
+use super::simd::{Floats, Ints, Part, Quantized, R, Simd};
+
+/// Larger than most processors' caches.
+const READ_BYTES: usize = 512 << 20;
+const PIECE: usize = 1 << 20;
+const ROUNDS: usize = 5;
+
+/// The highest rate of a few rounds, in items a second.
+fn best_rate(pool: &mut Pool, items: usize, work: impl Fn(usize) + Sync) -> f64 {
+    let round = |_| {
+        let started = Instant::now();
+        pool.run(items, &|item, _| work(item));
+        items as f64 / started.elapsed().as_secs_f64()
+    };
+    (0..ROUNDS).map(round).fold(0.0, f64::max)
+}
+
+pub fn bytes_a_second<S: Simd>(s: S, pool: &mut Pool) -> Result<f64> {
+    let mut region = Region::new(READ_BYTES, "a test of the memory's speed")?;
+    region.get_mut().fill(1u8);
+    let bytes: &[u8] = region.get();
+    let rate = best_rate(pool, READ_BYTES / PIECE, |item| {
+        s.vectorize(
+            #[inline(always)]
+            || {
+                let mut all = s.splat_int(0);
+                let (piece, run) = (&bytes[item * PIECE..][..PIECE], PIECE / S::STREAMS);
+                for at in (0..run).step_by(CACHE_LINE) {
+                    for stream in 0..S::STREAMS {
+                        let line = &piece[stream * run + at..];
+                        s.prefetch(line, S::PREFETCH);
+                        all = all | s.load_words(line);
+                    }
+                }
+                black_box(all.to_floats().sum());
+            },
+        )
+    });
+    Ok(rate * PIECE as f64)
+}
+
+/// With the narrowest weights, and no scales.
+pub fn multiply_adds_a_second<S: Simd>(s: S, pool: &mut Pool) -> f64 {
+    const TOKENS: usize = 4;
+    struct Nibbles;
+    impl Known for Nibbles {
+        const SCHEME: Scheme = Scheme::with_min(4, BLOCK);
+    }
+    const RUNS: usize = 64;
+    const REPEATS: usize = 64;
+    let rate = best_rate(pool, 64 * pool.threads(), |_| {
+        s.vectorize(
+            #[inline(always)]
+            || {
+                let x = [[Quantized::zeroed(); TOKENS]; RUNS];
+                let levels = black_box([[s.splat_int(0); 8]; R]);
+                let mut all = s.splat_int(0);
+                for _ in 0..REPEATS {
+                    for x in black_box(&x) {
+                        let dots = s.dot::<Nibbles, TOKENS>(&levels, x, Part::Whole);
+                        for &dot in dots.as_flattened() {
+                            all = all ^ dot;
+                        }
+                    }
+                }
+                black_box(all.to_floats().sum());
+            },
+        )
+    });
+    rate * (REPEATS * RUNS * TOKENS * R * S::LANES * BLOCK) as f64
+}

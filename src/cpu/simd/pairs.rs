@@ -1,0 +1,191 @@
+//! The int8 dot product for AVX2, whose one instruction for it gives sums of two products in 16 bits.
+//!
+//! Widening those costs as much as making them, so they are added up in 16 bits for as long as they
+//! fit. Those sums start at minus the zero point's share and may wrap around on the way, so only the
+//! end has to fit: that holds for a whole block of 5-bit weights, and for half a block of 6-bit ones.
+
+use std::arch::x86_64::*;
+
+use kiln_formats::quant::Known;
+
+use super::avx2::{Avx2, I, opaque};
+use super::{Levels, Part, Quantized, R, Simd, Widened, intrinsics};
+
+/// Whether the products of `quads` quads fit, with weights of up to `reach`.
+const fn fits(reach: u8, quads: usize) -> bool {
+    reach as usize * 127 * 2 * quads <= i16::MAX as usize
+}
+
+/// A loop that is written out. The compiler would not unroll it, and would then index memory.
+macro_rules! for_quads {
+    ($quad:ident in $part:ident => $body:block) => {
+        for_quads!($quad, $part, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($quad:ident, $part:ident, $body:block, $($each:literal)*) => {$({
+        let $quad = $each;
+        if $part.quads().contains(&$quad) $body
+    })*};
+}
+
+type Tile<const T: usize> = [[I; R]; T];
+
+impl<const VNNI: bool> Avx2<VNNI> {
+    #[inline(always)]
+    pub(super) fn dot_in_pairs<K: Known, const T: usize>(
+        self,
+        levels: &[[I; 8]; R],
+        x: &[Quantized; T],
+        part: Part,
+    ) -> Tile<T> {
+        let zero = const { Levels::of(&K::SCHEME).zero };
+        if const { fits(Levels::of(&K::SCHEME).reach, K::SCHEME.group / 4) } {
+            self.run(levels, zero, x, part)
+        } else if const { fits(Levels::of(&K::SCHEME).reach, 4) } {
+            let first = self.run(levels, zero, x, Part::FirstHalf);
+            add(first, self.run(levels, zero, x, Part::SecondHalf))
+        } else if const { !Levels::of(&K::SCHEME).is_wide() } {
+            self.each_widened(levels, zero, x, part)
+        } else {
+            self.with_signs_moved(levels, x, part)
+        }
+    }
+
+    /// For levels of 8 bits that meet many tokens, by Winograd's inner product: `a x + b y` is
+    /// `(a + y) (b + x) - a b - x y`. The last two terms are worked out once, the levels' by the
+    /// compiler outside the loop over tokens. That halves the multiplications, for which there are
+    /// fewer ports than for additions.
+    #[inline(always)]
+    pub(super) fn crosswise<const T: usize>(
+        self,
+        levels: &[[I; 8]; R],
+        x: &[Widened; T],
+    ) -> Tile<T> {
+        let (part, mut offsets) = (Part::Whole, [self.splat_int(0); R]);
+        for_quads!(quad in part => {
+            for (offset, levels) in offsets.iter_mut().zip(levels) {
+                let (evens, odds) = self.signed_shorts(levels[quad]);
+                *offset = *offset + self.multiply_shorts(evens, odds);
+            }
+        });
+        let mut sums = [offsets; T];
+        for (sums, x) in sums.iter_mut().zip(x) {
+            for sum in sums {
+                *sum = self.subtract(self.splat_int(x.offset), *sum);
+            }
+        }
+        for_quads!(quad in part => {
+            for (sums, x) in sums.iter_mut().zip(x) {
+                let (x, y) = (self.splat_int(x.evens[quad]), self.splat_int(x.odds[quad]));
+                for (sum, levels) in sums.iter_mut().zip(levels) {
+                    let (a, b) = self.signed_shorts(levels[quad]);
+                    let products = self.multiply_shorts(self.add_shorts(a, y), self.add_shorts(b, x));
+                    *sum = self.pinned(*sum + products);
+                }
+            }
+        });
+        sums
+    }
+
+    /// A dot product that fits in 16 bits.
+    #[inline(always)]
+    fn run<const T: usize>(
+        self,
+        levels: &[[I; 8]; R],
+        zero: u8,
+        x: &[Quantized; T],
+        part: Part,
+    ) -> Tile<T> {
+        let mut sums = [[self.splat_int(0); R]; T];
+        for (sums, x) in sums.iter_mut().zip(x) {
+            *sums = [self.scale_pairs(self.splat_int(x.offsets[part as usize]), zero); R];
+        }
+        for_quads!(quad in part => {
+            for (sums, x) in sums.iter_mut().zip(x) {
+                let x = self.splat_int(x.quads[quad]);
+                for (sum, levels) in sums.iter_mut().zip(levels) {
+                    *sum = self.pinned(self.add_shorts(*sum, self.multiply(levels[quad], x)));
+                }
+            }
+        });
+        for sum in sums.as_flattened_mut() {
+            *sum = self.widen(*sum, 1);
+        }
+        sums
+    }
+
+    /// For levels of 7 bits.
+    #[inline(always)]
+    fn each_widened<const T: usize>(
+        self,
+        levels: &[[I; 8]; R],
+        zero: u8,
+        x: &[Quantized; T],
+        part: Part,
+    ) -> Tile<T> {
+        let mut sums = [[self.splat_int(0); R]; T];
+        for (sums, x) in sums.iter_mut().zip(x) {
+            *sums = [self.widen(self.splat_int(x.offsets[part as usize]), zero.into()); R];
+        }
+        for_quads!(quad in part => {
+            for (sums, x) in sums.iter_mut().zip(x) {
+                let x = self.splat_int(x.quads[quad]);
+                for (sum, levels) in sums.iter_mut().zip(levels) {
+                    *sum = self.pinned(*sum + self.widen(self.multiply(levels[quad], x), 1));
+                }
+            }
+        });
+        sums
+    }
+
+    /// For levels of 8 bits that are used once: they hand their signs to the activations.
+    #[inline(always)]
+    fn with_signs_moved<const T: usize>(
+        self,
+        levels: &[[I; 8]; R],
+        x: &[Quantized; T],
+        part: Part,
+    ) -> Tile<T> {
+        let mut sums = [[self.splat_int(0); R]; T];
+        for (sums, x) in sums.iter_mut().zip(x) {
+            for quad in part.quads() {
+                let x = self.splat_int(x.quads[quad]);
+                for (sum, levels) in sums.iter_mut().zip(levels) {
+                    *sum = *sum + self.widen(self.multiply_signed(levels[quad], x), 1);
+                }
+            }
+        }
+        sums
+    }
+
+    intrinsics! {
+        fn multiply(self, levels: I, x: I) -> I { I(_mm256_maddubs_epi16(levels.0, x.0)) }
+        fn multiply_signed(self, levels: I, x: I) -> I {
+            let signed = _mm256_xor_si256(levels.0, _mm256_set1_epi8(i8::MIN));
+            I(_mm256_maddubs_epi16(_mm256_abs_epi8(signed), _mm256_sign_epi8(x.0, signed)))
+        }
+        // Left to itself, the compiler would make all the products first, and run out of registers.
+        fn pinned(self, a: I) -> I { I(opaque(a.0)) }
+        fn add_shorts(self, a: I, b: I) -> I { I(_mm256_add_epi16(a.0, b.0)) }
+        fn multiply_shorts(self, a: I, b: I) -> I { I(_mm256_madd_epi16(a.0, b.0)) }
+        fn subtract(self, a: I, b: I) -> I { I(_mm256_sub_epi32(a.0, b.0)) }
+        fn scale_pairs(self, pairs: I, by: u8) -> I {
+            I(_mm256_mullo_epi16(pairs.0, _mm256_set1_epi16(by.into())))
+        }
+        fn widen(self, pairs: I, factor: i16) -> I {
+            I(_mm256_madd_epi16(pairs.0, _mm256_set1_epi16(factor)))
+        }
+        fn signed_shorts(self, levels: I) -> (I, I) {
+            let signed = _mm256_xor_si256(levels.0, _mm256_set1_epi8(i8::MIN));
+            let evens = _mm256_slli_epi16::<8>(signed);
+            (I(_mm256_srai_epi16::<8>(evens)), I(_mm256_srai_epi16::<8>(signed)))
+        }
+    }
+}
+
+#[inline(always)]
+fn add<const T: usize>(mut a: Tile<T>, b: Tile<T>) -> Tile<T> {
+    for (a, &b) in a.as_flattened_mut().iter_mut().zip(b.as_flattened()) {
+        *a = *a + b;
+    }
+    a
+}

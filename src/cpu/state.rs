@@ -1,0 +1,91 @@
+//! What lasts from step to step: the pages of each cache group, and the recurrent slots.
+
+use std::collections::HashMap;
+
+use kiln_backend::{Capacity, Place, Program};
+use kiln_base::Result;
+use kiln_ir::{Graph, Op, PAGE, Step, Type, Value};
+
+use super::cache::CacheLayout;
+use super::pages::Pages;
+
+pub struct State {
+    /// For each value that declares a cache.
+    layouts: HashMap<Value, CacheLayout>,
+    /// A piece is one page of all the caches in a group.
+    pub groups: Vec<Pages>,
+    /// A piece is one slot of every recurrent layer.
+    pub slots: Pages,
+    /// A checksum of which of the model's states are here, and how each is stored.
+    signature: u32,
+}
+
+impl State {
+    pub fn new(program: &Program, capacity: &Capacity) -> Self {
+        let (graph, windows) = (&program.graph, program.graph.cache_groups());
+        let mut groups: Vec<_> = windows.iter().map(|_| Pages::default()).collect();
+        let (mut layouts, mut signature) = (HashMap::new(), crc32fast::Hasher::new());
+        let is_state = |op: &Op| matches!(op, Op::Cache(_) | Op::Slot(_));
+        let states =
+            Vec::from_iter((0..graph.nodes().len()).filter(|&at| is_state(&graph.nodes()[at].op)));
+        for (index, node) in program.nodes().filter(|(_, node)| is_state(&node.op)) {
+            let earlier = states.partition_point(|&state| state < index);
+            signature.update(&(earlier as u64).to_le_bytes());
+            let value = node.results[0];
+            if let Type::Cache { heads, dim, window } = graph[value] {
+                let is_keys = graph.is_keys(value);
+                let mut layout = CacheLayout {
+                    group: windows.iter().take_while(|&&other| other != window).count(),
+                    offset: 0,
+                    heads,
+                    dim,
+                    ty: capacity.cache_types.of(is_keys),
+                    is_keys,
+                };
+                layout.offset = groups[layout.group].widen(heads * layout.head_bytes());
+                signature
+                    .update(format!("{heads} {dim} {} {is_keys}", layout.ty.name()).as_bytes());
+                layouts.insert(value, layout);
+            }
+        }
+        Self {
+            layouts,
+            groups,
+            slots: Pages::default(),
+            signature: signature.finalize(),
+        }
+    }
+
+    pub fn layout(&self, graph: &Graph, cache: Value) -> CacheLayout {
+        self.layouts[&graph.state_origin(cache)]
+    }
+
+    /// Gives memory to the pages and slots that `step` writes.
+    pub fn reserve(&mut self, step: &Step) -> Result<()> {
+        for sequence in &step.sequences {
+            self.slots.reserve(sequence.slot)?;
+            for (index, group) in self.groups.iter_mut().enumerate() {
+                for &page in &step.page_table(sequence, index)[sequence.position / PAGE..] {
+                    group.reserve(page as usize)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn find(&mut self, place: Place) -> (&mut Pages, usize) {
+        match place {
+            Place::Page { group, page } => (&mut self.groups[group], page as usize),
+            Place::Slot(slot) => (&mut self.slots, slot),
+        }
+    }
+
+    /// A change to how pages or slots are laid out has to raise the version here.
+    pub fn layout_name(&self, lanes: usize) -> String {
+        let pages = format!("cpu 1, states {:08x}", self.signature);
+        match self.slots.bytes() {
+            0 => pages,
+            bytes => format!("{pages}, slots of {bytes} bytes in {lanes} lanes"),
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! The CPU backend against the interpreter.
+
+mod pool;
+mod state;
+
+use kiln_backend::conformance::{CaseSpec, ConformanceCase, Tolerance, cases};
+use kiln_backend::{Backend, Capacity, Program, Weights};
+use kiln_cpu::{Cpu, CpuOptions, InstructionSet};
+
+/// Float products add in another order; quantised ones also round their input to bytes.
+const TOLERANCE: Tolerance = Tolerance {
+    float: 2e-3,
+    quantised: 6e-2,
+};
+
+fn on(
+    tier: InstructionSet,
+    threads: usize,
+) -> impl Fn(&Program, &Weights, &Capacity) -> Box<dyn Backend> {
+    move |program, weights, capacity| {
+        let options = CpuOptions {
+            tier,
+            ..CpuOptions::with_threads(threads)
+        };
+        Box::new(Cpu::load(options, program, weights, capacity).unwrap())
+    }
+}
+
+fn assert_kernels_match_the_interpreter(tiers: &[InstructionSet]) {
+    for case in cases().into_iter().map(ConformanceCase::new) {
+        let expected = case.expected();
+        for &tier in tiers {
+            case.check(&expected, &TOLERANCE, &on(tier, 2));
+        }
+    }
+}
+
+#[test]
+fn every_kernel_matches_the_interpreter_on_every_instruction_set() {
+    assert_kernels_match_the_interpreter(InstructionSet::available().split_last().unwrap().1);
+}
+
+#[test]
+fn every_portable_kernel_matches_the_interpreter() {
+    assert_kernels_match_the_interpreter(&["portable".parse().unwrap()]);
+}
+
+#[test]
+fn results_are_bit_identical_across_chunks_companions_and_threads() {
+    for case in cases().into_iter().map(ConformanceCase::new) {
+        assert_invariant(&case);
+    }
+}
+
+fn assert_invariant(case: &ConformanceCase) {
+    let steps = case.spec.steps;
+    let [first, second] = [0, 1].map(|s| steps.iter().map(|step| step[s]).sum::<usize>());
+    let mut one_by_one = [vec![[1, 0]; first], vec![[0, 1]; second]].concat();
+    if case.spec.text.contains("bidirectional") {
+        one_by_one = vec![[first, 0], [0, second]];
+    }
+    let results =
+        [(1, steps), (3, &one_by_one), (2, &[[first, second]])].map(|(threads, steps)| {
+            let mut cpu = case.load(true, &on(InstructionSet::available()[0], threads));
+            case.feed(steps, |step| cpu.run(step).unwrap().to_vec())
+        });
+    assert!(
+        results[0] == results[1] && results[0] == results[2],
+        "{}",
+        case.spec.name
+    );
+}
+
+#[test]
+fn the_input_of_a_product_gets_its_memory_at_load_where_a_lack_is_an_error() {
+    let has_stack =
+        |case: &CaseSpec| case.text.contains("stack=") && !case.text.contains("attention");
+    let cases_with = Vec::from_iter(
+        cases()
+            .into_iter()
+            .filter(has_stack)
+            .map(ConformanceCase::new),
+    );
+    assert!(cases_with.len() > 1);
+    for case in cases_with {
+        let (program, options) = (case.program(true), CpuOptions::with_threads(1));
+        let mut cpu =
+            Cpu::load(options, &program, &case.weights(&program), &case.capacity).unwrap();
+        let all = [0, 1].map(|s| case.spec.steps.iter().map(|step| step[s]).sum());
+        let room = cpu.staging_bytes();
+        case.feed(&[all], |step| cpu.run(step).unwrap().to_vec());
+        assert_eq!(cpu.staging_bytes(), room, "{}", case.spec.name);
+    }
+    let error = kiln_cpu::Scratch::with_room(usize::MAX / 4).err().unwrap();
+    assert!(matches!(
+        error.cause(),
+        Some(kiln_base::Cause::OutOfMemory { .. })
+    ));
+}

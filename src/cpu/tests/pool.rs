@@ -1,0 +1,23 @@
+//! The spin pool.
+
+use std::thread;
+
+use kiln_cpu::Pool;
+
+#[test]
+fn each_item_is_done_once_by_no_more_threads_than_the_limit() {
+    let mut pool = Pool::new(6).unwrap();
+    for round in 0..300 {
+        let (limit, items) = (1 + round % 6, round % 41);
+        let done = std::sync::Mutex::new(Vec::new());
+        pool.limit(limit);
+        pool.run(items, &|item, _| {
+            thread::yield_now();
+            done.lock().unwrap().push((item, thread::current().id()));
+        });
+        let (mut done, threads): (Vec<_>, std::collections::HashSet<_>) =
+            done.into_inner().unwrap().into_iter().unzip();
+        done.sort_unstable();
+        assert!(done.into_iter().eq(0..items) && threads.len() <= limit);
+    }
+}

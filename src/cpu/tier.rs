@@ -1,0 +1,82 @@
+//! The instruction sets that the kernels are compiled for.
+
+use std::str::FromStr;
+
+use kiln_backend::{Capacity, Program, Weights};
+use kiln_base::Result;
+
+use super::pool::Pool;
+use super::simd::{self, Simd};
+use super::{Cpu, CpuOptions, peak};
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy)]
+pub struct InstructionSet {
+    name: &'static str,
+    pub(super) lanes: usize,
+    pub(super) load: fn(CpuOptions, &Program, &Weights, &Capacity) -> Result<Cpu>,
+    /// The bytes and the multiply-adds that a pool manages in a second.
+    pub(super) measure: fn(&mut Pool) -> Result<(f64, f64)>,
+}
+
+macro_rules! tier {
+    ($name:literal, $simd:ty) => {
+        <$simd>::detect().map(|_| InstructionSet {
+            name: $name,
+            lanes: <$simd>::LANES,
+            load: |options, program, weights, capacity| {
+                let s = <$simd>::detect().expect("found before");
+                Cpu::load_for(s, options, program, weights, capacity)
+            },
+            measure: |pool| {
+                let s = <$simd>::detect().expect("found before");
+                let bytes = peak::bytes_a_second(s, pool)?;
+                Ok((bytes, peak::multiply_adds_a_second(s, pool)))
+            },
+        })
+    };
+}
+
+impl InstructionSet {
+    /// The fastest first. There is always one.
+    pub fn available() -> Vec<Self> {
+        // A fuzzer gets one with unsafe code, since each takes minutes to compile with a sanitizer.
+        let tiers = [
+            #[cfg(all(target_arch = "x86_64", not(fuzzing)))]
+            tier!("avx512-vnni", simd::Avx512),
+            #[cfg(all(target_arch = "x86_64", not(fuzzing)))]
+            tier!("avx-vnni", simd::Avx2::<true>),
+            #[cfg(target_arch = "x86_64")]
+            tier!("avx2", simd::Avx2::<false>),
+            #[cfg(all(target_arch = "aarch64", not(fuzzing)))]
+            tier!("neon-i8mm", simd::Neon::<true, true>),
+            #[cfg(target_arch = "aarch64")]
+            tier!("neon-dotprod", simd::Neon::<true, false>),
+            #[cfg(all(target_arch = "aarch64", not(fuzzing)))]
+            tier!("neon", simd::Neon::<false, false>),
+            #[cfg(not(fuzzing))]
+            tier!("portable", simd::Portable),
+        ];
+        tiers.into_iter().flatten().collect()
+    }
+
+    /// The rows in a strip of the weights that it reads.
+    pub fn strip_rows(self) -> usize {
+        simd::R * self.lanes
+    }
+
+    pub fn name(self) -> &'static str {
+        self.name
+    }
+}
+
+impl FromStr for InstructionSet {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let tiers = Self::available();
+        let names: Vec<_> = tiers.iter().map(|tier| tier.name).collect();
+        let found = tiers.into_iter().find(|tier| tier.name == name);
+        found.ok_or_else(|| format!("this processor has {}", names.join(", ")))
+    }
+}

@@ -1,0 +1,234 @@
+//! LoRA (Hu et al., 2021), from adapters as llama.cpp's converter writes them.
+//!
+//! Each product `W x` with an adapted weight becomes `W x + scale * B (A x)`. The weights stay as
+//! they are, and the graph gains only ordinary operations, so every backend runs it.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use kiln_backend::{TensorData, Tensors};
+use kiln_base::{Error, Result, quoted};
+use kiln_formats::gguf::{Gguf, Metadata, Tensor};
+use kiln_ir::{Graph, Op, Value, Weight, passes};
+
+use crate::models;
+
+const EMBEDDINGS: &str = "token_embd.weight";
+const OUTPUT: &str = "output.weight";
+
+#[derive(Clone)]
+pub struct LoraAdapter {
+    file: Arc<Gguf>,
+    scale: f32,
+    /// 0 stands for the rank.
+    alpha: f32,
+    /// A and B, by the name of the weight that they change.
+    factors: BTreeMap<String, [Tensor; 2]>,
+}
+
+impl LoraAdapter {
+    pub fn open(path: &Path, scale: f32) -> Result<Self> {
+        let file = Gguf::open_any(path)?;
+        let refuse = |fault: &str| Error::Unsupported(format!("{} {fault}", path.display()));
+        let metadata = &file.metadata;
+        if metadata.get("adapter.type")? != Some("lora") {
+            return Err(refuse(
+                "is not a LoRA adapter; make one with llama.cpp's convert_lora_to_gguf.py",
+            ));
+        } else if metadata.value("adapter.alora.invocation_tokens").is_some() {
+            return Err(refuse(
+                "is an activated LoRA, which Kiln cannot apply; use a plain one",
+            ));
+        }
+        let mut factors = BTreeMap::new();
+        for Tensor { name, .. } in file.tensors() {
+            let target = name
+                .strip_suffix(".lora_a")
+                .or(name.strip_suffix(".lora_b"));
+            let factor = |end| file.tensor(&format!("{}.lora_{end}", target?)).cloned();
+            let (Some(target), Some(a), Some(b)) = (target, factor('a'), factor('b')) else {
+                return Err(refuse(&format!(
+                    "has {}, which is not one of a pair of factors; merge it into the model instead",
+                    quoted(name)
+                )));
+            };
+            factors.insert(target.into(), [a, b]);
+        }
+        let alpha: f32 = metadata.get("adapter.lora.alpha")?.unwrap_or(0.0);
+        if factors.is_empty() || !alpha.is_finite() {
+            return Err(refuse("has no weights or a broken alpha; convert it again"));
+        }
+        Ok(Self {
+            file: Arc::new(file),
+            scale,
+            alpha,
+            factors,
+        })
+    }
+
+    /// Refuses an adapter that was made for another architecture or size.
+    pub fn check(&self, metadata: &Metadata, model: &Gguf, graph: &Graph) -> Result<()> {
+        let path = self.file.path().display();
+        let foreign = |fault: String| {
+            Error::Input(format!(
+                "{path} is an adapter for another model ({fault}); give the one it was trained on"
+            ))
+        };
+        let own = models::architecture(&self.file.metadata)?;
+        if own != models::architecture(metadata)? {
+            return Err(foreign(format!("its architecture is {}", quoted(own))));
+        }
+        for (name, [a, b]) in &self.factors {
+            let tied = || model.tensor(EMBEDDINGS).filter(|_| name == OUTPUT);
+            let Some(base) = model.tensor(name).or_else(tied) else {
+                return Err(foreign(format!("this one has no {}", quoted(name))));
+            };
+            let ([cols, rows, stack, outer], rank) = (base.dims, b.dims[0]);
+            let expected = match &**name {
+                EMBEDDINGS => [[rank, rows, 1, 1], [rank, cols, 1, 1]],
+                _ => [[cols, rank, stack, outer], [rank, rows, stack, outer]],
+            };
+            if [a.dims, b.dims] != expected {
+                return Err(foreign(format!("{} has another shape", quoted(name))));
+            }
+        }
+        for node in graph.nodes() {
+            let name = match &node.op {
+                Op::Param(param) => &param.tensor,
+                Op::Gather(lookup) => match graph.op_of(lookup.table) {
+                    Op::Weight(table) if table.tensor != EMBEDDINGS => &table.tensor,
+                    _ => continue,
+                },
+                _ => continue,
+            };
+            if self.factors.contains_key(name) {
+                return Err(Error::Unsupported(format!(
+                    "{path} changes {}, which no product uses; merge it into the model instead",
+                    quoted(name)
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Differs between adapters, and between scales.
+    pub fn fingerprint(&self) -> String {
+        let mut sum = crc32fast::Hasher::new();
+        self.file.headers().for_each(|header| sum.update(header));
+        (self.file.tensors().iter()).for_each(|tensor| sum.update(self.file.data(tensor)));
+        format!("{:08x}*{};", sum.finalize(), self.scale)
+    }
+
+    /// Adds this adapter's part to `result`, which `op` gave. `index` is its place among several.
+    fn add_to(
+        &self,
+        index: usize,
+        graph: &mut Graph,
+        op: &Op,
+        result: Value,
+    ) -> kiln_ir::Result<Value> {
+        let base = match op {
+            Op::MatMul(product) => graph.op_of(product.branches[0].weights[0]),
+            Op::Gather(lookup) => graph.op_of(lookup.table),
+            _ => return Ok(result),
+        };
+        let Op::Weight(base) = base.clone() else {
+            return Ok(result);
+        };
+        // Tied weights were two layers in training, each with its own factors.
+        let name = match (op, &*base.tensor) {
+            (Op::MatMul(_), EMBEDDINGS) => OUTPUT,
+            (_, name) => name,
+        };
+        let Some([a, b]) = self.factors.get(name) else {
+            return Ok(result);
+        };
+        let rank = b.dims[0];
+        let factor = |tensor: &Tensor| Weight {
+            tensor: format!("{PREFIX}{index}.{}", tensor.name),
+            format: tensor.format.name.into(),
+            stack: base.stack,
+            rows: tensor.dims[1],
+            cols: tensor.dims[0],
+            view: None,
+        };
+        let change = match op {
+            Op::MatMul(product) => {
+                let (rows, view) = (base.rows, base.view);
+                let (a, b) = (
+                    graph.add(factor(a))?,
+                    graph.add(Weight {
+                        rows,
+                        view,
+                        ..factor(b)
+                    })?,
+                );
+                let inner = graph.matmul(product.x, a, product.stack)?;
+                graph.matmul(inner, b, product.stack)?
+            }
+            Op::Gather(lookup) => {
+                let (a, b) = (graph.add(factor(a))?, graph.add(factor(b))?);
+                let inner = graph.gather(a, lookup.rows)?;
+                graph.matmul(inner, b, Default::default())?
+            }
+            _ => return Ok(result),
+        };
+        let strength = if self.alpha == 0.0 {
+            1.0
+        } else {
+            self.alpha / rank as f32
+        };
+        graph.map(change * (self.scale * strength) + result)
+    }
+}
+
+/// Before an adapter's number and the name of its tensor.
+const PREFIX: &str = "adapter.";
+
+/// Rewrites an unfused graph.
+pub fn apply(adapters: &[LoraAdapter], graph: Graph) -> Result<Graph> {
+    if adapters.is_empty() {
+        return Ok(graph);
+    }
+    let graph = passes::amend(&graph, |graph, op, result| {
+        let mut adapters = adapters.iter().enumerate();
+        adapters.try_fold(result, |sum, (index, adapter)| {
+            adapter.add_to(index, graph, op, sum)
+        })
+    })?;
+    // The parts of a fused weight share their `A x`.
+    Ok(passes::run(
+        passes::SIMPLIFY.iter().filter(|pass| pass.name == "cse"),
+        graph,
+    )?)
+}
+
+/// A model's tensors and those of its adapters.
+pub struct Adapted {
+    pub model: Arc<Gguf>,
+    pub adapters: Vec<LoraAdapter>,
+}
+
+impl Tensors for Adapted {
+    fn get(&self, name: &str) -> Option<TensorData<'_>> {
+        match name
+            .strip_prefix(PREFIX)
+            .and_then(|rest| rest.split_once('.'))
+        {
+            Some((index, name)) => self
+                .adapters
+                .get(index.parse::<usize>().ok()?)?
+                .file
+                .get(name),
+            None => self.model.get(name),
+        }
+    }
+
+    fn release(&self, bytes: &[u8]) {
+        self.model.release(bytes);
+    }
+}

@@ -1,0 +1,332 @@
+//! Which device gets which nodes.
+//!
+//! What leaves the GPU first is what costs least there: the embedding table, of which a token reads
+//! one row; then experts, of which it reads a few; and only then whole layers with their caches.
+
+use std::collections::BTreeSet;
+
+use kiln_backend::{Capacity, DeviceId, Footprint, Placement, Program};
+use kiln_ir::{Graph, Node, Op, Param, Stack, Symbol, Value, Weight};
+
+/// Uploading a weight takes about as long as the CPU needs to multiply it by this many tokens.
+const TOKENS_TO_A_WEIGHT: usize = 16;
+/// A shorter step cannot pay for the visits either.
+const FEWEST_STREAMED_TOKENS: usize = 32;
+
+/// What is on the CPU. Layers are counted from the first, and the output is one more.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CpuOffload {
+    pub tables: bool,
+    /// The layers whose experts are.
+    pub experts: usize,
+    pub layers: usize,
+}
+
+/// How the layers that are left are shared among the GPUs.
+#[derive(Clone, Copy)]
+pub enum Shares<'a> {
+    Layers(&'a [f64]),
+    Bytes(&'a [f64]),
+}
+
+/// A graph as a stack of layers.
+pub struct Layers<'a> {
+    program: &'a Program,
+    /// For each node.
+    roles: Vec<Role>,
+    /// Without the output.
+    pub count: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Role {
+    layer: usize,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Kind {
+    /// Looks a token up in a table that nothing else reads.
+    Table,
+    /// Between a mixture's choice and its sum.
+    Expert,
+    #[default]
+    Other,
+}
+
+impl<'a> Layers<'a> {
+    pub fn of(program: &'a Program) -> Self {
+        let (graph, nodes) = (&program.graph, program.graph.nodes());
+        let numbers: Vec<_> = nodes.iter().map(|node| block_number(graph, node)).collect();
+        let last = numbers.iter().rposition(Option::is_some).unwrap_or(0);
+        let (mut roles, mut layer, mut highest) = (Vec::<Role>::new(), 0, None);
+        let mut is_output = false;
+        for (index, (node, &number)) in nodes.iter().zip(&numbers).enumerate() {
+            let starts_output = index > last && !is_output && tensors(graph, node).next().is_some();
+            layer += usize::from((number > highest && highest.is_some()) || starts_output);
+            (highest, is_output) = (highest.max(number), is_output || starts_output);
+            let kind = kind(graph, node, &roles);
+            roles.push(Role { layer, kind });
+        }
+        let count = layer + usize::from(!is_output);
+        keep_states_together(graph, &mut roles);
+        Self {
+            program,
+            roles,
+            count,
+        }
+    }
+
+    /// `least`, and then ever more on the CPU, up to everything.
+    pub fn offloads(&self, least: CpuOffload) -> Vec<CpuOffload> {
+        let tables = CpuOffload {
+            tables: true,
+            ..least
+        };
+        let mut mixtures: Vec<_> = self
+            .mixtures()
+            .filter(|&layer| layer >= least.experts)
+            .collect();
+        mixtures.dedup();
+        let experts = mixtures.into_iter().map(|layer| CpuOffload {
+            experts: layer + 1,
+            ..tables
+        });
+        let layers = (least.layers + 1..=self.count + 1).map(|layers| CpuOffload {
+            experts: usize::MAX,
+            layers,
+            tables: true,
+        });
+        [least, tables]
+            .into_iter()
+            .chain(experts)
+            .chain(layers)
+            .collect()
+    }
+
+    /// The layer of each node that is an expert's.
+    fn mixtures(&self) -> impl Iterator<Item = usize> {
+        let experts = self.roles.iter().filter(|role| role.kind == Kind::Expert);
+        experts.map(|role| role.layer)
+    }
+
+    fn is_on_cpu(role: Role, offload: CpuOffload) -> bool {
+        role.layer < offload.layers
+            || (role.kind == Kind::Table && offload.tables)
+            || (role.kind == Kind::Expert && role.layer < offload.experts)
+    }
+
+    /// `host` is the GPU that long steps stream the CPU's weights to.
+    pub fn place(
+        &self,
+        offload: CpuOffload,
+        shares: Shares,
+        capacity: &Capacity,
+        host: Option<usize>,
+    ) -> Placement {
+        let (graph, gpus) = (
+            &self.program.graph,
+            self.share_out(offload, shares, capacity),
+        );
+        let device = |&role: &Role| match Self::is_on_cpu(role, offload) {
+            true => DeviceId::Cpu,
+            false => DeviceId::Gpu(gpus[role.layer]),
+        };
+        let devices: Vec<_> = self.roles.iter().map(device).collect();
+
+        let can_visit = |((node, role), &device): ((&Node, &Role), &DeviceId)| {
+            let is_long = |&value: &Value| {
+                graph[value]
+                    .rows()
+                    .is_some_and(|r| r.count.symbol == Symbol::Tokens)
+            };
+            let is_state = |&value: &Value| graph[value].is_state();
+            device == DeviceId::Cpu
+                && (role.kind == Kind::Expert || !matches!(node.op, Op::Gather(_)))
+                && !node.op.is_leaf()
+                && node.results.iter().all(is_long)
+                && !node.operands.iter().any(is_state)
+        };
+        let nodes = || graph.nodes().iter().zip(&self.roles).zip(&devices);
+        let mut streamed: Vec<_> = nodes().map(can_visit).collect();
+        let visitors = graph
+            .nodes()
+            .iter()
+            .zip(&streamed)
+            .filter(|(_, is_streamed)| **is_streamed);
+        let long_step = visitors
+            .filter_map(|(node, _)| worth_streaming(graph, node))
+            .max();
+        let has_gpu = offload.layers <= self.count;
+        let long_step =
+            long_step.filter(|&tokens| host.is_some() && has_gpu && tokens <= capacity.step.tokens);
+        if long_step.is_none() {
+            streamed.fill(false);
+        }
+        Placement {
+            devices,
+            streamed,
+            host: DeviceId::Gpu(host.unwrap_or(0)),
+            long_step: long_step.unwrap_or(usize::MAX),
+        }
+    }
+
+    /// For each layer and the output, the GPU in whose share its middle lies.
+    fn share_out(&self, offload: CpuOffload, shares: Shares, capacity: &Capacity) -> Vec<usize> {
+        let (graph, mut sizes) = (&self.program.graph, vec![0.0; self.count + 1]);
+        let kernels = graph.nodes().iter().zip(&self.roles);
+        let kernels =
+            kernels.filter(|&(node, &role)| !node.op.is_leaf() && !Self::is_on_cpu(role, offload));
+        for (node, role) in kernels {
+            let leaves = node
+                .operands
+                .iter()
+                .map(|&value| &graph.nodes()[graph.producer(value)]);
+            let bytes = leaves.map(|leaf| Footprint::of_leaf(self.program, leaf, capacity).total());
+            match shares {
+                Shares::Layers(_) => sizes[role.layer] = 1.0,
+                Shares::Bytes(_) => sizes[role.layer] += bytes.sum::<usize>() as f64,
+            }
+        }
+        let (Shares::Layers(shares) | Shares::Bytes(shares)) = shares;
+        let scale = shares.iter().sum::<f64>() / sizes.iter().sum::<f64>();
+        let mut before = 0.0;
+        let gpu = |size: &f64| {
+            let (middle, mut end) = ((before + size / 2.0) * scale, 0.0);
+            before += size;
+            let holder = shares.iter().position(|share| {
+                end += share;
+                middle < end
+            });
+            holder
+                .or(shares.iter().rposition(|&share| share > 0.0))
+                .unwrap_or(0)
+        };
+        sizes.iter().map(gpu).collect()
+    }
+
+    /// How many layers have their attention, or whatever is no expert, on a GPU.
+    pub fn on_gpus(&self, placement: &Placement) -> usize {
+        let devices = self.roles.iter().zip(&placement.devices);
+        let own =
+            devices.filter(|(role, device)| role.kind == Kind::Other && **device != DeviceId::Cpu);
+        own.map(|(role, _)| role.layer)
+            .collect::<BTreeSet<_>>()
+            .len()
+    }
+
+    /// Such as "layers 0 to 3, the experts of 12 layers, the output".
+    pub fn describe(&self, placement: &Placement, device: DeviceId) -> String {
+        let all = self
+            .program
+            .graph
+            .nodes()
+            .iter()
+            .zip(&self.roles)
+            .zip(&placement.devices);
+        let kernels: Vec<_> = all.filter(|((node, _), _)| !node.op.is_leaf()).collect();
+        if kernels.iter().all(|(_, other)| **other == device) {
+            return "the whole model".into();
+        }
+        let layers_of = |kind: Kind, is_here: bool| {
+            let own = kernels
+                .iter()
+                .filter(|((_, role), other)| role.kind == kind && (**other == device) == is_here);
+            own.map(|((_, role), _)| role.layer)
+                .collect::<BTreeSet<_>>()
+        };
+        let mut layers = layers_of(Kind::Other, true);
+        let has_output = layers.remove(&self.count);
+        let adopted = layers_of(Kind::Expert, true).difference(&layers).count();
+        let lost = layers_of(Kind::Expert, false).intersection(&layers).count();
+        let span = layers.first().zip(layers.last()).map(|span| match span {
+            (first, last) if first == last => format!("layer {first}"),
+            (first, last) => format!("layers {first} to {last}"),
+        });
+        let parts = [
+            (!layers_of(Kind::Table, true).is_empty()).then(|| "the embeddings".into()),
+            span.map(|span| match lost {
+                0 => span,
+                _ => format!("{span} without the experts of {lost}"),
+            }),
+            (adopted > 0).then(|| format!("the experts of {adopted} of {} layers", self.count)),
+            has_output.then(|| "the output".into()),
+        ];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+}
+
+/// The names of the tensors that a kernel reads.
+fn tensors<'g>(graph: &'g Graph, node: &Node) -> impl Iterator<Item = &'g str> {
+    let operands = node.operands.iter().filter(|_| !node.op.is_leaf());
+    operands.filter_map(|&value| match graph.op_of(value) {
+        Op::Weight(Weight { tensor, .. }) | Op::Param(Param { tensor, .. }) => Some(&tensor[..]),
+        _ => None,
+    })
+}
+
+/// GGUF names a layer's tensors `blk.N.…` in every architecture.
+fn block_number(graph: &Graph, node: &Node) -> Option<usize> {
+    let number = |name: &str| name.split_once("blk.")?.1.split('.').next()?.parse().ok();
+    tensors(graph, node).filter_map(number).max()
+}
+
+fn kind(graph: &Graph, node: &Node, earlier: &[Role]) -> Kind {
+    let is_routed = |&value: &Value| {
+        matches!(graph.op_of(value), Op::Route(_))
+            || earlier[graph.producer(value)].kind == Kind::Expert
+    };
+    match &node.op {
+        Op::Sum(_) => Kind::Other,
+        _ if node.operands.iter().any(is_routed) => Kind::Expert,
+        Op::Gather(op) => {
+            let readers = graph
+                .nodes()
+                .iter()
+                .filter(|other| other.operands.contains(&op.table));
+            if readers.count() == 1 {
+                Kind::Table
+            } else {
+                Kind::Other
+            }
+        }
+        _ => Kind::Other,
+    }
+}
+
+/// State never crosses between devices, so all that touch one count as the layer of the first.
+fn keep_states_together(graph: &Graph, roles: &mut [Role]) {
+    let mut anchors: Vec<_> = (0..roles.len()).collect();
+    let root = |anchors: &[usize], mut node: usize| {
+        while anchors[node] != node {
+            node = anchors[node];
+        }
+        node
+    };
+    for (index, node) in graph.nodes().iter().enumerate() {
+        let is_written =
+            |value: &&Value| graph[**value].is_state() && !graph.op_of(**value).is_leaf();
+        for &state in node.operands.iter().filter(is_written) {
+            let [own, other] = [index, graph.producer(state)].map(|node| root(&anchors, node));
+            anchors[own.max(other)] = own.min(other);
+        }
+    }
+    for index in 0..roles.len() {
+        roles[index] = roles[root(&anchors, index)];
+    }
+}
+
+/// The tokens of a step from which it pays to bring a product's weights to the GPU.
+fn worth_streaming(graph: &Graph, node: &Node) -> Option<usize> {
+    let Op::MatMul(op) = &node.op else {
+        return None;
+    };
+    let sparsity = match op.stack {
+        Stack::Experts(chosen) => match graph.op_of(chosen) {
+            Op::Route(route) => graph[route.logits].width() / route.top,
+            _ => 1,
+        },
+        Stack::Single | Stack::Heads => 1,
+    };
+    Some(FEWEST_STREAMED_TOKENS.max(TOKENS_TO_A_WEIGHT * sparsity))
+}

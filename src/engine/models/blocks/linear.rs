@@ -1,0 +1,126 @@
+//! Products with a weight, or with one part of a fused weight.
+
+use kiln_base::Result;
+use kiln_ir::{Expr, Param, RowView, Stack, Value, Weight};
+
+use crate::models::net::Net;
+
+/// `NAME.weight`, with `NAME.scale` and `NAME.bias` if they are there.
+#[derive(Clone, Copy)]
+pub struct Linear<'n> {
+    pub name: &'n str,
+    /// Only these rows of each matrix, in so many runs.
+    part: Option<(RowView, usize)>,
+}
+
+impl<'n> From<&'n str> for Linear<'n> {
+    fn from(name: &'n str) -> Self {
+        Self { name, part: None }
+    }
+}
+
+impl<'n> Linear<'n> {
+    /// The parts of a weight whose rows are `lens[0]` of the first part, `lens[1]` of the second
+    /// and so on, and all that `runs` times over.
+    pub fn parts<const N: usize>(name: &'n str, lens: [usize; N], runs: usize) -> [Self; N] {
+        let (period, mut end) = (lens.iter().sum(), 0);
+        lens.map(|len| {
+            let start = end;
+            end += len;
+            let part = Some((RowView { start, len, period }, runs));
+            Self { name, part }
+        })
+    }
+}
+
+impl Net<'_> {
+    /// The rows in each matrix of `NAME.weight`.
+    pub fn rows(&mut self, name: &str) -> Result<usize> {
+        Ok(self.matrix(&format!("{name}.weight"))?.rows)
+    }
+
+    pub fn check_rows(&mut self, name: &str, expected: usize) -> Result<()> {
+        match self.rows(name)? {
+            rows if rows == expected => Ok(()),
+            rows => Err(self.source.bad_tensor(
+                &format!("{name}.weight"),
+                &format!("has {rows} rows where the keys call for {expected}"),
+            )),
+        }
+    }
+
+    /// [`Linear::parts`] that make up the whole weight.
+    pub fn split<'n, const N: usize>(
+        &mut self,
+        name: &'n str,
+        lens: [usize; N],
+        runs: usize,
+    ) -> Result<[Linear<'n>; N]> {
+        self.check_rows(name, lens.iter().sum::<usize>().saturating_mul(runs))?;
+        Ok(Linear::parts(name, lens, runs))
+    }
+
+    pub fn linear<'n>(&mut self, x: Value, linear: impl Into<Linear<'n>>) -> Result<Value> {
+        self.product(x, linear.into(), Stack::Single)
+    }
+
+    pub fn product(&mut self, x: Value, linear: Linear, stack: Stack) -> Result<Value> {
+        let mut weight = self.matrix(&format!("{}.weight", linear.name))?;
+        // A map fuses into the latest of its operands, so the product has to come last.
+        let scale = self.scale_of(linear, &weight, stack)?;
+        let bias = self.bias_of(linear, &weight, stack)?;
+        if let Some((view, runs)) = linear.part {
+            (weight.view, weight.rows) = (Some(view), view.len * runs);
+        }
+        let weight = self.graph.add(weight)?;
+        let mut y = self.graph.matmul(x, weight, stack)?;
+        if let Some(scale) = scale {
+            y = self.map(Expr::from(y) * scale)?;
+        }
+        bias.map_or(Ok(y), |bias| self.add(y, bias))
+    }
+
+    /// One number for each matrix: NVFP4's outer scale, or Gemma 4's scale of each expert.
+    fn scale_of(&mut self, linear: Linear, weight: &Weight, stack: Stack) -> Result<Option<Value>> {
+        let name = format!("{}.scale", linear.name);
+        if !self.source.has(&name) {
+            return Ok(None);
+        }
+        let scales = self.vector(&name)?;
+        if scales.width != weight.stack {
+            return Err(self.source.bad_tensor(&name, "does not fit its weight"));
+        }
+        let Stack::Experts(experts) = stack else {
+            return Ok(Some(self.graph.add(scales)?));
+        };
+        let column = Weight {
+            stack: 1,
+            rows: scales.width,
+            cols: 1,
+            ..self.matrix(&name)?
+        };
+        let column = self.graph.add(column)?;
+        Ok(Some(self.graph.gather(column, experts)?))
+    }
+
+    fn bias_of(&mut self, linear: Linear, weight: &Weight, stack: Stack) -> Result<Option<Value>> {
+        let name = format!("{}.bias", linear.name);
+        if !self.source.has(&name) {
+            return Ok(None);
+        }
+        let whole = self.vector(&name)?;
+        let fits = whole.width == weight.stack * weight.rows;
+        Ok(Some(match (stack, linear.part) {
+            (Stack::Experts(experts), None) if fits => self.lookup(&name, experts)?,
+            (Stack::Single, None) if fits => self.graph.add(whole)?,
+            (Stack::Single, Some((RowView { start, len, .. }, 1))) if fits => {
+                self.graph.add(Param {
+                    start,
+                    width: len,
+                    ..whole
+                })?
+            }
+            _ => return Err(self.source.bad_tensor(&name, "does not fit its weight")),
+        }))
+    }
+}

@@ -1,0 +1,205 @@
+//! Rotary position embeddings (Su et al., 2021), and the ways to stretch them.
+
+use std::f64::consts::TAU;
+
+use kiln_base::{Error, Result, quoted};
+use kiln_ir::{Angles, LongContext, Pairs, Rotation};
+
+use crate::models::net::Net;
+
+/// More than any head has, and little enough to allocate on a key's word.
+const MAX_DIMS: usize = 1024;
+
+/// How a family rotates, where the keys do not say.
+#[derive(Clone, Copy)]
+pub struct Rotary {
+    pub pairs: Pairs,
+    pub base: f32,
+    /// The base in layers with a window; by default, that of the others.
+    pub local_base: Option<f32>,
+    /// The kind of scaling in a file that gives a factor and no kind.
+    pub scaling: &'static str,
+    /// Whether scaling for long contexts also applies to layers with a window.
+    pub scales_local: bool,
+    /// Whether the ends of YaRN's ramp are rounded to whole pairs.
+    pub truncates_yarn: bool,
+    /// Whether YaRN's temperature is in the angles, and not left to the attention's scale.
+    pub amplifies: bool,
+}
+
+/// How the frequencies are slowed for a context longer than the one first trained for.
+struct Scaling {
+    factor: f64,
+    /// Pairs up to the first keep their frequency, and those from the second on are fully slowed.
+    ramp: [f64; 2],
+    magnitude: f64,
+}
+
+impl Rotary {
+    /// As in the paper, and in GGUF's Llama.
+    pub const ADJACENT: Self = Self {
+        pairs: Pairs::Adjacent,
+        base: 10_000.0,
+        local_base: None,
+        scaling: "linear",
+        scales_local: true,
+        truncates_yarn: true,
+        amplifies: true,
+    };
+
+    /// As in GPT-NeoX.
+    pub const HALVES: Self = Self {
+        pairs: Pairs::Halves,
+        ..Self::ADJACENT
+    };
+}
+
+impl Scaling {
+    const NONE: Self = Self {
+        factor: 1.0,
+        ramp: [-1.0, 0.0],
+        magnitude: 1.0,
+    };
+
+    fn slowdown(&self, pair: usize) -> f64 {
+        let [first, last] = self.ramp;
+        let slowed = ((pair as f64 - first) / (last - first).max(1e-3)).clamp(0.0, 1.0);
+        1.0 - slowed + slowed / self.factor
+    }
+}
+
+impl Net<'_> {
+    /// The rotation of heads of `head` numbers, in a layer with a window if `is_local`.
+    pub(super) fn rotation(
+        &mut self,
+        how: Rotary,
+        head: usize,
+        is_local: bool,
+    ) -> Result<Rotation> {
+        let dims = self.size_in_layer("rope.dimension_count", head, is_local)?;
+        if dims > head.min(MAX_DIMS) || !dims.is_multiple_of(2) {
+            let fault = "does not fit the heads";
+            return Err(self.source.bad_key("rope.dimension_count", fault));
+        }
+        self.check_sections()?;
+        let base = self.base(how, is_local)?;
+        let is_scaled = how.scales_local || !is_local;
+        let scaling = self.scaling(how, dims, base)?;
+        let scaling = if is_scaled { scaling } else { Scaling::NONE };
+        let frequency = |pair| base.powf(-2.0 * pair as f64 / dims as f64) * scaling.slowdown(pair);
+        let mut angles = Angles {
+            frequencies: (0..dims / 2).map(|pair| frequency(pair) as f32).collect(),
+            magnitude: scaling.magnitude as f32,
+            divisors: None,
+            long: None,
+        };
+        if is_scaled && self.has("rope_factors_long") {
+            // LongRoPE (Ding et al., 2024).
+            angles.divisors = Some(self.param("rope_factors_short.weight")?);
+            angles.long = Some(LongContext {
+                divisors: self.param("rope_factors_long.weight")?,
+                beyond: self.original_context()?,
+            });
+        } else if is_scaled {
+            angles.divisors = self.optional_param("rope_freqs.weight")?;
+        }
+        Ok(Rotation {
+            angles: self.graph.add(angles)?,
+            head,
+            pairs: how.pairs,
+        })
+    }
+
+    /// The context that the model was trained for before any scaling.
+    pub fn original_context(&self) -> Result<usize> {
+        let original = (self.source).optional_count("rope.scaling.original_context_length")?;
+        original.map_or_else(|| self.source.count("context_length"), Ok)
+    }
+
+    /// Multimodal RoPE shares the pairs out among time, height and width, which for text are all
+    /// the position. Pairs on a fourth axis would not turn.
+    fn check_sections(&self) -> Result<()> {
+        let key = "rope.dimension_sections";
+        let sections: Vec<usize> = self.source.get(key)?.unwrap_or_default();
+        match sections.iter().skip(3).all(|&pairs| pairs == 0) {
+            true => Ok(()),
+            false => Err(self.source.bad_key(key, "has more than three axes")),
+        }
+    }
+
+    fn base(&self, how: Rotary, is_local: bool) -> Result<f64> {
+        let number = |key| self.source.number(key);
+        let global = number("rope.freq_base")?;
+        let local = number("rope.freq_base_swa")?;
+        let local = local.or(how.local_base).filter(|_| is_local);
+        Ok(local.or(global).unwrap_or(how.base).into())
+    }
+
+    fn rope_number(&self, key: &str) -> Result<Option<f64>> {
+        Ok(self.source.number(&format!("rope.{key}"))?.map(f64::from))
+    }
+
+    fn scaling(&self, how: Rotary, dims: usize, base: f64) -> Result<Scaling> {
+        let factor = (self.rope_number("scaling.factor")?).or(self.rope_number("scale_linear")?);
+        let factor = factor.unwrap_or(1.0);
+        let original = self.original_context()?;
+        let mut scaling = match self.source.get("rope.scaling.type")?.unwrap_or(how.scaling) {
+            "none" | "longrope" => Scaling::NONE,
+            "linear" => Scaling {
+                factor,
+                ..Scaling::NONE
+            },
+            // YaRN (Peng et al., 2023).
+            "yarn" => {
+                let pair_turning = |turns: f64| {
+                    let wavelength = original as f64 / turns;
+                    (dims / 2) as f64 * (wavelength / TAU).log(base)
+                };
+                let fast = self.rope_number("scaling.yarn_beta_fast")?;
+                let slow = self.rope_number("scaling.yarn_beta_slow")?;
+                let mut ramp = [fast.unwrap_or(32.0), slow.unwrap_or(1.0)].map(pair_turning);
+                let truncates = self.source.get("rope.scaling.yarn_truncate")?;
+                if truncates.unwrap_or(how.truncates_yarn) {
+                    ramp = [ramp[0].floor(), ramp[1].ceil()];
+                }
+                Scaling {
+                    factor,
+                    ramp: [ramp[0].max(0.0), ramp[1].min(dims as f64 - 1.0)],
+                    magnitude: self.yarn_magnitude(how, factor)?,
+                }
+            }
+            other => {
+                return Err(Error::Unsupported(format!(
+                    "the RoPE scaling {} is not supported; use another model",
+                    quoted(other)
+                )));
+            }
+        };
+        // Older OLMo 3 files repeat YaRN's own magnitude here.
+        let further = self.rope_number("scaling.attn_factor")?;
+        let further = further.filter(|&further| !is_close(further, scaling.magnitude));
+        scaling.magnitude *= further.unwrap_or(1.0);
+        Ok(scaling)
+    }
+
+    fn yarn_magnitude(&self, how: Rotary, factor: f64) -> Result<f64> {
+        let key = "rope.scaling.yarn_ext_factor";
+        if self.source.get(key)?.is_some_and(|mix: f32| mix != 1.0) {
+            let fault = "YaRN with an extrapolation factor is not supported; use another model";
+            return Err(Error::Unsupported(fault.into()));
+        }
+        let temperature = |strength: f64| 1.0 + 0.1 * strength * factor.max(1.0).ln();
+        let cancelled = self.rope_number("scaling.yarn_log_multiplier")?;
+        Ok(match self.rope_number("scaling.yarn_attn_factor")? {
+            // The converter also puts a config's `attn_factor` here. DeepSeek-R1-0528-Qwen3 has the
+            // inverse of the usual magnitude there, which transformers and llama.cpp both ignore.
+            Some(given) if !is_close(given * temperature(1.0), 1.0) => given,
+            _ if how.amplifies => temperature(1.0) / temperature(cancelled.unwrap_or(0.0)),
+            _ => 1.0,
+        })
+    }
+}
+
+fn is_close(a: f64, b: f64) -> bool {
+    (a / b - 1.0).abs() < 1e-4
+}

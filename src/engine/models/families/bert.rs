@@ -1,0 +1,45 @@
+//! BERT (Devlin et al., 2018), whose files RoBERTa and XLM-RoBERTa share, and nomic-bert (Nussbaum
+//! et al., 2024). A norm follows each residual sum.
+
+use kiln_base::Result;
+use kiln_ir::{Input, Unary, Value};
+
+use crate::models::blocks::{Rotary, SelfAttention};
+use crate::models::net::Net;
+
+pub fn bert(net: &mut Net) -> Result<()> {
+    let x = net.embed()?;
+    let x = net.add_embedding(x, "position_embd", Input::Positions)?;
+    encoder(net, x, SelfAttention::default(), |net, x| {
+        net.feed_forward(x, Unary::GeluErf)
+    })
+}
+
+pub fn nomic_bert(net: &mut Net) -> Result<()> {
+    let x = net.embed()?;
+    encoder(net, x, SelfAttention::with(Rotary::HALVES), |net, x| {
+        net.gated_feed_forward(x, Unary::Silu)
+    })
+}
+
+fn encoder(
+    net: &mut Net,
+    mut x: Value,
+    attention: SelfAttention,
+    feed_forward: fn(&mut Net, Value) -> Result<Value>,
+) -> Result<()> {
+    if net.has("token_types") {
+        x = net.add_embedding(x, "token_types", Input::Segments)?;
+    }
+    let x = net.layer_norm(x, "token_embd_norm")?;
+    let x = net.layers(x, |net, x| {
+        let h = net.attention(x, attention)?;
+        let x = net.add(x, h)?;
+        let x = net.layer_norm(x, "attn_output_norm")?;
+
+        let h = feed_forward(net, x)?;
+        let x = net.add(x, h)?;
+        net.layer_norm(x, "layer_output_norm")
+    })?;
+    net.finish(x)
+}

@@ -1,0 +1,21 @@
+//! DBRX (Databricks, 2024): many small experts, layer norms, and clamped queries, keys and values.
+
+use kiln_base::Result;
+
+use crate::models::blocks::{Mixture, Rotary, SelfAttention};
+use crate::models::net::Net;
+
+pub fn dbrx(net: &mut Net) -> Result<()> {
+    let x = net.embed()?;
+    let x = net.layers(x, |net, x| {
+        let h = net.layer_norm(x, "attn_norm")?;
+        let h = net.attention(h, SelfAttention::with(Rotary::HALVES))?;
+        let x = net.add(x, h)?;
+
+        let h = net.layer_norm(x, "attn_output_norm")?;
+        let h = net.dense_or_experts(h, Mixture::SOFTMAX)?;
+        net.add(x, h)
+    })?;
+    let x = net.layer_norm(x, "output_norm")?;
+    net.finish(x)
+}

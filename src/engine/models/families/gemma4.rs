@@ -1,0 +1,95 @@
+//! Gemma 4 (Google): Gemma 3 with normalised values and a scale for each layer. The small
+//! models add an embedding in every layer and share caches; the mixture has experts beside its MLP.
+
+use std::f32::consts::FRAC_1_SQRT_2;
+
+use kiln_base::Result;
+use kiln_ir::{Input, NormKind, Normalize, Slice, Stack, Unary, Value};
+
+use super::gemma;
+use crate::models::blocks::{Mixture, QkNorm, SelfAttention};
+use crate::models::net::Net;
+
+const MIXTURE: Mixture = Mixture {
+    hidden: |gate, up| gate.apply(Unary::Gelu) * up,
+    ..Mixture::SOFTMAX
+};
+
+pub fn gemma4(net: &mut Net) -> Result<()> {
+    let x = gemma::embed(net)?;
+    let inputs = match net.source.count_or("embedding_length_per_layer_input", 0)? {
+        0 => None,
+        width => Some((layer_inputs(net, x, width)?, width)),
+    };
+    let x = net.layers(x, |net, x| {
+        let attention = SelfAttention {
+            window: net.window(0, 6)?,
+            qk_norm: QkNorm::Heads(NormKind::Rms),
+            scale: Some(1.0),
+            normed_values: true,
+            ..SelfAttention::with(gemma::TWO_BASES)
+        };
+        let h = net.rms_norm(x, "attn_norm")?;
+        let h = net.attention(h, attention)?;
+        let h = net.rms_norm(h, "post_attention_norm")?;
+        let x = net.add(x, h)?;
+
+        let h = net.rms_norm(x, "ffn_norm")?;
+        let mut h = net.gated_feed_forward(h, Unary::Gelu)?;
+        if net.has("ffn_gate_inp") {
+            let dense = net.rms_norm(h, "post_ffw_norm_1")?;
+            let routed = experts(net, x)?;
+            h = net.add(dense, routed)?;
+        }
+        let h = net.rms_norm(h, "post_ffw_norm")?;
+        let mut x = net.add(x, h)?;
+
+        if let Some((inputs, width)) = inputs {
+            x = add_layer_input(net, x, inputs, width)?;
+        }
+        let scale = net.optional_param("layer_output_scale.weight")?;
+        scale.map_or(Ok(x), |scale| net.map(x * scale))
+    })?;
+    let x = net.rms_norm(x, "output_norm")?;
+    net.finish(x)
+}
+
+/// The router has a norm of its own, whose gain is `ffn_gate_inp.scale`.
+fn experts(net: &mut Net, x: Value) -> Result<Value> {
+    let gain = Some(net.param("ffn_gate_inp.scale")?);
+    let plain = net.plain_norm(NormKind::Rms)?;
+    let normed = net.graph.norm(x, Normalize { gain, ..plain })?;
+    let router = net.matrix("ffn_gate_inp.weight")?;
+    let router = net.graph.add(router)?;
+    let logits = net.graph.matmul(normed, router, Stack::Single)?;
+    let logits = net.map(logits / (net.width(x) as f32).sqrt())?;
+
+    let h = net.rms_norm(x, "pre_ffw_norm_2")?;
+    let h = net.experts(h, logits, MIXTURE)?;
+    net.rms_norm(h, "post_ffw_norm_2")
+}
+
+/// `width` numbers for each layer: the token's own, mixed with a projection of its embedding.
+fn layer_inputs(net: &mut Net, x: Value, width: usize) -> Result<Value> {
+    let own = net.embedding("per_layer_token_embd", Input::Tokens)?;
+    let own = net.map(own * (width as f32).sqrt())?;
+    let projected = net.linear(x, "per_layer_model_proj")?;
+    let projected = net.map(projected / (net.width(x) as f32).sqrt())?;
+    let projected = net.group_norm(projected, "per_layer_proj_norm", width)?;
+    let sum = net.add(own, projected)?;
+    net.map(sum * FRAC_1_SQRT_2)
+}
+
+fn add_layer_input(net: &mut Net, x: Value, inputs: Value, width: usize) -> Result<Value> {
+    let input = net.graph.add(Slice {
+        x: inputs,
+        start: net.layer() * width,
+        width,
+    })?;
+    let gate = net.linear(x, "inp_gate")?;
+    net.check_same_width(gate, input)?;
+    let h = net.map(gate.apply(Unary::Gelu) * input)?;
+    let h = net.linear(h, "proj")?;
+    let h = net.rms_norm(h, "post_norm")?;
+    net.add(x, h)
+}

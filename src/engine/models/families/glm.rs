@@ -1,0 +1,51 @@
+//! GLM-4 (Team GLM, 2024), and the mixtures from GLM-4.5 on.
+
+use kiln_base::Result;
+use kiln_ir::{Gating, NormKind, Unary};
+
+use crate::models::blocks::{Mixture, QkNorm, Rotary, SelfAttention};
+use crate::models::net::Net;
+
+pub fn glm4(net: &mut Net) -> Result<()> {
+    // Converting the multimodal models reorders their heads.
+    let sections: Option<Vec<usize>> = net.source.get("rope.dimension_sections")?;
+    let rotary = sections.map_or(Rotary::ADJACENT, |_| Rotary::HALVES);
+    let x = net.embed()?;
+    let x = net.layers(x, |net, x| {
+        let h = net.rms_norm(x, "attn_norm")?;
+        let h = net.attention(h, SelfAttention::with(rotary))?;
+        let h = net.rms_norm(h, "post_attention_norm")?;
+        let x = net.add(x, h)?;
+
+        let h = net.rms_norm(x, "ffn_norm")?;
+        let h = net.gated_feed_forward(h, Unary::Silu)?;
+        let h = net.rms_norm(h, "post_ffw_norm")?;
+        net.add(x, h)
+    })?;
+    let x = net.rms_norm(x, "output_norm")?;
+    net.finish(x)
+}
+
+pub fn glm4_moe(net: &mut Net) -> Result<()> {
+    let mixture = Mixture {
+        gating: Gating::Sigmoid,
+        normalize: false,
+        ..Mixture::SOFTMAX
+    };
+    let x = net.embed()?;
+    let x = net.layers(x, |net, x| {
+        let mut attention = SelfAttention::with(Rotary::HALVES);
+        if net.has("attn_q_norm") {
+            attention.qk_norm = QkNorm::Heads(NormKind::Rms);
+        }
+        let h = net.rms_norm(x, "attn_norm")?;
+        let h = net.attention(h, attention)?;
+        let x = net.add(x, h)?;
+
+        let h = net.rms_norm(x, "post_attention_norm")?;
+        let h = net.dense_or_experts(h, mixture)?;
+        net.add(x, h)
+    })?;
+    let x = net.rms_norm(x, "output_norm")?;
+    net.finish(x)
+}

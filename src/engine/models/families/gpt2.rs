@@ -1,0 +1,41 @@
+//! GPT-2 (Radford et al., 2019); StarCoder (Li et al., 2023), which gives it one key head; and
+//! StarCoder2 (Lozhkov et al., 2024), which trades its learned positions for RoPE and a window.
+
+use kiln_base::Result;
+use kiln_ir::{Input, Unary, Value};
+
+use crate::models::blocks::{Rotary, SelfAttention};
+use crate::models::net::Net;
+
+/// Every published StarCoder2 has this window, which files leave out.
+const STARCODER2_WINDOW: usize = 4096;
+
+pub fn gpt2(net: &mut Net) -> Result<()> {
+    let x = net.embed()?;
+    let x = net.add_embedding(x, "position_embd", Input::Positions)?;
+    decoder(net, x, |_| Ok(SelfAttention::default()))
+}
+
+pub fn starcoder2(net: &mut Net) -> Result<()> {
+    let x = net.embed()?;
+    decoder(net, x, |net| {
+        Ok(SelfAttention {
+            window: net.window(STARCODER2_WINDOW, 0)?,
+            ..SelfAttention::with(Rotary::HALVES)
+        })
+    })
+}
+
+fn decoder(net: &mut Net, x: Value, attention: fn(&Net) -> Result<SelfAttention>) -> Result<()> {
+    let x = net.layers(x, |net, x| {
+        let h = net.layer_norm(x, "attn_norm")?;
+        let h = net.attention(h, attention(net)?)?;
+        let x = net.add(x, h)?;
+
+        let h = net.layer_norm(x, "ffn_norm")?;
+        let h = net.feed_forward(h, Unary::Gelu)?;
+        net.add(x, h)
+    })?;
+    let x = net.layer_norm(x, "output_norm")?;
+    net.finish(x)
+}

@@ -1,0 +1,113 @@
+//! A key or a tensor that lowering never asked for may be arithmetic that would be left out. So it
+//! is refused, unless it is listed here as harmless.
+
+use kiln_base::{Error, Result, quoted};
+use kiln_formats::gguf::{FromValue, MetadataValue};
+
+use super::source::Source;
+
+/// Keys that repeat what the tensors show, or that a converter writes whether a family has the
+/// block or not.
+const DESCRIPTIVE_KEYS: &[&str] = &[
+    "attention.head_count",
+    "attention.head_count_kv",
+    "attention.key_length",
+    "attention.layer_norm_epsilon",
+    "attention.layer_norm_rms_epsilon",
+    "attention.q_lora_rank",
+    "attention.recurrent_layers",
+    "attention.value_length",
+    "classifier.output_labels",
+    "context_length",
+    "dense_2_feat_in",
+    "dense_2_feat_out",
+    "dense_3_feat_in",
+    "dense_3_feat_out",
+    "embedding_length",
+    "embedding_length_out",
+    "expert_count",
+    "expert_feed_forward_length",
+    "expert_shared_count",
+    "expert_shared_feed_forward_length",
+    "expert_used_count",
+    "feed_forward_length",
+    "full_attention_interval",
+    "interleave_moe_layer_step",
+    "leading_dense_block_count",
+    "pooling_type",
+    "rope.scaling.finetuned",
+    "rope.scaling.yarn_beta_fast",
+    "rope.scaling.yarn_beta_slow",
+    "shortconv.l_cache",
+    "ssm.conv_kernel",
+    "ssm.group_count",
+    "ssm.inner_size",
+    "ssm.state_size",
+    "ssm.time_step_rank",
+    "tensor_data_layout",
+    "vocab_size",
+];
+
+/// How the keys about images and sound start. A text is run without them.
+const MEDIA_KEYS: &[&str] = &[
+    "vision.",
+    "audio.",
+    "mm.",
+    "image_token_",
+    "vision_start_token_",
+    "vision_end_token_",
+    "spatial_merge_size",
+    "deepstack_mapping",
+    "mrope_",
+    "rope.mrope_",
+];
+
+/// Outside the architecture's own keys, publishers note what they like. These are the ones that
+/// are known to change the arithmetic.
+const FOREIGN_ARITHMETIC: &[&str] = &["prism.", "xielu."];
+
+/// The vision tower, the audio tower, their projectors, and the head that drafts further tokens.
+const OTHER_TOWERS: &[&str] = &["v.", "a.", "mm.", "model.vision_tower.", "mtp."];
+
+pub fn check(source: &Source) -> Result<()> {
+    let unknown = |kind: &str, name: &str| {
+        Err(Error::Unsupported(format!(
+            "the {kind} {} is no part of {} as Kiln knows it; update Kiln, or use another model",
+            quoted(name),
+            source.architecture
+        )))
+    };
+    let own = format!("{}.", source.architecture);
+    for (key, value) in source.unread_keys() {
+        let is_harmless = match key.strip_prefix(&own) {
+            Some(key) => {
+                DESCRIPTIVE_KEYS.contains(&key) || starts_with_any(key, MEDIA_KEYS) || is_off(value)
+            }
+            None => !starts_with_any(key, FOREIGN_ARITHMETIC),
+        };
+        if !is_harmless {
+            return unknown("key", key);
+        }
+    }
+    for name in source.unused_tensors() {
+        let is_drafting = block_of(name).map_or(Ok(false), |block| source.is_drafting(block))?;
+        // An input scale is for kernels that round their activations to four bits.
+        if !(is_drafting || starts_with_any(name, OTHER_TOWERS) || name.ends_with(".input_scale")) {
+            return unknown("tensor", name);
+        }
+    }
+    Ok(())
+}
+
+fn starts_with_any(name: &str, prefixes: &[&str]) -> bool {
+    prefixes.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Zero or false, as in `attention.max_alibi_bias = 0`.
+fn is_off(value: &MetadataValue) -> bool {
+    f32::from_value(value) == Some(0.0)
+}
+
+fn block_of(tensor: &str) -> Option<usize> {
+    tensor.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
+}

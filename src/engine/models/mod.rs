@@ -1,0 +1,52 @@
+//! Lowers a model's metadata and tensor shapes to a graph. No weight is read.
+//!
+//! A file in `families` composes the `blocks`, which take their sizes and options from a `Source`.
+
+mod blocks;
+mod families;
+mod leftovers;
+mod net;
+mod output;
+mod published;
+mod source;
+mod spellings;
+#[cfg(test)]
+mod tests;
+
+use kiln_base::{Error, Result};
+use kiln_formats::gguf::{Metadata, TensorInfo};
+use kiln_ir::Graph;
+
+use net::Net;
+use source::Source;
+
+pub use output::{Output, Pooling};
+pub use published::Published;
+
+/// The graph for what the model was made to give.
+pub fn lower(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Graph> {
+    lower_to(Output::of(metadata, tensors)?, metadata, tensors)
+}
+
+pub fn lower_to(output: Output, metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Graph> {
+    let source = Source::new(metadata, tensors)?;
+    let lower = families::find(source.architecture)?;
+    if tensors.is_empty() {
+        let fault = "the file has a vocabulary and no weights; give a whole model";
+        return Err(Error::Unsupported(fault.into()));
+    }
+    let mut net = Net::new(source, output);
+    lower(&mut net)?;
+    leftovers::check(&net.source)?;
+    net.graph.verify()?;
+    Ok(net.graph)
+}
+
+pub fn architecture(metadata: &Metadata) -> Result<&str> {
+    metadata.require("general.architecture")
+}
+
+/// The length that the model was trained for.
+pub fn trained_context(metadata: &Metadata) -> Result<usize> {
+    Source::new(metadata, &[])?.count("context_length")
+}

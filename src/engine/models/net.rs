@@ -1,0 +1,159 @@
+//! A graph under construction, and the smallest steps in building one.
+
+use std::collections::HashMap;
+
+use kiln_base::{Error, Result};
+use kiln_ir::{Concat, Expr, Graph, NormKind, Normalize, Param, Value, Weight, Window};
+
+use super::Output;
+use super::source::Source;
+
+pub struct Net<'a> {
+    pub source: Source<'a>,
+    pub graph: Graph,
+    pub output: Output,
+    /// The latest keys and values with each window, for layers that have none of their own.
+    pub caches: HashMap<Window, [Value; 2]>,
+}
+
+impl<'a> Net<'a> {
+    pub fn new(source: Source<'a>, output: Output) -> Self {
+        Self {
+            source,
+            graph: Graph::default(),
+            output,
+            caches: HashMap::new(),
+        }
+    }
+
+    /// Passes `x` through each layer in turn.
+    pub fn layers(
+        &mut self,
+        mut x: Value,
+        layer: impl Fn(&mut Self, Value) -> Result<Value>,
+    ) -> Result<Value> {
+        for index in 0..self.source.layers()? {
+            self.source.layer = Some(index);
+            x = layer(self, x)?;
+        }
+        self.source.layer = None;
+        Ok(x)
+    }
+
+    /// The index of the layer that is being built.
+    pub fn layer(&self) -> usize {
+        self.source.layer.unwrap_or(0)
+    }
+
+    /// Whether there is a `NAME.weight`.
+    pub fn has(&self, name: &str) -> bool {
+        self.source.has(&format!("{name}.weight"))
+    }
+
+    pub fn width(&self, x: Value) -> usize {
+        self.graph[x].width()
+    }
+
+    pub fn map(&mut self, expr: Expr) -> Result<Value> {
+        Ok(self.graph.map(expr)?)
+    }
+
+    pub fn add(&mut self, a: Value, b: Value) -> Result<Value> {
+        self.check_same_width(a, b)?;
+        self.map(a + b)
+    }
+
+    /// A map would repeat the narrower of two values, and so hide a tensor of the wrong size.
+    pub fn check_same_width(&self, a: Value, b: Value) -> Result<()> {
+        let (a, b) = (self.width(a), self.width(b));
+        if a == b {
+            return Ok(());
+        }
+        let layer = self.source.layer;
+        let place = layer.map_or(String::new(), |layer| format!(" in layer {layer}"));
+        Err(Error::Corrupt(format!(
+            "the model's shapes do not fit together (widths {a} and {b} meet{place})"
+        )))
+    }
+
+    /// Each head of `left`, followed by the same head of `right`.
+    pub fn concat(&mut self, left: Value, right: Value, heads: usize) -> Result<Value> {
+        Ok(self.graph.add(Concat { left, right, heads })?)
+    }
+
+    /// A whole tensor, not yet in the graph.
+    pub fn matrix(&mut self, name: &str) -> Result<Weight> {
+        let tensor = self.source.tensor(name)?;
+        Ok(Weight {
+            tensor: tensor.name.clone(),
+            format: tensor.format.name.into(),
+            stack: tensor.dims.iter().skip(2).product(),
+            rows: tensor.dims.get(1).copied().unwrap_or(1),
+            cols: tensor.dims[0],
+            view: None,
+        })
+    }
+
+    /// The rows of a tensor that `rows` names.
+    pub fn lookup(&mut self, name: &str, rows: Value) -> Result<Value> {
+        let table = self.matrix(name)?;
+        let table = self.graph.add(table)?;
+        Ok(self.graph.gather(table, rows)?)
+    }
+
+    /// A whole tensor as a vector, not yet in the graph.
+    pub fn vector(&mut self, name: &str) -> Result<Param> {
+        let tensor = self.source.tensor(name)?;
+        Ok(Param {
+            tensor: tensor.name.clone(),
+            start: 0,
+            width: tensor.dims.iter().product(),
+        })
+    }
+
+    pub fn param(&mut self, name: &str) -> Result<Value> {
+        let param = self.vector(name)?;
+        Ok(self.graph.add(param)?)
+    }
+
+    pub fn optional_param(&mut self, name: &str) -> Result<Option<Value>> {
+        self.source.has(name).then(|| self.param(name)).transpose()
+    }
+
+    /// A norm of whole rows with the model's epsilon, and no gain.
+    pub fn plain_norm(&self, kind: NormKind) -> Result<Normalize> {
+        let key = match kind {
+            NormKind::Rms => "attention.layer_norm_rms_epsilon",
+            NormKind::Layer => "attention.layer_norm_epsilon",
+        };
+        let eps = self.source.any_number(key)?;
+        Ok(Normalize {
+            kind,
+            eps: eps.ok_or_else(|| self.source.bad_key(key, "is missing"))?,
+            group: None,
+            gain: None,
+            bias: None,
+        })
+    }
+
+    /// Normalises `by`, with `NAME.weight`, and `NAME.bias` if there is one.
+    pub fn norm(&mut self, x: Value, name: &str, by: Normalize) -> Result<Value> {
+        let gain = Some(self.param(&format!("{name}.weight"))?);
+        let bias = self.optional_param(&format!("{name}.bias"))?;
+        Ok(self.graph.norm(x, Normalize { gain, bias, ..by })?)
+    }
+
+    pub fn rms_norm(&mut self, x: Value, name: &str) -> Result<Value> {
+        self.norm(x, name, self.plain_norm(NormKind::Rms)?)
+    }
+
+    pub fn layer_norm(&mut self, x: Value, name: &str) -> Result<Value> {
+        self.norm(x, name, self.plain_norm(NormKind::Layer)?)
+    }
+
+    /// An RMS norm of each run of `group` numbers alone.
+    pub fn group_norm(&mut self, x: Value, name: &str, group: usize) -> Result<Value> {
+        let (group, whole) = (Some(group), self.plain_norm(NormKind::Rms)?);
+        self.norm(x, name, Normalize { group, ..whole })
+    }
+}

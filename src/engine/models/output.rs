@@ -1,0 +1,71 @@
+//! What a model is for: generating, embedding or ranking.
+
+use kiln_base::Result;
+use kiln_formats::gguf::{Metadata, TensorInfo};
+
+use super::source::Source;
+
+/// What a graph gives for each token whose result is wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Output {
+    Logits,
+    /// The last hidden state, through any projections that follow it.
+    Embeddings,
+    /// The logits of a classifier.
+    Scores,
+}
+
+/// How the rows of a text's tokens become one row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pooling {
+    Mean,
+    /// The first token's.
+    Cls,
+    Last,
+    /// The scores of the token that has seen the whole text: an encoder's first, a decoder's last.
+    Rank,
+}
+
+impl Output {
+    /// What the model was made to give.
+    pub fn of(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Self> {
+        Self::declared(&Source::new(metadata, tensors)?)
+    }
+
+    pub(super) fn declared(source: &Source) -> Result<Self> {
+        Ok(match Pooling::declared(source)? {
+            Some(pooling) => pooling.input(),
+            None if source.is_causal()? => Self::Logits,
+            None => Self::Embeddings,
+        })
+    }
+}
+
+impl Pooling {
+    /// As the file says. If it does not, a decoder's last token is the only one to sum a text up,
+    /// and for an encoder there is no telling.
+    pub fn of(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Option<Self>> {
+        let source = Source::new(metadata, tensors)?;
+        Ok(Self::declared(&source)?.or(source.is_causal()?.then_some(Self::Last)))
+    }
+
+    fn declared(source: &Source) -> Result<Option<Self>> {
+        let has_classifier = source.has("cls.weight") || source.has("cls.output.weight");
+        Ok(match source.count_or("pooling_type", 0)? {
+            0 => has_classifier.then_some(Self::Rank),
+            1 => Some(Self::Mean),
+            2 => Some(Self::Cls),
+            3 => Some(Self::Last),
+            4 => Some(Self::Rank),
+            other => return Err(source.bad_key("pooling_type", &format!("is {other}"))),
+        })
+    }
+
+    /// The rows that it pools.
+    pub fn input(self) -> Output {
+        match self {
+            Self::Rank => Output::Scores,
+            _ => Output::Embeddings,
+        }
+    }
+}

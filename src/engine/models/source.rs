@@ -1,0 +1,210 @@
+//! The keys and tensors of one model, under the names that a family file uses. It notes which of
+//! them were asked for, so that `leftovers` can refuse the rest.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use kiln_base::{Error, Result, quoted};
+use kiln_formats::gguf::{FromValue, Metadata, MetadataValue, TensorInfo};
+
+use super::{families, spellings};
+
+/// No count in a real model comes near this, and products of two cannot overflow.
+const MAX_COUNT: usize = 1 << 30;
+const MAX_LAYERS: usize = 1024;
+
+pub struct Source<'a> {
+    pub architecture: &'a str,
+    metadata: &'a Metadata,
+    tensors: BTreeMap<&'a str, &'a TensorInfo>,
+    assumed: HashMap<&'static str, f32>,
+    read_keys: RefCell<HashSet<String>>,
+    used_tensors: HashSet<&'a str>,
+    /// Names are looked up in this layer.
+    pub layer: Option<usize>,
+}
+
+impl<'a> Source<'a> {
+    pub fn new(metadata: &'a Metadata, tensors: &'a [TensorInfo]) -> Result<Self> {
+        Ok(Self {
+            architecture: super::architecture(metadata)?,
+            metadata,
+            tensors: tensors.iter().map(|t| (t.name.as_str(), t)).collect(),
+            assumed: HashMap::new(),
+            read_keys: RefCell::default(),
+            used_tensors: HashSet::new(),
+            layer: None,
+        })
+    }
+
+    /// The name of `key` in the file. From here on it counts as read.
+    fn read(&self, key: &str) -> String {
+        let others = spellings::KEYS.iter().filter(|(usual, _)| *usual == key);
+        let names = [key].into_iter().chain(others.map(|(_, other)| *other));
+        let names: Vec<_> = names
+            .map(|name| format!("{}.{name}", self.architecture))
+            .collect();
+        self.read_keys.borrow_mut().extend(names.iter().cloned());
+        let present = names
+            .iter()
+            .find(|name| self.metadata.value(name).is_some());
+        present.unwrap_or(&names[0]).clone()
+    }
+
+    pub fn bad_key(&self, key: &str, fault: &str) -> Error {
+        let key = quoted(&self.read(key));
+        Error::Corrupt(format!("the model's key {key} {fault}"))
+    }
+
+    pub fn get<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
+        self.metadata.get(&self.read(key))
+    }
+
+    fn array_len(&self, key: &str) -> Option<usize> {
+        self.metadata.value(&self.read(key))?.array_len()
+    }
+
+    /// A count that may be 0. In a layer, the key may also be an array with one for each layer.
+    fn any_count(&self, key: &str) -> Result<Option<usize>> {
+        let count = match (self.array_len(key), self.layer) {
+            (None, _) => self.get(key)?,
+            (Some(len), Some(layer)) if [self.layers()?, self.blocks()?].contains(&len) => {
+                self.get::<Vec<usize>>(key)?.map(|counts| counts[layer])
+            }
+            (Some(len), _) => return Err(self.bad_key(key, &format!("has {len} values"))),
+        };
+        match count {
+            Some(count) if count > MAX_COUNT => Err(self.bad_key(key, &format!("is {count}"))),
+            count => Ok(count),
+        }
+    }
+
+    /// A positive count, if the key is there.
+    pub fn optional_count(&self, key: &str) -> Result<Option<usize>> {
+        match self.any_count(key)? {
+            Some(0) => Err(self.bad_key(key, "is 0")),
+            count => Ok(count),
+        }
+    }
+
+    pub fn count(&self, key: &str) -> Result<usize> {
+        (self.optional_count(key)?).ok_or_else(|| self.bad_key(key, "is missing"))
+    }
+
+    /// A count that may be 0, and is `default` without the key.
+    pub fn count_or(&self, key: &str, default: usize) -> Result<usize> {
+        Ok(self.any_count(key)?.unwrap_or(default))
+    }
+
+    /// Gives a number its published value, for files that lack the key.
+    pub fn assume(&mut self, key: &'static str, number: f32) {
+        self.assumed.insert(key, number);
+    }
+
+    pub fn any_number(&self, key: &str) -> Result<Option<f32>> {
+        Ok(self.get(key)?.or(self.assumed.get(key).copied()))
+    }
+
+    /// A positive number. GGUF writes 0 for a scale or a limit that is switched off.
+    pub fn number(&self, key: &str) -> Result<Option<f32>> {
+        match self.any_number(key)? {
+            None | Some(0.0) => Ok(None),
+            Some(number) if number > 0.0 && number.is_normal() => Ok(Some(number)),
+            Some(number) => Err(self.bad_key(key, &format!("is {number:e}"))),
+        }
+    }
+
+    /// Whether this layer has something that every `period`th layer lacks; with 0, none lacks it.
+    /// The key can give another period, or a flag for each layer.
+    pub fn pattern(&self, key: &str, period: usize) -> Result<bool> {
+        let count = self.count_or(key, period)?;
+        Ok(match self.array_len(key) {
+            Some(_) => count != 0,
+            None => !self.layer.map_or(1, |i| i + 1).is_multiple_of(count),
+        })
+    }
+
+    fn blocks(&self) -> Result<usize> {
+        match self.metadata.require(&self.read("block_count"))? {
+            blocks @ 1..=MAX_LAYERS => Ok(blocks),
+            blocks => Err(self.bad_key("block_count", &format!("is {blocks}"))),
+        }
+    }
+
+    /// The blocks, less those at the end that only draft further tokens.
+    pub fn layers(&self) -> Result<usize> {
+        let (blocks, key) = (self.blocks()?, "nextn_predict_layers");
+        match self.get(key)?.unwrap_or(0) {
+            drafting if drafting < blocks => Ok(blocks - drafting),
+            _ => Err(self.bad_key(key, "leaves no layer")),
+        }
+    }
+
+    /// Whether a block of the file is one of those that [`Self::layers`] leaves out.
+    pub fn is_drafting(&self, block: usize) -> Result<bool> {
+        Ok((self.layers()?..self.blocks()?).contains(&block))
+    }
+
+    /// Whether a token sees only those before it.
+    pub fn is_causal(&self) -> Result<bool> {
+        let is_decoder = !families::is_encoder(self.architecture);
+        // Ollama's EmbeddingGemma calls itself Gemma 3, and only its projection gives it away.
+        Ok(self.get("attention.causal")?.unwrap_or(is_decoder) && !self.has("dense.0.weight"))
+    }
+
+    /// The current layer's tensor of this name, or else the model's.
+    fn find(&self, name: &str) -> Option<&'a TensorInfo> {
+        let find = |name: &str| {
+            self.tensors
+                .get(&*self.full_name(name))
+                .or(self.tensors.get(name))
+                .copied()
+        };
+        find(name).or_else(|| find(&spellings::tensor(self.architecture, name)?))
+    }
+
+    fn full_name(&self, name: &str) -> String {
+        (self.layer).map_or(name.into(), |layer| format!("blk.{layer}.{name}"))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.find(name).is_some()
+    }
+
+    pub fn tensor(&mut self, name: &str) -> Result<&'a TensorInfo> {
+        let tensor = (self.find(name)).ok_or_else(|| self.bad_tensor(name, "is missing"))?;
+        self.used_tensors.insert(&tensor.name);
+        Ok(tensor)
+    }
+
+    pub fn bad_tensor(&self, name: &str, fault: &str) -> Error {
+        let name = self.full_name(name);
+        Error::Corrupt(format!("the model's tensor `{name}` {fault}"))
+    }
+
+    /// Accepts the tensors of these modules, if there are any, as not needed.
+    pub fn skip(&mut self, modules: &[&str]) {
+        for module in modules {
+            for part in ["weight", "bias", "scale"] {
+                let tensor = self.find(&format!("{module}.{part}"));
+                self.used_tensors.extend(tensor.map(|t| t.name.as_str()));
+            }
+        }
+    }
+
+    /// Accepts the keys that start with `prefix` as not needed.
+    pub fn skip_keys(&mut self, prefix: &str) {
+        let prefix = self.read(prefix);
+        let keys = self.metadata.iter().map(|(key, _)| key);
+        let skipped = keys.filter(|key| key.starts_with(&prefix));
+        self.read_keys.get_mut().extend(skipped.map(String::from));
+    }
+
+    pub fn unread_keys(&self) -> impl Iterator<Item = (&'a str, &'a MetadataValue)> {
+        (self.metadata.iter()).filter(|(key, _)| !self.read_keys.borrow().contains(*key))
+    }
+
+    pub fn unused_tensors(&self) -> impl Iterator<Item = &'a str> {
+        (self.tensors.keys().copied()).filter(|name| !self.used_tensors.contains(name))
+    }
+}

@@ -1,0 +1,192 @@
+//! The plan file: a compiled model, with or without its weights. `docs/plans.md` has the format.
+//!
+//! A plan is untrusted. Its graphs go through the parser and the verifier, and it holds no code.
+
+mod container;
+mod layouts;
+mod manifest;
+mod pack;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use kiln_backend::{Program, Tuning, Weights};
+use kiln_base::progress::Progress;
+use kiln_base::{Error, Result, files};
+use kiln_formats::gguf::{Gguf, Metadata};
+use kiln_ir::{Allocation, Graph};
+use serde_json::{Value, json};
+
+use crate::compile::{self, Compiled};
+use container::{Section, Tag};
+use manifest::Manifest;
+
+pub use container::is_plan;
+pub use manifest::fingerprint;
+pub use pack::Packing;
+
+const METADATA: Tag = *b"META";
+const GRAPH: Tag = *b"GRPH";
+const WEIGHTS: Tag = *b"WGTS";
+/// In place of [`WEIGHTS`], for weights that follow the sections.
+const PACKED: Tag = *b"PACK";
+const OPTIONS: Tag = *b"OPTS";
+/// The fused graph, its buffers and its tuning. Another version of Kiln makes them again.
+const TARGET: Tag = *b"TRGT";
+
+const TARGET_KEY: &str = concat!("kiln ", env!("CARGO_PKG_VERSION"));
+
+pub struct Plan {
+    pub model: Compiled,
+    /// Whether the fused graph was for another version of Kiln.
+    pub was_rebuilt: bool,
+    weights: Source,
+}
+
+enum Source {
+    Gguf(Manifest),
+    Packed { checksum: u32 },
+}
+
+/// The model in a GGUF file or in a plan.
+pub fn compile_or_open(path: &Path, fuse: bool, progress: &dyn Progress) -> Result<Compiled> {
+    if !is_plan(path) {
+        return Compiled::new(Gguf::open(path)?, fuse);
+    }
+    let Plan {
+        mut model,
+        was_rebuilt,
+        ..
+    } = Plan::open(path)?;
+    if model.fuse && !fuse {
+        (model.program, model.fuse) = (compile::schedule(&model.portable, false)?, false);
+    } else if was_rebuilt {
+        progress.notice(
+            "The plan is from another version of Kiln, so its kernels were scheduled again.",
+        );
+    }
+    Ok(model)
+}
+
+pub fn write(model: &Compiled, packing: Option<Packing>, path: &Path) -> Result<()> {
+    let target = json!({
+        "key": TARGET_KEY,
+        "graph": model.program.graph.to_string(),
+        "buffers": model.program.allocation.assignment(),
+        "tuning": model.program.tuning.as_ref().map(|tuning| {
+            json!({ "adapter": tuning.adapter, "schedules": tuning.schedules })
+        }),
+    });
+    let (metadata, graph) = (model.metadata.encode(), model.portable.to_string());
+    let packer = packing.map(|packing| pack::Writer::new(&model.gguf, &model.portable, packing));
+    let (weights_tag, weights) = match &packer {
+        Some(packer) => (PACKED, packer.table()),
+        None => (WEIGHTS, Manifest::new(&model.gguf, path)?.to_json()),
+    };
+    let weights = weights.to_string();
+    let (options, target) = (
+        json!({ "fuse": model.fuse }).to_string(),
+        target.to_string(),
+    );
+    let sections = [
+        Section::required(METADATA, &metadata),
+        Section::required(GRAPH, graph.as_bytes()),
+        Section::required(weights_tag, weights.as_bytes()),
+        Section::required(OPTIONS, options.as_bytes()),
+        Section::skippable(TARGET, target.as_bytes()),
+    ];
+    let sections = container::encode(&sections);
+    match packer {
+        Some(packer) => packer.write(&sections, path),
+        None => files::write(path, &sections),
+    }
+}
+
+impl Plan {
+    pub fn open(path: &Path) -> Result<Self> {
+        let bytes = files::map(path)?;
+        let known = [METADATA, GRAPH, WEIGHTS, PACKED, OPTIONS, TARGET];
+        let (sections, end) = container::decode(&bytes, &known, path)?;
+        let find = |tag| sections.iter().find(|s| s.tag == tag).map(|s| s.payload);
+        let section = |tag| find(tag).ok_or_else(|| damaged(path, "a section is missing"));
+        let json = |bytes| serde_json::from_slice::<Value>(bytes).map_err(|e| damaged(path, e));
+
+        let metadata = Metadata::decode(section(METADATA)?, path);
+        let metadata = metadata.map_err(|_| damaged(path, "its metadata cannot be read"))?;
+        let portable = std::str::from_utf8(section(GRAPH)?).map_err(|e| damaged(path, e))?;
+        let portable: Graph = portable.parse().map_err(|e| damaged(path, e))?;
+        let fuse = json(section(OPTIONS)?)?["fuse"] != false;
+
+        let target = find(TARGET).map(json).transpose()?;
+        let target = target.filter(|target| target["key"] == TARGET_KEY);
+        let program = match &target {
+            Some(target) => read_target(target).map_err(|fault| damaged(path, fault))?,
+            None => compile::schedule(&portable, fuse)?,
+        };
+        let (gguf, weights) = if let Some(table) = find(PACKED) {
+            let (gguf, checksum) = pack::read(&json(table)?, bytes, end, path)?;
+            (gguf, Source::Packed { checksum })
+        } else if end < bytes.len() {
+            return Err(damaged(path, "something follows its last section"));
+        } else {
+            let manifest = Manifest::from_json(&json(section(WEIGHTS)?)?);
+            let manifest = manifest.ok_or_else(|| damaged(path, "it does not name its weights"))?;
+            (manifest.find(path)?, Source::Gguf(manifest))
+        };
+        let model = Compiled {
+            adapters: Vec::new(),
+            metadata,
+            gguf: Arc::new(gguf),
+            portable,
+            fuse,
+            program,
+        };
+        for graph in [&model.portable, &model.program.graph] {
+            let weights = Weights::new(model.gguf.clone(), graph);
+            weights.map_err(|_| damaged(path, "its graph does not fit its weights"))?;
+        }
+        Ok(Self {
+            model,
+            was_rebuilt: target.is_none(),
+            weights,
+        })
+    }
+
+    /// Reads all the weights, where opening reads only samples.
+    pub fn verify(&self) -> Result<()> {
+        let gguf = &self.model.gguf;
+        match &self.weights {
+            Source::Gguf(manifest) => manifest.verify(gguf),
+            Source::Packed { checksum } if *checksum == manifest::checksum(gguf) => Ok(()),
+            Source::Packed { .. } => Err(pack::changed(gguf.path())),
+        }
+    }
+}
+
+fn read_target(target: &Value) -> Result<Program, Box<dyn std::error::Error>> {
+    let graph: Graph = target["graph"].as_str().ok_or("no fused graph")?.parse()?;
+    let buffers: Vec<usize> = serde_json::from_value(target["buffers"].clone())?;
+    let allocation = Allocation::from_assignment(&graph, &buffers)?;
+    let mut program = Program::allocated(graph, allocation);
+    if let Some(adapter) = target["tuning"]["adapter"].as_str() {
+        program.tuning = Some(Tuning {
+            adapter: adapter.into(),
+            schedules: serde_json::from_value(target["tuning"]["schedules"].clone())?,
+        });
+    }
+    Ok(program)
+}
+
+fn needs_newer(path: &Path) -> Error {
+    let path = path.display();
+    Error::Plan(format!(
+        "the plan {path} needs a newer Kiln; update, or run `kiln compile` again"
+    ))
+}
+
+fn damaged(path: &Path, fault: impl std::fmt::Display) -> Error {
+    let path = path.display();
+    Error::Plan(format!(
+        "the plan {path} is damaged ({fault}); make it again from its GGUF with `kiln compile`"
+    ))
+}

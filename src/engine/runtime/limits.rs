@@ -1,0 +1,173 @@
+//! The sizes that bind at load: what the caller asks for, what the graph allows, and what fits.
+
+use kiln_backend::{CacheTypes, Capacity};
+use kiln_base::system::free_memory;
+use kiln_base::{Cause, Result};
+use kiln_ir::{Bounds, Graph, Input, Op, PAGE, Type, Window};
+
+use crate::compile::{Compiled, Footprint};
+use crate::models;
+
+pub const DEFAULT_BATCH: usize = 512;
+const MAX_DEFAULT_CONTEXT: usize = 32_768;
+/// A default context does not shrink below this.
+const MIN_DEFAULT_CONTEXT: usize = 2048;
+/// Positions up to here are exact as f32.
+const MAX_CONTEXT: usize = 1 << 24;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// By default the trained length, up to a limit and as far as memory allows; 0 is all of it.
+    pub context: Option<usize>,
+    /// No sequence will grow longer than this, so no more of the cache is needed.
+    pub longest: Option<usize>,
+    pub step: Bounds,
+    pub sequences: usize,
+    /// The sequences and their snapshots share pages for this many positions, or for the longest
+    /// sequence if that is more. With `None`, there is room for each to be the longest.
+    pub pool: Option<usize>,
+    pub cache_types: CacheTypes,
+}
+
+/// For one sequence, of which the last token of a step is sampled.
+impl Default for Sizes {
+    fn default() -> Self {
+        Self {
+            context: None,
+            longest: None,
+            step: Bounds {
+                tokens: DEFAULT_BATCH,
+                outputs: 1,
+            },
+            sequences: 1,
+            pool: None,
+            cache_types: CacheTypes::default(),
+        }
+    }
+}
+
+/// What a graph itself says about its input and its result.
+pub struct Limits {
+    pub vocabulary: usize,
+    pub width: usize,
+    /// Tokens see those after them, so a sequence cannot be continued.
+    pub is_bidirectional: bool,
+    pub is_recurrent: bool,
+    /// A table of learned positions ends here.
+    pub positions: usize,
+}
+
+impl Limits {
+    pub fn of(graph: &Graph) -> Self {
+        let rows_for = |input: Input| {
+            let tables = graph.nodes().iter().filter_map(|node| match &node.op {
+                Op::Gather(op) if *graph.op_of(op.rows) == Op::Input(input) => {
+                    Some(graph[op.table])
+                }
+                _ => None,
+            });
+            let rows = tables.map(|table| {
+                if let Type::Matrix { rows, .. } = table {
+                    rows
+                } else {
+                    0
+                }
+            });
+            rows.fold(MAX_CONTEXT, usize::min)
+        };
+        Self {
+            vocabulary: rows_for(Input::Tokens),
+            width: graph[graph.result()].width(),
+            is_bidirectional: (graph.nodes().iter())
+                .any(|node| matches!(&node.op, Op::Attention(op) if op.bidirectional)),
+            is_recurrent: (graph.nodes().iter()).any(|node| matches!(node.op, Op::Slot(_))),
+            positions: rows_for(Input::Positions),
+        }
+    }
+}
+
+/// The context of a model that is run without `-c`, given enough memory.
+pub fn default_context(model: &Compiled) -> Result<usize> {
+    Ok(models::trained_context(&model.metadata)?.min(MAX_DEFAULT_CONTEXT))
+}
+
+impl Sizes {
+    /// The context, given enough memory.
+    pub fn wanted_context(&self, model: &Compiled) -> usize {
+        let asked = self.asked_context(model).unwrap_or(MAX_DEFAULT_CONTEXT);
+        (asked.min(Limits::of(&model.program.graph).positions)).max(1)
+    }
+
+    fn asked_context(&self, model: &Compiled) -> Result<usize> {
+        match self.context {
+            None => default_context(model),
+            Some(0) => models::trained_context(&model.metadata),
+            Some(context) => Ok(context),
+        }
+    }
+
+    /// About the bytes that a runtime takes when its cache is full.
+    pub fn memory(&self, model: &Compiled) -> usize {
+        self.memory_at(model, self.wanted_context(model))
+    }
+
+    fn memory_at(&self, model: &Compiled, context: usize) -> usize {
+        Footprint::at(&model.program, &self.capacity(model, context)).total()
+    }
+
+    pub(super) fn context(&self, model: &Compiled, limits: &Limits) -> Result<usize> {
+        let most = limits.positions;
+        if let Some(context) = self.context.filter(|&context| context > most) {
+            return Err(Cause::ContextTooLong {
+                asked: context,
+                most,
+            }
+            .into());
+        }
+        let (mut context, free) = (self.asked_context(model)?.min(most), free_memory());
+        while self.can_shrink(context)
+            && free.is_some_and(|free| self.memory_at(model, context) > free)
+        {
+            context /= 2;
+        }
+        Ok(context)
+    }
+
+    pub(super) fn can_shrink(&self, context: usize) -> bool {
+        self.context.is_none() && context / 2 >= MIN_DEFAULT_CONTEXT.max(self.longest.unwrap_or(0))
+    }
+
+    pub(super) fn capacity(&self, model: &Compiled, context: usize) -> Capacity {
+        let longest = self.longest.unwrap_or(context).clamp(1, context);
+        let tokens = self.step.tokens.min(longest * self.sequences);
+        let outputs = self.step.outputs.min(tokens);
+        let step = Bounds { tokens, outputs };
+        let pages = |window| {
+            let alone = Footprint::pages(window, step, longest);
+            let Some(pool) = self.pool else {
+                return self.sequences * alone;
+            };
+            // Each sequence leaves a page partly empty.
+            let shared = pool.max(longest).div_ceil(PAGE) + self.sequences;
+            if window == Window::All {
+                return shared;
+            }
+            // One sequence reads a prompt, the others decode, and two windows are left to snapshots.
+            let decoding = Footprint::pages(window, Bounds { tokens: 1, outputs }, longest);
+            shared.min(alone + (self.sequences + 1) * decoding)
+        };
+        Capacity {
+            step,
+            sequences: self.sequences,
+            cache_types: self.cache_types,
+            context,
+            pages: model
+                .program
+                .graph
+                .cache_groups()
+                .into_iter()
+                .map(pages)
+                .collect(),
+        }
+    }
+}

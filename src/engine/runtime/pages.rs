@@ -1,0 +1,194 @@
+//! Hands out the pages of one cache group, and counts who holds each.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use kiln_base::Result;
+use kiln_ir::{PAGE, Window};
+
+use super::host::HostCopy;
+
+pub struct PagePool {
+    window: Window,
+    pages: Vec<Page>,
+    /// The lowest comes out first, since the CPU gives memory only to pages that have been used.
+    free: BinaryHeap<Reverse<u32>>,
+    /// The pages that a sequence holds. Snapshots alone hold the others that are not free.
+    in_use: usize,
+}
+
+#[derive(Clone, Default)]
+struct Page {
+    sequences: u32,
+    snapshots: u32,
+    /// The same content in host memory, if a snapshot has moved there.
+    copy: Weak<HostCopy>,
+}
+
+/// A sequence's page for each [`PAGE`] positions.
+#[derive(Default)]
+pub struct PageTable {
+    pub pages: Vec<u32>,
+    /// This many at the start have left the window, and are no longer the sequence's.
+    pub dropped: usize,
+}
+
+/// Counts of pages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Occupancy {
+    pub total: usize,
+    /// By sequences.
+    pub in_use: usize,
+    /// By snapshots alone.
+    pub kept: usize,
+}
+
+impl PagePool {
+    pub fn new(window: Window, pages: usize) -> Self {
+        Self {
+            window,
+            pages: vec![Page::default(); pages],
+            free: (0..pages as u32).map(Reverse).collect(),
+            in_use: 0,
+        }
+    }
+
+    pub fn occupancy(&self) -> Occupancy {
+        Occupancy {
+            total: self.pages.len(),
+            in_use: self.in_use,
+            kept: self.pages.len() - self.in_use - self.free.len(),
+        }
+    }
+
+    pub fn free(&self) -> usize {
+        self.free.len()
+    }
+
+    pub fn forgets(&self) -> bool {
+        self.window != Window::All
+    }
+
+    /// The entries of a table that a sequence of `len` needs in order to go on.
+    pub fn needed(&self, len: usize) -> Range<usize> {
+        self.window.behind(len).start / PAGE..len.div_ceil(PAGE)
+    }
+
+    /// The shortest length that needs none of the first `dropped` entries.
+    pub fn shortest(&self, dropped: usize) -> usize {
+        match (dropped * PAGE, self.window) {
+            (0, _) => 0,
+            (_, Window::All) => usize::MAX,
+            (first, Window::Sliding(size)) => first + size - 1,
+            (first, Window::Chunked(size)) => first.next_multiple_of(size),
+        }
+    }
+
+    /// Takes back the pages that no token from `position` on sees.
+    pub fn slide(&mut self, table: &mut PageTable, position: usize) {
+        while table.dropped < self.needed(position).start {
+            self.leave(table.pages[table.dropped]);
+            table.dropped += 1;
+        }
+    }
+
+    /// Gives `table` pages of its own for `positions`, or says that there are too few. A page that
+    /// others hold too is replaced, after `copy` has filled its replacement.
+    pub fn reserve(
+        &mut self,
+        table: &mut PageTable,
+        positions: Range<usize>,
+        mut copy: impl FnMut(u32, u32) -> Result<()>,
+    ) -> Result<bool> {
+        for index in positions.start / PAGE..positions.end.div_ceil(PAGE) {
+            let held = table.pages.get(index).copied();
+            if let Some(page) = held.map(|page| &mut self.pages[page as usize])
+                && page.sequences + page.snapshots == 1
+            {
+                page.copy = Weak::new();
+                continue;
+            }
+            let Some(fresh) = self.take() else {
+                return Ok(false);
+            };
+            match held {
+                None => table.pages.push(fresh),
+                Some(shared) => {
+                    table.pages[index] = fresh;
+                    self.leave(shared);
+                    copy(shared, fresh)?;
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// Cuts a table to a sequence of `len`, which is 0 or at least [`Self::shortest`].
+    pub fn truncate(&mut self, table: &mut PageTable, len: usize) {
+        let count = len.div_ceil(PAGE);
+        for &page in table.pages.iter().skip(count.max(table.dropped)) {
+            self.leave(page);
+        }
+        table.pages.truncate(count);
+        table.dropped = table.dropped.min(count);
+    }
+
+    /// A free page, for a sequence.
+    pub fn take(&mut self) -> Option<u32> {
+        let Reverse(page) = self.free.pop()?;
+        self.join(page);
+        Some(page)
+    }
+
+    /// One more sequence holds `page`.
+    pub fn join(&mut self, page: u32) {
+        self.in_use += usize::from(!self.is_in_use(page));
+        self.pages[page as usize].sequences += 1;
+    }
+
+    fn leave(&mut self, page: u32) {
+        self.pages[page as usize].sequences -= 1;
+        self.in_use -= usize::from(!self.is_in_use(page));
+        self.free_if_unheld(page);
+    }
+
+    pub fn is_in_use(&self, page: u32) -> bool {
+        self.pages[page as usize].sequences > 0
+    }
+
+    /// One more snapshot holds `page`.
+    pub fn keep(&mut self, page: u32) {
+        self.pages[page as usize].snapshots += 1;
+    }
+
+    pub fn let_go(&mut self, page: u32) {
+        self.pages[page as usize].snapshots -= 1;
+        self.free_if_unheld(page);
+    }
+
+    fn free_if_unheld(&mut self, page: u32) {
+        let state = &mut self.pages[page as usize];
+        if state.sequences + state.snapshots == 0 {
+            state.copy = Weak::new();
+            self.free.push(Reverse(page));
+        }
+    }
+
+    pub fn copy_of(&self, page: u32) -> Option<Arc<HostCopy>> {
+        self.pages[page as usize].copy.upgrade()
+    }
+
+    /// Notes that `page` and `copy` have the same content, until the page is written or freed.
+    pub fn pair(&mut self, page: u32, copy: &Arc<HostCopy>) {
+        self.pages[page as usize].copy = Arc::downgrade(copy);
+        copy.set_last_page(page);
+    }
+
+    /// The page that still has the content of `copy`.
+    pub fn original_of(&self, copy: &Arc<HostCopy>) -> Option<u32> {
+        let page = copy.last_page();
+        (self.pages.get(page as usize)?.copy.as_ptr() == Arc::as_ptr(copy)).then_some(page)
+    }
+}

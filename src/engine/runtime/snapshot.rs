@@ -1,0 +1,276 @@
+//! A sequence's state, kept so that others can go on from it.
+//!
+//! A snapshot shares the sequence's pages, which are copied when either side writes. It can move
+//! to host memory, where recurrent state always is.
+
+use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
+
+use kiln_backend::Place;
+use kiln_base::{Error, Result};
+use kiln_ir::PAGE;
+
+use super::host::HostCopy;
+use super::pages::PagePool;
+use super::{Runtime, Sequence};
+
+/// It holds its pages until it is given to [`Runtime::discard`].
+pub struct Snapshot {
+    /// The lengths from which it can be continued.
+    pub reach: RangeInclusive<usize>,
+    groups: Vec<Pages<Kept>>,
+    slot: Option<Arc<HostCopy>>,
+}
+
+/// The pages of one group, from entry `first` of its table on.
+pub struct Pages<T> {
+    pub first: usize,
+    pub pages: Vec<T>,
+}
+
+enum Kept {
+    Device(u32),
+    Host(Arc<HostCopy>),
+}
+
+/// A snapshot outside any runtime, in the bytes of a [`Runtime::state_layout`].
+pub struct Exported {
+    pub groups: Vec<Pages<Vec<u8>>>,
+    /// Empty unless the model is recurrent.
+    pub slot: Vec<u8>,
+}
+
+/// A snapshot, and the length within its reach to go on from.
+#[derive(Clone, Copy)]
+pub struct Origin<'a> {
+    pub snapshot: &'a Snapshot,
+    pub len: usize,
+}
+
+impl<T> Pages<T> {
+    fn entries(&self, range: Range<usize>) -> &[T] {
+        &self.pages[range.start - self.first..range.end - self.first]
+    }
+}
+
+impl Kept {
+    fn on_device(&self, pool: &PagePool) -> Option<u32> {
+        match self {
+            Self::Device(page) => Some(*page),
+            Self::Host(copy) => pool.original_of(copy),
+        }
+    }
+}
+
+impl Snapshot {
+    fn pages(&self) -> impl Iterator<Item = &Kept> {
+        self.groups.iter().flat_map(|group| &group.pages)
+    }
+
+    pub fn holds_pages(&self) -> bool {
+        self.pages().any(|kept| matches!(kept, Kept::Device(_)))
+    }
+
+    pub fn holds_host_memory(&self) -> bool {
+        self.slot.is_some() || self.pages().any(|kept| matches!(kept, Kept::Host(_)))
+    }
+
+    pub fn slot_bytes(&self) -> usize {
+        self.slot.as_ref().map_or(0, |slot| slot.bytes.len())
+    }
+}
+
+impl Runtime {
+    /// Of a sequence that is not empty.
+    pub fn snapshot(&mut self, sequence: &Sequence) -> Result<Snapshot> {
+        let slot = (self.is_recurrent()).then(|| self.save(Place::Slot(sequence.slot)));
+        let slot = slot.transpose()?.map(|bytes| self.host.hold(bytes));
+        let reach = self.reach(sequence);
+        let groups = self.pools.iter_mut().zip(&sequence.tables);
+        let groups = groups.map(|(pool, table)| {
+            let first = pool.needed(*reach.start()).start;
+            let pages = &table.pages[first..sequence.len.div_ceil(PAGE)];
+            pages.iter().for_each(|&page| pool.keep(page));
+            let pages = pages.iter().copied().map(Kept::Device).collect();
+            Pages { first, pages }
+        });
+        Ok(Snapshot {
+            groups: groups.collect(),
+            reach,
+            slot,
+        })
+    }
+
+    pub fn discard(&mut self, snapshot: Snapshot) {
+        for (pool, group) in self.pools.iter_mut().zip(snapshot.groups) {
+            for kept in group.pages {
+                if let Kept::Device(page) = kept {
+                    pool.let_go(page);
+                }
+            }
+        }
+    }
+
+    /// What all snapshots together take of the host's memory.
+    pub fn host_bytes(&self) -> usize {
+        self.host.bytes()
+    }
+
+    /// About what `snapshot` would take of the host's memory if it were there alone.
+    pub fn size_of(&self, snapshot: &Snapshot) -> usize {
+        let groups = snapshot.groups.iter().zip(&self.page_bytes);
+        let pages = groups.map(|(group, bytes)| group.pages.len() * bytes);
+        pages.sum::<usize>() + snapshot.slot_bytes()
+    }
+
+    /// Moves a snapshot's pages to host memory.
+    pub fn spill(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        for (group, held) in snapshot.groups.iter_mut().enumerate() {
+            for kept in &mut held.pages {
+                let Kept::Device(page) = *kept else { continue };
+                let copy = match self.pools[group].copy_of(page) {
+                    Some(copy) => copy,
+                    None => {
+                        let bytes = self.save(Place::Page { group, page })?;
+                        self.host.hold(bytes)
+                    }
+                };
+                self.pools[group].pair(page, &copy);
+                self.pools[group].let_go(page);
+                *kept = Kept::Host(copy);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether enough pages are free for those that come back from host memory.
+    pub fn can_resume(&self, Origin { snapshot, len }: Origin) -> bool {
+        (self.pools.iter().zip(&snapshot.groups)).all(|(pool, group)| {
+            let pages = group.entries(pool.needed(len)).iter();
+            pages.filter(|kept| kept.on_device(pool).is_none()).count() <= pool.free()
+        })
+    }
+
+    pub fn resume(&mut self, origin: Origin) -> Result<Sequence> {
+        let mut sequence = self.begin()?;
+        match self.fill(&mut sequence, origin) {
+            Ok(()) => Ok(sequence),
+            Err(error) => {
+                self.end(sequence);
+                Err(error)
+            }
+        }
+    }
+
+    fn fill(&mut self, sequence: &mut Sequence, Origin { snapshot, len }: Origin) -> Result<()> {
+        for (group, (held, table)) in snapshot.groups.iter().zip(&mut sequence.tables).enumerate() {
+            let needed = self.pools[group].needed(len);
+            (table.dropped, table.pages) = (needed.start, vec![0; needed.start]);
+            for kept in held.entries(needed) {
+                let pool = &mut self.pools[group];
+                if let Some(page) = kept.on_device(pool) {
+                    pool.join(page);
+                    table.pages.push(page);
+                } else if let Kept::Host(copy) = kept {
+                    let page = pool.take().ok_or_else(super::cache_is_full)?;
+                    table.pages.push(page);
+                    self.restore(Place::Page { group, page }, copy)?;
+                    self.pools[group].pair(page, copy);
+                }
+            }
+        }
+        if let Some(copy) = &snapshot.slot {
+            self.restore(Place::Slot(sequence.slot), copy)?;
+        }
+        sequence.len = len;
+        Ok(())
+    }
+
+    /// Whether the pages suffice, once no snapshot holds any, for each of `growing` to reach its
+    /// length and for a new sequence from `origin` to reach `len`.
+    pub fn has_room<'a>(
+        &self,
+        growing: impl Iterator<Item = (&'a Sequence, usize)> + Clone,
+        origin: Option<Origin>,
+        len: usize,
+    ) -> bool {
+        self.pools.iter().enumerate().all(|(group, pool)| {
+            let growth = growing.clone().map(|(sequence, len)| {
+                let table = &sequence.tables[group];
+                (pool.needed(len).len()).saturating_sub(table.pages.len() - table.dropped)
+            });
+            let shared = origin.map_or(0, |origin| {
+                let whole = pool.needed(origin.len).start..origin.len / PAGE;
+                let pages = origin.snapshot.groups[group].entries(whole).iter();
+                let pages = pages.filter_map(|kept| kept.on_device(pool));
+                pages.filter(|&page| pool.is_in_use(page)).count()
+            });
+            let (own, now) = (pool.needed(len).len(), pool.occupancy());
+            now.in_use + growth.sum::<usize>() + own.saturating_sub(shared) <= now.total
+        })
+    }
+
+    /// Runtimes of one model that give the same name here can import each other's snapshots.
+    pub fn state_layout(&self) -> String {
+        let rope = if self.has_long_rope { " long-rope" } else { "" };
+        format!("{} page-{PAGE}{rope}", self.backend.state_layout())
+    }
+
+    pub fn export(&mut self, Origin { snapshot, len }: Origin) -> Result<Exported> {
+        let mut groups = Vec::new();
+        for (group, held) in snapshot.groups.iter().enumerate() {
+            let first = held.first;
+            let pages = held.entries(first..len.div_ceil(PAGE)).iter();
+            let pages = pages.map(|kept| match kept {
+                &Kept::Device(page) => self.save(Place::Page { group, page }),
+                Kept::Host(copy) => Ok(copy.bytes.to_vec()),
+            });
+            let pages = pages.collect::<Result<_>>()?;
+            groups.push(Pages { first, pages });
+        }
+        let slot = snapshot.slot.as_ref().map(|copy| copy.bytes.to_vec());
+        let slot = slot.unwrap_or_default();
+        Ok(Exported { groups, slot })
+    }
+
+    /// `None` if `state` does not have the shape of this model's at `len`.
+    pub fn import(&self, state: Exported, len: usize) -> Option<Snapshot> {
+        let ends_at_len = |group: &Pages<_>| {
+            group.first.checked_add(group.pages.len()) == Some(len.div_ceil(PAGE))
+        };
+        if state.groups.len() != self.pools.len()
+            || !state.groups.iter().all(ends_at_len)
+            || state.slot.is_empty() == self.is_recurrent()
+        {
+            return None;
+        }
+        let reach = self.reach_without(state.groups.iter().map(|group| group.first), len);
+        let groups = state.groups.into_iter().map(|Pages { first, pages }| {
+            let pages = pages
+                .into_iter()
+                .map(|page| Kept::Host(self.host.hold(page)));
+            let pages = pages.collect();
+            Pages { first, pages }
+        });
+        (!reach.is_empty()).then(|| Snapshot {
+            reach,
+            groups: groups.collect(),
+            slot: self.is_recurrent().then(|| self.host.hold(state.slot)),
+        })
+    }
+
+    fn save(&mut self, place: Place) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.backend.save(place, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn restore(&mut self, place: Place, copy: &HostCopy) -> Result<()> {
+        let mut bytes = &copy.bytes[..];
+        self.backend.restore(place, &mut bytes)?;
+        match bytes {
+            [] => Ok(()),
+            _ => Err(Error::Input("a saved state has the wrong size".into())),
+        }
+    }
+}

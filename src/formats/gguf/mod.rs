@@ -1,0 +1,158 @@
+//! GGUF files: a checked reader over a memory mapping, and a writer.
+//!
+//! The format is ggml's: <https://github.com/ggml-org/ggml/blob/master/docs/gguf.md>.
+
+mod embedded;
+mod metadata;
+mod read;
+mod shards;
+mod synthetic;
+#[cfg(test)]
+mod tests;
+mod value;
+mod write;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use kiln_base::{Error, Result, quoted};
+use memmap2::Mmap;
+
+use crate::quant::{Format, Striping};
+
+pub use embedded::Embedded;
+pub use metadata::Metadata;
+pub use value::{FromValue, MetadataValue, Texts};
+pub use write::{Sink, TensorInfo, check_output, write};
+
+pub const MAGIC: &[u8; 4] = b"GGUF";
+const DEFAULT_ALIGNMENT: usize = 32;
+/// The most keys, and the most tensors, in a model.
+pub const MAX_ENTRIES: usize = 65_536;
+const MAX_DIMS: usize = 4;
+const MAX_HEADER_BYTES: usize = 256 << 20;
+
+/// An open model: one file, or every part of a split one.
+pub struct Gguf {
+    pub metadata: Metadata,
+    tensors: Vec<Tensor>,
+    by_name: HashMap<String, usize>,
+    parts: Vec<Part>,
+}
+
+struct Part {
+    path: PathBuf,
+    map: Mmap,
+    header_bytes: usize,
+    #[cfg_attr(not(unix), expect(dead_code))]
+    is_file: bool,
+}
+
+/// A tensor whose bytes are known to lie inside its file.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    pub name: String,
+    /// Innermost first, so `dims[0]` is the length of a row; padded with 1. None is 0.
+    pub dims: [usize; MAX_DIMS],
+    pub format: &'static Format,
+    /// Only a packed plan's tensors are ever in strips.
+    pub striping: Option<Striping>,
+    part: usize,
+    range: Range<usize>,
+}
+
+impl Tensor {
+    pub fn info(&self) -> TensorInfo {
+        TensorInfo {
+            name: self.name.clone(),
+            dims: self.shape().to_vec(),
+            format: self.format,
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.range.len()
+    }
+
+    /// The dimensions without their padding.
+    pub fn shape(&self) -> &[usize] {
+        let last = self.dims.iter().rposition(|&dim| dim > 1);
+        &self.dims[..=last.unwrap_or(0)]
+    }
+}
+
+impl Gguf {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::join(shards::open_all(path)?, path)
+    }
+
+    /// Opens one file, which need not be a model.
+    pub fn open_any(path: &Path) -> Result<Self> {
+        Self::join(vec![read::open(path, false)?], path)
+    }
+
+    fn join(mut files: Vec<read::File>, path: &Path) -> Result<Self> {
+        let mut gguf = Self {
+            metadata: std::mem::take(&mut files[0].metadata),
+            tensors: Vec::new(),
+            by_name: HashMap::new(),
+            parts: Vec::new(),
+        };
+        for (part, file) in files.into_iter().enumerate() {
+            for tensor in file.tensors {
+                let index = gguf.tensors.len();
+                if gguf.by_name.insert(tensor.name.clone(), index).is_some() {
+                    let (path, name) = (path.display(), quoted(&tensor.name));
+                    return Err(Error::Corrupt(format!("{path} has two tensors {name}")));
+                }
+                gguf.tensors.push(Tensor { part, ..tensor });
+            }
+            gguf.parts.push(file.part);
+        }
+        Ok(gguf)
+    }
+
+    /// The file, or its first part.
+    pub fn path(&self) -> &Path {
+        &self.parts[0].path
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.parts.iter().map(|part| &*part.path)
+    }
+
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.by_name.get(name).map(|&index| &self.tensors[index])
+    }
+
+    pub fn data(&self, tensor: &Tensor) -> &[u8] {
+        &self.parts[tensor.part].map[tensor.range.clone()]
+    }
+
+    /// The bytes before the tensor data, of each part.
+    pub fn headers(&self) -> impl Iterator<Item = &[u8]> {
+        self.parts.iter().map(|part| &part.map[..part.header_bytes])
+    }
+
+    /// Drops the pages of `bytes`, a piece of [`Self::data`], from the process's resident memory.
+    /// They are read again if they are touched.
+    pub fn release(&self, bytes: &[u8]) {
+        #[cfg(unix)]
+        for Part { map, .. } in self.parts.iter().filter(|part| part.is_file) {
+            let offset = bytes.as_ptr().addr().wrapping_sub(map.as_ptr().addr());
+            if offset < map.len() {
+                let advice = memmap2::UncheckedAdvice::DontNeed;
+                // SAFETY: the mapping is read-only and backed by the file, so its content stays.
+                // Failure only leaves the pages resident.
+                let _ = unsafe { map.unchecked_advise_range(advice, offset, bytes.len()) };
+            }
+        }
+        #[cfg(not(unix))]
+        let _ = bytes;
+    }
+}

@@ -1,0 +1,250 @@
+//! Parses one file. Every count is checked against the bytes left before anything is allocated.
+
+use std::path::Path;
+
+use kiln_base::{Cause, files};
+
+use super::value::{ARRAY_ID, Kind, TEXT_ID};
+use super::*;
+
+pub(super) struct File {
+    pub part: Part,
+    pub metadata: Metadata,
+    pub tensors: Vec<Tensor>,
+}
+
+pub(super) fn open(path: &Path, as_model: bool) -> Result<File> {
+    let map = files::map(path)?;
+    if let Some(reason) = not_readable(&map) {
+        return Err(Error::Unsupported(format!("{} {reason}", path.display())));
+    }
+    let mut input = Input::new(&map, path);
+    input.take(8)?;
+    let tensor_count = input.entries("tensors")?;
+    let metadata = input.metadata()?;
+    if as_model {
+        check_purpose(&metadata, path)?;
+    }
+    let tensors = (0..tensor_count).map(|_| input.tensor());
+    let mut tensors = tensors.collect::<Result<Vec<_>>>()?;
+
+    let alignment = metadata.get::<u32>("general.alignment")?;
+    let alignment = alignment.map_or(DEFAULT_ALIGNMENT, |bytes| bytes as usize);
+    if !alignment.is_power_of_two() {
+        return Err(input.corrupt(format!("has an alignment of {alignment}")));
+    }
+    let header_bytes = input.at;
+    input.locate(&mut tensors, header_bytes.next_multiple_of(alignment))?;
+    let part = Part {
+        path: path.to_owned(),
+        map,
+        header_bytes,
+        is_file: true,
+    };
+    Ok(File {
+        part,
+        metadata,
+        tensors,
+    })
+}
+
+/// Says what a file is, and what to do, unless it is a GGUF of a version that Kiln reads.
+fn not_readable(bytes: &[u8]) -> Option<String> {
+    const AGAIN: &str = "get a current GGUF of the model";
+    let reason = match *bytes {
+        [b'G', b'G', b'U', b'F', a, b, c, d, ..] => match u32::from_le_bytes([a, b, c, d]) {
+            2 | 3 => return None,
+            1 => format!("is GGUF version 1, which is obsolete; {AGAIN}"),
+            v if (1..=3).contains(&v.swap_bytes()) => {
+                "is a big-endian GGUF; get the little-endian file".into()
+            }
+            v => format!("is GGUF version {v}, and Kiln reads 2 and 3; update Kiln"),
+        },
+        [] => "is empty; download the model again".into(),
+        _ if bytes.starts_with(MAGIC) || MAGIC.starts_with(bytes) => return None,
+        [b'l' | b'f' | b't', b'm' | b'j', b'g', b'g', ..] => {
+            format!("is in the old GGML format; {AGAIN}")
+        }
+        _ if bytes.starts_with(b"KILNPLAN") => "is a plan; give a GGUF file here".into(),
+        _ if bytes.starts_with(b"version https://git-lfs") => {
+            "is a Git LFS pointer, not the model; run `git lfs pull`".into()
+        }
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => {
+            "is a safetensors file; give its folder, which has config.json".into()
+        }
+        _ if bytes.trim_ascii_start().starts_with(b"<") => {
+            "is a web page, not a model; download the file itself (a /resolve/ link)".into()
+        }
+        _ => "is not a GGUF file or a plan; give a model".into(),
+    };
+    Some(reason)
+}
+
+fn check_purpose(metadata: &Metadata, path: &Path) -> Result<()> {
+    let kind = metadata.get("general.type")?;
+    let what = match (kind, metadata.get("general.architecture")?) {
+        (Some("adapter"), _) => return Err(Cause::AdapterAsModel { path: path.into() }.into()),
+        (Some("imatrix"), _) => "an importance matrix",
+        (Some("mmproj"), _) | (_, Some("clip")) => "a vision or audio projector",
+        _ => return Ok(()),
+    };
+    Err(Error::Unsupported(format!(
+        "{} is {what}, not a model; give the model that it belongs to",
+        path.display()
+    )))
+}
+
+impl Metadata {
+    /// Reads what [`Metadata::encode`] wrote. `path` is the file that held it.
+    pub fn decode(bytes: &[u8], path: &Path) -> Result<Self> {
+        Input::new(bytes, path).metadata()
+    }
+}
+
+struct Input<'a> {
+    bytes: &'a [u8],
+    at: usize,
+    path: &'a Path,
+}
+
+impl<'a> Input<'a> {
+    fn new(bytes: &'a [u8], path: &'a Path) -> Self {
+        Self { bytes, at: 0, path }
+    }
+
+    fn corrupt(&self, fault: impl std::fmt::Display) -> Error {
+        Error::Corrupt(format!("{} {fault}", self.path.display()))
+    }
+
+    fn take(&mut self, len: usize) -> Result<&'a [u8]> {
+        let end = self.at.saturating_add(len);
+        if end > self.bytes.len() {
+            return Err(self.corrupt("is truncated or damaged: it ends inside its header"));
+        }
+        if end > MAX_HEADER_BYTES {
+            return Err(self.corrupt("has more than 256 MiB of metadata"));
+        }
+        Ok(&self.bytes[std::mem::replace(&mut self.at, end)..end])
+    }
+
+    fn u32(&mut self) -> Result<u32> {
+        Ok(u32::from_le(bytemuck::pod_read_unaligned(self.take(4)?)))
+    }
+
+    fn size(&mut self) -> Result<usize> {
+        let size = u64::from_le(bytemuck::pod_read_unaligned(self.take(8)?));
+        Ok(size.try_into().unwrap_or(usize::MAX))
+    }
+
+    fn entries(&mut self, what: &str) -> Result<usize> {
+        match self.size()? {
+            count @ 0..=MAX_ENTRIES => Ok(count),
+            count => Err(self.corrupt(format!(
+                "claims {count} {what}, over the limit of {MAX_ENTRIES}"
+            ))),
+        }
+    }
+
+    fn text(&mut self) -> Result<&'a [u8]> {
+        let len = self.size()?;
+        self.take(len)
+    }
+
+    fn name(&mut self) -> Result<String> {
+        let name = String::from_utf8(self.text()?.to_vec());
+        name.map_err(|_| self.corrupt("has a name that is not UTF-8"))
+    }
+
+    fn metadata(&mut self) -> Result<Metadata> {
+        let mut metadata = Metadata::default();
+        for _ in 0..self.entries("keys")? {
+            let key = self.name()?;
+            if metadata.value(&key).is_some() {
+                return Err(self.corrupt(format!("has the key {} twice", quoted(&key))));
+            }
+            let value = self.value(&key)?;
+            metadata.set(key, value);
+        }
+        Ok(metadata)
+    }
+
+    fn value(&mut self, key: &str) -> Result<MetadataValue> {
+        let (id, count) = match self.u32()? {
+            ARRAY_ID => (self.u32()?, Some(self.size()?)),
+            id => (id, None),
+        };
+        Ok(match (id, Kind::from_id(id), count) {
+            (_, Some(kind), None) => MetadataValue::number(kind, self.take(kind.bytes())?),
+            (_, Some(kind), Some(count)) => {
+                let bytes = self.take(count.saturating_mul(kind.bytes()))?;
+                MetadataValue::Numbers(kind, bytes.to_vec())
+            }
+            (TEXT_ID, _, None) => MetadataValue::Text(self.text()?.to_vec()),
+            (TEXT_ID, _, Some(count)) => {
+                MetadataValue::Texts((0..count).map(|_| self.text()).collect::<Result<_>>()?)
+            }
+            _ => return Err(self.corrupt(format!("gives {} the unknown type {id}", quoted(key)))),
+        })
+    }
+
+    /// The tensor's range is still relative to the data section, and unchecked.
+    fn tensor(&mut self) -> Result<Tensor> {
+        let name = self.name()?;
+        let shown = quoted(&name);
+        let rank = self.u32()? as usize;
+        if rank > MAX_DIMS {
+            return Err(self.corrupt(format!("gives the tensor {shown} {rank} dimensions")));
+        }
+        let mut dims = [1; MAX_DIMS];
+        for dim in &mut dims[..rank] {
+            *dim = self.size()?;
+        }
+        let (id, offset) = (self.u32()?, self.size()?);
+        let format = Format::from_id(id).ok_or_else(|| {
+            let known: Vec<_> = Format::all().map(|format| format.name).collect();
+            Error::Unsupported(format!(
+                "{} stores {shown} as GGUF type {id}, which Kiln does not read; get a file in {}",
+                self.path.display(),
+                known.join(", ")
+            ))
+        })?;
+        let end = (dims.iter())
+            .try_fold(1, |elements, &dim| dim.checked_mul(elements))
+            .filter(|&elements| elements > 0 && dims[0].is_multiple_of(format.block_len))
+            .and_then(|elements| (elements / format.block_len).checked_mul(format.block_bytes))
+            .and_then(|bytes| bytes.checked_add(offset));
+        let Some(end) = end else {
+            let (dims, format) = (&dims[..rank], format.name);
+            let fault = format!("gives the {format} tensor {shown} the impossible shape {dims:?}");
+            return Err(self.corrupt(fault));
+        };
+        Ok(Tensor {
+            name,
+            dims,
+            format,
+            striping: None,
+            part: 0,
+            range: offset..end,
+        })
+    }
+
+    /// Makes the ranges absolute. They may not overlap: a small file could claim any size.
+    fn locate(&self, tensors: &mut [Tensor], data_start: usize) -> Result<()> {
+        let mut in_order: Vec<_> = tensors.iter_mut().collect();
+        in_order.sort_by_key(|tensor| tensor.range.start);
+        if let Some([a, b]) = (in_order.array_windows()).find(|[a, b]| a.range.end > b.range.start)
+        {
+            let (a, b) = (quoted(&a.name), quoted(&b.name));
+            return Err(self.corrupt(format!("has the tensors {a} and {b} in the same place")));
+        }
+        let needed = (in_order.last()).map_or(0, |last| last.range.end.saturating_add(data_start));
+        if needed > self.bytes.len() {
+            let size = self.bytes.len();
+            return Err(self.corrupt(format!("is truncated: it has {size} of {needed} bytes")));
+        }
+        for Tensor { range, .. } in in_order {
+            *range = data_start + range.start..data_start + range.end;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,220 @@
+//! Formats that store, for four or eight weights at a time, the index of a point in a codebook.
+//!
+//! To a kernel such a block is another way to get a plane of 4 bits (see [`super::Layout`]): a
+//! codebook's entry is a word of that plane, or half of one, with a magnitude in the low three bits
+//! of each code. The fourth bit is the sign. The scheme's table then gives the levels.
+//!
+//! ```text
+//! block  = a [u8] for each byte of extras, [u32] signs if weights have their own, [u32] indices
+//! extras = each index's high bits, any shared signs, each group's scale; lowest first
+//! ```
+//!
+//! A block is four *octets* of eight weights. Byte `o` of an index word belongs to octet `o`; with
+//! points of four, a second word has the octets' second halves. The sign word holds each sign `o`
+//! bits below its place in octet `o`'s word of the plane.
+
+mod formats;
+mod points;
+
+use super::{BLOCK, SuperBlock};
+
+pub use formats::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
+
+/// The sign bit of every code in a word of the plane.
+pub const SIGN_BITS: u32 = 0x8888_8888;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Codebook {
+    pub points: Points,
+    pub signs: Signs,
+    /// A group's scale is `(2 n + 1) / divisor`, for an `n` of this many bits.
+    pub scale_bits: usize,
+    pub divisor: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Points {
+    Iq1,
+    Iq2Xxs,
+    Iq2Xs,
+    Iq2S,
+    Iq3Xxs,
+    Iq3S,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Signs {
+    Each,
+    /// An octet has an even number of minus signs, so its last is left out. Those four bits of the
+    /// sign word are the first four of the extras.
+    Even,
+    /// This many bits for the block, 1 or 4, which are the same for every weight of an octet.
+    Shared(usize),
+}
+
+impl Points {
+    /// A power of two of them.
+    #[inline(always)]
+    pub const fn entries(self) -> &'static [u32] {
+        match self {
+            Self::Iq1 => &const { entries(&points::IQ1, 8) },
+            Self::Iq2Xxs => &const { entries(&points::IQ2_XXS, 8) },
+            Self::Iq2Xs => &const { entries(&points::IQ2_XS, 8) },
+            Self::Iq2S => &const { entries(&points::IQ2_S, 8) },
+            Self::Iq3Xxs => &const { entries(&points::IQ3_XXS, 4) },
+            Self::Iq3S => &const { entries(&points::IQ3_S, 4) },
+        }
+    }
+}
+
+/// The first bit of weight `weight` of an octet, in its word of the plane.
+const fn place(weight: usize) -> usize {
+    8 * (weight % 4) + 4 * (weight / 4)
+}
+
+const fn entries<const N: usize>(points: &[u16; N], len: usize) -> [u32; N] {
+    let (mut entries, bits, mut at) = ([0; N], 16 / len, 0);
+    while at < N * len {
+        let field = (points[at / len] >> (at % len * bits)) & ((1 << bits) - 1);
+        entries[at / len] |= (field as u32) << place(at % len);
+        at += 1;
+    }
+    entries
+}
+
+impl Codebook {
+    /// The points in an octet, and so the index words in a block.
+    #[inline(always)]
+    pub const fn index_words(&self) -> usize {
+        if matches!(self.points, Points::Iq3Xxs | Points::Iq3S) {
+            2
+        } else {
+            1
+        }
+    }
+
+    #[inline(always)]
+    pub const fn sign_words(&self) -> usize {
+        !matches!(self.signs, Signs::Shared(_)) as usize
+    }
+
+    /// The bits of an index beyond its byte.
+    #[inline(always)]
+    pub const fn high_bits(&self) -> usize {
+        self.points.entries().len().ilog2() as usize - 8
+    }
+
+    /// Where shared signs start in the extras.
+    #[inline(always)]
+    pub const fn signs_at(&self) -> usize {
+        4 * self.index_words() * self.high_bits()
+    }
+
+    /// Where the scales start in the extras.
+    #[inline(always)]
+    pub const fn scales_at(&self) -> usize {
+        self.signs_at()
+            + if let Signs::Shared(bits) = self.signs {
+                bits
+            } else {
+                0
+            }
+    }
+
+    /// How many bits of the extras are in the sign word.
+    #[inline(always)]
+    pub const fn spare_bits(&self) -> usize {
+        if matches!(self.signs, Signs::Even) {
+            4
+        } else {
+            0
+        }
+    }
+
+    pub const fn extra_bytes(&self, group: usize) -> usize {
+        (self.scales_at() + BLOCK / group * self.scale_bits - self.spare_bits()).div_ceil(8)
+    }
+
+    pub(super) fn scale(&self, n: u8) -> f32 {
+        f32::from(2 * n + 1) / f32::from(self.divisor)
+    }
+
+    pub(super) fn code(&self, span: &SuperBlock, weight: usize) -> u8 {
+        let len = 8 / self.index_words();
+        let entry = self.points.entries()[usize::from(span.indices[weight / len])];
+        let sign = (span.signs[weight / 8] >> (weight % 8)) & 1;
+        (entry >> place(weight % len)) as u8 & 7 | sign << 3
+    }
+
+    /// One block of a span: its extras, its sign word and its index words.
+    #[inline(always)]
+    pub(super) fn pack(
+        &self,
+        span: &SuperBlock,
+        block: usize,
+        group: usize,
+    ) -> (u32, u32, [u32; 2]) {
+        let (mut extras, mut signs, mut indices) = (0, 0, [0; 2]);
+        for octet in 0..4 {
+            for (word, bytes) in indices[..self.index_words()].iter_mut().enumerate() {
+                let index =
+                    u32::from(span.indices[(4 * block + octet) * self.index_words() + word]);
+                *bytes |= (index & 0xff) << (8 * octet);
+                extras |= (index >> 8) << ((4 * word + octet) * self.high_bits());
+            }
+            for weight in 0..8 {
+                let sign = u32::from(span.signs[4 * block + octet] >> weight) & 1;
+                signs |= sign << (place(weight) + 3 - octet);
+            }
+        }
+        let groups = BLOCK / group;
+        for (g, &n) in span.groups[0][block * groups..][..groups]
+            .iter()
+            .enumerate()
+        {
+            extras |= u32::from(n) << (self.scales_at() + g * self.scale_bits);
+        }
+        match self.signs {
+            Signs::Each => (extras, signs, indices),
+            Signs::Even => (extras >> 4, signs & 0x0fff_ffff | extras << 28, indices),
+            Signs::Shared(bits) => (
+                extras | (signs & ((1 << bits) - 1)) << self.signs_at(),
+                0,
+                indices,
+            ),
+        }
+    }
+
+    /// Undoes [`Self::pack`].
+    pub(super) fn unpack(
+        &self,
+        (mut extras, signs, indices): (u32, u32, [u32; 2]),
+        span: &mut SuperBlock,
+        block: usize,
+        group: usize,
+    ) {
+        if self.signs == Signs::Even {
+            extras = extras << 4 | signs >> 28;
+        }
+        let field = |at: usize, width: usize| (extras >> at) as u8 & ((1 << width) - 1);
+        for octet in 0..4 {
+            for (word, bytes) in indices[..self.index_words()].iter().enumerate() {
+                let high = field((4 * word + octet) * self.high_bits(), self.high_bits());
+                span.indices[(4 * block + octet) * self.index_words() + word] =
+                    u16::from_le_bytes([bytes.to_le_bytes()[octet], high]);
+            }
+            let sign = |weight: usize| ((signs >> (place(weight) + 3 - octet)) as u8 & 1) << weight;
+            let own: u8 = (0..8).map(sign).sum();
+            span.signs[4 * block + octet] = match self.signs {
+                Signs::Each => own,
+                Signs::Even => formats::made_even(own & 127),
+                Signs::Shared(bits) => 0xff * field(self.signs_at() + (3 - octet) % bits, 1),
+            };
+        }
+        let groups = BLOCK / group;
+        for g in 0..groups {
+            let at = self.scales_at() + g * self.scale_bits;
+            span.groups[0][block * groups + g] = field(at, self.scale_bits);
+        }
+    }
+}

@@ -1,0 +1,378 @@
+//! The search for scales and codes: one for every scheme.
+//!
+//! A group's weights are rounded to a [`Grid`]. With the codes fixed, the best grid is a weighted
+//! least-squares line; with the grid fixed, the best codes are the nearest. Taking turns finds only
+//! a local optimum, so the search starts from several grids that stretch the group's range more or
+//! less. The winner's scales are then rounded to what the format can store.
+//!
+//! Each lane works on a group of its own, so no sum crosses lanes and nothing branches on data.
+
+use std::marker::PhantomData;
+
+use half::f16;
+
+use super::lanes::{LANES, Lanes, ROUNDER, one_by_one, transpose};
+use super::pack::Pack;
+use crate::quant::{BLOCK, GroupScale, SuperBlock};
+
+/// No weight counts for less than this beside the most important of its group. Otherwise a column
+/// that the calibration text never excited could be given any value at all.
+const LEAST_IMPORTANCE: f32 = 1e-6;
+
+/// Encodes whole blocks. `importance` has a number for each weight.
+#[inline(always)]
+pub fn encode<F: Pack>(weights: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
+    let (group, batch) = (F::SCHEME.group, LANES * F::SCHEME.group);
+    let (mut groups, mut spans) = (Groups::<F>::EMPTY, [SuperBlock::EMPTY; LANES]);
+    // Tuned on SmolLM2. Plain Q4_0 and its kin get few, to be as quick as llama.cpp's bare rounding.
+    let starts = match F::SCHEME.table {
+        Some(_) => 24,
+        None if Groups::<F>::HAS_GROUP_SCALES || importance.is_some() => 12,
+        None => 4,
+    };
+    let mut scratch = [[0.0; LANES * BLOCK]; 2];
+    let blocks = out.chunks_mut(batch / F::SCHEME.span * F::BYTES);
+    for (index, (weights, blocks)) in weights.chunks(batch).zip(blocks).enumerate() {
+        deal(weights, &mut groups.x[..group], &mut scratch);
+        let own = &mut groups.importance[..group];
+        match importance {
+            Some(all) => deal(&all[index * batch..][..weights.len()], own, &mut scratch),
+            None => own.fill(1.0.into()),
+        }
+        groups.prepare();
+        let grid = groups.store(groups.search(starts), &mut spans);
+        groups.write_codes(grid, &mut spans);
+        for (span, block) in spans.iter().zip(blocks.chunks_exact_mut(F::BYTES)) {
+            F::pack(span, block);
+        }
+    }
+}
+
+/// Gives each group a lane. Any lanes left over get stale numbers, and their results go nowhere.
+#[inline(always)]
+fn deal(groups: &[f32], out: &mut [Lanes], [matrix, spare]: &mut [[f32; LANES * BLOCK]; 2]) {
+    matrix[..groups.len()].copy_from_slice(groups);
+    let transposed = transpose(&mut matrix[..LANES * out.len()], LANES, spare);
+    bytemuck::cast_slice_mut(out).copy_from_slice(transposed);
+}
+
+/// `weight = scale * level - min`
+#[derive(Clone, Copy)]
+struct Grid {
+    scale: Lanes,
+    min: Lanes,
+}
+
+/// The best grid so far, in each lane.
+struct Best {
+    grid: Grid,
+    cost: Lanes,
+}
+
+impl Best {
+    #[inline(always)]
+    fn new(grid: Grid) -> Self {
+        let cost = f32::INFINITY.into();
+        Self { grid, cost }
+    }
+
+    #[inline(always)]
+    fn offer(&mut self, (grid, cost): (Grid, Lanes)) {
+        self.grid.scale = self.cost.if_above(cost, grid.scale, self.grid.scale);
+        self.grid.min = self.cost.if_above(cost, grid.min, self.grid.min);
+        self.cost = cost.min(self.cost);
+    }
+}
+
+/// [`LANES`] groups: element `i` of each array has the `i`th weight of all of them.
+struct Groups<F> {
+    x: [Lanes; BLOCK],
+    /// What a squared error in each weight costs. A group's add up to 1.
+    importance: [Lanes; BLOCK],
+    /// `importance * (x - mean)`
+    moment: [Lanes; BLOCK],
+    /// By importance; 0 in a scheme without a min.
+    mean: Lanes,
+    least: Lanes,
+    most: Lanes,
+    format: PhantomData<F>,
+}
+
+impl<F: Pack> Groups<F> {
+    const LEN: usize = F::SCHEME.group;
+    const IN_SPAN: usize = F::SCHEME.span / Self::LEN;
+    const HAS_MIN: bool = F::SCHEME.has_min();
+    const HAS_GROUP_SCALES: bool = !matches!(F::SCHEME.group_scale, GroupScale::None);
+    const TOP_CODE: usize = (1 << F::SCHEME.bits) - 1;
+    const EMPTY: Self = Self {
+        x: [Lanes::ZERO; BLOCK],
+        importance: [Lanes::ZERO; BLOCK],
+        moment: [Lanes::ZERO; BLOCK],
+        mean: Lanes::ZERO,
+        least: Lanes::ZERO,
+        most: Lanes::ZERO,
+        format: PhantomData,
+    };
+
+    /// Levels rise with their codes.
+    #[inline(always)]
+    fn level(code: usize) -> f32 {
+        let level = F::SCHEME.table.map_or(code as u8, |table| table[code]);
+        f32::from(level) - f32::from(F::SCHEME.zero)
+    }
+
+    /// The level nearest to `x`, and its code.
+    #[inline(always)]
+    fn nearest(x: Lanes) -> (Lanes, Lanes) {
+        if F::SCHEME.table.is_none() {
+            let level = x.round_into(Self::level(0), Self::level(Self::TOP_CODE));
+            return (level, level - Self::level(0));
+        }
+        let (mut level, mut code) = (Self::level(0).into(), Lanes::ZERO);
+        for next in 1..Self::TOP_CODE + 1 {
+            let halfway = (Self::level(next - 1) + Self::level(next)) / 2.0;
+            level = x.if_above(halfway, Self::level(next).into(), level);
+            code = x.if_above(halfway, (next as f32).into(), code);
+        }
+        (level, code)
+    }
+
+    /// `x` in units of a grid's scale, of which `inverse` is the inverse.
+    #[inline(always)]
+    fn place(x: Lanes, grid: Grid, inverse: Lanes) -> Lanes {
+        if Self::HAS_MIN {
+            (x + grid.min) * inverse
+        } else {
+            x * inverse
+        }
+    }
+
+    /// Derives the other fields from `x` and the columns' `importance`.
+    #[inline(always)]
+    fn prepare(&mut self) {
+        let (mut least, mut most) = (self.x[0], self.x[0]);
+        let (mut squares, mut greatest) = (Lanes::ZERO, Lanes::ZERO);
+        for i in one_by_one(Self::LEN) {
+            (least, most) = (least.min(self.x[i]), most.max(self.x[i]));
+            squares += self.x[i] * self.x[i];
+            greatest = greatest.max(self.importance[i]);
+        }
+        let typical = (squares / Self::LEN as f32 + f32::MIN_POSITIVE).map(f32::sqrt);
+        let (per_typical, per_greatest) = (typical.inverse(), greatest.inverse());
+        let mut total = Lanes::ZERO;
+        for i in one_by_one(Self::LEN) {
+            // Least squares alone would slight the large weights, which a model misses most; the
+            // more so with a table, whose outer levels are far apart.
+            let size = self.x[i].map(f32::abs) * per_typical;
+            let emphasis = if F::SCHEME.table.is_some() {
+                size * size + size
+            } else {
+                size
+            };
+            let given = (self.importance[i] * per_greatest).max(LEAST_IMPORTANCE);
+            self.importance[i] = given * (emphasis + 1.0);
+            total += self.importance[i];
+        }
+        let (unit, mut mean) = (total.inverse(), Lanes::ZERO);
+        for i in one_by_one(Self::LEN) {
+            self.importance[i] = self.importance[i] * unit;
+            if Self::HAS_MIN {
+                mean += self.importance[i] * self.x[i];
+            }
+        }
+        for i in one_by_one(Self::LEN) {
+            self.moment[i] = self.importance[i] * (self.x[i] - mean);
+        }
+        // Without the barrier, the compiler permutes these lanes at every turn of the first loop.
+        (self.least, self.most, self.mean) = std::hint::black_box((least, most, mean));
+    }
+
+    /// The best grid that was found, with its scale and min still unrounded.
+    #[inline(always)]
+    fn search(&self, starts: usize) -> Grid {
+        let mut best = Best::new(self.start(0, starts));
+        for start in 0..starts {
+            best.offer(self.refit(self.start(start, starts)));
+        }
+        best.offer(self.refit(best.grid));
+        best.grid
+    }
+
+    /// A grid on which the group falls short of the outermost levels, or passes them, by a little.
+    #[inline(always)]
+    fn start(&self, index: usize, starts: usize) -> Grid {
+        let (lowest, highest) = (Self::level(0), Self::level(Self::TOP_CODE));
+        // In steps of the grid. Finer grids have more to gain by luck than to lose by waste.
+        let (shortest, farthest) = ((1.0 - F::SCHEME.bits as f32) / 2.0, 1.0);
+        let beyond = shortest + (farthest - shortest) * (index as f32 + 0.5) / starts as f32;
+        if Self::HAS_MIN {
+            // The mins of a span's groups share a sign.
+            let least = if Self::HAS_GROUP_SCALES {
+                self.least.min(0.0)
+            } else {
+                self.least
+            };
+            let scale = (self.most - least) / (highest + beyond);
+            // Up to half a step either way, in an order that has nothing to do with the stretch's.
+            let shift = ((index * 5 + 6) % 13) as f32 / 12.0 - 0.5;
+            let min = -least - scale * (beyond / 2.0 + shift);
+            return Grid { scale, min };
+        }
+        // The levels reach farther below zero than above, so the largest weight goes there. A
+        // table's two sides differ in more than their length, and each gets its turns.
+        let peak = self.most.if_above(-self.least, self.most, self.least);
+        let end = if F::SCHEME.table.is_some() && index % 2 == 1 {
+            highest
+        } else {
+            lowest
+        };
+        let step = (Self::level(1) - lowest) / -lowest;
+        Grid {
+            scale: peak / (end * (1.0 + beyond * step)),
+            min: Lanes::ZERO,
+        }
+    }
+
+    /// Rounds to `grid`, and fits a new grid to those codes. The cost is the new grid's error, less
+    /// a constant of the group.
+    #[inline(always)]
+    fn refit(&self, grid: Grid) -> (Grid, Lanes) {
+        let inverse = grid.scale.inverse();
+        let (mut mean_level, mut squares, mut covariance) = (Lanes::ZERO, Lanes::ZERO, Lanes::ZERO);
+        for i in one_by_one(Self::LEN) {
+            let (level, _) = Self::nearest(Self::place(self.x[i], grid, inverse));
+            let weighted = self.importance[i] * level;
+            if Self::HAS_MIN {
+                mean_level += weighted;
+            }
+            squares += weighted * level;
+            covariance += self.moment[i] * level;
+        }
+        let scale = covariance * (squares - mean_level * mean_level).inverse();
+        let min = scale * mean_level - self.mean;
+        let cost = -scale * covariance;
+        if !(Self::HAS_MIN && Self::HAS_GROUP_SCALES) {
+            return (Grid { scale, min }, cost);
+        }
+        // A min below zero cannot be stored, and then the best line is the one through the origin.
+        let product = covariance + self.mean * mean_level;
+        let slope = product * squares.inverse();
+        let grid = Grid {
+            scale: min.if_above(0.0, scale, slope),
+            min: min.max(0.0),
+        };
+        (
+            grid,
+            min.if_above(0.0, cost, self.mean * self.mean - slope * product),
+        )
+    }
+
+    #[inline(always)]
+    fn error(&self, grid: Grid) -> Lanes {
+        let (inverse, mut sum) = (grid.scale.inverse(), Lanes::ZERO);
+        for i in one_by_one(Self::LEN) {
+            let (level, _) = Self::nearest(Self::place(self.x[i], grid, inverse));
+            let miss = grid.scale * level - grid.min - self.x[i];
+            sum += self.importance[i] * miss * miss;
+        }
+        sum
+    }
+
+    /// Writes the scales and mins that come closest to `ideal`, and returns the grid that they make.
+    #[inline(always)]
+    fn store(&self, ideal: Grid, spans: &mut [SuperBlock; LANES]) -> Grid {
+        let mut unit = ideal;
+        for (index, span) in spans[..LANES / Self::IN_SPAN].iter_mut().enumerate() {
+            let lanes = index * Self::IN_SPAN..(index + 1) * Self::IN_SPAN;
+            span.scale = Self::share_unit(&mut unit.scale.0[lanes.clone()]);
+            if Self::HAS_MIN {
+                span.min = Self::share_unit(&mut unit.min.0[lanes]);
+            }
+        }
+        if !Self::HAS_GROUP_SCALES {
+            return unit;
+        }
+        let counts = self.multiples(ideal, unit);
+        for lane in 0..LANES {
+            let groups = &mut spans[lane / Self::IN_SPAN].groups;
+            let (scale, min) = (byte(counts.scale.0[lane]), byte(counts.min.0[lane]));
+            let group = lane % Self::IN_SPAN;
+            (groups[0][group], groups[1][group]) = match F::SCHEME.group_scale {
+                GroupScale::Nibbles => (min << 4 | scale, 0),
+                _ => (scale, min),
+            };
+        }
+        Grid {
+            scale: unit.scale * counts.scale,
+            min: unit.min * counts.min,
+        }
+    }
+
+    /// Replaces the scales, or the mins, of a span's groups by the f16 that they become multiples of.
+    #[inline(always)]
+    fn share_unit(values: &mut [f32]) -> f16 {
+        let larger = |a: f32, b: &f32| if b.abs() > a.abs() { *b } else { a };
+        let (least, most) = F::GROUP_SCALES;
+        let farthest = if least < 0.0 { least } else { most };
+        let limit = f16::MAX.to_f32_const();
+        let unit = f16::from_f32((values.iter().fold(0.0, larger) / farthest).clamp(-limit, limit));
+        values.fill(unit.to_f32());
+        unit
+    }
+
+    /// How many of `unit` each group should take. Rounding a scale moves every level, so the nearest
+    /// multiple is often not the best, and its neighbours are tried too.
+    #[inline(always)]
+    fn multiples(&self, ideal: Grid, unit: Grid) -> Grid {
+        let (least, most) = F::GROUP_SCALES;
+        let (per_scale, per_min) = (unit.scale.inverse(), unit.min.inverse());
+        let min_shifts: &[f32] = if Self::HAS_MIN { &[-0.5, 0.5] } else { &[0.0] };
+        let mut best = Best::new(Grid {
+            scale: Lanes::ZERO,
+            min: Lanes::ZERO,
+        });
+        for shift in [0.0, -1.0, 1.0] {
+            let scales = (ideal.scale * per_scale + shift).round_into(least, most);
+            let scale = unit.scale * scales;
+            // The min that keeps the middle of the grid where it was.
+            let min = ideal.min + (scale - ideal.scale) * (Self::level(Self::TOP_CODE) / 2.0);
+            for &shift in min_shifts {
+                let mins = (min * per_min + shift).round_into(0.0, most);
+                let error = self.error(Grid {
+                    scale,
+                    min: unit.min * mins,
+                });
+                best.offer((
+                    Grid {
+                        scale: scales,
+                        min: mins,
+                    },
+                    error,
+                ));
+            }
+        }
+        best.grid
+    }
+
+    #[inline(always)]
+    fn write_codes(&self, grid: Grid, spans: &mut [SuperBlock; LANES]) {
+        let inverse = grid.scale.inverse();
+        let (mut codes, mut spare) = ([[0; LANES]; BLOCK], [0; LANES * BLOCK]);
+        for i in one_by_one(Self::LEN) {
+            let (_, nearest) = Self::nearest(Self::place(self.x[i], grid, inverse));
+            for (code, nearest) in codes[i].iter_mut().zip(nearest.0) {
+                *code = byte(nearest);
+            }
+        }
+        let codes = transpose(codes[..Self::LEN].as_flattened_mut(), Self::LEN, &mut spare);
+        for (span, codes) in spans.iter_mut().zip(codes.chunks_exact(F::SCHEME.span)) {
+            span.codes[..codes.len()].copy_from_slice(codes);
+        }
+    }
+}
+
+/// A whole number in two's complement. A cast would saturate, which does not vectorise.
+#[inline(always)]
+pub fn byte(whole: f32) -> u8 {
+    (whole + ROUNDER).to_bits() as u8
+}

@@ -1,0 +1,182 @@
+//! The form that every quantised format shares: small codes under one or two levels of scales.
+
+use half::f16;
+
+use super::Codebook;
+
+/// The weights that a kernel takes from a row at a time.
+pub const BLOCK: usize = 32;
+
+/// `weight = scale * group_scale * (level - zero) - min * group_min`, where the level is the code
+/// or its entry in `table`. A factor that the scheme lacks is 1, and a missing `min` is 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Scheme {
+    /// The width of a code: 1 to 6, or 8.
+    pub bits: usize,
+    pub table: Option<[u8; 16]>,
+    /// A power of two, or 0 where there is a `min`.
+    pub zero: u8,
+    /// The weights that share `scale` and `min`: a multiple of [`BLOCK`], up to 256.
+    pub span: usize,
+    pub span_scale: SpanScale,
+    /// The weights that share `group_scale` and `group_min`: a block or half of one.
+    pub group: usize,
+    pub group_scale: GroupScale,
+    /// Where the codes and the groups' scales come from, if they are not stored as they are.
+    pub codebook: Option<Codebook>,
+}
+
+/// A scheme that is known when compiling.
+pub trait Known: 'static {
+    const SCHEME: Scheme;
+}
+
+/// Something that is compiled once for each scheme: see [`Scheme::specialize`].
+pub trait Specialize {
+    type Output;
+    fn to<K: Known>(self) -> Self::Output;
+}
+
+/// The f16 numbers that a span has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum SpanScale {
+    None,
+    Scale,
+    ScaleAndMin,
+}
+
+/// The bytes that a group has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum GroupScale {
+    None,
+    /// A signed byte.
+    Int,
+    /// A signed byte for the scale, and another for the min.
+    IntAndMin,
+    /// One byte: the scale in the low four bits, the min in the high four.
+    Nibbles,
+    /// `2^(byte - 128)`: an OCP E8M0 exponent, halved since the table's levels are doubled.
+    E8M0,
+    /// An unsigned OCP E4M3 float, halved likewise. Its NaN is unpacked as 0.
+    E4M3,
+}
+
+impl GroupScale {
+    pub const fn bytes(self) -> usize {
+        match self {
+            Self::None => 0,
+            Self::IntAndMin => 2,
+            Self::Int | Self::Nibbles | Self::E8M0 | Self::E4M3 => 1,
+        }
+    }
+
+    /// `(group_scale, group_min)`.
+    fn decode(self, first: u8, second: u8) -> (f32, f32) {
+        let power = |exponent: i32| 2f64.powi(exponent) as f32;
+        match self {
+            Self::None => (1.0, 1.0),
+            Self::Int | Self::IntAndMin => (f32::from(first as i8), f32::from(second as i8)),
+            Self::Nibbles => (f32::from(first & 15), f32::from(first >> 4)),
+            Self::E8M0 => (power(i32::from(first) - 128), 0.0),
+            Self::E4M3 => match (i32::from(first >> 3), f32::from(first & 7)) {
+                (0, mantissa) => (mantissa * power(-10), 0.0),
+                (exponent, mantissa) => ((8.0 + mantissa) * power(exponent - 11), 0.0),
+            },
+        }
+    }
+}
+
+/// One block of a file, unpacked: a code a byte, in the order of the weights.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SuperBlock {
+    pub scale: f16,
+    pub min: f16,
+    /// The first and the second byte of each group.
+    pub groups: [[u8; 16]; 2],
+    pub codes: [u8; 256],
+    /// In place of `codes`, with a codebook: each point, and a bit for each weight.
+    pub indices: [u16; 64],
+    pub signs: [u8; 32],
+}
+
+impl SuperBlock {
+    pub const EMPTY: Self = Self {
+        scale: f16::ONE,
+        min: f16::ZERO,
+        groups: [[0; 16]; 2],
+        codes: [0; 256],
+        indices: [0; 64],
+        signs: [0; 32],
+    };
+}
+
+impl Scheme {
+    /// Codes centred on zero, under one f16 scale.
+    pub(super) const fn symmetric(bits: usize, span: usize) -> Self {
+        Self {
+            bits,
+            table: None,
+            zero: 1 << (bits - 1),
+            span,
+            span_scale: SpanScale::Scale,
+            group: BLOCK,
+            group_scale: GroupScale::None,
+            codebook: None,
+        }
+    }
+
+    /// Codes that count up from a minimum.
+    pub const fn with_min(bits: usize, span: usize) -> Self {
+        Self {
+            zero: 0,
+            span_scale: SpanScale::ScaleAndMin,
+            ..Self::symmetric(bits, span)
+        }
+    }
+
+    pub(super) const fn grouped(self, group: usize, group_scale: GroupScale) -> Self {
+        Self {
+            group,
+            group_scale,
+            ..self
+        }
+    }
+
+    /// Sends the codes through a table of `values`, which `zero` must lift to 0 or more.
+    pub(super) const fn through(self, values: &[i8], zero: u8) -> Self {
+        let mut table = [zero; 16];
+        let mut code = 0;
+        while code < values.len() {
+            table[code] = zero.strict_add_signed(values[code]);
+            code += 1;
+        }
+        Self {
+            table: Some(table),
+            zero,
+            ..self
+        }
+    }
+
+    pub const fn has_min(&self) -> bool {
+        matches!(self.span_scale, SpanScale::ScaleAndMin)
+    }
+
+    #[inline(always)]
+    pub(super) fn decode(&self, span: &SuperBlock, out: &mut [f32]) {
+        let groups = out.chunks_exact_mut(self.group);
+        for (g, (out, codes)) in groups.zip(span.codes.chunks(self.group)).enumerate() {
+            let (first, second) = (span.groups[0][g], span.groups[1][g]);
+            let (scale, min) = match &self.codebook {
+                Some(codebook) => (codebook.scale(first), 0.0),
+                None => self.group_scale.decode(first, second),
+            };
+            let (scale, min) = (span.scale.to_f32() * scale, span.min.to_f32() * min);
+            for (weight, (out, &code)) in (g * self.group..).zip(out.iter_mut().zip(codes)) {
+                let code = self.codebook.map_or(code, |book| book.code(span, weight));
+                let level = self.table.map_or(code, |table| table[usize::from(code)]);
+                let scaled = scale * f32::from(i16::from(level) - i16::from(self.zero));
+                *out = if self.has_min() { scaled - min } else { scaled };
+            }
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! What is kept on disk about an adapter. All of it can be found again, so a file that is missing,
+//! damaged or cannot be written only costs time.
+
+use std::path::{Path, PathBuf};
+
+use kiln_backend::Schedules;
+use kiln_base::{Error, Result, files};
+use serde_json::{Value, json};
+
+use super::check::Grade;
+use super::tiers::Tier;
+
+/// Drivers never drop an entry, so a larger cache starts afresh.
+const MOST_PIPELINE_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Debug)]
+pub struct AdapterCache {
+    folder: PathBuf,
+    key: String,
+}
+
+impl AdapterCache {
+    pub fn new(folder: &Path, key: String) -> Self {
+        let folder = folder.join(format!("{:08x}", crc32fast::hash(key.as_bytes())));
+        Self { folder, key }
+    }
+
+    fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        std::fs::create_dir_all(&self.folder).map_err(Error::io("create", &self.folder))?;
+        files::write(&self.folder.join(name), bytes)
+    }
+
+    fn note(&self, name: &str) -> Option<Value> {
+        let bytes = files::map(&self.folder.join(format!("{name}.json"))).ok()?;
+        let note: Value = serde_json::from_slice(&bytes).ok()?;
+        (note["adapter"] == *self.key).then(|| note[name].clone())
+    }
+
+    fn set_note(&self, name: &str, value: Value) -> Result<()> {
+        let note = json!({ "adapter": self.key, name: value });
+        self.write(&format!("{name}.json"), format!("{note:#}\n").as_bytes())
+    }
+
+    pub fn grade(&self, tier: Tier) -> Option<Grade> {
+        serde_json::from_value(self.note(tier.name())?).ok()
+    }
+
+    pub fn set_grade(&self, tier: Tier, grade: Grade) {
+        let _ = self.set_note(tier.name(), json!(grade));
+    }
+
+    pub fn schedules(&self) -> Schedules {
+        let note = self.note("schedules").map(serde_json::from_value);
+        note.and_then(Result::ok).unwrap_or_default()
+    }
+
+    pub fn add_schedules(&self, new: &Schedules) -> Result<()> {
+        let mut all = self.schedules();
+        all.extend(new.clone());
+        self.set_note("schedules", json!(all))
+    }
+
+    /// A driver may crash on a damaged cache, so this has a checksum.
+    pub fn pipelines(&self) -> Option<Vec<u8>> {
+        let bytes = files::map(&self.folder.join("pipelines")).ok()?;
+        let (data, checksum) = bytes.split_last_chunk()?;
+        let is_sound = data.len() <= MOST_PIPELINE_BYTES
+            && crc32fast::hash(data) == u32::from_le_bytes(*checksum);
+        is_sound.then(|| data.to_vec())
+    }
+
+    pub fn set_pipelines(&self, mut data: Vec<u8>) {
+        data.extend(crc32fast::hash(&data).to_le_bytes());
+        let _ = self.write("pipelines", &data);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_damaged_or_another_adapter_s_counts_as_missing() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = AdapterCache::new(folder.path(), "one".into());
+        let schedule = |key: &str| Schedules::from([(key.into(), "fast".into())]);
+        cache.set_grade(Tier::F16, Grade::Slow);
+        cache.set_pipelines(vec![1, 2, 3]);
+        cache.add_schedules(&schedule("a")).unwrap();
+        cache.add_schedules(&schedule("b")).unwrap();
+        assert_eq!(cache.grade(Tier::F16), Some(Grade::Slow));
+        assert_eq!(cache.pipelines(), Some(vec![1, 2, 3]));
+        assert_eq!(cache.schedules().len(), 2);
+
+        let other = AdapterCache {
+            key: "two".into(),
+            ..cache.clone()
+        };
+        assert!(other.grade(Tier::F16).is_none() && other.schedules().is_empty());
+        for name in ["pipelines", "schedules.json"] {
+            cache.write(name, b"{\"adapter\": ").unwrap();
+        }
+        assert!(cache.pipelines().is_none() && cache.schedules().is_empty());
+    }
+}

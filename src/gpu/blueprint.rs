@@ -1,0 +1,215 @@
+//! A program lowered for a target: buffers, modules and dispatches, with no device behind them yet.
+
+use std::ops::Range;
+
+use kiln_backend::Footprint;
+use kiln_ir::{Bounds, PAGE, Sequence, Value};
+
+use super::matrix::{Matrix, Shard};
+use super::wgsl::Source;
+
+/// The most numbers of a row that the device picks out, and the threads that do it.
+pub const MOST_BEST: usize = 256;
+
+/// Up to here attention runs under its schedule for decode, even for one sequence.
+pub const MOST_DECODE_TOKENS: usize = 8;
+
+pub struct Blueprint {
+    /// The largest step whose buffers can all be bound.
+    pub bounds: Bounds,
+    pub buffers: Vec<Buffer>,
+    /// Each distinct one once.
+    pub modules: Vec<Module>,
+    /// In order. Those of every variant of a kernel are here, and a step skips the others.
+    pub dispatches: Vec<Dispatch>,
+    /// Empty unless every candidate was lowered.
+    pub tuning_keys: Vec<TuningKey>,
+    /// If it has the result.
+    pub best: Option<Best>,
+    /// The most tokens times splits that attention has room for.
+    pub split_rows: usize,
+}
+
+impl Blueprint {
+    pub fn footprint(&self) -> Footprint {
+        let mut total = Footprint::default();
+        for buffer in &self.buffers {
+            *match buffer.contents {
+                Contents::Vectors(_) | Contents::Weights(..) => &mut total.weights,
+                Contents::State(_) => &mut total.cache,
+                Contents::Values(_) | Contents::Scratch | Contents::Streamed(_) => {
+                    &mut total.activations
+                }
+            } += buffer.size.at(self.bounds);
+        }
+        total
+    }
+}
+
+/// Where the best numbers of the result go, and for how many outputs there is room.
+#[derive(Clone, Copy)]
+pub struct Best {
+    pub buffer: BufferId,
+    pub outputs: usize,
+}
+
+/// A kernel that has several schedules, in all the layers that have it.
+pub struct TuningKey {
+    pub name: String,
+    /// The first that has it.
+    pub node: usize,
+    pub candidates: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Candidate {
+    pub key: usize,
+    pub index: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BufferId(pub usize);
+
+impl BufferId {
+    /// What [`super::records`] describes.
+    pub const INPUTS: Self = Self(0);
+}
+
+pub struct Buffer {
+    pub contents: Contents,
+    pub size: Size,
+}
+
+pub enum Contents {
+    /// The buffer of this number in the program's allocation.
+    Values(usize),
+    /// Written in each step before it is read.
+    Scratch,
+    State(State),
+    /// The parameters of a dispatch, each padded to [`Contents::VECTOR_STEP`] numbers.
+    Vectors(Vec<Value>),
+    Weights(Box<Matrix>, Shard),
+    /// One of these at a time.
+    Streamed(Vec<StreamedWeight>),
+}
+
+/// Some pages of a cache, or the slots of a recurrent layer.
+#[derive(Clone)]
+pub struct State {
+    /// The cache group of pages.
+    pub group: Option<usize>,
+    pub places: Range<usize>,
+    /// Of each.
+    pub bytes: usize,
+}
+
+/// Weights that live on the host, and come to the device just before their node runs.
+pub struct StreamedWeight {
+    pub node: usize,
+    pub matrix: Matrix,
+    pub shard: Shard,
+}
+
+impl Contents {
+    /// A whole block, so that a matrix product needs no guard to read a gain.
+    pub const VECTOR_STEP: usize = kiln_formats::quant::BLOCK;
+}
+
+/// `base + max(least, per_token * tokens, per_output * outputs)` bytes.
+#[derive(Clone, Copy, Default)]
+pub struct Size {
+    pub base: usize,
+    pub least: usize,
+    pub per_token: usize,
+    pub per_output: usize,
+}
+
+impl Size {
+    pub fn fixed(base: usize) -> Self {
+        Self {
+            base,
+            ..Self::default()
+        }
+    }
+
+    /// In whole vectors, since a buffer may be bound as an array of them.
+    pub fn at(self, bounds: Bounds) -> usize {
+        let rows = (self.per_token * bounds.tokens).max(self.per_output * bounds.outputs);
+        (self.base + self.least.max(rows))
+            .max(1)
+            .next_multiple_of(16)
+    }
+}
+
+#[derive(Clone)]
+pub struct Module {
+    pub name: String,
+    pub source: Source,
+    /// For each storage binding, whether it is written. They follow the uniform at binding 0.
+    pub writes: Vec<bool>,
+}
+
+pub struct Dispatch {
+    pub module: usize,
+    pub node: usize,
+    /// It runs only while this is chosen.
+    pub candidate: Option<Candidate>,
+    pub buffers: Vec<BufferId>,
+    pub grid: Grid,
+}
+
+pub type Grid = Box<dyn Fn(&Extent) -> Launch + Send>;
+
+/// What a dispatch comes to in one step.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Launch {
+    /// With none, it is skipped.
+    pub workgroups: usize,
+    /// Roughly, its multiply-adds.
+    pub work: usize,
+    /// The weights and the state that it has to read.
+    pub bytes: usize,
+}
+
+/// The sizes of a step that decide which kernels run, and on what grids.
+pub struct Extent<'a> {
+    pub bounds: Bounds,
+    pub sequences: &'a [Sequence],
+    /// How many numbers of each output to pick out, if any.
+    pub best: usize,
+    /// Whether sequences have too few new tokens to fill the query tiles of a prefill.
+    pub is_decode: bool,
+    /// How many workgroups share the pages of a sequence.
+    pub splits: usize,
+}
+
+impl<'a> Extent<'a> {
+    pub fn new(bounds: Bounds, sequences: &'a [Sequence], best: usize, split_rows: usize) -> Self {
+        /// Up to here a merge, which is a dispatch, costs more than splitting saves.
+        const MOST_UNSPLIT_PAGES: usize = 2;
+        let longest = sequences.iter().map(Sequence::end).fold(0, usize::max);
+        let is_decode = bounds.tokens <= MOST_DECODE_TOKENS.max(2 * sequences.len());
+        let pages = longest.div_ceil(PAGE);
+        let splits = match is_decode && pages > MOST_UNSPLIT_PAGES {
+            true => (split_rows / bounds.tokens).clamp(1, pages),
+            false => 1,
+        };
+        Self {
+            bounds,
+            sequences,
+            best,
+            is_decode,
+            splits,
+        }
+    }
+}
+
+impl Launch {
+    /// For a kernel whose work is negligible.
+    pub fn light(workgroups: usize) -> Self {
+        Self {
+            workgroups,
+            ..Self::default()
+        }
+    }
+}

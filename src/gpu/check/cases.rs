@@ -1,0 +1,197 @@
+//! Graphs for the paths that only this backend has.
+
+pub use kiln_backend::conformance::case;
+use kiln_backend::conformance::{self, CaseSpec};
+use kiln_backend::{CacheType, CacheTypes};
+
+/// One step for each variant of a kernel.
+const VARIANTS: &[[usize; 2]] = &[[1, 0], [3, 2], [9, 9]];
+
+/// Few tiles of many blocks, for three pieces with different runs and epilogues.
+const SPLIT_BLOCKS: &str = r#"%angles = angles([1.0, 0.3])
+    @a = weight("small.a", "q8_0", rows=72, cols=544)
+    @b = weight("small.b", "q5_1", rows=20, cols=544)
+    @bias = param("bias", width=20)
+    %a = matmul(%x, by=[([@a])])
+    %b = matmul(%x, by=[([@b])])
+    %ar = rope(%a, by=(%angles, head=8, pairs=halves))
+    %bb = map(add(%b, @bias))
+    %y = concat(%ar, %bb)"#;
+
+/// Those of every backend, then this one's.
+pub fn all() -> Vec<CaseSpec> {
+    // Two weights and four operands are more than eight bindings.
+    let crowded = r#"@gate = weight("small.gate", "iq4_nl", rows=32, cols=32)
+        @up = weight("small.up", "mxfp4", rows=32, cols=32)
+        @gain = param("gain", width=32)
+        %a = slice(%x, start=0, width=16)
+        %b = slice(%x, start=3, width=8)
+        %c = slice(%x, start=9, width=1)
+        %n = norm(%x, by=(rms, eps=1e-5, gain=@gain))
+        %y = matmul(%n, by=[
+            ([@gate, @up], then=(map=add(mul($0, $1), add(mul(%a, %b), sub(%c, %x)))))])"#;
+    // Part of each head is rotated: for queries after a product, and for keys after a norm.
+    let partial = r#"%angles = angles([1.0, 0.3, 0.1, 0.03])
+        @q = weight("small.q", "f16", rows=40, cols=40)
+        @gain = param("gain", width=20)
+        %q = matmul(%x, by=[([@q])])
+        %qr = rope(%q, by=(%angles, head=20, pairs=halves))
+        %k = norm(%x, by=(rms, eps=1e-5, group=20, gain=@gain))
+        %kr = rope(%k, by=(%angles, head=20, pairs=halves))
+        %k0 = cache(heads=2, dim=20)
+        %k1 = write(%kr, to=%k0)
+        %y = attention(%qr, %k1, %k1, value_dim=20, scale=0.3)"#;
+    // More chunks than a team has threads.
+    let widest = r#"%k0 = cache(heads=1, dim=576)
+        %k1 = write(%x, to=%k0)
+        %y = attention(%x, %k1, %k1, value_dim=520, scale=0.01)"#;
+    // Columns that take a team of threads.
+    let tall_state = r#"%decay = slice(%x, start=0, width=2)
+        %beta = slice(%x, start=2, width=2)
+        %s0 = slot(width=1280)
+        %y, %s1 = delta_rule(%x, decay=%decay, beta=%beta, slot=%s0,
+            shape=(heads=2, key_heads=1, key_dim=128, value_dim=5), eps=1e-6)"#;
+    let mut all = conformance::cases();
+    all.extend([
+        case("split-blocks", 544, VARIANTS, SPLIT_BLOCKS),
+        case("crowded", 32, VARIANTS, crowded),
+        case("partial-rotation", 40, VARIANTS, partial),
+        case("widest-heads", 576, VARIANTS, widest),
+        case("tall-state", 266, VARIANTS, tall_state),
+    ]);
+    all
+}
+
+/// Each with a binding limit that its steps fit, and its weights or its caches do not.
+#[cfg(test)]
+pub fn oversized() -> Vec<(CaseSpec, u64)> {
+    // The table is in three shards, for the gather and for the product.
+    let tied = r#"%y = matmul(%x, by=[([@table])])"#;
+    // Shards of several experts, and then of a part of one.
+    let experts = r#"@gate = weight("small.gate", "q8_0", stack=3, rows=32, cols=128)
+        @up = weight("small.up", "f16", stack=3, rows=32, cols=128)
+        @tall = weight("small.tall", "f32", stack=3, rows=40, cols=128)
+        %logits = slice(%x, start=1, width=3)
+        %experts, %weights = route(%logits, top=2, gating=softmax)
+        %a = matmul(%x, stack=experts(%experts), by=[([@gate, @up], then=(map=mul($0, $1)))])
+        %b = matmul(%x, stack=experts(%experts), by=[([@tall])])
+        %both = concat(%a, %b)
+        %y = sum(%both, rows=2)"#;
+    let heads = r#"@w = weight("small.w", "f32", stack=3, rows=20, cols=30)
+        %y = matmul(%x, stack=heads(), by=[([@w])])"#;
+    // Eight pages, four to a shard.
+    let pages = r#"%angles = angles([1.0, 0.1])
+        @sinks = param("sinks", width=2)
+        %k = rope(%x, by=(%angles, head=8, pairs=halves))
+        %v = norm(%x, by=(rms, eps=1e-5))
+        %k0 = cache(heads=2, dim=8)
+        %v0 = cache(heads=2, dim=8)
+        %k1 = write(%k, to=%k0)
+        %v1 = write(%v, to=%v0)
+        %y = attention(%x, %k1, %v1, value_dim=8, scale=1.0, sinks=@sinks)"#;
+    let long = &[
+        [40, 9],
+        [40, 9],
+        [40, 9],
+        [40, 9],
+        [40, 9],
+        [1, 1],
+        [0, 1],
+        [1, 0],
+    ];
+    vec![
+        (case("tied", 64, VARIANTS, tied), 12 << 10),
+        (case("experts", 128, VARIANTS, experts), 16 << 10),
+        (case("heads", 90, VARIANTS, heads), 8 << 10),
+        (case("pages", 16, long, pages), 8 << 10),
+    ]
+}
+
+/// Those in which a tier other than subgroups has a part.
+pub fn products() -> Vec<CaseSpec> {
+    // Numbers past the range of f16 meet weights, and the product is scaled back.
+    let huge = r#"@w = weight("w", "q8_0", rows=24, cols=64)
+        %huge = map(mul(%x, 1048576.0))
+        %product = matmul(%huge, by=[([@w])])
+        %y = map(div(%product, 1048576.0))"#;
+    let mut all = all();
+    let multiplies =
+        |line: &str| line.contains("weight(") && !line.contains("f32") && !line.contains("bf16");
+    all.retain(|case| case.text.lines().any(multiplies));
+    all.push(case("huge-activations", 64, VARIANTS, huge));
+    all
+}
+
+/// Between them, every kernel that has more than one schedule.
+pub fn schedules() -> Vec<CaseSpec> {
+    // Twins of an odd number of strips, and enough blocks for the most threads and for a split.
+    let product = r#"@gate = weight("gate", "q4_k", rows=40, cols=2048)
+        @up = weight("up", "q6_k", rows=40, cols=2048)
+        %y = matmul(%x, by=[([@gate, @up], then=(map=sub($0, $1)))])"#;
+    let attention = r#"%k0 = cache(heads=2, dim=32)
+        %k1 = write(%x, to=%k0)
+        %y = attention(%x, %k1, %k1, value_dim=32, scale=0.3)"#;
+    let steps = &[[1, 0], [3, 2], [7, 6], [40, 37]];
+    vec![
+        case("product-schedules", 2048, steps, product),
+        case("attention-schedules", 64, steps, attention),
+    ]
+}
+
+/// The default tiles, with ragged edges: the wide one split, and the short one of experts.
+pub fn tiles() -> CaseSpec {
+    let body = r#"@gate = weight("small.gate", "q8_0", rows=96, cols=512)
+        @up = weight("small.up", "q8_0", rows=96, cols=512)
+        @down = weight("small.down", "f16", stack=2, rows=83, cols=96)
+        %h = matmul(%x, by=[([@gate, @up], then=(map=sub($0, $1)))])
+        %logits = slice(%x, start=1, width=2)
+        %experts, %weights = route(%logits, top=1, gating=sigmoid)
+        %y = matmul(%h, stack=experts(%experts), by=[([@down])])"#;
+    case("tiles", 512, &[[40, 37]], body)
+}
+
+pub fn timed_product(scale: usize) -> CaseSpec {
+    let (rows, cols) = (256 * scale, 480 * scale);
+    let body = format!(
+        r#"@w = weight("w", "f16", rows={rows}, cols={cols})
+        %y = matmul(%x, by=[([@w])])"#
+    );
+    let steps = if scale == 1 { &[[128, 0]] } else { &[[512, 0]] };
+    case("timed-product", cols, steps, &body)
+}
+
+/// Rows narrower than a workgroup; wide ones; and wide ones that are nearly all ties.
+pub fn scores() -> Vec<CaseSpec> {
+    let steps = &[[1, 0], [2, 1], [1, 1], [0, 1]];
+    let wide = r#"@w = weight("w", "f32", rows=9001, cols=8)
+        %y = matmul(%x, by=[([@w])])"#;
+    vec![
+        case("best-of-few", 37, steps, "%y = map(mul(%x, 2.0))"),
+        case("best-of-many", 8, steps, wide),
+        case(
+            "best-of-ties",
+            9001,
+            steps,
+            "%y = map(floor(mul(%x, 1.01)))",
+        ),
+    ]
+}
+
+/// Keys and values that their types hold exactly, so that the interpreter's f16 is the same.
+pub fn quantized_cache(types: CacheTypes) -> CaseSpec {
+    // Each block of `%x` is 127ths and has a ±1. Each of `%eighths` is from -1, which it has, to 7/8.
+    let [keys, values] = [types.keys, types.values].map(|ty| match ty {
+        CacheType::Q4_0 => "%eighths",
+        CacheType::F16 | CacheType::Q8_0 => "%x",
+    });
+    let body = format!(
+        "%eighths = map(div(min(floor(sub(8.01, mul(mul(%x, %x), 16.0))), 7.0), 8.0))
+        %k0 = cache(heads=2, dim=96)
+        %v0 = cache(heads=2, dim=96)
+        %k1 = write({keys}, to=%k0)
+        %v1 = write({values}, to=%v0)
+        %y = attention(%x, %k1, %v1, value_dim=96, scale=0.05)"
+    );
+    let name = format!("cache-{}-{}", types.keys.name(), types.values.name());
+    case(&name, 192, &[[70, 3], [1, 1], [61, 0], [1, 0]], &body)
+}

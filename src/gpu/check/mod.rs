@@ -1,0 +1,186 @@
+//! Holds an adapter's kernels against the interpreter: for `kiln devices --check`, for the tests,
+//! and before a tier is first used.
+
+mod cases;
+mod vet;
+
+use kiln_backend::conformance::{CaseSpec, ConformanceCase, Tolerance};
+use kiln_backend::{Backend, CacheType, CacheTypes, Scored, Scores};
+use kiln_base::{Error, Result, parallel};
+
+use super::load::GpuLoadOptions;
+use super::tiers::{Tier, Tiers};
+use super::{Adapter, Gpu};
+
+#[cfg(test)]
+pub use cases::{all as all_cases, case, oversized, schedules};
+pub use vet::Grade;
+
+/// One small graph on an adapter with some of its tiers.
+pub struct Check {
+    pub(super) adapter: Adapter,
+    pub(super) case: CaseSpec,
+    pub(super) kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    /// With and without fusion.
+    Whole,
+    /// Fused only, for a tier that changes nothing but products.
+    Products,
+    /// Under every schedule that tuning may choose.
+    Candidates,
+    Cache(CacheTypes),
+    /// The best numbers of each row.
+    Best,
+}
+
+impl Check {
+    /// For core WebGPU, and for each tier that `adapter` uses.
+    pub fn all(adapter: &Adapter) -> Vec<Self> {
+        let mut checks = Vec::new();
+        let mut add = |tiers: Tiers, kind, cases: Vec<CaseSpec>| {
+            let adapter = Adapter {
+                tiers,
+                ..adapter.clone()
+            };
+            checks.extend(cases.into_iter().map(|case| Self {
+                adapter: adapter.clone(),
+                case,
+                kind,
+            }));
+        };
+        let subgroups = adapter.tiers.iter().filter(|&tier| tier == Tier::Subgroups);
+        for tiers in [Tiers::default()]
+            .into_iter()
+            .chain(subgroups.clone().map(Tier::with_needs))
+        {
+            add(tiers, Kind::Whole, cases::all());
+            add(tiers, Kind::Best, cases::scores());
+            for [keys, values] in [
+                [CacheType::Q8_0, CacheType::Q4_0],
+                [CacheType::Q4_0, CacheType::Q8_0],
+            ] {
+                let types = CacheTypes { keys, values };
+                add(
+                    tiers,
+                    Kind::Cache(types),
+                    vec![cases::quantized_cache(types)],
+                );
+            }
+        }
+        for tier in adapter.tiers.iter().filter(|&tier| tier != Tier::Subgroups) {
+            let tiers = tier.with_needs().iter().chain(subgroups.clone()).collect();
+            add(tiers, Kind::Products, cases::products());
+        }
+        add(adapter.tiers, Kind::Candidates, cases::schedules());
+        checks
+    }
+
+    /// On all cores, since compiling takes most of the time. `report` gets each as it ends.
+    pub fn run_all(checks: Vec<Self>, report: impl Fn(&Self, Result<()>) + Sync) {
+        parallel::collect(checks.iter(), |check| report(check, check.run()));
+    }
+
+    pub fn tiers(&self) -> String {
+        self.adapter.tiers.to_string()
+    }
+
+    pub fn name(&self) -> &str {
+        &self.case.name
+    }
+
+    fn tolerance(&self) -> Tolerance {
+        let tiers = self.adapter.tiers;
+        // The last bit of a key can decide how it rounds to f16.
+        let has_cache = self.case.text.contains("cache(");
+        let float = match (has_cache, tiers.has(Tier::F16)) {
+            (false, false) => 2e-5,
+            (true, false) => 2e-3,
+            // Both factors are rounded by up to 2⁻¹¹. A case's products can be four times its RMS,
+            // and the worst of thousands then comes to 5e-3.
+            (_, true) => 1e-2,
+        };
+        Tolerance {
+            float,
+            // Activations are rounded to bytes exactly as on the CPU, so its limit holds.
+            quantised: if tiers.has(Tier::Int8) { 6e-2 } else { float },
+        }
+    }
+
+    pub fn run(&self) -> Result<()> {
+        let mut case = ConformanceCase::new(self.case.clone());
+        if let Kind::Cache(types) = self.kind {
+            case.capacity.cache_types = types;
+        }
+        let (expected, tolerance) = (case.expected(), self.tolerance());
+        let load = |fuse| {
+            let (program, has_every_candidate) =
+                (case.program(fuse), self.kind == Kind::Candidates);
+            let options = GpuLoadOptions {
+                has_every_candidate,
+                ..GpuLoadOptions::default()
+            };
+            Gpu::load(
+                &self.adapter,
+                &program,
+                &case.weights(&program),
+                &case.capacity,
+                options,
+            )
+        };
+        if self.kind == Kind::Whole {
+            case.compare(&expected, &tolerance, &mut load(false)?)?;
+        }
+        let mut gpu = load(true)?;
+        if self.kind == Kind::Best {
+            return compare_best(&case, &mut gpu);
+        }
+        // The second round, at the latest, finds stale state.
+        let rounds = gpu.tuning_keys.iter().map(|key| key.candidates.len());
+        for round in 0..rounds.fold(2, usize::max) {
+            let mut names = Vec::new();
+            for (chosen, key) in gpu.table.chosen.iter_mut().zip(&gpu.tuning_keys) {
+                *chosen = round.min(key.candidates.len() - 1);
+                names.push(format!("; {} as {}", key.name, key.candidates[*chosen]));
+            }
+            let outcome = case.compare(&expected, &tolerance, &mut gpu);
+            outcome.map_err(|error| Error::Device(format!("{error}{}", names.concat())))?;
+        }
+        Ok(())
+    }
+}
+
+/// Against sorting the whole rows of the same step on the host.
+fn compare_best(case: &ConformanceCase, gpu: &mut Gpu) -> Result<()> {
+    let mut counts = [1, 40, 256, 7].into_iter().cycle();
+    let outcome = case.try_feed(case.spec.steps, |step| {
+        let count = counts.next().unwrap_or(1);
+        let Scores::Best(actual) = gpu.run_best(step, count)? else {
+            return Err(Error::Device("it gave whole rows".into()));
+        };
+        let (actual, rows) = (actual.to_vec(), gpu.rows()?);
+        let expected = rows
+            .chunks(rows.len() / step.outputs.len())
+            .flat_map(|row| {
+                let mut all: Vec<_> = (0..)
+                    .zip(row)
+                    .map(|(token, &logit)| Scored { token, logit })
+                    .collect();
+                all.sort_by(|a, b| {
+                    b.logit
+                        .partial_cmp(&a.logit)
+                        .unwrap_or(std::cmp::Ordering::Equal)
+                });
+                all.into_iter().take(count)
+            });
+        match actual.into_iter().eq(expected) {
+            true => Ok(rows.to_vec()),
+            false => Err(Error::Device(format!(
+                "the best {count} are not the host's"
+            ))),
+        }
+    });
+    outcome.map(drop)
+}

@@ -1,0 +1,118 @@
+//! A quick look, once for each adapter, at the tiers that a driver may offer and not deliver.
+//!
+//! Cooperative matrices differ in shape from card to card, so no test on another can vouch for
+//! them. And drivers emulate both them and f16 on hardware that has neither, without saying so.
+
+use std::time::{Duration, Instant};
+
+use kiln_backend::Backend;
+use kiln_backend::conformance::ConformanceCase;
+use kiln_base::progress::Progress;
+use kiln_base::{Cause, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{Check, Kind, cases};
+use crate::tiers::Tier;
+use crate::{Adapter, Gpu, GpuLoadOptions, Switches};
+
+/// So much slower than f32 is not noise.
+const TOO_SLOW: f64 = 1.3;
+/// A shorter product is bound by latency, and not by arithmetic.
+const LONG_ENOUGH: Duration = Duration::from_micros(500);
+const TURNS: usize = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Grade {
+    Good,
+    Slow,
+    Wrong,
+}
+
+impl Adapter {
+    /// With the tiers that `switches` ask for, but none that is wrong, and unless it is asked for
+    /// by name none that is slow. Without a `progress`, only what is already known counts.
+    pub fn vetted(self, switches: Switches, progress: Option<&dyn Progress>) -> Result<Self> {
+        let mut adapter = self.switched(switches)?;
+        let is_named = matches!(switches, Switches::All | Switches::Only(_));
+        for tier in [Tier::Matrices, Tier::F16] {
+            if !adapter.tiers.has(tier) {
+                continue;
+            }
+            let known = adapter.cache.as_ref().and_then(|cache| cache.grade(tier));
+            match known.or_else(|| Some(adapter.grade(tier, progress?))) {
+                Some(Grade::Good) | None => break,
+                Some(Grade::Slow) if is_named => break,
+                Some(Grade::Slow | Grade::Wrong) => adapter.tiers = adapter.tiers.without([tier]),
+            }
+            if let Some(progress) = progress.filter(|_| is_named && known.is_some()) {
+                let (name, tier) = (adapter.name(), tier.name());
+                progress.notice(&format!(
+                    "warning: {name} gave wrong results with {tier} before, so it runs without"
+                ));
+            }
+        }
+        Ok(adapter)
+    }
+
+    fn grade(&self, tier: Tier, progress: &dyn Progress) -> Grade {
+        let unwanted = [Tier::Int8, Tier::Matrices].into_iter();
+        let with = Self {
+            tiers: self.tiers.without(unwanted.filter(|&other| other != tier)),
+            ..self.clone()
+        };
+        let without = Self {
+            tiers: with.tiers.without([Tier::F16]),
+            ..self.clone()
+        };
+        let check = Check {
+            adapter: with.clone(),
+            case: cases::tiles(),
+            kind: Kind::Products,
+        };
+        let grade = match check.run() {
+            Ok(()) if with.is_slower_than(&without) == Some(true) => Grade::Slow,
+            Ok(()) => Grade::Good,
+            // That says nothing about the tier, so the next run looks again.
+            Err(error) if error.cause().and_then(Cause::exhausted_gpu).is_some() => {
+                return Grade::Wrong;
+            }
+            Err(error) => {
+                let (name, tier) = (self.name(), tier.name());
+                progress.notice(&format!("warning: {name} will run without {tier}: {error}"));
+                Grade::Wrong
+            }
+        };
+        if let Some(cache) = &self.cache {
+            cache.set_grade(tier, grade);
+        }
+        grade
+    }
+
+    /// On a product that is large enough to show it, if the adapter can tell.
+    fn is_slower_than(&self, plain: &Self) -> Option<bool> {
+        let mut case = ConformanceCase::new(cases::timed_product(1));
+        let mut time = plain.gemm_time(&case)?;
+        for scale in [4, 12] {
+            if time < LONG_ENOUGH {
+                case = ConformanceCase::new(cases::timed_product(scale));
+                time = plain.gemm_time(&case)?;
+            }
+        }
+        Some(self.gemm_time(&case)? > time.mul_f64(TOO_SLOW))
+    }
+
+    /// The best of a few turns.
+    fn gemm_time(&self, case: &ConformanceCase) -> Option<Duration> {
+        let program = case.program(true);
+        let (weights, options) = (case.weights(&program), GpuLoadOptions::default());
+        let mut gpu = Gpu::load(self, &program, &weights, &case.capacity, options).ok()?;
+        gpu.start_stopwatch(Instant::now()).ok()?;
+        for _ in 0..TURNS {
+            (case.try_feed(case.spec.steps, |step| gpu.run(step).map(<[f32]>::to_vec))).ok()?;
+        }
+        let timings = gpu.take_timings().into_iter();
+        let products = timings.filter(|timing| timing.multiply_adds > 0);
+        products.map(|timing| timing.duration).min()
+    }
+}

@@ -1,0 +1,306 @@
+//! An open device, whose failures are errors.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::Pod;
+use kiln_base::{Cause, Error, Result, one_line, parallel};
+use wgpu::BufferUsages;
+use wgpu::wgt::PollType;
+
+use super::Adapter;
+use super::adapter_cache::AdapterCache;
+use super::blueprint::Module;
+use super::fault::{self, Fault, FirstFault, Watch};
+use super::records::UNIFORM_BYTES;
+
+pub struct Device {
+    pub raw: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub name: String,
+    is_checked: bool,
+    /// Running out of memory for staging loses a device, so until this ends a loss counts as that.
+    pub is_loading: bool,
+    /// What the program takes, for the message if that is too much.
+    needs: String,
+    fault: FirstFault,
+    is_external: bool,
+    /// Each callback that is still to come holds a clone.
+    pending: Arc<()>,
+}
+
+pub struct Pipeline {
+    pub raw: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
+}
+
+impl Device {
+    pub fn open(adapter: &Adapter, needs: String) -> Result<Self> {
+        let fault = FirstFault::default();
+        let (raw, queue) = match &adapter.external {
+            Some(external) => (external.device.clone(), external.queue.clone()),
+            None => request(adapter).inspect(|(raw, _)| fault::catch_all(raw, &fault))?,
+        };
+        Ok(Self {
+            raw,
+            queue,
+            name: adapter.name(),
+            is_checked: adapter.is_checked,
+            is_loading: true,
+            needs,
+            fault,
+            is_external: adapter.external.is_some(),
+            pending: Arc::default(),
+        })
+    }
+
+    /// The handlers of a lent device stay its owner's, so every use of it has to be under one of
+    /// these. [`Self::check`] sees what it caught once it is dropped.
+    #[must_use]
+    pub fn watch(&self) -> Option<Watch> {
+        self.is_external.then(|| Watch::new(&self.raw, &self.fault))
+    }
+
+    /// Runs `work` under [`Self::watch`]. The device's fault is the cause of any error of its own.
+    pub fn watching<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let watch = self.watch();
+        let result = work();
+        drop(watch);
+        self.check().and(result)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.fault
+            .get()
+            .map_or(Ok(()), |fault| Err(self.error(fault)))
+    }
+
+    /// Gives the device up, for a reason that wgpu did not report.
+    pub fn lose(&self, reason: &str) -> Error {
+        self.error(self.fault.get_or_init(|| Fault::Lost(one_line(reason))))
+    }
+
+    fn error(&self, fault: &Fault) -> Error {
+        let (gpu, needs, while_loading) = (self.name.clone(), self.needs.clone(), self.is_loading);
+        Error::from(match fault {
+            Fault::OutOfMemory => Cause::GpuOutOfMemory {
+                gpu,
+                needs,
+                while_loading,
+            },
+            Fault::Lost(reason) => Cause::GpuLost {
+                gpu,
+                reason: if reason.is_empty() {
+                    "no reason given"
+                } else {
+                    reason
+                }
+                .into(),
+                needs,
+                while_loading,
+            },
+            Fault::Refused(reason) => Cause::GpuRefused {
+                gpu,
+                reason: reason.clone(),
+            },
+        })
+    }
+
+    /// Waits for everything that has been submitted, and for every mapping.
+    pub fn wait(&self) -> Result<()> {
+        // `wgpu::Device::poll` panics if the device is lost; the one beneath it returns an error.
+        let core = self
+            .raw
+            .as_core()
+            .expect("only native backends are enabled");
+        let poll = |kind| {
+            let polled = core.poll(kind);
+            polled.map_err(|error| self.lose(&error.to_string()))?;
+            self.check()
+        };
+        if !self.is_external {
+            return poll(PollType::wait_indefinitely());
+        }
+        // A poll that waits holds a lock which the owner needs to present a frame. And the owner's
+        // own polls may be the ones that finish Kiln's work, so only callbacks can tell the end.
+        let pending = self.pending.clone();
+        self.queue.on_submitted_work_done(move || drop(pending));
+        loop {
+            poll(PollType::Poll)?;
+            if Arc::strong_count(&self.pending) == 1 {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+
+    /// Lets the owner of a lent device submit its frames between the parts of a long job.
+    pub fn give_way(&self) -> Result<()> {
+        match self.is_external {
+            true => self.wait(),
+            false => Ok(()),
+        }
+    }
+
+    /// Maps the first `len` bytes by the next [`Self::wait`]. A mapping that fails shows when its
+    /// range is asked for.
+    pub fn map(&self, buffer: &wgpu::Buffer, mode: wgpu::MapMode, len: u64) {
+        let pending = self.pending.clone();
+        buffer.map_async(mode, ..len, move |_| drop(pending));
+    }
+
+    /// A buffer of zeros.
+    pub fn buffer(&self, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
+        let descriptor = wgpu::BufferDescriptor {
+            label: None,
+            size: bytes as u64,
+            usage,
+            mapped_at_creation: false,
+        };
+        self.watching(|| Ok(self.raw.create_buffer(&descriptor)))
+    }
+
+    /// Compiles on all cores, through the pipeline cache in `stored` where wgpu has such caches.
+    pub fn pipelines(
+        &self,
+        modules: &[Module],
+        stored: Option<&AdapterCache>,
+    ) -> Result<Vec<Pipeline>> {
+        let stored =
+            stored.filter(|_| self.raw.features().contains(wgpu::Features::PIPELINE_CACHE));
+        let old = stored.and_then(AdapterCache::pipelines);
+        let descriptor = wgpu::PipelineCacheDescriptor {
+            label: None,
+            data: old.as_deref(),
+            fallback: true,
+        };
+        // SAFETY: the data came from `get_data` below, for this adapter, as its checksum shows.
+        let cache = stored.map(|_| unsafe { self.raw.create_pipeline_cache(&descriptor) });
+        let pipelines = parallel::collect(modules.iter(), |module| {
+            let _watch = self.watch();
+            self.pipeline(module, cache.as_ref())
+        });
+        self.check()?;
+        if let (Some(stored), Some(new)) = (stored, cache.and_then(|cache| cache.get_data()))
+            && new.len() != old.map_or(0, |old| old.len())
+        {
+            stored.set_pipelines(new);
+        }
+        Ok(pipelines)
+    }
+
+    /// For a kernel whose uniform is at the start of `inputs`.
+    pub fn bind_group<'a>(
+        &self,
+        pipeline: &Pipeline,
+        inputs: &'a wgpu::Buffer,
+        storage: impl Iterator<Item = &'a wgpu::Buffer>,
+    ) -> wgpu::BindGroup {
+        let header = wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+            buffer: inputs,
+            offset: 0,
+            size: wgpu::BufferSize::new(UNIFORM_BYTES),
+        });
+        let resources = std::iter::once(header).chain(storage.map(wgpu::Buffer::as_entire_binding));
+        let entry = |(binding, resource)| wgpu::BindGroupEntry { binding, resource };
+        self.raw.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: None,
+            layout: &pipeline.layout,
+            entries: &(0..).zip(resources).map(entry).collect::<Vec<_>>(),
+        })
+    }
+
+    pub fn encoder(&self) -> wgpu::CommandEncoder {
+        self.raw.create_command_encoder(&Default::default())
+    }
+
+    /// Waits for the queue, and appends the first `len` bytes of a buffer that can be mapped.
+    pub fn read<T: Pod>(&self, buffer: &wgpu::Buffer, len: usize, out: &mut Vec<T>) -> Result<()> {
+        self.map(buffer, wgpu::MapMode::Read, len as u64);
+        self.wait()?;
+        let view = buffer.get_mapped_range(..len as u64);
+        let view = view.map_err(|error| self.lose(&error.to_string()))?;
+        out.extend_from_slice(bytemuck::cast_slice(&view));
+        drop(view);
+        buffer.unmap();
+        Ok(())
+    }
+
+    fn pipeline(&self, module: &Module, cache: Option<&wgpu::PipelineCache>) -> Pipeline {
+        let label = Some(&module.name[..]);
+        let uniform = (wgpu::BufferBindingType::Uniform, UNIFORM_BYTES);
+        let storage = |&is_written: &bool| {
+            // With a least size given, wgpu has nothing left to check at each dispatch.
+            (
+                wgpu::BufferBindingType::Storage {
+                    read_only: !is_written,
+                },
+                16,
+            )
+        };
+        let types = std::iter::once(uniform).chain(module.writes.iter().map(storage));
+        let entry = |(binding, (ty, bytes))| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer {
+                ty,
+                has_dynamic_offset: false,
+                min_binding_size: wgpu::BufferSize::new(bytes),
+            },
+            count: None,
+        };
+        let entries = &(0..).zip(types).map(entry).collect::<Vec<_>>();
+        let layout = (self.raw)
+            .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries });
+
+        let source = wgpu::ShaderSource::Wgsl(module.source.render().into());
+        let descriptor = wgpu::ShaderModuleDescriptor { label, source };
+        let checks = wgpu::ShaderRuntimeChecks::all(self.is_checked);
+        // SAFETY: a `Module` is only ever generated from Kiln's templates, for a graph that the
+        // typing rules accept. Its loops are bounded by those types and by a step's counts, none of
+        // its divisors is zero, and its indices stay within buffers sized from the same types,
+        // given a step that has passed `RecordWriter::check`.
+        let shader = unsafe { self.raw.create_shader_module_trusted(descriptor, checks) };
+
+        let pipeline_layout = self
+            .raw
+            .create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+                label,
+                bind_group_layouts: &[Some(&layout)],
+                immediate_size: 0,
+            });
+        let raw = self
+            .raw
+            .create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label,
+                layout: Some(&pipeline_layout),
+                module: &shader,
+                entry_point: Some("main"),
+                compilation_options: wgpu::PipelineCompilationOptions {
+                    constants: &[],
+                    zero_initialize_workgroup_memory: false,
+                },
+                cache,
+            });
+        Pipeline { raw, layout }
+    }
+}
+
+fn request(adapter: &Adapter) -> Result<(wgpu::Device, wgpu::Queue)> {
+    let request = adapter.raw.request_device(&wgpu::DeviceDescriptor {
+        required_features: adapter.features(),
+        // SAFETY: the one experimental feature is cooperative matrices. Their shape is one that
+        // the adapter lists, and shaders/gemm_matrices.wgsl uses them in whole subgroups.
+        experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+        required_limits: adapter.limits.clone(),
+        // Everything is allocated once, so large spare blocks would only be wasted.
+        memory_hints: wgpu::MemoryHints::MemoryUsage,
+        ..Default::default()
+    });
+    pollster::block_on(request).map_err(|error| {
+        Error::from(Cause::GpuUnavailable {
+            gpu: adapter.name(),
+            reason: one_line(&error.to_string()),
+        })
+    })
+}

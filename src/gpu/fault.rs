@@ -1,0 +1,66 @@
+//! Catches what goes wrong on a device. By default wgpu panics at it.
+
+use std::sync::{Arc, OnceLock};
+
+use kiln_base::one_line;
+use wgpu::{ErrorFilter, ErrorScopeGuard};
+
+pub enum Fault {
+    OutOfMemory,
+    Lost(String),
+    Refused(String),
+}
+
+/// The first thing that went wrong. Nothing that the device gives afterwards is trusted.
+pub type FirstFault = Arc<OnceLock<Fault>>;
+
+/// Catches the errors of this thread's calls, and notes the first when it is dropped.
+pub struct Watch {
+    scopes: Vec<ErrorScopeGuard>,
+    first: FirstFault,
+}
+
+impl From<wgpu::Error> for Fault {
+    fn from(error: wgpu::Error) -> Self {
+        match error {
+            wgpu::Error::OutOfMemory { .. } => Self::OutOfMemory,
+            other => Self::Refused(one_line(&other.to_string())),
+        }
+    }
+}
+
+/// Takes over the handlers of a device that is Kiln's alone.
+pub fn catch_all(device: &wgpu::Device, first: &FirstFault) {
+    let (on_error, on_loss) = (first.clone(), first.clone());
+    device.on_uncaptured_error(Arc::new(move |error| {
+        on_error.get_or_init(|| error.into());
+    }));
+    device.set_device_lost_callback(move |_, message| {
+        on_loss.get_or_init(|| Fault::Lost(one_line(&message)));
+    });
+}
+
+impl Watch {
+    pub fn new(device: &wgpu::Device, first: &FirstFault) -> Self {
+        // Running out of memory causes the others, so its scope is the first to be asked.
+        let kinds = [
+            ErrorFilter::Validation,
+            ErrorFilter::Internal,
+            ErrorFilter::OutOfMemory,
+        ];
+        Self {
+            scopes: kinds.map(|kind| device.push_error_scope(kind)).into(),
+            first: first.clone(),
+        }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        while let Some(scope) = self.scopes.pop() {
+            if let Some(error) = pollster::block_on(scope.pop()) {
+                self.first.get_or_init(|| error.into());
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Attention: one template under a decode and a prefill schedule, and the merge of its parts.
+
+use kiln_ir::{Attention, Dim, PAGE, Value, Window};
+
+use super::Lowering;
+use super::buffers::Scratch;
+use super::cache::{CHUNK, CacheShard};
+use super::kernel::Kernel;
+use crate::blueprint::{BufferId, Launch, MOST_DECODE_TOKENS};
+use crate::schedule::{self, SPLIT_ROWS, THREADS};
+use crate::wgsl::Source;
+
+/// One dispatch of attention.
+#[derive(Clone, Copy)]
+struct Pass<'a> {
+    keys: &'a CacheShard,
+    values: &'a CacheShard,
+    shard: usize,
+    shards: usize,
+    is_decode: bool,
+    /// Where it leaves its parts, if it may have to.
+    parts: Option<BufferId>,
+}
+
+impl Lowering<'_> {
+    pub(super) fn attention(&mut self, op: &Attention, result: Value) {
+        let (keys, values) = (self.cache(op.keys), self.cache(op.values));
+        let (shards, heads) = (keys.len(), self.graph[op.q].width() / keys[0].dim);
+
+        let row_words = shards * heads * (op.value_dim + 2);
+        let split_rows = (self.target.binding_bytes / (4 * row_words)).min(SPLIT_ROWS);
+        self.split_rows = self.split_rows.min(split_rows);
+        let parts = self
+            .buffers
+            .at_least(Scratch::Parts, 4 * split_rows * row_words);
+        if shards > 1 {
+            self.buffers.rows(Scratch::Parts, Dim::TOKENS, row_words);
+        }
+
+        // A step of few tokens never reaches the second.
+        let has_prefill = self.capacity.step.tokens > MOST_DECODE_TOKENS;
+        for is_decode in [true, false].into_iter().take(1 + usize::from(has_prefill)) {
+            for (shard, (keys, values)) in keys.iter().zip(&values).enumerate() {
+                let parts = (is_decode || shards > 1).then_some(parts);
+                let pass = Pass {
+                    keys,
+                    values,
+                    shard,
+                    shards,
+                    is_decode,
+                    parts,
+                };
+                let (phase, candidates) = match is_decode {
+                    true => (
+                        "decode",
+                        vec![schedule::Attention::decode(heads / keys.heads)],
+                    ),
+                    false => (
+                        "prefill",
+                        schedule::Attention::prefill(op.value_dim.div_ceil(CHUNK)),
+                    ),
+                };
+                let name = format!("attention-{phase}-{}", keys.dim);
+                self.scheduled(&name, candidates, |this, schedule| {
+                    let kernel = Kernel::with_teams(&name, schedule.team * schedule.teams);
+                    this.attend(kernel, op, result, pass, schedule);
+                });
+            }
+        }
+
+        let out = self.view(result);
+        let mut kernel = Kernel::new("attention-merge", THREADS);
+        (kernel.source.int("HEADS", heads))
+            .int("VALUE_DIM", op.value_dim)
+            .int("SHARDS", shards)
+            .code(kernel.io.loader("load_part", parts, "f32"))
+            .code(kernel.io.writer(out))
+            .include(kiln_shaders::ATTENTION_MERGE);
+        self.dispatch(kernel, move |step| match step.splits * shards {
+            1 => Launch::default(),
+            _ => Launch::light((step.bounds.tokens * out.width).div_ceil(THREADS)),
+        });
+    }
+
+    fn attend(
+        &mut self,
+        mut kernel: Kernel,
+        op: &Attention,
+        result: Value,
+        pass: Pass,
+        schedule: schedule::Attention,
+    ) {
+        let Pass {
+            keys,
+            values,
+            is_decode,
+            ..
+        } = pass;
+        let (q, out) = (self.view(op.q), self.view(result));
+        let (kv_heads, sharing) = (keys.heads, q.width / keys.dim / keys.heads);
+        let value_chunks = op.value_dim.div_ceil(CHUNK);
+        let value_threads = value_chunks.next_power_of_two().min(schedule.team);
+
+        let (source, io) = (&mut kernel.source, &mut kernel.io);
+        keys.declare_pages(source);
+        declare_window(keys.window, op.bidirectional, source);
+        io.sequences(self.records.stride, source);
+        if let Some(cap) = op.soft_cap {
+            source.float("CAP", cap);
+        }
+        if let Some(sinks) = op.sinks {
+            source.code(io.vector_reader("sink", Some(self.vector(sinks)), 0.0));
+        }
+        if let Some(parts) = pass.parts {
+            source.code(io.storer("store_part", parts, "f32"));
+        }
+        source
+            .flag("CAPPED", op.soft_cap.is_some())
+            .flag("SINKS", op.sinks.is_some())
+            .flag("PARTS", pass.parts.is_some())
+            .float("SCALE", op.scale)
+            .int("KV_HEADS", kv_heads)
+            .int("SHARING", sharing)
+            .int("KEY_CHUNKS", keys.chunks())
+            .int("VALUE_DIM", op.value_dim)
+            .int("VALUE_CHUNKS", value_chunks)
+            .int("CACHE_GROUP", keys.group)
+            .int("SHARD", pass.shard)
+            .int("SHARDS", pass.shards)
+            .int("TEAM", schedule.team)
+            .int("TEAMS", schedule.teams)
+            .int("KEYS", PAGE / schedule.team)
+            .int("VALUE_THREADS", value_threads)
+            .int("CARRIED", value_chunks.div_ceil(value_threads))
+            .code(io.writer(out))
+            .nest("q", io.quads(q, keys.dim, CHUNK))
+            .nest("keys", keys.reader(io))
+            .nest("values", values.reader(io))
+            .include(kiln_shaders::ATTENTION);
+
+        let tile = schedule.tile_queries();
+        let (window, shards) = (keys.window, pass.shards);
+        let position_work = kv_heads * sharing * (keys.dim + op.value_dim);
+        let position_bytes = match keys.buffer == values.buffer {
+            true => keys.position_bytes(),
+            false => keys.position_bytes() + values.position_bytes(),
+        };
+        self.dispatch(kernel, move |step| {
+            if step.is_decode != is_decode {
+                return Launch::default();
+            }
+            let mut launch = Launch::default();
+            for sequence in step.sequences {
+                let (rows, seen) = (sequence.rows.len(), |at| {
+                    window.behind(at).len().div_ceil(shards)
+                });
+                launch.workgroups += (rows * sharing).div_ceil(tile) * kv_heads * step.splits;
+                launch.work += rows * seen(sequence.position + rows / 2) * position_work;
+                launch.bytes += seen(sequence.end() - 1) * position_bytes;
+            }
+            launch
+        });
+    }
+}
+
+/// [`Window::behind`] and [`Window::around`], as distances from the query.
+fn declare_window(window: Window, is_bidirectional: bool, source: &mut Source) {
+    /// Farther than any position, and safe to add to one.
+    const FAR: usize = 1 << 30;
+    let (behind, ahead) = match (window, is_bidirectional) {
+        (Window::Sliding(size), false) => (size - 1, 0),
+        (Window::Sliding(size), true) => (size / 2, size / 2),
+        (Window::All | Window::Chunked(_), false) => (FAR, 0),
+        (Window::All | Window::Chunked(_), true) => (FAR, FAR),
+    };
+    match window {
+        Window::Chunked(size) => source.flag("CHUNKED", true).int("WINDOW", size),
+        Window::All | Window::Sliding(_) => source.flag("CHUNKED", false).int("BEHIND", behind),
+    };
+    source.int("AHEAD", ahead);
+}

@@ -1,0 +1,189 @@
+//! The pages of the KV caches, and their shards. shaders/cache.wgsl and cache_blocks.wgsl have
+//! the layouts of a page.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use kiln_backend::{CacheType, Capacity};
+use kiln_base::{Error, Result};
+use kiln_formats::quant::BLOCK;
+use kiln_ir::{Graph, Op, PAGE, Type, Value, Window};
+
+use super::Lowering;
+use super::kernel::{Bindings, View};
+use crate::blueprint::{BufferId, State};
+use crate::records::RecordLayout;
+use crate::target::Target;
+use crate::wgsl::Source;
+
+/// The numbers that a thread reads at once: a vector of f16.
+pub const CHUNK: usize = 8;
+
+pub struct Pools {
+    /// For each cache group: its window, and the pages of each shard. All its caches are cut alike,
+    /// so that a page's keys and values are in one dispatch.
+    groups: Vec<(Window, Vec<Range<usize>>)>,
+    /// The declarations of the caches that are read as keys.
+    keys: HashSet<Value>,
+}
+
+/// For one head at one position. A word has the scales of two blocks.
+fn scale_words(dim: usize) -> usize {
+    dim.div_ceil(2 * BLOCK)
+}
+
+fn page_bytes(heads: usize, dim: usize, ty: CacheType) -> usize {
+    let padded = dim.next_multiple_of(CHUNK);
+    let head_bytes = match ty {
+        CacheType::F16 => 2 * padded,
+        CacheType::Q8_0 => padded + 4 * scale_words(dim),
+        CacheType::Q4_0 => padded / 2 + 4 * scale_words(dim),
+    };
+    PAGE * heads * head_bytes
+}
+
+impl Pools {
+    pub fn new(graph: &Graph, capacity: &Capacity, target: &Target) -> Result<Self> {
+        let windows = graph.cache_groups();
+        if windows.len() != capacity.pages.len() {
+            return Err(Error::Input(
+                "give a number of pages for each cache group".into(),
+            ));
+        }
+        let ops = || graph.nodes().iter().map(|node| &node.op);
+        let group = |(window, &pages): (Window, &usize)| {
+            let largest = ops().fold(1, |largest, op| match op {
+                Op::Cache(c) if c.window == window => {
+                    let types = [capacity.cache_types.keys, capacity.cache_types.values];
+                    let [keys, values] = types.map(|ty| page_bytes(c.heads, c.dim, ty));
+                    keys.max(values).max(largest)
+                }
+                _ => largest,
+            });
+            let (pages, size) = (pages.max(1), (target.binding_bytes / largest).max(1));
+            let shards = (0..pages).step_by(size).map(|at| at..pages.min(at + size));
+            (window, shards.collect())
+        };
+        let keys = ops().filter_map(|op| match op {
+            Op::Attention(op) => Some(graph.state_origin(op.keys)),
+            _ => None,
+        });
+        Ok(Self {
+            groups: windows
+                .into_iter()
+                .zip(&capacity.pages)
+                .map(group)
+                .collect(),
+            keys: keys.collect(),
+        })
+    }
+}
+
+#[derive(Clone)]
+pub struct CacheShard {
+    pub buffer: BufferId,
+    pub heads: usize,
+    pub dim: usize,
+    pub ty: CacheType,
+    pub window: Window,
+    pub group: usize,
+    pub pages: Range<usize>,
+    is_keys: bool,
+    /// Each token's page and position, as one number.
+    places: View,
+}
+
+impl Lowering<'_> {
+    pub(super) fn cache(&mut self, cache: Value) -> Vec<CacheShard> {
+        let Type::Cache { heads, dim, window } = self.graph[cache] else {
+            unreachable!("the typing rules ask for a cache")
+        };
+        let origin = self.graph.state_origin(cache);
+        let group = self.pools.groups.iter().position(|group| group.0 == window);
+        let group = group.expect("every window has a group");
+        let places = self.input(RecordLayout::place(group), 1);
+        let is_keys = self.pools.keys.contains(&origin);
+        let ty = self.capacity.cache_types.of(is_keys);
+        let shard = |pages: &Range<usize>| {
+            let state = State {
+                group: Some(group),
+                places: pages.clone(),
+                bytes: page_bytes(heads, dim, ty),
+            };
+            CacheShard {
+                buffer: self.buffers.state(origin, state),
+                heads,
+                dim,
+                ty,
+                window,
+                group,
+                pages: pages.clone(),
+                is_keys,
+                places,
+            }
+        };
+        self.pools.groups[group].1.iter().map(shard).collect()
+    }
+}
+
+impl CacheShard {
+    pub fn chunks(&self) -> usize {
+        self.dim.div_ceil(CHUNK)
+    }
+
+    pub fn scale_words(&self) -> usize {
+        scale_words(self.dim)
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.ty != CacheType::F16
+    }
+
+    pub fn position_bytes(&self) -> usize {
+        page_bytes(self.heads, self.dim, self.ty) / PAGE
+    }
+
+    pub fn declare_pages(&self, source: &mut Source) {
+        (source.int("PAGE", PAGE).int("FIRST_PAGE", self.pages.start))
+            .int("PAGES", self.pages.len());
+    }
+
+    /// Declares `read`, in a kernel that has declared the pages.
+    pub fn reader(&self, io: &mut Bindings) -> Source {
+        let mut source = Source::default();
+        let element = if self.is_quantized() { "u32" } else { "vec4u" };
+        (source.flag("WRITES", false)).code(io.loader("load", self.buffer, element));
+        self.with_layout(source)
+    }
+
+    /// Declares `write`.
+    pub fn writer(&self, io: &mut Bindings) -> Source {
+        let mut source = Source::default();
+        self.declare_pages(&mut source);
+        (source.flag("WRITES", true).int("DIM", self.dim))
+            .code(io.index_reader("place", self.places))
+            .code(io.storer("store", self.buffer, "u32"));
+        self.with_layout(source)
+    }
+
+    fn with_layout(&self, mut source: Source) -> Source {
+        let (position, chunk) = if self.is_keys {
+            (1, PAGE)
+        } else {
+            (self.chunks(), 1)
+        };
+        (source.int("HEADS", self.heads).int("CHUNKS", self.chunks()))
+            .int("POSITION_STRIDE", position)
+            .int("CHUNK_STRIDE", chunk);
+        if self.is_quantized() {
+            let is_nibbles = self.ty == CacheType::Q4_0;
+            (source.flag("NIBBLES", is_nibbles))
+                .int("BITS", if is_nibbles { 4 } else { 8 })
+                .int("SCALE_WORDS", self.scale_words())
+                .include(kiln_shaders::CACHE_BLOCKS);
+        } else {
+            source.include(kiln_shaders::CACHE);
+        }
+        source
+    }
+}

@@ -1,0 +1,278 @@
+//! A kernel under construction: its bindings, and the small functions through which templates reach
+//! them. Nothing that differs between layers of one shape enters the source.
+
+use kiln_ir::{Dim, Symbol, Value};
+
+use crate::blueprint::{BufferId, Contents};
+use crate::records::FIRST_RECORD;
+use crate::wgsl::Source;
+
+/// Rows of `width` words in a buffer.
+#[derive(Clone, Copy)]
+pub struct View {
+    pub buffer: BufferId,
+    pub start: usize,
+    pub stride: usize,
+    pub width: usize,
+}
+
+impl View {
+    pub fn dense(buffer: BufferId, width: usize) -> Self {
+        Self {
+            buffer,
+            start: 0,
+            stride: width,
+            width,
+        }
+    }
+
+    pub fn columns(self, start: usize, width: usize) -> Self {
+        Self {
+            start: self.start + start,
+            width,
+            ..self
+        }
+    }
+
+    fn address(self, row: &str, col: &str) -> String {
+        match self.start {
+            0 => format!("{row} * {}u + {col}", self.stride),
+            start => format!("{start}u + {row} * {}u + {col}", self.stride),
+        }
+    }
+}
+
+/// A parameter, and its width.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Vector(pub Value, pub usize);
+
+pub struct Binding {
+    pub buffer: BufferId,
+    pub name: String,
+    pub element: &'static str,
+    pub is_written: bool,
+}
+
+impl Binding {
+    pub fn declaration(&self, slot: usize) -> String {
+        let Self { name, element, .. } = self;
+        let access = if self.is_written {
+            "read_write"
+        } else {
+            "read"
+        };
+        format!("@group(0) @binding({slot}) var<storage, {access}> {name}: array<{element}>;")
+    }
+}
+
+/// All of a kernel's vectors share one binding, as do the step's inputs. That leaves enough of core
+/// WebGPU's eight for the weights and the activations.
+#[derive(Default)]
+pub struct Bindings {
+    pub buffers: Vec<Binding>,
+    pub vectors: Vec<Vector>,
+}
+
+impl Bindings {
+    pub fn count(&self) -> usize {
+        self.buffers.len() + self.vectors.len().min(1)
+    }
+
+    fn bind(
+        &mut self,
+        role: &str,
+        buffer: BufferId,
+        element: &'static str,
+        is_written: bool,
+    ) -> String {
+        let is_same = |binding: &&Binding| (binding.buffer, binding.element) == (buffer, element);
+        if let Some(binding) = self.buffers.iter().find(is_same) {
+            return binding.name.clone();
+        }
+        let name = match buffer {
+            BufferId::INPUTS => "inputs".into(),
+            _ => format!("{role}{}", self.buffers.len() + 1),
+        };
+        self.buffers.push(Binding {
+            buffer,
+            name: name.clone(),
+            element,
+            is_written,
+        });
+        name
+    }
+
+    /// The name under which `buffer` is an array of `element`.
+    pub fn reads(&mut self, role: &str, buffer: BufferId, element: &'static str) -> String {
+        self.bind(role, buffer, element, false)
+    }
+
+    pub fn writes(&mut self, role: &str, buffer: BufferId, element: &'static str) -> String {
+        self.bind(role, buffer, element, true)
+    }
+
+    /// `fn name(at) -> element`
+    pub fn loader(&mut self, name: &str, buffer: BufferId, element: &'static str) -> String {
+        let array = self.reads("data", buffer, element);
+        format!("fn {name}(at: u32) -> {element} {{ return {array}[at]; }}")
+    }
+
+    /// `fn name(at, element)`
+    pub fn storer(&mut self, name: &str, buffer: BufferId, element: &'static str) -> String {
+        let array = self.writes("data", buffer, element);
+        format!("fn {name}(at: u32, item: {element}) {{ {array}[at] = item; }}")
+    }
+
+    /// An expression for one number of `view`.
+    pub fn number(&mut self, view: View, row: &str, col: &str) -> String {
+        let at = view.address(row, col);
+        match view.buffer {
+            BufferId::INPUTS => format!("bitcast<f32>({}[{at}])", self.inputs()),
+            buffer => format!("{}[{at}]", self.reads("rows", buffer, "f32")),
+        }
+    }
+
+    /// `fn name(row, col) -> f32`
+    pub fn reader(&mut self, name: &str, view: View) -> String {
+        let number = self.number(view, "row", "col");
+        format!("fn {name}(row: u32, col: u32) -> f32 {{ return {number}; }}")
+    }
+
+    /// `fn name(row) -> u32`
+    pub fn index_reader(&mut self, name: &str, view: View) -> String {
+        let (array, at) = (
+            self.reads("indices", view.buffer, "u32"),
+            view.address("row", "0u"),
+        );
+        format!("fn {name}(row: u32) -> u32 {{ return {array}[{at}]; }}")
+    }
+
+    /// `fn write(row, col, f32)`
+    pub fn writer(&mut self, view: View) -> String {
+        let (array, at) = (
+            self.writes("result", view.buffer, "f32"),
+            view.address("row", "col"),
+        );
+        format!("fn write(row: u32, col: u32, y: f32) {{ {array}[{at}] = y; }}")
+    }
+
+    /// shaders/quads.wgsl, for a kernel that reads heads of `len` as far as a multiple of `step`.
+    pub fn quads(&mut self, view: View, len: usize, step: usize) -> Source {
+        let is_aligned = view.buffer != BufferId::INPUTS
+            && len.is_multiple_of(step)
+            && (view.start | view.stride).is_multiple_of(4);
+        let load = match is_aligned {
+            true => self.loader("load", view.buffer, "vec4f"),
+            false => {
+                let number = self.number(View::dense(view.buffer, 1), "at", "0u");
+                format!("fn load(at: u32) -> f32 {{ return {number}; }}")
+            }
+        };
+        let mut source = Source::default();
+        (source.flag("ALIGNED", is_aligned).int("START", view.start))
+            .int("STRIDE", view.stride)
+            .int("LEN", len)
+            .code(load)
+            .include(kiln_shaders::QUADS);
+        source
+    }
+
+    fn inputs(&mut self) -> String {
+        self.reads("inputs", BufferId::INPUTS, "u32")
+    }
+
+    /// Declares `sequence(index)`, for records of `stride` words.
+    pub fn sequences(&mut self, stride: usize, source: &mut Source) {
+        self.inputs();
+        source
+            .int("FIRST_RECORD", FIRST_RECORD)
+            .int("RECORD", stride);
+        source.include(kiln_shaders::SEQUENCES);
+    }
+
+    /// Where `vector` starts in `params`, in fours.
+    fn vector_start(&mut self, vector: Vector) -> usize {
+        if !self.vectors.contains(&vector) {
+            self.vectors.push(vector);
+        }
+        let before = self.vectors.iter().take_while(|&&other| other != vector);
+        before.map(|vector| vector.padded()).sum::<usize>() / 4
+    }
+
+    /// An expression for one number of `vector`.
+    pub fn parameter(&mut self, vector: Vector, at: &str) -> String {
+        format!(
+            "params[{}u + {at} / 4u][{at} % 4u]",
+            self.vector_start(vector)
+        )
+    }
+
+    /// `fn name(at) -> f32`, which repeats `vector`, or is `default` without one.
+    pub fn vector_reader(&mut self, name: &str, vector: Option<Vector>, default: f32) -> String {
+        let number = match vector {
+            Some(vector) => self.parameter(vector, &format!("at % {}u", vector.1)),
+            None => format!("{default:?}"),
+        };
+        format!("fn {name}(at: u32) -> f32 {{ return {number}; }}")
+    }
+
+    /// `fn name(four) -> vec4f`
+    pub fn vector_quads(&mut self, name: &str, vector: Option<Vector>, default: f32) -> String {
+        let numbers = match vector {
+            Some(vector) => format!("params[{}u + four]", self.vector_start(vector)),
+            None => format!("vec4f({default:?})"),
+        };
+        format!("fn {name}(four: u32) -> vec4f {{ return {numbers}; }}")
+    }
+}
+
+impl Vector {
+    pub fn padded(self) -> usize {
+        self.1.next_multiple_of(Contents::VECTOR_STEP)
+    }
+}
+
+pub struct Kernel {
+    pub name: String,
+    pub threads: usize,
+    /// Whether its threads trade values, and so gain from subgroups.
+    pub has_teams: bool,
+    /// Those of WGSL that it needs.
+    pub extensions: Vec<&'static str>,
+    pub source: Source,
+    pub io: Bindings,
+}
+
+impl Kernel {
+    pub fn new(name: impl Into<String>, threads: usize) -> Self {
+        Self {
+            name: name.into(),
+            threads,
+            has_teams: false,
+            extensions: Vec::new(),
+            source: Source::default(),
+            io: Bindings::default(),
+        }
+    }
+
+    pub fn with_teams(name: impl Into<String>, threads: usize) -> Self {
+        let mut kernel = Self::new(name, threads);
+        kernel.has_teams = true;
+        (kernel.source.int("TEAM_STEPS", threads.ilog2() as usize)).include(kiln_shaders::TEAMS);
+        kernel
+    }
+
+    pub fn enable(&mut self, extension: &'static str) {
+        self.extensions.push(extension);
+    }
+
+    /// Declares `row_count()`.
+    pub fn rows(&mut self, count: Dim) {
+        let symbol = match count.symbol {
+            Symbol::Tokens => "tokens",
+            Symbol::Outputs => "outputs",
+        };
+        let count = format!("{}u * step.{symbol}", count.factor);
+        (self.source).code(format!("fn row_count() -> u32 {{ return {count}; }}"));
+    }
+}

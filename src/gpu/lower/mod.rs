@@ -1,0 +1,210 @@
+//! Turns a program into a [`Blueprint`] for a target. It needs no device and no weight data.
+
+mod attention;
+mod best;
+mod buffers;
+mod bundle;
+mod cache;
+mod emit;
+mod epilogue;
+mod experts;
+mod gemm;
+mod gemv;
+mod kernel;
+mod product;
+mod recurrent;
+mod rows;
+
+use std::collections::HashMap;
+
+use kiln_backend::{Capacity, Program, Schedules};
+use kiln_base::{Error, Result};
+use kiln_ir::{Graph, Node, Op, Rows, Value};
+
+use super::blueprint::{Blueprint, BufferId, Candidate, Dispatch, Extent, Module, Size, TuningKey};
+use super::matrix::{Matrix, RowOrder};
+use super::records::RecordLayout;
+use super::schedule::SPLIT_ROWS;
+use super::target::Target;
+use super::wgsl::Source;
+use buffers::{Buffers, Scratch};
+use cache::Pools;
+use kernel::{Vector, View};
+
+/// Which schedules to lower.
+#[derive(Clone, Copy)]
+pub enum Choice<'a> {
+    /// The one that is named here for a kernel, or else its default.
+    Tuned(&'a Schedules),
+    /// Every candidate, of which a step runs one.
+    Every,
+}
+
+#[derive(Clone, Copy)]
+pub struct Options<'a> {
+    pub target: &'a Target,
+    pub choice: Choice<'a>,
+    /// For each node, whether its weights live on the host. Empty if none do.
+    pub streamed: &'a [bool],
+}
+
+pub fn lower(program: &Program, capacity: &Capacity, options: Options) -> Result<Blueprint> {
+    let (graph, target) = (&program.graph, options.target);
+    let records = RecordLayout::new(graph);
+    let inputs = Size {
+        base: 4 * RecordLayout::other_words(capacity),
+        least: 0,
+        per_token: 4 * records.stride,
+        per_output: 4 * records.stride,
+    };
+    let mut lowering = Lowering {
+        program,
+        graph,
+        capacity,
+        target,
+        choice: options.choice,
+        records,
+        pools: Pools::new(graph, capacity, target)?,
+        buffers: Buffers::new(inputs),
+        modules: Vec::new(),
+        module_of: HashMap::new(),
+        dispatches: Vec::new(),
+        waiting: Vec::new(),
+        tuning_keys: Vec::new(),
+        node: 0,
+        candidate: None,
+        grouped: None,
+        prepared: None,
+        split_rows: SPLIT_ROWS,
+    };
+    let is_streamed = |index| options.streamed.get(index) == Some(&true);
+    for (index, node) in program.nodes().filter(|(_, node)| !node.op.is_leaf()) {
+        // A dispatch cannot span a visit to another device, or an upload.
+        let between = graph.nodes().get(lowering.node + 1..index).unwrap_or(&[]);
+        if is_streamed(index)
+            || is_streamed(lowering.node)
+            || !between.iter().all(|n| n.op.is_leaf())
+        {
+            lowering.flush();
+        }
+        lowering.node = index;
+        lowering.buffers.guest = is_streamed(index).then_some(index);
+        lowering.node(node)?;
+    }
+    let has_result = lowering.node == graph.producer(graph.result());
+    let best = has_result.then(|| lowering.best(graph.result()));
+    lowering.flush();
+    let (buffers, bounds) = (lowering.buffers).finish(capacity.step, target.binding_bytes)?;
+    Ok(Blueprint {
+        bounds,
+        buffers,
+        modules: lowering.modules,
+        dispatches: lowering.dispatches,
+        tuning_keys: lowering.tuning_keys,
+        best,
+        split_rows: lowering.split_rows,
+    })
+}
+
+struct Lowering<'a> {
+    program: &'a Program,
+    graph: &'a Graph,
+    capacity: &'a Capacity,
+    target: &'a Target,
+    choice: Choice<'a>,
+    records: RecordLayout,
+    pools: Pools,
+    buffers: Buffers,
+    modules: Vec<Module>,
+    module_of: HashMap<Source, usize>,
+    dispatches: Vec<Dispatch>,
+    waiting: Vec<emit::Waiting>,
+    tuning_keys: Vec<TuningKey>,
+    /// What is being lowered.
+    node: usize,
+    candidate: Option<Candidate>,
+    /// The choice of experts that [`Scratch::Grouped`] is sorted by.
+    grouped: Option<Value>,
+    /// Whose input [`Scratch::Prepared`] has.
+    prepared: Option<(usize, Option<Candidate>, gemm::Form)>,
+    split_rows: usize,
+}
+
+impl Lowering<'_> {
+    fn node(&mut self, node: &Node) -> Result<()> {
+        let result = node.results[0];
+        match &node.op {
+            Op::Input(_) | Op::Angles(_) | Op::Weight(_) | Op::Param(_) => {}
+            Op::Cache(_) | Op::Slot(_) => {}
+            Op::Gather(op) => self.gather(op, result)?,
+            Op::Select(op) => self.select(op, result),
+            Op::Slice(op) => self.slice(op, result),
+            Op::Concat(op) => self.concat(op, result),
+            Op::Map(op) => self.map(op, result),
+            Op::Norm(op) => self.norm(op, result),
+            Op::Rope(op) => self.rope(op, result),
+            Op::Write(op) => self.write(op, result),
+            Op::MatMul(op) => self.matmul(op, &node.results)?,
+            Op::Attention(op) => self.attention(op, result),
+            Op::Route(op) => self.route(op, result, node.results[1]),
+            Op::Sum(op) => self.sum(op, result),
+            Op::Conv(op) => self.conv(op, result),
+            Op::SsmScan(op) => self.ssm_scan(op, result),
+            Op::DeltaRule(op) => self.delta_rule(op, result),
+        }
+        Ok(())
+    }
+
+    /// The shape of a value that is rows, or of what is written to a cache.
+    fn shape(&self, value: Value) -> Rows {
+        let ty = self.graph[value];
+        ty.rows().unwrap_or(Rows {
+            dtype: kiln_ir::Dtype::F32,
+            count: kiln_ir::Dim::TOKENS,
+            width: ty.width(),
+        })
+    }
+
+    /// Where a value that is rows lies.
+    fn view(&mut self, value: Value) -> View {
+        let shape = self.shape(value);
+        match self.program.allocation.buffer(value) {
+            Some(index) => self.scratch(Scratch::Allocated(index), shape),
+            None => {
+                let start = self
+                    .records
+                    .start(value)
+                    .expect("rows are computed or an input");
+                self.input(start, shape.width)
+            }
+        }
+    }
+
+    fn input(&self, start: usize, width: usize) -> View {
+        let (buffer, stride) = (BufferId::INPUTS, self.records.stride);
+        View {
+            buffer,
+            start,
+            stride,
+            width,
+        }
+    }
+
+    fn scratch(&mut self, scratch: Scratch, shape: Rows) -> View {
+        View::dense(
+            self.buffers.rows(scratch, shape.count, shape.width),
+            shape.width,
+        )
+    }
+
+    fn vector(&self, value: Value) -> Vector {
+        Vector(value, self.graph[value].width())
+    }
+
+    fn matrix(&self, value: Value, order: RowOrder) -> Result<Matrix> {
+        match self.graph.op_of(value) {
+            Op::Weight(weight) => Matrix::new(weight, order),
+            _ => Err(Error::Corrupt("a matrix is not a weight".into())),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Measures how fast an adapter reads its memory, and multiplies and adds in f32.
+
+use std::time::{Duration, Instant};
+
+use kiln_backend::Peak;
+use kiln_base::Result;
+use wgpu::BufferUsages;
+
+use super::Adapter;
+use super::blueprint::Module;
+use super::device::Device;
+use super::records::UNIFORM_BYTES;
+use super::schedule::MOST_THREADS;
+use super::wgsl::Source;
+
+/// Several times the largest cache of any card.
+const MOST_BYTES: usize = 512 << 20;
+/// What a thread reads.
+const VECTORS: usize = 8;
+/// How often a thread does 128 multiply-adds.
+const TURNS: usize = 64;
+/// Long enough for a card to raise its clocks, and for a submission's cost not to count.
+const LONG_ENOUGH: Duration = Duration::from_millis(100);
+
+pub fn measure(adapter: &Adapter) -> Result<Peak> {
+    const GROUP_BYTES: usize = MOST_THREADS * VECTORS * 16;
+    // A device of its own, which takes no model with it if memory runs out.
+    let device = Device::open(adapter, "measuring its speed".into())?;
+    let free = adapter.free_bytes().map_or(usize::MAX, |free| free / 2);
+    let bytes = MOST_BYTES.min(adapter.target().binding_bytes).min(free);
+    let groups = (bytes / GROUP_BYTES).max(1);
+    let data = device.buffer(groups * GROUP_BYTES, BufferUsages::STORAGE)?;
+    let header = device.buffer(UNIFORM_BYTES as usize, BufferUsages::UNIFORM)?;
+    let pipelines = device.pipelines(&["FILLS", "READS", "MULTIPLIES"].map(module), None)?;
+
+    let time = |kernel: usize, groups: usize, times: usize| {
+        let bindings = device.bind_group(&pipelines[kernel], &header, [&data].into_iter());
+        let mut encoder = device.encoder();
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        pass.set_pipeline(&pipelines[kernel].raw);
+        pass.set_bind_group(0, &bindings, &[]);
+        (0..times).for_each(|_| pass.dispatch_workgroups(groups as u32, 1, 1));
+        drop(pass);
+        let (commands, started) = (encoder.finish(), Instant::now());
+        device.queue.submit([commands]);
+        device.wait().map(|()| started.elapsed())
+    };
+    let groups_a_second = |kernel, groups: usize| {
+        // The first run may still have to compile.
+        time(kernel, 1, 1)?;
+        let mut times = 1;
+        while time(kernel, groups, times)? < LONG_ENOUGH && times < 1 << 12 {
+            times *= 2;
+        }
+        let best = time(kernel, groups, times)?.min(time(kernel, groups, times)?);
+        Result::<f64>::Ok((groups * times) as f64 / best.as_secs_f64())
+    };
+    time(0, groups, 1)?;
+    let busy = (8 * adapter.target().class.threads_in_flight() / MOST_THREADS).min(groups);
+    Ok(Peak {
+        device: adapter.name(),
+        bytes: groups_a_second(1, groups)? * GROUP_BYTES as f64,
+        multiply_adds: groups_a_second(2, busy)? * (MOST_THREADS * TURNS * 128) as f64,
+    })
+}
+
+fn module(job: &str) -> Module {
+    let mut source = Source::default();
+    (source.flag("FILLS", job == "FILLS"))
+        .flag("READS", job == "READS")
+        .flag("SUBGROUPS", false)
+        .int("THREADS", MOST_THREADS)
+        .int("VECTORS", VECTORS)
+        .int("TURNS", TURNS)
+        .code("@group(0) @binding(1) var<storage, read_write> data: array<vec4u>;")
+        .include(kiln_shaders::PEAK)
+        .include(kiln_shaders::ENTRY);
+    Module {
+        name: "peak".into(),
+        source,
+        writes: vec![true],
+    }
+}

@@ -1,0 +1,185 @@
+//! Everything that the host tells the device about a step, in one buffer of words:
+//!
+//! ```text
+//! header       the `Step` of shaders/entry.wgsl
+//! records      record i has sequence i, and row i of each input
+//! page tables
+//! ```
+//!
+//! With rows interleaved, every input has an offset that is known when kernels are generated, and
+//! yet a step of any size is one contiguous copy and one binding.
+
+use kiln_backend::{Capacity, HostInput, Weights};
+use kiln_base::{Error, Result};
+use kiln_ir::{Graph, Op, PAGE, Step, Value};
+
+use super::blueprint::Extent;
+
+pub const FIRST_RECORD: usize = 8;
+/// The bytes that kernels see as a uniform.
+pub const UNIFORM_BYTES: u64 = 4 * FIRST_RECORD as u64;
+/// The words of the header that are not the same all through a step.
+pub const FIRST_GROUP: usize = 4;
+pub const SERIAL: usize = 6;
+/// The words of `Sequence` in shaders/sequences.wgsl.
+const SEQUENCE: usize = 5;
+
+#[derive(Clone)]
+pub struct RecordLayout {
+    /// The words in a record.
+    pub stride: usize,
+    /// Each input, and where it starts in a record.
+    inputs: Vec<(Value, usize)>,
+}
+
+impl RecordLayout {
+    pub fn new(graph: &Graph) -> Self {
+        let mut stride = SEQUENCE + graph.cache_groups().len();
+        let mut inputs = Vec::new();
+        for node in graph.nodes() {
+            if let Op::Input(_) | Op::Angles(_) = node.op {
+                inputs.push((node.results[0], stride));
+                stride += graph[node.results[0]].width();
+            }
+        }
+        Self { stride, inputs }
+    }
+
+    /// The word that has the start of the first row of `value`, if that is an input.
+    pub fn start(&self, value: Value) -> Option<usize> {
+        let input = self.inputs.iter().find(|(input, _)| *input == value);
+        input.map(|(_, field)| FIRST_RECORD + field)
+    }
+
+    /// The word that has the first token's place among the pages of a cache group.
+    pub fn place(group: usize) -> usize {
+        FIRST_RECORD + SEQUENCE + group
+    }
+
+    /// The most words besides the records.
+    pub fn other_words(capacity: &Capacity) -> usize {
+        FIRST_RECORD + capacity.sequences * capacity.pages.len() * capacity.context.div_ceil(PAGE)
+    }
+}
+
+pub struct RecordWriter {
+    layout: RecordLayout,
+    capacity: Capacity,
+    inputs: Vec<(HostInput, kiln_ir::Rows)>,
+    rows: Vec<u32>,
+    words: Vec<u32>,
+}
+
+impl RecordWriter {
+    pub fn new(graph: &Graph, weights: &Weights, capacity: Capacity) -> Self {
+        let typed = |input: HostInput| {
+            let ty = graph[input.value].rows().expect("an input has rows");
+            (input, ty)
+        };
+        let inputs = HostInput::all(graph, weights, capacity.context);
+        Self {
+            layout: RecordLayout::new(graph),
+            inputs: inputs.into_iter().map(typed).collect(),
+            capacity,
+            rows: Vec::new(),
+            words: Vec::new(),
+        }
+    }
+
+    pub fn capacity(&self) -> &Capacity {
+        &self.capacity
+    }
+
+    /// Kernels run without bounds checks, so whatever they use as an index is checked here. Pages
+    /// are the exception: a kernel has to test whether a page is in its shard anyway.
+    pub fn check(&self, step: &Step) -> Result<()> {
+        let Capacity {
+            step: most,
+            sequences,
+            context,
+            ref pages,
+            ..
+        } = self.capacity;
+        let mut rows = 0;
+        let sequences_fit = step.sequences.iter().all(|sequence| {
+            let follows = sequence.rows.start == rows && !sequence.rows.is_empty();
+            rows = sequence.rows.end;
+            follows
+                && sequence.slot < sequences
+                && sequence.position.saturating_add(sequence.rows.len()) <= context
+                && (pages.len() * sequence.end().div_ceil(PAGE)).saturating_add(sequence.tables)
+                    <= step.pages.len()
+        });
+        let fits = sequences_fit
+            && rows == step.tokens.len()
+            && (1..=most.tokens).contains(&rows)
+            && step.sequences.len() <= sequences
+            && step.outputs.len() <= most.outputs
+            && step.outputs.iter().all(|&row| (row as usize) < rows);
+        fits.then_some(()).ok_or_else(|| {
+            Error::Input(format!(
+                "a step is malformed or too large; give at most {} tokens and {} outputs, of \
+                 {sequences} sequences of {context} tokens",
+                most.tokens, most.outputs
+            ))
+        })
+    }
+
+    /// How many words [`Self::write`] gives.
+    pub fn words_for(&self, extent: &Extent) -> usize {
+        let pages = extent.sequences.iter().map(|s| s.end().div_ceil(PAGE));
+        let records = extent.bounds.tokens.max(extent.bounds.outputs);
+        FIRST_RECORD
+            + records * self.layout.stride
+            + self.capacity.pages.len() * pages.sum::<usize>()
+    }
+
+    pub fn words(&mut self) -> &mut [u32] {
+        &mut self.words
+    }
+
+    /// Makes the words for a step that has passed [`Self::check`].
+    pub fn write(&mut self, step: &Step, extent: &Extent) {
+        let (bounds, stride, words) = (step.bounds(), self.layout.stride, &mut self.words);
+        let header = [
+            bounds.tokens,
+            bounds.outputs,
+            step.sequences.len(),
+            extent.splits,
+            0,
+            extent.best,
+        ];
+        words.clear();
+        words.extend(header.map(|number| number as u32));
+        words.resize(FIRST_RECORD + bounds.tokens.max(bounds.outputs) * stride, 0);
+
+        for (index, sequence) in step.sequences.iter().enumerate() {
+            let rows = &sequence.rows;
+            let fields = [
+                rows.start,
+                rows.len(),
+                sequence.position,
+                sequence.slot,
+                words.len(),
+            ];
+            words[FIRST_RECORD + index * stride..][..SEQUENCE]
+                .copy_from_slice(&fields.map(|field| field as u32));
+            for group in 0..self.capacity.pages.len() {
+                let table = step.page_table(sequence, group);
+                words.extend(table);
+                for (row, position) in sequence.tokens() {
+                    let place = table[position / PAGE] as usize * PAGE + position % PAGE;
+                    words[RecordLayout::place(group) + row * stride] = place as u32;
+                }
+            }
+        }
+
+        for ((input, ty), (_, field)) in self.inputs.iter().zip(&self.layout.inputs) {
+            self.rows.resize(ty.elements(bounds), 0);
+            input.fill(step, &mut self.rows);
+            for (index, row) in self.rows.chunks_exact(ty.width).enumerate() {
+                words[FIRST_RECORD + index * stride + field..][..ty.width].copy_from_slice(row);
+            }
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The two mapped buffers through which everything in a step reaches the device and comes back.
+
+use kiln_base::Result;
+use wgpu::{BufferUsages, MapMode};
+
+use super::blueprint::BufferId;
+use super::commands::Transfer;
+use super::device::Device;
+use super::records::SERIAL;
+
+pub struct StagingBuffers {
+    /// All of the blueprint's.
+    pub buffers: Vec<wgpu::Buffer>,
+    /// Mapped between steps.
+    upload: wgpu::Buffer,
+    readback: wgpu::Buffer,
+}
+
+impl StagingBuffers {
+    pub const MOST_RECEIPTS: usize = 1 << 14;
+
+    pub fn new(
+        device: &Device,
+        buffers: Vec<wgpu::Buffer>,
+        [sent, fetched]: [usize; 2],
+    ) -> Result<Self> {
+        let upload = device.buffer(sent, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?;
+        let readback = device.buffer(
+            fetched + 4 * Self::MOST_RECEIPTS,
+            BufferUsages::MAP_READ | BufferUsages::COPY_DST,
+        )?;
+        device.map(&upload, MapMode::Write, upload.size());
+        Ok(Self {
+            buffers,
+            upload,
+            readback,
+        })
+    }
+
+    /// Fills the outbox.
+    pub fn post<'a>(
+        &self,
+        device: &Device,
+        parcels: impl Iterator<Item = &'a [u32]>,
+    ) -> Result<()> {
+        let view = self.upload.get_mapped_range_mut(..);
+        let (mut view, mut at) = (view.map_err(|error| device.lose(&error.to_string()))?, 0);
+        for bytes in parcels.map(bytemuck::cast_slice::<u32, u8>) {
+            view.slice(at..at + bytes.len()).copy_from_slice(bytes);
+            at += bytes.len();
+        }
+        drop(view);
+        self.upload.unmap();
+        Ok(())
+    }
+
+    pub fn record_sending(&self, transfers: &[Transfer], encoder: &mut wgpu::CommandEncoder) {
+        for (buffer, at, len) in self.places(transfers) {
+            encoder.copy_buffer_to_buffer(&self.upload, at, buffer, 0, len);
+        }
+    }
+
+    pub fn record_fetching(&self, transfers: &[Transfer], encoder: &mut wgpu::CommandEncoder) {
+        for (buffer, at, len) in self.places(transfers) {
+            encoder.copy_buffer_to_buffer(buffer, 0, &self.readback, at, len);
+        }
+    }
+
+    pub fn record_receipt(&self, place: usize, encoder: &mut wgpu::CommandEncoder) {
+        let inputs = &self.buffers[BufferId::INPUTS.0];
+        encoder.copy_buffer_to_buffer(inputs, 4 * SERIAL as u64, &self.readback, place as u64, 4);
+    }
+
+    fn places(&self, transfers: &[Transfer]) -> impl Iterator<Item = (&wgpu::Buffer, u64, u64)> {
+        transfers.iter().scan(0, |end, transfer| {
+            let (at, len) = (*end, transfer.bytes as u64);
+            *end += len;
+            Some((&self.buffers[transfer.buffer.0], at, len))
+        })
+    }
+
+    /// Waits for what was submitted, and replaces `words` with the inbox's first `bytes`.
+    pub fn collect(&self, device: &Device, bytes: usize, words: &mut Vec<u32>) -> Result<()> {
+        device.map(&self.upload, MapMode::Write, self.upload.size());
+        words.clear();
+        device.read(&self.readback, bytes, words)
+    }
+}

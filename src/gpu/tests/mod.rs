@@ -1,0 +1,163 @@
+//! Holds the backend to the interpreter, on the best adapter and with wgpu's runtime checks on.
+
+mod models;
+mod modules;
+mod steps;
+
+use std::sync::Mutex;
+
+use kiln_base::progress::Silent;
+use kiln_formats::quant::{Encoding, Format};
+
+use super::check::{self, Check, Grade, Kind};
+use super::tiers::{Switches, Tier, Tiers};
+use super::{Adapter, adapters};
+
+/// `None` only if the environment asks for the tests that need one to be skipped.
+pub fn adapter() -> Option<Adapter> {
+    if std::env::var_os("KILN_SKIP_GPU_TESTS").is_some_and(|value| value == "1") {
+        return None;
+    }
+    let best = adapters().into_iter().next();
+    let best = best.expect("no GPU: run scripts/test, or set KILN_SKIP_GPU_TESTS=1");
+    // The other tiers change only products, and have tests of their own.
+    let best = best.switched("no-f16,no-int8".parse().unwrap()).unwrap();
+    Some(Adapter {
+        is_checked: true,
+        ..best
+    })
+}
+
+/// With no optional tier, and no more than core WebGPU promises.
+fn core(adapter: &Adapter) -> Adapter {
+    let limits = wgpu::Limits {
+        // Far less than is promised, so that small cases need grids of two dimensions.
+        max_compute_workgroups_per_dimension: 50,
+        ..wgpu::Limits::default()
+    };
+    Adapter {
+        limits,
+        tiers: Tiers::default(),
+        ..adapter.clone()
+    }
+}
+
+fn binding_at_most(adapter: &Adapter, bytes: u64) -> Adapter {
+    let mut adapter = adapter.clone();
+    adapter.limits.max_storage_buffer_binding_size = bytes;
+    adapter
+}
+
+/// Runs the adapter's checks that are `wanted`. Those without a tier get core WebGPU's limits too.
+fn run(wanted: impl Fn(&Check) -> bool) {
+    let Some(adapter) = adapter() else { return };
+    let mut checks = Check::all(&adapter.clone().switched(Switches::All).unwrap());
+    checks.retain(wanted);
+    for check in checks
+        .iter_mut()
+        .filter(|check| check.adapter.tiers == Tiers::default())
+    {
+        check.adapter = core(&adapter);
+    }
+    assert_right(checks);
+}
+
+fn assert_right(checks: Vec<Check>) {
+    assert!(!checks.is_empty());
+    let faults = Mutex::new(Vec::new());
+    Check::run_all(checks, |check, outcome| {
+        let fault = outcome
+            .err()
+            .map(|e| format!("{} ({}): {e}", check.name(), check.tiers()));
+        faults.lock().unwrap().extend(fault);
+    });
+    let faults = faults.into_inner().unwrap();
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+/// A format is decoded by the same code in every tier but int8, so a few stand for the rest.
+fn repeats_a_decoder(check: &Check) -> bool {
+    Format::from_name(check.name()).is_some() && !["f16", "q6_k", "iq4_nl"].contains(&check.name())
+}
+
+#[test]
+fn every_case_matches_the_interpreter_as_core_webgpu() {
+    run(|check| {
+        let is_core = !check.adapter.tiers.has(Tier::Subgroups);
+        check.kind == Kind::Whole && is_core && !repeats_a_decoder(check)
+    });
+}
+
+#[test]
+fn every_case_matches_the_interpreter_with_subgroups() {
+    run(|check| check.kind == Kind::Whole && check.adapter.tiers.has(Tier::Subgroups));
+}
+
+#[test]
+fn products_match_the_interpreter_in_f16_in_bytes_and_on_matrix_units() {
+    let is_new = |check: &Check| match Format::from_name(check.name()).map(|f| f.encoding) {
+        Some(Encoding::Coded(scheme)) if check.adapter.tiers.has(Tier::Int8) => {
+            scheme.bits == 1 || scheme.table.is_none()
+        }
+        Some(_) => !repeats_a_decoder(check),
+        // The cases of attention differ in attention, and not in their products.
+        None => !check.case.text.contains("cache(") || check.name() == "grouped",
+    };
+    run(|check| check.kind == Kind::Products && is_new(check));
+}
+
+#[test]
+fn every_candidate_for_tuning_matches_the_interpreter() {
+    run(|check| check.kind == Kind::Candidates);
+}
+
+#[test]
+fn quantised_caches_keep_numbers_that_they_can_hold() {
+    run(|check| matches!(check.kind, Kind::Cache(_)));
+}
+
+#[test]
+fn the_best_numbers_of_a_row_are_those_that_the_host_finds() {
+    run(|check| check.kind == Kind::Best);
+}
+
+#[test]
+fn weights_experts_and_caches_over_the_binding_limit_are_sharded() {
+    let Some(adapter) = adapter() else { return };
+    let checks = check::oversized().into_iter().map(|(case, limit)| Check {
+        adapter: binding_at_most(&adapter, limit),
+        case,
+        kind: Kind::Whole,
+    });
+    assert_right(checks.collect());
+}
+
+#[test]
+fn a_tier_that_was_found_wrong_stays_off_and_one_that_is_slow_comes_back_by_name() {
+    let Some(adapter) = adapter() else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let adapter = adapter
+        .switched(Switches::All)
+        .unwrap()
+        .with_cache(Some(folder.path()));
+    let has_f16 = |switches: &str| {
+        let vetted = adapter
+            .clone()
+            .vetted(switches.parse().unwrap(), Some(&Silent));
+        vetted.unwrap().tiers.has(Tier::F16)
+    };
+    let cache = adapter.cache.as_ref().unwrap();
+    assert!(has_f16("f16"));
+    assert!(matches!(
+        cache.grade(Tier::F16),
+        Some(Grade::Good | Grade::Slow)
+    ));
+    for (grade, expected) in [
+        (Grade::Good, [true, true]),
+        (Grade::Slow, [false, true]),
+        (Grade::Wrong, [false, false]),
+    ] {
+        cache.set_grade(Tier::F16, grade);
+        assert_eq!(["no-matrices", "f16"].map(has_f16), expected);
+    }
+}

@@ -1,0 +1,99 @@
+//! Times each dispatch with the device's timestamps.
+
+use std::time::{Duration, Instant};
+
+use kiln_backend::Timing;
+use kiln_base::{Error, Result};
+use wgpu::BufferUsages;
+
+use super::blueprint::Candidate;
+use super::commands::{CommandList, DispatchTable};
+use super::device::Device;
+
+pub struct GpuTimer {
+    stamps: wgpu::QuerySet,
+    resolved: wgpu::Buffer,
+    readable: wgpu::Buffer,
+    began: Instant,
+    pub timings: Vec<(Timing, Option<Candidate>)>,
+}
+
+impl GpuTimer {
+    /// In one submission.
+    pub const MOST_RUNS: usize = wgpu::QUERY_SET_MAX_QUERIES as usize / 2;
+    const RUN_BYTES: usize = 2 * size_of::<u64>();
+
+    pub fn new(device: &Device, began: Instant) -> Result<Self> {
+        if !(device.raw.features()).contains(wgpu::Features::TIMESTAMP_QUERY) {
+            let name = &device.name;
+            return Err(Error::Device(format!(
+                "{name} has no timestamps, so its kernels cannot be timed; update its driver"
+            )));
+        }
+        let buffer = |usage| device.buffer(Self::MOST_RUNS * Self::RUN_BYTES, usage);
+        Ok(Self {
+            stamps: device.raw.create_query_set(&wgpu::QuerySetDescriptor {
+                label: None,
+                ty: wgpu::QueryType::Timestamp,
+                count: 2 * Self::MOST_RUNS as u32,
+            }),
+            resolved: buffer(BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?,
+            readable: buffer(BufferUsages::MAP_READ | BufferUsages::COPY_DST)?,
+            began,
+            timings: Vec::new(),
+        })
+    }
+
+    /// For the pass that has a script's run of this number.
+    pub fn around(&self, run: usize) -> wgpu::ComputePassTimestampWrites<'_> {
+        wgpu::ComputePassTimestampWrites {
+            query_set: &self.stamps,
+            beginning_of_pass_write_index: Some(2 * run as u32),
+            end_of_pass_write_index: Some(2 * run as u32 + 1),
+        }
+    }
+
+    pub fn record_reading(&self, runs: usize, encoder: &mut wgpu::CommandEncoder) {
+        if runs > 0 {
+            let len = (runs * Self::RUN_BYTES) as u64;
+            encoder.resolve_query_set(&self.stamps, 0..2 * runs as u32, &self.resolved, 0);
+            encoder.copy_buffer_to_buffer(&self.resolved, 0, &self.readable, 0, len);
+        }
+    }
+
+    /// Waits for a script that went to the device at `submitted`, and notes its laps.
+    pub fn read(
+        &mut self,
+        device: &Device,
+        table: &DispatchTable,
+        list: &CommandList,
+        submitted: Instant,
+    ) -> Result<()> {
+        if list.runs.is_empty() {
+            return Ok(());
+        }
+        let mut stamps = Vec::<[u64; 2]>::new();
+        device.read(
+            &self.readable,
+            list.runs.len() * Self::RUN_BYTES,
+            &mut stamps,
+        )?;
+        let period = f64::from(device.queue.get_timestamp_period());
+        let between = |from: u64, to: u64| {
+            Duration::from_nanos((to.saturating_sub(from) as f64 * period) as u64)
+        };
+        for (&(index, launch), &[start, end]) in list.runs.iter().zip(&stamps) {
+            let dispatch = &table.dispatches[index];
+            let timing = Timing {
+                kernel: dispatch.name.clone(),
+                device: 0,
+                start: submitted - self.began + between(stamps[0][0], start),
+                duration: between(start, end),
+                bytes: launch.bytes as u64,
+                multiply_adds: launch.work as u64,
+            };
+            self.timings.push((timing, dispatch.candidate));
+        }
+        Ok(())
+    }
+}

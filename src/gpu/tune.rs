@@ -1,0 +1,293 @@
+//! Lets an adapter choose its own schedules.
+//!
+//! The model is loaded once, with every candidate of every kernel. Each candidate's result is held
+//! against that of the plain f32 kernel on the same input. Then all are timed in real steps, so
+//! that weights come from memory and not from a cache, as they will in use.
+
+use std::time::{Duration, Instant};
+
+use kiln_backend::{Backend, Capacity, Footprint, Program, Segment, Tuning, Weights};
+use kiln_base::Result;
+use kiln_base::progress::Progress;
+use kiln_ir::{Bounds, Op, PAGE, Step, Symbol, Value};
+
+use super::load::GpuLoadOptions;
+use super::schedule::Gemv;
+use super::{Adapter, Gpu};
+
+/// The usual step of a prefill.
+const PREFILL_TOKENS: usize = 512;
+/// Rounding activations to bytes costs a few tenths of this, as a share of a result's RMS.
+const MOST_ERROR: f32 = 0.05;
+/// A default stays unless another is faster by more than the noise.
+const LEAST_GAIN: f64 = 1.03;
+/// A round is run again until it has had this many turns, or this much time.
+const TURNS: (usize, Duration) = (5, Duration::from_millis(500));
+
+/// What tuning found for one kernel.
+pub struct Verdict {
+    pub kernel: String,
+    pub winner: String,
+    /// The default's time over the winner's.
+    pub gain: f64,
+    /// The candidates that gave wrong results.
+    pub wrong: Vec<String>,
+}
+
+pub struct Subject<'a> {
+    pub program: &'a Program,
+    pub weights: &'a Weights,
+    pub vocabulary: usize,
+    /// The most that the model takes.
+    pub positions: usize,
+}
+
+/// Also keeps the winners for later runs, if the adapter remembers.
+pub fn tune(
+    adapter: &Adapter,
+    subject: Subject,
+    progress: &dyn Progress,
+) -> Result<(Tuning, Vec<Verdict>)> {
+    let tokens = PREFILL_TOKENS.min(subject.positions);
+    let groups = subject.program.graph.cache_groups().len();
+    let capacity = Capacity {
+        step: Bounds {
+            tokens,
+            outputs: Gemv::BATCH.min(tokens),
+        },
+        sequences: 1,
+        context: tokens,
+        pages: vec![tokens.div_ceil(PAGE); groups],
+        cache_types: Default::default(),
+    };
+    let program = part_that_fits(adapter, subject.program, &capacity);
+    let segments: Vec<_> = (program.nodes())
+        .flat_map(|(index, _)| witnesses(&program, index))
+        .map(|value| Segment::exporting(&program.graph, value))
+        .collect();
+    let options = GpuLoadOptions {
+        segments: &segments,
+        has_every_candidate: true,
+        progress,
+        ..GpuLoadOptions::default()
+    };
+    let mut gpu = Gpu::load(adapter, &program, subject.weights, &capacity, options)?;
+    gpu.start_stopwatch(Instant::now())?;
+
+    let (mut verdicts, bounds) = (Vec::new(), gpu.bounds());
+    let mut is_open: Vec<_> = gpu
+        .tuning_keys
+        .iter()
+        .map(|s| s.candidates.len() > 1)
+        .collect();
+    for (tokens, outputs) in [(1, 1), (Gemv::BATCH, Gemv::BATCH), (PREFILL_TOKENS, 1)] {
+        let tokens = tokens.min(bounds.tokens);
+        let outputs = outputs.min(bounds.outputs).min(tokens);
+        let mut rng = fastrand::Rng::with_seed(0);
+        let random = (0..tokens).map(|_| rng.usize(..subject.vocabulary) as u32);
+        let step = Step::first(random.collect(), outputs, groups);
+        let mut case = Tuner {
+            gpu: &mut gpu,
+            program: &program,
+            step,
+        };
+        let mut tuning_keys = case.tuning_keys()?;
+        tuning_keys.retain(|&key| std::mem::take(&mut is_open[key]));
+        let (count, each) = (
+            tuning_keys.len(),
+            if tokens == 1 { "token" } else { "tokens" },
+        );
+        progress.notice(&format!("Tuning {count} kernels for {tokens} {each}"));
+        verdicts.extend(case.judge(&tuning_keys)?);
+    }
+
+    let winners = verdicts
+        .iter()
+        .map(|v| (v.kernel.clone(), v.winner.clone()));
+    let tuning = Tuning {
+        adapter: adapter.key(),
+        schedules: winners.collect(),
+    };
+    if let Some(Err(error)) =
+        (adapter.cache.as_ref()).map(|cache| cache.add_schedules(&tuning.schedules))
+    {
+        progress.notice(&format!("warning: only the plan keeps the tuning: {error}"));
+    }
+    Ok((tuning, verdicts))
+}
+
+/// The first layers, as far as half the free memory holds them, and all that follows the last
+/// attention. Later layers have the same kernels.
+fn part_that_fits(adapter: &Adapter, program: &Program, capacity: &Capacity) -> Program {
+    let (graph, room) = (
+        &program.graph,
+        adapter.free_bytes().unwrap_or(usize::MAX) / 2,
+    );
+    let is_tail = |index: usize| {
+        let rows = graph[graph.nodes()[index].results[0]].rows();
+        rows.is_some_and(|rows| rows.count.symbol == Symbol::Outputs)
+    };
+    let mut end = graph.nodes().len();
+    loop {
+        let part = program.share(|index| index < end || is_tail(index));
+        if end == 0 || Footprint::at(&part, capacity).total() <= room {
+            return part;
+        }
+        end = end * 3 / 4;
+    }
+}
+
+/// Rows that show whether a node was right: its own, and what is read from a cache that it wrote.
+fn witnesses(program: &Program, node: usize) -> Vec<Value> {
+    let (graph, mut values) = (&program.graph, Vec::new());
+    if !matches!(graph.nodes()[node].op, Op::MatMul(_) | Op::Attention(_)) {
+        return values;
+    }
+    for &result in &graph.nodes()[node].results {
+        let mut later = program.nodes().skip_while(|&(index, _)| index <= node);
+        let witness = match graph[result].is_state() {
+            true => later
+                .find(|(_, reader)| reader.operands.contains(&result))
+                .map(|r| r.1.results[0]),
+            false => Some(result),
+        };
+        values.extend(witness.filter(|value| !values.contains(value)));
+    }
+    values
+}
+
+/// The kernels of one size of step.
+struct Tuner<'a> {
+    gpu: &'a mut Gpu,
+    program: &'a Program,
+    step: Step,
+}
+
+impl Tuner<'_> {
+    /// Runs the nodes before `end`, and returns the time of each site.
+    fn time(&mut self, end: usize) -> Result<Vec<Option<Duration>>> {
+        self.gpu.take_timings();
+        self.gpu.start(&self.step, None)?;
+        self.gpu.visit(0..end, &[], &[])?;
+        let mut times = vec![None; self.gpu.tuning_keys.len()];
+        for (timing, candidate) in self.gpu.timer.iter().flat_map(|watch| &watch.timings) {
+            if let Some(candidate) = candidate {
+                *times[candidate.key].get_or_insert_default() += timing.duration;
+            }
+        }
+        Ok(times)
+    }
+
+    /// Those that run in this step.
+    fn tuning_keys(&mut self) -> Result<Vec<usize>> {
+        self.gpu.start(&self.step, None)?;
+        Ok(self.gpu.running_keys())
+    }
+
+    fn witness(&mut self, key: usize) -> Result<Vec<Vec<f32>>> {
+        let values = witnesses(self.program, self.gpu.tuning_keys[key].node);
+        let read = |value| {
+            self.gpu.start(&self.step, None)?;
+            let nodes = 0..self.program.graph.producer(value) + 1;
+            let words = self.gpu.visit(nodes, &[], &[value])?;
+            Ok(bytemuck::cast_slice(words).to_vec())
+        };
+        values.into_iter().map(read).collect()
+    }
+
+    /// Whether each candidate of a site agrees with the last, which is the plainest.
+    fn check(&mut self, key: usize) -> Result<Vec<bool>> {
+        let last = self.gpu.tuning_keys[key].candidates.len() - 1;
+        self.gpu.table.chosen[key] = last;
+        let (expected, mut are_right) = (self.witness(key)?, vec![true; last + 1]);
+        for (candidate, is_right) in are_right[..last].iter_mut().enumerate() {
+            self.gpu.table.chosen[key] = candidate;
+            *is_right = (self.witness(key)?.iter().zip(&expected)).all(|(a, b)| agrees(a, b));
+        }
+        // Later kernels should get a right input.
+        self.gpu.table.chosen[key] = last;
+        Ok(are_right)
+    }
+
+    fn judge(&mut self, tuning_keys: &[usize]) -> Result<Vec<Verdict>> {
+        let are_right = tuning_keys.iter().map(|&key| self.check(key));
+        let are_right = are_right.collect::<Result<Vec<_>>>()?;
+        // A GEMM is not bound by memory, so one layer tells as much as all.
+        let end = match tuning_keys
+            .iter()
+            .map(|&key| self.gpu.tuning_keys[key].node)
+            .max()
+        {
+            Some(last) if self.step.tokens.len() > Gemv::BATCH => last + 1,
+            _ => usize::MAX,
+        };
+        // In each round, every kernel tries its next candidate.
+        let mut times: Vec<_> =
+            (are_right.iter().map(|all| vec![f64::INFINITY; all.len()])).collect();
+        for round in 0..are_right.iter().map(Vec::len).max().unwrap_or(0) {
+            for (&key, are_right) in tuning_keys.iter().zip(&are_right) {
+                let is_in = are_right.get(round) == Some(&true);
+                self.gpu.table.chosen[key] = if is_in { round } else { are_right.len() - 1 };
+            }
+            let started = Instant::now();
+            for _ in (0..TURNS.0).take_while(|&turn| turn < 2 || started.elapsed() < TURNS.1) {
+                let measured = self.time(end)?;
+                for (&key, times) in tuning_keys.iter().zip(&mut times) {
+                    let best = &mut times[self.gpu.table.chosen[key]];
+                    *best = measured[key].map_or(*best, |time| best.min(time.as_secs_f64()));
+                }
+            }
+        }
+
+        let verdict = |((&key, are_right), times): ((&usize, &Vec<bool>), &Vec<f64>)| {
+            let key = &self.gpu.tuning_keys[key];
+            let candidates = || (0..times.len()).filter(|&index| are_right[index]);
+            let default = candidates().next().unwrap_or(0);
+            let fastest = candidates().min_by(|&a, &b| times[a].total_cmp(&times[b]));
+            let winner = fastest.filter(|&index| times[default] > LEAST_GAIN * times[index]);
+            let wrong = key
+                .candidates
+                .iter()
+                .zip(are_right)
+                .filter(|(_, is_right)| !**is_right);
+            Verdict {
+                kernel: key.name.clone(),
+                winner: key.candidates[winner.unwrap_or(default)].clone(),
+                gain: winner.map_or(1.0, |winner| times[default] / times[winner]),
+                wrong: wrong.map(|(name, _)| name.clone()).collect(),
+            }
+        };
+        Ok(tuning_keys
+            .iter()
+            .zip(&are_right)
+            .zip(&times)
+            .map(verdict)
+            .collect())
+    }
+}
+
+/// On the whole, and with no single number far off. A NaN agrees with nothing.
+fn agrees(actual: &[f32], expected: &[f32]) -> bool {
+    let rms = |numbers: &mut dyn Iterator<Item = f32>| {
+        let squares: f64 = numbers.map(|x| f64::from(x).powi(2)).sum();
+        (squares / expected.len().max(1) as f64).sqrt() as f32
+    };
+    let size = rms(&mut expected.iter().copied());
+    let pairs = || actual.iter().zip(expected);
+    rms(&mut pairs().map(|(a, b)| a - b)) <= MOST_ERROR * size
+        && pairs().all(|(a, b)| (a - b).abs() <= 10.0 * MOST_ERROR * size.max(b.abs()))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn rounding_agrees_and_one_lost_number_or_a_nan_does_not() {
+        let expected: Vec<f32> = (0..4000).map(|i| (i as f32).sin()).collect();
+        let mut actual: Vec<_> = expected.iter().map(|x| (x * 64.0).round() / 64.0).collect();
+        assert!(super::agrees(&actual, &expected));
+        for wrong in [0.0, f32::NAN] {
+            actual[8] = wrong;
+            assert!(!super::agrees(&actual, &expected));
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! The files of a checkpoint, and the tensors in them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use kiln_base::{Error, Result, files, quoted};
+use kiln_formats::quant::{BF16, F16, F32, Format};
+use memmap2::Mmap;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde::Deserialize;
+
+use super::config::Config;
+use super::text_file;
+
+pub const CONFIG: &str = "config.json";
+pub const GENERATION_CONFIG: &str = "generation_config.json";
+pub const TOKENIZER: &str = "tokenizer.json";
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub const SENTENCEPIECE: &str = "tokenizer.model";
+pub const WORDPIECE: &str = "vocab.txt";
+pub const ADDED_TOKENS: &str = "added_tokens.json";
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub const MODULES: &str = "modules.json";
+pub const POOLING: &str = "1_Pooling/config.json";
+
+/// Every file that the converter may read, apart from the [`Weights`].
+pub const DESCRIPTION_FILES: [&str; 11] = [
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    SENTENCEPIECE,
+    WORDPIECE,
+    ADDED_TOKENS,
+    CHAT_TEMPLATE,
+    MODULES,
+    POOLING,
+];
+
+const UNQUANTISED: &str = "use a GGUF of the model, or the original F32, F16 or BF16 checkpoint";
+
+/// How a checkpoint's tensors are spread over files.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Weights {
+    Single,
+    Sharded,
+}
+
+impl Weights {
+    /// Looks among the files of `place`, a folder or a repository; or says what is there instead.
+    pub fn among(names: &[&str], place: &str) -> Result<Self> {
+        let any = |endings: &[&str]| {
+            let mut names = names.iter();
+            names.any(|name| endings.iter().any(|ending| name.ends_with(ending)))
+        };
+        let mut kinds = [Self::Single, Self::Sharded].into_iter();
+        let fault = match kinds.find(|kind| names.contains(&kind.head())) {
+            Some(kind) if names.contains(&CONFIG) => return Ok(kind),
+            Some(_) => "lacks config.json; add it from the model's repository",
+            None if any(&["adapter_config.json"]) => {
+                "is a LoRA adapter, not a model; merge it into its base model first"
+            }
+            None if any(&[".gguf"]) => "holds GGUF files, not a checkpoint; give one of the files",
+            None if any(&[".safetensors"]) => {
+                "has neither model.safetensors nor model.safetensors.index.json; \
+                 use a checkpoint that transformers saved, or a GGUF of the model"
+            }
+            None if any(&[".bin", ".pt", ".pth", ".ckpt"]) => {
+                "has only pickle weights, which can run code when they are loaded; \
+                 use a safetensors or GGUF copy of the model"
+            }
+            None => "has no GGUF or safetensors weights; give a model",
+        };
+        Err(Error::Unsupported(format!("{place} {fault}")))
+    }
+
+    pub fn in_folder(folder: &Path) -> Result<Self> {
+        let entries = folder.read_dir().map_err(Error::io("read", folder))?;
+        let names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
+        let names: Vec<_> = names.iter().filter_map(|name| name.to_str()).collect();
+        Self::among(&names, &folder.display().to_string())
+    }
+
+    /// The file that holds the tensors, or lists the files that do.
+    pub fn head(self) -> &'static str {
+        match self {
+            Self::Single => "model.safetensors",
+            Self::Sharded => "model.safetensors.index.json",
+        }
+    }
+
+    /// The safetensors files. If they are sharded, the index must be in `folder`.
+    pub fn files(self, folder: &Path) -> Result<BTreeSet<String>> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+
+        if self == Self::Single {
+            return Ok([self.head().into()].into());
+        }
+        let path = folder.join(self.head());
+        let Index { weight_map } = text_file::read_json(&path)?;
+        let checked = weight_map.into_values().map(|name| {
+            if files::is_plain_name(&name) {
+                return Ok(name);
+            }
+            let (path, name) = (path.display(), quoted(&name));
+            let fault = format!("{path} names {name}, which is not a file of its own folder");
+            Err(Error::Corrupt(fault))
+        });
+        checked.collect()
+    }
+}
+
+/// The names of the files that a conversion of `folder` may read.
+pub fn inputs(folder: &Path) -> Result<Vec<String>> {
+    let weights = Weights::in_folder(folder)?;
+    let index = (weights == Weights::Sharded).then(|| weights.head());
+    let others = DESCRIPTION_FILES.into_iter().chain(index);
+    let others = others.filter(|name| folder.join(name).exists());
+    Ok(others
+        .map(String::from)
+        .chain(weights.files(folder)?)
+        .collect())
+}
+
+pub fn refuse_quantised(config: &Config) -> Result<()> {
+    // The second spelling is MLX's.
+    for key in ["quantization_config", "quantization"] {
+        if let Some(section) = config.section(key)? {
+            let method = section.get::<String>("quant_method")?;
+            let method = method.map_or(String::new(), |name| format!(" by {}", quoted(&name)));
+            let fault = format!("the checkpoint is already quantised{method}; {UNQUANTISED}");
+            return Err(Error::Unsupported(fault));
+        }
+    }
+    Ok(())
+}
+
+/// A clone made without Git LFS has these in place of its large files.
+pub fn refuse_lfs_pointer(bytes: &[u8], path: &Path) -> Result<()> {
+    if bytes.starts_with(b"version https://git-lfs") {
+        let path = path.display();
+        let fault = format!("{path} is a Git LFS pointer, not the file; run `git lfs pull`");
+        return Err(Error::Input(fault));
+    }
+    Ok(())
+}
+
+/// A float tensor of the checkpoint.
+pub struct Source<'a> {
+    pub name: String,
+    /// Outermost first, as PyTorch has it.
+    pub shape: Vec<usize>,
+    pub format: &'static Format,
+    pub bytes: &'a [u8],
+}
+
+/// The safetensors files, mapped and checked.
+pub struct Shards(Vec<Shard>);
+
+struct Shard {
+    map: Mmap,
+    header: safetensors::tensor::Metadata,
+}
+
+impl Shards {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let names = Weights::in_folder(folder)?.files(folder)?;
+        let shards = names.iter().map(|name| Shard::open(&folder.join(name)));
+        shards.collect::<Result<_>>().map(Self)
+    }
+
+    /// Every tensor that `respell` gives a name, by that name.
+    pub fn tensors(
+        &self,
+        respell: impl Fn(&str) -> Option<String>,
+    ) -> Result<BTreeMap<String, Source<'_>>> {
+        let mut tensors = BTreeMap::new();
+        for Shard { map, header } in &self.0 {
+            let data = &map[map.len() - header.data_len()..];
+            for (name, info) in header.tensors() {
+                let Some(key) = respell(&name) else { continue };
+                let source = Source {
+                    name: name.clone(),
+                    shape: info.shape.clone(),
+                    format: format_of(info.dtype, &name)?,
+                    bytes: &data[info.data_offsets.0..info.data_offsets.1],
+                };
+                if let Some(twin) = tensors.insert(key, source) {
+                    let fault = format!("the checkpoint has two tensors {}", quoted(&twin.name));
+                    return Err(Error::Corrupt(fault));
+                }
+            }
+        }
+        Ok(tensors)
+    }
+}
+
+impl Shard {
+    fn open(path: &Path) -> Result<Self> {
+        let map = files::map(path)?;
+        refuse_lfs_pointer(&map, path)?;
+        // This checks that the tensors tile the data exactly, up to the end of the file.
+        let (_, header) = SafeTensors::read_metadata(&map).map_err(|fault| {
+            let fault = match fault {
+                SafeTensorError::MetadataIncompleteBuffer => "is truncated",
+                _ => "has a damaged safetensors header",
+            };
+            Error::Corrupt(format!("{} {fault}", path.display()))
+        })?;
+        Ok(Self { map, header })
+    }
+}
+
+fn format_of(dtype: Dtype, tensor: &str) -> Result<&'static Format> {
+    match dtype {
+        Dtype::F32 => Ok(&F32),
+        Dtype::F16 => Ok(&F16),
+        Dtype::BF16 => Ok(&BF16),
+        _ => Err(Error::Unsupported(format!(
+            "the checkpoint stores {} as {dtype}, so it may be already quantised; {UNQUANTISED}",
+            quoted(tensor)
+        ))),
+    }
+}

@@ -1,0 +1,135 @@
+//! Gemma 1 to 3, and the text model inside a multimodal Gemma 3.
+
+use kiln_base::Result;
+use serde_json::{Value, json};
+
+use super::common::*;
+use super::table::Setting::{Number, NumberIfSet};
+use super::table::Storage::LessOne;
+use super::table::{Dim, Family, Part, Positions, Tensor};
+use crate::convert::config::Config;
+
+#[rustfmt::skip]
+pub static GEMMA: Family = Family {
+    classes: &["GemmaForCausalLM"],
+    architecture: "gemma",
+    positions: Positions::Rotary(&["linear"]),
+    layers: "layers",
+    parts: &[
+        &Part { layer_tensors: &[norm("post_attention_layernorm", "ffn_norm")], ..Part::EMPTY },
+        &ALL, &DECODER, &ATTENTION, &FEED_FORWARD, &TIED,
+    ],
+};
+
+#[rustfmt::skip]
+pub static GEMMA2: Family = Family {
+    classes: &["Gemma2ForCausalLM"],
+    architecture: "gemma2",
+    parts: &[
+        &Part {
+            defaults: || json!({"attn_logit_softcapping": 50, "final_logit_softcapping": 30}),
+            allowed: |config| implied(config, 2, 46),
+            keys: &[
+                ("attn_logit_softcapping",  Number("attn_logit_softcapping")),
+                ("final_logit_softcapping", Number("final_logit_softcapping")),
+            ],
+            ..Part::EMPTY
+        },
+        &ALL, &SINCE_2, &DECODER, &ATTENTION, &WINDOW, &FEED_FORWARD, &TIED,
+    ],
+    ..GEMMA
+};
+
+#[rustfmt::skip]
+pub static GEMMA3: Family = Family {
+    classes: &["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"],
+    architecture: "gemma3",
+    parts: &[
+        &Part {
+            // The multimodal checkpoints leave out every setting that has its default value.
+            defaults: || json!({
+                "vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4,
+                "max_position_embeddings": 131_072, "rope_theta": 1e6,
+            }),
+            derived: &[("rope_local_base_freq", local_rope_base)],
+            allowed: |config| implied(config, 6, 62),
+            keys: &[
+                ("rope.freq_base_swa",      Number("rope_local_base_freq")),
+                ("final_logit_softcapping", NumberIfSet("final_logit_softcapping")),
+            ],
+            respell: &[("language_model.", "")],
+            ignored: &["vision_tower.", "multi_modal_projector."],
+            layer_tensors: &[
+                gain("self_attn.q_norm", "attn_q_norm", &[HEAD]),
+                gain("self_attn.k_norm", "attn_k_norm", &[HEAD]),
+            ],
+            ..Part::EMPTY
+        },
+        &ALL, &SINCE_2, &DECODER, &ATTENTION, &WINDOW, &FEED_FORWARD, &OUTPUT,
+    ],
+    ..GEMMA
+};
+
+#[rustfmt::skip]
+static ALL: Part = Part {
+    defaults: || json!({"head_dim": 256, "tie_word_embeddings": true}),
+    // The first Gemma's files say `gelu`, and the model was trained with the approximation.
+    allowed: |_| Ok(json!({
+        "hidden_act": ["gelu_pytorch_tanh", "gelu"], "hidden_activation": ["gelu_pytorch_tanh"],
+        "use_bidirectional_attention": [false],
+    })),
+    tensors: &[norm("norm", "output_norm")],
+    layer_tensors: &[norm("input_layernorm", "attn_norm")],
+    ..Part::EMPTY
+};
+
+#[rustfmt::skip]
+static SINCE_2: Part = Part {
+    defaults: || json!({"sliding_window": 4096, "query_pre_attn_scalar": 256}),
+    layer_tensors: &[
+        norm("post_attention_layernorm",   "post_attention_norm"),
+        norm("pre_feedforward_layernorm",  "ffn_norm"),
+        norm("post_feedforward_layernorm", "post_ffw_norm"),
+    ],
+    ..Part::EMPTY
+};
+
+/// llama.cpp refuses an output matrix in these architectures.
+static TIED: Part = Part {
+    allowed: |_| Ok(json!({"tie_word_embeddings": [true]})),
+    ignored: &["lm_head."],
+    ..Part::EMPTY
+};
+
+const fn gain(from: &'static str, to: &'static str, shape: &'static [Dim]) -> Tensor {
+    Tensor::new(from, to, shape).stored(LessOne)
+}
+
+const fn norm(from: &'static str, to: &'static str) -> Tensor {
+    gain(from, to, &[WIDTH])
+}
+
+/// What readers of the GGUF assume: every `period`th layer sees the whole context, and the 27B
+/// model, which they know by its layers, scales its queries differently.
+fn implied(config: &Config, period: usize, layers_of_27b: usize) -> Result<Value> {
+    let layers = config.layers()?;
+    let kinds = (1..=layers).map(|layer| match layer % period {
+        0 => "full_attention",
+        _ => "sliding_attention",
+    });
+    let scalar = match layers == layers_of_27b {
+        true => config.count("hidden_size")? / config.count("num_attention_heads")?,
+        false => config.count("head_dim")?,
+    };
+    Ok(json!({
+        "layer_types": [Vec::from_iter(kinds)],
+        "sliding_window_pattern": [period],
+        "query_pre_attn_scalar": [scalar],
+    }))
+}
+
+fn local_rope_base(config: &Config) -> Result<Value> {
+    let parameters: Value = config.get("rope_parameters")?.unwrap_or_default();
+    let base = parameters["sliding_attention"]["rope_theta"].as_f64();
+    Ok(base.unwrap_or(1e4).into())
+}

@@ -1,0 +1,146 @@
+//! What the converter knows about each architecture: one short file a family, in the terms of
+//! [`table`].
+
+mod bert;
+mod common;
+mod gemma;
+mod gpt2;
+mod llama;
+mod phi3;
+mod qwen;
+mod table;
+
+use kiln_base::{Error, Result, quoted};
+use kiln_formats::gguf::Metadata;
+use serde_json::Value;
+
+use super::config::Config;
+use table::{Part, Setting};
+
+pub use table::{Dim, Family, Positions, Storage, Tensor};
+
+static FAMILIES: &[&Family] = &[
+    &llama::LLAMA,
+    &llama::MISTRAL,
+    &llama::MIXTRAL,
+    &qwen::QWEN2,
+    &qwen::QWEN2_MOE,
+    &qwen::QWEN3,
+    &qwen::QWEN3_MOE,
+    &gemma::GEMMA,
+    &gemma::GEMMA2,
+    &gemma::GEMMA3,
+    &phi3::PHI3,
+    &gpt2::GPT2,
+    &bert::BERT,
+    &bert::CROSS_ENCODER,
+];
+
+impl Family {
+    pub fn of(config: &Config) -> Result<&'static Self> {
+        let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
+        let class = classes.first().ok_or(config.invalid("architectures"))?;
+        let mut families = FAMILIES.iter().copied();
+        let family = families.find(|family| family.classes.contains(&class.as_str()));
+        family.ok_or_else(|| {
+            let mut known: Vec<_> = FAMILIES.iter().map(|family| family.architecture).collect();
+            known.dedup();
+            Error::Unsupported(format!(
+                "Kiln cannot convert the architecture {}, only {}; use a GGUF of the model",
+                quoted(class),
+                known.join(", ")
+            ))
+        })
+    }
+
+    /// Whether the checkpoint is of a class such as `Qwen3Model`, which ends at the last norm.
+    pub fn is_headless(config: &Config) -> Result<bool> {
+        let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
+        Ok(classes
+            .iter()
+            .any(|class| class.ends_with("Model") && !class.ends_with("LMHeadModel")))
+    }
+
+    /// Fills in what is left unsaid, and refuses a variant that GGUF cannot describe.
+    pub fn complete(&self, config: &mut Config) -> Result<()> {
+        config.lift("text_config")?;
+        for part in self.parts {
+            for (key, value) in entries((part.defaults)()) {
+                config.set_if_absent(&key, value);
+            }
+        }
+        for (key, derive) in self.all(|part| part.derived) {
+            if !config.has(key) {
+                config.set(key, derive(config)?);
+            }
+        }
+        for part in self.parts {
+            for (key, allowed) in entries((part.allowed)(config)?) {
+                self.check(config, &key, &allowed)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check(&self, config: &Config, key: &str, allowed: &Value) -> Result<()> {
+        let Some(value) = config.get::<Value>(key)? else {
+            return Ok(());
+        };
+        let same = |other: &Value| match (value.as_f64(), other.as_f64()) {
+            (Some(a), Some(b)) => a == b,
+            _ => value == *other,
+        };
+        if allowed.as_array().is_some_and(|all| all.iter().any(same)) {
+            return Ok(());
+        }
+        Err(Error::Unsupported(format!(
+            "the checkpoint's `{key}` is {}, which a {} GGUF cannot express; use another model",
+            quoted(&value.to_string().replace('"', "")),
+            self.architecture
+        )))
+    }
+
+    pub fn describe(&self, config: &Config, metadata: &mut Metadata) -> Result<()> {
+        for (key, setting) in self.all(|part| part.keys) {
+            let key = format!("{}.{key}", self.architecture);
+            match *setting {
+                Setting::CountIfSet(name) | Setting::NumberIfSet(name) if !config.has(name) => {}
+                Setting::Count(name) | Setting::CountIfSet(name) => {
+                    metadata.set(key, config.count(name)? as u32);
+                }
+                Setting::Number(name) | Setting::NumberIfSet(name) => {
+                    metadata.set(key, config.positive(name)?.ok_or(config.invalid(name))?);
+                }
+                Setting::Flag(flag) => metadata.set(key, flag),
+            }
+        }
+        Ok(())
+    }
+
+    /// A tensor's name as the tables spell it; `None` if it is no weight of the text model.
+    pub fn respell(&self, name: &str) -> Option<String> {
+        let mut ignored = self.all(|part| part.ignored);
+        let respell = |name: String, (from, to): &(&str, &str)| name.replacen(from, to, 1);
+        (!ignored.any(|piece| name.contains(piece)))
+            .then(|| self.all(|part| part.respell).fold(name.into(), respell))
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = &'static Tensor> {
+        self.all(|part| part.tensors)
+    }
+
+    pub fn layer_tensors(&self) -> impl Iterator<Item = &'static Tensor> {
+        self.all(|part| part.layer_tensors)
+    }
+
+    fn all<T>(&self, field: fn(&Part) -> &'static [T]) -> impl Iterator<Item = &'static T> {
+        self.parts.iter().flat_map(move |part| field(part))
+    }
+}
+
+fn entries(object: Value) -> serde_json::Map<String, Value> {
+    match object {
+        Value::Object(entries) => entries,
+        _ => Default::default(),
+    }
+}

@@ -1,0 +1,116 @@
+//! The terms in which a family is described.
+
+use kiln_base::Result;
+use serde_json::Value;
+
+use crate::convert::config::Config;
+
+pub struct Family {
+    /// The transformers classes, as `architectures` in `config.json` names them.
+    pub(super) classes: &'static [&'static str],
+    /// GGUF's `general.architecture`.
+    pub architecture: &'static str,
+    pub positions: Positions,
+    /// What comes before a layer's number in the checkpoint's names.
+    pub layers: &'static str,
+    /// Where two parts give a setting a value, the earlier one wins.
+    pub(super) parts: &'static [&'static Part],
+}
+
+#[derive(Clone, Copy)]
+pub enum Positions {
+    Learned,
+    /// RoPE, with the kinds of scaling that the architecture's GGUF can express.
+    Rotary(&'static [&'static str]),
+}
+
+/// A piece of an architecture, which several families may share.
+pub struct Part {
+    /// What transformers assumes for each setting that is absent.
+    pub defaults: fn() -> Value,
+    /// How to work out a setting that is absent or null. Some exist only for the tables' use.
+    pub derived: &'static [(&'static str, Formula)],
+    /// For each setting that GGUF has no key for, a list of the values that it implies.
+    pub allowed: Formula,
+    /// Each GGUF key, without the architecture's prefix, and where its value comes from.
+    pub keys: &'static [(&'static str, Setting)],
+    /// Replacements that bring the other spellings of a tensor's name to the one used here.
+    pub respell: &'static [(&'static str, &'static str)],
+    /// A tensor whose name holds one of these is left out.
+    pub ignored: &'static [&'static str],
+    pub tensors: &'static [Tensor],
+    pub layer_tensors: &'static [Tensor],
+}
+
+impl Part {
+    pub const EMPTY: Self = Self {
+        defaults: || Value::Null,
+        derived: &[],
+        allowed: |_| Ok(Value::Null),
+        keys: &[],
+        respell: &[],
+        ignored: &[],
+        tensors: &[],
+        layer_tensors: &[],
+    };
+}
+
+type Formula = fn(&Config) -> Result<Value>;
+
+pub enum Setting {
+    Count(&'static str),
+    CountIfSet(&'static str),
+    Number(&'static str),
+    NumberIfSet(&'static str),
+    Flag(bool),
+}
+
+/// The product of these settings.
+pub type Dim = &'static [&'static str];
+
+/// A module's weight, and its bias if the checkpoint has one. The names lack those two endings.
+pub struct Tensor {
+    pub from: &'static str,
+    pub to: &'static str,
+    /// As GGUF has it, but outermost first.
+    pub shape: &'static [Dim],
+    pub storage: Storage,
+    /// The setting that allows it to be absent.
+    pub optional_if: Option<&'static str>,
+}
+
+/// How the checkpoint's tensor differs from the GGUF's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Storage {
+    Same,
+    /// Its outputs go through RoPE. transformers rotates a head's first half against its second,
+    /// and the GGUF rotates neighbours.
+    SplitHeads,
+    Transposed,
+    /// A norm's gain, less one.
+    LessOne,
+    /// One matrix for each expert, whose number takes the place of the `*` in the name.
+    PerExpert,
+}
+
+impl Tensor {
+    pub(super) const fn new(from: &'static str, to: &'static str, shape: &'static [Dim]) -> Self {
+        Self {
+            from,
+            to,
+            shape,
+            storage: Storage::Same,
+            optional_if: None,
+        }
+    }
+
+    pub(super) const fn stored(mut self, storage: Storage) -> Self {
+        self.storage = storage;
+        self
+    }
+
+    pub(super) const fn optional_if(mut self, setting: &'static str) -> Self {
+        self.optional_if = Some(setting);
+        self
+    }
+}

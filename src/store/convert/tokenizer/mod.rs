@@ -1,0 +1,181 @@
+//! The `tokenizer.*` keys, from `tokenizer.json`, or an older file in its place, and the settings.
+
+mod pipeline;
+mod sentencepiece;
+mod special;
+mod template;
+mod vocabulary;
+mod wordpiece;
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use kiln_base::{Error, Result, quoted};
+use kiln_formats::gguf::{Metadata, Texts};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::checkpoint::{SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG, WORDPIECE};
+use super::config::Config;
+use super::text_file;
+use vocabulary::Vocabulary;
+
+/// The parts of `tokenizer.json` that GGUF keeps.
+#[derive(Default, Deserialize)]
+struct Tokenizer {
+    model: Model,
+    #[serde(default)]
+    added_tokens: Vec<AddedToken>,
+    #[serde(default)]
+    normalizer: Value,
+    #[serde(default)]
+    pre_tokenizer: Value,
+    #[serde(default)]
+    post_processor: Value,
+}
+
+#[derive(Default, Deserialize)]
+struct Model {
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    vocab: Vocab,
+    #[serde(default)]
+    merges: Vec<Merge>,
+    #[serde(default)]
+    byte_fallback: bool,
+    #[serde(default)]
+    ignore_merges: bool,
+    unk_token: Option<String>,
+    continuing_subword_prefix: Option<String>,
+    /// What `tokenizer.model` has in place of merges.
+    #[serde(skip)]
+    scores: Option<Vec<f32>>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Vocab {
+    Ids(HashMap<String, usize>),
+    /// Unigram's list of scores. It must parse, so that it can be refused by name.
+    Other(serde::de::IgnoredAny),
+}
+
+impl Default for Vocab {
+    fn default() -> Self {
+        Self::Ids(HashMap::new())
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Merge {
+    Joined(String),
+    Pair(String, String),
+}
+
+impl Merge {
+    fn joined_by(&self, separator: &str) -> String {
+        match self {
+            Self::Joined(text) => text.replacen(' ', separator, 1),
+            Self::Pair(left, right) => format!("{left}{separator}{right}"),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    #[serde(default)]
+    id: usize,
+    content: String,
+    #[serde(default)]
+    special: bool,
+}
+
+type Reader = fn(&Path, &Config) -> Result<Tokenizer>;
+
+/// The files that can hold a vocabulary, best first.
+const SOURCES: [(&str, Reader); 3] = [
+    (TOKENIZER, |folder, _| {
+        text_file::read_json(&folder.join(TOKENIZER))
+    }),
+    (SENTENCEPIECE, sentencepiece::read),
+    (WORDPIECE, wordpiece::read),
+];
+
+pub fn is_in(folder: &Path) -> bool {
+    SOURCES.iter().any(|(name, _)| folder.join(name).exists())
+}
+
+pub fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) -> Result<()> {
+    let Some((_, read)) = SOURCES.iter().find(|(name, _)| folder.join(name).exists()) else {
+        return Err(Error::Unsupported(format!(
+            "the checkpoint has none of {TOKENIZER}, {SENTENCEPIECE} and {WORDPIECE}; \
+             save its tokenizer with a current transformers, or use a GGUF of the model"
+        )));
+    };
+    let settings = Config::read_optional(&folder.join(TOKENIZER_CONFIG))?;
+    let tokenizer = read(folder, &settings)?;
+    let model = &tokenizer.model;
+    // Old files do not name their kind.
+    let kind = match (&model.kind, model.continuing_subword_prefix.as_deref()) {
+        (Some(kind), _) => kind,
+        (None, Some("##")) => "WordPiece",
+        (None, _) => "BPE",
+    };
+    let ("BPE" | "WordPiece", Vocab::Ids(ids)) = (kind, &model.vocab) else {
+        return Err(unsupported(&format!("is of the kind {}", quoted(kind))));
+    };
+    let mut vocabulary = Vocabulary::new(&tokenizer, ids, &settings, config)?;
+    if kind == "WordPiece" {
+        wordpiece::describe(&tokenizer, &mut vocabulary, &settings, config, metadata)?;
+    } else {
+        describe_bpe(&tokenizer, &vocabulary, &settings, metadata)?;
+        special::describe(folder, &vocabulary, &settings, config, metadata)?;
+    }
+    vocabulary.describe(metadata);
+    template::describe(folder, &settings, metadata)
+}
+
+fn describe_bpe(
+    tokenizer: &Tokenizer,
+    vocabulary: &Vocabulary,
+    settings: &Config,
+    metadata: &mut Metadata,
+) -> Result<()> {
+    let model = &tokenizer.model;
+    // BPE over characters with a fallback to bytes is how tokenizer.json spells SentencePiece.
+    if model.byte_fallback && !pipeline::is_byte_level(tokenizer) {
+        metadata.set("tokenizer.ggml.model", "llama");
+        metadata.set("tokenizer.ggml.pre", "default");
+        metadata.set("tokenizer.ggml.scores", &vocabulary.scores(model)[..]);
+    } else {
+        let merges = model.merges.iter().map(|merge| merge.joined_by(" "));
+        metadata.set("tokenizer.ggml.model", "gpt2");
+        metadata.set("tokenizer.ggml.pre", pipeline::name(tokenizer)?);
+        metadata.set("tokenizer.ggml.merges", merges.collect::<Texts>());
+    }
+    pipeline::describe_preparation(tokenizer, metadata);
+
+    let [bos, eos] = pipeline::bos_and_eos(tokenizer);
+    for (role, text) in [("bos", bos), ("eos", eos)] {
+        if let Some(id) = text.and_then(|text| vocabulary.id(text)) {
+            metadata.set(format!("tokenizer.ggml.{role}_token_id"), id as u32);
+        }
+    }
+    let flags = [
+        ("add_bos_token", "add_bos_token", bos.is_some()),
+        ("add_eos_token", "add_eos_token", eos.is_some()),
+        ("clean_spaces", "clean_up_tokenization_spaces", false),
+    ];
+    for (key, setting, otherwise) in flags {
+        let flag = settings.get(setting)?.unwrap_or(otherwise);
+        metadata.set(format!("tokenizer.ggml.{key}"), flag);
+    }
+    Ok(())
+}
+
+fn unsupported(fault: &str) -> Error {
+    Error::Unsupported(format!(
+        "the checkpoint's tokenizer {fault}, which Kiln cannot convert; use a GGUF of the model"
+    ))
+}

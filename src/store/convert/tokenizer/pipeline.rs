@@ -1,0 +1,140 @@
+//! Recognises the stages around BPE. GGUF cannot spell them out: it has a name and a few flags.
+
+use kiln_base::{Result, quoted};
+use kiln_formats::gguf::Metadata;
+use serde_json::Value;
+
+use super::{Tokenizer, unsupported};
+
+/// One step of a pre-tokenizer, where it splits the text.
+#[derive(Debug, PartialEq)]
+enum Split<'a> {
+    /// Each match of the pattern is a piece.
+    Pattern(&'a str),
+    /// Each digit is a piece.
+    Digits,
+    /// GPT-2's pattern, which is built into the byte-level step.
+    Gpt2,
+    /// One that no name below has.
+    Other(&'a str),
+}
+
+use Split::{Digits, Gpt2, Pattern};
+
+// The patterns are as each model's tokenizer.json has them.
+const LLAMA3: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const QWEN2: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const TEKKEN: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const GPT4O: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+
+/// llama.cpp's `tokenizer.ggml.pre` for a byte-level tokenizer.
+pub(super) fn name(tokenizer: &Tokenizer) -> Result<&'static str> {
+    if !is_byte_level(tokenizer) {
+        return Err(unsupported(
+            "has neither byte-level tokens nor a byte fallback",
+        ));
+    }
+    let mut normalizers = steps(&tokenizer.normalizer).into_iter().map(kind);
+    if let Some(other) = normalizers.find(|&kind| kind != "NFC") {
+        return Err(unsupported(&format!(
+            "has the normalizer {}",
+            quoted(other)
+        )));
+    }
+    let splits = steps(&tokenizer.pre_tokenizer)
+        .into_iter()
+        .filter_map(split);
+    let splits: Vec<_> = splits.collect();
+    Ok(match splits[..] {
+        [Gpt2] => "gpt-2",
+        [Digits, Gpt2] => "smollm",
+        // The two differ only in whether a word of the vocabulary is taken whole.
+        [Pattern(LLAMA3)] if tokenizer.model.ignore_merges => "llama-bpe",
+        [Pattern(LLAMA3)] => "smaug-bpe",
+        [Pattern(QWEN2)] => "qwen2",
+        [Pattern(TEKKEN)] => "tekken",
+        [Pattern(GPT4O)] => "gpt-4o",
+        _ => {
+            let shown = quoted(&format!("{splits:?}").replace(['"', '\\'], ""));
+            return Err(unsupported(&format!("has the pre-tokenizer {shown}")));
+        }
+    })
+}
+
+fn split(step: &Value) -> Option<Split<'_>> {
+    // Isolating the matches and removing what lies between them come to the same for these
+    // patterns, which match every character.
+    let keeps_matches =
+        step["behavior"] == "Isolated" || (step["behavior"] == "Removed" && step["invert"] == true);
+    Some(match (kind(step), step["pattern"]["Regex"].as_str()) {
+        ("ByteLevel", _) if step["add_prefix_space"] == true => Split::Other("add_prefix_space"),
+        ("ByteLevel", _) if step["use_regex"] == false => return None,
+        ("ByteLevel", _) => Gpt2,
+        ("Digits", _) if step["individual_digits"] == true => Digits,
+        ("Split", Some(pattern)) if keeps_matches => Pattern(pattern),
+        (other, _) => Split::Other(other),
+    })
+}
+
+pub(super) fn is_byte_level(tokenizer: &Tokenizer) -> bool {
+    let mut steps = steps(&tokenizer.pre_tokenizer).into_iter();
+    steps.any(|step| kind(step) == "ByteLevel")
+}
+
+/// Sets the keys for what is done to a text before it is split.
+pub(super) fn describe_preparation(tokenizer: &Tokenizer, metadata: &mut Metadata) {
+    let mut adds_space = false;
+    let stages = [&tokenizer.normalizer, &tokenizer.pre_tokenizer];
+    for step in stages.into_iter().flat_map(steps) {
+        match (kind(step), step["prepend_scheme"].as_str()) {
+            ("NFC", _) => metadata.set("tokenizer.ggml.normalizer.nfc", true),
+            // How older files put SentencePiece's space before the text.
+            ("Prepend", _) => adds_space = true,
+            ("Metaspace", None) => adds_space = step["add_prefix_space"] != false,
+            ("Metaspace", Some(scheme)) => {
+                adds_space = scheme != "never";
+                metadata.set("tokenizer.ggml.metaspace.prepend_scheme", scheme);
+            }
+            _ => {}
+        }
+    }
+    metadata.set("tokenizer.ggml.add_space_prefix", adds_space);
+}
+
+/// The special token that the post-processor puts before a text, and the one after it.
+pub(super) fn bos_and_eos(tokenizer: &Tokenizer) -> [Option<&str>; 2] {
+    let mut steps = steps(&tokenizer.post_processor).into_iter();
+    let pieces = steps.find_map(|step| step["single"].as_array());
+    let pieces = pieces.map_or(&[][..], Vec::as_slice);
+    [pieces.first(), pieces.last()].map(|piece| piece?["SpecialToken"]["id"].as_str())
+}
+
+/// A stage's steps, with its sequences flattened. The JSON parser bounds the depth.
+fn steps(stage: &Value) -> Vec<&Value> {
+    let mut lists = ["normalizers", "pretokenizers", "processors"].into_iter();
+    match lists.find_map(|list| stage[list].as_array()) {
+        Some(sequence) => sequence.iter().flat_map(steps).collect(),
+        None if stage.is_null() => Vec::new(),
+        None => vec![stage],
+    }
+}
+
+fn kind(step: &Value) -> &str {
+    step["type"].as_str().unwrap_or_default()
+}

@@ -1,0 +1,53 @@
+//! The chat template, or several with names.
+
+use std::path::Path;
+
+use kiln_base::Result;
+use kiln_formats::gguf::{Metadata, Texts};
+use serde::Deserialize;
+
+use crate::convert::checkpoint::CHAT_TEMPLATE;
+use crate::convert::config::Config;
+use crate::convert::text_file;
+
+const KEY: &str = "tokenizer.chat_template";
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Templates {
+    One(String),
+    Many(Vec<Named>),
+}
+
+#[derive(Deserialize)]
+struct Named {
+    name: String,
+    template: String,
+}
+
+pub fn describe(folder: &Path, settings: &Config, metadata: &mut Metadata) -> Result<()> {
+    let file = folder.join(CHAT_TEMPLATE);
+    // As in transformers, the file wins over the setting.
+    let templates = if file.exists() {
+        Some(Templates::One(text_file::read(&file)?))
+    } else {
+        settings.get("chat_template")?
+    };
+    match templates {
+        None => {}
+        Some(Templates::One(template)) => metadata.set(KEY, &*template),
+        Some(Templates::Many(templates)) => {
+            let mut others = Texts::default();
+            for Named { name, template } in templates {
+                if name == "default" {
+                    metadata.set(KEY, &*template);
+                } else {
+                    metadata.set(format!("{KEY}.{name}"), &*template);
+                    others.push(name.as_bytes());
+                }
+            }
+            metadata.set("tokenizer.chat_templates", others);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,139 @@
+//! The tokens, one for each row of the embedding, with their types and scores.
+
+use std::collections::{BTreeMap, HashMap};
+
+use kiln_base::{Error, Result, quoted};
+use kiln_formats::gguf::{Metadata, Texts};
+
+use super::{AddedToken, Model, Tokenizer};
+use crate::convert::config::Config;
+
+/// Eight times the largest vocabulary in use.
+pub const MAX_TOKENS: usize = 1 << 21;
+
+/// GGUF's token types.
+#[derive(Clone, Copy)]
+enum Kind {
+    Normal = 1,
+    Unknown = 2,
+    Control = 3,
+    UserDefined = 4,
+    Unused = 5,
+    Byte = 6,
+}
+
+pub struct Vocabulary {
+    tokens: Vec<(String, Kind)>,
+    ids: HashMap<String, usize>,
+}
+
+impl Vocabulary {
+    pub(super) fn new(
+        tokenizer: &Tokenizer,
+        ids: &HashMap<String, usize>,
+        settings: &Config,
+        config: &Config,
+    ) -> Result<Self> {
+        let len = config.count("vocab_size")?;
+        if len > MAX_TOKENS {
+            return Err(config.invalid("vocab_size"));
+        }
+        // Embeddings are often padded to a round size, and every row needs a name of its own.
+        let padding = (0..len).map(|id| (format!("[PAD{id}]"), Kind::Unused));
+        let mut tokens: Vec<_> = padding.collect();
+
+        let model = &tokenizer.model;
+        for (text, &id) in ids {
+            let token = tokens.get_mut(id).ok_or_else(|| {
+                let text = quoted(text);
+                Error::Corrupt(format!(
+                    "the token {text} has the id {id}, and the model has {len}"
+                ))
+            })?;
+            let byte = model.byte_fallback && is_byte(text);
+            *token = (text.clone(), if byte { Kind::Byte } else { Kind::Normal });
+        }
+
+        let more: BTreeMap<usize, AddedToken> =
+            settings.get("added_tokens_decoder")?.unwrap_or_default();
+        let added = tokenizer
+            .added_tokens
+            .iter()
+            .map(|token| (&token.id, token));
+        for (&id, token) in added.chain(&more) {
+            let content = &token.content;
+            let kind = if model.byte_fallback && model.unk_token.as_ref() == Some(content) {
+                Kind::Unknown
+            } else if token.special || looks_like_control(content) {
+                Kind::Control
+            } else if model.byte_fallback && content.starts_with('▁') {
+                // Gemma's runs of spaces, which the merges reach, and which must print as spaces.
+                Kind::Normal
+            } else {
+                Kind::UserDefined
+            };
+            // Fine-tunes add a padding token without a row for it. The model never sees that one.
+            if let Some(token) = tokens.get_mut(id) {
+                *token = (content.clone(), kind);
+            }
+        }
+        let ids = tokens
+            .iter()
+            .map(|(text, _)| text.clone())
+            .zip(0..)
+            .collect();
+        Ok(Self { tokens, ids })
+    }
+
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub fn id(&self, text: &str) -> Option<usize> {
+        self.ids.get(text).copied()
+    }
+
+    /// Rewrites the ordinary tokens. [`Self::id`] still takes their old spellings.
+    pub fn respell(&mut self, respell: impl Fn(&str) -> String) {
+        for (text, kind) in &mut self.tokens {
+            if let Kind::Normal = kind {
+                *text = respell(text);
+            }
+        }
+    }
+
+    pub fn describe(&self, metadata: &mut Metadata) {
+        let texts: Texts = self.tokens.iter().map(|(text, _)| text).collect();
+        let kinds: Vec<_> = self.tokens.iter().map(|&(_, kind)| kind as i32).collect();
+        metadata.set("tokenizer.ggml.tokens", texts);
+        metadata.set("tokenizer.ggml.token_type", &kinds[..]);
+    }
+
+    /// SentencePiece joins the pair that makes the best-scoring token, so scoring each token by
+    /// the first merge that makes it keeps the order of the merges.
+    pub(super) fn scores(&self, model: &Model) -> Vec<f32> {
+        if let Some(mut scores) = model.scores.clone() {
+            scores.resize(self.len(), 0.0);
+            return scores;
+        }
+        let merges = &model.merges;
+        let mut scores = vec![-(merges.len() as f32); self.len()];
+        for (rank, merge) in merges.iter().enumerate().rev() {
+            if let Some(id) = self.id(&merge.joined_by("")) {
+                scores[id] = -(rank as f32);
+            }
+        }
+        scores
+    }
+}
+
+fn is_byte(text: &str) -> bool {
+    matches!(text.as_bytes(), [b'<', b'0', b'x', high, low, b'>']
+        if high.is_ascii_hexdigit() && low.is_ascii_hexdigit())
+}
+
+/// Some checkpoints leave their turn markers unmarked. llama.cpp's converter also goes by shape.
+fn looks_like_control(text: &str) -> bool {
+    let mut brackets = [("<|", "|>"), ("<｜", "｜>")].into_iter();
+    brackets.any(|(open, close)| text.starts_with(open) && text.ends_with(close))
+}

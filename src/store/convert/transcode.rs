@@ -1,0 +1,145 @@
+//! Re-encodes one tensor, some rows at a time on each core.
+
+use std::num::NonZero;
+use std::ops::Range;
+use std::thread;
+
+use kiln_base::progress::Progress;
+use kiln_base::{Error, Result, parallel, quoted};
+use kiln_formats::gguf::{Sink, TensorInfo};
+use kiln_formats::quant::{Encoder, F32};
+
+use super::checkpoint::Source;
+
+/// The weights that a thread takes at a time, rounded up to whole rows.
+const PIECE: usize = 1 << 19;
+
+/// How to make one tensor of the GGUF.
+pub struct Job<'a> {
+    /// Written one after another: one for each expert, or just one.
+    pub sources: Vec<Source<'a>>,
+    pub change: Change,
+}
+
+#[derive(Clone, Copy)]
+pub enum Change {
+    None,
+    /// The two halves of each head of this many rows.
+    Interleave(usize),
+    Transpose,
+    AddOne,
+}
+
+impl<'a> Job<'a> {
+    /// A vector that the checkpoint has only as settings.
+    pub fn of_floats(name: &str, floats: &'a [[u8; 4]]) -> Self {
+        let source = Source {
+            name: name.into(),
+            shape: vec![floats.len()],
+            format: &F32,
+            bytes: floats.as_flattened(),
+        };
+        Self {
+            sources: vec![source],
+            change: Change::None,
+        }
+    }
+
+    pub fn source_bytes(&self) -> u64 {
+        let sizes = self.sources.iter().map(|source| source.bytes.len() as u64);
+        sizes.sum()
+    }
+
+    pub fn run(&self, target: &TensorInfo, sink: &mut Sink, progress: &dyn Progress) -> Result<()> {
+        let encoder = Encoder::of(target.format).expect("a recipe names only what can be encoded");
+        // A vector counts as a column, so that a bias is reordered just as its matrix is.
+        let row_len = match target.dims[..] {
+            [len, _, ..] => len,
+            _ => 1,
+        };
+        self.sources.iter().try_for_each(|source| {
+            let rows = Rows {
+                source,
+                change: self.change,
+                encoder,
+                count: source.shape.iter().product::<usize>() / row_len,
+                len: row_len,
+            };
+            rows.write(sink, progress)
+        })
+    }
+}
+
+/// A source, seen as the rows that are written.
+struct Rows<'a> {
+    source: &'a Source<'a>,
+    change: Change,
+    encoder: &'static Encoder,
+    count: usize,
+    len: usize,
+}
+
+impl Rows<'_> {
+    fn write(&self, sink: &mut Sink, progress: &dyn Progress) -> Result<()> {
+        let rows = PIECE.div_ceil(self.len);
+        let pieces = (0..self.count)
+            .step_by(rows)
+            .map(|first| first..self.count.min(first + rows));
+        let threads = thread::available_parallelism()
+            .map_or(1, NonZero::get)
+            .min(pieces.len());
+        parallel::map(
+            threads,
+            pieces.clone(),
+            |piece| self.encode(piece),
+            |encoded| {
+                for (piece, bytes) in pieces.zip(encoded) {
+                    sink(&bytes?)?;
+                    progress.advance(self.source.format.bytes(piece.len() * self.len) as u64);
+                }
+                Ok(())
+            },
+        )
+    }
+
+    fn encode(&self, rows: Range<usize>) -> Result<Vec<u8>> {
+        let mut weights = vec![0.0; rows.len() * self.len];
+        for (row, weights) in rows.zip(weights.chunks_exact_mut(self.len)) {
+            self.read(row, weights);
+        }
+        self.encoder.check(&weights).map_err(|fault| {
+            let name = quoted(&self.source.name);
+            Error::Unsupported(format!("the checkpoint's tensor {name} has {fault}"))
+        })?;
+        let mut encoded = vec![0; self.encoder.format.bytes(weights.len())];
+        self.encoder.encode(&weights, &mut encoded);
+        Ok(encoded)
+    }
+
+    fn read(&self, row: usize, weights: &mut [f32]) {
+        let Source { format, bytes, .. } = *self.source;
+        let decode = |first: usize, out: &mut [f32]| {
+            format.decode(
+                &bytes[format.bytes(first)..][..format.bytes(out.len())],
+                out,
+            );
+        };
+        match self.change {
+            Change::None => decode(row * self.len, weights),
+            Change::Interleave(head) => {
+                let within = row % head;
+                let from = row - within + within / 2 + within % 2 * (head / 2);
+                decode(from * self.len, weights);
+            }
+            Change::Transpose => {
+                for (column, weight) in weights.chunks_mut(1).enumerate() {
+                    decode(column * self.count + row, weight);
+                }
+            }
+            Change::AddOne => {
+                decode(row * self.len, weights);
+                weights.iter_mut().for_each(|weight| *weight += 1.0);
+            }
+        }
+    }
+}

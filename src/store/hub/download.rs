@@ -1,0 +1,191 @@
+//! Downloads one file. It grows as `NAME.part`, and takes its own name once it is verified.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use kiln_base::progress::Progress;
+use kiln_base::{Error, Result, quoted};
+use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+
+use super::client::text;
+use super::listing::Hash;
+use super::retry::Failure;
+use super::{RemoteFile, Repository};
+
+const BUFFER_BYTES: usize = 256 << 10;
+
+impl Repository<'_> {
+    /// Puts `file` in `folder`, which no other process may be using, going on from whatever an
+    /// earlier run left there. Advances `progress` by the file's size in all.
+    pub fn download(
+        &self,
+        file: &RemoteFile,
+        folder: &Path,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let whole = folder.join(file.name());
+        let path = folder.join(format!("{}.part", file.name()));
+        // A whole file from an earlier run may be from an earlier commit, so it is checked again.
+        if whole.exists() {
+            fs::rename(&whole, &path).map_err(Error::io("rename", &whole))?;
+        }
+        let mut partial = Partial::open(path, file, progress)?;
+        let mut inherited = partial.len > 0;
+        loop {
+            self.hub.retry(progress, || self.fetch_rest(&mut partial))?;
+            if partial.is_intact() {
+                return partial.finish(&whole);
+            }
+            partial.clear()?;
+            if !std::mem::take(&mut inherited) {
+                return Err(self.mismatch(file, "hash"));
+            }
+        }
+    }
+
+    fn fetch_rest(&self, partial: &mut Partial) -> Result<(), Failure> {
+        let (file, start) = (partial.remote, partial.len);
+        if start == file.size {
+            return Ok(());
+        }
+        let response = self.hub.get(self.name, &self.address(&file.path), start)?;
+        // A server may ignore the range, and send bytes that are here already.
+        let first = text(&response, "content-range")
+            .and_then(first_byte)
+            .unwrap_or(0);
+        let end = response
+            .body()
+            .content_length()
+            .map(|len| len.saturating_add(first));
+        if first > start || end.is_some_and(|end| end != file.size) {
+            return Err(self.mismatch(file, "size").into());
+        }
+        let broken = |error: io::Error, len: u64| {
+            let cause = format!("the download of {} broke off: {error}", quoted(&file.path));
+            match len > start {
+                true => Failure::Interrupted(cause),
+                false => Failure::Transient(cause),
+            }
+        };
+        let mut body = response.into_body().into_reader();
+        let repeated = &mut body.by_ref().take(start - first);
+        io::copy(repeated, &mut io::sink()).map_err(|error| broken(error, start))?;
+
+        let mut body = body.take(file.size - start);
+        let mut buffer = vec![0; BUFFER_BYTES];
+        while partial.len < file.size {
+            match body.read(&mut buffer) {
+                Ok(0) => return Err(broken(io::ErrorKind::UnexpectedEof.into(), partial.len)),
+                Ok(len) => partial.append(&buffer[..len])?,
+                Err(error) => return Err(broken(error, partial.len)),
+            }
+        }
+        Ok(())
+    }
+
+    fn mismatch(&self, file: &RemoteFile, what: &str) -> Error {
+        Error::Hub(format!(
+            "{} of {} arrived with the wrong {what}; try again, and check any proxy or mirror",
+            quoted(&file.path),
+            self.name
+        ))
+    }
+}
+
+/// From `bytes FIRST-LAST/SIZE`.
+fn first_byte(content_range: &str) -> Option<u64> {
+    let (first, _) = content_range.strip_prefix("bytes ")?.split_once('-')?;
+    first.parse().ok()
+}
+
+/// The start of a file, and the hash of it so far.
+struct Partial<'a> {
+    remote: &'a RemoteFile,
+    path: PathBuf,
+    file: File,
+    len: u64,
+    hasher: Context,
+    progress: &'a dyn Progress,
+    /// The greatest `len` yet: starting over must not count the same bytes twice.
+    reported: u64,
+}
+
+impl<'a> Partial<'a> {
+    fn open(path: PathBuf, remote: &'a RemoteFile, progress: &'a dyn Progress) -> Result<Self> {
+        let mut options = File::options();
+        // Only a hash could show that an earlier run's bytes belong to this file.
+        options
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(remote.hash.is_none());
+        let mut partial = Self {
+            remote,
+            file: options.open(&path).map_err(Error::io("write", &path))?,
+            path,
+            len: 0,
+            hasher: hasher(remote),
+            progress,
+            reported: 0,
+        };
+        let mut buffer = vec![0; BUFFER_BYTES];
+        while partial.len <= remote.size {
+            let read = partial.file.read(&mut buffer);
+            match read.map_err(Error::io("read", &partial.path))? {
+                0 => return Ok(partial),
+                len => partial.count(&buffer[..len]),
+            }
+        }
+        partial.clear()?;
+        Ok(partial)
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file
+            .write_all(bytes)
+            .map_err(Error::io("write", &self.path))?;
+        self.count(bytes);
+        Ok(())
+    }
+
+    fn count(&mut self, bytes: &[u8]) {
+        self.hasher.update(bytes);
+        self.len += bytes.len() as u64;
+        let reached = self.len.clamp(self.reported, self.remote.size);
+        self.progress.advance(reached - self.reported);
+        self.reported = reached;
+    }
+
+    fn clear(&mut self) -> Result<()> {
+        (self.len, self.hasher) = (0, hasher(self.remote));
+        let cleared = self.file.set_len(0).and_then(|()| self.file.rewind());
+        cleared.map_err(Error::io("write", &self.path))
+    }
+
+    fn is_intact(&self) -> bool {
+        let Some(Hash::Sha256(expected) | Hash::GitBlob(expected)) = &self.remote.hash else {
+            return true;
+        };
+        let digest = self.hasher.clone().finish();
+        let digits = digest.as_ref().iter().map(|byte| format!("{byte:02x}"));
+        digits.collect::<String>() == *expected
+    }
+
+    fn finish(self, whole: &Path) -> Result<()> {
+        self.file
+            .sync_all()
+            .map_err(Error::io("write", &self.path))?;
+        drop(self.file);
+        fs::rename(&self.path, whole).map_err(Error::io("write", whole))
+    }
+}
+
+fn hasher(file: &RemoteFile) -> Context {
+    if let Some(Hash::GitBlob(_)) = file.hash {
+        let mut hasher = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
+        hasher.update(format!("blob {}\0", file.size).as_bytes());
+        return hasher;
+    }
+    Context::new(&SHA256)
+}

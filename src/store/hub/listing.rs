@@ -1,0 +1,161 @@
+//! The files of a repository at one commit, with their sizes and hashes.
+
+use std::collections::HashMap;
+
+use kiln_base::progress::Progress;
+use kiln_base::{Error, Result, files, quoted};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::Hub;
+use super::client::escape;
+use super::retry::Failure;
+
+const MAX_LISTING_BYTES: u64 = 32 << 20;
+
+pub struct Repository<'a> {
+    pub(super) hub: &'a Hub,
+    /// `owner/repo`.
+    pub name: &'a str,
+    /// Every file comes from this commit, even if the repository changes meanwhile.
+    pub revision: String,
+    listed: Vec<Listed>,
+}
+
+/// A file whose path is safe and whose size is known.
+pub struct RemoteFile {
+    pub path: String,
+    pub size: u64,
+    pub(super) hash: Option<Hash>,
+}
+
+/// In lower-case hexadecimal.
+pub(super) enum Hash {
+    Sha256(String),
+    /// Git's id for the content, which is all that the hub has for a small file.
+    GitBlob(String),
+}
+
+#[derive(Deserialize)]
+struct Info {
+    sha: Option<String>,
+    siblings: Vec<Listed>,
+}
+
+/// The hub's two listings give the same facts under different names.
+#[derive(Deserialize)]
+struct Listed {
+    #[serde(alias = "rfilename")]
+    path: String,
+    size: Option<u64>,
+    #[serde(alias = "blobId")]
+    oid: Option<String>,
+    lfs: Option<Lfs>,
+}
+
+#[derive(Deserialize)]
+struct Lfs {
+    sha256: Option<String>,
+    oid: Option<String>,
+}
+
+impl Hub {
+    pub fn repository<'a>(
+        &'a self,
+        name: &'a str,
+        progress: &dyn Progress,
+    ) -> Result<Repository<'a>> {
+        let path = format!("api/models/{name}?blobs=true");
+        let info: Info = self.retry(progress, || self.json(name, &path))?;
+        let revision = hex(info.sha.as_ref(), 40).unwrap_or("main".into());
+        let mut listed = info.siblings;
+        // Some mirrors give bare names here, and the details only in the tree. The tree is not
+        // the first choice because it comes in pages.
+        if listed.iter().any(|file| file.size.is_none()) {
+            let path = format!("api/models/{name}/tree/{revision}?recursive=true");
+            let tree: Vec<Listed> = self.json(name, &path).unwrap_or_default();
+            let mut tree: HashMap<_, _> = tree
+                .into_iter()
+                .map(|file| (file.path.clone(), file))
+                .collect();
+            let detailed = |file: Listed| tree.remove(&file.path).unwrap_or(file);
+            listed = listed.into_iter().map(detailed).collect();
+        }
+        Ok(Repository {
+            hub: self,
+            name,
+            revision,
+            listed,
+        })
+    }
+
+    fn json<T: DeserializeOwned>(&self, repo: &str, path: &str) -> Result<T, Failure> {
+        let body = self.get(repo, path, 0)?.into_body().into_with_config();
+        let bytes = body.limit(MAX_LISTING_BYTES).read_to_vec();
+        let bytes = bytes.map_err(|e| Failure::Transient(format!("cannot list {repo}: {e}")))?;
+        serde_json::from_slice(&bytes).map_err(|_| {
+            Failure::fatal(format!(
+                "the answer for {repo} is not a list of files; check HF_ENDPOINT and the proxy"
+            ))
+        })
+    }
+}
+
+impl Repository<'_> {
+    pub fn paths(&self) -> Vec<&str> {
+        self.listed.iter().map(|file| &*file.path).collect()
+    }
+
+    pub fn file(&self, path: &str, progress: &dyn Progress) -> Result<RemoteFile> {
+        let fault = |fault| {
+            let (repo, path) = (self.name, quoted(path));
+            Error::Hub(format!(
+                "the file {path} of {repo} {fault}; use another repository"
+            ))
+        };
+        if !path.split('/').all(files::is_plain_name) {
+            return Err(fault("has an unsafe name"));
+        }
+        let listed = self.listed.iter().find(|file| file.path == path);
+        let listed = listed.ok_or_else(|| fault("is missing"))?;
+        let ask = || {
+            Ok(self
+                .hub
+                .get(self.name, &self.address(path), 0)?
+                .body()
+                .content_length())
+        };
+        let size = match listed.size {
+            Some(size) => size,
+            None => self
+                .hub
+                .retry(progress, ask)?
+                .ok_or_else(|| fault("has no size"))?,
+        };
+        // A large file's Git id is that of its pointer, and a gated one's hash may be masked.
+        let hash = match &listed.lfs {
+            Some(Lfs { sha256, oid }) => {
+                hex(sha256.as_ref().or(oid.as_ref()), 64).map(Hash::Sha256)
+            }
+            None => hex(listed.oid.as_ref(), 40).map(Hash::GitBlob),
+        };
+        let path = path.to_owned();
+        Ok(RemoteFile { path, size, hash })
+    }
+
+    pub(super) fn address(&self, path: &str) -> String {
+        format!("{}/resolve/{}/{}", self.name, self.revision, escape(path))
+    }
+}
+
+impl RemoteFile {
+    /// The name without the folders that it has on the hub.
+    pub fn name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+}
+
+fn hex(text: Option<&String>, digits: usize) -> Option<String> {
+    let text = text.filter(|t| t.len() == digits && t.bytes().all(|b| b.is_ascii_hexdigit()));
+    text.map(|text| text.to_ascii_lowercase())
+}

@@ -1,0 +1,122 @@
+//! Turns what the user calls a model into a file: from Kiln's own store, from those of other
+//! programs, which it only reads, or from the hub.
+//!
+//! The layout on disk is a promise to users. `docs/getting-models.md` describes it.
+//!
+//! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
+
+pub mod convert;
+mod entry;
+mod export;
+mod folders;
+#[cfg(feature = "hub")]
+mod hub;
+mod hub_cache;
+mod layout;
+mod list;
+mod local;
+mod name;
+mod ollama;
+mod presets;
+#[cfg(feature = "hub")]
+mod pull;
+pub mod quantize;
+mod remove;
+mod request;
+mod tags;
+#[cfg(test)]
+mod tests;
+mod work;
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+
+use kiln_base::Result;
+use kiln_base::progress::Progress;
+use serde::de::DeserializeOwned;
+
+use crate::quantize::Recipe;
+use hub_cache::HubCache;
+use layout::Store;
+use name::HubName;
+use ollama::Ollama;
+use request::Request;
+
+pub use export::export;
+pub use list::list;
+pub use presets::Presets;
+pub use remove::remove;
+
+/// The file for the lines typed into `kiln chat`, if its folder can be made.
+pub fn chat_history() -> Option<PathBuf> {
+    let root = Store::from_env().ok()?.root;
+    std::fs::create_dir_all(&root).ok()?;
+    Some(root.join("chat-history"))
+}
+
+/// Where GPUs keep their compiled pipelines and their tuning.
+pub fn gpu_folder() -> Option<PathBuf> {
+    Some(Store::from_env().ok()?.root.join("gpus"))
+}
+
+/// The GGUF that a repository's name means without a tag.
+const DEFAULT_TAG: &str = "Q4_K_M";
+/// What a checkpoint is converted to without a tag.
+const DEFAULT_CONVERSION: &str = "Q8_0";
+
+/// The file to open for `model`: a file itself, a safetensors folder, one of Ollama's names, or
+/// `owner/repo[:TAG]`. With `from_hub` it can only be the last. A split model gives its first part.
+pub fn resolve(model: &OsStr, from_hub: bool, progress: &dyn Progress) -> Result<PathBuf> {
+    if let Some(manifest) = in_ollama(model, from_hub) {
+        return manifest.model();
+    }
+    match Request::new(model, from_hub)? {
+        Request::File(path) => Ok(path.to_owned()),
+        Request::Folder(folder) => local::convert_folder(&Store::from_env()?, folder, progress),
+        Request::Hub(name) => obtain(&Store::from_env()?, &name, progress),
+    }
+}
+
+/// Whether `model` is `owner/repo`, which stands for the repository's default quantisation.
+pub fn is_untagged_hub_name(model: &OsStr) -> bool {
+    let is_untagged =
+        matches!(Request::new(model, false), Ok(Request::Hub(name)) if name.tag.is_none());
+    is_untagged && in_ollama(model, false).is_none()
+}
+
+/// The settings that are stored with `model`, which only Ollama's have.
+pub fn presets<S: DeserializeOwned + Default>(model: &OsStr, from_hub: bool) -> Result<Presets<S>> {
+    in_ollama(model, from_hub).map_or(Ok(Presets::default()), |manifest| manifest.presets())
+}
+
+fn in_ollama(model: &OsStr, from_hub: bool) -> Option<ollama::Manifest> {
+    let is_path = std::path::Path::new(model).exists();
+    let name = model.to_str().filter(|_| !from_hub && !is_path)?;
+    Ollama::from_env().find(name)
+}
+
+/// Takes the cheapest way to the model.
+fn obtain(store: &Store, name: &HubName, progress: &dyn Progress) -> Result<PathBuf> {
+    let cache = HubCache::from_env();
+    if let Some(model) = store.find(name).or_else(|| cache.gguf(name)) {
+        return Ok(model);
+    }
+    let recipe = Recipe::from_name(name.tag.as_deref().unwrap_or(DEFAULT_CONVERSION));
+    match (cache.checkpoint(&name.repo), recipe) {
+        (Some(snapshot), Ok(recipe)) => {
+            local::convert_snapshot(store, &snapshot, name, recipe, progress)
+        }
+        #[cfg(feature = "hub")]
+        _ => pull::pull(store, &crate::hub::Hub::from_env()?, name, progress),
+        #[cfg(not(feature = "hub"))]
+        _ => Err(cannot_download(name)),
+    }
+}
+
+#[cfg(not(feature = "hub"))]
+fn cannot_download(name: &HubName) -> kiln_base::Error {
+    kiln_base::Error::Unsupported(format!(
+        "{} is not on this computer, and this build cannot download; build with the `hub` feature",
+        name.repo
+    ))
+}

@@ -1,0 +1,165 @@
+//! Which tensors get more bits than the rest. The names, numbers and choices are llama.cpp's, so
+//! that a Q4_K_M is the same mix whichever program made it.
+
+use Role::*;
+use When::*;
+use kiln_formats::quant::Encoder as E;
+
+#[derive(Debug)]
+pub struct Mix {
+    pub name: &'static str,
+    /// GGUF's `general.file_type`.
+    pub file_type: u32,
+    /// For every matrix that no rule names.
+    pub base: &'static E,
+    /// The first that applies decides.
+    pub rules: &'static [Rule],
+}
+
+pub type Rule = (Role, When, &'static E);
+
+/// The matrices whose errors cost the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The matrix that gives the logits, which may be the token embeddings too.
+    Logits,
+    Key,
+    /// Attention's values, alone or fused with other projections.
+    Value,
+    AttentionOut,
+    /// The last matrix of a feed-forward block or of an expert.
+    Down,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum When {
+    Always,
+    /// In this many of the first layers.
+    First(usize),
+    /// In the first `1 / n` of the layers.
+    FirstPart(usize),
+    /// In the first and the last eighth of the layers, and in every third between them.
+    Spread,
+    /// Four or more query heads share a value head, so values are small and bits there are cheap.
+    SharedValues,
+    /// Eight experts, as in Mixtral, beside which all of attention is small.
+    EightExperts,
+    /// Only with an importance matrix, or only without.
+    Calibrated(bool, &'static When),
+}
+
+const fn mix(name: &'static str, file_type: u32, base: &'static E, rules: &'static [Rule]) -> Mix {
+    Mix {
+        name,
+        file_type,
+        base,
+        rules,
+    }
+}
+
+/// These come before the rules of every mix that is not of floats.
+pub const COMMON_RULES: &[Rule] = &[
+    (Key, EightExperts, &E::Q8_0),
+    (Value, EightExperts, &E::Q8_0),
+];
+
+const LOGITS: Rule = (Logits, Always, &E::Q6_K);
+const EXPERTS_OUT: Rule = (AttentionOut, EightExperts, &E::Q5_K);
+const IQ4: &[Rule] = &[
+    LOGITS,
+    EXPERTS_OUT,
+    (Value, SharedValues, &E::Q5_K),
+    (Down, Calibrated(false, &FirstPart(8)), &E::Q5_K),
+];
+
+#[rustfmt::skip]
+pub static MIXES: &[Mix] = &[
+    mix("F32", 0, &E::F32, &[]),
+    mix("F16", 1, &E::F16, &[]),
+    mix("BF16", 32, &E::BF16, &[]),
+    mix("Q8_0", 7, &E::Q8_0, &[]),
+    mix("Q6_K", 18, &E::Q6_K, &[]),
+    mix("Q5_1", 9, &E::Q5_1, &[LOGITS]),
+    mix("Q5_0", 8, &E::Q5_0, &[LOGITS, (Down, Calibrated(true, &FirstPart(8)), &E::Q5_1)]),
+    mix("Q5_K_M", 17, &E::Q5_K, &[LOGITS, (Value, Spread, &E::Q6_K), (Down, Spread, &E::Q6_K)]),
+    mix("Q5_K_S", 16, &E::Q5_K, &[LOGITS]),
+    mix("Q4_1", 3, &E::Q4_1, &[LOGITS]),
+    mix("Q4_0", 2, &E::Q4_0, &[LOGITS, (Down, Calibrated(true, &FirstPart(8)), &E::Q4_1)]),
+    mix("Q4_K_M", 15, &E::Q4_K, &[
+        LOGITS, EXPERTS_OUT,
+        (Value, Spread, &E::Q6_K),
+        (Down, Spread, &E::Q6_K),
+    ]),
+    mix("Q4_K_S", 14, &E::Q4_K, &[
+        LOGITS, EXPERTS_OUT,
+        (Value, First(4), &E::Q5_K),
+        (Down, FirstPart(8), &E::Q5_K),
+    ]),
+    mix("IQ4_NL", 25, &E::IQ4_NL, IQ4),
+    mix("IQ4_XS", 30, &E::IQ4_XS, IQ4),
+    mix("Q3_K_L", 13, &E::Q3_K, &[
+        LOGITS,
+        (AttentionOut, EightExperts, &E::Q3_K), (AttentionOut, Always, &E::Q5_K),
+        (Value, Always, &E::Q5_K),
+        (Down, Always, &E::Q5_K),
+    ]),
+    mix("Q3_K_M", 12, &E::Q3_K, &[
+        LOGITS, EXPERTS_OUT,
+        (AttentionOut, Always, &E::Q4_K),
+        (Value, First(2), &E::Q5_K), (Value, Always, &E::Q4_K),
+        (Down, FirstPart(16), &E::Q5_K), (Down, Always, &E::Q4_K),
+    ]),
+    mix("Q3_K_S", 11, &E::Q3_K, &[LOGITS, EXPERTS_OUT]),
+    mix("Q2_K", 10, &E::Q2_K, &[
+        LOGITS, EXPERTS_OUT,
+        (AttentionOut, Always, &E::Q3_K),
+        (Value, SharedValues, &E::Q4_K), (Value, Always, &E::Q3_K),
+        (Down, Always, &E::Q3_K),
+    ]),
+    mix("Q2_K_S", 21, &E::Q2_K, &[
+        LOGITS,
+        (Value, SharedValues, &E::Q4_K),
+        (Down, FirstPart(8), &E::Q4_K),
+    ]),
+];
+
+/// What stands in for a format of 256 weights a block, in rows that are not whole blocks.
+pub const FALLBACKS: &[(&E, &E)] = &[
+    (&E::Q2_K, &E::Q4_0),
+    (&E::Q3_K, &E::Q4_0),
+    (&E::Q4_K, &E::Q5_0),
+    (&E::Q5_K, &E::Q5_1),
+    (&E::Q6_K, &E::Q8_0),
+    (&E::IQ4_XS, &E::IQ4_NL),
+];
+
+/// Parts of the names of matrices that are never quantised: they are small and sensitive, or are
+/// read number by number and not multiplied.
+pub const SPARED: &[&str] = &[
+    "_norm.",
+    "ffn_gate_inp.",
+    "position_embd",
+    "token_types",
+    "ssm_conv1d",
+    "shortconv.conv.",
+    "per_layer_model_proj",
+    "altup",
+    "laurel",
+    "attn_rel_b.",
+    ".patch_embd",
+];
+
+impl Role {
+    pub fn of(name: &str, is_tied: bool) -> Option<Self> {
+        let kind = name.rsplit('.').nth(1)?;
+        Some(match kind {
+            "output" if name == "output.weight" => Logits,
+            "token_embd" | "per_layer_token_embd" if is_tied => Logits,
+            "attn_k" => Key,
+            "attn_v" | "attn_qkv" | "attn_kv_b" => Value,
+            "attn_output" => AttentionOut,
+            _ if name.contains("ffn_down") => Down,
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,110 @@
+//! Rewrites a GGUF model in other formats.
+//!
+//! A [`Recipe`] chooses each tensor's format. The tensors are then cut into pieces, which all the
+//! cores encode while one thread writes.
+
+pub mod imatrix;
+mod mixes;
+mod piece;
+mod recipe;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+
+use kiln_base::progress::Progress;
+use kiln_base::{Cause, Error, Result, files, parallel};
+use kiln_formats::gguf::{self, Gguf, Metadata, Tensor, TensorInfo};
+use kiln_formats::quant::Encoding;
+
+use imatrix::Imatrix;
+use piece::Job;
+
+pub use recipe::{Adjustments, Recipe};
+
+pub struct Options {
+    pub recipe: Recipe,
+    pub adjustments: Adjustments,
+    pub imatrix: Option<Imatrix>,
+    pub allow_requantize: bool,
+}
+
+/// Everything about the new file but its weights.
+pub struct Quantizer<'a> {
+    model: &'a Gguf,
+    options: &'a Options,
+    metadata: Metadata,
+    pub tensors: Vec<TensorInfo>,
+}
+
+impl<'a> Quantizer<'a> {
+    pub fn new(model: &'a Gguf, options: &'a Options, progress: &dyn Progress) -> Result<Self> {
+        check_source(model, options)?;
+        let mut metadata = model.metadata.clone();
+        // These describe the old file alone.
+        metadata.retain(|key| !key.starts_with("split.") && !key.starts_with("quantize."));
+        let mut tensors: Vec<_> = model.tensors().iter().map(Tensor::info).collect();
+        let mut notices =
+            (options.recipe).apply_with(&options.adjustments, &mut metadata, &mut tensors);
+        if let Some(imatrix) = &options.imatrix {
+            notices.extend(imatrix.check(&tensors)?);
+            imatrix.describe(&mut metadata);
+        }
+        notices.iter().for_each(|notice| progress.notice(notice));
+        Ok(Self {
+            model,
+            options,
+            metadata,
+            tensors,
+        })
+    }
+
+    /// Writes `output` whole or not at all.
+    pub fn write(&self, output: &Path, threads: usize, progress: &dyn Progress) -> Result<()> {
+        let imatrix = self.options.imatrix.as_ref();
+        files::refuse_to_replace(self.model.paths().chain(imatrix.map(Imatrix::path)), output)?;
+        let bytes = self.tensors.iter().map(TensorInfo::bytes).sum::<usize>()
+            + self.metadata.encode().len();
+        files::require_space(files::folder_of(output), bytes as u64)?;
+        let job = |(source, target): (&'a Tensor, &TensorInfo)| Job {
+            model: self.model,
+            source,
+            target: target.format,
+            importance: imatrix.and_then(|imatrix| imatrix.columns(&source.name)),
+        };
+        let jobs: Vec<_> = (self.model.tensors().iter().zip(&self.tensors).map(job)).collect();
+        let pieces = jobs
+            .iter()
+            .flat_map(|job| job.pieces().map(move |piece| (job, piece)));
+
+        let write = |encoded: &mut dyn Iterator<Item = Result<Vec<u8>>>| {
+            gguf::write(output, &self.metadata, &self.tensors, |index, sink| {
+                for (piece, bytes) in jobs[index].pieces().zip(&mut *encoded) {
+                    sink(&bytes?)?;
+                    progress.advance(jobs[index].source.format.bytes(piece.len()) as u64);
+                }
+                Ok(())
+            })
+        };
+        let task = format!("quantising to {}", self.options.recipe.name());
+        let total = jobs.iter().map(|job| job.source.bytes() as u64).sum();
+        progress.during(&task, total, || {
+            parallel::map(threads, pieces, |(job, piece)| job.encode(piece), write)
+        })
+    }
+}
+
+fn check_source(model: &Gguf, options: &Options) -> Result<()> {
+    let is_coded = |tensor: &&Tensor| matches!(tensor.format.encoding, Encoding::Coded(_));
+    let fault = match model.tensors().iter().find(is_coded) {
+        None if model.tensors().is_empty() => "has no weights; give a whole model",
+        Some(_) if !options.allow_requantize => {
+            return Err(Cause::AlreadyQuantized {
+                path: model.path().into(),
+            }
+            .into());
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::Input(format!("{} {fault}", model.path().display())))
+}

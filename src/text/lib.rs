@@ -1,0 +1,22 @@
+//! From conversations and text to token ids, and from token ids back to text.
+//!
+//! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
+
+mod chat;
+mod grammar;
+mod infill;
+mod pair;
+pub mod sample;
+mod stop;
+mod template;
+mod tokenizer;
+
+pub use chat::{
+    ChatTemplate, Conversation, Ending, Event, Message, Prepared, Reply, Tool, ToolCall, ToolChoice,
+};
+pub use grammar::Grammar;
+pub use infill::Infill;
+pub use pair::PairFormat;
+pub use tokenizer::{EncodeOptions, Tokenizer};
+#[cfg(any(fuzzing, test, feature = "fixtures"))]
+pub use {chat::samples, tokenizer::fixtures};

@@ -1,0 +1,190 @@
+//! The tokens still in the running, and the filters that thin them out.
+
+use std::cmp::Ordering;
+use std::ops::{Deref, DerefMut};
+
+use crate::sample::TokenLogit;
+
+/// In no particular order.
+pub struct Candidates(pub Vec<TokenLogit>);
+
+impl Deref for Candidates {
+    type Target = Vec<TokenLogit>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl DerefMut for Candidates {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+/// Ties go to the lower id, so what survives does not depend on how it was selected.
+pub fn likelier_first(a: &TokenLogit, b: &TokenLogit) -> Ordering {
+    let by_logit = b.logit.partial_cmp(&a.logit).unwrap_or(Ordering::Equal);
+    by_logit.then(a.token.cmp(&b.token))
+}
+
+/// Whether a model can have meant this. -∞ rules a token out.
+pub fn is_sound(logit: f32) -> bool {
+    logit < f32::INFINITY
+}
+
+impl Candidates {
+    /// The likeliest `count` of the tokens that `admits` takes. `None` if a logit is not sound.
+    ///
+    /// Whenever twice as many have gathered, the worse half goes, and the best of those sets a bar
+    /// that nearly every later block of logits fails in a few vector comparisons.
+    pub fn select(
+        logits: &[f32],
+        count: usize,
+        mut admits: impl FnMut(u32) -> bool,
+    ) -> Option<Self> {
+        const BLOCK: usize = 32;
+        let count = count.clamp(1, logits.len().max(1));
+        let mut kept = Self(Vec::with_capacity(logits.len().min(2 * count)));
+        let mut bar = f32::NEG_INFINITY;
+        for (first, block) in (0..).step_by(BLOCK).zip(logits.chunks(BLOCK)) {
+            if block.iter().fold(true, |all, &logit| all & (logit <= bar)) {
+                continue;
+            }
+            for (token, &logit) in (first..).zip(block) {
+                if !is_sound(logit) {
+                    return None;
+                } else if logit > bar && admits(token) {
+                    kept.push(TokenLogit { token, logit });
+                    if kept.len() == 2 * count {
+                        bar = kept.select_nth_unstable_by(count, likelier_first).1.logit;
+                        kept.truncate(count);
+                    }
+                }
+            }
+        }
+        kept.keep_likeliest(count);
+        Some(kept)
+    }
+
+    pub fn keep_likeliest(&mut self, count: usize) {
+        let count = count.max(1);
+        if self.len() > count {
+            self.select_nth_unstable_by(count, likelier_first);
+            self.truncate(count);
+        }
+    }
+
+    pub fn sort(&mut self) {
+        self.sort_unstable_by(likelier_first);
+    }
+
+    pub fn highest(&self) -> f32 {
+        (self.iter().map(|kept| kept.logit)).fold(f32::NEG_INFINITY, f32::max)
+    }
+
+    /// Each token with its probability relative to the likeliest.
+    pub fn weights(&self) -> impl Iterator<Item = (u32, f32)> {
+        let highest = self.highest();
+        (self.iter()).map(move |kept| (kept.token, (kept.logit - highest).exp()))
+    }
+
+    pub fn probabilities(&self) -> Vec<f64> {
+        let mut weights = Vec::from_iter(self.weights().map(|(_, weight)| f64::from(weight)));
+        let total: f64 = weights.iter().sum();
+        weights.iter_mut().for_each(|weight| *weight /= total);
+        weights
+    }
+
+    /// The fewest whose probabilities add up to `mass`.
+    pub fn top_p(&mut self, mass: f32, least: usize) {
+        self.keep_mass(self.probabilities(), mass, least);
+    }
+
+    /// Top-p, given the probabilities. Tokens that are less likely may have gone already.
+    pub fn keep_mass(&mut self, mut likely: Vec<f64>, mass: f32, least: usize) {
+        let (mut missing, sum) = (f64::from(mass), likely.iter().sum::<f64>());
+        if sum < missing {
+            return;
+        }
+        // Those under this bar weigh less than what is to go, even together, so need no sorting.
+        let bar = (sum - missing) / likely.len() as f64;
+        likely.retain(|&probability| probability >= bar);
+        likely.sort_unstable_by(|a, b| b.total_cmp(a));
+        let needed = likely.iter().take_while(|&probability| {
+            let is_needed = missing > 0.0;
+            missing -= probability;
+            is_needed
+        });
+        self.keep_likeliest(needed.count().max(least));
+    }
+
+    /// Those whose logit is at most `distance` below the highest.
+    pub fn keep_within(&mut self, distance: f32, least: usize) {
+        let highest = self.highest();
+        let near = self.iter().filter(|kept| highest - kept.logit <= distance);
+        self.keep_likeliest(near.count().max(least));
+    }
+
+    /// Top-nσ (Tang et al., 2024).
+    pub fn top_n_sigma(&mut self, deviations: f32) {
+        let logits = || self.iter().map(|kept| f64::from(kept.logit));
+        let count = self.len() as f64;
+        let mean = logits().sum::<f64>() / count;
+        let variance = logits().map(|logit| (logit - mean).powi(2)).sum::<f64>() / count;
+        self.keep_within(deviations * variance.sqrt() as f32, 1);
+    }
+
+    /// Locally typical sampling (Meister et al., 2022): those whose surprise is nearest the
+    /// expected one, up to `mass`.
+    pub fn typical(&mut self, mass: f32, least: usize) {
+        let probabilities = self.probabilities();
+        let expected = entropy(&probabilities);
+        let oddness = |probability: f64| (-probability.ln() - expected).abs();
+        let ranked = probabilities.iter().zip(self.drain(..));
+        let mut ranked = Vec::from_iter(ranked.map(|(&p, kept)| (oddness(p), p, kept)));
+        ranked.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(likelier_first(&a.2, &b.2)));
+        let mut sum = 0.0;
+        for (_, probability, kept) in ranked {
+            self.push(kept);
+            sum += probability;
+            if sum > f64::from(mass) && self.len() >= least {
+                break;
+            }
+        }
+    }
+
+    /// XTC: of the tokens that reach `threshold`, only the least likely stays.
+    pub fn exclude_top(&mut self, threshold: f32, least: usize) {
+        let probabilities = self.probabilities().into_iter();
+        let reaching = probabilities.filter(|&p| p >= f64::from(threshold)).count();
+        if reaching > 1 && self.len() - (reaching - 1) >= least {
+            self.select_nth_unstable_by(reaching - 1, likelier_first);
+            self.drain(..reaching - 1);
+        }
+    }
+
+    /// From 0, when one token is certain, to 1, when all are equally likely.
+    pub fn uncertainty(&self) -> f32 {
+        (entropy(&self.probabilities()) / (self.len().max(2) as f64).ln()).min(1.0) as f32
+    }
+
+    pub fn heat(&mut self, temperature: f32) {
+        if temperature == 0.0 {
+            return self.keep_likeliest(1);
+        }
+        // Measured from the highest, so that a tiny temperature cannot overflow.
+        let highest = self.highest();
+        (self.iter_mut()).for_each(|kept| kept.logit = (kept.logit - highest) / temperature);
+        self.drop_impossible();
+    }
+
+    pub fn drop_impossible(&mut self) {
+        self.retain(|kept| kept.logit > f32::NEG_INFINITY);
+    }
+}
+
+fn entropy(probabilities: &[f64]) -> f64 {
+    let possible = probabilities.iter().filter(|&&p| p > 0.0);
+    possible.map(|p| -p * p.ln()).sum()
+}

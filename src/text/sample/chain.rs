@@ -1,0 +1,337 @@
+//! The samplers in their order: from one row of scores to a token, with no state.
+//!
+//! The usual chain changes a few logits and then keeps the best k. So it looks only at the changed
+//! tokens and at the best k of the others, and can tell when a short list of the best holds them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use kiln_base::{Cause, Error, Result};
+
+use super::candidates::{Candidates, is_sound, likelier_first};
+use super::head::Head;
+use super::order::Stage;
+use super::settings::Resolved;
+use super::{draw, mirostat, repetition};
+use crate::Tokenizer;
+use crate::sample::{Logits, TokenLogit};
+
+/// The longest list of best tokens that a backend gives.
+pub const LONGEST_LIST: usize = 256;
+/// Room in a list for rows of the output matrix that are no token.
+const PADDING: usize = 4;
+
+pub struct Chain {
+    pub settings: Resolved,
+    pub tokenizer: Arc<Tokenizer>,
+    pub seed: u64,
+    bias: HashMap<u32, f32>,
+    /// The stages that change a few logits before any filter.
+    edits: Vec<Stage>,
+    /// How many tokens the first filter keeps, if it goes by rank.
+    keep: Option<usize>,
+    /// The first filters, if they need only the tokens near the top.
+    pub head: Option<Head>,
+    filters: Vec<Stage>,
+}
+
+/// Where a sequence stands.
+#[derive(Clone, Copy)]
+pub struct Moment<'a> {
+    pub history: &'a [u32],
+    pub position: usize,
+    /// Mirostat's state.
+    pub ceiling: f32,
+}
+
+pub enum Pick {
+    Token {
+        token: u32,
+        surprise: f32,
+    },
+    /// The list of the best is too short to tell.
+    Unknown,
+    /// Every token is ruled out.
+    Nothing,
+}
+
+impl Chain {
+    pub fn new(settings: Resolved, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
+        let mut bias = settings.logit_bias.by_token(tokenizer)?;
+        let ends = tokenizer.ends().iter().filter(|_| settings.ignore_eos);
+        let banned = tokenizer.suppressed().iter().chain(ends);
+        bias.extend(banned.map(|&token| (token, f32::NEG_INFINITY)));
+
+        let mut edits = match settings.mirostat {
+            0 => settings.samplers.0.clone(),
+            _ => vec![Stage::Temperature],
+        };
+        edits.retain(|&stage| is_on(stage, &settings));
+        let is_filter = |stage: &Stage| !matches!(stage, Stage::Penalties | Stage::Dry);
+        let mut filters = edits.split_off(edits.iter().position(is_filter).unwrap_or(edits.len()));
+
+        let spares_the_best = |stage: &&Stage| {
+            matches!(
+                stage,
+                Stage::TopNSigma | Stage::TopK | Stage::TopP | Stage::MinP
+            )
+        };
+        let is_greedy = settings.temperature == 0.0
+            && settings.dynatemp_range == 0.0
+            && filters.iter().find(|stage| !spares_the_best(stage)) == Some(&Stage::Temperature);
+        let keep = match filters.first() {
+            _ if is_greedy => {
+                filters.clear();
+                Some(1)
+            }
+            Some(Stage::TopK) => Some(settings.top_k as usize),
+            _ => None,
+        };
+        let (mass, distance) = (Some(settings.top_p), -settings.min_p.ln());
+        let head = match filters[..] {
+            _ if settings.min_keep > 1 => None,
+            [Stage::TopP, Stage::MinP, ..] => Some((mass, distance)),
+            [Stage::TopP, ..] => Some((mass, f32::INFINITY)),
+            [Stage::MinP, ..] => Some((None, distance)),
+            _ => None,
+        };
+        Ok(Self {
+            head: head.map(|(mass, distance)| Head { mass, distance }),
+            seed: match settings.seed.0 {
+                -1 => fastrand::u64(..),
+                seed => seed as u64,
+            },
+            tokenizer: tokenizer.clone(),
+            settings,
+            bias,
+            edits,
+            keep,
+            filters,
+        })
+    }
+
+    /// How long a list of the best tokens will nearly always do. `None` if none would.
+    pub fn list_length(&self) -> Option<usize> {
+        let settings = &self.settings;
+        let rewards = settings.repeat_penalty < 1.0
+            || settings.presence_penalty < 0.0
+            || settings.frequency_penalty < 0.0;
+        let raises = rewards || self.bias.values().any(|&bias| bias > 0.0);
+        let keep = self.keep.filter(|&keep| keep <= LONGEST_LIST && !raises)?;
+        let lowered = self.bias.len() + self.edits.len() * LONGEST_LIST / 4;
+        Some((keep + lowered + PADDING).min(LONGEST_LIST))
+    }
+
+    /// Chooses among the tokens that `allows` takes. A list of the best gives the token that the
+    /// whole row would, or says that it cannot.
+    pub fn pick(
+        &self,
+        scores: Logits,
+        moment: Moment,
+        mut allows: impl FnMut(u32) -> bool,
+    ) -> Result<Pick> {
+        let edits = Vec::from_iter(self.edits.iter().map(|&stage| self.changes(stage, moment)));
+        if let (Logits::All(logits), Some(head)) = (scores, self.head) {
+            let row = self.edited_row(self.unpadded(logits), &edits, allows);
+            let candidates = head
+                .select(&row)
+                .ok_or_else(|| not_finite(moment.position))?;
+            return Ok(self.finish(candidates, &self.filters[1..], moment));
+        }
+        let keep = self.keep.unwrap_or(usize::MAX);
+        let is_token = |best: &&TokenLogit| (best.token as usize) < self.tokenizer.len();
+        let mut candidates = match scores {
+            Logits::All(logits) => self.gather(self.unpadded(logits), &edits, allows),
+            Logits::TopK(_) if self.list_length().is_none() => return Ok(Pick::Unknown),
+            Logits::TopK(list) => {
+                let listed = list.iter().filter(is_token).copied();
+                // With no logit changed, the first that are allowed are the ones to keep.
+                let is_in_order = edits.is_empty() && self.bias.is_empty();
+                let allowed = listed.clone().filter(|best| allows(best.token));
+                let allowed = allowed.take(if is_in_order { keep } else { usize::MAX });
+                (listed.clone().all(|best| is_sound(best.logit)))
+                    .then(|| Candidates(allowed.collect()))
+            }
+        }
+        .ok_or_else(|| not_finite(moment.position))?;
+
+        self.apply_edits(&edits, &mut candidates);
+        if self.keep.is_some() {
+            candidates.keep_likeliest(keep);
+            // Sums then round alike, wherever the candidates came from.
+            candidates.sort();
+        }
+        if let Logits::TopK(list) = scores {
+            let worst = candidates.get(keep - 1).zip(list.last());
+            if worst.is_none_or(|(kept, listed)| likelier_first(kept, listed).is_gt()) {
+                return Ok(Pick::Unknown);
+            }
+        }
+        Ok(self.finish(candidates, &self.filters, moment))
+    }
+
+    fn finish(&self, mut candidates: Candidates, filters: &[Stage], moment: Moment) -> Pick {
+        for &stage in filters {
+            self.filter(stage, moment, &mut candidates);
+        }
+        self.draw(candidates, moment)
+    }
+
+    /// An output matrix may be padded with rows that are no token.
+    pub fn unpadded<'a>(&self, logits: &'a [f32]) -> &'a [f32] {
+        &logits[..logits.len().min(self.tokenizer.len())]
+    }
+
+    fn gather(
+        &self,
+        logits: &[f32],
+        edits: &[HashMap<u32, f32>],
+        mut allows: impl FnMut(u32) -> bool,
+    ) -> Option<Candidates> {
+        let changed = self.changed(edits);
+        let admits = |token| changed.binary_search(&token).is_err() && allows(token);
+        let mut candidates = Candidates::select(logits, self.keep.unwrap_or(usize::MAX), admits)?;
+        for token in changed {
+            let logit = logits.get(token as usize).filter(|_| allows(token));
+            candidates.extend(logit.map(|&logit| TokenLogit { token, logit }));
+        }
+        Some(candidates)
+    }
+
+    /// The logits as the first filter sees them. One that is not sound stays, to be found.
+    fn edited_row(
+        &self,
+        logits: &[f32],
+        edits: &[HashMap<u32, f32>],
+        mut allows: impl FnMut(u32) -> bool,
+    ) -> Vec<f32> {
+        let mut row = logits.to_vec();
+        for (token, logit) in row.iter_mut().enumerate() {
+            if !allows(token as u32) && is_sound(*logit) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        let taken = self.changed(edits).into_iter().filter_map(|token| {
+            let place = row.get_mut(token as usize).filter(|it| it.is_finite())?;
+            let logit = std::mem::replace(place, f32::NEG_INFINITY);
+            Some(TokenLogit { token, logit })
+        });
+        let mut changed = Candidates(taken.collect());
+        self.apply_edits(edits, &mut changed);
+        (changed.iter()).for_each(|it| row[it.token as usize] = it.logit);
+        row
+    }
+
+    /// The tokens that the bias or an edit changes, in order.
+    fn changed(&self, edits: &[HashMap<u32, f32>]) -> Vec<u32> {
+        let maps = edits.iter().chain([&self.bias]);
+        let mut changed = Vec::from_iter(maps.flat_map(|map| map.keys().copied()));
+        changed.sort_unstable();
+        changed.dedup();
+        changed
+    }
+
+    fn apply_edits(&self, edits: &[HashMap<u32, f32>], to: &mut Candidates) {
+        edit(to, &self.bias, |logit, bias| logit + bias);
+        for (&stage, changes) in self.edits.iter().zip(edits) {
+            self.apply_changes(stage, changes, to);
+        }
+    }
+
+    fn changes(&self, stage: Stage, moment: Moment) -> HashMap<u32, f32> {
+        match stage {
+            Stage::Dry => repetition::dry(moment.history, &self.settings, &self.tokenizer),
+            _ => repetition::counts(moment.history, &self.settings),
+        }
+    }
+
+    fn apply_changes(&self, stage: Stage, changes: &HashMap<u32, f32>, to: &mut Candidates) {
+        edit(to, changes, |logit, amount| match stage {
+            Stage::Dry => logit - amount,
+            _ => repetition::penalise(logit, amount, &self.settings),
+        });
+    }
+
+    fn filter(&self, stage: Stage, moment: Moment, candidates: &mut Candidates) {
+        let (settings, least) = (&self.settings, self.settings.min_keep as usize);
+        match stage {
+            Stage::Penalties | Stage::Dry => {
+                self.apply_changes(stage, &self.changes(stage, moment), candidates);
+            }
+            Stage::TopNSigma => candidates.top_n_sigma(settings.top_n_sigma),
+            Stage::TopK => candidates.keep_likeliest(settings.top_k as usize),
+            Stage::Typical => candidates.typical(settings.typical_p, least),
+            Stage::TopP => candidates.top_p(settings.top_p, least),
+            Stage::MinP => candidates.keep_within(-settings.min_p.ln(), least),
+            Stage::Xtc => {
+                if draw::chance(self.seed, moment.position) < f64::from(settings.xtc_probability) {
+                    candidates.exclude_top(settings.xtc_threshold, least);
+                }
+            }
+            Stage::Temperature if settings.dynatemp_range > 0.0 && settings.mirostat == 0 => {
+                let lowest = (settings.temperature - settings.dynatemp_range).max(0.0);
+                let highest = settings.temperature + settings.dynatemp_range;
+                let share = candidates.uncertainty().powf(settings.dynatemp_exponent);
+                candidates.heat(lowest + (highest - lowest) * share);
+            }
+            Stage::Temperature => candidates.heat(settings.temperature),
+        }
+    }
+
+    fn draw(&self, mut candidates: Candidates, moment: Moment) -> Pick {
+        let version = self.settings.mirostat;
+        if version > 0 {
+            mirostat::truncate(
+                &mut candidates,
+                version,
+                moment.ceiling,
+                self.tokenizer.len(),
+            );
+        }
+        let Some(token) = draw::draw(candidates.weights(), self.seed, moment.position) else {
+            return Pick::Nothing;
+        };
+        // Only Mirostat has a use for it.
+        let index = (candidates.iter()).position(|kept| version > 0 && kept.token == token);
+        let surprise = index.map_or(0.0, |index| {
+            -candidates.probabilities()[index].log2() as f32
+        });
+        Pick::Token { token, surprise }
+    }
+}
+
+fn is_on(stage: Stage, settings: &Resolved) -> bool {
+    match stage {
+        Stage::Penalties => {
+            let amounts = [settings.presence_penalty, settings.frequency_penalty];
+            settings.repeat_last_n != 0 && (settings.repeat_penalty != 1.0 || amounts != [0.0; 2])
+        }
+        Stage::Dry => settings.dry_multiplier > 0.0 && settings.dry_penalty_last_n != 0,
+        Stage::TopNSigma => settings.top_n_sigma > 0.0,
+        Stage::TopK => settings.top_k > 0,
+        Stage::Typical => settings.typical_p < 1.0,
+        Stage::TopP => settings.top_p < 1.0,
+        Stage::MinP => settings.min_p > 0.0,
+        Stage::Xtc => settings.xtc_probability > 0.0 && settings.xtc_threshold <= 0.5,
+        Stage::Temperature => true,
+    }
+}
+
+fn edit(
+    candidates: &mut Candidates,
+    amounts: &HashMap<u32, f32>,
+    change: impl Fn(f32, f32) -> f32,
+) {
+    if !amounts.is_empty() {
+        for kept in candidates.iter_mut() {
+            if let Some(&amount) = amounts.get(&kept.token) {
+                kept.logit = change(kept.logit, amount).min(f32::MAX);
+            }
+        }
+    }
+    candidates.drop_impossible();
+}
+
+pub fn not_finite(position: usize) -> Error {
+    Cause::NotFinite { position }.into()
+}

@@ -1,0 +1,210 @@
+//! Chooses the next token from a model's logits.
+
+mod bias;
+mod candidates;
+mod chain;
+mod constraint;
+mod draw;
+mod head;
+mod logits;
+mod mirostat;
+mod order;
+mod repetition;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use kiln_base::{Error, Result};
+
+use crate::Tokenizer;
+use candidates::Candidates;
+use chain::{Chain, LONGEST_LIST, Moment, Pick, not_finite};
+
+pub use bias::LogitBias;
+pub use constraint::{Constraint, Grammars};
+pub use logits::{Logits, TokenLogit};
+pub use order::Order;
+pub use settings::{Seed, Settings};
+
+/// Chooses the tokens of one sequence.
+///
+/// A choice depends on the logits, the seed, the position and the tokens chosen so far, and on
+/// nothing else, so batching, preemption and speculation cannot change a text.
+#[derive(Clone)]
+pub struct Sampler {
+    chain: Arc<Chain>,
+    alternatives: Option<usize>,
+    constraint: Option<Constraint>,
+    /// The most surprise that Mirostat allows.
+    ceiling: f32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Choice {
+    pub token: u32,
+    pub probabilities: Option<Probabilities>,
+}
+
+/// Natural logarithms of the model's own probabilities, before any sampler.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Probabilities {
+    pub logprob: f32,
+    /// The likeliest tokens, best first.
+    pub top: Vec<(u32, f32)>,
+}
+
+impl Sampler {
+    pub fn new(
+        settings: &Settings,
+        tokenizer: &Arc<Tokenizer>,
+        constraint: Option<Constraint>,
+    ) -> Result<Self> {
+        settings.check()?;
+        let chain = Chain::new(settings.clone().resolve(), tokenizer)?;
+        Ok(Self {
+            ceiling: 2.0 * chain.settings.mirostat_tau,
+            chain: Arc::new(chain),
+            alternatives: settings.n_probs,
+            constraint,
+        })
+    }
+
+    pub fn seed(&self) -> u64 {
+        self.chain.seed
+    }
+
+    /// How many of a row's best tokens will nearly always do. `None` if it takes the whole row.
+    pub fn best(&self) -> Option<usize> {
+        let length = (self.chain.list_length()).filter(|_| self.alternatives.is_none())?;
+        let length = self.constraint.as_ref().map_or(length, |_| LONGEST_LIST);
+        Some(length.min(self.chain.tokenizer.len()))
+    }
+
+    /// Does the work for the next token that needs no logits. It never changes the choice.
+    pub fn prepare(&mut self) {
+        if let Some(constraint) = &mut self.constraint {
+            constraint.precompute_mask();
+        }
+    }
+
+    /// Chooses the token after `history`, and takes it as emitted. `position` keys the randomness.
+    ///
+    /// `None` means that a list of the best was too short, and the whole row is needed.
+    pub fn sample(
+        &mut self,
+        scores: Logits,
+        history: &[u32],
+        position: usize,
+    ) -> Result<Option<Choice>> {
+        let row = match (scores, self.alternatives) {
+            (Logits::All(logits), _) => self.chain.unpadded(logits),
+            (Logits::TopK(_), None) => &[],
+            (Logits::TopK(_), Some(_)) => return Ok(None),
+        };
+        let moment = Moment {
+            history,
+            position,
+            ceiling: self.ceiling,
+        };
+        let token = match self.constraint.as_ref().and_then(Constraint::only_choice) {
+            Some(token) => token,
+            None => match self.pick(scores, moment)? {
+                Pick::Token { token, surprise } => {
+                    let settings = &self.chain.settings;
+                    self.ceiling -= settings.mirostat_eta * (surprise - settings.mirostat_tau);
+                    token
+                }
+                Pick::Unknown => return Ok(None),
+                Pick::Nothing if !row.iter().any(|logit| logit.is_finite()) => {
+                    return Err(not_finite(position));
+                }
+                Pick::Nothing => self
+                    .constraint
+                    .as_ref()
+                    .and_then(Constraint::end)
+                    .ok_or_else(|| {
+                        let fault =
+                            "logit_bias rules out every token that could come next; loosen it";
+                        Error::Input(fault.into())
+                    })?,
+            },
+        };
+        if let Some(constraint) = &mut self.constraint {
+            constraint.accept(token)?;
+        }
+        let report =
+            |count| Probabilities::of(token, row, count).ok_or_else(|| not_finite(position));
+        Ok(Some(Choice {
+            token,
+            probabilities: self.alternatives.map(report).transpose()?,
+        }))
+    }
+
+    /// As in llama.cpp, a grammar has a say only if it refuses the token that came without it.
+    fn pick(&mut self, scores: Logits, moment: Moment) -> Result<Pick> {
+        let chain = &self.chain;
+        let free = chain.pick(scores, moment, |_| true)?;
+        let (Some(constraint), &Pick::Token { token, .. }) = (&mut self.constraint, &free) else {
+            return Ok(free);
+        };
+        if constraint.allows(token) {
+            return Ok(free);
+        }
+        let Logits::All(logits) = scores else {
+            return chain.pick(scores, moment, |token| constraint.allows(token));
+        };
+        // A mask is dear where much is allowed, which is just where a short list has enough.
+        if chain.list_length().is_some()
+            && let Some(mut list) = Candidates::select(logits, LONGEST_LIST, |_| true)
+        {
+            list.sort();
+            match chain.pick(Logits::TopK(&list), moment, |token| {
+                constraint.allows(token)
+            })? {
+                Pick::Unknown => {}
+                pick => return Ok(pick),
+            }
+        }
+        let mask = constraint.mask()?;
+        chain.pick(scores, moment, |token| mask.is_allowed(token))
+    }
+
+    /// Up to `most` tokens that the grammar forces next, taken as emitted. They are those that
+    /// [`Self::sample`] would give, without a step of the model for each.
+    pub fn take_forced(&mut self, most: usize) -> Result<Vec<u32>> {
+        match (&mut self.constraint, self.alternatives) {
+            (Some(constraint), None) => constraint.take_forced(most),
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    /// Whether the grammar allows nothing more.
+    pub fn is_finished(&self) -> bool {
+        (self.constraint.as_ref()).is_some_and(Constraint::is_finished)
+    }
+
+    /// Whether the text would conform to the grammar if it ended here.
+    pub fn is_complete(&self) -> bool {
+        (self.constraint.as_ref()).is_none_or(Constraint::is_complete)
+    }
+}
+
+impl Probabilities {
+    fn of(token: u32, logits: &[f32], count: usize) -> Option<Self> {
+        let mut best = Candidates::select(logits, count, |_| true)?;
+        best.sort();
+        let highest = best.first()?.logit;
+        let weights = logits
+            .iter()
+            .map(|logit| f64::from((logit - highest).exp()));
+        let total = weights.sum::<f64>().ln() as f32;
+        let logprob = |logit: f32| (logit - highest - total).max(f32::MIN);
+        let top = best.iter().take(count);
+        Some(Self {
+            logprob: logprob(*logits.get(token as usize)?),
+            top: top.map(|best| (best.token, logprob(best.logit))).collect(),
+        })
+    }
+}

@@ -1,0 +1,101 @@
+//! The order of the samplers, which a user may change.
+
+use kiln_base::quoted;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Penalties,
+    Dry,
+    TopNSigma,
+    TopK,
+    Typical,
+    TopP,
+    MinP,
+    Xtc,
+    Temperature,
+}
+
+/// In the usual order, each with llama.cpp's letter and names for it.
+const STAGES: [(Stage, char, &[&str]); 9] = [
+    (Stage::Penalties, 'e', &["penalties"]),
+    (Stage::Dry, 'd', &["dry"]),
+    (Stage::TopNSigma, 's', &["top_n_sigma"]),
+    (Stage::TopK, 'k', &["top_k"]),
+    (
+        Stage::Typical,
+        'y',
+        &["typ_p", "typical_p", "typical", "typ"],
+    ),
+    (Stage::TopP, 'p', &["top_p", "nucleus"]),
+    (Stage::MinP, 'm', &["min_p"]),
+    (Stage::Xtc, 'x', &["xtc"]),
+    (Stage::Temperature, 't', &["temperature", "temp"]),
+];
+
+/// Read from a list of names, from names between semicolons, or from a word of letters.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Value", into = "Vec<&'static str>")]
+pub struct Order(pub(super) Vec<Stage>);
+
+impl Default for Order {
+    fn default() -> Self {
+        Self(STAGES.map(|(stage, ..)| stage).into())
+    }
+}
+
+fn named(name: &str) -> Result<Stage, String> {
+    let plain = name.trim().replace('-', "_");
+    let found = STAGES.iter().find(|entry| entry.2.contains(&&*plain));
+    found.map(|entry| entry.0).ok_or_else(|| {
+        let known = Vec::from(Order::default()).join(";");
+        format!("samplers has no {}; choose from {known}", quoted(name))
+    })
+}
+
+impl std::str::FromStr for Order {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let by_letter = |letter| Some(STAGES.iter().find(|entry| entry.1 == letter)?.0);
+        let names = text.split([';', ',']).filter(|name| !name.is_empty());
+        let stages = names.map(named).collect::<Result<_, _>>();
+        Self::new(
+            stages.or_else(|fault| Option::from_iter(text.chars().map(by_letter)).ok_or(fault))?,
+        )
+    }
+}
+
+impl Order {
+    fn new(stages: Vec<Stage>) -> Result<Self, String> {
+        match (0..stages.len()).any(|index| stages[..index].contains(&stages[index])) {
+            true => Err("samplers names one twice; give each once".into()),
+            false => Ok(Self(stages)),
+        }
+    }
+}
+
+impl TryFrom<Value> for Order {
+    type Error = String;
+
+    fn try_from(json: Value) -> Result<Self, String> {
+        if let Some(text) = json.as_str() {
+            return text.parse();
+        }
+        let names = Vec::<String>::deserialize(json).map_err(|_| "samplers must list names")?;
+        Self::new(Result::from_iter(names.iter().map(|name| named(name)))?)
+    }
+}
+
+impl From<Order> for Vec<&'static str> {
+    fn from(order: Order) -> Self {
+        let entry = |stage| STAGES.iter().find(|entry| entry.0 == stage);
+        (order
+            .0
+            .into_iter()
+            .filter_map(entry)
+            .map(|entry| entry.2[0]))
+        .collect()
+    }
+}
