@@ -36,8 +36,8 @@ impl Allocation {
             // The smallest that is large enough, or else the one that has to grow least.
             let enough = free.last().map_or(0, |&(largest, _)| size.min(largest));
             let best = free.range((enough, 0)..).next().copied();
-            // The result's size follows a bound of its own, so it has a buffer of its own.
-            let best = best.filter(|_| value != graph.result());
+            // The size of an output follows a bound of its own, so it has a buffer of its own.
+            let best = best.filter(|_| !graph.is_output(value));
             let (had, buffer) = best.unwrap_or((0, free.len() + busy.len()));
             free.remove(&(had, buffer));
             busy.push(Reverse((last_use[value.index()], (size.max(had), buffer))));
@@ -107,13 +107,16 @@ fn computed(graph: &Graph, bounds: Bounds) -> impl Iterator<Item = (usize, Value
         })
 }
 
-/// For each value, the last node that defines or reads it.
+/// For each value, the last node that defines or reads it. An output outlives every node.
 fn last_uses(graph: &Graph) -> Vec<usize> {
     let mut last = vec![0; graph.value_count()];
     for (index, node) in graph.nodes().iter().enumerate() {
         for value in node.operands.iter().chain(&node.results) {
             last[value.index()] = index;
         }
+    }
+    for output in graph.outputs() {
+        last[output.value.index()] = graph.nodes().len();
     }
     last
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::Index;
 
 use crate::text::Field;
-use crate::{Error, Op, Result, Type, Window, infer};
+use crate::{Error, NamedOutput, Op, Result, Type, Window, infer};
 
 /// A result of a node. Values are numbered in the order of their definition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -23,13 +23,30 @@ pub struct Node {
     /// Every mention of a value in `op`.
     pub operands: Vec<Value>,
     pub results: Vec<Value>,
+    pub layer: Layer,
 }
 
-/// Nodes in the order in which they run. The graph's result is the last value defined.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// The part of a model that a node belongs to, in the order in which the parts run. Placement
+/// moves whole layers between devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Layer {
+    /// Everything before the first block, such as the lookup of embeddings.
+    #[default]
+    Input,
+    Block(u16),
+    /// Everything after the last block: the final norm and the heads.
+    Output,
+}
+
+/// Nodes in the order in which they run. The graph's inputs are its [`Op::Input`], [`Op::Floats`]
+/// and [`Op::Angles`] nodes, and its outputs are values that have been given names.
+#[derive(Clone, Debug, Default)]
 pub struct Graph {
     nodes: Vec<Node>,
     values: Vec<Definition>,
+    pub(crate) outputs: Vec<NamedOutput>,
+    /// The layer of the next node.
+    layer: Layer,
     // These two are asked about for every cache, so a search of the nodes would be quadratic.
     windows: Vec<Window>,
     keys: HashSet<Value>,
@@ -76,8 +93,14 @@ impl Graph {
             op,
             operands,
             results,
+            layer: self.layer,
         });
         Ok(&self.nodes[node].results)
+    }
+
+    /// Puts the nodes that are pushed from here on into `layer`.
+    pub fn enter(&mut self, layer: Layer) {
+        self.layer = layer;
     }
 
     pub fn nodes(&self) -> &[Node] {
@@ -95,12 +118,6 @@ impl Graph {
 
     pub fn op_of(&self, value: Value) -> &Op {
         &self.nodes[self.producer(value)].op
-    }
-
-    /// # Panics
-    /// If the graph is empty, which [`Graph::verify`] refuses.
-    pub fn result(&self) -> Value {
-        Value(self.values.len().checked_sub(1).expect("an empty graph") as u32)
     }
 
     /// The distinct windows of the caches. Those with one window share their page tables.
@@ -134,6 +151,13 @@ impl Graph {
         let tensor = tensor(op).or_else(|| operands.find_map(|value| tensor(self.op_of(value))));
         let node = format!("%{result} = {}{}", op.name(), tensor.unwrap_or_default());
         Error::Invalid { node, fault }
+    }
+}
+
+/// Everything else in a graph follows from these.
+impl PartialEq for Graph {
+    fn eq(&self, other: &Self) -> bool {
+        self.nodes == other.nodes && self.outputs == other.outputs
     }
 }
 

@@ -23,6 +23,13 @@ pub(crate) fn result_types(graph: &Graph, op: &Op) -> Typed<Vec<Type>> {
     let rules = Rules(graph);
     let types = match op {
         Op::Input(input) => vec![input_type(*input)],
+        Op::Floats(op) => {
+            require!(
+                crate::interface::is_name(&op.name),
+                "its name is not a word"
+            );
+            vec![Type::Rows(floats(Dim::TOKENS, op.width))]
+        }
         Op::Angles(op) => vec![rules.angles(op)?],
         Op::Weight(op) => vec![weight(op)?],
         Op::Param(op) => vec![Type::Vector(op.width)],
@@ -85,7 +92,7 @@ fn divides(part: usize, whole: usize) -> bool {
 fn input_type(input: Input) -> Type {
     Type::Rows(match input {
         Input::Tokens | Input::Positions | Input::Segments => indices(Dim::TOKENS),
-        Input::FloatPositions => floats(Dim::TOKENS, 1),
+        Input::FloatPositions | Input::IsToken => floats(Dim::TOKENS, 1),
         Input::Outputs => indices(Dim::OUTPUTS),
     })
 }
@@ -157,6 +164,11 @@ impl Rules<'_> {
     fn angles(&self, op: &Angles) -> Typed<Type> {
         let finite = op.frequencies.iter().all(|f| f.is_finite()) && op.magnitude.is_finite();
         require!(finite, "a frequency or the magnitude is not finite");
+        let is_axis = |&axis: &usize| axis < Position::default().len();
+        require!(
+            [0, op.frequencies.len()].contains(&op.axes.len()) && op.axes.iter().all(is_axis),
+            "it needs an axis from 0 to 2 for each frequency, or none"
+        );
         let long = op.long.as_ref().map(|long| long.divisors);
         for divisors in op.divisors.into_iter().chain(long) {
             self.vector(divisors, op.frequencies.len())?;

@@ -10,6 +10,7 @@ mod build;
 mod expr;
 mod graph;
 mod infer;
+mod interface;
 mod interpret;
 mod op;
 pub mod passes;
@@ -22,10 +23,11 @@ mod verify;
 
 pub use allocate::Allocation;
 pub use expr::{Binary, Expr, Instruction, Unary};
-pub use graph::{Graph, Node, Value};
+pub use graph::{Graph, Layer, Node, Value};
+pub use interface::{NamedOutput, OutputSet};
 pub use interpret::Interpreter;
 pub use op::*;
-pub use step::{PAGE, Sequence, Step};
+pub use step::{FloatRows, PAGE, Position, Sequence, Step};
 pub use types::{Bounds, Dim, Dtype, Rows, Symbol, Type, Window};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -3,11 +3,12 @@
 //! Fusion adds no operation: it fills in a matrix product's `norm` and `branches`, and the `epilogue`
 //! of whatever computes a value.
 
-use crate::{Expr, Value, Window};
+use crate::{Expr, Position, Value, Window};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
     Input(Input),
+    Floats(Floats),
     Angles(Angles),
     Weight(Weight),
     Param(Param),
@@ -37,8 +38,13 @@ impl Op {
         use Op::*;
         matches!(
             self,
-            Input(_) | Angles(_) | Weight(_) | Param(_) | Cache(_) | Slot(_)
+            Input(_) | Floats(_) | Angles(_) | Weight(_) | Param(_) | Cache(_) | Slot(_)
         )
+    }
+
+    /// Whether the host fills it from each step.
+    pub fn is_input(&self) -> bool {
+        matches!(self, Self::Input(_) | Self::Floats(_) | Self::Angles(_))
     }
 
     /// The epilogue of the first result, if the operation can have one.
@@ -58,12 +64,24 @@ impl Op {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Input {
     Tokens,
+    /// The first axis of each token's [`Position`](crate::Position).
     Positions,
     /// The positions as f32, for use in expressions.
     FloatPositions,
     /// 1 for a token in the second of a pair of texts, and 0 for any other.
     Segments,
+    /// 0.0 for a token that the step gives a row of [`Floats`] for, and 1.0 for any other.
+    IsToken,
+    /// The index of each token whose outputs are wanted.
     Outputs,
+}
+
+/// A row of numbers for each token, such as the embeddings of a picture. The step gives them by
+/// this name, and the rows that it leaves out are zero.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Floats {
+    pub name: String,
+    pub width: usize,
 }
 
 /// For each token, the cosines and then the sines of its position times each frequency, all times
@@ -75,6 +93,9 @@ pub struct Angles {
     /// A vector that divides the frequencies.
     pub divisors: Option<Value>,
     pub long: Option<LongContext>,
+    /// For M-RoPE, the axis of the position that each frequency multiplies. If it is empty, all
+    /// use the first.
+    pub axes: Vec<usize>,
 }
 
 /// Divisors that take over when the model is loaded with a context of more than `beyond`.
@@ -91,11 +112,12 @@ impl Angles {
     }
 
     /// One token's row.
-    pub fn row(&self, position: usize, divisors: Option<&[f32]>, out: &mut [f32]) {
+    pub fn row(&self, position: Position, divisors: Option<&[f32]>, out: &mut [f32]) {
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
         for (i, &frequency) in self.frequencies.iter().enumerate() {
             let frequency = frequency / divisors.map_or(1.0, |divisors| divisors[i]);
-            let (sin, cos) = (position as f64 * f64::from(frequency)).sin_cos();
+            let position = position[self.axes.get(i).copied().unwrap_or(0)];
+            let (sin, cos) = (f64::from(position) * f64::from(frequency)).sin_cos();
             (cosines[i], sines[i]) = (cos as f32 * self.magnitude, sin as f32 * self.magnitude);
         }
     }

@@ -2,10 +2,14 @@
 
 use std::ops::Range;
 
-use crate::Bounds;
+use crate::{Bounds, OutputSet};
 
 /// The positions in a page of a cache.
 pub const PAGE: usize = 64;
+
+/// Where a token is in time, height and width, as M-RoPE sees it. Text has the same number thrice.
+/// Attention's mask goes by a token's index in its sequence, and never by this.
+pub type Position = [u32; 3];
 
 /// The next tokens of some sequences. Their lengths are data here, and never a shape.
 #[derive(Clone, Debug, Default)]
@@ -19,13 +23,50 @@ pub struct Step {
     pub second_texts: Vec<Range<usize>>,
     /// Every page table of this step, one after another.
     pub pages: Vec<u32>,
+    /// The rows of the graph's [`Floats`](crate::Floats) inputs.
+    pub floats: Vec<FloatRows>,
+    /// One for each token. If it is empty, a token's position is its index in its sequence.
+    pub positions: Vec<Position>,
+    /// The outputs to compute and return.
+    pub wanted: OutputSet,
+    /// Says that this many of the highest numbers in each row of the graph's first output are
+    /// enough. A backend that gains nothing from that returns whole rows.
+    pub top_k: Option<usize>,
+}
+
+/// Rows of one [`Floats`](crate::Floats) input, for some neighbouring tokens.
+#[derive(Clone, Debug)]
+pub struct FloatRows {
+    pub input: String,
+    pub tokens: Range<usize>,
+    pub numbers: Vec<f32>,
+}
+
+impl FloatRows {
+    /// The rows of those tokens that are in `window`, numbered as if that began at `start`.
+    pub fn within(&self, window: Range<usize>, start: usize) -> Option<Self> {
+        let (first, end) = (
+            self.tokens.start.max(window.start),
+            self.tokens.end.min(window.end),
+        );
+        (first < end).then(|| {
+            let width = self.numbers.len() / self.tokens.len();
+            Self {
+                input: self.input.clone(),
+                tokens: first - window.start + start..end - window.start + start,
+                numbers: self.numbers[(first - self.tokens.start) * width..]
+                    [..(end - first) * width]
+                    .to_vec(),
+            }
+        })
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Sequence {
     /// Its part of [`Step::tokens`]: never empty.
     pub rows: Range<usize>,
-    /// The position of its first token here. At 0, its recurrent state counts as all zeros.
+    /// The index, in the sequence, of its first token here. At 0, its recurrent state counts as all zeros.
     pub position: usize,
     /// Which slot of each recurrent state is its own.
     pub slot: usize,
@@ -59,10 +100,11 @@ impl Step {
                 tables: 0,
             }],
             outputs: (len - outputs..len).map(|row| row as u32).collect(),
-            second_texts: Vec::new(),
+
             pages: (0..groups)
                 .flat_map(|_| 0..len.div_ceil(PAGE) as u32)
                 .collect(),
+            ..Self::default()
         }
     }
 
@@ -74,8 +116,27 @@ impl Step {
     }
 
     /// The position of each token.
-    pub fn positions(&self) -> impl Iterator<Item = usize> {
-        self.sequences.iter().flat_map(|s| s.position..s.end())
+    pub fn each_position(&self) -> impl Iterator<Item = Position> {
+        let indices = self.sequences.iter().flat_map(|s| s.position..s.end());
+        let given = |row: usize| self.positions.get(row).copied();
+        indices
+            .enumerate()
+            .map(move |(row, index)| given(row).unwrap_or([index as u32; 3]))
+    }
+
+    /// The [`Input::IsToken`](crate::Input::IsToken) of each token.
+    pub fn is_token(&self) -> impl Iterator<Item = f32> {
+        let has_row = |row| self.floats.iter().any(|rows| rows.tokens.contains(&row));
+        (0..self.tokens.len()).map(move |row| f32::from(!has_row(row)))
+    }
+
+    /// Writes a row of `input` for each token at the start of `out`.
+    pub fn fill_floats(&self, input: &crate::Floats, out: &mut [f32]) {
+        out[..self.tokens.len() * input.width].fill(0.0);
+        for rows in self.floats.iter().filter(|rows| rows.input == input.name) {
+            out[rows.tokens.start * input.width..][..rows.numbers.len()]
+                .copy_from_slice(&rows.numbers);
+        }
     }
 
     /// The [`Input::Segments`](crate::Input::Segments) of each token.

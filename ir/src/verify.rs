@@ -1,20 +1,25 @@
 //! The rules that span nodes. Those of a single node are in `infer`, and hold by construction.
 
-use crate::{Dim, Dtype, Error, Graph, Op, Result};
+use crate::{Error, Graph, Op, Result};
 
 impl Graph {
-    /// Checks that the result has a row for each output, and that updating state in place is safe:
+    /// Checks that there is an output, and that updating state in place is safe:
     /// nothing mentions a state once a node has updated it, and attention reads only written caches.
     pub fn verify(&self) -> Result<()> {
-        let whole = |fault: &str| Error::Invalid {
-            node: "the graph".into(),
-            fault: fault.into(),
-        };
-        let result = (self.value_count() > 0).then(|| self[self.result()].rows());
-        if !matches!(result, Some(Some(r)) if (r.dtype, r.count) == (Dtype::F32, Dim::OUTPUTS)) {
-            return Err(whole("the last value is not f32[outputs, ...]"));
+        if self.outputs().is_empty() {
+            let (node, fault) = ("the graph".into(), "it has no output".into());
+            return Err(Error::Invalid { node, fault });
         }
-
+        let mut widths = std::collections::HashMap::new();
+        if let Some(odd) =
+            (self.float_inputs()).find(|it| *widths.entry(&it.name).or_insert(it.width) != it.width)
+        {
+            let (node, fault) = (
+                format!("the input `{}`", odd.name),
+                "it has two widths".into(),
+            );
+            return Err(Error::Invalid { node, fault });
+        }
         let mut updated = vec![false; self.value_count()];
         for node in self.nodes() {
             let invalid = |fault| Err(self.invalid(node.results[0].index(), &node.op, fault));

@@ -1,17 +1,16 @@
 //! How a model is loaded.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::path::Path;
 use std::sync::Arc;
 
-use kiln_base::Result;
 use kiln_base::progress::Progress;
-use kiln_engine::runtime::{self, DeviceChoice, Runtime, Sizes};
-use kiln_engine::{Engine, Prompter, Settings, models, plan};
-use kiln_text::{ChatTemplate, Tokenizer, sample};
+use kiln_cpu::CpuOptions;
+use kiln_engine::runtime::{DeviceChoice, DeviceOptions, Sizes};
+use kiln_engine::{EngineSettings, models};
 
 use super::{Error, Model};
+use crate::load::{self, LoadOptions, ModelSource};
 
 /// What a model runs on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -51,15 +50,8 @@ pub enum Pooling {
 #[derive(Clone)]
 #[must_use]
 pub struct ModelBuilder {
-    name: PathBuf,
-    device: DeviceChoice,
-    threads: Option<usize>,
-    context: Option<usize>,
-    gpu_layers: Option<usize>,
-    parallel: usize,
-    embeddings: bool,
-    pooling: Option<models::Pooling>,
-    template: Option<String>,
+    options: LoadOptions,
+
     notices: Notices,
 }
 
@@ -68,23 +60,26 @@ struct Notices(Arc<dyn Fn(&str) + Send + Sync>);
 
 impl ModelBuilder {
     pub(super) fn new(name: &Path) -> Self {
+        let sizes = Sizes {
+            sequences: EngineSettings::DEFAULT_PARALLEL,
+            ..Sizes::default()
+        };
+        let settings = EngineSettings {
+            queue: usize::MAX,
+            ..EngineSettings::new(sizes)
+        };
+        let cpu = CpuOptions::with_threads(CpuOptions::default_threads());
+        let devices = DeviceOptions::new(DeviceChoice::Auto, cpu);
         Self {
-            name: name.into(),
-            device: DeviceChoice::Auto,
-            threads: None,
-            context: None,
-            gpu_layers: None,
-            parallel: Settings::DEFAULT_PARALLEL,
-            embeddings: false,
-            pooling: None,
-            template: None,
+            options: LoadOptions::new(ModelSource::new(name), settings, devices),
+
             notices: Notices(Arc::new(|_| {})),
         }
     }
 
     /// What it runs on (`--device`).
     pub fn device(mut self, device: Device) -> Self {
-        self.device = match device {
+        self.options.devices.choice = match device {
             Device::Auto => DeviceChoice::Auto,
             Device::Cpu => DeviceChoice::Cpu,
             Device::Gpu(index) => DeviceChoice::Gpus(vec![index]),
@@ -107,7 +102,7 @@ impl ModelBuilder {
         device: &wgpu::Device,
         queue: &wgpu::Queue,
     ) -> Self {
-        self.device = DeviceChoice::External(kiln_gpu::ExternalDevice {
+        self.options.devices.choice = DeviceChoice::External(kiln_gpu::ExternalDevice {
             adapter: adapter.clone(),
             device: device.clone(),
             queue: queue.clone(),
@@ -117,39 +112,39 @@ impl ModelBuilder {
 
     /// How many threads compute on the CPU, from 1 to 1,024 (`-t`). By default, one for each core.
     pub fn threads(mut self, count: usize) -> Self {
-        self.threads = Some(count);
+        self.options.devices.cpu = CpuOptions::with_threads(count);
         self
     }
 
     /// The most tokens of a prompt and its reply together (`-c`); 0 is all that the model was
     /// trained for. By default it is that up to 32,768, or less if memory is short.
     pub fn context(mut self, tokens: usize) -> Self {
-        self.context = Some(tokens);
+        self.options.settings.sizes.context = Some(tokens);
         self
     }
 
     /// Puts so many of the last layers on the GPU, and the rest on the CPU (`-ngl`).
     pub fn gpu_layers(mut self, count: usize) -> Self {
-        self.gpu_layers = Some(count);
+        self.options.devices.placement.gpu_layers = Some(count);
         self
     }
 
     /// The most replies that are computed at once, from 1 to 256 (`-np`). By default 8; others wait.
     pub fn parallel(mut self, count: usize) -> Self {
-        self.parallel = count;
+        self.options.settings.sizes.sequences = count;
         self
     }
 
-    /// Lets a model that generates text embed it too, for a second copy of its weights
+    /// Lets a model that generates text embed it too, with the same copy of its weights
     /// (`--embeddings`). An embedding model does without.
     pub fn embeddings(mut self, wanted: bool) -> Self {
-        self.embeddings = wanted;
+        self.options.settings.embeddings = wanted;
         self
     }
 
     /// How it embeds, in place of what its file says, or if that says nothing (`--pooling`).
     pub fn pooling(mut self, pooling: Pooling) -> Self {
-        self.pooling = Some(match pooling {
+        self.options.settings.pooling = Some(match pooling {
             Pooling::Mean => models::Pooling::Mean,
             Pooling::Cls => models::Pooling::Cls,
             Pooling::Last => models::Pooling::Last,
@@ -159,7 +154,7 @@ impl ModelBuilder {
 
     /// A Jinja template to use in place of the model's (`--chat-template`).
     pub fn chat_template(mut self, source: impl Into<String>) -> Self {
-        self.template = Some(source.into());
+        self.options.template = Some(source.into());
         self
     }
 
@@ -172,87 +167,26 @@ impl ModelBuilder {
 
     /// Finds, compiles and loads the model.
     pub fn load(self) -> Result<Model, Error> {
+        let Self { options, notices } = self;
         within(
             "threads",
-            self.threads.unwrap_or(1),
-            kiln_cpu::CpuOptions::MOST_THREADS,
+            options.devices.cpu.threads,
+            CpuOptions::MOST_THREADS,
         )?;
-        within("parallel", self.parallel, Settings::MOST_PARALLEL)?;
-        let mut model = self.open().map_err(Error::of)?;
-        let template = match &self.template {
-            Some(source) => Ok(Some(ChatTemplate::new(source).map_err(Error::input)?)),
-            // A model whose own template is broken can still continue a text.
-            None => ChatTemplate::from_metadata(&model.compiled.metadata).map_err(Error::of),
-        };
-        let missing = "the model has no chat template; give one when it is loaded, or give a text";
-        let template = template.and_then(|found| found.ok_or_else(|| Error::input(missing)));
-        let no_chat = template.as_ref().err().cloned();
-        model.prompter.template = template.ok();
-        let engine = self.start(model).map_err(Error::of)?;
-        Ok(Model { engine, no_chat })
-    }
-
-    fn open(&self) -> Result<kiln_engine::Model> {
-        let name = self.name.as_os_str();
-        let path = kiln_store::resolve(name, false, &self.notices)?;
-        let compiled = plan::compile_or_open(&path, true, &self.notices)?;
-        let (presets, tokenizer) = (
-            kiln_store::presets(name, false)?,
-            Tokenizer::new(&compiled.metadata, None)?,
-        );
-        tokenizer
-            .warning()
-            .inspect(|cause| self.notices.warn(cause));
-        if let Some(warning) = presets.warning() {
-            self.notices.notice(&format!("warning: {warning}"));
-        }
-        let mut defaults = crate::load::defaults(presets);
-        defaults.sampling =
-            (defaults.sampling).or(&sample::Settings::from_metadata(&compiled.metadata));
-        Ok(kiln_engine::Model {
-            compiled,
-            draft: None,
-            prompter: Prompter {
-                tokenizer: Arc::new(tokenizer),
-                template: None,
-                defaults,
-            },
+        within(
+            "parallel",
+            options.settings.sizes.sequences,
+            EngineSettings::MOST_PARALLEL,
+        )?;
+        let pending = load::open(options, &notices).map_err(|error| match error.cause() {
+            // The model's own template fails only when a chat needs it, so this is the caller's.
+            Some(kiln_base::Cause::UnusableTemplate { .. }) => Error::input(error),
+            _ => Error::of(error),
+        })?;
+        let engine = pending.start(&notices);
+        Ok(Model {
+            engine: engine.map_err(Error::of)?,
         })
-    }
-
-    fn start(&self, model: kiln_engine::Model) -> Result<Engine> {
-        let settings = Settings {
-            queue: usize::MAX,
-            embeddings: self.embeddings,
-            pooling: self.pooling,
-            ..Settings::new(Sizes {
-                context: self.context.or(model.prompter.defaults.context),
-                sequences: self.parallel,
-                ..Sizes::default()
-            })
-        };
-        let device = self.open_device()?;
-        Engine::start(model, settings, |model, sizes| {
-            Ok((Runtime::load(model, &device, sizes)?, device.to_string()))
-        })
-    }
-
-    fn open_device(&self) -> Result<runtime::Device> {
-        let choice = match self.gpu_layers {
-            Some(0) => DeviceChoice::Cpu,
-            _ => self.device.clone(),
-        };
-        let threads = self
-            .threads
-            .unwrap_or_else(kiln_cpu::CpuOptions::default_threads);
-        let mut device =
-            runtime::Device::open(choice, kiln_cpu::CpuOptions::with_threads(threads))?;
-        device.progress = Rc::new(self.notices.clone());
-        device.options.gpu_layers = self.gpu_layers;
-        device.options.fits &= self.gpu_layers.is_none();
-        #[cfg(feature = "gpu")]
-        let device = device.prepared(Default::default(), kiln_store::gpu_folder().as_deref())?;
-        Ok(device)
     }
 }
 
@@ -273,6 +207,8 @@ impl Progress for Notices {
 
 impl fmt::Debug for ModelBuilder {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        (f.debug_struct("ModelBuilder").field("name", &self.name)).finish_non_exhaustive()
+        (f.debug_struct("ModelBuilder")
+            .field("name", &self.options.model.name))
+        .finish_non_exhaustive()
     }
 }

@@ -29,8 +29,6 @@ use super::{Error, ModelBuilder, Request, Stream};
 #[derive(Clone)]
 pub struct Model {
     pub(super) engine: Engine,
-    /// Why it cannot chat, if it cannot.
-    pub(super) no_chat: Option<Error>,
 }
 
 impl Model {
@@ -51,10 +49,10 @@ impl Model {
     /// Starts a reply, and returns at once.
     pub fn generate(&self, request: Request) -> Result<Stream, Error> {
         let request = request.checked()?;
-        if let (Prompt::Chat(_), Some(fault)) = (&request.prompt, &self.no_chat)
+        if let (Prompt::Chat(_), Some(fault)) = (&request.prompt, self.engine.template_fault())
             && self.engine.info().generates
         {
-            return Err(fault.clone());
+            return Err(Error::of(fault.clone()));
         }
         let events = self.engine.stream(request).map_err(Error::refused)?;
         Ok(Stream::new(self.clone(), events))

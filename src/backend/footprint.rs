@@ -3,9 +3,10 @@
 use std::fmt;
 
 use kiln_formats::quant::Format;
-use kiln_ir::{Bounds, Node, Op, PAGE, Window};
+use kiln_ir::{Bounds, Node, Op, PAGE};
 
-use super::{CacheTypes, Capacity, Program};
+use crate::program::{Capacity, Program};
+use crate::state::CacheTypes;
 
 /// In bytes.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
@@ -80,18 +81,6 @@ impl Footprint {
             .into_iter()
             .map(of_group)
             .collect()
-    }
-
-    /// The most pages of a cache group that one sequence holds at a time.
-    pub fn pages(window: Window, step: Bounds, context: usize) -> usize {
-        let all = context.div_ceil(PAGE);
-        match window {
-            Window::All => all,
-            // The window of a step's first token may start anywhere in a page.
-            Window::Sliding(size) | Window::Chunked(size) => {
-                all.min((size + step.tokens).div_ceil(PAGE) + 1)
-            }
-        }
     }
 
     pub fn total(&self) -> usize {

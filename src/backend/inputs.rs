@@ -1,17 +1,18 @@
 //! The values that the host works out from a step, for either backend.
 
-use kiln_ir::{Angles, Graph, Input, Op, Step, Value};
+use kiln_ir::{Angles, Floats, Graph, Input, Op, Step, Value};
 
-use super::Weights;
+use crate::weights::Weights;
 
-/// An `input` or `angles` node.
+/// A node that the host fills from each step: `input`, `floats` or `angles`.
 pub struct HostInput {
     pub value: Value,
-    source: Source,
+    kind: InputKind,
 }
 
-enum Source {
+enum InputKind {
     Column(Input),
+    Floats(Floats),
     Angles(Angles, Option<Vec<f32>>),
 }
 
@@ -22,36 +23,45 @@ impl HostInput {
             _ => unreachable!("only a parameter is a vector"),
         };
         let inputs = graph.nodes().iter().filter_map(|node| {
-            let source = match &node.op {
-                Op::Input(input) => Source::Column(*input),
-                Op::Angles(op) => Source::Angles(op.clone(), op.divisors_for(context).map(vector)),
+            let kind = match &node.op {
+                Op::Input(input) => InputKind::Column(*input),
+                Op::Floats(op) => InputKind::Floats(op.clone()),
+                Op::Angles(op) => {
+                    InputKind::Angles(op.clone(), op.divisors_for(context).map(vector))
+                }
                 _ => return None,
             };
             let value = node.results[0];
-            Some(Self { value, source })
+            Some(Self { value, kind })
         });
         inputs.collect()
     }
 
     /// Writes the value's rows at the start of `out`; floats go in as their bits.
     pub fn fill(&self, step: &Step, out: &mut [u32]) {
-        let mut column = |word: fn(usize) -> u32| {
-            (out.iter_mut().zip(step.positions())).for_each(|(out, at)| *out = word(at));
+        let mut column = |word: fn(u32) -> u32| {
+            (out.iter_mut().zip(step.each_position())).for_each(|(out, at)| *out = word(at[0]));
         };
-        match &self.source {
-            Source::Column(Input::Positions) => column(|at| at as u32),
-            Source::Column(Input::FloatPositions) => column(|at| (at as f32).to_bits()),
-            Source::Column(Input::Tokens) => out[..step.tokens.len()].copy_from_slice(&step.tokens),
-            Source::Column(Input::Segments) => {
+        match &self.kind {
+            InputKind::Column(Input::Positions) => column(|at| at),
+            InputKind::Column(Input::FloatPositions) => column(|at| (at as f32).to_bits()),
+            InputKind::Column(Input::Tokens) => {
+                out[..step.tokens.len()].copy_from_slice(&step.tokens)
+            }
+            InputKind::Column(Input::Segments) => {
                 (out.iter_mut().zip(step.segments())).for_each(|(out, segment)| *out = segment);
             }
-            Source::Column(Input::Outputs) => {
+            InputKind::Column(Input::Outputs) => {
                 out[..step.outputs.len()].copy_from_slice(&step.outputs);
             }
-            Source::Angles(angles, divisors) => {
+            InputKind::Column(Input::IsToken) => {
+                (out.iter_mut().zip(step.is_token())).for_each(|(out, flag)| *out = flag.to_bits());
+            }
+            InputKind::Floats(input) => step.fill_floats(input, bytemuck::cast_slice_mut(out)),
+            InputKind::Angles(angles, divisors) => {
                 let out: &mut [f32] = bytemuck::cast_slice_mut(out);
                 let rows = out.chunks_exact_mut(2 * angles.frequencies.len());
-                for (row, position) in rows.zip(step.positions()) {
+                for (row, position) in rows.zip(step.each_position()) {
                     angles.row(position, divisors.as_deref(), row);
                 }
             }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use kiln_ir::{Allocation, Bounds, Graph, Node, Op, Value, Weight};
+use kiln_ir::{Allocation, Bounds, Graph, Node, PAGE, Window};
 
-use super::{CacheTypes, Footprint};
+use crate::state::CacheTypes;
 
 /// A verified graph, with its buffers assigned.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,6 +41,18 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    /// The most pages of a cache group that one sequence holds at a time.
+    pub fn pages_for_one(window: Window, step: Bounds, context: usize) -> usize {
+        let all = context.div_ceil(PAGE);
+        match window {
+            Window::All => all,
+            // The window of a step's first token may start anywhere in a page.
+            Window::Sliding(size) | Window::Chunked(size) => {
+                all.min((size + step.tokens).div_ceil(PAGE) + 1)
+            }
+        }
+    }
+
     /// For one sequence, with a cache of f16.
     pub fn for_one(program: &Program, step: Bounds, context: usize) -> Self {
         let groups = program.graph.cache_groups().into_iter();
@@ -49,7 +61,7 @@ impl Capacity {
             sequences: 1,
             context,
             pages: groups
-                .map(|window| Footprint::pages(window, step, context))
+                .map(|window| Self::pages_for_one(window, step, context))
                 .collect(),
             cache_types: CacheTypes::default(),
         }
@@ -95,11 +107,5 @@ impl Program {
     pub fn nodes(&self) -> impl Iterator<Item = (usize, &Node)> + Clone {
         let nodes = self.graph.nodes().iter().enumerate();
         nodes.filter(|&(index, _)| self.share[index])
-    }
-
-    /// The operand of a node that is `weight`.
-    pub fn weight_of(&self, node: usize, weight: &Weight) -> Option<Value> {
-        let mut operands = self.graph.nodes()[node].operands.iter().copied();
-        operands.find(|&value| matches!(self.graph.op_of(value), Op::Weight(own) if own == weight))
     }
 }

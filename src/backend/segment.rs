@@ -5,99 +5,112 @@ use std::ops::Range;
 
 use kiln_ir::{Graph, Node, Op, Stack, Value};
 
+use crate::program::Program;
+
+/// A device of a [`Placement`]. Its `Debug` text is part of a split's saved state layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DeviceId {
     Cpu,
-    /// Its index among those in use.
+    /// The GPU with this index among those in use.
     Gpu(usize),
 }
 
 /// Where each node runs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
-    /// That of a leaf means nothing: it is wherever it is read.
+    /// The device of each node. That of a leaf means nothing: it is wherever it is read.
     pub devices: Vec<DeviceId>,
-    /// The nodes on the CPU that the `host` takes over in a long step, weights and all.
+    /// For each node on the CPU, whether a long step runs it on the offload device instead, and
+    /// streams its weights there.
     pub streamed: Vec<bool>,
-    pub host: DeviceId,
-    /// The fewest tokens of such a step.
+    pub offload_device: DeviceId,
+    /// The fewest tokens that make a step long.
     pub long_step: usize,
 }
 
+/// Neighbouring nodes that one backend runs without a break.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Segment {
-    pub device: DeviceId,
     pub nodes: Range<usize>,
-    /// Whether its first node is a guest that has weights.
+    /// Whether the weights of its first node have to be streamed to the device before it runs.
     pub is_streamed: bool,
-    /// The experts that this guest uses, which an earlier segment exports.
-    pub chosen: Option<Value>,
+    /// The router's choice of experts for that node, which an earlier segment exports.
+    pub experts: Option<Value>,
+    /// The values that it reads from other devices, and those that other segments need from it.
     pub imports: Vec<Value>,
     pub exports: Vec<Value>,
 }
 
 impl Segment {
-    fn new(device: DeviceId, node: usize) -> Self {
+    pub const WHOLE: Self = Self::of(0..usize::MAX);
+
+    pub const fn of(nodes: Range<usize>) -> Self {
         Self {
-            device,
-            nodes: node..node + 1,
+            nodes,
             is_streamed: false,
-            chosen: None,
+            experts: None,
             imports: Vec::new(),
             exports: Vec::new(),
         }
     }
 
-    /// All that leads up to `value`, on one GPU.
+    /// Every node up to the one that computes `value`, which it exports.
     pub fn exporting(graph: &Graph, value: Value) -> Self {
         Self {
-            nodes: 0..graph.producer(value) + 1,
             exports: vec![value],
-            ..Self::new(DeviceId::Gpu(0), 0)
+            ..Self::of(0..graph.producer(value) + 1)
         }
     }
 }
 
 impl Placement {
-    /// Whether `device` ever runs a node.
-    pub fn is_on(&self, device: DeviceId, node: usize) -> bool {
-        self.devices[node] == device || (self.streamed[node] && device == self.host)
+    /// The part of `program` that `device` has to load, unless that is nothing.
+    pub fn share(&self, program: &Program, device: DeviceId) -> Option<Program> {
+        let share = program.share(|node| {
+            self.devices[node] == device || (self.streamed[node] && device == self.offload_device)
+        });
+        let is_empty = share.nodes().next().is_none();
+        (!is_empty).then_some(share)
     }
 
-    pub fn segments(&self, graph: &Graph, is_long: bool) -> Vec<Segment> {
-        let (mut segments, mut imported) = (Vec::<Segment>::new(), HashSet::new());
+    /// The segments of a short or a long step in order, each with its device.
+    pub fn segments(&self, graph: &Graph, is_long: bool) -> Vec<(DeviceId, Segment)> {
+        let (mut segments, mut imported) = (Vec::<(DeviceId, Segment)>::new(), HashSet::new());
         let kernels = graph.nodes().iter().enumerate();
         for (index, node) in kernels.filter(|(_, node)| !node.op.is_leaf()) {
-            let is_streamed = is_long && self.streamed[index];
-            let device = if is_streamed {
-                self.host
+            let is_offloaded = is_long && self.streamed[index];
+            let device = if is_offloaded {
+                self.offload_device
             } else {
                 self.devices[index]
             };
-            // Guests share their buffers, so each has to wait for the last to finish.
+            // Streamed weights share their buffers, so each node has to wait for the last to finish.
             let is_weight = |value: &Value| matches!(graph.op_of(*value), Op::Weight(_));
-            let is_streamed = is_streamed && node.operands.iter().any(is_weight);
+            let is_streamed = is_offloaded && node.operands.iter().any(is_weight);
             match segments.last_mut() {
-                Some(last) if last.device == device && !is_streamed => last.nodes.end = index + 1,
-                _ => segments.push(Segment {
-                    is_streamed,
-                    chosen: experts_of(node).filter(|_| is_streamed),
-                    ..Segment::new(device, index)
-                }),
+                Some((own, last)) if *own == device && !is_streamed => last.nodes.end = index + 1,
+                _ => {
+                    let segment = Segment {
+                        is_streamed,
+                        experts: experts_of(node).filter(|_| is_streamed),
+                        ..Segment::of(index..index + 1)
+                    };
+                    segments.push((device, segment));
+                }
             }
 
             let own = segments.len() - 1;
             let is_computed =
                 |value: &&Value| graph[**value].rows().is_some() && !graph.op_of(**value).is_leaf();
             for &value in node.operands.iter().filter(is_computed) {
-                let source = segments.partition_point(|s| s.nodes.end <= graph.producer(value));
-                let crosses = segments[source].device != device;
+                let source = segments.partition_point(|s| s.1.nodes.end <= graph.producer(value));
+                let crosses = segments[source].0 != device;
                 if crosses && imported.insert((device, value)) {
-                    segments[own].imports.push(value);
+                    segments[own].1.imports.push(value);
                 }
-                let is_wanted = crosses || segments[own].chosen == Some(value);
-                if is_wanted && !segments[source].exports.contains(&value) {
-                    segments[source].exports.push(value);
+                let is_wanted = crosses || segments[own].1.experts == Some(value);
+                if is_wanted && !segments[source].1.exports.contains(&value) {
+                    segments[source].1.exports.push(value);
                 }
             }
         }

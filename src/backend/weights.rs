@@ -67,6 +67,15 @@ impl<'a> TensorData<'a> {
 #[derive(Clone)]
 pub struct Weights(Arc<dyn Tensors>);
 
+/// Equal for two weights that are the same numbers in the same memory, whichever graphs name them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct WeightId {
+    address: usize,
+    format: &'static str,
+    shape: [usize; 3],
+    view: Option<[usize; 3]>,
+}
+
 /// A weight's rows as the file stores them.
 #[derive(Clone, Copy)]
 pub struct Stored<'a> {
@@ -133,6 +142,16 @@ impl Weights {
 
     fn tensor(&self, name: &str) -> TensorData<'_> {
         self.0.get(name).expect("checked against the graph")
+    }
+
+    pub fn id(&self, weight: &Weight) -> WeightId {
+        let TensorData { format, bytes, .. } = self.tensor(&weight.tensor);
+        WeightId {
+            address: bytes.as_ptr().addr(),
+            format: format.name,
+            shape: [weight.stack, weight.rows, weight.cols],
+            view: weight.view.map(|view| [view.start, view.len, view.period]),
+        }
     }
 
     pub fn matrix<'a>(&'a self, weight: &'a Weight) -> Stored<'a> {

@@ -1,6 +1,6 @@
 //! The flags of an engine that has many callers.
 
-use kiln_engine::Settings;
+use kiln_engine::EngineSettings;
 use kiln_engine::models::Pooling;
 
 use super::options::between;
@@ -23,7 +23,7 @@ pub struct BatchArgs {
     /// The most requests that wait; more are told to retry [default: 256]
     #[arg(long, value_name = "N", value_parser = between(0, 1 << 16))]
     max_queue: Option<usize>,
-    /// Let a chat model give embeddings too, for a second copy of its weights
+    /// Let a chat model give embeddings too
     #[arg(long, aliases = ["embedding", "rerank", "reranking"])]
     embeddings: bool,
     /// How a text's tokens become one vector [default: as the model says]
@@ -32,9 +32,9 @@ pub struct BatchArgs {
 }
 
 fn parallel(text: &str) -> Result<usize, String> {
-    let most = Settings::MOST_PARALLEL;
+    let most = EngineSettings::MOST_PARALLEL;
     match text.parse() {
-        _ if text == "-1" => Ok(Settings::DEFAULT_PARALLEL),
+        _ if text == "-1" => Ok(EngineSettings::DEFAULT_PARALLEL),
         Ok(count) if (1..=most).contains(&count) => Ok(count),
         _ => Err(format!("use 1 to {most}")),
     }
@@ -43,10 +43,10 @@ fn parallel(text: &str) -> Result<usize, String> {
 impl BatchArgs {
     /// Those that run and those that wait.
     pub fn most_requests(&self) -> usize {
-        self.parallel + self.max_queue.unwrap_or(Settings::DEFAULT_QUEUE)
+        self.parallel + self.max_queue.unwrap_or(EngineSettings::DEFAULT_QUEUE)
     }
 
-    pub fn apply(&self, mut settings: Settings) -> Settings {
+    pub fn apply(&self, mut settings: EngineSettings) -> EngineSettings {
         settings.sizes.sequences = self.parallel;
         settings.sizes.pool = self.kv_tokens;
         settings.queue = self.max_queue.unwrap_or(settings.queue);

@@ -7,7 +7,7 @@ use kiln_backend::Counters;
 use kiln_base::{Result, files};
 use kiln_engine::compile::Compiled;
 use kiln_engine::models::Published;
-use kiln_engine::runtime::{Feed, Limits, Runtime, Sequence};
+use kiln_engine::runtime::{Feed, GraphLimits, Runtime, SequenceState, Wanted};
 use kiln_formats::gguf::Gguf;
 use kiln_store::quantize::Recipe;
 use serde_json::{Value, json};
@@ -91,7 +91,7 @@ struct Sample {
 
 impl Bench {
     /// Feeds each sequence random tokens, and waits for the last one's best logits.
-    fn feed(&mut self, sequences: &mut [Sequence], count: usize) -> Result<()> {
+    fn feed(&mut self, sequences: &mut [SequenceState], count: usize) -> Result<()> {
         let vocabulary = self.runtime.vocabulary() as u32;
         let bounds = self.runtime.bounds();
         for together in sequences.chunks_mut(bounds.outputs.min(bounds.tokens)) {
@@ -100,17 +100,20 @@ impl Bench {
                 let len = chunk.min(count - done);
                 let random = (0..len * together.len()).map(|_| self.rng.u32(..vocabulary));
                 let tokens: Vec<_> = random.collect();
-                let feed = |(sequence, tokens)| Feed {
-                    sequence,
-                    tokens,
-                    outputs: usize::from(done + len == count),
+                let feed = |(sequence, tokens)| {
+                    Feed::new(sequence, tokens, usize::from(done + len == count))
                 };
                 let mut feeds: Vec<_> = together
                     .iter_mut()
                     .zip(tokens.chunks(len))
                     .map(feed)
                     .collect();
-                self.runtime.step_best(&mut feeds, CANDIDATES)?;
+                let wanted = Wanted {
+                    top_k: Some(CANDIDATES),
+                    ..Wanted::default()
+                };
+                self.runtime.submit(&mut feeds, wanted)?;
+                self.runtime.wait()?;
             }
         }
         Ok(())
@@ -154,7 +157,7 @@ impl Args {
         let model = self.model()?;
         let longest = (self.n_depth + self.n_prompt.max(self.n_gen)).max(1);
         let mut sizes = self.device.sizes();
-        let most = Limits::of(&model.program.graph).positions;
+        let most = GraphLimits::of(&model.program.graph).positions;
         let most = sizes
             .context
             .filter(|&context| context > 0)
@@ -180,7 +183,7 @@ impl Args {
             }
             false => model,
         };
-        let runtime = Runtime::load(&model, &device, &sizes)?;
+        let runtime = Runtime::load(&model, &device, &sizes, &super::progress::Bars::default())?;
         let rng = fastrand::Rng::with_seed(0);
         let mut bench = Bench { runtime, rng };
 

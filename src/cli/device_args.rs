@@ -1,18 +1,18 @@
 //! The flags that say where a model runs, and at what sizes.
 
-use std::rc::Rc;
-
 use kiln_backend::{CacheType, CacheTypes};
 use kiln_engine::compile::Compiled;
-use kiln_engine::runtime::{DEFAULT_BATCH, Device, DeviceChoice, PlacementOptions, Runtime, Sizes};
+use kiln_engine::runtime::{
+    DEFAULT_BATCH, DeviceChoice, DeviceOptions, DeviceSet, PlacementOptions, Runtime, Sizes,
+};
 use kiln_ir::Bounds;
 
+use super::Outcome;
 use super::cpu_args::CpuArgs;
 #[cfg(feature = "gpu")]
 use super::gpu::GpuArgs;
 use super::options::batch_size;
 use super::progress::Bars;
-use super::{Failure, Outcome};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
@@ -122,36 +122,26 @@ fn shares(text: &str) -> Result<Proportions, &'static str> {
 }
 
 impl PlacementArgs {
-    fn options(&self, device: &Device) -> Outcome<PlacementOptions> {
-        let mut shares = self
-            .tensor_split
-            .clone()
-            .map_or(Vec::new(), |shares| shares.0);
-        let gpus = device.gpu_count();
-        if gpus > 0 && shares.iter().skip(gpus).any(|&share| share > 0.0) {
-            return Err(Failure::Usage(format!(
-                "--tensor-split has {} shares for {gpus} GPU(s); name each GPU, as in --device gpu:0,gpu:1",
-                shares.len()
-            )));
-        }
-        shares.truncate(gpus);
+    fn options(&self) -> PlacementOptions {
         let gpu_layers = match self.gpu_layers {
             Some(GpuLayers::Last(count)) => Some(count),
             Some(GpuLayers::Auto) | None => None,
         };
-        let is_open = gpu_layers.is_none() && (device.options.fits || self.gpu_layers.is_some());
-        Ok(PlacementOptions {
+        PlacementOptions {
             gpu_layers,
             cpu_experts: if self.cpu_moe {
                 usize::MAX
             } else {
                 self.n_cpu_moe
             },
-            shares,
-            fits: is_open || self.vram_limit.is_some(),
+            shares: self
+                .tensor_split
+                .clone()
+                .map_or(Vec::new(), |shares| shares.0),
+            fits: self.gpu_layers == Some(GpuLayers::Auto),
             limit: self.vram_limit,
             never_streams: self.no_op_offload,
-        })
+        }
     }
 }
 
@@ -187,21 +177,26 @@ impl DeviceArgs {
         }
     }
 
-    pub fn open(&self) -> Outcome<Device> {
-        let choice = match self.placement.gpu_layers {
-            Some(GpuLayers::Last(0)) => DeviceChoice::Cpu,
-            _ => self.device.clone(),
-        };
-        let mut device = Device::open(choice, self.cpu.options())?;
-        device.progress = Rc::new(Bars::default());
-        device.options = self.placement.options(&device)?;
-        #[cfg(feature = "gpu")]
-        let device = self.gpu.prepare(device)?;
-        Ok(device)
+    pub fn options(&self) -> DeviceOptions {
+        DeviceOptions {
+            placement: self.placement.options(),
+            #[cfg(feature = "gpu")]
+            gpu_features: self.gpu.gpu_features,
+            ..DeviceOptions::new(self.device.clone(), self.cpu.options())
+        }
     }
 
-    pub fn load(&self, model: &Compiled, sizes: &Sizes) -> Outcome<(Runtime, Device)> {
-        let device = self.open()?;
-        Ok((Runtime::load(model, &device, sizes)?, device))
+    pub fn open(&self) -> Outcome<DeviceSet> {
+        Ok(crate::load::open_devices(self.options(), &Bars::default())?)
+    }
+
+    /// For the commands that run a graph without the engine.
+    pub fn load(&self, model: &Compiled, sizes: &Sizes) -> Outcome<Runtime> {
+        Ok(Runtime::load(
+            model,
+            &self.open()?,
+            sizes,
+            &Bars::default(),
+        )?)
     }
 }

@@ -51,7 +51,7 @@ impl Args {
         }
         let model = self.model.compile(!self.device.no_fuse)?;
         let pooling = self.pooling(model.pooling()?)?;
-        let model = model.giving(pooling.input())?;
+        let model = model.with_signature(pooling.input())?;
         let passages = match texts {
             Some(texts) => self.encode(&texts, &model.metadata)?,
             None => vec![single(std::mem::take(&mut self.tokens))],
@@ -59,7 +59,7 @@ impl Args {
 
         let (normalize, sizes) = (!self.no_normalize, self.device.sizes());
         let embedder = Embedder::new(&model, pooling, normalize, &passages, sizes);
-        let (mut runtime, _) = self.device.load(&model, &embedder.sizes)?;
+        let mut runtime = self.device.load(&model, &embedder.sizes)?;
         // A bad line is reported before any work, and not after an hour of it.
         for (line, passage) in (1..).zip(&passages) {
             let on_line = |fault: Error| match self.prompt.file {

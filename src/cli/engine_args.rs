@@ -1,17 +1,17 @@
 //! The flags that `run`, `chat` and `serve` share, and the engine that they describe.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use kiln_engine::{Defaults, Engine, Model, Overflow, Prompter, Settings};
-use kiln_text::sample;
+use kiln_engine::{Defaults, Engine, EngineSettings, Overflow};
 
 use super::grammar_args::GrammarArgs;
 use super::options::{DeviceArgs, ModelArg, TokenizerArgs};
+use super::progress::Bars;
 use super::sampling_args::SamplingArgs;
 use super::speculation_args::SpeculationArgs;
 use super::template_args::TemplateArgs;
 use super::{Outcome, prompt};
+use crate::load::{self, LoadOptions, ModelSource, PendingEngine};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Generation")]
@@ -64,48 +64,42 @@ pub struct EngineArgs {
 }
 
 impl EngineArgs {
-    /// Everything but the weights.
-    pub fn open(&self, name: &ModelArg) -> Outcome<Model> {
-        let mut model = self.open_without_template(name)?;
-        model.prompter.template = self.template.template(&model.compiled.metadata)?;
-        Ok(model)
-    }
-
-    /// A model whose template is broken can still continue a text.
-    pub fn open_without_template(&self, name: &ModelArg) -> Outcome<Model> {
-        let (mut defaults, fuse) = (self.defaults(name)?, !self.device.no_fuse);
-        let draft = self.speculation.draft()?;
-        let compiled = name.compile(fuse)?;
-        let own = sample::Settings::from_metadata(&compiled.metadata);
-        defaults.sampling = defaults.sampling.or(&own);
-        Ok(Model {
-            draft: match draft {
-                Some(draft) => Some(draft.compile(fuse)?.generative()?),
-                None => None,
-            },
-            prompter: Prompter {
-                tokenizer: Arc::new(self.tokenizer.load(&compiled.metadata)?),
-                template: None,
-                defaults,
-            },
-            compiled,
+    /// The options for one sequence at a time. Building them finds any wrong flag.
+    pub fn options(&self, model: ModelSource) -> Outcome<LoadOptions> {
+        let mut settings = EngineSettings::new(self.device.sizes());
+        settings.speculation = self.speculation.settings();
+        if let Some(mib) = self.cache_ram {
+            let mib = usize::try_from(mib).unwrap_or(usize::MAX);
+            settings.host_cache = mib.saturating_mul(1 << 20);
+        }
+        Ok(LoadOptions {
+            defaults: self.defaults()?,
+            draft: self.speculation.draft()?,
+            fuse: !self.device.no_fuse,
+            tokenizer_pre: self.tokenizer.tokenizer_pre.clone(),
+            template: self.template.template()?,
+            ..LoadOptions::new(model, settings, self.device.options())
         })
     }
 
-    fn defaults(&self, name: &ModelArg) -> Outcome<Defaults> {
+    /// Everything but the weights.
+    pub fn open(&self, model: &ModelArg) -> Outcome<PendingEngine> {
+        Ok(load::open(
+            self.options(model.source()?)?,
+            &Bars::default(),
+        )?)
+    }
+
+    fn defaults(&self) -> Outcome<Defaults> {
         let (sampling, grammar) = (self.sampling.settings()?, self.grammar.grammar()?);
-        let (conversation, presets) = (
-            self.template.conversation()?,
-            crate::load::defaults(name.presets()?),
-        );
+        let conversation = self.template.conversation()?;
         let from_file = self.system_prompt_file.as_deref().map(prompt::read);
-        let system = from_file.transpose()?.or(self.system_prompt.clone());
         let keep = self.keep.try_into().ok();
         Ok(Defaults {
-            sampling: sampling.or(&presets.sampling),
-            max_tokens: (self.predict).map_or(presets.max_tokens, |count| count.try_into().ok()),
-            stop: [&self.sampling.stop[..], &presets.stop].concat(),
-            system: system.or(presets.system).filter(|text| !text.is_empty()),
+            sampling,
+            max_tokens: (self.predict).map(|count| count.try_into().unwrap_or(usize::MAX)),
+            stop: self.sampling.stop.clone(),
+            system: from_file.transpose()?.or(self.system_prompt.clone()),
             overflow: match self.context_shift {
                 true => Overflow::Shift { keep },
                 false => Overflow::Stop,
@@ -113,40 +107,12 @@ impl EngineArgs {
             grammar,
             arguments: conversation.arguments,
             raw_reasoning: conversation.raw_reasoning,
-            context: presets.context,
         })
-    }
-
-    /// Finds a wrong flag before any model is opened.
-    #[cfg(feature = "server")]
-    pub fn check(&self) -> Outcome {
-        self.sampling.settings()?;
-        self.grammar.grammar()?;
-        self.template.conversation().map(drop)
     }
 
     #[cfg(feature = "server")]
     pub fn fixes_context(&self) -> bool {
         self.device.ctx_size.is_some()
-    }
-
-    /// For one sequence at a time.
-    pub fn settings(&self, model: &Model) -> Settings {
-        let mut settings = Settings::new(self.device.sizes());
-        settings.sizes.context = (settings.sizes.context).or(model.prompter.defaults.context);
-        settings.speculation = self.speculation.settings();
-        if let Some(mib) = self.cache_ram {
-            let mib = usize::try_from(mib).unwrap_or(usize::MAX);
-            settings.host_cache = mib.saturating_mul(1 << 20);
-        }
-        settings
-    }
-
-    pub fn start(&self, model: Model, settings: Settings) -> Outcome<Engine> {
-        Engine::start(model, settings, |model, sizes| {
-            let (runtime, device) = self.device.load(model, sizes)?;
-            Ok((runtime, device.to_string()))
-        })
     }
 }
 

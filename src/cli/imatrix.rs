@@ -50,7 +50,11 @@ impl Args {
         } else {
             Output::Embeddings
         };
-        let model = self.model.compile(false)?.generative()?.giving(last)?;
+        let model = self
+            .model
+            .compile(false)?
+            .generative()?
+            .with_signature(last)?;
         let corpus = self.corpus.load(&model.metadata)?;
         let sizes = evaluate::sizes(self.device.sizes());
         let mut collector = Collector::load(&model, &sizes, self.device.threads())?;

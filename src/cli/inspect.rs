@@ -47,7 +47,7 @@ impl Needs {
         let computed = |graph: &Graph| graph.nodes().iter().filter(|n| !n.op.is_leaf()).count();
         let context = runtime::default_context(model)?;
         Ok(Self {
-            operations: computed(&model.portable),
+            operations: computed(&model.unfused()?),
             kernels: computed(&model.program.graph),
             context,
             bytes: Footprint::new(&model.program, DEFAULT_STEP, context),

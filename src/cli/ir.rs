@@ -79,7 +79,7 @@ impl Args {
                 return Ok(model.program);
             }
             note!("A plan's graph has already been through the passes up to `narrow`.");
-            model.portable
+            model.unfused()?
         } else if let Some(text) = graph_text(path)? {
             let fault = |error| format!("{}: {error}; correct it and try again", path.display());
             text.parse::<Graph>()
@@ -102,11 +102,13 @@ impl Args {
 fn graph_text(path: &Path) -> Result<Option<String>> {
     let bytes = files::map(path)?;
     // Past a byte order mark, blank space, and the zero bytes of UTF-16.
-    let first = bytes
+    let printed = bytes
         .iter()
+        .copied()
         .take(1 << 16)
-        .find(|byte| byte.is_ascii_graphic());
-    let is_graph = matches!(first, Some(b'%' | b'@' | b'#'));
+        .filter(u8::is_ascii_graphic);
+    let start: Vec<_> = printed.take(5).collect();
+    let is_graph = matches!(start[..], [b'%' | b'@' | b'#', ..]) || start == b"layer";
     is_graph
         .then(|| kiln_base::encoding::decode_user_file(&files::read_text(path)?))
         .transpose()

@@ -40,13 +40,10 @@ impl Args {
             },
             Some(count),
         );
-        let (mut runtime, _) = self.device.load(&model, &sizes)?;
+        let mut runtime = self.device.load(&model, &sizes)?;
 
-        let feed = Feed {
-            sequence: &mut runtime.begin()?,
-            tokens: &self.tokens,
-            outputs: count,
-        };
+        let mut sequence = runtime.begin()?;
+        let feed = Feed::new(&mut sequence, &self.tokens, count);
         Ok(files::replace(&self.output, |file| {
             let mut write = |bytes: &[u8]| {
                 file.write_all(bytes)

@@ -1,8 +1,6 @@
 //! The flags that add LoRA adapters to a model.
 
-use std::path::{Path, PathBuf};
-
-use kiln_engine::compile::LoraAdapter;
+use std::path::PathBuf;
 
 use super::{Failure, Outcome};
 
@@ -28,11 +26,9 @@ pub fn hide(command: clap::Command) -> clap::Command {
 }
 
 impl LoraArgs {
-    pub fn open(&self) -> Outcome<Vec<LoraAdapter>> {
-        let mut adapters = Vec::new();
-        for path in &self.lora {
-            adapters.push(LoraAdapter::open(path, 1.0)?);
-        }
+    /// Each adapter's file and scale.
+    pub fn files(&self) -> Outcome<Vec<(PathBuf, f32)>> {
+        let mut adapters: Vec<_> = self.lora.iter().map(|path| (path.clone(), 1.0)).collect();
         for given in &self.lora_scaled {
             let parts = given.rsplit_once(':');
             let parts = parts.and_then(|(path, scale)| Some((path, scale.parse::<f32>().ok()?)));
@@ -43,7 +39,7 @@ impl LoraArgs {
                         "give --lora-scaled a file and a number, as in a.gguf:0.5".into(),
                     )
                 })?;
-            adapters.push(LoraAdapter::open(Path::new(path), scale)?);
+            adapters.push((path.into(), scale));
         }
         Ok(adapters)
     }

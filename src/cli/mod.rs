@@ -122,7 +122,11 @@ pub fn main() -> ExitCode {
     let (message, status) = match parse().and_then(Command::run) {
         Ok(()) => return ExitCode::SUCCESS,
         Err(Failure::Usage(message)) => (message, 2),
-        Err(Failure::Error(error)) => (error.explain(remedy::with_flags), 1),
+        Err(Failure::Error(error)) => {
+            // Only the devices can tell that this flag is wrong.
+            let is_usage = matches!(error.cause(), Some(kiln_base::Cause::TooManyShares { .. }));
+            (error.explain(remedy::with_flags), 1 + u8::from(is_usage))
+        }
     };
     // A path or a model can put any character into a message.
     note!("error: {}", message.replace(char::is_control, " "));

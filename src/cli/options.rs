@@ -4,7 +4,6 @@ use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use kiln_base::progress::Progress;
 use kiln_engine::compile::Compiled;
 use kiln_engine::models::Pooling;
 use kiln_engine::plan::{self, Plan};
@@ -15,7 +14,7 @@ pub use super::device_args::DeviceArgs;
 use super::lora_args::LoraArgs;
 use super::progress::Bars;
 use super::{Failure, Outcome};
-use crate::load::Presets;
+use crate::load::{self, ModelSource};
 
 /// Parses a whole number from `least` to `most`.
 pub fn between(least: u64, most: u64) -> RangedU64ValueParser<usize> {
@@ -75,33 +74,23 @@ impl ModelArg {
         }
     }
 
-    pub fn with_adapters(self, adapters: &LoraArgs) -> Self {
-        let adapters = adapters.clone();
-        Self { adapters, ..self }
-    }
-
     /// With `-m` or `-hf`, the first positional argument is not the model.
     pub fn take_spare(&mut self) -> Option<OsString> {
         let is_named = self.model.is_some() || self.hf_repo.is_some();
         self.positional.take_if(|_| is_named)
     }
 
-    /// Downloads or converts the model if need be.
-    pub fn path(&self) -> Outcome<PathBuf> {
-        let from_hub = self.hf_repo.is_some();
-        Ok(kiln_store::resolve(
-            self.name()?,
-            from_hub,
-            &Bars::default(),
-        )?)
+    pub fn source(&self) -> Outcome<ModelSource> {
+        Ok(ModelSource {
+            name: self.name()?.into(),
+            from_hub: self.hf_repo.is_some(),
+            adapters: self.adapters.files()?,
+        })
     }
 
-    pub fn presets(&self) -> Outcome<Presets> {
-        let presets = kiln_store::presets(self.name()?, self.hf_repo.is_some())?;
-        if let Some(warning) = presets.warning() {
-            note!("warning: {warning}");
-        }
-        Ok(presets)
+    /// Downloads or converts the model if need be.
+    pub fn path(&self) -> Outcome<PathBuf> {
+        Ok(self.source()?.path(&Bars::default())?)
     }
 
     fn name(&self) -> Outcome<&OsStr> {
@@ -118,15 +107,13 @@ impl ModelArg {
     pub fn metadata(&self) -> Outcome<Metadata> {
         let path = self.path()?;
         Ok(match plan::is_plan(&path) {
-            true => Plan::open(&path)?.model.metadata,
+            true => std::sync::Arc::unwrap_or_clone(Plan::open(&path)?.model.metadata),
             false => Gguf::open(&path)?.metadata,
         })
     }
 
     pub fn compile(&self, fuse: bool) -> Outcome<Compiled> {
-        let adapters = self.adapters.open()?;
-        let model = plan::compile_or_open(&self.path()?, fuse, &Bars::default())?;
-        Ok(model.with_adapters(adapters)?)
+        Ok(self.source()?.compile(fuse, &Bars::default())?)
     }
 }
 
@@ -134,15 +121,15 @@ impl ModelArg {
 pub struct TokenizerArgs {
     /// Split text as this `tokenizer.ggml.pre` does, whatever the model says
     #[arg(long, value_name = "NAME")]
-    tokenizer_pre: Option<String>,
+    pub tokenizer_pre: Option<String>,
 }
 
 impl TokenizerArgs {
     pub fn load(&self, metadata: &Metadata) -> Outcome<Tokenizer> {
-        let tokenizer = Tokenizer::new(metadata, self.tokenizer_pre.as_deref())?;
-        if let Some(cause) = tokenizer.warning() {
-            Bars::default().warn(cause);
-        }
-        Ok(tokenizer)
+        Ok(load::tokenizer(
+            metadata,
+            self.tokenizer_pre.as_deref(),
+            &Bars::default(),
+        )?)
     }
 }

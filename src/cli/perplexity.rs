@@ -35,7 +35,7 @@ impl Args {
         let corpus = self.corpus.load(&model.metadata)?;
 
         let sizes = evaluate::sizes(self.device.sizes());
-        let (runtime, _) = self.device.load(&model, &sizes)?;
+        let runtime = self.device.load(&model, &sizes)?;
         let chunk_len = runtime.context();
         let sizes = Sizes {
             context: Some(chunk_len),
@@ -44,7 +44,7 @@ impl Args {
         let reference = reference
             .map(|model| self.device.load(&model, &sizes))
             .transpose()?;
-        let reference = reference.map(|(runtime, _)| runtime);
+
         let mut scorer = Scorer::new(runtime, reference, self.device.threads())?;
         let chunks = corpus.read(chunk_len, |chunk, bar| {
             scorer.read(chunk)?;

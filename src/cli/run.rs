@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use kiln_base::{Error, Result};
-use kiln_engine::{Engine, Event, Finish, Model, Prompt, Request, Stream};
+use kiln_engine::{Engine, Event, Finish, Prompt, Prompter, Request, Stream};
 use kiln_text::sample::Probabilities;
 use kiln_text::{Conversation, Message, Tokenizer, Tool, ToolChoice};
 use serde_json::{Value, json};
@@ -46,19 +46,15 @@ impl Args {
         if text.is_empty() && !self.raw {
             return Err(Error::Input("the prompt is empty; give some text".into()).into());
         }
-        let mut model = match self.raw {
-            true => self.engine.open_without_template(&self.model)?,
-            false => self.engine.open(&self.model)?,
-        };
-        model.compiled = model.compiled.generative()?;
-        model.prompter.defaults.sampling.n_probs = self.n_probs;
-        let prompt = self.prompt(text, &model)?;
-        let mut tokens = model.prompter.encode(&prompt).map_err(Error::from)?;
-
-        let mut settings = self.engine.settings(&model);
-        let max_tokens = model.prompter.defaults.max_tokens;
-        settings.sizes.longest = max_tokens.map(|count| tokens.len().saturating_add(count));
-        let engine = self.engine.start(model, settings)?;
+        let mut pending = self.engine.open(&self.model)?;
+        pending.model.compiled = pending.model.compiled.generative()?;
+        let prompter = &mut pending.model.prompter;
+        prompter.defaults.sampling.n_probs = self.n_probs;
+        let prompt = self.prompt(text, prompter)?;
+        let mut tokens = prompter.encode(&prompt).map_err(Error::from)?;
+        let max_tokens = prompter.defaults.max_tokens;
+        pending.settings.sizes.longest = max_tokens.map(|count| tokens.len().saturating_add(count));
+        let engine = pending.start(&super::progress::Bars::default())?;
         let file = self.cache.restore(&engine)?;
         let request = Request {
             prompt,
@@ -86,18 +82,17 @@ impl Args {
         Ok(())
     }
 
-    fn prompt(&self, text: String, model: &Model) -> Result<Prompt> {
-        let is_plain = model.prompter.defaults.system.is_none() && self.tools.is_none();
-        match &model.prompter.template {
-            None if self.raw || is_plain => Ok(Prompt::Text(text)),
-            None if self.tools.is_some() => Err(Error::Input(
-                "the model has no chat template; give one with --chat-template-file".into(),
-            )),
-            None => Err(Error::Input(
+    fn prompt(&self, text: String, prompter: &Prompter) -> Result<Prompt> {
+        let is_missing = |fault: &Error| fault.cause() == Some(&kiln_base::Cause::NoChatTemplate);
+        match &prompter.template {
+            _ if self.raw => Ok(Prompt::Text(text)),
+            Err(fault) if !is_missing(fault) || self.tools.is_some() => Err(fault.clone()),
+            Err(_) if prompter.defaults.system.is_none() => Ok(Prompt::Text(text)),
+            Err(_) => Err(Error::Input(
                 "the model has no chat template; use --raw, with the system message in the prompt"
                     .into(),
             )),
-            Some(_) => Ok(Prompt::Chat(Conversation {
+            Ok(_) => Ok(Prompt::Chat(Conversation {
                 messages: vec![Message::new("user", text)],
                 tools: self.tools()?,
                 tool_choice: match self.tool_choice.as_deref() {

@@ -11,9 +11,10 @@ use kiln_server::{Access, Entry, KeepAlive, Loader, ModelOptions, Opened, Option
 use super::batch_args::BatchArgs;
 use super::engine_args::EngineArgs;
 use super::lora_args::LoraArgs;
-use super::options::{ModelArg, between};
+use super::options::between;
 use super::progress::Bars;
 use super::{Failure, Outcome};
+use crate::load::{self, ModelSource};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -200,7 +201,7 @@ impl Models {
                 "there are more aliases than models; give one for each".into(),
             ));
         }
-        self.engine.check()
+        self.engine.options(ModelSource::default()).map(drop)
     }
 }
 
@@ -226,18 +227,23 @@ impl Loader for Models {
     }
 
     fn open(&self, entry: &Entry, context: Option<usize>) -> Result<Opened<'_>> {
-        let name = ModelArg::named(&entry.source).with_adapters(&self.lora);
-        let model = self.engine.open(&name).map_err(into_error)?;
-        let mut settings = self.batch.apply(self.engine.settings(&model));
+        let source = ModelSource {
+            adapters: self.lora.files().map_err(into_error)?,
+            ..ModelSource::new(&entry.source)
+        };
+        let mut options = self.engine.options(source).map_err(into_error)?;
+        options.settings = self.batch.apply(options.settings);
+        let mut pending = load::open(options, &Bars::default())?;
+        let (compiled, sizes) = (&pending.model.compiled, &mut pending.settings.sizes);
         if let Some(wanted) = context {
-            let wanted = wanted.min(models::trained_context(&model.compiled.metadata)?);
-            if wanted > settings.sizes.wanted_context(&model.compiled) {
-                settings.sizes.context = Some(wanted);
+            let wanted = wanted.min(models::trained_context(&compiled.metadata)?);
+            if wanted > sizes.wanted_context(compiled) {
+                sizes.context = Some(wanted);
             }
         }
         Ok(Opened {
-            memory: model.memory(&settings),
-            start: Box::new(move || self.engine.start(model, settings).map_err(into_error)),
+            memory: pending.model.memory(&pending.settings),
+            start: Box::new(move || pending.start(&Bars::default())),
         })
     }
 }

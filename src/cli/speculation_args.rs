@@ -4,8 +4,9 @@ use std::ffi::OsString;
 
 use kiln_engine::Speculation;
 
-use super::options::{ModelArg, between};
+use super::options::between;
 use super::{Failure, Outcome};
+use crate::load::ModelSource;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Speculation")]
@@ -35,7 +36,7 @@ enum Kind {
 }
 
 impl SpeculationArgs {
-    pub fn draft(&self) -> Outcome<Option<ModelArg>> {
+    pub fn draft(&self) -> Outcome<Option<ModelSource>> {
         if self.model_draft.is_none() && self.spec_type.contains(&Kind::DraftSimple) {
             return Err(Failure::Usage(
                 "draft-simple needs a draft model; give -md MODEL".into(),
@@ -44,7 +45,7 @@ impl SpeculationArgs {
         let name = self.model_draft.as_ref();
         Ok(name
             .filter(|_| self.spec_type != [Kind::None])
-            .map(ModelArg::named))
+            .map(ModelSource::new))
     }
 
     pub fn settings(&self) -> Speculation {

@@ -2,8 +2,7 @@
 
 use std::path::PathBuf;
 
-use kiln_formats::gguf::Metadata;
-use kiln_text::{ChatTemplate, Conversation};
+use kiln_text::Conversation;
 use serde_json::{Map, Value};
 
 use super::grammar_args::text_or_file;
@@ -40,11 +39,12 @@ pub struct TemplateArgs {
 }
 
 impl TemplateArgs {
-    pub fn template(&self, metadata: &Metadata) -> Outcome<Option<ChatTemplate>> {
+    /// The source of the template to use in place of the model's, if any.
+    pub fn template(&self) -> Outcome<Option<String>> {
         match text_or_file(&self.chat_template, self.chat_template_file.as_deref())?.as_deref() {
-            None => Ok(ChatTemplate::from_metadata(metadata)?),
-            Some("chatml") => Ok(Some(ChatTemplate::new(CHATML)?)),
-            Some(source) if source.contains("{{") => Ok(Some(ChatTemplate::new(source)?)),
+            None => Ok(None),
+            Some("chatml") => Ok(Some(CHATML.into())),
+            Some(source) if source.contains("{{") => Ok(Some(source.into())),
             Some(_) => Err(Failure::Usage(
                 "the chat template is not Jinja; give its source, or `chatml`".into(),
             )),

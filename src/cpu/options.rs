@@ -4,7 +4,7 @@ use std::fmt;
 
 use kiln_base::system;
 
-use super::InstructionSet;
+use super::instruction_set::InstructionSet;
 
 #[derive(Clone, Copy)]
 pub struct CpuOptions {

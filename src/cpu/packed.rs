@@ -2,10 +2,12 @@
 //!
 //! A packed plan has them in its mapping. Other weights are repacked at load, into one region in the
 //! order of their use; or, if there is no memory for that, a strip at a time just before each use.
+//! The graphs on one device share what any of them has repacked.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use kiln_backend::{Program, Stored, Strips, Weights};
+use kiln_backend::{Program, Resident, Stored, Strips, WeightCache, Weights};
 use kiln_base::system::free_memory;
 use kiln_formats::quant::{Layout, Row};
 use kiln_ir::{Op, Value, Weight};
@@ -18,9 +20,17 @@ const HEADROOM: usize = 128 << 20;
 /// The file's pages are given back after this many bytes have been copied.
 const PIECE_BYTES: usize = 32 << 20;
 
+/// A matrix's place in a region of repacked weights.
+pub struct PackedCopy {
+    region: Arc<Region>,
+    start: usize,
+}
+
+/// One device has one width of strip, so a weight has a single form there.
+pub type PackedCache = WeightCache<(), PackedCopy>;
+
 pub struct Packed {
     weights: Weights,
-    copy: Option<Region>,
     matrices: HashMap<Value, Matrix>,
 }
 
@@ -30,10 +40,10 @@ pub struct Matrix {
     pub layout: Layout,
     strip_bytes: usize,
     weight: Weight,
-    /// In one matrix of the stack.
+    /// The strips in one matrix of the stack.
     strips: usize,
-    /// In the copy; `None` if the file has these very strips.
-    start: Option<usize>,
+    /// `None` if the file has these very strips, or if there was no memory for a copy.
+    resident: Option<Arc<Resident<PackedCopy>>>,
 }
 
 /// Where a matrix's strips come from.
@@ -53,6 +63,7 @@ impl Packed {
         program: &Program,
         weights: &Weights,
         (lanes, may_copy): (usize, bool),
+        cache: &PackedCache,
         pool: &mut Pool,
     ) -> Self {
         let (graph, nodes) = (&program.graph, program.nodes().map(|(_, node)| node));
@@ -69,9 +80,10 @@ impl Packed {
                     strip_bytes: layout.strip_bytes(weight.cols),
                     weight: weight.clone(),
                     strips: weight.rows.div_ceil(lanes),
-                    start: (stored.strips(lanes).is_none()).then(|| end.next_multiple_of(64)),
+                    resident: cache.get(weights, weight, ()),
                 };
-                if let Some(start) = matrix.start {
+                if matrix.resident.is_none() && stored.strips(lanes).is_none() {
+                    let start = end.next_multiple_of(64);
                     end = start + weight.stack * matrix.bytes();
                     order.push((value, start));
                 }
@@ -80,15 +92,23 @@ impl Packed {
         }
         // The system would grant the memory all the same, and kill the process as it fills it.
         let fits = may_copy && free_memory().is_none_or(|free| end + HEADROOM <= free);
-        let copy = fits.then(|| Region::new(end, "weights").ok()).flatten();
-        if let Some(copy) = &copy {
+        let region = fits.then(|| Region::new(end, "weights").ok()).flatten();
+        if let Some(region) = region.map(Arc::new) {
             for (value, start) in order {
-                matrices[&value].copy(weights, copy, start, pool);
+                let matrix = matrices
+                    .get_mut(&value)
+                    .expect("it was listed with its matrix");
+                matrix.copy(weights, &region, start, pool);
+                let copy = PackedCopy {
+                    region: region.clone(),
+                    start,
+                };
+                let bytes = matrix.weight.stack * matrix.bytes();
+                matrix.resident = Some(cache.insert(weights, &matrix.weight, (), copy, bytes));
             }
         }
         Self {
             weights: weights.clone(),
-            copy,
             matrices,
         }
     }
@@ -99,8 +119,8 @@ impl Packed {
     }
 
     pub fn source<'a>(&'a self, matrix: &'a Matrix) -> Source<'a> {
-        let from = match matrix.start.zip(self.copy.as_ref()) {
-            Some((start, copy)) => Origin::Copy(&copy.get()[start..]),
+        let from = match matrix.resident.as_deref() {
+            Some(Resident { copy, .. }) => Origin::Copy(&copy.region.get()[copy.start..]),
             None => {
                 let stored = self.weights.matrix(&matrix.weight);
                 let strips = stored.strips(matrix.layout.lanes);
@@ -110,8 +130,8 @@ impl Packed {
         Source { matrix, from }
     }
 
-    pub fn strips(&self, weight: Value) -> Option<Strips<'_>> {
-        let matrix = self.matrix(weight)?;
+    pub fn strips(&self, weight: &Weight) -> Option<Strips<'_>> {
+        let matrix = self.matrices.values().find(|it| it.weight == *weight)?;
         let bytes = match self.source(matrix).from {
             Origin::Copy(bytes) => bytes,
             Origin::Mapping(bytes) if matrix.weight.view.is_none() => bytes,
@@ -123,7 +143,7 @@ impl Packed {
 
     /// Whether some weights are repacked for every use.
     pub fn is_repacking(&self) -> bool {
-        self.copy.is_none() && self.matrices.values().any(|m| m.start.is_some())
+        (self.matrices.values()).any(|matrix| matches!(self.source(matrix).from, Origin::Rows(_)))
     }
 
     /// A row of a table. One that is also multiplied is read from the copy, so that the file's

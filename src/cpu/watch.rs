@@ -1,54 +1,52 @@
 //! Shows a caller the inputs of matrix products. A program that nobody watches pays nothing.
 
-use kiln_ir::{Dim, Graph, Op, Stack, Value, Weight};
+use kiln_ir::{Dim, Op, Stack, Value, Weight};
 
+use super::backend::{Cpu, NodeKernel};
 use super::kernels::{Context, Kernel};
 use super::memory::Scratch;
 use super::pool::Pool;
-use super::{Cpu, Stage};
 
 /// Takes the index of a matrix in its stack, and a vector that it is about to multiply.
 pub type Watcher = Box<dyn FnMut(usize, &[f32]) + Send>;
 
 impl Cpu {
-    /// Asks for a watcher for each weight and the value that it multiplies. `graph` is the one that
-    /// was loaded, and has no norm fused into a product.
-    pub fn watch(
-        &mut self,
-        graph: &Graph,
-        mut watcher_of: impl FnMut(&Weight, Value) -> Option<Watcher>,
-    ) {
+    /// Asks for a watcher for each weight and the value that it multiplies. The graph must have no
+    /// norm fused into a product.
+    pub fn watch(&mut self, mut watcher_of: impl FnMut(&Weight, Value) -> Option<Watcher>) {
+        let graph = &self.graph;
         let count = |value: Value| graph[value].rows().map_or(Dim::TOKENS, |rows| rows.count);
-        for stage in std::mem::take(&mut self.stages) {
-            let node = &graph.nodes()[stage.node];
+        for product in std::mem::take(&mut self.kernels) {
+            let node = &graph.nodes()[product.node];
             if let Op::MatMul(op) = &node.op {
                 assert!(op.norm.is_none());
                 for &weight in op.branches.iter().flat_map(|branch| &branch.weights) {
                     if let Op::Weight(weight) = graph.op_of(weight)
                         && let Some(watcher) = watcher_of(weight, op.x)
                     {
-                        let kernel = Box::new(Tap {
+                        let kernel = Box::new(Observer {
                             x: op.x,
                             stack: op.stack,
                             cols: weight.cols,
                             counts: (count(op.x), count(node.results[0])),
                             watcher,
                         });
-                        self.stages.push(Stage {
-                            node: stage.node,
+                        self.kernels.push(NodeKernel {
+                            node: product.node,
+                            demand: product.demand,
                             name: "watch".into(),
                             kernel,
                         });
                     }
                 }
             }
-            self.stages.push(stage);
+            self.kernels.push(product);
         }
     }
 }
 
 /// Runs just before its product.
-struct Tap {
+struct Observer {
     x: Value,
     stack: Stack,
     cols: usize,
@@ -57,7 +55,7 @@ struct Tap {
     watcher: Watcher,
 }
 
-impl Kernel for Tap {
+impl Kernel for Observer {
     fn run(&mut self, cx: &Context, _: &mut Pool, _: &mut Scratch) {
         let [inputs, results] = [self.counts.0, self.counts.1].map(|dim| dim.at(cx.step.bounds()));
         for row in 0..results {

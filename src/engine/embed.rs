@@ -7,7 +7,7 @@ use kiln_ir::Bounds;
 
 use crate::compile::Compiled;
 use crate::models::Pooling;
-use crate::runtime::{Feed, Limits, Runtime, Sequence, Sizes};
+use crate::runtime::{Feed, GraphLimits, Runtime, SequenceState, Sizes, Wanted};
 
 /// Every sequence of a step has room in the cache for the longest text, so they are limited to
 /// about this many positions together.
@@ -23,7 +23,7 @@ pub struct Passage {
 }
 
 pub struct Embedder {
-    rows: Rows,
+    rows: PooledRows,
     normalize: bool,
     /// What the runtime has to be loaded with.
     pub sizes: Sizes,
@@ -31,7 +31,7 @@ pub struct Embedder {
 
 /// The rows that are pooled.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Rows {
+enum PooledRows {
     All,
     First,
     Last,
@@ -58,7 +58,7 @@ impl Embedder {
 
     /// For passages that are not known yet, and rows that are not scaled.
     pub fn serving(model: &Compiled, pooling: Pooling, sizes: Sizes) -> Self {
-        let sequences = match Limits::of(&model.program.graph).is_recurrent {
+        let sequences = match GraphLimits::of(&model.program.graph).is_recurrent {
             true => sizes.sequences,
             false => MAX_SEQUENCES,
         };
@@ -81,16 +81,16 @@ impl Embedder {
         longest: usize,
         sequences: usize,
     ) -> Self {
-        let is_bidirectional = Limits::of(&model.program.graph).is_bidirectional;
+        let is_bidirectional = GraphLimits::of(&model.program.graph).is_bidirectional;
         let rows = match pooling {
-            Pooling::Mean => Rows::All,
-            Pooling::Cls => Rows::First,
-            Pooling::Rank if is_bidirectional => Rows::First,
-            Pooling::Rank | Pooling::Last => Rows::Last,
+            Pooling::Mean => PooledRows::All,
+            Pooling::Cls => PooledRows::First,
+            Pooling::Rank if is_bidirectional => PooledRows::First,
+            Pooling::Rank | Pooling::Last => PooledRows::Last,
         };
         let sequences = sequences.clamp(1, MAX_SEQUENCES);
         let tokens = (sizes.step.tokens).max(if is_bidirectional { longest } else { 1 });
-        let outputs = if rows == Rows::Last {
+        let outputs = if rows == PooledRows::Last {
             sequences
         } else {
             tokens
@@ -141,17 +141,13 @@ impl Embedder {
     /// A runtime gives the rows of a sequence's last tokens, so the first row comes with all.
     fn outputs(&self, passage: &Passage) -> usize {
         match self.rows {
-            Rows::All | Rows::First => passage.tokens.len(),
-            Rows::Last => 1,
+            PooledRows::All | PooledRows::First => passage.tokens.len(),
+            PooledRows::Last => 1,
         }
     }
 
-    fn feed<'a>(&self, sequence: &'a mut Sequence, passage: &'a Passage) -> Feed<'a> {
-        Feed {
-            sequence,
-            tokens: &passage.tokens,
-            outputs: self.outputs(passage),
-        }
+    fn feed<'a>(&self, sequence: &'a mut SequenceState, passage: &'a Passage) -> Feed<'a> {
+        Feed::new(sequence, &passage.tokens, self.outputs(passage))
     }
 
     /// How many of the first `passages` fit in one step.
@@ -173,15 +169,16 @@ impl Embedder {
     fn together(
         &self,
         runtime: &mut Runtime,
-        sequences: &mut [Sequence],
+        sequences: &mut [SequenceState],
         passages: &[Passage],
-    ) -> Result<Vec<Pool>> {
+    ) -> Result<Vec<Pooler>> {
         let feeds = sequences.iter_mut().zip(passages);
         let mut feeds: Vec<_> = feeds.map(|(to, passage)| self.feed(to, passage)).collect();
         let width = runtime.width();
-        let mut rows = runtime.step(&mut feeds)?.chunks_exact(width);
+        runtime.submit(&mut feeds, Wanted::default())?;
+        let mut rows = runtime.wait()?.first().rows().chunks_exact(width);
         let pool = |passage| {
-            let mut pool = Pool::new(self.rows, width);
+            let mut pool = Pooler::new(self.rows, width);
             let own = rows.by_ref().take(self.outputs(passage));
             own.for_each(|row| pool.add(row));
             pool
@@ -193,10 +190,10 @@ impl Embedder {
     fn in_pieces(
         &self,
         runtime: &mut Runtime,
-        sequence: &mut Sequence,
+        sequence: &mut SequenceState,
         passage: &Passage,
-    ) -> Result<Vec<Pool>> {
-        let mut pool = Pool::new(self.rows, runtime.width());
+    ) -> Result<Vec<Pooler>> {
+        let mut pool = Pooler::new(self.rows, runtime.width());
         runtime.feed(self.feed(sequence, passage), |row| {
             pool.add(row);
             Ok(())
@@ -206,20 +203,20 @@ impl Embedder {
 }
 
 /// The running sum of one passage's rows.
-struct Pool {
-    rows: Rows,
+struct Pooler {
+    rows: PooledRows,
     sum: Vec<f64>,
     count: usize,
 }
 
-impl Pool {
-    fn new(rows: Rows, width: usize) -> Self {
+impl Pooler {
+    fn new(rows: PooledRows, width: usize) -> Self {
         let (sum, count) = (vec![0.0; width], 0);
         Self { rows, sum, count }
     }
 
     fn add(&mut self, row: &[f32]) {
-        if self.rows == Rows::All || self.count == 0 {
+        if self.rows == PooledRows::All || self.count == 0 {
             (self.sum.iter_mut().zip(row)).for_each(|(sum, &x)| *sum += f64::from(x));
             self.count += 1;
         }

@@ -6,40 +6,17 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use kiln_base::{Cause, Error, Result};
-use kiln_text::{EncodeOptions, PairFormat};
+use kiln_base::{Error, Result};
 
 use super::embed::{Embedder, Passage, scale_to_unit};
 use super::link::{QueueSlot, Status};
-use super::worker::Order;
-use super::{Engine, Refusal, Ticket};
 use crate::models::Pooling;
 use crate::runtime::Runtime;
 
-pub struct EmbedRequest {
-    pub inputs: Vec<EmbedInput>,
-    /// Scale each embedding to a length of 1. Scores never are.
-    pub normalize: bool,
-    /// Cut an input that is too long, instead of refusing it.
-    pub truncate: bool,
-    /// Keep only the first numbers of each embedding, before it is scaled.
-    pub dimensions: Option<usize>,
-}
-
-impl EmbedRequest {
-    /// Bounds the size of a result.
-    pub const MOST_INPUTS: usize = 16_384;
-}
-
-pub enum EmbedInput {
-    Text(String),
-    Tokens(Vec<u32>),
-    /// For a reranker, whose row is the scores.
-    Pair {
-        query: String,
-        document: String,
-    },
-}
+/// A GPU allocates a KV cache whole. So beside a generator, the graph that embeds starts with room
+/// for texts of this many tokens, and grows when a longer one comes. That is quick, since the
+/// generator keeps the weights on the device.
+pub const FIRST_ROOM: usize = 1024;
 
 #[derive(Debug, Default)]
 pub struct Embeddings {
@@ -56,122 +33,61 @@ pub struct EmbedLimits {
     pub width: usize,
 }
 
-pub struct Task {
-    slot: QueueSlot,
-    cancelled: Arc<AtomicBool>,
-    passages: VecDeque<Passage>,
-    dimensions: usize,
-    normalize: bool,
-    result: Embeddings,
-    done: Box<dyn FnOnce(Result<Embeddings>) + Send>,
+pub struct EmbedTask {
+    pub slot: QueueSlot,
+    pub cancelled: Arc<AtomicBool>,
+    pub passages: VecDeque<Passage>,
+    pub dimensions: usize,
+    pub normalize: bool,
+    pub result: Embeddings,
+    pub done: Box<dyn FnOnce(Result<Embeddings>) + Send>,
+}
+
+/// The graph that embeds, on its device.
+pub struct EmbedRuntime {
+    /// `None` after an attempt to grow has failed.
+    runtime: Option<Runtime>,
+    /// The longest text that its KV cache has room for.
+    room: usize,
+    load: Box<dyn Fn(usize) -> Result<Runtime> + Send>,
+}
+
+impl EmbedRuntime {
+    /// `runtime` has room for texts of `room` tokens, and `load` makes one with room for more.
+    pub fn new(
+        runtime: Runtime,
+        room: usize,
+        load: impl Fn(usize) -> Result<Runtime> + Send + 'static,
+    ) -> Self {
+        Self {
+            runtime: Some(runtime),
+            room,
+            load: Box::new(load),
+        }
+    }
+
+    /// Loads the graph again if its cache is too small for a text of `tokens`.
+    fn with_room(&mut self, tokens: usize) -> Result<&mut Runtime> {
+        // The old one goes first, to free its memory.
+        let runtime = match self.runtime.take().filter(|_| tokens <= self.room) {
+            Some(runtime) => runtime,
+            None => {
+                self.room = tokens.next_power_of_two().max(FIRST_ROOM);
+                (self.load)(self.room)?
+            }
+        };
+        Ok(self.runtime.insert(runtime))
+    }
 }
 
 pub struct EmbedQueue {
     pub embedder: Embedder,
-    pub runtime: Runtime,
-    pub tasks: VecDeque<Task>,
+    pub runtime: EmbedRuntime,
+    pub tasks: VecDeque<EmbedTask>,
     pub status: Arc<Status>,
 }
 
-impl Engine {
-    /// Tokenizes on this thread, and calls `done` on the engine's, unless the ticket is dropped.
-    pub fn embed(
-        &self,
-        request: EmbedRequest,
-        done: impl FnOnce(Result<Embeddings>) + Send + 'static,
-    ) -> Result<Ticket, Refusal> {
-        let limits = (self.0.embed_limits)
-            .ok_or_else(|| Refusal::Unsupported(Cause::EmbeddingsOff.into()))?;
-        let (count, width) = (request.inputs.len(), limits.width);
-        let dimensions = request.dimensions.unwrap_or(width);
-        if !(1..=width).contains(&dimensions) {
-            let fault = format!("dimensions cannot be {dimensions}; use 1 to {width}");
-            return Err(Refusal::invalid("dimensions", fault));
-        } else if !(1..=EmbedRequest::MOST_INPUTS).contains(&count) {
-            let most = EmbedRequest::MOST_INPUTS;
-            let fault = format!("there are {count} inputs; give 1 to {most}");
-            return Err(Refusal::invalid("input", fault));
-        }
-        let (mut slots, _) = self.0.status.slots(1)?;
-        let passages = request
-            .inputs
-            .into_iter()
-            .enumerate()
-            .map(|(index, input)| {
-                let passage = self.passage(input, limits, request.truncate)?;
-                limits.check(&passage.tokens, index).map(|()| passage)
-            });
-        let passages = passages.collect::<Result<VecDeque<_>, _>>()?;
-        let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();
-        let ticket = Ticket::new(tokens);
-        self.order(Order::Embed(Task {
-            slot: slots.remove(0),
-            cancelled: ticket.cancelled.clone(),
-            passages,
-            dimensions,
-            normalize: request.normalize && limits.pooling != Pooling::Rank,
-            result: Embeddings {
-                rows: Vec::new(),
-                tokens,
-            },
-            done: Box::new(done),
-        }))?;
-        Ok(ticket)
-    }
-
-    fn passage(
-        &self,
-        input: EmbedInput,
-        limits: EmbedLimits,
-        truncate: bool,
-    ) -> Result<Passage, Refusal> {
-        let options = EncodeOptions {
-            add_special: true,
-            parse_special: false,
-        };
-        let (tokenizer, ranks) = (self.tokenizer(), limits.pooling == Pooling::Rank);
-        let unsupported = |fault: &str| Err(Refusal::Unsupported(Error::Input(fault.into())));
-        let encoded = match input {
-            EmbedInput::Tokens(tokens) => Ok((tokens, None)),
-            EmbedInput::Text(_) if ranks => {
-                return unsupported("this model ranks texts against a query, and cannot embed");
-            }
-            EmbedInput::Text(text) => {
-                (tokenizer.encode(text.as_bytes(), options)).map(|tokens| (tokens, None))
-            }
-            EmbedInput::Pair { query, document } if ranks => PairFormat::of(self.metadata())
-                .and_then(|format| format.encode(tokenizer, &query, &document)),
-            EmbedInput::Pair { .. } => {
-                return unsupported("this model cannot rank; use a reranker");
-            }
-        };
-        let (mut tokens, second_text) = encoded.map_err(Refusal::of("input"))?;
-        if truncate && tokens.len() > limits.longest {
-            // The last stays: it is a separator, or the one that is pooled.
-            tokens.drain(limits.longest - 1..tokens.len() - 1);
-        }
-        Ok(Passage {
-            second_text: second_text.filter(|&start| start < tokens.len()),
-            tokens,
-        })
-    }
-}
-
-impl EmbedLimits {
-    fn check(&self, tokens: &[u32], index: usize) -> Result<(), Refusal> {
-        if tokens.len() > self.longest {
-            return Err(Refusal::Overflow {
-                prompt: tokens.len(),
-                context: self.longest,
-                index: Some(index),
-            });
-        }
-        let name = format!("input {index}");
-        super::check_tokens(&name, tokens, self.vocabulary).map_err(Refusal::of("input"))
-    }
-}
-
-impl Task {
+impl EmbedTask {
     fn take(&mut self, mut row: Vec<f32>) {
         row.truncate(self.dimensions);
         if self.normalize {
@@ -187,7 +103,7 @@ impl Task {
 }
 
 impl EmbedQueue {
-    pub fn submit(&mut self, task: Task) {
+    pub fn submit(&mut self, task: EmbedTask) {
         let mut stats = self.status.stats();
         stats.requests += 1;
         stats.prompt_tokens += task.result.tokens as u64;
@@ -200,8 +116,26 @@ impl EmbedQueue {
         self.tasks.retain(|task| !task.cancelled.load(Relaxed));
         self.status.stats().cancelled += (before - self.tasks.len()) as u64;
 
+        let passages = self.tasks.iter().flat_map(|task| &task.passages);
+        let count = self
+            .embedder
+            .fitting(self.embedder.sizes.step, passages.clone())
+            .max(1);
+        let Some(longest) = passages.take(count).map(|it| it.tokens.len()).max() else {
+            return Ok(());
+        };
+        let runtime = match self.runtime.with_room(longest) {
+            Ok(runtime) => runtime,
+            Err(error) => {
+                self.status.stats().failed += 1;
+                self.tasks
+                    .drain(..1)
+                    .for_each(|task| task.end(Err(error.clone())));
+                return Ok(());
+            }
+        };
         let next = self.tasks.iter().flat_map(|task| &task.passages);
-        let mut left = self.embedder.fitting(self.runtime.bounds(), next).max(1);
+        let mut left = self.embedder.fitting(runtime.bounds(), next).max(1);
         let (mut batch, mut counts) = (Vec::new(), Vec::new());
         for task in &mut self.tasks {
             let count = task.passages.len().min(left);
@@ -214,7 +148,7 @@ impl EmbedQueue {
             left -= count;
         }
         let mut rows = Vec::new();
-        let outcome = self.embedder.run(&mut self.runtime, &batch, |row| {
+        let outcome = self.embedder.run(runtime, &batch, |row| {
             rows.push(row.to_vec());
             Ok(ControlFlow::Continue(()))
         });

@@ -7,10 +7,10 @@ use kiln_base::{Error, Result};
 use kiln_text::sample::{Probabilities, Sampler};
 use kiln_text::{Reply, Tokenizer};
 
+use super::event::{Event, Finish, Reason, Timings, Usage};
 use super::link::{Client, QueueSlot};
 use super::prompter::Shift;
-use super::rows::Rows;
-use super::{Event, Finish, Reason, Timings, Usage};
+use super::step_logits::StepLogits;
 
 pub struct Job {
     pub client: Arc<Client>,
@@ -24,6 +24,8 @@ pub struct Job {
     pub rules: Rules,
     pub usage: Usage,
     pub clock: Clock,
+    /// What has been sampled, and not yet sent to the caller.
+    pub unsent: Unsent,
 }
 
 /// What the choices of a request have in common.
@@ -45,9 +47,11 @@ pub struct Clock {
 }
 
 #[derive(Default)]
-struct Output {
+pub struct Unsent {
     parts: Vec<kiln_text::Event>,
     tokens: Vec<u32>,
+    /// How many of the tokens have become `parts`.
+    parsed: usize,
     logprobs: Vec<Probabilities>,
 }
 
@@ -107,42 +111,58 @@ impl Job {
     /// `draft`, which that row follows. So a draft changes when a token is sampled, and never how.
     pub fn advance(
         &mut self,
-        rows: &mut Rows,
+        rows: &mut StepLogits,
         first: usize,
         draft: &[u32],
     ) -> Result<Option<Reason>> {
-        let mut output = Output::default();
-        let mut end = self.end();
-        while end.is_none() && draft.starts_with(&output.tokens) {
-            let (row, position) = (first + output.tokens.len(), self.position());
+        let (len, mut end) = (self.tokens.len(), self.end());
+        while end.is_none() && draft.starts_with(&self.tokens[len..]) {
+            let (row, position) = (first + self.tokens.len() - len, self.position());
             let choice = rows.sample(row, &mut self.sampler, &self.tokens, position)?;
             if self.rules.tokenizer.is_end(choice.token) {
                 self.usage.generated += 1;
                 end = Some(Reason::EndOfTurn);
                 break;
             }
-            output.logprobs.extend(choice.probabilities);
-            self.push(choice.token, &mut output);
+            self.unsent.logprobs.extend(choice.probabilities);
+            self.push(choice.token);
             if self.reply.stopped_at().is_none() {
                 let room = self.room();
                 for token in self.sampler.take_forced(room)? {
-                    self.push(token, &mut output);
+                    self.push(token);
                 }
             }
             end = self.end();
         }
         self.clock.first_token.get_or_insert_with(Instant::now);
-        self.send(output);
         Ok(end)
     }
 
-    fn push(&mut self, token: u32, output: &mut Output) {
+    fn push(&mut self, token: u32) {
         if self.reply.stopped_at().is_none() {
             self.tokens.push(token);
             self.usage.generated += 1;
-            output.tokens.push(token);
-            output.parts.extend(self.reply.push(token));
+            self.unsent.tokens.push(token);
+            // Only a stop string makes the next step depend on the text. Otherwise parsing can wait.
+            if self.reply.has_stops() {
+                self.parse();
+            }
         }
+    }
+
+    fn parse(&mut self) {
+        let Unsent {
+            parts,
+            tokens,
+            parsed,
+            ..
+        } = &mut self.unsent;
+        parts.extend(
+            tokens[*parsed..]
+                .iter()
+                .flat_map(|&token| self.reply.push(token)),
+        );
+        *parsed = tokens.len();
     }
 
     fn end(&self) -> Option<Reason> {
@@ -159,23 +179,29 @@ impl Job {
         }
     }
 
-    fn send(&self, output: Output) {
-        if !(output.parts.is_empty() && output.tokens.is_empty()) {
+    /// Parses what has been sampled, and sends it to the caller.
+    pub fn deliver(&mut self) {
+        self.parse();
+        let Unsent {
+            parts,
+            tokens,
+            logprobs,
+            ..
+        } = std::mem::take(&mut self.unsent);
+        if !(parts.is_empty() && tokens.is_empty()) {
             self.client.send(Event::Output {
                 choice: self.choice,
-                parts: output.parts,
-                tokens: output.tokens,
-                logprobs: output.logprobs,
+                parts,
+                tokens,
+                logprobs,
             });
         }
     }
 
     pub fn finish(mut self, reason: Reason) {
-        let parts = self.reply.finish();
-        self.send(Output {
-            parts,
-            ..Output::default()
-        });
+        self.deliver();
+        self.unsent.parts = self.reply.finish();
+        self.deliver();
         let is_stopped = matches!(reason, Reason::StopString(_));
         let has_called = self.reply.calls() > 0 && (is_stopped || reason == Reason::EndOfTurn);
         let finish = Finish {
@@ -194,7 +220,8 @@ impl Job {
         self.client.send(Event::Finished { choice, finish });
     }
 
-    pub fn fail(self, error: Error) {
+    pub fn fail(mut self, error: Error) {
+        self.deliver();
         drop(self.slot);
         self.client.send(Event::Failed(error));
     }

@@ -9,7 +9,9 @@
 pub mod compile;
 mod embed;
 mod embed_queue;
+mod embed_request;
 mod event;
+mod handle;
 mod job;
 mod link;
 mod load;
@@ -19,247 +21,23 @@ pub mod plan;
 mod prefix_cache;
 mod prompter;
 mod request;
-mod rows;
 pub mod runtime;
 mod saved_state;
 mod scheduler;
 mod speculate;
+mod step_logits;
 #[cfg(test)]
 mod tests;
 mod worker;
 
-use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
-
-use kiln_base::Error;
-use kiln_formats::gguf::Metadata;
-use kiln_text::sample::{Grammars, Sampler, Seed};
-use kiln_text::{ChatTemplate, Conversation, Tokenizer};
-
-use crate::models::Pooling;
-use embed_queue::EmbedLimits;
-use job::{Clock, Job, Rules};
-use link::{Client, Status};
-use scheduler::Scheduler;
-use worker::Order;
-
 pub use embed::{Embedder, Passage};
-pub use embed_queue::{EmbedInput, EmbedRequest, Embeddings};
+pub use embed_queue::Embeddings;
+pub use embed_request::{EmbedInput, EmbedRequest};
 pub use event::{Event, Finish, Reason, Stats, Timings, Usage};
+pub use handle::{Engine, Info, MAX_CHOICES};
 pub use link::{Stream, Ticket};
-pub use model::{Model, Settings};
+pub use model::{EngineSettings, OpenedModel};
 pub use prompter::{Defaults, Prompter};
 pub use request::{Overflow, Prompt, Refusal, Request};
 pub use saved_state::{Restored, StateFile};
 pub use speculate::Speculation;
-
-pub const MAX_CHOICES: usize = 128;
-const MAX_STOPS: usize = 256;
-const MAX_STOP_BYTES: usize = 1024;
-
-/// Dropping the last clone fails the requests that are left, and frees the model.
-#[derive(Clone)]
-pub struct Engine(Arc<Inner>);
-
-struct Inner {
-    /// Dropped before the thread is joined, which is what tells it to stop.
-    orders: mpsc::Sender<Order>,
-    _thread: Thread,
-    status: Arc<Status>,
-    prompter: Prompter,
-    grammars: Grammars,
-    metadata: Metadata,
-    identity: String,
-    vocabulary: usize,
-    embed_limits: Option<EmbedLimits>,
-    info: Info,
-}
-
-struct Thread(Option<JoinHandle<()>>);
-
-#[derive(Clone, Debug)]
-pub struct Info {
-    pub device: String,
-    pub context: usize,
-    pub trained_context: usize,
-    pub parallel: usize,
-    /// As [`Model::memory`] gave it.
-    pub memory: usize,
-    pub generates: bool,
-    /// How it embeds or ranks, if it does.
-    pub pooling: Option<Pooling>,
-    pub embedding_width: usize,
-}
-
-impl Engine {
-    pub fn info(&self) -> &Info {
-        &self.0.info
-    }
-
-    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
-        &self.0.prompter.tokenizer
-    }
-
-    pub fn template(&self) -> Option<&ChatTemplate> {
-        self.0.prompter.template.as_ref()
-    }
-
-    pub fn metadata(&self) -> &Metadata {
-        &self.0.metadata
-    }
-
-    pub fn defaults(&self) -> &Defaults {
-        &self.0.prompter.defaults
-    }
-
-    pub fn stats(&self) -> Stats {
-        self.0.status.stats().clone()
-    }
-
-    /// Why the engine takes no more requests, once a device has failed.
-    pub fn failure(&self) -> Option<Error> {
-        self.0.status.failure.get().cloned()
-    }
-
-    /// Why a request that the engine took has ended without a result.
-    pub fn why_stopped(&self) -> Error {
-        self.0.status.cause()
-    }
-
-    /// The tokens of a prompt, however long.
-    pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>, Refusal> {
-        self.0.prompter.encode(prompt)
-    }
-
-    /// The text that the chat template makes of a conversation.
-    pub fn render(&self, conversation: Conversation) -> Result<String, Refusal> {
-        Ok(self.0.prompter.render(conversation, None)?.text)
-    }
-
-    /// The context that `request` runs in.
-    pub fn context_for(&self, request: &Request) -> usize {
-        let most = self.info().context;
-        request.context.map_or(most, |own| own.max(2).min(most))
-    }
-
-    /// Queues a request. `sink` is called on the engine's thread, and must not block.
-    pub fn generate(
-        &self,
-        request: Request,
-        sink: impl FnMut(Event) + Send + 'static,
-    ) -> Result<Ticket, Refusal> {
-        self.check(&request)?;
-        let (defaults, context) = (self.defaults(), self.context_for(&request));
-        let (slots, ahead) = self.0.status.slots(request.choices.max(1))?;
-        let grammar = request.grammar.as_ref().or(defaults.grammar.as_ref());
-        let overflow = request.overflow.unwrap_or(defaults.overflow);
-        let fitted = (self.0.prompter).fit(&request.prompt, grammar, overflow, context)?;
-        let tokens = fitted.prepared.tokens;
-        check_tokens("the prompt", &tokens, self.0.vocabulary).map_err(Refusal::of("prompt"))?;
-
-        let constraint = (fitted.prepared.grammar.as_ref()).map(|it| self.0.grammars.compile(it));
-        let constraint = constraint.transpose().map_err(Refusal::of("grammar"))?;
-        let mut sampling = request.sampling.or(&defaults.sampling);
-        let samplers = slots.iter().map(|_| {
-            let sampler = Sampler::new(&sampling, self.tokenizer(), constraint.clone())?;
-            sampling.seed = Some(Seed(sampler.seed().wrapping_add(1).into()));
-            Ok::<_, Error>(sampler)
-        });
-        let samplers =
-            (samplers.collect::<Result<Vec<_>, _>>()).map_err(Refusal::of("sampling"))?;
-
-        let reply = (fitted.prepared.reply.with_stops(&defaults.stop)).with_stops(&request.stop);
-        let rules = Rules {
-            tokenizer: self.tokenizer().clone(),
-            max_tokens: (request.max_tokens.or(defaults.max_tokens)).unwrap_or(usize::MAX),
-            context,
-            shift: fitted.shift,
-            uses_cache: !request.no_cache,
-            is_constrained: grammar.is_some()
-                || matches!(&request.prompt, Prompt::Chat(chat) if chat.format.is_some()),
-        };
-        let ticket = Ticket::new(tokens.len());
-        let client = Arc::new(Client::new(&ticket, slots.len(), sink));
-        client.send(Event::Queued { ahead });
-        let job = |(choice, (slot, sampler))| Job {
-            client: client.clone(),
-            slot,
-            choice,
-            tokens: tokens.clone(),
-            sampler,
-            reply: reply.clone(),
-            rules: rules.clone(),
-            usage: Usage {
-                prompt: tokens.len(),
-                dropped: fitted.dropped,
-                ..Usage::default()
-            },
-            clock: Clock::start(),
-        };
-        let jobs = slots.into_iter().zip(samplers).enumerate().map(job);
-        self.order(Order::Generate(jobs.collect()))?;
-        Ok(ticket)
-    }
-
-    pub fn stream(&self, request: Request) -> Result<Stream, Refusal> {
-        let (sender, events) = mpsc::channel();
-        // A stream that nobody reads has been cancelled.
-        let ticket = self.generate(request, move |event| drop(sender.send(event)))?;
-        Ok(Stream { ticket, events })
-    }
-
-    fn check(&self, request: &Request) -> Result<(), Refusal> {
-        let (choices, stops) = (request.choices, &request.stop);
-        if !self.info().generates {
-            let fault = "this model embeds or ranks texts, and cannot generate any";
-            Err(Refusal::Unsupported(Error::Input(fault.into())))
-        } else if choices > MAX_CHOICES {
-            let fault = format!("n cannot be {choices}; use 1 to {MAX_CHOICES}");
-            Err(Refusal::invalid("n", fault))
-        } else if stops.len() > MAX_STOPS || stops.iter().any(|it| it.len() > MAX_STOP_BYTES) {
-            let fault = format!("give at most {MAX_STOPS} stop strings of {MAX_STOP_BYTES} bytes");
-            Err(Refusal::invalid("stop", fault))
-        } else {
-            request.sampling.check().map_err(Refusal::of("sampling"))
-        }
-    }
-
-    /// Runs `task` between two steps.
-    fn visit<T: Send + 'static>(
-        &self,
-        task: impl FnOnce(&mut Scheduler) -> T + Send + 'static,
-    ) -> Result<T, Error> {
-        let (sender, result) = mpsc::channel();
-        self.order(Order::Visit(Box::new(move |it| {
-            drop(sender.send(task(it)))
-        })))?;
-        (result.recv()).map_err(|_| self.why_stopped())
-    }
-
-    fn order(&self, order: Order) -> Result<(), Refusal> {
-        (self.0.orders.send(order)).map_err(|_| Refusal::Failed(self.0.status.cause()))
-    }
-}
-
-/// A step that a bad token reached would fail every request in it.
-fn check_tokens(name: &str, tokens: &[u32], vocabulary: usize) -> Result<(), Error> {
-    let fault = match tokens.iter().find(|&&token| token as usize >= vocabulary) {
-        _ if tokens.is_empty() => format!("{name} is empty; give some text"),
-        Some(token) => format!(
-            "{name} has the token id {token}, which is out of range; use ids from 0 to {}",
-            vocabulary - 1
-        ),
-        None => return Ok(()),
-    };
-    Err(Error::Input(fault))
-}
-
-impl Drop for Thread {
-    fn drop(&mut self) {
-        // A callback may have held the last handle.
-        let is_other = |it: &mut JoinHandle<()>| it.thread().id() != thread::current().id();
-        if let Some(thread) = self.0.take_if(is_other) {
-            let _ = thread.join();
-        }
-    }
-}

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 
 use kiln_base::Error;
 
-use super::{Event, Refusal, Stats};
+use super::event::{Event, Stats};
+use super::request::Refusal;
 
 /// The engine's state, as any thread sees it.
 pub struct Status {

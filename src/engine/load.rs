@@ -1,33 +1,51 @@
-//! Loads a model's weights, and starts the thread that runs it.
+//! Loads a model's graphs onto their devices, and starts the thread that runs them.
 
 use std::sync::{Arc, mpsc};
 
-use kiln_base::{Cause, Error};
+use kiln_base::progress::{Progress, Silent};
+use kiln_base::{Cause, Error, Result};
 use kiln_text::sample::Grammars;
 
-use super::embed_queue::{EmbedLimits, EmbedQueue};
-use super::link::Status;
-use super::model::draft_sizes;
-use super::prefix_cache::PrefixCache;
-use super::scheduler::Scheduler;
-use super::speculate::{Drafter, Speculator, check_vocabulary};
-use super::worker::Worker;
-use super::{Embedder, Engine, Info, Inner, Model, Settings, Thread, saved_state};
 use crate::compile::Compiled;
-use crate::models;
-use crate::runtime::{Limits, Runtime, Sizes};
+use crate::embed::Embedder;
+use crate::embed_queue::{EmbedLimits, EmbedQueue, EmbedRuntime};
+use crate::handle::{Engine, Info, Inner, Thread};
+use crate::link::Status;
+use crate::model::{EngineSettings, OpenedModel, draft_sizes};
+use crate::models::{self, Pooling};
+use crate::prefix_cache::PrefixCache;
+use crate::runtime::{DeviceSet, GraphLimits, Runtime, Sizes};
+use crate::saved_state;
+use crate::scheduler::Scheduler;
+use crate::speculate::{Drafter, Speculator, check_vocabulary};
+use crate::worker::Worker;
 
 impl Engine {
-    /// `load` puts a graph on a device, and names the device. It is called for each graph: the
-    /// generator's, its draft's, and the one that embeds.
-    pub fn start<E: From<Error>>(
-        model: Model,
-        settings: Settings,
-        load: impl Fn(&Compiled, &Sizes) -> Result<(Runtime, String), E>,
-    ) -> Result<Self, E> {
+    /// Loads the graphs that generate, draft and embed, all on `devices`.
+    pub fn start(
+        model: OpenedModel,
+        settings: EngineSettings,
+        devices: DeviceSet,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let name = devices.to_string();
+        let load = move |model: &_, sizes: &_, progress: &dyn Progress| {
+            Runtime::load(model, &devices, sizes, progress)
+        };
+        Self::start_with(model, settings, name, load, progress)
+    }
+
+    /// The same on backends that the caller makes: `load` is called for each graph.
+    pub fn start_with(
+        model: OpenedModel,
+        settings: EngineSettings,
+        device: String,
+        load: impl Fn(&Compiled, &Sizes, &dyn Progress) -> Result<Runtime> + Send + 'static,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
         let (parallel, pooling) = (settings.sizes.sequences, model.pooling(&settings)?);
         let mut info = Info {
-            device: String::new(),
+            device,
             context: 0,
             trained_context: models::trained_context(&model.compiled.metadata)?,
             parallel,
@@ -38,18 +56,22 @@ impl Engine {
         };
         let status = Status::new(parallel.saturating_add(settings.queue));
         let identity = saved_state::identity(&model.compiled);
-        let vocabulary = Limits::of(&model.compiled.program.graph).vocabulary;
+        let vocabulary = GraphLimits::of(&model.compiled.program.graph).vocabulary;
+        let metadata = model.compiled.metadata.clone();
 
         let mut scheduler = None;
         if info.generates {
             if let Some(draft) = &model.draft {
-                check_vocabulary(&model.compiled.metadata, &draft.metadata)?;
+                check_vocabulary(&metadata, &draft.metadata)?;
             }
-            let (runtime, device) = load(&model.compiled, &model.sizes(&settings))?;
-            (info.device, info.context) = (device, runtime.context());
+            let runtime = load(&model.compiled, &model.sizes(&settings), progress)?;
+            info.context = runtime.context();
             let drafter = model.draft.as_ref().map(|draft| {
-                let (runtime, _) = load(draft, &draft_sizes(draft, &settings, info.context))?;
-                Ok::<_, E>(Drafter::new(runtime)?)
+                Drafter::new(load(
+                    draft,
+                    &draft_sizes(draft, &settings, info.context),
+                    progress,
+                )?)
             });
             scheduler = Some(Scheduler::new(
                 runtime,
@@ -60,19 +82,13 @@ impl Engine {
             ));
         }
 
-        let (mut compiled, mut embeddings, mut embed_limits) = (model.compiled, None, None);
+        let (mut embeddings, mut embed_limits) = (None, None);
         if let Some(pooling) = pooling {
-            compiled = compiled.giving(pooling.input())?;
-            let embedder = Embedder::serving(&compiled, pooling, settings.sizes);
-            let (runtime, device) = load(&compiled, &embedder.sizes)?;
-            let limits = EmbedLimits {
-                pooling,
-                longest: runtime.longest_text(),
-                vocabulary,
-                width: runtime.width(),
-            };
+            let embedder = model.embedder(pooling, &settings);
+            let (runtime, limits) =
+                load_embedder(model.compiled, &embedder, pooling, load, progress)?;
             if !info.generates {
-                (info.device, info.context) = (device, limits.longest);
+                info.context = limits.longest;
             }
             (info.embedding_width, embed_limits) = (limits.width, Some(limits));
             embeddings = Some(EmbedQueue {
@@ -96,12 +112,13 @@ impl Engine {
             })
         };
         let thread = thread.spawn(|| worker.run(inbox)).map_err(no_thread)?;
+        tracing::debug!(?info, "the engine has started");
         Ok(Self(Arc::new(Inner {
             orders,
             _thread: Thread(Some(thread)),
             grammars: Grammars::new(model.prompter.tokenizer.clone()),
             prompter: model.prompter,
-            metadata: compiled.metadata,
+            metadata,
             identity,
             vocabulary,
             embed_limits,
@@ -109,4 +126,37 @@ impl Engine {
             info,
         })))
     }
+}
+
+fn load_embedder(
+    model: Compiled,
+    embedder: &Embedder,
+    pooling: Pooling,
+    load: impl Fn(&Compiled, &Sizes, &dyn Progress) -> Result<Runtime> + Send + 'static,
+    progress: &dyn Progress,
+) -> Result<(EmbedRuntime, EmbedLimits)> {
+    let (model, sizes) = (model.with_signature(pooling.input())?, embedder.sizes);
+    let runtime = load(&model, &sizes, progress)?;
+    let limits = EmbedLimits {
+        pooling,
+        longest: runtime.longest_text(),
+        vocabulary: runtime.vocabulary(),
+        width: runtime.width(),
+    };
+    let context = Some(runtime.context());
+    let grow = move |longest| {
+        load(
+            &model,
+            &Sizes {
+                context,
+                longest: Some(longest),
+                ..sizes
+            },
+            &Silent,
+        )
+    };
+    Ok((
+        EmbedRuntime::new(runtime, sizes.longest.unwrap_or(usize::MAX), grow),
+        limits,
+    ))
 }

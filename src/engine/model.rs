@@ -4,14 +4,16 @@ use kiln_base::system::free_memory;
 use kiln_base::{Cause, Result};
 
 use super::embed::Embedder;
-use super::{Prompter, Speculation};
-use crate::compile::Compiled;
+use super::embed_queue::FIRST_ROOM;
+use super::prompter::Prompter;
+use super::speculate::Speculation;
+use crate::compile::{Compiled, Footprint};
 use crate::models::{Output, Pooling};
-use crate::runtime::{Limits, Sizes};
+use crate::runtime::{GraphLimits, Sizes};
 
 const MAX_DEFAULT_HOST_CACHE: u64 = 2 << 30;
 
-pub struct Model {
+pub struct OpenedModel {
     pub compiled: Compiled,
     /// A smaller one with the same vocabulary, whose tokens this one only has to check.
     pub draft: Option<Compiled>,
@@ -19,21 +21,21 @@ pub struct Model {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Settings {
+pub struct EngineSettings {
     /// `sequences` run at once. The engine sets the outputs of a step.
     pub sizes: Sizes,
     /// How many more may wait.
     pub queue: usize,
     /// The most bytes of the prefix cache in host memory.
     pub host_cache: usize,
-    /// A model that generates is loaded a second time, to embed.
+    /// Whether a model that generates also gets a graph that embeds, on the same weights.
     pub embeddings: bool,
     /// In place of the model's own.
     pub pooling: Option<Pooling>,
     pub speculation: Speculation,
 }
 
-impl Settings {
+impl EngineSettings {
     pub const DEFAULT_PARALLEL: usize = 8;
     pub const MOST_PARALLEL: usize = 256;
     pub const DEFAULT_QUEUE: usize = 256;
@@ -51,21 +53,32 @@ impl Settings {
     }
 }
 
-impl Model {
-    /// About the bytes that it takes when its cache is full, apart from [`Settings::host_cache`].
-    pub fn memory(&self, settings: &Settings) -> usize {
-        let generator = (self.generates()).then(|| self.sizes(settings).memory(&self.compiled));
+impl OpenedModel {
+    /// About the bytes that it takes when its cache is full, apart from [`EngineSettings::host_cache`].
+    pub fn memory(&self, settings: &EngineSettings) -> usize {
+        let generator =
+            (self.generates()).then(|| self.sizes(settings).memory(&self.compiled).total());
         let draft = (self.draft.as_ref()).map(|draft| {
             let context = settings.sizes.wanted_context(&self.compiled);
-            draft_sizes(draft, settings, context).memory(draft)
+            draft_sizes(draft, settings, context).memory(draft).total()
         });
         let embedder = (!self.generates() || settings.embeddings).then(|| {
-            let mut sizes = Embedder::serving(&self.compiled, Pooling::Last, settings.sizes).sizes;
+            let mut sizes = self.embedder(Pooling::Last, settings).sizes;
             sizes.step.outputs = 1;
-            sizes.memory(&self.compiled)
+            let bytes = sizes.memory(&self.compiled);
+            let weights = if self.generates() { 0 } else { bytes.weights };
+            Footprint { weights, ..bytes }.total()
         });
         let parts = [generator, draft, embedder].into_iter().flatten();
         parts.fold(0, usize::saturating_add)
+    }
+
+    pub(super) fn embedder(&self, pooling: Pooling, settings: &EngineSettings) -> Embedder {
+        let mut embedder = Embedder::serving(&self.compiled, pooling, settings.sizes);
+        if self.generates() {
+            embedder.sizes.longest = Some(FIRST_ROOM);
+        }
+        embedder
     }
 
     pub(super) fn generates(&self) -> bool {
@@ -73,7 +86,7 @@ impl Model {
     }
 
     /// How it embeds or ranks, if it is to.
-    pub(super) fn pooling(&self, settings: &Settings) -> Result<Option<Pooling>> {
+    pub(super) fn pooling(&self, settings: &EngineSettings) -> Result<Option<Pooling>> {
         if self.generates() && !settings.embeddings {
             return Ok(None);
         }
@@ -81,7 +94,7 @@ impl Model {
         (pooling.map(Some)).ok_or_else(|| Cause::NoPooling.into())
     }
 
-    pub(super) fn sizes(&self, settings: &Settings) -> Sizes {
+    pub(super) fn sizes(&self, settings: &EngineSettings) -> Sizes {
         let (mut sizes, speculation) = (settings.sizes, settings.speculation);
         let speculates = speculation.lookup || self.draft.is_some();
         let checked = if speculates { speculation.most + 1 } else { 1 };
@@ -89,15 +102,15 @@ impl Model {
         sizes.step.tokens = sizes.step.tokens.max(sizes.step.outputs);
         sizes.pool = sizes.pool.or(Some(0));
         // A wrong guess is undone from a copy of the recurrent state.
-        let is_recurrent = Limits::of(&self.compiled.program.graph).is_recurrent;
+        let is_recurrent = GraphLimits::of(&self.compiled.program.graph).is_recurrent;
         sizes.sequences += usize::from(speculates && is_recurrent);
         sizes
     }
 }
 
 /// For the draft of a model with this `context`.
-pub(super) fn draft_sizes(draft: &Compiled, settings: &Settings, context: usize) -> Sizes {
-    let (mut sizes, limits) = (settings.sizes, Limits::of(&draft.program.graph));
+pub(super) fn draft_sizes(draft: &Compiled, settings: &EngineSettings, context: usize) -> Sizes {
+    let (mut sizes, limits) = (settings.sizes, GraphLimits::of(&draft.program.graph));
     sizes.context = Some(context.min(limits.positions));
     sizes.step.outputs = 1;
     // A window has to stay where it is while a draft is written.

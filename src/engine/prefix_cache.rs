@@ -4,7 +4,7 @@
 //! entry that was used longest ago moves to host memory, and when that is full, it is forgotten.
 //! The cache only saves work, so an entry that cannot be stored or restored is dropped.
 
-use crate::runtime::{Origin, Runtime, Sequence, Snapshot};
+use crate::runtime::{ResumePoint, Runtime, SequenceState, Snapshot};
 
 /// Bounds the time of a search.
 const MAX_ENTRIES: usize = 512;
@@ -58,16 +58,16 @@ impl PrefixCache {
         found
     }
 
-    pub fn origin(&self, found: Found) -> Option<Origin<'_>> {
-        found.entry.map(|index| Origin {
+    pub fn origin(&self, found: Found) -> Option<ResumePoint<'_>> {
+        found.entry.map(|index| ResumePoint {
             snapshot: &self.entries[index].snapshot,
             len: found.len,
         })
     }
 
-    pub fn resume(&mut self, runtime: &mut Runtime, found: Found) -> Option<Sequence> {
+    pub fn resume(&mut self, runtime: &mut Runtime, found: Found) -> Option<SequenceState> {
         let entry = self.entries.remove(found.entry?);
-        let origin = Origin {
+        let origin = ResumePoint {
             snapshot: &entry.snapshot,
             len: found.len,
         };
@@ -81,7 +81,7 @@ impl PrefixCache {
     }
 
     /// Remembers `sequence`, which has read the start of `tokens`.
-    pub fn keep(&mut self, runtime: &mut Runtime, sequence: &Sequence, tokens: &[u32]) {
+    pub fn keep(&mut self, runtime: &mut Runtime, sequence: &SequenceState, tokens: &[u32]) {
         if sequence.len() == 0 {
             return;
         }

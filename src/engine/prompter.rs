@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use kiln_base::Cause;
+use kiln_base::Error;
 use kiln_text::{
     ChatTemplate, Conversation, EncodeOptions, Grammar, Message, Prepared, Reply, Tokenizer, sample,
 };
 use serde_json::{Map, Value};
 
-use super::{Overflow, Prompt, Refusal};
+use super::request::{Overflow, Prompt, Refusal};
 
 pub struct Prompter {
     pub tokenizer: Arc<Tokenizer>,
-    pub template: Option<ChatTemplate>,
+    /// A model whose template is missing or broken can still continue a text.
+    pub template: Result<ChatTemplate, Error>,
     pub defaults: Defaults,
 }
 
@@ -28,8 +29,6 @@ pub struct Defaults {
     /// For the chat template.
     pub arguments: Map<String, Value>,
     pub raw_reasoning: bool,
-    /// As stored with the model, for whoever loads it.
-    pub context: Option<usize>,
 }
 
 /// How a full context makes room.
@@ -79,8 +78,8 @@ impl Prompter {
         mut conversation: Conversation,
         grammar: Option<&Grammar>,
     ) -> Result<Prepared, Refusal> {
-        let template = (self.template.as_ref().ok_or(Cause::NoChatTemplate.into()))
-            .map_err(Refusal::of("messages"))?;
+        let template =
+            (self.template.as_ref().map_err(Error::clone)).map_err(Refusal::of("messages"))?;
         if let Some(system) = &self.defaults.system
             && !conversation.messages.iter().any(is_instruction)
         {

@@ -19,7 +19,7 @@ use super::Engine;
 use super::scheduler::Scheduler;
 use crate::compile::Compiled;
 use crate::plan;
-use crate::runtime::{Exported, Pages};
+use crate::runtime::{Exported, GroupPages};
 
 const MAGIC: &[u8; 8] = b"KILNSTAT";
 const VERSION: u32 = 1;
@@ -204,7 +204,7 @@ impl<'a> Reader<'a> {
         let groups = self.list(|it| {
             let first = it.number()?;
             let pages = it.list(|it| it.bytes().map(Vec::from))?;
-            Some(Pages { first, pages })
+            Some(GroupPages { first, pages })
         })?;
         let slot = self.bytes()?.into();
         self.0.is_empty().then(|| Saved {

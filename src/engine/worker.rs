@@ -6,14 +6,14 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 
 use kiln_base::{Error, Result};
 
-use super::embed_queue::{EmbedQueue, Task};
+use super::embed_queue::{EmbedQueue, EmbedTask};
 use super::job::Job;
 use super::link::Status;
 use super::scheduler::Scheduler;
 
 pub enum Order {
     Generate(Vec<Job>),
-    Embed(Task),
+    Embed(EmbedTask),
     Visit(Box<dyn FnOnce(&mut Scheduler) + Send>),
 }
 
@@ -62,6 +62,7 @@ impl Worker {
             (Order::Generate(jobs), Some(scheduler), _) => scheduler.submit(jobs),
             (Order::Embed(task), _, Some(queue)) => queue.submit(task),
             (Order::Visit(visit), Some(scheduler), _) if self.status.failure.get().is_none() => {
+                scheduler.deliver();
                 visit(scheduler);
             }
             _ => {}
@@ -74,11 +75,16 @@ impl Worker {
     }
 
     fn step(&mut self) -> Result<()> {
-        if let Some(scheduler) = self.scheduler.as_mut().filter(|it| !it.is_idle()) {
-            scheduler.step()?;
+        if let Some(scheduler) = self.scheduler.as_mut().filter(|it| !it.is_idle())
+            && let Some(step) = scheduler.start_step()?
+        {
+            scheduler.finish_step(step)?;
         }
-        let queue = self.embeddings.as_mut().filter(|it| !it.tasks.is_empty());
-        queue.map_or(Ok(()), EmbedQueue::step)
+        let Some(queue) = self.embeddings.as_mut().filter(|it| !it.tasks.is_empty()) else {
+            return Ok(());
+        };
+        self.scheduler.iter_mut().for_each(Scheduler::deliver);
+        queue.step()
     }
 
     fn fail_all(&mut self) {

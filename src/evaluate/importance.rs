@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use kiln_base::{Error, Result, quoted};
-use kiln_cpu::{Cpu, CpuOptions, Watcher};
+use kiln_cpu::{CpuDevice, CpuOptions, Watcher};
 use kiln_engine::compile::Compiled;
 use kiln_engine::runtime::{Feed, Runtime, Sizes};
 use kiln_ir::{Value, Weight};
@@ -26,15 +26,11 @@ impl Collector {
     pub fn load(model: &Compiled, sizes: &Sizes, threads: usize) -> Result<Self> {
         let tallies = Tallies::default();
         let runtime = Runtime::load_with(model, sizes, |program, weights, capacity| {
-            let mut cpu = Cpu::load(
-                CpuOptions::with_threads(threads),
-                program,
-                weights,
-                capacity,
-            )?;
+            let mut cpu = CpuDevice::new(CpuOptions::with_threads(threads))
+                .load(program, weights, capacity)?;
             // The parts of a fused projection are one tensor, which meets its input once.
             let mut seen = HashSet::<(String, Value)>::new();
-            cpu.watch(&program.graph, |weight, input| {
+            cpu.watch(|weight, input| {
                 let is_new = seen.insert((weight.tensor.clone(), input));
                 let dims = model.gguf.tensor(&weight.tensor)?.dims;
                 (is_new && dims[0] == weight.cols).then(|| tallies.watcher(weight, dims))
@@ -55,11 +51,7 @@ impl Collector {
     pub fn read(&mut self, chunk: &[u32]) -> Result<()> {
         let mut sequence = self.runtime.begin()?;
         // The end of the last layer runs only for the tokens whose logits are wanted.
-        let feed = Feed {
-            sequence: &mut sequence,
-            tokens: chunk,
-            outputs: chunk.len(),
-        };
+        let feed = Feed::new(&mut sequence, chunk, chunk.len());
         self.runtime.feed(feed, |_| Ok(()))?;
         self.runtime.end(sequence);
         self.chunks += 1;
@@ -123,7 +115,7 @@ mod tests {
     fn dense_layers_and_experts_get_what_llama_imatrix_gives_them() {
         let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data");
         let model = Compiled::new(Gguf::open(&data.join("zoo/mixtral.gguf")).unwrap(), false);
-        let model = model.unwrap().giving(Output::Embeddings).unwrap();
+        let model = model.unwrap().with_signature(Output::Embeddings).unwrap();
         let tokenizer = Tokenizer::new(&model.metadata, None).unwrap();
         let text = std::fs::read(data.join("calibration/text.txt")).unwrap();
         let text = kiln_base::encoding::decode_user_file(&text).unwrap();

@@ -3,7 +3,7 @@
 //! Only the second half of a chunk is scored, so every prediction has half a context behind it.
 
 use kiln_base::{Error, Result, parallel};
-use kiln_engine::runtime::{Feed, Runtime, Sequence};
+use kiln_engine::runtime::{Feed, Runtime, SequenceState};
 
 use super::OUTPUTS;
 use super::score::{Estimate, Prediction};
@@ -146,7 +146,7 @@ impl Score {
 /// A model that is partway through a chunk.
 struct Reader<'a> {
     runtime: &'a mut Runtime,
-    sequence: Sequence,
+    sequence: SequenceState,
     logits: Vec<f32>,
 }
 
@@ -162,11 +162,8 @@ impl<'a> Reader<'a> {
     /// Reads on to the end of `text`, and gives the logits of its last `outputs` tokens.
     fn advance(&mut self, text: &[u32], outputs: usize) -> Result<&[f32]> {
         self.logits.clear();
-        let feed = Feed {
-            tokens: &text[self.sequence.len()..],
-            sequence: &mut self.sequence,
-            outputs,
-        };
+        let tokens = &text[self.sequence.len()..];
+        let feed = Feed::new(&mut self.sequence, tokens, outputs);
         self.runtime.feed(feed, |row| {
             self.logits.extend_from_slice(row);
             Ok(())

@@ -30,10 +30,11 @@ pub fn run(settings: u8, text: &[u8], reached: &mut Reached) -> Result<()> {
     let fuse = settings & NO_PASSES == 0;
     let portable = passes::run(if fuse { passes::SIMPLIFY } else { &[] }, graph)?;
     let model = Compiled {
-        metadata: Metadata::default(),
+        metadata: Metadata::default().into(),
+        signature: kiln_engine::models::Output::Logits.into(),
         gguf: Arc::new(gguf),
         program: compile::schedule(&portable, fuse)?,
-        portable,
+        portable: portable.into(),
         fuse,
         adapters: Vec::new(),
     };

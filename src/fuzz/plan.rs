@@ -34,7 +34,7 @@ fn seal(sections: &[u8]) -> Vec<u8> {
     let parts = parts.filter_map(|part| part.split_first_chunk::<HEAD_BYTES>());
     let (damage, sections): (Vec<_>, Vec<_>) = parts.partition(|it| it.0.starts_with(DAMAGE));
     let count = sections.len() as u32;
-    let mut file = [b"KILNPLAN", &1u32.to_le_bytes()[..], &count.to_le_bytes()].concat();
+    let mut file = [b"KILNPLAN", &2u32.to_le_bytes()[..], &count.to_le_bytes()].concat();
     for &(head, payload) in &sections {
         let confined = head.starts_with(b"WGTS").then(|| confine(payload));
         let (confined, start) = (confined.flatten(), file.len());
@@ -108,7 +108,7 @@ pub fn seeds(models: &[PathBuf]) -> Vec<(u8, Vec<u8>)> {
     let seed = |(settings, path): (u8, &PathBuf)| {
         let gguf = Gguf::open(path).expect("a test model");
         let mut model = Compiled::new(gguf, true).expect("a test model");
-        drop_vocabulary(&mut model.metadata);
+        drop_vocabulary(std::sync::Arc::make_mut(&mut model.metadata));
         let lanes = [None, Some(16), None, Some(8), Some(32)][usize::from(settings) % 5];
         let packing = lanes.map(|lanes| Packing { lanes, threads: 1 });
         plan::write(&model, packing, &output).expect("a test model");

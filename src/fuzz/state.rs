@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use kiln_base::Result;
+use kiln_base::progress::{Progress, Silent};
 use kiln_engine::compile::Compiled;
 use kiln_engine::{
-    Defaults, Engine, Event, Model, Prompt, Prompter, Request, Restored, Settings, StateFile,
+    Defaults, Engine, EngineSettings, Event, OpenedModel, Prompt, Prompter, Request, Restored,
+    StateFile,
 };
 use kiln_formats::gguf::Gguf;
 use kiln_text::Tokenizer;
@@ -45,24 +47,18 @@ fn engine(settings: u8) -> Engine {
         let tokenizer = Tokenizer::new(&compiled.metadata, None).expect("a test model");
         (compiled, Arc::new(tokenizer))
     });
-    let model = Model {
-        compiled: Compiled {
-            metadata: compiled.metadata.clone(),
-            gguf: compiled.gguf.clone(),
-            portable: compiled.portable.clone(),
-            fuse: compiled.fuse,
-            program: compiled.program.clone(),
-            adapters: Vec::new(),
-        },
+    let model = OpenedModel {
+        compiled: compiled.clone(),
         draft: None,
         prompter: Prompter {
             tokenizer: tokenizer.clone(),
-            template: None,
+            template: Err(kiln_base::Cause::NoChatTemplate.into()),
             defaults: Defaults::default(),
         },
     };
-    let load = |model: &_, sizes: &_| steps::load(settings, model, sizes).map(|it| (it, "".into()));
-    Engine::start(model, Settings::new(steps::sizes(settings, CONTEXT)), load).expect("an engine")
+    let load = move |model: &_, sizes: &_, _: &dyn Progress| steps::load(settings, model, sizes);
+    let settings = EngineSettings::new(steps::sizes(settings, CONTEXT));
+    Engine::start_with(model, settings, String::new(), load, &Silent).expect("an engine")
 }
 
 /// Asks for one token after `tokens`, and says how many of them were not computed again.

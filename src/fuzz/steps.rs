@@ -2,9 +2,9 @@
 
 use kiln_backend::{CacheType, CacheTypes};
 use kiln_base::Result;
-use kiln_cpu::{Cpu, CpuOptions, InstructionSet};
+use kiln_cpu::{CpuDevice, CpuOptions, InstructionSet};
 use kiln_engine::compile::Compiled;
-use kiln_engine::runtime::{Feed, Limits, Runtime, Sizes};
+use kiln_engine::runtime::{Feed, GraphLimits, Runtime, Sizes};
 use kiln_ir::{Bounds, PAGE};
 
 use super::Reached;
@@ -40,14 +40,16 @@ pub fn load(settings: u8, model: &Compiled, sizes: &Sizes) -> Result<Runtime> {
         ..CpuOptions::with_threads(1)
     };
     Runtime::load_with(model, sizes, |program, weights, capacity| {
-        Ok(Box::new(Cpu::load(options, program, weights, capacity)?))
+        Ok(Box::new(
+            CpuDevice::new(options).load(program, weights, capacity)?,
+        ))
     })
 }
 
 pub fn run(settings: u8, model: &Compiled, reached: &mut Reached) -> Result<()> {
-    let limits = Limits::of(&model.program.graph);
+    let limits = GraphLimits::of(&model.program.graph);
     let sizes = sizes(settings, limits.positions.min(2 * PAGE));
-    if sizes.memory(model) > MOST_BYTES {
+    if sizes.memory(model).total() > MOST_BYTES {
         return Ok(());
     }
     let mut runtime = load(settings, model, &sizes)?;
@@ -56,12 +58,15 @@ pub fn run(settings: u8, model: &Compiled, reached: &mut Reached) -> Result<()> 
     let prompt = if settings & LONG == LONG { PAGE + 1 } else { 4 };
     for counts in [&[prompt, 1][..], &[1]] {
         let feeds = sequences.iter_mut().zip(counts);
-        let mut feeds = Vec::from_iter(feeds.map(|(sequence, &count)| Feed {
-            tokens: &tokens[sequence.len()..][..count],
-            sequence,
-            outputs: 1,
-        }));
-        assert_eq!(runtime.step(&mut feeds)?.len(), counts.len() * limits.width);
+        let mut feeds =
+            Vec::from_iter(feeds.map(|(sequence, &count)| {
+                Feed::new(sequence, &tokens[sequence.len()..][..count], 1)
+            }));
+        runtime.submit(&mut feeds, Default::default())?;
+        assert_eq!(
+            runtime.wait()?.first().rows().len(),
+            counts.len() * limits.width
+        );
         *reached = Reached::Used;
     }
     Ok(())

@@ -7,8 +7,7 @@ use kiln_backend::Schedules;
 use kiln_base::{Error, Result, files};
 use serde_json::{Value, json};
 
-use super::check::Grade;
-use super::tiers::Tier;
+use super::tiers::{Grade, Tier};
 
 /// Drivers never drop an entry, so a larger cache starts afresh.
 const MOST_PIPELINE_BYTES: usize = 64 << 20;

@@ -9,7 +9,7 @@ use super::matrix::{Matrix, Shard};
 use super::wgsl::Source;
 
 /// The most numbers of a row that the device picks out, and the threads that do it.
-pub const MOST_BEST: usize = 256;
+pub const MAX_TOP_K: usize = 256;
 
 /// Up to here attention runs under its schedule for decode, even for one sequence.
 pub const MOST_DECODE_TOKENS: usize = 8;
@@ -24,8 +24,8 @@ pub struct Blueprint {
     pub dispatches: Vec<Dispatch>,
     /// Empty unless every candidate was lowered.
     pub tuning_keys: Vec<TuningKey>,
-    /// If it has the result.
-    pub best: Option<Best>,
+    /// `None` unless this share of the program computes the first output.
+    pub top_k: Option<TopK>,
     /// The most tokens times splits that attention has room for.
     pub split_rows: usize,
 }
@@ -46,9 +46,9 @@ impl Blueprint {
     }
 }
 
-/// Where the best numbers of the result go, and for how many outputs there is room.
+/// Where the top k of the first output go, and for how many outputs there is room.
 #[derive(Clone, Copy)]
-pub struct Best {
+pub struct TopK {
     pub buffer: BufferId,
     pub outputs: usize,
 }
@@ -176,7 +176,7 @@ pub struct Extent<'a> {
     pub bounds: Bounds,
     pub sequences: &'a [Sequence],
     /// How many numbers of each output to pick out, if any.
-    pub best: usize,
+    pub top_k: usize,
     /// Whether sequences have too few new tokens to fill the query tiles of a prefill.
     pub is_decode: bool,
     /// How many workgroups share the pages of a sequence.
@@ -184,7 +184,7 @@ pub struct Extent<'a> {
 }
 
 impl<'a> Extent<'a> {
-    pub fn new(bounds: Bounds, sequences: &'a [Sequence], best: usize, split_rows: usize) -> Self {
+    pub fn new(bounds: Bounds, sequences: &'a [Sequence], top_k: usize, split_rows: usize) -> Self {
         /// Up to here a merge, which is a dispatch, costs more than splitting saves.
         const MOST_UNSPLIT_PAGES: usize = 2;
         let longest = sequences.iter().map(Sequence::end).fold(0, usize::max);
@@ -197,7 +197,7 @@ impl<'a> Extent<'a> {
         Self {
             bounds,
             sequences,
-            best,
+            top_k,
             is_decode,
             splits,
         }

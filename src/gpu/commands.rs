@@ -2,22 +2,26 @@
 
 use std::ops::Range;
 
-use super::blueprint::{BufferId, Candidate, Extent, Grid, Launch};
-use super::staging::StagingBuffers;
+use kiln_ir::OutputSet;
+
+use super::blueprint::{Candidate, Extent, Grid, Launch};
+use super::staging::{StagingBuffers, Transfer};
 use super::timer::GpuTimer;
 
 /// The dispatches of a loaded program.
 pub struct DispatchTable {
-    pub dispatches: Vec<Dispatch>,
-    /// For each site, the candidate that runs.
+    pub dispatches: Vec<BoundDispatch>,
+    /// For each tuning key, the candidate that runs.
     pub chosen: Vec<usize>,
     /// The most workgroups in one dimension.
     pub grid_width: usize,
 }
 
-pub struct Dispatch {
+pub struct BoundDispatch {
     pub name: String,
     pub node: usize,
+    /// A step that wants none of these outputs skips it.
+    pub demand: OutputSet,
     pub candidate: Option<Candidate>,
     pub pipeline: wgpu::ComputePipeline,
     pub bindings: wgpu::BindGroup,
@@ -27,42 +31,45 @@ pub struct Dispatch {
 /// What one submission does.
 #[derive(Default, PartialEq)]
 pub struct CommandList {
-    /// From the outbox, in which they lie one after another.
+    /// The copies from the upload buffer, in which they lie one after another.
     pub sent: Vec<Transfer>,
-    /// Indices of dispatches.
+    /// The dispatches to run, by their indices in the table, with their sizes.
     pub runs: Vec<(usize, Launch)>,
-    /// Where its one run starts, if that is a slice.
+    /// If the list is one slice of a dispatch, the workgroup at which that slice starts.
     pub first_group: usize,
-    /// To the inbox, likewise.
+    /// The copies to the readback buffer, in which they lie one after another.
     pub fetched: Vec<Transfer>,
-    /// One that fetches nothing leaves the serial number at this place in the inbox instead.
+    /// A list that fetches nothing copies the step's serial number to this place in the readback
+    /// buffer, which proves that it ran.
     pub receipt: Option<usize>,
 }
 
-/// The first bytes of a buffer.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Transfer {
-    pub buffer: BufferId,
-    pub bytes: usize,
-}
-
 impl DispatchTable {
-    /// The dispatches of `nodes` that a step of this size calls for.
-    pub fn runs(&self, nodes: Range<usize>, extent: &Extent) -> Vec<(usize, Launch)> {
+    /// The dispatches of `nodes` that a step of this size calls for, to give the `wanted` outputs.
+    pub fn runs(
+        &self,
+        nodes: Range<usize>,
+        wanted: OutputSet,
+        extent: &Extent,
+    ) -> Vec<(usize, Launch)> {
         let [first, end] = [nodes.start, nodes.end]
             .map(|node| (self.dispatches).partition_point(|dispatch| dispatch.node < node));
         let run = |index: usize| {
-            let Dispatch {
-                candidate, grid, ..
+            let BoundDispatch {
+                candidate,
+                grid,
+                demand,
+                ..
             } = &self.dispatches[index];
             let is_chosen = candidate.is_none_or(|own| self.chosen[own.key] == own.index);
-            let launch = is_chosen.then(|| grid(extent))?;
+            let launch = (is_chosen && demand.intersects(wanted)).then(|| grid(extent))?;
             (launch.workgroups > 0).then_some((index, launch))
         };
         (first..end).filter_map(run).collect()
     }
 
-    /// Into submissions of at most `budget` work. A dispatch that has more is run in slices.
+    /// Cuts a list into submissions of at most `budget` work.
+    /// A dispatch that has more is run in slices.
     pub fn cut(&self, whole: CommandList, budget: usize) -> Vec<CommandList> {
         let sent = whole.sent;
         let mut lists = vec![CommandList {
@@ -109,7 +116,7 @@ impl DispatchTable {
         timer: Option<&GpuTimer>,
         mut encoder: wgpu::CommandEncoder,
     ) -> wgpu::CommandBuffer {
-        staging.record_sending(&list.sent, &mut encoder);
+        staging.record_uploads(&list.sent, &mut encoder);
         // Only the ends of a pass can be timed on every device.
         let per_pass = timer.map_or(list.runs.len().max(1), |_| 1);
         for (number, runs) in list.runs.chunks(per_pass).enumerate() {
@@ -127,7 +134,7 @@ impl DispatchTable {
         if let Some(timer) = timer {
             timer.record_reading(list.runs.len(), &mut encoder);
         }
-        staging.record_fetching(&list.fetched, &mut encoder);
+        staging.record_readbacks(&list.fetched, &mut encoder);
         if let Some(place) = list.receipt {
             staging.record_receipt(place, &mut encoder);
         }

@@ -1,28 +1,42 @@
-//! An open device, whose failures are errors.
+//! An open wgpu device, whose failures are errors.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::Pod;
+use kiln_backend::WeightCache;
 use kiln_base::{Cause, Error, Result, one_line, parallel};
 use wgpu::BufferUsages;
 use wgpu::wgt::PollType;
 
-use super::Adapter;
+use super::adapter::Adapter;
 use super::adapter_cache::AdapterCache;
 use super::blueprint::Module;
 use super::fault::{self, Fault, FirstFault, Watch};
+use super::matrix::{RowOrder, Shard};
 use super::records::UNIFORM_BYTES;
 
+/// What all the graphs on one wgpu device share.
+pub struct Connection {
+    raw: wgpu::Device,
+    queue: wgpu::Queue,
+    /// What went wrong outside any error scope, such as the loss of the device.
+    fault: FirstFault,
+    pub weights: WeightCache<(RowOrder, Shard), wgpu::Buffer>,
+}
+
+/// One graph's use of a [`Connection`].
 pub struct Device {
     pub raw: wgpu::Device,
     pub queue: wgpu::Queue,
+    pub connection: Arc<Connection>,
     pub name: String,
     is_checked: bool,
     /// Running out of memory for staging loses a device, so until this ends a loss counts as that.
     pub is_loading: bool,
     /// What the program takes, for the message if that is too much.
     needs: String,
+    /// What this graph's error scopes caught. A graph that fails to load leaves the others sound.
     fault: FirstFault,
     is_external: bool,
     /// Each callback that is still to come holds a clone.
@@ -34,31 +48,50 @@ pub struct Pipeline {
     pub layout: wgpu::BindGroupLayout,
 }
 
-impl Device {
-    pub fn open(adapter: &Adapter, needs: String) -> Result<Self> {
+impl Connection {
+    pub fn open(adapter: &Adapter) -> Result<Arc<Self>> {
         let fault = FirstFault::default();
         let (raw, queue) = match &adapter.external {
             Some(external) => (external.device.clone(), external.queue.clone()),
             None => request(adapter).inspect(|(raw, _)| fault::catch_all(raw, &fault))?,
         };
-        Ok(Self {
+        let weights = WeightCache::default();
+        Ok(Arc::new(Self {
             raw,
             queue,
-            name: adapter.name(),
-            is_checked: adapter.is_checked,
-            is_loading: true,
-            needs,
             fault,
-            is_external: adapter.external.is_some(),
-            pending: Arc::default(),
-        })
+            weights,
+        }))
+    }
+}
+
+impl Device {
+    /// Opens a connection that nothing else uses.
+    pub fn open(adapter: &Adapter, needs: String) -> Result<Self> {
+        Ok(Self::on(Connection::open(adapter)?, adapter, needs))
     }
 
-    /// The handlers of a lent device stay its owner's, so every use of it has to be under one of
-    /// these. [`Self::check`] sees what it caught once it is dropped.
+    pub fn on(connection: Arc<Connection>, adapter: &Adapter, needs: String) -> Self {
+        Self {
+            raw: connection.raw.clone(),
+            queue: connection.queue.clone(),
+            // If another graph has lost the device, loading less of this one is no remedy.
+            is_loading: connection.fault.get().is_none(),
+            connection,
+            name: adapter.name(),
+            is_checked: adapter.is_checked,
+            needs,
+            fault: FirstFault::default(),
+            is_external: adapter.external.is_some(),
+            pending: Arc::default(),
+        }
+    }
+
+    /// Catches the errors of this thread's calls, for [`Self::check`] to see once it is dropped.
+    /// An external device keeps its owner's handlers, so every use of it has to be under one of these.
     #[must_use]
     pub fn watch(&self) -> Option<Watch> {
-        self.is_external.then(|| Watch::new(&self.raw, &self.fault))
+        (self.is_external || self.is_loading).then(|| Watch::new(&self.raw, &self.fault))
     }
 
     /// Runs `work` under [`Self::watch`]. The device's fault is the cause of any error of its own.
@@ -70,14 +103,18 @@ impl Device {
     }
 
     pub fn check(&self) -> Result<()> {
-        self.fault
-            .get()
-            .map_or(Ok(()), |fault| Err(self.error(fault)))
+        let fault = self.fault.get().or(self.connection.fault.get());
+        fault.map_or(Ok(()), |fault| Err(self.error(fault)))
     }
 
     /// Gives the device up, for a reason that wgpu did not report.
     pub fn lose(&self, reason: &str) -> Error {
-        self.error(self.fault.get_or_init(|| Fault::Lost(one_line(reason))))
+        let lost = || {
+            self.connection
+                .fault
+                .get_or_init(|| Fault::Lost(one_line(reason)))
+        };
+        self.error(self.fault.get().unwrap_or_else(lost))
     }
 
     fn error(&self, fault: &Fault) -> Error {
@@ -134,7 +171,7 @@ impl Device {
         }
     }
 
-    /// Lets the owner of a lent device submit its frames between the parts of a long job.
+    /// Lets the owner of an external device submit its frames between the parts of a long job.
     pub fn give_way(&self) -> Result<()> {
         match self.is_external {
             true => self.wait(),
@@ -259,7 +296,7 @@ impl Device {
         // SAFETY: a `Module` is only ever generated from Kiln's templates, for a graph that the
         // typing rules accept. Its loops are bounded by those types and by a step's counts, none of
         // its divisors is zero, and its indices stay within buffers sized from the same types,
-        // given a step that has passed `RecordWriter::check`.
+        // given a `CheckedStep`.
         let shader = unsafe { self.raw.create_shader_module_trusted(descriptor, checks) };
 
         let pipeline_layout = self

@@ -1,30 +1,50 @@
 //! Makes a blueprint real: every buffer, pipeline and bind group that a step will need.
 
-use kiln_backend::{Capacity, Counters, Footprint, Program, Segment, Weights};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use kiln_backend::{
+    Backend, Capacity, Counters, Footprint, Program, Resident, Segment, StepLimits, Weights,
+};
 use kiln_base::Result;
 use kiln_base::progress::{Progress, Silent};
-use kiln_ir::{Step, Value};
+use kiln_ir::{Graph, Step, Value};
 use wgpu::BufferUsages;
 
-use super::Adapter;
-use super::blueprint::{self, Blueprint, BufferId, Contents};
-use super::commands::{Dispatch, DispatchTable};
-use super::device::Device;
+use super::adapter::Adapter;
+use super::backend::{Gpu, ValueLocation};
+use super::blueprint::{Blueprint, BufferId, Contents, Dispatch};
+use super::commands::{BoundDispatch, DispatchTable};
+use super::device::{Connection, Device};
 use super::lower::{self, Choice};
 use super::records::{RecordWriter, UNIFORM_BYTES};
-use super::run::{Gpu, Home};
 use super::schedule::SUBMISSION_WORK;
 use super::staging::StagingBuffers;
-use super::state::States;
+use super::state::StateStore;
 use super::upload::Uploader;
+
+/// A GPU that runs any number of graphs, which share one wgpu device and their weights.
+pub struct GpuDevice {
+    adapter: Adapter,
+    /// It opens with the first graph and closes with the last, so a first load that fails is tried
+    /// again on a fresh device.
+    connection: Mutex<Weak<Connection>>,
+}
+
+/// A program that has been lowered for a [`GpuDevice`], and that takes no memory there yet.
+pub struct Lowered {
+    program: Program,
+    capacity: Capacity,
+    blueprint: Blueprint,
+}
 
 /// What a GPU is loaded for, besides running its share of a program.
 #[derive(Clone, Copy)]
 pub struct GpuLoadOptions<'a> {
     /// For each node, whether its weights live on the host. Empty if none do.
     pub streamed: &'a [bool],
-    /// Those that it will be asked to run, for the values that have to cross.
+    /// The segments that it will be asked to run, which size the staging buffers.
     pub segments: &'a [Segment],
+    /// Lowers every schedule of each kernel, for tuning.
     pub has_every_candidate: bool,
     pub progress: &'a dyn Progress,
 }
@@ -40,80 +60,120 @@ impl Default for GpuLoadOptions<'_> {
     }
 }
 
-impl Adapter {
-    fn blueprint(
+impl Lowered {
+    /// What it takes on the device, counting weights that another graph has there already.
+    pub fn footprint(&self) -> Footprint {
+        self.blueprint.footprint()
+    }
+}
+
+impl GpuDevice {
+    pub fn new(adapter: Adapter) -> Self {
+        Self {
+            adapter,
+            connection: Mutex::default(),
+        }
+    }
+
+    pub fn adapter(&self) -> &Adapter {
+        &self.adapter
+    }
+
+    /// The bytes of the weights of `graph` that another graph has uploaded already.
+    pub fn resident_bytes(&self, weights: &Weights, graph: &Graph) -> usize {
+        let connection = self
+            .connection
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .upgrade();
+        connection.map_or(0, |it| it.weights.resident_bytes(weights, graph))
+    }
+
+    fn connection(&self) -> Result<Arc<Connection>> {
+        let mut known = self
+            .connection
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let connection = known
+            .upgrade()
+            .map_or_else(|| Connection::open(&self.adapter), Ok)?;
+        *known = Arc::downgrade(&connection);
+        Ok(connection)
+    }
+
+    pub fn lower(
         &self,
-        program: &Program,
+        program: Program,
         capacity: &Capacity,
         options: GpuLoadOptions,
-    ) -> Result<Blueprint> {
-        let mut schedules = self
-            .cache
-            .as_ref()
-            .map(|cache| cache.schedules())
+    ) -> Result<Lowered> {
+        let adapter = &self.adapter;
+        let mut schedules = (adapter.cache.as_ref())
+            .map(|it| it.schedules())
             .unwrap_or_default();
-        if let Some(tuning) = program
-            .tuning
-            .as_ref()
-            .filter(|tuning| tuning.adapter == self.key())
-        {
+        if let Some(tuning) = (program.tuning.as_ref()).filter(|it| it.adapter == adapter.key()) {
             schedules.extend(tuning.schedules.clone());
         }
         let options = lower::Options {
-            target: &self.target(),
+            target: &adapter.target(),
             choice: match options.has_every_candidate {
                 true => Choice::Every,
                 false => Choice::Tuned(&schedules),
             },
             streamed: options.streamed,
         };
-        lower::lower(program, capacity, options)
+        let blueprint = lower::lower(&program, capacity, options)?;
+        let capacity = Capacity {
+            step: blueprint.bounds,
+            ..capacity.clone()
+        };
+        Ok(Lowered {
+            program,
+            capacity,
+            blueprint,
+        })
     }
 
-    /// What loading would allocate on the device.
-    pub fn footprint(
-        &self,
-        program: &Program,
-        capacity: &Capacity,
-        options: GpuLoadOptions,
-    ) -> Result<Footprint> {
-        Ok(self.blueprint(program, capacity, options)?.footprint())
-    }
-}
-
-impl Gpu {
+    /// Uploads only those weights that no graph here has yet.
     pub fn load(
-        adapter: &Adapter,
-        program: &Program,
+        &self,
+        lowered: Lowered,
         weights: &Weights,
-        capacity: &Capacity,
         options: GpuLoadOptions,
-    ) -> Result<Self> {
-        let graph = &program.graph;
-        let blueprint = adapter.blueprint(program, capacity, options)?;
-        let (bounds, footprint) = (blueprint.bounds, blueprint.footprint());
-        let device = Device::open(adapter, footprint.to_string())?;
+    ) -> Result<Gpu> {
+        let Lowered {
+            program,
+            capacity,
+            blueprint,
+        } = lowered;
+        let (adapter, graph, footprint) = (&self.adapter, &program.graph, blueprint.footprint());
+        let device = Device::on(self.connection()?, adapter, footprint.to_string());
+        device.check()?;
         let watch = device.watch();
 
         // Everything is allocated before anything is uploaded, so too little memory shows at once.
+        let mut resident = shared_weights(&device, &blueprint, weights);
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let buffers = blueprint.buffers.iter().enumerate().map(|(index, buffer)| {
             let mut usage = usage;
             usage.set(BufferUsages::UNIFORM, BufferId(index) == BufferId::INPUTS);
-            device.buffer(buffer.size.at(bounds), usage)
+            match &resident[index] {
+                Some(shared) => Ok(shared.copy.clone()),
+                None => device.buffer(buffer.size.at(blueprint.bounds), usage),
+            }
         });
         let buffers = buffers.collect::<Result<Vec<_>>>()?;
         let staging = StagingBuffers::new(
             &device,
             buffers,
-            staging_bytes(program, &blueprint, options),
+            staging_bytes(graph, &blueprint, options.segments),
         )?;
         let planned = || staging.buffers.iter().zip(&blueprint.buffers);
         let states = planned().filter_map(|(buffer, planned)| match &planned.contents {
             Contents::State(state) => Some((buffer.clone(), state.clone())),
             _ => None,
         });
-        let states = States::new(&device, states.collect())?;
+        let states = StateStore::new(&device, states.collect())?;
 
         let task = format!("Loading onto {}", device.name);
         let pipelines = options
@@ -122,18 +182,24 @@ impl Gpu {
                 let pipelines = device.pipelines(&blueprint.modules, adapter.cache.as_ref())?;
                 let advance = |bytes| options.progress.advance(bytes as u64);
                 let mut uploader = Uploader::new(&device, weights, &advance);
-                for (buffer, planned) in planned() {
-                    uploader.fill(buffer, &planned.contents, graph)?;
+                for ((buffer, planned), shared) in planned().zip(&resident) {
+                    match shared {
+                        Some(_) => advance(buffer.size() as usize),
+                        None => uploader.fill(buffer, &planned.contents, graph)?,
+                    }
                 }
                 uploader.finish().map(|()| pipelines)
             })?;
-        let homes = homes(program, &blueprint);
-        let bind = |dispatch: blueprint::Dispatch| {
+
+        let demand = graph.demand();
+        let locations = locations(&program, &blueprint);
+        let bind = |dispatch: Dispatch| {
             let pipeline = &pipelines[dispatch.module];
             let bound = dispatch.buffers.iter().map(|id| &staging.buffers[id.0]);
-            Dispatch {
+            BoundDispatch {
                 name: blueprint.modules[dispatch.module].name.clone(),
                 node: dispatch.node,
+                demand: demand[dispatch.node],
                 candidate: dispatch.candidate,
                 pipeline: pipeline.raw.clone(),
                 bindings: device.bind_group(pipeline, &staging.buffers[BufferId::INPUTS.0], bound),
@@ -145,62 +211,113 @@ impl Gpu {
             chosen: vec![0; blueprint.tuning_keys.len()],
             grid_width: adapter.limits.max_compute_workgroups_per_dimension as usize,
         };
-        let streamed = blueprint.buffers.into_iter().enumerate();
-        let streamed = streamed.flat_map(|(index, buffer)| match buffer.contents {
-            Contents::Streamed(streamed) => {
-                streamed.into_iter().map(|g| (BufferId(index), g)).collect()
+        drop(watch);
+        // Only weights that are known to have arrived may be offered to other graphs.
+        device.check()?;
+        let mut streamed = Vec::new();
+        for (index, planned) in blueprint.buffers.into_iter().enumerate() {
+            match planned.contents {
+                Contents::Weights(matrix, shard) if resident[index].is_none() => {
+                    let (buffer, form) = (staging.buffers[index].clone(), (matrix.order, shard));
+                    let (cache, bytes) = (&device.connection.weights, buffer.size() as usize);
+                    resident[index] =
+                        Some(cache.insert(weights, &matrix.weight, form, buffer, bytes));
+                }
+                Contents::Streamed(all) => {
+                    streamed.extend(all.into_iter().map(|one| (BufferId(index), one)))
+                }
+                _ => {}
             }
-            _ => Vec::new(),
-        });
-        let capacity = Capacity {
-            step: bounds,
-            ..capacity.clone()
-        };
-        let mut gpu = Self {
+        }
+        let mut gpu = Gpu {
             adapter: adapter.clone(),
+            limits: StepLimits::new(graph, &capacity),
+            records: RecordWriter::new(graph, weights, capacity),
+            graph: program.graph,
             device,
             table,
             staging,
             states,
-            records: RecordWriter::new(graph, weights, capacity),
             weights: weights.clone(),
-            streamed: streamed.collect(),
-            homes,
-            result: graph.result(),
-            best: blueprint.best,
+            _resident: resident.into_iter().flatten().collect(),
+            streamed,
+            locations,
+            top_k: blueprint.top_k,
             tuning_keys: blueprint.tuning_keys,
             split_rows: blueprint.split_rows,
             submission_work: SUBMISSION_WORK,
-            footprint,
-            current: Default::default(),
+            step: None,
+            shape: Default::default(),
+            in_flight: None,
             prepared: None,
             timer: None,
             received: Vec::new(),
             serial: 0,
             counters: Counters::default(),
         };
-        drop(watch);
-        gpu.warm_up()?;
+        warm_up(&mut gpu)?;
+        gpu.counters = Counters {
+            weight_bytes: footprint.weights as u64,
+            ..Counters::default()
+        };
         gpu.device.is_loading = false;
         Ok(gpu)
     }
+}
 
-    /// Runs a token, so that the first request does not pay for zeroing buffers, for making them
-    /// resident, or for a driver that compiles late. Nothing trusts what it leaves in the state.
-    fn warm_up(&mut self) -> Result<()> {
-        let step = Step::first(vec![0], 1, self.records.capacity().pages.len());
-        self.start(&step, None)?;
-        self.visit(0..usize::MAX, &[], &[])?;
-        self.counters = Counters {
-            weight_bytes: self.footprint.weights as u64,
-            ..Counters::default()
-        };
-        Ok(())
+impl Gpu {
+    /// Loads a program on a wgpu device of its own.
+    pub fn load(
+        adapter: &Adapter,
+        program: &Program,
+        weights: &Weights,
+        capacity: &Capacity,
+        options: GpuLoadOptions,
+    ) -> Result<Self> {
+        let device = GpuDevice::new(adapter.clone());
+        device.load(
+            device.lower(program.clone(), capacity, options)?,
+            weights,
+            options,
+        )
     }
 }
 
+/// Runs a token, so that the first request does not pay for zeroing buffers, for making them
+/// resident, or for a driver that compiles late. Nothing trusts what it leaves in the state.
+fn warm_up(gpu: &mut Gpu) -> Result<()> {
+    let step = Step {
+        wanted: kiln_ir::OutputSet::all(gpu.graph.outputs().len()),
+        ..Step::first(vec![0], 1, gpu.records.capacity().pages.len())
+    };
+    gpu.submit(&gpu.limits.check(step)?)?;
+    gpu.wait()?;
+    gpu.prepared = None;
+    Ok(())
+}
+
+/// For each buffer of the blueprint, the weights that another graph has uploaded for it.
+fn shared_weights(
+    device: &Device,
+    blueprint: &Blueprint,
+    weights: &Weights,
+) -> Vec<Option<Arc<Resident<wgpu::Buffer>>>> {
+    let shared = blueprint
+        .buffers
+        .iter()
+        .map(|buffer| match &buffer.contents {
+            Contents::Weights(matrix, shard) => (device.connection.weights).get(
+                weights,
+                &matrix.weight,
+                (matrix.order, shard.clone()),
+            ),
+            _ => None,
+        });
+    shared.collect()
+}
+
 /// For each value, where it is on the device, if it is rows that are ever there.
-fn homes(program: &Program, blueprint: &Blueprint) -> Vec<Option<Home>> {
+fn locations(program: &Program, blueprint: &Blueprint) -> Vec<Option<ValueLocation>> {
     let values = program.graph.nodes().iter().flat_map(|node| &node.results);
     let buffers = blueprint.buffers.iter().enumerate();
     let allocated: Vec<_> = (buffers.filter_map(|(id, buffer)| match buffer.contents {
@@ -208,39 +325,39 @@ fn homes(program: &Program, blueprint: &Blueprint) -> Vec<Option<Home>> {
         _ => None,
     }))
     .collect();
-    let home = |&value: &Value| {
+    let location = |&value: &Value| {
         let index = program.allocation.buffer(value)?;
-        Some(Home {
+        Some(ValueLocation {
             buffer: allocated.iter().find(|(other, _)| *other == index)?.1,
             rows: program.graph[value].rows()?,
         })
     };
-    values.map(home).collect()
+    values.map(location).collect()
 }
 
-/// The most that a visit sends, and the most that it fetches.
-fn staging_bytes(program: &Program, blueprint: &Blueprint, options: GpuLoadOptions) -> [usize; 2] {
-    let bytes = |values: &[Value]| {
-        let rows = values
-            .iter()
-            .filter_map(|&value| program.graph[value].rows());
-        4 * rows
-            .map(|rows| rows.elements(blueprint.bounds))
-            .sum::<usize>()
+/// The most that a segment uploads, and the most that it reads back.
+fn staging_bytes(graph: &Graph, blueprint: &Blueprint, segments: &[Segment]) -> [usize; 2] {
+    let bytes = |value: &Value| {
+        graph[*value]
+            .rows()
+            .map_or(0, |rows| 4 * rows.elements(blueprint.bounds))
     };
     let size = |id: BufferId| blueprint.buffers[id.0].size.at(blueprint.bounds);
-    let result =
-        (blueprint.best).map(|best| size(best.buffer).max(bytes(&[program.graph.result()])));
-    let imports = options
-        .segments
-        .iter()
-        .map(|segment| bytes(&segment.imports));
-    let exports = options
-        .segments
-        .iter()
-        .map(|segment| bytes(&segment.exports));
+    let is_here = |value: &Value| {
+        blueprint
+            .dispatches
+            .iter()
+            .any(|it| it.node >= graph.producer(*value))
+    };
+    let outputs = graph.outputs().iter().map(|output| &output.value);
+    let outputs: usize = outputs.filter(|value| is_here(value)).map(bytes).sum();
+    let top_k = blueprint.top_k.map_or(0, |top_k| size(top_k.buffer));
+    let largest = |values: fn(&Segment) -> &[Value]| {
+        let sums = segments.iter().map(|it| values(it).iter().map(bytes).sum());
+        sums.fold(0, usize::max)
+    };
     [
-        size(BufferId::INPUTS) + imports.max().unwrap_or(0),
-        UNIFORM_BYTES as usize + exports.chain(result).max().unwrap_or(0),
+        size(BufferId::INPUTS) + largest(|it| &it.imports),
+        UNIFORM_BYTES as usize + outputs + top_k + largest(|it| &it.exports),
     ]
 }

@@ -9,9 +9,8 @@
 //! With rows interleaved, every input has an offset that is known when kernels are generated, and
 //! yet a step of any size is one contiguous copy and one binding.
 
-use kiln_backend::{Capacity, HostInput, Weights};
-use kiln_base::{Error, Result};
-use kiln_ir::{Graph, Op, PAGE, Step, Value};
+use kiln_backend::{Capacity, CheckedStep, HostInput, Weights};
+use kiln_ir::{Graph, PAGE, Value};
 
 use super::blueprint::Extent;
 
@@ -37,7 +36,7 @@ impl RecordLayout {
         let mut stride = SEQUENCE + graph.cache_groups().len();
         let mut inputs = Vec::new();
         for node in graph.nodes() {
-            if let Op::Input(_) | Op::Angles(_) = node.op {
+            if node.op.is_input() {
                 inputs.push((node.results[0], stride));
                 stride += graph[node.results[0]].width();
             }
@@ -90,41 +89,6 @@ impl RecordWriter {
         &self.capacity
     }
 
-    /// Kernels run without bounds checks, so whatever they use as an index is checked here. Pages
-    /// are the exception: a kernel has to test whether a page is in its shard anyway.
-    pub fn check(&self, step: &Step) -> Result<()> {
-        let Capacity {
-            step: most,
-            sequences,
-            context,
-            ref pages,
-            ..
-        } = self.capacity;
-        let mut rows = 0;
-        let sequences_fit = step.sequences.iter().all(|sequence| {
-            let follows = sequence.rows.start == rows && !sequence.rows.is_empty();
-            rows = sequence.rows.end;
-            follows
-                && sequence.slot < sequences
-                && sequence.position.saturating_add(sequence.rows.len()) <= context
-                && (pages.len() * sequence.end().div_ceil(PAGE)).saturating_add(sequence.tables)
-                    <= step.pages.len()
-        });
-        let fits = sequences_fit
-            && rows == step.tokens.len()
-            && (1..=most.tokens).contains(&rows)
-            && step.sequences.len() <= sequences
-            && step.outputs.len() <= most.outputs
-            && step.outputs.iter().all(|&row| (row as usize) < rows);
-        fits.then_some(()).ok_or_else(|| {
-            Error::Input(format!(
-                "a step is malformed or too large; give at most {} tokens and {} outputs, of \
-                 {sequences} sequences of {context} tokens",
-                most.tokens, most.outputs
-            ))
-        })
-    }
-
     /// How many words [`Self::write`] gives.
     pub fn words_for(&self, extent: &Extent) -> usize {
         let pages = extent.sequences.iter().map(|s| s.end().div_ceil(PAGE));
@@ -138,8 +102,8 @@ impl RecordWriter {
         &mut self.words
     }
 
-    /// Makes the words for a step that has passed [`Self::check`].
-    pub fn write(&mut self, step: &Step, extent: &Extent) {
+    /// Makes the words for a step.
+    pub fn write(&mut self, step: &CheckedStep, extent: &Extent) {
         let (bounds, stride, words) = (step.bounds(), self.layout.stride, &mut self.words);
         let header = [
             bounds.tokens,
@@ -147,7 +111,7 @@ impl RecordWriter {
             step.sequences.len(),
             extent.splits,
             0,
-            extent.best,
+            extent.top_k,
         ];
         words.clear();
         words.extend(header.map(|number| number as u32));

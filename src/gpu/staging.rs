@@ -4,16 +4,22 @@ use kiln_base::Result;
 use wgpu::{BufferUsages, MapMode};
 
 use super::blueprint::BufferId;
-use super::commands::Transfer;
 use super::device::Device;
 use super::records::SERIAL;
 
 pub struct StagingBuffers {
-    /// All of the blueprint's.
+    /// Every buffer of the blueprint, by its [`BufferId`].
     pub buffers: Vec<wgpu::Buffer>,
     /// Mapped between steps.
     upload: wgpu::Buffer,
     readback: wgpu::Buffer,
+}
+
+/// The first bytes of a buffer.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Transfer {
+    pub buffer: BufferId,
+    pub bytes: usize,
 }
 
 impl StagingBuffers {
@@ -37,15 +43,15 @@ impl StagingBuffers {
         })
     }
 
-    /// Fills the outbox.
-    pub fn post<'a>(
+    /// Writes `parts` one after another into the upload buffer, and unmaps it.
+    pub fn fill_upload<'a>(
         &self,
         device: &Device,
-        parcels: impl Iterator<Item = &'a [u32]>,
+        parts: impl Iterator<Item = &'a [u32]>,
     ) -> Result<()> {
         let view = self.upload.get_mapped_range_mut(..);
         let (mut view, mut at) = (view.map_err(|error| device.lose(&error.to_string()))?, 0);
-        for bytes in parcels.map(bytemuck::cast_slice::<u32, u8>) {
+        for bytes in parts.map(bytemuck::cast_slice::<u32, u8>) {
             view.slice(at..at + bytes.len()).copy_from_slice(bytes);
             at += bytes.len();
         }
@@ -54,13 +60,13 @@ impl StagingBuffers {
         Ok(())
     }
 
-    pub fn record_sending(&self, transfers: &[Transfer], encoder: &mut wgpu::CommandEncoder) {
+    pub fn record_uploads(&self, transfers: &[Transfer], encoder: &mut wgpu::CommandEncoder) {
         for (buffer, at, len) in self.places(transfers) {
             encoder.copy_buffer_to_buffer(&self.upload, at, buffer, 0, len);
         }
     }
 
-    pub fn record_fetching(&self, transfers: &[Transfer], encoder: &mut wgpu::CommandEncoder) {
+    pub fn record_readbacks(&self, transfers: &[Transfer], encoder: &mut wgpu::CommandEncoder) {
         for (buffer, at, len) in self.places(transfers) {
             encoder.copy_buffer_to_buffer(buffer, 0, &self.readback, at, len);
         }
@@ -79,8 +85,8 @@ impl StagingBuffers {
         })
     }
 
-    /// Waits for what was submitted, and replaces `words` with the inbox's first `bytes`.
-    pub fn collect(&self, device: &Device, bytes: usize, words: &mut Vec<u32>) -> Result<()> {
+    /// Waits for what was submitted, and replaces `words` with the first `bytes` that came back.
+    pub fn read_back(&self, device: &Device, bytes: usize, words: &mut Vec<u32>) -> Result<()> {
         device.map(&self.upload, MapMode::Write, self.upload.size());
         words.clear();
         device.read(&self.readback, bytes, words)

@@ -7,7 +7,7 @@ use wgpu::BufferUsages;
 use super::blueprint::State;
 use super::device::Device;
 
-pub struct States {
+pub struct StateStore {
     all: Vec<(wgpu::Buffer, State)>,
     /// Each holds the largest place. wgpu copies only between different buffers.
     transfer: wgpu::Buffer,
@@ -15,7 +15,7 @@ pub struct States {
 }
 
 /// The part of a place that is in one buffer.
-struct Piece<'a> {
+struct Extract<'a> {
     buffer: &'a wgpu::Buffer,
     start: u64,
     len: u64,
@@ -23,7 +23,7 @@ struct Piece<'a> {
     offset: u64,
 }
 
-impl States {
+impl StateStore {
     pub fn new(device: &Device, all: Vec<(wgpu::Buffer, State)>) -> Result<Self> {
         let size = |group: Option<usize>| {
             let states = all.iter().map(|(_, state)| state);
@@ -39,7 +39,7 @@ impl States {
         })
     }
 
-    fn pieces(&self, place: Place) -> impl Iterator<Item = Piece<'_>> {
+    fn pieces(&self, place: Place) -> impl Iterator<Item = Extract<'_>> {
         let (group, index) = match place {
             Place::Page { group, page } => (Some(group), page as usize),
             Place::Slot(slot) => (None, slot),
@@ -49,7 +49,7 @@ impl States {
         holders.scan(0, move |end, (buffer, state)| {
             let (offset, len) = (*end, state.bytes as u64);
             *end += len;
-            Some(Piece {
+            Some(Extract {
                 buffer,
                 start: (index - state.places.start) as u64 * len,
                 len,
@@ -74,7 +74,7 @@ impl States {
         device: &Device,
         mut encoder: wgpu::CommandEncoder,
     ) -> Result<()> {
-        for Piece {
+        for Extract {
             buffer,
             start,
             len,

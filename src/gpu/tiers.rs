@@ -17,7 +17,7 @@ pub enum Tier {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tiers(u8);
 
-/// What `--gpu-features` says.
+/// The user's choice of tiers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Switches {
     /// The tiers that the adapter runs fast.
@@ -29,6 +29,15 @@ pub enum Switches {
     Only(Tiers),
     /// All that the adapter can run.
     All,
+}
+
+/// How a tier did in the check before its first use on an adapter.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Grade {
+    Good,
+    Slow,
+    Wrong,
 }
 
 impl Tier {

@@ -6,8 +6,7 @@ use kiln_backend::Timing;
 use kiln_base::{Error, Result};
 use wgpu::BufferUsages;
 
-use super::blueprint::Candidate;
-use super::commands::{CommandList, DispatchTable};
+use super::blueprint::{Candidate, Launch};
 use super::device::Device;
 
 pub struct GpuTimer {
@@ -19,7 +18,7 @@ pub struct GpuTimer {
 }
 
 impl GpuTimer {
-    /// In one submission.
+    /// The most dispatches that one submission can time.
     pub const MOST_RUNS: usize = wgpu::QUERY_SET_MAX_QUERIES as usize / 2;
     const RUN_BYTES: usize = 2 * size_of::<u64>();
 
@@ -44,7 +43,7 @@ impl GpuTimer {
         })
     }
 
-    /// For the pass that has a script's run of this number.
+    /// The timestamps around the pass that has a list's dispatch of this number.
     pub fn around(&self, run: usize) -> wgpu::ComputePassTimestampWrites<'_> {
         wgpu::ComputePassTimestampWrites {
             query_set: &self.stamps,
@@ -61,38 +60,32 @@ impl GpuTimer {
         }
     }
 
-    /// Waits for a script that went to the device at `submitted`, and notes its laps.
-    pub fn read(
+    /// Waits for the dispatches that went to the device at `submitted`, and notes their times.
+    pub fn read<'a>(
         &mut self,
         device: &Device,
-        table: &DispatchTable,
-        list: &CommandList,
+        runs: impl ExactSizeIterator<Item = (&'a str, Option<Candidate>, Launch)>,
         submitted: Instant,
     ) -> Result<()> {
-        if list.runs.is_empty() {
+        if runs.len() == 0 {
             return Ok(());
         }
         let mut stamps = Vec::<[u64; 2]>::new();
-        device.read(
-            &self.readable,
-            list.runs.len() * Self::RUN_BYTES,
-            &mut stamps,
-        )?;
+        device.read(&self.readable, runs.len() * Self::RUN_BYTES, &mut stamps)?;
         let period = f64::from(device.queue.get_timestamp_period());
         let between = |from: u64, to: u64| {
             Duration::from_nanos((to.saturating_sub(from) as f64 * period) as u64)
         };
-        for (&(index, launch), &[start, end]) in list.runs.iter().zip(&stamps) {
-            let dispatch = &table.dispatches[index];
+        for ((name, candidate, launch), &[start, end]) in runs.zip(&stamps) {
             let timing = Timing {
-                kernel: dispatch.name.clone(),
+                kernel: name.into(),
                 device: 0,
                 start: submitted - self.began + between(stamps[0][0], start),
                 duration: between(start, end),
                 bytes: launch.bytes as u64,
                 multiply_adds: launch.work as u64,
             };
-            self.timings.push((timing, dispatch.candidate));
+            self.timings.push((timing, candidate));
         }
         Ok(())
     }

@@ -6,14 +6,17 @@
 
 use std::time::{Duration, Instant};
 
-use kiln_backend::{Backend, Capacity, Footprint, Program, Segment, Tuning, Weights};
+use kiln_backend::{
+    Backend, Capacity, CheckedStep, Footprint, Inbound, Program, Segment, Tuning, Weights,
+};
 use kiln_base::Result;
 use kiln_base::progress::Progress;
 use kiln_ir::{Bounds, Op, PAGE, Step, Symbol, Value};
 
+use super::adapter::Adapter;
+use super::backend::Gpu;
 use super::load::GpuLoadOptions;
 use super::schedule::Gemv;
-use super::{Adapter, Gpu};
 
 /// The usual step of a prefill.
 const PREFILL_TOKENS: usize = 512;
@@ -72,9 +75,9 @@ pub fn tune(
         ..GpuLoadOptions::default()
     };
     let mut gpu = Gpu::load(adapter, &program, subject.weights, &capacity, options)?;
-    gpu.start_stopwatch(Instant::now())?;
+    gpu.start_timing(Instant::now())?;
 
-    let (mut verdicts, bounds) = (Vec::new(), gpu.bounds());
+    let (mut verdicts, bounds) = (Vec::new(), gpu.limits().bounds);
     let mut is_open: Vec<_> = gpu
         .tuning_keys
         .iter()
@@ -85,20 +88,22 @@ pub fn tune(
         let outputs = outputs.min(bounds.outputs).min(tokens);
         let mut rng = fastrand::Rng::with_seed(0);
         let random = (0..tokens).map(|_| rng.usize(..subject.vocabulary) as u32);
-        let step = Step::first(random.collect(), outputs, groups);
-        let mut case = Tuner {
+        let step = gpu
+            .limits()
+            .check(Step::first(random.collect(), outputs, groups))?;
+        let mut tuner = Tuner {
             gpu: &mut gpu,
             program: &program,
             step,
         };
-        let mut tuning_keys = case.tuning_keys()?;
+        let mut tuning_keys = tuner.tuning_keys()?;
         tuning_keys.retain(|&key| std::mem::take(&mut is_open[key]));
         let (count, each) = (
             tuning_keys.len(),
             if tokens == 1 { "token" } else { "tokens" },
         );
         progress.notice(&format!("Tuning {count} kernels for {tokens} {each}"));
-        verdicts.extend(case.judge(&tuning_keys)?);
+        verdicts.extend(tuner.judge(&tuning_keys)?);
     }
 
     let winners = verdicts
@@ -160,15 +165,16 @@ fn witnesses(program: &Program, node: usize) -> Vec<Value> {
 struct Tuner<'a> {
     gpu: &'a mut Gpu,
     program: &'a Program,
-    step: Step,
+    step: CheckedStep,
 }
 
 impl Tuner<'_> {
-    /// Runs the nodes before `end`, and returns the time of each site.
+    /// Runs the nodes before `end`, and returns the time of each tuning key.
     fn time(&mut self, end: usize) -> Result<Vec<Option<Duration>>> {
         self.gpu.take_timings();
-        self.gpu.start(&self.step, None)?;
-        self.gpu.visit(0..end, &[], &[])?;
+        self.gpu
+            .submit_segment(&self.step, &Segment::of(0..end), Inbound::default())?;
+        self.gpu.wait()?;
         let mut times = vec![None; self.gpu.tuning_keys.len()];
         for (timing, candidate) in self.gpu.timer.iter().flat_map(|watch| &watch.timings) {
             if let Some(candidate) = candidate {
@@ -178,24 +184,30 @@ impl Tuner<'_> {
         Ok(times)
     }
 
-    /// Those that run in this step.
+    /// The tuning keys of the kernels that run in this step.
     fn tuning_keys(&mut self) -> Result<Vec<usize>> {
-        self.gpu.start(&self.step, None)?;
+        self.gpu.begin(&self.step)?;
         Ok(self.gpu.running_keys())
     }
 
     fn witness(&mut self, key: usize) -> Result<Vec<Vec<f32>>> {
         let values = witnesses(self.program, self.gpu.tuning_keys[key].node);
         let read = |value| {
-            self.gpu.start(&self.step, None)?;
-            let nodes = 0..self.program.graph.producer(value) + 1;
-            let words = self.gpu.visit(nodes, &[], &[value])?;
-            Ok(bytemuck::cast_slice(words).to_vec())
+            let segment = Segment::exporting(&self.program.graph, value);
+            self.gpu
+                .submit_segment(&self.step, &segment, Inbound::default())?;
+            Ok(self
+                .gpu
+                .wait()?
+                .get(value)
+                .expect("it is exported")
+                .rows()
+                .to_vec())
         };
         values.into_iter().map(read).collect()
     }
 
-    /// Whether each candidate of a site agrees with the last, which is the plainest.
+    /// Whether each candidate of a tuning key agrees with the last, which is the plainest.
     fn check(&mut self, key: usize) -> Result<Vec<bool>> {
         let last = self.gpu.tuning_keys[key].candidates.len() - 1;
         self.gpu.table.chosen[key] = last;

@@ -26,7 +26,7 @@ pub struct Uploader<'a> {
 }
 
 /// One shard of a matrix, on its way to a buffer.
-pub struct Cargo<'a> {
+pub struct ShardUpload<'a> {
     pub matrix: &'a Matrix,
     pub shard: &'a Shard,
     /// The host's own strips, if it has them. They are quicker to convert than the file's rows.
@@ -52,12 +52,12 @@ impl<'a> Uploader<'a> {
         match contents {
             Contents::Vectors(values) => self.vectors(buffer, values, graph),
             Contents::Weights(matrix, shard) => {
-                let cargo = Cargo {
+                let upload = ShardUpload {
                     matrix,
                     shard,
                     packed: None,
                 };
-                self.matrices(buffer, &cargo, |_| true)?;
+                self.matrices(buffer, &upload, |_| true)?;
                 self.weights.release(&matrix.weight);
                 Ok(())
             }
@@ -87,14 +87,14 @@ impl<'a> Uploader<'a> {
     pub fn matrices(
         &mut self,
         buffer: &wgpu::Buffer,
-        cargo: &Cargo,
+        upload: &ShardUpload,
         wanted: impl Fn(usize) -> bool,
     ) -> Result<()> {
-        let &Cargo {
+        let &ShardUpload {
             matrix,
             shard,
             packed,
-        } = cargo;
+        } = upload;
         let (stored, strip_bytes) = (self.weights.matrix(&matrix.weight), matrix.strip_bytes());
         let device = self.device;
         let (queue, codebook) = (&device.queue, matrix.codebook());

@@ -48,14 +48,17 @@ impl<'a> Interpreter<'a> {
         }
     }
 
-    /// Runs one step, and returns the rows of the result one after another.
+    /// Runs one step, and returns the rows of each wanted output, one after another.
     pub fn run(&mut self, step: &Step) -> Vec<f32> {
         for node in self.graph.nodes() {
             for (value, array) in node.results.iter().zip(self.node(node, step)) {
                 self.values[value.index()] = array;
             }
         }
-        self.array(self.graph.result()).concat()
+        let outputs = self.graph.output_values(step.wanted);
+        outputs
+            .flat_map(|value| self.array(value).concat())
+            .collect()
     }
 
     fn array(&self, value: Value) -> &Array {
@@ -78,6 +81,11 @@ impl<'a> Interpreter<'a> {
         let (raw, epilogue) = match &node.op {
             Op::Weight(_) | Op::Param(_) | Op::Cache(_) | Op::Slot(_) => return Vec::new(),
             Op::Input(input) => (column(*input, step), plain),
+            Op::Floats(op) => {
+                let mut all = vec![0.0; step.tokens.len() * op.width];
+                step.fill_floats(op, &mut all);
+                (all.chunks(op.width).map(<[f32]>::to_vec).collect(), plain)
+            }
             Op::Angles(op) => (self.angles(op, step), plain),
             Op::Gather(op) => (self.pick(op.table, op.rows), &op.epilogue),
             Op::Select(op) => (self.pick(op.x, op.rows), plain),
@@ -123,7 +131,7 @@ impl<'a> Interpreter<'a> {
             op.row(position, divisors, &mut row);
             row
         };
-        step.positions().map(row).collect()
+        step.each_position().map(row).collect()
     }
 
     fn concat(&self, op: &Concat) -> Array {
@@ -292,9 +300,10 @@ fn column(input: Input, step: &Step) -> Array {
     match input {
         Input::Tokens => step.tokens.iter().map(|&t| vec![t as f32]).collect(),
         Input::Segments => step.segments().map(|s| vec![s as f32]).collect(),
+        Input::IsToken => step.is_token().map(|flag| vec![flag]).collect(),
         Input::Outputs => step.outputs.iter().map(|&r| vec![r as f32]).collect(),
         Input::Positions | Input::FloatPositions => {
-            step.positions().map(|p| vec![p as f32]).collect()
+            step.each_position().map(|p| vec![p[0] as f32]).collect()
         }
     }
 }

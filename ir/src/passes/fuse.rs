@@ -27,7 +27,7 @@ impl<'a> Draft<'a> {
     fn finish(self) -> Result<Graph> {
         let mut out = Rebuild::new(self.graph);
         (self.nodes.iter().flatten()).try_for_each(|node| out.copy(node))?;
-        Ok(out.new)
+        out.finish()
     }
 
     /// The operation behind `value`, if that is all it computes and one node alone reads it.
@@ -176,7 +176,10 @@ pub(super) fn siblings(graph: &Graph) -> Result<Graph> {
             && same_input(graph, merged, op)
             && merged.branches.len() + op.branches.len() <= MatMul::MAX_BRANCHES
             && node.operands.iter().all(is_ready)
-            && !node.results.contains(&graph.result())
+            && !results
+                .iter()
+                .chain(&node.results)
+                .any(|&value| graph.is_output(value))
         {
             merged.branches.extend(op.branches.iter().cloned());
             results.extend(&node.results);
@@ -201,7 +204,7 @@ pub(super) fn norms(graph: &Graph) -> Result<Graph> {
             is_input && !operands[1..].contains(&normed)
         };
         let is_plain = norm.by.group.is_none() && norm.epilogue == Epilogue::default();
-        if !is_plain || users.is_empty() || !users.iter().all(takes_it) {
+        if !is_plain || users.is_empty() || graph.is_output(normed) || !users.iter().all(takes_it) {
             continue;
         }
         for &user in users {

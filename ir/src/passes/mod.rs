@@ -3,9 +3,12 @@
 mod fuse;
 mod narrow;
 mod simplify;
+mod specialize;
 
 use crate::text::Field;
 use crate::{Graph, Node, Op, Result, Value};
+
+pub use specialize::specialize;
 
 pub struct Pass {
     pub name: &'static str,
@@ -52,13 +55,15 @@ pub fn amend(
 ) -> Result<Graph> {
     let mut rebuild = Rebuild::new(graph);
     for node in graph.nodes() {
+        rebuild.new.enter(node.layer);
         let op = rebuild.rename(&node.op)?;
         let result = rebuild.define(&node.results, op.clone())?[0];
         let amended = amend(&mut rebuild.new, &op, result)?;
         rebuild.bind(&node.results, &[amended]);
     }
-    rebuild.new.verify()?;
-    Ok(rebuild.new)
+    let graph = rebuild.finish()?;
+    graph.verify()?;
+    Ok(graph)
 }
 
 /// Copies one graph into another, node by node.
@@ -118,13 +123,29 @@ impl<'a> Rebuild<'a> {
         Ok(new)
     }
 
+    /// A leaf joins the layer of the node that it is copied for.
     fn copy(&mut self, node: &Node) -> Result<()> {
+        if !node.op.is_leaf() {
+            self.new.enter(node.layer);
+        }
         let op = self.rename(&node.op)?;
         self.define(&node.results, op).map(drop)
     }
+
+    /// The new graph, with the outputs of the old.
+    fn finish(mut self) -> Result<Graph> {
+        for output in self.old.outputs() {
+            let value = self.value(output.value)?;
+            self.new.declare_output(&output.name, value)?;
+        }
+        Ok(self.new)
+    }
 }
 
-/// For each value, the nodes that read it, each once.
+/// Stands for the host among the users of a value, since the host reads every output.
+const HOST: usize = usize::MAX;
+
+/// For each value, the nodes that read it, each once, and [`HOST`] if it is an output.
 fn users(graph: &Graph) -> Vec<Vec<usize>> {
     let mut users = vec![Vec::new(); graph.value_count()];
     for (index, node) in graph.nodes().iter().enumerate() {
@@ -133,6 +154,9 @@ fn users(graph: &Graph) -> Vec<Vec<usize>> {
                 users[value.index()].push(index);
             }
         }
+    }
+    for output in graph.outputs() {
+        users[output.value.index()].push(HOST);
     }
     users
 }

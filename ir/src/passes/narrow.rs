@@ -39,12 +39,11 @@ pub(super) fn to_outputs(graph: &Graph) -> Result<Graph> {
             op if op.is_leaf() => {}
             Op::Select(op) if narrow[graph.producer(op.x)] => {
                 let x = out.value(op.x)?;
-                if node.results == [graph.result()] && x != out.new.result() {
-                    return Ok(graph.clone());
-                }
+
                 out.bind(&node.results, &[x]);
             }
             op if is_narrow => {
+                out.new.enter(node.layer);
                 let op = out.rename_by(op, |out, old| {
                     let new = out.value(old)?;
                     if needs_select(old) && !selected.contains_key(&old) {
@@ -58,7 +57,7 @@ pub(super) fn to_outputs(graph: &Graph) -> Result<Graph> {
         }
     }
     // Each selection declared the outputs anew.
-    super::simplify::merge_common(&out.new)
+    super::simplify::merge_common(&out.finish()?)
 }
 
 fn is_row_wise(graph: &Graph, node: &Node) -> bool {

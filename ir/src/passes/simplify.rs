@@ -9,23 +9,22 @@ use crate::{Binary, Expr, Graph, Map, Op, Result, Value};
 pub(super) fn fold_constants(graph: &Graph) -> Result<Graph> {
     let mut out = Rebuild::new(graph);
     for node in graph.nodes() {
+        out.new.enter(node.layer);
         let mut op = out.rename(&node.op)?;
         if let Op::Map(Map { expr }) = &mut op {
             *expr = expr.rewrite(&mut fold);
-            if let Expr::Value(same) = *expr
-                && node.results != [graph.result()]
-            {
+            if let Expr::Value(same) = *expr {
                 out.bind(&node.results, &[same]);
                 continue;
             }
         }
         out.define(&node.results, op)?;
     }
-    Ok(out.new)
+    out.finish()
 }
 
 /// Folds one term, whose arguments are folded already.
-fn fold(term: Expr) -> Expr {
+pub(super) fn fold(term: Expr) -> Expr {
     use Binary::{Add, Div, Mul, Sub};
     use Expr::Const;
     let finite = |number: f32| number.is_finite().then_some(Const(number));
@@ -55,22 +54,25 @@ pub(super) fn merge_common(graph: &Graph) -> Result<Graph> {
     let mut out = Rebuild::new(graph);
     let mut seen: HashMap<String, Vec<Value>> = HashMap::new();
     for node in graph.nodes() {
+        out.new.enter(node.layer);
         let op = out.rename(&node.op)?;
-        // Two states of one shape are still two states, and the result has to stay last.
-        let is_unique = |&value: &Value| graph[value].is_state() || value == graph.result();
+        // Two states of one shape are still two states.
+        let is_unique = |&value: &Value| graph[value].is_state();
         let key = format!("{op:?}");
         match seen.get(&key) {
             Some(same) if !node.results.iter().any(is_unique) => out.bind(&node.results, same),
             _ => drop(seen.insert(key, out.define(&node.results, op)?)),
         }
     }
-    Ok(out.new)
+    out.finish()
 }
 
-/// Removes what the result does not depend on.
+/// Removes what no output depends on.
 pub(super) fn remove_dead(graph: &Graph) -> Result<Graph> {
     let mut live = vec![false; graph.nodes().len()];
-    live[graph.producer(graph.result())] = true;
+    for output in graph.outputs() {
+        live[graph.producer(output.value)] = true;
+    }
     for (index, node) in graph.nodes().iter().enumerate().rev() {
         if live[index] {
             (node.operands.iter()).for_each(|&value| live[graph.producer(value)] = true);
@@ -78,7 +80,8 @@ pub(super) fn remove_dead(graph: &Graph) -> Result<Graph> {
     }
     let mut out = Rebuild::new(graph);
     for (node, _) in graph.nodes().iter().zip(live).filter(|(_, live)| *live) {
+        out.new.enter(node.layer);
         out.copy(node)?;
     }
-    Ok(out.new)
+    out.finish()
 }

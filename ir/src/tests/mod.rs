@@ -1,3 +1,4 @@
+mod interface;
 mod random;
 
 use fastrand::Rng;
@@ -77,12 +78,14 @@ fn the_passes_keep_the_meaning_of_random_graphs() {
         }],
         outputs: vec![1, 3],
         pages: vec![0],
+        wanted: OutputSet::all(2),
         ..Step::default()
     };
     for seed in 0..300 {
         let graph = random::graph(seed);
         let expected = Interpreter::new(&graph, 4, random::tensor).run(&step);
         let graph = passes::run(SIMPLIFY.iter().chain(FUSE), graph).unwrap();
+        assert_eq!(graph.to_string().parse::<Graph>().unwrap(), graph);
         let actual = Interpreter::new(&graph, 4, random::tensor).run(&step);
         assert_eq!(actual.len(), expected.len());
         for (actual, expected) in actual.iter().zip(expected) {
@@ -122,6 +125,9 @@ fn values_alive_together_never_share_a_buffer() {
                         "seed {seed}"
                     );
                 }
+            }
+            for NamedOutput { value, .. } in graph.outputs() {
+                assert_eq!(holds[allocation.buffer(*value).unwrap()], Some(*value));
             }
             let stored = Allocation::from_assignment(&graph, &allocation.assignment());
             assert_eq!(stored.unwrap(), allocation);

@@ -33,6 +33,7 @@ impl Maker {
         let (tokens, table) = (self.graph.add(Input::Tokens)?, self.weight(8, 8)?);
         self.values.push(self.graph.gather(table, tokens)?);
         for _ in 0..self.rng.usize(1..40) {
+            self.graph.enter(Layer::Block(self.values.len() as u16 / 4));
             let value = self.node()?;
             self.values.push(value);
         }
@@ -42,7 +43,12 @@ impl Maker {
             right,
             heads: 1,
         })?;
-        self.graph.select_outputs(both)?;
+        // A second output, which later nodes may read too.
+        let extra = self.pick(None);
+        for (name, value) in [("first", both), ("second", extra)] {
+            let selected = self.graph.select_outputs(value)?;
+            self.graph.declare_output(name, selected)?;
+        }
         self.graph.verify()
     }
 
@@ -88,6 +94,7 @@ impl Maker {
                     magnitude: 1.0,
                     divisors: None,
                     long: None,
+                    axes: Vec::new(),
                 })?;
                 let by = Rotation {
                     angles,

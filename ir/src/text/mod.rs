@@ -1,13 +1,15 @@
 //! The text form. Plans store it, so what it has once accepted it must always accept.
 //!
 //! ```text
+//! graph = (node | "layer" ("input" | NUMBER | "output"))* ["return" record]
 //! node = NAME ("," NAME)* "=" WORD record [":" types]     one a line; `#` starts a comment
 //! record = "(" [WORD "="] term ("," [WORD "="] term)* ")"
 //! term = NAME | WORD | STRING | [WORD] record | "[" term ("," term)* "]"
 //! ```
 //!
 //! A NAME starts with `%` or `@`. A field that has its default is left out. Types are for the
-//! reader: the parser works them out again.
+//! reader: the parser works them out again. A `layer` line holds for the nodes after it. `return`
+//! names the outputs, as in `return(logits=%9)`; without it, the last value is the output `result`.
 
 mod atoms;
 mod dot;
@@ -16,6 +18,9 @@ mod print;
 mod syntax;
 
 use crate::Value;
+
+/// The name of the output of a graph that has no `return`.
+const IMPLIED_OUTPUT: &str = "result";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Term {

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::str::FromStr;
 
-use super::{Field, Term};
-use crate::{Error, Graph, Op, Result, Value};
+use super::{Field, IMPLIED_OUTPUT, Term};
+use crate::{Error, Graph, Layer, Op, Result, Value};
 
 /// Bounds the parser's recursion, and that of everything that walks an expression.
 const MAX_DEPTH: usize = 64;
@@ -26,10 +26,21 @@ impl FromStr for Graph {
         };
         let mut graph = Self::default();
         while parser.peek().is_some() {
-            parser.node(&mut graph).map_err(|fault| Error::Syntax {
-                line: 1 + text[..text.len() - parser.rest.len()].matches('\n').count(),
-                fault,
-            })?;
+            parser
+                .statement(&mut graph)
+                .map_err(|fault| Error::Syntax {
+                    line: 1 + text[..text.len() - parser.rest.len()].matches('\n').count(),
+                    fault,
+                })?;
+        }
+        if graph.outputs().is_empty() {
+            let last = Value(graph.value_count().saturating_sub(1) as u32);
+            graph
+                .declare_output(IMPLIED_OUTPUT, last)
+                .map_err(|_| Error::Invalid {
+                    node: "the graph".into(),
+                    fault: "the last value is not f32[outputs, ...]".into(),
+                })?;
         }
         graph.verify()?;
         Ok(graph)
@@ -90,13 +101,48 @@ impl<'a> Parser<'a> {
         Ok(&start[..1 + self.take_while(is_word_char).len()])
     }
 
+    fn statement(&mut self, graph: &mut Graph) -> Parsed<()> {
+        if !graph.outputs().is_empty() {
+            return Err("something follows `return`".into());
+        }
+        self.terms = 0;
+        match self.take_while(is_word_char) {
+            "" => self.node(graph),
+            "layer" => self.layer().map(|layer| graph.enter(layer)),
+            "return" => self.outputs(graph),
+            _ => Err("expected `layer`, `return`, or a name that starts with % or @".into()),
+        }
+    }
+
+    fn layer(&mut self) -> Parsed<Layer> {
+        self.peek();
+        match self.take_while(is_word_char) {
+            "input" => Ok(Layer::Input),
+            "output" => Ok(Layer::Output),
+            number => (number.parse().map(Layer::Block))
+                .map_err(|_| "expected input, output or the number of a layer".into()),
+        }
+    }
+
+    fn outputs(&mut self, graph: &mut Graph) -> Parsed<()> {
+        self.expect('(')?;
+        let fields = self.items(')', |parser| parser.field(1))?;
+        if fields.is_empty() {
+            return Err("expected an output, as in `return(logits=%9)`".into());
+        }
+        for (name, term) in fields {
+            let declared = graph.declare_output(&name, Value::from_term(&term)?);
+            declared.map_err(|error| error.to_string())?;
+        }
+        Ok(())
+    }
+
     fn node(&mut self, graph: &mut Graph) -> Parsed<()> {
         let mut names = vec![self.name()?];
         while self.eat(',') {
             names.push(self.name()?);
         }
         self.expect('=')?;
-        self.terms = 0;
         let op = Op::from_term(&self.term(0)?)?;
         let results = graph.push(op).map_err(|error| error.to_string())?;
         if results.len() != names.len() {

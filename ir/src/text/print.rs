@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::fmt::{self, Display, Formatter};
 
 use super::parse::is_word_char;
-use super::{Field, Term};
-use crate::{Graph, Op, Param, Weight};
+use super::{Field, IMPLIED_OUTPUT, Term};
+use crate::{Graph, Layer, Op, Param, Weight};
 
 impl Graph {
     /// What the text form calls each value: `@` and its tensor, or `%` and its number.
@@ -32,8 +32,15 @@ impl Graph {
 
 impl Display for Graph {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        let names = self.value_names();
+        let (names, mut layer) = (self.value_names(), Layer::default());
         for node in self.nodes() {
+            if std::mem::replace(&mut layer, node.layer) != node.layer {
+                match layer {
+                    Layer::Input => writeln!(f, "layer input")?,
+                    Layer::Block(number) => writeln!(f, "layer {number}")?,
+                    Layer::Output => writeln!(f, "layer output")?,
+                }
+            }
             separated(f, &node.results, |f, value| {
                 f.write_str(&names[value.index()])
             })?;
@@ -46,7 +53,15 @@ impl Display for Graph {
             }
             writeln!(f)?;
         }
-        Ok(())
+        if matches!(self.outputs(), [only] if only.name == IMPLIED_OUTPUT && only.value.index() + 1 == self.value_count())
+        {
+            return Ok(());
+        }
+        f.write_str("return(")?;
+        separated(f, self.outputs(), |f, output| {
+            write!(f, "{}={}", output.name, names[output.value.index()])
+        })?;
+        writeln!(f, ")")
     }
 }
 

@@ -31,7 +31,11 @@ macro_rules! records {
 }
 
 records! {
-    Angles { frequencies: "", magnitude: "magnitude" or 1.0, divisors: "divisors", long: "long" };
+    Floats { name: "", width: "width" };
+    Angles {
+        frequencies: "", magnitude: "magnitude" or 1.0, divisors: "divisors", long: "long",
+        axes: "axes" or Vec::new()
+    };
     LongContext { divisors: "", beyond: "beyond" };
     Weight { tensor: "", format: "", stack: "stack" or 1, rows: "rows", cols: "cols", view: "view" };
     RowView { start: "start", len: "len", period: "period" };
@@ -97,8 +101,7 @@ macro_rules! keywords {
 keywords! {
     Input {
         Tokens: "tokens", Positions: "positions", FloatPositions: "float_positions",
-        Segments: "segments",
-        Outputs: "outputs"
+        Segments: "segments", IsToken: "is_token", Outputs: "outputs"
     }
     Pairs { Adjacent: "adjacent", Halves: "halves" }
     NormKind { Rms: "rms", Layer: "layer" }
@@ -148,7 +151,8 @@ macro_rules! operations {
 }
 
 operations! {
-    Input: "input", Angles: "angles", Weight: "weight", Param: "param", Cache: "cache",
+    Input: "input", Floats: "floats",
+    Angles: "angles", Weight: "weight", Param: "param", Cache: "cache",
     Slot: "slot", Gather: "gather", Select: "select", Slice: "slice", Concat: "concat", Map: "map",
     Norm: "norm", Rope: "rope", Write: "write", MatMul: "matmul", Attention: "attention",
     Route: "route", Sum: "sum", Conv: "conv", SsmScan: "ssm_scan", DeltaRule: "delta_rule"

@@ -46,6 +46,7 @@ pub fn all() -> Vec<CaseSpec> {
     let groups = [
         formats(),
         rows(),
+        inputs(),
         products(),
         attention(),
         experts(),
@@ -73,6 +74,42 @@ fn formats() -> Vec<CaseSpec> {
         case(name, cols, SHORT, &body)
     };
     Format::all().map(one).collect()
+}
+
+/// Rows of floats in place of tokens and straight into a product and a norm, and M-RoPE.
+fn inputs() -> Vec<CaseSpec> {
+    let body = linear("product", "given", "f32", 21, 36);
+    let body = format!(
+        r#"%given = floats("given", width=36)
+        %is_token = input(is_token)
+        %at = input(float_positions)
+        %mixed = map(add(mul(%x, %is_token), add(%given, mul(%at, 0.1))))
+        %angles = angles([1.0, 0.5, 0.3, 0.1], axes=[0, 1, 2, 1])
+        %turned = rope(%mixed, by=(%angles, head=12, pairs=halves))
+        {body}%normed = norm(%given, by=(rms, eps=0.1))
+        %both = concat(%product, %normed)
+        %y = concat(%turned, %both)"#
+    );
+    vec![case("inputs", 36, SHORT, &body)]
+}
+
+/// The second output is ready before the attention, and only the first needs the product.
+pub fn two_outputs() -> CaseSpec {
+    let text = format!(
+        r#"%tokens = input(tokens)
+        %outputs = input(outputs)
+        @table = weight("table", "f32", rows={VOCABULARY}, cols=32)
+        %x = gather(@table, %tokens)
+        %early = select(%x, %outputs)
+        %cache = cache(heads=1, dim=32)
+        %keys = write(%x, to=%cache)
+        %y = attention(%x, %keys, %keys, value_dim=32, scale=0.2)
+        %last = select(%y, %outputs)
+        %logits = matmul(%last, by=[([@table])])
+        return(logits=%logits, early=%early)"#
+    );
+    let (name, steps) = ("two-outputs".into(), SHORT);
+    CaseSpec { name, text, steps }
 }
 
 fn rows() -> Vec<CaseSpec> {

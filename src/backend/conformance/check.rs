@@ -1,6 +1,8 @@
 //! What the backends' tests share.
 
-use super::{ConformanceCase, Tolerance};
+use kiln_ir::{Interpreter, OutputSet, Step};
+
+use super::{ConformanceCase, RunStep, Tolerance};
 use crate::{Backend, Capacity, Program, Weights};
 
 pub type Load<'a> = dyn Fn(&Program, &Weights, &Capacity) -> Box<dyn Backend> + 'a;
@@ -9,6 +11,26 @@ impl ConformanceCase {
     pub fn load(&self, fuse: bool, load: &Load) -> Box<dyn Backend> {
         let program = self.program(fuse);
         load(&program, &self.weights(&program), &self.capacity)
+    }
+
+    /// For a graph with two outputs: one step gives each alone what it gives beside the other.
+    pub fn check_each_set_of_outputs(&self, backend: &mut dyn Backend) {
+        let step = |wanted| Step {
+            wanted,
+            ..Step::first(vec![5, 9, 2], 2, self.capacity.pages.len())
+        };
+        let sets = [OutputSet::FIRST, OutputSet::NONE.with(1), OutputSet::all(2)];
+        let [first, second, both] = sets.map(|wanted| backend.run(&step(wanted)).unwrap());
+        assert!([first, second].concat() == both);
+        let tensor = |name: &str| self.tensors.decoded(name);
+        let expected =
+            Interpreter::new(&self.graph, self.capacity.context, tensor).run(&step(sets[2]));
+        assert_eq!(both.len(), expected.len());
+        assert!(
+            both.iter()
+                .zip(expected)
+                .all(|(a, b)| (a - b).abs() <= 2e-3 * b.abs().max(1.0))
+        );
     }
 
     /// Checks the backend, with and without fusion, and again once its state is stale.
@@ -26,11 +48,9 @@ impl ConformanceCase {
 
 #[test]
 fn fusion_and_chunking_keep_the_meaning_of_every_case() {
-    use kiln_ir::{Graph, Interpreter};
-
     for case in super::cases().into_iter().map(ConformanceCase::new) {
         let fused = case.program(true).graph;
-        assert_eq!(fused.to_string().parse::<Graph>().unwrap(), fused);
+        assert_eq!(fused.to_string().parse::<kiln_ir::Graph>().unwrap(), fused);
         let tensor = |name: &str| case.tensors.decoded(name);
         let mut interpreter = Interpreter::new(&fused, case.capacity.context, tensor);
         let actual = case.feed(case.spec.steps, |step| interpreter.run(step));

@@ -8,12 +8,14 @@ use std::sync::Arc;
 
 use kiln_base::{Error, Result};
 use kiln_formats::quant::{Encoding, Format};
-use kiln_ir::{Bounds, Graph, Interpreter, Node, Op, PAGE, Sequence, Step, Value, passes};
+use kiln_ir::{
+    Bounds, FloatRows, Graph, Interpreter, Node, Op, PAGE, Sequence, Step, Value, passes,
+};
 
-use super::{Backend, Capacity, Program, Weights};
+use crate::{Backend, Capacity, Program, Readback, TopEntry, Weights};
 use random::RandomTensors;
 
-pub use cases::{CaseSpec, all as cases, case};
+pub use cases::{CaseSpec, all as cases, case, two_outputs};
 pub use check::Load;
 
 /// The rows of the table that each case draws its input from.
@@ -23,6 +25,37 @@ const VOCABULARY: u32 = 101;
 /// that start and end inside pages.
 pub const SHORT: &[[usize; 2]] = &[[1, 0], [2, 1], [0, 5], [37, 34], [1, 1], [4, 3]];
 pub const LONG: &[[usize; 2]] = &[[70, 3], [1, 1], [200, 61], [290, 2], [0, 1], [1, 0], [3, 2]];
+
+/// Runs a step from start to end, for checks that have nothing to do meanwhile.
+pub trait RunStep {
+    /// The whole rows of the wanted outputs, one output after another.
+    fn run(&mut self, step: &Step) -> Result<Vec<f32>>;
+    /// The top `k` of each row of the first output, from a backend that picks them.
+    fn run_top_k(&mut self, step: &Step, k: usize) -> Result<Option<Vec<TopEntry>>>;
+}
+
+impl<B: Backend + ?Sized> RunStep for B {
+    fn run(&mut self, step: &Step) -> Result<Vec<f32>> {
+        self.submit(&self.limits().check(step.clone())?)?;
+        let outputs = self.wait()?.0.into_iter();
+        Ok(outputs
+            .flat_map(|(_, readback)| readback.rows())
+            .copied()
+            .collect())
+    }
+
+    fn run_top_k(&mut self, step: &Step, k: usize) -> Result<Option<Vec<TopEntry>>> {
+        let step = Step {
+            top_k: Some(k),
+            ..step.clone()
+        };
+        self.submit(&self.limits().check(step)?)?;
+        Ok(match self.wait()?.first() {
+            Readback::TopK(entries) => Some(entries.to_vec()),
+            Readback::Rows(_) => None,
+        })
+    }
+}
 
 /// The largest error allowed, as a share of the root mean square of the expected result.
 pub struct Tolerance {
@@ -115,12 +148,45 @@ impl ConformanceCase {
                 step.sequences.push(sequence);
             }
             step.outputs = (0..step.tokens.len() as u32).collect();
+            self.add_inputs(&mut step);
             let rows = run(&step)?;
             let (first, second) = rows.split_at(rows.len() / step.tokens.len() * counts[0]);
             results[0].extend(first);
             results[1].extend(second);
         }
         Ok(results)
+    }
+
+    /// Gives rows to every other token, and three positions to each if the graph can tell them apart.
+    /// Both follow from the token and its index alone, so they are the same however steps are cut.
+    fn add_inputs(&self, step: &mut Step) {
+        let indices: Vec<_> = step.each_position().map(|position| position[0]).collect();
+        for input in self.graph.float_inputs() {
+            for (row, index) in indices
+                .iter()
+                .enumerate()
+                .filter(|(_, index)| *index % 2 == 0)
+            {
+                let mut rng =
+                    fastrand::Rng::with_seed((index * VOCABULARY + step.tokens[row]).into());
+                step.floats.push(FloatRows {
+                    input: input.name.clone(),
+                    tokens: row..row + 1,
+                    numbers: (0..input.width).map(|_| 2.0 * rng.f32() - 1.0).collect(),
+                });
+            }
+        }
+        if self
+            .graph
+            .nodes()
+            .iter()
+            .any(|node| matches!(&node.op, Op::Angles(op) if !op.axes.is_empty()))
+        {
+            step.positions = indices
+                .iter()
+                .map(|index| [index / 6, 3 + index / 3, index % 3])
+                .collect();
+        }
     }
 
     /// What the interpreter gives for each sequence, run alone and in one step.
@@ -157,7 +223,7 @@ impl ConformanceCase {
             "{}: a poor case, with an RMS of {rms}",
             self.spec.name
         );
-        let actual = self.try_feed(self.spec.steps, |step| Ok(backend.run(step)?.to_vec()))?;
+        let actual = self.try_feed(self.spec.steps, |step| backend.run(step))?;
         let actual = actual.concat();
         assert_eq!(actual.len(), expected.len(), "{}", self.spec.name);
         for (at, (actual, expected)) in actual.iter().zip(&expected).enumerate() {

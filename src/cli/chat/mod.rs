@@ -64,17 +64,22 @@ impl Args {
         let first = self.first.take_optional(&mut self.model)?;
         let first = first.map(|prompt| prompt.read()).transpose()?;
         let loaded = self.load.as_deref().map(Chat::load).transpose()?;
-        let mut model = self.engine.open(&self.model)?;
-        model.compiled = model.compiled.generative()?;
-        if model.prompter.template.is_none() {
-            let fault = "the model has no chat template; give one with --chat-template-file, or \
-                         continue a text with `kiln run`";
-            return Err(Error::Input(fault.into()).into());
+        let mut pending = self.engine.open(&self.model)?;
+        pending.model.compiled = pending.model.compiled.generative()?;
+        let prompter = &mut pending.model.prompter;
+        match &prompter.template {
+            Err(fault) if fault.cause() == Some(&kiln_base::Cause::NoChatTemplate) => {
+                let fault = fault.explain(super::remedy::with_flags);
+                return Err(
+                    Error::Input(format!("{fault}, or continue a text with `kiln run`")).into(),
+                );
+            }
+            Err(fault) => return Err(fault.clone().into()),
+            Ok(_) => {}
         }
         // The conversation has it, where /system can change it.
-        let system = model.prompter.defaults.system.take();
-        let settings = self.engine.settings(&model);
-        let engine = self.engine.start(model, settings)?;
+        let system = prompter.defaults.system.take();
+        let engine = pending.start(&super::progress::Bars::default())?;
         let file = self.cache.restore(&engine)?;
         announce(&engine);
 
@@ -128,7 +133,9 @@ impl Session {
                 Err(error) if self.input.is_terminal() => {
                     note!(
                         "error: {}",
-                        error.to_string().replace(char::is_control, " ")
+                        error
+                            .explain(super::remedy::with_flags)
+                            .replace(char::is_control, " ")
                     );
                 }
                 outcome => outcome?,

@@ -5,8 +5,7 @@ use std::sync::Mutex;
 use indicatif::ProgressBar;
 use kiln_backend::AdapterInfo;
 use kiln_base::{Error, Result};
-use kiln_cpu::CpuOptions;
-use kiln_engine::runtime::{Device, DeviceChoice};
+use kiln_engine::runtime::DeviceChoice;
 use kiln_gpu::{Check, Switches};
 use serde_json::json;
 
@@ -35,8 +34,8 @@ impl CheckArgs {
     }
 
     pub fn run(self, as_json: bool) -> Outcome {
-        let device = Device::open(self.device, CpuOptions::with_threads(1))?;
-        if device.gpus().is_empty() {
+        let gpus = self.device.adapters()?;
+        if gpus.is_empty() {
             return Err(Failure::Usage(
                 "--check tests a GPU; name one with --device gpu:N".into(),
             ));
@@ -46,7 +45,7 @@ impl CheckArgs {
             chosen => chosen,
         };
         let (mut reports, mut text, mut failed) = (Vec::new(), String::new(), 0);
-        for gpu in device.gpus() {
+        for gpu in gpus {
             let checks = Check::all(&gpu.clone().switched(switches)?);
             let mut tiers: Vec<_> = checks.iter().map(Check::tiers).collect();
             let (bar, faults) = (

@@ -4,8 +4,6 @@ mod check;
 mod shaders;
 mod tuning;
 
-use kiln_base::Result;
-use kiln_engine::runtime::Device;
 use kiln_gpu::Switches;
 
 pub use check::CheckArgs;
@@ -17,10 +15,4 @@ pub struct GpuArgs {
     /// The GPU's optional tiers: auto, all, none, a list of subgroups, f16, int8 and matrices, or a list such as no-matrices
     #[arg(long, value_name = "LIST", default_value = "auto")]
     pub gpu_features: Switches,
-}
-
-impl GpuArgs {
-    pub fn prepare(&self, device: Device) -> Result<Device> {
-        device.prepared(self.gpu_features, kiln_store::gpu_folder().as_deref())
-    }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use clap::builder::PossibleValue;
 use kiln_backend::{CacheTypes, Capacity, Footprint, Program};
 use kiln_base::{Error, Result, files};
-use kiln_gpu::{Class, Kernel, Switches};
+use kiln_gpu::{Class, Shader, Switches};
 
 use super::GpuArgs;
 use crate::cli::device_args::CacheArgs;
@@ -78,7 +78,7 @@ pub fn kernels(
     class: Class,
     switches: Switches,
     cache_types: CacheTypes,
-) -> Result<(Vec<Kernel>, Footprint)> {
+) -> Result<(Vec<Shader>, Footprint)> {
     let capacity = Capacity {
         cache_types,
         ..Capacity::for_one(program, DEFAULT_STEP, CONTEXT)

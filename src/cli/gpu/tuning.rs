@@ -1,10 +1,8 @@
 //! Tuning, and the other flags of `kiln compile` that concern a GPU.
 
-use std::rc::Rc;
-
 use kiln_engine::compile::Compiled;
-use kiln_engine::runtime::{Device, DeviceChoice, Limits};
-use kiln_gpu::{Adapter, Class, Subject, Verdict};
+use kiln_engine::runtime::{DeviceChoice, DeviceOptions, GraphLimits};
+use kiln_gpu::{Adapter, Class, GpuDevice, Subject, Verdict};
 
 use super::{GpuArgs, shaders};
 use crate::cli::progress::Bars;
@@ -44,9 +42,11 @@ impl TuningArgs {
             return Ok((model, String::new()));
         }
         let choice = self.device.clone().unwrap_or(DeviceChoice::Gpus(vec![0]));
-        let mut device = Device::open(choice, kiln_cpu::CpuOptions::with_threads(1))?;
-        device.progress = Rc::new(Bars::default());
-        let device = self.gpu.prepare(device)?;
+        let options = DeviceOptions {
+            gpu_features: self.gpu.gpu_features,
+            ..DeviceOptions::new(choice, kiln_cpu::CpuOptions::with_threads(1))
+        };
+        let device = crate::load::open_devices(options, &Bars::default())?;
         if device.gpus().is_empty() {
             let fault = "--tune is for a GPU; name one with --device gpu:N, or leave it out";
             return Err(Failure::Usage(fault.into()));
@@ -56,14 +56,14 @@ impl TuningArgs {
 }
 
 /// The model with its tuning, and lines that tell of it.
-pub fn tune(mut model: Compiled, gpus: &[Adapter]) -> Outcome<(Compiled, String)> {
-    let lines = gpus.iter().map(|gpu| tune_for(&mut model, gpu));
+pub fn tune(mut model: Compiled, gpus: &[GpuDevice]) -> Outcome<(Compiled, String)> {
+    let lines = gpus.iter().map(|gpu| tune_for(&mut model, gpu.adapter()));
     let lines = lines.collect::<Outcome<_>>()?;
     Ok((model, lines))
 }
 
 fn tune_for(model: &mut Compiled, adapter: &Adapter) -> Outcome<String> {
-    let limits = Limits::of(&model.program.graph);
+    let limits = GraphLimits::of(&model.program.graph);
     let subject = Subject {
         program: &model.program,
         weights: &model.weights()?,

@@ -3,15 +3,19 @@
 mod pool;
 mod state;
 
-use kiln_backend::conformance::{CaseSpec, ConformanceCase, Tolerance, cases};
+use kiln_backend::conformance::{CaseSpec, ConformanceCase, RunStep, Tolerance, cases};
 use kiln_backend::{Backend, Capacity, Program, Weights};
-use kiln_cpu::{Cpu, CpuOptions, InstructionSet};
+use kiln_cpu::{CpuDevice, CpuOptions, InstructionSet};
 
-/// Float products add in another order; quantised ones also round their input to bytes.
-const TOLERANCE: Tolerance = Tolerance {
-    float: 2e-3,
-    quantised: 6e-2,
-};
+/// Float products add in another order, and quantised ones also round their input to bytes.
+fn tolerance(case: &ConformanceCase) -> Tolerance {
+    // The last bit of a key can decide how it rounds to f16.
+    let has_cache = case.spec.text.contains("cache(");
+    Tolerance {
+        float: if has_cache { 2e-3 } else { 2e-5 },
+        quantised: 6e-2,
+    }
+}
 
 fn on(
     tier: InstructionSet,
@@ -22,7 +26,11 @@ fn on(
             tier,
             ..CpuOptions::with_threads(threads)
         };
-        Box::new(Cpu::load(options, program, weights, capacity).unwrap())
+        Box::new(
+            CpuDevice::new(options)
+                .load(program, weights, capacity)
+                .unwrap(),
+        )
     }
 }
 
@@ -30,7 +38,7 @@ fn assert_kernels_match_the_interpreter(tiers: &[InstructionSet]) {
     for case in cases().into_iter().map(ConformanceCase::new) {
         let expected = case.expected();
         for &tier in tiers {
-            case.check(&expected, &TOLERANCE, &on(tier, 2));
+            case.check(&expected, &tolerance(&case), &on(tier, 2));
         }
     }
 }
@@ -62,7 +70,7 @@ fn assert_invariant(case: &ConformanceCase) {
     let results =
         [(1, steps), (3, &one_by_one), (2, &[[first, second]])].map(|(threads, steps)| {
             let mut cpu = case.load(true, &on(InstructionSet::available()[0], threads));
-            case.feed(steps, |step| cpu.run(step).unwrap().to_vec())
+            case.feed(steps, |step| cpu.run(step).unwrap())
         });
     assert!(
         results[0] == results[1] && results[0] == results[2],
@@ -84,11 +92,12 @@ fn the_input_of_a_product_gets_its_memory_at_load_where_a_lack_is_an_error() {
     assert!(cases_with.len() > 1);
     for case in cases_with {
         let (program, options) = (case.program(true), CpuOptions::with_threads(1));
-        let mut cpu =
-            Cpu::load(options, &program, &case.weights(&program), &case.capacity).unwrap();
+        let mut cpu = CpuDevice::new(options)
+            .load(&program, &case.weights(&program), &case.capacity)
+            .unwrap();
         let all = [0, 1].map(|s| case.spec.steps.iter().map(|step| step[s]).sum());
         let room = cpu.staging_bytes();
-        case.feed(&[all], |step| cpu.run(step).unwrap().to_vec());
+        case.feed(&[all], |step| cpu.run(step).unwrap());
         assert_eq!(cpu.staging_bytes(), room, "{}", case.spec.name);
     }
     let error = kiln_cpu::Scratch::with_room(usize::MAX / 4).err().unwrap();

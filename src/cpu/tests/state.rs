@@ -1,10 +1,14 @@
 //! Quantised caches, saved state, shares and profiles.
 
+use std::time::Instant;
+
 use CacheType::{F16, Q4_0, Q8_0};
 use half::f16;
-use kiln_backend::conformance::{CaseSpec, ConformanceCase, SHORT, Tolerance, cases};
-use kiln_backend::{Backend, CacheType, CacheTypes, Place};
-use kiln_cpu::{Cpu, CpuOptions, InstructionSet};
+use kiln_backend::conformance::{
+    self, CaseSpec, ConformanceCase, RunStep, SHORT, Tolerance, cases,
+};
+use kiln_backend::{Backend, CacheType, CacheTypes, DeviceId, Place, Placement, Split};
+use kiln_cpu::{CpuDevice, CpuOptions, InstructionSet};
 use kiln_formats::quant::BLOCK;
 use kiln_ir::{Graph, Interpreter, Op, PAGE, Step};
 
@@ -129,7 +133,7 @@ fn state_survives_a_copy_and_a_move_to_another_backend() {
     for mut case in cases_with(&["sliding(3)", "value_dim=13", "slot("]) {
         let groups = case.capacity.pages.len();
         let mut plain = load(&case);
-        let expected = case.feed(SHORT, |step| plain.run(step).unwrap().to_vec());
+        let expected = case.feed(SHORT, |step| plain.run(step).unwrap());
 
         let spare_page = 1 << 14;
         case.capacity.pages.fill(spare_page as usize + 1);
@@ -159,7 +163,7 @@ fn state_survives_a_copy_and_a_move_to_another_backend() {
             }
             written.extend(places(step, groups));
             old = new;
-            old.run(step).unwrap().to_vec()
+            old.run(step).unwrap()
         });
         assert!(actual == expected, "{}", case.spec.name);
     }
@@ -173,59 +177,115 @@ fn caches_of_other_types_have_another_layout() {
     assert_ne!(load(&case).state_layout(), before);
 }
 
-#[test]
-fn two_shares_give_what_the_whole_program_gives() {
-    let case = cases_with(&["sliding(3)"]).next().unwrap();
-    let mut whole = load(&case);
-    let expected = case.feed(SHORT, |step| whole.run(step).unwrap().to_vec());
-
+/// Two backends on one device, with the first attention and all before it on one of them.
+fn split(case: &ConformanceCase) -> (Placement, [Box<dyn Backend>; 2]) {
     let program = case.program(true);
     let nodes = program.graph.nodes();
-    let is_attention = |node: &kiln_ir::Node| matches!(node.op, Op::Attention(_));
-    let cut = nodes.iter().position(is_attention).unwrap() + 1;
-    let [mut first, mut second] = [true, false].map(|is_first| {
-        let share = program.share(|node| (node < cut) == is_first);
-        let weights = case.weights(&share);
-        Cpu::load(
-            CpuOptions::with_threads(2),
-            &share,
-            &weights,
-            &case.capacity,
-        )
+    let cut = nodes
+        .iter()
+        .position(|node| matches!(node.op, Op::Attention(_)))
         .unwrap()
+        + 1;
+    let placement = Placement {
+        devices: (0..nodes.len())
+            .map(|node| STAGES[usize::from(node >= cut)])
+            .collect(),
+        streamed: vec![false; nodes.len()],
+        offload_device: STAGES[1],
+        long_step: usize::MAX,
+    };
+    let device = CpuDevice::new(CpuOptions::with_threads(2));
+    let stages = STAGES.map(|id| {
+        let share = placement.share(&program, id).unwrap();
+        Box::new(
+            device
+                .load(&share, &case.weights(&share), &case.capacity)
+                .unwrap(),
+        ) as _
     });
-    let actual = case.feed(SHORT, |step| {
-        first.start(step).unwrap();
-        second.start(step).unwrap();
-        first.run_nodes(step, 0..cut);
-        for &value in nodes[cut..].iter().flat_map(|node| &node.operands) {
-            if program.graph.producer(value) < cut && program.allocation.buffer(value).is_some() {
-                second.get_mut(value).copy_from_slice(first.get(value));
-            }
-        }
-        second.run_nodes(step, cut..nodes.len());
-        second.rows().unwrap().to_vec()
-    });
-    assert!(actual == expected);
+    (placement, stages)
+}
 
-    let page_bytes = |cpu: &mut Cpu| {
+const STAGES: [DeviceId; 2] = [DeviceId::Cpu, DeviceId::Gpu(0)];
+
+#[test]
+fn any_two_backends_as_stages_give_what_the_whole_program_gives() {
+    let case = cases_with(&["sliding(3)"]).next().unwrap();
+    let mut whole = load(&case);
+    let expected = case.feed(SHORT, |step| whole.run(step).unwrap());
+    let (placement, mut stages) = split(&case);
+    let page_bytes = stages.each_mut().map(|stage| {
         [0, 1].map(|group| {
             let mut bytes = Vec::new();
-            (cpu.save(Place::Page { group, page: 0 }, &mut bytes)).unwrap();
+            (stage.save(Place::Page { group, page: 0 }, &mut bytes)).unwrap();
             bytes.len()
         })
+    });
+    assert_eq!(page_bytes, [[2 * 40 * PAGE, 0], [0, 2 * 40 * PAGE]]);
+    let mut split = Split::new(
+        &case.program(true),
+        &placement,
+        STAGES.into_iter().zip(stages).collect(),
+    );
+    assert!(case.feed(SHORT, |step| split.run(step).unwrap()) == expected);
+}
+
+#[test]
+fn a_step_runs_only_the_kernels_of_the_outputs_that_it_wants() {
+    let case = ConformanceCase::new(conformance::two_outputs());
+    let (mut cpu, (placement, stages)) = (load(&case), split(&case));
+    let mut split = Split::new(
+        &case.program(true),
+        &placement,
+        STAGES.into_iter().zip(stages).collect(),
+    );
+    case.check_each_set_of_outputs(&mut split);
+    cpu.start_timing(Instant::now()).unwrap();
+    case.check_each_set_of_outputs(&mut *cpu);
+    let timings = cpu.take_timings();
+    let count = |name: &str| {
+        timings
+            .iter()
+            .filter(|it| it.kernel.starts_with(name))
+            .count()
     };
-    assert_eq!(page_bytes(&mut first), [2 * 40 * PAGE, 0]);
-    assert_eq!(page_bytes(&mut second), [0, 2 * 40 * PAGE]);
+    assert_eq!((count("attention"), count("matmul")), (3, 2));
+}
+
+#[test]
+fn graphs_on_one_device_share_their_repacked_weights() {
+    let case = cases_with(&["rows=1301"]).next().unwrap();
+    let device = CpuDevice::new(CpuOptions::with_threads(1));
+    let programs = [true, false].map(|fuse| case.program(fuse));
+    let weights = case.weights(&programs[0]);
+    let resident = || device.resident_bytes(&weights, &programs[0].graph);
+    let loaded = programs
+        .each_ref()
+        .map(|it| device.load(it, &case.weights(it), &case.capacity).unwrap());
+    let weight = programs[0]
+        .graph
+        .nodes()
+        .iter()
+        .find_map(|node| match &node.op {
+            Op::Weight(weight) if weight.rows == 1301 => Some(weight),
+            _ => None,
+        });
+    let [first, second] = loaded
+        .each_ref()
+        .map(|cpu| cpu.strips(weight.unwrap()).unwrap().bytes.as_ptr());
+    assert!(first == second && resident() >= 1301 * 34);
+    drop(loaded);
+    assert_eq!(resident(), 0);
 }
 
 #[test]
 fn a_profile_counts_a_products_bytes_and_multiply_adds() {
     let case = cases_with(&["rows=1301"]).next().unwrap();
     let mut cpu = load(&case);
-    let peaks = cpu.start_profile().unwrap();
+    let peaks = cpu.measure_peaks().unwrap();
+    cpu.start_timing(Instant::now()).unwrap();
     assert!(peaks[0].bytes > 0.0 && peaks[0].multiply_adds > 0.0);
-    case.feed(&[[2, 1]], |step| cpu.run(step).unwrap().to_vec());
+    case.feed(&[[2, 1]], |step| cpu.run(step).unwrap());
     let timings = cpu.take_timings();
     let product = timings.iter().find(|t| t.kernel == "matmul q8_0:1301x32");
     let product = product.unwrap();

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use kiln_backend::{Backend, Capacity};
-use kiln_cpu::{Cpu, CpuOptions};
+use kiln_backend::Capacity;
+use kiln_backend::conformance::RunStep;
+use kiln_cpu::{CpuDevice, CpuOptions};
 use kiln_formats::gguf::Gguf;
 use kiln_ir::{Bounds, PAGE, Sequence, Step};
 
@@ -30,7 +31,9 @@ fn logits(model: &Compiled, texts: &[Vec<u32>], chunks: &[usize], threads: usize
         cache_types: Default::default(),
     };
     let (options, weights) = (CpuOptions::with_threads(threads), model.weights().unwrap());
-    let mut cpu = Cpu::load(options, &model.program, &weights, &capacity).unwrap();
+    let mut cpu = CpuDevice::new(options)
+        .load(&model.program, &weights, &capacity)
+        .unwrap();
     let mut bits = Vec::new();
     for round in 0..LEN.div_ceil(chunks[0]) {
         let mut step = Step::default();

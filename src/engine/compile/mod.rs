@@ -14,36 +14,96 @@ use kiln_base::{Cause, Result};
 use kiln_formats::gguf::{Gguf, Metadata, TensorInfo};
 use kiln_ir::{Graph, passes};
 
-use crate::models::{self, Output, Pooling};
+use crate::models::{self, INPUT_EMBEDDINGS, Output, Pooling};
 
 pub use kiln_backend::Footprint;
 pub use lora::LoraAdapter;
-pub use placement::{CpuOffload, Layers, Shares};
+pub use placement::{CpuOffload, GpuShares, LayerMap};
 
 /// A model that is ready to load onto a device, whether it came from a GGUF or from a plan.
+#[derive(Clone)]
 pub struct Compiled {
-    pub metadata: Metadata,
+    pub metadata: Arc<Metadata>,
     /// Where the weights are.
     pub gguf: Arc<Gguf>,
-    /// Simplified, and not yet fused.
-    pub portable: Graph,
+    /// Simplified and not yet fused, with every input and output that the model has.
+    pub portable: Arc<Graph>,
     pub fuse: bool,
+    /// The inputs and outputs that `program` has.
+    pub signature: Signature,
     pub program: Program,
     /// Both graphs include them.
     pub adapters: Vec<LoraAdapter>,
 }
 
+/// What one use of a model gives it, besides tokens and positions, and what it gets back.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Signature {
+    /// Whether a step may give rows of [`INPUT_EMBEDDINGS`].
+    pub takes_embeddings: bool,
+    pub outputs: Vec<Output>,
+}
+
+impl From<Output> for Signature {
+    fn from(output: Output) -> Self {
+        Self {
+            takes_embeddings: false,
+            outputs: vec![output],
+        }
+    }
+}
+
+impl Signature {
+    /// The part of a model's whole graph that has just these inputs and outputs.
+    fn cut(&self, graph: &Graph, metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Graph> {
+        let is_missing = |output: &&Output| graph.output_index(output.name()).is_none();
+        if let Some(output) = self.outputs.iter().find(is_missing) {
+            return Err(output.why_missing(metadata, tensors)?);
+        }
+        let inputs = self.takes_embeddings.then_some(INPUT_EMBEDDINGS);
+        let outputs: Vec<_> = self.outputs.iter().map(|output| output.name()).collect();
+        Ok(passes::specialize(graph, inputs.as_slice(), &outputs)?)
+    }
+}
+
 impl Compiled {
+    /// Lowers the model, and makes the program for what it was made to give.
     pub fn new(mut gguf: Gguf, fuse: bool) -> Result<Self> {
-        let portable = passes::run(passes::SIMPLIFY, lower(&gguf)?)?;
+        let metadata = std::mem::take(&mut gguf.metadata);
+        let portable = lower_portable(&metadata, &gguf)?;
+        Self::from_portable(metadata, gguf.into(), portable, fuse, None)
+    }
+
+    /// `program` is the one for what the model was made to give, if that has been made before.
+    pub fn from_portable(
+        metadata: Metadata,
+        gguf: Arc<Gguf>,
+        portable: Graph,
+        fuse: bool,
+        program: Option<Program>,
+    ) -> Result<Self> {
+        let tensors = shapes(&gguf);
+        let signature = Signature::from(Output::of(&metadata, &tensors)?);
+        let make = || schedule(&signature.cut(&portable, &metadata, &tensors)?, fuse);
         Ok(Self {
-            metadata: std::mem::take(&mut gguf.metadata),
-            gguf: Arc::new(gguf),
-            program: schedule(&portable, fuse)?,
-            portable,
+            program: program.map_or_else(make, Ok)?,
+            metadata: metadata.into(),
+            gguf,
+            portable: portable.into(),
             fuse,
+            signature,
             adapters: Vec::new(),
         })
+    }
+
+    /// The same model and weights, with a program for other inputs or outputs. It is cut from the
+    /// portable graph, so the model is not lowered again.
+    pub fn with_signature(self, signature: impl Into<Signature>) -> Result<Self> {
+        let signature = signature.into();
+        match signature == self.signature {
+            true => Ok(self),
+            false => Self { signature, ..self }.rescheduled(),
+        }
     }
 
     /// For a model that has none yet.
@@ -54,13 +114,24 @@ impl Compiled {
         for adapter in &adapters {
             adapter.check(&self.metadata, &self.gguf, &self.portable)?;
         }
-        let portable = lora::apply(&adapters, self.portable)?;
-        Ok(Self {
-            program: schedule(&portable, self.fuse)?,
+        let portable = lora::apply(&adapters, Arc::unwrap_or_clone(self.portable))?.into();
+        Self {
             portable,
             adapters,
             ..self
-        })
+        }
+        .rescheduled()
+    }
+
+    /// Makes the program anew, after a change to what it follows from.
+    pub fn rescheduled(self) -> Result<Self> {
+        let program = schedule(&self.unfused()?, self.fuse)?;
+        Ok(Self { program, ..self })
+    }
+
+    /// The graph that the program is fused from.
+    pub fn unfused(&self) -> Result<Graph> {
+        (self.signature).cut(&self.portable, &self.metadata, &shapes(&self.gguf))
     }
 
     /// Tells one set of adapters from another. Empty without any.
@@ -68,27 +139,13 @@ impl Compiled {
         self.adapters.iter().map(LoraAdapter::fingerprint).collect()
     }
 
-    /// What the model was made to give, and so what [`Self::new`] and a plan have a graph for.
+    /// What the model was made to give.
     pub fn output(&self) -> Result<Output> {
         Output::of(&self.metadata, &shapes(&self.gguf))
     }
 
     pub fn pooling(&self) -> Result<Option<Pooling>> {
         Pooling::of(&self.metadata, &shapes(&self.gguf))
-    }
-
-    /// The same model with a graph that gives `output`, such as a generator's hidden states.
-    pub fn giving(self, output: Output) -> Result<Self> {
-        if output == self.output()? {
-            return Ok(self);
-        }
-        let graph = models::lower_to(output, &self.metadata, &shapes(&self.gguf))?;
-        let portable = lora::apply(&self.adapters, passes::run(passes::SIMPLIFY, graph)?)?;
-        Ok(Self {
-            program: schedule(&portable, self.fuse)?,
-            portable,
-            ..self
-        })
     }
 
     /// Refuses a model that has no next token to predict.
@@ -109,17 +166,30 @@ impl Compiled {
     }
 }
 
-/// The graph before any pass.
+/// What [`Compiled::portable`] holds.
+pub fn lower_portable(metadata: &Metadata, gguf: &Gguf) -> Result<Graph> {
+    Ok(passes::run(
+        passes::SIMPLIFY,
+        models::lower(metadata, &shapes(gguf))?,
+    )?)
+}
+
+/// The graph for what the model was made to give, before any pass.
 pub fn lower(gguf: &Gguf) -> Result<Graph> {
-    models::lower(&gguf.metadata, &shapes(gguf))
+    lower_as_declared(&gguf.metadata, &shapes(gguf))
+}
+
+pub(crate) fn lower_as_declared(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Graph> {
+    let signature = Signature::from(Output::of(metadata, tensors)?);
+    signature.cut(&models::lower(metadata, tensors)?, metadata, tensors)
 }
 
 fn shapes(gguf: &Gguf) -> Vec<TensorInfo> {
     gguf.tensors().iter().map(|tensor| tensor.info()).collect()
 }
 
-/// Fuses a portable graph, and assigns its buffers.
-pub fn schedule(portable: &Graph, fuse: bool) -> Result<Program> {
+/// Fuses a graph, and assigns its buffers.
+pub fn schedule(graph: &Graph, fuse: bool) -> Result<Program> {
     let fusion = if fuse { passes::FUSE } else { &[] };
-    Ok(Program::new(passes::run(fusion, portable.clone())?))
+    Ok(Program::new(passes::run(fusion, graph.clone())?))
 }

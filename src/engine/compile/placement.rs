@@ -6,69 +6,78 @@
 use std::collections::BTreeSet;
 
 use kiln_backend::{Capacity, DeviceId, Footprint, Placement, Program};
-use kiln_ir::{Graph, Node, Op, Param, Stack, Symbol, Value, Weight};
+use kiln_ir::{Graph, Layer, Node, Op, Stack, Symbol, Value};
 
 /// Uploading a weight takes about as long as the CPU needs to multiply it by this many tokens.
 const TOKENS_TO_A_WEIGHT: usize = 16;
-/// A shorter step cannot pay for the visits either.
+/// A shorter step does not repay the round trips to the GPU either.
 const FEWEST_STREAMED_TOKENS: usize = 32;
 
 /// What is on the CPU. Layers are counted from the first, and the output is one more.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CpuOffload {
+    /// Whether the embedding tables are on the CPU.
     pub tables: bool,
-    /// The layers whose experts are.
+    /// How many of the first layers have their experts on the CPU.
     pub experts: usize,
+    /// How many of the first layers are wholly on the CPU.
     pub layers: usize,
 }
 
 /// How the layers that are left are shared among the GPUs.
 #[derive(Clone, Copy)]
-pub enum Shares<'a> {
-    Layers(&'a [f64]),
-    Bytes(&'a [f64]),
+pub enum GpuShares<'a> {
+    ByLayers(&'a [f64]),
+    ByBytes(&'a [f64]),
 }
 
 /// A graph as a stack of layers.
-pub struct Layers<'a> {
+pub struct LayerMap<'a> {
     program: &'a Program,
-    /// For each node.
-    roles: Vec<Role>,
-    /// Without the output.
+    /// The role of each node.
+    roles: Vec<NodeRole>,
+    /// The number of blocks. The output counts as the layer with this index.
     pub count: usize,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Role {
+struct NodeRole {
     layer: usize,
-    kind: Kind,
+    kind: NodeKind,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Kind {
+enum NodeKind {
     /// Looks a token up in a table that nothing else reads.
     Table,
-    /// Between a mixture's choice and its sum.
+    /// Lies between the router of an MoE layer and its weighted sum.
     Expert,
     #[default]
     Other,
 }
 
-impl<'a> Layers<'a> {
+impl<'a> LayerMap<'a> {
     pub fn of(program: &'a Program) -> Self {
         let (graph, nodes) = (&program.graph, program.graph.nodes());
-        let numbers: Vec<_> = nodes.iter().map(|node| block_number(graph, node)).collect();
-        let last = numbers.iter().rposition(Option::is_some).unwrap_or(0);
-        let (mut roles, mut layer, mut highest) = (Vec::<Role>::new(), 0, None);
-        let mut is_output = false;
-        for (index, (node, &number)) in nodes.iter().zip(&numbers).enumerate() {
-            let starts_output = index > last && !is_output && tensors(graph, node).next().is_some();
-            layer += usize::from((number > highest && highest.is_some()) || starts_output);
-            (highest, is_output) = (highest.max(number), is_output || starts_output);
+        let block = |node: &Node| match node.layer {
+            Layer::Block(number) => Some(usize::from(number)),
+            _ => None,
+        };
+        let count = nodes
+            .iter()
+            .filter_map(block)
+            .max()
+            .map_or(1, |last| last + 1);
+        let mut roles = Vec::new();
+        for node in nodes {
+            // The embeddings go with the first block.
+            let layer = match node.layer {
+                Layer::Output => count,
+                _ => block(node).unwrap_or(0),
+            };
             let kind = kind(graph, node, &roles);
-            roles.push(Role { layer, kind });
+            roles.push(NodeRole { layer, kind });
         }
-        let count = layer + usize::from(!is_output);
         keep_states_together(graph, &mut roles);
         Self {
             program,
@@ -77,18 +86,18 @@ impl<'a> Layers<'a> {
         }
     }
 
-    /// `least`, and then ever more on the CPU, up to everything.
+    /// The offloads to try in turn: `least`, and then ever more on the CPU, up to everything.
     pub fn offloads(&self, least: CpuOffload) -> Vec<CpuOffload> {
         let tables = CpuOffload {
             tables: true,
             ..least
         };
-        let mut mixtures: Vec<_> = self
-            .mixtures()
+        let mut expert_layers: Vec<_> = self
+            .expert_layers()
             .filter(|&layer| layer >= least.experts)
             .collect();
-        mixtures.dedup();
-        let experts = mixtures.into_iter().map(|layer| CpuOffload {
+        expert_layers.dedup();
+        let experts = expert_layers.into_iter().map(|layer| CpuOffload {
             experts: layer + 1,
             ..tables
         });
@@ -105,36 +114,39 @@ impl<'a> Layers<'a> {
     }
 
     /// The layer of each node that is an expert's.
-    fn mixtures(&self) -> impl Iterator<Item = usize> {
-        let experts = self.roles.iter().filter(|role| role.kind == Kind::Expert);
+    fn expert_layers(&self) -> impl Iterator<Item = usize> {
+        let experts = self
+            .roles
+            .iter()
+            .filter(|role| role.kind == NodeKind::Expert);
         experts.map(|role| role.layer)
     }
 
-    fn is_on_cpu(role: Role, offload: CpuOffload) -> bool {
+    fn is_on_cpu(role: NodeRole, offload: CpuOffload) -> bool {
         role.layer < offload.layers
-            || (role.kind == Kind::Table && offload.tables)
-            || (role.kind == Kind::Expert && role.layer < offload.experts)
+            || (role.kind == NodeKind::Table && offload.tables)
+            || (role.kind == NodeKind::Expert && role.layer < offload.experts)
     }
 
-    /// `host` is the GPU that long steps stream the CPU's weights to.
+    /// `offload_device` is the GPU that long steps stream the CPU's weights to.
     pub fn place(
         &self,
         offload: CpuOffload,
-        shares: Shares,
+        shares: GpuShares,
         capacity: &Capacity,
-        host: Option<usize>,
+        offload_device: Option<usize>,
     ) -> Placement {
         let (graph, gpus) = (
             &self.program.graph,
             self.share_out(offload, shares, capacity),
         );
-        let device = |&role: &Role| match Self::is_on_cpu(role, offload) {
+        let device = |&role: &NodeRole| match Self::is_on_cpu(role, offload) {
             true => DeviceId::Cpu,
             false => DeviceId::Gpu(gpus[role.layer]),
         };
         let devices: Vec<_> = self.roles.iter().map(device).collect();
 
-        let can_visit = |((node, role), &device): ((&Node, &Role), &DeviceId)| {
+        let can_stream = |((node, role), &device): ((&Node, &NodeRole), &DeviceId)| {
             let is_long = |&value: &Value| {
                 graph[value]
                     .rows()
@@ -142,37 +154,38 @@ impl<'a> Layers<'a> {
             };
             let is_state = |&value: &Value| graph[value].is_state();
             device == DeviceId::Cpu
-                && (role.kind == Kind::Expert || !matches!(node.op, Op::Gather(_)))
+                && (role.kind == NodeKind::Expert || !matches!(node.op, Op::Gather(_)))
                 && !node.op.is_leaf()
                 && node.results.iter().all(is_long)
                 && !node.operands.iter().any(is_state)
         };
         let nodes = || graph.nodes().iter().zip(&self.roles).zip(&devices);
-        let mut streamed: Vec<_> = nodes().map(can_visit).collect();
-        let visitors = graph
+        let mut streamed: Vec<_> = nodes().map(can_stream).collect();
+        let candidates = graph
             .nodes()
             .iter()
             .zip(&streamed)
             .filter(|(_, is_streamed)| **is_streamed);
-        let long_step = visitors
+        let long_step = candidates
             .filter_map(|(node, _)| worth_streaming(graph, node))
             .max();
         let has_gpu = offload.layers <= self.count;
-        let long_step =
-            long_step.filter(|&tokens| host.is_some() && has_gpu && tokens <= capacity.step.tokens);
+        let long_step = long_step.filter(|&tokens| {
+            offload_device.is_some() && has_gpu && tokens <= capacity.step.tokens
+        });
         if long_step.is_none() {
             streamed.fill(false);
         }
         Placement {
             devices,
             streamed,
-            host: DeviceId::Gpu(host.unwrap_or(0)),
+            offload_device: DeviceId::Gpu(offload_device.unwrap_or(0)),
             long_step: long_step.unwrap_or(usize::MAX),
         }
     }
 
     /// For each layer and the output, the GPU in whose share its middle lies.
-    fn share_out(&self, offload: CpuOffload, shares: Shares, capacity: &Capacity) -> Vec<usize> {
+    fn share_out(&self, offload: CpuOffload, shares: GpuShares, capacity: &Capacity) -> Vec<usize> {
         let (graph, mut sizes) = (&self.program.graph, vec![0.0; self.count + 1]);
         let kernels = graph.nodes().iter().zip(&self.roles);
         let kernels =
@@ -184,11 +197,11 @@ impl<'a> Layers<'a> {
                 .map(|&value| &graph.nodes()[graph.producer(value)]);
             let bytes = leaves.map(|leaf| Footprint::of_leaf(self.program, leaf, capacity).total());
             match shares {
-                Shares::Layers(_) => sizes[role.layer] = 1.0,
-                Shares::Bytes(_) => sizes[role.layer] += bytes.sum::<usize>() as f64,
+                GpuShares::ByLayers(_) => sizes[role.layer] = 1.0,
+                GpuShares::ByBytes(_) => sizes[role.layer] += bytes.sum::<usize>() as f64,
             }
         }
-        let (Shares::Layers(shares) | Shares::Bytes(shares)) = shares;
+        let (GpuShares::ByLayers(shares) | GpuShares::ByBytes(shares)) = shares;
         let scale = shares.iter().sum::<f64>() / sizes.iter().sum::<f64>();
         let mut before = 0.0;
         let gpu = |size: &f64| {
@@ -208,8 +221,8 @@ impl<'a> Layers<'a> {
     /// How many layers have their attention, or whatever is no expert, on a GPU.
     pub fn on_gpus(&self, placement: &Placement) -> usize {
         let devices = self.roles.iter().zip(&placement.devices);
-        let own =
-            devices.filter(|(role, device)| role.kind == Kind::Other && **device != DeviceId::Cpu);
+        let own = devices
+            .filter(|(role, device)| role.kind == NodeKind::Other && **device != DeviceId::Cpu);
         own.map(|(role, _)| role.layer)
             .collect::<BTreeSet<_>>()
             .len()
@@ -228,78 +241,68 @@ impl<'a> Layers<'a> {
         if kernels.iter().all(|(_, other)| **other == device) {
             return "the whole model".into();
         }
-        let layers_of = |kind: Kind, is_here: bool| {
+        let layers_of = |kind: NodeKind, is_here: bool| {
             let own = kernels
                 .iter()
                 .filter(|((_, role), other)| role.kind == kind && (**other == device) == is_here);
             own.map(|((_, role), _)| role.layer)
                 .collect::<BTreeSet<_>>()
         };
-        let mut layers = layers_of(Kind::Other, true);
+        let mut layers = layers_of(NodeKind::Other, true);
         let has_output = layers.remove(&self.count);
-        let adopted = layers_of(Kind::Expert, true).difference(&layers).count();
-        let lost = layers_of(Kind::Expert, false).intersection(&layers).count();
+        let only_experts = layers_of(NodeKind::Expert, true)
+            .difference(&layers)
+            .count();
+        let without_experts = layers_of(NodeKind::Expert, false)
+            .intersection(&layers)
+            .count();
         let span = layers.first().zip(layers.last()).map(|span| match span {
             (first, last) if first == last => format!("layer {first}"),
             (first, last) => format!("layers {first} to {last}"),
         });
         let parts = [
-            (!layers_of(Kind::Table, true).is_empty()).then(|| "the embeddings".into()),
-            span.map(|span| match lost {
+            (!layers_of(NodeKind::Table, true).is_empty()).then(|| "the embeddings".into()),
+            span.map(|span| match without_experts {
                 0 => span,
-                _ => format!("{span} without the experts of {lost}"),
+                _ => format!("{span} without the experts of {without_experts}"),
             }),
-            (adopted > 0).then(|| format!("the experts of {adopted} of {} layers", self.count)),
+            (only_experts > 0)
+                .then(|| format!("the experts of {only_experts} of {} layers", self.count)),
             has_output.then(|| "the output".into()),
         ];
         parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
     }
 }
 
-/// The names of the tensors that a kernel reads.
-fn tensors<'g>(graph: &'g Graph, node: &Node) -> impl Iterator<Item = &'g str> {
-    let operands = node.operands.iter().filter(|_| !node.op.is_leaf());
-    operands.filter_map(|&value| match graph.op_of(value) {
-        Op::Weight(Weight { tensor, .. }) | Op::Param(Param { tensor, .. }) => Some(&tensor[..]),
-        _ => None,
-    })
-}
-
-/// GGUF names a layer's tensors `blk.N.…` in every architecture.
-fn block_number(graph: &Graph, node: &Node) -> Option<usize> {
-    let number = |name: &str| name.split_once("blk.")?.1.split('.').next()?.parse().ok();
-    tensors(graph, node).filter_map(number).max()
-}
-
-fn kind(graph: &Graph, node: &Node, earlier: &[Role]) -> Kind {
+fn kind(graph: &Graph, node: &Node, earlier: &[NodeRole]) -> NodeKind {
     let is_routed = |&value: &Value| {
         matches!(graph.op_of(value), Op::Route(_))
-            || earlier[graph.producer(value)].kind == Kind::Expert
+            || earlier[graph.producer(value)].kind == NodeKind::Expert
     };
     match &node.op {
-        Op::Sum(_) => Kind::Other,
-        _ if node.operands.iter().any(is_routed) => Kind::Expert,
+        Op::Sum(_) => NodeKind::Other,
+        _ if node.operands.iter().any(is_routed) => NodeKind::Expert,
         Op::Gather(op) => {
             let readers = graph
                 .nodes()
                 .iter()
                 .filter(|other| other.operands.contains(&op.table));
             if readers.count() == 1 {
-                Kind::Table
+                NodeKind::Table
             } else {
-                Kind::Other
+                NodeKind::Other
             }
         }
-        _ => Kind::Other,
+        _ => NodeKind::Other,
     }
 }
 
 /// State never crosses between devices, so all that touch one count as the layer of the first.
-fn keep_states_together(graph: &Graph, roles: &mut [Role]) {
-    let mut anchors: Vec<_> = (0..roles.len()).collect();
-    let root = |anchors: &[usize], mut node: usize| {
-        while anchors[node] != node {
-            node = anchors[node];
+fn keep_states_together(graph: &Graph, roles: &mut [NodeRole]) {
+    let mut parents: Vec<_> = (0..roles.len()).collect();
+    let root = |parents: &[usize], mut node: usize| {
+        while parents[node] != node {
+            node = parents[node];
         }
         node
     };
@@ -307,12 +310,12 @@ fn keep_states_together(graph: &Graph, roles: &mut [Role]) {
         let is_written =
             |value: &&Value| graph[**value].is_state() && !graph.op_of(**value).is_leaf();
         for &state in node.operands.iter().filter(is_written) {
-            let [own, other] = [index, graph.producer(state)].map(|node| root(&anchors, node));
-            anchors[own.max(other)] = own.min(other);
+            let [own, other] = [index, graph.producer(state)].map(|node| root(&parents, node));
+            parents[own.max(other)] = own.min(other);
         }
     }
     for index in 0..roles.len() {
-        roles[index] = roles[root(&anchors, index)];
+        roles[index] = roles[root(&parents, index)];
     }
 }
 

@@ -26,7 +26,7 @@ fn footprint(layers: u32) -> Footprint {
     }
     let portable = passes::run(
         passes::SIMPLIFY,
-        models::lower(&metadata, &tensors).unwrap(),
+        lower_as_declared(&metadata, &tensors).unwrap(),
     )
     .unwrap();
     Footprint::new(

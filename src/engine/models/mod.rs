@@ -20,15 +20,13 @@ use kiln_ir::Graph;
 use net::Net;
 use source::Source;
 
-pub use output::{Output, Pooling};
+pub use output::{INPUT_EMBEDDINGS, Output, Pooling};
 pub use published::Published;
 
-/// The graph for what the model was made to give.
+/// The graph with [`INPUT_EMBEDDINGS`] and with every [`Output`] that the model has.
+/// [`kiln_ir::passes::specialize`] cuts it down to those of one use.
 pub fn lower(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Graph> {
-    lower_to(Output::of(metadata, tensors)?, metadata, tensors)
-}
-
-pub fn lower_to(output: Output, metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Graph> {
+    let output = Output::of(metadata, tensors)?;
     let source = Source::new(metadata, tensors)?;
     let lower = families::find(source.architecture)?;
     if tensors.is_empty() {

@@ -3,14 +3,15 @@
 use std::collections::HashMap;
 
 use kiln_base::{Error, Result};
-use kiln_ir::{Concat, Expr, Graph, NormKind, Normalize, Param, Value, Weight, Window};
+use kiln_ir::{Concat, Expr, Graph, Layer, NormKind, Normalize, Param, Value, Weight, Window};
 
-use super::Output;
+use super::output::Output;
 use super::source::Source;
 
 pub struct Net<'a> {
     pub source: Source<'a>,
     pub graph: Graph,
+    /// What the model was made to give.
     pub output: Output,
     /// The latest keys and values with each window, for layers that have none of their own.
     pub caches: HashMap<Window, [Value; 2]>,
@@ -34,9 +35,11 @@ impl<'a> Net<'a> {
     ) -> Result<Value> {
         for index in 0..self.source.layers()? {
             self.source.layer = Some(index);
+            self.graph.enter(Layer::Block(index as u16));
             x = layer(self, x)?;
         }
         self.source.layer = None;
+        self.graph.enter(Layer::Output);
         Ok(x)
     }
 

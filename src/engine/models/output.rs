@@ -1,9 +1,13 @@
 //! What a model is for: generating, embedding or ranking.
 
-use kiln_base::Result;
+use kiln_base::{Error, Result};
 use kiln_formats::gguf::{Metadata, TensorInfo};
 
 use super::source::Source;
+
+/// The input of rows that stand in for tokens, such as the embeddings of a picture. They enter where
+/// transformers' `inputs_embeds` do.
+pub const INPUT_EMBEDDINGS: &str = "embeddings";
 
 /// What a graph gives for each token whose result is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,12 +31,34 @@ pub enum Pooling {
 }
 
 impl Output {
+    /// Its name among a graph's outputs. Plans store it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Logits => "logits",
+            Self::Embeddings => "hidden",
+            Self::Scores => "scores",
+        }
+    }
+
     /// What the model was made to give.
     pub fn of(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Self> {
         Self::declared(&Source::new(metadata, tensors)?)
     }
 
-    pub(super) fn declared(source: &Source) -> Result<Self> {
+    /// Why the model's graph lacks this output.
+    pub fn why_missing(self, metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Error> {
+        Ok(
+            match (self, Source::new(metadata, tensors)?.why_it_cannot_rank()?) {
+                (Self::Scores, Some(fault)) => Error::Unsupported(fault.into()),
+                _ => Error::Plan(format!(
+                    "the model's graph has no output `{}`; compile it again",
+                    self.name()
+                )),
+            },
+        )
+    }
+
+    fn declared(source: &Source) -> Result<Self> {
         Ok(match Pooling::declared(source)? {
             Some(pooling) => pooling.input(),
             None if source.is_causal()? => Self::Logits,
@@ -67,5 +93,21 @@ impl Pooling {
             Self::Rank => Output::Scores,
             _ => Output::Embeddings,
         }
+    }
+}
+
+impl Source<'_> {
+    /// `None` if the model has a whole classifier.
+    pub(super) fn why_it_cannot_rank(&self) -> Result<Option<&'static str>> {
+        Ok(if !self.has("cls.output.weight") {
+            Some("the model has no classifier to rank with; use a reranker")
+        } else if !self.has("cls.weight") && !self.is_causal()? {
+            Some(
+                "the reranker's pooler was dropped in conversion, so its scores would be wrong; \
+                 make the file with `kiln convert`",
+            )
+        } else {
+            None
+        })
     }
 }

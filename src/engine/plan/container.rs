@@ -9,10 +9,11 @@ use std::path::Path;
 
 use kiln_base::{Result, files};
 
-use super::{damaged, needs_newer};
+use super::faults::{damaged, needs_newer};
 
 const MAGIC: &[u8; 8] = b"KILNPLAN";
-const VERSION: u32 = 1;
+/// Version 2 is version 1 with graphs that name their layers and outputs.
+pub const VERSION: u32 = 2;
 const REQUIRED: u32 = 1;
 const MAX_SECTIONS: u32 = 256;
 const MAX_SECTION_BYTES: usize = 256 << 20;
@@ -62,16 +63,17 @@ pub fn encode(sections: &[Section]) -> Vec<u8> {
     out
 }
 
-/// The sections whose tags are `known`, and where the last section ends.
+/// The version, the sections whose tags are `known`, and where the last section ends.
 pub fn decode<'a>(
     bytes: &'a [u8],
     known: &[Tag],
     path: &Path,
-) -> Result<(Vec<Section<'a>>, usize)> {
+) -> Result<(u32, Vec<Section<'a>>, usize)> {
     let truncated = || damaged(path, "it is truncated");
     let mut rest = bytes.strip_prefix(MAGIC).ok_or_else(truncated)?;
     let word = |rest: &mut &[u8]| chunk(rest).map(u32::from_le_bytes).ok_or_else(truncated);
-    if word(&mut rest)? != VERSION {
+    let version = word(&mut rest)?;
+    if !(1..=VERSION).contains(&version) {
         return Err(needs_newer(path));
     }
     let mut sections = Vec::new();
@@ -97,7 +99,7 @@ pub fn decode<'a>(
             (false, _) => {}
         }
     }
-    Ok((sections, bytes.len() - rest.len()))
+    Ok((version, sections, bytes.len() - rest.len()))
 }
 
 fn chunk<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {

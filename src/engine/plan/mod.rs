@@ -3,6 +3,7 @@
 //! A plan is untrusted. Its graphs go through the parser and the verifier, and it holds no code.
 
 mod container;
+mod faults;
 mod layouts;
 mod manifest;
 mod pack;
@@ -12,13 +13,14 @@ use std::sync::Arc;
 
 use kiln_backend::{Program, Tuning, Weights};
 use kiln_base::progress::Progress;
-use kiln_base::{Error, Result, files};
+use kiln_base::{Result, files};
 use kiln_formats::gguf::{Gguf, Metadata};
 use kiln_ir::{Allocation, Graph};
 use serde_json::{Value, json};
 
 use crate::compile::{self, Compiled};
 use container::{Section, Tag};
+use faults::damaged;
 use manifest::Manifest;
 
 pub use container::is_plan;
@@ -40,10 +42,10 @@ pub struct Plan {
     pub model: Compiled,
     /// Whether the fused graph was for another version of Kiln.
     pub was_rebuilt: bool,
-    weights: Source,
+    weights: WeightSource,
 }
 
-enum Source {
+enum WeightSource {
     Gguf(Manifest),
     Packed { checksum: u32 },
 }
@@ -59,7 +61,7 @@ pub fn compile_or_open(path: &Path, fuse: bool, progress: &dyn Progress) -> Resu
         ..
     } = Plan::open(path)?;
     if model.fuse && !fuse {
-        (model.program, model.fuse) = (compile::schedule(&model.portable, false)?, false);
+        model = Compiled { fuse, ..model }.rescheduled()?;
     } else if was_rebuilt {
         progress.notice(
             "The plan is from another version of Kiln, so its kernels were scheduled again.",
@@ -106,7 +108,7 @@ impl Plan {
     pub fn open(path: &Path) -> Result<Self> {
         let bytes = files::map(path)?;
         let known = [METADATA, GRAPH, WEIGHTS, PACKED, OPTIONS, TARGET];
-        let (sections, end) = container::decode(&bytes, &known, path)?;
+        let (version, sections, end) = container::decode(&bytes, &known, path)?;
         let find = |tag| sections.iter().find(|s| s.tag == tag).map(|s| s.payload);
         let section = |tag| find(tag).ok_or_else(|| damaged(path, "a section is missing"));
         let json = |bytes| serde_json::from_slice::<Value>(bytes).map_err(|e| damaged(path, e));
@@ -116,35 +118,33 @@ impl Plan {
         let portable = std::str::from_utf8(section(GRAPH)?).map_err(|e| damaged(path, e))?;
         let portable: Graph = portable.parse().map_err(|e| damaged(path, e))?;
         let fuse = json(section(OPTIONS)?)?["fuse"] != false;
-
         let target = find(TARGET).map(json).transpose()?;
         let target = target.filter(|target| target["key"] == TARGET_KEY);
-        let program = match &target {
-            Some(target) => read_target(target).map_err(|fault| damaged(path, fault))?,
-            None => compile::schedule(&portable, fuse)?,
-        };
+        let program = target.as_ref().map(read_target).transpose();
+        let program = program.map_err(|fault| damaged(path, fault))?;
+
         let (gguf, weights) = if let Some(table) = find(PACKED) {
             let (gguf, checksum) = pack::read(&json(table)?, bytes, end, path)?;
-            (gguf, Source::Packed { checksum })
+            (gguf, WeightSource::Packed { checksum })
         } else if end < bytes.len() {
             return Err(damaged(path, "something follows its last section"));
         } else {
             let manifest = Manifest::from_json(&json(section(WEIGHTS)?)?);
             let manifest = manifest.ok_or_else(|| damaged(path, "it does not name its weights"))?;
-            (manifest.find(path)?, Source::Gguf(manifest))
+            (manifest.find(path)?, WeightSource::Gguf(manifest))
         };
-        let model = Compiled {
-            adapters: Vec::new(),
-            metadata,
-            gguf: Arc::new(gguf),
-            portable,
-            fuse,
-            program,
-        };
-        for graph in [&model.portable, &model.program.graph] {
-            let weights = Weights::new(model.gguf.clone(), graph);
+        let gguf = Arc::new(gguf);
+        for graph in [&portable]
+            .into_iter()
+            .chain(program.as_ref().map(|it| &it.graph))
+        {
+            let weights = Weights::new(gguf.clone(), graph);
             weights.map_err(|_| damaged(path, "its graph does not fit its weights"))?;
         }
+        let model = match version {
+            1 => migrate_version_1(metadata, gguf, fuse, program)?,
+            _ => Compiled::from_portable(metadata, gguf, portable, fuse, program)?,
+        };
         Ok(Self {
             model,
             was_rebuilt: target.is_none(),
@@ -156,11 +156,26 @@ impl Plan {
     pub fn verify(&self) -> Result<()> {
         let gguf = &self.model.gguf;
         match &self.weights {
-            Source::Gguf(manifest) => manifest.verify(gguf),
-            Source::Packed { checksum } if *checksum == manifest::checksum(gguf) => Ok(()),
-            Source::Packed { .. } => Err(pack::changed(gguf.path())),
+            WeightSource::Gguf(manifest) => manifest.verify(gguf),
+            WeightSource::Packed { checksum } if *checksum == manifest::checksum(gguf) => Ok(()),
+            WeightSource::Packed { .. } => Err(pack::changed(gguf.path())),
         }
     }
+}
+
+/// The graphs of version 1 say nothing of layers, and have one unnamed output. They were lowered
+/// from the metadata and the tensors that the plan still has, so this lowers those again. The
+/// tuning names kernels by their shapes, and still holds.
+fn migrate_version_1(
+    metadata: Metadata,
+    gguf: Arc<Gguf>,
+    fuse: bool,
+    old: Option<Program>,
+) -> Result<Compiled> {
+    let portable = compile::lower_portable(&metadata, &gguf)?;
+    let mut model = Compiled::from_portable(metadata, gguf, portable, fuse, None)?;
+    model.program.tuning = old.and_then(|old| old.tuning);
+    Ok(model)
 }
 
 fn read_target(target: &Value) -> Result<Program, Box<dyn std::error::Error>> {
@@ -175,18 +190,4 @@ fn read_target(target: &Value) -> Result<Program, Box<dyn std::error::Error>> {
         });
     }
     Ok(program)
-}
-
-fn needs_newer(path: &Path) -> Error {
-    let path = path.display();
-    Error::Plan(format!(
-        "the plan {path} needs a newer Kiln; update, or run `kiln compile` again"
-    ))
-}
-
-fn damaged(path: &Path, fault: impl std::fmt::Display) -> Error {
-    let path = path.display();
-    Error::Plan(format!(
-        "the plan {path} is damaged ({fault}); make it again from its GGUF with `kiln compile`"
-    ))
 }

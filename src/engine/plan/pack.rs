@@ -13,8 +13,8 @@ use kiln_ir::{Graph, Op};
 use memmap2::Mmap;
 use serde_json::{Value, json};
 
+use super::faults::{damaged, needs_newer};
 use super::layouts::describe;
-use super::{damaged, needs_newer};
 
 /// The tensors start on a page, and each on a cache line.
 const PAGE_BYTES: usize = 4096;

@@ -47,8 +47,9 @@ impl Default for Sizes {
 }
 
 /// What a graph itself says about its input and its result.
-pub struct Limits {
+pub struct GraphLimits {
     pub vocabulary: usize,
+    /// The numbers in a row of the graph's first output.
     pub width: usize,
     /// Tokens see those after them, so a sequence cannot be continued.
     pub is_bidirectional: bool,
@@ -57,7 +58,7 @@ pub struct Limits {
     pub positions: usize,
 }
 
-impl Limits {
+impl GraphLimits {
     pub fn of(graph: &Graph) -> Self {
         let rows_for = |input: Input| {
             let tables = graph.nodes().iter().filter_map(|node| match &node.op {
@@ -77,7 +78,7 @@ impl Limits {
         };
         Self {
             vocabulary: rows_for(Input::Tokens),
-            width: graph[graph.result()].width(),
+            width: graph[graph.outputs()[0].value].width(),
             is_bidirectional: (graph.nodes().iter())
                 .any(|node| matches!(&node.op, Op::Attention(op) if op.bidirectional)),
             is_recurrent: (graph.nodes().iter()).any(|node| matches!(node.op, Op::Slot(_))),
@@ -95,7 +96,7 @@ impl Sizes {
     /// The context, given enough memory.
     pub fn wanted_context(&self, model: &Compiled) -> usize {
         let asked = self.asked_context(model).unwrap_or(MAX_DEFAULT_CONTEXT);
-        (asked.min(Limits::of(&model.program.graph).positions)).max(1)
+        (asked.min(GraphLimits::of(&model.program.graph).positions)).max(1)
     }
 
     fn asked_context(&self, model: &Compiled) -> Result<usize> {
@@ -107,15 +108,21 @@ impl Sizes {
     }
 
     /// About the bytes that a runtime takes when its cache is full.
-    pub fn memory(&self, model: &Compiled) -> usize {
+    pub fn memory(&self, model: &Compiled) -> Footprint {
         self.memory_at(model, self.wanted_context(model))
     }
 
-    fn memory_at(&self, model: &Compiled, context: usize) -> usize {
-        Footprint::at(&model.program, &self.capacity(model, context)).total()
+    fn memory_at(&self, model: &Compiled, context: usize) -> Footprint {
+        Footprint::at(&model.program, &self.capacity(model, context))
     }
 
-    pub(super) fn context(&self, model: &Compiled, limits: &Limits) -> Result<usize> {
+    /// The context to try first. `resident` bytes of the weights are in host memory already.
+    pub(super) fn context(
+        &self,
+        model: &Compiled,
+        limits: &GraphLimits,
+        resident: usize,
+    ) -> Result<usize> {
         let most = limits.positions;
         if let Some(context) = self.context.filter(|&context| context > most) {
             return Err(Cause::ContextTooLong {
@@ -126,7 +133,9 @@ impl Sizes {
         }
         let (mut context, free) = (self.asked_context(model)?.min(most), free_memory());
         while self.can_shrink(context)
-            && free.is_some_and(|free| self.memory_at(model, context) > free)
+            && free.is_some_and(|free| {
+                self.memory_at(model, context).total() > free.saturating_add(resident)
+            })
         {
             context /= 2;
         }
@@ -143,7 +152,7 @@ impl Sizes {
         let outputs = self.step.outputs.min(tokens);
         let step = Bounds { tokens, outputs };
         let pages = |window| {
-            let alone = Footprint::pages(window, step, longest);
+            let alone = kiln_backend::Capacity::pages_for_one(window, step, longest);
             let Some(pool) = self.pool else {
                 return self.sequences * alone;
             };
@@ -153,7 +162,11 @@ impl Sizes {
                 return shared;
             }
             // One sequence reads a prompt, the others decode, and two windows are left to snapshots.
-            let decoding = Footprint::pages(window, Bounds { tokens: 1, outputs }, longest);
+            let decoding = kiln_backend::Capacity::pages_for_one(
+                window,
+                Bounds { tokens: 1, outputs },
+                longest,
+            );
             shared.min(alone + (self.sequences + 1) * decoding)
         };
         Capacity {

@@ -12,7 +12,7 @@ use super::host::HostCopy;
 
 pub struct PagePool {
     window: Window,
-    pages: Vec<Page>,
+    pages: Vec<PageHolders>,
     /// The lowest comes out first, since the CPU gives memory only to pages that have been used.
     free: BinaryHeap<Reverse<u32>>,
     /// The pages that a sequence holds. Snapshots alone hold the others that are not free.
@@ -20,7 +20,7 @@ pub struct PagePool {
 }
 
 #[derive(Clone, Default)]
-struct Page {
+struct PageHolders {
     sequences: u32,
     snapshots: u32,
     /// The same content in host memory, if a snapshot has moved there.
@@ -49,7 +49,7 @@ impl PagePool {
     pub fn new(window: Window, pages: usize) -> Self {
         Self {
             window,
-            pages: vec![Page::default(); pages],
+            pages: vec![PageHolders::default(); pages],
             free: (0..pages as u32).map(Reverse).collect(),
             in_use: 0,
         }
@@ -190,5 +190,29 @@ impl PagePool {
     pub fn original_of(&self, copy: &Arc<HostCopy>) -> Option<u32> {
         let page = copy.last_page();
         (self.pages.get(page as usize)?.copy.as_ptr() == Arc::as_ptr(copy)).then_some(page)
+    }
+}
+
+/// A text in progress. It holds its pages and its slot until it is given to [`Runtime::end`](super::Runtime::end).
+pub struct SequenceState {
+    pub(super) len: usize,
+    pub(super) slot: usize,
+    pub(super) tables: Vec<PageTable>,
+    pub(super) mark: Option<Mark>,
+    /// In a pair of texts, the position where the second starts.
+    pub second_text: Option<usize>,
+}
+
+/// A length that a sequence can go back to.
+pub struct Mark {
+    pub len: usize,
+    /// Holds the recurrent state as it was there.
+    pub slot: Option<usize>,
+}
+
+impl SequenceState {
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
+        self.len
     }
 }

@@ -5,35 +5,12 @@ use std::ops::RangeInclusive;
 use kiln_backend::Place;
 use kiln_base::{Error, Result};
 
-use super::Runtime;
-use super::pages::{Occupancy, PageTable};
-
-/// A text in progress. It holds its pages and its slot until it is given to [`Runtime::end`].
-pub struct Sequence {
-    pub(super) len: usize,
-    pub(super) slot: usize,
-    pub(super) tables: Vec<PageTable>,
-    mark: Option<Mark>,
-    /// In a pair of texts, the position where the second starts.
-    pub second_text: Option<usize>,
-}
-
-/// A length that a sequence can go back to.
-struct Mark {
-    len: usize,
-    /// Holds the recurrent state as it was there.
-    slot: Option<usize>,
-}
-
-impl Sequence {
-    pub fn len(&self) -> usize {
-        self.len
-    }
-}
+use super::pages::{Mark, Occupancy, PageTable, SequenceState};
+use super::steps::Runtime;
 
 impl Runtime {
-    pub fn begin(&mut self) -> Result<Sequence> {
-        Ok(Sequence {
+    pub fn begin(&mut self) -> Result<SequenceState> {
+        Ok(SequenceState {
             len: 0,
             slot: self.take_slot()?,
             tables: self.pools.iter().map(|_| PageTable::default()).collect(),
@@ -47,13 +24,13 @@ impl Runtime {
         self.free_slots.pop().ok_or_else(busy)
     }
 
-    pub fn end(&mut self, mut sequence: Sequence) {
+    pub fn end(&mut self, mut sequence: SequenceState) {
         self.rewind(&mut sequence, 0);
         self.free_slots.push(sequence.slot);
     }
 
     /// Takes the pages for `count` more tokens, or says that too few are free.
-    pub fn reserve(&mut self, sequence: &mut Sequence, count: usize) -> Result<bool> {
+    pub fn reserve(&mut self, sequence: &mut SequenceState, count: usize) -> Result<bool> {
         let len = sequence.len;
         let earliest = sequence.mark.as_ref().map_or(len, |mark| mark.len);
         for (group, (pool, table)) in self.pools.iter_mut().zip(&mut sequence.tables).enumerate() {
@@ -77,7 +54,7 @@ impl Runtime {
     }
 
     /// The lengths from which the state of `sequence` can be continued.
-    pub fn reach(&self, sequence: &Sequence) -> RangeInclusive<usize> {
+    pub fn reach(&self, sequence: &SequenceState) -> RangeInclusive<usize> {
         let dropped = sequence.tables.iter().map(|table| table.dropped);
         self.reach_without(dropped, sequence.len)
     }
@@ -94,7 +71,7 @@ impl Runtime {
     }
 
     /// Lets the next [`Self::rewind`] go back this far. Recurrent state takes a second slot.
-    pub fn mark(&mut self, sequence: &mut Sequence) -> Result<()> {
+    pub fn mark(&mut self, sequence: &mut SequenceState) -> Result<()> {
         self.rewind(sequence, sequence.len);
         let slot = self.is_recurrent().then(|| self.take_slot()).transpose()?;
         let len = sequence.len;
@@ -106,7 +83,7 @@ impl Runtime {
 
     /// Shortens `sequence` to `len`. If its state does not reach there, it goes back further: to
     /// its mark, or to the start.
-    pub fn rewind(&mut self, sequence: &mut Sequence, len: usize) {
+    pub fn rewind(&mut self, sequence: &mut SequenceState, len: usize) {
         let mut len = len.min(sequence.len);
         let mut mark = sequence.mark.take();
         if !self.reach(sequence).contains(&len) {

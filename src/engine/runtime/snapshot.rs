@@ -11,19 +11,19 @@ use kiln_base::{Error, Result};
 use kiln_ir::PAGE;
 
 use super::host::HostCopy;
-use super::pages::PagePool;
-use super::{Runtime, Sequence};
+use super::pages::{PagePool, SequenceState};
+use super::steps::Runtime;
 
 /// It holds its pages until it is given to [`Runtime::discard`].
 pub struct Snapshot {
     /// The lengths from which it can be continued.
     pub reach: RangeInclusive<usize>,
-    groups: Vec<Pages<Kept>>,
+    groups: Vec<GroupPages<Kept>>,
     slot: Option<Arc<HostCopy>>,
 }
 
 /// The pages of one group, from entry `first` of its table on.
-pub struct Pages<T> {
+pub struct GroupPages<T> {
     pub first: usize,
     pub pages: Vec<T>,
 }
@@ -35,19 +35,19 @@ enum Kept {
 
 /// A snapshot outside any runtime, in the bytes of a [`Runtime::state_layout`].
 pub struct Exported {
-    pub groups: Vec<Pages<Vec<u8>>>,
+    pub groups: Vec<GroupPages<Vec<u8>>>,
     /// Empty unless the model is recurrent.
     pub slot: Vec<u8>,
 }
 
 /// A snapshot, and the length within its reach to go on from.
 #[derive(Clone, Copy)]
-pub struct Origin<'a> {
+pub struct ResumePoint<'a> {
     pub snapshot: &'a Snapshot,
     pub len: usize,
 }
 
-impl<T> Pages<T> {
+impl<T> GroupPages<T> {
     fn entries(&self, range: Range<usize>) -> &[T] {
         &self.pages[range.start - self.first..range.end - self.first]
     }
@@ -82,7 +82,7 @@ impl Snapshot {
 
 impl Runtime {
     /// Of a sequence that is not empty.
-    pub fn snapshot(&mut self, sequence: &Sequence) -> Result<Snapshot> {
+    pub fn snapshot(&mut self, sequence: &SequenceState) -> Result<Snapshot> {
         let slot = (self.is_recurrent()).then(|| self.save(Place::Slot(sequence.slot)));
         let slot = slot.transpose()?.map(|bytes| self.host.hold(bytes));
         let reach = self.reach(sequence);
@@ -92,7 +92,7 @@ impl Runtime {
             let pages = &table.pages[first..sequence.len.div_ceil(PAGE)];
             pages.iter().for_each(|&page| pool.keep(page));
             let pages = pages.iter().copied().map(Kept::Device).collect();
-            Pages { first, pages }
+            GroupPages { first, pages }
         });
         Ok(Snapshot {
             groups: groups.collect(),
@@ -144,14 +144,14 @@ impl Runtime {
     }
 
     /// Whether enough pages are free for those that come back from host memory.
-    pub fn can_resume(&self, Origin { snapshot, len }: Origin) -> bool {
+    pub fn can_resume(&self, ResumePoint { snapshot, len }: ResumePoint) -> bool {
         (self.pools.iter().zip(&snapshot.groups)).all(|(pool, group)| {
             let pages = group.entries(pool.needed(len)).iter();
             pages.filter(|kept| kept.on_device(pool).is_none()).count() <= pool.free()
         })
     }
 
-    pub fn resume(&mut self, origin: Origin) -> Result<Sequence> {
+    pub fn resume(&mut self, origin: ResumePoint) -> Result<SequenceState> {
         let mut sequence = self.begin()?;
         match self.fill(&mut sequence, origin) {
             Ok(()) => Ok(sequence),
@@ -162,7 +162,11 @@ impl Runtime {
         }
     }
 
-    fn fill(&mut self, sequence: &mut Sequence, Origin { snapshot, len }: Origin) -> Result<()> {
+    fn fill(
+        &mut self,
+        sequence: &mut SequenceState,
+        ResumePoint { snapshot, len }: ResumePoint,
+    ) -> Result<()> {
         for (group, (held, table)) in snapshot.groups.iter().zip(&mut sequence.tables).enumerate() {
             let needed = self.pools[group].needed(len);
             (table.dropped, table.pages) = (needed.start, vec![0; needed.start]);
@@ -172,7 +176,7 @@ impl Runtime {
                     pool.join(page);
                     table.pages.push(page);
                 } else if let Kept::Host(copy) = kept {
-                    let page = pool.take().ok_or_else(super::cache_is_full)?;
+                    let page = pool.take().ok_or(kiln_base::Cause::CacheFull)?;
                     table.pages.push(page);
                     self.restore(Place::Page { group, page }, copy)?;
                     self.pools[group].pair(page, copy);
@@ -190,8 +194,8 @@ impl Runtime {
     /// length and for a new sequence from `origin` to reach `len`.
     pub fn has_room<'a>(
         &self,
-        growing: impl Iterator<Item = (&'a Sequence, usize)> + Clone,
-        origin: Option<Origin>,
+        growing: impl Iterator<Item = (&'a SequenceState, usize)> + Clone,
+        origin: Option<ResumePoint>,
         len: usize,
     ) -> bool {
         self.pools.iter().enumerate().all(|(group, pool)| {
@@ -216,7 +220,7 @@ impl Runtime {
         format!("{} page-{PAGE}{rope}", self.backend.state_layout())
     }
 
-    pub fn export(&mut self, Origin { snapshot, len }: Origin) -> Result<Exported> {
+    pub fn export(&mut self, ResumePoint { snapshot, len }: ResumePoint) -> Result<Exported> {
         let mut groups = Vec::new();
         for (group, held) in snapshot.groups.iter().enumerate() {
             let first = held.first;
@@ -226,7 +230,7 @@ impl Runtime {
                 Kept::Host(copy) => Ok(copy.bytes.to_vec()),
             });
             let pages = pages.collect::<Result<_>>()?;
-            groups.push(Pages { first, pages });
+            groups.push(GroupPages { first, pages });
         }
         let slot = snapshot.slot.as_ref().map(|copy| copy.bytes.to_vec());
         let slot = slot.unwrap_or_default();
@@ -235,7 +239,7 @@ impl Runtime {
 
     /// `None` if `state` does not have the shape of this model's at `len`.
     pub fn import(&self, state: Exported, len: usize) -> Option<Snapshot> {
-        let ends_at_len = |group: &Pages<_>| {
+        let ends_at_len = |group: &GroupPages<_>| {
             group.first.checked_add(group.pages.len()) == Some(len.div_ceil(PAGE))
         };
         if state.groups.len() != self.pools.len()
@@ -245,12 +249,12 @@ impl Runtime {
             return None;
         }
         let reach = self.reach_without(state.groups.iter().map(|group| group.first), len);
-        let groups = state.groups.into_iter().map(|Pages { first, pages }| {
+        let groups = state.groups.into_iter().map(|GroupPages { first, pages }| {
             let pages = pages
                 .into_iter()
                 .map(|page| Kept::Host(self.host.hold(page)));
             let pages = pages.collect();
-            Pages { first, pages }
+            GroupPages { first, pages }
         });
         (!reach.is_empty()).then(|| Snapshot {
             reach,

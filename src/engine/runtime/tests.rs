@@ -1,11 +1,11 @@
 use std::path::Path;
 
 use kiln_formats::gguf::Gguf;
-use kiln_ir::{PAGE, Window};
+use kiln_ir::{Bounds, PAGE, Window};
 
-use super::pages::PageTable;
+use super::pages::{PagePool, PageTable};
 use super::*;
-use crate::compile::Footprint;
+use crate::compile::Compiled;
 
 fn runtime(name: &str, sequences: usize) -> Runtime {
     let path =
@@ -22,12 +22,8 @@ fn runtime(name: &str, sequences: usize) -> Runtime {
         pool: None,
         cache_types: Default::default(),
     };
-    Runtime::load(
-        &model,
-        &Device::open(DeviceChoice::Cpu, kiln_cpu::CpuOptions::with_threads(2)).unwrap(),
-        &sizes,
-    )
-    .unwrap()
+    let devices = DeviceSet::cpu(kiln_cpu::CpuOptions::with_threads(2));
+    Runtime::load(&model, &devices, &sizes, &kiln_base::progress::Silent).unwrap()
 }
 
 #[test]
@@ -38,11 +34,7 @@ fn sequences_that_take_turns_at_the_pages_give_what_each_gives_alone() {
     let width = runtime.width();
     let alone = texts.each_ref().map(|tokens| {
         let (mut sequence, mut rows) = (runtime.begin().unwrap(), Vec::new());
-        let feed = Feed {
-            sequence: &mut sequence,
-            tokens,
-            outputs: tokens.len(),
-        };
+        let feed = Feed::new(&mut sequence, tokens, tokens.len());
         let keep = |row: &[f32]| {
             rows.push(row.to_vec());
             Ok(())
@@ -55,14 +47,10 @@ fn sequences_that_take_turns_at_the_pages_give_what_each_gives_alone() {
     let (mut a, mut b) = (runtime.begin().unwrap(), runtime.begin().unwrap());
     assert!(runtime.begin().is_err());
     for (first, second) in texts[0].chunks(50).zip(texts[1].chunks(30)) {
-        let feed = |sequence, tokens| Feed {
-            sequence,
-            tokens,
-            outputs: 1,
-        };
-        let rows = runtime
-            .step(&mut [feed(&mut a, first), feed(&mut b, second)])
-            .unwrap();
+        let feed = |sequence, tokens| Feed::new(sequence, tokens, 1);
+        let feeds = &mut [feed(&mut a, first), feed(&mut b, second)];
+        runtime.submit(feeds, Wanted::default()).unwrap();
+        let rows = runtime.wait().unwrap().first().rows();
         assert_eq!(rows[..width], alone[0][a.len() - 1]);
         assert_eq!(rows[width..], alone[1][b.len() - 1]);
     }
@@ -74,7 +62,8 @@ fn a_window_gets_by_with_the_pages_that_are_planned_for_it() {
     for _ in 0..200 {
         let (size, tokens, context) = (rng.usize(1..300), rng.usize(1..200), 5000);
         let window = [Window::Sliding(size), Window::Chunked(size)][rng.usize(..2)];
-        let pages = Footprint::pages(window, Bounds { tokens, outputs: 1 }, context);
+        let pages =
+            kiln_backend::Capacity::pages_for_one(window, Bounds { tokens, outputs: 1 }, context);
         assert!(pages * PAGE < size + tokens + 2 * PAGE);
         let (mut pool, mut table, mut len) =
             (PagePool::new(window, pages), PageTable::default(), 0);
@@ -96,11 +85,8 @@ fn a_model_that_looks_both_ways_takes_a_sequence_in_one_step_or_not_at_all() {
     let mut runtime = runtime("bert", 1);
     let mut sequence = runtime.begin().unwrap();
     let mut feed = |len, outputs| {
-        let feed = Feed {
-            sequence: &mut sequence,
-            tokens: &vec![5; len],
-            outputs,
-        };
+        let tokens = vec![5; len];
+        let feed = Feed::new(&mut sequence, &tokens, outputs);
         runtime.feed(feed, |_| Ok(())).map_err(|e| e.to_string())
     };
     assert!(feed(101, 1).unwrap_err().contains("in one step"));

@@ -5,7 +5,7 @@ use std::time::Instant;
 use kiln_base::Result;
 use kiln_ir::PAGE;
 
-use super::{Running, Scheduler};
+use super::{RunningJob, Scheduler};
 use crate::job::Job;
 use crate::prefix_cache::{Found, common_prefix};
 
@@ -90,7 +90,7 @@ impl Scheduler {
             true => checkpoints(sequence.len(), found.shared, job.tokens.len()),
             false => Vec::new(),
         };
-        self.running.push(Running {
+        self.running.push(RunningJob {
             job,
             sequence,
             checkpoints,

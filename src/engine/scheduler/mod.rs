@@ -17,8 +17,9 @@ use super::job::Job;
 use super::link::Status;
 use super::prefix_cache::PrefixCache;
 use super::speculate::Speculator;
-use crate::runtime::{Runtime, Sequence};
-use shares::Shares;
+use crate::runtime::{Runtime, SequenceState};
+use shares::TokenBudget;
+use step::InFlightStep;
 
 pub struct Scheduler {
     pub runtime: Runtime,
@@ -29,15 +30,15 @@ pub struct Scheduler {
     parallel: usize,
     waiting: VecDeque<Job>,
     /// The oldest is first.
-    running: Vec<Running>,
+    running: Vec<RunningJob>,
     /// Something has happened that may let a waiting job start.
     may_admit: bool,
-    shares: Shares,
+    shares: TokenBudget,
 }
 
-struct Running {
+struct RunningJob {
     job: Job,
-    sequence: Sequence,
+    sequence: SequenceState,
     /// The lengths ahead at which its state goes into the prefix cache.
     checkpoints: Vec<usize>,
 }
@@ -52,7 +53,7 @@ impl Scheduler {
     ) -> Self {
         let scheduler = Self {
             parallel: parallel.min(runtime.bounds().outputs),
-            shares: Shares::new(runtime.bounds().tokens),
+            shares: TokenBudget::new(runtime.bounds().tokens),
             runtime,
             cache,
             speculator,
@@ -75,17 +76,42 @@ impl Scheduler {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
-    /// An error is the device's, and leaves the scheduler fit only for [`Self::fail_all`].
-    pub fn step(&mut self) -> Result<()> {
+    /// Admits what it can, starts a step, and does what it can while the device works. It does not
+    /// wait for the step, so a thread or an event loop can drive it. Until [`Self::finish_step`] has
+    /// the result, nothing else may be called.
+    ///
+    /// An error from either is the device's, and leaves the scheduler fit only for [`Self::fail_all`].
+    pub fn start_step(&mut self) -> Result<Option<InFlightStep>> {
         self.drop_cancelled();
         if std::mem::take(&mut self.may_admit) {
+            // Admitting may restore a long prefix, which the running replies should not wait for.
+            self.deliver();
             self.admit()?;
         }
-        if !self.running.is_empty() {
-            self.run()?;
+        let step = if self.running.is_empty() {
+            None
+        } else {
+            self.launch()?
+        };
+        match &step {
+            Some(step) => self.overlap(step),
+            None => self.publish(),
         }
+        Ok(step)
+    }
+
+    pub fn finish_step(&mut self, step: InFlightStep) -> Result<()> {
+        self.complete(step)?;
         self.publish();
         Ok(())
+    }
+
+    /// Sends callers the tokens of the last step. That normally waits until the next step is on the
+    /// device, so call this before any other slow work.
+    pub fn deliver(&mut self) {
+        self.running
+            .iter_mut()
+            .for_each(|running| running.job.deliver());
     }
 
     pub fn fail_all(&mut self, cause: &Error) {
@@ -133,7 +159,10 @@ impl Scheduler {
     }
 
     fn stop(&mut self, index: usize, is_sound: bool) -> Job {
-        let Running { job, sequence, .. } = self.running.remove(index);
+        let RunningJob {
+            mut job, sequence, ..
+        } = self.running.remove(index);
+        job.deliver();
         if is_sound && job.rules.uses_cache {
             self.cache.keep(&mut self.runtime, &sequence, &job.tokens);
         }

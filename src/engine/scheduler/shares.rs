@@ -7,13 +7,13 @@ const PAUSE: Duration = Duration::from_millis(200);
 /// Fewer tokens at a time would read a prompt much more slowly.
 const MIN_CHUNK: usize = 64;
 
-pub struct Shares {
+pub struct TokenBudget {
     /// The most tokens in a step.
     most: usize,
     chunk: usize,
 }
 
-impl Shares {
+impl TokenBudget {
     pub fn new(most: usize) -> Self {
         let chunk = MIN_CHUNK;
         Self { most, chunk }
@@ -54,10 +54,10 @@ impl Shares {
 
 #[test]
 fn a_long_prompt_holds_up_neither_streams_nor_short_prompts() {
-    let mut shares = Shares::new(512);
+    let mut shares = TokenBudget::new(512);
     assert_eq!(shares.divide(&[9000]), [512]);
     assert_eq!(shares.divide(&[9000, 700, 20]), [256, 236, 20]);
     shares.learn(512, PAUSE * 4);
     assert_eq!(shares.divide(&[1, 9000, 1, 20]), [1, 108, 1, 20]);
-    assert_eq!(Shares::new(2).divide(&[1, 9000, 1]), [1, 0, 1]);
+    assert_eq!(TokenBudget::new(2).divide(&[1, 9000, 1]), [1, 0, 1]);
 }

@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 use kiln_base::{Cause, Result};
 
-use super::{Running, Scheduler};
+use super::{RunningJob, Scheduler};
 use crate::Reason;
 use crate::prefix_cache::common_prefix;
-use crate::rows::Rows;
-use crate::runtime::Feed;
+use crate::runtime::{Feed, Wanted};
+use crate::step_logits::StepLogits;
 
 /// One job's part in a step.
-struct Part {
+struct JobPart {
     /// How many of its own tokens it feeds.
     count: usize,
     /// They are its last, so it samples.
@@ -20,7 +20,7 @@ struct Part {
     draft: Vec<u32>,
 }
 
-impl Part {
+impl JobPart {
     fn tokens(&self) -> usize {
         self.count + self.draft.len()
     }
@@ -30,7 +30,7 @@ impl Part {
     }
 }
 
-impl Running {
+impl RunningJob {
     fn unread(&self) -> usize {
         self.job.tokens.len() - self.sequence.len()
     }
@@ -42,27 +42,63 @@ impl Running {
     }
 }
 
+/// A step that the device has, and whose logits have not been sampled yet.
+pub struct InFlightStep {
+    /// One for each running job.
+    parts: Vec<JobPart>,
+    wanted: Wanted,
+    speculates: bool,
+    started: Instant,
+}
+
 impl Scheduler {
-    pub(super) fn run(&mut self) -> Result<()> {
+    /// Plans a step for the running jobs and starts it, unless the cache cannot hold even one.
+    pub(super) fn launch(&mut self) -> Result<Option<InFlightStep>> {
         let mut parts = self.plan();
         // A batch already uses the arithmetic that checking a draft would.
-        let speculates = matches!(&self.running[..],
-            [alone] if alone.unread() == 1 && alone.job.usage.generated > 0);
+        let speculates = matches!(&self.running[..], [alone] if alone.unread() == 1 && alone.job.usage.generated > 0);
         if speculates {
+            if self.speculator.is_slow() {
+                self.deliver();
+            }
             let bounds = self.runtime.bounds();
             parts[0].draft = (self.speculator).propose(&self.running[0].job, bounds.outputs - 1)?;
         }
         if !self.reserve(&mut parts)? {
             self.retire(0, Err(Cause::CacheTooSmall.into()));
-            return Ok(());
+            return Ok(None);
         }
+        let started = Instant::now();
+        let wanted = self.submit_parts(&parts)?;
+        Ok(Some(InFlightStep {
+            parts,
+            wanted,
+            speculates,
+            started,
+        }))
+    }
 
-        let (started, len) = (Instant::now(), self.running[0].job.tokens.len());
-        let ends = self.forward(&parts)?;
-        self.account(&parts, started.elapsed());
-        if speculates {
+    /// The host's work that does not depend on the step's logits.
+    pub(super) fn overlap(&mut self, step: &InFlightStep) {
+        self.deliver();
+        if self.runtime.is_asynchronous() {
+            let sampling = self
+                .running
+                .iter_mut()
+                .zip(&step.parts)
+                .filter(|(_, part)| part.samples);
+            sampling.for_each(|(running, _)| running.job.sampler.prepare());
+        }
+    }
+
+    /// Waits for the step, samples from it, and retires the jobs that have ended.
+    pub(super) fn complete(&mut self, step: InFlightStep) -> Result<()> {
+        let len = self.running[0].job.tokens.len();
+        let ends = self.sample(&step)?;
+        self.account(&step.parts, step.started.elapsed());
+        if step.speculates {
             let sampled = &self.running[0].job.tokens[len..];
-            (self.speculator).learn(sampled, parts[0].draft.len(), started.elapsed());
+            (self.speculator).learn(sampled, step.parts[0].draft.len(), step.started.elapsed());
         }
         self.pass_checkpoints();
         for (index, end) in ends.into_iter().rev() {
@@ -71,7 +107,7 @@ impl Scheduler {
         Ok(())
     }
 
-    fn plan(&mut self) -> Vec<Part> {
+    fn plan(&mut self) -> Vec<JobPart> {
         for running in &mut self.running {
             if let Some(kept) = running.job.shift() {
                 self.runtime.rewind(&mut running.sequence, kept);
@@ -79,9 +115,9 @@ impl Scheduler {
                 running.checkpoints.clear();
             }
         }
-        let wants: Vec<_> = self.running.iter().map(Running::wants).collect();
+        let wants: Vec<_> = self.running.iter().map(RunningJob::wants).collect();
         let shares = self.shares.divide(&wants).into_iter().zip(&self.running);
-        let part = |(count, running): (usize, &Running)| Part {
+        let part = |(count, running): (usize, &RunningJob)| JobPart {
             count,
             samples: count == running.unread(),
             draft: Vec::new(),
@@ -91,7 +127,7 @@ impl Scheduler {
 
     /// Takes the pages for `parts`, less those of the jobs that it has to preempt. False if even
     /// one job alone finds too few.
-    fn reserve(&mut self, parts: &mut Vec<Part>) -> Result<bool> {
+    fn reserve(&mut self, parts: &mut Vec<JobPart>) -> Result<bool> {
         let mut index = 0;
         while let Some(part) = parts.get(index) {
             let sequence = &mut self.running[index].sequence;
@@ -108,33 +144,44 @@ impl Scheduler {
         Ok(true)
     }
 
-    /// Returns the jobs that have ended, by their indices.
-    fn forward(&mut self, parts: &[Part]) -> Result<Vec<(usize, Result<Reason>)>> {
+    fn submit_parts(&mut self, parts: &[JobPart]) -> Result<Wanted> {
         let (mut feeds, mut best) = (Vec::new(), Some(1));
         let guessed: Vec<_> = match parts {
-            [Part { draft, .. }] if !draft.is_empty() => {
-                let Running { job, sequence, .. } = &mut self.running[0];
+            [JobPart { draft, .. }] if !draft.is_empty() => {
+                let RunningJob { job, sequence, .. } = &mut self.running[0];
                 self.runtime.mark(sequence)?;
                 [&job.tokens[sequence.len()..], draft].concat()
             }
             _ => Vec::new(),
         };
-        for (Running { job, sequence, .. }, part) in self.running.iter_mut().zip(parts) {
+        for (RunningJob { job, sequence, .. }, part) in self.running.iter_mut().zip(parts) {
             if part.samples {
                 best = best.zip(job.sampler.best()).map(|(a, b)| a.max(b));
             }
             let own = &job.tokens[sequence.len()..][..part.count];
-            feeds.extend((part.count > 0).then_some(Feed {
+            feeds.extend((part.count > 0).then_some(Feed::new(
                 sequence,
-                tokens: if part.draft.is_empty() { own } else { &guessed },
-                outputs: part.outputs(),
-            }));
+                if part.draft.is_empty() { own } else { &guessed },
+                part.outputs(),
+            )));
         }
-        let mut rows = Rows::step(&mut self.runtime, &mut feeds, best)?;
+        let top_k = best.filter(|_| parts.iter().any(|part| part.outputs() > 0));
+        let wanted = Wanted {
+            top_k,
+            ..Wanted::default()
+        };
+        self.runtime.submit(&mut feeds, wanted).map(|()| wanted)
+    }
+
+    /// Returns the jobs that have ended, by their indices.
+    fn sample(&mut self, step: &InFlightStep) -> Result<Vec<(usize, Result<Reason>)>> {
+        let (parts, asked_top_k) = (&step.parts, step.wanted.top_k.is_some());
+        let count = parts.iter().map(JobPart::outputs).sum();
+        let mut rows = StepLogits::wait(&mut self.runtime, count, asked_top_k)?;
 
         let (mut ends, mut row, mut sound) = (Vec::new(), 0, None);
         for (index, (running, part)) in self.running.iter_mut().zip(parts).enumerate() {
-            let Running { job, sequence, .. } = running;
+            let RunningJob { job, sequence, .. } = running;
             let (len, generated) = (job.tokens.len(), job.usage.generated);
             if part.count > 0 {
                 job.report_prefill(sequence.len());
@@ -162,8 +209,8 @@ impl Scheduler {
         Ok(ends)
     }
 
-    fn account(&mut self, parts: &[Part], time: Duration) {
-        let tokens: usize = parts.iter().map(Part::tokens).sum();
+    fn account(&mut self, parts: &[JobPart], time: Duration) {
+        let tokens: usize = parts.iter().map(JobPart::tokens).sum();
         let read = parts.iter().filter(|part| part.count > 1);
         let read: usize = read.map(|part| part.count).sum();
         self.shares.learn(tokens, time);
@@ -178,6 +225,7 @@ impl Scheduler {
         for running in &mut self.running {
             let len = running.sequence.len();
             if running.checkpoints.contains(&len) {
+                running.job.deliver();
                 (self.cache).keep(&mut self.runtime, &running.sequence, &running.job.tokens);
             }
             self.may_admit |= running.checkpoints.iter().any(|&at| at <= len);

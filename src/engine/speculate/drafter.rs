@@ -9,8 +9,8 @@ use kiln_formats::gguf::{Metadata, MetadataValue};
 use super::odds::{Costs, Estimate, UsualTime, verdicts};
 use crate::job::Job;
 use crate::prefix_cache::common_prefix;
-use crate::rows::Rows;
-use crate::runtime::{Feed, Runtime, Sequence};
+use crate::runtime::{Feed, Runtime, SequenceState, Wanted};
+use crate::step_logits::StepLogits;
 
 const USUAL_CHANCE: f64 = 0.65;
 /// While drafting does not pay, a short draft after this many steps finds out if that has changed.
@@ -19,7 +19,7 @@ const PROBE_LEN: usize = 2;
 
 pub struct Drafter {
     runtime: Runtime,
-    sequence: Sequence,
+    sequence: SequenceState,
     /// What `sequence` has read.
     read: Vec<u32>,
     draft: Vec<u32>,
@@ -72,12 +72,14 @@ impl Drafter {
             }
             let tokens = &unread[..unread.len().min(self.runtime.bounds().tokens)];
             let samples = tokens.len() == unread.len();
-            let feed = Feed {
-                sequence: &mut self.sequence,
-                tokens,
-                outputs: samples.into(),
+            let feed = Feed::new(&mut self.sequence, tokens, samples.into());
+            let wanted = Wanted {
+                top_k: sampler.best().filter(|_| samples),
+                ..Wanted::default()
             };
-            let mut rows = Rows::step(&mut self.runtime, &mut [feed], sampler.best())?;
+            self.runtime.submit(&mut [feed], wanted)?;
+            let mut rows =
+                StepLogits::wait(&mut self.runtime, samples.into(), wanted.top_k.is_some())?;
             if !samples {
                 continue;
             }

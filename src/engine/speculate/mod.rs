@@ -53,7 +53,12 @@ impl Speculator {
         }
     }
 
-    /// At most `most` tokens. Looking up is free, so it goes first.
+    /// Whether proposing may run a model.
+    pub fn is_slow(&self) -> bool {
+        self.drafter.is_some()
+    }
+
+    /// Guesses at most `most` tokens. Looking up is free, so it goes first.
     pub fn propose(&mut self, job: &Job, most: usize) -> Result<Vec<u32>> {
         // The step gives one token more than it accepts.
         let most = most.min(self.most).min(job.room().saturating_sub(1));

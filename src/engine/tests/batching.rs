@@ -36,7 +36,7 @@ fn preemption_changes_nothing_whether_the_state_is_kept_or_computed_again() {
         let requests = [1, 2, 3, 4].map(|seed| request(&random_tokens(seed, 90), seed, 170));
         let engine = start(
             model(name),
-            Settings {
+            EngineSettings {
                 host_cache,
                 ..settings(4)
             },
@@ -154,7 +154,7 @@ fn a_storm_with_too_few_pages_leaks_none_and_keeps_to_its_memory() {
         let host_cache = 600_000;
         let engine = start(
             model(name),
-            Settings {
+            EngineSettings {
                 host_cache,
                 ..settings(6)
             },

@@ -1,15 +1,20 @@
-use kiln_backend::{Backend, Place, Scored};
-use kiln_cpu::Cpu;
-use kiln_ir::Step;
+use kiln_backend::conformance::RunStep;
+use kiln_backend::{
+    Backend, CheckedStep, Inbound, Outputs, Place, Readback, Segment, StepLimits, TopEntry,
+};
+use kiln_cpu::{Cpu, CpuDevice};
+use kiln_ir::Value;
 use kiln_text::Grammar;
 
 use super::*;
 
-/// The CPU, which gives only the best of each row as a GPU does, and goes wrong on demand.
+/// The CPU, which gives only the top k of each row as a GPU does, and goes wrong on demand.
 struct Mock {
     cpu: Cpu,
+    logits: Value,
+    step: Option<CheckedStep>,
     rows: Vec<f32>,
-    best: Vec<Scored>,
+    top_k: Vec<TopEntry>,
 }
 
 const LOSES_THE_DEVICE: u32 = 5;
@@ -17,38 +22,47 @@ const PANICS: u32 = 6;
 const GIVES_NAN: u32 = 7;
 
 impl Backend for Mock {
-    fn bounds(&self) -> Bounds {
-        self.cpu.bounds()
+    fn limits(&self) -> &StepLimits {
+        self.cpu.limits()
     }
 
-    fn run(&mut self, step: &Step) -> Result<&[f32], Error> {
+    fn is_asynchronous(&self) -> bool {
+        true
+    }
+
+    fn submit_segment(&mut self, step: &CheckedStep, _: &Segment, _: Inbound) -> Result<(), Error> {
+        assert!(self.step.replace(step.clone()).is_none());
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<Outputs<'_>, Error> {
+        let step = self.step.take().unwrap();
         let prompts = step.sequences.iter().filter(|it| it.position == 0);
         let first: Vec<_> = prompts.map(|it| step.tokens[it.rows.start]).collect();
         assert!(!first.contains(&PANICS));
         if first.contains(&LOSES_THE_DEVICE) {
             return Err(Error::Device("the device is lost".into()));
         }
-        self.rows = self.cpu.run(step)?.to_vec();
+        self.rows = self.cpu.run(&step)?;
         if first.first() == Some(&GIVES_NAN) {
             self.rows[100] = f32::NAN;
         }
-        Ok(&self.rows)
-    }
-
-    fn run_best(&mut self, step: &Step, count: usize) -> Result<Scores<'_>, Error> {
-        let best = self.run(step)?.chunks(384).flat_map(|row| {
-            let scored = (0..)
+        let Some(k) = step.top_k else {
+            return Ok(Outputs(vec![(self.logits, Readback::Rows(&self.rows))]));
+        };
+        let top_k = self.rows.chunks(384).flat_map(|row| {
+            let entries = (0..)
                 .zip(row)
-                .map(|(token, &logit)| Scored { token, logit });
-            let mut scored: Vec<_> = scored.collect();
-            scored.sort_by(|a, b| b.logit.total_cmp(&a.logit));
-            scored.into_iter().take(count)
+                .map(|(index, &number)| TopEntry { index, number });
+            let mut entries: Vec<_> = entries.collect();
+            entries.sort_by(|a, b| b.number.total_cmp(&a.number));
+            entries.into_iter().take(k)
         });
-        self.best = best.collect();
-        Ok(Scores::Best(&self.best))
+        self.top_k = top_k.collect();
+        Ok(Outputs(vec![(self.logits, Readback::TopK(&self.top_k))]))
     }
 
-    fn rows(&mut self) -> Result<&[f32], Error> {
+    fn read(&mut self, _: Value) -> Result<&[f32], Error> {
         Ok(&self.rows)
     }
 
@@ -65,16 +79,23 @@ impl Backend for Mock {
     }
 }
 
-fn mocked(settings: Settings) -> Engine {
-    let load = |model: &_, sizes: &_| {
-        let runtime = Runtime::load_with(model, sizes, |program, weights, capacity| {
-            let cpu = Cpu::load(cpu::CpuOptions::with_threads(1), program, weights, capacity)?;
-            let (rows, best) = Default::default();
-            Ok(Box::new(Mock { cpu, rows, best }))
-        });
-        runtime.map(|it| (it, String::new()))
+fn mocked(settings: EngineSettings) -> Engine {
+    let load = |model: &_, sizes: &_, _: &dyn kiln_base::progress::Progress| {
+        Runtime::load_with(model, sizes, |program, weights, capacity| {
+            let cpu = CpuDevice::new(cpu::CpuOptions::with_threads(1))
+                .load(program, weights, capacity)?;
+            let (logits, (step, rows, top_k)) =
+                (program.graph.outputs()[0].value, Default::default());
+            Ok(Box::new(Mock {
+                cpu,
+                logits,
+                step,
+                rows,
+                top_k,
+            }))
+        })
     };
-    Engine::start(model("llama"), settings, load).unwrap()
+    Engine::start_with(model("llama"), settings, String::new(), load, &Silent).unwrap()
 }
 
 #[test]
@@ -131,7 +152,7 @@ fn logits_that_are_not_numbers_fail_only_their_request() {
 fn a_full_queue_refuses_and_cancelling_frees_its_places() {
     let engine = start(
         model("llama"),
-        Settings {
+        EngineSettings {
             queue: 2,
             ..settings(1)
         },

@@ -1,13 +1,13 @@
 use std::fs;
 
-use kiln_formats::gguf::{self, TensorInfo};
+use kiln_formats::gguf::{self, Metadata, TensorInfo};
 use kiln_formats::quant::F32;
-use kiln_text::{Conversation, Message};
+use kiln_text::{ChatTemplate, Conversation, Message};
 
 use super::*;
 use crate::compile::LoraAdapter;
 
-fn with_context(context: usize) -> Settings {
+fn with_context(context: usize) -> EngineSettings {
     let mut settings = settings(1);
     settings.sizes.context = Some(context);
     settings
@@ -57,7 +57,7 @@ fn a_shift_goes_on_as_if_the_older_half_had_never_been_there() {
 fn a_chat_that_is_too_long_loses_whole_turns_and_keeps_its_system_message() {
     let mut prompter = model("llama").prompter;
     let source = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}";
-    prompter.template = Some(ChatTemplate::new(source).unwrap());
+    prompter.template = ChatTemplate::new(source);
     let turn = |n| ["user", "assistant"].map(|role| Message::new(role, format!("turn {n}")));
     let mut messages = vec![Message::new("system", "rules")];
     messages.extend((0..30).flat_map(turn).take(59));
@@ -80,7 +80,7 @@ fn a_chat_that_is_too_long_loses_whole_turns_and_keeps_its_system_message() {
 fn a_turn_that_is_too_long_is_cut_after_the_system_message_and_its_own_header() {
     let mut prompter = model("llama").prompter;
     let source = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}";
-    prompter.template = Some(ChatTemplate::new(source).unwrap());
+    prompter.template = ChatTemplate::new(source);
     let long = Message::new("user", "x".repeat(900) + " end");
     let prompt = Prompt::Chat(Conversation {
         messages: vec![Message::new("system", "rules"), long],
@@ -197,7 +197,7 @@ fn a_state_belongs_to_its_adapters_and_their_scales() {
         let adapters = Vec::from_iter(scale.map(|it| LoraAdapter::open(&adapter, it).unwrap()));
         let compiled = compiled("llama").with_adapters(adapters).unwrap();
         start(
-            Model {
+            OpenedModel {
                 compiled,
                 ..model("llama")
             },

@@ -4,19 +4,25 @@ mod batching;
 mod embedding;
 mod faults;
 mod long;
+mod signatures;
 mod speculation;
 
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
 
-use kiln_backend::Scores;
+use kiln_base::Error;
+use kiln_base::progress::Silent;
 use kiln_cpu as cpu;
 use kiln_formats::gguf::Gguf;
 use kiln_ir::Bounds;
-use kiln_text::sample;
+use kiln_text::sample::{Grammars, Sampler, Seed};
+use kiln_text::{Tokenizer, sample};
 
 use super::*;
 use crate::compile::Compiled;
-use crate::runtime::{Device, DeviceChoice, Feed, Runtime, Sizes};
+use crate::models::Pooling;
+use crate::runtime::{DeviceSet, Feed, Runtime, Sizes};
+use crate::worker::Order;
 
 /// Dense, sliding windows, a mixture, two hybrids, and one without attention.
 const MODELS: [&str; 6] = [
@@ -59,12 +65,12 @@ fn compiled(name: &str) -> Compiled {
     .unwrap()
 }
 
-fn model(name: &str) -> Model {
+fn model(name: &str) -> OpenedModel {
     let compiled = compiled(name);
-    Model {
+    OpenedModel {
         prompter: Prompter {
             tokenizer: Arc::new(Tokenizer::new(&compiled.metadata, None).unwrap()),
-            template: None,
+            template: Err(kiln_base::Cause::NoChatTemplate.into()),
             defaults: Defaults::default(),
         },
         draft: None,
@@ -72,8 +78,8 @@ fn model(name: &str) -> Model {
     }
 }
 
-fn settings(sequences: usize) -> Settings {
-    Settings::new(Sizes {
+fn settings(sequences: usize) -> EngineSettings {
+    EngineSettings::new(Sizes {
         context: Some(CONTEXT),
         longest: None,
         step: Bounds {
@@ -86,14 +92,16 @@ fn settings(sequences: usize) -> Settings {
     })
 }
 
-fn runtime(model: &Compiled, sizes: &Sizes) -> Result<Runtime, Error> {
-    let device = Device::open(DeviceChoice::Cpu, cpu::CpuOptions::with_threads(1))?;
-    Runtime::load(model, &device, sizes)
+fn one_thread() -> DeviceSet {
+    DeviceSet::cpu(cpu::CpuOptions::with_threads(1))
 }
 
-fn start(model: Model, settings: Settings) -> Engine {
-    let load = |model: &_, sizes: &_| runtime(model, sizes).map(|it| (it, String::new()));
-    Engine::start(model, settings, load).unwrap()
+fn runtime(model: &Compiled, sizes: &Sizes) -> Result<Runtime, Error> {
+    Runtime::load(model, &one_thread(), sizes, &Silent)
+}
+
+fn start(model: OpenedModel, settings: EngineSettings) -> Engine {
+    Engine::start(model, settings, one_thread(), &Silent).unwrap()
 }
 
 fn random_tokens(seed: u64, len: usize) -> Vec<u32> {
@@ -152,11 +160,7 @@ impl Oracle {
                 self.runtime.rewind(&mut sequence, 0);
             }
             let (tokens, mut choice) = (&history[sequence.len()..], None);
-            let feed = Feed {
-                sequence: &mut sequence,
-                tokens,
-                outputs: 1,
-            };
+            let feed = Feed::new(&mut sequence, tokens, 1);
             let sample = |row: &[f32]| {
                 choice = sampler.sample(sample::Logits::All(row), &history, position)?;
                 Ok(())

@@ -33,11 +33,11 @@ fn check(name: &str, draft: Option<&str>) -> (u64, u64) {
     };
     let draft = draft.map(compiled);
     let engine = start(
-        Model {
+        OpenedModel {
             draft,
             ..model(name)
         },
-        Settings {
+        EngineSettings {
             speculation,
             ..settings(2)
         },
@@ -91,16 +91,17 @@ fn a_draft_with_another_vocabulary_is_refused() {
     let mut draft = compiled("llama");
     let mut tokens = kiln_formats::gguf::Texts::default();
     (0..384).for_each(|id| tokens.push(format!("<{id}>").as_bytes()));
-    (draft.metadata).set(
+    (Arc::make_mut(&mut draft.metadata)).set(
         "tokenizer.ggml.tokens",
         kiln_formats::gguf::MetadataValue::Texts(tokens),
     );
-    let model = Model {
+    let model = OpenedModel {
         draft: Some(draft),
         ..model("llama")
     };
-    let load = |model: &_, sizes: &_| runtime(model, sizes).map(|it| (it, String::new()));
-    let error = Engine::start(model, settings(1), load).err().unwrap();
+    let error = Engine::start(model, settings(1), one_thread(), &Silent)
+        .err()
+        .unwrap();
     assert!(error.to_string().contains("another vocabulary"));
 }
 

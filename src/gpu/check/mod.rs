@@ -4,17 +4,17 @@
 mod cases;
 mod vet;
 
-use kiln_backend::conformance::{CaseSpec, ConformanceCase, Tolerance};
-use kiln_backend::{Backend, CacheType, CacheTypes, Scored, Scores};
+use kiln_backend::conformance::{CaseSpec, ConformanceCase, RunStep, Tolerance};
+use kiln_backend::{Backend, CacheType, CacheTypes, TopEntry};
 use kiln_base::{Error, Result, parallel};
 
+use super::adapter::Adapter;
+use super::backend::Gpu;
 use super::load::GpuLoadOptions;
 use super::tiers::{Tier, Tiers};
-use super::{Adapter, Gpu};
 
 #[cfg(test)]
 pub use cases::{all as all_cases, case, oversized, schedules};
-pub use vet::Grade;
 
 /// One small graph on an adapter with some of its tiers.
 pub struct Check {
@@ -33,7 +33,7 @@ pub(super) enum Kind {
     Candidates,
     Cache(CacheTypes),
     /// The best numbers of each row.
-    Best,
+    TopK,
 }
 
 impl Check {
@@ -57,7 +57,7 @@ impl Check {
             .chain(subgroups.clone().map(Tier::with_needs))
         {
             add(tiers, Kind::Whole, cases::all());
-            add(tiers, Kind::Best, cases::scores());
+            add(tiers, Kind::TopK, cases::scores());
             for [keys, values] in [
                 [CacheType::Q8_0, CacheType::Q4_0],
                 [CacheType::Q4_0, CacheType::Q8_0],
@@ -134,8 +134,8 @@ impl Check {
             case.compare(&expected, &tolerance, &mut load(false)?)?;
         }
         let mut gpu = load(true)?;
-        if self.kind == Kind::Best {
-            return compare_best(&case, &mut gpu);
+        if self.kind == Kind::TopK {
+            return compare_top_k(&case, &mut gpu);
         }
         // The second round, at the latest, finds stale state.
         let rounds = gpu.tuning_keys.iter().map(|key| key.candidates.len());
@@ -153,24 +153,24 @@ impl Check {
 }
 
 /// Against sorting the whole rows of the same step on the host.
-fn compare_best(case: &ConformanceCase, gpu: &mut Gpu) -> Result<()> {
+fn compare_top_k(case: &ConformanceCase, gpu: &mut Gpu) -> Result<()> {
     let mut counts = [1, 40, 256, 7].into_iter().cycle();
     let outcome = case.try_feed(case.spec.steps, |step| {
         let count = counts.next().unwrap_or(1);
-        let Scores::Best(actual) = gpu.run_best(step, count)? else {
+        let Some(actual) = gpu.run_top_k(step, count)? else {
             return Err(Error::Device("it gave whole rows".into()));
         };
-        let (actual, rows) = (actual.to_vec(), gpu.rows()?);
+        let rows = gpu.read(gpu.graph.outputs()[0].value)?;
         let expected = rows
             .chunks(rows.len() / step.outputs.len())
             .flat_map(|row| {
                 let mut all: Vec<_> = (0..)
                     .zip(row)
-                    .map(|(token, &logit)| Scored { token, logit })
+                    .map(|(index, &number)| TopEntry { index, number })
                     .collect();
                 all.sort_by(|a, b| {
-                    b.logit
-                        .partial_cmp(&a.logit)
+                    b.number
+                        .partial_cmp(&a.number)
                         .unwrap_or(std::cmp::Ordering::Equal)
                 });
                 all.into_iter().take(count)

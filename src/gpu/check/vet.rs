@@ -6,28 +6,21 @@
 use std::time::{Duration, Instant};
 
 use kiln_backend::Backend;
-use kiln_backend::conformance::ConformanceCase;
+use kiln_backend::conformance::{ConformanceCase, RunStep};
 use kiln_base::progress::Progress;
 use kiln_base::{Cause, Result};
-use serde::{Deserialize, Serialize};
 
 use super::{Check, Kind, cases};
-use crate::tiers::Tier;
-use crate::{Adapter, Gpu, GpuLoadOptions, Switches};
+use crate::adapter::Adapter;
+use crate::backend::Gpu;
+use crate::load::GpuLoadOptions;
+use crate::tiers::{Grade, Switches, Tier};
 
 /// So much slower than f32 is not noise.
 const TOO_SLOW: f64 = 1.3;
 /// A shorter product is bound by latency, and not by arithmetic.
 const LONG_ENOUGH: Duration = Duration::from_micros(500);
 const TURNS: usize = 5;
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Grade {
-    Good,
-    Slow,
-    Wrong,
-}
 
 impl Adapter {
     /// With the tiers that `switches` ask for, but none that is wrong, and unless it is asked for
@@ -107,9 +100,9 @@ impl Adapter {
         let program = case.program(true);
         let (weights, options) = (case.weights(&program), GpuLoadOptions::default());
         let mut gpu = Gpu::load(self, &program, &weights, &case.capacity, options).ok()?;
-        gpu.start_stopwatch(Instant::now()).ok()?;
+        gpu.start_timing(Instant::now()).ok()?;
         for _ in 0..TURNS {
-            (case.try_feed(case.spec.steps, |step| gpu.run(step).map(<[f32]>::to_vec))).ok()?;
+            (case.try_feed(case.spec.steps, |step| gpu.run(step))).ok()?;
         }
         let timings = gpu.take_timings().into_iter();
         let products = timings.filter(|timing| timing.multiply_adds > 0);

@@ -1,7 +1,6 @@
 //! Turns a program into a [`Blueprint`] for a target. It needs no device and no weight data.
 
 mod attention;
-mod best;
 mod buffers;
 mod bundle;
 mod cache;
@@ -14,6 +13,7 @@ mod kernel;
 mod product;
 mod recurrent;
 mod rows;
+mod top_k;
 
 use std::collections::HashMap;
 
@@ -78,8 +78,10 @@ pub fn lower(program: &Program, capacity: &Capacity, options: Options) -> Result
         split_rows: SPLIT_ROWS,
     };
     let is_streamed = |index| options.streamed.get(index) == Some(&true);
+    let (demand, first_output) = (graph.demand(), graph.outputs()[0].value);
+    let mut top_k = None;
     for (index, node) in program.nodes().filter(|(_, node)| !node.op.is_leaf()) {
-        // A dispatch cannot span a visit to another device, or an upload.
+        // A dispatch cannot span a segment on another device, or an upload.
         let between = graph.nodes().get(lowering.node + 1..index).unwrap_or(&[]);
         if is_streamed(index)
             || is_streamed(lowering.node)
@@ -87,12 +89,18 @@ pub fn lower(program: &Program, capacity: &Capacity, options: Options) -> Result
         {
             lowering.flush();
         }
+        // A step may skip either node, so they share neither a dispatch nor a scratch buffer's content.
+        if demand[index] != demand[lowering.node] {
+            lowering.flush();
+            lowering.grouped = None;
+        }
         lowering.node = index;
         lowering.buffers.guest = is_streamed(index).then_some(index);
         lowering.node(node)?;
+        if node.results.contains(&first_output) {
+            top_k = Some(lowering.top_k(first_output));
+        }
     }
-    let has_result = lowering.node == graph.producer(graph.result());
-    let best = has_result.then(|| lowering.best(graph.result()));
     lowering.flush();
     let (buffers, bounds) = (lowering.buffers).finish(capacity.step, target.binding_bytes)?;
     Ok(Blueprint {
@@ -101,7 +109,7 @@ pub fn lower(program: &Program, capacity: &Capacity, options: Options) -> Result
         modules: lowering.modules,
         dispatches: lowering.dispatches,
         tuning_keys: lowering.tuning_keys,
-        best,
+        top_k,
         split_rows: lowering.split_rows,
     })
 }
@@ -134,7 +142,7 @@ impl Lowering<'_> {
     fn node(&mut self, node: &Node) -> Result<()> {
         let result = node.results[0];
         match &node.op {
-            Op::Input(_) | Op::Angles(_) | Op::Weight(_) | Op::Param(_) => {}
+            Op::Input(_) | Op::Floats(_) | Op::Angles(_) | Op::Weight(_) | Op::Param(_) => {}
             Op::Cache(_) | Op::Slot(_) => {}
             Op::Gather(op) => self.gather(op, result)?,
             Op::Select(op) => self.select(op, result),

@@ -9,8 +9,8 @@ use std::sync::Mutex;
 use kiln_base::progress::Silent;
 use kiln_formats::quant::{Encoding, Format};
 
-use super::check::{self, Check, Grade, Kind};
-use super::tiers::{Switches, Tier, Tiers};
+use super::check::{self, Check, Kind};
+use super::tiers::{Grade, Switches, Tier, Tiers};
 use super::{Adapter, adapters};
 
 /// `None` only if the environment asks for the tests that need one to be skipped.
@@ -118,7 +118,7 @@ fn quantised_caches_keep_numbers_that_they_can_hold() {
 
 #[test]
 fn the_best_numbers_of_a_row_are_those_that_the_host_finds() {
-    run(|check| check.kind == Kind::Best);
+    run(|check| check.kind == Kind::TopK);
 }
 
 #[test]

@@ -7,9 +7,10 @@ use naga::back::{hlsl, msl};
 
 use super::models;
 use crate::lower::{Choice, Options};
+use crate::offline::{Shader, kernels, kernels_for};
 use crate::target::{Class, Matrices, Target};
 use crate::wgsl::{Source, Template};
-use crate::{Kernel, Switches, check, kernels, kernels_for, lower};
+use crate::{Switches, check, lower};
 
 fn compiled(text: &str, context: usize) -> (Program, Capacity) {
     let graph = passes::run(passes::FUSE, text.parse().unwrap()).unwrap();
@@ -26,14 +27,14 @@ fn compiled(text: &str, context: usize) -> (Program, Capacity) {
     (Program::new(graph), capacity)
 }
 
-fn discrete(program: &Program, capacity: &Capacity) -> Vec<Kernel> {
+fn discrete(program: &Program, capacity: &Capacity) -> Vec<Shader> {
     kernels(program, capacity, Class::Discrete, Switches::Auto)
         .unwrap()
         .0
 }
 
 /// Checks that a kernel is within the target's limits, and that Metal and DirectX can be given it.
-fn check_module(kernel: &Kernel, target: &Target) {
+fn check_module(kernel: &Shader, target: &Target) {
     let (module, info) = kernel.validate(target).unwrap();
     let (mut bindings, mut bytes) = (0, 0);
     for (handle, global) in module.global_variables.iter() {

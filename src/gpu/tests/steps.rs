@@ -1,13 +1,13 @@
 //! What a step costs, and how it fails.
 
-use kiln_backend::conformance::{self, ConformanceCase};
-use kiln_backend::{Backend, Counters, Place, Scores};
+use kiln_backend::conformance::{self, ConformanceCase, RunStep};
+use kiln_backend::{Backend, Counters, Place};
 use kiln_base::Result;
 use kiln_ir::{Sequence, Step};
 
 use super::{adapter, binding_at_most, core, models};
 use crate::check::case;
-use crate::{Adapter, Gpu, GpuLoadOptions};
+use crate::{Adapter, Gpu, GpuDevice, GpuLoadOptions};
 
 const LAYERS: usize = 3;
 
@@ -30,7 +30,7 @@ fn load(adapter: &Adapter, case: &ConformanceCase) -> Result<Gpu> {
 fn run(gpu: &mut Gpu, case: &ConformanceCase) -> (Vec<f32>, Vec<Counters>) {
     let mut counters = Vec::new();
     let [rows, _] = case.feed(case.spec.steps, |step| {
-        let rows = gpu.run(step).unwrap().to_vec();
+        let rows = gpu.run(step).unwrap();
         counters.extend(gpu.counters());
         rows
     });
@@ -93,7 +93,10 @@ fn bounds_shrink_until_activations_can_be_bound() {
     let Some(adapter) = adapter() else { return };
     let logits = 101 * 4;
     let gpu = load(&binding_at_most(&adapter, 40 * logits), &dense()).unwrap();
-    assert_eq!((gpu.bounds().tokens, gpu.bounds().outputs), (40, 40));
+    assert_eq!(
+        (gpu.limits().bounds.tokens, gpu.limits().bounds.outputs),
+        (40, 40)
+    );
 
     let error = load(&binding_at_most(&adapter, 1024), &dense())
         .err()
@@ -160,19 +163,11 @@ fn the_next_token_is_recorded_ahead_and_only_its_best_logits_come_back() {
         case.feed(case.spec.steps, |step| {
             gpu.prepared.take_if(|_| !is_ahead);
             let outputs = vec![step.tokens.len() as u32 - 1];
-            let Scores::Best(best) = gpu
-                .run_best(
-                    &Step {
-                        outputs,
-                        ..step.clone()
-                    },
-                    5,
-                )
-                .unwrap()
-            else {
-                panic!("whole rows")
+            let step = Step {
+                outputs,
+                ..step.clone()
             };
-            all.extend_from_slice(best);
+            all.extend(gpu.run_top_k(&step, 5).unwrap().unwrap());
             Vec::new()
         });
         (all, gpu.counters)
@@ -187,12 +182,14 @@ fn a_nan_is_among_the_best_so_that_the_sampler_sees_it() {
     let Some(adapter) = adapter() else { return };
     let case = ConformanceCase::new(case("nan", 300, &[[1, 0]], "%y = map(log(add(%x, 0.99)))"));
     let mut gpu = load(&adapter, &case).unwrap();
-    let Scores::Best(&[best]) = gpu.run_best(&one_token(), 1).unwrap() else {
-        panic!("not one number")
-    };
-    let first = gpu.rows().unwrap().iter().position(|x| x.is_nan());
-    assert_eq!(Some(best.token as usize), first);
-    assert!(best.logit.is_nan());
+    let top = gpu.run_top_k(&one_token(), 1).unwrap().unwrap();
+    let first = gpu
+        .read(gpu.graph.outputs()[0].value)
+        .unwrap()
+        .iter()
+        .position(|x| x.is_nan());
+    assert_eq!(Some(top[0].index as usize), first);
+    assert!(top.len() == 1 && top[0].number.is_nan());
 }
 
 #[test]
@@ -251,16 +248,80 @@ fn a_sequence_goes_on_alike_from_state_that_was_copied_or_saved() {
             first.save(from, &mut saved).unwrap();
             first.copy(from, to).unwrap();
         }
-        let stale = second.run(&at(1, 2)).unwrap().to_vec();
+        let stale = second.run(&at(1, 2)).unwrap();
         let mut rest = &saved[..];
         for place in places(2) {
             second.restore(place, &mut rest).unwrap();
         }
-        let expected = first.run(&at(1, 1)).unwrap().to_vec();
+        let expected = first.run(&at(1, 1)).unwrap();
         assert!(rest.is_empty() && stale != expected);
         assert!(first.run(&at(1, 2)).unwrap() == expected);
         assert!(second.run(&at(1, 2)).unwrap() == expected);
         let short = places(0).map(|place| second.restore(place, &mut &saved[1..]));
         assert!(short.iter().any(Result::is_err));
     }
+}
+
+#[test]
+fn a_step_runs_and_fetches_only_the_outputs_that_it_wants() {
+    let Some(adapter) = adapter() else { return };
+    let case = ConformanceCase::new(conformance::two_outputs());
+    let mut gpu = load(&adapter, &case).unwrap();
+    case.check_each_set_of_outputs(&mut gpu);
+    let [first, second] = [0, 1].map(|index| {
+        gpu.counters = Counters::default();
+        let wanted = kiln_ir::OutputSet::NONE.with(index);
+        gpu.run(&Step {
+            wanted,
+            ..one_token()
+        })
+        .unwrap();
+        gpu.counters
+    });
+    assert!(second.dispatches < first.dispatches);
+    assert_eq!(
+        [first, second].map(|it| it.readback_bytes),
+        [101 * 4 + 32, 32 * 4 + 32]
+    );
+}
+
+#[test]
+fn graphs_on_one_device_share_their_weights_and_survive_one_that_fails_to_load() {
+    let Some(adapter) = adapter() else { return };
+    let (device, case) = (GpuDevice::new(adapter), dense());
+    let (program, options) = (case.program(true), GpuLoadOptions::default());
+    let load = || {
+        let lowered = device
+            .lower(program.clone(), &case.capacity, options)
+            .unwrap();
+        device
+            .load(lowered, &case.weights(&program), options)
+            .unwrap()
+    };
+    let (mut first, mut second) = (load(), load());
+    assert!(first.device.raw == second.device.raw && first._resident.len() == 1 + 7 * LAYERS);
+    assert!((first._resident.iter().zip(&second._resident)).all(|(a, b)| a.copy == b.copy));
+
+    let connection = first.device.connection.clone();
+    let loading = crate::device::Device::on(connection, device.adapter(), String::new());
+    assert!(
+        loading
+            .buffer(1 << 50, wgpu::BufferUsages::STORAGE)
+            .is_err()
+    );
+    drop(loading);
+
+    // Both are in flight at once, and the second outlives the one that uploaded its weights.
+    let step = first.limits().check(one_token()).unwrap();
+    first
+        .submit(&step)
+        .and_then(|()| second.submit(&step))
+        .unwrap();
+    let expected = first.wait().unwrap().first().rows().to_vec();
+    drop(first);
+    assert!(second.wait().unwrap().first().rows() == expected);
+    let resident = || device.resident_bytes(&case.weights(&program), &program.graph);
+    assert!(resident() > 0);
+    drop(second);
+    assert_eq!(resident(), 0);
 }

@@ -1,12 +1,13 @@
 use std::path::PathBuf;
 
+use kiln_base::progress::Silent;
 use kiln_formats::gguf::{self, TensorInfo};
 use kiln_formats::quant::F32;
 use kiln_ir::Bounds;
 
 use super::*;
 use crate::compile::Compiled;
-use crate::runtime::{Device, DeviceChoice, Feed, Runtime, Sizes};
+use crate::runtime::{DeviceChoice, DeviceOptions, DeviceSet, Feed, Runtime, Sizes};
 
 const ALPHA: f32 = 3.0;
 
@@ -105,20 +106,19 @@ fn logits(model: &Compiled, device: DeviceChoice) -> Vec<f32> {
         pool: None,
         cache_types: Default::default(),
     };
-    let device = Device::open(device.clone(), kiln_cpu::CpuOptions::with_threads(1)).unwrap();
-    let mut runtime = Runtime::load(model, &device, &sizes).unwrap();
+    let options = DeviceOptions::new(device, kiln_cpu::CpuOptions::with_threads(1));
+    let devices = DeviceSet::open(&options, &Silent).unwrap();
+    let mut runtime = Runtime::load(model, &devices, &sizes, &Silent).unwrap();
     let (mut sequence, mut logits) = (runtime.begin().unwrap(), Vec::new());
     for tokens in [&Vec::from_iter((0..20).map(|n| n * 17))[..], &[5]] {
         let (sequence, outputs) = (&mut sequence, tokens.len());
-        logits.extend(
-            runtime
-                .step(&mut [Feed {
-                    sequence,
-                    tokens,
-                    outputs,
-                }])
-                .unwrap(),
-        );
+        runtime
+            .submit(
+                &mut [Feed::new(sequence, tokens, outputs)],
+                Default::default(),
+            )
+            .unwrap();
+        logits.extend(runtime.wait().unwrap().first().rows());
     }
     logits
 }

@@ -1,10 +1,10 @@
 //! The two ends of a model: from tokens to vectors, and from vectors to the result.
 
-use kiln_base::{Error, Result};
-use kiln_ir::{Input, Unary, Value};
+use kiln_base::Result;
+use kiln_ir::{Floats, Input, Unary, Value};
 
-use crate::models::Output;
 use crate::models::net::Net;
+use crate::models::output::{INPUT_EMBEDDINGS, Output};
 
 /// The linear layers that sentence-transformers puts after pooling. Pooling is linear too, so here
 /// they come before it.
@@ -12,7 +12,24 @@ const PROJECTIONS: [&str; 2] = ["dense_2", "dense_3"];
 
 impl Net<'_> {
     pub fn embed(&mut self) -> Result<Value> {
-        self.embedding("token_embd", Input::Tokens)
+        let x = self.embedding("token_embd", Input::Tokens)?;
+        self.or_given_rows(x)
+    }
+
+    /// For a family whose embedding module multiplies its rows by the root of their width.
+    pub fn embed_scaled(&mut self) -> Result<Value> {
+        let x = self.embedding("token_embd", Input::Tokens)?;
+        let x = self.map(x * (self.width(x) as f32).sqrt())?;
+        self.or_given_rows(x)
+    }
+
+    /// Replaces the rows of `x` with those that a step gives. One of the two terms is always zero, so
+    /// the sum is exact.
+    fn or_given_rows(&mut self, x: Value) -> Result<Value> {
+        let (name, width) = (INPUT_EMBEDDINGS.into(), self.width(x));
+        let given = self.graph.add(Floats { name, width })?;
+        let is_token = self.graph.add(Input::IsToken)?;
+        self.map(x * is_token + given)
     }
 
     /// Adds the rows of a learned table: of positions, or of segments.
@@ -26,7 +43,7 @@ impl Net<'_> {
         self.lookup(&format!("{name}.weight"), rows)
     }
 
-    /// Ends the graph with what was asked for, given the last hidden state.
+    /// Ends the graph with every head that the model has, given the last hidden state.
     pub fn finish(&mut self, x: Value) -> Result<()> {
         self.finish_scaled(x, 1.0)
     }
@@ -34,14 +51,27 @@ impl Net<'_> {
     /// The same, for a model that multiplies its logits.
     pub fn finish_scaled(&mut self, x: Value, logit_scale: f32) -> Result<()> {
         let cap = self.source.number("final_logit_softcapping")?;
-        let result = match self.output {
-            Output::Logits => self.logits(x, logit_scale, cap)?,
-            Output::Embeddings => self.projected(x)?,
-            Output::Scores => self.scores(x)?,
-        };
+        if self.output == Output::Logits {
+            let logits = self.logits(x, logit_scale, cap)?;
+            self.declare(Output::Logits, logits)?;
+        }
+        let projected = self.projected(x)?;
+        self.declare(Output::Embeddings, projected)?;
+        match self.source.why_it_cannot_rank()? {
+            None => {
+                let scores = self.scores(x)?;
+                self.declare(Output::Scores, scores)?;
+            }
+            // A reranker without its head can still embed, so this is refused only when it is asked for.
+            Some(_) => self.source.skip(&["cls", "cls.output"]),
+        }
         self.source.skip(&["output"]);
-        self.graph.select_outputs(result)?;
         Ok(())
+    }
+
+    fn declare(&mut self, output: Output, rows: Value) -> Result<()> {
+        let selected = self.graph.select_outputs(rows)?;
+        Ok(self.graph.declare_output(output.name(), selected)?)
     }
 
     /// Without an output matrix, the embeddings are tied.
@@ -58,9 +88,6 @@ impl Net<'_> {
     }
 
     fn projected(&mut self, mut x: Value) -> Result<Value> {
-        if Output::declared(&self.source)? == Output::Scores || !self.source.is_causal()? {
-            self.source.skip(&["cls", "cls.output"]);
-        }
         for name in PROJECTIONS {
             if self.has(name) {
                 x = self.linear(x, name)?;
@@ -71,19 +98,9 @@ impl Net<'_> {
 
     /// An encoder's classifier has a hidden layer, which BERT calls its pooler.
     fn scores(&mut self, mut x: Value) -> Result<Value> {
-        if !self.has("cls.output") {
-            let fault = "the model has no classifier to rank with; use a reranker";
-            return Err(Error::Unsupported(fault.into()));
-        }
         if self.has("cls") {
             let hidden = self.linear(x, "cls")?;
             x = self.map(hidden.apply(Unary::Tanh))?;
-        } else if !self.source.is_causal()? {
-            return Err(Error::Unsupported(
-                "the reranker's pooler was dropped in conversion, so its scores would be wrong; \
-                 make the file with `kiln convert`"
-                    .into(),
-            ));
         }
         self.linear(x, "cls.output")
     }

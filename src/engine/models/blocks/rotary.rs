@@ -25,6 +25,8 @@ pub struct Rotary {
     pub truncates_yarn: bool,
     /// Whether YaRN's temperature is in the angles, and not left to the attention's scale.
     pub amplifies: bool,
+    /// Whether M-RoPE's axes take turns among the pairs, and do not each get one run of them.
+    pub interleaves_axes: bool,
 }
 
 /// How the frequencies are slowed for a context longer than the one first trained for.
@@ -45,12 +47,19 @@ impl Rotary {
         scales_local: true,
         truncates_yarn: true,
         amplifies: true,
+        interleaves_axes: false,
     };
 
     /// As in GPT-NeoX.
     pub const HALVES: Self = Self {
         pairs: Pairs::Halves,
         ..Self::ADJACENT
+    };
+
+    /// As in Qwen3-VL and Qwen3.5.
+    pub const INTERLEAVED_AXES: Self = Self {
+        interleaves_axes: true,
+        ..Self::HALVES
     };
 }
 
@@ -81,7 +90,7 @@ impl Net<'_> {
             let fault = "does not fit the heads";
             return Err(self.source.bad_key("rope.dimension_count", fault));
         }
-        self.check_sections()?;
+        let axes = self.axes(how, dims / 2)?;
         let base = self.base(how, is_local)?;
         let is_scaled = how.scales_local || !is_local;
         let scaling = self.scaling(how, dims, base)?;
@@ -92,6 +101,7 @@ impl Net<'_> {
             magnitude: scaling.magnitude as f32,
             divisors: None,
             long: None,
+            axes,
         };
         if is_scaled && self.has("rope_factors_long") {
             // LongRoPE (Ding et al., 2024).
@@ -116,15 +126,25 @@ impl Net<'_> {
         original.map_or_else(|| self.source.count("context_length"), Ok)
     }
 
-    /// Multimodal RoPE shares the pairs out among time, height and width, which for text are all
-    /// the position. Pairs on a fourth axis would not turn.
-    fn check_sections(&self) -> Result<()> {
+    /// M-RoPE (Wang et al., 2024) shares the pairs out among time, height and width. Gives the axis of
+    /// each pair, or nothing for a model without sections.
+    fn axes(&self, how: Rotary, pairs: usize) -> Result<Vec<usize>> {
         let key = "rope.dimension_sections";
-        let sections: Vec<usize> = self.source.get(key)?.unwrap_or_default();
-        match sections.iter().skip(3).all(|&pairs| pairs == 0) {
-            true => Ok(()),
-            false => Err(self.source.bad_key(key, "has more than three axes")),
+        let mut sections: Vec<usize> = self.source.get(key)?.unwrap_or_default();
+        if sections.iter().skip(3).any(|&pairs| pairs > 0) {
+            return Err(self.source.bad_key(key, "has more than three axes"));
+        } else if sections.iter().all(|&pairs| pairs == 0) {
+            return Ok(Vec::new());
         }
+        sections.resize(3, 0);
+        let axis = |pair: usize| match how.interleaves_axes {
+            true if pair / 3 < sections[pair % 3] => pair % 3,
+            true => 0,
+            false if pair < sections[0] => 0,
+            false if pair - sections[0] < sections[1] => 1,
+            false => 2,
+        };
+        Ok((0..pairs).map(axis).collect())
     }
 
     fn base(&self, how: Rotary, is_local: bool) -> Result<f64> {

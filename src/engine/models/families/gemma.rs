@@ -58,8 +58,7 @@ pub fn gemma3(net: &mut Net) -> Result<()> {
 }
 
 pub fn embed(net: &mut Net) -> Result<Value> {
-    let x = net.embed()?;
-    net.map(x * (net.width(x) as f32).sqrt())
+    net.embed_scaled()
 }
 
 fn with_post_norms(net: &mut Net, attention: fn(&Net) -> Result<SelfAttention>) -> Result<()> {

@@ -25,7 +25,7 @@ fn decoder(net: &mut Net, order: HeadOrder) -> Result<()> {
     let attention = SelfAttention {
         qk_norm: QkNorm::Heads(NormKind::Rms),
         gated: true,
-        ..SelfAttention::with(Rotary::HALVES)
+        ..SelfAttention::with(Rotary::INTERLEAVED_AXES)
     };
     let x = net.embed()?;
     let x = net.layers(x, |net, x| {

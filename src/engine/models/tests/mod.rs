@@ -68,7 +68,7 @@ impl Header {
     }
 
     fn lower(&self) -> Result<Graph> {
-        lower(&self.metadata, &self.tensors)
+        crate::compile::lower_as_declared(&self.metadata, &self.tensors)
     }
 
     #[track_caller]
@@ -167,8 +167,12 @@ fn a_window_pattern_may_be_a_period_or_a_flag_for_each_layer() {
 fn a_cross_encoder_without_its_pooler_embeds_but_does_not_rank() {
     let model = Header::named("zoo-extra/bert-cross-encoder");
     let model = model.without("cls.weight").without("cls.bias");
-    model.is_refused("pooler");
-    lower_to(Output::Embeddings, &model.metadata, &model.tensors).unwrap();
+    let graph = lower(&model.metadata, &model.tensors).unwrap();
+    assert!(graph.output_index("hidden").is_some() && graph.output_index("scores").is_none());
+    let error = Output::Scores
+        .why_missing(&model.metadata, &model.tensors)
+        .unwrap();
+    assert!(error.to_string().contains("pooler"));
 }
 
 #[test]

@@ -3,15 +3,18 @@
 #[cfg(test)]
 mod tests;
 
-use kiln_backend::{Backend, Capacity, DeviceId, Placement, Program, Weights};
-use kiln_base::system::free_memory;
-use kiln_base::{Error, Result};
-use kiln_cpu::Cpu;
-use kiln_gpu::{Adapter, Gpu, GpuLoadOptions};
+use std::cell::RefCell;
 
-use super::PlacementOptions;
-use super::split::{Devices, Shares as _, Split};
-use crate::compile::{CpuOffload, Layers, Shares};
+use kiln_backend::{Backend, Capacity, DeviceId, Footprint, Placement, Program, Split, Weights};
+use kiln_base::progress::Progress;
+use kiln_base::system::free_memory;
+use kiln_base::{Cause, Error, Result};
+use kiln_cpu::CpuDevice;
+use kiln_gpu::{GpuDevice, GpuLoadOptions, Lowered};
+
+use super::device::DeviceSet;
+use super::options::PlacementOptions;
+use crate::compile::{CpuOffload, GpuShares, LayerMap};
 
 /// Left free for the desktop, and for what the driver allocates itself.
 const MARGIN: usize = 1 << 30;
@@ -19,29 +22,66 @@ const MARGIN: usize = 1 << 30;
 const MOST_FAILURES: usize = 4;
 
 pub struct Fit<'a> {
-    pub devices: Devices<'a>,
-    pub options: &'a PlacementOptions,
-    pub program: &'a Program,
-    pub capacity: &'a Capacity,
+    cpu: &'a CpuDevice,
+    gpus: &'a [GpuDevice],
+    options: &'a PlacementOptions,
+    program: &'a Program,
+    weights: &'a Weights,
+    capacity: &'a Capacity,
+    progress: &'a dyn Progress,
+    /// The placement that was measured last, with each GPU's share of it. If that one is loaded, as
+    /// it is whenever the model fits, the program is lowered just once.
+    lowered: RefCell<Option<(Placement, Vec<Option<Lowered>>)>>,
 }
 
-impl Fit<'_> {
+impl<'a> Fit<'a> {
+    pub fn new(
+        devices: &'a DeviceSet,
+        program: &'a Program,
+        weights: &'a Weights,
+        capacity: &'a Capacity,
+        progress: &'a dyn Progress,
+    ) -> Self {
+        let on = |gpus| Self {
+            cpu: &devices.cpu,
+            gpus,
+            options: &devices.placement,
+            program,
+            weights,
+            capacity,
+            progress,
+            lowered: RefCell::default(),
+        };
+        let gpus = devices.gpus();
+        let may_use_one =
+            devices.gpus.prefers_one && gpus.len() > 1 && devices.placement.shares.is_empty();
+        let alone = may_use_one
+            .then(|| on(&gpus[..1]))
+            .filter(Self::holds_everything);
+        alone.unwrap_or_else(|| on(gpus))
+    }
+
     /// The bytes that each GPU may be given.
     fn budgets(&self) -> Vec<usize> {
-        let gpus = self.devices.gpus;
-        let budget = |gpu: &Adapter| {
+        let budget = |gpu: &GpuDevice| {
             // Memory that is the processor's too is counted once, as is a GPU that is named twice.
-            let host = free_memory().filter(|_| !gpu.is_discrete());
-            let free = gpu.free_bytes().into_iter().chain(host).min();
-            let sharers = gpus.iter().filter(|other| other.shares_memory_with(gpu));
-            let free = free.map(|free| free.saturating_sub(MARGIN) / sharers.count());
+            let adapter = gpu.adapter();
+            let host = free_memory().filter(|_| !adapter.is_discrete());
+            let free = adapter.free_bytes().into_iter().chain(host).min();
+            let sharers = self
+                .gpus
+                .iter()
+                .filter(|it| it.adapter().shares_memory_with(adapter));
+            // A footprint counts the weights that another graph has uploaded, which cost nothing more.
+            let resident = gpu.resident_bytes(self.weights, &self.program.graph);
+            let free = free.map(|free| free.saturating_sub(MARGIN) / sharers.count() + resident);
             (free.into_iter().chain(self.options.limit).min()).unwrap_or(usize::MAX)
         };
-        gpus.iter().map(budget).collect()
+        self.gpus.iter().map(budget).collect()
     }
 
     /// What is on the CPU even if the GPUs have room.
-    fn least(&self, layers: &Layers) -> CpuOffload {
+    fn least(&self, layers: &LayerMap) -> CpuOffload {
         CpuOffload {
             tables: false,
             experts: self.options.cpu_experts,
@@ -54,46 +94,66 @@ impl Fit<'_> {
 
     fn place(
         &self,
-        layers: &Layers,
+        layers: &LayerMap,
         offload: CpuOffload,
         budgets: &[usize],
         streams: bool,
     ) -> Placement {
         let room: Vec<_> = budgets.iter().map(|&bytes| bytes.max(1) as f64).collect();
         let (shares, given) = match &self.options.shares[..] {
-            [] => (Shares::Bytes(&room), &room[..]),
-            shares => (Shares::Layers(shares), shares),
+            [] => (GpuShares::ByBytes(&room), &room[..]),
+            shares => (GpuShares::ByLayers(shares), shares),
         };
         // The first of those with the largest share.
-        let host = (0..given.len())
+        let offload_device = (0..given.len())
             .rev()
             .max_by(|&a, &b| given[a].total_cmp(&given[b]));
-        let host = host.filter(|_| streams && !self.options.never_streams);
-        layers.place(offload, shares, self.capacity, host)
+        let offload_device = offload_device.filter(|_| streams && !self.options.never_streams);
+        layers.place(offload, shares, self.capacity, offload_device)
     }
 
-    fn needs(&self, placement: &Placement) -> Result<Vec<usize>> {
-        let need = |gpu| {
-            placement.footprint(
-                DeviceId::Gpu(gpu),
-                self.devices,
-                self.program,
-                self.capacity,
-            )
+    /// Each GPU's share of `placement`, unless it has none.
+    fn lower(&self, placement: &Placement) -> Result<Vec<Option<Lowered>>> {
+        if let Some((_, lowered)) = self.lowered.take().filter(|(last, _)| last == placement) {
+            return Ok(lowered);
+        }
+        tracing::debug!("lowering a graph for the GPUs");
+        let options = GpuLoadOptions {
+            streamed: &placement.streamed,
+            ..GpuLoadOptions::default()
         };
-        (0..self.devices.gpus.len())
-            .map(|gpu| Ok(need(gpu)?.total()))
-            .collect()
+        let lower = |(index, gpu): (usize, &GpuDevice)| {
+            let share = placement.share(self.program, DeviceId::Gpu(index));
+            share
+                .map(|share| gpu.lower(share, self.capacity, options))
+                .transpose()
+        };
+        self.gpus.iter().enumerate().map(lower).collect()
+    }
+
+    /// What `placement` takes on each GPU.
+    fn needs(&self, placement: &Placement) -> Result<Vec<Footprint>> {
+        let lowered = self.lower(placement)?;
+        let need =
+            |share: &Option<Lowered>| share.as_ref().map(Lowered::footprint).unwrap_or_default();
+        let needs = lowered.iter().map(need).collect();
+        self.lowered.replace(Some((placement.clone(), lowered)));
+        Ok(needs)
     }
 
     fn is_within(&self, placement: &Placement, budgets: &[usize]) -> bool {
-        let within = |needs: Vec<usize>| needs.iter().zip(budgets).all(|(need, most)| need <= most);
+        let within = |needs: Vec<Footprint>| {
+            needs
+                .iter()
+                .zip(budgets)
+                .all(|(need, &most)| need.total() <= most)
+        };
         self.needs(placement).is_ok_and(within)
     }
 
     /// Whether nothing more than the user asked for has to go to the CPU.
     pub fn holds_everything(&self) -> bool {
-        let (layers, budgets) = (Layers::of(self.program), self.budgets());
+        let (layers, budgets) = (LayerMap::of(self.program), self.budgets());
         self.is_within(
             &self.place(&layers, self.least(&layers), &budgets, true),
             &budgets,
@@ -101,7 +161,7 @@ impl Fit<'_> {
     }
 
     /// The most that is within `budgets`, or what the user insists on.
-    fn choose(&self, layers: &Layers, budgets: &[usize]) -> Placement {
+    fn choose(&self, layers: &LayerMap, budgets: &[usize]) -> Placement {
         let offloads = layers.offloads(self.least(layers));
         let first = self.place(layers, offloads[0], budgets, true);
         if !self.options.fits || self.is_within(&first, budgets) {
@@ -121,90 +181,100 @@ impl Fit<'_> {
         }
     }
 
-    pub fn load(&self, weights: &Weights) -> Result<Box<dyn Backend>> {
-        self.load_with(|placement| self.backend(placement, weights))
+    pub fn load(&self) -> Result<Box<dyn Backend>> {
+        if let Some(tuning) = &self.program.tuning
+            && self
+                .gpus
+                .iter()
+                .all(|gpu| gpu.adapter().key() != tuning.adapter)
+        {
+            self.progress.warn(&Cause::TunedElsewhere);
+        }
+        self.load_with(|placement| self.backend(placement))
     }
 
     /// A driver's budget is only a promise, so a failure is tried again with less.
     fn load_with<T>(&self, mut load: impl FnMut(&Placement) -> Result<T>) -> Result<T> {
-        let (layers, mut budgets) = (Layers::of(self.program), self.budgets());
+        let (layers, mut budgets) = (LayerMap::of(self.program), self.budgets());
         for failures in 1.. {
             let placement = self.choose(&layers, &budgets);
-            let uses_gpu = placement
-                .devices
-                .iter()
-                .any(|&device| device != DeviceId::Cpu);
-            match load(&placement) {
-                Ok(loaded) => return self.report(&layers, &placement).map(|()| loaded),
-                Err(Error::Setting(cause))
-                    if cause.exhausted_gpu().is_some() && self.options.fits && uses_gpu =>
-                {
-                    (self.devices.progress).notice(&format!("{cause}. Trying with less on it."));
-                    let needs = self.needs(&placement)?.into_iter().zip(self.devices.gpus);
-                    for (budget, (need, gpu)) in budgets.iter_mut().zip(needs) {
-                        if failures >= MOST_FAILURES {
-                            *budget = 0;
-                        } else if cause.exhausted_gpu() == Some(&gpu.name()) {
-                            *budget = need / 4 * 3;
-                        }
-                    }
+            let needs = self.needs(&placement)?;
+            let may_retry =
+                self.options.fits && placement.devices.iter().any(|&it| it != DeviceId::Cpu);
+            let cause = match load(&placement) {
+                Ok(loaded) => {
+                    self.report(&layers, &placement, needs);
+                    return Ok(loaded);
                 }
+                Err(Error::Setting(cause)) if may_retry && cause.exhausted_gpu().is_some() => cause,
                 Err(error) => return Err(error),
+            };
+            self.progress
+                .notice(&format!("{cause}. Trying with less on it."));
+            for (budget, (need, gpu)) in budgets.iter_mut().zip(needs.iter().zip(self.gpus)) {
+                if failures >= MOST_FAILURES {
+                    *budget = 0;
+                } else if cause.exhausted_gpu() == Some(&gpu.adapter().name()) {
+                    *budget = need.total() / 4 * 3;
+                }
             }
         }
         unreachable!("with no budget left, no GPU is used")
     }
 
-    fn backend(&self, placement: &Placement, weights: &Weights) -> Result<Box<dyn Backend>> {
-        let Self {
-            devices,
-            program,
-            capacity,
-            ..
-        } = *self;
-        let options = GpuLoadOptions {
-            progress: devices.progress,
-            ..GpuLoadOptions::default()
-        };
-        Ok(match placement.segments(&program.graph, true)[..] {
-            [ref only] if !placement.streamed.contains(&true) => match only.device {
-                DeviceId::Cpu => Box::new(Cpu::load(devices.cpu, program, weights, capacity)?),
-                DeviceId::Gpu(index) => Box::new(Gpu::load(
-                    &devices.gpus[index],
-                    program,
-                    weights,
-                    capacity,
-                    options,
-                )?),
-            },
-            _ => Box::new(Split::load(placement, devices, program, weights, capacity)?),
+    fn backend(&self, placement: &Placement) -> Result<Box<dyn Backend>> {
+        let routes = [false, true].map(|is_long| placement.segments(&self.program.graph, is_long));
+        let mut stages = Vec::<(DeviceId, Box<dyn Backend>)>::new();
+        for (index, (gpu, lowered)) in self.gpus.iter().zip(self.lower(placement)?).enumerate() {
+            let (id, Some(lowered)) = (DeviceId::Gpu(index), lowered) else {
+                continue;
+            };
+            let segments = routes.iter().flatten().filter(|(device, _)| *device == id);
+            let options = GpuLoadOptions {
+                segments: &segments.map(|(_, it)| it.clone()).collect::<Vec<_>>(),
+                progress: self.progress,
+                ..GpuLoadOptions::default()
+            };
+            stages.push((id, Box::new(gpu.load(lowered, self.weights, options)?)));
+        }
+        if let Some(share) = placement.share(self.program, DeviceId::Cpu) {
+            stages.push((
+                DeviceId::Cpu,
+                Box::new(self.cpu.load(&share, self.weights, self.capacity)?),
+            ));
+        }
+        Ok(match stages.len() {
+            1 => stages.remove(0).1,
+            _ => Box::new(Split::new(self.program, placement, stages)),
         })
     }
 
-    fn report(&self, layers: &Layers, placement: &Placement) -> Result<()> {
+    /// Tells the user what went where, given what it takes on each GPU.
+    fn report(&self, layers: &LayerMap, placement: &Placement, needs: Vec<Footprint>) {
         // With one GPU that was named and no more said, nothing was decided.
-        if self.devices.gpus.len() == 1 && *self.options == PlacementOptions::default() {
-            return Ok(());
+        if self.gpus.len() == 1 && *self.options == PlacementOptions::default() {
+            return;
         }
-        let gpus = self.devices.gpus.iter().enumerate();
-        let gpus = gpus.map(|(index, gpu)| (DeviceId::Gpu(index), gpu.name()));
-        for (device, name) in gpus.chain([(DeviceId::Cpu, "CPU".into())]) {
-            let bytes = placement.footprint(device, self.devices, self.program, self.capacity)?;
+        let gpus = self.gpus.iter().zip(needs).enumerate();
+        let gpus =
+            gpus.map(|(index, (gpu, bytes))| (DeviceId::Gpu(index), gpu.adapter().name(), bytes));
+        let on_cpu = placement.share(self.program, DeviceId::Cpu);
+        let on_cpu = on_cpu
+            .map(|share| Footprint::at(&share, self.capacity))
+            .unwrap_or_default();
+        for (device, name, bytes) in gpus.chain([(DeviceId::Cpu, "CPU".into(), on_cpu)]) {
             let what = match layers.describe(placement, device) {
                 what if !what.is_empty() => what,
                 _ if bytes.total() > 0 => "streamed weights alone".into(),
                 _ => continue,
             };
-            self.devices
-                .progress
-                .notice(&format!("{name}: {what} ({bytes})"));
+            self.progress.notice(&format!("{name}: {what} ({bytes})"));
         }
         if placement.streamed.contains(&true) {
             let tokens = placement.long_step;
-            (self.devices.progress).notice(&format!(
+            self.progress.notice(&format!(
                 "Steps of {tokens} tokens or more stream the CPU's weights to the GPU."
             ));
         }
-        Ok(())
     }
 }

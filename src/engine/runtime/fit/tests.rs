@@ -9,8 +9,7 @@ use kiln_formats::gguf::Gguf;
 use kiln_ir::{Bounds, Op};
 
 use super::{Fit, PlacementOptions};
-use crate::compile::{Compiled, Layers};
-use crate::runtime::split::{Devices, Shares as _};
+use crate::compile::{Compiled, LayerMap};
 
 /// A mixture of three layers, on `gpus` of the test's adapter.
 fn with_fit(gpus: usize, options: PlacementOptions, test: impl FnOnce(Fit)) {
@@ -24,11 +23,11 @@ fn with_fit(gpus: usize, options: PlacementOptions, test: impl FnOnce(Fit)) {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/zoo/mixtral.gguf");
     let model = Compiled::new(Gguf::open(&path).unwrap(), true).unwrap();
     test(Fit {
-        devices: Devices {
-            cpu: kiln_cpu::CpuOptions::with_threads(1),
-            gpus: &vec![adapter; gpus],
-            progress: &Silent,
-        },
+        cpu: &kiln_cpu::CpuDevice::new(kiln_cpu::CpuOptions::with_threads(1)),
+        gpus: &Vec::from_iter((0..gpus).map(|_| kiln_gpu::GpuDevice::new(adapter.clone()))),
+        progress: &Silent,
+        weights: &model.weights().unwrap(),
+        lowered: Default::default(),
         options: &options,
         program: &model.program,
         capacity: &Capacity {
@@ -45,8 +44,7 @@ fn with_fit(gpus: usize, options: PlacementOptions, test: impl FnOnce(Fit)) {
 }
 
 fn bytes_on_gpu(fit: &Fit, placement: &Placement) -> usize {
-    let bytes = placement.footprint(DeviceId::Gpu(0), fit.devices, fit.program, fit.capacity);
-    bytes.unwrap().total()
+    fit.needs(placement).unwrap()[0].total()
 }
 
 fn fitting() -> PlacementOptions {
@@ -65,10 +63,16 @@ fn the_table_leaves_first_then_experts_and_only_then_attention() {
                 limit: Some(limit - 1),
                 ..fitting()
             };
-            let placement = Fit { options, ..fit }.load_with(|p| Ok(p.clone())).unwrap();
+            let placement = Fit {
+                options,
+                lowered: Default::default(),
+                ..fit
+            }
+            .load_with(|p| Ok(p.clone()))
+            .unwrap();
             assert!(bytes_on_gpu(&fit, &placement) < limit);
             limit = bytes_on_gpu(&fit, &placement);
-            on_cpu.push(Layers::of(fit.program).describe(&placement, DeviceId::Cpu));
+            on_cpu.push(LayerMap::of(fit.program).describe(&placement, DeviceId::Cpu));
         }
         let expected = [
             "",
@@ -89,7 +93,7 @@ fn the_table_leaves_first_then_experts_and_only_then_attention() {
 fn a_failed_allocation_is_tried_again_with_less_unless_the_user_insisted() {
     let full = |fit: &Fit| {
         Error::from(Cause::GpuOutOfMemory {
-            gpu: fit.devices.gpus[0].name(),
+            gpu: fit.gpus[0].adapter().name(),
             needs: "the model".into(),
             while_loading: true,
         })
@@ -120,12 +124,9 @@ fn a_failed_allocation_is_tried_again_with_less_unless_the_user_insisted() {
 #[test]
 fn one_memory_is_counted_once_and_layers_follow_their_shares() {
     with_fit(2, fitting(), |fit| {
-        let gpus = &fit.devices.gpus[..1];
         let alone = Fit {
-            devices: Devices {
-                gpus,
-                ..fit.devices
-            },
+            gpus: &fit.gpus[..1],
+            lowered: Default::default(),
             ..fit
         };
         // Other tests allocate meanwhile.
@@ -139,7 +140,13 @@ fn one_memory_is_counted_once_and_layers_follow_their_shares() {
                 shares: shares.into(),
                 ..fitting()
             };
-            let placement = Fit { options, ..fit }.load_with(|p| Ok(p.clone())).unwrap();
+            let placement = Fit {
+                options,
+                lowered: Default::default(),
+                ..fit
+            }
+            .load_with(|p| Ok(p.clone()))
+            .unwrap();
             let nodes = fit.program.graph.nodes().iter().zip(placement.devices);
             let attention = nodes.filter(|(node, _)| matches!(node.op, Op::Attention(_)));
             assert!(
@@ -171,21 +178,30 @@ fn weights_stream_to_a_gpu_that_has_a_share_and_never_push_attention_off_it() {
             Fit {
                 options,
                 capacity,
+                lowered: Default::default(),
                 ..fit
             }
             .load_with(|p| Ok(p.clone()))
             .unwrap()
         };
         let roomy = place(fitting());
-        assert!(roomy.host == DeviceId::Gpu(1) && roomy.streamed.contains(&true));
+        assert!(roomy.offload_device == DeviceId::Gpu(1) && roomy.streamed.contains(&true));
 
         let plain = place(PlacementOptions {
             never_streams: true,
             ..fitting()
         });
-        let bytes = plain.footprint(DeviceId::Gpu(1), fit.devices, fit.program, capacity);
-        let limit = Some(bytes.unwrap().total());
-        let layers = Layers::of(fit.program);
+        let limit = Some(
+            Fit {
+                capacity,
+                lowered: Default::default(),
+                ..fit
+            }
+            .needs(&plain)
+            .unwrap()[1]
+                .total(),
+        );
+        let layers = LayerMap::of(fit.program);
         assert_eq!(
             layers.on_gpus(&place(PlacementOptions { limit, ..fitting() })),
             4

@@ -2,19 +2,21 @@
 
 use std::str::FromStr;
 
-use kiln_backend::{Capacity, Program, Weights};
 use kiln_base::Result;
+use kiln_ir::Node;
 
+use super::kernels::{Kernel, Loader};
+use super::peak;
 use super::pool::Pool;
 use super::simd::{self, Simd};
-use super::{Cpu, CpuOptions, peak};
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy)]
 pub struct InstructionSet {
     name: &'static str,
     pub(super) lanes: usize,
-    pub(super) load: fn(CpuOptions, &Program, &Weights, &Capacity) -> Result<Cpu>,
+    /// Makes the kernel of a node.
+    pub(super) kernel: fn(&mut Loader, &Node) -> Result<Box<dyn Kernel>>,
     /// The bytes and the multiply-adds that a pool manages in a second.
     pub(super) measure: fn(&mut Pool) -> Result<(f64, f64)>,
 }
@@ -24,10 +26,7 @@ macro_rules! tier {
         <$simd>::detect().map(|_| InstructionSet {
             name: $name,
             lanes: <$simd>::LANES,
-            load: |options, program, weights, capacity| {
-                let s = <$simd>::detect().expect("found before");
-                Cpu::load_for(s, options, program, weights, capacity)
-            },
+            kernel: |loader, node| loader.kernel(<$simd>::detect().expect("found before"), node),
             measure: |pool| {
                 let s = <$simd>::detect().expect("found before");
                 let bytes = peak::bytes_a_second(s, pool)?;

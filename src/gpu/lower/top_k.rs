@@ -5,7 +5,7 @@ use kiln_ir::Value;
 use super::Lowering;
 use super::buffers::Scratch;
 use super::kernel::Kernel;
-use crate::blueprint::{Best, Launch, MOST_BEST};
+use crate::blueprint::{Launch, MAX_TOP_K, TopK};
 
 /// Enough threads to read a row at once, and few enough leaders for one workgroup.
 const MOST_GROUPS: usize = 4096;
@@ -13,11 +13,11 @@ const MOST_GROUPS: usize = 4096;
 const MOST_OUTPUTS: usize = 256;
 
 impl Lowering<'_> {
-    pub(super) fn best(&mut self, result: Value) -> Best {
+    pub(super) fn top_k(&mut self, result: Value) -> TopK {
         let rows = self.view(result);
-        let groups = (rows.width / 16).clamp(MOST_BEST, MOST_GROUPS);
+        let groups = (rows.width / 16).clamp(MAX_TOP_K, MOST_GROUPS);
         let groups = groups.min(rows.width);
-        let row_bytes = [groups, rows.width.min(MOST_BEST)].map(|entrants| 8 * entrants);
+        let row_bytes = [groups, rows.width.min(MAX_TOP_K)].map(|entrants| 8 * entrants);
         let outputs = (self.capacity.step.outputs.min(MOST_OUTPUTS))
             .min(self.target.binding_bytes / row_bytes[0]);
         let leaders = self
@@ -25,7 +25,7 @@ impl Lowering<'_> {
             .at_least(Scratch::Leaders, outputs * row_bytes[0]);
         let buffer = self.buffers.at_least(Scratch::Best, outputs * row_bytes[1]);
         let kernel = |name| {
-            let mut kernel = Kernel::new(name, MOST_BEST);
+            let mut kernel = Kernel::new(name, MAX_TOP_K);
             (kernel.source.int("WIDTH", rows.width))
                 .int("GROUPS", groups)
                 .code(kernel.io.reader("score", rows))
@@ -38,7 +38,7 @@ impl Lowering<'_> {
             .code(first.io.storer("store_leader", leaders, "vec2u"))
             .include(kiln_shaders::BEST_GROUPS);
         self.dispatch(first, move |step| {
-            Launch::light(step.best.min(1) * (step.bounds.outputs * groups).div_ceil(MOST_BEST))
+            Launch::light(step.top_k.min(1) * (step.bounds.outputs * groups).div_ceil(MAX_TOP_K))
         });
 
         let mut second = kernel("best");
@@ -47,8 +47,8 @@ impl Lowering<'_> {
             .code(second.io.storer("store_best", buffer, "vec2u"))
             .include(kiln_shaders::BEST);
         self.dispatch(second, |step| {
-            Launch::light(step.best.min(1) * step.bounds.outputs)
+            Launch::light(step.top_k.min(1) * step.bounds.outputs)
         });
-        Best { buffer, outputs }
+        TopK { buffer, outputs }
     }
 }

@@ -1,0 +1,254 @@
+//! A program that is loaded on the CPU.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use kiln_backend::{
+    Backend, Capacity, CheckedStep, Inbound, Outputs, Peak, Place, Program, Readback, Segment,
+    StepLimits, Strips, Timing, Weights,
+};
+use kiln_base::{Cause, Result};
+use kiln_ir::{Graph, OutputSet, Value, Weight};
+
+use crate::kernels::{self, Context, Kernel, Loader, ProgramMemory};
+use crate::memory::Scratch;
+use crate::options::CpuOptions;
+use crate::packed::{Packed, PackedCache};
+use crate::pool::Pool;
+use crate::state::State;
+use crate::values::Values;
+
+pub struct Cpu {
+    options: CpuOptions,
+    pub(crate) graph: Graph,
+    limits: StepLimits,
+    pub(crate) kernels: Vec<NodeKernel>,
+    memory: ProgramMemory,
+    /// Shared with the other graphs on the device, which take turns at it.
+    pool: Arc<Mutex<Pool>>,
+    /// What a kernel's threads share between its phases.
+    staging: Scratch,
+    /// The step whose inputs are in their buffers.
+    step: Option<CheckedStep>,
+    /// For each token of that step, the index of its sequence.
+    owners: Vec<usize>,
+    /// The segment that has been submitted, and that the next `wait` runs.
+    pending: Option<Segment>,
+    /// When profiling began, and what has run since it was last asked for.
+    profile: Option<(Instant, Vec<Timing>)>,
+}
+
+pub struct NodeKernel {
+    pub node: usize,
+    pub name: String,
+    /// A step that wants none of these outputs skips it.
+    pub demand: OutputSet,
+    pub kernel: Box<dyn Kernel>,
+}
+
+/// The pool reports a kernel's panic itself, on every later use.
+fn lock(pool: &Mutex<Pool>) -> MutexGuard<'_, Pool> {
+    pool.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Cpu {
+    pub(crate) fn load(
+        options: CpuOptions,
+        (pool, cache): (Arc<Mutex<Pool>>, &PackedCache),
+        program: &Program,
+        weights: &Weights,
+        capacity: &Capacity,
+    ) -> Result<Self> {
+        let (graph, packing) = (
+            &program.graph,
+            (options.tier.strip_rows(), options.may_copy),
+        );
+        let mut threads = lock(&pool);
+        threads.limit(usize::MAX);
+        let mut memory = ProgramMemory {
+            values: Values::new(program, weights, capacity)?,
+            packed: Packed::new(program, weights, packing, cache, &mut threads),
+            state: State::new(program, capacity),
+        };
+        drop(threads);
+        let mut loader = Loader {
+            graph,
+            model: &mut memory,
+        };
+        let (demand, mut kernels) = (graph.demand(), Vec::new());
+        for (index, node) in program.nodes().filter(|(_, node)| !node.op.is_leaf()) {
+            kernels.push(NodeKernel {
+                node: index,
+                name: kernels::name(graph, node),
+                demand: demand[index],
+                kernel: (options.tier.kernel)(&mut loader, node)?,
+            });
+        }
+        let needs = kernels
+            .iter()
+            .map(|it| it.kernel.staging_bytes(capacity.step));
+        Ok(Self {
+            options,
+            graph: graph.clone(),
+            limits: StepLimits::new(graph, capacity),
+            staging: Scratch::with_room(needs.fold(0, usize::max))?,
+            kernels,
+            memory,
+            pool,
+            step: None,
+            owners: Vec::new(),
+            pending: None,
+            profile: None,
+        })
+    }
+
+    /// The bytes that are reserved for what the threads of a kernel share between its phases.
+    pub fn staging_bytes(&self) -> usize {
+        self.staging.room()
+    }
+
+    /// Gives memory to the state that `step` writes, and fills in its inputs.
+    fn begin(&mut self, step: &CheckedStep) -> Result<()> {
+        self.limits.admit(step)?;
+        self.memory.state.reserve(step)?;
+        self.memory.values.fill_inputs(step);
+        self.owners.clear();
+        for (index, sequence) in step.sequences.iter().enumerate() {
+            self.owners.resize(sequence.rows.end, index);
+        }
+        self.step = Some(step.clone());
+        Ok(())
+    }
+
+    /// Runs those of the segment's nodes that are in this backend's share.
+    fn compute(&mut self, step: &CheckedStep, segment: &Segment) {
+        let mut pool = lock(&self.pool);
+        pool.limit(match step.tokens.len() {
+            1 => self.options.threads,
+            _ => self.options.batch_threads,
+        });
+        let cx = Context {
+            values: &self.memory.values,
+            state: &self.memory.state,
+            packed: &self.memory.packed,
+            step,
+            owners: &self.owners,
+        };
+        let first = self
+            .kernels
+            .partition_point(|it| it.node < segment.nodes.start);
+        let own = (self.kernels[first..].iter_mut()).take_while(|it| it.node < segment.nodes.end);
+        for NodeKernel { name, kernel, .. } in own.filter(|it| it.demand.intersects(step.wanted)) {
+            let started = self.profile.is_some().then(Instant::now);
+            kernel.run(&cx, &mut pool, &mut self.staging);
+            if let Some(((epoch, timings), started)) = self.profile.as_mut().zip(started) {
+                let (duration, work) = (started.elapsed(), kernel.work(&cx));
+                timings.push(Timing {
+                    kernel: name.clone(),
+                    device: 0,
+                    start: started - *epoch,
+                    duration,
+                    bytes: work.bytes as u64,
+                    multiply_adds: work.multiply_adds as u64,
+                });
+            }
+        }
+    }
+
+    /// The rows that `value` has in the current step.
+    fn rows(&self, value: Value) -> &[f32] {
+        let sized = self.graph[value].rows().zip(self.step.as_ref());
+        let len = sized.map_or(0, |(rows, step)| rows.elements(step.bounds()));
+        &self.memory.values.all(value)[..len]
+    }
+}
+
+impl Backend for Cpu {
+    fn limits(&self) -> &StepLimits {
+        &self.limits
+    }
+
+    fn submit_segment(
+        &mut self,
+        step: &CheckedStep,
+        segment: &Segment,
+        inbound: Inbound,
+    ) -> Result<()> {
+        self.wait()?;
+        if !self.step.as_ref().is_some_and(|own| own.is(step)) {
+            self.begin(step)?;
+        }
+        for (&value, words) in segment.imports.iter().zip(inbound.imports) {
+            self.memory.values.buffer_mut(value)[..words.len()].copy_from_slice(words);
+        }
+        self.pending = Some(segment.clone());
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<Outputs<'_>> {
+        let Some((segment, step)) = self.pending.take().zip(self.step.clone()) else {
+            return Ok(Outputs::default());
+        };
+        self.compute(&step, &segment);
+        let outputs = self.graph.output_values(step.wanted);
+        let own = outputs.filter(|&value| segment.nodes.contains(&self.graph.producer(value)));
+        let given = own.chain(segment.exports.iter().copied());
+        Ok(Outputs(
+            given
+                .map(|value| (value, Readback::Rows(self.rows(value))))
+                .collect(),
+        ))
+    }
+
+    fn read(&mut self, output: Value) -> Result<&[f32]> {
+        Ok(self.rows(output))
+    }
+
+    fn strips(&self, weight: &Weight) -> Option<Strips<'_>> {
+        self.memory.packed.strips(weight)
+    }
+
+    fn save(&mut self, place: Place, out: &mut Vec<u8>) -> Result<()> {
+        let (pages, index) = self.memory.state.find(place);
+        pages.save(index, out)
+    }
+
+    fn restore(&mut self, place: Place, bytes: &mut &[u8]) -> Result<()> {
+        let (pages, index) = self.memory.state.find(place);
+        pages.restore(index, bytes)
+    }
+
+    fn copy(&mut self, from: Place, to: Place) -> Result<()> {
+        let (_, to) = self.memory.state.find(to);
+        let (pages, from) = self.memory.state.find(from);
+        pages.copy(from, to)
+    }
+
+    fn state_layout(&self) -> String {
+        self.memory.state.layout_name(self.options.tier.lanes)
+    }
+
+    fn warning(&self) -> Option<Cause> {
+        let is_short_of_memory = self.options.may_copy && self.memory.packed.is_repacking();
+        is_short_of_memory.then_some(Cause::WeightsNotResident)
+    }
+
+    fn measure_peaks(&mut self) -> Result<Vec<Peak>> {
+        let (bytes, multiply_adds) = (self.options.tier.measure)(&mut lock(&self.pool))?;
+        Ok(vec![Peak {
+            device: self.options.to_string(),
+            bytes,
+            multiply_adds,
+        }])
+    }
+
+    fn start_timing(&mut self, epoch: Instant) -> Result<()> {
+        self.profile = Some((epoch, Vec::new()));
+        Ok(())
+    }
+
+    fn take_timings(&mut self) -> Vec<Timing> {
+        let timings = self.profile.as_mut().map(|(_, timings)| timings);
+        timings.map(std::mem::take).unwrap_or_default()
+    }
+}

@@ -1,0 +1,61 @@
+//! The threads and the repacked weights that all the graphs on the CPU share.
+
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use kiln_backend::{Capacity, Program, Weights};
+use kiln_base::Result;
+use kiln_ir::Graph;
+
+use crate::backend::Cpu;
+use crate::options::CpuOptions;
+use crate::packed::PackedCache;
+use crate::pool::Pool;
+
+pub struct CpuDevice {
+    options: CpuOptions,
+    /// The threads start with the first graph and end with the last, so a model that is wholly on
+    /// a GPU has none.
+    pool: Mutex<Weak<Mutex<Pool>>>,
+    weights: PackedCache,
+}
+
+impl CpuDevice {
+    pub fn new(options: CpuOptions) -> Self {
+        Self {
+            options,
+            pool: Mutex::default(),
+            weights: PackedCache::default(),
+        }
+    }
+
+    pub fn options(&self) -> CpuOptions {
+        self.options
+    }
+
+    /// Repacks only those weights that no graph here has yet.
+    pub fn load(&self, program: &Program, weights: &Weights, capacity: &Capacity) -> Result<Cpu> {
+        Cpu::load(
+            self.options,
+            (self.pool()?, &self.weights),
+            program,
+            weights,
+            capacity,
+        )
+    }
+
+    /// The bytes of the weights of `graph` that another graph has repacked already.
+    pub fn resident_bytes(&self, weights: &Weights, graph: &Graph) -> usize {
+        self.weights.resident_bytes(weights, graph)
+    }
+
+    fn pool(&self) -> Result<Arc<Mutex<Pool>>> {
+        let mut known = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(pool) = known.upgrade() {
+            return Ok(pool);
+        }
+        let threads = self.options.threads.max(self.options.batch_threads);
+        let pool = Arc::new(Mutex::new(Pool::new(threads)?));
+        *known = Arc::downgrade(&pool);
+        Ok(pool)
+    }
+}

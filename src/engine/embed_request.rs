@@ -1,0 +1,137 @@
+//! Checks and tokenizes a request to embed or rank, on the caller's thread.
+
+use std::collections::VecDeque;
+
+use kiln_base::{Cause, Error, Result};
+use kiln_text::{EncodeOptions, PairFormat};
+
+use crate::embed::Passage;
+use crate::embed_queue::{EmbedLimits, EmbedTask, Embeddings};
+use crate::handle::{Engine, check_tokens};
+use crate::link::Ticket;
+use crate::models::Pooling;
+use crate::request::Refusal;
+use crate::worker::Order;
+
+pub struct EmbedRequest {
+    pub inputs: Vec<EmbedInput>,
+    /// Scale each embedding to a length of 1. Scores never are.
+    pub normalize: bool,
+    /// Cut an input that is too long, instead of refusing it.
+    pub truncate: bool,
+    /// Keep only the first numbers of each embedding, before it is scaled.
+    pub dimensions: Option<usize>,
+}
+
+impl EmbedRequest {
+    /// Bounds the size of a result.
+    pub const MOST_INPUTS: usize = 16_384;
+}
+
+pub enum EmbedInput {
+    Text(String),
+    Tokens(Vec<u32>),
+    /// For a reranker, whose row is the scores.
+    Pair {
+        query: String,
+        document: String,
+    },
+}
+
+impl Engine {
+    /// Tokenizes on this thread, and calls `done` on the engine's, unless the ticket is dropped.
+    pub fn embed(
+        &self,
+        request: EmbedRequest,
+        done: impl FnOnce(Result<Embeddings>) + Send + 'static,
+    ) -> Result<Ticket, Refusal> {
+        let limits = (self.0.embed_limits)
+            .ok_or_else(|| Refusal::Unsupported(Cause::EmbeddingsOff.into()))?;
+        let (count, width) = (request.inputs.len(), limits.width);
+        let dimensions = request.dimensions.unwrap_or(width);
+        if !(1..=width).contains(&dimensions) {
+            let fault = format!("dimensions cannot be {dimensions}; use 1 to {width}");
+            return Err(Refusal::invalid("dimensions", fault));
+        } else if !(1..=EmbedRequest::MOST_INPUTS).contains(&count) {
+            let most = EmbedRequest::MOST_INPUTS;
+            let fault = format!("there are {count} inputs; give 1 to {most}");
+            return Err(Refusal::invalid("input", fault));
+        }
+        let (mut slots, _) = self.0.status.slots(1)?;
+        let passages = request
+            .inputs
+            .into_iter()
+            .enumerate()
+            .map(|(index, input)| {
+                let passage = self.passage(input, limits, request.truncate)?;
+                limits.check(&passage.tokens, index).map(|()| passage)
+            });
+        let passages = passages.collect::<Result<VecDeque<_>, _>>()?;
+        let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();
+        let ticket = Ticket::new(tokens);
+        self.order(Order::Embed(EmbedTask {
+            slot: slots.remove(0),
+            cancelled: ticket.cancelled.clone(),
+            passages,
+            dimensions,
+            normalize: request.normalize && limits.pooling != Pooling::Rank,
+            result: Embeddings {
+                rows: Vec::new(),
+                tokens,
+            },
+            done: Box::new(done),
+        }))?;
+        Ok(ticket)
+    }
+
+    fn passage(
+        &self,
+        input: EmbedInput,
+        limits: EmbedLimits,
+        truncate: bool,
+    ) -> Result<Passage, Refusal> {
+        let options = EncodeOptions {
+            add_special: true,
+            parse_special: false,
+        };
+        let (tokenizer, ranks) = (self.tokenizer(), limits.pooling == Pooling::Rank);
+        let unsupported = |fault: &str| Err(Refusal::Unsupported(Error::Input(fault.into())));
+        let encoded = match input {
+            EmbedInput::Tokens(tokens) => Ok((tokens, None)),
+            EmbedInput::Text(_) if ranks => {
+                return unsupported("this model ranks texts against a query, and cannot embed");
+            }
+            EmbedInput::Text(text) => {
+                (tokenizer.encode(text.as_bytes(), options)).map(|tokens| (tokens, None))
+            }
+            EmbedInput::Pair { query, document } if ranks => PairFormat::of(self.metadata())
+                .and_then(|format| format.encode(tokenizer, &query, &document)),
+            EmbedInput::Pair { .. } => {
+                return unsupported("this model cannot rank; use a reranker");
+            }
+        };
+        let (mut tokens, second_text) = encoded.map_err(Refusal::of("input"))?;
+        if truncate && tokens.len() > limits.longest {
+            // The last stays: it is a separator, or the one that is pooled.
+            tokens.drain(limits.longest - 1..tokens.len() - 1);
+        }
+        Ok(Passage {
+            second_text: second_text.filter(|&start| start < tokens.len()),
+            tokens,
+        })
+    }
+}
+
+impl EmbedLimits {
+    fn check(&self, tokens: &[u32], index: usize) -> Result<(), Refusal> {
+        if tokens.len() > self.longest {
+            return Err(Refusal::Overflow {
+                prompt: tokens.len(),
+                context: self.longest,
+                index: Some(index),
+            });
+        }
+        let name = format!("input {index}");
+        check_tokens(&name, tokens, self.vocabulary).map_err(Refusal::of("input"))
+    }
+}

@@ -1,0 +1,81 @@
+//! Loads a program at the largest context that its devices have room for.
+
+use kiln_backend::{Backend, Capacity, Program, Weights};
+use kiln_base::progress::Progress;
+use kiln_base::{ErrorKind, Result};
+
+use super::device::DeviceSet;
+use super::limits::{GraphLimits, Sizes};
+use super::steps::Runtime;
+use crate::compile::Compiled;
+
+impl Runtime {
+    pub fn load(
+        model: &Compiled,
+        devices: &DeviceSet,
+        sizes: &Sizes,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let (program, weights) = (&model.program, model.weights()?);
+        let resident = devices.cpu.resident_bytes(&weights, &program.graph);
+        let runtime = load_shrinking(model, sizes, resident, |capacity| {
+            #[cfg(feature = "gpu")]
+            if !devices.gpus().is_empty() {
+                /// Down to here, a default context gives way before weights leave the GPU.
+                const KEPT_CONTEXT: usize = 4096;
+                let fit = super::fit::Fit::new(devices, program, &weights, capacity, progress);
+                let may_shrink =
+                    capacity.context / 2 >= KEPT_CONTEXT && sizes.can_shrink(capacity.context);
+                return match may_shrink && !fit.holds_everything() {
+                    true => Ok(None),
+                    false => fit.load().map(Some),
+                };
+            }
+            Ok(Some(Box::new(
+                devices.cpu.load(program, &weights, capacity)?,
+            )))
+        })?;
+        if let Some(warning) = runtime.backend.warning() {
+            progress.warn(&warning);
+        }
+        Ok(runtime)
+    }
+
+    /// Loads onto a backend that the caller makes.
+    pub fn load_with(
+        model: &Compiled,
+        sizes: &Sizes,
+        load: impl Fn(&Program, &Weights, &Capacity) -> Result<Box<dyn Backend>>,
+    ) -> Result<Self> {
+        let weights = model.weights()?;
+        load_shrinking(model, sizes, 0, |capacity| {
+            load(&model.program, &weights, capacity).map(Some)
+        })
+    }
+}
+
+/// `load` gives `None` to ask for half the context. `resident` is the bytes of the weights that
+/// are in host memory already.
+fn load_shrinking(
+    model: &Compiled,
+    sizes: &Sizes,
+    resident: usize,
+    load: impl Fn(&Capacity) -> Result<Option<Box<dyn Backend>>>,
+) -> Result<Runtime> {
+    let limits = GraphLimits::of(&model.program.graph);
+    let mut context = sizes.context(model, &limits, resident)?;
+    loop {
+        let capacity = sizes.capacity(model, context);
+        tracing::debug!(?capacity, "loading a graph");
+        match load(&capacity) {
+            Ok(Some(backend)) => {
+                return Ok(Runtime::new(backend, &model.program, limits, &capacity));
+            }
+            Ok(None) => {}
+            // It also shrinks if a device had less memory than it said.
+            Err(error) if error.kind() == ErrorKind::Device && sizes.can_shrink(context) => {}
+            Err(error) => return Err(error),
+        }
+        context /= 2;
+    }
+}

@@ -1,0 +1,82 @@
+//! What a user may choose about the devices that a model runs on.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use kiln_cpu::CpuOptions;
+
+#[derive(Clone)]
+pub struct DeviceOptions {
+    pub choice: DeviceChoice,
+    pub cpu: CpuOptions,
+    pub placement: PlacementOptions,
+    /// The optional tiers that the GPUs may use.
+    #[cfg(feature = "gpu")]
+    pub gpu_features: kiln_gpu::Switches,
+    /// Where the GPUs keep their compiled pipelines, their tuning and the results of their checks.
+    pub gpu_cache: Option<PathBuf>,
+}
+
+impl DeviceOptions {
+    pub fn new(choice: DeviceChoice, cpu: CpuOptions) -> Self {
+        Self {
+            choice,
+            cpu,
+            placement: PlacementOptions::default(),
+            #[cfg(feature = "gpu")]
+            gpu_features: Default::default(),
+            gpu_cache: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DeviceChoice {
+    /// The best real GPU, with the others of its kind if the model needs them, or else the CPU.
+    Auto,
+    Cpu,
+    /// The adapters with these numbers in `kiln devices`, even software ones.
+    Gpus(Vec<usize>),
+    /// One that the program around Kiln has opened.
+    #[cfg(feature = "gpu")]
+    External(kiln_gpu::ExternalDevice),
+}
+
+impl FromStr for DeviceChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const MOST_GPUS: usize = 16;
+        let index = |name: &str| match name.trim() {
+            "gpu" => Some(0),
+            name => name.strip_prefix("gpu:")?.parse().ok(),
+        };
+        match text {
+            "auto" => Ok(Self::Auto),
+            // `none` is llama.cpp's word.
+            "cpu" | "none" => Ok(Self::Cpu),
+            _ => (text.split(',').map(index).collect::<Option<Vec<_>>>())
+                .filter(|indices| indices.len() <= MOST_GPUS)
+                .map(Self::Gpus)
+                .ok_or("use auto, cpu, gpu, gpu:N, or a list such as gpu:0,gpu:1"),
+        }
+    }
+}
+
+/// The user's say in the placement.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PlacementOptions {
+    /// This many of the last layers go to the GPUs, whatever their memory.
+    pub gpu_layers: Option<usize>,
+    /// This many of the first layers have their experts on the CPU.
+    pub cpu_experts: usize,
+    /// Each GPU's share of the layers. If empty, they share by their free memory.
+    pub shares: Vec<f64>,
+    /// Whether what does not fit goes to the CPU, and is no error. Opening a device turns it on unless
+    /// the user has named the GPUs or counted their layers.
+    pub fits: bool,
+    /// The most bytes on each GPU.
+    pub limit: Option<usize>,
+    /// Keeps a long prompt from streaming the CPU's weights to the GPU.
+    pub never_streams: bool,
+}

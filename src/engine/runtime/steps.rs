@@ -1,0 +1,281 @@
+//! A loaded program, and the steps that feed it the next tokens of its sequences.
+
+use std::time::Instant;
+
+use kiln_backend::{Backend, Capacity, Counters, Footprint, Outputs, Peak, Program, Timing};
+use kiln_base::{Cause, Error, Result};
+use kiln_ir::{Bounds, FloatRows, Op, OutputSet, PAGE, Position, Step, Value};
+
+use super::host::HostMemory;
+use super::limits::GraphLimits;
+use super::pages::{PagePool, SequenceState};
+
+pub struct Runtime {
+    pub(super) backend: Box<dyn Backend>,
+    pub(super) limits: GraphLimits,
+    context: usize,
+    first_output: Value,
+    /// One for each cache group.
+    pub(super) pools: Vec<PagePool>,
+    pub(super) page_bytes: Vec<usize>,
+    pub(super) free_slots: Vec<usize>,
+    pub(super) host: HostMemory,
+    /// The context is so long that the model rotates its keys by other angles.
+    pub(super) has_long_rope: bool,
+}
+
+/// The next tokens of a sequence.
+pub struct Feed<'a> {
+    pub sequence: &'a mut SequenceState,
+    pub tokens: &'a [u32],
+    /// The outputs of this many of the last tokens are wanted.
+    pub outputs: usize,
+    /// Rows for the graph's inputs of floats, by their tokens' indices in `tokens`.
+    pub floats: &'a [FloatRows],
+    /// One for each token. If it is empty, a token's position is its index in the sequence.
+    pub positions: &'a [Position],
+}
+
+impl<'a> Feed<'a> {
+    /// Plain tokens, at the next positions of the sequence.
+    pub fn new(sequence: &'a mut SequenceState, tokens: &'a [u32], outputs: usize) -> Self {
+        Self {
+            sequence,
+            tokens,
+            outputs,
+            floats: &[],
+            positions: &[],
+        }
+    }
+
+    fn check_inputs(&self) -> Result<()> {
+        let fits = |rows: &FloatRows| {
+            let count = rows.tokens.len();
+            count > 0
+                && rows.tokens.end <= self.tokens.len()
+                && rows.numbers.len().is_multiple_of(count)
+        };
+        match self.floats.iter().all(fits) && [0, self.tokens.len()].contains(&self.positions.len())
+        {
+            true => Ok(()),
+            false => Err(Error::Input(
+                "the rows or positions do not match the tokens; give one for each".into(),
+            )),
+        }
+    }
+}
+
+/// What a step should give back. By default it is the whole rows of the graph's first output.
+#[derive(Clone, Copy, Default)]
+pub struct Wanted {
+    pub outputs: OutputSet,
+    /// As [`Step::top_k`].
+    pub top_k: Option<usize>,
+}
+
+impl Runtime {
+    pub(super) fn new(
+        backend: Box<dyn Backend>,
+        program: &Program,
+        limits: GraphLimits,
+        capacity: &Capacity,
+    ) -> Self {
+        let graph = &program.graph;
+        let groups = graph.cache_groups().into_iter().zip(&capacity.pages);
+        Self {
+            backend,
+            limits,
+            context: capacity.context,
+            first_output: graph.outputs()[0].value,
+            pools: groups.map(|(window, &pages)| PagePool::new(window, pages)).collect(),
+            page_bytes: Footprint::page_bytes(program, capacity.cache_types),
+            free_slots: (0..capacity.sequences).rev().collect(),
+            host: HostMemory::default(),
+            has_long_rope: graph.nodes().iter().any(|node| {
+                matches!(&node.op, Op::Angles(op) if op.divisors_for(capacity.context) != op.divisors)
+            }),
+        }
+    }
+
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// The most tokens of a text whose every row is wanted.
+    pub fn longest_text(&self) -> usize {
+        match self.limits.is_bidirectional {
+            true => self.context.min(self.bounds().outputs),
+            false => self.context,
+        }
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.limits.vocabulary
+    }
+
+    /// The numbers in each row of the first output.
+    pub fn width(&self) -> usize {
+        self.limits.width
+    }
+
+    /// The largest step.
+    pub fn bounds(&self) -> Bounds {
+        self.backend.limits().bounds
+    }
+
+    /// Whether the host can hide work behind a step, between [`Self::submit`] and [`Self::wait`].
+    pub fn is_asynchronous(&self) -> bool {
+        self.backend.is_asynchronous()
+    }
+
+    pub fn counters(&self) -> Option<Counters> {
+        self.backend.counters()
+    }
+
+    /// Measures each device's limits, and times every kernel from now on.
+    pub fn start_profile(&mut self) -> Result<Vec<Peak>> {
+        let peaks = self.backend.measure_peaks()?;
+        self.backend.start_timing(Instant::now()).map(|()| peaks)
+    }
+
+    pub fn take_timings(&mut self) -> Vec<Timing> {
+        self.backend.take_timings()
+    }
+
+    /// Whether `tokens` can follow `len` earlier ones.
+    pub fn check(&self, len: usize, tokens: &[u32]) -> Result<()> {
+        let is_continued = len > 0;
+        let (len, context, vocabulary) = (len + tokens.len(), self.context, self.vocabulary());
+        let fault = if tokens.is_empty() {
+            "the prompt is empty; give some text".into()
+        } else if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            format!(
+                "the token id {token} is out of range; use ids from 0 to {}",
+                vocabulary - 1
+            )
+        } else if len > context {
+            let can_grow = context < self.limits.positions;
+            return Err(Cause::PromptTooLong {
+                tokens: len,
+                context,
+                input: None,
+                can_grow,
+            }
+            .into());
+        } else if self.limits.is_bidirectional && is_continued {
+            "this model reads a text as a whole, and cannot continue one; give all of it at once"
+                .into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Input(fault))
+    }
+
+    /// Starts one step for all of `feeds`, which together have to be within [`Self::bounds`], and
+    /// advances their sequences. After an error, none has advanced.
+    pub fn submit(&mut self, feeds: &mut [Feed], wanted: Wanted) -> Result<()> {
+        let mut step = Step {
+            wanted: wanted.outputs,
+            top_k: wanted.top_k,
+            ..Step::default()
+        };
+        let has_positions = feeds.iter().any(|feed| !feed.positions.is_empty());
+        for feed in feeds.iter_mut() {
+            feed.check_inputs()?;
+            self.check(feed.sequence.len, feed.tokens)?;
+            if !self.reserve(feed.sequence, feed.tokens.len())? {
+                return Err(Cause::CacheFull.into());
+            }
+            append(&mut step, feed, has_positions);
+        }
+        self.backend.submit(&self.backend.limits().check(step)?)?;
+        for feed in feeds {
+            feed.sequence.len += feed.tokens.len();
+        }
+        Ok(())
+    }
+
+    /// Finishes the step. Each output has the wanted rows of the feeds, in their order.
+    pub fn wait(&mut self) -> Result<Outputs<'_>> {
+        self.backend.wait()
+    }
+
+    /// The whole rows of the last step's first output, for when their top k were not enough.
+    pub fn whole_rows(&mut self) -> Result<&[f32]> {
+        self.backend.read(self.first_output)
+    }
+
+    /// Feeds any number of tokens, in as many steps as they need, and passes on each wanted row of
+    /// the first output.
+    pub fn feed(&mut self, feed: Feed, mut each: impl FnMut(&[f32]) -> Result<()>) -> Result<()> {
+        feed.check_inputs()?;
+        let Feed {
+            sequence,
+            tokens,
+            outputs,
+            floats,
+            positions,
+        } = feed;
+        self.check(sequence.len, tokens)?;
+        let (bounds, width) = (self.bounds(), self.width());
+        if self.limits.is_bidirectional
+            && (tokens.len() > bounds.tokens || outputs > bounds.outputs)
+        {
+            return Err(Cause::StepTooSmall {
+                tokens: tokens.len(),
+            }
+            .into());
+        }
+        let mut done = 0;
+        while done < tokens.len() {
+            let unwanted = (tokens.len() - done).saturating_sub(outputs);
+            let len = (tokens.len() - done)
+                .min(bounds.tokens)
+                .min(unwanted + bounds.outputs);
+            let window = done..done + len;
+            let floats = floats
+                .iter()
+                .filter_map(|rows| rows.within(window.clone(), 0));
+            let chunk = Feed {
+                floats: &floats.collect::<Vec<_>>(),
+                positions: positions.get(window.clone()).unwrap_or_default(),
+                ..Feed::new(sequence, &tokens[window], len.saturating_sub(unwanted))
+            };
+            self.submit(&mut [chunk], Wanted::default())?;
+            (self.wait()?.first().rows().chunks_exact(width)).try_for_each(&mut each)?;
+            done += len;
+        }
+        Ok(())
+    }
+}
+
+/// Adds a feed whose pages have been reserved. If any feed of the step has positions, all get some.
+fn append(step: &mut Step, feed: &Feed, has_positions: bool) {
+    let (sequence, len) = (&*feed.sequence, feed.tokens.len());
+    let rows = step.tokens.len()..step.tokens.len() + len;
+    step.tokens.extend(feed.tokens);
+    (step.outputs).extend((rows.end - feed.outputs..rows.end).map(|row| row as u32));
+    (step.floats).extend(
+        feed.floats
+            .iter()
+            .filter_map(|it| it.within(0..len, rows.start)),
+    );
+    step.positions.extend(feed.positions);
+    if has_positions && feed.positions.is_empty() {
+        (step.positions).extend((sequence.len..sequence.len + len).map(|index| [index as u32; 3]));
+    }
+    if let Some(start) = sequence.second_text {
+        step.second_texts
+            .push(rows.start + start.saturating_sub(sequence.len)..rows.end);
+    }
+    step.sequences.push(kiln_ir::Sequence {
+        rows,
+        position: sequence.len,
+        slot: sequence.slot,
+        tables: step.pages.len(),
+    });
+    for table in &sequence.tables {
+        step.pages
+            .extend(&table.pages[..(sequence.len + len).div_ceil(PAGE)]);
+    }
+}

@@ -1,0 +1,67 @@
+//! The logits of one step, fetched no further than the samplers need them.
+
+use kiln_backend::Readback;
+use kiln_base::{Error, Result};
+use kiln_text::sample::{Choice, Logits, Sampler, TokenLogit};
+
+use crate::runtime::Runtime;
+
+pub struct StepLogits<'a> {
+    /// The number of rows.
+    count: usize,
+    /// The top k of each row, if the backend has picked them.
+    top_k: Vec<TokenLogit>,
+    whole: &'a [f32],
+    /// Has the whole rows, until they are fetched.
+    runtime: Option<&'a mut Runtime>,
+}
+
+impl<'a> StepLogits<'a> {
+    /// Waits for a step that gives `count` rows. `asked_top_k` is whether it set a top k.
+    pub fn wait(runtime: &'a mut Runtime, count: usize, asked_top_k: bool) -> Result<Self> {
+        let mut logits = Self {
+            count,
+            top_k: Vec::new(),
+            whole: &[],
+            runtime: None,
+        };
+        if !asked_top_k {
+            logits.whole = runtime.wait()?.first().rows();
+            return Ok(logits);
+        }
+        if let Readback::TopK(entries) = runtime.wait()?.first() {
+            logits.top_k = bytemuck::cast_slice(entries).to_vec();
+        }
+        logits.runtime = Some(runtime);
+        Ok(logits)
+    }
+
+    pub fn sample(
+        &mut self,
+        row: usize,
+        sampler: &mut Sampler,
+        history: &[u32],
+        position: usize,
+    ) -> Result<Choice> {
+        let width = self.top_k.len() / self.count;
+        let top_k = Logits::TopK(&self.top_k[row * width..][..width]);
+        if width > 0
+            && let Some(choice) = sampler.sample(top_k, history, position)?
+        {
+            return Ok(choice);
+        }
+        if let Some(runtime) = self.runtime.take() {
+            self.whole = runtime.whole_rows()?;
+        }
+        let width = self.whole.len() / self.count;
+        if width == 0 {
+            // Fetching them failed for an earlier row.
+            return Err(Error::Device(
+                "the device gave no scores; send the request again".into(),
+            ));
+        }
+        let all = Logits::All(&self.whole[row * width..][..width]);
+        let none = || Error::Input("no token can follow; loosen the grammar or the biases".into());
+        sampler.sample(all, history, position)?.ok_or_else(none)
+    }
+}

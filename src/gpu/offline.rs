@@ -1,0 +1,79 @@
+//! Generates and validates a program's kernels without a device.
+
+use kiln_backend::{Capacity, Footprint, Program, Schedules};
+use kiln_base::{Cause, Result, one_line, parallel};
+use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
+
+use crate::lower::{self, Choice, Options};
+use crate::target::{Class, Target};
+use crate::tiers::Switches;
+
+/// A generated WGSL module, whose entry point is `main`.
+#[derive(Clone, Debug)]
+pub struct Shader {
+    /// Unique within a program, and safe as the name of a file.
+    pub name: String,
+    pub source: String,
+}
+
+/// Every distinct module that `program` needs on a typical device of a class, validated, and the
+/// memory that it takes there.
+pub fn kernels(
+    program: &Program,
+    capacity: &Capacity,
+    class: Class,
+    switches: Switches,
+) -> Result<(Vec<Shader>, Footprint)> {
+    let target = Target::of(class);
+    let tiers = match switches {
+        Switches::Auto | Switches::All => target.tiers(),
+        Switches::Without(tiers) => target.tiers().without(tiers.iter()),
+        Switches::Only(tiers) => tiers,
+    };
+    let defaults = Choice::Tuned(&Schedules::new());
+    kernels_for(program, capacity, &target.keeping(tiers), defaults)
+}
+
+pub(crate) fn kernels_for(
+    program: &Program,
+    capacity: &Capacity,
+    target: &Target,
+    choice: Choice,
+) -> Result<(Vec<Shader>, Footprint)> {
+    let options = Options {
+        target,
+        choice,
+        streamed: &[],
+    };
+    let blueprint = lower::lower(program, capacity, options)?;
+    let kernels = parallel::collect(blueprint.modules.iter().enumerate(), |(index, module)| {
+        let kernel = Shader {
+            name: format!("{index:02}-{}", module.name),
+            source: module.source.render(),
+        };
+        kernel.validate(target).map(|_| kernel)
+    });
+    Ok((
+        kernels.into_iter().collect::<Result<_>>()?,
+        blueprint.footprint(),
+    ))
+}
+
+impl Shader {
+    pub(crate) fn validate(&self, target: &Target) -> Result<(naga::Module, ModuleInfo)> {
+        let invalid = |report: String| Cause::InvalidKernel {
+            name: self.name.clone(),
+            report: one_line(&report),
+        };
+        let mut capabilities = Capabilities::default();
+        capabilities.set(Capabilities::SUBGROUP, target.subgroups.is_some());
+        capabilities.set(Capabilities::SHADER_FLOAT16, target.has_f16);
+        capabilities.set(Capabilities::COOPERATIVE_MATRIX, target.matrices.is_some());
+        let module = naga::front::wgsl::parse_str(&self.source)
+            .map_err(|error| invalid(error.emit_to_string(&self.source)))?;
+        let info = Validator::new(ValidationFlags::all(), capabilities)
+            .validate(&module)
+            .map_err(|error| invalid(error.emit_to_string(&self.source)))?;
+        Ok((module, info))
+    }
+}
