@@ -37,7 +37,7 @@ const SPELLINGS: &[(&str, &str)] = &[
 const IMPLIED: &str = "--jinja --single-turn --no-display-prompt --no-warmup --mmap --metrics \
                        --no-context-shift --no-escape --ids --simple-io --no-perf --perf";
 
-/// Flags, and what to do without them.
+/// Flags that Kiln refuses, each group with its remedy.
 #[rustfmt::skip]
 const REFUSED: &[(&str, &str)] = &[
     ("-cnv --conversation -i --interactive", "use `kiln chat`"),
@@ -57,13 +57,23 @@ const REFUSED: &[(&str, &str)] = &[
     ("-mm --mmproj", "Kiln runs text models only"),
 ];
 
+/// Rewrites a command line for clap: respells llama.cpp's flags, and drops or refuses the rest.
 pub fn translate(
     mut arguments: impl Iterator<Item = OsString>,
     kiln: &clap::Command,
 ) -> Outcome<Vec<OsString>> {
-    let mut out: Vec<_> = arguments.by_ref().take(2).collect();
+    let mut out = Vec::from_iter(arguments.next());
     let mut arguments = arguments.peekable();
-    if let Some(command) = out.get(1).and_then(|name| kiln.find_subcommand(name)) {
+    // Global flags may come before the command's name.
+    let is_flag = |it: &OsString| it != "--" && it.as_encoded_bytes().starts_with(b"-");
+    while let Some(flag) = arguments.next_if(is_flag) {
+        let option = flag.to_str().and_then(|flag| find_option(kiln, flag));
+        let has_value = option.is_some_and(|option| option.get_action().takes_values());
+        out.push(flag);
+        out.extend(arguments.next_if(|_| has_value));
+    }
+    if let Some(command) = arguments.peek().and_then(|name| kiln.find_subcommand(name)) {
+        out.extend(arguments.next());
         while let Some(argument) = arguments.next_if(|argument| argument != "--") {
             let given = argument.to_str().unwrap_or_default();
             let spelling = SPELLINGS.iter().find(|(short, _)| *short == given);
@@ -108,7 +118,7 @@ fn find_option<'a>(command: &'a clap::Command, flag: &str) -> Option<&'a clap::A
     })
 }
 
-/// Such as `-md`. Unlike `-t4`, it cannot be meant as a flag and its value.
+/// Whether it looks like `-md`, which unlike `-t4` cannot be meant as a flag and its value.
 fn is_single_dash_word(argument: &str) -> bool {
     let word = argument.strip_prefix('-').unwrap_or_default();
     word.len() > 1

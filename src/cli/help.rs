@@ -3,10 +3,10 @@
 use std::fmt::Write;
 
 /// A command's name, and its examples.
-type Entry = (&'static str, &'static [&'static str]);
+type CommandExamples = (&'static str, &'static [&'static str]);
 
 #[rustfmt::skip]
-const GROUPS: &[(&str, &[Entry])] = &[
+const GROUPS: &[(&str, &[CommandExamples])] = &[
     ("Use a model", &[
         ("run", &[
             r#"run HuggingFaceTB/SmolLM2-135M-Instruct -p "What is the capital of France?""#,
@@ -59,7 +59,7 @@ pub fn decorate(mut kiln: clap::Command) -> clap::Command {
     for (title, commands) in GROUPS {
         let _ = writeln!(overview, "\n{header}{title}:{header:#}");
         for &(name, lines) in *commands {
-            // A feature may have left it out.
+            // A Cargo feature may have left this command out of the build.
             if let Some(about) = kiln
                 .find_subcommand(name)
                 .and_then(clap::Command::get_about)

@@ -1,11 +1,10 @@
 //! The `kiln` command. Results go to stdout and everything else to stderr.
 
-/// `eprintln!` that does not panic when stderr is closed.
+/// Tells the user something on stderr, and in the log file; see [`logging::note`].
 macro_rules! note {
-    ($($text:tt)*) => {{
-        use std::io::Write;
-        let _ = writeln!(std::io::stderr(), $($text)*);
-    }};
+    ($($text:tt)*) => {
+        $crate::cli::logging::note(module_path!(), &format!($($text)*))
+    };
 }
 
 #[cfg(feature = "server")]
@@ -30,6 +29,7 @@ mod imatrix;
 mod inspect;
 mod ir;
 mod list;
+mod logging;
 mod logits;
 mod lora_args;
 mod options;
@@ -55,8 +55,10 @@ mod tokenize;
 use std::process::ExitCode;
 
 use clap::error::{ContextKind, ErrorKind};
-use clap::{CommandFactory, FromArgMatches, Parser};
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser};
 use kiln_base::{Error, one_line};
+
+use logging::LogArgs;
 
 /// Runs GGUF language models on any GPU, or on the CPU.
 #[derive(Parser)]
@@ -119,7 +121,7 @@ impl From<Error> for Failure {
 
 /// The entry point of the binary, and no part of the library's API.
 pub fn main() -> ExitCode {
-    let (message, status) = match parse().and_then(Command::run) {
+    let (message, status) = match run() {
         Ok(()) => return ExitCode::SUCCESS,
         Err(Failure::Usage(message)) => (message, 2),
         Err(Failure::Error(error)) => (error.explain(remedy::with_flags), 1),
@@ -130,34 +132,42 @@ pub fn main() -> ExitCode {
 }
 
 fn command() -> clap::Command {
-    let mut kiln = Command::command();
+    let mut kiln = LogArgs::augment_args(Command::command());
     for name in ["compile", "inspect", "ir", "tokenize"] {
         kiln = kiln.mut_subcommand(name, lora_args::hide);
     }
     help::decorate(kiln)
 }
 
-fn parse() -> Outcome<Command> {
+fn run() -> Outcome {
+    let matches = parse()?;
+    let command = Command::from_arg_matches(&matches).map_err(usage_failure)?;
+    let log = LogArgs::from_arg_matches(&matches).map_err(usage_failure)?;
+    log.install()?;
+    // The arguments are left out, because they may hold a prompt or a key.
+    let name = matches.subcommand_name().unwrap_or_default();
+    tracing::debug!("kiln {} runs `{name}`", env!("CARGO_PKG_VERSION"));
+    command.run()
+}
+
+fn parse() -> Outcome<ArgMatches> {
     let kiln = command();
     let arguments = compat::translate(std::env::args_os(), &kiln)?;
-    let matches = kiln.try_get_matches_from(arguments);
-    matches
-        .and_then(|matches| Command::from_arg_matches(&matches))
-        .map_err(|mut error| {
-            if !error.use_stderr()
-                || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
-            {
-                error.exit();
-            }
-            // Its tip to put `--` before an unknown flag would make that flag the prompt.
-            error.remove(ContextKind::Suggested);
-            let text = error.to_string();
-            let is_cause =
-                |part: &&str| !part.starts_with("Usage:") && !part.starts_with("For more");
-            let parts: Vec<_> = text.split("\n\n").filter(is_cause).map(one_line).collect();
-            let cause = parts.join("; ").replacen("error: ", "", 1);
-            Failure::Usage(format!("{cause}; see --help"))
-        })
+    kiln.try_get_matches_from(arguments).map_err(usage_failure)
+}
+
+/// Shortens clap's report to one line. A request for help or the version exits here.
+fn usage_failure(mut error: clap::Error) -> Failure {
+    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        error.exit();
+    }
+    // clap's tip to put `--` before an unknown flag would make that flag the prompt.
+    error.remove(ContextKind::Suggested);
+    let text = error.to_string();
+    let is_cause = |part: &&str| !part.starts_with("Usage:") && !part.starts_with("For more");
+    let parts: Vec<_> = text.split("\n\n").filter(is_cause).map(one_line).collect();
+    let cause = parts.join("; ").replacen("error: ", "", 1);
+    Failure::Usage(format!("{cause}; see --help"))
 }
 
 impl Command {

@@ -1,7 +1,6 @@
 //! Progress on stderr: a bar on a terminal, and only the notices in a pipe.
 
 use std::cell::RefCell;
-use std::io::{self, Write};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -49,8 +48,7 @@ impl Progress for Bars {
     }
 
     fn notice(&self, text: &str) {
-        // `eprintln!` would panic on a closed pipe, which is no reason to stop a download.
-        let print = || drop(writeln!(io::stderr(), "{text}"));
+        let print = || note!("{text}");
         match &*self.current.borrow() {
             Some(bar) => bar.suspend(print),
             None => print(),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kiln_base::{Error, Result, files};
 use kiln_engine::models;
-use kiln_server::{Access, Entry, KeepAlive, Loader, ModelOptions, Opened, Options};
+use kiln_server::{Access, Entry, KeepAlive, Loader, ModelOptions, Opened, Options, SettingNames};
 
 use super::batch_args::BatchArgs;
 use super::engine_args::EngineArgs;
@@ -99,6 +99,20 @@ struct Models {
     engine: EngineArgs,
 }
 
+/// What the server's messages call its settings.
+const FLAGS: SettingNames = SettingNames {
+    host: "--host",
+    port: "--port",
+    api_key: "--api-key or KILN_API_KEY",
+    allowed_origins: "--cors-origins",
+    allowed_hosts: "--allow-host",
+    allow_pull: "--allow-pull",
+    drain_timeout: "--drain-timeout",
+    alias: "--alias",
+    lora: "--lora",
+    chat_template: "--chat-template-file",
+};
+
 /// As good as never, and far from any overflow.
 const A_YEAR: f64 = 365.0 * 24.0 * 3600.0;
 
@@ -118,7 +132,6 @@ impl Args {
                 keys: self.keys()?,
                 origins: self.cors_origins,
                 hosts: self.allow_host,
-                ..Access::default()
             },
             host: self.host,
             port: self.port,
@@ -138,6 +151,8 @@ impl Args {
             drain_timeout: self.drain_timeout,
             allow_pull: self.allow_pull,
             page: !self.no_ui,
+            remedies: super::remedy::with_flags,
+            setting_names: &FLAGS,
         };
         Ok(kiln_server::serve(options, self.models)?)
     }

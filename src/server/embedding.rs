@@ -30,7 +30,7 @@ pub async fn embed(
     let _ticket = blocking(submit).await??;
     let stopped = |_| ApiError::internal("the engine stopped before the embeddings were done");
     let embeddings = result.await.map_err(stopped)??;
-    log!(
+    tracing::info!(
         "{}: {} inputs of {} tokens in all",
         model.name(),
         embeddings.rows.len(),

@@ -20,7 +20,6 @@ const REFUSED: &[(&str, &str)] = &[
     ("guided_json guided_regex guided_choice guided_grammar structured_outputs",
         "use response_format, json_schema or grammar"),
     ("reasoning_budget_tokens thinking_budget_tokens", "use reasoning_effort"),
-    ("lora", "give adapters to the server, with --lora"),
     ("image_data", TEXT_ONLY),
 ];
 
@@ -28,6 +27,11 @@ const REFUSED: &[(&str, &str)] = &[
 /// too, and clients rely on that.
 pub fn request(body: &Body) -> Answer<Request> {
     body.refuse(REFUSED)?;
+    let remedy = format!(
+        "give adapters to the server, with {}",
+        body.setting_names.lora
+    );
+    body.refuse(&[("lora", &remedy)])?;
     let mut sampling: sample::Settings = body.parse()?;
     sampling.n_probs = logprobs::alternatives(body, "n_probs")?.filter(|&count| count > 0);
     sampling.repeat_penalty = sampling.repeat_penalty.or(body.get("repetition_penalty")?);
@@ -222,7 +226,7 @@ fn freeze_stamp(system: &mut String) {
 
 /// Kiln cannot run a provider's own tools, and agents offer some in every request.
 pub fn skip_hosted_tool(kind: &str) {
-    log!("skipped a hosted tool of the type {}", quoted(kind));
+    tracing::info!("skipped a hosted tool of the type {}", quoted(kind));
 }
 
 /// One with a `function` is the client's own under a wrong type, and must not go missing.

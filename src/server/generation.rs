@@ -102,7 +102,7 @@ impl Generation {
             return Ok(None);
         }
         let error = match self.events.recv().await {
-            Some(Event::Failed(error)) => ApiError::from(error),
+            Some(Event::Failed(error)) => ApiError::from(error).with_remedy(self.server.remedies),
             None => ApiError::internal("the engine stopped before the reply was done"),
             Some(event) => {
                 self.record(&event);
@@ -110,7 +110,7 @@ impl Generation {
             }
         };
         self.unfinished = 0;
-        log!("{}: a request failed{}", self.model.name(), error.for_log());
+        error.log(format_args!("{}: a request failed", self.model.name()));
         Err(error)
     }
 
@@ -133,13 +133,13 @@ impl Generation {
             metrics.time_first_token(model, self.arrived.elapsed());
         }
         if let Event::Queued { ahead: ahead @ 1.. } = event {
-            log!("{model}: a request waits behind {ahead}");
+            tracing::info!("{model}: a request waits behind {ahead}");
         } else if let Event::Finished { finish, .. } = event {
             self.unfinished -= 1;
             let Finish { usage, timings, .. } = finish;
             let (wait, speed) = (timings.queued + timings.prefill, decode_speed(finish));
             metrics.time_reply(model, finish);
-            log!(
+            tracing::info!(
                 "{model}: {} prompt tokens ({} cached) in {wait:.2?}, {} generated at {speed:.1}/s",
                 usage.prompt,
                 usage.cached,
@@ -196,7 +196,7 @@ impl Generation {
 impl Drop for Generation {
     fn drop(&mut self) {
         if self.unfinished > 0 {
-            log!(
+            tracing::info!(
                 "{}: the client left, so its request was cancelled",
                 self.model.name()
             );

@@ -6,11 +6,6 @@
 //!
 //! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
 
-/// A line on stderr. Never give it a prompt, a reply or a key.
-macro_rules! log {
-    ($($text:tt)*) => { crate::log(format_args!($($text)*)) };
-}
-
 mod anthropic;
 mod blocks;
 mod embedding;
@@ -25,22 +20,25 @@ mod models;
 mod ollama;
 mod openai;
 mod page;
+mod setting_names;
+mod stream;
+mod timings;
 
-use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::StatusCode;
 use axum::middleware::from_fn_with_state;
-use kiln_base::{Error, Result};
+use kiln_base::{Error, Remedies, Result};
 
-use http::{ApiError, Bodies};
+use http::{AccessControl, ApiError, Bodies};
 use metrics::Metrics;
 use models::Registry;
 
 pub use http::Access;
 pub use models::{Entry, KeepAlive, Loader, ModelOptions, Opened};
+pub use setting_names::SettingNames;
 
 pub struct Options {
     pub host: String,
@@ -54,7 +52,11 @@ pub struct Options {
     /// How long running requests may go on after a signal.
     pub drain_timeout: Duration,
     pub allow_pull: bool,
+    /// Whether to serve the chat page.
     pub page: bool,
+    /// Completes each error that has a [`kiln_base::Cause`], in responses and in the log.
+    pub remedies: Remedies,
+    pub setting_names: &'static SettingNames,
 }
 
 /// What every handler can reach.
@@ -64,6 +66,8 @@ struct Server {
     bodies: Bodies,
     ping_interval: Duration,
     allow_pull: bool,
+    remedies: Remedies,
+    setting_names: &'static SettingNames,
 }
 
 type Shared = Arc<Server>;
@@ -87,31 +91,40 @@ pub fn serve(options: Options, loader: impl Loader) -> Result<()> {
     outcome
 }
 
-async fn run(mut options: Options, loader: Box<dyn Loader>) -> Result<()> {
-    let listener = http::Listener::bind(&options.host, options.port).await?;
+async fn run(options: Options, loader: Box<dyn Loader>) -> Result<()> {
+    let names = options.setting_names;
+    let listener = http::Listener::bind(&options.host, options.port, names).await?;
     let address = listener.address;
-    options.access.is_local = address.ip().to_canonical().is_loopback();
-    if !options.access.is_local && options.access.keys.is_empty() {
-        log!("warning: anyone who can reach {address} can use it; set --api-key or KILN_API_KEY");
+    let is_loopback = address.ip().to_canonical().is_loopback();
+    if !is_loopback && options.access.keys.is_empty() {
+        let setting = names.api_key;
+        tracing::warn!("warning: anyone who can reach {address} can use it; set {setting}");
     }
-    log!("listening on http://{address}");
+    tracing::info!("listening on http://{address}");
 
-    let models = Registry::new(options.models, loader);
+    let access = AccessControl {
+        options: options.access,
+        is_loopback,
+        setting_names: names,
+    };
+    let models = Registry::new(options.models, loader, names);
     let server = Arc::new(Server {
         models: models.clone(),
         metrics: Metrics::default(),
-        bodies: Bodies::new(options.timeout),
+        bodies: Bodies::new(options.timeout, names),
         ping_interval: options.ping_interval,
         allow_pull: options.allow_pull,
+        remedies: options.remedies,
+        setting_names: names,
     });
-    let routes = routes(server, options.access, options.page);
+    let routes = routes(server, access, options.page);
     tokio::select! {
         () = listener.serve(routes, options.timeout, options.drain_timeout) => Ok(()),
         error = models.keep() => Err(error),
     }
 }
 
-fn routes(server: Shared, access: Access, has_page: bool) -> Router {
+fn routes(server: Shared, access: AccessControl, has_page: bool) -> Router {
     let access = Arc::new(access);
     let no_route = "there is nothing at this path; a base URL for OpenAI's clients ends in /v1";
     let guarded = Router::new()
@@ -144,13 +157,6 @@ fn routes(server: Shared, access: Access, has_page: bool) -> Router {
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> http::Answer<T> {
     let outcome = tokio::task::spawn_blocking(work).await;
     outcome.map_err(|_| ApiError::internal("the request met a bug in Kiln; please report it"))
-}
-
-fn log(text: std::fmt::Arguments) {
-    let time = chrono::Local::now().format("%Y-%m-%d %H:%M:%S");
-    // Names come from files and clients, and must not be able to forge a line.
-    let text = text.to_string().replace(char::is_control, " ");
-    let _ = std::io::stderr().write_all(format!("{time} {text}\n").as_bytes());
 }
 
 /// Such as `msg_` and 24 letters.

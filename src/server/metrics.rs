@@ -1,23 +1,34 @@
-//! `/metrics`, in Prometheus's text format.
+//! `/metrics`, in version 0.0.4 of Prometheus's text format.
+//!
+//! `prometheus-client` writes OpenMetrics, whose `# TYPE` line names a counter without its `_total`.
+//! A parser of the text format would find such a counter's samples untyped. So a counter is declared
+//! here under its full name, and its samples are encoded like a gauge's, which get no suffix.
 
-use std::collections::BTreeMap;
-use std::fmt::{Display, Write};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::fmt;
 use std::time::Duration;
 
 use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
 use axum::routing::get;
 use kiln_engine::{Finish, Stats};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
 
 use super::Shared;
+use super::http::{Answer, ApiError};
 
-type Reading = (&'static str, &'static str, fn(&Stats) -> f64);
+/// A metric's name, its help text, and how to read it from an engine's statistics.
+type EngineMetric = (&'static str, &'static str, fn(&Stats) -> f64);
 
-/// Each engine's, with its model's name as a label. A name that ends in `_total` is a counter.
+/// Each loaded model has these, labelled with its name. A name that ends in `_total` is a counter.
 #[rustfmt::skip]
-const READINGS: &[Reading] = &[
+const ENGINE_METRICS: &[EngineMetric] = &[
     ("kiln_requests_waiting", "Replies in the queue", |s| s.waiting as f64),
     ("kiln_requests_running", "Replies being computed", |s| s.running as f64),
     ("kiln_kv_pages", "Pages in the pool", |s| s.pages as f64),
@@ -30,10 +41,10 @@ const READINGS: &[Reading] = &[
     ("kiln_preemptions_total", "Replies paused for want of pages", |s| s.preemptions as f64),
     ("kiln_steps_total", "Forward steps", |s| s.steps as f64),
     ("kiln_prompt_tokens_total", "Tokens of prompts", |s| s.prompt_tokens as f64),
-    ("kiln_cached_tokens_total", "Of those, found in the cache", |s| s.cached_tokens as f64),
+    ("kiln_cached_tokens_total", "Prompt tokens found in the cache", |s| s.cached_tokens as f64),
     ("kiln_generated_tokens_total", "Tokens of replies", |s| s.generated_tokens as f64),
     ("kiln_drafted_tokens_total", "Tokens guessed in speculation", |s| s.drafted_tokens as f64),
-    ("kiln_accepted_tokens_total", "Of those, the right ones", |s| s.accepted_tokens as f64),
+    ("kiln_accepted_tokens_total", "Draft tokens accepted", |s| s.accepted_tokens as f64),
     ("kiln_prefill_seconds_total", "Time spent on prompts", |s| s.prefill_time.as_secs_f64()),
     ("kiln_decode_seconds_total", "Time spent on replies", |s| s.decode_time.as_secs_f64()),
     // Routers and autoscalers know these names.
@@ -43,151 +54,124 @@ const READINGS: &[Reading] = &[
         |s| s.pages_used as f64 / s.pages.max(1) as f64),
 ];
 
-/// The upper bounds of a histogram, in seconds.
+/// The upper bounds of the latency histograms' buckets, in seconds.
 const BUCKETS: [f64; 16] = [
     0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 180.0, 600.0,
 ];
 
-#[derive(Default)]
-pub struct Metrics(Mutex<Tallies>);
+type Labels<const N: usize> = [(&'static str, String); N];
 
-/// Keyed by their labels.
-#[derive(Default)]
-struct Tallies {
-    responses: BTreeMap<String, u64>,
-    first_token: BTreeMap<String, Histogram>,
-    per_token: BTreeMap<String, Histogram>,
+/// The metrics that the server records itself. A clone shares its values with the original.
+#[derive(Clone, Debug)]
+pub struct Metrics {
+    /// This is a counter; the module's comment says why its type is `Gauge`.
+    responses: Family<Labels<2>, Gauge>,
+    time_to_first_token: Family<Labels<1>, Histogram>,
+    time_per_token: Family<Labels<1>, Histogram>,
 }
 
-#[derive(Default)]
-struct Histogram {
-    at_most: [u64; BUCKETS.len()],
-    count: u64,
-    sum: f64,
-}
-
-impl Histogram {
-    fn add(&mut self, seconds: f64) {
-        for (count, bound) in self.at_most.iter_mut().zip(BUCKETS) {
-            *count += u64::from(seconds <= bound);
+impl Default for Metrics {
+    fn default() -> Self {
+        let histogram: fn() -> Histogram = || Histogram::new(BUCKETS);
+        Self {
+            responses: Family::default(),
+            time_to_first_token: Family::new_with_constructor(histogram),
+            time_per_token: Family::new_with_constructor(histogram),
         }
-        (self.count, self.sum) = (self.count + 1, self.sum + seconds);
     }
 }
 
 impl Metrics {
-    fn tallies(&self) -> MutexGuard<'_, Tallies> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn count_response(&self, route: &str, status: StatusCode) {
-        let labels = format!(
-            "{},{}",
-            label("route", route),
-            label("status", status.as_str())
-        );
-        *self.tallies().responses.entry(labels).or_default() += 1;
+        let labels = [("route", route.into()), ("status", status.as_str().into())];
+        self.responses.get_or_create(&labels).inc();
     }
 
     pub fn time_first_token(&self, model: &str, time: Duration) {
-        let histograms = &mut self.tallies().first_token;
-        histograms
-            .entry(label("model_name", model))
-            .or_default()
-            .add(time.as_secs_f64());
+        let histogram = self.time_to_first_token.get_or_create(&model_label(model));
+        histogram.observe(time.as_secs_f64());
     }
 
     pub fn time_reply(&self, model: &str, finish: &Finish) {
         if let steps @ 1.. = finish.usage.generated.saturating_sub(1) {
-            let seconds = finish.timings.decode.as_secs_f64() / steps as f64;
-            self.tallies()
-                .per_token
-                .entry(label("model_name", model))
-                .or_default()
-                .add(seconds);
+            let histogram = self.time_per_token.get_or_create(&model_label(model));
+            histogram.observe(finish.timings.decode.as_secs_f64() / steps as f64);
         }
     }
+}
 
-    fn render(&self, engines: &[(String, Stats)]) -> String {
-        let (mut out, tallies) = (Exposition::default(), self.tallies());
-        for (name, help, read) in READINGS {
-            out.family(
-                name,
-                if name.ends_with("_total") {
-                    "counter"
-                } else {
-                    "gauge"
-                },
-                help,
-            );
-            for (model, stats) in engines {
-                out.sample(name, &label("model_name", model), read(stats));
+fn model_label(name: &str) -> Labels<1> {
+    [("model_name", name.into())]
+}
+
+/// Everything that one scrape reports.
+#[derive(Debug)]
+struct Scrape {
+    server: Metrics,
+    engines: Vec<(Labels<1>, Stats)>,
+}
+
+impl Collector for Scrape {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let type_of = |name: &str, other| match name.ends_with("_total") {
+            true => MetricType::Counter,
+            false => other,
+        };
+        for (name, help, read) in ENGINE_METRICS {
+            let (help, kind) = (format!("{help}."), type_of(name, MetricType::Gauge));
+            let mut family = encoder.encode_descriptor(name, &help, None, kind)?;
+            for (labels, stats) in &self.engines {
+                let (mut sample, value) = (family.encode_family(labels)?, read(stats));
+                // Shell scripts compare counts as integers, so a count must not gain a `.0`.
+                match value.fract() == 0.0 {
+                    true => sample.encode_gauge(&(value as i64))?,
+                    false => sample.encode_gauge(&value)?,
+                }
             }
         }
-        let name = "kiln_http_responses_total";
-        out.family(name, "counter", "HTTP responses");
-        for (labels, count) in &tallies.responses {
-            out.sample(name, labels, count);
-        }
-        let help = "From a request to its first token";
-        out.histograms(
+        let mut encode = |name, help, family: &dyn EncodeMetric| {
+            let kind = type_of(name, family.metric_type());
+            family.encode(encoder.encode_descriptor(name, help, None, kind)?)
+        };
+        let server = &self.server;
+        encode(
+            "kiln_http_responses_total",
+            "HTTP responses.",
+            &server.responses,
+        )?;
+        encode(
             "kiln_time_to_first_token_seconds",
-            help,
-            &tallies.first_token,
-        );
-        let help = "The mean time between a reply's tokens";
-        out.histograms("kiln_time_per_token_seconds", help, &tallies.per_token);
-        out.0
+            "From a request to its first token.",
+            &server.time_to_first_token,
+        )?;
+        encode(
+            "kiln_time_per_token_seconds",
+            "The mean time between a reply's tokens.",
+            &server.time_per_token,
+        )
     }
 }
 
-fn label(name: &str, value: &str) -> String {
-    let value = value
-        .replace('\\', r"\\")
-        .replace('"', "\\\"")
-        .replace('\n', r"\n");
-    format!("{name}=\"{value}\"")
-}
-
-#[derive(Default)]
-struct Exposition(String);
-
-impl Exposition {
-    fn family(&mut self, name: &str, kind: &str, help: &str) {
-        let _ = writeln!(self.0, "# HELP {name} {help}.\n# TYPE {name} {kind}");
-    }
-
-    fn sample(&mut self, name: &str, labels: &str, value: impl Display) {
-        let _ = writeln!(self.0, "{name}{{{labels}}} {value}");
-    }
-
-    fn histograms(&mut self, name: &str, help: &str, all: &BTreeMap<String, Histogram>) {
-        self.family(name, "histogram", help);
-        for (labels, histogram) in all {
-            let bounds = BUCKETS.iter().map(f64::to_string).zip(histogram.at_most);
-            for (bound, count) in bounds.chain([("+Inf".into(), histogram.count)]) {
-                self.sample(
-                    &format!("{name}_bucket"),
-                    &format!("{labels},le=\"{bound}\""),
-                    count,
-                );
-            }
-            self.sample(&format!("{name}_sum"), labels, histogram.sum);
-            self.sample(&format!("{name}_count"), labels, histogram.count);
-        }
-    }
+async fn scrape(State(server): State<Shared>) -> Answer {
+    let engines = server
+        .models
+        .each_loaded(|it| (model_label(it.name()), it.engine().stats()));
+    let mut registry = prometheus_client::registry::Registry::default();
+    registry.register_collector(Box::new(Scrape {
+        server: server.metrics.clone(),
+        engines,
+    }));
+    // Unlike `text::encode`, this leaves out the `# EOF` that only OpenMetrics has.
+    let mut body = String::new();
+    text::encode_registry(&mut body, &registry)
+        .map_err(|_| ApiError::internal("the metrics met a bug in Kiln; please report it"))?;
+    // The library writes `le="1.0"`, which Prometheus 2 would not match with a query's `le="1"`.
+    // A model's name cannot contain the pattern, because its quotes are escaped.
+    let body = body.replace(".0\",model_name=", "\",model_name=");
+    let content_type = "text/plain; version=0.0.4; charset=utf-8";
+    Ok(([(header::CONTENT_TYPE, content_type)], body).into_response())
 }
 
 pub fn routes() -> Router<Shared> {
-    let scrape = async |State(server): State<Shared>| {
-        let engines = server
-            .models
-            .each_loaded(|it| (it.name().to_owned(), it.engine().stats()));
-        let kind = "text/plain; version=0.0.4; charset=utf-8";
-        (
-            [(header::CONTENT_TYPE, kind)],
-            server.metrics.render(&engines),
-        )
-    };
     Router::new().route("/metrics", get(scrape))
 }

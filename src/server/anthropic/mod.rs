@@ -13,7 +13,7 @@ use serde_json::json;
 use super::generation::Generation;
 use super::http::{self, Answer, ApiError, Body};
 use super::models::Lease;
-use super::{Shared, blocking, fields};
+use super::{Shared, blocking, fields, stream};
 use output::Reply;
 
 pub fn routes() -> Router<Shared> {
@@ -40,7 +40,7 @@ async fn create(State(server): State<Shared>, body: Body) -> Answer {
         .map_err(name_field)?;
     let mut reply = Reply::new(&generation);
     if is_stream {
-        return Ok(http::stream(generation, reply));
+        return Ok(stream::respond(generation, reply));
     }
     generation
         .for_each(|event| reply.absorb(event, |_| ()))

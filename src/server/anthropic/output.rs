@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 
 use crate::blocks::{Block, Blocks, Change, Kind};
 use crate::generation::Generation;
-use crate::http::{ApiError, Dialect, Encoder, Frames};
+use crate::http::{ApiError, Dialect};
 use crate::new_id;
+use crate::stream::{Encoder, Frames};
 
 pub struct Reply {
     pub message: Value,

@@ -1,6 +1,5 @@
 //! Who may use the server: keys, origins and host names.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
@@ -9,22 +8,30 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
+use url::Host;
 
 use super::{ApiError, body};
+use crate::SettingNames;
 
-#[derive(Default)]
 pub struct Access {
-    /// Any one of them will do. With none, no key is needed.
+    /// A client has to send one of these API keys. If there are none, it needs no key.
     pub keys: Vec<String>,
-    /// Other sites whose pages may call the server. `*` is all, and `localhost` any on this machine.
+    /// The other origins whose pages may call the server. `*` allows all, and `localhost` allows
+    /// every port of this machine.
     pub origins: Vec<String>,
-    /// Names that a loopback server answers to, besides this machine's own.
+    /// The host names that a server on loopback answers to, besides this machine's own.
     pub hosts: Vec<String>,
-    /// Whether it listens on loopback, which is known once it does.
-    pub is_local: bool,
 }
 
-impl Access {
+/// The state of the middleware that enforces [`Access`].
+pub struct AccessControl {
+    pub options: Access,
+    /// Whether the server listens on a loopback address.
+    pub is_loopback: bool,
+    pub setting_names: &'static SettingNames,
+}
+
+impl AccessControl {
     fn has_key(&self, headers: &HeaderMap) -> bool {
         let authorization = text(headers, "authorization").and_then(|it| it.split_once(' '));
         let bearer = authorization.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
@@ -33,19 +40,23 @@ impl Access {
             text(headers, "x-api-key"),
         ];
         // How long it takes to compare digests says nothing about the key.
-        let is_known =
-            |given| (self.keys.iter()).any(|key| Sha256::digest(key) == Sha256::digest(given));
-        self.keys.is_empty() || given.into_iter().flatten().any(is_known)
+        let is_known = |given| {
+            (self.options.keys.iter()).any(|key| Sha256::digest(key) == Sha256::digest(given))
+        };
+        self.options.keys.is_empty() || given.into_iter().flatten().any(is_known)
     }
 
     /// A site can point its own name at 127.0.0.1, and its pages are then of the same origin.
     fn allows_host(&self, host: &str) -> bool {
-        let is_listed =
-            |name: &str| (self.hosts.iter()).any(|it| it == "*" || it.eq_ignore_ascii_case(name));
+        let is_listed = |name: &str| {
+            (self.options.hosts.iter()).any(|it| it == "*" || it.eq_ignore_ascii_case(name))
+        };
         let parsed = host.parse::<Authority>();
-        !self.is_local || is_this_machine(host) || parsed.is_ok_and(|it| is_listed(it.host()))
+        !self.is_loopback || is_this_machine(host) || parsed.is_ok_and(|it| is_listed(it.host()))
     }
 
+    /// Origins are compared as text. Browsers send them in canonical form, and parsing them as URLs
+    /// would only admit other spellings, such as one with a path.
     fn allows_origin(&self, origin: &str, host: Option<&str>) -> bool {
         let site = (origin.strip_prefix("http://")).or(origin.strip_prefix("https://"));
         let matches = |allowed: &String| match allowed.trim_end_matches('/') {
@@ -55,7 +66,7 @@ impl Access {
         };
         site.zip(host)
             .is_some_and(|(site, host)| site.eq_ignore_ascii_case(host))
-            || self.origins.iter().any(matches)
+            || self.options.origins.iter().any(matches)
     }
 }
 
@@ -64,9 +75,12 @@ fn is_this_machine(authority: &str) -> bool {
         return false;
     };
     let name = authority.host().to_ascii_lowercase();
-    match name.trim_matches(['[', ']']).parse::<IpAddr>() {
-        Ok(address) => address.to_canonical().is_loopback() || address.is_unspecified(),
-        Err(_) => name == "localhost" || name.ends_with(".localhost"),
+    match Host::parse(&name) {
+        // The URL standard also reads `127.1` and `0x7f000001` as addresses, but no browser sends
+        // those spellings.
+        Ok(Host::Ipv4(ip)) => ip.to_string() == name && (ip.is_loopback() || ip.is_unspecified()),
+        Ok(Host::Ipv6(ip)) => ip.to_canonical().is_loopback() || ip.is_unspecified(),
+        _ => name == "localhost" || name.ends_with(".localhost"),
     }
 }
 
@@ -83,7 +97,7 @@ fn refuse(request: Request, status: StatusCode, message: &str) -> Response {
 }
 
 pub async fn require_key(
-    State(access): State<Arc<Access>>,
+    State(access): State<Arc<AccessControl>>,
     request: Request,
     next: Next,
 ) -> Response {
@@ -96,18 +110,21 @@ pub async fn require_key(
 
 /// A page on any site can make a browser post here, so CORS headers alone would not stop the work.
 pub async fn check_origin(
-    State(access): State<Arc<Access>>,
+    State(access): State<Arc<AccessControl>>,
     request: Request,
     next: Next,
 ) -> Response {
     let headers = request.headers();
     let (host, origin) = (text(headers, "host"), text(headers, "origin"));
     if host.is_some_and(|host| !access.allows_host(host)) {
-        let fault = "the Host header does not name this machine; allow the name with --allow-host";
-        return refuse(request, StatusCode::FORBIDDEN, fault);
+        let setting = access.setting_names.allowed_hosts;
+        let fault =
+            format!("the Host header does not name this machine; allow the name with {setting}");
+        return refuse(request, StatusCode::FORBIDDEN, &fault);
     } else if origin.is_some_and(|origin| !access.allows_origin(origin, host)) {
-        let fault = "the Origin header names another site; allow it with --cors-origins";
-        return refuse(request, StatusCode::FORBIDDEN, fault);
+        let setting = access.setting_names.allowed_origins;
+        let fault = format!("the Origin header names another site; allow it with {setting}");
+        return refuse(request, StatusCode::FORBIDDEN, &fault);
     }
     let Some(origin) = headers.get(header::ORIGIN).cloned() else {
         return next.run(request).await;

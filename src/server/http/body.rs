@@ -15,7 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::{Answer, ApiError};
-use crate::Shared;
+use crate::{SettingNames, Shared};
 
 const MAX_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 64;
@@ -28,18 +28,25 @@ const DISCARD_TIME: Duration = Duration::from_secs(5);
 pub struct Bodies {
     timeout: Duration,
     room: Arc<Semaphore>,
+    setting_names: &'static SettingNames,
 }
 
 /// An object. A field that was null is absent.
 pub struct Body {
     fields: Value,
+    /// For refusing a field that can only be set for the whole server.
+    pub setting_names: &'static SettingNames,
     _room: OwnedSemaphorePermit,
 }
 
 impl Bodies {
-    pub fn new(timeout: Duration) -> Self {
+    pub fn new(timeout: Duration, setting_names: &'static SettingNames) -> Self {
         let room = Arc::new(Semaphore::new(MAX_BYTES_TOGETHER));
-        Self { timeout, room }
+        Self {
+            timeout,
+            room,
+            setting_names,
+        }
     }
 
     fn reserve(&self, bytes: usize) -> Answer<OwnedSemaphorePermit> {
@@ -70,6 +77,7 @@ impl Bodies {
         room.merge(self.reserve(values * size_of::<Value>())?);
         Ok(Body {
             fields: parse(&bytes)?,
+            setting_names: self.setting_names,
             _room: room,
         })
     }

@@ -1,9 +1,11 @@
 //! A failed request, and how each API words one.
 
+use std::fmt;
+
 use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use kiln_base::{Error, quoted};
+use kiln_base::{Cause, Error, quoted};
 use kiln_engine::Refusal;
 use serde_json::{Value, json};
 
@@ -13,14 +15,16 @@ pub type Answer<T = Response> = Result<T, ApiError>;
 pub struct ApiError {
     status: StatusCode,
     message: String,
+    /// The cause whose remedy `message` still lacks. [`ApiError::with_remedy`] adds it.
+    cause: Option<Box<Cause>>,
     /// The field at fault, as in `messages[2].content`.
     param: Option<String>,
-    cause: Cause,
+    code: ErrorCode,
 }
 
 /// What clients tell apart by more than the status.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Cause {
+enum ErrorCode {
     Other,
     Overflow { prompt: usize, context: usize },
     UnknownModel,
@@ -48,26 +52,58 @@ impl Dialect {
 }
 
 impl ApiError {
-    pub fn new(status: StatusCode, message: impl ToString) -> Self {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self {
             status,
-            message: message.to_string(),
+            message: message.into(),
+            cause: None,
             param: None,
-            cause: Cause::Other,
+            code: ErrorCode::Other,
         }
     }
 
-    /// Only OpenAI's errors have a place for the field, so the message names it too.
-    pub fn invalid(field: impl ToString, fault: impl ToString) -> Self {
-        let (field, fault) = (field.to_string(), fault.to_string());
-        let message = match fault.starts_with(&field) {
-            true => fault,
-            false => format!("{field}: {fault}"),
-        };
-        Self {
-            param: Some(field),
-            ..Self::new(StatusCode::BAD_REQUEST, message)
+    /// Keeps the error's cause as data, because only the front end knows its remedy.
+    pub fn from_error(status: StatusCode, error: Error) -> Self {
+        match error {
+            Error::Setting(cause) => {
+                let error = Self::new(status, cause.to_string());
+                Self {
+                    cause: Some(cause),
+                    ..error
+                }
+            }
+            error => Self::new(status, error.to_string()),
         }
+    }
+
+    pub fn invalid(field: impl Into<String>, fault: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, fault).in_field(field)
+    }
+
+    /// Blames a field. Only OpenAI's errors have a place for one, so the message names it too.
+    pub fn in_field(mut self, field: impl Into<String>) -> Self {
+        let field = field.into();
+        if !self.message.starts_with(&field) {
+            self = self.context(&field);
+        }
+        self.param = Some(field);
+        self
+    }
+
+    /// Starts the message with what was being done.
+    pub fn context(mut self, context: impl fmt::Display) -> Self {
+        self.message = format!("{context}: {}", self.message);
+        self
+    }
+
+    /// Ends the message with the remedy for its cause, unless it already has one. Every error has
+    /// to pass through this before it is sent or logged.
+    pub fn with_remedy(mut self, remedies: impl FnOnce(&Cause) -> Option<String>) -> Self {
+        if let Some(cause) = self.cause.take() {
+            let remedy = remedies(&cause).unwrap_or_else(|| cause.general_remedy());
+            self.message = format!("{}; {remedy}", self.message);
+        }
+        self
     }
 
     pub fn unknown_model(name: &str) -> Self {
@@ -75,17 +111,17 @@ impl ApiError {
         let message = format!("model {name} not found; /v1/models lists those of this server");
         Self {
             param: Some("model".into()),
-            cause: Cause::UnknownModel,
+            code: ErrorCode::UnknownModel,
             ..Self::new(StatusCode::NOT_FOUND, message)
         }
     }
 
     /// The same request may well succeed later.
-    pub fn unavailable(message: impl ToString) -> Self {
+    pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
-    pub fn internal(message: impl ToString) -> Self {
+    pub fn internal(message: impl Into<String>) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
@@ -100,20 +136,31 @@ impl ApiError {
         self
     }
 
-    /// For a request whose `field` set its own context, which the server's flag would not raise.
-    pub fn naming_context(mut self, own: Option<usize>, field: &str) -> Self {
-        if matches!(self.cause, Cause::Overflow { context, .. } if Some(context) == own) {
-            self.message = self.message.replace("raise -c", &format!("raise {field}"));
+    /// If the request's own `field` set the context that is too short, the remedy is to raise that
+    /// field, since the server's setting would not help.
+    pub fn naming_context(self, requested: Option<usize>, field: &str) -> Self {
+        match self.cause.as_deref() {
+            Some(&Cause::PromptTooLong {
+                context,
+                can_grow: true,
+                ..
+            }) if Some(context) == requested => {
+                self.with_remedy(|_| Some(format!("shorten it or raise {field}")))
+            }
+            _ => self,
         }
-        self
     }
 
-    /// A message about a bad request may quote it, so only the top-level field is logged.
-    pub fn for_log(&self) -> String {
+    /// Logs the error after `subject`. The message about a bad request may quote a prompt, so only
+    /// the name of the top-level field is logged then.
+    pub fn log(&self, subject: fmt::Arguments) {
         match &self.param {
-            _ if self.status.is_server_error() => format!(": {}", self.message),
-            Some(field) => format!(" ({})", field.split(['.', '[']).next().unwrap_or_default()),
-            None => String::new(),
+            _ if self.status.is_server_error() => tracing::warn!("{subject}: {}", self.message),
+            Some(path) => {
+                let field = path.split(['.', '[']).next().unwrap_or_default();
+                tracing::info!("{subject} ({field})");
+            }
+            None => tracing::info!("{subject}"),
         }
     }
 
@@ -127,19 +174,19 @@ impl ApiError {
     }
 
     fn openai(&self) -> Value {
-        let (kind, code) = match (self.status.as_u16(), self.cause) {
-            (_, Cause::Overflow { .. }) => {
+        let (kind, code) = match (self.status.as_u16(), self.code) {
+            (_, ErrorCode::Overflow { .. }) => {
                 ("invalid_request_error", Some("context_length_exceeded"))
             }
-            (_, Cause::UnknownModel) => ("invalid_request_error", Some("model_not_found")),
+            (_, ErrorCode::UnknownModel) => ("invalid_request_error", Some("model_not_found")),
             (401, _) => ("invalid_request_error", Some("invalid_api_key")),
             (429, _) => ("rate_limit_error", Some("rate_limit_exceeded")),
             (500.., _) => ("server_error", Some("server_error")),
             _ => ("invalid_request_error", None),
         };
         // Some clients recognise an overflow by these words and not by the code.
-        let message = match self.cause {
-            Cause::Overflow { context, .. } => {
+        let message = match self.code {
+            ErrorCode::Overflow { context, .. } => {
                 format!(
                     "This model's maximum context length is {context} tokens: {}",
                     self.message
@@ -162,8 +209,8 @@ impl ApiError {
             _ => "invalid_request_error",
         };
         // Agents read both numbers out of this sentence, to know how much to compact.
-        let message = match self.cause {
-            Cause::Overflow { prompt, context } => {
+        let message = match self.code {
+            ErrorCode::Overflow { prompt, context } => {
                 format!("prompt is too long: {prompt} tokens > {context} maximum")
             }
             _ => self.message.clone(),
@@ -172,8 +219,8 @@ impl ApiError {
     }
 
     fn llama(&self) -> Value {
-        let code = self.status.as_u16();
-        let kind = match code {
+        let status = self.status.as_u16();
+        let kind = match status {
             401 => "authentication_error",
             403 => "permission_error",
             404 => "not_found_error",
@@ -181,8 +228,8 @@ impl ApiError {
             500.. => "server_error",
             _ => "invalid_request_error",
         };
-        let mut error = json!({ "code": code, "message": self.message, "type": kind });
-        if let Cause::Overflow { prompt, context } = self.cause {
+        let mut error = json!({ "code": status, "message": self.message, "type": kind });
+        if let ErrorCode::Overflow { prompt, context } = self.code {
             error["type"] = "exceed_context_size_error".into();
             (error["n_prompt_tokens"], error["n_ctx"]) = (prompt.into(), context.into());
         }
@@ -192,7 +239,7 @@ impl ApiError {
 
 impl From<Refusal> for ApiError {
     fn from(refusal: Refusal) -> Self {
-        let message = Error::from(refusal.clone()).to_string();
+        let error = Self::from_error(StatusCode::BAD_REQUEST, refusal.clone().into());
         match refusal {
             Refusal::Overflow {
                 prompt,
@@ -200,28 +247,36 @@ impl From<Refusal> for ApiError {
                 index,
             } => Self {
                 param: index.map(|index| format!("input[{index}]")),
-                cause: Cause::Overflow { prompt, context },
-                ..Self::new(StatusCode::BAD_REQUEST, message)
+                code: ErrorCode::Overflow { prompt, context },
+                ..error
             },
             Refusal::Invalid { field, .. } => {
-                // The message may begin with a more exact field.
-                let first = message.split([' ', ':']).next().unwrap_or_default();
-                let is_exact = field == "sampling" || ["tools", "tool_choice"].contains(&first);
-                Self::invalid(if is_exact { first } else { field }, &message)
+                // The message may begin with the name of a more specific field.
+                let first = error.message.split([' ', ':']).next().unwrap_or_default();
+                let is_specific = field == "sampling" || ["tools", "tool_choice"].contains(&first);
+                let field = if is_specific { first } else { field }.to_owned();
+                error.in_field(field)
             }
-            Refusal::Unsupported(_) => Self::invalid("model", message),
-            Refusal::QueueFull => Self::new(StatusCode::TOO_MANY_REQUESTS, message),
-            Refusal::Failed(_) => Self::unavailable(message),
+            Refusal::Unsupported(_) => error.in_field("model"),
+            Refusal::QueueFull => Self {
+                status: StatusCode::TOO_MANY_REQUESTS,
+                ..error
+            },
+            Refusal::Failed(_) => Self {
+                status: StatusCode::SERVICE_UNAVAILABLE,
+                ..error
+            },
         }
     }
 }
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
-        match error.kind() {
-            kiln_base::ErrorKind::Input => Self::new(StatusCode::BAD_REQUEST, error),
-            _ => Self::internal(error),
-        }
+        let status = match error.kind() {
+            kiln_base::ErrorKind::Input => StatusCode::BAD_REQUEST,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::from_error(status, error)
     }
 }
 

@@ -19,6 +19,8 @@ use tokio::signal;
 use tokio::sync::Semaphore;
 use tokio::time::{Sleep, sleep};
 
+use crate::SettingNames;
+
 /// More than this wait in the system's backlog.
 const MAX_CONNECTIONS: usize = 4096;
 const MAX_HEADER_BYTES: usize = 64 << 10;
@@ -29,22 +31,26 @@ pub struct Listener {
     pub address: SocketAddr,
     socket: TcpListener,
     signals: Signals,
+    setting_names: &'static SettingNames,
 }
 
 impl Listener {
-    pub async fn bind(host: &str, port: u16) -> Result<Self> {
+    pub async fn bind(host: &str, port: u16, setting_names: &'static SettingNames) -> Result<Self> {
         let bind = async {
             let socket = TcpListener::bind((host.trim_matches(['[', ']']), port)).await?;
             io::Result::Ok(Self {
                 address: socket.local_addr()?,
                 signals: Signals::new()?,
                 socket,
+                setting_names,
             })
         };
         bind.await.map_err(|error| {
             let remedy = match error.kind() {
-                ErrorKind::AddrInUse | ErrorKind::PermissionDenied => "give another --port",
-                _ => "give an address of this machine as --host",
+                ErrorKind::AddrInUse | ErrorKind::PermissionDenied => {
+                    format!("give another {}", setting_names.port)
+                }
+                _ => format!("give an address of this machine as {}", setting_names.host),
             };
             Error::Input(format!("cannot listen on {host}:{port}: {error}; {remedy}"))
         })
@@ -55,6 +61,7 @@ impl Listener {
         let Self {
             socket,
             mut signals,
+            setting_names,
             ..
         } = self;
         let (open, room) = (
@@ -89,11 +96,13 @@ impl Listener {
         }
         // A router takes a refused connection to another replica at once.
         drop(socket);
-        log!("stopping once the running requests are done; signal again to stop now");
+        tracing::info!("stopping once the running requests are done; signal again to stop now");
         tokio::select! {
             () = open.shutdown() => {}
             () = signals.next() => {}
-            () = sleep(drain) => log!("requests are still running after --drain-timeout"),
+            () = sleep(drain) => {
+                tracing::warn!("requests are still running after {}", setting_names.drain_timeout);
+            }
         }
     }
 }

@@ -4,7 +4,8 @@ mod access;
 mod body;
 mod error;
 mod listener;
-mod stream;
+
+use std::time::Instant;
 
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
@@ -14,11 +15,10 @@ use serde_json::Value;
 
 use super::Shared;
 
-pub use access::{Access, check_origin, require_key};
+pub use access::{Access, AccessControl, check_origin, require_key};
 pub use body::{Bodies, Body, TextOr};
 pub use error::{Answer, ApiError, Dialect};
 pub use listener::Listener;
-pub use stream::{Encoder, Frames, Framing, stream};
 
 pub fn json(value: impl ToString) -> Response {
     (
@@ -30,7 +30,7 @@ pub fn json(value: impl ToString) -> Response {
 
 /// The outermost layer. It counts each response, and words a failure as the client's API would.
 pub async fn report(State(server): State<Shared>, request: Request, next: Next) -> Response {
-    let dialect = Dialect::of(&request);
+    let (dialect, arrived) = (Dialect::of(&request), Instant::now());
     // Only known routes are logged and counted: any other path is a client's text.
     let matched = request.extensions().get::<MatchedPath>().cloned();
     let route = matched.as_ref().map_or("other", MatchedPath::as_str);
@@ -38,10 +38,12 @@ pub async fn report(State(server): State<Shared>, request: Request, next: Next) 
     let mut response = next.run(request).await;
     let status = response.status();
     server.metrics.count_response(route, status);
+    tracing::debug!("{route}: {status} after {:.1?}", arrived.elapsed());
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
-        // Routers poll the one, and try paths that only vLLM has.
+        let error = error.with_remedy(server.remedies);
+        // Routers poll `/health` and probe paths that only vLLM has, which would flood the log.
         if !route.ends_with("/health") && (matched.is_some() || status != StatusCode::NOT_FOUND) {
-            log!("{route}: {status}{}", error.for_log());
+            error.log(format_args!("{route}: {status}"));
         }
         *response.body_mut() = error.to_json(dialect).to_string().into();
         response.headers_mut().remove(header::CONTENT_LENGTH);
@@ -53,18 +55,8 @@ pub async fn report(State(server): State<Shared>, request: Request, next: Next) 
 
 /// One parameter of a query string, decoded.
 pub fn query_value(query: &str, name: &str) -> Option<String> {
-    let mut values = query
-        .split('&')
-        .filter_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
-    let value = values.next()?.replace('+', " ");
-    let mut pieces = value.split('%');
-    let mut bytes = pieces.next()?.as_bytes().to_vec();
-    for piece in pieces {
-        let (digits, rest) = piece.split_at_checked(2)?;
-        bytes.push(u8::from_str_radix(digits, 16).ok()?);
-        bytes.extend(rest.bytes());
-    }
-    String::from_utf8(bytes).ok()
+    let mut pairs = url::form_urlencoded::parse(query.as_bytes());
+    pairs.find_map(|(key, value)| (key == name).then(|| value.into_owned()))
 }
 
 /// Adds the fields of one object to another.

@@ -8,12 +8,12 @@ use kiln_text::{Infill, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Reports, timings};
-use crate::fields::{self};
 use crate::generation::{self, Completion, Generation};
-use crate::http::{self, Answer, ApiError, Body, Dialect, Encoder, Frames};
+use crate::http::{self, Answer, ApiError, Body, Dialect};
 use crate::inputs::{self, Mixed};
-use crate::{Shared, logprobs};
+use crate::stream::{self, Encoder, Frames};
+use crate::timings::{self, Reports};
+use crate::{Shared, fields, logprobs};
 
 const MAX_RESPONSE_FIELDS: usize = 64;
 
@@ -83,7 +83,7 @@ async fn respond(
         wanted,
     };
     if is_stream {
-        return Ok(http::stream(generation, results));
+        return Ok(stream::respond(generation, results));
     }
     let whole = |(index, completion): (usize, Completion)| {
         let Completion {
@@ -167,7 +167,7 @@ impl Results {
             "tokens_evaluated": usage.prompt,
             "tokens_cached": usage.cached,
             "generation_settings": self.settings,
-            "timings": timings(&usage, &finish.timings),
+            "timings": timings::to_json(&usage, &finish.timings),
         });
         http::merge(&mut result, ending);
         let pick =

@@ -1,7 +1,7 @@
 //! llama.cpp's own endpoints.
 
 mod completion;
-mod reports;
+
 mod tokens;
 
 use axum::Router;
@@ -14,8 +14,6 @@ use serde_json::{Value, json};
 use super::http::{self, Answer, ApiError, Body};
 use super::models::Want;
 use super::{Shared, embedding, inputs};
-
-pub use reports::{Reports, timings};
 
 pub fn routes() -> Router<Shared> {
     Router::new()

@@ -1,6 +1,7 @@
 //! `/tokenize`, `/detokenize` and `/apply-template`
 
 use axum::extract::State;
+use axum::http::StatusCode;
 use kiln_engine::Prompt;
 use kiln_text::EncodeOptions;
 use serde_json::{Value, json};
@@ -34,8 +35,9 @@ pub async fn tokenize(State(server): State<Shared>, body: Body) -> Answer {
             Input::Text(text) => text.encode(engine, options)?,
             Input::Chat(prompt) => engine.encode(&prompt)?,
         };
-        (tokenizer.check(&tokens))
-            .map_err(|fault| ApiError::invalid("content", fault.to_string()))?;
+        (tokenizer.check(&tokens)).map_err(|error| {
+            ApiError::from_error(StatusCode::BAD_REQUEST, error).in_field("content")
+        })?;
         let describe =
             |&id: &u32| match with_pieces.then(|| String::from_utf8(tokenizer.token_bytes(id))) {
                 None => json!(id),
@@ -57,7 +59,9 @@ pub async fn detokenize(State(server): State<Shared>, body: Body) -> Answer {
     let model = server.models.lease_for(&body).await?;
     let work = move || {
         let content = model.engine().tokenizer().decode(&tokens);
-        let content = content.map_err(|fault| ApiError::invalid("tokens", fault.to_string()))?;
+        let content = content.map_err(|error| {
+            ApiError::from_error(StatusCode::BAD_REQUEST, error).in_field("tokens")
+        })?;
         Ok(http::json(json!({ "content": content })))
     };
     blocking(work).await?

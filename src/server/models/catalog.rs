@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use kiln_base::{Error, Result};
 
-use super::Card;
+use super::card::Card;
+use crate::SettingNames;
 use crate::http::{Answer, ApiError};
 
 #[derive(Clone)]
@@ -26,15 +27,15 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(given: Vec<Entry>) -> Result<Self> {
+    pub fn new(given: Vec<Entry>, setting_names: &SettingNames) -> Result<Self> {
         for (at, entry) in given.iter().enumerate() {
             if given[..at]
                 .iter()
                 .any(|other| other.name.eq_ignore_ascii_case(&entry.name))
             {
-                let name = &entry.name;
+                let (name, setting) = (&entry.name, setting_names.alias);
                 return Err(Error::Input(format!(
-                    "two models are called {name}; name them with --alias"
+                    "two models are called {name}; name them with {setting}"
                 )));
             }
         }

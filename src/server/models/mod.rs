@@ -9,14 +9,15 @@ mod resident;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use axum::http::StatusCode;
 use kiln_base::system::free_memory;
 use kiln_base::{Error, Result};
 use kiln_engine::{Engine, Refusal};
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 
-use super::blocking;
 use super::http::{Answer, ApiError, Body};
+use super::{SettingNames, blocking};
 use catalog::Catalog;
 
 pub use card::Card;
@@ -61,6 +62,7 @@ pub struct Want {
 pub struct Registry {
     loader: Box<dyn Loader>,
     options: ModelOptions,
+    setting_names: &'static SettingNames,
     /// Set once the server is ready.
     catalog: OnceLock<Catalog>,
     residents: Mutex<Vec<Arc<Resident>>>,
@@ -84,11 +86,16 @@ enum Unload {
 const DEFAULT_KEEP_ALIVE: Duration = Duration::from_secs(5 * 60);
 
 impl Registry {
-    pub fn new(options: ModelOptions, loader: Box<dyn Loader>) -> Arc<Self> {
+    pub fn new(
+        options: ModelOptions,
+        loader: Box<dyn Loader>,
+        setting_names: &'static SettingNames,
+    ) -> Arc<Self> {
         Arc::new(Self {
             loader,
             seats: Semaphore::new(options.most_waiting),
             options,
+            setting_names,
             catalog: OnceLock::new(),
             residents: Mutex::default(),
             turn: Arc::default(),
@@ -101,7 +108,7 @@ impl Registry {
     pub async fn keep(self: Arc<Self>) -> Error {
         let this = self.clone();
         match blocking(move || this.get_ready()).await {
-            Ok(Ok(())) => log!("ready"),
+            Ok(Ok(())) => tracing::info!("ready"),
             Ok(Err(error)) => return error,
             Err(_) => return Error::Device("loading met a bug in Kiln; please report it".into()),
         }
@@ -132,7 +139,7 @@ impl Registry {
     }
 
     fn get_ready(&self) -> Result<()> {
-        let catalog = Catalog::new(self.loader.given()?)?;
+        let catalog = Catalog::new(self.loader.given()?, self.setting_names)?;
         if let Some(entry) = catalog.only() {
             let keep_alive = self.options.keep_alive.unwrap_or(KeepAlive::Forever);
             self.load(entry.clone(), None, keep_alive, Instant::now())?;
@@ -153,7 +160,9 @@ impl Registry {
             .into_iter()
             .flatten()
             .next()
-            .map_or(Ok(()), |cause| Err(ApiError::unavailable(cause)))
+            .map_or(Ok(()), |error| {
+                Err(ApiError::from_error(StatusCode::SERVICE_UNAVAILABLE, error))
+            })
     }
 
     pub fn each_loaded<T>(&self, read: impl Fn(&Resident) -> T) -> Vec<T> {
@@ -240,7 +249,10 @@ impl Registry {
             };
             let keep_alive = want.keep_alive.or(this.options.keep_alive).unwrap_or(usual);
             let name = entry.name.clone();
-            let failed = |error| ApiError::internal(format!("cannot load {name}: {error}"));
+            let failed = |error| {
+                ApiError::from_error(StatusCode::INTERNAL_SERVER_ERROR, error)
+                    .context(format_args!("cannot load {name}"))
+            };
             let busy = || {
                 ApiError::unavailable(format!(
                     "a busy model has the room that {name} needs; try again shortly"
@@ -279,6 +291,7 @@ impl Registry {
     ) -> Result<Option<Lease>> {
         let started = Instant::now();
         let mut opened = self.loader.open(&entry, context)?;
+        tracing::debug!("{} needs {} MiB", entry.name, opened.memory >> 20);
         if self.unload_first(deadline, |it| it.name() == entry.name) == Unload::StillBusy {
             return Ok(None);
         }
@@ -304,14 +317,14 @@ impl Registry {
             opened = self.loader.open(&entry, context)?;
         };
         let (info, time) = (engine.info(), started.elapsed());
-        log!(
+        tracing::info!(
             "loaded {} in {time:.1?}: {}, context {}",
             entry.name,
             info.device,
             info.context
         );
         if info.context > info.trained_context {
-            log!(
+            tracing::warn!(
                 "warning: it was trained for {} tokens, and may get worse past them",
                 info.trained_context
             );
@@ -344,7 +357,7 @@ impl Registry {
         }
         self.residents()
             .retain(|other| !Arc::ptr_eq(other, &resident));
-        log!("unloaded {}", resident.name());
+        tracing::info!("unloaded {}", resident.name());
         Unload::Done
     }
 }

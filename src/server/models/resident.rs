@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use kiln_engine::Engine;
 use tokio::sync::Notify;
 
-use super::Entry;
+use super::catalog::Entry;
 
 /// How long a model stays after its last request.
 #[derive(Clone, Copy, Debug, PartialEq)]

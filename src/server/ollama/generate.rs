@@ -11,7 +11,7 @@ use super::reply::{Reply, Shape};
 use crate::generation::Generation;
 use crate::http::{self, Answer, ApiError, Body};
 use crate::models::KeepAlive;
-use crate::{Shared, fields, inputs, openai};
+use crate::{Shared, fields, inputs, openai, stream};
 
 pub async fn chat(State(server): State<Shared>, body: Body) -> Answer {
     let messages: Vec<Message> = body.get("messages")?.unwrap_or_default();
@@ -101,7 +101,7 @@ async fn respond(
         fields::name_grammar(body, error.naming_context(context, "options.num_ctx"))
     })?;
     if is_stream {
-        return Ok(http::stream(generation, reply));
+        return Ok(stream::respond(generation, reply));
     }
     generation.for_each(|event| reply.absorb(event)).await?;
     Ok(http::json(reply.take()))

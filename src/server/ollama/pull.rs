@@ -5,11 +5,13 @@ use std::cell::RefCell;
 use axum::extract::State;
 use axum::http::StatusCode;
 use kiln_base::progress::Progress;
+use kiln_base::{Cause, Remedies};
 use serde_json::{Value, json};
 use tokio::sync::{Semaphore, watch};
 
 use crate::Shared;
-use crate::http::{self, Answer, ApiError, Body, Dialect, Frames, Framing};
+use crate::http::{self, Answer, ApiError, Body, Dialect};
+use crate::stream::{Frames, Framing};
 
 /// A download goes on when its client leaves, so their number needs a bound of its own.
 static PULLS: Semaphore = Semaphore::const_new(2);
@@ -22,7 +24,9 @@ enum Status {
 
 pub async fn pull(State(server): State<Shared>, body: Body) -> Answer {
     if !server.allow_pull {
-        let fault = "this server downloads nothing; use `kiln pull`, or start it with --allow-pull";
+        let setting = server.setting_names.allow_pull;
+        let fault =
+            format!("this server downloads nothing; use `kiln pull`, or start it with {setting}");
         return Err(ApiError::new(StatusCode::FORBIDDEN, fault));
     }
     let name: String = body
@@ -38,13 +42,15 @@ pub async fn pull(State(server): State<Shared>, body: Body) -> Answer {
         let reporter = Reporter {
             sender,
             task: RefCell::default(),
+            remedies: server.remedies,
         };
         // Only as a name on the hub, so that it can never mean a path.
         let outcome = kiln_store::resolve(name.as_ref(), true, &reporter);
         drop(place);
+        let explain = |error| ApiError::from(error).with_remedy(server.remedies);
         reporter
             .sender
-            .send_replace(Status::Ended(outcome.map(drop).map_err(Into::into)));
+            .send_replace(Status::Ended(outcome.map(drop).map_err(explain)));
     });
 
     if !is_stream {
@@ -80,6 +86,7 @@ struct Reporter {
     sender: watch::Sender<Status>,
     /// Its name, its bytes, and those that are done.
     task: RefCell<(String, u64, u64)>,
+    remedies: Remedies,
 }
 
 impl Progress for Reporter {
@@ -99,6 +106,10 @@ impl Progress for Reporter {
     fn finish(&self) {}
 
     fn notice(&self, text: &str) {
-        log!("{text}");
+        tracing::info!("{text}");
+    }
+
+    fn warn(&self, cause: &Cause) {
+        tracing::warn!("warning: {}", cause.explain(self.remedies));
     }
 }

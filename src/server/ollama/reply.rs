@@ -8,9 +8,10 @@ use kiln_text::Tokenizer;
 use serde_json::{Value, json};
 
 use crate::blocks::{Block, Blocks, Change, Kind};
-use crate::http::{self, ApiError, Dialect, Encoder, Frames, Framing};
+use crate::http::{self, ApiError, Dialect};
 use crate::logprobs;
 use crate::models::Lease;
+use crate::stream::{Encoder, Frames, Framing};
 
 #[derive(Clone, Copy)]
 pub enum Shape {

@@ -17,10 +17,6 @@ const REFUSED: &[(&str, &str)] = &[
     ("functions function_call", "use tools and tool_choice"),
     ("audio", fields::TEXT_ONLY),
     ("echo", "leave it out"),
-    (
-        "chat_template",
-        "give it to the server, with --chat-template-file",
-    ),
 ];
 
 pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
@@ -37,6 +33,11 @@ pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
 
 pub fn conversation(body: &Body) -> Answer<Conversation> {
     body.refuse(REFUSED)?;
+    let remedy = format!(
+        "give it to the server, with {}",
+        body.setting_names.chat_template
+    );
+    body.refuse(&[("chat_template", &remedy)])?;
     if fields::strings(body, "modalities")?
         .iter()
         .any(|kind| kind != "text")

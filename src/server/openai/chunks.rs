@@ -5,9 +5,10 @@ use kiln_text::sample::Probabilities;
 use serde_json::{Value, json};
 
 use crate::generation::{Completion, Generation};
-use crate::http::{self, Answer, ApiError, Body, Dialect, Encoder, Frames};
-use crate::llama::Reports;
-use crate::{llama, new_id, unix_time};
+use crate::http::{self, Answer, ApiError, Body, Dialect};
+use crate::stream::{self, Encoder, Frames};
+use crate::timings::{self, Reports};
+use crate::{new_id, unix_time};
 
 /// The fields of a choice, apart from its index and its finish reason.
 pub trait Choices: Send + 'static {
@@ -85,7 +86,7 @@ pub async fn respond<C: Choices>(
         timings,
     };
     if chunks.options.stream {
-        return Ok(http::stream(generation, chunks));
+        return Ok(stream::respond(generation, chunks));
     }
     let mut all = Vec::new();
     for (index, completion) in generation.complete().await?.iter().enumerate() {
@@ -106,7 +107,7 @@ impl<C: Choices> Chunks<C> {
             self.usage.cached += finish.usage.cached;
         }
         self.usage.generated += finish.usage.generated;
-        self.timings = llama::timings(&finish.usage, &finish.timings);
+        self.timings = timings::to_json(&finish.usage, &finish.timings);
     }
 
     fn envelope(&self, choices: Vec<Value>) -> Value {

@@ -9,11 +9,10 @@ use kiln_text::{Infill, Tokenizer};
 use serde_json::{Map, Value, json};
 
 use super::chunks::{self, Choices, Options, Piece};
-use crate::fields::{self};
 use crate::generation::{self, Completion, Generation};
 use crate::http::{Answer, ApiError, Body};
 use crate::inputs::{self, Mixed};
-use crate::{Shared, logprobs};
+use crate::{Shared, fields, logprobs};
 
 pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
     let mut request = fields::request(&body)?;

@@ -7,7 +7,7 @@ use kiln_text::{Conversation, Message, Tool, ToolCall, ToolChoice};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::fields::{self};
+use crate::fields;
 use crate::http::{Answer, ApiError, Body, TextOr};
 use crate::inputs::{self, TextPart};
 

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::generation::Generation;
 use crate::http::{self, Answer, ApiError, Body};
-use crate::{Shared, blocking, fields, logprobs};
+use crate::{Shared, blocking, fields, logprobs, stream};
 use output::Response;
 
 #[rustfmt::skip]
@@ -44,7 +44,7 @@ pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
         .map_err(name_field)?;
     let mut response = Response::new(&body, &generation, tools);
     if is_stream {
-        return Ok(http::stream(generation, response));
+        return Ok(stream::respond(generation, response));
     }
     generation
         .for_each(|event| response.absorb(event, &mut |_| ()))

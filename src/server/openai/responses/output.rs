@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use super::input::Tools;
 use crate::blocks::{Block, Blocks, Change, Kind};
 use crate::generation::Generation;
-use crate::http::{ApiError, Body, Dialect, Encoder, Frames};
+use crate::http::{ApiError, Body, Dialect};
+use crate::stream::{Encoder, Frames};
 use crate::{logprobs, new_id, unix_time};
 
 type Emit<'a> = &'a mut dyn FnMut(Value);

@@ -3,7 +3,6 @@
 use std::convert::Infallible;
 use std::fmt::Write;
 
-use axum::body::Body;
 use axum::http::{HeaderName, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::Stream;
@@ -11,8 +10,8 @@ use kiln_engine::Event;
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-use super::ApiError;
 use crate::generation::Generation;
+use crate::http::ApiError;
 
 #[derive(Clone, Copy)]
 pub enum Framing {
@@ -75,12 +74,12 @@ impl Framing {
             (HeaderName::from_static("x-accel-buffering"), "no"),
         ];
         let chunks = futures_util::StreamExt::map(frames, |frames| Ok::<_, Infallible>(frames.0));
-        (headers, Body::from_stream(chunks)).into_response()
+        (headers, axum::body::Body::from_stream(chunks)).into_response()
     }
 }
 
 /// The body owns the generation, so a client that leaves cancels it.
-pub fn stream<E: Encoder>(generation: Generation, mut encoder: E) -> Response {
+pub fn respond<E: Encoder>(generation: Generation, mut encoder: E) -> Response {
     let mut first = Frames::default();
     encoder.start(&mut first);
     let state = Some((generation, encoder, first));

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::generation::per_second;
 use crate::http::{Answer, Body};
 
-pub fn timings(usage: &Usage, timings: &Timings) -> Value {
+pub fn to_json(usage: &Usage, timings: &Timings) -> Value {
     let milliseconds =
         |time: Duration, count: usize| 1e3 * time.as_secs_f64() / count.max(1) as f64;
     // The first token comes with the prompt.
@@ -81,7 +81,7 @@ impl Reports {
                     decode: first.elapsed(),
                     ..Timings::default()
                 };
-                Some(("timings", timings(&self.usage, &so_far)))
+                Some(("timings", to_json(&self.usage, &so_far)))
             }
             _ => None,
         }

@@ -1,0 +1,139 @@
+//! Where the log goes: stderr, and the file that `--log-file` names.
+//!
+//! Kiln's crates emit `tracing` events, which must never hold a prompt, a reply or a key.
+
+use std::fmt::{self, Write as _};
+use std::fs::File;
+use std::io::{self, Write as _};
+use std::path::{Path, PathBuf};
+
+use kiln_base::{Error, Result, files};
+use kiln_engine::plan;
+use kiln_formats::gguf;
+use tracing::field::Field;
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::layer::{Layer, SubscriberExt};
+use tracing_subscriber::registry::LookupSpan;
+
+/// The target of the events that copy a [`note`] to the log file. Stderr already has its text.
+const NOTE_TARGET: &str = "kiln::note";
+/// These modules show a conversation on stderr, so their notes stay out of the log.
+const CONVERSATION_MODULES: [&str; 2] = ["kiln::cli::chat", "kiln::cli::reply"];
+
+#[derive(clap::Args)]
+pub struct LogArgs {
+    /// Also log what Kiln does inside, with times, levels and sources
+    #[arg(
+        short,
+        long,
+        alias = "log-verbose",
+        global = true,
+        help_heading = "Log"
+    )]
+    verbose: bool,
+    /// Also append the log to this file, with times
+    #[arg(long, value_name = "FILE", global = true, help_heading = "Log")]
+    log_file: Option<PathBuf>,
+}
+
+impl LogArgs {
+    /// Installs the process's `tracing` subscriber.
+    pub fn install(&self) -> Result<()> {
+        let (level, stderr_format) = match self.verbose {
+            true => (LevelFilter::DEBUG, LineFormat::Detailed),
+            false => (LevelFilter::INFO, LineFormat::Brief),
+        };
+        // A target matches by prefix, so this admits every crate of Kiln's and no dependency,
+        // whose events could hold a request's headers.
+        let own_crates = Targets::new().with_target("kiln", level);
+        // The layer would report a failed write with `eprintln!`, which panics on a closed pipe.
+        let layer = || tracing_subscriber::fmt::layer().log_internal_errors(false);
+        let stderr = layer()
+            .event_format(stderr_format)
+            .with_writer(io::stderr)
+            .with_filter(
+                own_crates
+                    .clone()
+                    .with_target(NOTE_TARGET, LevelFilter::OFF),
+            )
+            .boxed();
+        let file = self.log_file.as_deref().map(open).transpose()?.map(|file| {
+            let layer = layer().event_format(LineFormat::Detailed);
+            layer.with_writer(file).with_filter(own_crates).boxed()
+        });
+        let layers: Vec<_> = [stderr].into_iter().chain(file).collect();
+        // This fails only if the process already has a subscriber, which then gets the events.
+        let _ =
+            tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layers));
+        Ok(())
+    }
+}
+
+fn open(path: &Path) -> Result<File> {
+    // The extension also protects a model that this very command is about to write.
+    let extension = path.extension().unwrap_or_default();
+    let has_model_name = ["gguf", "kiln", "safetensors"]
+        .iter()
+        .any(|it| extension.eq_ignore_ascii_case(it));
+    if has_model_name || plan::is_plan(path) || files::starts_with(path, gguf::MAGIC) {
+        let path = path.display();
+        return Err(Error::Input(format!(
+            "{path} names a model; give --log-file another name"
+        )));
+    }
+    let file = File::options().append(true).create(true).open(path);
+    file.map_err(Error::io("write the log to", path))
+}
+
+/// Writes `text` to stderr as it is, and copies its lines to the log file. `module` is the caller's.
+pub fn note(module: &str, text: &str) {
+    // `eprintln!` would panic on a closed pipe, which is no reason to stop the work.
+    let _ = writeln!(io::stderr(), "{text}");
+    if CONVERSATION_MODULES.iter().any(|it| module.starts_with(it)) {
+        return;
+    }
+    for line in text.lines().filter(|line| !line.is_empty()) {
+        match line.split_once(": ") {
+            Some(("error", _)) => tracing::error!(target: NOTE_TARGET, "{line}"),
+            Some(("warning", _)) => tracing::warn!(target: NOTE_TARGET, "{line}"),
+            _ => tracing::info!(target: NOTE_TARGET, "{line}"),
+        }
+    }
+}
+
+/// How an event becomes one line of the log.
+enum LineFormat {
+    /// The local time in seconds, and the message.
+    Brief,
+    /// The local time in milliseconds, the level, the target and the message.
+    Detailed,
+}
+
+impl<S, N> FormatEvent<S, N> for LineFormat
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(&self, _: &FmtContext<S, N>, mut out: Writer, event: &Event) -> fmt::Result {
+        let (now, metadata) = (chrono::Local::now(), event.metadata());
+        let mut line = match self {
+            Self::Brief => now.format("%F %T").to_string(),
+            Self::Detailed => {
+                let (level, target) = (metadata.level(), metadata.target());
+                format!("{} {level:5} {target}:", now.format("%F %T%.3f"))
+            }
+        };
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+            let _ = match field.name() {
+                "message" => write!(line, " {value:?}"),
+                name => write!(line, " {name}={value:?}"),
+            };
+        });
+        // Names come from files and clients, and must not forge a line or drive the terminal.
+        writeln!(out, "{}", line.replace(char::is_control, " "))
+    }
+}

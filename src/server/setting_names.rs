@@ -1,0 +1,16 @@
+//! How the server's messages refer to its settings.
+
+/// What the front end calls each setting that a message may tell the user to change.
+pub struct SettingNames {
+    pub host: &'static str,
+    pub port: &'static str,
+    pub api_key: &'static str,
+    pub allowed_origins: &'static str,
+    pub allowed_hosts: &'static str,
+    pub allow_pull: &'static str,
+    pub drain_timeout: &'static str,
+    /// The setting that gives a model the name by which clients choose it.
+    pub alias: &'static str,
+    pub lora: &'static str,
+    pub chat_template: &'static str,
+}
