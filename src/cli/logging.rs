@@ -89,7 +89,8 @@ fn open(path: &Path) -> Result<File> {
     file.map_err(Error::io("write the log to", path))
 }
 
-/// Writes `text` to stderr as it is, and copies its lines to the log file. `module` is the caller's.
+/// Writes `text` to stderr as it is, and copies its lines to the log file, unless the calling
+/// `module` shows conversations.
 pub fn note(module: &str, text: &str) {
     // `eprintln!` would panic on a closed pipe, which is no reason to stop the work.
     let _ = writeln!(io::stderr(), "{text}");

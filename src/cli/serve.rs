@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use kiln_base::{Error, Result, files};
 use kiln_engine::models;
-use kiln_server::{Access, Entry, KeepAlive, Loader, ModelOptions, Opened, Options, SettingNames};
+use kiln_server::{
+    AccessOptions, CatalogEntry, KeepAlive, ModelLoader, OpenedModel, RegistryOptions,
+    ServerOptions, SettingNames,
+};
 
 use super::batch_args::BatchArgs;
 use super::engine_args::EngineArgs;
@@ -127,23 +130,23 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 impl Args {
     pub fn run(self) -> Outcome {
         self.models.check()?;
-        let options = Options {
-            access: Access {
+        let options = ServerOptions {
+            access: AccessOptions {
                 keys: self.keys()?,
                 origins: self.cors_origins,
                 hosts: self.allow_host,
             },
             host: self.host,
             port: self.port,
-            models: ModelOptions {
-                most_loaded: if self.models_max == 0 {
+            models: RegistryOptions {
+                max_loaded: if self.models_max == 0 {
                     usize::MAX
                 } else {
                     self.models_max
                 },
                 keep_alive: self.sleep_idle_seconds.map(KeepAlive::from_seconds),
                 is_context_fixed: self.models.engine.fixes_context(),
-                most_waiting: self.models.batch.most_requests(),
+                max_waiting: self.models.batch.most_requests(),
                 swap_timeout: self.timeout,
             },
             timeout: self.timeout,
@@ -219,11 +222,11 @@ impl Models {
     }
 }
 
-impl Loader for Models {
-    fn given(&self) -> Result<Vec<Entry>> {
+impl ModelLoader for Models {
+    fn given(&self) -> Result<Vec<CatalogEntry>> {
         let entry = |(at, (name, from_hub)): (usize, (&OsString, bool))| {
             let path = kiln_store::resolve(name, from_hub, &Bars::default())?;
-            Ok(Entry {
+            Ok(CatalogEntry {
                 name: self
                     .alias
                     .get(at)
@@ -240,7 +243,7 @@ impl Loader for Models {
         self.sources().enumerate().map(entry).collect()
     }
 
-    fn open(&self, entry: &Entry, context: Option<usize>) -> Result<Opened<'_>> {
+    fn open(&self, entry: &CatalogEntry, context: Option<usize>) -> Result<OpenedModel<'_>> {
         let name = ModelArg::named(&entry.source).with_adapters(&self.lora);
         let model = self.engine.open(&name).map_err(into_error)?;
         let mut settings = self.batch.apply(self.engine.settings(&model));
@@ -250,7 +253,7 @@ impl Loader for Models {
                 settings.sizes.context = Some(wanted);
             }
         }
-        Ok(Opened {
+        Ok(OpenedModel {
             memory: model.memory(&settings),
             start: Box::new(move || self.engine.start(model, settings).map_err(into_error)),
         })

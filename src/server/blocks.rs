@@ -1,47 +1,48 @@
-//! A reply as a list of blocks that open, grow and close one after another.
+//! Splits a reply into content blocks (reasoning, text and tool calls), of which one is open at a
+//! time.
 
 #[derive(Clone, PartialEq)]
-pub enum Kind {
+pub enum ContentKind {
     Reasoning,
     Text,
-    /// Its text is the arguments.
+    /// A tool call. The block's text is its arguments, as JSON.
     Call {
         id: String,
         name: String,
     },
 }
 
-pub struct Block {
+pub struct ContentBlock {
     pub index: usize,
-    pub kind: Kind,
+    pub kind: ContentKind,
     pub text: String,
 }
 
 #[derive(Clone, Copy)]
-pub enum Change<'a> {
+pub enum BlockEvent<'a> {
     Opened,
-    Grew(&'a str),
+    Delta(&'a str),
     Closed,
 }
 
 #[derive(Default)]
-pub struct Blocks {
-    open: Option<Block>,
+pub struct BlockSplitter {
+    open: Option<ContentBlock>,
     count: usize,
 }
 
-impl Blocks {
-    pub fn push(&mut self, part: kiln_text::Event, mut on: impl FnMut(&Block, Change)) {
+impl BlockSplitter {
+    pub fn push(&mut self, part: kiln_text::Event, mut on: impl FnMut(&ContentBlock, BlockEvent)) {
         let (kind, delta) = match part {
-            kiln_text::Event::Reasoning(delta) => (Some(Kind::Reasoning), delta),
-            kiln_text::Event::Text(delta) => (Some(Kind::Text), delta),
+            kiln_text::Event::Reasoning(delta) => (Some(ContentKind::Reasoning), delta),
+            kiln_text::Event::Text(delta) => (Some(ContentKind::Text), delta),
             kiln_text::Event::Call { id, name, .. } => {
-                (Some(Kind::Call { id, name }), String::new())
+                (Some(ContentKind::Call { id, name }), String::new())
             }
             kiln_text::Event::Arguments { delta, .. } => (None, delta),
         };
-        let is_new = |kind: &Kind| match kind {
-            Kind::Call { .. } => true,
+        let is_new = |kind: &ContentKind| match kind {
+            ContentKind::Call { .. } => true,
             _ => !delta.is_empty() && self.open.as_ref().is_none_or(|open| open.kind != *kind),
         };
         if let Some(kind) = kind.filter(is_new) {
@@ -49,30 +50,30 @@ impl Blocks {
             let (index, text) = (self.count, String::new());
             self.count += 1;
             on(
-                self.open.insert(Block { index, kind, text }),
-                Change::Opened,
+                self.open.insert(ContentBlock { index, kind, text }),
+                BlockEvent::Opened,
             );
         }
         if let Some(block) = self.open.as_mut().filter(|_| !delta.is_empty()) {
             block.text += &delta;
-            on(block, Change::Grew(&delta));
+            on(block, BlockEvent::Delta(&delta));
         }
     }
 
-    pub fn close(&mut self, mut on: impl FnMut(&Block, Change)) {
+    pub fn close(&mut self, mut on: impl FnMut(&ContentBlock, BlockEvent)) {
         if let Some(block) = self.open.take() {
-            on(&block, Change::Closed);
+            on(&block, BlockEvent::Closed);
         }
     }
 
-    /// What the text is part of at the moment.
+    /// Whether the open block holds reasoning.
     pub fn is_reasoning(&self) -> bool {
-        matches!(&self.open, Some(block) if block.kind == Kind::Reasoning)
+        matches!(&self.open, Some(block) if block.kind == ContentKind::Reasoning)
     }
 }
 
-impl Block {
-    /// A call's arguments, for APIs that give an object. Those that a limit cut off are empty.
+impl ContentBlock {
+    /// A tool call's arguments as an object, which is empty if a token limit cut them off.
     pub fn arguments(&self) -> serde_json::Value {
         serde_json::from_str::<serde_json::Map<_, _>>(&self.text)
             .unwrap_or_default()

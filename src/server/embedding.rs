@@ -5,23 +5,24 @@ use kiln_text::EncodeOptions;
 use tokio::sync::oneshot;
 
 use super::blocking;
-use super::http::{Answer, ApiError, Body};
-use super::inputs::Mixed;
+use super::http::{ApiError, ApiResult, JsonBody};
+use super::inputs::TextOrTokens;
 use super::models::Lease;
 
-/// OpenAI's limit.
+/// The most inputs in one request. OpenAI has the same limit.
 pub const MAX_INPUTS: usize = 2048;
 
-/// `build` runs on the thread that goes on to tokenize. Dropping the future stops the work.
+/// Computes embeddings or scores. `build` may block, because it runs on the thread that goes on to
+/// tokenize. Dropping the future cancels the work.
 pub async fn embed(
     model: &Lease,
-    build: impl FnOnce(&Engine) -> Answer<EmbedRequest> + Send + 'static,
-) -> Answer<Embeddings> {
+    build: impl FnOnce(&Engine) -> ApiResult<EmbedRequest> + Send + 'static,
+) -> ApiResult<Embeddings> {
     let ((sender, result), lease) = (oneshot::channel(), model.clone());
     let submit = move || {
         let request = build(lease.engine())?;
         check_count("input", request.inputs.len())?;
-        Answer::Ok(
+        ApiResult::Ok(
             lease
                 .engine()
                 .embed(request, |rows| drop(sender.send(rows)))?,
@@ -39,7 +40,7 @@ pub async fn embed(
     Ok(embeddings)
 }
 
-pub fn check_count(field: &str, count: usize) -> Answer<()> {
+pub fn check_count(field: &str, count: usize) -> ApiResult<()> {
     match count {
         1..=MAX_INPUTS => Ok(()),
         _ => Err(ApiError::invalid(
@@ -49,26 +50,26 @@ pub fn check_count(field: &str, count: usize) -> Answer<()> {
     }
 }
 
-/// Of length 1, and never cut short, until the caller says otherwise.
-pub fn request(engine: &Engine, inputs: &[Mixed]) -> Answer<EmbedRequest> {
+/// Builds a request for unit-length vectors, without truncation. The caller may override both.
+pub fn request(engine: &Engine, inputs: &[TextOrTokens]) -> ApiResult<EmbedRequest> {
     let options = EncodeOptions {
         add_special: true,
         parse_special: false,
     };
-    let input = |input: &Mixed| match input.as_text() {
+    let input = |input: &TextOrTokens| match input.as_text() {
         Some(text) => Ok(EmbedInput::Text(text.into())),
         None => input.encode(engine, options).map(EmbedInput::Tokens),
     };
     Ok(EmbedRequest {
-        inputs: inputs.iter().map(input).collect::<Answer<_>>()?,
+        inputs: inputs.iter().map(input).collect::<ApiResult<_>>()?,
         normalize: true,
         truncate: false,
         dimensions: None,
     })
 }
 
-/// llama.cpp's field, in which 2 is the Euclidean norm and -1 is none.
-pub fn normalizes(body: &Body) -> Answer<bool> {
+/// Reads llama.cpp's `embd_normalize`, in which 2 is the Euclidean norm and -1 is none.
+pub fn normalizes(body: &JsonBody) -> ApiResult<bool> {
     match body.get::<i64>("embd_normalize")? {
         None | Some(2) => Ok(true),
         Some(-1) => Ok(false),

@@ -6,12 +6,12 @@ use kiln_text::{Conversation, Grammar, Message, sample};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::http::{Answer, ApiError, Body, TextOr};
+use super::http::{ApiError, ApiResult, JsonBody, TextOr};
 use super::logprobs;
 
 pub const TEXT_ONLY: &str = "Kiln runs text models only";
 
-/// llama.cpp's and vLLM's.
+/// The fields of llama.cpp and vLLM that Kiln cannot honour, each group with its remedy.
 #[rustfmt::skip]
 const REFUSED: &[(&str, &str)] = &[
     ("n_indent t_max_predict_ms min_tokens stop_token_ids", "end a reply with max_tokens or stop"),
@@ -23,9 +23,9 @@ const REFUSED: &[(&str, &str)] = &[
     ("image_data", TEXT_ONLY),
 ];
 
-/// Everything but the prompt. llama.cpp takes its own fields in OpenAI's and Anthropic's requests
-/// too, and clients rely on that.
-pub fn request(body: &Body) -> Answer<Request> {
+/// Reads all of a request but its prompt. llama.cpp takes its own fields in OpenAI's and
+/// Anthropic's requests too, and clients rely on that.
+pub fn request(body: &JsonBody) -> ApiResult<Request> {
     body.refuse(REFUSED)?;
     let remedy = format!(
         "give adapters to the server, with {}",
@@ -62,8 +62,8 @@ pub fn request(body: &Body) -> Answer<Request> {
     })
 }
 
-/// -1 is no limit, as is Ollama's -2.
-pub fn token_limit(body: &Body, field: &str) -> Answer<Option<usize>> {
+/// Reads a limit on generated tokens. -1 means no limit, and so does Ollama's -2.
+pub fn token_limit(body: &JsonBody, field: &str) -> ApiResult<Option<usize>> {
     match body.get::<i128>(field)? {
         None | Some(-2..0) => Ok(None),
         Some(count @ 0..) => Ok(Some(count.try_into().unwrap_or(usize::MAX))),
@@ -74,13 +74,13 @@ pub fn token_limit(body: &Body, field: &str) -> Answer<Option<usize>> {
     }
 }
 
-pub fn strings(body: &Body, field: &str) -> Answer<Vec<String>> {
+pub fn strings(body: &JsonBody, field: &str) -> ApiResult<Vec<String>> {
     let given: TextOr<String> = body.get(field)?.unwrap_or_default();
     Ok(given.into_list(|text| text))
 }
 
-/// For an API whose replies have no place for a second choice.
-pub fn single(request: Request) -> Answer<Request> {
+/// Refuses `n` over 1, for an API whose replies have no place for a second choice.
+pub fn single(request: Request) -> ApiResult<Request> {
     match request.choices {
         ..=1 => Ok(request),
         _ => Err(ApiError::invalid(
@@ -90,7 +90,7 @@ pub fn single(request: Request) -> Answer<Request> {
     }
 }
 
-/// The engine may cut the prompt and forget the start of a long reply.
+/// With truncation, the engine may cut the prompt, and shift the context under a long reply.
 pub fn truncation(is_wanted: bool) -> Overflow {
     match is_wanted {
         true => Overflow::Shift { keep: Some(0) },
@@ -106,7 +106,7 @@ const FORMATS: [&str; 4] = [
     "output_format",
 ];
 
-fn grammar(body: &Body) -> Answer<Option<Grammar>> {
+fn grammar(body: &JsonBody) -> ApiResult<Option<Grammar>> {
     let gbnf = body
         .get::<String>("grammar")?
         .filter(|text| !text.is_empty());
@@ -127,29 +127,29 @@ fn grammar(body: &Body) -> Answer<Option<Grammar>> {
     }
 }
 
-fn format(body: &Body, field: &str) -> Answer<Option<Grammar>> {
+fn format(body: &JsonBody, field: &str) -> ApiResult<Option<Grammar>> {
     #[derive(Deserialize)]
     #[serde(rename_all = "snake_case")]
-    enum Type {
+    enum ResponseFormatType {
         Text,
         JsonObject,
         JsonSchema,
     }
     #[derive(Deserialize)]
-    struct Format {
-        r#type: Type,
+    struct ResponseFormat {
+        r#type: ResponseFormatType,
         schema: Option<Value>,
         json_schema: Option<Map<String, Value>>,
     }
-    let Some(format) = body.get::<Format>(field)? else {
+    let Some(format) = body.get::<ResponseFormat>(field)? else {
         return Ok(None);
     };
     let wrapped = format.json_schema.and_then(|mut it| it.remove("schema"));
     match (format.r#type, wrapped.or(format.schema)) {
-        (Type::Text, _) => Ok(None),
+        (ResponseFormatType::Text, _) => Ok(None),
         (_, Some(schema)) => Ok(Some(Grammar::JsonSchema(schema))),
-        (Type::JsonObject, None) => Ok(Some(any_object())),
-        (Type::JsonSchema, None) => Err(ApiError::invalid(
+        (ResponseFormatType::JsonObject, None) => Ok(Some(any_object())),
+        (ResponseFormatType::JsonSchema, None) => Err(ApiError::invalid(
             field,
             "the type json_schema needs a schema",
         )),
@@ -160,8 +160,8 @@ pub fn any_object() -> Grammar {
     Grammar::JsonSchema(json!({ "type": "object" }))
 }
 
-/// Gives the engine's complaint about a grammar the name of the field that it came from.
-pub fn name_grammar(body: &Body, error: ApiError) -> ApiError {
+/// Attributes the engine's error about a grammar to the field that the grammar came from.
+pub fn name_grammar(body: &JsonBody, error: ApiError) -> ApiError {
     let mut fields = ["json_schema", "format"]
         .into_iter()
         .chain(FORMATS)
@@ -170,7 +170,7 @@ pub fn name_grammar(body: &Body, error: ApiError) -> ApiError {
     error.renaming("grammar", field.unwrap_or("grammar"))
 }
 
-/// Turns reasoning on or off, in the words that templates know.
+/// Turns reasoning on or off through the argument that chat templates read, unless it is set.
 pub fn set_thinking(conversation: &mut Conversation, is_on: bool) {
     (conversation.arguments.entry("enable_thinking")).or_insert(is_on.into());
 }
@@ -186,8 +186,12 @@ pub fn set_effort(conversation: &mut Conversation, effort: Option<String>) {
     }
 }
 
-/// A conversation with the options that llama.cpp adds to every chat API.
-pub fn conversation(body: &Body, field: &str, mut messages: Vec<Message>) -> Answer<Conversation> {
+/// Builds a conversation, with the options that llama.cpp adds to every chat API.
+pub fn conversation(
+    body: &JsonBody,
+    field: &str,
+    mut messages: Vec<Message>,
+) -> ApiResult<Conversation> {
     if messages.is_empty() {
         return Err(ApiError::invalid(field, "give at least one message"));
     }
@@ -195,7 +199,7 @@ pub fn conversation(body: &Body, field: &str, mut messages: Vec<Message>) -> Ans
         .iter_mut()
         .filter(|message| message.role == "system")
     {
-        freeze_stamp(&mut message.content);
+        normalize_billing_header(&mut message.content);
     }
     let mut conversation = Conversation {
         messages,
@@ -211,7 +215,7 @@ pub fn conversation(body: &Body, field: &str, mut messages: Vec<Message>) -> Ans
 
 /// Claude Code begins its system prompt with a line whose `cch` differs in every request, so no
 /// two would share a prefix. It means nothing to a model. llama.cpp does the same about it.
-fn freeze_stamp(system: &mut String) {
+fn normalize_billing_header(system: &mut String) {
     let header = system
         .lines()
         .next()
@@ -229,8 +233,9 @@ pub fn skip_hosted_tool(kind: &str) {
     tracing::info!("skipped a hosted tool of the type {}", quoted(kind));
 }
 
-/// One with a `function` is the client's own under a wrong type, and must not go missing.
-pub fn skip_declared_tool(field: &str, kind: &str, has_function: bool) -> Answer<()> {
+/// Skips a tool of an unknown type. One that has a `function` is refused instead, because it is the
+/// client's own tool under a wrong type, and must not be dropped silently.
+pub fn skip_declared_tool(field: &str, kind: &str, has_function: bool) -> ApiResult<()> {
     if has_function {
         let fault = format!(
             "a tool of the type {} cannot have a function; declare it in this API's form",

@@ -1,4 +1,4 @@
-//! Requests on their way through the engine, as seen from async code.
+//! The async side of a generation: submits requests to the engine and receives their events.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,31 +8,32 @@ use kiln_text::sample::Probabilities;
 use kiln_text::{Message, Tokenizer};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::http::{Answer, ApiError};
+use super::http::{ApiError, ApiResult};
 use super::models::Lease;
-use super::{Shared, blocking, logprobs};
+use super::{SharedState, blocking, logprobs};
 
-/// How many contexts a reply that shifts may fill, if nothing else limits it. It is Ollama's figure.
+/// With context shifting and no token limit, a reply ends after this many contexts, as in Ollama.
 const MAX_CONTEXTS: usize = 10;
 
-/// One for each HTTP request, however many prompts and choices that has. They are numbered
-/// through, prompt by prompt. Dropping it stops the work.
+/// The work of one HTTP request, however many prompts and choices that has. Choices are numbered
+/// consecutively, prompt by prompt. Dropping it cancels the work.
 pub struct Generation {
-    /// Bounded by the context, since the engine cannot wait for a slow client.
+    /// The channel is unbounded because the engine cannot wait for a slow client. The length of the
+    /// replies limits what it holds.
     events: UnboundedReceiver<Event>,
     tickets: Vec<Ticket>,
     choices: usize,
     unfinished: usize,
-    /// How many the requests' own token limits allow for.
+    /// How many log-probabilities the requests' own token limits allow for.
     logprobs_asked: usize,
     logprobs_gathered: usize,
     arrived: Instant,
     has_output: bool,
-    server: Shared,
+    server: SharedState,
     pub model: Lease,
 }
 
-/// One choice, whole.
+/// The complete output of one choice.
 pub struct Completion {
     pub message: Message,
     pub tokens: Vec<u32>,
@@ -41,16 +42,16 @@ pub struct Completion {
 }
 
 impl Generation {
-    pub async fn start(server: &Shared, model: Lease, request: Request) -> Answer<Self> {
+    pub async fn start(server: &SharedState, model: Lease, request: Request) -> ApiResult<Self> {
         Self::start_with(server, model, |_| Ok(vec![request])).await
     }
 
-    /// `build` may take its time: it runs on the thread that goes on to tokenize.
+    /// `build` may block, because it runs on the thread that goes on to tokenize.
     pub async fn start_with(
-        server: &Shared,
+        server: &SharedState,
         model: Lease,
-        build: impl FnOnce(&Engine) -> Answer<Vec<Request>> + Send + 'static,
-    ) -> Answer<Self> {
+        build: impl FnOnce(&Engine) -> ApiResult<Vec<Request>> + Send + 'static,
+    ) -> ApiResult<Self> {
         let (server, arrived) = (server.clone(), Instant::now());
         let submit = move || {
             let (sender, events) = unbounded_channel();
@@ -96,8 +97,8 @@ impl Generation {
         self.server.ping_interval
     }
 
-    /// `None` once every choice has finished. It loses nothing if it is cancelled.
-    pub async fn next(&mut self) -> Answer<Option<Event>> {
+    /// Returns `None` once every choice has finished. The future is cancel safe.
+    pub async fn next(&mut self) -> ApiResult<Option<Event>> {
         if self.unfinished == 0 {
             return Ok(None);
         }
@@ -114,9 +115,10 @@ impl Generation {
         Err(error)
     }
 
-    /// For a reply that is not streamed. One with no token limit may well be short, so it is
-    /// refused only once it has grown too large.
-    async fn next_to_keep(&mut self) -> Answer<Option<Event>> {
+    /// Like `next`, but limits the log-probabilities that a reply which is not streamed
+    /// accumulates. A reply with no token limit may well be short, so it is refused only once it
+    /// has grown too large.
+    async fn next_buffered(&mut self) -> ApiResult<Option<Event>> {
         let event = self.next().await?;
         if let Some(Event::Output { logprobs, .. }) = &event {
             self.logprobs_gathered += logprobs.iter().map(|it| it.top.len() + 1).sum::<usize>();
@@ -149,10 +151,10 @@ impl Generation {
     }
 
     /// Waits for every choice.
-    pub async fn complete(&mut self) -> Answer<Vec<Completion>> {
+    pub async fn complete(&mut self) -> ApiResult<Vec<Completion>> {
         let blank = (Message::new("assistant", ""), Vec::new(), Vec::new());
-        let (mut drafts, mut done) = (vec![blank; self.choices], Vec::new());
-        while let Some(event) = self.next_to_keep().await? {
+        let (mut partials, mut done) = (vec![blank; self.choices], Vec::new());
+        while let Some(event) = self.next_buffered().await? {
             match event {
                 Event::Output {
                     choice,
@@ -160,13 +162,13 @@ impl Generation {
                     tokens,
                     logprobs,
                 } => {
-                    let draft = &mut drafts[choice];
-                    parts.iter().for_each(|part| draft.0.absorb(part));
-                    draft.1.extend(tokens);
-                    draft.2.extend(logprobs);
+                    let partial = &mut partials[choice];
+                    parts.iter().for_each(|part| partial.0.absorb(part));
+                    partial.1.extend(tokens);
+                    partial.2.extend(logprobs);
                 }
                 Event::Finished { choice, finish } => {
-                    let (message, tokens, logprobs) = std::mem::take(&mut drafts[choice]);
+                    let (message, tokens, logprobs) = std::mem::take(&mut partials[choice]);
                     done.push((
                         choice,
                         Completion {
@@ -184,9 +186,9 @@ impl Generation {
         Ok(done.into_iter().map(|(_, completion)| completion).collect())
     }
 
-    /// For an API whose whole reply is the state that its stream ends in.
-    pub async fn for_each(&mut self, mut take: impl FnMut(Event)) -> Answer<()> {
-        while let Some(event) = self.next_to_keep().await? {
+    /// Passes on every event, for an API whose full reply is the final state of its stream.
+    pub async fn for_each(&mut self, mut take: impl FnMut(Event)) -> ApiResult<()> {
+        while let Some(event) = self.next_buffered().await? {
             take(event);
         }
         Ok(())
@@ -213,7 +215,8 @@ fn count_logprobs(engine: &Engine, request: &Request) -> usize {
     request.choices.max(1) * tokens * each
 }
 
-/// A full context does not end such a reply, and a model may never end it either.
+/// Gives a token limit to a reply that shifts its context, because a full context does not end it
+/// and the model may never do so.
 fn limit_shifting(engine: &Engine, request: &mut Request) {
     let defaults = engine.defaults();
     if let Overflow::Shift { .. } = request.overflow.unwrap_or(defaults.overflow) {
@@ -232,7 +235,7 @@ fn renumber(mut event: Event, first: usize) -> Event {
     event
 }
 
-/// The first token is the prefill's, so it is not counted.
+/// Tokens per second while decoding. The first token comes from prefill, so it is not counted.
 pub fn decode_speed(finish: &Finish) -> f64 {
     per_second(
         finish.usage.generated.saturating_sub(1),
@@ -247,7 +250,7 @@ pub fn per_second(count: usize, time: Duration) -> f64 {
     }
 }
 
-/// Without reasoning and calls.
+/// Joins the visible text, leaving out reasoning and tool calls.
 pub fn text_of(parts: &[kiln_text::Event]) -> String {
     let texts = parts.iter().filter_map(|part| match part {
         kiln_text::Event::Text(text) => Some(text.as_str()),

@@ -8,42 +8,42 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::fields::TEXT_ONLY;
-use super::http::{Answer, ApiError, Body, TextOr};
+use super::http::{ApiError, ApiResult, JsonBody, TextOr};
 
-/// A text, token ids, or ids and texts mixed.
+/// A prompt or an embedding input: a text, token ids, or a mix of the two.
 #[derive(Clone)]
-pub struct Mixed(Vec<Piece>);
+pub struct TextOrTokens(Vec<PromptSegment>);
 
 #[derive(Clone, Deserialize)]
 #[serde(untagged, expecting = "expected a string or a token id")]
-enum Piece {
+enum PromptSegment {
     Token(u32),
     Text(String),
 }
 
-impl<'de> Deserialize<'de> for Mixed {
+impl<'de> Deserialize<'de> for TextOrTokens {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Ok(Self(
-            TextOr::deserialize(deserializer)?.into_list(Piece::Text),
+            TextOr::deserialize(deserializer)?.into_list(PromptSegment::Text),
         ))
     }
 }
 
-impl Mixed {
+impl TextOrTokens {
     pub fn as_text(&self) -> Option<&str> {
         match &self.0[..] {
-            [Piece::Text(text)] => Some(text),
+            [PromptSegment::Text(text)] => Some(text),
             _ => None,
         }
     }
 
     /// Special tokens are added only to a text that comes first.
-    pub fn encode(&self, engine: &Engine, mut options: EncodeOptions) -> Answer<Vec<u32>> {
+    pub fn encode(&self, engine: &Engine, mut options: EncodeOptions) -> ApiResult<Vec<u32>> {
         let mut tokens = Vec::new();
         for piece in &self.0 {
             match piece {
-                Piece::Token(token) => tokens.push(*token),
-                Piece::Text(text) => {
+                PromptSegment::Token(token) => tokens.push(*token),
+                PromptSegment::Text(text) => {
                     tokens.extend(engine.tokenizer().encode(text.as_bytes(), options)?)
                 }
             }
@@ -52,7 +52,7 @@ impl Mixed {
         Ok(tokens)
     }
 
-    pub fn to_prompt(&self, engine: &Engine) -> Answer<Prompt> {
+    pub fn to_prompt(&self, engine: &Engine) -> ApiResult<Prompt> {
         let options = EncodeOptions {
             add_special: true,
             parse_special: true,
@@ -64,8 +64,8 @@ impl Mixed {
     }
 }
 
-/// One input or several. An array with an id in it is one.
-pub fn list(body: &Body, field: &str) -> Answer<Vec<Mixed>> {
+/// Reads one input or several. An array that holds a token id is a single input.
+pub fn list(body: &JsonBody, field: &str) -> ApiResult<Vec<TextOrTokens>> {
     match body.at(field).as_array() {
         Some(items) if items.is_empty() => Err(ApiError::invalid(field, "the array is empty")),
         Some(items) if !items.iter().any(Value::is_number) => body.require(field),
@@ -73,8 +73,8 @@ pub fn list(body: &Body, field: &str) -> Answer<Vec<Mixed>> {
     }
 }
 
-/// The prompts of a request that is otherwise `request`.
-pub fn prompts(body: &Body, request: &Request) -> Answer<Vec<Mixed>> {
+/// Reads the prompts, and checks that with `request`'s choices they are not too many replies.
+pub fn prompts(body: &JsonBody, request: &Request) -> ApiResult<Vec<TextOrTokens>> {
     let prompts = list(body, "prompt")?;
     if prompts.len() * request.choices > MAX_CHOICES {
         let fault = format!("one request has at most {MAX_CHOICES} replies; send fewer prompts");
@@ -83,8 +83,8 @@ pub fn prompts(body: &Body, request: &Request) -> Answer<Vec<Mixed>> {
     Ok(prompts)
 }
 
-/// Gives `request` a prompt for the gap in `infill`, which leaves room for the reply.
-pub fn fill_in(engine: &Engine, mut infill: Infill, request: Request) -> Answer<Request> {
+/// Gives `request` a fill-in-the-middle prompt, short enough to leave room for the reply.
+pub fn infill_request(engine: &Engine, mut infill: Infill, request: Request) -> ApiResult<Request> {
     let context = engine.info().context;
     infill.budget = context - request.max_tokens.unwrap_or(usize::MAX).min(context / 4);
     let tokens = engine.tokenizer().infill(&infill);
@@ -101,12 +101,12 @@ pub struct TextPart(pub String);
 impl<'de> Deserialize<'de> for TextPart {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
-        struct Part {
+        struct ContentPart {
             r#type: String,
             #[serde(alias = "refusal", alias = "tool_name")]
             text: Option<String>,
         }
-        let part = Part::deserialize(deserializer)?;
+        let part = ContentPart::deserialize(deserializer)?;
         let fault = || {
             format!(
                 "a part of the type {} has no text; {TEXT_ONLY}",

@@ -1,8 +1,10 @@
 //! `kiln serve`: four HTTP APIs and a chat page, over the one engine.
 //!
-//! Each API is an adapter: it turns a body into an [`engine::Request`](kiln_engine::Request),
-//! and that request's events into its own wire format. What they share is in [`http`] (guards,
-//! bodies, streams, errors), [`models`] (names and loading) and [`generation`].
+//! Each API is an adapter: it turns a body into a [`kiln_engine::Request`], and that request's
+//! events into its own wire format. What they share is in [`http`] (guards, bodies and errors),
+//! [`models`] (names and loading), [`generation`] and [`stream`].
+//!
+//! The log consists of `tracing` events, which must never hold a prompt, a reply or a key.
 //!
 //! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
 
@@ -32,22 +34,22 @@ use axum::http::StatusCode;
 use axum::middleware::from_fn_with_state;
 use kiln_base::{Error, Remedies, Result};
 
-use http::{AccessControl, ApiError, Bodies};
+use http::{AccessControl, ApiError, BodyReader};
 use metrics::Metrics;
-use models::Registry;
+use models::ModelRegistry;
 
-pub use http::Access;
-pub use models::{Entry, KeepAlive, Loader, ModelOptions, Opened};
+pub use http::AccessOptions;
+pub use models::{CatalogEntry, KeepAlive, ModelLoader, OpenedModel, RegistryOptions};
 pub use setting_names::SettingNames;
 
-pub struct Options {
+pub struct ServerOptions {
     pub host: String,
     pub port: u16,
-    pub access: Access,
-    pub models: ModelOptions,
-    /// For a request's headers, for its body, and for a client that has stopped reading.
+    pub access: AccessOptions,
+    pub models: RegistryOptions,
+    /// How long to wait for a request's headers, for its body, or for a client to read on.
     pub timeout: Duration,
-    /// How long a stream may be silent.
+    /// How long a stream may be silent before it gets a ping.
     pub ping_interval: Duration,
     /// How long running requests may go on after a signal.
     pub drain_timeout: Duration,
@@ -60,25 +62,25 @@ pub struct Options {
 }
 
 /// What every handler can reach.
-struct Server {
-    models: Arc<Registry>,
+struct ServerState {
+    models: Arc<ModelRegistry>,
     metrics: Metrics,
-    bodies: Bodies,
+    bodies: BodyReader,
     ping_interval: Duration,
     allow_pull: bool,
     remedies: Remedies,
     setting_names: &'static SettingNames,
 }
 
-type Shared = Arc<Server>;
+type SharedState = Arc<ServerState>;
 
 /// Handlers only wait and format, so the cores are better left to the engine.
 const ASYNC_THREADS: usize = 2;
-/// For templates, tokenizing and grammars.
+/// These threads render templates, tokenize, and compile grammars.
 const BLOCKING_THREADS: usize = 16;
 
 /// Returns after SIGTERM or Ctrl-C, or if a model that was asked for cannot be loaded.
-pub fn serve(options: Options, loader: impl Loader) -> Result<()> {
+pub fn serve(options: ServerOptions, loader: impl ModelLoader) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(ASYNC_THREADS)
         .max_blocking_threads(BLOCKING_THREADS)
@@ -91,7 +93,7 @@ pub fn serve(options: Options, loader: impl Loader) -> Result<()> {
     outcome
 }
 
-async fn run(options: Options, loader: Box<dyn Loader>) -> Result<()> {
+async fn run(options: ServerOptions, loader: Box<dyn ModelLoader>) -> Result<()> {
     let names = options.setting_names;
     let listener = http::Listener::bind(&options.host, options.port, names).await?;
     let address = listener.address;
@@ -107,11 +109,11 @@ async fn run(options: Options, loader: Box<dyn Loader>) -> Result<()> {
         is_loopback,
         setting_names: names,
     };
-    let models = Registry::new(options.models, loader, names);
-    let server = Arc::new(Server {
+    let models = ModelRegistry::new(options.models, loader, names);
+    let server = Arc::new(ServerState {
         models: models.clone(),
         metrics: Metrics::default(),
-        bodies: Bodies::new(options.timeout, names),
+        bodies: BodyReader::new(options.timeout, names),
         ping_interval: options.ping_interval,
         allow_pull: options.allow_pull,
         remedies: options.remedies,
@@ -120,11 +122,11 @@ async fn run(options: Options, loader: Box<dyn Loader>) -> Result<()> {
     let routes = routes(server, access, options.page);
     tokio::select! {
         () = listener.serve(routes, options.timeout, options.drain_timeout) => Ok(()),
-        error = models.keep() => Err(error),
+        error = models.run() => Err(error),
     }
 }
 
-fn routes(server: Shared, access: AccessControl, has_page: bool) -> Router {
+fn routes(server: SharedState, access: AccessControl, has_page: bool) -> Router {
     let access = Arc::new(access);
     let no_route = "there is nothing at this path; a base URL for OpenAI's clients ends in /v1";
     let guarded = Router::new()
@@ -154,12 +156,14 @@ fn routes(server: Shared, access: AccessControl, has_page: bool) -> Router {
 }
 
 /// Runs `work` where it cannot hold up other connections.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> http::Answer<T> {
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> http::ApiResult<T> {
     let outcome = tokio::task::spawn_blocking(work).await;
     outcome.map_err(|_| ApiError::internal("the request met a bug in Kiln; please report it"))
 }
 
-/// Such as `msg_` and 24 letters.
+/// Returns `prefix`, such as `msg_`, followed by 24 random letters and digits.
 fn new_id(prefix: &str) -> String {
     let letters = std::iter::repeat_with(fastrand::alphanumeric).take(24);
     prefix.chars().chain(letters).collect()

@@ -1,8 +1,8 @@
 //! `/metrics`, in version 0.0.4 of Prometheus's text format.
 //!
-//! `prometheus-client` writes OpenMetrics, whose `# TYPE` line names a counter without its `_total`.
-//! A parser of the text format would find such a counter's samples untyped. So a counter is declared
-//! here under its full name, and its samples are encoded like a gauge's, which get no suffix.
+//! `prometheus-client` writes OpenMetrics, whose `# TYPE` line names a counter without `_total`.
+//! A parser of the text format would find such a counter's samples untyped. So each counter is
+//! declared under its full name, and its samples are encoded like a gauge's, which get no suffix.
 
 use std::fmt;
 use std::time::Duration;
@@ -20,8 +20,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 
-use super::Shared;
-use super::http::{Answer, ApiError};
+use super::SharedState;
+use super::http::{ApiError, ApiResult};
 
 /// A metric's name, its help text, and how to read it from an engine's statistics.
 type EngineMetric = (&'static str, &'static str, fn(&Stats) -> f64);
@@ -152,7 +152,7 @@ impl Collector for Scrape {
     }
 }
 
-async fn scrape(State(server): State<Shared>) -> Answer {
+async fn scrape(State(server): State<SharedState>) -> ApiResult {
     let engines = server
         .models
         .each_loaded(|it| (model_label(it.name()), it.engine().stats()));
@@ -172,6 +172,6 @@ async fn scrape(State(server): State<Shared>) -> Answer {
     Ok(([(header::CONTENT_TYPE, content_type)], body).into_response())
 }
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<SharedState> {
     Router::new().route("/metrics", get(scrape))
 }

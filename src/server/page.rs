@@ -4,10 +4,10 @@ use axum::Router;
 use axum::http::header;
 use axum::routing::get;
 
-use super::Shared;
+use super::SharedState;
 
-/// Nothing inline and nothing from elsewhere. With Trusted Types and no policy, a browser also
-/// refuses every way of turning a string into markup.
+/// The content security policy allows nothing inline and nothing from another origin. With Trusted
+/// Types required and no policy for them, a browser also refuses to turn any string into markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
@@ -21,7 +21,7 @@ macro_rules! files {
     };
 }
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<SharedState> {
     let files = files! {
         "image/svg+xml": "icon.svg";
         "text/css; charset=utf-8": "base.css" "frame.css" "thread.css";

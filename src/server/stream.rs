@@ -1,4 +1,4 @@
-//! A reply as it is generated: server-sent events, or a JSON object a line.
+//! Streams a reply as it is generated, in server-sent events or newline-delimited JSON.
 
 use std::convert::Infallible;
 use std::fmt::Write;
@@ -15,13 +15,13 @@ use crate::http::ApiError;
 
 #[derive(Clone, Copy)]
 pub enum Framing {
-    Events,
-    Lines,
+    ServerSentEvents,
+    Ndjson,
 }
 
-/// One API's words for a generation.
-pub trait Encoder: Send + 'static {
-    const FRAMING: Framing = Framing::Events;
+/// Encodes a generation's events in the streaming format of one API.
+pub trait StreamEncoder: Send + 'static {
+    const FRAMING: Framing = Framing::ServerSentEvents;
 
     fn start(&mut self, _out: &mut Frames) {}
 
@@ -34,7 +34,7 @@ pub trait Encoder: Send + 'static {
 
     fn end(&mut self, _out: &mut Frames) {}
 
-    /// In place of `end`: the status has long been sent.
+    /// Called in place of `end`. The HTTP status has been sent, so the error goes in the stream.
     fn fail(&mut self, error: ApiError, out: &mut Frames);
 }
 
@@ -46,7 +46,7 @@ impl Frames {
         let _ = write!(self.0, "data: {data}\n\n");
     }
 
-    /// An event that is named after its `type` field.
+    /// Writes a server-sent event that is named after its `type` field.
     pub fn typed(&mut self, data: Value) {
         let _ = writeln!(
             self.0,
@@ -64,13 +64,13 @@ impl Frames {
 impl Framing {
     pub fn respond(self, frames: impl Stream<Item = Frames> + Send + 'static) -> Response {
         let kind = match self {
-            Self::Events => "text/event-stream; charset=utf-8",
-            Self::Lines => "application/x-ndjson",
+            Self::ServerSentEvents => "text/event-stream; charset=utf-8",
+            Self::Ndjson => "application/x-ndjson",
         };
         let headers = [
             (header::CONTENT_TYPE, kind),
             (header::CACHE_CONTROL, "no-cache"),
-            // nginx would otherwise hold the stream back.
+            // nginx would otherwise buffer the stream.
             (HeaderName::from_static("x-accel-buffering"), "no"),
         ];
         let chunks = futures_util::StreamExt::map(frames, |frames| Ok::<_, Infallible>(frames.0));
@@ -79,7 +79,7 @@ impl Framing {
 }
 
 /// The body owns the generation, so a client that leaves cancels it.
-pub fn respond<E: Encoder>(generation: Generation, mut encoder: E) -> Response {
+pub fn respond<E: StreamEncoder>(generation: Generation, mut encoder: E) -> Response {
     let mut first = Frames::default();
     encoder.start(&mut first);
     let state = Some((generation, encoder, first));

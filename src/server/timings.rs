@@ -6,12 +6,12 @@ use kiln_engine::{Event, Timings, Usage};
 use serde_json::{Value, json};
 
 use crate::generation::per_second;
-use crate::http::{Answer, Body};
+use crate::http::{ApiResult, JsonBody};
 
 pub fn to_json(usage: &Usage, timings: &Timings) -> Value {
     let milliseconds =
         |time: Duration, count: usize| 1e3 * time.as_secs_f64() / count.max(1) as f64;
-    // The first token comes with the prompt.
+    // The first token comes from prefill, so it is not a decode step.
     let (read, steps) = (
         usage.prompt - usage.cached,
         usage.generated.saturating_sub(1),
@@ -34,8 +34,8 @@ pub fn to_json(usage: &Usage, timings: &Timings) -> Value {
     report
 }
 
-/// What a stream says of its first choice while that is running, if it was asked to.
-pub struct Reports {
+/// The prefill progress and per-token timings of a stream's first choice, if they were asked for.
+pub struct StreamReports {
     has_progress: bool,
     has_timings: bool,
     usage: Usage,
@@ -43,8 +43,8 @@ pub struct Reports {
     first_token: Option<Instant>,
 }
 
-impl Reports {
-    pub fn new(body: &Body) -> Answer<Self> {
+impl StreamReports {
+    pub fn new(body: &JsonBody) -> ApiResult<Self> {
         Ok(Self {
             has_progress: body.flag("return_progress")?,
             has_timings: body.flag("timings_per_token")?,
@@ -54,7 +54,7 @@ impl Reports {
         })
     }
 
-    /// A field for the chunk that `event` makes, and its value.
+    /// Returns the name and value of the field to add to the chunk that `event` produces.
     pub fn follow(&mut self, event: &Event) -> Option<(&'static str, Value)> {
         match *event {
             Event::Prefill {

@@ -9,6 +9,7 @@ mod gpu;
 mod help;
 mod ir;
 mod library;
+mod logging;
 mod logits;
 mod packed;
 mod plans;

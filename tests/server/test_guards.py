@@ -97,6 +97,44 @@ def test_foreign_origins_and_hosts_are_refused_unless_allowed() -> None:
         )
 
 
+def test_only_canonical_spellings_name_this_machine() -> None:
+    with serve(TINY, flags="--cors-origins localhost") as server:
+
+        def statuses(host: str) -> set[int]:
+            asks = [{"Host": host}, {"Origin": f"http://{host}"}]
+            return {server.call("/health", None, headers).status for headers in asks}
+
+        local = "LocalHost a.localhost:80 127.9.9.9 0.0.0.0:1 [::] [0:0::1] [::ffff:127.0.0.1]:1"
+        for host in local.split():
+            assert statuses(host) == {200}, host
+        odd = "127.1 0x7f000001 127.0.0.01 127.0.0.1. localhost. %6cocalhost localhost/ [::2] 0"
+        for host in odd.split():
+            assert statuses(host) == {403}, host
+
+
+def test_a_remedy_names_the_flag_or_the_field() -> None:
+    long, chat = "word " * 300, {"messages": QUESTION}
+    with serve(TINY, flags="-c 128") as server:
+        for path, body, headers, remedy in [
+            ("/completion", {"prompt": long}, {}, "; shorten it or raise -c"),
+            ("/api/generate", {"prompt": long}, {}, "; shorten it or raise -c"),
+            (
+                "/api/generate",
+                {"prompt": long, "options": {"num_ctx": 64}},
+                {},
+                "holds 64; shorten it or raise options.num_ctx",
+            ),
+            ("/embedding", {"content": "a"}, {}, "; load it with --embeddings"),
+            (CHAT, chat, {}, "; give one with --chat-template-file"),
+            (CHAT, {**chat, "chat_template": "a"}, {}, "with --chat-template-file"),
+            (CHAT, {**chat, "lora": [{"id": 0}]}, {}, "with --lora"),
+            ("/api/pull", {}, {}, "with --allow-pull"),
+            ("/health", None, {"Host": "other.test"}, "with --allow-host"),
+            ("/health", None, {"Origin": "https://other.test"}, "with --cors-origins"),
+        ]:
+            assert remedy in server.call(path, body, headers).text
+
+
 def test_listening_everywhere_warns_without_a_key() -> None:
     with serve(TINY, flags="--host 0.0.0.0") as server:
         assert "warning: anyone" in server.log

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -100,6 +101,50 @@ def test_prometheus_can_read_the_metrics() -> None:
     assert samples["kiln_generated_tokens_total"].value == 4
     assert samples["kiln_time_to_first_token_seconds_count"].value == 1
     assert samples["vllm:num_requests_running"].labels == {"model_name": 'a "quoted\\ name'}
+
+
+def test_metrics_keep_the_types_and_buckets_of_the_text_format() -> None:
+    with serve(TINY, flags="--alias v1.0") as server:
+        server.ok("/completion", {"prompt": [5, 6, 7], "n_predict": 4, "ignore_eos": True})
+        server.wait_until_idle()
+        reply = server.call("/metrics")
+    assert reply.headers["Content-Type"] == "text/plain; version=0.0.4; charset=utf-8"
+    families = text_string_to_metric_families(reply.text)
+    types = {sample.name: family.type for family in families for sample in family.samples}
+    assert set(types.values()) == {"counter", "gauge", "histogram"}
+    assert all((kind == "counter") == name.endswith("_total") for name, kind in types.items())
+    for line in [
+        "# TYPE kiln_prompt_tokens_total counter",
+        'kiln_prompt_tokens_total{model_name="v1.0"} 3',
+        'kiln_http_responses_total{route="/completion",status="200"} 1',
+    ]:
+        assert line in reply.text.splitlines()
+    bounds = re.findall(r'kiln_time_per_token_seconds_bucket{.*le="(.*?)"', reply.text)
+    expected = "0.0025 0.005 0.01 0.025 0.05 0.1 0.25 0.5 1 2.5 5 10 30 60 180 600 +Inf"
+    assert " ".join(bounds) == expected
+
+
+def test_each_line_of_the_log_is_a_time_and_a_harmless_message() -> None:
+    with serve(TINY, "--alias", "a\x1b[2J\nb") as server:
+        server.ok("/completion", ONE_TOKEN)
+        lines = server.log.splitlines()
+    time = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
+    messages = ["listening on http://", r"loaded a \[2J b in ", "ready", r"a \[2J b: \d+ prompt"]
+    for line, message in zip(lines, messages, strict=True):
+        assert re.match(f"{time} {message}", line)
+
+
+def test_a_verbose_log_file_has_no_prompt_and_no_key(tmp_path: Path) -> None:
+    file, key = tmp_path / "kiln.log", {"X-Api-Key": "hunter2"}
+    with serve(TINY, "--log-file", file, flags="-v --api-key hunter2") as server:
+        ask = {"prompt": "confidential", "n_predict": 1}
+        assert server.call("/completion", ask, key).status == 200
+        assert server.call("/completion", {**ask, "seed": "confidential"}, key).status == 400
+        assert server.call("/confidential?key=hunter2").status == 404
+        for log in (server.log, file.read_text()):
+            assert re.search(r"^[\d :.-]+ INFO  kiln_server: listening on ", log, re.MULTILINE)
+            assert "DEBUG kiln_server::http: /completion: 200 OK" in log
+            assert "confidential" not in log and "hunter2" not in log
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
@@ -213,6 +258,10 @@ def test_a_failure_in_a_step_reaches_each_kind_of_client(tmp_path: Path) -> None
         assert list(server.events("/v1/messages", ask))[-1]["type"] == "error"
         assert list(server.events("/v1/responses", ask))[-1]["type"] == "response.failed"
         assert "error" in json.loads(server.call("/api/chat", ask).text.splitlines()[-1])
+        remedy = "; try another --device"
+        assert remedy in list(server.events("/completion", ONE_TOKEN))[-1]["error"]["message"]
+        assert server.call("/completion", ONE_TOKEN).text.count(remedy) == 1
+        assert remedy in server.log
 
 
 def test_num_ctx_raises_the_context_unless_a_flag_fixed_it(tmp_path: Path) -> None:

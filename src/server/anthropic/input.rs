@@ -1,22 +1,22 @@
-//! From turns of content blocks to a conversation.
+//! Converts Anthropic's messages and their content blocks to a conversation.
 
 use kiln_text::{Conversation, Message, Tool, ToolCall, ToolChoice};
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::fields;
-use crate::http::{Answer, ApiError, Body, TextOr};
+use crate::http::{ApiError, ApiResult, JsonBody, TextOr};
 use crate::inputs::{self, TextPart};
 
 #[derive(Deserialize)]
-struct Turn {
+struct InputMessage {
     role: String,
-    content: TextOr<Block>,
+    content: TextOr<InputBlock>,
 }
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-enum Block {
+enum InputBlock {
     Text {
         text: String,
     },
@@ -38,7 +38,7 @@ enum Block {
     Document {
         source: Value,
     },
-    /// What only Anthropic can read, in a conversation that was begun there.
+    /// A block that only Anthropic can read, from a conversation that began there. It is dropped.
     #[serde(
         rename = "redacted_thinking",
         alias = "server_tool_use",
@@ -48,33 +48,33 @@ enum Block {
 }
 
 #[derive(Deserialize)]
-struct Declaration {
+struct AnthropicTool {
     r#type: Option<String>,
     name: Option<String>,
     description: Option<String>,
     input_schema: Option<Value>,
-    /// OpenAI's form, which is a mistake here.
+    /// This field belongs to OpenAI's API, and is read only to refuse it.
     function: Option<Value>,
 }
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-enum Choice {
+enum AnthropicToolChoice {
     Auto {},
     Any {},
     None {},
     Tool { name: String },
 }
 
-pub fn conversation(body: &Body) -> Answer<Conversation> {
+pub fn conversation(body: &JsonBody) -> ApiResult<Conversation> {
     let system = inputs::join(body.get("system")?.unwrap_or_default());
     let mut messages = Vec::new();
     for (at, turn) in body
-        .require::<Vec<Turn>>("messages")?
+        .require::<Vec<InputMessage>>("messages")?
         .into_iter()
         .enumerate()
     {
-        add(&mut messages, turn)
+        append_turn(&mut messages, turn)
             .map_err(|fault| ApiError::invalid(format!("messages[{at}]"), fault))?;
     }
     if !system.is_empty() && !messages.is_empty() {
@@ -83,10 +83,10 @@ pub fn conversation(body: &Body) -> Answer<Conversation> {
     let mut conversation = fields::conversation(body, "messages", messages)?;
     conversation.tools = tools(body)?;
     conversation.tool_choice = match body.get("tool_choice")? {
-        None | Some(Choice::Auto {}) => ToolChoice::Auto,
-        Some(Choice::Any {}) => ToolChoice::Required,
-        Some(Choice::None {}) => ToolChoice::None,
-        Some(Choice::Tool { name }) => ToolChoice::Named(name),
+        None | Some(AnthropicToolChoice::Auto {}) => ToolChoice::Auto,
+        Some(AnthropicToolChoice::Any {}) => ToolChoice::Required,
+        Some(AnthropicToolChoice::None {}) => ToolChoice::None,
+        Some(AnthropicToolChoice::Tool { name }) => ToolChoice::Named(name),
     };
     conversation.parallel_tool_calls = body
         .flag("tool_choice.disable_parallel_tool_use")?
@@ -102,17 +102,17 @@ pub fn conversation(body: &Body) -> Answer<Conversation> {
     Ok(conversation)
 }
 
-/// The results in a user's turn become messages of their own, before its text.
-fn add(messages: &mut Vec<Message>, turn: Turn) -> Result<(), String> {
+/// Appends a turn. The tool results in it become messages of their own, ahead of its text.
+fn append_turn(messages: &mut Vec<Message>, turn: InputMessage) -> Result<(), String> {
     let (mut message, mut texts, before) =
         (Message::new(&turn.role, ""), Vec::new(), messages.len());
-    for block in turn.content.into_list(|text| Block::Text { text }) {
+    for block in turn.content.into_list(|text| InputBlock::Text { text }) {
         match block {
-            Block::Text { text } => texts.push(text),
-            Block::Thinking { thinking } => {
+            InputBlock::Text { text } => texts.push(text),
+            InputBlock::Thinking { thinking } => {
                 *message.reasoning_content.get_or_insert_default() += &thinking
             }
-            Block::ToolUse { id, name, input } => {
+            InputBlock::ToolUse { id, name, input } => {
                 let arguments = input.to_string();
                 message.tool_calls.push(ToolCall {
                     id,
@@ -120,12 +120,12 @@ fn add(messages: &mut Vec<Message>, turn: Turn) -> Result<(), String> {
                     arguments,
                 });
             }
-            Block::ToolResult {
+            InputBlock::ToolResult {
                 tool_use_id,
                 content,
                 is_error,
             } => {
-                // Templates have no place for the flag.
+                // Chat templates have no place for `is_error`, so the text says it.
                 let prefix = if is_error == Some(true) {
                     "Error: "
                 } else {
@@ -136,7 +136,7 @@ fn add(messages: &mut Vec<Message>, turn: Turn) -> Result<(), String> {
                     ..Message::new("tool", format!("{prefix}{}", inputs::join(content)))
                 });
             }
-            Block::Document { source } => match source["data"].as_str() {
+            InputBlock::Document { source } => match source["data"].as_str() {
                 Some(text) if source["type"] == "text" => texts.push(text.into()),
                 _ => {
                     return Err(format!(
@@ -145,7 +145,7 @@ fn add(messages: &mut Vec<Message>, turn: Turn) -> Result<(), String> {
                     ));
                 }
             },
-            Block::Opaque {} => {}
+            InputBlock::Opaque {} => {}
         }
     }
     if messages.len() == before || !texts.is_empty() {
@@ -155,10 +155,10 @@ fn add(messages: &mut Vec<Message>, turn: Turn) -> Result<(), String> {
     Ok(())
 }
 
-fn tools(body: &Body) -> Answer<Vec<Tool>> {
+fn tools(body: &JsonBody) -> ApiResult<Vec<Tool>> {
     let mut tools = Vec::new();
     for (at, tool) in body
-        .get::<Vec<Declaration>>("tools")?
+        .get::<Vec<AnthropicTool>>("tools")?
         .into_iter()
         .flatten()
         .enumerate()

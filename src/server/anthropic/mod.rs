@@ -11,18 +11,18 @@ use kiln_text::Conversation;
 use serde_json::json;
 
 use super::generation::Generation;
-use super::http::{self, Answer, ApiError, Body};
+use super::http::{self, ApiError, ApiResult, JsonBody};
 use super::models::Lease;
-use super::{Shared, blocking, fields, stream};
-use output::Reply;
+use super::{SharedState, blocking, fields, stream};
+use output::MessageBuilder;
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<SharedState> {
     Router::new()
         .route("/v1/messages", post(create))
         .route("/v1/messages/count_tokens", post(count_tokens))
 }
 
-async fn create(State(server): State<Shared>, body: Body) -> Answer {
+async fn create(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let (mut request, is_stream) = (
         fields::single(fields::request(&body)?)?,
         body.flag("stream")?,
@@ -38,7 +38,7 @@ async fn create(State(server): State<Shared>, body: Body) -> Answer {
     let mut generation = Generation::start(&server, model, request)
         .await
         .map_err(name_field)?;
-    let mut reply = Reply::new(&generation);
+    let mut reply = MessageBuilder::new(&generation);
     if is_stream {
         return Ok(stream::respond(generation, reply));
     }
@@ -48,14 +48,15 @@ async fn create(State(server): State<Shared>, body: Body) -> Answer {
     Ok(http::json(reply.message))
 }
 
-async fn count_tokens(State(server): State<Shared>, body: Body) -> Answer {
+async fn count_tokens(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let conversation = input::conversation(&body)?;
     let model = server.models.lease_for(&body).await?;
     let tokens = blocking(move || model.engine().encode(&prompt(conversation, &model))).await??;
     Ok(http::json(json!({ "input_tokens": tokens.len() })))
 }
 
-/// This API's models think only when asked to, and its clients read `content[0].text`.
+/// Turns reasoning off by default, because Anthropic's models think only when asked to, and its
+/// clients expect the text in `content[0]`.
 fn prompt(mut conversation: Conversation, model: &Lease) -> Prompt {
     if !model
         .engine()

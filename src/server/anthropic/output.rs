@@ -3,19 +3,19 @@
 use kiln_engine::{Event, Finish, Reason};
 use serde_json::{Value, json};
 
-use crate::blocks::{Block, Blocks, Change, Kind};
+use crate::blocks::{BlockEvent, BlockSplitter, ContentBlock, ContentKind};
 use crate::generation::Generation;
 use crate::http::{ApiError, Dialect};
 use crate::new_id;
-use crate::stream::{Encoder, Frames};
+use crate::stream::{Frames, StreamEncoder};
 
-pub struct Reply {
+pub struct MessageBuilder {
     pub message: Value,
-    blocks: Blocks,
+    blocks: BlockSplitter,
     closed: Vec<Value>,
 }
 
-impl Reply {
+impl MessageBuilder {
     pub fn new(generation: &Generation) -> Self {
         let message = json!({
             "id": new_id("msg_"),
@@ -36,8 +36,8 @@ impl Reply {
     }
 
     pub fn absorb(&mut self, event: Event, mut emit: impl FnMut(Value)) {
-        let mut on = |block: &Block, change: Change| {
-            if let Change::Closed = change {
+        let mut on = |block: &ContentBlock, change: BlockEvent| {
+            if let BlockEvent::Closed = change {
                 self.closed.push(content(block));
             }
             emit(describe(block, change));
@@ -75,7 +75,7 @@ impl Reply {
     }
 }
 
-/// Here the input is only what was not cached.
+/// In this API, `input_tokens` counts only the prompt tokens that were not cached.
 fn usage(prompt: usize, cached: usize, generated: usize) -> Value {
     json!({
         "input_tokens": prompt - cached,
@@ -85,35 +85,40 @@ fn usage(prompt: usize, cached: usize, generated: usize) -> Value {
     })
 }
 
-fn content(block: &Block) -> Value {
+fn content(block: &ContentBlock) -> Value {
     match &block.kind {
-        Kind::Text => json!({ "type": "text", "text": block.text }),
-        Kind::Reasoning => json!({ "type": "thinking", "thinking": block.text, "signature": "" }),
-        Kind::Call { id, name } => {
+        ContentKind::Text => json!({ "type": "text", "text": block.text }),
+        ContentKind::Reasoning => {
+            json!({ "type": "thinking", "thinking": block.text, "signature": "" })
+        }
+        ContentKind::Call { id, name } => {
             json!({ "type": "tool_use", "id": id, "name": name, "input": block.arguments() })
         }
     }
 }
 
-fn describe(block: &Block, change: Change) -> Value {
+fn describe(block: &ContentBlock, change: BlockEvent) -> Value {
     let index = block.index;
     match change {
-        Change::Opened => {
-            json!({ "type": "content_block_start", "index": index, "content_block": content(block) })
+        BlockEvent::Opened => {
+            let block = content(block);
+            json!({ "type": "content_block_start", "index": index, "content_block": block })
         }
-        Change::Closed => json!({ "type": "content_block_stop", "index": index }),
-        Change::Grew(text) => {
+        BlockEvent::Closed => json!({ "type": "content_block_stop", "index": index }),
+        BlockEvent::Delta(text) => {
             let delta = match block.kind {
-                Kind::Text => json!({ "type": "text_delta", "text": text }),
-                Kind::Reasoning => json!({ "type": "thinking_delta", "thinking": text }),
-                Kind::Call { .. } => json!({ "type": "input_json_delta", "partial_json": text }),
+                ContentKind::Text => json!({ "type": "text_delta", "text": text }),
+                ContentKind::Reasoning => json!({ "type": "thinking_delta", "thinking": text }),
+                ContentKind::Call { .. } => {
+                    json!({ "type": "input_json_delta", "partial_json": text })
+                }
             };
             json!({ "type": "content_block_delta", "index": index, "delta": delta })
         }
     }
 }
 
-impl Encoder for Reply {
+impl StreamEncoder for MessageBuilder {
     fn start(&mut self, out: &mut Frames) {
         out.typed(json!({ "type": "message_start", "message": self.message }));
     }

@@ -13,7 +13,7 @@ use url::Host;
 use super::{ApiError, body};
 use crate::SettingNames;
 
-pub struct Access {
+pub struct AccessOptions {
     /// A client has to send one of these API keys. If there are none, it needs no key.
     pub keys: Vec<String>,
     /// The other origins whose pages may call the server. `*` allows all, and `localhost` allows
@@ -23,9 +23,9 @@ pub struct Access {
     pub hosts: Vec<String>,
 }
 
-/// The state of the middleware that enforces [`Access`].
+/// The state of the middleware that enforces [`AccessOptions`].
 pub struct AccessControl {
-    pub options: Access,
+    pub options: AccessOptions,
     /// Whether the server listens on a loopback address.
     pub is_loopback: bool,
     pub setting_names: &'static SettingNames,
@@ -39,14 +39,15 @@ impl AccessControl {
             bearer.map(|(_, key)| key.trim()),
             text(headers, "x-api-key"),
         ];
-        // How long it takes to compare digests says nothing about the key.
+        // Digests are compared so that the time taken reveals nothing about the key.
         let is_known = |given| {
             (self.options.keys.iter()).any(|key| Sha256::digest(key) == Sha256::digest(given))
         };
         self.options.keys.is_empty() || given.into_iter().flatten().any(is_known)
     }
 
-    /// A site can point its own name at 127.0.0.1, and its pages are then of the same origin.
+    /// Guards against DNS rebinding: a site that points its own name at 127.0.0.1 would otherwise
+    /// pass as the same origin.
     fn allows_host(&self, host: &str) -> bool {
         let is_listed = |name: &str| {
             (self.options.hosts.iter()).any(|it| it == "*" || it.eq_ignore_ascii_case(name))
@@ -84,7 +85,7 @@ fn is_this_machine(authority: &str) -> bool {
     }
 }
 
-/// A value that is not ASCII reads as empty, which no check allows.
+/// Reads a header. A value that is not ASCII reads as empty, which no check allows.
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers
         .get(name)
@@ -108,7 +109,8 @@ pub async fn require_key(
     refuse(request, StatusCode::UNAUTHORIZED, fault)
 }
 
-/// A page on any site can make a browser post here, so CORS headers alone would not stop the work.
+/// Refuses foreign hosts and origins, and answers CORS requests from allowed ones. A page on any
+/// site can make a browser post here, so CORS headers alone would not stop the work.
 pub async fn check_origin(
     State(access): State<Arc<AccessControl>>,
     request: Request,

@@ -14,49 +14,49 @@ use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use super::{Answer, ApiError};
-use crate::{SettingNames, Shared};
+use super::{ApiError, ApiResult};
+use crate::{SettingNames, SharedState};
 
 const MAX_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 64;
-/// Parsed, each value takes tens of bytes however short it was.
+/// A parsed value takes tens of bytes, however short its text was.
 const MAX_VALUES: usize = 1 << 21;
-/// For all the bodies that are held at one time.
-const MAX_BYTES_TOGETHER: usize = 16 * MAX_BYTES;
+/// The memory budget for all the bodies that are held at one time.
+const MAX_TOTAL_BYTES: usize = 16 * MAX_BYTES;
 const DISCARD_TIME: Duration = Duration::from_secs(5);
 
-pub struct Bodies {
+pub struct BodyReader {
     timeout: Duration,
-    room: Arc<Semaphore>,
+    budget: Arc<Semaphore>,
     setting_names: &'static SettingNames,
 }
 
-/// An object. A field that was null is absent.
-pub struct Body {
+/// A request's JSON object. Top-level fields that are null have been removed.
+pub struct JsonBody {
     fields: Value,
-    /// For refusing a field that can only be set for the whole server.
+    /// Handlers name these when they refuse a field that only the whole server can set.
     pub setting_names: &'static SettingNames,
-    _room: OwnedSemaphorePermit,
+    _reservation: OwnedSemaphorePermit,
 }
 
-impl Bodies {
+impl BodyReader {
     pub fn new(timeout: Duration, setting_names: &'static SettingNames) -> Self {
-        let room = Arc::new(Semaphore::new(MAX_BYTES_TOGETHER));
+        let budget = Arc::new(Semaphore::new(MAX_TOTAL_BYTES));
         Self {
             timeout,
-            room,
+            budget,
             setting_names,
         }
     }
 
-    fn reserve(&self, bytes: usize) -> Answer<OwnedSemaphorePermit> {
-        let permit = self.room.clone().try_acquire_many_owned(bytes as u32);
+    fn reserve(&self, bytes: usize) -> ApiResult<OwnedSemaphorePermit> {
+        let permit = self.budget.clone().try_acquire_many_owned(bytes as u32);
         permit.map_err(|_| {
             ApiError::unavailable("too many large requests at once; try again shortly")
         })
     }
 
-    async fn read(&self, chunks: &mut BodyDataStream) -> Answer<Body> {
+    async fn read(&self, chunks: &mut BodyDataStream) -> ApiResult<JsonBody> {
         let check = |size: u64| match size > MAX_BYTES as u64 {
             true => Err(ApiError::new(
                 StatusCode::PAYLOAD_TOO_LARGE,
@@ -65,28 +65,28 @@ impl Bodies {
             false => Ok(()),
         };
         check(HttpBody::size_hint(chunks).lower())?;
-        let (mut bytes, mut room) = (Vec::new(), self.reserve(0)?);
+        let (mut bytes, mut budget) = (Vec::new(), self.reserve(0)?);
         while let Some(chunk) = chunks.next().await {
             let chunk = chunk.map_err(|_| malformed("is cut short"))?;
             check((bytes.len() + chunk.len()) as u64)?;
-            room.merge(self.reserve(chunk.len())?);
+            budget.merge(self.reserve(chunk.len())?);
             bytes.extend_from_slice(&chunk);
         }
-        let bytes = in_utf8(bytes)?;
+        let bytes = to_utf8(bytes)?;
         let values = count_values(&bytes)?;
-        room.merge(self.reserve(values * size_of::<Value>())?);
-        Ok(Body {
+        budget.merge(self.reserve(values * size_of::<Value>())?);
+        Ok(JsonBody {
             fields: parse(&bytes)?,
             setting_names: self.setting_names,
-            _room: room,
+            _reservation: budget,
         })
     }
 }
 
-impl FromRequest<Shared> for Body {
+impl FromRequest<SharedState> for JsonBody {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, server: &Shared) -> Answer<Self> {
+    async fn from_request(request: Request, server: &SharedState) -> ApiResult<Self> {
         let (bodies, mut chunks) = (&server.bodies, request.into_body().into_data_stream());
         let late = |_| {
             ApiError::new(
@@ -101,7 +101,8 @@ impl FromRequest<Shared> for Body {
     }
 }
 
-/// A client that is still sending when the socket closes sees a reset, and not the refusal.
+/// Drains a refused body, because a client that is still sending when the socket closes sees a
+/// connection reset instead of the response.
 pub fn discard(chunks: BodyDataStream) {
     let rest = chunks.take_while(|chunk| std::future::ready(chunk.is_ok()));
     tokio::spawn(timeout(DISCARD_TIME, rest.for_each(async |_| ())));
@@ -111,8 +112,8 @@ fn malformed(fault: impl fmt::Display) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, format!("the body {fault}"))
 }
 
-/// Checks the limits before anything is built.
-fn count_values(json: &[u8]) -> Answer<usize> {
+/// Counts the values, and checks their number and depth before the parser allocates anything.
+fn count_values(json: &[u8]) -> ApiResult<usize> {
     let (mut depth, mut values, mut in_string) = (0_usize, 1, false);
     let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {
@@ -138,7 +139,7 @@ fn count_values(json: &[u8]) -> Answer<usize> {
 }
 
 /// `curl -d @file` sends the file as it was saved, which may be in UTF-16 or have a BOM.
-fn in_utf8(bytes: Vec<u8>) -> Answer<Vec<u8>> {
+fn to_utf8(bytes: Vec<u8>) -> ApiResult<Vec<u8>> {
     match bytes[..] {
         [0xEF | 0xFE | 0xFF | 0, ..] | [_, 0, ..] => {
             let text = kiln_base::encoding::decode_user_file(&bytes)
@@ -149,7 +150,7 @@ fn in_utf8(bytes: Vec<u8>) -> Answer<Vec<u8>> {
     }
 }
 
-fn parse(bytes: &[u8]) -> Answer<Value> {
+fn parse(bytes: &[u8]) -> ApiResult<Value> {
     match serde_json::from_slice(bytes) {
         Ok(Value::Object(mut fields)) => {
             fields.retain(|_, value| !value.is_null());
@@ -160,14 +161,14 @@ fn parse(bytes: &[u8]) -> Answer<Value> {
     }
 }
 
-impl Body {
-    /// Unknown fields are passed over, so several types can each take their part of one body.
-    pub fn parse<T: DeserializeOwned>(&self) -> Answer<T> {
+impl JsonBody {
+    /// Unknown fields are ignored, so several types can each take their part of one body.
+    pub fn parse<T: DeserializeOwned>(&self) -> ApiResult<T> {
         read("", &self.fields)
     }
 
-    /// `path` is a field, or fields within each other: `options.seed`.
-    pub fn get<T: DeserializeOwned>(&self, path: &str) -> Answer<Option<T>> {
+    /// Reads an optional field. `path` may name a nested one, as in `options.seed`.
+    pub fn get<T: DeserializeOwned>(&self, path: &str) -> ApiResult<Option<T>> {
         for parent in path.match_indices('.').map(|(end, _)| &path[..end]) {
             if !matches!(self.at(parent), Value::Null | Value::Object(_)) {
                 return Err(ApiError::invalid(parent, "expected an object"));
@@ -179,11 +180,11 @@ impl Body {
         }
     }
 
-    pub fn require<T: DeserializeOwned>(&self, path: &str) -> Answer<T> {
+    pub fn require<T: DeserializeOwned>(&self, path: &str) -> ApiResult<T> {
         self.get(path)?.ok_or_else(|| missing(path))
     }
 
-    pub fn flag(&self, path: &str) -> Answer<bool> {
+    pub fn flag(&self, path: &str) -> ApiResult<bool> {
         Ok(self.get(path)?.unwrap_or(false))
     }
 
@@ -192,9 +193,9 @@ impl Body {
             .fold(&self.fields, |value, name| &value[name])
     }
 
-    /// For fields that would change the answer, and that Kiln cannot honour. Each row has their
-    /// names and the remedy. Clients send them switched off as a matter of course, which is fine.
-    pub fn refuse(&self, rows: &[(&str, &str)]) -> Answer<()> {
+    /// Refuses fields that would change the answer and that Kiln cannot honour. Each row has their
+    /// names and the remedy. Clients routinely send such fields switched off, which is accepted.
+    pub fn refuse(&self, rows: &[(&str, &str)]) -> ApiResult<()> {
         let is_on = |name: &&str| match self.at(name) {
             Value::Null => false,
             Value::Bool(on) => *on,
@@ -219,7 +220,7 @@ fn missing(field: &str) -> ApiError {
     ApiError::invalid(field, format!("{field} is required"))
 }
 
-fn read<T: DeserializeOwned>(root: &str, value: &Value) -> Answer<T> {
+fn read<T: DeserializeOwned>(root: &str, value: &Value) -> ApiResult<T> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let join = |a: &str, b: &str| {
             let dot = if a.is_empty() || b.is_empty() || b.starts_with('[') {
@@ -238,7 +239,8 @@ fn read<T: DeserializeOwned>(root: &str, value: &Value) -> Answer<T> {
     })
 }
 
-/// serde quotes a wrong value whole, before it says what it expected.
+/// Cuts the middle out of a long message, because serde quotes the whole of a wrong value before it
+/// says what it expected.
 fn abridge(fault: &str) -> String {
     const KEPT: usize = 160;
     let start = fault.floor_char_boundary(KEPT);

@@ -9,7 +9,7 @@ use kiln_base::{Cause, Error, quoted};
 use kiln_engine::Refusal;
 use serde_json::{Value, json};
 
-pub type Answer<T = Response> = Result<T, ApiError>;
+pub type ApiResult<T = Response> = Result<T, ApiError>;
 
 #[derive(Clone, Debug)]
 pub struct ApiError {
@@ -22,7 +22,7 @@ pub struct ApiError {
     code: ErrorCode,
 }
 
-/// What clients tell apart by more than the status.
+/// The errors that clients tell apart by more than the HTTP status.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum ErrorCode {
     Other,
@@ -116,7 +116,7 @@ impl ApiError {
         }
     }
 
-    /// The same request may well succeed later.
+    /// An error after which the same request may well succeed later.
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
@@ -125,7 +125,7 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
-    /// For an API that calls the field `new`.
+    /// Renames the field at fault, for an API in which `old` is called `new`.
     pub fn renaming(mut self, old: &str, new: &str) -> Self {
         if self.param.as_deref() == Some(old) {
             self.param = Some(new.into());
@@ -280,7 +280,7 @@ impl From<Error> for ApiError {
     }
 }
 
-/// The body is left to [`report`](super::report), which knows the dialect.
+/// The response has no body yet: [`report`](super::report) writes it, since it knows the dialect.
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response =

@@ -1,4 +1,4 @@
-//! Connections: how many, how slow, and what becomes of them at the end.
+//! Accepts connections, limits their number and their stalls, and shuts down gracefully.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -21,16 +21,16 @@ use tokio::time::{Sleep, sleep};
 
 use crate::SettingNames;
 
-/// More than this wait in the system's backlog.
+/// Further connections wait in the operating system's backlog.
 const MAX_CONNECTIONS: usize = 4096;
 const MAX_HEADER_BYTES: usize = 64 << 10;
-/// When accepting fails, it is nearly always for want of file descriptors.
+/// The pause after a failed `accept`, which nearly always means that file descriptors ran out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Listener {
     pub address: SocketAddr,
     socket: TcpListener,
-    signals: Signals,
+    signals: ShutdownSignals,
     setting_names: &'static SettingNames,
 }
 
@@ -40,7 +40,7 @@ impl Listener {
             let socket = TcpListener::bind((host.trim_matches(['[', ']']), port)).await?;
             io::Result::Ok(Self {
                 address: socket.local_addr()?,
-                signals: Signals::new()?,
+                signals: ShutdownSignals::new()?,
                 socket,
                 setting_names,
             })
@@ -56,7 +56,8 @@ impl Listener {
         })
     }
 
-    /// Until a signal. Running requests then have `drain` to finish, or until a second signal.
+    /// Serves until a signal arrives. Running requests then have `drain` to finish, unless a second
+    /// signal comes first.
     pub async fn serve(self, routes: Router, timeout: Duration, drain: Duration) {
         let Self {
             socket,
@@ -64,7 +65,7 @@ impl Listener {
             setting_names,
             ..
         } = self;
-        let (open, room) = (
+        let (connections, permits) = (
             GracefulShutdown::new(),
             Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         );
@@ -73,32 +74,32 @@ impl Listener {
             .header_read_timeout(timeout)
             .max_buf_size(MAX_HEADER_BYTES);
         let accept = async {
-            while let Ok(place) = room.clone().acquire_owned().await {
+            while let Ok(permit) = permits.clone().acquire_owned().await {
                 let Ok((stream, _)) = socket.accept().await else {
                     sleep(ACCEPT_PAUSE).await;
                     continue;
                 };
-                // A token is a small write, and should not wait for the next.
+                // Each token is a small write, which Nagle's algorithm would hold back.
                 let _ = stream.set_nodelay(true);
-                let io = TokioIo::new(Impatient {
+                let io = TokioIo::new(WriteTimeoutStream {
                     stream,
                     timeout,
                     stalled: None,
                 });
                 let service = TowerToHyperService::new(routes.clone());
-                let connection = open.watch(http.serve_connection(io, service));
-                tokio::spawn(async move { (connection.await, drop(place)) });
+                let connection = connections.watch(http.serve_connection(io, service));
+                tokio::spawn(async move { (connection.await, drop(permit)) });
             }
         };
         tokio::select! {
             () = accept => {}
             () = signals.next() => {}
         }
-        // A router takes a refused connection to another replica at once.
+        // Closing the socket first makes a router send new requests to another replica at once.
         drop(socket);
         tracing::info!("stopping once the running requests are done; signal again to stop now");
         tokio::select! {
-            () = open.shutdown() => {}
+            () = connections.shutdown() => {}
             () = signals.next() => {}
             () = sleep(drain) => {
                 tracing::warn!("requests are still running after {}", setting_names.drain_timeout);
@@ -108,10 +109,10 @@ impl Listener {
 }
 
 #[cfg(unix)]
-struct Signals([signal::unix::Signal; 2]);
+struct ShutdownSignals([signal::unix::Signal; 2]);
 
 #[cfg(unix)]
-impl Signals {
+impl ShutdownSignals {
     fn new() -> io::Result<Self> {
         use signal::unix::{SignalKind, signal};
         Ok(Self([
@@ -130,10 +131,10 @@ impl Signals {
 }
 
 #[cfg(windows)]
-struct Signals(signal::windows::CtrlC);
+struct ShutdownSignals(signal::windows::CtrlC);
 
 #[cfg(windows)]
-impl Signals {
+impl ShutdownSignals {
     fn new() -> io::Result<Self> {
         signal::windows::ctrl_c().map(Self)
     }
@@ -143,14 +144,15 @@ impl Signals {
     }
 }
 
-/// Gives up on a client that has stopped reading, which would otherwise hold its model for ever.
-struct Impatient {
+/// A socket whose writes time out. A client that has stopped reading would otherwise keep its model
+/// loaded for ever.
+struct WriteTimeoutStream {
     stream: TcpStream,
     timeout: Duration,
     stalled: Option<Pin<Box<Sleep>>>,
 }
 
-impl AsyncWrite for Impatient {
+impl AsyncWrite for WriteTimeoutStream {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let Self {
             stream,
@@ -179,7 +181,7 @@ impl AsyncWrite for Impatient {
     }
 }
 
-impl AsyncRead for Impatient {
+impl AsyncRead for WriteTimeoutStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context,

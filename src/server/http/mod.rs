@@ -1,4 +1,4 @@
-//! What lies between a socket and a handler, whichever API that belongs to.
+//! The HTTP layer that all the APIs share: connections, guards, bodies and errors.
 
 mod access;
 mod body;
@@ -13,11 +13,11 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde_json::Value;
 
-use super::Shared;
+use super::SharedState;
 
-pub use access::{Access, AccessControl, check_origin, require_key};
-pub use body::{Bodies, Body, TextOr};
-pub use error::{Answer, ApiError, Dialect};
+pub use access::{AccessControl, AccessOptions, check_origin, require_key};
+pub use body::{BodyReader, JsonBody, TextOr};
+pub use error::{ApiError, ApiResult, Dialect};
 pub use listener::Listener;
 
 pub fn json(value: impl ToString) -> Response {
@@ -28,8 +28,8 @@ pub fn json(value: impl ToString) -> Response {
         .into_response()
 }
 
-/// The outermost layer. It counts each response, and words a failure as the client's API would.
-pub async fn report(State(server): State<Shared>, request: Request, next: Next) -> Response {
+/// The outermost middleware. It counts each response, and writes an error in the client's dialect.
+pub async fn report(State(server): State<SharedState>, request: Request, next: Next) -> Response {
     let (dialect, arrived) = (Dialect::of(&request), Instant::now());
     // Only known routes are logged and counted: any other path is a client's text.
     let matched = request.extensions().get::<MatchedPath>().cloned();
@@ -53,7 +53,7 @@ pub async fn report(State(server): State<Shared>, request: Request, next: Next) 
     response
 }
 
-/// One parameter of a query string, decoded.
+/// Returns the first value of a parameter in a query string, percent-decoded.
 pub fn query_value(query: &str, name: &str) -> Option<String> {
     let mut pairs = url::form_urlencoded::parse(query.as_bytes());
     pairs.find_map(|(key, value)| (key == name).then(|| value.into_owned()))

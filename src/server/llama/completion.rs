@@ -9,19 +9,19 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::generation::{self, Completion, Generation};
-use crate::http::{self, Answer, ApiError, Body, Dialect};
-use crate::inputs::{self, Mixed};
-use crate::stream::{self, Encoder, Frames};
-use crate::timings::{self, Reports};
-use crate::{Shared, fields, logprobs};
+use crate::http::{self, ApiError, ApiResult, Dialect, JsonBody};
+use crate::inputs::{self, TextOrTokens};
+use crate::stream::{self, Frames, StreamEncoder};
+use crate::timings::{self, StreamReports};
+use crate::{SharedState, fields, logprobs};
 
 const MAX_RESPONSE_FIELDS: usize = 64;
 
-pub async fn complete(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn complete(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let request = fields::request(&body)?;
     let prompts = inputs::prompts(&body, &request)?;
     let build = move |engine: &Engine, request: Request| {
-        let one = |it: &Mixed| {
+        let one = |it: &TextOrTokens| {
             Ok(Request {
                 prompt: it.to_prompt(engine)?,
                 ..request.clone()
@@ -32,13 +32,16 @@ pub async fn complete(State(server): State<Shared>, body: Body) -> Answer {
     respond(&server, &body, request, build).await
 }
 
-pub async fn infill(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn infill(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     #[derive(Deserialize)]
-    struct File {
+    struct ExtraFile {
         filename: Option<String>,
         text: String,
     }
-    let files = body.get::<Vec<File>>("input_extra")?.into_iter().flatten();
+    let files = body
+        .get::<Vec<ExtraFile>>("input_extra")?
+        .into_iter()
+        .flatten();
     let infill = Infill {
         prefix: body.require("input_prefix")?,
         suffix: body.require("input_suffix")?,
@@ -48,21 +51,22 @@ pub async fn infill(State(server): State<Shared>, body: Body) -> Answer {
             .collect(),
         ..Infill::default()
     };
-    let build = |engine: &Engine, request| Ok(vec![inputs::fill_in(engine, infill, request)?]);
+    let build =
+        |engine: &Engine, request| Ok(vec![inputs::infill_request(engine, infill, request)?]);
     respond(&server, &body, fields::request(&body)?, build).await
 }
 
 async fn respond(
-    server: &Shared,
-    body: &Body,
+    server: &SharedState,
+    body: &JsonBody,
     mut request: Request,
-    build: impl FnOnce(&Engine, Request) -> Answer<Vec<Request>> + Send + 'static,
-) -> Answer {
+    build: impl FnOnce(&Engine, Request) -> ApiResult<Vec<Request>> + Send + 'static,
+) -> ApiResult {
     let (is_stream, returns_tokens) = (body.flag("stream")?, body.flag("return_tokens")?);
-    let (reports, wanted) = (Reports::new(body)?, response_fields(body)?);
+    let (reports, response_fields) = (StreamReports::new(body)?, response_fields(body)?);
     let keep = body.get::<i64>("n_keep")?;
     let model = server.models.lease_for(body).await?;
-    // As in llama.cpp, it is the server's flag that turns shifting on.
+    // As in llama.cpp, `n_keep` applies only if the server has context shifting turned on.
     if let (Some(keep), Overflow::Shift { .. }) = (keep, model.engine().defaults().overflow) {
         request.overflow = Some(Overflow::Shift {
             keep: keep.try_into().ok(),
@@ -75,12 +79,12 @@ async fn respond(
     let mut generation = generation
         .await
         .map_err(|error| fields::name_grammar(body, error))?;
-    let results = Results {
+    let results = CompletionEncoder {
         model: generation.model.name().into(),
         tokenizer: generation.tokenizer(),
         settings,
         reports,
-        wanted,
+        response_fields,
     };
     if is_stream {
         return Ok(stream::respond(generation, results));
@@ -92,11 +96,11 @@ async fn respond(
             logprobs,
             finish,
         } = completion;
-        let mut result = results.piece(index, &message.content, &tokens, &logprobs);
+        let mut result = results.partial_result(index, &message.content, &tokens, &logprobs);
         if !returns_tokens {
             result["tokens"] = json!([]);
         }
-        results.last(result, &finish)
+        results.final_result(result, &finish)
     };
     let all: Vec<_> = generation
         .complete()
@@ -110,8 +114,8 @@ async fn respond(
     ))
 }
 
-/// Each is a copy of a part of the result.
-fn response_fields(body: &Body) -> Answer<Vec<String>> {
+/// Reads `response_fields`. Their number is limited, because each copies a part of the result.
+fn response_fields(body: &JsonBody) -> ApiResult<Vec<String>> {
     let mut paths = fields::strings(body, "response_fields")?;
     paths.sort_unstable();
     paths.dedup();
@@ -124,33 +128,33 @@ fn response_fields(body: &Body) -> Answer<Vec<String>> {
     }
 }
 
-struct Results {
+struct CompletionEncoder {
     model: String,
     tokenizer: Arc<Tokenizer>,
     settings: Value,
-    reports: Reports,
-    /// If any, the only fields of a last result. `a/b` is a field within a field.
-    wanted: Vec<String>,
+    reports: StreamReports,
+    /// If this is not empty, the final result has only these fields. `a/b` names a nested field.
+    response_fields: Vec<String>,
 }
 
-impl Results {
-    fn piece(
+impl CompletionEncoder {
+    fn partial_result(
         &self,
         index: usize,
         text: &str,
         tokens: &[u32],
-        chances: &[kiln_text::sample::Probabilities],
+        probabilities: &[kiln_text::sample::Probabilities],
     ) -> Value {
         let mut result =
             json!({ "index": index, "content": text, "tokens": tokens, "stop": false });
-        if !chances.is_empty() {
+        if !probabilities.is_empty() {
             result["completion_probabilities"] =
-                logprobs::entries(&self.tokenizer, tokens, chances).into();
+                logprobs::entries(&self.tokenizer, tokens, probabilities).into();
         }
         result
     }
 
-    fn last(&self, mut result: Value, finish: &Finish) -> Value {
+    fn final_result(&self, mut result: Value, finish: &Finish) -> Value {
         let (kind, word) = match &finish.reason {
             Reason::EndOfTurn | Reason::ToolCalls => ("eos", ""),
             Reason::StopString(word) => ("word", word.as_str()),
@@ -172,26 +176,28 @@ impl Results {
         http::merge(&mut result, ending);
         let pick =
             |path: &String| Some((path.clone(), result.pointer(&format!("/{path}"))?.clone()));
-        match self.wanted.is_empty() {
+        match self.response_fields.is_empty() {
             true => result,
-            false => self.wanted.iter().filter_map(pick).collect(),
+            false => self.response_fields.iter().filter_map(pick).collect(),
         }
     }
 }
 
-impl Encoder for Results {
+impl StreamEncoder for CompletionEncoder {
     fn event(&mut self, event: Event, out: &mut Frames) {
         let report = self.reports.follow(&event);
         let mut result = match event {
-            Event::Prefill { choice, .. } if report.is_some() => self.piece(choice, "", &[], &[]),
+            Event::Prefill { choice, .. } if report.is_some() => {
+                self.partial_result(choice, "", &[], &[])
+            }
             Event::Output {
                 choice,
                 parts,
                 tokens,
                 logprobs,
-            } => self.piece(choice, &generation::text_of(&parts), &tokens, &logprobs),
+            } => self.partial_result(choice, &generation::text_of(&parts), &tokens, &logprobs),
             Event::Finished { choice, finish } => {
-                self.last(self.piece(choice, "", &[], &[]), &finish)
+                self.final_result(self.partial_result(choice, "", &[], &[]), &finish)
             }
             _ => return,
         };

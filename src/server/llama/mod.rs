@@ -11,11 +11,11 @@ use kiln_engine::{EmbedRequest, Engine};
 use kiln_text::sample;
 use serde_json::{Value, json};
 
-use super::http::{self, Answer, ApiError, Body};
-use super::models::Want;
-use super::{Shared, embedding, inputs};
+use super::http::{self, ApiError, ApiResult, JsonBody};
+use super::models::LeaseRequest;
+use super::{SharedState, embedding, inputs};
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<SharedState> {
     Router::new()
         .route("/completion", post(completion::complete))
         .route("/completions", post(completion::complete))
@@ -28,9 +28,9 @@ pub fn routes() -> Router<Shared> {
         .route("/props", get(props))
 }
 
-/// These need no key.
-pub fn health_routes() -> Router<Shared> {
-    let health = get(async |State(server): State<Shared>| {
+/// These routes need no API key.
+pub fn health_routes() -> Router<SharedState> {
+    let health = get(async |State(server): State<SharedState>| {
         server
             .models
             .health()
@@ -41,7 +41,7 @@ pub fn health_routes() -> Router<Shared> {
         .route("/v1/health", health)
 }
 
-async fn embed(State(server): State<Shared>, body: Body) -> Answer {
+async fn embed(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let field = if body.at("input").is_null() {
         "content"
     } else {
@@ -68,7 +68,7 @@ async fn embed(State(server): State<Shared>, body: Body) -> Answer {
     ))
 }
 
-async fn props(State(server): State<Shared>, RawQuery(query): RawQuery) -> Answer {
+async fn props(State(server): State<SharedState>, RawQuery(query): RawQuery) -> ApiResult {
     let parameter = |name| http::query_value(query.as_deref()?, name);
     let (entry, card) = server.models.card(parameter("model")).await?;
     let describe = |engine: &Engine| {
@@ -99,23 +99,23 @@ async fn props(State(server): State<Shared>, RawQuery(query): RawQuery) -> Answe
         let unloaded = || ApiError::invalid("model", "it is not loaded, and autoload is false");
         return server
             .models
-            .peek(&entry.name, |engine| engine.map(describe))
+            .with_engine(&entry.name, |engine| engine.map(describe))
             .ok_or_else(unloaded);
     }
     let name = Some(entry.name.clone());
     Ok(describe(
         server
             .models
-            .lease(Want {
+            .lease(LeaseRequest {
                 name,
-                ..Want::default()
+                ..LeaseRequest::default()
             })
             .await?
             .engine(),
     ))
 }
 
-/// What a request with these fields runs with.
+/// The settings that a request runs with, once the model's and Kiln's defaults are filled in.
 fn settings(engine: &Engine, sampling: sample::Settings, max_tokens: Option<usize>) -> Value {
     let defaults = engine.defaults();
     let mut settings = json!(

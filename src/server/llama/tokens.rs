@@ -6,21 +6,22 @@ use kiln_engine::Prompt;
 use kiln_text::EncodeOptions;
 use serde_json::{Value, json};
 
-use crate::http::{self, Answer, ApiError, Body};
-use crate::inputs::Mixed;
-use crate::{Shared, blocking, openai};
+use crate::http::{self, ApiError, ApiResult, JsonBody};
+use crate::inputs::TextOrTokens;
+use crate::{SharedState, blocking, openai};
 
-enum Input {
-    Text(Mixed),
+enum TokenizeInput {
+    Text(TextOrTokens),
     Chat(Prompt),
 }
 
-/// vLLM's clients and router give a `prompt` or `messages`, and get what a completion would read.
-pub async fn tokenize(State(server): State<Shared>, body: Body) -> Answer {
+/// vLLM's clients and router send `prompt` or `messages`, and get the tokens that a completion
+/// would see.
+pub async fn tokenize(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let is_vllm = body.at("content").is_null() && !body.at("prompt").is_null();
     let input = match body.at("messages").is_null() {
-        true => Input::Text(body.require(if is_vllm { "prompt" } else { "content" })?),
-        false => Input::Chat(Prompt::Chat(openai::conversation(&body)?)),
+        true => TokenizeInput::Text(body.require(if is_vllm { "prompt" } else { "content" })?),
+        false => TokenizeInput::Chat(Prompt::Chat(openai::conversation(&body)?)),
     };
     let add_special = body.get("add_special")?.or(body.get("add_special_tokens")?);
     let options = EncodeOptions {
@@ -32,8 +33,8 @@ pub async fn tokenize(State(server): State<Shared>, body: Body) -> Answer {
     let work = move || {
         let (engine, tokenizer) = (model.engine(), model.engine().tokenizer());
         let tokens = match input {
-            Input::Text(text) => text.encode(engine, options)?,
-            Input::Chat(prompt) => engine.encode(&prompt)?,
+            TokenizeInput::Text(text) => text.encode(engine, options)?,
+            TokenizeInput::Chat(prompt) => engine.encode(&prompt)?,
         };
         (tokenizer.check(&tokens)).map_err(|error| {
             ApiError::from_error(StatusCode::BAD_REQUEST, error).in_field("content")
@@ -44,7 +45,8 @@ pub async fn tokenize(State(server): State<Shared>, body: Body) -> Answer {
                 Some(Ok(text)) => json!({ "id": id, "piece": text }),
                 Some(Err(fragment)) => json!({ "id": id, "piece": fragment.as_bytes() }),
             };
-        // Item by item, since a tree of millions would take many times the memory of its text.
+        // Tokens are serialised one by one, since a JSON tree of millions would take many times the
+        // memory of its text.
         let items: Vec<_> = tokens.iter().map(|id| describe(id).to_string()).collect();
         let (items, count, context) = (items.join(","), tokens.len(), engine.info().context);
         Ok(http::json(format!(
@@ -54,7 +56,7 @@ pub async fn tokenize(State(server): State<Shared>, body: Body) -> Answer {
     blocking(work).await?
 }
 
-pub async fn detokenize(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn detokenize(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let tokens: Vec<u32> = body.require("tokens")?;
     let model = server.models.lease_for(&body).await?;
     let work = move || {
@@ -67,7 +69,7 @@ pub async fn detokenize(State(server): State<Shared>, body: Body) -> Answer {
     blocking(work).await?
 }
 
-pub async fn apply_template(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn apply_template(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let conversation = openai::conversation(&body)?;
     let model = server.models.lease_for(&body).await?;
     let prompt = blocking(move || model.engine().render(conversation)).await??;

@@ -14,15 +14,15 @@ use kiln_text::ChatTemplate;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
-pub struct Card {
+pub struct ModelCard {
     pub architecture: String,
     pub parameters: usize,
     pub bytes: usize,
-    /// Such as `Q4_K_M`.
+    /// The name of the quantisation, such as `Q4_K_M`.
     pub quantisation: &'static str,
     pub trained_context: usize,
     pub modified: DateTime<Utc>,
-    /// Of the header: hashing the weights would take seconds.
+    /// The SHA-256 of the header alone, because hashing the weights would take seconds.
     pub digest: String,
     pub template: String,
     /// The metadata, without the vocabulary.
@@ -31,7 +31,7 @@ pub struct Card {
     can_reason: bool,
 }
 
-impl Card {
+impl ModelCard {
     pub fn read(path: &Path) -> Result<Self> {
         if plan::is_plan(path) {
             let model = Plan::open(path)?.model;
@@ -87,7 +87,8 @@ impl Card {
         self.modified == modified(path)
     }
 
-    /// In Ollama's words. A loaded model knows better, since flags can add to its file.
+    /// The capabilities under Ollama's names. A loaded engine takes precedence over the file, since
+    /// settings can add a template or embeddings.
     pub fn capabilities(&self, loaded: Option<&Engine>) -> Vec<&'static str> {
         let generates = self.output == Some(Output::Logits);
         let template = loaded.and_then(Engine::template);

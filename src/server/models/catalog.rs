@@ -7,27 +7,28 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use kiln_base::{Error, Result};
 
-use super::card::Card;
+use super::card::ModelCard;
 use crate::SettingNames;
-use crate::http::{Answer, ApiError};
+use crate::http::{ApiError, ApiResult};
 
 #[derive(Clone)]
-pub struct Entry {
-    /// What clients call it.
+pub struct CatalogEntry {
+    /// The name by which clients choose the model.
     pub name: String,
-    /// What the command line would call it.
+    /// The path or hub name by which the loader opens it.
     pub source: OsString,
     pub path: PathBuf,
 }
 
 pub struct Catalog {
-    /// With none, it is the store, as that is at the time of each request.
-    given: Vec<Entry>,
-    cards: Mutex<HashMap<PathBuf, Arc<Card>>>,
+    /// The models that the server was started with. If there are none, the store is listed anew for
+    /// each request.
+    given: Vec<CatalogEntry>,
+    cards: Mutex<HashMap<PathBuf, Arc<ModelCard>>>,
 }
 
 impl Catalog {
-    pub fn new(given: Vec<Entry>, setting_names: &SettingNames) -> Result<Self> {
+    pub fn new(given: Vec<CatalogEntry>, setting_names: &SettingNames) -> Result<Self> {
         for (at, entry) in given.iter().enumerate() {
             if given[..at]
                 .iter()
@@ -41,7 +42,8 @@ impl Catalog {
         }
         let cards = Mutex::default();
         let catalog = Self { given, cards };
-        // One that is no model should stop the server now, and not fail a request next week.
+        // A file that is not a model should stop the server at startup, rather than fail a later
+        // request.
         if catalog.only().is_none() {
             catalog
                 .given
@@ -52,16 +54,16 @@ impl Catalog {
     }
 
     /// The model that every name means, if the server was given just one.
-    pub fn only(&self) -> Option<&Entry> {
+    pub fn only(&self) -> Option<&CatalogEntry> {
         self.given.first().filter(|_| self.given.len() == 1)
     }
 
-    fn entries(&self) -> Result<Vec<Entry>> {
+    fn entries(&self) -> Result<Vec<CatalogEntry>> {
         if !self.given.is_empty() {
             return Ok(self.given.clone());
         }
         let entries = kiln_store::list()?.into_iter().filter_map(|listed| {
-            Some(Entry {
+            Some(CatalogEntry {
                 source: listed.source()?,
                 name: listed.name,
                 path: listed.path,
@@ -70,8 +72,8 @@ impl Catalog {
         Ok(entries.collect())
     }
 
-    /// In any case, and without its tag if that leaves no doubt.
-    pub fn find(&self, name: Option<&str>) -> Answer<Entry> {
+    /// Finds a model by name, ignoring case. The tag may be left out if only one model matches.
+    pub fn find(&self, name: Option<&str>) -> ApiResult<CatalogEntry> {
         let entries = self.entries()?;
         let Some(name) = name.filter(|name| !name.is_empty() && self.only().is_none()) else {
             let fault = "model is required; /v1/models lists those of this server";
@@ -79,10 +81,12 @@ impl Catalog {
                 .map(|[only]| only)
                 .map_err(|_| ApiError::invalid("model", fault));
         };
-        let wanted = bare(name);
-        let exact = entries.iter().find(|entry| bare(&entry.name) == wanted);
-        let is_tagged = |entry: &&Entry| {
-            bare(&entry.name)
+        let wanted = normalize_name(name);
+        let exact = entries
+            .iter()
+            .find(|entry| normalize_name(&entry.name) == wanted);
+        let is_tagged = |entry: &&CatalogEntry| {
+            normalize_name(&entry.name)
                 .rsplit_once(':')
                 .is_some_and(|(it, _)| it == wanted)
         };
@@ -102,7 +106,7 @@ impl Catalog {
         }
     }
 
-    pub fn card(&self, entry: &Entry) -> Result<Arc<Card>> {
+    pub fn card(&self, entry: &CatalogEntry) -> Result<Arc<ModelCard>> {
         let mut cards = self.cards.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(card) = cards
             .get(&entry.path)
@@ -110,20 +114,20 @@ impl Catalog {
         {
             return Ok(card.clone());
         }
-        let card = Arc::new(Card::read(&entry.path)?);
+        let card = Arc::new(ModelCard::read(&entry.path)?);
         cards.insert(entry.path.clone(), card.clone());
         Ok(card)
     }
 
-    /// A file that cannot be read is left out.
-    pub fn cards(&self) -> Answer<Vec<(String, Arc<Card>)>> {
-        let described = |entry: Entry| self.card(&entry).ok().map(|card| (entry.name, card));
+    /// Describes every model. A file that cannot be read is left out.
+    pub fn cards(&self) -> ApiResult<Vec<(String, Arc<ModelCard>)>> {
+        let described = |entry: CatalogEntry| self.card(&entry).ok().map(|card| (entry.name, card));
         Ok(self.entries()?.into_iter().filter_map(described).collect())
     }
 }
 
-/// Without what Ollama's clients add to a name.
-fn bare(name: &str) -> String {
+/// Lowers a name's case, and removes the prefix and the tag that Ollama's clients add.
+fn normalize_name(name: &str) -> String {
     let name = name.strip_prefix("hf.co/").unwrap_or(name);
     name.strip_suffix(":latest")
         .unwrap_or(name)

@@ -4,7 +4,7 @@
 
 mod card;
 mod catalog;
-mod resident;
+mod loaded;
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
@@ -16,60 +16,63 @@ use kiln_engine::{Engine, Refusal};
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 
-use super::http::{Answer, ApiError, Body};
+use super::http::{ApiError, ApiResult, JsonBody};
 use super::{SettingNames, blocking};
 use catalog::Catalog;
 
-pub use card::Card;
-pub use catalog::Entry;
-pub use resident::{KeepAlive, Lease, Resident};
+pub use card::ModelCard;
+pub use catalog::CatalogEntry;
+pub use loaded::{KeepAlive, Lease, LoadedModel};
 
-/// How models come to be, which is the command line's business.
-pub trait Loader: Send + Sync + 'static {
-    /// The models that the server was started with, downloaded if need be. None means the store's.
-    fn given(&self) -> Result<Vec<Entry>>;
+/// Finds and opens models. The front end implements it, since it holds the load options.
+pub trait ModelLoader: Send + Sync + 'static {
+    /// The models that the server was started with, downloaded if need be. If there are none, it
+    /// serves the store.
+    fn given(&self) -> Result<Vec<CatalogEntry>>;
 
-    /// Everything but the weights, with a context of at least `context` if the flags allow.
-    fn open(&self, entry: &Entry, context: Option<usize>) -> Result<Opened<'_>>;
+    /// Opens a model without loading its weights, with a context of at least `context` if the
+    /// settings allow.
+    fn open(&self, entry: &CatalogEntry, context: Option<usize>) -> Result<OpenedModel<'_>>;
 }
 
-pub struct Opened<'a> {
-    /// The bytes that it will take.
+pub struct OpenedModel<'a> {
+    /// The bytes that the model will take once it is started.
     pub memory: usize,
     pub start: Box<dyn FnOnce() -> Result<Engine> + 'a>,
 }
 
-pub struct ModelOptions {
-    pub most_loaded: usize,
-    /// By default five minutes, or for ever if there is only one model.
+pub struct RegistryOptions {
+    pub max_loaded: usize,
+    /// How long an idle model stays loaded: by default five minutes, or for ever if it is the only
+    /// one.
     pub keep_alive: Option<KeepAlive>,
-    /// `-c` was given, so no request can raise it.
+    /// Whether the user set the context length, in which case no request can raise it.
     pub is_context_fixed: bool,
     /// The most requests that wait for a model to load.
-    pub most_waiting: usize,
-    /// How long one of them waits for a busy model to make room.
+    pub max_waiting: usize,
+    /// How long a request waits for a busy model to be unloaded to make room.
     pub swap_timeout: Duration,
 }
 
 /// What a request needs of its model.
 #[derive(Default)]
-pub struct Want {
+pub struct LeaseRequest {
     pub name: Option<String>,
     pub context: Option<usize>,
     pub keep_alive: Option<KeepAlive>,
 }
 
-pub struct Registry {
-    loader: Box<dyn Loader>,
-    options: ModelOptions,
+pub struct ModelRegistry {
+    loader: Box<dyn ModelLoader>,
+    options: RegistryOptions,
     setting_names: &'static SettingNames,
     /// Set once the server is ready.
     catalog: OnceLock<Catalog>,
-    residents: Mutex<Vec<Arc<Resident>>>,
+    loaded: Mutex<Vec<Arc<LoadedModel>>>,
     /// Held to load or unload, so that two models never count on the same memory.
-    turn: Arc<tokio::sync::Mutex<()>>,
-    /// For the requests that have the turn or wait for it.
-    seats: Semaphore,
+    load_lock: Arc<tokio::sync::Mutex<()>>,
+    /// Limits the requests that hold `load_lock` or wait for it.
+    waiting: Semaphore,
     /// The host's free memory before any model was loaded. Caches fill on demand, so what is free
     /// later says too little about what has been promised.
     memory: usize,
@@ -77,7 +80,7 @@ pub struct Registry {
 }
 
 #[derive(PartialEq)]
-enum Unload {
+enum Eviction {
     Done,
     NoCandidate,
     StillBusy,
@@ -85,29 +88,30 @@ enum Unload {
 
 const DEFAULT_KEEP_ALIVE: Duration = Duration::from_secs(5 * 60);
 
-impl Registry {
+impl ModelRegistry {
     pub fn new(
-        options: ModelOptions,
-        loader: Box<dyn Loader>,
+        options: RegistryOptions,
+        loader: Box<dyn ModelLoader>,
         setting_names: &'static SettingNames,
     ) -> Arc<Self> {
         Arc::new(Self {
             loader,
-            seats: Semaphore::new(options.most_waiting),
+            waiting: Semaphore::new(options.max_waiting),
             options,
             setting_names,
             catalog: OnceLock::new(),
-            residents: Mutex::default(),
-            turn: Arc::default(),
+            loaded: Mutex::default(),
+            load_lock: Arc::default(),
             memory: free_memory().unwrap_or(usize::MAX),
             released: Arc::default(),
         })
     }
 
-    /// Gets ready, and from then on unloads idle models. It returns only if the first fails.
-    pub async fn keep(self: Arc<Self>) -> Error {
+    /// Initialises the registry, and from then on unloads idle models. It returns only if the
+    /// initialisation fails.
+    pub async fn run(self: Arc<Self>) -> Error {
         let this = self.clone();
-        match blocking(move || this.get_ready()).await {
+        match blocking(move || this.initialize()).await {
             Ok(Ok(())) => tracing::info!("ready"),
             Ok(Err(error)) => return error,
             Err(_) => return Error::Device("loading met a bug in Kiln; please report it".into()),
@@ -120,25 +124,25 @@ impl Registry {
                 .min()
                 .map(|time| time - Instant::now());
             let _ = timeout(wait.unwrap_or(Duration::MAX), self.released.notified()).await;
-            self.sweep().await;
+            self.unload_expired().await;
         }
     }
 
     /// Unloads the models whose time is up.
-    pub async fn sweep(self: &Arc<Self>) {
+    pub async fn unload_expired(self: &Arc<Self>) {
         let is_expired =
-            |it: &Resident| it.is_idle() && it.expires().is_some_and(|at| at <= Instant::now());
+            |it: &LoadedModel| it.is_idle() && it.expires().is_some_and(|at| at <= Instant::now());
         if self.each_loaded(is_expired).contains(&true) {
-            let (this, turn) = (self.clone(), self.turn.clone().lock_owned().await);
+            let (this, guard) = (self.clone(), self.load_lock.clone().lock_owned().await);
             let unload = move || {
-                let _turn = turn;
-                while this.unload_first(Instant::now(), is_expired) == Unload::Done {}
+                let _guard = guard;
+                while this.evict(Instant::now(), is_expired) == Eviction::Done {}
             };
             let _ = blocking(unload).await;
         }
     }
 
-    fn get_ready(&self) -> Result<()> {
+    fn initialize(&self) -> Result<()> {
         let catalog = Catalog::new(self.loader.given()?, self.setting_names)?;
         if let Some(entry) = catalog.only() {
             let keep_alive = self.options.keep_alive.unwrap_or(KeepAlive::Forever);
@@ -148,14 +152,14 @@ impl Registry {
         Ok(())
     }
 
-    pub fn catalog(&self) -> Answer<&Catalog> {
+    pub fn catalog(&self) -> ApiResult<&Catalog> {
         let loading = || ApiError::unavailable("the model is loading; try again shortly");
         self.catalog.get().ok_or_else(loading)
     }
 
-    pub fn health(&self) -> Answer<()> {
+    pub fn health(&self) -> ApiResult<()> {
         self.catalog()?;
-        let failures = self.each_loaded(|resident| resident.engine().failure());
+        let failures = self.each_loaded(|model| model.engine().failure());
         failures
             .into_iter()
             .flatten()
@@ -165,89 +169,92 @@ impl Registry {
             })
     }
 
-    pub fn each_loaded<T>(&self, read: impl Fn(&Resident) -> T) -> Vec<T> {
-        self.residents()
-            .iter()
-            .map(|resident| read(resident))
-            .collect()
+    pub fn each_loaded<T>(&self, read: impl Fn(&LoadedModel) -> T) -> Vec<T> {
+        self.loaded().iter().map(|model| read(model)).collect()
     }
 
     /// Reads the engine called `name`, if it is loaded, without counting as a use of it.
-    pub fn peek<T>(&self, name: &str, read: impl FnOnce(Option<&Engine>) -> T) -> T {
+    pub fn with_engine<T>(&self, name: &str, read: impl FnOnce(Option<&Engine>) -> T) -> T {
         read(
-            self.residents()
+            self.loaded()
                 .iter()
                 .find(|it| it.name() == name)
                 .map(|it| it.engine()),
         )
     }
 
-    /// Runs `work` on the catalog, which reads files.
-    pub async fn browse<T: Send + 'static>(
+    /// Runs `work` on a blocking thread, because the catalog reads files.
+    pub async fn with_catalog<T: Send + 'static>(
         self: &Arc<Self>,
-        work: impl FnOnce(&Catalog) -> Answer<T> + Send + 'static,
-    ) -> Answer<T> {
+        work: impl FnOnce(&Catalog) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
         let this = self.clone();
         blocking(move || work(this.catalog()?)).await?
     }
 
-    pub async fn find(self: &Arc<Self>, name: Option<String>) -> Answer<Entry> {
+    pub async fn find(self: &Arc<Self>, name: Option<String>) -> ApiResult<CatalogEntry> {
         if let Some(entry) = self.catalog()?.only() {
             return Ok(entry.clone());
         }
-        let is_named = |it: &&Arc<Resident>| Some(it.name()) == name.as_deref();
+        let is_named = |it: &&Arc<LoadedModel>| Some(it.name()) == name.as_deref();
         let loaded = self
-            .residents()
+            .loaded()
             .iter()
             .find(is_named)
             .map(|it| it.entry.clone());
         match loaded {
             Some(entry) => Ok(entry),
             None => {
-                self.browse(move |catalog| catalog.find(name.as_deref()))
+                self.with_catalog(move |catalog| catalog.find(name.as_deref()))
                     .await
             }
         }
     }
 
-    pub async fn card(self: &Arc<Self>, name: Option<String>) -> Answer<(Entry, Arc<Card>)> {
+    pub async fn card(
+        self: &Arc<Self>,
+        name: Option<String>,
+    ) -> ApiResult<(CatalogEntry, Arc<ModelCard>)> {
         let entry = self.find(name).await?;
-        self.browse(|catalog| Ok(catalog.card(&entry).map(|card| (entry, card))?))
+        self.with_catalog(|catalog| Ok(catalog.card(&entry).map(|card| (entry, card))?))
             .await
     }
 
-    /// The model that a body's `model` names.
-    pub async fn lease_for(self: &Arc<Self>, body: &Body) -> Answer<Lease> {
+    /// Leases the model that a body's `model` field names.
+    pub async fn lease_for(self: &Arc<Self>, body: &JsonBody) -> ApiResult<Lease> {
         let name = body.get("model")?;
-        self.lease(Want {
+        self.lease(LeaseRequest {
             name,
-            ..Want::default()
+            ..LeaseRequest::default()
         })
         .await
     }
 
-    /// Loads the model if need be.
-    pub async fn lease(self: &Arc<Self>, mut want: Want) -> Answer<Lease> {
-        let entry = self.find(want.name.take()).await?;
-        want.context = want.context.filter(|_| !self.options.is_context_fixed);
-        if let Some(lease) = self.lease_loaded(&entry, &want) {
+    /// Leases a model, loading it first if need be.
+    pub async fn lease(self: &Arc<Self>, mut request: LeaseRequest) -> ApiResult<Lease> {
+        let entry = self.find(request.name.take()).await?;
+        request.context = request.context.filter(|_| !self.options.is_context_fixed);
+        if let Some(lease) = self.lease_loaded(&entry, &request) {
             return Ok(lease);
         }
-        let _seat = self.seats.try_acquire().map_err(|_| Refusal::QueueFull)?;
-        // Counted from now, so that the waits of those in line do not add up.
+        let _permit = self.waiting.try_acquire().map_err(|_| Refusal::QueueFull)?;
+        // The deadline starts before the queue, so that the waits of queued requests do not add up.
         let deadline = Instant::now() + self.options.swap_timeout;
-        // The turn goes with the work, which carries on if this client leaves.
-        let (this, turn) = (self.clone(), self.turn.clone().lock_owned().await);
+        // The lock moves into the task, which carries on even if this client disconnects.
+        let (this, guard) = (self.clone(), self.load_lock.clone().lock_owned().await);
         let load = move || {
-            let _turn = turn;
-            if let Some(lease) = this.lease_loaded(&entry, &want) {
+            let _guard = guard;
+            if let Some(lease) = this.lease_loaded(&entry, &request) {
                 return Ok(lease);
             }
-            let usual = match this.catalog()?.only() {
+            let default = match this.catalog()?.only() {
                 Some(_) => KeepAlive::Forever,
                 None => KeepAlive::For(DEFAULT_KEEP_ALIVE),
             };
-            let keep_alive = want.keep_alive.or(this.options.keep_alive).unwrap_or(usual);
+            let keep_alive = request
+                .keep_alive
+                .or(this.options.keep_alive)
+                .unwrap_or(default);
             let name = entry.name.clone();
             let failed = |error| {
                 ApiError::from_error(StatusCode::INTERNAL_SERVER_ERROR, error)
@@ -258,33 +265,32 @@ impl Registry {
                     "a busy model has the room that {name} needs; try again shortly"
                 ))
             };
-            let lease = this.load(entry, want.context, keep_alive, deadline);
+            let lease = this.load(entry, request.context, keep_alive, deadline);
             lease.map_err(failed)?.ok_or_else(busy)
         };
         blocking(load).await?
     }
 
-    /// `None` also if it has to be loaded again: it is too small, or has failed.
-    pub fn lease_loaded(&self, entry: &Entry, want: &Want) -> Option<Lease> {
-        let residents = self.residents();
-        let resident = residents.iter().find(|it| it.name() == entry.name)?;
-        let serves = resident.has_context(want.context) && resident.engine().failure().is_none();
-        let lease = resident.lease(&self.released).filter(|_| serves)?;
-        want.keep_alive.inspect(|&time| resident.keep_alive(time));
+    /// Returns `None` if the model is not loaded, or has to be loaded again because its context is
+    /// too short or its engine has failed.
+    pub fn lease_loaded(&self, entry: &CatalogEntry, request: &LeaseRequest) -> Option<Lease> {
+        let loaded = self.loaded();
+        let model = loaded.iter().find(|it| it.name() == entry.name)?;
+        let serves = model.has_context(request.context) && model.engine().failure().is_none();
+        let lease = model.lease(&self.released).filter(|_| serves)?;
+        request.keep_alive.inspect(|&time| model.keep_alive(time));
         Some(lease)
     }
 
-    fn residents(&self) -> MutexGuard<'_, Vec<Arc<Resident>>> {
-        self.residents
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+    fn loaded(&self) -> MutexGuard<'_, Vec<Arc<LoadedModel>>> {
+        self.loaded.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// This and what follows block, and need the turn. `None` if a model that has to go is still
-    /// busy at `deadline`.
+    /// Blocks, and the caller must hold `load_lock`. Returns `None` if a model that has to be
+    /// unloaded is still busy at `deadline`.
     fn load(
         &self,
-        entry: Entry,
+        entry: CatalogEntry,
         context: Option<usize>,
         keep_alive: KeepAlive,
         deadline: Instant,
@@ -292,24 +298,24 @@ impl Registry {
         let started = Instant::now();
         let mut opened = self.loader.open(&entry, context)?;
         tracing::debug!("{} needs {} MiB", entry.name, opened.memory >> 20);
-        if self.unload_first(deadline, |it| it.name() == entry.name) == Unload::StillBusy {
+        if self.evict(deadline, |it| it.name() == entry.name) == Eviction::StillBusy {
             return Ok(None);
         }
         while !self.has_room(opened.memory) {
-            match self.unload_first(deadline, |_| true) {
-                Unload::Done => {}
-                Unload::NoCandidate => break,
-                Unload::StillBusy => return Ok(None),
+            match self.evict(deadline, |_| true) {
+                Eviction::Done => {}
+                Eviction::NoCandidate => break,
+                Eviction::StillBusy => return Ok(None),
             }
         }
         let engine = loop {
             match (opened.start)() {
-                // How much room a GPU has shows only in trying.
+                // A GPU's free memory shows only in trying to load, so evict a model and retry.
                 Err(error) if error.kind() == kiln_base::ErrorKind::Device => {
-                    match self.unload_first(deadline, |_| true) {
-                        Unload::Done => {}
-                        Unload::NoCandidate => return Err(error),
-                        Unload::StillBusy => return Ok(None),
+                    match self.evict(deadline, |_| true) {
+                        Eviction::Done => {}
+                        Eviction::NoCandidate => return Err(error),
+                        Eviction::StillBusy => return Ok(None),
                     }
                 }
                 outcome => break outcome?,
@@ -329,35 +335,35 @@ impl Registry {
                 info.trained_context
             );
         }
-        let (resident, lease) = Resident::new(entry, engine, context, keep_alive, &self.released);
-        self.residents().push(resident);
+        let (model, lease) = LoadedModel::new(entry, engine, context, keep_alive, &self.released);
+        self.loaded().push(model);
         Ok(Some(lease))
     }
 
     fn has_room(&self, bytes: usize) -> bool {
-        let taken = self.each_loaded(|resident| resident.engine().info().memory);
-        let is_few = taken.len() < self.options.most_loaded;
+        let taken = self.each_loaded(|model| model.engine().info().memory);
+        let is_few = taken.len() < self.options.max_loaded;
         is_few && taken.into_iter().fold(bytes, usize::saturating_add) <= self.memory
     }
 
-    /// Of those that `may_go`, an idle one before a busy one, and then the least recently used.
-    /// A busy one takes no new requests, and goes if its running ones are done by `deadline`.
-    fn unload_first(&self, deadline: Instant, may_go: impl Fn(&Resident) -> bool) -> Unload {
-        let first = |all: &[Arc<Resident>]| {
-            let candidates = all.iter().filter(|it| may_go(it));
+    /// Unloads one of the models that `is_candidate` accepts: an idle one before a busy one, and
+    /// then the least recently used. A busy one takes no new requests, and is unloaded if its
+    /// running ones are done by `deadline`. Blocks, and the caller must hold `load_lock`.
+    fn evict(&self, deadline: Instant, is_candidate: impl Fn(&LoadedModel) -> bool) -> Eviction {
+        let first = |all: &[Arc<LoadedModel>]| {
+            let candidates = all.iter().filter(|it| is_candidate(it));
             candidates
                 .min_by_key(|it| (!it.is_idle(), it.last_used()))
                 .cloned()
         };
-        let Some(resident) = first(&self.residents()) else {
-            return Unload::NoCandidate;
+        let Some(model) = first(&self.loaded()) else {
+            return Eviction::NoCandidate;
         };
-        if !resident.retire(deadline) {
-            return Unload::StillBusy;
+        if !model.retire(deadline) {
+            return Eviction::StillBusy;
         }
-        self.residents()
-            .retain(|other| !Arc::ptr_eq(other, &resident));
-        tracing::info!("unloaded {}", resident.name());
-        Unload::Done
+        self.loaded().retain(|other| !Arc::ptr_eq(other, &model));
+        tracing::info!("unloaded {}", model.name());
+        Eviction::Done
     }
 }

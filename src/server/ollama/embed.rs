@@ -8,13 +8,13 @@ use serde_json::json;
 
 use super::options;
 use super::reply::nanoseconds;
-use crate::http::{self, Answer, Body};
+use crate::http::{self, ApiResult, JsonBody};
 use crate::models::Lease;
-use crate::{Shared, embedding, fields};
+use crate::{SharedState, embedding, fields};
 
-pub async fn embed(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn embed(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let (arrived, request) = (Instant::now(), request(&body, "input")?);
-    let model = server.models.lease(options::want(&body)?).await?;
+    let model = server.models.lease(options::lease_request(&body)?).await?;
     let load_time = arrived.elapsed();
     let Embeddings { rows, tokens } = run(&model, request).await?;
     Ok(http::json(json!({
@@ -26,20 +26,20 @@ pub async fn embed(State(server): State<Shared>, body: Body) -> Answer {
     })))
 }
 
-/// Its vector is not normalised.
-pub async fn embed_one(State(server): State<Shared>, body: Body) -> Answer {
+/// Unlike `/api/embed`, this endpoint does not normalise its vector.
+pub async fn embed_one(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     body.get::<String>("prompt")?;
     let request = EmbedRequest {
         normalize: false,
         ..request(&body, "prompt")?
     };
-    let model = server.models.lease(options::want(&body)?).await?;
+    let model = server.models.lease(options::lease_request(&body)?).await?;
     Ok(http::json(
         json!({ "embedding": run(&model, request).await?.rows.concat() }),
     ))
 }
 
-fn request(body: &Body, field: &str) -> Answer<EmbedRequest> {
+fn request(body: &JsonBody, field: &str) -> ApiResult<EmbedRequest> {
     let texts = if body.at(field) == "" {
         Vec::new()
     } else {
@@ -48,14 +48,14 @@ fn request(body: &Body, field: &str) -> Answer<EmbedRequest> {
     Ok(EmbedRequest {
         inputs: texts.into_iter().map(EmbedInput::Text).collect(),
         normalize: true,
-        // This API's documented default, which its clients rely on.
+        // Truncation is this API's documented default, which its clients rely on.
         truncate: body.get("truncate")?.unwrap_or(true),
         dimensions: body.get("dimensions")?.filter(|&count| count > 0),
     })
 }
 
 /// With no input, a request only loads the model.
-async fn run(model: &Lease, request: EmbedRequest) -> Answer<Embeddings> {
+async fn run(model: &Lease, request: EmbedRequest) -> ApiResult<Embeddings> {
     match request.inputs.is_empty() {
         true => Ok(Embeddings {
             rows: Vec::new(),

@@ -7,16 +7,16 @@ use kiln_engine::{Engine, Prompt, Request};
 use kiln_text::{Infill, Message};
 
 use super::options;
-use super::reply::{Reply, Shape};
+use super::reply::{OllamaEndpoint, ReplyBuilder};
 use crate::generation::Generation;
-use crate::http::{self, Answer, ApiError, Body};
+use crate::http::{self, ApiError, ApiResult, JsonBody};
 use crate::models::KeepAlive;
-use crate::{Shared, fields, inputs, openai, stream};
+use crate::{SharedState, fields, inputs, openai, stream};
 
-pub async fn chat(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn chat(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let messages: Vec<Message> = body.get("messages")?.unwrap_or_default();
     if messages.is_empty() {
-        return load_or_unload(&server, &body, Shape::Chat).await;
+        return load_or_unload(&server, &body, OllamaEndpoint::Chat).await;
     }
     let has_images = |&at: &usize| !body.at("messages")[at]["images"][0].is_null();
     if let Some(at) = (0..messages.len()).find(has_images) {
@@ -29,7 +29,7 @@ pub async fn chat(State(server): State<Shared>, body: Body) -> Answer {
     conversation.tools = openai::tools(&body)?;
     options::set_thinking(&body, &mut conversation)?;
     let prompt = Prompt::Chat(conversation);
-    respond(&server, &body, Shape::Chat, |_, request| {
+    respond(&server, &body, OllamaEndpoint::Chat, |_, request| {
         Ok(Request { prompt, ..request })
     })
     .await
@@ -42,12 +42,12 @@ const REFUSED: &[(&str, &str)] = &[
     ("context", "keep a conversation with /api/chat"),
 ];
 
-pub async fn generate(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn generate(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     body.refuse(REFUSED)?;
     let text = |field| body.get::<String>(field).map(Option::unwrap_or_default);
     let (prompt, suffix, system) = (text("prompt")?, text("suffix")?, text("system")?);
     if prompt.is_empty() && suffix.is_empty() {
-        return load_or_unload(&server, &body, Shape::Generate).await;
+        return load_or_unload(&server, &body, OllamaEndpoint::Generate).await;
     }
     let (is_raw, has_system) = (body.flag("raw")?, !system.is_empty());
     if is_raw && has_system {
@@ -65,7 +65,7 @@ pub async fn generate(State(server): State<Shared>, body: Body) -> Answer {
     options::set_thinking(&body, &mut conversation)?;
     let build = move |engine: &Engine, request| {
         if !suffix.is_empty() {
-            return inputs::fill_in(
+            return inputs::infill_request(
                 engine,
                 Infill {
                     prefix: prompt,
@@ -81,19 +81,19 @@ pub async fn generate(State(server): State<Shared>, body: Body) -> Answer {
         };
         Ok(Request { prompt, ..request })
     };
-    respond(&server, &body, Shape::Generate, build).await
+    respond(&server, &body, OllamaEndpoint::Generate, build).await
 }
 
 async fn respond(
-    server: &Shared,
-    body: &Body,
-    shape: Shape,
-    build: impl FnOnce(&Engine, Request) -> Answer<Request> + Send + 'static,
-) -> Answer {
+    server: &SharedState,
+    body: &JsonBody,
+    endpoint: OllamaEndpoint,
+    build: impl FnOnce(&Engine, Request) -> ApiResult<Request> + Send + 'static,
+) -> ApiResult {
     let (arrived, request) = (Instant::now(), options::request(body)?);
     let is_stream = body.get("stream")?.unwrap_or(true);
-    let model = server.models.lease(options::want(body)?).await?;
-    let mut reply = Reply::new(shape, &model, arrived);
+    let model = server.models.lease(options::lease_request(body)?).await?;
+    let mut reply = ReplyBuilder::new(endpoint, &model, arrived);
     let context = request.context;
     let generation =
         Generation::start_with(server, model, |engine| Ok(vec![build(engine, request)?]));
@@ -104,23 +104,27 @@ async fn respond(
         return Ok(stream::respond(generation, reply));
     }
     generation.for_each(|event| reply.absorb(event)).await?;
-    Ok(http::json(reply.take()))
+    Ok(http::json(reply.final_line()))
 }
 
-/// What a request with nothing to answer means.
-async fn load_or_unload(server: &Shared, body: &Body, shape: Shape) -> Answer {
-    let mut want = options::want(body)?;
-    let entry = server.models.find(want.name.clone()).await?;
-    let reason = if want.keep_alive == Some(KeepAlive::from_seconds(0.0)) {
-        want.context = None;
-        drop(server.models.lease_loaded(&entry, &want));
-        server.models.sweep().await;
+/// A request with no prompt loads its model, or unloads it if `keep_alive` is 0.
+async fn load_or_unload(
+    server: &SharedState,
+    body: &JsonBody,
+    endpoint: OllamaEndpoint,
+) -> ApiResult {
+    let mut lease_request = options::lease_request(body)?;
+    let entry = server.models.find(lease_request.name.clone()).await?;
+    let reason = if lease_request.keep_alive == Some(KeepAlive::from_seconds(0.0)) {
+        lease_request.context = None;
+        drop(server.models.lease_loaded(&entry, &lease_request));
+        server.models.unload_expired().await;
         "unload"
     } else {
-        server.models.lease(want).await?;
+        server.models.lease(lease_request).await?;
         "load"
     };
-    let mut line = shape.line(&entry.name, Default::default());
+    let mut line = endpoint.line(&entry.name, Default::default());
     (line["done"], line["done_reason"]) = (true.into(), reason.into());
     Ok(http::json(line))
 }

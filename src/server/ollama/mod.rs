@@ -11,12 +11,12 @@ use axum::Router;
 use axum::routing::{get, post};
 use serde_json::json;
 
-use super::{Shared, http};
+use super::{SharedState, http};
 
-/// The release of Ollama whose API this follows. Clients turn features on by it.
+/// The release of Ollama whose API this follows. Clients enable features according to it.
 const VERSION: &str = "0.13.0";
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<SharedState> {
     let version =
         async || http::json(json!({ "version": VERSION, "kiln": env!("CARGO_PKG_VERSION") }));
     Router::new()

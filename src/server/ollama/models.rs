@@ -5,15 +5,18 @@ use std::time::{Duration, Instant};
 use axum::extract::State;
 use serde_json::{Value, json};
 
-use crate::Shared;
-use crate::http::{self, Answer, Body};
-use crate::models::Card;
+use crate::SharedState;
+use crate::http::{self, ApiResult, JsonBody};
+use crate::models::ModelCard;
 
 /// The format has no "never", so Ollama too gives a far date.
-const FAR_OFF: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+const FAR_FUTURE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
-pub async fn tags(State(server): State<Shared>) -> Answer {
-    let cards = server.models.browse(|catalog| catalog.cards()).await?;
+pub async fn tags(State(server): State<SharedState>) -> ApiResult {
+    let cards = server
+        .models
+        .with_catalog(|catalog| catalog.cards())
+        .await?;
     let models: Value = cards
         .iter()
         .map(|(name, card)| summary(name, card))
@@ -21,7 +24,7 @@ pub async fn tags(State(server): State<Shared>) -> Answer {
     Ok(http::json(json!({ "models": models })))
 }
 
-pub async fn show(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn show(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let (entry, card) = server
         .models
         .card(body.get("model")?.or(body.get("name")?))
@@ -35,7 +38,7 @@ pub async fn show(State(server): State<Shared>, body: Body) -> Answer {
         "details": details(&card),
         "model_info": info,
     });
-    server.models.peek(&entry.name, |engine| {
+    server.models.with_engine(&entry.name, |engine| {
         shown["capabilities"] = card.capabilities(engine).into();
         // A client learns from this how long a prompt may be.
         shown["parameters"] = engine
@@ -46,15 +49,15 @@ pub async fn show(State(server): State<Shared>, body: Body) -> Answer {
     Ok(http::json(shown))
 }
 
-pub async fn running(State(server): State<Shared>) -> Answer {
+pub async fn running(State(server): State<SharedState>) -> ApiResult {
     let loaded = server
         .models
         .each_loaded(|it| (it.entry.clone(), it.engine().info().clone(), it.expires()));
-    let models = server.models.browse(move |catalog| {
+    let models = server.models.with_catalog(move |catalog| {
         let describe = |(entry, info, expires): (_, kiln_engine::Info, Option<Instant>)| {
             let card = catalog.card(&entry)?;
             let mut model = summary(&entry.name, &card);
-            let left = expires.map_or(FAR_OFF, |time| time - Instant::now());
+            let left = expires.map_or(FAR_FUTURE, |time| time - Instant::now());
             let state = json!({
                 "size": info.memory,
                 "size_vram": if info.device.starts_with("CPU") { 0 } else { info.memory },
@@ -64,12 +67,15 @@ pub async fn running(State(server): State<Shared>) -> Answer {
             http::merge(&mut model, state);
             Ok(model)
         };
-        loaded.into_iter().map(describe).collect::<Answer<Value>>()
+        loaded
+            .into_iter()
+            .map(describe)
+            .collect::<ApiResult<Value>>()
     });
     Ok(http::json(json!({ "models": models.await? })))
 }
 
-fn summary(name: &str, card: &Card) -> Value {
+fn summary(name: &str, card: &ModelCard) -> Value {
     json!({
         "name": name,
         "model": name,
@@ -80,7 +86,7 @@ fn summary(name: &str, card: &Card) -> Value {
     })
 }
 
-fn details(card: &Card) -> Value {
+fn details(card: &ModelCard) -> Value {
     let size = match card.parameters as f64 {
         count @ 1e9.. => format!("{:.1}B", count / 1e9),
         count @ 1e6.. => format!("{:.0}M", count / 1e6),

@@ -5,11 +5,11 @@ use kiln_text::sample::Settings;
 use kiln_text::{Conversation, Grammar};
 use serde_json::Value;
 
-use crate::http::{Answer, ApiError, Body};
-use crate::models::{KeepAlive, Want};
+use crate::http::{ApiError, ApiResult, JsonBody};
+use crate::models::{KeepAlive, LeaseRequest};
 use crate::{fields, logprobs};
 
-pub fn want(body: &Body) -> Answer<Want> {
+pub fn lease_request(body: &JsonBody) -> ApiResult<LeaseRequest> {
     let keep_alive = match body.at("keep_alive") {
         Value::Null => None,
         given => {
@@ -19,21 +19,21 @@ pub fn want(body: &Body) -> Answer<Want> {
             Some(KeepAlive::from_seconds(seconds.ok_or_else(invalid)?))
         }
     };
-    Ok(Want {
+    Ok(LeaseRequest {
         name: body.get("model")?,
         context: context(body)?,
         keep_alive,
     })
 }
 
-fn context(body: &Body) -> Answer<Option<usize>> {
+fn context(body: &JsonBody) -> ApiResult<Option<usize>> {
     let tokens = body.get::<i64>("options.num_ctx")?;
     Ok(tokens
         .filter(|&count| count > 0)
         .map(|count| count as usize))
 }
 
-/// The seconds in a duration as Go writes it, or in a bare number.
+/// Parses a duration in Go's syntax, or a bare number, into seconds.
 fn duration(text: &str) -> Option<f64> {
     const UNITS: [(&str, f64); 7] = [
         ("ns", 1e-9),
@@ -62,11 +62,11 @@ fn duration(text: &str) -> Option<f64> {
     }
 }
 
-/// Everything but the prompt. Options for threads and devices are the server's flags, and are
-/// passed over: they do not change the answer.
-pub fn request(body: &Body) -> Answer<Request> {
+/// Reads all of a request but its prompt. Options for threads and devices are ignored, because they
+/// belong to the server and do not change the answer.
+pub fn request(body: &JsonBody) -> ApiResult<Request> {
     let mut sampling: Settings = body.get("options")?.unwrap_or_default();
-    sampling.n_probs = logprobs::wanted(body)?;
+    sampling.n_probs = logprobs::requested(body)?;
     let keep = body
         .get::<i64>("options.num_keep")?
         .map_or(Some(0), |count| count.try_into().ok());
@@ -96,7 +96,7 @@ pub fn request(body: &Body) -> Answer<Request> {
     })
 }
 
-pub fn set_thinking(body: &Body, conversation: &mut Conversation) -> Answer<()> {
+pub fn set_thinking(body: &JsonBody, conversation: &mut Conversation) -> ApiResult<()> {
     match body.at("think") {
         Value::Null => {}
         Value::Bool(is_on) => fields::set_thinking(conversation, *is_on),

@@ -9,20 +9,20 @@ use kiln_base::{Cause, Remedies};
 use serde_json::{Value, json};
 use tokio::sync::{Semaphore, watch};
 
-use crate::Shared;
-use crate::http::{self, Answer, ApiError, Body, Dialect};
+use crate::SharedState;
+use crate::http::{self, ApiError, ApiResult, Dialect, JsonBody};
 use crate::stream::{Frames, Framing};
 
 /// A download goes on when its client leaves, so their number needs a bound of its own.
 static PULLS: Semaphore = Semaphore::const_new(2);
 
 #[derive(Clone)]
-enum Status {
+enum PullStatus {
     Running(Value),
-    Ended(Answer<()>),
+    Ended(ApiResult<()>),
 }
 
-pub async fn pull(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn pull(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     if !server.allow_pull {
         let setting = server.setting_names.allow_pull;
         let fault =
@@ -34,32 +34,32 @@ pub async fn pull(State(server): State<Shared>, body: Body) -> Answer {
         .map_or_else(|| body.require("model"), Ok)?;
     let is_stream = body.get("stream")?.unwrap_or(true);
     let busy = |_| ApiError::unavailable("other models are being pulled; try again later");
-    let place = PULLS.try_acquire().map_err(busy)?;
+    let permit = PULLS.try_acquire().map_err(busy)?;
     // A slow client sees the latest status, and none pile up for it.
     let (sender, mut status) =
-        watch::channel(Status::Running(json!({ "status": "pulling manifest" })));
+        watch::channel(PullStatus::Running(json!({ "status": "pulling manifest" })));
     tokio::task::spawn_blocking(move || {
-        let reporter = Reporter {
+        let reporter = PullProgress {
             sender,
             task: RefCell::default(),
             remedies: server.remedies,
         };
-        // Only as a name on the hub, so that it can never mean a path.
+        // The name is resolved on the hub only, so that it can never mean a local path.
         let outcome = kiln_store::resolve(name.as_ref(), true, &reporter);
-        drop(place);
+        drop(permit);
         let explain = |error| ApiError::from(error).with_remedy(server.remedies);
         reporter
             .sender
-            .send_replace(Status::Ended(outcome.map(drop).map_err(explain)));
+            .send_replace(PullStatus::Ended(outcome.map(drop).map_err(explain)));
     });
 
     if !is_stream {
         let ended = status
-            .wait_for(|it| matches!(it, Status::Ended(_)))
+            .wait_for(|it| matches!(it, PullStatus::Ended(_)))
             .await
             .map(|it| it.clone());
         return match ended {
-            Ok(Status::Ended(outcome)) => {
+            Ok(PullStatus::Ended(outcome)) => {
                 outcome.map(|()| http::json(json!({ "status": "success" })))
             }
             _ => Err(ApiError::internal(
@@ -69,27 +69,27 @@ pub async fn pull(State(server): State<Shared>, body: Body) -> Answer {
     }
     status.mark_changed();
     Ok(
-        Framing::Lines.respond(futures_util::stream::unfold(status, async |mut status| {
+        Framing::Ndjson.respond(futures_util::stream::unfold(status, async |mut status| {
             status.changed().await.ok()?;
             let mut out = Frames::default();
             out.line(match status.borrow_and_update().clone() {
-                Status::Running(line) => line,
-                Status::Ended(Ok(())) => json!({ "status": "success" }),
-                Status::Ended(Err(error)) => error.to_json(Dialect::Ollama),
+                PullStatus::Running(line) => line,
+                PullStatus::Ended(Ok(())) => json!({ "status": "success" }),
+                PullStatus::Ended(Err(error)) => error.to_json(Dialect::Ollama),
             });
             Some((out, status))
         })),
     )
 }
 
-struct Reporter {
-    sender: watch::Sender<Status>,
-    /// Its name, its bytes, and those that are done.
+struct PullProgress {
+    sender: watch::Sender<PullStatus>,
+    /// The current task's name, its total bytes, and its completed bytes.
     task: RefCell<(String, u64, u64)>,
     remedies: Remedies,
 }
 
-impl Progress for Reporter {
+impl Progress for PullProgress {
     fn start(&self, task: &str, total_bytes: u64) {
         self.task.replace((task.into(), total_bytes, 0));
         self.advance(0);
@@ -100,7 +100,7 @@ impl Progress for Reporter {
         *done += bytes;
         // Clients keep a bar for each digest.
         let line = json!({ "status": task, "digest": task, "total": total, "completed": done });
-        self.sender.send_replace(Status::Running(line));
+        self.sender.send_replace(PullStatus::Running(line));
     }
 
     fn finish(&self) {}

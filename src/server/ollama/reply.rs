@@ -7,98 +7,100 @@ use kiln_engine::{Event, Finish, Reason};
 use kiln_text::Tokenizer;
 use serde_json::{Value, json};
 
-use crate::blocks::{Block, Blocks, Change, Kind};
+use crate::blocks::{BlockEvent, BlockSplitter, ContentBlock, ContentKind};
 use crate::http::{self, ApiError, Dialect};
 use crate::logprobs;
 use crate::models::Lease;
-use crate::stream::{Encoder, Frames, Framing};
+use crate::stream::{Frames, Framing, StreamEncoder};
 
 #[derive(Clone, Copy)]
-pub enum Shape {
+pub enum OllamaEndpoint {
     Chat,
     Generate,
 }
 
-/// What has not been sent yet.
+/// The output that has not been sent yet.
 #[derive(Default, PartialEq)]
-pub struct Unsent {
+pub struct PendingOutput {
     text: String,
     thinking: String,
     calls: Vec<Value>,
     logprobs: Vec<Value>,
 }
 
-impl Shape {
-    pub fn line(self, model: &str, unsent: Unsent) -> Value {
-        let mut said = match self {
-            Self::Chat => json!({ "role": "assistant", "content": unsent.text }),
-            Self::Generate => json!({ "response": unsent.text }),
+impl OllamaEndpoint {
+    pub fn line(self, model: &str, pending: PendingOutput) -> Value {
+        let mut content = match self {
+            Self::Chat => json!({ "role": "assistant", "content": pending.text }),
+            Self::Generate => json!({ "response": pending.text }),
         };
-        if !unsent.thinking.is_empty() {
-            said["thinking"] = unsent.thinking.into();
+        if !pending.thinking.is_empty() {
+            content["thinking"] = pending.thinking.into();
         }
-        if !unsent.calls.is_empty() {
-            said["tool_calls"] = unsent.calls.into();
+        if !pending.calls.is_empty() {
+            content["tool_calls"] = pending.calls.into();
         }
         let mut line =
             json!({ "model": model, "created_at": chrono::Utc::now().to_rfc3339(), "done": false });
         match self {
-            Self::Chat => line["message"] = said,
-            Self::Generate => http::merge(&mut line, said),
+            Self::Chat => line["message"] = content,
+            Self::Generate => http::merge(&mut line, content),
         }
-        if !unsent.logprobs.is_empty() {
-            line["logprobs"] = unsent.logprobs.into();
+        if !pending.logprobs.is_empty() {
+            line["logprobs"] = pending.logprobs.into();
         }
         line
     }
 }
 
-pub struct Reply {
-    shape: Shape,
+pub struct ReplyBuilder {
+    endpoint: OllamaEndpoint,
     model: String,
     tokenizer: Arc<Tokenizer>,
     arrived: Instant,
     load_time: Duration,
-    blocks: Blocks,
+    blocks: BlockSplitter,
     calls: usize,
-    unsent: Unsent,
+    pending: PendingOutput,
     finish: Option<Finish>,
 }
 
-impl Reply {
-    pub fn new(shape: Shape, model: &Lease, arrived: Instant) -> Self {
+impl ReplyBuilder {
+    pub fn new(endpoint: OllamaEndpoint, model: &Lease, arrived: Instant) -> Self {
         Self {
-            shape,
+            endpoint,
             model: model.name().into(),
             tokenizer: model.engine().tokenizer().clone(),
             arrived,
             load_time: arrived.elapsed(),
-            blocks: Blocks::default(),
+            blocks: BlockSplitter::default(),
             calls: 0,
-            unsent: Unsent::default(),
+            pending: PendingOutput::default(),
             finish: None,
         }
     }
 
     pub fn absorb(&mut self, event: Event) {
-        let unsent = &mut self.unsent;
+        let pending = &mut self.pending;
         if let Event::Output {
             tokens, logprobs, ..
         } = &event
         {
-            unsent
+            pending
                 .logprobs
                 .extend(logprobs::entries(&self.tokenizer, tokens, logprobs));
         }
-        let mut on = |block: &Block, change: Change| match (&block.kind, change) {
-            (Kind::Text, Change::Grew(text)) => unsent.text += text,
-            (Kind::Reasoning, Change::Grew(text)) => unsent.thinking += text,
+        let mut on = |block: &ContentBlock, change: BlockEvent| match (&block.kind, change) {
+            (ContentKind::Text, BlockEvent::Delta(text)) => pending.text += text,
+            (ContentKind::Reasoning, BlockEvent::Delta(text)) => pending.thinking += text,
             // A call is sent whole, so one that a limit cut off is not sent at all.
-            (Kind::Call { id, name }, Change::Closed) => {
+            (ContentKind::Call { id, name }, BlockEvent::Closed) => {
                 if let Ok(arguments) = serde_json::from_str::<Value>(&block.text) {
                     let function =
                         json!({ "index": self.calls, "name": name, "arguments": arguments });
-                    unsent.calls.push(json!({ "id": id, "function": function }));
+                    pending
+                        .calls
+                        .push(json!({ "id": id, "function": function }));
                     self.calls += 1;
                 }
             }
@@ -116,14 +118,14 @@ impl Reply {
         }
     }
 
-    fn take_unsent(&mut self) -> Value {
-        self.shape
-            .line(&self.model, std::mem::take(&mut self.unsent))
+    fn take_pending(&mut self) -> Value {
+        self.endpoint
+            .line(&self.model, std::mem::take(&mut self.pending))
     }
 
-    /// The last line, with all that has not been sent.
-    pub fn take(&mut self) -> Value {
-        let mut line = self.take_unsent();
+    /// Builds the last line, which has the statistics and all the pending output.
+    pub fn final_line(&mut self) -> Value {
+        let mut line = self.take_pending();
         if let Some(Finish {
             reason,
             usage,
@@ -131,9 +133,10 @@ impl Reply {
             ..
         }) = &self.finish
         {
+            let is_cut_off = matches!(reason, Reason::Limit | Reason::ContextFull);
             let ending = json!({
                 "done": true,
-                "done_reason": if matches!(reason, Reason::Limit | Reason::ContextFull) { "length" } else { "stop" },
+                "done_reason": if is_cut_off { "length" } else { "stop" },
                 "total_duration": nanoseconds(self.arrived.elapsed()),
                 "load_duration": nanoseconds(self.load_time),
                 "prompt_eval_count": usage.prompt,
@@ -147,28 +150,28 @@ impl Reply {
     }
 }
 
-/// Never 0, since clients divide by it.
+/// The result is never 0, since clients divide by it.
 pub fn nanoseconds(time: Duration) -> u64 {
     (time.as_nanos() as u64).max(1)
 }
 
-impl Encoder for Reply {
-    const FRAMING: Framing = Framing::Lines;
+impl StreamEncoder for ReplyBuilder {
+    const FRAMING: Framing = Framing::Ndjson;
 
     fn event(&mut self, event: Event, out: &mut Frames) {
         self.absorb(event);
-        if self.unsent != Unsent::default() {
-            out.line(self.take_unsent());
+        if self.pending != PendingOutput::default() {
+            out.line(self.take_pending());
         }
     }
 
-    /// This format has no comments, so it is a piece with no text.
+    /// Newline-delimited JSON has no comments, so a ping is a chunk with no text.
     fn ping(&mut self, out: &mut Frames) {
-        out.line(self.take_unsent());
+        out.line(self.take_pending());
     }
 
     fn end(&mut self, out: &mut Frames) {
-        out.line(self.take());
+        out.line(self.final_line());
     }
 
     fn fail(&mut self, error: ApiError, out: &mut Frames) {

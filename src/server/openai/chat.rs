@@ -8,10 +8,10 @@ use kiln_text::sample::Probabilities;
 use kiln_text::{Conversation, Ending, Event, Message, Tokenizer, Tool};
 use serde_json::{Value, json};
 
-use super::chunks::{self, Choices, Options, Piece};
+use super::chunks::{self, ChoiceDelta, ChoiceFormat, ResponseOptions};
 use crate::generation::{Completion, Generation};
-use crate::http::{Answer, ApiError, Body};
-use crate::{Shared, fields, logprobs};
+use crate::http::{ApiError, ApiResult, JsonBody};
+use crate::{SharedState, fields, logprobs};
 
 const REFUSED: &[(&str, &str)] = &[
     ("functions function_call", "use tools and tool_choice"),
@@ -19,19 +19,19 @@ const REFUSED: &[(&str, &str)] = &[
     ("echo", "leave it out"),
 ];
 
-pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn create(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let mut request = fields::request(&body)?;
     request.prompt = Prompt::Chat(conversation(&body)?);
-    request.sampling.n_probs = logprobs::wanted(&body)?.or(request.sampling.n_probs);
-    let options = Options::new(&body, request.choices)?;
+    request.sampling.n_probs = logprobs::requested(&body)?.or(request.sampling.n_probs);
+    let options = ResponseOptions::new(&body, request.choices)?;
     let model = server.models.lease_for(&body).await?;
     let generation = Generation::start(&server, model, request).await;
     let generation = generation.map_err(|error| fields::name_grammar(&body, error))?;
-    let messages = Messages(generation.tokenizer());
+    let messages = ChatChoices(generation.tokenizer());
     chunks::respond(generation, options, messages).await
 }
 
-pub fn conversation(body: &Body) -> Answer<Conversation> {
+pub fn conversation(body: &JsonBody) -> ApiResult<Conversation> {
     body.refuse(REFUSED)?;
     let remedy = format!(
         "give it to the server, with {}",
@@ -58,8 +58,8 @@ pub fn conversation(body: &Body) -> Answer<Conversation> {
     Ok(conversation)
 }
 
-/// Where a request says nothing, a last message of the assistant's is continued.
-fn set_ending(body: &Body, conversation: &mut Conversation) -> Answer<()> {
+/// Decides how the prompt ends. By default, a final assistant message is continued.
+fn set_ending(body: &JsonBody, conversation: &mut Conversation) -> ApiResult<()> {
     const CONTINUE: &str = "continue_final_message";
     let asks = body.get("add_generation_prompt")?.unwrap_or(true);
     let last = conversation.messages.last();
@@ -70,14 +70,14 @@ fn set_ending(body: &Body, conversation: &mut Conversation) -> Answer<()> {
             return Err(ApiError::invalid(CONTINUE, fault));
         }
         None | Some(false) if !asks => conversation.ending = Ending::Closed,
-        // To continue an empty message is to begin a turn.
+        // Continuing an empty message is the same as beginning a new turn.
         Some(false) if is_begun => conversation.messages.push(Message::new("assistant", "")),
         _ => {}
     }
     Ok(())
 }
 
-pub fn tools(body: &Body) -> Answer<Vec<Tool>> {
+pub fn tools(body: &JsonBody) -> ApiResult<Vec<Tool>> {
     let mut tools = Vec::new();
     for (at, tool) in body
         .get::<Vec<Value>>("tools")?
@@ -97,21 +97,21 @@ pub fn tools(body: &Body) -> Answer<Vec<Tool>> {
     Ok(tools)
 }
 
-struct Messages(Arc<Tokenizer>);
+struct ChatChoices(Arc<Tokenizer>);
 
-impl Messages {
-    fn logprobs(&self, tokens: &[u32], chances: &[Probabilities]) -> Option<Value> {
-        (!chances.is_empty())
-            .then(|| json!({ "content": logprobs::entries(&self.0, tokens, chances) }))
+impl ChatChoices {
+    fn logprobs(&self, tokens: &[u32], probabilities: &[Probabilities]) -> Option<Value> {
+        (!probabilities.is_empty())
+            .then(|| json!({ "content": logprobs::entries(&self.0, tokens, probabilities) }))
     }
 }
 
-impl Choices for Messages {
+impl ChoiceFormat for ChatChoices {
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
 
-    fn whole(&mut self, _: usize, completion: &Completion) -> Value {
+    fn full_fields(&mut self, _: usize, completion: &Completion) -> Value {
         let Completion {
             message,
             tokens,
@@ -134,9 +134,9 @@ impl Choices for Messages {
         Some(json!({ "delta": { "role": "assistant", "content": "" }, "logprobs": null }))
     }
 
-    fn piece(&mut self, _: usize, piece: Piece) -> Value {
+    fn chunk_fields(&mut self, _: usize, output: ChoiceDelta) -> Value {
         let (mut delta, mut calls) = (json!({}), Vec::<Value>::new());
-        for part in piece.parts {
+        for part in output.parts {
             match part {
                 Event::Text(text) => extend(&mut delta["content"], text),
                 Event::Reasoning(text) => extend(&mut delta["reasoning_content"], text),
@@ -144,7 +144,7 @@ impl Choices for Messages {
                     "index": index, "id": id, "type": "function",
                     "function": { "name": name, "arguments": "" },
                 })),
-                // Clients expect a call once in a chunk.
+                // Clients expect each tool call to appear at most once in a chunk.
                 Event::Arguments { index, delta } => match calls.last_mut() {
                     Some(call) if call["index"] == *index => {
                         extend(&mut call["function"]["arguments"], delta)
@@ -156,7 +156,7 @@ impl Choices for Messages {
         if !calls.is_empty() {
             delta["tool_calls"] = calls.into();
         }
-        json!({ "delta": delta, "logprobs": self.logprobs(piece.tokens, piece.logprobs) })
+        json!({ "delta": delta, "logprobs": self.logprobs(output.tokens, output.logprobs) })
     }
 }
 

@@ -1,74 +1,74 @@
-//! What chat and text completions share: the envelope, the usage and the course of a stream.
+//! What chat and text completions share: the envelope, the usage and the sequence of chunks.
 
 use kiln_engine::{Event, Finish, Reason};
 use kiln_text::sample::Probabilities;
 use serde_json::{Value, json};
 
 use crate::generation::{Completion, Generation};
-use crate::http::{self, Answer, ApiError, Body, Dialect};
-use crate::stream::{self, Encoder, Frames};
-use crate::timings::{self, Reports};
+use crate::http::{self, ApiError, ApiResult, Dialect, JsonBody};
+use crate::stream::{self, Frames, StreamEncoder};
+use crate::timings::{self, StreamReports};
 use crate::{new_id, unix_time};
 
-/// The fields of a choice, apart from its index and its finish reason.
-pub trait Choices: Send + 'static {
+/// How an endpoint formats the fields of a choice, apart from its index and its finish reason.
+pub trait ChoiceFormat: Send + 'static {
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
 
-    fn whole(&mut self, index: usize, completion: &Completion) -> Value;
+    fn full_fields(&mut self, index: usize, completion: &Completion) -> Value;
     fn first(&mut self, index: usize) -> Option<Value>;
-    fn piece(&mut self, index: usize, piece: Piece) -> Value;
+    fn chunk_fields(&mut self, index: usize, delta: ChoiceDelta) -> Value;
 }
 
 #[derive(Default)]
-pub struct Piece<'a> {
+pub struct ChoiceDelta<'a> {
     pub parts: &'a [kiln_text::Event],
     pub tokens: &'a [u32],
     pub logprobs: &'a [Probabilities],
 }
 
-/// Read before any work starts, so that a wrong one costs none.
-pub struct Options {
+/// These are read before generation starts, so that an invalid one wastes no work.
+pub struct ResponseOptions {
     stream: bool,
     include_usage: bool,
-    reports: Reports,
-    /// The choices of each prompt, which pay for it once.
+    reports: StreamReports,
+    /// The number of choices for each prompt. The usage counts a prompt's tokens only once.
     per_prompt: usize,
 }
 
-impl Options {
-    pub fn new(body: &Body, per_prompt: usize) -> Answer<Self> {
+impl ResponseOptions {
+    pub fn new(body: &JsonBody, per_prompt: usize) -> ApiResult<Self> {
         Ok(Self {
             stream: body.flag("stream")?,
             include_usage: body.flag("stream_options.include_usage")?,
-            reports: Reports::new(body)?,
+            reports: StreamReports::new(body)?,
             per_prompt,
         })
     }
 }
 
-struct Chunks<C> {
+struct ChunkEncoder<C> {
     choices: C,
     count: usize,
-    options: Options,
+    options: ResponseOptions,
     head: Value,
-    usage: Usage,
+    usage: UsageTotals,
     timings: Value,
 }
 
 #[derive(Default)]
-struct Usage {
+struct UsageTotals {
     prompt: usize,
     cached: usize,
     generated: usize,
 }
 
-pub async fn respond<C: Choices>(
+pub async fn respond<C: ChoiceFormat>(
     mut generation: Generation,
-    options: Options,
+    options: ResponseOptions,
     choices: C,
-) -> Answer {
+) -> ApiResult {
     let head = json!({
         "id": new_id(C::ID_PREFIX),
         "object": if options.stream { C::CHUNK_OBJECT } else { C::OBJECT },
@@ -76,8 +76,8 @@ pub async fn respond<C: Choices>(
         "model": generation.model.name(),
         "system_fingerprint": concat!("kiln-", env!("CARGO_PKG_VERSION")),
     });
-    let (count, usage, timings) = (generation.choices(), Usage::default(), Value::Null);
-    let mut chunks = Chunks {
+    let (count, usage, timings) = (generation.choices(), UsageTotals::default(), Value::Null);
+    let mut chunks = ChunkEncoder {
         choices,
         count,
         options,
@@ -90,18 +90,18 @@ pub async fn respond<C: Choices>(
     }
     let mut all = Vec::new();
     for (index, completion) in generation.complete().await?.iter().enumerate() {
-        chunks.count_in(index, &completion.finish);
+        chunks.add_usage(index, &completion.finish);
         all.push(choice(
             index,
-            chunks.choices.whole(index, completion),
+            chunks.choices.full_fields(index, completion),
             Some(&completion.finish),
         ));
     }
     Ok(http::json(chunks.with_usage(all)))
 }
 
-impl<C: Choices> Chunks<C> {
-    fn count_in(&mut self, index: usize, finish: &Finish) {
+impl<C: ChoiceFormat> ChunkEncoder<C> {
+    fn add_usage(&mut self, index: usize, finish: &Finish) {
         if index.is_multiple_of(self.options.per_prompt) {
             self.usage.prompt += finish.usage.prompt;
             self.usage.cached += finish.usage.cached;
@@ -117,7 +117,7 @@ impl<C: Choices> Chunks<C> {
     }
 
     fn with_usage(&self, choices: Vec<Value>) -> Value {
-        let Usage {
+        let UsageTotals {
             prompt,
             cached,
             generated,
@@ -134,7 +134,7 @@ impl<C: Choices> Chunks<C> {
     }
 }
 
-impl<C: Choices> Encoder for Chunks<C> {
+impl<C: ChoiceFormat> StreamEncoder for ChunkEncoder<C> {
     fn start(&mut self, out: &mut Frames) {
         for index in 0..self.count {
             if let Some(fields) = self.choices.first(index) {
@@ -145,8 +145,10 @@ impl<C: Choices> Encoder for Chunks<C> {
 
     fn event(&mut self, event: Event, out: &mut Frames) {
         let report = self.options.reports.follow(&event);
-        let (index, piece, finish) = match &event {
-            Event::Prefill { choice, .. } if report.is_some() => (*choice, Piece::default(), None),
+        let (index, delta, finish) = match &event {
+            Event::Prefill { choice, .. } if report.is_some() => {
+                (*choice, ChoiceDelta::default(), None)
+            }
             Event::Output {
                 parts, logprobs, ..
             } if parts.is_empty() && logprobs.is_empty() => return,
@@ -157,23 +159,23 @@ impl<C: Choices> Encoder for Chunks<C> {
                 logprobs,
             } => (
                 *choice,
-                Piece {
+                ChoiceDelta {
                     parts,
                     tokens,
                     logprobs,
                 },
                 None,
             ),
-            Event::Finished { choice, finish } => (*choice, Piece::default(), Some(finish)),
+            Event::Finished { choice, finish } => (*choice, ChoiceDelta::default(), Some(finish)),
             _ => return,
         };
-        let fields = self.choices.piece(index, piece);
+        let fields = self.choices.chunk_fields(index, delta);
         let mut chunk = self.envelope(vec![choice(index, fields, finish)]);
         if let Some((name, report)) = report {
             chunk[name] = report;
         }
         if let Some(finish) = finish {
-            self.count_in(index, finish);
+            self.add_usage(index, finish);
             chunk["timings"] = self.timings.clone();
         }
         out.data(chunk);

@@ -8,13 +8,13 @@ use kiln_text::sample::Probabilities;
 use kiln_text::{Infill, Tokenizer};
 use serde_json::{Map, Value, json};
 
-use super::chunks::{self, Choices, Options, Piece};
+use super::chunks::{self, ChoiceDelta, ChoiceFormat, ResponseOptions};
 use crate::generation::{self, Completion, Generation};
-use crate::http::{Answer, ApiError, Body};
-use crate::inputs::{self, Mixed};
-use crate::{Shared, fields, logprobs};
+use crate::http::{ApiError, ApiResult, JsonBody};
+use crate::inputs::{self, TextOrTokens};
+use crate::{SharedState, fields, logprobs};
 
-pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn create(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let mut request = fields::request(&body)?;
     request.sampling.n_probs =
         logprobs::alternatives(&body, "logprobs")?.or(request.sampling.n_probs);
@@ -43,14 +43,14 @@ pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
     let suffix = body
         .get::<String>("suffix")?
         .filter(|text| !text.is_empty());
-    let options = Options::new(&body, choices)?;
+    let options = ResponseOptions::new(&body, choices)?;
 
     let model = server.models.lease_for(&body).await?;
     let generation = Generation::start_with(&server, model, move |engine| {
-        let build = |prompt: &Mixed| match suffix.clone() {
+        let build = |prompt: &TextOrTokens| match suffix.clone() {
             Some(suffix) => {
                 let prefix = text_of(prompt, "suffix")?.into();
-                inputs::fill_in(
+                inputs::infill_request(
                     engine,
                     Infill {
                         prefix,
@@ -70,7 +70,7 @@ pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
     let generation = generation
         .await
         .map_err(|error| fields::name_grammar(&body, error))?;
-    let texts = Texts {
+    let texts = TextChoices {
         tokenizer: generation.tokenizer(),
         offsets: vec![0; echoes.len()],
         echoes,
@@ -78,31 +78,31 @@ pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
     chunks::respond(generation, options, texts).await
 }
 
-fn text_of<'a>(prompt: &'a Mixed, needed_by: &str) -> Answer<&'a str> {
+fn text_of<'a>(prompt: &'a TextOrTokens, needed_by: &str) -> ApiResult<&'a str> {
     prompt
         .as_text()
         .ok_or_else(|| ApiError::invalid(needed_by, "give the prompt as text"))
 }
 
-struct Texts {
+struct TextChoices {
     tokenizer: Arc<Tokenizer>,
-    /// What each choice begins with.
+    /// The echoed prompt with which each choice begins.
     echoes: Vec<Arc<str>>,
-    /// The characters of each choice so far.
+    /// The number of characters that each choice has so far.
     offsets: Vec<usize>,
 }
 
-impl Texts {
-    /// This endpoint's older shape: an array for each property.
+impl TextChoices {
+    /// Formats log-probabilities in this endpoint's legacy shape, with an array for each property.
     fn logprobs(
         &mut self,
         index: usize,
         tokens: &[u32],
-        chances: &[Probabilities],
+        probabilities: &[Probabilities],
     ) -> Option<Value> {
         let spell =
             |&token: &u32| String::from_utf8_lossy(&self.tokenizer.token_bytes(token)).into_owned();
-        let texts: Vec<_> = tokens.iter().take(chances.len()).map(spell).collect();
+        let texts: Vec<_> = tokens.iter().take(probabilities.len()).map(spell).collect();
         let offset = &mut self.offsets[index];
         let starts = texts
             .iter()
@@ -112,22 +112,23 @@ impl Texts {
             let all = it.top.iter().copied().chain([(token, it.logprob)]);
             Map::from_iter(all.map(|(id, logprob)| (spell(&id), logprobs::finite(logprob).into())))
         };
+        let sampled = probabilities.iter().map(|it| logprobs::finite(it.logprob));
         let fields = json!({
             "text_offset": starts.collect::<Value>(),
             "tokens": texts,
-            "token_logprobs": chances.iter().map(|it| logprobs::finite(it.logprob)).collect::<Value>(),
-            "top_logprobs": tokens.iter().zip(chances).map(top).collect::<Value>(),
+            "token_logprobs": sampled.collect::<Value>(),
+            "top_logprobs": tokens.iter().zip(probabilities).map(top).collect::<Value>(),
         });
-        (!chances.is_empty()).then_some(fields)
+        (!probabilities.is_empty()).then_some(fields)
     }
 }
 
-impl Choices for Texts {
+impl ChoiceFormat for TextChoices {
     const ID_PREFIX: &str = "cmpl-";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = Self::OBJECT;
 
-    fn whole(&mut self, index: usize, completion: &Completion) -> Value {
+    fn full_fields(&mut self, index: usize, completion: &Completion) -> Value {
         json!({
             "text": format!("{}{}", self.echoes[index], completion.message.content),
             "logprobs": self.logprobs(index, &completion.tokens, &completion.logprobs),
@@ -139,10 +140,10 @@ impl Choices for Texts {
         (!echo.is_empty()).then(|| json!({ "text": echo, "logprobs": null }))
     }
 
-    fn piece(&mut self, index: usize, piece: Piece) -> Value {
+    fn chunk_fields(&mut self, index: usize, output: ChoiceDelta) -> Value {
         json!({
-            "text": generation::text_of(piece.parts),
-            "logprobs": self.logprobs(index, piece.tokens, piece.logprobs),
+            "text": generation::text_of(output.parts),
+            "logprobs": self.logprobs(index, output.tokens, output.logprobs),
         })
     }
 }

@@ -7,19 +7,19 @@ use kiln_engine::{EmbedInput, EmbedRequest};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::http::{self, Answer, ApiError, Body};
-use crate::{Shared, embedding, inputs};
+use crate::http::{self, ApiError, ApiResult, JsonBody};
+use crate::{SharedState, embedding, inputs};
 
 #[derive(Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
-enum Encoding {
+enum EncodingFormat {
     Float,
     Base64,
 }
 
-pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn create(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let (inputs, dimensions) = (inputs::list(&body, "input")?, body.get("dimensions")?);
-    let is_base64 = body.get("encoding_format")? == Some(Encoding::Base64);
+    let is_base64 = body.get("encoding_format")? == Some(EncodingFormat::Base64);
     let normalize = embedding::normalizes(&body)?;
     let model = server.models.lease_for(&body).await?;
     let embeddings = embedding::embed(&model, move |engine| {
@@ -58,11 +58,11 @@ enum Document {
     Object { text: String },
 }
 
-/// Each pair has a copy of the query.
-const MAX_QUERY_BYTES_IN_ALL: usize = 64 << 20;
+/// Each pair holds a copy of the query, so the total size of the copies is limited.
+const MAX_TOTAL_QUERY_BYTES: usize = 64 << 20;
 
 /// With `texts` in place of `documents`, it answers as Text Embeddings Inference does.
-pub async fn rerank(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn rerank(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let is_tei = !body.at("texts").is_null();
     let field = if is_tei { "texts" } else { "documents" };
     let query: String = body.require("query")?;
@@ -73,13 +73,13 @@ pub async fn rerank(State(server): State<Shared>, body: Body) -> Answer {
         .map(text)
         .collect();
     embedding::check_count(field, documents.len())?;
-    if query.len() * documents.len() > MAX_QUERY_BYTES_IN_ALL {
+    if query.len() * documents.len() > MAX_TOTAL_QUERY_BYTES {
         return Err(ApiError::invalid(
             "query",
             "it is too long for so many documents; send fewer",
         ));
     }
-    let most = body.get("top_n")?.unwrap_or(usize::MAX);
+    let top_n = body.get("top_n")?.unwrap_or(usize::MAX);
     let returns_text = body.flag("return_documents")? || body.flag("return_text")?;
     let pair = |document: &String| EmbedInput::Pair {
         query: query.clone(),
@@ -104,11 +104,12 @@ pub async fn rerank(State(server): State<Shared>, body: Body) -> Answer {
                 json!({ "index": index, "relevance_score": score, "document": { "text": text } })
             }
         };
-    let results: Value = ranked.into_iter().take(most).map(result).collect();
+    let results: Value = ranked.into_iter().take(top_n).map(result).collect();
     Ok(http::json(match is_tei {
         true => results,
         false => {
-            json!({ "object": "list", "model": model.name(), "results": results, "usage": usage(scores.tokens) })
+            let usage = usage(scores.tokens);
+            json!({ "object": "list", "model": model.name(), "results": results, "usage": usage })
         }
     }))
 }

@@ -10,11 +10,11 @@ mod responses;
 use axum::Router;
 use axum::routing::{get, post};
 
-use super::Shared;
+use super::SharedState;
 
 pub use chat::{conversation, tools};
 
-pub fn routes() -> Router<Shared> {
+pub fn routes() -> Router<SharedState> {
     let common = Router::new()
         .route("/chat/completions", post(chat::create))
         .route("/responses", post(responses::create))

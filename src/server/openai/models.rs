@@ -4,33 +4,40 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use serde_json::{Value, json};
 
-use crate::Shared;
-use crate::http::{self, Answer, ApiError};
-use crate::models::Card;
+use crate::SharedState;
+use crate::http::{self, ApiError, ApiResult};
+use crate::models::ModelCard;
 
-pub async fn list(State(server): State<Shared>) -> Answer {
-    let cards = server.models.browse(|catalog| catalog.cards()).await?;
+pub async fn list(State(server): State<SharedState>) -> ApiResult {
+    let cards = server
+        .models
+        .with_catalog(|catalog| catalog.cards())
+        .await?;
     let data: Value = cards
         .iter()
         .map(|(name, card)| describe(&server, name, card))
         .collect();
     let (first, last) = (cards.first().map(|it| &it.0), cards.last().map(|it| &it.0));
-    Ok(http::json(
-        json!({ "object": "list", "data": data, "has_more": false, "first_id": first, "last_id": last }),
-    ))
+    Ok(http::json(json!({
+        "object": "list",
+        "data": data,
+        "has_more": false,
+        "first_id": first,
+        "last_id": last,
+    })))
 }
 
 pub async fn retrieve(
-    State(server): State<Shared>,
+    State(server): State<SharedState>,
     name: Result<Path<String>, PathRejection>,
-) -> Answer {
+) -> ApiResult {
     let Path(name) = name.map_err(|_| ApiError::invalid("model", "the name is not UTF-8"))?;
     let (entry, card) = server.models.card(Some(name)).await?;
     Ok(http::json(describe(&server, &entry.name, &card)))
 }
 
-fn describe(server: &Shared, name: &str, card: &Card) -> Value {
-    server.models.peek(name, |engine| {
+fn describe(server: &SharedState, name: &str, card: &ModelCard) -> Value {
+    server.models.with_engine(name, |engine| {
         let context = engine.map(|engine| engine.info().context);
         json!({
             "id": name,
@@ -42,7 +49,7 @@ fn describe(server: &Shared, name: &str, card: &Card) -> Value {
             "created_at": card.modified.to_rfc3339(),
             "lifecycle": "active",
             "max_input_tokens": context,
-            // vLLM's name and llama.cpp's, from which agents learn when to compact.
+            // Agents learn when to compact from vLLM's `max_model_len` or llama.cpp's `meta.n_ctx`.
             "max_model_len": context,
             "meta": {
                 "n_ctx": context,

@@ -1,4 +1,4 @@
-//! From a list of items to a conversation.
+//! Converts the Responses API's input items to a conversation.
 
 use std::collections::HashMap;
 
@@ -8,13 +8,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::fields;
-use crate::http::{Answer, ApiError, Body, TextOr};
+use crate::http::{ApiError, ApiResult, JsonBody, TextOr};
 use crate::inputs::{self, TextPart};
 
-/// Not an enum, because a message need not say its type.
+/// This is not a tagged enum, because a message may omit its type.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Item {
+struct InputItem {
     r#type: Option<String>,
     role: Option<String>,
     content: TextOr<TextPart>,
@@ -28,47 +28,49 @@ struct Item {
 }
 
 #[derive(Deserialize)]
-struct Declaration {
+struct ResponsesTool {
     r#type: String,
     name: Option<String>,
     description: Option<String>,
     parameters: Option<Value>,
     format: Option<Value>,
-    /// The form of chat completions, which is a mistake here.
+    /// This field belongs to chat completions, and is read only to refuse it.
     function: Option<Value>,
-    /// Of a namespace.
-    tools: Option<Vec<Declaration>>,
+    /// The members of a namespace.
+    tools: Option<Vec<ResponsesTool>>,
 }
 
-/// How the client knows a tool. To the model each is a function, and this is keyed by its name.
-pub type Tools = HashMap<String, Declared>;
+/// The tools as the client declared them, keyed by the function name that the model sees.
+pub type DeclaredTools = HashMap<String, DeclaredTool>;
 
-pub struct Declared {
+pub struct DeclaredTool {
     pub namespace: Option<String>,
     pub name: String,
-    /// It takes free text, which the model passes as the one argument `input`.
+    /// A custom tool takes free text, which the model passes as the one argument `input`.
     pub is_custom: bool,
 }
 
-pub fn conversation(body: &Body) -> Answer<(Conversation, Tools)> {
+pub fn conversation(body: &JsonBody) -> ApiResult<(Conversation, DeclaredTools)> {
     let instructions = body
         .get::<String>("instructions")?
         .filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(instructions.map(|text| Message::new("system", text)));
     let items = body
-        .require::<TextOr<Item>>("input")?
-        .into_list(|text| Item {
+        .require::<TextOr<InputItem>>("input")?
+        .into_list(|text| InputItem {
             role: Some("user".into()),
             content: TextOr::Text(text),
-            ..Item::default()
+            ..InputItem::default()
         });
     for (at, item) in items.into_iter().enumerate() {
-        add(&mut messages, item)
+        append_item(&mut messages, item)
             .map_err(|fault| ApiError::invalid(format!("input[{at}]"), fault))?;
     }
-    let (mut conversation, mut declared) =
-        (fields::conversation(body, "input", messages)?, Tools::new());
-    for declaration in body.get::<Vec<Declaration>>("tools")?.unwrap_or_default() {
+    let (mut conversation, mut declared) = (
+        fields::conversation(body, "input", messages)?,
+        DeclaredTools::new(),
+    );
+    for declaration in body.get::<Vec<ResponsesTool>>("tools")?.unwrap_or_default() {
         declare(declaration, None, &mut conversation.tools, &mut declared)?;
     }
     conversation.tool_choice = match &body.at("tool_choice")["name"] {
@@ -80,12 +82,12 @@ pub fn conversation(body: &Body) -> Answer<(Conversation, Tools)> {
     Ok((conversation, declared))
 }
 
-fn add(messages: &mut Vec<Message>, item: Item) -> Result<(), String> {
+fn append_item(messages: &mut Vec<Message>, item: InputItem) -> Result<(), String> {
     let require = |field: Option<String>, name| field.ok_or_else(|| format!("{name} is required"));
     let content = inputs::join(item.content);
     match item.r#type.as_deref().unwrap_or("message") {
         "message" => match require(item.role, "role")?.as_str() {
-            "assistant" => turn(messages).content += &content,
+            "assistant" => assistant_message(messages).content += &content,
             role => messages.push(Message::new(role, content)),
         },
         "reasoning" => {
@@ -94,21 +96,25 @@ fn add(messages: &mut Vec<Message>, item: Item) -> Result<(), String> {
             } else {
                 content
             };
-            *turn(messages).reasoning_content.get_or_insert_default() += &text;
+            *assistant_message(messages)
+                .reasoning_content
+                .get_or_insert_default() += &text;
         }
-        "function_call" | "custom_tool_call" => turn(messages).tool_calls.push(ToolCall {
-            id: require(item.call_id, "call_id")?,
-            name: qualified(item.namespace.as_deref(), &require(item.name, "name")?),
-            arguments: match item.input {
-                Some(input) => json!({ "input": input }).to_string(),
-                None => require(item.arguments, "arguments")?,
-            },
-        }),
+        "function_call" | "custom_tool_call" => {
+            assistant_message(messages).tool_calls.push(ToolCall {
+                id: require(item.call_id, "call_id")?,
+                name: qualified(item.namespace.as_deref(), &require(item.name, "name")?),
+                arguments: match item.input {
+                    Some(input) => json!({ "input": input }).to_string(),
+                    None => require(item.arguments, "arguments")?,
+                },
+            })
+        }
         "function_call_output" | "custom_tool_call_output" => messages.push(Message {
             tool_call_id: Some(require(item.call_id, "call_id")?),
             ..Message::new("tool", inputs::join(item.output))
         }),
-        // Another provider's search, in a conversation that was begun there.
+        // These record a hosted search, in a conversation that began with another provider.
         hosted @ ("web_search_call" | "file_search_call") => fields::skip_hosted_tool(hosted),
         other => {
             return Err(format!(
@@ -120,8 +126,9 @@ fn add(messages: &mut Vec<Message>, item: Item) -> Result<(), String> {
     Ok(())
 }
 
-/// Reasoning, text and calls are items of their own, and one message for a template.
-fn turn(messages: &mut Vec<Message>) -> &mut Message {
+/// Returns the assistant's current message. Reasoning, text and tool calls are separate items in
+/// this API, but a chat template expects them in one message.
+fn assistant_message(messages: &mut Vec<Message>) -> &mut Message {
     if messages.last().is_none_or(|last| last.role != "assistant") {
         messages.push(Message::new("assistant", ""));
     }
@@ -134,11 +141,11 @@ fn qualified(namespace: Option<&str>, name: &str) -> String {
 }
 
 fn declare(
-    tool: Declaration,
+    tool: ResponsesTool,
     namespace: Option<&str>,
     tools: &mut Vec<Tool>,
-    declared: &mut Tools,
-) -> Answer<()> {
+    declared: &mut DeclaredTools,
+) -> ApiResult<()> {
     let name = || {
         tool.name
             .clone()
@@ -166,7 +173,7 @@ fn declare(
     });
     declared.insert(
         function,
-        Declared {
+        DeclaredTool {
             namespace,
             name,
             is_custom,

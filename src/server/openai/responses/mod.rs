@@ -8,9 +8,9 @@ use kiln_engine::Prompt;
 use serde_json::json;
 
 use crate::generation::Generation;
-use crate::http::{self, Answer, ApiError, Body};
-use crate::{Shared, blocking, fields, logprobs, stream};
-use output::Response;
+use crate::http::{self, ApiError, ApiResult, JsonBody};
+use crate::{SharedState, blocking, fields, logprobs, stream};
+use output::ResponseBuilder;
 
 #[rustfmt::skip]
 const REFUSED: &[(&str, &str)] = &[
@@ -18,7 +18,7 @@ const REFUSED: &[(&str, &str)] = &[
     ("background", "use stream"),
 ];
 
-pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn create(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     body.refuse(REFUSED)?;
     let (mut request, is_stream) = (
         fields::single(fields::request(&body)?)?,
@@ -42,7 +42,7 @@ pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
     let mut generation = Generation::start(&server, model, request)
         .await
         .map_err(name_field)?;
-    let mut response = Response::new(&body, &generation, tools);
+    let mut response = ResponseBuilder::new(&body, &generation, tools);
     if is_stream {
         return Ok(stream::respond(generation, response));
     }
@@ -52,7 +52,7 @@ pub async fn create(State(server): State<Shared>, body: Body) -> Answer {
     Ok(http::json(response.object))
 }
 
-pub async fn count_tokens(State(server): State<Shared>, body: Body) -> Answer {
+pub async fn count_tokens(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     body.refuse(REFUSED)?;
     let prompt = Prompt::Chat(input::conversation(&body)?.0);
     let model = server.models.lease_for(&body).await?;

@@ -6,40 +6,41 @@ use kiln_engine::{Event, Finish, Reason};
 use kiln_text::Tokenizer;
 use serde_json::{Value, json};
 
-use super::input::Tools;
-use crate::blocks::{Block, Blocks, Change, Kind};
+use super::input::DeclaredTools;
+use crate::blocks::{BlockEvent, BlockSplitter, ContentBlock, ContentKind};
 use crate::generation::Generation;
-use crate::http::{ApiError, Body, Dialect};
-use crate::stream::{Encoder, Frames};
+use crate::http::{ApiError, Dialect, JsonBody};
+use crate::stream::{Frames, StreamEncoder};
 use crate::{logprobs, new_id, unix_time};
 
-type Emit<'a> = &'a mut dyn FnMut(Value);
+type EmitEvent<'a> = &'a mut dyn FnMut(Value);
 
-pub struct Response {
+pub struct ResponseBuilder {
     pub object: Value,
-    blocks: Blocks,
-    items: Items,
+    blocks: BlockSplitter,
+    items: OutputItems,
     tokenizer: Arc<Tokenizer>,
     reasoning_tokens: usize,
     /// The next event's sequence number.
-    sent: usize,
+    sequence_number: usize,
 }
 
-/// The blocks as output items.
-struct Items {
-    tools: Tools,
+/// Turns content blocks into output items.
+struct OutputItems {
+    tools: DeclaredTools,
     done: Vec<Value>,
-    /// Of the open item.
+    /// The id of the open item.
     id: String,
-    /// Of its text so far, and of the tokens whose text has yet to come.
+    /// The log-probabilities of the open item's text so far.
     logprobs: Vec<Value>,
+    /// The log-probabilities of the tokens whose text has yet to come.
     pending_logprobs: Vec<Value>,
-    /// What an item that closes now is.
+    /// The status that an item gets when it closes.
     status: &'static str,
 }
 
-impl Response {
-    pub fn new(body: &Body, generation: &Generation, tools: Tools) -> Self {
+impl ResponseBuilder {
+    pub fn new(body: &JsonBody, generation: &Generation, tools: DeclaredTools) -> Self {
         let mut object = json!({
             "id": new_id("resp_"),
             "object": "response",
@@ -55,8 +56,8 @@ impl Response {
             "tool_choice": "auto",
             "parallel_tool_calls": true,
         });
-        let echoed = "tools tool_choice parallel_tool_calls instructions metadata temperature top_p \
-                      max_output_tokens text reasoning truncation";
+        let echoed = "tools tool_choice parallel_tool_calls instructions metadata temperature \
+                      top_p max_output_tokens text reasoning truncation";
         for name in echoed
             .split_whitespace()
             .filter(|name| !body.at(name).is_null())
@@ -65,8 +66,8 @@ impl Response {
         }
         Self {
             object,
-            blocks: Blocks::default(),
-            items: Items {
+            blocks: BlockSplitter::default(),
+            items: OutputItems {
                 tools,
                 done: Vec::new(),
                 id: String::new(),
@@ -76,11 +77,11 @@ impl Response {
             },
             tokenizer: generation.tokenizer(),
             reasoning_tokens: 0,
-            sent: 0,
+            sequence_number: 0,
         }
     }
 
-    pub fn absorb(&mut self, event: Event, emit: Emit) {
+    pub fn absorb(&mut self, event: Event, emit: EmitEvent) {
         match event {
             Event::Output {
                 parts,
@@ -106,7 +107,7 @@ impl Response {
         }
     }
 
-    fn finish(&mut self, finish: &Finish, emit: Emit) {
+    fn finish(&mut self, finish: &Finish, emit: EmitEvent) {
         if matches!(finish.reason, Reason::Limit | Reason::ContextFull) {
             self.items.status = "incomplete";
             self.object["incomplete_details"] = json!({ "reason": "max_output_tokens" });
@@ -131,24 +132,24 @@ impl Response {
     }
 
     fn send(&mut self, mut event: Value, out: &mut Frames) {
-        event["sequence_number"] = self.sent.into();
-        self.sent += 1;
+        event["sequence_number"] = self.sequence_number.into();
+        self.sequence_number += 1;
         out.typed(event);
     }
 }
 
-impl Items {
-    fn change(&mut self, block: &Block, change: Change, emit: Emit) {
-        if let Change::Opened = change {
+impl OutputItems {
+    fn change(&mut self, block: &ContentBlock, change: BlockEvent, emit: EmitEvent) {
+        if let BlockEvent::Opened = change {
             self.logprobs.clear();
             self.id = new_id(match block.kind {
-                Kind::Reasoning => "rs_",
-                Kind::Text => "msg_",
-                Kind::Call { .. } => "fc_",
+                ContentKind::Reasoning => "rs_",
+                ContentKind::Text => "msg_",
+                ContentKind::Call { .. } => "fc_",
             });
         }
         let mut fresh = Vec::new();
-        if let Change::Grew(_) = change {
+        if let BlockEvent::Delta(_) = change {
             fresh = std::mem::take(&mut self.pending_logprobs);
             self.logprobs.extend_from_slice(&fresh);
         }
@@ -158,43 +159,43 @@ impl Items {
             if event["item"].is_null() {
                 event["item_id"] = json!(self.id);
             }
-            if event["item"].is_null() && !matches!(block.kind, Kind::Call { .. }) {
+            if event["item"].is_null() && !matches!(block.kind, ContentKind::Call { .. }) {
                 event["content_index"] = 0.into();
             }
             emit(event);
         };
         let (text, is_custom) = (&block.text, self.is_custom(block));
         match (change, &block.kind) {
-            (Change::Opened, kind) => {
+            (BlockEvent::Opened, kind) => {
                 send(
                     "output_item.added",
                     json!({ "item": self.item(block, None) }),
                 );
-                if !matches!(kind, Kind::Call { .. }) {
+                if !matches!(kind, ContentKind::Call { .. }) {
                     send("content_part.added", json!({ "part": self.part(block) }));
                 }
             }
-            (Change::Grew(delta), Kind::Text) => send(
+            (BlockEvent::Delta(delta), ContentKind::Text) => send(
                 "output_text.delta",
                 json!({ "delta": delta, "logprobs": fresh }),
             ),
-            (Change::Grew(delta), Kind::Reasoning) => {
+            (BlockEvent::Delta(delta), ContentKind::Reasoning) => {
                 send("reasoning_text.delta", json!({ "delta": delta }))
             }
-            // Its input is inside JSON, and is sent when that is whole.
-            (Change::Grew(_), Kind::Call { .. }) if is_custom => {}
-            (Change::Grew(delta), Kind::Call { .. }) => {
+            // A custom tool's input is inside JSON, so it is sent only once that is complete.
+            (BlockEvent::Delta(_), ContentKind::Call { .. }) if is_custom => {}
+            (BlockEvent::Delta(delta), ContentKind::Call { .. }) => {
                 send("function_call_arguments.delta", json!({ "delta": delta }))
             }
-            (Change::Closed, kind) => {
+            (BlockEvent::Closed, kind) => {
                 let item = self.item(block, Some(self.status));
                 match kind {
-                    Kind::Text => send(
+                    ContentKind::Text => send(
                         "output_text.done",
                         json!({ "text": text, "logprobs": self.logprobs }),
                     ),
-                    Kind::Reasoning => send("reasoning_text.done", json!({ "text": text })),
-                    Kind::Call { .. } if is_custom => {
+                    ContentKind::Reasoning => send("reasoning_text.done", json!({ "text": text })),
+                    ContentKind::Call { .. } if is_custom => {
                         send(
                             "custom_tool_call_input.delta",
                             json!({ "delta": item["input"] }),
@@ -204,12 +205,12 @@ impl Items {
                             json!({ "input": item["input"] }),
                         );
                     }
-                    Kind::Call { .. } => send(
+                    ContentKind::Call { .. } => send(
                         "function_call_arguments.done",
                         json!({ "name": item["name"], "arguments": text }),
                     ),
                 }
-                if !matches!(kind, Kind::Call { .. }) {
+                if !matches!(kind, ContentKind::Call { .. }) {
                     send("content_part.done", json!({ "part": self.part(block) }));
                 }
                 send("output_item.done", json!({ "item": item }));
@@ -218,34 +219,45 @@ impl Items {
         }
     }
 
-    fn is_custom(&self, block: &Block) -> bool {
-        matches!(&block.kind, Kind::Call { name, .. } if self.tools.get(name).is_some_and(|it| it.is_custom))
+    fn is_custom(&self, block: &ContentBlock) -> bool {
+        let ContentKind::Call { name, .. } = &block.kind else {
+            return false;
+        };
+        self.tools.get(name).is_some_and(|tool| tool.is_custom)
     }
 
-    fn part(&self, block: &Block) -> Value {
+    fn part(&self, block: &ContentBlock) -> Value {
         match block.kind {
-            Kind::Reasoning => json!({ "type": "reasoning_text", "text": block.text }),
-            _ => {
-                json!({ "type": "output_text", "text": block.text, "annotations": [], "logprobs": self.logprobs })
-            }
+            ContentKind::Reasoning => json!({ "type": "reasoning_text", "text": block.text }),
+            _ => json!({
+                "type": "output_text",
+                "text": block.text,
+                "annotations": [],
+                "logprobs": self.logprobs,
+            }),
         }
     }
 
-    /// It has a status once it is closed.
-    fn item(&self, block: &Block, status: Option<&str>) -> Value {
+    /// Formats an item. `status` is `None` while the item is still open.
+    fn item(&self, block: &ContentBlock, status: Option<&str>) -> Value {
         let content = Vec::from_iter(status.map(|_| self.part(block)));
         let mut item = match &block.kind {
-            Kind::Reasoning => json!({ "type": "reasoning", "summary": [], "content": content }),
-            Kind::Text => json!({ "type": "message", "role": "assistant", "content": content }),
-            Kind::Call { id, .. } if self.is_custom(block) => {
-                let arguments = block.arguments();
-                json!({ "type": "custom_tool_call", "call_id": id, "input": arguments["input"].as_str().unwrap_or_default() })
+            ContentKind::Reasoning => {
+                json!({ "type": "reasoning", "summary": [], "content": content })
             }
-            Kind::Call { id, .. } => {
+            ContentKind::Text => {
+                json!({ "type": "message", "role": "assistant", "content": content })
+            }
+            ContentKind::Call { id, .. } if self.is_custom(block) => {
+                let arguments = block.arguments();
+                let input = arguments["input"].as_str().unwrap_or_default();
+                json!({ "type": "custom_tool_call", "call_id": id, "input": input })
+            }
+            ContentKind::Call { id, .. } => {
                 json!({ "type": "function_call", "call_id": id, "arguments": block.text })
             }
         };
-        if let Kind::Call { name, .. } = &block.kind {
+        if let ContentKind::Call { name, .. } = &block.kind {
             let declared = self.tools.get(name);
             item["name"] = json!(declared.map_or(name, |it| &it.name));
             if let Some(namespace) = declared.and_then(|it| it.namespace.as_ref()) {
@@ -257,7 +269,7 @@ impl Items {
     }
 }
 
-impl Encoder for Response {
+impl StreamEncoder for ResponseBuilder {
     fn start(&mut self, out: &mut Frames) {
         self.send(self.state("created"), out);
         self.send(self.state("in_progress"), out);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use kiln_engine::Engine;
 use tokio::sync::Notify;
 
-use super::catalog::Entry;
+use super::catalog::CatalogEntry;
 
 /// How long a model stays after its last request.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,7 +17,7 @@ pub enum KeepAlive {
 }
 
 impl KeepAlive {
-    /// A negative time is for ever, as in Ollama and llama.cpp. So is one of decades.
+    /// A negative time means for ever, as in Ollama and llama.cpp. So does a time of decades.
     pub fn from_seconds(seconds: f64) -> Self {
         match seconds {
             0.0..1e9 => Self::For(Duration::from_secs_f64(seconds.abs())),
@@ -26,16 +26,17 @@ impl KeepAlive {
     }
 }
 
-pub struct Resident {
-    pub entry: Entry,
+pub struct LoadedModel {
+    pub entry: CatalogEntry,
     engine: Engine,
-    /// The context that it was asked to have. It may have got less, and asking again is no use.
-    asked: Option<usize>,
-    usage: Mutex<Usage>,
-    emptied: Condvar,
+    /// The context length that was requested at load. The model may have got less, in which case
+    /// reloading it for the same request would not help.
+    requested_context: Option<usize>,
+    state: Mutex<LeaseState>,
+    became_idle: Condvar,
 }
 
-struct Usage {
+struct LeaseState {
     leases: usize,
     last: Instant,
     keep_alive: KeepAlive,
@@ -44,34 +45,34 @@ struct Usage {
 
 /// While one exists, its model is not unloaded.
 pub struct Lease {
-    resident: Arc<Resident>,
+    model: Arc<LoadedModel>,
     released: Arc<Notify>,
 }
 
-impl Resident {
+impl LoadedModel {
     /// It starts out leased, so that it cannot expire before its first request.
     pub(super) fn new(
-        entry: Entry,
+        entry: CatalogEntry,
         engine: Engine,
-        asked: Option<usize>,
+        requested_context: Option<usize>,
         keep_alive: KeepAlive,
         released: &Arc<Notify>,
     ) -> (Arc<Self>, Lease) {
-        let usage = Mutex::new(Usage {
+        let state = Mutex::new(LeaseState {
             leases: 1,
             last: Instant::now(),
             keep_alive,
             is_retired: false,
         });
-        let resident = Arc::new(Self {
+        let model = Arc::new(Self {
             entry,
             engine,
-            asked,
-            usage,
-            emptied: Condvar::new(),
+            requested_context,
+            state,
+            became_idle: Condvar::new(),
         });
         let released = released.clone();
-        (resident.clone(), Lease { resident, released })
+        (model.clone(), Lease { model, released })
     }
 
     pub fn name(&self) -> &str {
@@ -82,86 +83,86 @@ impl Resident {
         &self.engine
     }
 
-    fn usage(&self) -> MutexGuard<'_, Usage> {
-        self.usage.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, LeaseState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn lease(self: &Arc<Self>, released: &Arc<Notify>) -> Option<Lease> {
-        let mut usage = Some(self.usage()).filter(|usage| !usage.is_retired)?;
-        usage.leases += 1;
-        let (resident, released) = (self.clone(), released.clone());
-        Some(Lease { resident, released })
+        let mut state = Some(self.state()).filter(|state| !state.is_retired)?;
+        state.leases += 1;
+        let (model, released) = (self.clone(), released.clone());
+        Some(Lease { model, released })
     }
 
     pub(super) fn has_context(&self, wanted: Option<usize>) -> bool {
         let info = self.engine.info();
         let wanted = wanted.map(|tokens| tokens.min(info.trained_context));
-        wanted <= self.asked.max(Some(info.context))
+        wanted <= self.requested_context.max(Some(info.context))
     }
 
     pub(super) fn keep_alive(&self, time: KeepAlive) {
-        self.usage().keep_alive = time;
+        self.state().keep_alive = time;
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.usage().leases == 0
+        self.state().leases == 0
     }
 
     pub(super) fn last_used(&self) -> Instant {
-        self.usage().last
+        self.state().last
     }
 
-    /// When it is unloaded, if no request comes.
+    /// When the model will be unloaded, if no further request comes.
     pub fn expires(&self) -> Option<Instant> {
-        let usage = self.usage();
-        let since = if usage.leases > 0 {
+        let state = self.state();
+        let since = if state.leases > 0 {
             Instant::now()
         } else {
-            usage.last
+            state.last
         };
-        match usage.keep_alive {
+        match state.keep_alive {
             KeepAlive::For(time) => Some(since + time),
             KeepAlive::Forever => None,
         }
     }
 
-    /// Gives no more leases, and blocks until those that are out have ended. If they have not
-    /// by `deadline`, it serves on and this is false.
+    /// Stops giving out leases, and blocks until the existing ones have ended. If they have not by
+    /// `deadline`, the model goes back into service and this returns false.
     pub(super) fn retire(&self, deadline: Instant) -> bool {
-        let mut usage = self.usage();
-        usage.is_retired = true;
+        let mut state = self.state();
+        state.is_retired = true;
         let time = deadline.saturating_duration_since(Instant::now());
         let waited = self
-            .emptied
-            .wait_timeout_while(usage, time, |usage| usage.leases > 0);
-        let (mut usage, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        usage.is_retired = usage.leases == 0;
-        usage.is_retired
+            .became_idle
+            .wait_timeout_while(state, time, |state| state.leases > 0);
+        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        state.is_retired = state.leases == 0;
+        state.is_retired
     }
 }
 
 impl Deref for Lease {
-    type Target = Resident;
+    type Target = LoadedModel;
 
-    fn deref(&self) -> &Resident {
-        &self.resident
+    fn deref(&self) -> &LoadedModel {
+        &self.model
     }
 }
 
 impl Clone for Lease {
     fn clone(&self) -> Self {
-        self.usage().leases += 1;
-        let (resident, released) = (self.resident.clone(), self.released.clone());
-        Self { resident, released }
+        self.state().leases += 1;
+        let (model, released) = (self.model.clone(), self.released.clone());
+        Self { model, released }
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut usage = self.usage();
-        (usage.leases, usage.last) = (usage.leases - 1, Instant::now());
-        if usage.leases == 0 {
-            self.emptied.notify_all();
+        let mut state = self.state();
+        (state.leases, state.last) = (state.leases - 1, Instant::now());
+        if state.leases == 0 {
+            self.became_idle.notify_all();
             self.released.notify_one();
         }
     }
