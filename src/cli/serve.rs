@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use kiln_base::{Error, Result, files};
 use kiln_engine::models;
-use kiln_server::{Access, Entry, KeepAlive, Loader, ModelOptions, Opened, Options};
+use kiln_server::{
+    AccessOptions, CatalogEntry, KeepAlive, ModelLoader, PendingModel, RegistryOptions,
+    ServerOptions, SettingNames,
+};
 
 use super::batch_args::BatchArgs;
 use super::engine_args::EngineArgs;
@@ -100,6 +103,20 @@ struct Models {
     engine: EngineArgs,
 }
 
+/// What the server's messages call its settings.
+const FLAGS: SettingNames = SettingNames {
+    host: "--host",
+    port: "--port",
+    api_key: "--api-key or KILN_API_KEY",
+    allowed_origins: "--cors-origins",
+    allowed_hosts: "--allow-host",
+    allow_pull: "--allow-pull",
+    drain_timeout: "--drain-timeout",
+    alias: "--alias",
+    lora: "--lora",
+    chat_template: "--chat-template-file",
+};
+
 /// As good as never, and far from any overflow.
 const A_YEAR: f64 = 365.0 * 24.0 * 3600.0;
 
@@ -114,24 +131,23 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 impl Args {
     pub fn run(self) -> Outcome {
         self.models.check()?;
-        let options = Options {
-            access: Access {
+        let options = ServerOptions {
+            access: AccessOptions {
                 keys: self.keys()?,
                 origins: self.cors_origins,
                 hosts: self.allow_host,
-                ..Access::default()
             },
             host: self.host,
             port: self.port,
-            models: ModelOptions {
-                most_loaded: if self.models_max == 0 {
+            models: RegistryOptions {
+                max_loaded: if self.models_max == 0 {
                     usize::MAX
                 } else {
                     self.models_max
                 },
                 keep_alive: self.sleep_idle_seconds.map(KeepAlive::from_seconds),
                 is_context_fixed: self.models.engine.fixes_context(),
-                most_waiting: self.models.batch.most_requests(),
+                max_waiting: self.models.batch.most_requests(),
                 swap_timeout: self.timeout,
             },
             timeout: self.timeout,
@@ -139,6 +155,8 @@ impl Args {
             drain_timeout: self.drain_timeout,
             allow_pull: self.allow_pull,
             page: !self.no_ui,
+            remedies: super::remedy::with_flags,
+            setting_names: &FLAGS,
         };
         Ok(kiln_server::serve(options, self.models)?)
     }
@@ -205,11 +223,11 @@ impl Models {
     }
 }
 
-impl Loader for Models {
-    fn given(&self) -> Result<Vec<Entry>> {
+impl ModelLoader for Models {
+    fn given(&self) -> Result<Vec<CatalogEntry>> {
         let entry = |(at, (name, from_hub)): (usize, (&OsString, bool))| {
             let path = kiln_store::resolve(name, from_hub, &Bars::default())?;
-            Ok(Entry {
+            Ok(CatalogEntry {
                 name: self
                     .alias
                     .get(at)
@@ -226,7 +244,7 @@ impl Loader for Models {
         self.sources().enumerate().map(entry).collect()
     }
 
-    fn open(&self, entry: &Entry, context: Option<usize>) -> Result<Opened<'_>> {
+    fn open(&self, entry: &CatalogEntry, context: Option<usize>) -> Result<PendingModel<'_>> {
         let source = ModelSource {
             adapters: self.lora.files().map_err(into_error)?,
             ..ModelSource::new(&entry.source)
@@ -241,7 +259,7 @@ impl Loader for Models {
                 sizes.context = Some(wanted);
             }
         }
-        Ok(Opened {
+        Ok(PendingModel {
             memory: pending.model.memory(&pending.settings),
             start: Box::new(move || pending.start(&Bars::default())),
         })

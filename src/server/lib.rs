@@ -1,15 +1,12 @@
 //! `kiln serve`: four HTTP APIs and a chat page, over the one engine.
 //!
-//! Each API is an adapter: it turns a body into an [`engine::Request`](kiln_engine::Request),
-//! and that request's events into its own wire format. What they share is in [`http`] (guards,
-//! bodies, streams, errors), [`models`] (names and loading) and [`generation`].
+//! Each API is an adapter: it turns a body into a [`kiln_engine::Request`], and that request's
+//! events into its own wire format. What they share is in [`http`] (guards, bodies and errors),
+//! [`models`] (names and loading), [`generation`] and [`stream`].
+//!
+//! The log consists of `tracing` events, which must never hold a prompt, a reply or a key.
 //!
 //! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
-
-/// A line on stderr. Never give it a prompt, a reply or a key.
-macro_rules! log {
-    ($($text:tt)*) => { crate::log(format_args!($($text)*)) };
-}
 
 mod anthropic;
 mod blocks;
@@ -25,56 +22,65 @@ mod models;
 mod ollama;
 mod openai;
 mod page;
+mod setting_names;
+mod stream;
+mod timings;
 
-use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::StatusCode;
 use axum::middleware::from_fn_with_state;
-use kiln_base::{Error, Result};
+use kiln_base::{Error, Remedies, Result};
 
-use http::{ApiError, Bodies};
+use http::{AccessControl, ApiError, BodyReader};
 use metrics::Metrics;
-use models::Registry;
+use models::ModelRegistry;
 
-pub use http::Access;
-pub use models::{Entry, KeepAlive, Loader, ModelOptions, Opened};
+pub use http::AccessOptions;
+pub use models::{CatalogEntry, KeepAlive, ModelLoader, PendingModel, RegistryOptions};
+pub use setting_names::SettingNames;
 
-pub struct Options {
+pub struct ServerOptions {
     pub host: String,
     pub port: u16,
-    pub access: Access,
-    pub models: ModelOptions,
-    /// For a request's headers, for its body, and for a client that has stopped reading.
+    pub access: AccessOptions,
+    pub models: RegistryOptions,
+    /// How long to wait for a request's headers, for its body, or for a client to read on.
     pub timeout: Duration,
-    /// How long a stream may be silent.
+    /// How long a stream may be silent before it gets a ping.
     pub ping_interval: Duration,
     /// How long running requests may go on after a signal.
     pub drain_timeout: Duration,
     pub allow_pull: bool,
+    /// Whether to serve the chat page.
     pub page: bool,
+    /// Completes each error that has a [`kiln_base::Cause`], in responses and in the log.
+    pub remedies: Remedies,
+    pub setting_names: &'static SettingNames,
 }
 
 /// What every handler can reach.
-struct Server {
-    models: Arc<Registry>,
+struct ServerState {
+    models: Arc<ModelRegistry>,
     metrics: Metrics,
-    bodies: Bodies,
+    bodies: BodyReader,
     ping_interval: Duration,
     allow_pull: bool,
+    remedies: Remedies,
+    setting_names: &'static SettingNames,
 }
 
-type Shared = Arc<Server>;
+type SharedState = Arc<ServerState>;
 
 /// Handlers only wait and format, so the cores are better left to the engine.
 const ASYNC_THREADS: usize = 2;
-/// For templates, tokenizing and grammars.
+/// These threads render templates, tokenize, and compile grammars.
 const BLOCKING_THREADS: usize = 16;
 
 /// Returns after SIGTERM or Ctrl-C, or if a model that was asked for cannot be loaded.
-pub fn serve(options: Options, loader: impl Loader) -> Result<()> {
+pub fn serve(options: ServerOptions, loader: impl ModelLoader) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(ASYNC_THREADS)
         .max_blocking_threads(BLOCKING_THREADS)
@@ -87,31 +93,40 @@ pub fn serve(options: Options, loader: impl Loader) -> Result<()> {
     outcome
 }
 
-async fn run(mut options: Options, loader: Box<dyn Loader>) -> Result<()> {
-    let listener = http::Listener::bind(&options.host, options.port).await?;
+async fn run(options: ServerOptions, loader: Box<dyn ModelLoader>) -> Result<()> {
+    let names = options.setting_names;
+    let listener = http::Listener::bind(&options.host, options.port, names).await?;
     let address = listener.address;
-    options.access.is_local = address.ip().to_canonical().is_loopback();
-    if !options.access.is_local && options.access.keys.is_empty() {
-        log!("warning: anyone who can reach {address} can use it; set --api-key or KILN_API_KEY");
+    let is_loopback = address.ip().to_canonical().is_loopback();
+    if !is_loopback && options.access.keys.is_empty() {
+        let setting = names.api_key;
+        tracing::warn!("warning: anyone who can reach {address} can use it; set {setting}");
     }
-    log!("listening on http://{address}");
+    tracing::info!("listening on http://{address}");
 
-    let models = Registry::new(options.models, loader);
-    let server = Arc::new(Server {
+    let access = AccessControl {
+        options: options.access,
+        is_loopback,
+        setting_names: names,
+    };
+    let models = ModelRegistry::new(options.models, loader, names);
+    let server = Arc::new(ServerState {
         models: models.clone(),
         metrics: Metrics::default(),
-        bodies: Bodies::new(options.timeout),
+        bodies: BodyReader::new(options.timeout, names),
         ping_interval: options.ping_interval,
         allow_pull: options.allow_pull,
+        remedies: options.remedies,
+        setting_names: names,
     });
-    let routes = routes(server, options.access, options.page);
+    let routes = routes(server, access, options.page);
     tokio::select! {
         () = listener.serve(routes, options.timeout, options.drain_timeout) => Ok(()),
-        error = models.keep() => Err(error),
+        error = models.run() => Err(error),
     }
 }
 
-fn routes(server: Shared, access: Access, has_page: bool) -> Router {
+fn routes(server: SharedState, access: AccessControl, has_page: bool) -> Router {
     let access = Arc::new(access);
     let no_route = "there is nothing at this path; a base URL for OpenAI's clients ends in /v1";
     let guarded = Router::new()
@@ -141,19 +156,14 @@ fn routes(server: Shared, access: Access, has_page: bool) -> Router {
 }
 
 /// Runs `work` where it cannot hold up other connections.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> http::Answer<T> {
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> http::ApiResult<T> {
     let outcome = tokio::task::spawn_blocking(work).await;
     outcome.map_err(|_| ApiError::internal("the request met a bug in Kiln; please report it"))
 }
 
-fn log(text: std::fmt::Arguments) {
-    let time = chrono::Local::now().format("%Y-%m-%d %H:%M:%S");
-    // Names come from files and clients, and must not be able to forge a line.
-    let text = text.to_string().replace(char::is_control, " ");
-    let _ = std::io::stderr().write_all(format!("{time} {text}\n").as_bytes());
-}
-
-/// Such as `msg_` and 24 letters.
+/// Returns `prefix`, such as `msg_`, followed by 24 random letters and digits.
 fn new_id(prefix: &str) -> String {
     let letters = std::iter::repeat_with(fastrand::alphanumeric).take(24);
     prefix.chars().chain(letters).collect()

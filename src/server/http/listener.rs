@@ -1,4 +1,4 @@
-//! Connections: how many, how slow, and what becomes of them at the end.
+//! Accepts connections, limits their number and their stalls, and shuts down gracefully.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -19,45 +19,53 @@ use tokio::signal;
 use tokio::sync::Semaphore;
 use tokio::time::{Sleep, sleep};
 
-/// More than this wait in the system's backlog.
+use crate::SettingNames;
+
+/// Further connections wait in the operating system's backlog.
 const MAX_CONNECTIONS: usize = 4096;
 const MAX_HEADER_BYTES: usize = 64 << 10;
-/// When accepting fails, it is nearly always for want of file descriptors.
+/// The pause after a failed `accept`, which nearly always means that file descriptors ran out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Listener {
     pub address: SocketAddr,
     socket: TcpListener,
-    signals: Signals,
+    signals: ShutdownSignals,
+    setting_names: &'static SettingNames,
 }
 
 impl Listener {
-    pub async fn bind(host: &str, port: u16) -> Result<Self> {
+    pub async fn bind(host: &str, port: u16, setting_names: &'static SettingNames) -> Result<Self> {
         let bind = async {
             let socket = TcpListener::bind((host.trim_matches(['[', ']']), port)).await?;
             io::Result::Ok(Self {
                 address: socket.local_addr()?,
-                signals: Signals::new()?,
+                signals: ShutdownSignals::new()?,
                 socket,
+                setting_names,
             })
         };
         bind.await.map_err(|error| {
             let remedy = match error.kind() {
-                ErrorKind::AddrInUse | ErrorKind::PermissionDenied => "give another --port",
-                _ => "give an address of this machine as --host",
+                ErrorKind::AddrInUse | ErrorKind::PermissionDenied => {
+                    format!("give another {}", setting_names.port)
+                }
+                _ => format!("give an address of this machine as {}", setting_names.host),
             };
             Error::Input(format!("cannot listen on {host}:{port}: {error}; {remedy}"))
         })
     }
 
-    /// Until a signal. Running requests then have `drain` to finish, or until a second signal.
+    /// Serves until a signal arrives. Running requests then have `drain` to finish, unless a second
+    /// signal comes first.
     pub async fn serve(self, routes: Router, timeout: Duration, drain: Duration) {
         let Self {
             socket,
             mut signals,
+            setting_names,
             ..
         } = self;
-        let (open, room) = (
+        let (connections, permits) = (
             GracefulShutdown::new(),
             Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         );
@@ -66,43 +74,45 @@ impl Listener {
             .header_read_timeout(timeout)
             .max_buf_size(MAX_HEADER_BYTES);
         let accept = async {
-            while let Ok(place) = room.clone().acquire_owned().await {
+            while let Ok(permit) = permits.clone().acquire_owned().await {
                 let Ok((stream, _)) = socket.accept().await else {
                     sleep(ACCEPT_PAUSE).await;
                     continue;
                 };
-                // A token is a small write, and should not wait for the next.
+                // Each token is a small write, which Nagle's algorithm would hold back.
                 let _ = stream.set_nodelay(true);
-                let io = TokioIo::new(Impatient {
+                let io = TokioIo::new(WriteTimeoutStream {
                     stream,
                     timeout,
                     stalled: None,
                 });
                 let service = TowerToHyperService::new(routes.clone());
-                let connection = open.watch(http.serve_connection(io, service));
-                tokio::spawn(async move { (connection.await, drop(place)) });
+                let connection = connections.watch(http.serve_connection(io, service));
+                tokio::spawn(async move { (connection.await, drop(permit)) });
             }
         };
         tokio::select! {
             () = accept => {}
             () = signals.next() => {}
         }
-        // A router takes a refused connection to another replica at once.
+        // Closing the socket first makes a router send new requests to another replica at once.
         drop(socket);
-        log!("stopping once the running requests are done; signal again to stop now");
+        tracing::info!("stopping once the running requests are done; signal again to stop now");
         tokio::select! {
-            () = open.shutdown() => {}
+            () = connections.shutdown() => {}
             () = signals.next() => {}
-            () = sleep(drain) => log!("requests are still running after --drain-timeout"),
+            () = sleep(drain) => {
+                tracing::warn!("requests are still running after {}", setting_names.drain_timeout);
+            }
         }
     }
 }
 
 #[cfg(unix)]
-struct Signals([signal::unix::Signal; 2]);
+struct ShutdownSignals([signal::unix::Signal; 2]);
 
 #[cfg(unix)]
-impl Signals {
+impl ShutdownSignals {
     fn new() -> io::Result<Self> {
         use signal::unix::{SignalKind, signal};
         Ok(Self([
@@ -121,10 +131,10 @@ impl Signals {
 }
 
 #[cfg(windows)]
-struct Signals(signal::windows::CtrlC);
+struct ShutdownSignals(signal::windows::CtrlC);
 
 #[cfg(windows)]
-impl Signals {
+impl ShutdownSignals {
     fn new() -> io::Result<Self> {
         signal::windows::ctrl_c().map(Self)
     }
@@ -134,14 +144,15 @@ impl Signals {
     }
 }
 
-/// Gives up on a client that has stopped reading, which would otherwise hold its model for ever.
-struct Impatient {
+/// A socket whose writes time out. A client that has stopped reading would otherwise keep its model
+/// loaded for ever.
+struct WriteTimeoutStream {
     stream: TcpStream,
     timeout: Duration,
     stalled: Option<Pin<Box<Sleep>>>,
 }
 
-impl AsyncWrite for Impatient {
+impl AsyncWrite for WriteTimeoutStream {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let Self {
             stream,
@@ -170,7 +181,7 @@ impl AsyncWrite for Impatient {
     }
 }
 
-impl AsyncRead for Impatient {
+impl AsyncRead for WriteTimeoutStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context,
