@@ -1,33 +1,35 @@
-// Attention over a paged cache with an online softmax, after FlashAttention (Dao et al., 2022).
+// Attention over a paged KV cache with an online softmax, after FlashAttention (Dao et al., 2022).
 //
-// The queries of one KV head are numbered token by token, SHARING to a token, so those that read
-// the same keys are neighbours. A workgroup takes a tile of 4 * TEAMS of them, and walks the pages
-// that any of them sees. A team of TEAM threads has four queries, the components of every vec4f.
-// For the scores a thread takes KEYS positions of the page. For the values it takes CARRIED chunks
-// of the head, and where the team is wider than a head, every PHASES-th position.
+// The queries of one KV head are numbered token by token, GQA_GROUP to a token, so that those that
+// read the same keys are neighbours. A workgroup takes a tile of 4 * QUERY_GROUPS queries, and
+// walks the pages that any of them attends to. A reduction group of REDUCE_WIDTH threads shares
+// four queries, which are the components of every vec4f. For the scores, a thread takes THREAD_KEYS
+// positions of the page. For the values, it takes THREAD_CHUNKS chunks of the head and, if the
+// reduction group is wider than a head, every PHASES-th position.
 //
-// The pages may be dealt among `step.splits` workgroups and SHARDS dispatches. Each then leaves a
-// part for attention_merge.wgsl.
+// The pages may be divided among `step.splits` workgroups (split-KV, as in Flash-Decoding) and
+// SHARDS dispatches. Each then writes a partial result for attention_merge.wgsl.
 
-const TILE = 4u * TEAMS;
-const PHASES = TEAM / VALUE_THREADS;
-const NO_SCORE = -1e30;
+const TILE = 4u * QUERY_GROUPS;
+const PHASES = REDUCE_WIDTH / VALUE_THREADS;
+const MASKED = -1e30;
 
-// Each team's softmax numerators for one page, padded to put teams in different banks.
-var<workgroup> odds: array<array<vec4f, PAGE + 1u>, TEAMS>;
+// Each reduction group's unnormalised softmax probabilities for one page. The rows are padded to
+// avoid bank conflicts between groups.
+var<workgroup> probs: array<array<vec4f, PAGE + 1u>, QUERY_GROUPS>;
 
-struct Seen {
+struct KeyRange {
     first: vec4u,
     end: vec4u,
 }
 
-// The positions that queries at `at` see, in a sequence of `len`.
-fn seen_by(at: vec4u, len: u32) -> Seen {
+// Returns the positions that queries at `at` attend to, in a sequence of `len` tokens.
+fn visible_range(at: vec4u, len: u32) -> KeyRange {
 #if CHUNKED
     let first = at - at % WINDOW;
-    return Seen(first, min(min(first + WINDOW, at + AHEAD + 1u), vec4u(len)));
+    return KeyRange(first, min(min(first + WINDOW, at + WINDOW_RIGHT + 1u), vec4u(len)));
 #else
-    return Seen(at - min(at, vec4u(BEHIND)), min(at + AHEAD + 1u, vec4u(len)));
+    return KeyRange(at - min(at, vec4u(WINDOW_LEFT)), min(at + WINDOW_RIGHT + 1u, vec4u(len)));
 #endif
 }
 
@@ -36,9 +38,9 @@ struct Queries {
     heads: vec4u,
 }
 
-// The scores of positions `member`, `member + TEAM`... of a page.
-fn score(queries: Queries, page: u32, head: u32, member: u32) -> array<vec4f, KEYS> {
-    var scores = array<vec4f, KEYS>();
+// Returns the scores of positions `lane`, `lane + REDUCE_WIDTH` and so on of a page.
+fn score(queries: Queries, page: u32, head: u32, lane: u32) -> array<vec4f, THREAD_KEYS> {
+    var scores = array<vec4f, THREAD_KEYS>();
     for (var chunk = 0u; chunk < KEY_CHUNKS; chunk++) {
         var low: mat4x4f;
         var high: mat4x4f;
@@ -46,39 +48,47 @@ fn score(queries: Queries, page: u32, head: u32, member: u32) -> array<vec4f, KE
             low[q] = read_q(queries.rows[q], queries.heads[q], 2u * chunk);
             high[q] = read_q(queries.rows[q], queries.heads[q], 2u * chunk + 1u);
         }
-        for (var i = 0u; i < KEYS; i++) { // unroll
-            let key = read_keys(page, head, member + i * TEAM, chunk);
+        for (var i = 0u; i < THREAD_KEYS; i++) { // unroll
+            let key = read_keys(page, head, lane + i * REDUCE_WIDTH, chunk);
             scores[i] += key[0] * low + key[1] * high;
         }
     }
-    for (var i = 0u; i < KEYS; i++) { // unroll
+    for (var i = 0u; i < THREAD_KEYS; i++) { // unroll
         scores[i] *= SCALE;
-#if CAPPED
-        // The clamp is that of `safe_tanh`.
-        scores[i] = CAP * tanh(clamp(scores[i] / CAP, vec4f(-10.0), vec4f(10.0)));
+#if HAS_SOFT_CAP
+        // The clamp is there for the same reason as in `safe_tanh`.
+        scores[i] = SOFT_CAP * tanh(clamp(scores[i] / SOFT_CAP, vec4f(-10.0), vec4f(10.0)));
 #endif
     }
     return scores;
 }
 
-// Writes four numbers of a query's result, or of its part of that.
-fn put(row: u32, head: u32, part: u32, first: u32, numbers: vec4f, peak: f32, total: f32) {
+// Writes four values of a query's output, or of its partial result if the pages were divided.
+fn write_output(
+    row: u32,
+    head: u32,
+    part: u32,
+    first: u32,
+    values: vec4f,
+    running_max: f32,
+    running_sum: f32,
+) {
     let parts = step.splits * SHARDS;
-#if PARTS
+#if HAS_PARTIALS
     if parts > 1u {
-        let at = ((row * KV_HEADS * SHARING + head) * parts + part) * (VALUE_DIM + 2u);
+        let at = ((row * KV_HEADS * GQA_GROUP + head) * parts + part) * (VALUE_DIM + 2u);
         for (var i = 0u; i < 4u && first + i < VALUE_DIM; i++) {
-            store_part(at + 2u + first + i, numbers[i]);
+            store_partial(at + 2u + first + i, values[i]);
         }
         if first == 0u {
-            store_part(at, peak);
-            store_part(at + 1u, total);
+            store_partial(at, running_max);
+            store_partial(at + 1u, running_sum);
         }
         return;
     }
 #endif
     for (var i = 0u; i < 4u && first + i < VALUE_DIM; i++) {
-        write(row, head * VALUE_DIM + first + i, numbers[i] / total);
+        write(row, head * VALUE_DIM + first + i, values[i] / running_sum);
     }
 }
 
@@ -86,96 +96,102 @@ fn run(group: u32, thread: u32) {
     let split = group % step.splits;
     let head = group / step.splits % KV_HEADS;
     var tile = group / step.splits / KV_HEADS;
-    var own = sequence(0u);
-    for (var next = 1u; tile * TILE >= own.rows * SHARING; next++) {
+    var seq = sequence(0u);
+    for (var next = 1u; tile * TILE >= seq.rows * GQA_GROUP; next++) {
         if next == step.sequences {
             return;
         }
-        tile -= div_ceil(own.rows * SHARING, TILE);
-        own = sequence(next);
+        tile -= div_ceil(seq.rows * GQA_GROUP, TILE);
+        seq = sequence(next);
     }
 
-    let team = thread / TEAM;
-    let member = thread % TEAM;
-    let phase = member / VALUE_THREADS;
+    let query_group = thread / REDUCE_WIDTH;
+    let lane = thread % REDUCE_WIDTH;
+    let phase = lane / VALUE_THREADS;
     let part = SHARD * step.splits + split;
-    let len = own.position + own.rows;
-    let last = own.rows * SHARING - 1u;
-    // Queries past the last repeat it, and are not written.
-    let wanted = tile * TILE + 4u * team + vec4u(0u, 1u, 2u, 3u);
-    let ids = min(wanted, vec4u(last));
-    let queries = Queries(own.first_row + ids / SHARING, head * SHARING + ids % SHARING);
-    let seen = seen_by(own.position + ids / SHARING, len);
-    // Windows move only forwards, so the first and last queries bound what the tile sees.
+    let len = seq.position + seq.rows;
+    let last = seq.rows * GQA_GROUP - 1u;
+    // Queries past the end repeat the last one, and their results are not written.
+    let query_ids = tile * TILE + 4u * query_group + vec4u(0u, 1u, 2u, 3u);
+    let ids = min(query_ids, vec4u(last));
+    let queries = Queries(seq.first_row + ids / GQA_GROUP, head * GQA_GROUP + ids % GQA_GROUP);
+    let visible = visible_range(seq.position + ids / GQA_GROUP, len);
+    // Windows move only forwards, so the first and last queries bound the positions of the whole
+    // tile.
     let outermost = min(tile * TILE + vec2u(0u, TILE - 1u), vec2u(last));
-    let outer = seen_by(own.position + outermost.xyyy / SHARING, len);
+    let outer = visible_range(seq.position + outermost.xyyy / GQA_GROUP, len);
     let first = outer.first.x;
     let end = outer.end.y;
 
-    var peak = vec4f(NO_SCORE);
-    var total = vec4f();
-    var mixed = array<array<mat2x4f, 4>, CARRIED>();
+    var running_max = vec4f(MASKED);
+    var running_sum = vec4f();
+    var acc = array<array<mat2x4f, 4>, THREAD_CHUNKS>();
 #if SINKS
     if part == 0u {
         let at = queries.heads;
-        peak = vec4f(sink(at.x), sink(at.y), sink(at.z), sink(at.w));
-        total = vec4f(f32(phase == 0u));
+        running_max = vec4f(sink(at.x), sink(at.y), sink(at.z), sink(at.w));
+        running_sum = vec4f(f32(phase == 0u));
     }
 #endif
 
-    let table = own.tables + CACHE_GROUP * div_ceil(len, PAGE);
+    let table = seq.tables + CACHE_GROUP * div_ceil(len, PAGE);
     for (var start = (first / PAGE + split) * PAGE; start < end; start += step.splits * PAGE) {
         let page = inputs[table + start / PAGE] - FIRST_PAGE;
         if page >= PAGES {
             continue;
         }
-        var scores = score(queries, page, head, member);
-        var most = peak;
-        for (var i = 0u; i < KEYS; i++) { // unroll
-            let at = vec4u(start + member + i * TEAM);
-            scores[i] = select(vec4f(NO_SCORE), scores[i], (at >= seen.first) & (at < seen.end));
-            most = max(most, scores[i]);
+        var scores = score(queries, page, head, lane);
+        var new_max = running_max;
+        for (var i = 0u; i < THREAD_KEYS; i++) { // unroll
+            let at = vec4u(start + lane + i * REDUCE_WIDTH);
+            let is_visible = (at >= visible.first) & (at < visible.end);
+            scores[i] = select(vec4f(MASKED), scores[i], is_visible);
+            new_max = max(new_max, scores[i]);
         }
-        most = team_max(most, thread, TEAM);
+        new_max = reduce_max(new_max, thread, REDUCE_WIDTH);
         workgroupBarrier();
-        for (var i = 0u; i < KEYS; i++) { // unroll
-            let is_masked = scores[i] == vec4f(NO_SCORE);
-            odds[team][member + i * TEAM] = select(exp(scores[i] - most), vec4f(), is_masked);
+        for (var i = 0u; i < THREAD_KEYS; i++) { // unroll
+            let is_masked = scores[i] == vec4f(MASKED);
+            probs[query_group][lane + i * REDUCE_WIDTH] =
+                select(exp(scores[i] - new_max), vec4f(), is_masked);
         }
         workgroupBarrier();
 
-        let shrink = exp(peak - most);
-        peak = most;
-        total *= shrink;
-        for (var i = 0u; i < CARRIED; i++) { // unroll
+        let rescale = exp(running_max - new_max);
+        running_max = new_max;
+        running_sum *= rescale;
+        for (var i = 0u; i < THREAD_CHUNKS; i++) { // unroll
             for (var q = 0u; q < 4u; q++) { // unroll
-                mixed[i][q] *= shrink[q];
+                acc[i][q] *= rescale[q];
             }
         }
-        // The rest of the page is another sequence's leftovers, which odds of 0 need not cancel.
+        // The rest of the page is stale data from another sequence. It must be skipped, since a
+        // probability of 0 would not cancel an infinity or a NaN.
         let stop = min(end - start, PAGE);
         for (var at = max(first, start) - start + phase; at < stop; at += PHASES) {
-            let weights = odds[team][at];
-            total += weights;
-            for (var i = 0u; i < CARRIED; i++) { // unroll
-                let chunk = min(member % VALUE_THREADS + i * VALUE_THREADS, VALUE_CHUNKS - 1u);
+            let weights = probs[query_group][at];
+            running_sum += weights;
+            for (var i = 0u; i < THREAD_CHUNKS; i++) { // unroll
+                let chunk = min(lane % VALUE_THREADS + i * VALUE_THREADS, VALUE_CHUNKS - 1u);
                 let value = read_values(page, head, at, chunk);
                 for (var q = 0u; q < 4u; q++) { // unroll
-                    mixed[i][q] += value * weights[q];
+                    acc[i][q] += value * weights[q];
                 }
             }
         }
     }
 
-    total = team_sum(total, thread, VALUE_THREADS, TEAM);
-    for (var i = 0u; i < CARRIED; i++) { // unroll
+    running_sum = reduce_sum(running_sum, thread, VALUE_THREADS, REDUCE_WIDTH);
+    for (var i = 0u; i < THREAD_CHUNKS; i++) { // unroll
         for (var q = 0u; q < 4u; q++) { // unroll
-            let low = team_sum(mixed[i][q][0], thread, VALUE_THREADS, TEAM);
-            let high = team_sum(mixed[i][q][1], thread, VALUE_THREADS, TEAM);
-            if phase == 0u && wanted[q] <= last {
-                let col = 8u * (member + i * VALUE_THREADS);
-                put(queries.rows[q], queries.heads[q], part, col, low, peak[q], total[q]);
-                put(queries.rows[q], queries.heads[q], part, col + 4u, high, peak[q], total[q]);
+            let low = reduce_sum(acc[i][q][0], thread, VALUE_THREADS, REDUCE_WIDTH);
+            let high = reduce_sum(acc[i][q][1], thread, VALUE_THREADS, REDUCE_WIDTH);
+            if phase == 0u && query_ids[q] <= last {
+                let col = 8u * (lane + i * VALUE_THREADS);
+                let row = queries.rows[q];
+                let query_head = queries.heads[q];
+                write_output(row, query_head, part, col, low, running_max[q], running_sum[q]);
+                write_output(row, query_head, part, col + 4u, high, running_max[q], running_sum[q]);
             }
         }
     }

@@ -1,6 +1,7 @@
-// The codes and scales of a codebook format, for weights.wgsl. src/quant/codebook defines the
-// layout. The codebook's entries lie at the start of the weights' own buffer: at up to 8 KiB they
-// would crowd workgroup memory, and the cache holds them anyway.
+// Decodes the codes and scales of a codebook format (the i-quants), for weights.wgsl.
+// `quant::codebook` in kiln-formats defines the layout. The codebook's entries lie at the start of
+// the weights' own buffer: at up to 8 KiB they would crowd workgroup memory, and the GPU's cache
+// holds them anyway.
 
 fn field(bits: vec4u, at: u32, width: u32) -> vec4u {
     return (bits >> vec4u(at)) & vec4u((1u << width) - 1u);
@@ -34,10 +35,10 @@ fn sign_word(block: Block) -> vec4u {
 #endif
 }
 
-// Four columns' codes, a column to a byte.
-fn looked_up(block: Block, four: u32) -> vec4u {
-    let octet = four / 2u;
-    let half = four % 2u;
+// Returns the codes of four columns, one to a byte.
+fn look_up_codes(block: Block, col4: u32) -> vec4u {
+    let octet = col4 / 2u;
+    let half = col4 % 2u;
     let point = half % INDEX_WORDS;
     let low = field(word(block, SIGN_WORDS + point), 8u * octet, 8u);
     let high = field(extras(block), (4u * point + octet) * INDEX_HIGH_BITS, INDEX_HIGH_BITS);
@@ -48,7 +49,7 @@ fn looked_up(block: Block, four: u32) -> vec4u {
     return magnitudes | (signs & vec4u(0x08080808u));
 }
 
-fn odd_scale(block: Block, four: u32) -> vec4f {
-    let n = field(extras(block), SCALES_AT + 4u * four / GROUP * SCALE_BITS, SCALE_BITS);
+fn odd_scale(block: Block, col4: u32) -> vec4f {
+    let n = field(extras(block), SCALES_AT + 4u * col4 / GROUP * SCALE_BITS, SCALE_BITS);
     return vec4f(2u * n + 1u) / DIVISOR;
 }

@@ -1,29 +1,30 @@
-// A causal convolution over time. A thread takes one column of one sequence, and slides its last
-// PAST inputs through registers. A slot is those PAST rows, oldest first.
+// A causal depthwise convolution over time. A thread takes one column of one sequence, and slides a
+// window of its last HISTORY inputs through registers. A sequence's state slot holds those HISTORY
+// rows, oldest first.
 
 fn run(group: u32, thread: u32) {
     let index = group * THREADS + thread;
     if index / WIDTH >= step.sequences {
         return;
     }
-    let own = sequence(index / WIDTH);
+    let seq = sequence(index / WIDTH);
     let col = index % WIDTH;
-    let slot = own.slot * PAST * WIDTH + col;
+    let slot = seq.slot * HISTORY * WIDTH + col;
 
-    var recent: array<f32, PAST + 1u>;
-    for (var i = 0u; i < PAST; i++) { // unroll
-        recent[i] = select(load_slot(slot + i * WIDTH), 0.0, own.position == 0u);
+    var window: array<f32, HISTORY + 1u>;
+    for (var i = 0u; i < HISTORY; i++) { // unroll
+        window[i] = select(load_slot(slot + i * WIDTH), 0.0, seq.position == 0u);
     }
-    for (var row = own.first_row; row < own.first_row + own.rows; row++) {
-        recent[PAST] = x(row, col);
-        var sum = recent[PAST] * tap(col * (PAST + 1u) + PAST);
-        for (var i = 0u; i < PAST; i++) { // unroll
-            sum += recent[i] * tap(col * (PAST + 1u) + i);
-            recent[i] = recent[i + 1u];
+    for (var row = seq.first_row; row < seq.first_row + seq.rows; row++) {
+        window[HISTORY] = x(row, col);
+        var sum = window[HISTORY] * tap(col * (HISTORY + 1u) + HISTORY);
+        for (var i = 0u; i < HISTORY; i++) { // unroll
+            sum += window[i] * tap(col * (HISTORY + 1u) + i);
+            window[i] = window[i + 1u];
         }
         write(row, col, mapped(row, col, sum, 0.0));
     }
-    for (var i = 0u; i < PAST; i++) { // unroll
-        store_slot(slot + i * WIDTH, recent[i]);
+    for (var i = 0u; i < HISTORY; i++) { // unroll
+        store_slot(slot + i * WIDTH, window[i]);
     }
 }

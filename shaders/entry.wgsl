@@ -1,24 +1,25 @@
 // The entry point of every kernel. It numbers workgroups and threads from 0, and calls `run`.
 //
 // A grid too long for one dimension is folded into two, which may add a few workgroups at the end,
-// so every kernel checks its workgroup's number.
+// so every kernel checks that its workgroup's index is in range.
 
 struct Step {
     tokens: u32,
     outputs: u32,
     sequences: u32,
-    // The workgroups that share the pages of one sequence in attention.
+    // The number of workgroups among which attention splits the pages of one sequence.
     splits: u32,
-    // Not 0 only while a dispatch that is too long for one submission runs in slices.
+    // The index of the first workgroup. It is 0 unless a dispatch that is too long for one
+    // submission runs in slices.
     first_group: u32,
-    // How many of each output's numbers are wanted; with 0, the whole rows.
-    best: u32,
+    // How many of each output's highest values are wanted, or 0 for whole rows.
+    top_k: u32,
     serial: u32,
 }
 
 @group(0) @binding(0) var<uniform> step: Step;
 
-// How many neighbouring threads can trade values without workgroup memory.
+// The number of neighbouring threads that can exchange values without workgroup memory.
 #if SUBGROUPS
 var<private> subgroup_width: u32;
 #else
@@ -38,7 +39,8 @@ fn main(
 #endif
 ) {
 #if SUBGROUPS
-    // Nothing says that a subgroup is a run of local invocation indices, so make it one.
+    // WGSL does not promise that a subgroup has consecutive local invocation indices, so the
+    // threads are numbered by subgroup instead.
     let thread = subgroup * size + lane;
     subgroup_width = min(size, THREADS);
 #endif

@@ -1,9 +1,9 @@
-// Rows of a weight, read from the strips that a matrix product would read, so that tied embeddings
-// are stored once. A thread emits one pair, if its row is in this shard.
+// An embedding lookup. It reads rows from the same strips that a matmul would, so that tied
+// embeddings are stored once. A thread emits one pair of values, if its row is in this shard.
 
-// Counted from the start of the shard.
+// Returns the row of the table to read, counted from the start of the shard.
 fn table_row(row: u32) -> u32 {
-    return min(wanted(row), ROWS - 1u) - FIRST_STRIP * LANES;
+    return min(source_row(row), ROWS - 1u) - FIRST_STRIP * LANES;
 }
 
 fn raw(row: u32, col: u32) -> f32 {

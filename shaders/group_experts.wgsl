@@ -1,5 +1,5 @@
-// Sorts the rows of a mixture by expert, and cuts them into jobs for gemm.wgsl. One workgroup does
-// a counting sort, and writes:
+// Sorts the rows of an MoE layer by expert, and cuts them into jobs for a grouped GEMM. One
+// workgroup does a counting sort, and writes:
 //
 //   the number of jobs
 //   the rows, expert by expert
@@ -7,14 +7,14 @@
 //
 // The order of experts, and of an expert's rows, is left to the atomics. No result depends on it.
 
-// First how many rows an expert has, then where its next row goes.
+// For each expert, first its number of rows, and later the index at which its next row goes.
 var<workgroup> cursors: array<atomic<u32>, EXPERTS>;
 var<workgroup> rows_taken: atomic<u32>;
 var<workgroup> jobs_taken: atomic<u32>;
 
 fn run(group: u32, thread: u32) {
-    for (var own = thread; own < EXPERTS; own += THREADS) {
-        atomicStore(&cursors[own], 0u);
+    for (var id = thread; id < EXPERTS; id += THREADS) {
+        atomicStore(&cursors[id], 0u);
     }
     if thread == 0u {
         atomicStore(&rows_taken, 0u);
@@ -27,13 +27,13 @@ fn run(group: u32, thread: u32) {
     }
     workgroupBarrier();
 
-    for (var own = thread; own < EXPERTS; own += THREADS) {
-        let count = atomicLoad(&cursors[own]);
+    for (var id = thread; id < EXPERTS; id += THREADS) {
+        let count = atomicLoad(&cursors[id]);
         let first = atomicAdd(&rows_taken, count);
-        atomicStore(&cursors[own], first);
+        atomicStore(&cursors[id], first);
         for (var done = 0u; done < count; done += TILE_TOKENS) {
             let at = 1u + row_count() + 3u * atomicAdd(&jobs_taken, 1u);
-            store(at, own);
+            store(at, id);
             store(at + 1u, first + done);
             store(at + 2u, min(count - done, TILE_TOKENS));
         }

@@ -1,4 +1,13 @@
-//! The WGSL templates of the GPU backend. `kiln-gpu` specialises and joins them.
+//! The WGSL templates of the GPU backend. `kiln-gpu` specialises them and assembles them into
+//! modules; its `wgsl.rs` describes the template syntax.
+//!
+//! The templates share a few terms:
+//!
+//! - A *block* is 32 columns of a weight matrix, and `col4` numbers a group of four columns.
+//! - A *strip* is `LANES` rows of a weight matrix, stored interleaved.
+//! - A *quad* is the four values in one vector: four rows of a strip, or four activations.
+//! - A *level* is a quantised weight before its scale and offset are applied.
+//! - A *reduction group* is `REDUCE_WIDTH` neighbouring threads that reduce a value together.
 //!
 //! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
 
@@ -9,7 +18,7 @@ pub struct Template {
     pub text: &'static str,
 }
 
-/// Names are unique, which spares hashing the text.
+/// Only the name is hashed: names are unique, and the text is long.
 impl std::hash::Hash for Template {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
         self.name.hash(state);
@@ -36,42 +45,42 @@ macro_rules! templates {
 templates! {
     ATTENTION = "attention";
     ATTENTION_MERGE = "attention_merge";
-    BEST = "best";
-    BEST_GROUPS = "best_groups";
-    BYTES = "bytes";
-    CACHE = "cache";
-    CACHE_BLOCKS = "cache_blocks";
+    BRANCH = "branch";
     CODEBOOK = "codebook";
     CONV = "conv";
-    ENTRANTS = "entrants";
     ENTRY = "entry";
-    FINISHED = "finished";
+    EPILOGUE = "epilogue";
     GATHER = "gather";
     GEMM = "gemm";
-    GEMM_BYTES = "gemm_bytes";
-    GEMM_JOIN = "gemm_join";
-    GEMM_MATRICES = "gemm_matrices";
-    GEMM_PIECE = "gemm_piece";
+    GEMM_BRANCH = "gemm_branch";
+    GEMM_COOP_MATRICES = "gemm_coop_matrices";
+    GEMM_INT8 = "gemm_int8";
+    GEMM_REDUCE = "gemm_reduce";
     GEMV = "gemv";
+    GEMV_BRANCH = "gemv_branch";
     GEMV_INPUT = "gemv_input";
-    GEMV_PIECE = "gemv_piece";
     GEMV_WEIGHT = "gemv_weight";
     GROUP_EXPERTS = "group_experts";
+    INT8 = "int8";
+    KV_CACHE = "kv_cache";
+    KV_CACHE_QUANTIZED = "kv_cache_quantized";
     MAP = "map";
     MATH = "math";
     MOMENTS = "moments";
     NORM = "norm";
     PAIRS = "pairs";
     PEAK = "peak";
-    PIECE = "piece";
     QUADS = "quads";
     QUANTIZE = "quantize";
     RECURRENCE = "recurrence";
+    REDUCE = "reduce";
     ROUTE = "route";
     SEQUENCES = "sequences";
+    SORT_KEY = "sort_key";
     STAGE = "stage";
     STRIPS = "strips";
-    TEAMS = "teams";
     TILES = "tiles";
+    TOP_K = "top_k";
+    TOP_K_GROUPS = "top_k_groups";
     WEIGHTS = "weights";
 }

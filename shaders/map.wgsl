@@ -1,5 +1,5 @@
-// Whatever works number by number: maps, RoPE, cache writes, slices and sums of a few rows.
-// `raw` is generated for the operation, and a thread emits one pair.
+// The elementwise kernel: maps, RoPE, KV cache writes, slices and sums of a few rows. `raw` is
+// generated for the operation, and a thread emits one pair of neighbouring values.
 
 fn run(group: u32, thread: u32) {
     let index = group * THREADS + thread;

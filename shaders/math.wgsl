@@ -1,11 +1,12 @@
-// The functions of the expression language that WGSL lacks, or has only for small arguments.
+// The functions of the IR's expressions that WGSL lacks, or gets right only for small arguments.
 
-// Some drivers divide one exponential by another, and get NaN. Past 10 the result rounds to 1.
+// Some drivers divide one exponential by another, which gives NaN for a large argument. Past 10 the
+// result rounds to 1 anyway.
 fn safe_tanh(x: f32) -> f32 {
     return tanh(clamp(x, -10.0, 10.0));
 }
 
-// An overflow is not bound to give infinity in WGSL, so there must be none.
+// WGSL does not guarantee that an overflow gives infinity, so the exponent is clamped.
 fn sigmoid(x: f32) -> f32 {
     return 1.0 / (1.0 + exp(min(-x, 80.0)));
 }
@@ -36,7 +37,8 @@ fn gelu_erf(x: f32) -> f32 {
     return x * select(tail, 1.0 - tail, x > 0.0);
 }
 
-// Some drivers pack by truncating, which would bias a cache. So round to nearest even first.
+// Packs two f16. Some drivers truncate, which would bias the KV cache, so this rounds to nearest
+// even first.
 fn pack_rounded(pair: vec2f) -> u32 {
     const LARGEST_F16 = 65504.0;
     let bits = bitcast<vec2u>(clamp(pair, vec2f(-LARGEST_F16), vec2f(LARGEST_F16)));

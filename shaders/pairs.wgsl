@@ -1,15 +1,16 @@
-// Writes the numbers of finished.wgsl, two neighbours to a thread, since that is a word of a cache.
-// A pair never crosses a multiple of SPAN, so the last of an odd span is a single number.
+// Writes the results of epilogue.wgsl. A thread writes two neighbouring values, since they make one
+// word of an f16 KV cache. A pair never crosses a multiple of SEGMENT, so a segment of odd length
+// ends in a single value.
 
-const SPAN_PAIRS = (SPAN + 1u) / 2u;
+const SEGMENT_PAIRS = (SEGMENT + 1u) / 2u;
 
 fn emit(row: u32, pair: u32) {
-    let at = pair % SPAN_PAIRS * 2u;
-    let col = pair / SPAN_PAIRS * SPAN + at;
-    let is_whole = SPAN % 2u == 0u || at + 1u < SPAN;
-    var y = vec2f(finished(row, col), 0.0);
+    let at = pair % SEGMENT_PAIRS * 2u;
+    let col = pair / SEGMENT_PAIRS * SEGMENT + at;
+    let is_whole = SEGMENT % 2u == 0u || at + 1u < SEGMENT;
+    var y = vec2f(with_epilogue(row, col), 0.0);
     if is_whole {
-        y.y = finished(row, col + 1u);
+        y.y = with_epilogue(row, col + 1u);
     }
 #if CACHE
     write_cache(row, col, y);

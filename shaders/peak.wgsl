@@ -1,5 +1,6 @@
-// The kernels that measure a device: one that fills a buffer with noise, which no memory can
-// compress, one that reads it, and one that does nothing but multiply and add.
+// The microbenchmarks that measure a device's peak rates. FILLS fills a buffer with noise, which
+// defeats memory compression, and READS reads it, VECTORS vectors to a thread. The third variant
+// only multiplies and adds in registers.
 
 fn run(group: u32, thread: u32) {
     let first = group * THREADS * VECTORS + thread;
@@ -13,7 +14,7 @@ fn run(group: u32, thread: u32) {
     for (var i = 0u; i < VECTORS; i++) { // unroll
         all += data[first + i * THREADS];
     }
-    // Never, but the compiler cannot know.
+    // This is never true, but it keeps the compiler from removing the loads.
     if (all.x | all.y | all.z | all.w) == step.serial {
         data[first] = all;
     }
@@ -23,7 +24,7 @@ fn run(group: u32, thread: u32) {
     for (var i = 0u; i < 8u; i++) { // unroll
         sums[i] = vec4f(vec4u(thread + i) + vec4u(0u, 8u, 16u, 24u));
     }
-    for (var turn = 0u; turn < TURNS; turn++) {
+    for (var iteration = 0u; iteration < ITERATIONS; iteration++) {
         for (var i = 0u; i < 32u; i++) { // unroll
             sums[i % 8u] = fma(sums[i % 8u], factor, factor);
         }

@@ -1,5 +1,5 @@
-// Reads activations four numbers at a time. From column START on, a row is cut into heads of LEN
-// numbers, and past the end of a head there are zeros.
+// Reads activations four at a time. From column START on, a row is divided into heads of LEN
+// values. Reading past the end of a head gives zeros.
 
 fn read(row: u32, head: u32, quad: u32) -> vec4f {
     let first = row * STRIDE + START + head * LEN;
@@ -8,7 +8,7 @@ fn read(row: u32, head: u32, quad: u32) -> vec4f {
 #else
     let cols = 4u * quad + vec4u(0u, 1u, 2u, 3u);
     let at = first + min(cols, vec4u(LEN - 1u));
-    let numbers = vec4f(load(at.x), load(at.y), load(at.z), load(at.w));
-    return select(vec4f(), numbers, cols < vec4u(LEN));
+    let values = vec4f(load(at.x), load(at.y), load(at.z), load(at.w));
+    return select(vec4f(), values, cols < vec4u(LEN));
 #endif
 }

@@ -1,13 +1,14 @@
-// Mamba 2's scan and the gated delta rule.
+// Mamba 2's selective scan and, with DELTA, the gated delta rule.
 //
-// Each column of a head's state changes by itself, and gives one number of the result. A team of
-// TEAM threads keeps a column in registers, HELD quads to a thread, through all of a sequence's
-// tokens. A slot has the first quad of every thread, then the second, and so on.
+// Each column of a head's state evolves independently, and gives one value of the result. A
+// reduction group of REDUCE_WIDTH threads keeps a column in registers, THREAD_QUADS quads to a
+// thread, through all of a sequence's tokens. A state slot holds the first quad of every thread,
+// then the second, and so on.
 
-alias Share = array<vec4f, HELD>;
+alias StateSlice = array<vec4f, THREAD_QUADS>;
 
 const COLUMNS = HEADS * VALUE_DIM;
-const SEQUENCE_GROUPS = (COLUMNS * TEAM + THREADS - 1u) / THREADS;
+const SEQUENCE_GROUPS = (COLUMNS * REDUCE_WIDTH + THREADS - 1u) / THREADS;
 
 fn key_head(head: u32) -> u32 {
 #if CYCLIC
@@ -17,37 +18,37 @@ fn key_head(head: u32) -> u32 {
 #endif
 }
 
-// Takes in one token, and returns the column's number of the result.
-fn advance(state: ptr<function, Share>, row: u32, column: u32, thread: u32) -> f32 {
+// Updates the state with one token, and returns the column's output.
+fn advance(state: ptr<function, StateSlice>, row: u32, column: u32, thread: u32) -> f32 {
     let head = column / VALUE_DIM;
     let v = value(row, column);
-    var k: Share;
-    var q: Share;
-    for (var i = 0u; i < HELD; i++) { // unroll
-        k[i] = read_keys(row, key_head(head), thread % TEAM + i * TEAM);
-        q[i] = read_queries(row, key_head(head), thread % TEAM + i * TEAM);
+    var k: StateSlice;
+    var q: StateSlice;
+    for (var i = 0u; i < THREAD_QUADS; i++) { // unroll
+        k[i] = read_keys(row, key_head(head), thread % REDUCE_WIDTH + i * REDUCE_WIDTH);
+        q[i] = read_queries(row, key_head(head), thread % REDUCE_WIDTH + i * REDUCE_WIDTH);
     }
 #if DELTA
     var dots = vec3f();
-    for (var i = 0u; i < HELD; i++) { // unroll
+    for (var i = 0u; i < THREAD_QUADS; i++) { // unroll
         dots += vec3f(dot(k[i], k[i]), dot(q[i], q[i]), dot((*state)[i], k[i]));
     }
-    dots = team_sum(vec4f(dots, 0.0), thread, 1u, TEAM).xyz;
-    let to_unit = inverseSqrt(dots.xy + EPS);
-    let kept = exp(decay(row, head));
-    let added = beta(row, head) * (v - kept * dots.z * to_unit.x) * to_unit.x;
+    dots = reduce_sum(vec4f(dots, 0.0), thread, 1u, REDUCE_WIDTH).xyz;
+    let inverse_norms = inverseSqrt(dots.xy + EPS);
+    let retention = exp(decay(row, head));
+    let update = beta(row, head) * (v - retention * dots.z * inverse_norms.x) * inverse_norms.x;
 #else
-    let kept = exp(dt(row, head) * rate(head));
-    let added = dt(row, head) * v;
+    let retention = exp(dt(row, head) * rate(head));
+    let update = dt(row, head) * v;
 #endif
     var y = 0.0;
-    for (var i = 0u; i < HELD; i++) { // unroll
-        (*state)[i] = kept * (*state)[i] + added * k[i];
+    for (var i = 0u; i < THREAD_QUADS; i++) { // unroll
+        (*state)[i] = retention * (*state)[i] + update * k[i];
         y += dot((*state)[i], q[i]);
     }
-    y = team_sum(vec4f(y), thread, 1u, TEAM).x;
+    y = reduce_sum(vec4f(y), thread, 1u, REDUCE_WIDTH).x;
 #if DELTA
-    return y * to_unit.y * inverseSqrt(f32(KEY_DIM));
+    return y * inverse_norms.y * inverseSqrt(f32(KEY_DIM));
 #else
     return y + skip(head) * v;
 #endif
@@ -57,28 +58,28 @@ fn run(group: u32, thread: u32) {
     if group / SEQUENCE_GROUPS >= step.sequences {
         return;
     }
-    let own = sequence(group / SEQUENCE_GROUPS);
+    let seq = sequence(group / SEQUENCE_GROUPS);
     let index = group % SEQUENCE_GROUPS * THREADS + thread;
-    // A team without a column still has to reach the barriers.
-    let has_column = index < COLUMNS * TEAM;
-    let column = min(index / TEAM, COLUMNS - 1u);
-    let slot = own.slot * HELD * COLUMNS * TEAM + index;
+    // Threads past the last column must still reach the barriers.
+    let has_column = index < COLUMNS * REDUCE_WIDTH;
+    let column = min(index / REDUCE_WIDTH, COLUMNS - 1u);
+    let slot = seq.slot * THREAD_QUADS * COLUMNS * REDUCE_WIDTH + index;
 
-    var state = Share();
-    if has_column && own.position > 0u {
-        for (var i = 0u; i < HELD; i++) { // unroll
-            state[i] = load_slot(slot + i * COLUMNS * TEAM);
+    var state = StateSlice();
+    if has_column && seq.position > 0u {
+        for (var i = 0u; i < THREAD_QUADS; i++) { // unroll
+            state[i] = load_slot(slot + i * COLUMNS * REDUCE_WIDTH);
         }
     }
-    for (var row = own.first_row; row < own.first_row + own.rows; row++) {
+    for (var row = seq.first_row; row < seq.first_row + seq.rows; row++) {
         let y = advance(&state, row, column, thread);
-        if has_column && thread % TEAM == 0u {
+        if has_column && thread % REDUCE_WIDTH == 0u {
             write(row, column, y);
         }
     }
     if has_column {
-        for (var i = 0u; i < HELD; i++) { // unroll
-            store_slot(slot + i * COLUMNS * TEAM, state[i]);
+        for (var i = 0u; i < THREAD_QUADS; i++) { // unroll
+            store_slot(slot + i * COLUMNS * REDUCE_WIDTH, state[i]);
         }
     }
 }

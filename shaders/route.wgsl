@@ -1,21 +1,22 @@
-// Chooses the TOP best of EXPERTS experts. A workgroup takes a row of logits.
+// The MoE router: chooses the TOP_K highest-scoring of EXPERTS experts. A workgroup takes one
+// token's row of logits.
 //
-// There is no sort and no chain of TOP reductions: each expert counts those that beat it, and that
-// rank is its place in the result. Scores are compared as integers, so that even NaNs get ranks of
-// their own and every place is filled.
+// There is no sort and no chain of TOP_K reductions: each expert counts those that precede it, and
+// that rank is its index in the result. Scores are compared as integers, so that even NaNs get
+// distinct ranks and every index is filled.
 
-const OUT_OF_THE_RUNNING = 0u;
+const EXCLUDED = 0u;
 
 var<workgroup> keys: array<u32, EXPERTS>;
-var<workgroup> chosen_gates: array<f32, TOP>;
+var<workgroup> chosen_gates: array<f32, TOP_K>;
 
-// Keeps the order of floats.
+// Maps a score to an integer that sorts in the same order, and above EXCLUDED.
 fn to_key(score: f32) -> u32 {
     let bits = bitcast<u32>(score);
-    return max(select(bits | 0x80000000u, ~bits, bits >= 0x80000000u), OUT_OF_THE_RUNNING + 1u);
+    return max(select(bits | 0x80000000u, ~bits, bits >= 0x80000000u), EXCLUDED + 1u);
 }
 
-fn beats(key: u32, index: u32, other_key: u32, other_index: u32) -> u32 {
+fn precedes(key: u32, index: u32, other_key: u32, other_index: u32) -> u32 {
     return u32(key > other_key || (key == other_key && index < other_index));
 }
 
@@ -28,42 +29,43 @@ fn to_score(key: u32) -> f32 {
     return bitcast<f32>(select(~key, key & 0x7fffffffu, key >= 0x80000000u));
 }
 
-fn drop_weak_groups(thread: u32) {
+fn keep_top_groups(thread: u32) {
     for (var group = thread; group < GROUPS; group += THREADS) {
-        var best = vec2u();
+        var top2 = vec2u();
         for (var i = 0u; i < GROUP; i++) {
             let key = keys[group * GROUP + i];
-            best = vec2u(max(best.x, key), max(best.y, min(best.x, key)));
+            top2 = vec2u(max(top2.x, key), max(top2.y, min(top2.x, key)));
         }
-        group_keys[group] = to_key(to_score(best.x) + select(0.0, to_score(best.y), BEST == 2u));
+        group_keys[group] =
+            to_key(to_score(top2.x) + select(0.0, to_score(top2.y), GROUP_TOP_K == 2u));
     }
     workgroupBarrier();
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         var rank = 0u;
         for (var other = 0u; other < GROUPS; other++) {
-            rank += beats(group_keys[other], other, group_keys[expert / GROUP], expert / GROUP);
+            rank += precedes(group_keys[other], other, group_keys[expert / GROUP], expert / GROUP);
         }
         if rank >= TOP_GROUPS {
-            keys[expert] = OUT_OF_THE_RUNNING;
+            keys[expert] = EXCLUDED;
         }
     }
     workgroupBarrier();
 }
 #endif
 
-// The highest logit of a row, and the denominator of its softmax.
+// Returns the maximum logit of a row, and the denominator of its softmax.
 fn softmax_terms(row: u32, thread: u32) -> vec2f {
 #if SOFTMAX
-    var peak = logit(row, 0u);
+    var max_logit = logit(row, 0u);
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
-        peak = max(peak, logit(row, expert));
+        max_logit = max(max_logit, logit(row, expert));
     }
-    peak = team_max(vec4f(peak), thread, THREADS).x;
+    max_logit = reduce_max(vec4f(max_logit), thread, THREADS).x;
     var total = 0.0;
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
-        total += exp(logit(row, expert) - peak);
+        total += exp(logit(row, expert) - max_logit);
     }
-    return vec2f(peak, team_sum(vec4f(total), thread, 1u, THREADS).x);
+    return vec2f(max_logit, reduce_sum(vec4f(total), thread, 1u, THREADS).x);
 #else
     return vec2f();
 #endif
@@ -87,31 +89,31 @@ fn run(row: u32, thread: u32) {
     }
     workgroupBarrier();
 #if GROUPED
-    drop_weak_groups(thread);
+    keep_top_groups(thread);
 #endif
 
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         let key = keys[expert];
         var rank = 0u;
         for (var other = 0u; other < EXPERTS; other++) {
-            rank += beats(keys[other], other, key, expert);
+            rank += precedes(keys[other], other, key, expert);
         }
-        if rank < TOP {
-            store_expert(row * TOP + rank, expert);
+        if rank < TOP_K {
+            store_expert(row * TOP_K + rank, expert);
             chosen_gates[rank] = gate(row, expert, terms);
         }
     }
     workgroupBarrier();
 
-    if thread < TOP {
+    if thread < TOP_K {
         var weight = chosen_gates[thread];
 #if NORMALIZE
         var total = 0.0;
-        for (var rank = 0u; rank < TOP; rank++) {
+        for (var rank = 0u; rank < TOP_K; rank++) {
             total += chosen_gates[rank];
         }
         weight /= max(total, 1e-20);
 #endif
-        store_weight(row * TOP + thread, weight);
+        store_weight(row * TOP_K + thread, weight);
     }
 }

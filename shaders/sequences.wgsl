@@ -5,6 +5,7 @@ struct Sequence {
     rows: u32,
     // The position of its first row.
     position: u32,
+    // Its slot of recurrent state.
     slot: u32,
     // Where its page tables start in `inputs`.
     tables: u32,

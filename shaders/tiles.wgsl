@@ -1,15 +1,15 @@
-// How every GEMM divides its work.
+// The tiling that every GEMM kernel shares.
 //
-// A workgroup is ACROSS by DOWN threads, and takes a tile of 2 * ACROSS quads of weight rows by
-// TILE_TOKENS tokens. Quads come in pairs `a` and `b`: with TWIN weights the same rows of gate and
-// up, and otherwise ACROSS quads apart. `decode_pair` and `finish` go to the piece that a tile is
-// in, as in gemv.wgsl.
+// A workgroup is THREADS_X by THREADS_Y threads, and takes a tile of 2 * THREADS_X quads of weight
+// rows by TILE_TOKENS tokens. A thread has a pair of quads, `a` and `b`. In a GATED branch they are
+// the same rows of the gate and up weights; otherwise they lie THREADS_X quads apart. `decode_pair`
+// and `epilogue` forward to the branch that a tile is in, as in gemv.wgsl.
 //
-// With SPLIT, where there are fewer than FILL tiles, several workgroups share the blocks of one.
-// Each leaves a part, and gemm_join.wgsl adds those up.
+// With SPLIT_K, if there are fewer than MIN_WORKGROUPS tiles, several workgroups divide the blocks
+// of one tile. Each writes partial sums, and gemm_reduce.wgsl adds those up.
 
-const DOWN = 8u;
-const TILE_TOKENS = DOWN * TOKENS;
+const THREADS_Y = 8u;
+const TILE_TOKENS = THREADS_Y * TOKENS;
 
 // Up to TILE_TOKENS rows of the result that use one matrix of the stack.
 struct Job {
@@ -19,7 +19,7 @@ struct Job {
 }
 
 #if EXPERTS
-// group_experts.wgsl has the layout.
+// group_experts.wgsl describes the layout of the jobs.
 fn find_job(index: u32) -> Job {
     if index >= grouped(0u) {
         return Job();
@@ -42,11 +42,11 @@ fn result_row(job: Job, token: u32) -> u32 {
 }
 #endif
 
-// `Split::count` in lower/gemm.rs is the same.
+// This must agree with `SplitK::count` in src/gpu/lower/gemm.rs.
 fn splits() -> u32 {
-#if SPLIT
+#if SPLIT_K
     let tiles = UNITS * MATRICES * div_ceil(row_count(), TILE_TOKENS);
-    return clamp(FILL / tiles, 1u, MOST_SPLITS);
+    return clamp(MIN_WORKGROUPS / tiles, 1u, MAX_SPLITS);
 #else
     return 1u;
 #endif
@@ -70,55 +70,57 @@ fn is_idle(work: Work) -> bool {
     return work.job.count == 0u || work.job.matrix - FIRST_MATRIX >= MATRICES;
 }
 
-// The row of the input for a token of the tile. Tokens past the last repeat it.
+// Returns the row of the input for a token of the tile. Tokens past the end repeat the last one.
 fn x_row(job: Job, token: u32) -> u32 {
     return result_row(job, min(token, job.count - 1u)) / REPEATS;
 }
 
-// The same among the heads that stage.wgsl leaves.
+// Like `x_row`, but returns the index among the heads that stage.wgsl wrote.
 fn staged_row(job: Job, token: u32) -> u32 {
     return x_row(job, token) * HEADS + job.matrix * BY_HEAD;
 }
 
-fn part_index(group: u32, across: u32, token: u32) -> u32 {
-    return 2u * ((group * TILE_TOKENS + token) * ACROSS + across);
+fn partial_index(group: u32, tx: u32, token: u32) -> u32 {
+    return 2u * ((group * TILE_TOKENS + token) * THREADS_X + tx);
 }
 
-fn conclude(work: Work, across: u32, token: u32, sums: mat2x4f) {
+fn tile_epilogue(work: Work, tx: u32, token: u32, sums: mat2x4f) {
     let row = result_row(work.job, token);
-#if TWIN
-    finish(work.tile, across, work.job.matrix, row, sums[0], sums[1]);
+#if GATED
+    epilogue(work.tile, tx, work.job.matrix, row, sums[0], sums[1]);
 #else
-    finish(work.tile, across, work.job.matrix, row, sums[0], vec4f());
-    finish(work.tile, across + ACROSS, work.job.matrix, row, sums[1], vec4f());
+    epilogue(work.tile, tx, work.job.matrix, row, sums[0], vec4f());
+    epilogue(work.tile, tx + THREADS_X, work.job.matrix, row, sums[1], vec4f());
 #endif
 }
 
-#if !JOINS
-// Takes a pair of quads' sums over the work's blocks.
-fn deliver(work: Work, across: u32, token: u32, raw: mat2x4f) {
+#if !EPILOGUE_ONLY
+// Takes a pair of quads' sums over this workgroup's blocks, and either stores them as partial sums
+// or runs the epilogue.
+fn store_sums(work: Work, tx: u32, token: u32, raw: mat2x4f) {
 #if HALF
-    let shift = staged(staged_row(work.job, token) * ROW_FOURS + 8u * BLOCKS).x;
+    let shift = staged(staged_row(work.job, token) * ROW_VECS + 8u * BLOCKS).x;
     let sums = raw * ldexp(1.0f, i32(shift));
 #else
     let sums = raw;
 #endif
-#if SPLIT
+#if SPLIT_K
     if splits() > 1u {
-        store_part(part_index(work.group, across, token), sums[0]);
-        store_part(part_index(work.group, across, token) + 1u, sums[1]);
+        store_partial(partial_index(work.group, tx, token), sums[0]);
+        store_partial(partial_index(work.group, tx, token) + 1u, sums[1]);
         return;
     }
 #endif
-    conclude(work, across, token, sums);
+    tile_epilogue(work, tx, token, sums);
 }
 
-// For a thread that has tokens `down`, `down + DOWN` and so on.
-fn deliver_all(work: Work, across: u32, down: u32, all: array<mat2x4f, TOKENS>) {
-    // The sums shift down, so that they stay in registers with only one copy of the epilogue.
+// Stores the sums of a thread that has tokens `ty`, `ty + THREADS_Y` and so on.
+fn store_all_sums(work: Work, tx: u32, ty: u32, all: array<mat2x4f, TOKENS>) {
+    // The array is shifted and not indexed, so that it stays in registers without unrolling the
+    // epilogue.
     var sums = all;
-    for (var token = down; token < work.job.count; token += DOWN) {
-        deliver(work, across, token, sums[0]);
+    for (var token = ty; token < work.job.count; token += THREADS_Y) {
+        store_sums(work, tx, token, sums[0]);
         for (var i = 0u; i < TOKENS; i++) { // unroll
             sums[i] = sums[min(i + 1u, TOKENS - 1u)];
         }

@@ -1,12 +1,13 @@
-// Decodes one weight matrix: with codebook.wgsl, the only code that knows an encoding. The layout
-// is in src/quant/layout.rs.
-// Floats are the simplest case of it, with 16 or 32 words to a block and no scales.
+// Dequantises one weight matrix. This and codebook.wgsl are the only shaders that know an encoding;
+// src/formats/quant/layout.rs defines the layout. Floats are its simplest case, with 16 or 32 words
+// to a block and no scales.
 //
 // A kernel calls `prepare` once, `locate` for a block, then `levels` and `scales` for each four
-// columns of it. Calls that need the same word load it once, as there is no store between them.
+// columns of it. The compiler merges loads of the same word, as no store comes between them.
 
 #if TABLE
-// Indexing a constant array would cost a chain of selects, or scratch memory.
+// The table is in workgroup memory because indexing a constant array would cost a chain of selects,
+// or scratch memory.
 var<workgroup> table: array<f32, 16>;
 #endif
 
@@ -20,9 +21,9 @@ fn prepare(thread: u32) {
 }
 
 fn locate(strip: u32, quad: u32, block: u32) -> Block {
-    let span = (strip * SPANS + block / SPAN_BLOCKS) * SPAN_BYTES;
-    let groups = span + HEADER_BYTES + block % SPAN_BLOCKS * BLOCK_BYTES;
-    return Block(quad, span, groups, groups + GROUP_BYTES);
+    let super_block = (strip * SUPER_BLOCKS + block / SUB_BLOCKS) * SUPER_BLOCK_BYTES;
+    let groups = super_block + HEADER_BYTES + block % SUB_BLOCKS * BLOCK_BYTES;
+    return Block(quad, super_block, groups, groups + GROUP_BYTES);
 }
 
 fn word(block: Block, index: u32) -> vec4u {
@@ -30,9 +31,9 @@ fn word(block: Block, index: u32) -> vec4u {
 }
 
 #if CODED
-// The bits that one plane has of four columns' codes, a column to a byte.
-fn plane(block: Block, first_word: u32, width: u32, four: u32) -> vec4u {
-    let bits = word(block, first_word + four * width / 8u) >> vec4u(four * width % 8u);
+// Returns the bits that one bit plane holds of four columns' codes, one column to a byte.
+fn plane(block: Block, first_word: u32, width: u32, col4: u32) -> vec4u {
+    let bits = word(block, first_word + col4 * width / 8u) >> vec4u(col4 * width % 8u);
     return bits & vec4u(0x01010101u * ((1u << width) - 1u));
 }
 
@@ -45,8 +46,8 @@ fn level(codes: vec4u, byte: u32) -> vec4f {
 #endif
 }
 
-#if SPAN_SCALE
-fn halves(block: Block, at: u32) -> vec4f {
+#if SUPER_BLOCK_SCALE
+fn load_f16(block: Block, at: u32) -> vec4f {
     let eight = load(at * (LANES / 16u) + block.quad / 2u);
     let own = select(eight.xy, eight.zw, block.quad % 2u == 1u);
     return vec4f(unpack2x16float(own.x), unpack2x16float(own.y));
@@ -54,7 +55,8 @@ fn halves(block: Block, at: u32) -> vec4f {
 #endif
 
 #if GROUP_SCALE
-// Each byte comes at the top of its word, so one shift extends it with or without a sign.
+// Returns each row's byte at the top of its word, so that one shift can zero-extend or sign-extend
+// it.
 fn bytes(block: Block, at: u32) -> vec4u {
     let own = load(at * (LANES / 16u) + block.quad / 4u)[block.quad % 4u];
     return vec4u(own) << vec4u(24u, 16u, 8u, 0u);
@@ -62,26 +64,26 @@ fn bytes(block: Block, at: u32) -> vec4u {
 #endif
 #endif
 
-// The levels of columns `4 * four` to `4 * four + 3` of a block.
-fn levels(block: Block, four: u32) -> Levels {
+// Returns the levels of columns `4 * col4` to `4 * col4 + 3` of a block.
+fn levels(block: Block, col4: u32) -> Levels {
 #if CODED
 #if CODEBOOK
-    let codes = looked_up(block, four);
+    let codes = look_up_codes(block, col4);
 #else
-    var codes = plane(block, 0u, LOW_BITS, four) * LEVEL_STEP;
+    var codes = plane(block, 0u, LOW_BITS, col4) * LEVEL_STEP;
 #endif
 #if TWO_PLANES
-    codes |= plane(block, LOW_BITS, HIGH_BITS, four) << vec4u(LOW_BITS);
+    codes |= plane(block, LOW_BITS, HIGH_BITS, col4) << vec4u(LOW_BITS);
 #endif
-#if BYTES
-    // The dot product is signed, so codes of eight bits lose 128, as ZERO has.
+#if INT8
+    // The dot product is signed, so 128 is subtracted from 8-bit codes, as it was from ZERO.
     return codes ^ vec4u(select(0u, 0x80808080u, LOW_BITS == 8u));
 #else
     return mat4x4f(level(codes, 0u), level(codes, 1u), level(codes, 2u), level(codes, 3u));
 #endif
 #elif F16
-    let left = word(block, 2u * four);
-    let right = word(block, 2u * four + 1u);
+    let left = word(block, 2u * col4);
+    let right = word(block, 2u * col4 + 1u);
     return transpose(mat4x4f(
         vec4f(unpack2x16float(left.x), unpack2x16float(right.x)),
         vec4f(unpack2x16float(left.y), unpack2x16float(right.y)),
@@ -89,8 +91,8 @@ fn levels(block: Block, four: u32) -> Levels {
         vec4f(unpack2x16float(left.w), unpack2x16float(right.w)),
     ));
 #elif BF16
-    let left = word(block, 2u * four);
-    let right = word(block, 2u * four + 1u);
+    let left = word(block, 2u * col4);
+    let right = word(block, 2u * col4 + 1u);
     return mat4x4f(
         bitcast<vec4f>(left << vec4u(16u)),
         bitcast<vec4f>(left & vec4u(0xffff0000u)),
@@ -99,35 +101,35 @@ fn levels(block: Block, four: u32) -> Levels {
     );
 #else
     return mat4x4f(
-        bitcast<vec4f>(word(block, 4u * four)),
-        bitcast<vec4f>(word(block, 4u * four + 1u)),
-        bitcast<vec4f>(word(block, 4u * four + 2u)),
-        bitcast<vec4f>(word(block, 4u * four + 3u)),
+        bitcast<vec4f>(word(block, 4u * col4)),
+        bitcast<vec4f>(word(block, 4u * col4 + 1u)),
+        bitcast<vec4f>(word(block, 4u * col4 + 2u)),
+        bitcast<vec4f>(word(block, 4u * col4 + 3u)),
     );
 #endif
 }
 
-// The scales of the group that those columns belong to.
-fn scales(block: Block, four: u32) -> Scales {
+// Returns the scales of the group that contains those four columns.
+fn scales(block: Block, col4: u32) -> Scales {
     var scale = vec4f(1.0);
-    var least = vec4f();
+    var offset = vec4f();
 #if CODED
-#if SPAN_SCALE
-    scale = halves(block, block.span);
+#if SUPER_BLOCK_SCALE
+    scale = load_f16(block, block.super_block);
 #endif
 #if MIN
-    least = halves(block, block.span + 2u);
+    offset = load_f16(block, block.super_block + 2u);
 #endif
 #if CODEBOOK
-    scale *= odd_scale(block, four);
+    scale *= odd_scale(block, col4);
 #elif GROUP_SCALE
-    let at = block.groups + 4u * four / GROUP * (GROUP_BYTES * GROUP / 32u);
+    let at = block.groups + 4u * col4 / GROUP * (GROUP_BYTES * GROUP / 32u);
     let first = bytes(block, at);
 #if NIBBLES
     scale *= vec4f((first >> vec4u(24u)) & vec4u(15u));
-    least *= vec4f(first >> vec4u(28u));
+    offset *= vec4f(first >> vec4u(28u));
 #elif E8M0
-    // The two lowest exponents are subnormal, which a GPU takes for zero.
+    // The two lowest exponents give subnormal scales, which a GPU flushes to zero.
     scale *= bitcast<vec4f>((max(first >> vec4u(24u), vec4u(1u)) - 1u) << vec4u(23u));
 #elif E4M3
     let byte = first >> vec4u(24u);
@@ -136,18 +138,18 @@ fn scales(block: Block, four: u32) -> Scales {
 #else
     scale *= vec4f(bitcast<vec4i>(first) >> vec4u(24u));
 #if MIN
-    least *= vec4f(bitcast<vec4i>(bytes(block, at + 1u)) >> vec4u(24u));
+    offset *= vec4f(bitcast<vec4i>(bytes(block, at + 1u)) >> vec4u(24u));
 #endif
 #endif
 #endif
 #if !MIN
-    least = scale * ZERO;
+    offset = scale * ZERO;
 #endif
 #endif
-    return Scales(scale, least);
+    return Scales(scale, offset);
 }
 
-// The weights themselves; with BYTES, their levels and scales.
-fn decode(block: Block, four: u32) -> Decoded {
-    return scaled(levels(block, four), scales(block, four));
+// Returns the dequantised weights or, with INT8, their levels and scales.
+fn decode(block: Block, col4: u32) -> Decoded {
+    return scaled(levels(block, col4), scales(block, col4));
 }

@@ -1,4 +1,4 @@
-//! How a weight lies on the device: its strips, the order of its rows, and its shards.
+//! The layout of a weight on the device: its strips, the order of its rows, and its shards.
 
 use std::ops::Range;
 
@@ -11,8 +11,9 @@ use kiln_ir::Weight;
 
 use super::wgsl::Source;
 
-/// The rows in a strip, and so of a GEMV's workgroup: a power of two, from 16. That is the fewest
-/// for which a byte of each row fills a vector, and it gives a small matrix the most workgroups.
+/// The number of rows in a strip, and so in a GEMV's workgroup. It must be a power of two, and at
+/// least 16 so that one byte of each row fills a vector. The smallest such value gives a small
+/// matrix the most workgroups.
 pub const LANES: usize = 16;
 
 #[derive(Clone)]
@@ -25,15 +26,16 @@ pub struct Matrix {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum RowOrder {
     Natural,
-    /// In each `head`, rows `2i, 2i + 1, pairs + 2i, pairs + 2i + 1` make quad `i`, so that one
-    /// thread has both numbers of RoPE's pairs. `pairs` is even.
+    /// The order for NeoX-style RoPE. In each `head`, rows `2i, 2i + 1, pairs + 2i, pairs + 2i +
+    /// 1` make quad `i`, so that one thread has both values of each pair. `pairs` is even.
     Halves {
         head: usize,
         pairs: usize,
     },
 }
 
-/// What one buffer holds: the same strips of each of some matrices of a stack.
+/// The part of a weight that one buffer holds: the same range of strips from each of a range of
+/// matrices.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Shard {
     pub matrices: Range<usize>,
@@ -41,7 +43,8 @@ pub struct Shard {
 }
 
 impl RowOrder {
-    /// The row that is stored in place `place`. `columns` in shaders/piece.wgsl is the same.
+    /// Returns the row that is stored at index `place`. This must agree with `columns` in
+    /// shaders/branch.wgsl.
     fn row(self, place: usize) -> usize {
         match self {
             Self::Halves { head, pairs } if place % head < 2 * pairs => {
@@ -81,7 +84,7 @@ impl Matrix {
         self.weight.cols.div_ceil(BLOCK)
     }
 
-    /// In one matrix of the stack.
+    /// The number of strips in one matrix of the stack.
     pub fn strips(&self) -> usize {
         self.weight.rows.div_ceil(LANES)
     }
@@ -91,7 +94,8 @@ impl Matrix {
         Layout { encoding, lanes }.strip_bytes(self.blocks() * BLOCK)
     }
 
-    /// What each of its buffers holds before the strips.
+    /// The codebook that each of the weight's buffers holds before the strips. Most formats have
+    /// none.
     pub fn codebook(&self) -> &'static [u8] {
         match self.encoding {
             Encoding::Coded(Scheme {
@@ -106,14 +110,15 @@ impl Matrix {
         bytes.saturating_sub(self.codebook().len()) / self.strip_bytes()
     }
 
-    /// Cuts it into even shards of at most `most` strips, between matrices if a whole one fits.
-    pub fn shards(&self, most: usize) -> Vec<Shard> {
-        let cut = |len: usize, most: usize| {
-            let size = len.div_ceil(len.div_ceil(most.max(1)));
+    /// Cuts the weight into even shards of at most `max` strips, between matrices if a whole one
+    /// fits.
+    pub fn shards(&self, max: usize) -> Vec<Shard> {
+        let cut = |len: usize, max: usize| {
+            let size = len.div_ceil(len.div_ceil(max.max(1)));
             (0..len).step_by(size).map(move |at| at..len.min(at + size))
         };
-        let shards = cut(self.weight.stack, most / self.strips()).flat_map(|matrices| {
-            cut(self.strips(), most).map(move |strips| Shard {
+        let shards = cut(self.weight.stack, max / self.strips()).flat_map(|matrices| {
+            cut(self.strips(), max).map(move |strips| Shard {
                 matrices: matrices.clone(),
                 strips,
             })
@@ -145,7 +150,8 @@ impl Matrix {
         }
     }
 
-    /// Whether [`Self::take`] can convert these. Floats and reordered rows lie differently here.
+    /// Whether [`Self::take`] can convert these strips. It cannot for floats or reordered rows,
+    /// whose layout on the GPU is different.
     pub fn can_take(&self, packed: &Strips) -> bool {
         matches!(self.encoding, Encoding::Coded(_))
             && self.order == RowOrder::Natural
@@ -153,7 +159,8 @@ impl Matrix {
             && packed.layout.lanes.is_power_of_two()
     }
 
-    /// [`Self::pack`] from strips of another number of lanes, which only moves runs of bytes.
+    /// Like [`Self::pack`], but from strips that are already packed with another number of lanes,
+    /// so that it only has to move runs of bytes.
     pub fn take(&self, packed: Strips, shard: &Shard, index: usize, out: &mut [u8]) {
         let Encoding::Coded(scheme) = self.encoding else {
             unreachable!("`can_take` asks for codes")
@@ -172,7 +179,7 @@ impl Matrix {
         for row in (first..self.weight.rows.min(first + LANES)).step_by(run) {
             let strip =
                 &packed.bytes[(matrix * strips + row / lanes) * strip_bytes..][..strip_bytes];
-            // In bytes of one row.
+            // This offset counts the bytes of a single row.
             let mut at = 0;
             let mut copy = |(item, bytes): (usize, usize)| {
                 for start in (at..at + bytes).step_by(item) {
@@ -188,7 +195,7 @@ impl Matrix {
         }
     }
 
-    /// The columns that share their scales.
+    /// The number of columns that share their scales.
     pub fn group(&self) -> usize {
         match self.encoding {
             Encoding::Float(_) => BLOCK,
@@ -196,7 +203,7 @@ impl Matrix {
         }
     }
 
-    /// F32 would lose its precision, and BF16 its range.
+    /// Whether the weights can be rounded to f16. F32 would lose its precision, and BF16 its range.
     pub fn fits_f16(&self) -> bool {
         !matches!(self.encoding, Encoding::Float(Float::F32 | Float::BF16))
     }
@@ -207,13 +214,13 @@ impl Matrix {
             if level_step(&scheme).is_some() && (scheme.bits < 8 || !scheme.has_min()))
     }
 
-    /// shaders/weights.wgsl for this matrix, which is bound as `buffer`.
-    pub fn decoder(&self, buffer: &str, is_bytes: bool) -> Source {
+    /// Instantiates shaders/weights.wgsl for this matrix, which is bound as `buffer`.
+    pub fn decoder(&self, buffer: &str, is_int8: bool) -> Source {
         let mut source = Source::default();
         match self.encoding {
             Encoding::Coded(mut scheme) => {
-                // See `levels` in the template.
-                if is_bytes && scheme.bits == 8 {
+                // `levels` in the template subtracts 128 from the codes too, to make them signed.
+                if is_int8 && scheme.bits == 8 {
                     scheme.zero -= 128;
                 }
                 describe(&scheme, self.weight.cols, &mut source);
@@ -222,9 +229,9 @@ impl Matrix {
                 (source.flag("CODED", false).flag("TABLE", false))
                     .flag("F16", float == Float::F16)
                     .flag("BF16", float == Float::BF16)
-                    .int("SPANS", self.blocks())
-                    .int("SPAN_BLOCKS", 1)
-                    .int("SPAN_BYTES", BLOCK * float.bytes())
+                    .int("SUPER_BLOCKS", self.blocks())
+                    .int("SUB_BLOCKS", 1)
+                    .int("SUPER_BLOCK_BYTES", BLOCK * float.bytes())
                     .int("HEADER_BYTES", 0)
                     .int("BLOCK_BYTES", BLOCK * float.bytes())
                     .int("GROUP_BYTES", 0);
@@ -250,7 +257,8 @@ impl Matrix {
     }
 }
 
-/// What takes a code to its level, unless that needs a table. A table of two levels from 0 does not.
+/// Returns the factor that turns a code into its level, or `None` if that needs a table lookup. A
+/// table of two levels whose first is 0 needs none.
 fn level_step(scheme: &Scheme) -> Option<usize> {
     match scheme.table {
         None => Some(1),
@@ -263,7 +271,7 @@ fn level_step(scheme: &Scheme) -> Option<usize> {
 
 fn describe(scheme: &Scheme, cols: usize, source: &mut Source) {
     let (low, high) = scheme.planes();
-    // No wildcard, so that a new kind of scale cannot be taken for an integer.
+    // There is no wildcard arm, so that a new kind of scale cannot be mistaken for an integer.
     let (nibbles, e8m0, e4m3) = match scheme.group_scale {
         GroupScale::None | GroupScale::Int | GroupScale::IntAndMin => (false, false, false),
         GroupScale::Nibbles => (true, false, false),
@@ -276,15 +284,15 @@ fn describe(scheme: &Scheme, cols: usize, source: &mut Source) {
         .int("LEVEL_STEP", level_step(scheme).unwrap_or(1))
         .flag("CODEBOOK", scheme.codebook.is_some())
         .flag("TWO_PLANES", high > 0)
-        .flag("SPAN_SCALE", scheme.header_bytes() > 0)
+        .flag("SUPER_BLOCK_SCALE", scheme.header_bytes() > 0)
         .flag("MIN", scheme.has_min())
         .flag("GROUP_SCALE", scheme.group_bytes() > 0)
         .flag("NIBBLES", nibbles)
         .flag("E8M0", e8m0)
         .flag("E4M3", e4m3)
-        .int("SPANS", cols / scheme.span)
-        .int("SPAN_BLOCKS", scheme.span / BLOCK)
-        .int("SPAN_BYTES", scheme.span_bytes())
+        .int("SUPER_BLOCKS", cols / scheme.span)
+        .int("SUB_BLOCKS", scheme.span / BLOCK)
+        .int("SUPER_BLOCK_BYTES", scheme.span_bytes())
         .int("HEADER_BYTES", scheme.header_bytes())
         .int("BLOCK_BYTES", scheme.block_bytes())
         .int("GROUP_BYTES", scheme.group_bytes())

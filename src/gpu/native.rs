@@ -1,11 +1,12 @@
-//! What wgpu does not tell about an adapter, from the API beneath it.
+//! Queries the native graphics API for what wgpu does not report about an adapter.
 
-/// Nothing here is more than advice.
+/// Hints about an adapter. Correctness depends on none of them.
 #[derive(Default)]
 pub struct Native {
     /// The bytes that the driver would let this process allocate now.
     pub free_bytes: Option<usize>,
-    /// Whether a packed dot product is one instruction. WGSL has it everywhere, if only as twelve.
+    /// Whether a packed int8 dot product is one instruction. WGSL offers it everywhere, but may
+    /// emulate it with twelve.
     pub has_fast_int8: bool,
 }
 
@@ -26,7 +27,7 @@ pub fn ask(adapter: &wgpu::Adapter) -> Native {
 fn vulkan(adapter: &wgpu::Adapter) -> Option<Native> {
     use ash::{ext, khr, vk};
 
-    // SAFETY: the adapter is only asked questions, and nothing of it is destroyed.
+    // SAFETY: the adapter is only queried, and none of its handles is destroyed.
     let hal = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }?;
     let (shared, known) = (hal.shared_instance(), hal.physical_device_capabilities());
     let (instance, gpu) = (shared.raw_instance(), hal.raw_physical_device());
@@ -55,7 +56,7 @@ fn vulkan(adapter: &wgpu::Adapter) -> Option<Native> {
     let memory = memory.memory_properties;
     let heaps = memory.memory_heaps_as_slice().iter().enumerate();
     let local = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
-    // A second local heap is a window onto the first, and no more memory.
+    // A second device-local heap is a window onto the first, so the heaps must not be added up.
     let free = local.map(|(index, heap)| match has_budget {
         true => budget.heap_budget[index].saturating_sub(budget.heap_usage[index]),
         false => heap.size,
@@ -68,16 +69,17 @@ fn vulkan(adapter: &wgpu::Adapter) -> Option<Native> {
 
 #[cfg(windows)]
 fn dx12(adapter: &wgpu::Adapter) -> Option<Native> {
-    // SAFETY: the adapter is only asked questions, and nothing of it is destroyed.
+    // SAFETY: the adapter is only queried, and none of its handles is destroyed.
     let hal = unsafe { adapter.as_hal::<wgpu::hal::api::Dx12>() }?;
-    // The default group of segments is the local one.
+    // The default memory segment group is the local one.
     let memory = hal
         .raw_adapter()
         .query_video_memory_info(Default::default());
     let memory = memory.ok()?;
     Some(Native {
         free_bytes: Some(memory.Budget.saturating_sub(memory.CurrentUsage) as usize),
-        // DirectX does not say. The cards that have f16 are of the same years.
+        // DirectX does not report this. Support for f16 is a proxy, since it came in the same
+        // generations of cards.
         has_fast_int8: adapter.features().contains(wgpu::Features::SHADER_F16),
     })
 }
@@ -86,7 +88,7 @@ fn dx12(adapter: &wgpu::Adapter) -> Option<Native> {
 fn metal(adapter: &wgpu::Adapter) -> Option<Native> {
     use objc2_metal::MTLDevice;
 
-    // SAFETY: the adapter is only asked questions, and nothing of it is destroyed.
+    // SAFETY: the adapter is only queried, and none of its handles is destroyed.
     let hal = unsafe { adapter.as_hal::<wgpu::hal::api::Metal>() }?;
     let device = hal.raw_device();
     let most = device.recommendedMaxWorkingSetSize() as usize;

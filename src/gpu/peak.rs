@@ -1,4 +1,4 @@
-//! Measures how fast an adapter reads its memory, and multiplies and adds in f32.
+//! Measures an adapter's peak memory bandwidth, and its peak rate of f32 multiply-adds.
 
 use std::time::{Duration, Instant};
 
@@ -10,24 +10,25 @@ use super::Adapter;
 use super::blueprint::Module;
 use super::device::Device;
 use super::records::UNIFORM_BYTES;
-use super::schedule::MOST_THREADS;
+use super::schedule::MAX_THREADS;
 use super::wgsl::Source;
 
-/// Several times the largest cache of any card.
-const MOST_BYTES: usize = 512 << 20;
-/// What a thread reads.
+/// The size of the buffer that is read: several times the largest cache of any card.
+const MAX_BYTES: usize = 512 << 20;
+/// The number of 16-byte vectors that a thread reads.
 const VECTORS: usize = 8;
-/// How often a thread does 128 multiply-adds.
-const TURNS: usize = 64;
-/// Long enough for a card to raise its clocks, and for a submission's cost not to count.
-const LONG_ENOUGH: Duration = Duration::from_millis(100);
+/// The number of times that a thread does 128 multiply-adds.
+const ITERATIONS: usize = 64;
+/// A measurement runs long enough for a card to raise its clocks, and for the cost of a submission
+/// to be negligible.
+const MIN_DURATION: Duration = Duration::from_millis(100);
 
 pub fn measure(adapter: &Adapter) -> Result<Peak> {
-    const GROUP_BYTES: usize = MOST_THREADS * VECTORS * 16;
-    // A device of its own, which takes no model with it if memory runs out.
+    const GROUP_BYTES: usize = MAX_THREADS * VECTORS * 16;
+    // This opens a separate device, so that running out of memory does not lose a loaded model.
     let device = Device::open(adapter, "measuring its speed".into())?;
     let free = adapter.free_bytes().map_or(usize::MAX, |free| free / 2);
-    let bytes = MOST_BYTES.min(adapter.target().binding_bytes).min(free);
+    let bytes = MAX_BYTES.min(adapter.target().binding_bytes).min(free);
     let groups = (bytes / GROUP_BYTES).max(1);
     let data = device.buffer(groups * GROUP_BYTES, BufferUsages::STORAGE)?;
     let header = device.buffer(UNIFORM_BYTES as usize, BufferUsages::UNIFORM)?;
@@ -46,21 +47,21 @@ pub fn measure(adapter: &Adapter) -> Result<Peak> {
         device.wait().map(|()| started.elapsed())
     };
     let groups_a_second = |kernel, groups: usize| {
-        // The first run may still have to compile.
+        // The first run is not timed, since the driver may still have to compile the kernel.
         time(kernel, 1, 1)?;
         let mut times = 1;
-        while time(kernel, groups, times)? < LONG_ENOUGH && times < 1 << 12 {
+        while time(kernel, groups, times)? < MIN_DURATION && times < 1 << 12 {
             times *= 2;
         }
         let best = time(kernel, groups, times)?.min(time(kernel, groups, times)?);
         Result::<f64>::Ok((groups * times) as f64 / best.as_secs_f64())
     };
     time(0, groups, 1)?;
-    let busy = (8 * adapter.target().class.threads_in_flight() / MOST_THREADS).min(groups);
+    let busy = (8 * adapter.target().class.threads_in_flight() / MAX_THREADS).min(groups);
     Ok(Peak {
         device: adapter.name(),
         bytes: groups_a_second(1, groups)? * GROUP_BYTES as f64,
-        multiply_adds: groups_a_second(2, busy)? * (MOST_THREADS * TURNS * 128) as f64,
+        multiply_adds: groups_a_second(2, busy)? * (MAX_THREADS * ITERATIONS * 128) as f64,
     })
 }
 
@@ -69,9 +70,9 @@ fn module(job: &str) -> Module {
     (source.flag("FILLS", job == "FILLS"))
         .flag("READS", job == "READS")
         .flag("SUBGROUPS", false)
-        .int("THREADS", MOST_THREADS)
+        .int("THREADS", MAX_THREADS)
         .int("VECTORS", VECTORS)
-        .int("TURNS", TURNS)
+        .int("ITERATIONS", ITERATIONS)
         .code("@group(0) @binding(1) var<storage, read_write> data: array<vec4u>;")
         .include(kiln_shaders::PEAK)
         .include(kiln_shaders::ENTRY);

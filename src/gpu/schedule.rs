@@ -1,4 +1,4 @@
-//! How the large kernels divide their work. Templates take these numbers as constants.
+//! Schedules: how the large kernels divide their work. Templates take these numbers as constants.
 //!
 //! Each kernel has a list of candidates. The first is the default, reasoned from occupancy and from
 //! the registers that AMD's compiler reports, and the last is in plain f32. Tuning times them all.
@@ -11,89 +11,95 @@ use kiln_ir::PAGE;
 use super::matrix::LANES;
 use super::target::{Matrices, Target};
 
-/// The most threads in a workgroup of core WebGPU.
-pub const MOST_THREADS: usize = 256;
+/// The most threads that core WebGPU allows in a workgroup.
+pub const MAX_THREADS: usize = 256;
 
-/// The threads in a workgroup of the kernels that have no schedule.
+/// The workgroup size of the kernels that have no schedule.
 pub const THREADS: usize = 64;
 
-/// Past this many tokens, a GEMM's tiles are full enough to beat rounds of the batched GEMV.
+/// Past this many tokens, a GEMM's tiles are full enough to beat several passes of the batched
+/// GEMV.
 pub const MOST_GEMV_TOKENS: usize = 16;
 
-/// Attention splits the cache until a step's tokens times its splits come to this.
+/// Split-KV attention adds splits until a step's tokens times its splits reach this number.
 pub const SPLIT_ROWS: usize = 64;
 
-/// The multiply-adds in a submission of a prefill: a third of a second on a weak integrated GPU,
-/// where drivers reset the device after two.
+/// The most multiply-adds in one submission of a prefill. They take a third of a second on a weak
+/// integrated GPU, and drivers reset the device after two seconds.
 pub const SUBMISSION_WORK: usize = 1 << 36;
 
-/// Kept free in workgroup memory for the tables of weight formats.
+/// The workgroup memory that is kept free for the lookup tables of weight formats.
 const TABLE_BYTES: usize = 1024;
 
 const VECTOR_BYTES: usize = 16;
 
-/// The size of a matrix product, and what its weights allow.
+/// The size of a matmul, and the arithmetic that its weights allow.
 #[derive(Clone, Copy)]
-pub struct Product {
-    /// Over all its branches.
+pub struct MatMulShape {
+    /// The number of strips, summed over all branches.
     pub strips: usize,
-    /// Of 32 columns.
+    /// The number of 32-column blocks in a row.
     pub blocks: usize,
-    pub has_twins: bool,
+    pub is_gated: bool,
     pub has_experts: bool,
-    /// Rounding them to f16 loses little.
+    /// Whether rounding the weights to f16 loses little.
     pub fits_f16: bool,
-    /// Their codes are their levels.
+    /// Whether the weights' codes can go straight into packed int8 dot products.
     pub fits_int8: bool,
 }
 
-/// What is multiplied. Sums are always f32, or exact.
+/// The type of the multiplications. Sums are always accumulated in f32, or exactly in integers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Arithmetic {
     F32,
     F16,
     Int8,
-    Matrices(Matrices),
+    CoopMatrices(Matrices),
 }
 
+/// A schedule for shaders/gemv.wgsl.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Gemv {
-    /// The most tokens that share a reading of the weights.
+    /// The most tokens that share one pass over the weights.
     pub tokens: usize,
-    /// A power of two, from 32 to [`MOST_THREADS`].
+    /// The workgroup size: a power of two, from 32 to [`MAX_THREADS`].
     pub threads: usize,
-    /// The strips of a workgroup. A thread has four rows of each.
-    pub deep: usize,
-    /// `F32` or `Int8`.
+    /// The number of strips that a workgroup takes. A thread has four rows of each.
+    pub unit_strips: usize,
+    /// Either `F32` or `Int8`.
     pub arithmetic: Arithmetic,
 }
 
 impl Gemv {
-    /// The tokens of the batched variant.
+    /// The number of tokens that the batched variant takes in one pass.
     pub const BATCH: usize = 8;
     const QUADS: usize = LANES / 4;
 
-    pub fn candidates(target: &Target, product: Product, tokens: usize) -> Vec<Self> {
-        // The more blocks a thread has, the less the reduction weighs. Two is the least.
-        let useful = Self::QUADS << (product.blocks / 2).max(1).ilog2();
-        let needed = (target.class.threads_in_flight() / product.strips).next_power_of_two();
-        let threads = useful.min(needed.max(64)).clamp(32, MOST_THREADS);
+    pub fn candidates(target: &Target, shape: MatMulShape, tokens: usize) -> Vec<Self> {
+        // The more blocks a thread has, the smaller the reduction's share of the time, so each gets
+        // at least two.
+        let useful = Self::QUADS << (shape.blocks / 2).max(1).ilog2();
+        let needed = (target.class.threads_in_flight() / shape.strips).next_power_of_two();
+        let threads = useful.min(needed.max(64)).clamp(32, MAX_THREADS);
         let shapes = match tokens {
             1 => &[(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 1, 2)][..],
             _ => &[(1, 1, 1), (2, 1, 1), (1, 2, 1)],
         };
-        // The four threads of a block round it together.
-        let can_round = target.has_int8 && target.subgroups.is_some() && product.fits_int8;
-        let kinds = [can_round.then_some(Arithmetic::Int8), Some(Arithmetic::F32)];
+        // The four threads of a block quantise it together, which needs subgroups.
+        let can_quantize = target.has_int8 && target.subgroups.is_some() && shape.fits_int8;
+        let kinds = [
+            can_quantize.then_some(Arithmetic::Int8),
+            Some(Arithmetic::F32),
+        ];
         let all = kinds.into_iter().flatten().flat_map(|arithmetic| {
-            shapes.iter().map(move |&(times, over, deep)| {
+            shapes.iter().map(move |&(times, over, unit_strips)| {
                 let mut schedule = Self {
                     tokens,
-                    threads: (threads * times / over).clamp(32, MOST_THREADS),
-                    deep,
+                    threads: (threads * times / over).clamp(32, MAX_THREADS),
+                    unit_strips,
                     arithmetic,
                 };
-                while schedule.bytes(target, product) > target.workgroup_bytes {
+                while schedule.bytes(target, shape) > target.workgroup_bytes {
                     schedule.threads /= 2;
                 }
                 schedule
@@ -102,44 +108,45 @@ impl Gemv {
         distinct(all)
     }
 
-    fn bytes(self, target: &Target, product: Product) -> usize {
-        let sums = (1 + usize::from(product.has_twins)) * self.deep * self.tokens * Self::QUADS;
-        let squares = self.most_subgroups(target) * self.tokens * size_of::<f32>();
-        (self.most_parts(target) * sums + self.threads) * VECTOR_BYTES + squares + TABLE_BYTES
+    fn bytes(self, target: &Target, shape: MatMulShape) -> usize {
+        let sums = (1 + usize::from(shape.is_gated)) * self.unit_strips * self.tokens * Self::QUADS;
+        let squares = self.max_subgroups(target) * self.tokens * size_of::<f32>();
+        (self.max_partials(target) * sums + self.threads) * VECTOR_BYTES + squares + TABLE_BYTES
     }
 
-    pub fn most_subgroups(self, target: &Target) -> usize {
+    pub fn max_subgroups(self, target: &Target) -> usize {
         self.threads.div_ceil(target.subgroups.unwrap_or(1))
     }
 
-    /// The most sums of one quad that meet in workgroup memory.
-    pub fn most_parts(self, target: &Target) -> usize {
+    /// The most partial sums of one quad that are reduced through workgroup memory.
+    pub fn max_partials(self, target: &Target) -> usize {
         self.threads / target.subgroups.unwrap_or(1).clamp(Self::QUADS, 16)
     }
 }
 
+/// A schedule for the GEMM kernels; shaders/tiles.wgsl describes the tile.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Gemm {
-    /// The threads across a tile, each with two quads of rows: 8, 16 or 32.
-    pub across: usize,
-    /// The tokens of a thread. Eight times this is a multiple of `across`.
+    /// The number of threads along a tile's weight rows, each with two quads: 8, 16 or 32.
+    pub threads_x: usize,
+    /// The number of tokens that a thread takes. Eight times this is a multiple of `threads_x`.
     pub tokens: usize,
     pub arithmetic: Arithmetic,
 }
 
 impl Gemm {
-    /// The threads down a tile: one for every four columns of a block.
-    pub const DOWN: usize = 8;
+    /// The number of threads along a tile's tokens. Each also dequantises four columns of a block.
+    pub const THREADS_Y: usize = 8;
     /// An expert gets few of a step's tokens, so its tiles are short.
     pub const EXPERT_TOKENS: usize = 4;
 
-    pub fn candidates(target: &Target, product: Product) -> Vec<Self> {
+    pub fn candidates(target: &Target, shape: MatMulShape) -> Vec<Self> {
         /// With fewer rows, wide tiles would be too few to fill a card.
         const WIDE_ROWS: usize = 1024;
-        let is_wide = product.has_twins || product.strips * LANES >= WIDE_ROWS;
+        let is_wide = shape.is_gated || shape.strips * LANES >= WIDE_ROWS;
         let (preferred, other) = if is_wide { (16, 8) } else { (8, 16) };
         let short = Self::EXPERT_TOKENS;
-        let tokens = if product.has_experts { short } else { 8 };
+        let tokens = if shape.has_experts { short } else { 8 };
         let tiles = [
             (preferred, tokens),
             (other, tokens),
@@ -148,14 +155,14 @@ impl Gemm {
             (8, short),
         ];
         let kinds = [
-            (target.matrices.map(Arithmetic::Matrices)).filter(|_| product.fits_f16),
-            (target.has_int8 && product.fits_int8).then_some(Arithmetic::Int8),
-            (target.has_f16 && product.fits_f16).then_some(Arithmetic::F16),
+            (target.matrices.map(Arithmetic::CoopMatrices)).filter(|_| shape.fits_f16),
+            (target.has_int8 && shape.fits_int8).then_some(Arithmetic::Int8),
+            (target.has_f16 && shape.fits_f16).then_some(Arithmetic::F16),
             Some(Arithmetic::F32),
         ];
         let all = kinds.into_iter().flatten().flat_map(|arithmetic| {
-            let schedules = tiles.map(|(across, tokens)| Self {
-                across,
+            let schedules = tiles.map(|(threads_x, tokens)| Self {
+                threads_x,
                 tokens,
                 arithmetic,
             });
@@ -171,8 +178,8 @@ impl Gemm {
             Arithmetic::F32 => 4 * 32 * (rows + tokens),
             Arithmetic::F16 => 2 * 32 * (rows + tokens),
             Arithmetic::Int8 => 48 * (rows + tokens),
-            Arithmetic::Matrices(shape) if self.threads() < shape.subgroup => return false,
-            Arithmetic::Matrices(shape) => {
+            Arithmetic::CoopMatrices(shape) if self.threads() < shape.subgroup => return false,
+            Arithmetic::CoopMatrices(shape) => {
                 2 * (32 * (rows + 8) + 40 * tokens) + 4 * shape.size * rows
             }
         };
@@ -180,21 +187,21 @@ impl Gemm {
     }
 
     pub fn threads(self) -> usize {
-        self.across * Self::DOWN
+        self.threads_x * Self::THREADS_Y
     }
 
-    /// Counting both twins.
+    /// The number of weight rows in a tile, counting both the gate and the up weights.
     pub fn tile_rows(self) -> usize {
-        8 * self.across
+        8 * self.threads_x
     }
 
     pub fn tile_tokens(self) -> usize {
-        self.tokens * Self::DOWN
+        self.tokens * Self::THREADS_Y
     }
 
-    /// The subgroups along a tile's rows and along its tokens. The squarer a subgroup's share, the
-    /// more often it uses each fragment that it loads.
-    pub fn workers(self, shape: Matrices) -> [usize; 2] {
+    /// Returns the number of subgroups along a tile's rows and along its tokens. The squarer a
+    /// subgroup's share, the more often it reuses each fragment that it loads.
+    pub fn subgroup_grid(self, shape: Matrices) -> [usize; 2] {
         let (all, token_fragments) = (
             self.threads() / shape.subgroup,
             self.tile_tokens() / shape.size,
@@ -205,35 +212,43 @@ impl Gemm {
     }
 }
 
+/// A schedule for shaders/attention.wgsl.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Attention {
-    /// The threads that share four queries: a power of two, up to [`PAGE`].
-    pub team: usize,
-    /// 1 to 8.
-    pub teams: usize,
+pub struct AttentionSchedule {
+    /// The number of threads that share four queries: a power of two, up to [`PAGE`].
+    pub reduce_width: usize,
+    /// The number of such groups of four queries in a workgroup, from 1 to 8.
+    pub query_groups: usize,
 }
 
-impl Attention {
-    /// For a token or two of each sequence: a thread to a position, and only the teams that the
-    /// query heads of a KV head fill.
-    pub fn decode(sharing: usize) -> Self {
-        let teams = sharing.div_ceil(4).min(MOST_THREADS / PAGE);
-        Self { team: PAGE, teams }
+impl AttentionSchedule {
+    /// The schedule for a token or two of each sequence. It has a thread for each position of a
+    /// page, and only as many query groups as the `gqa_group` query heads of a KV head fill.
+    pub fn decode(gqa_group: usize) -> Self {
+        let query_groups = gqa_group.div_ceil(4).min(MAX_THREADS / PAGE);
+        Self {
+            reduce_width: PAGE,
+            query_groups,
+        }
     }
 
-    /// For many tokens. The default has the narrowest teams in which a thread has one chunk of the
-    /// values, since a thread that has more keys uses each query that it loads more often.
+    /// The candidates for many tokens. The default has the narrowest reduction groups in which a
+    /// thread has one chunk of the values, since a thread with more keys reuses each query that it
+    /// loads more often.
     pub fn prefill(value_chunks: usize) -> Vec<Self> {
         let narrowest = value_chunks.next_power_of_two().clamp(8, PAGE);
-        distinct([(1, 8), (2, 8), (2, 4)].map(|(times, teams)| {
-            let team = (narrowest * times).min(PAGE);
-            let teams = (MOST_THREADS / team).min(teams);
-            Self { team, teams }
+        distinct([(1, 8), (2, 8), (2, 4)].map(|(times, query_groups)| {
+            let reduce_width = (narrowest * times).min(PAGE);
+            let query_groups = (MAX_THREADS / reduce_width).min(query_groups);
+            Self {
+                reduce_width,
+                query_groups,
+            }
         }))
     }
 
     pub fn tile_queries(self) -> usize {
-        4 * self.teams
+        4 * self.query_groups
     }
 }
 
@@ -253,14 +268,14 @@ impl fmt::Display for Arithmetic {
             Self::F32 => "f32",
             Self::F16 => "f16",
             Self::Int8 => "int8",
-            Self::Matrices(_) => "matrices",
+            Self::CoopMatrices(_) => "matrices",
         })
     }
 }
 
 impl fmt::Display for Gemv {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (arithmetic, threads, rows) = (self.arithmetic, self.threads, 4 * self.deep);
+        let (arithmetic, threads, rows) = (self.arithmetic, self.threads, 4 * self.unit_strips);
         write!(f, "{arithmetic} threads={threads} rows={rows}")
     }
 }
@@ -272,9 +287,9 @@ impl fmt::Display for Gemm {
     }
 }
 
-impl fmt::Display for Attention {
+impl fmt::Display for AttentionSchedule {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (threads, queries) = (self.team * self.teams, self.tile_queries());
+        let (threads, queries) = (self.reduce_width * self.query_groups, self.tile_queries());
         write!(f, "f32 threads={threads} queries={queries}")
     }
 }

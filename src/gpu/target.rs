@@ -2,13 +2,13 @@
 
 use super::tiers::{Tier, Tiers};
 
-/// Devices of one class want the same schedules.
+/// A kind of GPU. Devices of one class get the same default schedules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     Discrete,
     Integrated,
     Apple,
-    /// No more than core WebGPU promises.
+    /// A device with only the limits and features that core WebGPU guarantees.
     Webgpu,
 }
 
@@ -26,17 +26,18 @@ pub struct Target {
     pub matrices: Option<Matrices>,
 }
 
-/// Square cooperative matrices of f16, with sums in f32.
+/// Square cooperative matrices of f16, accumulated in f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Matrices {
-    /// 8 or 16.
+    /// The side of a fragment, which is 8 or 16.
     pub size: usize,
     /// The widest subgroup that the device may run.
     pub subgroup: usize,
 }
 
 impl Class {
-    /// Threads enough to keep the memory of the largest devices busy.
+    /// The number of threads that saturates the memory bandwidth of the largest devices of the
+    /// class.
     pub(super) fn threads_in_flight(self) -> usize {
         match self {
             Self::Discrete => 1 << 17,
@@ -45,21 +46,21 @@ impl Class {
         }
     }
 
-    /// The tiles of a GEMM that give every core of such a device some.
-    pub(super) fn tiles_to_fill(self) -> usize {
+    /// The number of a GEMM's workgroups that gives work to every core of such a device.
+    pub(super) fn min_workgroups(self) -> usize {
         self.threads_in_flight() >> 9
     }
 }
 
 impl Target {
-    /// Kernels compute addresses in 32 bits, and some drivers take them as signed.
-    const MOST_BINDING_BYTES: u64 = (1 << 31) - 256;
+    /// Kernels compute addresses in 32 bits, and some drivers treat them as signed.
+    const MAX_BINDING_BYTES: u64 = (1 << 31) - 256;
 
-    /// With no optional tier.
+    /// A target with these limits and no optional tier.
     pub fn new(class: Class, limits: &wgpu::Limits) -> Self {
         let binding_bytes = (limits.max_storage_buffer_binding_size)
             .min(limits.max_buffer_size)
-            .min(Self::MOST_BINDING_BYTES);
+            .min(Self::MAX_BINDING_BYTES);
         Self {
             class,
             // Buffers are whole vectors of 16 bytes.
@@ -73,11 +74,12 @@ impl Target {
         }
     }
 
-    /// What the devices of a class have in common. Their cooperative matrices differ.
+    /// The limits and tiers that the devices of a class have in common. That excludes cooperative
+    /// matrices, whose shapes differ.
     pub fn of(class: Class) -> Self {
         let core = Self::new(class, &wgpu::Limits::default());
         let native = |subgroup, has_int8| Self {
-            binding_bytes: Self::MOST_BINDING_BYTES as usize,
+            binding_bytes: Self::MAX_BINDING_BYTES as usize,
             storage_buffers: 16,
             workgroup_bytes: 32 << 10,
             subgroups: Some(subgroup),
@@ -93,7 +95,7 @@ impl Target {
         }
     }
 
-    /// With only those of its tiers that are in `tiers`.
+    /// Returns this target with every tier that is not in `tiers` switched off.
     pub fn keeping(self, tiers: Tiers) -> Self {
         Self {
             subgroups: self.subgroups.filter(|_| tiers.has(Tier::Subgroups)),

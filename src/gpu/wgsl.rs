@@ -1,7 +1,7 @@
 //! Puts WGSL modules together from the templates in `shaders/`.
 //!
-//! A template is WGSL with free names, which constants and generated functions define. It has two
-//! things that WGSL lacks:
+//! A template is WGSL with free names, which generated constants and functions define. It has two
+//! constructs that WGSL lacks:
 //!
 //! - `#if FLAG`, `#if !FLAG`, `#elif`, `#else` and `#endif`, each on a line of its own.
 //! - A loop `for (var i = 0u; i < N; i++) { // unroll` becomes `N` blocks with a constant `i`.
@@ -15,10 +15,10 @@ pub use kiln_shaders::Template;
 
 /// A scope of declarations. It sees those of the scopes around it.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct Source(Vec<Item>);
+pub struct Source(Vec<SourceItem>);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Item {
+enum SourceItem {
     Flag(&'static str, bool),
     Int(&'static str, usize),
     /// The bits of an f32.
@@ -29,30 +29,30 @@ enum Item {
 }
 
 impl Source {
-    fn push(&mut self, item: Item) -> &mut Self {
+    fn push(&mut self, item: SourceItem) -> &mut Self {
         self.0.push(item);
         self
     }
 
-    /// A condition for `#if`.
+    /// Defines a condition for `#if`.
     pub fn flag(&mut self, name: &'static str, is_set: bool) -> &mut Self {
-        self.push(Item::Flag(name, is_set))
+        self.push(SourceItem::Flag(name, is_set))
     }
 
     pub fn int(&mut self, name: &'static str, value: usize) -> &mut Self {
-        self.push(Item::Int(name, value))
+        self.push(SourceItem::Int(name, value))
     }
 
     pub fn float(&mut self, name: &'static str, value: f32) -> &mut Self {
-        self.push(Item::Float(name, value.to_bits()))
+        self.push(SourceItem::Float(name, value.to_bits()))
     }
 
     pub fn code(&mut self, code: impl Into<String>) -> &mut Self {
-        self.push(Item::Code(code.into()))
+        self.push(SourceItem::Code(code.into()))
     }
 
     pub fn include(&mut self, template: Template) -> &mut Self {
-        self.push(Item::Template(template))
+        self.push(SourceItem::Template(template))
     }
 
     pub fn append(&mut self, other: Self) -> &mut Self {
@@ -63,37 +63,39 @@ impl Source {
     /// Adds `inner`, with `_suffix` after each name that it declares. A WGSL function cannot take
     /// a buffer as an argument, so this is how one template serves two buffers in a module.
     pub fn nest(&mut self, suffix: &'static str, inner: Self) -> &mut Self {
-        self.push(Item::Nested(suffix, inner))
+        self.push(SourceItem::Nested(suffix, inner))
     }
 
     pub fn render(&self) -> String {
         self.render_within(&[])
     }
 
-    fn render_within(&self, outer: &[&Item]) -> String {
+    fn render_within(&self, outer: &[&SourceItem]) -> String {
         let scope = Scope(self.0.iter().chain(outer.iter().copied()).collect());
         let mut out = String::new();
         for item in &self.0 {
             out += &match item {
-                Item::Flag(..) => continue,
-                Item::Int(name, value) => format!("const {name} = {value}u;\n"),
-                Item::Float(name, bits) => {
+                SourceItem::Flag(..) => continue,
+                SourceItem::Int(name, value) => format!("const {name} = {value}u;\n"),
+                SourceItem::Float(name, bits) => {
                     format!("const {name} = {:?}f;\n", f32::from_bits(*bits))
                 }
-                Item::Code(code) => format!("{code}\n"),
-                Item::Template(Template { name, text }) => {
+                SourceItem::Code(code) => format!("{code}\n"),
+                SourceItem::Template(Template { name, text }) => {
                     let code = scope.unroll(&scope.select(text));
                     format!("\n// shaders/{name}.wgsl\n{}\n\n", code.trim())
                 }
-                Item::Nested(suffix, inner) => suffixed(&inner.render_within(&scope.0), suffix),
+                SourceItem::Nested(suffix, inner) => {
+                    suffixed(&inner.render_within(&scope.0), suffix)
+                }
             };
         }
         out
     }
 }
 
-/// Items, innermost first. A name that is missing is a mistake in a template, and panics.
-struct Scope<'a>(Vec<&'a Item>);
+/// The items in scope, innermost first. A missing name is a bug in a template, and panics.
+struct Scope<'a>(Vec<&'a SourceItem>);
 
 impl Scope<'_> {
     fn holds(&self, condition: &str) -> bool {
@@ -101,7 +103,7 @@ impl Scope<'_> {
             return !self.holds(opposite);
         }
         let flag = self.0.iter().find_map(|item| match item {
-            Item::Flag(name, is_set) if *name == condition => Some(*is_set),
+            SourceItem::Flag(name, is_set) if *name == condition => Some(*is_set),
             _ => None,
         });
         flag.unwrap_or_else(|| panic!("there is no flag {condition}"))
@@ -109,36 +111,38 @@ impl Scope<'_> {
 
     fn count(&self, bound: &str) -> usize {
         let constant = self.0.iter().find_map(|item| match item {
-            Item::Int(name, value) if *name == bound => Some(*value),
+            SourceItem::Int(name, value) if *name == bound => Some(*value),
             _ => None,
         });
         let count = constant.or_else(|| bound.strip_suffix('u')?.parse().ok());
         count.unwrap_or_else(|| panic!("there is no constant {bound}"))
     }
 
-    /// The lines whose conditions hold, without comments.
+    /// Returns the lines whose conditions hold, without comments.
     fn select<'t>(&self, text: &'t str) -> Vec<&'t str> {
         #[derive(Clone, Copy, PartialEq)]
-        enum Arm {
-            Sought,
+        enum IfState {
+            Searching,
             Taken,
-            Past,
+            Done,
         }
         let next = |arm, condition: Option<&str>| match arm {
-            Arm::Sought if condition.is_none_or(|condition| self.holds(condition)) => Arm::Taken,
-            Arm::Sought => Arm::Sought,
-            Arm::Taken | Arm::Past => Arm::Past,
+            IfState::Searching if condition.is_none_or(|condition| self.holds(condition)) => {
+                IfState::Taken
+            }
+            IfState::Searching => IfState::Searching,
+            IfState::Taken | IfState::Done => IfState::Done,
         };
         let (mut arms, mut lines) = (Vec::new(), Vec::new());
         for line in text.lines() {
-            let is_live = arms.iter().all(|&arm| arm == Arm::Taken);
+            let is_live = arms.iter().all(|&arm| arm == IfState::Taken);
             let (word, condition) = line
                 .split_once(' ')
                 .map_or((line, None), |(w, c)| (w, Some(c)));
             let is_extra_blank = line.is_empty() && lines.last() == Some(&"");
             match word {
-                "#if" if is_live => arms.push(next(Arm::Sought, condition)),
-                "#if" => arms.push(Arm::Past),
+                "#if" if is_live => arms.push(next(IfState::Searching, condition)),
+                "#if" => arms.push(IfState::Done),
                 "#elif" | "#else" => {
                     let arm = arms.last_mut().expect("an #if comes first");
                     *arm = next(*arm, condition);
@@ -171,7 +175,7 @@ impl Scope<'_> {
     }
 }
 
-/// The indentation, the counter and the bound of a loop that asks to be unrolled.
+/// Returns the indentation, the counter and the bound of a loop that is marked `// unroll`.
 fn unrolled_loop(line: &str) -> Option<(&str, &str, &str)> {
     let (indent, rest) = line
         .strip_suffix("++) { // unroll")?
@@ -181,7 +185,7 @@ fn unrolled_loop(line: &str) -> Option<(&str, &str, &str)> {
     Some((indent, counter, bound))
 }
 
-/// A line that declares something at the top level, from its name on.
+/// If `line` is a top-level declaration, returns its text from the declared name on.
 fn declaration(line: &str) -> Option<&str> {
     match line.split_once(' ')? {
         ("const" | "fn" | "struct" | "alias" | "var<workgroup>" | "var<private>", rest) => {
@@ -198,14 +202,14 @@ fn suffixed(code: &str, suffix: &str) -> String {
         .filter_map(|rest| rest.split(is_separator).next())
         .collect();
     let mut out = String::new();
-    for piece in code.split_inclusive(is_separator) {
-        let word = piece.trim_end_matches(is_separator);
+    for token in code.split_inclusive(is_separator) {
+        let word = token.trim_end_matches(is_separator);
         let is_member_or_path = out.ends_with(['.', '/']);
         out += word;
         if declared.contains(word) && !is_member_or_path {
             out.extend(["_", suffix]);
         }
-        out += &piece[word.len()..];
+        out += &token[word.len()..];
     }
     out
 }

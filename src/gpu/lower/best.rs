@@ -3,11 +3,11 @@
 use kiln_ir::Value;
 
 use super::Lowering;
-use super::buffers::Scratch;
-use super::kernel::Kernel;
+use super::buffers::ScratchKind;
+use super::kernel::KernelBuilder;
 use crate::blueprint::{Best, Launch, MOST_BEST};
 
-/// Enough threads to read a row at once, and few enough leaders for one workgroup.
+/// Enough threads to read a row at once, and few enough maxima for one workgroup.
 const MOST_GROUPS: usize = 4096;
 /// A step with more is no step that samples, and reads whole rows.
 const MOST_OUTPUTS: usize = 256;
@@ -17,35 +17,37 @@ impl Lowering<'_> {
         let rows = self.view(result);
         let groups = (rows.width / 16).clamp(MOST_BEST, MOST_GROUPS);
         let groups = groups.min(rows.width);
-        let row_bytes = [groups, rows.width.min(MOST_BEST)].map(|entrants| 8 * entrants);
+        let row_bytes = [groups, rows.width.min(MOST_BEST)].map(|keys| 8 * keys);
         let outputs = (self.capacity.step.outputs.min(MOST_OUTPUTS))
             .min(self.target.binding_bytes / row_bytes[0]);
-        let leaders = self
+        let maxima = self
             .buffers
-            .at_least(Scratch::Leaders, outputs * row_bytes[0]);
-        let buffer = self.buffers.at_least(Scratch::Best, outputs * row_bytes[1]);
+            .at_least(ScratchKind::GroupMaxima, outputs * row_bytes[0]);
+        let buffer = self
+            .buffers
+            .at_least(ScratchKind::TopK, outputs * row_bytes[1]);
         let kernel = |name| {
-            let mut kernel = Kernel::new(name, MOST_BEST);
+            let mut kernel = KernelBuilder::new(name, MOST_BEST);
             (kernel.source.int("WIDTH", rows.width))
                 .int("GROUPS", groups)
                 .code(kernel.io.reader("score", rows))
-                .include(kiln_shaders::ENTRANTS);
+                .include(kiln_shaders::SORT_KEY);
             kernel
         };
 
         let mut first = kernel("best-groups");
         (first.source)
-            .code(first.io.storer("store_leader", leaders, "vec2u"))
-            .include(kiln_shaders::BEST_GROUPS);
+            .code(first.io.storer("store_group_max", maxima, "vec2u"))
+            .include(kiln_shaders::TOP_K_GROUPS);
         self.dispatch(first, move |step| {
             Launch::light(step.best.min(1) * (step.bounds.outputs * groups).div_ceil(MOST_BEST))
         });
 
         let mut second = kernel("best");
         (second.source)
-            .code(second.io.loader("leader", leaders, "vec2u"))
-            .code(second.io.storer("store_best", buffer, "vec2u"))
-            .include(kiln_shaders::BEST);
+            .code(second.io.loader("group_max", maxima, "vec2u"))
+            .code(second.io.storer("store_top_k", buffer, "vec2u"))
+            .include(kiln_shaders::TOP_K);
         self.dispatch(second, |step| {
             Launch::light(step.best.min(1) * step.bounds.outputs)
         });

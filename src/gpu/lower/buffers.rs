@@ -1,4 +1,4 @@
-//! The buffers of a blueprint, made as lowering first asks for them.
+//! The buffers of a blueprint, each created when lowering first asks for it.
 
 use std::collections::HashMap;
 
@@ -9,43 +9,45 @@ use super::kernel::Vector;
 use crate::blueprint::{Buffer, BufferId, Contents, Size, State, StreamedWeight};
 use crate::matrix::{Matrix, RowOrder, Shard};
 
-/// A buffer that is reused from node to node.
+/// The role of a buffer that is reused from node to node.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Scratch {
-    /// One of the program's allocation.
+pub enum ScratchKind {
+    /// The buffer with this index in the program's allocation.
     Allocated(usize),
-    /// The input of a GEMM, after its norm and in the form that it multiplies.
+    /// The input of a GEMM, normalised and converted to the format that the GEMM multiplies.
     Prepared,
-    /// The result of a branch, before a rotation or a store that its kernel cannot do.
-    Unplaced(usize),
-    /// The operands of a branch's map, side by side.
+    /// The result of a branch, before a RoPE or a cache write that its kernel cannot fuse.
+    Deferred(usize),
+    /// The operands of a branch's map, packed side by side to save bindings.
     Operands(usize),
-    /// Rows sorted by expert.
+    /// The rows of an MoE layer, sorted by expert.
     Grouped,
-    /// The parts of attention or of a GEMM, before they are joined.
-    Parts,
-    /// The best number of each group of the result, and then the best of all.
-    Leaders,
-    Best,
+    /// The partial results of split-KV attention or of a split-K GEMM.
+    Partials,
+    /// The maximum of each group of the result, from the first pass of top-k.
+    GroupMaxima,
+    /// The top k values of each row of the result, with their tokens.
+    TopK,
 }
 
 #[derive(PartialEq, Eq, Hash)]
-enum Key {
-    Scratch(Scratch),
-    /// A state's declaration, and the shard's first page.
+enum BufferKey {
+    ScratchKind(ScratchKind),
+    /// A state buffer, identified by the state's declaration and the shard's first page.
     State(Value, usize),
-    /// Serves every guest node in turn, for its weight of this number.
+    /// The buffer into which each streamed node in turn uploads its weight with this index.
     StreamedWeight(usize),
     Vectors(Vec<Value>),
-    /// By the tensor and the rows of it, so that tied weights meet even as separate nodes.
+    /// Weights are identified by tensor and rows, so that tied weights share a buffer even if they
+    /// are separate nodes.
     Weights(String, [usize; 6], RowOrder, Shard),
 }
 
 pub struct Buffers {
     list: Vec<Buffer>,
-    ids: HashMap<Key, BufferId>,
-    /// The node that is being lowered, if it is a guest.
-    pub guest: Option<usize>,
+    ids: HashMap<BufferKey, BufferId>,
+    /// The node that is being lowered, if its weights are streamed from the host.
+    pub streamed_node: Option<usize>,
 }
 
 impl Buffers {
@@ -57,11 +59,16 @@ impl Buffers {
                 size: inputs,
             }],
             ids: HashMap::new(),
-            guest: None,
+            streamed_node: None,
         }
     }
 
-    fn get(&mut self, key: Key, bytes: usize, contents: impl FnOnce() -> Contents) -> BufferId {
+    fn get(
+        &mut self,
+        key: BufferKey,
+        bytes: usize,
+        contents: impl FnOnce() -> Contents,
+    ) -> BufferId {
         *self.ids.entry(key).or_insert_with(|| {
             let (contents, size) = (contents(), Size::fixed(bytes));
             self.list.push(Buffer { contents, size });
@@ -70,7 +77,7 @@ impl Buffers {
     }
 
     /// Grows `scratch` to hold `count` rows of `width` words.
-    pub fn rows(&mut self, scratch: Scratch, count: Dim, width: usize) -> BufferId {
+    pub fn rows(&mut self, scratch: ScratchKind, count: Dim, width: usize) -> BufferId {
         let id = self.at_least(scratch, 0);
         let size = &mut self.list[id.0].size;
         let rate = match count.symbol {
@@ -82,9 +89,9 @@ impl Buffers {
     }
 
     /// Grows `scratch` to hold `bytes`.
-    pub fn at_least(&mut self, scratch: Scratch, bytes: usize) -> BufferId {
-        let id = self.get(Key::Scratch(scratch), 0, || match scratch {
-            Scratch::Allocated(index) => Contents::Values(index),
+    pub fn at_least(&mut self, scratch: ScratchKind, bytes: usize) -> BufferId {
+        let id = self.get(BufferKey::ScratchKind(scratch), 0, || match scratch {
+            ScratchKind::Allocated(index) => Contents::Values(index),
             _ => Contents::Scratch,
         });
         let size = &mut self.list[id.0].size;
@@ -94,7 +101,7 @@ impl Buffers {
 
     pub fn state(&mut self, origin: Value, state: State) -> BufferId {
         let (key, bytes) = (
-            Key::State(origin, state.places.start),
+            BufferKey::State(origin, state.places.start),
             state.places.len() * state.bytes,
         );
         self.get(key, bytes, || Contents::State(state))
@@ -103,7 +110,7 @@ impl Buffers {
     pub fn vectors(&mut self, vectors: &[Vector]) -> BufferId {
         let values: Vec<_> = vectors.iter().map(|vector| vector.0).collect();
         let bytes = vectors.iter().map(|vector| 4 * vector.padded()).sum();
-        self.get(Key::Vectors(values.clone()), bytes, || {
+        self.get(BufferKey::Vectors(values.clone()), bytes, || {
             Contents::Vectors(values)
         })
     }
@@ -112,10 +119,10 @@ impl Buffers {
         let weight = &matrix.weight;
         let [start, len, period] = weight.view.map_or([0; 3], |v| [v.start, v.len, v.period]);
         let rows = [weight.stack, weight.rows, weight.cols, start, len, period];
-        let key = Key::Weights(weight.tensor.clone(), rows, matrix.order, shard.clone());
+        let key = BufferKey::Weights(weight.tensor.clone(), rows, matrix.order, shard.clone());
         let bytes = matrix.codebook().len() + shard.strip_count() * matrix.strip_bytes();
-        match self.guest {
-            Some(node) => self.lodge(
+        match self.streamed_node {
+            Some(node) => self.streaming_buffer(
                 bytes,
                 StreamedWeight {
                     node,
@@ -129,27 +136,28 @@ impl Buffers {
         }
     }
 
-    /// The first buffer for guests in which this node has no weight yet.
-    fn lodge(&mut self, bytes: usize, guest: StreamedWeight) -> BufferId {
+    /// Assigns `weight` to the first streaming buffer that its node does not use yet.
+    fn streaming_buffer(&mut self, bytes: usize, weight: StreamedWeight) -> BufferId {
         for index in 0.. {
-            let id = self.get(Key::StreamedWeight(index), 0, || {
+            let id = self.get(BufferKey::StreamedWeight(index), 0, || {
                 Contents::Streamed(Vec::new())
             });
             if let Buffer {
                 contents: Contents::Streamed(streamed),
                 size,
             } = &mut self.list[id.0]
-                && streamed.last().is_none_or(|last| last.node != guest.node)
+                && streamed.last().is_none_or(|last| last.node != weight.node)
             {
                 size.base = size.base.max(bytes);
-                streamed.push(guest);
+                streamed.push(weight);
                 return id;
             }
         }
         unreachable!("a new buffer is free")
     }
 
-    /// The buffers, and the largest bounds within `asked` at which none is over `limit` bytes.
+    /// Returns the buffers, and the largest bounds within `asked` at which none exceeds `limit`
+    /// bytes.
     pub fn finish(self, asked: Bounds, limit: usize) -> Result<(Vec<Buffer>, Bounds)> {
         const SMALLEST: Bounds = Bounds {
             tokens: 1,
@@ -168,9 +176,10 @@ impl Buffers {
                 let bytes = size.at(SMALLEST);
                 return Err(Cause::GpuBufferTooLarge { what, bytes, limit }.into());
             }
-            let most = |rate: usize| (limit - size.base).checked_div(rate).unwrap_or(usize::MAX);
-            bounds.tokens = bounds.tokens.min(most(size.per_token));
-            bounds.outputs = bounds.outputs.min(most(size.per_output));
+            let max_rows =
+                |rate: usize| (limit - size.base).checked_div(rate).unwrap_or(usize::MAX);
+            bounds.tokens = bounds.tokens.min(max_rows(size.per_token));
+            bounds.outputs = bounds.outputs.min(max_rows(size.per_output));
         }
         Ok((self.list, bounds))
     }

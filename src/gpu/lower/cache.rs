@@ -1,5 +1,5 @@
-//! The pages of the KV caches, and their shards. shaders/cache.wgsl and cache_blocks.wgsl have
-//! the layouts of a page.
+//! The pages of the KV caches, and their shards. shaders/kv_cache.wgsl and kv_cache_quantized.wgsl
+//! describe the layout of a page.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -16,18 +16,18 @@ use crate::records::RecordLayout;
 use crate::target::Target;
 use crate::wgsl::Source;
 
-/// The numbers that a thread reads at once: a vector of f16.
+/// The number of values that a thread reads at once, which is one 16-byte vector of f16.
 pub const CHUNK: usize = 8;
 
-pub struct Pools {
-    /// For each cache group: its window, and the pages of each shard. All its caches are cut alike,
-    /// so that a page's keys and values are in one dispatch.
+pub struct PagePools {
+    /// For each cache group, its window and the pages of each shard. All the caches of a group are
+    /// sharded alike, so that one dispatch has both the keys and the values of a page.
     groups: Vec<(Window, Vec<Range<usize>>)>,
     /// The declarations of the caches that are read as keys.
     keys: HashSet<Value>,
 }
 
-/// For one head at one position. A word has the scales of two blocks.
+/// Returns the words of scales for one head at one position. A word holds the scales of two blocks.
 fn scale_words(dim: usize) -> usize {
     dim.div_ceil(2 * BLOCK)
 }
@@ -42,7 +42,7 @@ fn page_bytes(heads: usize, dim: usize, ty: CacheType) -> usize {
     PAGE * heads * head_bytes
 }
 
-impl Pools {
+impl PagePools {
     pub fn new(graph: &Graph, capacity: &Capacity, target: &Target) -> Result<Self> {
         let windows = graph.cache_groups();
         if windows.len() != capacity.pages.len() {
@@ -89,7 +89,7 @@ pub struct CacheShard {
     pub group: usize,
     pub pages: Range<usize>,
     is_keys: bool,
-    /// Each token's page and position, as one number.
+    /// Each token's slot in the cache, which is `page * PAGE + position`.
     places: View,
 }
 
@@ -161,7 +161,7 @@ impl CacheShard {
         let mut source = Source::default();
         self.declare_pages(&mut source);
         (source.flag("WRITES", true).int("DIM", self.dim))
-            .code(io.index_reader("place", self.places))
+            .code(io.index_reader("cache_slot", self.places))
             .code(io.storer("store", self.buffer, "u32"));
         self.with_layout(source)
     }
@@ -180,9 +180,9 @@ impl CacheShard {
             (source.flag("NIBBLES", is_nibbles))
                 .int("BITS", if is_nibbles { 4 } else { 8 })
                 .int("SCALE_WORDS", self.scale_words())
-                .include(kiln_shaders::CACHE_BLOCKS);
+                .include(kiln_shaders::KV_CACHE_QUANTIZED);
         } else {
-            source.include(kiln_shaders::CACHE);
+            source.include(kiln_shaders::KV_CACHE);
         }
         source
     }

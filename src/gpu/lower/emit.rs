@@ -1,22 +1,22 @@
-//! From kernels to modules and dispatches.
+//! Turns kernels into modules and dispatches.
 //!
-//! In decode the gap between two dispatches costs more than a small kernel does. So small kernels
-//! that follow each other and touch none of each other's results, such as the norms of Q and K,
-//! become one module, whose workgroups take turns.
+//! In decode, the gap between two dispatches costs more than a small kernel does. So consecutive
+//! small kernels that do not depend on each other, such as the norms of Q and K, are merged into
+//! one module, with their workgroups interleaved.
 
 use std::fmt::Display;
 
-use super::kernel::{Binding, Kernel};
+use super::kernel::{Binding, KernelBuilder};
 use super::{Choice, Lowering};
 use crate::blueprint::{Candidate, Dispatch, Extent, Grid, Launch, Module, TuningKey};
 use crate::wgsl::Source;
 
-/// The suffixes of the kernels in a module.
-const MEMBERS: [&str; 4] = ["0", "1", "2", "3"];
+/// The suffixes that tell the kernels' declarations apart in a merged module.
+const KERNEL_SUFFIXES: [&str; 4] = ["0", "1", "2", "3"];
 
-/// A small kernel that others may still join.
-pub struct Waiting {
-    kernel: Kernel,
+/// A kernel that has not been emitted yet, because the next ones may be merged with it.
+pub struct PendingKernel {
+    kernel: KernelBuilder,
     grid: Grid,
     node: usize,
 }
@@ -61,16 +61,17 @@ impl Lowering<'_> {
     /// Appends a dispatch of `kernel`, on the grid that `grid` gives for each step.
     pub(super) fn dispatch(
         &mut self,
-        kernel: Kernel,
+        kernel: KernelBuilder,
         grid: impl Fn(&Extent) -> Launch + Send + 'static,
     ) {
         self.flush();
-        self.dispatch_small(kernel, Box::new(grid));
+        self.dispatch_mergeable(kernel, Box::new(grid));
         self.flush();
     }
 
-    /// The same for a kernel that is right in every step, and on any larger grid too.
-    pub(super) fn dispatch_small(&mut self, mut kernel: Kernel, grid: Grid) {
+    /// Like [`Self::dispatch`], but the kernel may be merged with its neighbours. It must therefore
+    /// be valid in every step, and on a larger grid than it asks for.
+    pub(super) fn dispatch_mergeable(&mut self, mut kernel: KernelBuilder, grid: Grid) {
         if !kernel.io.vectors.is_empty() {
             kernel.io.buffers.push(Binding {
                 buffer: self.buffers.vectors(&kernel.io.vectors),
@@ -79,33 +80,33 @@ impl Lowering<'_> {
                 is_written: false,
             });
         }
-        if !self.can_join(&kernel) {
+        if !self.can_merge(&kernel) {
             self.flush();
         }
         let node = self.node;
-        self.waiting.push(Waiting { kernel, grid, node });
+        self.pending.push(PendingKernel { kernel, grid, node });
     }
 
-    fn can_join(&self, kernel: &Kernel) -> bool {
-        let others = || self.waiting.iter().map(|waiting| &waiting.kernel);
+    fn can_merge(&self, kernel: &KernelBuilder) -> bool {
+        let others = || self.pending.iter().map(|pending| &pending.kernel);
         let bound = || others().flat_map(|other| &other.io.buffers);
         let clashes = |own: &Binding| {
             bound().any(|other| other.buffer == own.buffer && (other.is_written || own.is_written))
         };
-        self.waiting.len() < MEMBERS.len()
+        self.pending.len() < KERNEL_SUFFIXES.len()
             && others().all(|other| other.threads == kernel.threads)
             && bound().count() + kernel.io.buffers.len() <= self.target.storage_buffers
             && !kernel.io.buffers.iter().any(clashes)
     }
 
-    /// Makes one dispatch of the kernels that wait.
+    /// Emits the pending kernels as one dispatch.
     pub(super) fn flush(&mut self) {
-        let waiting = std::mem::take(&mut self.waiting);
-        let Some(node) = waiting.last().map(|last| last.node) else {
+        let pending = std::mem::take(&mut self.pending);
+        let Some(node) = pending.last().map(|last| last.node) else {
             return;
         };
         let (kernels, grids): (Vec<_>, Vec<_>) =
-            waiting.into_iter().map(|w| (w.kernel, w.grid)).unzip();
+            pending.into_iter().map(|w| (w.kernel, w.grid)).unzip();
         let bindings = || kernels.iter().flat_map(|kernel| &kernel.io.buffers);
         let source = module_source(&kernels, self.target.subgroups.is_some());
         let module = *self.module_of.entry(source).or_insert_with_key(|source| {
@@ -137,13 +138,13 @@ fn interleaved(mut grids: Vec<Grid>) -> Grid {
     })
 }
 
-fn module_source(kernels: &[Kernel], has_subgroups: bool) -> Source {
+fn module_source(kernels: &[KernelBuilder], has_subgroups: bool) -> Source {
     let (mut source, mut slots) = (Source::default(), 1..);
-    let mut turns = String::new();
+    let mut calls = String::new();
     for extension in kernels.iter().flat_map(|kernel| &kernel.extensions) {
         source.code(format!("enable {extension};"));
     }
-    for (kernel, suffix) in kernels.iter().zip(MEMBERS) {
+    for (kernel, suffix) in kernels.iter().zip(KERNEL_SUFFIXES) {
         let mut own = kernel.source.clone();
         for (binding, slot) in kernel.io.buffers.iter().zip(&mut slots) {
             own.code(binding.declaration(slot));
@@ -151,18 +152,19 @@ fn module_source(kernels: &[Kernel], has_subgroups: bool) -> Source {
         match kernels.len() {
             1 => source.append(own),
             count => {
-                turns += &format!(
-                    "    if group % {count}u == {suffix}u {{ run_{suffix}(group / {count}u, thread); }}\n"
+                calls += &format!(
+                    "    if group % {count}u == {suffix}u {{ \
+                     run_{suffix}(group / {count}u, thread); }}\n"
                 );
                 source.nest(suffix, own)
             }
         };
     }
-    if !turns.is_empty() {
-        source.code(format!("fn run(group: u32, thread: u32) {{\n{turns}}}"));
+    if !calls.is_empty() {
+        source.code(format!("fn run(group: u32, thread: u32) {{\n{calls}}}"));
     }
-    let has_teams = kernels.iter().any(|kernel| kernel.has_teams);
-    (source.flag("SUBGROUPS", has_teams && has_subgroups))
+    let uses_subgroups = kernels.iter().any(|kernel| kernel.uses_subgroups);
+    (source.flag("SUBGROUPS", uses_subgroups && has_subgroups))
         .int("THREADS", kernels[0].threads)
         .include(kiln_shaders::ENTRY);
     source

@@ -1,39 +1,39 @@
-//! Epilogues: the map, the rotation and the store that end a kernel.
+//! Epilogues: the elementwise map, the RoPE and the store that end a kernel.
 //!
-//! A kernel always does the map. If it cannot also *place* the result (rotate and store it),
-//! because numbers that belong together are in different threads or the cache is quantised or has
-//! several shards, it writes to scratch memory and a map kernel follows.
+//! A kernel always fuses the map. It cannot fuse the RoPE and the store if values that belong
+//! together are in different threads, or if the KV cache is quantised or has several shards. It
+//! then writes to a scratch buffer, and a separate kernel does the deferred steps.
 
 use kiln_ir::{Binary, Epilogue, Expr, Instruction, Pairs, Rotation, Rows, Unary, Value};
 
 use super::Lowering;
-use super::buffers::Scratch;
+use super::buffers::ScratchKind;
 use super::cache::CacheShard;
 use super::kernel::{Bindings, Vector, View};
 use crate::wgsl::Source;
 
-/// What one kernel does with its raw results.
+/// The part of an epilogue that one kernel applies to its raw results.
 #[derive(Clone)]
-pub struct Finish {
+pub struct KernelEpilogue {
     pub shape: Rows,
     map: Vec<Instruction>,
-    operands: Vec<(Value, Operand)>,
-    pub rope: Option<Rope>,
+    operands: Vec<(Value, MapOperand)>,
+    pub rope: Option<FusedRope>,
     pub to: Destination,
 }
 
 #[derive(Clone, Copy)]
-enum Operand {
+enum MapOperand {
     Rows(View),
     Vector(Vector),
 }
 
 #[derive(Clone, Copy)]
-pub struct Rope {
+pub struct FusedRope {
     angles: View,
     pub head: usize,
     pub pairs: usize,
-    pub is_halves: bool,
+    pub is_neox: bool,
 }
 
 #[derive(Clone)]
@@ -42,34 +42,35 @@ pub enum Destination {
     Cache(CacheShard),
 }
 
-/// What a kernel has to offer its epilogue.
-pub struct Host {
+/// What a kernel can support of an epilogue.
+pub struct EpilogueSupport {
     pub branch: usize,
-    /// The bindings that the kernel needs besides those of the map's rows.
+    /// The number of bindings that the kernel needs besides those of the map's row operands.
     pub bindings: usize,
-    pub can_place: bool,
+    /// Whether the kernel can also apply RoPE and write to a KV cache.
+    pub can_fuse_store: bool,
 }
 
-/// The rest of an epilogue, for [`Lowering::place`].
+/// The steps of an epilogue that a kernel could not fuse, for [`Lowering::store_deferred`].
 #[must_use]
-pub struct Unplaced {
+pub struct DeferredStore {
     pub from: View,
     pub rope: Option<Rotation>,
     pub result: Value,
 }
 
 impl Lowering<'_> {
-    pub(super) fn rotation(&mut self, by: Rotation) -> Rope {
+    pub(super) fn rotation(&mut self, by: Rotation) -> FusedRope {
         let angles = self.view(by.angles);
-        Rope {
+        FusedRope {
             angles,
             head: by.head,
             pairs: angles.width / 2,
-            is_halves: by.pairs == Pairs::Halves,
+            is_neox: by.pairs == Pairs::Halves,
         }
     }
 
-    /// Where `result` goes: one place, or each shard of a cache.
+    /// Returns where `result` goes: to one buffer, or to each shard of a KV cache.
     pub(super) fn destinations(&mut self, result: Value) -> Vec<Destination> {
         match self.graph[result].is_state() {
             true => self
@@ -81,67 +82,71 @@ impl Lowering<'_> {
         }
     }
 
-    pub(super) fn finish(
+    /// Divides an epilogue into the part that the kernel fuses and the part that is deferred.
+    pub(super) fn lower_epilogue(
         &mut self,
-        epilogue: &Epilogue,
+        steps: &Epilogue,
         result: Value,
-        host: Host,
-    ) -> (Finish, Option<Unplaced>) {
+        support: EpilogueSupport,
+    ) -> (KernelEpilogue, Option<DeferredStore>) {
         let shape = self.shape(result);
         let mut destinations = self.destinations(result);
-        let is_plain = epilogue.rope.is_none() && epilogue.store.is_none();
+        let is_plain = steps.rope.is_none() && steps.store.is_none();
         let is_simple = match &destinations[..] {
             [Destination::Rows(_)] => true,
             [Destination::Cache(cache)] => !cache.is_quantized(),
             _ => false,
         };
-        let (mut finish, rest) = if is_plain || (host.can_place && is_simple) {
-            let mut finish = Finish::plain(shape, destinations.remove(0));
-            finish.rope = epilogue.rope.map(|by| self.rotation(by));
-            (finish, None)
+        let (mut epilogue, rest) = if is_plain || (support.can_fuse_store && is_simple) {
+            let mut epilogue = KernelEpilogue::plain(shape, destinations.remove(0));
+            epilogue.rope = steps.rope.map(|by| self.rotation(by));
+            (epilogue, None)
         } else {
-            let from = self.scratch(Scratch::Unplaced(host.branch), shape);
-            let rest = Unplaced {
+            let from = self.scratch(ScratchKind::Deferred(support.branch), shape);
+            let rest = DeferredStore {
                 from,
-                rope: epilogue.rope,
+                rope: steps.rope,
                 result,
             };
-            (Finish::plain(shape, Destination::Rows(from)), Some(rest))
+            (
+                KernelEpilogue::plain(shape, Destination::Rows(from)),
+                Some(rest),
+            )
         };
-        if let Some(expr) = &epilogue.map {
-            self.set_map(&mut finish, expr);
-            if host.bindings + finish.row_operands() > self.target.storage_buffers {
-                self.pack_operands(&mut finish, host.branch);
+        if let Some(expr) = &steps.map {
+            self.set_map(&mut epilogue, expr);
+            if support.bindings + epilogue.row_operands() > self.target.storage_buffers {
+                self.pack_operands(&mut epilogue, support.branch);
             }
         }
-        (finish, rest)
+        (epilogue, rest)
     }
 
-    pub(super) fn set_map(&mut self, finish: &mut Finish, expr: &Expr) {
+    pub(super) fn set_map(&mut self, epilogue: &mut KernelEpilogue, expr: &Expr) {
         let operand = |value: Value| match self.graph[value].rows() {
-            Some(_) => (value, Operand::Rows(self.view(value))),
-            None => (value, Operand::Vector(self.vector(value))),
+            Some(_) => (value, MapOperand::Rows(self.view(value))),
+            None => (value, MapOperand::Vector(self.vector(value))),
         };
-        finish.operands = expr.values().into_iter().map(operand).collect();
-        finish.map = expr.flatten();
+        epilogue.operands = expr.values().into_iter().map(operand).collect();
+        epilogue.map = expr.flatten();
     }
 
     /// Copies the rows that a map reads into one buffer, for a device with too few bindings.
-    fn pack_operands(&mut self, finish: &mut Finish, branch: usize) {
-        let views = finish
+    fn pack_operands(&mut self, epilogue: &mut KernelEpilogue, branch: usize) {
+        let views = epilogue
             .operands
             .iter_mut()
             .filter_map(|(_, operand)| match operand {
-                Operand::Rows(view) => Some(view),
-                Operand::Vector(_) => None,
+                MapOperand::Rows(view) => Some(view),
+                MapOperand::Vector(_) => None,
             });
         let views: Vec<_> = views.collect();
         let width = views.iter().map(|view| view.width).sum();
         let packed = self.scratch(
-            Scratch::Operands(branch),
+            ScratchKind::Operands(branch),
             Rows {
                 width,
-                ..finish.shape
+                ..epilogue.shape
             },
         );
         let mut start = 0;
@@ -149,15 +154,19 @@ impl Lowering<'_> {
             let (to, width) = (packed.columns(start, view.width), view.width);
             let shape = Rows {
                 width,
-                ..finish.shape
+                ..epilogue.shape
             };
-            self.copy("copy", *view, &Finish::plain(shape, Destination::Rows(to)));
+            self.copy(
+                "copy",
+                *view,
+                &KernelEpilogue::plain(shape, Destination::Rows(to)),
+            );
             (*view, start) = (to, start + width);
         }
     }
 }
 
-impl Finish {
+impl KernelEpilogue {
     pub fn plain(shape: Rows, to: Destination) -> Self {
         Self {
             shape,
@@ -169,7 +178,7 @@ impl Finish {
     }
 
     pub fn row_operands(&self) -> usize {
-        let is_rows = |(_, operand): &&(Value, Operand)| matches!(operand, Operand::Rows(_));
+        let is_rows = |(_, operand): &&(Value, MapOperand)| matches!(operand, MapOperand::Rows(_));
         self.operands.iter().filter(is_rows).count()
     }
 
@@ -179,9 +188,11 @@ impl Finish {
         source
             .code(self.mapped(io))
             .flag("ROPE", self.rope.is_some());
-        source.flag("HALVES", self.rope.is_some_and(|rope| rope.is_halves));
+        source.flag("ROPE_NEOX", self.rope.is_some_and(|rope| rope.is_neox));
         if let Some(rope) = self.rope {
-            source.int("HEAD", rope.head).int("PAIRS", rope.pairs);
+            source
+                .int("HEAD_DIM", rope.head)
+                .int("ROPE_PAIRS", rope.pairs);
             source.code(io.reader("angle", rope.angles));
         }
         match &self.to {
@@ -190,7 +201,8 @@ impl Finish {
         };
     }
 
-    /// The map as a function of a number's place and of the raw results `a` and `b`.
+    /// Generates the map as a function of a value's row and column, and of the raw results `a` and
+    /// `b`.
     fn mapped(&self, io: &mut Bindings) -> String {
         let mut code = "fn mapped(row: u32, col: u32, a: f32, b: f32) -> f32 {\n".to_owned();
         for (index, line) in self.map.iter().enumerate() {
@@ -220,8 +232,8 @@ impl Finish {
         };
         let operand = self.operands.iter().find(|(other, _)| *other == value);
         match operand.expect("the map's values are its operands").1 {
-            Operand::Rows(view) => io.number(view, "row", &col(view.width)),
-            Operand::Vector(vector) => io.parameter(vector, &col(vector.1)),
+            MapOperand::Rows(view) => io.number(view, "row", &col(view.width)),
+            MapOperand::Vector(vector) => io.parameter(vector, &col(vector.1)),
         }
     }
 }

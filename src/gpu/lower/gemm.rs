@@ -1,39 +1,40 @@
-//! Matrix products for many tokens: up to three dispatches, which prepare the input, multiply, and
-//! join the parts of a split.
+//! Lowers a matmul for many tokens into up to three dispatches, which prepare the input, multiply,
+//! and add up the partial sums of split-K.
 
 use kiln_formats::quant::BLOCK;
 use kiln_ir::{Dim, MatMul, Stack};
 
 use super::Lowering;
-use super::buffers::Scratch;
-use super::bundle::{Bundle, Hook, Reading};
-use super::epilogue::{Destination, Finish};
-use super::kernel::{Kernel, View};
+use super::buffers::ScratchKind;
+use super::epilogue::{Destination, KernelEpilogue};
+use super::fused::{BranchFn, FusedMatMul, WeightReader};
+use super::kernel::{KernelBuilder, View};
 use super::rows::moments;
 use crate::blueprint::{BufferId, Launch};
-use crate::schedule::{Arithmetic, Gemm, MOST_THREADS, THREADS};
+use crate::schedule::{Arithmetic, Gemm, MAX_THREADS, THREADS};
 use crate::target::Matrices;
 use crate::wgsl::Source;
 
-const DECODE_PAIR: Hook = Hook {
+const DECODE_PAIR: BranchFn = BranchFn {
     name: "decode_pair",
-    parameters: "across: u32, matrix: u32, block: u32, four: u32",
+    parameters: "tx: u32, matrix: u32, block: u32, col4: u32",
     returns: "array<Decoded, 2>",
 };
 
-/// How a GEMM wants its input.
+/// The format in which a GEMM reads its activations.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Form {
-    Floats,
-    Halves,
-    Bytes,
+pub enum InputFormat {
+    F32,
+    F16,
+    Int8,
 }
 
-/// When several workgroups share the blocks of a tile.
+/// Split-K: when a step has too few tiles to fill the device, several workgroups divide the blocks
+/// of each tile.
 #[derive(Clone, Copy)]
-struct Split {
-    fill: usize,
-    most: usize,
+struct SplitK {
+    min_workgroups: usize,
+    max_splits: usize,
 }
 
 /// The grid of a GEMM.
@@ -41,22 +42,25 @@ struct Split {
 struct Tiling {
     count: Dim,
     /// With no more rows than this, a GEMV runs instead.
-    beyond: usize,
+    gemv_rows: usize,
     tile_tokens: usize,
     units: usize,
     matrices: usize,
-    /// How many there are, if rows are grouped by them.
+    /// The total number of experts, if rows are grouped by expert.
     experts: Option<usize>,
 }
 
-impl Split {
-    /// A part costs as much as a few blocks to write and to read again.
-    const FEWEST_BLOCKS: usize = 8;
-    const MOST: usize = 8;
+impl SplitK {
+    /// The fewest blocks in a split, since writing and rereading partial sums costs as much as a
+    /// few blocks.
+    const MIN_BLOCKS: usize = 8;
+    const MAX: usize = 8;
 
-    /// `splits` in shaders/tiles.wgsl is the same.
+    /// Returns the number of splits. This must agree with `splits` in shaders/tiles.wgsl.
     fn count(split: Option<Self>, tiles: usize) -> usize {
-        split.map_or(1, |split| (split.fill / tiles.max(1)).clamp(1, split.most))
+        split.map_or(1, |split| {
+            (split.min_workgroups / tiles.max(1)).clamp(1, split.max_splits)
+        })
     }
 }
 
@@ -64,171 +68,173 @@ impl Tiling {
     fn tiles(&self, rows: usize) -> usize {
         self.units
             * match self.experts {
-                _ if rows <= self.beyond => 0,
-                // Only the device knows the jobs. At worst each expert ends in a short one.
+                _ if rows <= self.gemv_rows => 0,
+                // Only the device knows the jobs. At worst, each expert's last job is a partial
+                // tile.
                 Some(experts) => rows / self.tile_tokens + experts,
                 None => rows.div_ceil(self.tile_tokens) * self.matrices,
             }
     }
 }
 
-impl Form {
+impl InputFormat {
     fn of(arithmetic: Arithmetic) -> Self {
         match arithmetic {
-            Arithmetic::F32 => Self::Floats,
-            Arithmetic::F16 | Arithmetic::Matrices(_) => Self::Halves,
-            Arithmetic::Int8 => Self::Bytes,
+            Arithmetic::F32 => Self::F32,
+            Arithmetic::F16 | Arithmetic::CoopMatrices(_) => Self::F16,
+            Arithmetic::Int8 => Self::Int8,
         }
     }
 
-    /// The type of a staged input's items, and the words in a head of `blocks`.
+    /// Returns the element type of a staged input, and the words in a head of `blocks` blocks.
     fn staged(self, blocks: usize) -> (&'static str, usize) {
         match self {
-            // One vector for the exponent.
-            Self::Halves => ("vec4h", BLOCK / 2 * blocks + 4),
-            Self::Bytes => ("vec4u", 12 * blocks),
-            Self::Floats => unreachable!("floats are not staged"),
+            // The last four words hold the exponent.
+            Self::F16 => ("vec4h", BLOCK / 2 * blocks + 4),
+            Self::Int8 => ("vec4u", 12 * blocks),
+            Self::F32 => unreachable!("floats are not staged"),
         }
     }
 
-    /// What the templates that write or read this form go by.
-    fn declare(self, kernel: &mut Kernel, blocks: usize) {
-        kernel.source.flag("HALF", self == Self::Halves);
-        if self == Self::Halves {
+    /// Declares the flags and constants of the templates that write or read this format.
+    fn declare(self, kernel: &mut KernelBuilder, blocks: usize) {
+        kernel.source.flag("HALF", self == Self::F16);
+        if self == Self::F16 {
             kernel.enable("f16");
-            kernel.source.int("ROW_FOURS", self.staged(blocks).1 / 2);
+            kernel.source.int("ROW_VECS", self.staged(blocks).1 / 2);
         }
     }
 }
 
 impl Lowering<'_> {
-    /// For steps in which the result has more rows than `beyond`.
-    pub(super) fn gemm(&mut self, bundle: Bundle, beyond: usize) {
-        let grouped = match bundle.op.stack {
-            Stack::Experts(experts) => Some(self.group_by_expert(experts, beyond)),
+    /// Lowers the variant for steps in which the result has more than `gemv_rows` rows.
+    pub(super) fn gemm(&mut self, fused: FusedMatMul, gemv_rows: usize) {
+        let grouped = match fused.op.stack {
+            Stack::Experts(experts) => Some(self.group_by_expert(experts, gemv_rows)),
             Stack::Single | Stack::Heads => None,
         };
-        let (name, product) = (bundle.name("gemm"), bundle.product());
-        let candidates = Gemm::candidates(self.target, product);
+        let (name, shape) = (fused.name("gemm"), fused.matmul_shape());
+        let candidates = Gemm::candidates(self.target, shape);
         self.scheduled(&name, candidates, |this, schedule| {
-            let form = Form::of(schedule.arithmetic);
-            let x = this.prepared(bundle, form, beyond);
-            let mut kernel = Kernel::new(&name, schedule.threads());
-            let reading = Reading {
+            let format = InputFormat::of(schedule.arithmetic);
+            let x = this.prepared(fused, format, gemv_rows);
+            let mut kernel = KernelBuilder::new(&name, schedule.threads());
+            let reader = WeightReader {
                 weight: None,
-                piece: kiln_shaders::GEMM_PIECE,
-                hook: DECODE_PAIR,
-                is_bytes: form == Form::Bytes,
+                branch: kiln_shaders::GEMM_BRANCH,
+                function: DECODE_PAIR,
+                is_int8: format == InputFormat::Int8,
             };
             let tiling = Tiling {
-                count: bundle.count(),
-                beyond,
+                count: fused.count(),
+                gemv_rows,
                 tile_tokens: schedule.tile_tokens(),
-                units: this.declare_tiles(&mut kernel, bundle, schedule, Some(reading)),
-                matrices: bundle.matrices().len(),
-                experts: grouped.map(|_| bundle.stack()),
+                units: this.declare_tiles(&mut kernel, fused, schedule, Some(reader)),
+                matrices: fused.matrices().len(),
+                experts: grouped.map(|_| fused.stack()),
             };
             if let Some(grouped) = grouped {
                 (kernel.source).code(kernel.io.loader("grouped", grouped, "u32"));
             }
-            declare_multiplication(&mut kernel, bundle, x, schedule);
+            declare_multiplication(&mut kernel, fused, x, schedule);
 
-            let split = this.split(&kernel, bundle, tiling, schedule);
+            let split = this.split(&kernel, fused, tiling, schedule);
             declare_split(split.map(|(split, _)| split), &mut kernel.source);
-            if let Some((_, parts)) = split {
-                (kernel.source).code(kernel.io.storer("store_part", parts, "vec4f"));
+            if let Some((_, partials)) = split {
+                (kernel.source).code(kernel.io.storer("store_partial", partials, "vec4f"));
             }
-            let cost = bundle.cost();
+            let cost = fused.cost();
             this.dispatch(kernel, move |step| {
                 let rows = tiling.count.at(step.bounds);
                 let tiles = tiling.tiles(rows);
-                cost.launch(tiles * Split::count(split.map(|s| s.0), tiles), rows)
+                cost.launch(tiles * SplitK::count(split.map(|s| s.0), tiles), rows)
             });
-            if let Some((split, parts)) = split {
-                this.join(bundle, schedule, tiling, split, parts);
+            if let Some((split, partials)) = split {
+                this.reduce_splits(fused, schedule, tiling, split, partials);
             }
         });
     }
 
     fn declare_tiles(
         &mut self,
-        kernel: &mut Kernel,
-        bundle: Bundle,
+        kernel: &mut KernelBuilder,
+        fused: FusedMatMul,
         schedule: Gemm,
-        reading: Option<Reading>,
+        reader: Option<WeightReader>,
     ) -> usize {
-        let heads = self.graph[bundle.op.x].width() / bundle.cols();
-        (kernel.source.int("ACROSS", schedule.across))
+        let heads = self.graph[fused.op.x].width() / fused.cols();
+        (kernel.source.int("THREADS_X", schedule.threads_x))
             .int("TOKENS", schedule.tokens)
             .int("HEADS", heads)
             .include(kiln_shaders::TILES);
-        let unit_quads = 2 * schedule.across / bundle.sides();
-        self.declare(kernel, bundle, unit_quads, reading)
+        let unit_quads = 2 * schedule.threads_x / fused.weights_per_branch();
+        self.declare(kernel, fused, unit_quads, reader)
     }
 
-    /// Where it can happen: a step may have too few tiles, and the kernel has a binding to spare.
+    /// Sets up split-K, if some step may have too few tiles and the kernel has a binding to spare.
     fn split(
         &mut self,
-        kernel: &Kernel,
-        bundle: Bundle,
+        kernel: &KernelBuilder,
+        fused: FusedMatMul,
         tiling: Tiling,
         schedule: Gemm,
-    ) -> Option<(Split, BufferId)> {
-        let split = Split {
-            fill: self.target.class.tiles_to_fill(),
-            most: (bundle.product().blocks / Split::FEWEST_BLOCKS).clamp(1, Split::MOST),
+    ) -> Option<(SplitK, BufferId)> {
+        let split = SplitK {
+            min_workgroups: self.target.class.min_workgroups(),
+            max_splits: (fused.matmul_shape().blocks / SplitK::MIN_BLOCKS).clamp(1, SplitK::MAX),
         };
-        let bytes = split.fill * schedule.tile_rows() * schedule.tile_tokens() * size_of::<f32>();
+        let bytes =
+            split.min_workgroups * schedule.tile_rows() * schedule.tile_tokens() * size_of::<f32>();
         let can_split = tiling.experts.is_none()
-            && Split::count(Some(split), tiling.tiles(tiling.beyond + 1)) > 1
+            && SplitK::count(Some(split), tiling.tiles(tiling.gemv_rows + 1)) > 1
             && kernel.io.count() < self.target.storage_buffers
             && bytes <= self.target.binding_bytes;
-        can_split.then(|| (split, self.buffers.at_least(Scratch::Parts, bytes)))
+        can_split.then(|| (split, self.buffers.at_least(ScratchKind::Partials, bytes)))
     }
 
-    fn join(
+    fn reduce_splits(
         &mut self,
-        bundle: Bundle,
+        fused: FusedMatMul,
         schedule: Gemm,
         tiling: Tiling,
-        split: Split,
-        parts: BufferId,
+        split: SplitK,
+        partials: BufferId,
     ) {
-        let mut kernel = Kernel::new(bundle.name("join"), schedule.threads());
-        self.declare_tiles(&mut kernel, bundle, schedule, None);
+        let mut kernel = KernelBuilder::new(fused.name("join"), schedule.threads());
+        self.declare_tiles(&mut kernel, fused, schedule, None);
         declare_split(Some(split), &mut kernel.source);
         (kernel.source)
-            .code(kernel.io.loader("load_part", parts, "vec4f"))
-            .include(kiln_shaders::GEMM_JOIN);
+            .code(kernel.io.loader("load_partial", partials, "vec4f"))
+            .include(kiln_shaders::GEMM_REDUCE);
         self.dispatch(kernel, move |step| {
             let tiles = tiling.tiles(tiling.count.at(step.bounds));
-            match Split::count(Some(split), tiles) {
+            match SplitK::count(Some(split), tiles) {
                 1 => Launch::default(),
                 _ => Launch::light(tiles * schedule.tokens),
             }
         });
     }
 
-    /// The input, after its norm and in `form`. Every tile would repeat that work, so it is a
-    /// dispatch of its own, which the bundles of a product share.
-    fn prepared(&mut self, bundle: Bundle, form: Form, beyond: usize) -> View {
-        let MatMul { x, norm, .. } = bundle.op;
-        let (raw, mut shape, count) = (self.view(*x), self.shape(*x), bundle.count());
-        let (heads, blocks) = (shape.width / bundle.cols(), bundle.product().blocks);
-        if form != Form::Floats {
-            shape.width = heads * form.staged(blocks).1;
+    /// Returns the input, normalised and converted to `format`. Every tile would repeat that work,
+    /// so it is a dispatch of its own, which all the dispatches of one matmul share.
+    fn prepared(&mut self, fused: FusedMatMul, format: InputFormat, gemv_rows: usize) -> View {
+        let MatMul { x, norm, .. } = fused.op;
+        let (raw, mut shape, count) = (self.view(*x), self.shape(*x), fused.count());
+        let (heads, blocks) = (shape.width / fused.cols(), fused.matmul_shape().blocks);
+        if format != InputFormat::F32 {
+            shape.width = heads * format.staged(blocks).1;
         } else if norm.is_none() {
             return raw;
         }
-        let prepared = self.scratch(Scratch::Prepared, shape);
-        let need = Some((self.node, self.candidate, form));
+        let prepared = self.scratch(ScratchKind::Prepared, shape);
+        let need = Some((self.node, self.candidate, format));
         if std::mem::replace(&mut self.prepared, need) == need {
             return prepared;
         }
-        let is_needed = move |step: &super::Extent| count.at(step.bounds) > beyond;
-        if let (Form::Floats, Some(by)) = (form, norm) {
-            let finish = Finish::plain(shape, Destination::Rows(prepared));
-            let (kernel, grid) = self.normalize(raw, by, &finish);
+        let is_needed = move |step: &super::Extent| count.at(step.bounds) > gemv_rows;
+        if let (InputFormat::F32, Some(norm_op)) = (format, norm) {
+            let epilogue = KernelEpilogue::plain(shape, Destination::Rows(prepared));
+            let (kernel, grid) = self.normalize(raw, norm_op, &epilogue);
             self.dispatch(kernel, move |step| match is_needed(step) {
                 true => grid(step),
                 false => Launch::default(),
@@ -236,31 +242,33 @@ impl Lowering<'_> {
             return prepared;
         }
 
-        let (name, items) = match form {
-            Form::Bytes => ("int8", blocks),
+        let (name, items) = match format {
+            InputFormat::Int8 => ("int8", blocks),
             _ => ("f16", 2 * blocks),
         };
-        let threads = items.next_power_of_two().clamp(THREADS, MOST_THREADS);
-        let mut kernel = Kernel::with_teams(format!("stage-{name}-{}", bundle.cols()), threads);
+        let threads = items.next_power_of_two().clamp(THREADS, MAX_THREADS);
+        let mut kernel =
+            KernelBuilder::with_reductions(format!("stage-{name}-{}", fused.cols()), threads);
         kernel.rows(shape.count);
-        form.declare(&mut kernel, blocks);
-        if let Some(by) = norm {
-            let [gain, bias] = [by.gain, by.bias].map(|vector| vector.map(|v| self.vector(v)));
+        format.declare(&mut kernel, blocks);
+        if let Some(norm_op) = norm {
+            let [gain, bias] =
+                [norm_op.gain, norm_op.bias].map(|vector| vector.map(|v| self.vector(v)));
             (kernel
                 .source
                 .code(kernel.io.vector_quads("gain", gain, 1.0)))
             .code(kernel.io.vector_quads("bias", bias, 0.0));
-            moments(by, bundle.cols(), threads, &mut kernel.source);
+            moments(norm_op, fused.cols(), threads, &mut kernel.source);
         }
-        if form == Form::Bytes {
-            kernel.source.include(kiln_shaders::BYTES);
+        if format == InputFormat::Int8 {
+            kernel.source.include(kiln_shaders::INT8);
         }
         (kernel.source.flag("NORM", norm.is_some()))
-            .flag("BYTES", form == Form::Bytes)
+            .flag("INT8", format == InputFormat::Int8)
             .int("HEADS", heads)
             .int("BLOCKS", blocks)
-            .nest("x", kernel.io.quads(raw, bundle.cols(), BLOCK))
-            .code((kernel.io).storer("store", prepared.buffer, form.staged(blocks).0))
+            .nest("x", kernel.io.quads(raw, fused.cols(), BLOCK))
+            .code((kernel.io).storer("store", prepared.buffer, format.staged(blocks).0))
             .include(kiln_shaders::STAGE);
         self.dispatch(kernel, move |step| {
             Launch::light(usize::from(is_needed(step)) * shape.count.at(step.bounds) * heads)
@@ -269,51 +277,58 @@ impl Lowering<'_> {
     }
 }
 
-fn declare_split(split: Option<Split>, source: &mut Source) {
-    source.flag("SPLIT", split.is_some());
+fn declare_split(split: Option<SplitK>, source: &mut Source) {
+    source.flag("SPLIT_K", split.is_some());
     if let Some(split) = split {
         source
-            .int("FILL", split.fill)
-            .int("MOST_SPLITS", split.most);
+            .int("MIN_WORKGROUPS", split.min_workgroups)
+            .int("MAX_SPLITS", split.max_splits);
     }
 }
 
-fn declare_multiplication(kernel: &mut Kernel, bundle: Bundle, x: View, schedule: Gemm) {
-    let (form, blocks) = (Form::of(schedule.arithmetic), bundle.product().blocks);
-    form.declare(kernel, blocks);
+fn declare_multiplication(kernel: &mut KernelBuilder, fused: FusedMatMul, x: View, schedule: Gemm) {
+    let (format, blocks) = (
+        InputFormat::of(schedule.arithmetic),
+        fused.matmul_shape().blocks,
+    );
+    format.declare(kernel, blocks);
     let (source, io) = (&mut kernel.source, &mut kernel.io);
-    match form {
-        Form::Floats => source.nest("x", io.quads(x, bundle.cols(), BLOCK)),
-        _ => source.code(io.loader("staged", x.buffer, form.staged(blocks).0)),
+    match format {
+        InputFormat::F32 => source.nest("x", io.quads(x, fused.cols(), BLOCK)),
+        _ => source.code(io.loader("staged", x.buffer, format.staged(blocks).0)),
     };
-    let token_items = if form == Form::Bytes { 3 } else { 8 };
+    let token_items = if format == InputFormat::Int8 { 3 } else { 8 };
     let copies = (token_items * schedule.tile_tokens()).div_ceil(schedule.threads());
     source.int("COPIES", copies);
     match schedule.arithmetic {
         Arithmetic::F32 | Arithmetic::F16 => _ = source.include(kiln_shaders::GEMM),
         Arithmetic::Int8 => {
-            (source.int("RUNS", BLOCK / bundle.run()))
-                .int("RUN_FOURS", bundle.run() / 4)
-                .include(kiln_shaders::GEMM_BYTES);
+            (source.int("RUNS", BLOCK / fused.scale_group()))
+                .int("RUN_VECS", fused.scale_group() / 4)
+                .include(kiln_shaders::GEMM_INT8);
         }
-        Arithmetic::Matrices(shape) => declare_matrices(kernel, schedule, shape),
+        Arithmetic::CoopMatrices(shape) => declare_coop_matrices(kernel, schedule, shape),
     }
 }
 
-fn declare_matrices(kernel: &mut Kernel, schedule: Gemm, shape: Matrices) {
-    let ([row_workers, token_workers], size) = (schedule.workers(shape), shape.size);
+fn declare_coop_matrices(kernel: &mut KernelBuilder, schedule: Gemm, shape: Matrices) {
+    let ([row_subgroups, token_subgroups], size) = (schedule.subgroup_grid(shape), shape.size);
     kernel.enable("wgpu_cooperative_matrix");
-    kernel.has_teams = true;
-    for (name, role) in [("Left", "f16, A"), ("Right", "f16, B"), ("Sum", "f32, C")] {
+    kernel.uses_subgroups = true;
+    for (name, role) in [
+        ("FragmentA", "f16, A"),
+        ("FragmentB", "f16, B"),
+        ("Accumulator", "f32, C"),
+    ] {
         (kernel.source).code(format!("alias {name} = coop_mat{size}x{size}<{role}>;"));
     }
     (kernel.source.int("SIZE", size))
-        .int("ROW_WORKERS", row_workers)
-        .int("TOKEN_WORKERS", token_workers)
-        .int("ROW_FRAGMENTS", schedule.tile_rows() / size / row_workers)
+        .int("ROW_SUBGROUPS", row_subgroups)
+        .int("TOKEN_SUBGROUPS", token_subgroups)
+        .int("ROW_FRAGMENTS", schedule.tile_rows() / size / row_subgroups)
         .int(
             "TOKEN_FRAGMENTS",
-            schedule.tile_tokens() / size / token_workers,
+            schedule.tile_tokens() / size / token_subgroups,
         )
-        .include(kiln_shaders::GEMM_MATRICES);
+        .include(kiln_shaders::GEMM_COOP_MATRICES);
 }

@@ -1,4 +1,4 @@
-//! Matrix products for one token or a few.
+//! Lowers a matmul for one token or a few.
 
 use std::ops::RangeInclusive;
 
@@ -6,33 +6,30 @@ use kiln_formats::quant::BLOCK;
 use kiln_ir::{NormKind, Normalize, Stack};
 
 use super::Lowering;
-use super::bundle::{Bundle, Hook, Reading};
-use super::kernel::{Kernel, View};
+use super::fused::{BranchFn, FusedMatMul, WeightReader};
+use super::kernel::{KernelBuilder, View};
 use super::rows::moments;
 use crate::blueprint::Launch;
 use crate::matrix::LANES;
 use crate::schedule::{Arithmetic, Gemv};
 
-const MULTIPLY: Hook = Hook {
+const MULTIPLY: BranchFn = BranchFn {
     name: "multiply",
     parameters: "job: Job, thread: u32",
     returns: "",
 };
 
 impl Lowering<'_> {
-    /// For steps in which the result has so many `rows`.
-    pub(super) fn gemv(&mut self, bundle: Bundle, tokens: usize, rows: RangeInclusive<usize>) {
-        let (name, x) = (
-            bundle.name(&format!("gemv{tokens}")),
-            self.view(bundle.op.x),
-        );
-        let candidates = Gemv::candidates(self.target, bundle.product(), tokens);
+    /// Lowers the variant for steps in which the result's number of rows is within `rows`.
+    pub(super) fn gemv(&mut self, fused: FusedMatMul, tokens: usize, rows: RangeInclusive<usize>) {
+        let (name, x) = (fused.name(&format!("gemv{tokens}")), self.view(fused.op.x));
+        let candidates = Gemv::candidates(self.target, fused.matmul_shape(), tokens);
         self.scheduled(&name, candidates, |this, schedule| {
-            let (kernel, units) = this.gemv_kernel(&name, bundle, x, schedule);
-            let (count, cost, rows) = (bundle.count(), bundle.cost(), rows.clone());
-            let jobs = match bundle.op.stack {
+            let (kernel, units) = this.gemv_kernel(&name, fused, x, schedule);
+            let (count, cost, rows) = (fused.count(), fused.cost(), rows.clone());
+            let jobs = match fused.op.stack {
                 Stack::Experts(_) => 1,
-                Stack::Single | Stack::Heads => bundle.matrices().len(),
+                Stack::Single | Stack::Heads => fused.matrices().len(),
             };
             this.dispatch(kernel, move |step| match count.at(step.bounds) {
                 count if rows.contains(&count) => {
@@ -46,48 +43,53 @@ impl Lowering<'_> {
     fn gemv_kernel(
         &mut self,
         name: &str,
-        bundle: Bundle,
+        fused: FusedMatMul,
         x: View,
         schedule: Gemv,
-    ) -> (Kernel, usize) {
-        let Gemv { tokens, deep, .. } = schedule;
-        let is_bytes = schedule.arithmetic == Arithmetic::Int8;
-        // A codebook's lookups would fill the registers if a whole block's were in flight. So its
-        // loop stays a loop, in which threads cannot name each other by constants.
-        let is_shared = self.target.subgroups.is_some() && !bundle.has_codebook();
-        let is_rolled = bundle.has_codebook() || (tokens > 1 && !is_shared);
+    ) -> (KernelBuilder, usize) {
+        let Gemv {
+            tokens,
+            unit_strips,
+            ..
+        } = schedule;
+        let is_int8 = schedule.arithmetic == Arithmetic::Int8;
+        // A codebook's lookups would exhaust the registers if a whole block's were in flight, so
+        // its loop is not unrolled. That rules out quad broadcasts, whose lane must be a constant.
+        let is_shared = self.target.subgroups.is_some() && !fused.has_codebook();
+        let is_rolled = fused.has_codebook() || (tokens > 1 && !is_shared);
 
-        let mut kernel = Kernel::with_teams(name, schedule.threads);
-        let reading = Reading {
+        let mut kernel = KernelBuilder::with_reductions(name, schedule.threads);
+        let reader = WeightReader {
             weight: Some(kiln_shaders::GEMV_WEIGHT),
-            piece: kiln_shaders::GEMV_PIECE,
-            hook: MULTIPLY,
-            is_bytes,
+            branch: kiln_shaders::GEMV_BRANCH,
+            function: MULTIPLY,
+            is_int8,
         };
-        let units = self.declare(&mut kernel, bundle, deep * LANES / 4, Some(reading));
-        if let Stack::Experts(experts) = bundle.op.stack {
+        let units = self.declare(&mut kernel, fused, unit_strips * LANES / 4, Some(reader));
+        if let Stack::Experts(experts) = fused.op.stack {
             (kernel.source).code(kernel.io.index_reader("expert", self.view(experts)));
         }
-        self.prologue(&mut kernel, bundle.op.norm.as_ref(), bundle.cols());
-        if is_bytes {
-            kernel.source.include(kiln_shaders::BYTES);
+        self.prologue(&mut kernel, fused.op.norm.as_ref(), fused.cols());
+        if is_int8 {
+            kernel.source.include(kiln_shaders::INT8);
         }
-        (kernel.source.flag("SHARED", is_shared))
+        (kernel.source.flag("QUAD_SHARED", is_shared))
             .flag("ROLLED", is_rolled)
             .int("TOKENS", tokens)
-            .int("DEEP", deep)
-            .int("SUMS", tokens * deep)
-            .int("SIDES", bundle.sides())
-            .int("MOST_PARTS", schedule.most_parts(self.target))
-            .int("MOST_SUBGROUPS", schedule.most_subgroups(self.target))
-            .nest("x", kernel.io.quads(x, bundle.cols(), BLOCK))
+            .int("UNIT_STRIPS", unit_strips)
+            .int("SUMS", tokens * unit_strips)
+            .int("BRANCH_WEIGHTS", fused.weights_per_branch())
+            .int("MAX_PARTIALS", schedule.max_partials(self.target))
+            .int("MAX_SUBGROUPS", schedule.max_subgroups(self.target))
+            .nest("x", kernel.io.quads(x, fused.cols(), BLOCK))
             .include(kiln_shaders::GEMV_INPUT)
             .include(kiln_shaders::GEMV);
         (kernel, units)
     }
 
-    /// Declares a GEMV's norm. Only a mean or a bias makes it wait for the moments of its input.
-    fn prologue(&self, kernel: &mut Kernel, norm: Option<&Normalize>, cols: usize) {
+    /// Declares a GEMV's fused norm. The moments of the input are needed before the matmul only if
+    /// there is a mean to subtract or a bias to add.
+    fn prologue(&self, kernel: &mut KernelBuilder, norm: Option<&Normalize>, cols: usize) {
         let is_early = norm.is_some_and(|by| by.kind == NormKind::Layer || by.bias.is_some());
         let gain = norm.and_then(|by| by.gain).map(|value| self.vector(value));
         let bias = norm.and_then(|by| by.bias).map(|value| self.vector(value));

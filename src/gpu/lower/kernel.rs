@@ -1,5 +1,6 @@
 //! A kernel under construction: its bindings, and the small functions through which templates reach
-//! them. Nothing that differs between layers of one shape enters the source.
+//! them. Nothing that differs between layers of one shape enters the source, so those layers share
+//! a module.
 
 use kiln_ir::{Dim, Symbol, Value};
 
@@ -42,7 +43,7 @@ impl View {
     }
 }
 
-/// A parameter, and its width.
+/// A parameter vector, such as a norm's gain, and its width.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Vector(pub Value, pub usize);
 
@@ -65,8 +66,8 @@ impl Binding {
     }
 }
 
-/// All of a kernel's vectors share one binding, as do the step's inputs. That leaves enough of core
-/// WebGPU's eight for the weights and the activations.
+/// A kernel's storage bindings. All its parameter vectors share one binding, as do the step's
+/// inputs. That leaves enough of core WebGPU's eight for the weights and the activations.
 #[derive(Default)]
 pub struct Bindings {
     pub buffers: Vec<Binding>,
@@ -102,7 +103,7 @@ impl Bindings {
         name
     }
 
-    /// The name under which `buffer` is an array of `element`.
+    /// Binds `buffer` for reading as an array of `element`, and returns the array's name.
     pub fn reads(&mut self, role: &str, buffer: BufferId, element: &'static str) -> String {
         self.bind(role, buffer, element, false)
     }
@@ -111,19 +112,19 @@ impl Bindings {
         self.bind(role, buffer, element, true)
     }
 
-    /// `fn name(at) -> element`
+    /// Generates `fn name(at) -> element`.
     pub fn loader(&mut self, name: &str, buffer: BufferId, element: &'static str) -> String {
         let array = self.reads("data", buffer, element);
         format!("fn {name}(at: u32) -> {element} {{ return {array}[at]; }}")
     }
 
-    /// `fn name(at, element)`
+    /// Generates `fn name(at, element)`.
     pub fn storer(&mut self, name: &str, buffer: BufferId, element: &'static str) -> String {
         let array = self.writes("data", buffer, element);
         format!("fn {name}(at: u32, item: {element}) {{ {array}[at] = item; }}")
     }
 
-    /// An expression for one number of `view`.
+    /// Generates an expression for one value of `view`.
     pub fn number(&mut self, view: View, row: &str, col: &str) -> String {
         let at = view.address(row, col);
         match view.buffer {
@@ -132,13 +133,13 @@ impl Bindings {
         }
     }
 
-    /// `fn name(row, col) -> f32`
+    /// Generates `fn name(row, col) -> f32`.
     pub fn reader(&mut self, name: &str, view: View) -> String {
         let number = self.number(view, "row", "col");
         format!("fn {name}(row: u32, col: u32) -> f32 {{ return {number}; }}")
     }
 
-    /// `fn name(row) -> u32`
+    /// Generates `fn name(row) -> u32`.
     pub fn index_reader(&mut self, name: &str, view: View) -> String {
         let (array, at) = (
             self.reads("indices", view.buffer, "u32"),
@@ -147,7 +148,7 @@ impl Bindings {
         format!("fn {name}(row: u32) -> u32 {{ return {array}[{at}]; }}")
     }
 
-    /// `fn write(row, col, f32)`
+    /// Generates `fn write(row, col, f32)`.
     pub fn writer(&mut self, view: View) -> String {
         let (array, at) = (
             self.writes("result", view.buffer, "f32"),
@@ -156,7 +157,8 @@ impl Bindings {
         format!("fn write(row: u32, col: u32, y: f32) {{ {array}[{at}] = y; }}")
     }
 
-    /// shaders/quads.wgsl, for a kernel that reads heads of `len` as far as a multiple of `step`.
+    /// Instantiates shaders/quads.wgsl, for a kernel that reads heads of `len` values as if they
+    /// were padded to a multiple of `step`.
     pub fn quads(&mut self, view: View, len: usize, step: usize) -> Source {
         let is_aligned = view.buffer != BufferId::INPUTS
             && len.is_multiple_of(step)
@@ -190,7 +192,7 @@ impl Bindings {
         source.include(kiln_shaders::SEQUENCES);
     }
 
-    /// Where `vector` starts in `params`, in fours.
+    /// Returns the index in `params`, an array of `vec4f`, at which `vector` starts.
     fn vector_start(&mut self, vector: Vector) -> usize {
         if !self.vectors.contains(&vector) {
             self.vectors.push(vector);
@@ -199,7 +201,7 @@ impl Bindings {
         before.map(|vector| vector.padded()).sum::<usize>() / 4
     }
 
-    /// An expression for one number of `vector`.
+    /// Generates an expression for one value of `vector`.
     pub fn parameter(&mut self, vector: Vector, at: &str) -> String {
         format!(
             "params[{}u + {at} / 4u][{at} % 4u]",
@@ -207,7 +209,8 @@ impl Bindings {
         )
     }
 
-    /// `fn name(at) -> f32`, which repeats `vector`, or is `default` without one.
+    /// Generates `fn name(at) -> f32`, which repeats `vector`, or returns `default` if there is
+    /// none.
     pub fn vector_reader(&mut self, name: &str, vector: Option<Vector>, default: f32) -> String {
         let number = match vector {
             Some(vector) => self.parameter(vector, &format!("at % {}u", vector.1)),
@@ -216,13 +219,13 @@ impl Bindings {
         format!("fn {name}(at: u32) -> f32 {{ return {number}; }}")
     }
 
-    /// `fn name(four) -> vec4f`
+    /// Generates `fn name(col4) -> vec4f`, which reads four values of `vector` at a time.
     pub fn vector_quads(&mut self, name: &str, vector: Option<Vector>, default: f32) -> String {
         let numbers = match vector {
-            Some(vector) => format!("params[{}u + four]", self.vector_start(vector)),
+            Some(vector) => format!("params[{}u + col4]", self.vector_start(vector)),
             None => format!("vec4f({default:?})"),
         };
-        format!("fn {name}(four: u32) -> vec4f {{ return {numbers}; }}")
+        format!("fn {name}(col4: u32) -> vec4f {{ return {numbers}; }}")
     }
 }
 
@@ -232,33 +235,34 @@ impl Vector {
     }
 }
 
-pub struct Kernel {
+pub struct KernelBuilder {
     pub name: String,
     pub threads: usize,
-    /// Whether its threads trade values, and so gain from subgroups.
-    pub has_teams: bool,
-    /// Those of WGSL that it needs.
+    /// Whether its threads exchange values, so that it uses subgroups where the device has them.
+    pub uses_subgroups: bool,
+    /// The WGSL extensions that it enables.
     pub extensions: Vec<&'static str>,
     pub source: Source,
     pub io: Bindings,
 }
 
-impl Kernel {
+impl KernelBuilder {
     pub fn new(name: impl Into<String>, threads: usize) -> Self {
         Self {
             name: name.into(),
             threads,
-            has_teams: false,
+            uses_subgroups: false,
             extensions: Vec::new(),
             source: Source::default(),
             io: Bindings::default(),
         }
     }
 
-    pub fn with_teams(name: impl Into<String>, threads: usize) -> Self {
+    /// A kernel that includes shaders/reduce.wgsl.
+    pub fn with_reductions(name: impl Into<String>, threads: usize) -> Self {
         let mut kernel = Self::new(name, threads);
-        kernel.has_teams = true;
-        (kernel.source.int("TEAM_STEPS", threads.ilog2() as usize)).include(kiln_shaders::TEAMS);
+        kernel.uses_subgroups = true;
+        (kernel.source.int("LOG2_THREADS", threads.ilog2() as usize)).include(kiln_shaders::REDUCE);
         kernel
     }
 

@@ -3,15 +3,15 @@
 mod attention;
 mod best;
 mod buffers;
-mod bundle;
 mod cache;
 mod emit;
 mod epilogue;
 mod experts;
+mod fused;
 mod gemm;
 mod gemv;
 mod kernel;
-mod product;
+mod matmul;
 mod recurrent;
 mod rows;
 
@@ -27,8 +27,8 @@ use super::records::RecordLayout;
 use super::schedule::SPLIT_ROWS;
 use super::target::Target;
 use super::wgsl::Source;
-use buffers::{Buffers, Scratch};
-use cache::Pools;
+use buffers::{Buffers, ScratchKind};
+use cache::PagePools;
 use kernel::{Vector, View};
 
 /// Which schedules to lower.
@@ -64,12 +64,12 @@ pub fn lower(program: &Program, capacity: &Capacity, options: Options) -> Result
         target,
         choice: options.choice,
         records,
-        pools: Pools::new(graph, capacity, target)?,
+        pools: PagePools::new(graph, capacity, target)?,
         buffers: Buffers::new(inputs),
         modules: Vec::new(),
         module_of: HashMap::new(),
         dispatches: Vec::new(),
-        waiting: Vec::new(),
+        pending: Vec::new(),
         tuning_keys: Vec::new(),
         node: 0,
         candidate: None,
@@ -88,7 +88,7 @@ pub fn lower(program: &Program, capacity: &Capacity, options: Options) -> Result
             lowering.flush();
         }
         lowering.node = index;
-        lowering.buffers.guest = is_streamed(index).then_some(index);
+        lowering.buffers.streamed_node = is_streamed(index).then_some(index);
         lowering.node(node)?;
     }
     let has_result = lowering.node == graph.producer(graph.result());
@@ -113,20 +113,20 @@ struct Lowering<'a> {
     target: &'a Target,
     choice: Choice<'a>,
     records: RecordLayout,
-    pools: Pools,
+    pools: PagePools,
     buffers: Buffers,
     modules: Vec<Module>,
     module_of: HashMap<Source, usize>,
     dispatches: Vec<Dispatch>,
-    waiting: Vec<emit::Waiting>,
+    pending: Vec<emit::PendingKernel>,
     tuning_keys: Vec<TuningKey>,
     /// What is being lowered.
     node: usize,
     candidate: Option<Candidate>,
-    /// The choice of experts that [`Scratch::Grouped`] is sorted by.
+    /// The choice of experts that [`ScratchKind::Grouped`] is sorted by.
     grouped: Option<Value>,
-    /// Whose input [`Scratch::Prepared`] has.
-    prepared: Option<(usize, Option<Candidate>, gemm::Form)>,
+    /// Whose input [`ScratchKind::Prepared`] has.
+    prepared: Option<(usize, Option<Candidate>, gemm::InputFormat)>,
     split_rows: usize,
 }
 
@@ -169,7 +169,7 @@ impl Lowering<'_> {
     fn view(&mut self, value: Value) -> View {
         let shape = self.shape(value);
         match self.program.allocation.buffer(value) {
-            Some(index) => self.scratch(Scratch::Allocated(index), shape),
+            Some(index) => self.scratch(ScratchKind::Allocated(index), shape),
             None => {
                 let start = self
                     .records
@@ -190,7 +190,7 @@ impl Lowering<'_> {
         }
     }
 
-    fn scratch(&mut self, scratch: Scratch, shape: Rows) -> View {
+    fn scratch(&mut self, scratch: ScratchKind, shape: Rows) -> View {
         View::dense(
             self.buffers.rows(scratch, shape.count, shape.width),
             shape.width,

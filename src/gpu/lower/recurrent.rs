@@ -1,19 +1,25 @@
-//! The operations that carry a slot from token to token.
+//! Lowers the operations that carry recurrent state from token to token.
 
 use kiln_ir::{Conv, DeltaRule, Recurrence, SsmScan, Value};
 
 use super::Lowering;
-use super::epilogue::Host;
-use super::kernel::{Kernel, View};
+use super::epilogue::EpilogueSupport;
+use super::kernel::{KernelBuilder, View};
 use crate::blueprint::{Launch, State};
 use crate::schedule::THREADS;
 
-/// The most quads of a state's column in one thread's registers.
-const MOST_HELD: usize = 4;
+/// The most quads of a column of the state that one thread keeps in registers.
+const MAX_THREAD_QUADS: usize = 4;
 
 impl Lowering<'_> {
-    /// Declares `sequence`, `load_slot` and `store_slot`, for slots of `words`.
-    fn slots(&mut self, kernel: &mut Kernel, slot: Value, words: usize, element: &'static str) {
+    /// Declares `sequence`, `load_slot` and `store_slot`, for state slots of `words` words.
+    fn slots(
+        &mut self,
+        kernel: &mut KernelBuilder,
+        slot: Value,
+        words: usize,
+        element: &'static str,
+    ) {
         let state = State {
             group: None,
             places: 0..self.capacity.sequences,
@@ -30,12 +36,13 @@ impl Lowering<'_> {
 
     pub(super) fn conv(&mut self, op: &Conv, result: Value) {
         let (x, words) = (self.view(op.x), self.graph[op.slot].width());
-        let (finish, rest) = self.finish(&op.epilogue, result, Host::small(false));
-        let mut kernel = Kernel::new("conv", THREADS);
+        let (epilogue, rest) =
+            self.lower_epilogue(&op.epilogue, result, EpilogueSupport::small(false));
+        let mut kernel = KernelBuilder::new("conv", THREADS);
         self.slots(&mut kernel, op.slot, words, "f32");
-        finish.declare(&mut kernel.io, &mut kernel.source);
+        epilogue.declare(&mut kernel.io, &mut kernel.source);
         (kernel.source.int("WIDTH", x.width))
-            .int("PAST", words / x.width)
+            .int("HISTORY", words / x.width)
             .code(kernel.io.reader("x", x))
             .code(
                 kernel
@@ -47,12 +54,12 @@ impl Lowering<'_> {
         self.dispatch(kernel, move |step| {
             Launch::light((step.sequences.len() * x.width).div_ceil(THREADS))
         });
-        self.place(rest);
+        self.store_deferred(rest);
     }
 
     pub(super) fn ssm_scan(&mut self, op: &SsmScan, result: Value) {
         let (x, (keys, values)) = (self.view(op.xbc), widths(&op.shape));
-        let mut kernel = Kernel::with_teams("ssm-scan", THREADS);
+        let mut kernel = KernelBuilder::with_reductions("ssm-scan", THREADS);
         (kernel.source.flag("DELTA", false))
             .code(kernel.io.reader("dt", self.view(op.dt)))
             .code(
@@ -70,12 +77,12 @@ impl Lowering<'_> {
             x.columns(values, keys),
             x.columns(0, values),
         ];
-        self.recur(kernel, &op.shape, qkv, op.slot, result);
+        self.recurrence(kernel, &op.shape, qkv, op.slot, result);
     }
 
     pub(super) fn delta_rule(&mut self, op: &DeltaRule, result: Value) {
         let (x, (keys, values)) = (self.view(op.qkv), widths(&op.shape));
-        let mut kernel = Kernel::with_teams("delta-rule", THREADS);
+        let mut kernel = KernelBuilder::with_reductions("delta-rule", THREADS);
         (kernel.source.flag("DELTA", true).float("EPS", op.eps))
             .code(kernel.io.reader("decay", self.view(op.decay)))
             .code(kernel.io.reader("beta", self.view(op.beta)));
@@ -84,43 +91,43 @@ impl Lowering<'_> {
             x.columns(keys, keys),
             x.columns(2 * keys, values),
         ];
-        self.recur(kernel, &op.shape, qkv, op.slot, result);
+        self.recurrence(kernel, &op.shape, qkv, op.slot, result);
     }
 
-    fn recur(
+    fn recurrence(
         &mut self,
-        mut kernel: Kernel,
+        mut kernel: KernelBuilder,
         shape: &Recurrence,
         [q, k, v]: [View; 3],
         slot: Value,
         result: Value,
     ) {
         let quads = shape.key_dim.div_ceil(4);
-        let team = quads.div_ceil(MOST_HELD).next_power_of_two();
-        let held = quads.div_ceil(team);
-        let padded_dim = 4 * held * team;
+        let reduce_width = quads.div_ceil(MAX_THREAD_QUADS).next_power_of_two();
+        let thread_quads = quads.div_ceil(reduce_width);
+        let padded_dim = 4 * thread_quads * reduce_width;
         self.slots(&mut kernel, slot, v.width * padded_dim, "vec4f");
         (kernel.source.flag("CYCLIC", shape.cyclic))
             .int("HEADS", shape.heads)
             .int("KEY_HEADS", shape.key_heads)
             .int("KEY_DIM", shape.key_dim)
             .int("VALUE_DIM", shape.value_dim)
-            .int("TEAM", team)
-            .int("HELD", held)
+            .int("REDUCE_WIDTH", reduce_width)
+            .int("THREAD_QUADS", thread_quads)
             .code(kernel.io.reader("value", v))
             .code(kernel.io.writer(self.view(result)))
             .nest("keys", kernel.io.quads(k, shape.key_dim, padded_dim))
             .nest("queries", kernel.io.quads(q, shape.key_dim, padded_dim))
             .include(kiln_shaders::RECURRENCE);
         self.dispatch(kernel, move |step| Launch {
-            workgroups: step.sequences.len() * (v.width * team).div_ceil(THREADS),
+            workgroups: step.sequences.len() * (v.width * reduce_width).div_ceil(THREADS),
             work: 4 * step.bounds.tokens * v.width * padded_dim,
             bytes: 4 * step.sequences.len() * v.width * padded_dim,
         });
     }
 }
 
-/// The numbers in a token's keys, and in its values.
+/// Returns the width of a token's keys, and that of its values.
 fn widths(shape: &Recurrence) -> (usize, usize) {
     (
         shape.key_heads * shape.key_dim,

@@ -1,4 +1,4 @@
-//! The generated WGSL. These tests need no adapter.
+//! Tests of the generated WGSL, which need no adapter.
 
 use kiln_backend::{CacheType, CacheTypes, Capacity, Program, Schedules};
 use kiln_base::parallel;
@@ -32,7 +32,7 @@ fn discrete(program: &Program, capacity: &Capacity) -> Vec<Kernel> {
         .0
 }
 
-/// Checks that a kernel is within the target's limits, and that Metal and DirectX can be given it.
+/// Checks that a kernel is within the target's limits, and that it translates to MSL and HLSL.
 fn check_module(kernel: &Kernel, target: &Target) {
     let (module, info) = kernel.validate(target).unwrap();
     let (mut bindings, mut bytes) = (0, 0);
@@ -102,7 +102,7 @@ fn every_module_is_within_its_limits_and_translates_to_msl_and_hlsl() {
 }
 
 #[test]
-fn so_is_every_candidate_on_every_class_of_device_and_every_shape_of_matrix() {
+fn every_candidate_schedule_is_valid_on_every_class_of_device_and_shape_of_matrix() {
     let with = |class, size, subgroup| Target {
         matrices: Some(Matrices { size, subgroup }),
         ..Target::of(class)

@@ -1,8 +1,8 @@
-// One shard of a cache: PAGES pages from FIRST_PAGE on, each with HEADS tiles.
+// One shard of an f16 KV cache: PAGES pages from FIRST_PAGE on, each with HEADS tiles.
 //
 // A tile is PAGE positions of CHUNKS chunks, and a chunk is eight f16 in a vec4u; a head is padded
-// with zeros to whole chunks. The strides put side by side what attention's threads read side by
-// side: the positions of keys, and the chunks of values.
+// with zeros to whole chunks. The strides make attention's reads coalesce: neighbouring threads
+// read neighbouring positions of keys, and neighbouring chunks of values.
 
 fn address(page: u32, head: u32, position: u32, chunk: u32) -> u32 {
     let tile = page * HEADS + head;
@@ -12,11 +12,11 @@ fn address(page: u32, head: u32, position: u32, chunk: u32) -> u32 {
 #if WRITES
 // Writes columns `col` and `col + 1` of a token's row. `col` is even within its head.
 fn write(row: u32, col: u32, pair: vec2f) {
-    let page = place(row) / PAGE - FIRST_PAGE;
+    let page = cache_slot(row) / PAGE - FIRST_PAGE;
     if page >= PAGES {
         return;
     }
-    let chunk = address(page, col / DIM, place(row) % PAGE, col % DIM / 8u);
+    let chunk = address(page, col / DIM, cache_slot(row) % PAGE, col % DIM / 8u);
     store(4u * chunk + col % DIM % 8u / 2u, pack_rounded(pair));
 }
 #else

@@ -1,8 +1,8 @@
-// One shard of a quantised cache: PAGES pages from FIRST_PAGE on, each with HEADS tiles.
+// One shard of a quantised KV cache: PAGES pages from FIRST_PAGE on, each with HEADS tiles.
 //
-// A tile has chunks in the order of cache.wgsl, each eight codes of BITS bits, and then a word for
-// every eight chunks with the f16 scales of their two blocks. A number is its code less ZERO, times
-// the scale. At four bits, the first four codes are the low halves of the bytes.
+// A tile has chunks in the order of kv_cache.wgsl, each eight codes of BITS bits. After them comes
+// one word for every eight chunks, with the f16 scales of their two blocks. A value is
+// `(code - ZERO) * scale`. With four bits, a chunk's first four codes are the low nibbles.
 
 const CHUNK_WORDS = BITS / 4u;
 const ZERO = f32(1u << (BITS - 1u));
@@ -19,7 +19,7 @@ fn scale_address(page: u32, head: u32, position: u32, chunk: u32) -> u32 {
 }
 
 #if WRITES
-// The scale of a block, from its highest number and the negative of its lowest, as an f16.
+// Returns a block's scale, rounded to f16, from its maximum and its negated minimum.
 fn scale_of(high: f32, low: f32) -> f32 {
 #if NIBBLES
     let scale = select(low, -high, high >= low) / 8.0;
@@ -35,13 +35,13 @@ fn encode(x: vec4f, scale: f32) -> u32 {
     return code.x | (code.y << 8u) | (code.z << 16u) | (code.w << 24u);
 }
 
-// `scales` are those of this chunk's block and of its neighbour.
+// `scales` holds the scale of this chunk's block and that of the next block.
 fn write(row: u32, head: u32, chunk: u32, x: mat2x4f, scales: vec2f) {
-    let page = place(row) / PAGE - FIRST_PAGE;
+    let page = cache_slot(row) / PAGE - FIRST_PAGE;
     if page >= PAGES {
         return;
     }
-    let at = address(page, head, place(row) % PAGE, chunk);
+    let at = address(page, head, cache_slot(row) % PAGE, chunk);
 #if NIBBLES
     store(at, encode(x[0], scales.x) | (encode(x[1], scales.x) << 4u));
 #else
@@ -49,7 +49,7 @@ fn write(row: u32, head: u32, chunk: u32, x: mat2x4f, scales: vec2f) {
     store(at + 1u, encode(x[1], scales.x));
 #endif
     if chunk % 8u == 0u {
-        store(scale_address(page, head, place(row) % PAGE, chunk), pack2x16float(scales));
+        store(scale_address(page, head, cache_slot(row) % PAGE, chunk), pack2x16float(scales));
     }
 }
 #else

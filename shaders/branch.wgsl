@@ -1,28 +1,28 @@
-// A piece of a matrix product: one shard of one branch. It is STRIPS strips, from FIRST_STRIP on,
-// of MATRICES matrices of ROWS rows. A workgroup takes a unit of UNIT_QUADS quads. BY_HEAD is 1
-// if each matrix has its own head of the input and of the result, and otherwise 0.
+// One shard of one branch of a matmul: STRIPS strips, from FIRST_STRIP on, of MATRICES matrices of
+// ROWS rows. A workgroup takes a unit of UNIT_QUADS quads. BY_HEAD is 1 if each matrix has its own
+// head of the input and of the result, and otherwise 0.
 //
-// The epilogue works on one quad. RoPE finds both numbers of two pairs in it: for pairs that lie
-// half a head apart, the rows were stored in the order of `columns`.
+// The epilogue works on one quad, so that quad must hold two whole pairs for RoPE. For NeoX-style
+// RoPE, whose pairs lie half a head apart, the rows are stored in the order that `columns` gives.
 
-#if !JOINS
+#if !EPILOGUE_ONLY
 fn prepare(unit: u32, thread: u32) {
     prepare_a(thread);
-#if TWIN
+#if GATED
     prepare_b(thread);
 #endif
 }
 
-fn stored(matrix: u32, strip: u32) -> u32 {
+fn strip_index(matrix: u32, strip: u32) -> u32 {
     return (matrix - FIRST_MATRIX) * STRIPS + strip;
 }
 #endif
 
-// The columns of the result that the stored rows from `first` on stand for.
+// Returns the columns of the result that the four stored rows from `first` on produce.
 fn columns(first: u32) -> vec4u {
-#if HALVES
-    if first % HEAD < 2u * PAIRS {
-        return first - first % HEAD / 2u + vec4u(0u, 1u, PAIRS, PAIRS + 1u);
+#if ROPE_NEOX
+    if first % HEAD_DIM < 2u * ROPE_PAIRS {
+        return first - first % HEAD_DIM / 2u + vec4u(0u, 1u, ROPE_PAIRS, ROPE_PAIRS + 1u);
     }
 #endif
     return min(first + vec4u(0u, 1u, 2u, 3u), vec4u(ROWS - 1u));
@@ -30,12 +30,12 @@ fn columns(first: u32) -> vec4u {
 
 #if ROPE
 fn rotated(y: vec4f, row: u32, pair: u32) -> vec4f {
-    if pair >= PAIRS {
+    if pair >= ROPE_PAIRS {
         return y;
     }
     let cosines = vec2f(angle(row, pair), angle(row, pair + 1u));
-    let sines = vec2f(angle(row, PAIRS + pair), angle(row, PAIRS + pair + 1u));
-#if HALVES
+    let sines = vec2f(angle(row, ROPE_PAIRS + pair), angle(row, ROPE_PAIRS + pair + 1u));
+#if ROPE_NEOX
     return vec4f(y.xy * cosines - y.zw * sines, y.xy * sines + y.zw * cosines);
 #else
     return vec4f(y.xz * cosines - y.yw * sines, y.xz * sines + y.yw * cosines).xzyw;
@@ -43,7 +43,7 @@ fn rotated(y: vec4f, row: u32, pair: u32) -> vec4f {
 }
 #endif
 
-fn finish(unit: u32, quad: u32, matrix: u32, row: u32, a: vec4f, b: vec4f) {
+fn epilogue(unit: u32, quad: u32, matrix: u32, row: u32, a: vec4f, b: vec4f) {
     let first = FIRST_STRIP * LANES + 4u * (unit * UNIT_QUADS + quad);
     if first >= min(ROWS, (FIRST_STRIP + STRIPS) * LANES) {
         return;
@@ -56,7 +56,7 @@ fn finish(unit: u32, quad: u32, matrix: u32, row: u32, a: vec4f, b: vec4f) {
         mapped(row, cols.w, a.w, b.w),
     );
 #if ROPE
-    y = rotated(y, row, first % HEAD / 2u);
+    y = rotated(y, row, first % HEAD_DIM / 2u);
 #endif
 #if CACHE
     write_cache(row, cols.x, y.xy);
