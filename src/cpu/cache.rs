@@ -1,9 +1,9 @@
-//! How one head's keys or values lie in a page.
+//! The layout of one head's keys or values in a page of the KV cache.
 //!
 //! Keys are `[dim][PAGE]` and values are `[PAGE][padded dim]`, so both products of attention run
-//! along vectors, with no sums across lanes. A quantised head starts with its f16 scales,
-//! `[block][PAGE]`. Its codes are signed, and in q4_0 numbers `i` and `i + 16` of a block are the
-//! low and the high half of one byte.
+//! along vectors, with no horizontal sums. A quantised head starts with its f16 scales,
+//! `[block][PAGE]`. Its codes are signed, and in q4_0 elements `i` and `i + 16` of a block are the
+//! low and the high nibble of one byte.
 
 use half::f16;
 use kiln_backend::CacheType;
@@ -13,7 +13,7 @@ use kiln_ir::PAGE;
 use super::memory::Shared;
 use super::simd::MAX_LANES;
 
-/// Where one cache lies in each page of its group.
+/// The place and the format of one KV cache in each page of its group.
 #[derive(Clone, Copy)]
 pub struct CacheLayout {
     pub group: usize,
@@ -21,13 +21,14 @@ pub struct CacheLayout {
     pub heads: usize,
     pub dim: usize,
     pub ty: CacheType,
-    /// Whether it is laid out for keys. A cache that serves as both is.
+    /// Whether it has the layout of keys. A cache that serves as both keys and values, as in MLA,
+    /// does.
     pub is_keys: bool,
 }
 
 /// One head's part of a page.
 #[derive(Clone, Copy)]
-pub struct Head<'a> {
+pub struct CacheHead<'a> {
     pub ty: CacheType,
     pub scales: &'a [u8],
     pub codes: &'a [u8],
@@ -46,7 +47,7 @@ impl CacheLayout {
         PAGE * self.ty.bytes(self.dim.next_multiple_of(padding))
     }
 
-    /// What is stored at once has to start and end on multiples of this many columns.
+    /// Each store has to start and end on a multiple of this many columns.
     pub fn granularity(&self) -> usize {
         match self.ty {
             CacheType::F16 => 1,
@@ -56,19 +57,20 @@ impl CacheLayout {
     }
 
     #[inline(always)]
-    pub fn head<'a>(&self, page: &'a [u8], head: usize) -> Head<'a> {
+    pub fn head<'a>(&self, page: &'a [u8], head: usize) -> CacheHead<'a> {
         let bytes = &page[self.offset + head * self.head_bytes()..][..self.head_bytes()];
         let (scales, codes) = bytes.split_at(self.scale_bytes());
         let ty = self.ty;
-        Head { ty, scales, codes }
+        CacheHead { ty, scales, codes }
     }
 
-    /// Stores `halves` as the columns from `first_col` on, at `place` of a page.
+    /// Stores `halves`, which are f16, as the columns from `first_col` on, at position `place` of a
+    /// page.
     ///
     /// # Safety
     /// Nothing else may read or write these entries at the same time.
     #[inline(always)]
-    pub unsafe fn store_halves(
+    pub unsafe fn store_f16(
         &self,
         (page, place): (Shared<u16>, usize),
         first_col: usize,
@@ -85,24 +87,24 @@ impl CacheLayout {
         }
     }
 
-    /// The same for a quantised cache.
+    /// Like [`Self::store_f16`], but quantises the elements for a quantised cache.
     ///
     /// # Safety
-    /// As for [`Self::store_halves`].
-    pub unsafe fn store_rounded(
+    /// As for [`Self::store_f16`].
+    pub unsafe fn store_quantized(
         &self,
         (page, place): (Shared<u8>, usize),
         first_col: usize,
-        mut numbers: &[f32],
+        mut elements: &[f32],
     ) {
         let (len, scales) = (self.head_bytes(), self.scale_bytes());
         let block_bytes = self.ty.bytes(BLOCK) - 2;
         let mut col = first_col;
-        while !numbers.is_empty() {
+        while !elements.is_empty() {
             let (start, at) = (col / self.dim * len, col % self.dim);
             let own;
-            (own, numbers) = numbers.split_at(BLOCK.min(self.dim - at));
-            let (block, (scale, codes)) = (at / BLOCK, round(self.ty, own));
+            (own, elements) = elements.split_at(BLOCK.min(self.dim - at));
+            let (block, (scale, codes)) = (at / BLOCK, quantize_block(self.ty, own));
             // SAFETY: these are the entries that the caller has to itself.
             unsafe {
                 page.part(start + 2 * (block * PAGE + place), 2)
@@ -114,7 +116,8 @@ impl CacheLayout {
         }
     }
 
-    /// Writes one position's items, from item `at` on, into the `len` that begin at `start`.
+    /// Writes one position's items, from item `at` on, into the head whose `len` items begin at
+    /// `start`.
     #[inline(always)]
     unsafe fn put<T: Copy>(
         &self,
@@ -138,8 +141,8 @@ impl CacheLayout {
     }
 }
 
-impl<'a> Head<'a> {
-    /// The bytes that [`Self::as_values`] needs for `dim` numbers.
+impl<'a> CacheHead<'a> {
+    /// The bytes that [`Self::transposed`] needs for `dim` elements.
     pub fn transposed_bytes(ty: CacheType, dim: usize) -> usize {
         PAGE * match ty {
             CacheType::F16 => 2 * dim,
@@ -147,17 +150,18 @@ impl<'a> Head<'a> {
         }
     }
 
-    /// Lays a head of keys out as values, as far as `room` is wide.
-    pub fn as_values(self, room: &'a mut [u8]) -> Self {
+    /// Transposes a head of keys into the layout of values, for as many elements as `buffer` has
+    /// room for.
+    pub fn transposed(self, buffer: &'a mut [u8]) -> Self {
         match self.ty {
             CacheType::F16 => transpose::<u16>(
                 bytemuck::cast_slice(self.codes),
-                bytemuck::cast_slice_mut(room),
+                bytemuck::cast_slice_mut(buffer),
             ),
-            _ => transpose(self.codes, room),
+            _ => transpose(self.codes, buffer),
         }
         Self {
-            codes: room,
+            codes: buffer,
             ..self
         }
     }
@@ -172,19 +176,20 @@ fn transpose<T: Copy>(keys: &[T], values: &mut [T]) {
     }
 }
 
-/// A block's scale and codes. q8_0 puts the largest magnitude at 127, and q4_0 that number at -8.
-fn round(ty: CacheType, numbers: &[f32]) -> (f16, [u8; BLOCK]) {
-    // A NaN has the largest bits, so it reaches the scale.
-    let extreme = numbers.iter().rev().max_by_key(|x| x.abs().to_bits());
+/// Returns a block's scale and codes. The element of largest magnitude becomes 127 or -127 in q8_0,
+/// and -8 in q4_0.
+fn quantize_block(ty: CacheType, elements: &[f32]) -> (f16, [u8; BLOCK]) {
+    // Magnitudes are compared as bits, so that a NaN is the largest and propagates to the scale.
+    let extreme = elements.iter().rev().max_by_key(|x| x.abs().to_bits());
     let extreme = extreme.map_or(0.0, |x| x.clamp(f16::MIN.into(), f16::MAX.into()));
-    let (scale, highest) = match ty {
+    let (scale, max_code) = match ty {
         CacheType::Q4_0 => (extreme / -8.0, 7.0),
         _ => (extreme.abs() / 127.0, 127.0),
     };
     let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
     let mut codes = [0; BLOCK];
-    for (code, x) in codes.iter_mut().zip(numbers) {
-        let lifted = (x * inverse).clamp(-highest - 1.0, highest) + 128.5;
+    for (code, x) in codes.iter_mut().zip(elements) {
+        let lifted = (x * inverse).clamp(-max_code - 1.0, max_code) + 128.5;
         *code = lifted as u8 ^ 0x80;
     }
     if ty == CacheType::Q4_0 {

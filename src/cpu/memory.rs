@@ -10,26 +10,26 @@ use memmap2::{MmapOptions, MmapRaw};
 pub const CACHE_LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 
-/// `what` completes "for ... MiB of".
+/// An out-of-memory error, in whose message `what` follows "for ... MiB of".
 pub fn no_memory(bytes: usize, what: &'static str) -> Error {
     Cause::OutOfMemory { bytes, what }.into()
 }
 
-/// Zeroed memory from the system, which takes no room until it is touched.
+/// An anonymous mapping: zeroed memory that is not committed until it is touched.
 pub struct Region {
     map: MmapRaw,
     used: Range<usize>,
 }
 
 impl Region {
-    /// `what` names it in the error.
+    /// `what` names the memory's purpose in an out-of-memory error.
     pub fn new(bytes: usize, what: &'static str) -> Result<Self> {
         let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 1 };
         let map = MmapOptions::new()
             .len(bytes.saturating_add(alignment))
             .map_anon();
         let map = map.map_err(|_| no_memory(bytes, what))?;
-        // Streaming through small pages loses a TLB miss and a prefetcher's start on each.
+        // Streaming through small pages costs a TLB miss and a restart of the prefetcher on each.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
         let start = map.as_ptr().align_offset(alignment);
@@ -70,7 +70,7 @@ impl Region {
     }
 }
 
-/// A slice of which each work item writes its own part.
+/// A slice that work items share, and of which each writes its own part.
 pub struct Shared<'a, T> {
     start: *mut T,
     len: usize,
@@ -99,33 +99,35 @@ impl<'a, T> Shared<'a, T> {
     }
 }
 
-/// Working memory that starts on a cache line. It grows to what the kernels need and then stays.
+/// Working memory that is aligned to a cache line. It grows to what the kernels need, and never
+/// shrinks.
 #[derive(Default)]
-pub struct Scratch(Vec<Line>);
+pub struct Scratch(Vec<CacheLine>);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct Line([u8; 64]);
+struct CacheLine([u8; 64]);
 
 impl Scratch {
-    /// Growing cannot report a failure, so what may be large is set aside, untouched, beforehand.
+    /// Reserves `bytes` without touching them. Growing later cannot report a failure, so anything
+    /// that may be large is reserved here.
     pub fn with_room(bytes: usize) -> Result<Self> {
         let mut lines = Vec::new();
-        let reserved = lines.try_reserve_exact(bytes.div_ceil(size_of::<Line>()));
+        let reserved = lines.try_reserve_exact(bytes.div_ceil(size_of::<CacheLine>()));
         reserved.map_err(|_| no_memory(bytes, "activations"))?;
         Ok(Self(lines))
     }
 
     pub fn room(&self) -> usize {
-        self.0.capacity() * size_of::<Line>()
+        self.0.capacity() * size_of::<CacheLine>()
     }
 
-    /// Slices of the given lengths, each on a cache line, holding whatever was there before.
+    /// Returns slices of the given lengths, each aligned to a cache line. Their contents are stale.
     pub fn split<T: Pod, const N: usize>(&mut self, lens: [usize; N]) -> [&mut [T]; N] {
-        let lines = |len: usize| (len * size_of::<T>()).div_ceil(size_of::<Line>());
+        let lines = |len: usize| (len * size_of::<T>()).div_ceil(size_of::<CacheLine>());
         let total = lens.into_iter().map(lines).sum();
         if self.0.len() < total {
-            self.0.resize(total, Line::zeroed());
+            self.0.resize(total, CacheLine::zeroed());
         }
         let mut rest = &mut self.0[..];
         lens.map(|len| {

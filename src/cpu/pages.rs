@@ -1,16 +1,17 @@
-//! Numbered pieces of memory of one size, which cost nothing until they are reserved.
+//! A pool of numbered pages of one size, for KV cache pages or recurrent state slots. A page costs
+//! nothing until it is reserved.
 
 use bytemuck::Pod;
 use kiln_base::{Error, Result};
 
 use super::memory::{CACHE_LINE, Region, Shared, no_memory};
 
-/// Pieces are allocated this many bytes at a time or more, to get huge pages.
+/// Pages are allocated in slabs of at least this many bytes, to get huge pages from the system.
 const SLAB_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
 pub struct Pages {
-    /// In each piece.
+    /// The size of each page.
     bytes: usize,
     slabs: Vec<Option<Region>>,
 }
@@ -20,7 +21,8 @@ impl Pages {
         self.bytes
     }
 
-    /// Makes room in every piece, before any is reserved. Returns where that room starts.
+    /// Adds `bytes` to every page, and returns the offset at which they start. No page may have
+    /// been reserved yet.
     pub fn widen(&mut self, bytes: usize) -> usize {
         assert!(self.slabs.is_empty());
         let start = self.bytes;
@@ -32,7 +34,7 @@ impl Pages {
         SLAB_BYTES.div_ceil(self.bytes.max(1))
     }
 
-    /// The slab of a piece, and its start there.
+    /// Returns the slab that holds a page, and the page's offset in it.
     #[inline(always)]
     fn locate(&self, index: usize) -> (usize, usize) {
         let per_slab = self.per_slab();
@@ -50,7 +52,7 @@ impl Pages {
         Ok(())
     }
 
-    /// A reserved piece, from byte `offset` on.
+    /// Returns a reserved page, from byte `offset` on.
     #[inline(always)]
     pub fn shared<T: Pod>(&self, index: usize, offset: usize) -> Shared<'_, T> {
         let (slab, start) = self.locate(index);
@@ -84,7 +86,7 @@ impl Pages {
         self.reserve(from)?;
         self.reserve(to)?;
         if from != to {
-            // SAFETY: `self` is borrowed exclusively, and the two pieces differ.
+            // SAFETY: `self` is borrowed exclusively, and the two pages differ.
             unsafe {
                 let from = self.shared::<u8>(from, 0).part(0, self.bytes);
                 (self.shared(to, 0).part(0, self.bytes)).copy_from_slice(from);

@@ -1,4 +1,5 @@
-//! Measures the two limits that a kernel can meet: reading memory, and multiplying bytes.
+//! Measures the two limits that a kernel can reach: memory bandwidth, and the rate of int8
+//! multiply-adds.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -9,14 +10,14 @@ use kiln_formats::quant::{BLOCK, Known, Scheme};
 
 use super::memory::{CACHE_LINE, Region};
 use super::pool::Pool;
-use super::simd::{Floats, Ints, Part, Quantized, R, Simd};
+use super::simd::{BlockPart, Floats, Int8Block, Ints, R, Simd};
 
-/// Larger than most processors' caches.
+/// The size of the buffer that is read, which is larger than most processors' caches.
 const READ_BYTES: usize = 512 << 20;
-const PIECE: usize = 1 << 20;
+const CHUNK_BYTES: usize = 1 << 20;
 const ROUNDS: usize = 5;
 
-/// The highest rate of a few rounds, in items a second.
+/// Returns the highest rate of a few rounds, in items a second.
 fn best_rate(pool: &mut Pool, items: usize, work: impl Fn(usize) + Sync) -> f64 {
     let round = |_| {
         let started = Instant::now();
@@ -30,15 +31,18 @@ pub fn bytes_a_second<S: Simd>(s: S, pool: &mut Pool) -> Result<f64> {
     let mut region = Region::new(READ_BYTES, "a test of the memory's speed")?;
     region.get_mut().fill(1u8);
     let bytes: &[u8] = region.get();
-    let rate = best_rate(pool, READ_BYTES / PIECE, |item| {
+    let rate = best_rate(pool, READ_BYTES / CHUNK_BYTES, |item| {
         s.vectorize(
             #[inline(always)]
             || {
                 let mut all = s.splat_int(0);
-                let (piece, run) = (&bytes[item * PIECE..][..PIECE], PIECE / S::STREAMS);
+                let (chunk, run) = (
+                    &bytes[item * CHUNK_BYTES..][..CHUNK_BYTES],
+                    CHUNK_BYTES / S::STREAMS,
+                );
                 for at in (0..run).step_by(CACHE_LINE) {
                     for stream in 0..S::STREAMS {
-                        let line = &piece[stream * run + at..];
+                        let line = &chunk[stream * run + at..];
                         s.prefetch(line, S::PREFETCH);
                         all = all | s.load_words(line);
                     }
@@ -47,10 +51,10 @@ pub fn bytes_a_second<S: Simd>(s: S, pool: &mut Pool) -> Result<f64> {
             },
         )
     });
-    Ok(rate * PIECE as f64)
+    Ok(rate * CHUNK_BYTES as f64)
 }
 
-/// With the narrowest weights, and no scales.
+/// Measures the best case: 4-bit weights, with no scales to apply.
 pub fn multiply_adds_a_second<S: Simd>(s: S, pool: &mut Pool) -> f64 {
     const TOKENS: usize = 4;
     struct Nibbles;
@@ -63,12 +67,12 @@ pub fn multiply_adds_a_second<S: Simd>(s: S, pool: &mut Pool) -> f64 {
         s.vectorize(
             #[inline(always)]
             || {
-                let x = [[Quantized::zeroed(); TOKENS]; RUNS];
+                let x = [[Int8Block::zeroed(); TOKENS]; RUNS];
                 let levels = black_box([[s.splat_int(0); 8]; R]);
                 let mut all = s.splat_int(0);
                 for _ in 0..REPEATS {
                     for x in black_box(&x) {
-                        let dots = s.dot::<Nibbles, TOKENS>(&levels, x, Part::Whole);
+                        let dots = s.dot::<Nibbles, TOKENS>(&levels, x, BlockPart::Whole);
                         for &dot in dots.as_flattened() {
                             all = all ^ dot;
                         }

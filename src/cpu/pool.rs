@@ -1,8 +1,9 @@
-//! Persistent workers that share out the items of one job at a time.
+//! A spinning thread pool, whose persistent workers share the items of one job at a time.
 //!
-//! Each thread starts on its own run of neighbouring items, so that it reads one stream of weights,
-//! and then takes from the others' runs, so that a slow core holds nobody up. The caller works too,
-//! and never waits for a worker that has not joined: one that is asleep or descheduled is not missed.
+//! Each thread starts on its own range of consecutive items, so that it reads one stream of
+//! weights, and then steals from the others' ranges, so that a slow core holds nobody up. The
+//! caller works too, and never waits for a worker that has not joined the job, so one that is
+//! asleep or descheduled causes no delay.
 
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -17,13 +18,14 @@ use kiln_base::{Cause, Result};
 
 use super::memory::Scratch;
 
-/// A waiting thread spins this often before it starts to yield.
+/// A waiting thread spins this many times before it starts to yield.
 const SPINS: u32 = 2000;
-/// A worker sleeps after this long without a job: longer than the host takes between two tokens.
-const PATIENCE: Duration = Duration::from_millis(2);
+/// A worker parks after this long without a job, which is longer than the host takes between two
+/// tokens.
+const IDLE_TIMEOUT: Duration = Duration::from_millis(2);
 
-/// The gate is one word: the job's number, how many threads it is for, whether it is open, and how
-/// many workers are inside.
+/// The *gate* is one atomic word that holds the job's number, how many threads the job is for,
+/// whether workers may still join it, and how many workers are inside.
 const NEXT_JOB: u64 = 1 << 32;
 const THREAD: u64 = 1 << 16;
 const OPEN: u64 = 1 << 15;
@@ -33,48 +35,51 @@ fn threads_in(gate: u64) -> usize {
     (gate % NEXT_JOB / THREAD) as usize
 }
 
-pub type Work<'a> = dyn Fn(usize, &mut Scratch) + Sync + 'a;
+pub type WorkFn<'a> = dyn Fn(usize, &mut Scratch) + Sync + 'a;
 
 pub struct Pool {
-    shared: Arc<Shared>,
+    shared: Arc<PoolState>,
     workers: Vec<JoinHandle<()>>,
-    /// The threads that jobs may use, the caller's included.
+    /// The number of threads that jobs may use, including the caller's.
     limit: usize,
-    /// Those that the last job was for.
+    /// The number of threads that the last job was for.
     used: usize,
     scratch: Scratch,
 }
 
 #[repr(C, align(128))]
-struct Shared {
+struct PoolState {
     gate: AtomicU64,
     /// Written only while the gate is closed, and read only by threads that found it open.
-    job: UnsafeCell<(*const Work<'static>, usize)>,
-    /// For each thread, how many items of its run have been taken.
-    taken: Box<[Counter]>,
+    job: UnsafeCell<(*const WorkFn<'static>, usize)>,
+    /// For each thread, how many items of its range have been taken.
+    taken: Box<[PaddedCounter]>,
     is_asleep: Box<[AtomicBool]>,
-    /// None with more threads than cores, where spinning keeps a core from one that has work.
+    /// How many times to spin before yielding. It is 0 if there are more threads than cores, since
+    /// spinning would then keep a core from a thread that has work.
     spins: u32,
     panicked: AtomicBool,
     closing: AtomicBool,
 }
 
-/// On a cache line of its own.
+/// A counter on a cache line of its own, to avoid false sharing.
 #[repr(align(128))]
-struct Counter(AtomicUsize);
+struct PaddedCounter(AtomicUsize);
 
 // SAFETY: the gate orders all access to `job`, and what that points to is `Sync`.
-unsafe impl Sync for Shared {}
+unsafe impl Sync for PoolState {}
 // SAFETY: as above.
-unsafe impl Send for Shared {}
+unsafe impl Send for PoolState {}
 
 impl Pool {
     pub fn new(threads: usize) -> Result<Self> {
-        let idle: &'static Work = &|_, _| {};
-        let shared = Arc::new(Shared {
+        let idle: &'static WorkFn = &|_, _| {};
+        let shared = Arc::new(PoolState {
             gate: AtomicU64::new(0),
             job: UnsafeCell::new((idle, 0)),
-            taken: (0..threads).map(|_| Counter(AtomicUsize::new(0))).collect(),
+            taken: (0..threads)
+                .map(|_| PaddedCounter(AtomicUsize::new(0)))
+                .collect(),
             is_asleep: (0..threads).map(|_| AtomicBool::new(false)).collect(),
             spins: if threads <= logical_cores() { SPINS } else { 0 },
             panicked: AtomicBool::new(false),
@@ -104,13 +109,13 @@ impl Pool {
         self.limit
     }
 
-    /// Leaves the other threads to sleep.
+    /// Restricts jobs to `threads` threads, and lets the others go to sleep.
     pub fn limit(&mut self, threads: usize) {
         self.limit = threads.min(self.workers.len() + 1);
     }
 
     /// Calls `work` once for each item in `0..items`, and returns when all are done.
-    pub fn run(&mut self, items: usize, work: &Work) {
+    pub fn run(&mut self, items: usize, work: &WorkFn) {
         let threads = self.limit.min(items);
         if threads <= 1 {
             return (0..items).for_each(|item| work(item, &mut self.scratch));
@@ -118,7 +123,9 @@ impl Pool {
         let shared = &*self.shared;
         // SAFETY: the gate is closed, so nobody reads the job. The lifetime that this erases is
         // kept by waiting below until every worker has left; `take_items` does not unwind.
-        unsafe { *shared.job.get() = (std::mem::transmute::<&Work, &'static Work>(work), items) };
+        unsafe {
+            *shared.job.get() = (std::mem::transmute::<&WorkFn, &'static WorkFn>(work), items)
+        };
         (shared.taken[..threads].iter()).for_each(|taken| taken.0.store(0, Relaxed));
         let last = std::mem::replace(&mut self.used, threads);
         let opening = NEXT_JOB + OPEN + threads as u64 * THREAD - last as u64 * THREAD;
@@ -149,7 +156,7 @@ impl Drop for Pool {
     }
 }
 
-impl Shared {
+impl PoolState {
     fn serve(&self, thread: usize) {
         let (mut scratch, mut last_job) = (Scratch::default(), 0);
         while !self.closing.load(SeqCst) {
@@ -157,7 +164,8 @@ impl Shared {
             let gate = self.gate.fetch_add(1, Acquire);
             last_job = gate / NEXT_JOB;
             if gate & OPEN != 0 && thread < threads_in(gate) {
-                // SAFETY: the gate was open, and `run` keeps the job alive until this thread leaves.
+                // SAFETY: the gate was open, and `run` keeps the job alive until this thread
+                // leaves.
                 let (work, items) = unsafe { (&*(*self.job.get()).0, (*self.job.get()).1) };
                 self.take_items((thread, threads_in(gate)), work, items, &mut scratch);
             }
@@ -173,7 +181,7 @@ impl Shared {
         let (mut spins, mut since) = (self.spins, None);
         while is_waiting() {
             pause(&mut spins);
-            if spins == 0 && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            if spins == 0 && since.get_or_insert_with(Instant::now).elapsed() > IDLE_TIMEOUT {
                 self.is_asleep[thread].store(true, SeqCst);
                 if is_waiting() {
                     thread::park();
@@ -186,7 +194,7 @@ impl Shared {
     fn take_items(
         &self,
         (thread, threads): (usize, usize),
-        work: &Work,
+        work: &WorkFn,
         items: usize,
         scratch: &mut Scratch,
     ) {
@@ -194,7 +202,8 @@ impl Shared {
             for owner in (thread..threads).chain(0..thread) {
                 let (start, end) = (items * owner / threads, items * (owner + 1) / threads);
                 let taken = &self.taken[owner].0;
-                // Reading first spares the owner's cache line when its run is finished.
+                // Loading first avoids a write to the owner's cache line once its range is
+                // finished.
                 while start + taken.load(Relaxed) < end {
                     let item = start + taken.fetch_add(1, Relaxed);
                     if item < end {

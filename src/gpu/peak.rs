@@ -6,7 +6,7 @@ use kiln_backend::Peak;
 use kiln_base::Result;
 use wgpu::BufferUsages;
 
-use super::Adapter;
+use super::adapter::Adapter;
 use super::blueprint::Module;
 use super::device::Device;
 use super::records::UNIFORM_BYTES;

@@ -81,7 +81,7 @@ impl Gemv {
         let useful = Self::QUADS << (shape.blocks / 2).max(1).ilog2();
         let needed = (target.class.threads_in_flight() / shape.strips).next_power_of_two();
         let threads = useful.min(needed.max(64)).clamp(32, MAX_THREADS);
-        let shapes = match tokens {
+        let variants = match tokens {
             1 => &[(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 1, 2)][..],
             _ => &[(1, 1, 1), (2, 1, 1), (1, 2, 1)],
         };
@@ -92,18 +92,20 @@ impl Gemv {
             Some(Arithmetic::F32),
         ];
         let all = kinds.into_iter().flatten().flat_map(|arithmetic| {
-            shapes.iter().map(move |&(times, over, unit_strips)| {
-                let mut schedule = Self {
-                    tokens,
-                    threads: (threads * times / over).clamp(32, MAX_THREADS),
-                    unit_strips,
-                    arithmetic,
-                };
-                while schedule.bytes(target, shape) > target.workgroup_bytes {
-                    schedule.threads /= 2;
-                }
-                schedule
-            })
+            variants
+                .iter()
+                .map(move |&(numerator, denominator, unit_strips)| {
+                    let mut schedule = Self {
+                        tokens,
+                        threads: (threads * numerator / denominator).clamp(32, MAX_THREADS),
+                        unit_strips,
+                        arithmetic,
+                    };
+                    while schedule.bytes(target, shape) > target.workgroup_bytes {
+                        schedule.threads /= 2;
+                    }
+                    schedule
+                })
         });
         distinct(all)
     }
@@ -237,8 +239,8 @@ impl AttentionSchedule {
     /// loads more often.
     pub fn prefill(value_chunks: usize) -> Vec<Self> {
         let narrowest = value_chunks.next_power_of_two().clamp(8, PAGE);
-        distinct([(1, 8), (2, 8), (2, 4)].map(|(times, query_groups)| {
-            let reduce_width = (narrowest * times).min(PAGE);
+        distinct([(1, 8), (2, 8), (2, 4)].map(|(factor, query_groups)| {
+            let reduce_width = (narrowest * factor).min(PAGE);
             let query_groups = (MAX_THREADS / reduce_width).min(query_groups);
             Self {
                 reduce_width,

@@ -1,51 +1,52 @@
-//! Flash attention over the paged cache.
+//! FlashAttention over the paged KV cache.
 //!
-//! A *bundle* is some queries of one sequence that share a head of the cache, so each page is read
+//! A *query tile* is some queries of one sequence that share a KV head, so that each page is read
 //! once for all of them. The cache is cut into segments at fixed positions; each gets a softmax of
-//! its own, and they are merged in order. With many bundles one thread does all of that. With few,
-//! as in decode, the segments are shared out, and the bits are the same.
+//! its own, and those are merged in order. With many tiles, one thread does all of that for a tile.
+//! With few, as in decode, the segments are divided among the threads (split-KV). The results are
+//! bit-identical either way.
 
 use std::ops::Range;
 
 use kiln_ir::{self as ir, PAGE, Sequence, Type, Value, Window};
 
-use super::softmax::{self, Page, Partial, Queries};
+use super::softmax::{self, KvPage, PartialLayout, Queries};
 use super::{Context, Kernel, Loader, Work};
-use crate::cache::{CacheLayout, Head};
+use crate::cache::{CacheHead, CacheLayout};
 use crate::memory::{Scratch, Shared};
 use crate::pool::Pool;
 use crate::simd::{MAX_LANES, Simd};
 
 const SEGMENT: usize = 8 * PAGE;
-/// The most queries in a bundle: they and their sums fit in L1 beside a page.
-const BUNDLE: usize = 48;
-/// With fewer bundles than this for each thread, the segments are shared out.
-const BUNDLES_PER_THREAD: usize = 4;
+/// The most queries in a tile, chosen so that they and their accumulators fit in L1 beside a page.
+const TILE_QUERIES: usize = 48;
+/// With fewer tiles than this for each thread, the segments are divided among the threads.
+const TILES_PER_THREAD: usize = 4;
 
-pub struct Attention<S> {
+pub struct AttentionKernel<S> {
     s: S,
     op: ir::Attention,
     result: Value,
     keys: CacheLayout,
     values: CacheLayout,
     window: Window,
-    /// The query heads for each head of the cache.
-    sharing: usize,
-    partial: Partial,
-    bundles: Vec<Bundle>,
+    /// The GQA group size: the number of query heads for each KV head.
+    gqa_group: usize,
+    layout: PartialLayout,
+    tiles: Vec<QueryTile>,
 }
 
-struct Bundle {
+struct QueryTile {
     sequence: usize,
     head: usize,
-    /// Counted through the sequence's tokens, `sharing` for each.
+    /// Queries are numbered through the sequence's tokens, `gqa_group` to a token.
     queries: Range<usize>,
     segments: Range<usize>,
-    /// The segments of all the bundles before it.
-    earlier_segments: usize,
+    /// The total number of segments in all the tiles before this one.
+    segments_before: usize,
 }
 
-impl<S: Simd> Attention<S> {
+impl<S: Simd> AttentionKernel<S> {
     pub fn new(s: S, loader: &Loader, op: &ir::Attention, result: Value) -> Self {
         let Type::Cache { heads, dim, window } = loader.graph[op.keys] else {
             unreachable!("keys are a cache")
@@ -57,115 +58,124 @@ impl<S: Simd> Attention<S> {
             keys: loader.model.state.layout(loader.graph, op.keys),
             values: loader.model.state.layout(loader.graph, op.values),
             window,
-            sharing: loader.graph[op.q].width() / (heads * dim),
-            partial: Partial {
+            gqa_group: loader.graph[op.q].width() / (heads * dim),
+            layout: PartialLayout {
                 values: op.value_dim.next_multiple_of(MAX_LANES),
             },
-            bundles: Vec::new(),
+            tiles: Vec::new(),
         }
     }
 
-    fn seen(&self, sequence: &Sequence, query: usize) -> Range<usize> {
-        let position = sequence.position + query / self.sharing;
+    /// The positions that a query attends to.
+    fn visible(&self, sequence: &Sequence, query: usize) -> Range<usize> {
+        let position = sequence.position + query / self.gqa_group;
         match self.op.bidirectional {
             true => self.window.around(position, sequence.end()),
             false => self.window.behind(position),
         }
     }
 
-    /// The row and the head of each of a bundle's queries.
-    fn places(&self, cx: &Context, bundle: &Bundle) -> impl Iterator<Item = (usize, usize)> {
-        let (first_row, sharing) = (cx.step.sequences[bundle.sequence].rows.start, self.sharing);
-        let first_head = bundle.head * sharing;
-        (bundle.queries.clone())
-            .map(move |query| (first_row + query / sharing, first_head + query % sharing))
+    /// The row and the query head of each of a tile's queries.
+    fn rows_and_heads(
+        &self,
+        cx: &Context,
+        tile: &QueryTile,
+    ) -> impl Iterator<Item = (usize, usize)> {
+        let (first_row, gqa_group) = (cx.step.sequences[tile.sequence].rows.start, self.gqa_group);
+        let first_head = tile.head * gqa_group;
+        (tile.queries.clone()).map(move |query| {
+            (
+                first_row + query / gqa_group,
+                first_head + query % gqa_group,
+            )
+        })
     }
 
-    /// Returns the number of segments in all the bundles.
-    fn make_bundles(&mut self, cx: &Context) -> usize {
-        self.bundles.clear();
-        let mut earlier_segments = 0;
+    /// Cuts the step's queries into tiles, and returns the number of segments in all of them.
+    fn make_tiles(&mut self, cx: &Context) -> usize {
+        self.tiles.clear();
+        let mut segments_before = 0;
         for (index, sequence) in cx.step.sequences.iter().enumerate() {
-            let count = sequence.rows.len() * self.sharing;
+            let count = sequence.rows.len() * self.gqa_group;
             for head in 0..self.keys.heads {
-                for first in (0..count).step_by(BUNDLE) {
-                    let queries = first..count.min(first + BUNDLE);
+                for first in (0..count).step_by(TILE_QUERIES) {
+                    let queries = first..count.min(first + TILE_QUERIES);
                     let (start, end) = (
-                        self.seen(sequence, first).start,
-                        self.seen(sequence, queries.end - 1).end,
+                        self.visible(sequence, first).start,
+                        self.visible(sequence, queries.end - 1).end,
                     );
                     let segments = start / SEGMENT..end.div_ceil(SEGMENT);
-                    self.bundles.push(Bundle {
+                    self.tiles.push(QueryTile {
                         sequence: index,
                         head,
                         queries,
                         segments: segments.clone(),
-                        earlier_segments,
+                        segments_before,
                     });
-                    earlier_segments += segments.len();
+                    segments_before += segments.len();
                 }
             }
         }
-        earlier_segments
+        segments_before
     }
 
-    /// The numbers that `segment` needs to work in.
-    fn workspace(&self, bundle: &Bundle) -> usize {
+    /// The number of floats of workspace that `segment` needs.
+    fn workspace(&self, tile: &QueryTile) -> usize {
         let transposed = if self.values.is_keys {
-            Head::transposed_bytes(self.values.ty, self.partial.values) / 4
+            CacheHead::transposed_bytes(self.values.ty, self.layout.values) / 4
         } else {
             0
         };
-        bundle.queries.len() * self.keys.dim + transposed
+        tile.queries.len() * self.keys.dim + transposed
     }
 
-    /// Computes the bundle's softmax over one segment.
+    /// Computes the tile's partial results over one segment.
     fn segment(
         &self,
         cx: &Context,
-        bundle: &Bundle,
+        tile: &QueryTile,
         segment: usize,
         workspace: &mut [f32],
         partials: &mut [f32],
     ) {
         let (sequence, dim, count) = (
-            &cx.step.sequences[bundle.sequence],
+            &cx.step.sequences[tile.sequence],
             self.keys.dim,
-            bundle.queries.len(),
+            tile.queries.len(),
         );
-        let (numbers, transposed) = workspace.split_at_mut(count * dim);
-        let mut seen = [const { 0..0 }; BUNDLE];
-        for (i, (row, head)) in self.places(cx, bundle).enumerate() {
+        let (scaled, transposed) = workspace.split_at_mut(count * dim);
+        let mut visible = [const { 0..0 }; TILE_QUERIES];
+        for (i, (row, head)) in self.rows_and_heads(cx, tile).enumerate() {
             let q = &cx.values.row(self.op.q, row)[head * dim..][..dim];
-            (numbers[i * dim..].iter_mut().zip(q)).for_each(|(out, q)| *out = q * self.op.scale);
-            seen[i] = self.seen(sequence, bundle.queries.start + i);
+            (scaled[i * dim..].iter_mut().zip(q)).for_each(|(out, q)| *out = q * self.op.scale);
+            visible[i] = self.visible(sequence, tile.queries.start + i);
         }
         let queries = Queries {
-            numbers,
-            seen: &seen[..count],
+            scaled,
+            visible: &visible[..count],
             dim,
             soft_cap: self.op.soft_cap,
-            partial: self.partial,
+            layout: self.layout,
         };
 
-        self.partial.clear(partials);
+        self.layout.clear(partials);
         let (start, end) = (
-            seen[0].start.max(segment * SEGMENT),
-            seen[count - 1].end.min((segment + 1) * SEGMENT),
+            visible[0].start.max(segment * SEGMENT),
+            visible[count - 1].end.min((segment + 1) * SEGMENT),
         );
         let table = cx.step.page_table(sequence, self.keys.group);
         let pages = &cx.state.groups[self.keys.group];
-        let head = |cache: &CacheLayout, id: u32| cache.head(pages.get(id as usize), bundle.head);
+        let head = |cache: &CacheLayout, id: u32| cache.head(pages.get(id as usize), tile.head);
         for index in start / PAGE..end.div_ceil(PAGE) {
             let id = table[index];
-            let mut page = Page {
+            let mut page = KvPage {
                 first_position: index * PAGE,
                 keys: head(&self.keys, id),
                 values: head(&self.values, id),
                 next_keys: head(&self.keys, *table.get(index + 1).unwrap_or(&id)).codes,
             };
             if self.values.is_keys {
-                page.values = page.values.as_values(bytemuck::cast_slice_mut(transposed));
+                page.values = page.values.transposed(bytemuck::cast_slice_mut(transposed));
             }
             softmax::attend(self.s, &queries, &page, partials);
         }
@@ -174,36 +184,37 @@ impl<S: Simd> Attention<S> {
     fn merge(&self, totals: &mut [f32], parts: &[f32]) {
         self.s.vectorize(
             #[inline(always)]
-            || self.partial.merge(totals, parts),
+            || self.layout.merge(totals, parts),
         );
     }
 
+    /// Normalises the tile's merged results and writes them out.
+    ///
     /// # Safety
-    /// No other thread may be finishing the same bundle.
-    unsafe fn finish(&self, cx: &Context, bundle: &Bundle, totals: &[f32]) {
+    /// No other thread may be finishing the same tile.
+    unsafe fn finish(&self, cx: &Context, tile: &QueryTile, totals: &[f32]) {
         let (result, dim) = (cx.values.result(self.result), self.op.value_dim);
         for ((row, head), total) in self
-            .places(cx, bundle)
-            .zip(totals.chunks_exact(self.partial.len()))
+            .rows_and_heads(cx, tile)
+            .zip(totals.chunks_exact(self.layout.len()))
         {
             let sink = self.op.sinks.map(|sinks| cx.values.row(sinks, 0)[head]);
-            // SAFETY: each head of each row is in one bundle.
+            // SAFETY: each head of each row belongs to one tile.
             let out = unsafe { result.part(row * cx.values.width(self.result) + head * dim, dim) };
-            self.partial.finish(total, sink, out);
+            self.layout.finish(total, sink, out);
         }
     }
 }
 
-impl<S: Simd> Kernel for Attention<S> {
+impl<S: Simd> Kernel for AttentionKernel<S> {
     fn run(&mut self, cx: &Context, pool: &mut Pool, staging: &mut Scratch) {
-        let segments = self.make_bundles(cx);
-        let (this, bundles) = (&*self, &self.bundles);
-        let len = |bundle: &Bundle| bundle.queries.len() * this.partial.len();
+        let segments = self.make_tiles(cx);
+        let (this, tiles) = (&*self, &self.tiles);
+        let len = |tile: &QueryTile| tile.queries.len() * this.layout.len();
 
-        let is_split =
-            segments > bundles.len() && bundles.len() < BUNDLES_PER_THREAD * pool.threads();
+        let is_split = segments > tiles.len() && tiles.len() < TILES_PER_THREAD * pool.threads();
         let stride = if is_split {
-            bundles.iter().map(len).fold(0, usize::max)
+            tiles.iter().map(len).fold(0, usize::max)
         } else {
             0
         };
@@ -211,29 +222,29 @@ impl<S: Simd> Kernel for Attention<S> {
         if is_split {
             let parts = Shared::new(parts);
             pool.run(segments, &|item, scratch| {
-                let bundle = &bundles[bundles.partition_point(|b| b.earlier_segments <= item) - 1];
-                let segment = bundle.segments.start + item - bundle.earlier_segments;
-                let [workspace] = scratch.split([this.workspace(bundle)]);
+                let tile = &tiles[tiles.partition_point(|b| b.segments_before <= item) - 1];
+                let segment = tile.segments.start + item - tile.segments_before;
+                let [workspace] = scratch.split([this.workspace(tile)]);
                 // SAFETY: each item has its own part.
-                let part = unsafe { parts.part(item * stride, len(bundle)) };
-                this.segment(cx, bundle, segment, workspace, part);
+                let part = unsafe { parts.part(item * stride, len(tile)) };
+                this.segment(cx, tile, segment, workspace, part);
             });
         }
-        pool.run(bundles.len(), &|item, scratch| {
-            let bundle = &bundles[item];
+        pool.run(tiles.len(), &|item, scratch| {
+            let tile = &tiles[item];
             let [totals, part, workspace] =
-                scratch.split([len(bundle), len(bundle), this.workspace(bundle)]);
-            this.partial.clear(totals);
-            for (index, segment) in (bundle.earlier_segments..).zip(bundle.segments.clone()) {
+                scratch.split([len(tile), len(tile), this.workspace(tile)]);
+            this.layout.clear(totals);
+            for (index, segment) in (tile.segments_before..).zip(tile.segments.clone()) {
                 if is_split {
                     this.merge(totals, &parts[index * stride..]);
                 } else {
-                    this.segment(cx, bundle, segment, workspace, part);
+                    this.segment(cx, tile, segment, workspace, part);
                     this.merge(totals, part);
                 }
             }
-            // SAFETY: each item has its own bundle.
-            unsafe { this.finish(cx, bundle, totals) };
+            // SAFETY: each item has its own tile.
+            unsafe { this.finish(cx, tile, totals) };
         });
     }
 
@@ -244,11 +255,11 @@ impl<S: Simd> Kernel for Attention<S> {
         }
         let mut work = Work::default();
         for sequence in &cx.step.sequences {
-            let seen = |token| self.seen(sequence, token * self.sharing);
-            let pairs: usize = (0..sequence.rows.len()).map(|t| seen(t).len()).sum();
-            work.bytes += (sequence.end() - seen(0).start) * self.keys.heads * bytes;
+            let visible = |token| self.visible(sequence, token * self.gqa_group);
+            let pairs: usize = (0..sequence.rows.len()).map(|t| visible(t).len()).sum();
+            work.bytes += (sequence.end() - visible(0).start) * self.keys.heads * bytes;
             work.multiply_adds +=
-                pairs * self.keys.heads * self.sharing * (self.keys.dim + self.op.value_dim);
+                pairs * self.keys.heads * self.gqa_group * (self.keys.dim + self.op.value_dim);
         }
         work
     }

@@ -1,25 +1,26 @@
-//! The causal convolution. A slot holds a sequence's last rows, oldest first.
+//! The causal depthwise convolution. A state slot holds a sequence's last rows of input, oldest
+//! first.
 
 use kiln_ir::{self as ir, Value};
 
-use super::rows::WholeRows;
+use super::rows::RowWriter;
 use super::{Context, Kernel, Loader};
 use crate::memory::Scratch;
 use crate::pool::Pool;
 use crate::simd::Simd;
 
-pub struct Conv<S> {
+pub struct ConvKernel<S> {
     x: Value,
-    /// `[tap][column]`
+    /// The weights, indexed as `[tap][column]`.
     taps: Vec<f32>,
-    /// How many rows a slot holds.
-    memory: usize,
-    /// Where those start in it.
+    /// The number of earlier rows that a slot holds.
+    history: usize,
+    /// The byte offset of those rows in a slot.
     offset: usize,
-    out: WholeRows<S>,
+    out: RowWriter<S>,
 }
 
-impl<S: Simd> Conv<S> {
+impl<S: Simd> ConvKernel<S> {
     pub fn new(s: S, loader: &mut Loader, op: &ir::Conv, result: Value) -> Self {
         let by_column: &[f32] = loader.model.values.all(op.taps);
         let count = by_column.len() / loader.graph[op.x].width();
@@ -27,19 +28,19 @@ impl<S: Simd> Conv<S> {
         Self {
             x: op.x,
             taps: (0..count).flat_map(tap).collect(),
-            memory: count - 1,
+            history: count - 1,
             offset: loader.slot(loader.graph[op.slot].width()),
-            out: WholeRows::new(s, loader, &op.epilogue, result),
+            out: RowWriter::new(s, loader, &op.epilogue, result),
         }
     }
 }
 
-impl<S: Simd> Kernel for Conv<S> {
+impl<S: Simd> Kernel for ConvKernel<S> {
     fn run(&mut self, cx: &Context, pool: &mut Pool, _: &mut Scratch) {
-        let (x, memory, width) = (self.x, self.memory, cx.values.width(self.x));
+        let (x, history, width) = (self.x, self.history, cx.values.width(self.x));
         let slot_mut = |sequence: &ir::Sequence| -> &mut [f32] {
             // SAFETY: this is only called outside the threads' work, one sequence at a time.
-            unsafe { (cx.state.slots.shared(sequence.slot, self.offset)).part(0, memory * width) }
+            unsafe { (cx.state.slots.shared(sequence.slot, self.offset)).part(0, history * width) }
         };
         for sequence in cx.step.sequences.iter().filter(|s| s.position == 0) {
             slot_mut(sequence).fill(0.0);
@@ -56,9 +57,10 @@ impl<S: Simd> Kernel for Conv<S> {
                     bytemuck::cast_slice(&cx.state.slots.get(sequence.slot)[offset..]);
                 out.fill(0.0);
                 for (tap, taps) in taps.chunks_exact(width).enumerate() {
-                    // Counted from the slot's oldest row, which the step's own rows follow.
+                    // This index counts from the slot's oldest row; the step's own rows follow the
+                    // slot's.
                     let at = row - sequence.rows.start + tap;
-                    let input = match at.checked_sub(memory) {
+                    let input = match at.checked_sub(history) {
                         Some(own) => cx.values.row(x, sequence.rows.start + own),
                         None => &slot[at * width..],
                     };
@@ -71,10 +73,10 @@ impl<S: Simd> Kernel for Conv<S> {
 
         for sequence in &cx.step.sequences {
             let slot = slot_mut(sequence);
-            let (fresh, end) = (memory.min(sequence.rows.len()), sequence.rows.end);
+            let (fresh, end) = (history.min(sequence.rows.len()), sequence.rows.end);
             slot.copy_within(fresh * width.., 0);
             let rows = &cx.values.all(x)[(end - fresh) * width..end * width];
-            slot[(memory - fresh) * width..].copy_from_slice(rows);
+            slot[(history - fresh) * width..].copy_from_slice(rows);
         }
     }
 }

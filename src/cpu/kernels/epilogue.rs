@@ -1,5 +1,7 @@
-//! Finishes a tile of results: the map, one instruction at a time over the whole tile; then the
-//! rotation; then the store to a buffer or a cache.
+//! Applies an epilogue to a tile of results: first the elementwise map, one instruction at a time
+//! over the whole tile, then RoPE, then the store to a buffer or a KV cache.
+//!
+//! The map runs on a small interpreter, whose *registers* are arrays of the size of a tile.
 
 use kiln_backend::CacheType;
 use kiln_ir::{Binary, Instruction, PAGE, Pairs, Rotation, Unary, Value};
@@ -8,60 +10,60 @@ use super::{Context, Loader};
 use crate::cache::CacheLayout;
 use crate::simd::{Floats, MAX_LANES, Simd, math};
 
-/// The first registers hold what the node computed, `$0` and `$1`.
-const RAWS: usize = 2;
+/// The first registers hold the node's raw results, `$0` and `$1`.
+const RAW_REGISTERS: usize = 2;
 
-/// Some columns of some rows of a result. A register holds one number for each, row by row.
-pub struct Tile<'a> {
-    pub rows: Rows<'a>,
+/// Some columns of some rows of a result. A register holds one element for each, row by row.
+pub struct OutputTile<'a> {
+    pub rows: TileRows<'a>,
     pub first_col: usize,
     pub cols: usize,
-    /// From one row of a register to the next: a multiple of [`MAX_LANES`].
+    /// The distance between the rows of a register, which is a multiple of [`MAX_LANES`].
     pub stride: usize,
 }
 
 #[derive(Clone, Copy)]
-pub enum Rows<'a> {
-    Run { first: usize, count: usize },
-    Listed(&'a [u32]),
+pub enum TileRows<'a> {
+    Contiguous { first: usize, count: usize },
+    Indexed(&'a [u32]),
 }
 
-impl Tile<'_> {
-    /// The numbers in a register.
+impl OutputTile<'_> {
+    /// The number of elements in a register.
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.stride
             * match self.rows {
-                Rows::Run { count, .. } => count,
-                Rows::Listed(rows) => rows.len(),
+                TileRows::Contiguous { count, .. } => count,
+                TileRows::Indexed(rows) => rows.len(),
             }
     }
 
-    /// Each row of the result, with its part of `register`, padding included.
+    /// Yields the index of each row of the result, with its part of `register`, padding included.
     #[inline(always)]
-    pub fn each<'r>(
+    pub fn rows_of<'r>(
         &self,
         register: &'r mut [f32],
     ) -> impl Iterator<Item = (usize, &'r mut [f32])> {
         let parts = register[..self.len()].chunks_exact_mut(self.stride);
         parts.enumerate().map(|(index, part)| match self.rows {
-            Rows::Run { first, .. } => (first + index, part),
-            Rows::Listed(rows) => (rows[index] as usize, part),
+            TileRows::Contiguous { first, .. } => (first + index, part),
+            TileRows::Indexed(rows) => (rows[index] as usize, part),
         })
     }
 }
 
-pub struct Epilogue {
-    lines: Vec<Instruction>,
+pub struct TileEpilogue {
+    instructions: Vec<Instruction>,
     rope: Option<Rotation>,
     cache: Option<CacheLayout>,
     result: Value,
 }
 
-impl Epilogue {
+impl TileEpilogue {
     pub fn new(loader: &Loader, epilogue: &kiln_ir::Epilogue, result: Value) -> Self {
         Self {
-            lines: epilogue
+            instructions: epilogue
                 .map
                 .as_ref()
                 .map_or(vec![Instruction::Raw(0)], |map| map.flatten()),
@@ -71,54 +73,65 @@ impl Epilogue {
         }
     }
 
-    /// How many registers `finish` needs, one after another.
+    /// The number of consecutive registers that `finish` needs.
     pub fn registers(&self) -> usize {
-        RAWS + self.lines.len()
+        RAW_REGISTERS + self.instructions.len()
     }
 
     /// A tile's columns have to start and end on multiples of this.
     pub fn granularity(&self) -> usize {
         let head = self.rope.map_or(1, |rope| rope.head);
-        let is_whole = |cols: &usize| cols.is_multiple_of(self.stored_at_once());
+        let is_whole = |cols: &usize| cols.is_multiple_of(self.store_granularity());
         (head..).step_by(head).find(is_whole).expect("a multiple")
     }
 
-    /// The columns that are rounded together.
-    pub fn stored_at_once(&self) -> usize {
+    /// The number of columns that are quantised together, and so must be stored together.
+    pub fn store_granularity(&self) -> usize {
         self.cache.map_or(1, |cache| cache.granularity())
     }
 
     fn register_of(&self, line: usize) -> usize {
-        match self.lines[line] {
+        match self.instructions[line] {
             Instruction::Raw(index) => index,
-            _ => RAWS + line,
+            _ => RAW_REGISTERS + line,
         }
     }
 
     /// # Safety
     /// No other thread may be finishing a tile that overlaps this one.
-    pub unsafe fn finish<S: Simd>(&self, s: S, cx: &Context, tile: &Tile, registers: &mut [f32]) {
+    pub unsafe fn finish<S: Simd>(
+        &self,
+        s: S,
+        cx: &Context,
+        tile: &OutputTile,
+        registers: &mut [f32],
+    ) {
         s.vectorize(
             #[inline(always)]
             || {
                 self.map(s, cx, tile, registers);
-                let numbers = &mut registers[self.register_of(self.lines.len() - 1) * tile.len()..];
-                for (row, numbers) in tile.each(numbers) {
+                let elements =
+                    &mut registers[self.register_of(self.instructions.len() - 1) * tile.len()..];
+                for (row, elements) in tile.rows_of(elements) {
                     if let Some(by) = &self.rope {
-                        rotate(&mut numbers[..tile.cols], by, cx.values.row(by.angles, row));
+                        rotate(
+                            &mut elements[..tile.cols],
+                            by,
+                            cx.values.row(by.angles, row),
+                        );
                     }
                     // SAFETY: the tile is the caller's alone.
-                    unsafe { self.store(s, cx, tile, row, numbers) };
+                    unsafe { self.store(s, cx, tile, row, elements) };
                 }
             },
         );
     }
 
     #[inline(always)]
-    fn map<S: Simd>(&self, s: S, cx: &Context, tile: &Tile, registers: &mut [f32]) {
+    fn map<S: Simd>(&self, s: S, cx: &Context, tile: &OutputTile, registers: &mut [f32]) {
         let len = tile.len();
-        for (line, &instruction) in self.lines.iter().enumerate() {
-            let (earlier, out) = registers.split_at_mut((RAWS + line) * len);
+        for (line, &instruction) in self.instructions.iter().enumerate() {
+            let (earlier, out) = registers.split_at_mut((RAW_REGISTERS + line) * len);
             let out = &mut out[..len];
             let argument = |line| &earlier[self.register_of(line) * len..][..len];
             match instruction {
@@ -130,9 +143,9 @@ impl Epilogue {
                 }
                 Instruction::Value(value) => {
                     let repeats = cx.values.width(self.result) / cx.values.width(value);
-                    for (row, out) in tile.each(out) {
-                        let (numbers, out) = (cx.values.row(value, row), &mut out[..tile.cols]);
-                        stretch(s, numbers, repeats, tile.first_col, out);
+                    for (row, out) in tile.rows_of(out) {
+                        let (elements, out) = (cx.values.row(value, row), &mut out[..tile.cols]);
+                        broadcast(s, elements, repeats, tile.first_col, out);
                     }
                 }
             }
@@ -144,15 +157,15 @@ impl Epilogue {
         &self,
         s: S,
         cx: &Context,
-        tile: &Tile,
+        tile: &OutputTile,
         row: usize,
-        numbers: &mut [f32],
+        elements: &mut [f32],
     ) {
         let Some(cache) = &self.cache else {
             let start = row * cx.values.width(self.result) + tile.first_col;
             let result = cx.values.result(self.result);
             // SAFETY: the caller has the tile to itself.
-            return copy(s, &numbers[..tile.cols], unsafe {
+            return copy(s, &elements[..tile.cols], unsafe {
                 result.part(start, tile.cols)
             });
         };
@@ -162,20 +175,20 @@ impl Epilogue {
         if cache.ty != CacheType::F16 {
             let place = (pages.shared(page, cache.offset), position % PAGE);
             // SAFETY: the caller has the tile to itself, and no two tokens share a place in a page.
-            return unsafe { cache.store_rounded(place, tile.first_col, &numbers[..tile.cols]) };
+            return unsafe { cache.store_quantized(place, tile.first_col, &elements[..tile.cols]) };
         }
-        // In place: the halves take less room than the floats that they replace.
-        const LARGEST: f32 = half::f16::MAX.to_f32_const();
+        // The conversion is in place, since the f16 take less room than the f32 that they replace.
+        const F16_MAX: f32 = half::f16::MAX.to_f32_const();
         for at in (0..tile.stride).step_by(S::LANES) {
             let x = s
-                .splat(LARGEST)
-                .min(s.splat(-LARGEST).max(s.load(&numbers[at..])));
-            x.store_f16(&mut bytemuck::cast_slice_mut(numbers)[2 * at..]);
+                .splat(F16_MAX)
+                .min(s.splat(-F16_MAX).max(s.load(&elements[at..])));
+            x.store_f16(&mut bytemuck::cast_slice_mut(elements)[2 * at..]);
         }
-        let halves = &bytemuck::cast_slice(numbers)[..tile.cols];
+        let halves = &bytemuck::cast_slice(elements)[..tile.cols];
         let place = (pages.shared(page, cache.offset), position % PAGE);
         // SAFETY: as above.
-        unsafe { cache.store_halves(place, tile.first_col, halves) };
+        unsafe { cache.store_f16(place, tile.first_col, halves) };
     }
 }
 
@@ -193,16 +206,17 @@ fn copy<S: Simd>(s: S, from: &[f32], to: &mut [f32]) {
     }
 }
 
-/// Fills `out` with the columns from `col` on of a row in which each number is repeated.
+/// Fills `out` with the columns from `col` on of a row in which each of `elements` appears
+/// `repeats` times.
 #[inline(always)]
-fn stretch<S: Simd>(s: S, numbers: &[f32], repeats: usize, mut col: usize, mut out: &mut [f32]) {
+fn broadcast<S: Simd>(s: S, elements: &[f32], repeats: usize, mut col: usize, mut out: &mut [f32]) {
     if repeats == 1 {
-        return copy(s, &numbers[col..][..out.len()], out);
+        return copy(s, &elements[col..][..out.len()], out);
     }
     while !out.is_empty() {
         let run;
         (run, out) = out.split_at_mut(out.len().min(repeats - col % repeats));
-        run.fill(numbers[col / repeats]);
+        run.fill(elements[col / repeats]);
         col += run.len();
     }
 }
@@ -224,7 +238,7 @@ fn unary<S: Simd>(s: S, function: Unary, x: &[f32], out: &mut [f32]) {
         Unary::Silu => each!(x => math::times_sigmoid(s, x, x)),
         Unary::Gelu => each!(x => math::gelu(s, x)),
         Unary::GeluErf => each!(x => math::gelu_erf(s, x)),
-        // Models apply these to a few numbers a token.
+        // These stay scalar, since models apply them to only a few elements of a token.
         Unary::Log | Unary::Floor | Unary::Softplus => {
             out.iter_mut()
                 .zip(x)
@@ -251,7 +265,7 @@ fn binary(function: Binary, a: &[f32], b: &[f32], out: &mut [f32]) {
 #[inline(always)]
 fn rotate(heads: &mut [f32], by: &Rotation, angles: &[f32]) {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
-    let turn = |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| {
+    let rotate_pair = |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| {
         (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
     };
     for head in heads.chunks_exact_mut(by.head) {
@@ -259,13 +273,13 @@ fn rotate(heads: &mut [f32], by: &Rotation, angles: &[f32]) {
         match by.pairs {
             Pairs::Adjacent => {
                 for ([a, b], angle) in head.as_chunks_mut().0.iter_mut().zip(angles) {
-                    turn(a, b, angle);
+                    rotate_pair(a, b, angle);
                 }
             }
             Pairs::Halves => {
                 let (first, second) = head.split_at_mut(cosines.len());
                 for ((a, b), angle) in first.iter_mut().zip(second).zip(angles) {
-                    turn(a, b, angle);
+                    rotate_pair(a, b, angle);
                 }
             }
         }

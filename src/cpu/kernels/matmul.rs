@@ -1,6 +1,6 @@
-//! Matrix products, in two phases. First the input is normalised, quantised and arranged in panels,
-//! once for all the branches. Then a work item multiplies one panel by a few strips of one branch,
-//! and finishes that tile while it is in cache.
+//! Matrix multiplication, in two phases. First the input is normalised, quantised and packed into
+//! panels, once for all the branches. Then a work item multiplies one panel by a few strips of one
+//! branch, and applies the epilogue to that tile while it is in cache.
 
 use std::ops::Range;
 
@@ -8,86 +8,89 @@ use kiln_base::{Cause, Result};
 use kiln_formats::quant::{BLOCK, Encoding, FLOAT_STEP};
 use kiln_ir::{self as ir, Bounds, Dim, Stack, Type, Value};
 
-use super::epilogue::{Epilogue, Rows, Tile};
+use super::epilogue::{OutputTile, TileEpilogue, TileRows};
 use super::norm::normalize;
 use super::panel::{self, FloatBlock, PANEL};
-use super::strip::{self, Multiply, Out, Panel, strip_rows};
+use super::strip::{self, Panel, StripKernel, StripOutput, strip_rows};
 use super::{Context, Kernel, Loader, Work};
 use crate::memory::{CACHE_LINE, Scratch, Shared};
 use crate::packed::Matrix;
 use crate::pool::Pool;
-use crate::simd::{MAX_LANES, Quantized, Simd, Widened};
+use crate::simd::{Int8Block, Int16Block, MAX_LANES, Simd};
 
-/// The numbers in a tile, unless its heads are larger: a few such registers fit in L1.
+/// The number of elements in a tile, unless one head is larger. A few epilogue registers of this
+/// size fit in L1.
 const TILE: usize = 2048;
-/// With few rows, a tile is about this many bytes of weights: each of its streams is then long
-/// enough for the processor's prefetcher.
+/// With few rows, a tile covers about this many bytes of weights, so that each of its streams is
+/// long enough for the hardware prefetcher.
 const TILE_BYTES: usize = 256 << 10;
-/// Tiles are narrowed until there are this many for each thread, so that a slow one is helped.
+/// Tiles are narrowed until there are this many for each thread, so that others can steal work from
+/// a slow thread.
 const TILES_PER_THREAD: usize = 2;
-/// The rows that one item prepares: their blocks fill whole cache lines.
+/// The number of rows that one work item packs. Their blocks fill whole cache lines.
 const PREPARED_ROWS: usize = 4;
 
-pub struct MatMul<S> {
+pub struct MatMulKernel<S> {
     s: S,
     op: ir::MatMul,
-    branches: Vec<Branch<S>>,
-    /// The rows of the input, and of the results.
+    branches: Vec<MatMulBranch<S>>,
+    /// The number of rows in the input, and in the results.
     counts: (Dim, Dim),
-    /// Of each matrix.
+    /// The number of columns in each weight matrix.
     cols: usize,
     stack: usize,
-    /// The blocks in a row of the input in each form, or 0 if no weight needs that form.
+    /// The number of blocks in a row of the input in each format, or 0 if no weight needs that
+    /// format.
     quantized_blocks: usize,
     widened_blocks: usize,
     float_blocks: usize,
-    batch: Batch,
+    batch: RowBatch,
 }
 
-struct Branch<S> {
-    weights: Vec<(Matrix, Multiply<S>)>,
-    /// Of each matrix.
+struct MatMulBranch<S> {
+    weights: Vec<(Matrix, StripKernel<S>)>,
+    /// The number of rows in each weight matrix.
     rows: usize,
-    /// A tile is a multiple of this wide: whole strips, and whole heads.
-    least_cols: usize,
-    /// In this step.
+    /// A tile's width is a multiple of this, so that it has whole strips and whole heads.
+    col_multiple: usize,
+    /// The width of a tile in the current step.
     tile_cols: usize,
-    epilogue: Epilogue,
+    epilogue: TileEpilogue,
 }
 
-/// The rows of this step's results, sorted by the matrix that they meet.
+/// The rows of this step's results, sorted by the matrix of the stack that multiplies them.
 #[derive(Default)]
-struct Batch {
+struct RowBatch {
     rows: Vec<u32>,
     /// Each panel's matrix and its part of `rows`.
     panels: Vec<(usize, Range<usize>)>,
 }
 
-/// Every panel, one after another.
-struct Prepared<'a> {
-    quantized: &'a mut [Quantized],
-    widened: &'a mut [Widened],
+/// The input in each format that the weights need, with one panel after another.
+struct PackedInput<'a> {
+    quantized: &'a mut [Int8Block],
+    widened: &'a mut [Int16Block],
     floats: &'a mut [FloatBlock],
 }
 
-impl<S: Simd> MatMul<S> {
+impl<S: Simd> MatMulKernel<S> {
     pub fn new(s: S, loader: &Loader, op: &ir::MatMul, results: &[Value]) -> Result<Self> {
         let shape = |branch: &ir::Branch| match loader.graph[branch.weights[0]] {
             Type::Matrix { stack, rows, cols } => (stack, rows, cols),
             _ => unreachable!("a weight is a matrix"),
         };
         let branch = |(branch, &result): (&ir::Branch, &Value)| {
-            let epilogue = Epilogue::new(loader, &branch.epilogue, result);
+            let epilogue = TileEpilogue::new(loader, &branch.epilogue, result);
             let whole_heads = |cols: &usize| cols.is_multiple_of(epilogue.granularity());
             let weight = |&weight: &Value| {
                 let matrix = loader.model.packed.matrix(weight).expect("multiplied");
                 (matrix.clone(), strip::kernel(&matrix.layout.encoding))
             };
             let step = strip_rows::<S>().max(MAX_LANES);
-            Branch {
+            MatMulBranch {
                 weights: branch.weights.iter().map(weight).collect(),
                 rows: shape(branch).1,
-                least_cols: (step..)
+                col_multiple: (step..)
                     .step_by(step)
                     .find(whole_heads)
                     .expect("a multiple"),
@@ -101,7 +104,7 @@ impl<S: Simd> MatMul<S> {
             usize::from(weights.any(|(weight, _)| is_wanted(&weight.layout.encoding)))
         };
         let (stack, _, cols) = shape(&op.branches[0]);
-        let is_cut = |b: &Branch<S>| !b.rows.is_multiple_of(b.epilogue.stored_at_once());
+        let is_cut = |b: &MatMulBranch<S>| !b.rows.is_multiple_of(b.epilogue.store_granularity());
         if op.stack == Stack::Heads && branches.iter().any(is_cut) {
             return Err(Cause::UnalignedCacheHeads.into());
         }
@@ -115,18 +118,19 @@ impl<S: Simd> MatMul<S> {
             widened_blocks: has(strip::needs_widening::<S>) * cols / BLOCK,
             float_blocks: has(|e| matches!(e, Encoding::Float(_))) * cols.div_ceil(FLOAT_STEP),
             branches,
-            batch: Batch::default(),
+            batch: RowBatch::default(),
         })
     }
 
     fn sort_rows(&mut self, cx: &Context) {
-        let Batch { rows, panels } = &mut self.batch;
+        let RowBatch { rows, panels } = &mut self.batch;
         rows.clear();
         panels.clear();
         rows.extend(0..self.counts.1.at(cx.step.bounds()) as u32);
         let mut end = 0;
         let mut add = |matrix: usize, count: usize| {
-            // Even sizes, so that no panel is left with too few rows to pay for its unpacking.
+            // Panels are of even size, so that none has too few rows to amortise unpacking the
+            // weights.
             let size = count
                 .div_ceil(count.div_ceil(PANEL).max(1))
                 .next_multiple_of(PREPARED_ROWS);
@@ -165,7 +169,8 @@ impl<S: Simd> MatMul<S> {
             let col_bytes = branch.weights[0].0.bytes().div_ceil(branch.rows);
             let widest = (TILE_BYTES / col_bytes).max(S::STREAMS * strip_rows::<S>());
             let widest = widest.min(share).min(TILE / tallest).max(1);
-            // Tiles of one size, and as many for each thread where they are few.
+            // The tiles are of equal size. With few rows, every thread gets the same number of
+            // them.
             let tiles = match branch.rows.div_ceil(widest) {
                 few if few <= threads || tallest > PREPARED_ROWS => few,
                 many => many.next_multiple_of(threads),
@@ -173,11 +178,12 @@ impl<S: Simd> MatMul<S> {
             branch.tile_cols = branch
                 .rows
                 .div_ceil(tiles)
-                .next_multiple_of(branch.least_cols);
+                .next_multiple_of(branch.col_multiple);
         }
     }
 
-    /// Where matrix `matrix` starts in a row, if each takes `width` of it.
+    /// Returns the column at which the head of matrix `matrix` starts, if each head is `width`
+    /// wide.
     fn head_start(&self, matrix: usize, width: usize) -> usize {
         if self.op.stack == Stack::Heads {
             matrix * width
@@ -186,19 +192,24 @@ impl<S: Simd> MatMul<S> {
         }
     }
 
-    /// Of each part of [`Prepared`].
+    /// The size in bytes of each field of [`PackedInput`].
     fn prepared_bytes(&self, rows: usize) -> [usize; 3] {
         [
-            rows * self.quantized_blocks * size_of::<Quantized>(),
-            rows * self.widened_blocks * size_of::<Widened>(),
+            rows * self.quantized_blocks * size_of::<Int8Block>(),
+            rows * self.widened_blocks * size_of::<Int16Block>(),
             rows * self.float_blocks * size_of::<FloatBlock>(),
         ]
     }
 
-    fn prepare<'a>(&self, cx: &Context, pool: &mut Pool, staging: &'a mut Scratch) -> Prepared<'a> {
-        let Batch { rows, panels } = &self.batch;
+    fn prepare<'a>(
+        &self,
+        cx: &Context,
+        pool: &mut Pool,
+        staging: &'a mut Scratch,
+    ) -> PackedInput<'a> {
+        let RowBatch { rows, panels } = &self.batch;
         let [quantized, widened, floats] = staging.split::<u8, 3>(self.prepared_bytes(rows.len()));
-        let prepared = Prepared {
+        let prepared = PackedInput {
             quantized: bytemuck::cast_slice_mut(quantized),
             widened: bytemuck::cast_slice_mut(widened),
             floats: bytemuck::cast_slice_mut(floats),
@@ -234,8 +245,8 @@ impl<S: Simd> MatMul<S> {
                             // SAFETY: each row has its own place among each block's rows.
                             unsafe {
                                 quantized.part(at, 1)[0] = bytes;
-                                if S::PAIRS && self.widened_blocks > 0 && panel.len() > 1 {
-                                    widened.part(at, 1)[0] = Widened::from(&bytes);
+                                if S::SUMS_IN_I16 && self.widened_blocks > 0 && panel.len() > 1 {
+                                    widened.part(at, 1)[0] = Int16Block::from(&bytes);
                                 }
                             }
                         }
@@ -251,8 +262,8 @@ impl<S: Simd> MatMul<S> {
         prepared
     }
 
-    fn multiply(&self, cx: &Context, pool: &mut Pool, prepared: &Prepared) {
-        let tiles = |branch: &Branch<S>| branch.rows.div_ceil(branch.tile_cols);
+    fn multiply(&self, cx: &Context, pool: &mut Pool, prepared: &PackedInput) {
+        let tiles = |branch: &MatMulBranch<S>| branch.rows.div_ceil(branch.tile_cols);
         let tiles_per_panel: usize = self.branches.iter().map(tiles).sum();
         pool.run(
             self.batch.panels.len() * tiles_per_panel,
@@ -265,8 +276,8 @@ impl<S: Simd> MatMul<S> {
                 }
                 let branch = &self.branches[branch];
                 let first = index * branch.tile_cols;
-                let tile = Tile {
-                    rows: Rows::Listed(&self.batch.rows[rows.clone()]),
+                let tile = OutputTile {
+                    rows: TileRows::Indexed(&self.batch.rows[rows.clone()]),
                     first_col: self.head_start(*matrix, branch.rows) + first,
                     cols: branch.tile_cols.min(branch.rows - first),
                     stride: branch.tile_cols,
@@ -287,7 +298,7 @@ impl<S: Simd> MatMul<S> {
                 for ((weight, multiply), register) in
                     branch.weights.iter().zip(registers.chunks_mut(tile.len()))
                 {
-                    // Each stream is a run of neighbouring strips.
+                    // Each stream is a run of consecutive strips.
                     let (source, lanes) = (cx.packed.source(weight), strip_rows::<S>());
                     let count = tile.cols.div_ceil(lanes);
                     let run = count.div_ceil(streams);
@@ -299,8 +310,8 @@ impl<S: Simd> MatMul<S> {
                             strips[taken] = source.strip(*matrix, first / lanes + strip, own);
                             taken += 1;
                         }
-                        let out = Out {
-                            numbers: &mut register[turn * lanes..],
+                        let out = StripOutput {
+                            elements: &mut register[turn * lanes..],
                             stride: tile.stride,
                             spacing: run * lanes,
                         };
@@ -314,7 +325,7 @@ impl<S: Simd> MatMul<S> {
     }
 }
 
-impl<S: Simd> Kernel for MatMul<S> {
+impl<S: Simd> Kernel for MatMulKernel<S> {
     fn run(&mut self, cx: &Context, pool: &mut Pool, staging: &mut Scratch) {
         self.sort_rows(cx);
         self.size_tiles(pool.threads());

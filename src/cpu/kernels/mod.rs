@@ -82,13 +82,13 @@ impl Loader<'_> {
     pub fn kernel<S: Simd>(&mut self, s: S, node: &Node) -> Result<Box<dyn Kernel>> {
         let result = node.results[0];
         Ok(match &node.op {
-            Op::MatMul(op) => Box::new(matmul::MatMul::new(s, self, op, &node.results)?),
-            Op::Attention(op) => Box::new(attention::Attention::new(s, self, op, result)),
-            Op::Route(op) => Box::new(route::Route::new(self, op, &node.results)),
-            Op::Conv(op) => Box::new(conv::Conv::new(s, self, op, result)),
-            Op::SsmScan(op) => Box::new(recurrent::Scan::ssm(s, self, op, result)),
-            Op::DeltaRule(op) => Box::new(recurrent::Scan::delta(s, self, op, result)),
-            op => Box::new(rows::RowWise::new(s, self, op, result)),
+            Op::MatMul(op) => Box::new(matmul::MatMulKernel::new(s, self, op, &node.results)?),
+            Op::Attention(op) => Box::new(attention::AttentionKernel::new(s, self, op, result)),
+            Op::Route(op) => Box::new(route::RouteKernel::new(self, op, &node.results)),
+            Op::Conv(op) => Box::new(conv::ConvKernel::new(s, self, op, result)),
+            Op::SsmScan(op) => Box::new(recurrent::ScanKernel::ssm(s, self, op, result)),
+            Op::DeltaRule(op) => Box::new(recurrent::ScanKernel::delta(s, self, op, result)),
+            op => Box::new(rows::RowWiseKernel::new(s, self, op, result)),
         })
     }
 

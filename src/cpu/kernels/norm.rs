@@ -1,4 +1,4 @@
-//! Normalises one row.
+//! RMS norm and layer norm of one row.
 
 use kiln_ir::{NormKind, Normalize};
 

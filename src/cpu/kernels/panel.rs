@@ -1,40 +1,42 @@
-//! The input of a matrix product, in the order in which the strip kernels read it.
+//! The input of a matmul, packed in the order in which the strip kernels read it.
 //!
-//! A *panel* is up to [`PANEL`] rows that meet the same matrix, stored `[block][row]`: a strip is
-//! unpacked one block at a time, and each block is used for all the panel's rows.
+//! A *panel* is up to [`PANEL`] rows that are multiplied by the same matrix, stored `[block][row]`:
+//! a strip is unpacked one block at a time, and each block is used for all the panel's rows.
 
 use bytemuck::Zeroable;
 use kiln_formats::quant::{BLOCK, FLOAT_STEP};
 
-use crate::simd::{Floats, Quantized, Simd};
+use crate::simd::{Floats, Int8Block, Simd};
 
-/// Enough rows to make unpacking a small cost, and few enough for their sums to stay in L1.
+/// The most rows in a panel: enough to amortise unpacking the weights, and few enough for their
+/// sums to stay in L1.
 pub const PANEL: usize = 64;
 
 pub type FloatBlock = [f32; FLOAT_STEP];
 
-/// Rounds a block to bytes, with its largest magnitude at 127.
+/// Quantises a block to int8, scaled so that its largest magnitude becomes 127.
 #[inline(always)]
-pub fn quantize<S: Simd>(s: S, x: &[f32; BLOCK]) -> Quantized {
+pub fn quantize<S: Simd>(s: S, x: &[f32; BLOCK]) -> Int8Block {
     let zero = s.splat(0.0);
-    // `poison` turns NaN if any number is not finite, which rounding to bytes would hide.
-    let (mut largest, mut poison) = (zero, zero);
+    // `poison` becomes NaN if any element is not finite, which quantising would otherwise hide.
+    let (mut amax, mut poison) = (zero, zero);
     for x in x.chunks_exact(S::LANES) {
         let x = s.load(x);
-        (largest, poison) = (largest.max(x.max(zero - x)), x.mul_add(zero, poison));
+        (amax, poison) = (amax.max(x.max(zero - x)), x.mul_add(zero, poison));
     }
     let infinite = s.splat(f32::INFINITY);
-    let largest = poison
-        .if_below(infinite, largest, infinite)
-        .greatest()
+    let amax = poison
+        .if_below(infinite, amax, infinite)
+        .reduce_max()
         .max(1e-30);
 
-    let mut block = Quantized::zeroed();
-    block.quads = s.round_to_quads(x, s.splat(127.0 / largest));
-    // Each half's sums of the first and of the last two bytes of its quads, negated.
+    let mut block = Int8Block::zeroed();
+    block.quads = s.quantize_block(x, s.splat(127.0 / amax));
+    // For each half of the block, the negated sums of the first two and of the last two bytes of
+    // its quads.
     let mut halves = [[0; 2]; 2];
     for (half, quads) in halves.iter_mut().zip(block.quads.as_chunks::<4>().0) {
-        // Lifted to unsigned bytes, both pairs can be added at once in a word.
+        // Once the bytes are biased to be unsigned, both pairs can be added at once in one word.
         const LOW: i32 = 0x00ff_00ff;
         let mut pairs = 0;
         for quad in quads {
@@ -45,13 +47,13 @@ pub fn quantize<S: Simd>(s: S, x: &[f32; BLOCK]) -> Quantized {
     }
     let whole = [halves[0][0] + halves[1][0], halves[0][1] + halves[1][1]];
     for (part, [first, last]) in [whole, halves[0], halves[1]].into_iter().enumerate() {
-        block.offsets[part] = match S::PAIRS {
+        block.offsets[part] = match S::SUMS_IN_I16 {
             true => first & 0xffff | last << 16,
             false => first + last,
         };
         block.negated_sums[part] = (first + last) as f32;
     }
-    block.scale = largest * (1.0 / 127.0);
+    block.scale = amax * (1.0 / 127.0);
     block
 }
 

@@ -1,30 +1,31 @@
-//! The two products of attention, for `R` queries and `C` vectors of one page. A quantised cache is
-//! turned back into floats as it is loaded.
+//! The two matrix products of attention, queries by keys and probabilities by values, for `R`
+//! queries and `C` vectors of one page. A quantised KV cache is dequantised as it is loaded.
 
 use kiln_backend::CacheType;
 use kiln_formats::quant::BLOCK;
 use kiln_ir::PAGE;
 
-use crate::cache::Head;
+use crate::cache::CacheHead;
 use crate::memory::CACHE_LINE;
 use crate::simd::{Floats, Ints, Simd};
 
-/// Sums in registers, and the memory that will be read once they are done with.
-pub struct Sums<'a, S: Simd, const R: usize, const C: usize> {
+/// An `R` by `C` tile of sums that stays in registers.
+pub struct Accumulators<'a, S: Simd, const R: usize, const C: usize> {
     pub s: S,
     pub vectors: [[S::F; C]; R],
-    /// It is requested at the pace at which the page in hand is read.
-    pub ahead: &'a [u8],
+    /// The memory that will be read next. It is prefetched at the rate at which the current page is
+    /// read.
+    pub prefetch: &'a [u8],
 }
 
-impl<S: Simd, const R: usize, const C: usize> Sums<'_, S, R, C> {
-    /// Adds each query's products with the keys from position `at` of the page on.
+impl<S: Simd, const R: usize, const C: usize> Accumulators<'_, S, R, C> {
+    /// Adds each query's dot products with the keys from position `at` of the page on.
     #[inline(always)]
-    pub fn add_scores(&mut self, queries: [&[f32]; R], keys: &Head, at: usize) {
+    pub fn add_scores(&mut self, queries: [&[f32]; R], keys: &CacheHead, at: usize) {
         let (s, dim) = (self.s, queries[0].len());
-        // The rows of codes that share a scale and a half of each byte.
+        // A run is the rows of codes that share a scale and, in q4_0, the same nibble of each byte.
         let run = match keys.ty {
-            CacheType::F16 => return self.add_halves(queries, keys.codes, 2 * PAGE, at),
+            CacheType::F16 => return self.add_f16(queries, keys.codes, 2 * PAGE, at),
             CacheType::Q8_0 => BLOCK,
             CacheType::Q4_0 => BLOCK / 2,
         };
@@ -36,7 +37,10 @@ impl<S: Simd, const R: usize, const C: usize> Sums<'_, S, R, C> {
             for (c, scale) in scales.iter_mut().enumerate() {
                 *scale = s.load_f16(&keys.scales[2 * (block * PAGE + at + c * S::LANES)..]);
             }
-            let (codes, field) = (&keys.codes[block * run * PAGE..], Field::of(keys.ty, first));
+            let (codes, field) = (
+                &keys.codes[block * run * PAGE..],
+                CodeBits::of(keys.ty, first),
+            );
             self.add(
                 own,
                 (codes, PAGE, C * S::LANES * run / BLOCK),
@@ -46,28 +50,35 @@ impl<S: Simd, const R: usize, const C: usize> Sums<'_, S, R, C> {
         }
     }
 
-    /// Adds the numbers from `at` on of the values from position `first` on, weighted.
+    /// Adds the values from position `first` on, weighted by `probabilities`. Only their elements
+    /// from `at` on are read.
     #[inline(always)]
-    pub fn add_values(&mut self, weights: [&[f32]; R], values: &Head, first: usize, at: usize) {
+    pub fn add_values(
+        &mut self,
+        probabilities: [&[f32]; R],
+        values: &CacheHead,
+        first: usize,
+        at: usize,
+    ) {
         let (s, stride) = (self.s, values.codes.len() / PAGE);
         let codes = &values.codes[first * stride..];
         let run = match values.ty {
-            CacheType::F16 => return self.add_halves(weights, codes, stride, at),
+            CacheType::F16 => return self.add_f16(probabilities, codes, stride, at),
             CacheType::Q8_0 => BLOCK,
             CacheType::Q4_0 => BLOCK / 2,
         };
         let mut scales = [[0.0; PAGE]; C];
-        let mut places = [(0, Field::of(values.ty, 0)); C];
+        let mut places = [(0, CodeBits::of(values.ty, 0)); C];
         for (c, (scales, place)) in scales.iter_mut().zip(&mut places).enumerate() {
             let col = at + c * S::LANES;
-            *place = (col / BLOCK * run + col % run, Field::of(values.ty, col));
+            *place = (col / BLOCK * run + col % run, CodeBits::of(values.ty, col));
             let halves = values.scales[2 * (col / BLOCK) * PAGE..].chunks_exact(2 * S::LANES);
             for (scales, halves) in scales.chunks_exact_mut(S::LANES).zip(halves) {
                 s.load_f16(halves).store(scales);
             }
         }
         self.add(
-            weights,
+            probabilities,
             (codes, stride, C * S::LANES * run / BLOCK),
             #[inline(always)]
             |k, row, c| {
@@ -78,7 +89,7 @@ impl<S: Simd, const R: usize, const C: usize> Sums<'_, S, R, C> {
     }
 
     #[inline(always)]
-    fn add_halves(&mut self, a: [&[f32]; R], b: &[u8], stride: usize, at: usize) {
+    fn add_f16(&mut self, a: [&[f32]; R], b: &[u8], stride: usize, at: usize) {
         let (s, bytes) = (self.s, 2 * C * S::LANES);
         self.add(
             a,
@@ -88,7 +99,8 @@ impl<S: Simd, const R: usize, const C: usize> Sums<'_, S, R, C> {
         );
     }
 
-    /// Adds `a[r][k] * load(k, row k of b, c)` for each `k` in turn. That reads `bytes` of a row.
+    /// Adds `a[r][k] * load(k, row k of b, c)` for each `k` in turn. The loads read `bytes` of each
+    /// row.
     #[inline(always)]
     fn add(
         &mut self,
@@ -96,16 +108,16 @@ impl<S: Simd, const R: usize, const C: usize> Sums<'_, S, R, C> {
         (b, stride, bytes): (&[u8], usize, usize),
         load: impl Fn(usize, &[u8], usize) -> S::F,
     ) {
-        // Equal lengths let the compiler drop the checks from the loop.
+        // Equal lengths let the compiler drop the bounds checks from the loop.
         let (s, len) = (self.s, a[0].len());
         for a in &mut a {
             *a = &a[..len];
         }
         for (k, b) in (0..len).zip(b.chunks_exact(stride)) {
             for line in 0..(2 * C * S::LANES).div_ceil(CACHE_LINE) {
-                s.prefetch(self.ahead, k * bytes + line * CACHE_LINE);
+                s.prefetch(self.prefetch, k * bytes + line * CACHE_LINE);
             }
-            // The shorter side of the tile waits in registers while the longer goes by.
+            // The shorter side of the tile is held in registers while the longer one streams past.
             if const { R < C } {
                 let mut column = [s.splat(0.0); R];
                 for (vector, a) in column.iter_mut().zip(a) {
@@ -130,23 +142,24 @@ impl<S: Simd, const R: usize, const C: usize> Sums<'_, S, R, C> {
                 }
             }
         }
-        self.ahead = &self.ahead[self.ahead.len().min(len * bytes)..];
+        self.prefetch = &self.prefetch[self.prefetch.len().min(len * bytes)..];
     }
 }
 
-/// Where a code is in its byte.
+/// The bits of a byte that hold a code.
 #[derive(Clone, Copy)]
-struct Field {
-    /// The bits above it, and its width.
+struct CodeBits {
+    /// The number of bits above the code.
     above: u32,
+    /// The width of the code.
     bits: u32,
 }
 
-impl Field {
+impl CodeBits {
     #[inline(always)]
-    fn of(ty: CacheType, number: usize) -> Self {
+    fn of(ty: CacheType, index: usize) -> Self {
         let (above, bits) = match ty {
-            CacheType::Q4_0 if number % BLOCK < BLOCK / 2 => (4, 4),
+            CacheType::Q4_0 if index % BLOCK < BLOCK / 2 => (4, 4),
             CacheType::Q4_0 => (0, 4),
             _ => (0, 8),
         };

@@ -1,7 +1,8 @@
-//! Mamba 2's scan and the delta rule, which differ only in what they add to the state.
+//! Mamba 2's selective scan and the gated delta rule, which differ only in what they add to the
+//! state.
 //!
 //! A work item is one head of one sequence, whose state stays in cache from token to token. The
-//! state is `[value / LANES][key][LANES]`, so a lane owns one number of the output.
+//! state is `[value / LANES][key][LANES]`, so a lane owns one element of the output.
 
 use kiln_ir::{self as ir, Recurrence, Value};
 
@@ -10,25 +11,26 @@ use crate::memory::Scratch;
 use crate::pool::Pool;
 use crate::simd::{Floats, MAX_LANES, Simd, math};
 
-/// Sums over the keys run in this many chains, to hide the latency of an addition.
+/// Sums over the keys use this many independent accumulators, to hide the latency of an addition.
 const CHAINS: usize = 4;
 
-enum Rule {
+enum UpdateRule {
     Ssm(ir::SsmScan),
     Delta(ir::DeltaRule),
 }
 
-pub struct Scan<S> {
+pub struct ScanKernel<S> {
     s: S,
-    rule: Rule,
+    rule: UpdateRule,
     shape: Recurrence,
-    /// Where its state starts in a slot.
+    /// The byte offset of this layer's state in a slot.
     offset: usize,
     result: Value,
 }
 
-/// For one token: `S = decay S + key (gain (value - recall Sᵀ key))ᵀ`, `y = Sᵀ query + skip value`.
-struct Update<'a> {
+/// The coefficients for one token, where `S` is the state: `S = decay S + key (gain (value - recall
+/// Sᵀ key))ᵀ` and `y = Sᵀ query + skip value`.
+struct StateUpdate<'a> {
     value: &'a [f32],
     decay: f32,
     gain: f32,
@@ -36,16 +38,16 @@ struct Update<'a> {
     skip: f32,
 }
 
-impl<S: Simd> Scan<S> {
+impl<S: Simd> ScanKernel<S> {
     pub fn ssm(s: S, loader: &mut Loader, op: &ir::SsmScan, result: Value) -> Self {
-        Self::new(s, loader, Rule::Ssm(op.clone()), op.shape, result)
+        Self::new(s, loader, UpdateRule::Ssm(op.clone()), op.shape, result)
     }
 
     pub fn delta(s: S, loader: &mut Loader, op: &ir::DeltaRule, result: Value) -> Self {
-        Self::new(s, loader, Rule::Delta(op.clone()), op.shape, result)
+        Self::new(s, loader, UpdateRule::Delta(op.clone()), op.shape, result)
     }
 
-    fn new(s: S, loader: &mut Loader, rule: Rule, shape: Recurrence, result: Value) -> Self {
+    fn new(s: S, loader: &mut Loader, rule: UpdateRule, shape: Recurrence, result: Value) -> Self {
         Self {
             s,
             rule,
@@ -59,7 +61,8 @@ impl<S: Simd> Scan<S> {
         shape.key_dim.next_multiple_of(CHAINS) * shape.value_dim.next_multiple_of(S::LANES)
     }
 
-    /// Also fills the starts of `key` and `query`.
+    /// Returns one token's coefficients, and writes its key and query to the starts of `key` and
+    /// `query`.
     #[inline(always)]
     fn update<'a>(
         &self,
@@ -67,7 +70,7 @@ impl<S: Simd> Scan<S> {
         (row, head): (usize, usize),
         key: &mut [f32],
         query: &mut [f32],
-    ) -> Update<'a> {
+    ) -> StateUpdate<'a> {
         let Recurrence {
             key_dim, value_dim, ..
         } = self.shape;
@@ -77,14 +80,14 @@ impl<S: Simd> Scan<S> {
         );
         let per_head = |value| cx.values.row(value, row)[head];
         match &self.rule {
-            Rule::Ssm(op) => {
+            UpdateRule::Ssm(op) => {
                 let (x, bc) = cx
                     .values
                     .row(op.xbc, row)
                     .split_at(self.shape.heads * value_dim);
                 key[..key_dim].copy_from_slice(&bc[own..][..key_dim]);
                 query[..key_dim].copy_from_slice(&bc[keys + own..][..key_dim]);
-                Update {
+                StateUpdate {
                     value: &x[head * value_dim..][..value_dim],
                     decay: (per_head(op.dt) * per_head(op.a)).exp(),
                     gain: per_head(op.dt),
@@ -92,7 +95,7 @@ impl<S: Simd> Scan<S> {
                     skip: per_head(op.d),
                 }
             }
-            Rule::Delta(op) => {
+            UpdateRule::Delta(op) => {
                 let qkv = cx.values.row(op.qkv, row);
                 for (out, start, divisor) in [(query, own, key_dim as f32), (key, keys + own, 1.0)]
                 {
@@ -103,7 +106,7 @@ impl<S: Simd> Scan<S> {
                     }
                 }
                 let decay = per_head(op.decay).exp();
-                Update {
+                StateUpdate {
                     value: &qkv[2 * keys + head * value_dim..][..value_dim],
                     decay,
                     gain: per_head(op.beta),
@@ -115,14 +118,21 @@ impl<S: Simd> Scan<S> {
     }
 
     #[inline(always)]
-    fn apply(&self, update: &Update, key: &[f32], query: &[f32], state: &mut [f32], y: &mut [f32]) {
+    fn apply(
+        &self,
+        update: &StateUpdate,
+        key: &[f32],
+        query: &[f32],
+        state: &mut [f32],
+        y: &mut [f32],
+    ) {
         let s = self.s;
         let (keys, queries) = (key.as_chunks::<CHAINS>().0, query.as_chunks::<CHAINS>().0);
         let total = |sums: [S::F; CHAINS]| (sums[0] + sums[1]) + (sums[2] + sums[3]);
         let columns = update.value.chunks(S::LANES).zip(y.chunks_mut(S::LANES));
         for (state, (value, y)) in state.chunks_exact_mut(key.len() * S::LANES).zip(columns) {
             let value = math::load_or(s, value, 0.0);
-            let mut novel = value;
+            let mut delta = value;
             if let Some(recall) = update.recall {
                 let mut sums = [s.splat(0.0); CHAINS];
                 for (state, key) in state.chunks_exact(CHAINS * S::LANES).zip(keys) {
@@ -132,9 +142,9 @@ impl<S: Simd> Scan<S> {
                             .mul_add(s.splat(key[i]), *sum);
                     }
                 }
-                novel = value - s.splat(recall) * total(sums);
+                delta = value - s.splat(recall) * total(sums);
             }
-            let (added, decay) = (novel * s.splat(update.gain), s.splat(update.decay));
+            let (added, decay) = (delta * s.splat(update.gain), s.splat(update.decay));
             let mut sums = [s.splat(0.0); CHAINS];
             for (state, (key, query)) in state
                 .chunks_exact_mut(CHAINS * S::LANES)
@@ -156,7 +166,7 @@ impl<S: Simd> Scan<S> {
     }
 }
 
-impl<S: Simd> Kernel for Scan<S> {
+impl<S: Simd> Kernel for ScanKernel<S> {
     fn run(&mut self, cx: &Context, pool: &mut Pool, _: &mut Scratch) {
         let (this, shape, len) = (&*self, self.shape, Self::head_len(&self.shape));
         let result = cx.values.result(this.result);
@@ -188,7 +198,7 @@ impl<S: Simd> Kernel for Scan<S> {
 
     fn work(&self, cx: &Context) -> Work {
         let len = self.shape.heads * self.shape.key_dim * self.shape.value_dim;
-        let passes = 2 + usize::from(matches!(self.rule, Rule::Delta(_)));
+        let passes = 2 + usize::from(matches!(self.rule, UpdateRule::Delta(_)));
         Work {
             bytes: 4 * len * cx.step.sequences.len(),
             multiply_adds: passes * len * cx.step.tokens.len(),

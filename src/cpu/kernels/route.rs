@@ -1,4 +1,5 @@
-//! Chooses each row's experts, by taking the best that is left as often as needed.
+//! The MoE router. It chooses each row's top-k experts by repeated argmax, and a work item is one
+//! row.
 
 use kiln_ir::{self as ir, Dim, ExpertGroups, Gating, Value};
 
@@ -6,17 +7,17 @@ use super::{Context, Kernel, Loader};
 use crate::memory::Scratch;
 use crate::pool::Pool;
 
-/// The score of what has been chosen or ruled out.
-const GONE: f32 = f32::NEG_INFINITY;
+/// The score of an expert that has already been chosen, or that is ruled out.
+const EXCLUDED: f32 = f32::NEG_INFINITY;
 
-pub struct Route {
+pub struct RouteKernel {
     op: ir::Route,
     count: Dim,
     experts: Value,
     weights: Value,
 }
 
-impl Route {
+impl RouteKernel {
     pub fn new(loader: &Loader, op: &ir::Route, results: &[Value]) -> Self {
         Self {
             op: op.clone(),
@@ -27,7 +28,7 @@ impl Route {
     }
 }
 
-impl Kernel for Route {
+impl Kernel for RouteKernel {
     fn run(&mut self, cx: &Context, pool: &mut Pool, _: &mut Scratch) {
         let op = &self.op;
         let (experts, weights) = (
@@ -43,7 +44,7 @@ impl Kernel for Route {
                 (scores.iter_mut().zip(cx.values.row(bias, 0))).for_each(|(s, bias)| *s += bias);
             }
             if let Some(groups) = op.groups {
-                keep_best_groups(groups, scores, &mut group_scores[..groups.count]);
+                keep_top_groups(groups, scores, &mut group_scores[..groups.count]);
             }
 
             // SAFETY: each item has its own rows.
@@ -54,7 +55,7 @@ impl Kernel for Route {
                 )
             };
             for (expert, weight) in experts.iter_mut().zip(&mut *weights) {
-                let best = take_best(scores);
+                let best = take_argmax(scores);
                 (*expert, *weight) = (best as u32, gates[best]);
             }
             if op.normalize {
@@ -70,33 +71,33 @@ fn gate(gating: Gating, logits: &[f32], gates: &mut [f32]) {
     match gating {
         Gating::Sigmoid => pairs.for_each(|(gate, x)| *gate = 1.0 / (1.0 + (-x).exp())),
         Gating::Softmax => {
-            let most = logits.iter().copied().fold(f32::MIN, f32::max);
-            pairs.for_each(|(gate, x)| *gate = (x - most).exp());
+            let max_logit = logits.iter().copied().fold(f32::MIN, f32::max);
+            pairs.for_each(|(gate, x)| *gate = (x - max_logit).exp());
             let total: f32 = gates.iter().sum();
             gates.iter_mut().for_each(|gate| *gate /= total);
         }
     }
 }
 
-fn keep_best_groups(groups: ExpertGroups, scores: &mut [f32], group_scores: &mut [f32]) {
+fn keep_top_groups(groups: ExpertGroups, scores: &mut [f32], group_scores: &mut [f32]) {
     let size = scores.len() / groups.count;
     for (group, total) in scores.chunks_exact(size).zip(&mut *group_scores) {
-        let podium = |[first, second]: [f32; 2], &x: &f32| [first.max(x), second.max(first.min(x))];
-        *total = group.iter().fold([GONE; 2], podium)[..groups.best]
+        let top2 = |[first, second]: [f32; 2], &x: &f32| [first.max(x), second.max(first.min(x))];
+        *total = group.iter().fold([EXCLUDED; 2], top2)[..groups.best]
             .iter()
             .sum();
     }
     for _ in 0..groups.top {
-        take_best(group_scores);
+        take_argmax(group_scores);
     }
     for (group, &total) in scores.chunks_exact_mut(size).zip(&*group_scores) {
-        if total != GONE {
-            group.fill(GONE);
+        if total != EXCLUDED {
+            group.fill(EXCLUDED);
         }
     }
 }
 
-fn take_best(scores: &mut [f32]) -> usize {
+fn take_argmax(scores: &mut [f32]) -> usize {
     let better = |best: usize, next: usize| {
         if scores[next] > scores[best] {
             next
@@ -105,6 +106,6 @@ fn take_best(scores: &mut [f32]) -> usize {
         }
     };
     let best = (1..scores.len()).fold(0, better);
-    scores[best] = GONE;
+    scores[best] = EXCLUDED;
     best
 }

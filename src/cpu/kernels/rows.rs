@@ -1,20 +1,22 @@
-//! Every operation that makes each row of its result alone. A work item computes a few whole rows
-//! and hands them to the epilogue, which is all there is to a map, a rotation or a cache write.
+//! The operations that compute each row of their result independently. A work item computes a few
+//! whole rows and hands them to the epilogue, which alone implements a map, a RoPE or a cache
+//! write.
 
 use kiln_formats::quant::Format;
 use kiln_ir::{self as ir, Dim, Op, Value};
 
-use super::epilogue::{Epilogue, Rows, Tile};
+use super::epilogue::{OutputTile, TileEpilogue, TileRows};
 use super::norm::normalize;
 use super::{Context, Kernel, Loader};
 use crate::memory::Scratch;
 use crate::pool::Pool;
 use crate::simd::{MAX_LANES, Simd};
 
-/// The numbers in a work item: enough to outweigh handing it out, and few enough for L1.
+/// The number of elements in a work item: enough to outweigh the cost of scheduling it, and few
+/// enough for L1.
 const TILE: usize = 2048;
 
-enum Source {
+enum RowSource {
     Nothing,
     Columns {
         x: Value,
@@ -37,33 +39,33 @@ enum Source {
     },
 }
 
-pub struct RowWise<S> {
-    source: Source,
-    out: WholeRows<S>,
+pub struct RowWiseKernel<S> {
+    source: RowSource,
+    out: RowWriter<S>,
 }
 
-impl<S: Simd> RowWise<S> {
+impl<S: Simd> RowWiseKernel<S> {
     pub fn new(s: S, loader: &Loader, op: &Op, result: Value) -> Self {
         let mut epilogue = ir::Epilogue::default();
         let source = match op.clone() {
             Op::Map(op) => {
                 epilogue.map = Some(op.expr);
-                Source::Nothing
+                RowSource::Nothing
             }
             Op::Rope(ir::Rope { x, by }) => {
                 epilogue.rope = Some(by);
-                Source::Columns { x, start: 0 }
+                RowSource::Columns { x, start: 0 }
             }
             Op::Write(ir::Write { x, cache }) => {
                 epilogue.store = Some(cache);
-                Source::Columns { x, start: 0 }
+                RowSource::Columns { x, start: 0 }
             }
             Op::Gather(op) => {
                 let Op::Weight(table) = loader.graph.op_of(op.table).clone() else {
                     unreachable!("only a weight is a matrix")
                 };
                 epilogue = op.epilogue;
-                Source::Gather {
+                RowSource::Gather {
                     format: Format::from_name(&table.format).expect("checked with the weights"),
                     table: (op.table, table),
                     rows: op.rows,
@@ -71,21 +73,21 @@ impl<S: Simd> RowWise<S> {
             }
             Op::Norm(op) => {
                 epilogue = op.epilogue;
-                Source::Norm { x: op.x, by: op.by }
+                RowSource::Norm { x: op.x, by: op.by }
             }
             Op::Sum(op) => {
                 epilogue = op.epilogue;
-                Source::Sum {
+                RowSource::Sum {
                     x: op.x,
                     rows: op.rows,
                 }
             }
-            Op::Slice(ir::Slice { x, start, .. }) => Source::Columns { x, start },
-            Op::Select(op) => Source::Select(op),
-            Op::Concat(op) => Source::Concat(op),
+            Op::Slice(ir::Slice { x, start, .. }) => RowSource::Columns { x, start },
+            Op::Select(op) => RowSource::Select(op),
+            Op::Concat(op) => RowSource::Concat(op),
             op => unreachable!("{} has a kernel of its own", op.name()),
         };
-        let out = WholeRows::new(s, loader, &epilogue, result);
+        let out = RowWriter::new(s, loader, &epilogue, result);
         Self { source, out }
     }
 
@@ -94,11 +96,11 @@ impl<S: Simd> RowWise<S> {
         let values = cx.values;
         let index = |indices| values.all::<u32>(indices)[row] as usize;
         match &self.source {
-            Source::Nothing => {}
-            Source::Columns { x, start } => {
+            RowSource::Nothing => {}
+            RowSource::Columns { x, start } => {
                 out.copy_from_slice(&values.row(*x, row)[*start..][..out.len()])
             }
-            Source::Gather {
+            RowSource::Gather {
                 table: (value, table),
                 format,
                 rows,
@@ -106,8 +108,8 @@ impl<S: Simd> RowWise<S> {
                 let row = index(*rows).min(table.rows - 1);
                 cx.packed.row(*value, table, row).decode(format, out);
             }
-            Source::Select(op) => out.copy_from_slice(values.row(op.x, index(op.rows))),
-            Source::Concat(op) => {
+            RowSource::Select(op) => out.copy_from_slice(values.row(op.x, index(op.rows))),
+            RowSource::Concat(op) => {
                 let heads = |x| values.row(x, row).chunks_exact(values.width(x) / op.heads);
                 let joined = out.chunks_exact_mut(out.len() / op.heads);
                 for (out, (left, right)) in joined.zip(heads(op.left).zip(heads(op.right))) {
@@ -115,8 +117,10 @@ impl<S: Simd> RowWise<S> {
                     out[left.len()..].copy_from_slice(right);
                 }
             }
-            Source::Norm { x, by } => normalize(self.out.s, values, by, values.row(*x, row), out),
-            Source::Sum { x, rows } => {
+            RowSource::Norm { x, by } => {
+                normalize(self.out.s, values, by, values.row(*x, row), out)
+            }
+            RowSource::Sum { x, rows } => {
                 out.fill(0.0);
                 for term in row * rows..(row + 1) * rows {
                     for (out, x) in out.iter_mut().zip(values.row(*x, term)) {
@@ -128,7 +132,7 @@ impl<S: Simd> RowWise<S> {
     }
 }
 
-impl<S: Simd> Kernel for RowWise<S> {
+impl<S: Simd> Kernel for RowWiseKernel<S> {
     fn run(&mut self, cx: &Context, pool: &mut Pool, _: &mut Scratch) {
         self.out.run(
             cx,
@@ -139,21 +143,21 @@ impl<S: Simd> Kernel for RowWise<S> {
     }
 }
 
-/// A result that is made a few whole rows at a time.
-pub struct WholeRows<S> {
+/// Produces a result a few whole rows at a time, and applies its epilogue.
+pub struct RowWriter<S> {
     s: S,
     count: Dim,
     width: usize,
-    epilogue: Epilogue,
+    epilogue: TileEpilogue,
 }
 
-impl<S: Simd> WholeRows<S> {
+impl<S: Simd> RowWriter<S> {
     pub fn new(s: S, loader: &Loader, epilogue: &ir::Epilogue, result: Value) -> Self {
         Self {
             s,
             count: loader.rows(result),
             width: loader.graph[result].width(),
-            epilogue: Epilogue::new(loader, epilogue, result),
+            epilogue: TileEpilogue::new(loader, epilogue, result),
         }
     }
 
@@ -166,8 +170,8 @@ impl<S: Simd> WholeRows<S> {
         pool.run(total.div_ceil(height), &|item, scratch| {
             let first = item * height;
             let count = height.min(total - first);
-            let tile = Tile {
-                rows: Rows::Run { first, count },
+            let tile = OutputTile {
+                rows: TileRows::Contiguous { first, count },
                 first_col: 0,
                 cols: self.width,
                 stride,
@@ -176,7 +180,7 @@ impl<S: Simd> WholeRows<S> {
             self.s.vectorize(
                 #[inline(always)]
                 || {
-                    for (row, out) in tile.each(registers) {
+                    for (row, out) in tile.rows_of(registers) {
                         compute(row, &mut out[..self.width]);
                     }
                 },

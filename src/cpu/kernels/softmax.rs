@@ -4,22 +4,24 @@ use std::ops::Range;
 
 use kiln_ir::PAGE;
 
-use super::products::Sums;
-use crate::cache::Head;
+use super::products::Accumulators;
+use crate::cache::CacheHead;
 use crate::simd::{Floats, MAX_LANES, Simd, math};
 
-/// The highest score before any is seen. It is finite so that subtracting it from itself gives 0.
-const NO_SCORE: f32 = -1e30;
+/// The running max before any score is seen. It is finite so that subtracting it from itself gives
+/// 0.
+const INITIAL_MAX: f32 = -1e30;
 
-/// A softmax in progress is a row of numbers: the weighted sum of the values so far, padded, then
-/// the highest score and the sum of the weights, in a vector's worth of room.
+/// The layout of a softmax in progress, which is one row of floats. It starts with the weighted sum
+/// of the values so far, padded. One more vector follows, with the running max and the running sum
+/// of the probabilities.
 #[derive(Clone, Copy)]
-pub struct Partial {
+pub struct PartialLayout {
     /// The padded length of a value.
     pub values: usize,
 }
 
-impl Partial {
+impl PartialLayout {
     pub fn len(self) -> usize {
         self.values + MAX_LANES
     }
@@ -27,10 +29,11 @@ impl Partial {
     pub fn clear(self, rows: &mut [f32]) {
         rows.fill(0.0);
         rows.chunks_exact_mut(self.len())
-            .for_each(|row| row[self.values] = NO_SCORE);
+            .for_each(|row| row[self.values] = INITIAL_MAX);
     }
 
-    /// Adds `parts` to `totals`, row by row. Adding one that has seen nothing changes no bit.
+    /// Merges `parts` into `totals`, row by row. Merging one that has seen no position changes no
+    /// bit.
     #[inline(always)]
     pub fn merge(self, totals: &mut [f32], parts: &[f32]) {
         let at = self.values;
@@ -38,54 +41,62 @@ impl Partial {
             .chunks_exact_mut(self.len())
             .zip(parts.chunks_exact(self.len()))
         {
-            let highest = total[at].max(part[at]);
-            let (old, new) = ((total[at] - highest).exp(), (part[at] - highest).exp());
+            let running_max = total[at].max(part[at]);
+            let (old, new) = (
+                (total[at] - running_max).exp(),
+                (part[at] - running_max).exp(),
+            );
             for (total, part) in total.iter_mut().zip(part) {
                 *total = *total * old + part * new;
             }
-            total[at] = highest;
+            total[at] = running_max;
         }
     }
 
     #[inline(always)]
     pub fn finish(self, row: &[f32], sink: Option<f32>, out: &mut [f32]) {
-        let (highest, weights) = (row[self.values], row[self.values + 1]);
-        let scale = 1.0 / (weights + sink.map_or(0.0, |sink| (sink - highest).exp()));
+        let (running_max, running_sum) = (row[self.values], row[self.values + 1]);
+        let scale = 1.0 / (running_sum + sink.map_or(0.0, |sink| (sink - running_max).exp()));
         for (out, sum) in out.iter_mut().zip(row) {
             *out = sum * scale;
         }
     }
 }
 
-/// One head's part of a page of the caches.
-pub struct Page<'a> {
+/// One KV head's keys and values in one page.
+pub struct KvPage<'a> {
     pub first_position: usize,
-    pub keys: Head<'a>,
-    pub values: Head<'a>,
+    pub keys: CacheHead<'a>,
+    pub values: CacheHead<'a>,
     pub next_keys: &'a [u8],
 }
 
-/// Queries, already scaled, with the positions that each sees.
+/// Queries, already multiplied by the softmax scale, with the positions that each attends to.
 pub struct Queries<'a> {
-    pub numbers: &'a [f32],
-    pub seen: &'a [Range<usize>],
+    pub scaled: &'a [f32],
+    pub visible: &'a [Range<usize>],
     pub dim: usize,
     pub soft_cap: Option<f32>,
-    pub partial: Partial,
+    pub layout: PartialLayout,
 }
 
-pub fn attend<S: Simd>(s: S, queries: &Queries, page: &Page, partials: &mut [f32]) {
-    if const { S::ROOMY } {
-        in_tiles::<S, 4>(s, queries, page, partials);
+pub fn attend<S: Simd>(s: S, queries: &Queries, page: &KvPage, partials: &mut [f32]) {
+    if const { S::HAS_32_REGISTERS } {
+        attend_in_tiles::<S, 4>(s, queries, page, partials);
     } else {
-        in_tiles::<S, 2>(s, queries, page, partials);
+        attend_in_tiles::<S, 2>(s, queries, page, partials);
     }
 }
 
-fn in_tiles<S: Simd, const C: usize>(s: S, queries: &Queries, page: &Page, partials: &mut [f32]) {
+fn attend_in_tiles<S: Simd, const C: usize>(
+    s: S,
+    queries: &Queries,
+    page: &KvPage,
+    partials: &mut [f32],
+) {
     let mut first = 0;
-    while first < queries.seen.len() {
-        first += match queries.seen.len() - first {
+    while first < queries.visible.len() {
+        first += match queries.visible.len() - first {
             6.. => rows::<S, 6, C>(s, queries, first, page, partials),
             4.. => rows::<S, 4, C>(s, queries, first, page, partials),
             3 => rows::<S, 3, 4>(s, queries, first, page, partials),
@@ -95,36 +106,36 @@ fn in_tiles<S: Simd, const C: usize>(s: S, queries: &Queries, page: &Page, parti
     }
 }
 
-/// `R` queries from `first` on, in tiles of `C` vectors. Returns `R`.
+/// Attends with the `R` queries from `first` on, in tiles of `C` vectors. Returns `R`.
 fn rows<S: Simd, const R: usize, const C: usize>(
     s: S,
     queries: &Queries,
     first: usize,
-    page: &Page,
+    page: &KvPage,
     partials: &mut [f32],
 ) -> usize {
     let in_page = |at: usize| at.saturating_sub(page.first_position).min(PAGE);
-    let seen: [_; R] = std::array::from_fn(|r| {
-        let seen = &queries.seen[first + r];
-        in_page(seen.start)..in_page(seen.end)
+    let visible: [_; R] = std::array::from_fn(|r| {
+        let visible = &queries.visible[first + r];
+        in_page(visible.start)..in_page(visible.end)
     });
-    // Later queries see later positions.
-    let any = seen[0].start..seen[R - 1].end;
+    // Windows move only forwards, so the first and last queries bound the positions of all.
+    let any = visible[0].start..visible[R - 1].end;
     if any.is_empty() {
         return R;
     }
-    let (dim, partial) = (queries.dim, queries.partial);
-    let q: [_; R] = std::array::from_fn(|r| &queries.numbers[(first + r) * dim..][..dim]);
-    let partials = &mut partials[first * partial.len()..][..R * partial.len()];
+    let (dim, layout) = (queries.dim, queries.layout);
+    let q: [_; R] = std::array::from_fn(|r| &queries.scaled[(first + r) * dim..][..dim]);
+    let partials = &mut partials[first * layout.len()..][..R * layout.len()];
 
     s.vectorize(
         #[inline(always)]
         || {
             let mut scores = [[0.0; PAGE]; R];
-            let mut sums = Sums {
+            let mut sums = Accumulators {
                 s,
                 vectors: [[s.splat(0.0); C]; R],
-                ahead: page.values.codes,
+                prefetch: page.values.codes,
             };
             for at in (0..any.end).step_by(C * S::LANES) {
                 sums.vectors = [[s.splat(0.0); C]; R];
@@ -133,30 +144,31 @@ fn rows<S: Simd, const R: usize, const C: usize>(
                     store(s, vectors, &mut scores[at..]);
                 }
             }
-            for (r, row) in partials.chunks_exact_mut(partial.len()).enumerate() {
-                weigh(s, &mut scores[r], seen[r].clone(), queries, row);
+            for (r, row) in partials.chunks_exact_mut(layout.len()).enumerate() {
+                online_softmax(s, &mut scores[r], visible[r].clone(), queries, row);
             }
 
-            let weights: [_; R] = std::array::from_fn(|r| &scores[r][any.clone()]);
-            let wide = partial.values - partial.values % (C * S::LANES);
-            let (values, mut ahead) = ((&page.values, any.start), page.next_keys);
+            let probabilities: [_; R] = std::array::from_fn(|r| &scores[r][any.clone()]);
+            let wide = layout.values - layout.values % (C * S::LANES);
+            let (values, mut prefetch) = ((&page.values, any.start), page.next_keys);
             for at in (0..wide).step_by(C * S::LANES) {
-                mix::<S, R, C>(s, weights, values, &mut ahead, at, partials);
+                accumulate_values::<S, R, C>(s, probabilities, values, &mut prefetch, at, partials);
             }
-            for at in (wide..partial.values).step_by(S::LANES) {
-                mix::<S, R, 1>(s, weights, values, &mut ahead, at, partials);
+            for at in (wide..layout.values).step_by(S::LANES) {
+                accumulate_values::<S, R, 1>(s, probabilities, values, &mut prefetch, at, partials);
             }
         },
     );
     R
 }
 
-/// Turns one query's scores into weights, and rescales its sums if one is the highest so far.
+/// Turns one query's scores into unnormalised probabilities, and rescales its sums if the running
+/// max rises.
 #[inline(always)]
-fn weigh<S: Simd>(
+fn online_softmax<S: Simd>(
     s: S,
     scores: &mut [f32; PAGE],
-    seen: Range<usize>,
+    visible: Range<usize>,
     queries: &Queries,
     row: &mut [f32],
 ) {
@@ -165,60 +177,64 @@ fn weigh<S: Simd>(
             (s.splat(cap) * math::tanh(s, s.load(x) * s.splat(1.0 / cap))).store(x);
         }
     }
-    if seen.len() < PAGE {
+    if visible.len() < PAGE {
         for (at, score) in (0..).zip(scores.iter_mut()) {
-            let is_seen = (seen.start as u32..seen.end as u32).contains(&at);
-            *score = if is_seen { *score } else { f32::NEG_INFINITY };
+            let is_visible = (visible.start as u32..visible.end as u32).contains(&at);
+            *score = if is_visible {
+                *score
+            } else {
+                f32::NEG_INFINITY
+            };
         }
     }
-    let at = queries.partial.values;
-    let mut highest = s.splat(row[at]);
+    let at = queries.layout.values;
+    let mut running_max = s.splat(row[at]);
     for x in scores.chunks_exact(S::LANES) {
-        highest = s.load(x).max(highest);
+        running_max = s.load(x).max(running_max);
     }
-    let highest = highest.greatest();
-    if highest > row[at] {
-        let fade = math::exp(s, s.splat(row[at] - highest));
+    let running_max = running_max.reduce_max();
+    if running_max > row[at] {
+        let rescale = math::exp(s, s.splat(row[at] - running_max));
         for x in row.chunks_exact_mut(S::LANES) {
-            (s.load(x) * fade).store(x);
+            (s.load(x) * rescale).store(x);
         }
-        row[at] = highest;
+        row[at] = running_max;
     }
     let mut total = s.splat(0.0);
     for x in scores.chunks_exact_mut(S::LANES) {
-        let weights = math::exp(s, s.load(x) - s.splat(highest));
-        weights.store(x);
-        total = total + weights;
+        let probabilities = math::exp(s, s.load(x) - s.splat(running_max));
+        probabilities.store(x);
+        total = total + probabilities;
     }
     row[at + 1] += total.sum();
 }
 
-/// Adds the weighted values to `C` vectors of each query's sums, from number `at` on.
+/// Adds the weighted values to `C` vectors of each query's sums, from element `at` on.
 #[inline(always)]
-fn mix<S: Simd, const R: usize, const C: usize>(
+fn accumulate_values<S: Simd, const R: usize, const C: usize>(
     s: S,
-    weights: [&[f32]; R],
-    (values, first): (&Head, usize),
-    ahead: &mut &[u8],
+    probabilities: [&[f32]; R],
+    (values, first): (&CacheHead, usize),
+    prefetch: &mut &[u8],
     at: usize,
     partials: &mut [f32],
 ) {
     let len = partials.len() / R;
-    let mut sums = Sums {
+    let mut sums = Accumulators {
         s,
         vectors: [[s.splat(0.0); C]; R],
-        ahead,
+        prefetch,
     };
     for (r, vectors) in sums.vectors.iter_mut().enumerate() {
         for (c, vector) in vectors.iter_mut().enumerate() {
             *vector = s.load(&partials[r * len + at + c * S::LANES..]);
         }
     }
-    sums.add_values(weights, values, first, at);
+    sums.add_values(probabilities, values, first, at);
     for (r, vectors) in sums.vectors.into_iter().enumerate() {
         store(s, vectors, &mut partials[r * len + at..]);
     }
-    *ahead = sums.ahead;
+    *prefetch = sums.prefetch;
 }
 
 #[inline(always)]

@@ -1,39 +1,39 @@
-//! The inner kernel of every matrix product: one strip of weights times one panel of rows.
+//! The microkernel of every matmul: one strip of weights times one panel of rows.
 //!
-//! A block of the strip is unpacked into `R` vectors of rows by eight quads, which stay at hand
-//! while the panel's rows go by, a few at a time. A lane owns a row of the weights, so nothing is
-//! summed across lanes. One row (decode) and many (prefill) take the same steps in the same order,
-//! and give the same bits.
+//! A block of the strip is unpacked into `R` vectors of rows by eight quads, which are reused for
+//! all the panel's rows, a few at a time. A lane owns a row of the weights, so there are no
+//! horizontal sums. One row (decode) and many (prefill) take the same steps in the same order, and
+//! give bit-identical results.
 
 use std::marker::PhantomData;
 
 use kiln_formats::quant::{BLOCK, Encoding, FLOAT_STEP, Float, Known, Specialize};
 
 use super::panel::{FloatBlock, PANEL};
-use super::unpack::{Block, Span, floats};
-use crate::simd::{Floats, Ints, Levels, Part, Quantized, R, Simd, Widened};
+use super::unpack::{SuperBlockReader, UnpackedBlock, floats};
+use crate::simd::{BlockPart, Floats, Int8Block, Int16Block, Ints, Levels, R, Simd};
 
-/// The rows of the weights in a strip.
+/// The number of weight rows in a strip.
 pub const fn strip_rows<S: Simd>() -> usize {
     R * S::LANES
 }
 
-/// A panel, in the forms that its node's weights need.
+/// A panel, in the formats that its node's weights need.
 pub struct Panel<'a> {
     pub rows: usize,
-    pub quantized: &'a [Quantized],
-    pub widened: &'a [Widened],
+    pub quantized: &'a [Int8Block],
+    pub widened: &'a [Int16Block],
     pub floats: &'a [FloatBlock],
 }
 
-/// Where the products go: a row of the panel every `stride` numbers, and a strip every `spacing`.
-pub struct Out<'a> {
-    pub numbers: &'a mut [f32],
+/// Where the products go. The panel's rows are `stride` elements apart, and the strips `spacing`.
+pub struct StripOutput<'a> {
+    pub elements: &'a mut [f32],
     pub stride: usize,
     pub spacing: usize,
 }
 
-pub type Multiply<S> = fn(S, strips: &[&[u8]], &Panel, Out);
+pub type StripKernel<S> = fn(S, strips: &[&[u8]], &Panel, StripOutput);
 
 pub const MAX_STREAMS: usize = 4;
 
@@ -43,32 +43,32 @@ pub fn streams<S: Simd>(rows: usize) -> usize {
     S::STREAMS.min(PANEL / rows)
 }
 
-/// Whether a panel of more than one row has to be [`Widened`] for an encoding.
+/// Whether a panel of more than one row has to be [`Int16Block`] for an encoding.
 pub const fn needs_widening<S: Simd>(encoding: &Encoding) -> bool {
-    S::PAIRS
+    S::SUMS_IN_I16
         && matches!(encoding, Encoding::Coded(scheme)
         if Levels::of(scheme).is_wide() && scheme.group == BLOCK && !scheme.has_min())
 }
 
-/// The kernel that was compiled for an encoding.
-pub fn kernel<S: Simd>(encoding: &Encoding) -> Multiply<S> {
-    struct Choice<S>(PhantomData<S>);
-    impl<S: Simd> Specialize for Choice<S> {
-        type Output = Multiply<S>;
-        fn to<K: Known>(self) -> Multiply<S> {
-            multiply::<S, Coded<K>>
+/// Returns the microkernel that was compiled for an encoding.
+pub fn kernel<S: Simd>(encoding: &Encoding) -> StripKernel<S> {
+    struct KernelSelector<S>(PhantomData<S>);
+    impl<S: Simd> Specialize for KernelSelector<S> {
+        type Output = StripKernel<S>;
+        fn to<K: Known>(self) -> StripKernel<S> {
+            multiply::<S, QuantizedStrip<K>>
         }
     }
     match encoding {
-        Encoding::Float(Float::F32) => multiply::<S, Plain<{ Float::F32 as u8 }>>,
-        Encoding::Float(Float::F16) => multiply::<S, Plain<{ Float::F16 as u8 }>>,
-        Encoding::Float(Float::BF16) => multiply::<S, Plain<{ Float::BF16 as u8 }>>,
-        Encoding::Coded(scheme) => scheme.specialize(Choice(PhantomData)),
+        Encoding::Float(Float::F32) => multiply::<S, FloatStrip<{ Float::F32 as u8 }>>,
+        Encoding::Float(Float::F16) => multiply::<S, FloatStrip<{ Float::F16 as u8 }>>,
+        Encoding::Float(Float::BF16) => multiply::<S, FloatStrip<{ Float::BF16 as u8 }>>,
+        Encoding::Coded(scheme) => scheme.specialize(KernelSelector(PhantomData)),
     }
 }
 
-/// For each row of a panel.
-type Sums<S> = [<S as Simd>::F; R];
+/// The accumulators of one strip for one row of a panel.
+type RowSums<S> = [<S as Simd>::F; R];
 
 trait Strip {
     /// Adds the products with a panel of `rows`, `T` at a time, to each strip's `rows` of `sums`.
@@ -76,11 +76,11 @@ trait Strip {
         s: S,
         strips: &[&[u8]],
         x: (&Panel, usize),
-        sums: &mut [Sums<S>],
+        sums: &mut [RowSums<S>],
     );
 }
 
-fn multiply<S: Simd, W: Strip>(s: S, strips: &[&[u8]], x: &Panel, out: Out) {
+fn multiply<S: Simd, W: Strip>(s: S, strips: &[&[u8]], x: &Panel, out: StripOutput) {
     // Conditions that are `const` on their own keep the other branch from being compiled.
     if const { S::DOT_TOKENS == 1 } {
         in_tiles::<S, W, 1, PANEL>(s, strips, x, out);
@@ -91,12 +91,13 @@ fn multiply<S: Simd, W: Strip>(s: S, strips: &[&[u8]], x: &Panel, out: Out) {
     }
 }
 
-/// With room for `P` sums. Less than a [`PANEL`] means that there is one row.
+/// Multiplies `T` rows at a time, with room for `P` accumulators. A `P` below [`PANEL`] means that
+/// the panel has one row.
 fn in_tiles<S: Simd, W: Strip, const T: usize, const P: usize>(
     s: S,
     strips: &[&[u8]],
     x: &Panel,
-    out: Out,
+    out: StripOutput,
 ) {
     s.vectorize(
         #[inline(always)]
@@ -115,7 +116,7 @@ fn in_tiles<S: Simd, W: Strip, const T: usize, const P: usize>(
                 for (row, sums) in sums[strip * rows..][..rows].iter().enumerate() {
                     let start = row * out.stride + strip * out.spacing;
                     for (r, sum) in sums.iter().enumerate() {
-                        sum.store(&mut out.numbers[start + r * S::LANES..]);
+                        sum.store(&mut out.elements[start + r * S::LANES..]);
                     }
                 }
             }
@@ -139,25 +140,26 @@ macro_rules! for_rows {
     };
 }
 
-struct Coded<K>(PhantomData<K>);
+struct QuantizedStrip<K>(PhantomData<K>);
 
-impl<K: Known> Strip for Coded<K> {
+impl<K: Known> Strip for QuantizedStrip<K> {
     #[inline(always)]
     fn add<S: Simd, const T: usize>(
         s: S,
         strips: &[&[u8]],
         (x, rows): (&Panel, usize),
-        sums: &mut [Sums<S>],
+        sums: &mut [RowSums<S>],
     ) {
         let blocks = const { K::SCHEME.span / BLOCK };
         let size = const { K::SCHEME.span_bytes() * strip_rows::<S>() };
         macro_rules! with {
             ($form:expr, $add:expr) => {
-                for (span, x) in $form.chunks_exact(blocks * rows).enumerate() {
+                for (super_block, x) in $form.chunks_exact(blocks * rows).enumerate() {
                     for index in 0..blocks {
                         let x = &x[index * rows..][..rows];
                         for (stream, strip) in strips.iter().enumerate() {
-                            let block = Span::<S, K>::new(s, &strip[span * size..][..size]).block(index);
+                            let bytes = &strip[super_block * size..][..size];
+                            let block = SuperBlockReader::<S, K>::new(s, bytes).block(index);
                             let sums = &mut sums[stream * rows..][..rows];
                             for_rows!(x, sums => $add(s, &block, x, sums));
                         }
@@ -176,9 +178,9 @@ impl<K: Known> Strip for Coded<K> {
 #[inline(always)]
 fn add_widened<S: Simd, const N: usize>(
     s: S,
-    block: &Block<S>,
-    x: &[Widened; N],
-    sums: &mut [Sums<S>; N],
+    block: &UnpackedBlock<S>,
+    x: &[Int16Block; N],
+    sums: &mut [RowSums<S>; N],
 ) {
     let dots = s.dot_widened(&block.levels, x);
     for t in 0..N {
@@ -192,12 +194,12 @@ fn add_widened<S: Simd, const N: usize>(
 #[inline(always)]
 fn add_block<S: Simd, K: Known, const N: usize>(
     s: S,
-    block: &Block<S>,
-    x: &[Quantized; N],
-    sums: &mut [Sums<S>; N],
+    block: &UnpackedBlock<S>,
+    x: &[Int8Block; N],
+    sums: &mut [RowSums<S>; N],
 ) {
     let mut terms = [[s.splat(0.0); R]; N];
-    // Written out, and not a loop, so that `part` is surely a constant in each.
+    // This is a macro and not a loop, so that `part` is certain to be a constant in each use.
     macro_rules! add_part {
         ($half:literal, $part:expr) => {
             let dots = s.dot::<K, N>(&block.levels, x, $part);
@@ -219,10 +221,10 @@ fn add_block<S: Simd, K: Known, const N: usize>(
         };
     }
     if const { K::SCHEME.group < BLOCK } {
-        add_part!(0, Part::FirstHalf);
-        add_part!(1, Part::SecondHalf);
+        add_part!(0, BlockPart::FirstHalf);
+        add_part!(1, BlockPart::SecondHalf);
     } else {
-        add_part!(0, Part::Whole);
+        add_part!(0, BlockPart::Whole);
     }
     for t in 0..N {
         for r in 0..R {
@@ -231,16 +233,16 @@ fn add_block<S: Simd, K: Known, const N: usize>(
     }
 }
 
-/// The parameter is a [`Float`].
-struct Plain<const FLOAT: u8>;
+/// A strip of unquantised weights. The parameter is a [`Float`] cast to `u8`.
+struct FloatStrip<const FLOAT: u8>;
 
-impl<const FLOAT: u8> Strip for Plain<FLOAT> {
+impl<const FLOAT: u8> Strip for FloatStrip<FLOAT> {
     #[inline(always)]
     fn add<S: Simd, const T: usize>(
         s: S,
         strips: &[&[u8]],
         (x, rows): (&Panel, usize),
-        sums: &mut [Sums<S>],
+        sums: &mut [RowSums<S>],
     ) {
         let float = const { [Float::F32, Float::F16, Float::BF16][FLOAT as usize] };
         let size = FLOAT_STEP * float.bytes() * strip_rows::<S>();
@@ -254,13 +256,14 @@ impl<const FLOAT: u8> Strip for Plain<FLOAT> {
     }
 }
 
-/// Each block is summed apart, so that with one row the blocks' chains can overlap.
+/// Each block is summed separately, so that even with one row the blocks' dependency chains
+/// overlap.
 #[inline(always)]
 fn add_floats<S: Simd, const N: usize>(
     s: S,
     weights: &[[S::F; R]; FLOAT_STEP],
     x: &[FloatBlock; N],
-    sums: &mut [Sums<S>; N],
+    sums: &mut [RowSums<S>; N],
 ) {
     let mut terms = [[s.splat(0.0); R]; N];
     for (col, weights) in weights.iter().enumerate() {

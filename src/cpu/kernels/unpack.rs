@@ -1,6 +1,7 @@
-//! Reads a strip of weights block by block, into registers. `quant::Layout` defines what it reads.
+//! Unpacks a strip of weights into registers, block by block. `quant::Layout` defines what it
+//! reads.
 //!
-//! The scheme is a constant, so what is compiled for one has no branch and no variable shift.
+//! The scheme is a compile-time constant, so each instance has no branch and no variable shift.
 
 use std::marker::PhantomData;
 
@@ -11,15 +12,16 @@ use kiln_formats::quant::{
 use crate::memory::CACHE_LINE;
 use crate::simd::{Floats, Ints, Levels, R, Simd};
 
-/// Scales and mins are for each half, if the halves differ.
-pub struct Block<S: Simd> {
+/// One block of a strip, in registers. There are scales and mins for each half of the block, for
+/// the schemes in which the halves differ.
+pub struct UnpackedBlock<S: Simd> {
     pub levels: [[S::I; 8]; R],
     pub scales: [[S::F; R]; 2],
     pub mins: [[S::F; R]; 2],
 }
 
-/// One span of a strip.
-pub struct Span<'a, S: Simd, K> {
+/// Reads one super-block of a strip: the blocks that share an f16 scale and min.
+pub struct SuperBlockReader<'a, S: Simd, K> {
     s: S,
     header: &'a [u8],
     blocks: &'a [u8],
@@ -28,7 +30,7 @@ pub struct Span<'a, S: Simd, K> {
     scheme: PhantomData<K>,
 }
 
-/// Asks for as many bytes as `bytes` has, further on in their stream.
+/// Prefetches as many bytes as `bytes` has, further on in the same stream.
 #[inline(always)]
 fn prefetch<S: Simd>(s: S, bytes: &[u8]) {
     for line in 0..bytes.len().div_ceil(CACHE_LINE) {
@@ -59,36 +61,36 @@ pub fn floats<S: Simd>(s: S, float: Float, block: &[u8]) -> [[S::F; R]; FLOAT_ST
     weights
 }
 
-impl<'a, S: Simd, K: Known> Span<'a, S, K> {
+impl<'a, S: Simd, K: Known> SuperBlockReader<'a, S, K> {
     const ROWS: usize = R * S::LANES;
 
     #[inline(always)]
     pub fn new(s: S, mut blocks: &'a [u8]) -> Self {
         let header = take::<S>(&mut blocks, const { K::SCHEME.header_bytes() });
-        let mut numbers = [[s.splat(1.0); R], [s.splat(0.0); R]];
+        let mut factors = [[s.splat(1.0); R], [s.splat(0.0); R]];
         let halves = header.chunks_exact(2 * S::LANES);
-        for (number, bytes) in numbers.as_flattened_mut().iter_mut().zip(halves) {
-            *number = s.load_f16(bytes);
+        for (factor, bytes) in factors.as_flattened_mut().iter_mut().zip(halves) {
+            *factor = s.load_f16(bytes);
         }
         Self {
             s,
             header,
             blocks,
-            scale: numbers[0],
-            min: numbers[1],
+            scale: factors[0],
+            min: factors[1],
             scheme: PhantomData,
         }
     }
 
     #[inline(always)]
-    pub fn block(&self, index: usize) -> Block<S> {
+    pub fn block(&self, index: usize) -> UnpackedBlock<S> {
         let size = const { K::SCHEME.block_bytes() * Self::ROWS };
         let bytes = &mut &self.blocks[index * size..][..size];
         if index == 0 {
             prefetch(self.s, self.header);
         }
         prefetch(self.s, bytes);
-        let mut block = Block {
+        let mut block = UnpackedBlock {
             levels: [[self.s.splat_int(0); 8]; R],
             scales: [self.scale; 2],
             mins: [self.min; 2],
@@ -133,7 +135,7 @@ impl<'a, S: Simd, K: Known> Span<'a, S, K> {
         }
     }
 
-    /// Reads one group's bytes, and multiplies the span's scales and mins by what they say.
+    /// Reads one group's scale and min, and multiplies those of the super-block by them.
     #[inline(always)]
     fn group(&self, bytes: &mut &[u8], scales: &mut [S::F; R], mins: &mut [S::F; R]) {
         let (s, kind) = (self.s, const { K::SCHEME.group_scale });
@@ -150,7 +152,8 @@ impl<'a, S: Simd, K: Known> Span<'a, S, K> {
                     (signed.to_floats(), s.load_i8(&second[r * S::LANES..]))
                 }
                 GroupScale::Nibbles => ((byte & s.splat_int(15)).to_floats(), byte.shift_right(4)),
-                // As an f32's exponent the byte means twice as much. A 0 gives 0, not 2^-128.
+                // Read as an f32's exponent, the byte gives twice the scale. A 0 gives 0, not
+                // 2^-128.
                 GroupScale::E8M0 => (byte.shift_left(23).bits_as_floats() * s.splat(0.5), byte),
                 GroupScale::E4M3 => {
                     let normal =
@@ -168,7 +171,7 @@ impl<'a, S: Simd, K: Known> Span<'a, S, K> {
 
     /// Reads a block of a codebook format.
     #[inline(always)]
-    fn points(&self, bytes: &mut &[u8], block: &mut Block<S>) {
+    fn points(&self, bytes: &mut &[u8], block: &mut UnpackedBlock<S>) {
         let Some(codebook) = (const { K::SCHEME.codebook }) else {
             return;
         };
@@ -180,7 +183,8 @@ impl<'a, S: Simd, K: Known> Span<'a, S, K> {
             *rest = extras_and_signs(s, &codebook, extras, signs, r);
         }
 
-        // For each half of an octet that has a point of its own, each vector of rows, each octet.
+        // The codebook's points, indexed by the half of an octet (if each has its own), the vector
+        // of rows, and the octet.
         let mut points = [[[s.splat_int(0); 4]; R]; 2];
         let halves = &mut points[..codebook.index_words()];
         for (half, points) in halves.iter_mut().enumerate() {
@@ -212,7 +216,8 @@ impl<'a, S: Simd, K: Known> Span<'a, S, K> {
     }
 }
 
-/// All the extras and all the signs of vector `r` of a codebook's block, wherever each bit is stored.
+/// Collects the extra bits and the sign bits of vector `r` of a codebook format's block, wherever
+/// each bit is stored.
 #[inline(always)]
 fn extras_and_signs<S: Simd>(
     s: S,

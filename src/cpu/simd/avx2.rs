@@ -26,8 +26,8 @@ impl<const VNNI: bool> Avx2<VNNI> {
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
-    const ROOMY: bool = false;
-    const PAIRS: bool = !VNNI;
+    const HAS_32_REGISTERS: bool = false;
+    const SUMS_IN_I16: bool = !VNNI;
     const DOT_TOKENS: usize = 4;
     // Tuned on Zen 3, where four streams bring a third more from memory than one.
     const PREFETCH: usize = 512;
@@ -66,13 +66,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn load_i8(self, from: &[u8]) -> I {
             I(_mm256_cvtepi8_epi32(_mm_loadu_si64(first(from, 8))))
         }
-        fn round_to_quads(self, x: &[f32; BLOCK], factor: F) -> [i32; BLOCK / 4] {
+        fn quantize_block(self, x: &[f32; BLOCK], factor: F) -> [i32; BLOCK / 4] {
             let mut ints = [_mm256_setzero_si256(); 4];
             for (ints, x) in ints.iter_mut().zip(x.chunks_exact(8)) {
                 *ints = (self.load(x) * factor).round().0;
             }
             let [a, b, c, d] = ints;
-            // Packing works within each half of a vector, which leaves the quads out of order.
+            // Packing works within each 128-bit half of a vector, which leaves the quads out of
+            // order.
             let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
             let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
             bytemuck::cast(_mm256_permutevar8x32_epi32(bytes, order))
@@ -86,12 +87,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     fn dot<K: Known, const T: usize>(
         self,
         levels: &[[I; 8]; R],
-        x: &[Quantized; T],
-        part: Part,
+        x: &[Int8Block; T],
+        part: BlockPart,
     ) -> [[I; R]; T] {
         if const { VNNI } {
             let add = |sum: I, levels: I, x: I| {
-                // SAFETY: `self` is the proof.
+                // SAFETY: `self` proves that the processor has AVX-VNNI.
                 I(unsafe { _mm256_dpbusd_avx_epi32(sum.0, levels.0, x.0) })
             };
             chained_dots::<Self, K, T>(self, levels, x, part, add)
@@ -101,12 +102,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn dot_widened<const T: usize>(self, levels: &[[I; 8]; R], x: &[Widened; T]) -> [[I; R]; T] {
-        self.crosswise(levels, x)
+    fn dot_widened<const T: usize>(self, levels: &[[I; 8]; R], x: &[Int16Block; T]) -> [[I; R]; T] {
+        self.dot_winograd(levels, x)
     }
 }
 
-operators!(F: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
+operators!(F: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps,
+    Div div _mm256_div_ps);
 operators!(I: Add add _mm256_add_epi32, BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256,
     BitXor bitxor _mm256_xor_si256);
 
@@ -122,7 +124,7 @@ impl Floats for F {
         }
         fn round(self) -> I { I(_mm256_cvtps_epi32(self.0)) }
         fn sum(self) -> f32 { self.fold(|a, b| _mm_add_ps(a, b)) }
-        fn greatest(self) -> f32 { self.fold(|a, b| _mm_max_ps(a, b)) }
+        fn reduce_max(self) -> f32 { self.fold(|a, b| _mm_max_ps(a, b)) }
         fn store(self, to: &mut [f32]) { _mm256_storeu_ps(first_mut(to, 8), self.0) }
         fn store_f16(self, to: &mut [u8]) {
             let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0);
@@ -171,7 +173,8 @@ impl Ints for I {
                 let mut twos = [vector.0; 4];
                 for (at, two) in twos.iter_mut().enumerate() {
                     let pair = pairs.add(at).read_volatile();
-                    *two = _mm256_blend_epi32::<0xaa>(opaque(entry(pair)), opaque(entry(pair >> 32)));
+                    *two =
+                        _mm256_blend_epi32::<0xaa>(opaque(entry(pair)), opaque(entry(pair >> 32)));
                 }
                 let low = _mm256_blend_epi32::<0x0c>(twos[0], twos[1]);
                 let high = _mm256_blend_epi32::<0xc0>(twos[2], twos[3]);
@@ -181,21 +184,23 @@ impl Ints for I {
         fn to_floats(self) -> F { F(_mm256_cvtepi32_ps(self.0)) }
         fn bits_as_floats(self) -> F { F(_mm256_castsi256_ps(self.0)) }
         fn store_i8(self, to: &mut [u8]) {
-            let (low, high) = (_mm256_castsi256_si128(self.0), _mm256_extracti128_si256::<1>(self.0));
+            let low = _mm256_castsi256_si128(self.0);
+            let high = _mm256_extracti128_si256::<1>(self.0);
             let shorts = _mm_packs_epi32(low, high);
             _mm_storeu_si64(first_mut(to, 8), _mm_packs_epi16(shorts, shorts))
         }
     }
 }
 
-/// Hides from the compiler where a vector came from, so that it keeps instructions as they are
-/// written, and in that order.
+/// An optimisation barrier. It hides where a vector came from, so that the compiler keeps the
+/// instructions as they are written, and in that order.
 #[target_feature(enable = "avx2")]
 #[inline]
 pub(super) fn opaque(mut vector: __m256i) -> __m256i {
-    // SAFETY: there is no instruction.
+    // SAFETY: the assembly is empty.
     unsafe {
-        std::arch::asm!("/* {} */", inout(ymm_reg) vector, options(nomem, nostack, preserves_flags));
+        std::arch::asm!("/* {} */", inout(ymm_reg) vector,
+            options(nomem, nostack, preserves_flags));
     }
     vector
 }

@@ -27,7 +27,7 @@ impl Avx512 {
 
 impl Simd for Avx512 {
     const LANES: usize = 16;
-    const ROOMY: bool = true;
+    const HAS_32_REGISTERS: bool = true;
     const DOT_TOKENS: usize = 4;
     type F = F;
     type I = I;
@@ -63,16 +63,17 @@ impl Simd for Avx512 {
     fn dot<K: Known, const T: usize>(
         self,
         levels: &[[I; 8]; R],
-        x: &[Quantized; T],
-        part: Part,
+        x: &[Int8Block; T],
+        part: BlockPart,
     ) -> [[I; R]; T] {
-        // SAFETY: `self` is the proof.
+        // SAFETY: `self` proves that the processor has AVX-512 VNNI.
         let add = |sum: I, levels: I, x: I| I(unsafe { _mm512_dpbusd_epi32(sum.0, levels.0, x.0) });
         chained_dots::<Self, K, T>(self, levels, x, part, add)
     }
 }
 
-operators!(F: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
+operators!(F: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps,
+    Div div _mm512_div_ps);
 operators!(I: Add add _mm512_add_epi32, BitAnd bitand _mm512_and_si512, BitOr bitor _mm512_or_si512,
     BitXor bitxor _mm512_xor_si512);
 
@@ -89,7 +90,7 @@ impl Floats for F {
         }
         fn round(self) -> I { I(_mm512_cvtps_epi32(self.0)) }
         fn sum(self) -> f32 { self.fold(|a, b| _mm512_add_ps(a, b)) }
-        fn greatest(self) -> f32 { self.fold(|a, b| _mm512_max_ps(a, b)) }
+        fn reduce_max(self) -> f32 { self.fold(|a, b| _mm512_max_ps(a, b)) }
         fn store(self, to: &mut [f32]) { _mm512_storeu_ps(first_mut(to, 16), self.0) }
         fn store_f16(self, to: &mut [u8]) {
             let halves = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0);

@@ -1,40 +1,42 @@
-//! The operands of the int8 dot product.
+//! The operands of the int8 dot product. A *quad* is four consecutive bytes in one 32-bit word.
 
 use std::ops::Range;
 
 use kiln_formats::quant::{BLOCK, Scheme};
 
-/// The vectors of rows in a strip of weights. Each activation that is loaded serves them all.
+/// The number of vectors of rows in a strip of weights. Each activation that is loaded is reused
+/// for all of them.
 pub const R: usize = 2;
 
-/// A block of activations as signed bytes, from -127 to 127. It fills a cache line.
+/// A block of activations, quantised to signed bytes from -127 to 127. It fills one cache line.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub struct Quantized {
+pub struct Int8Block {
     pub quads: [i32; BLOCK / 4],
     pub scale: f32,
-    /// Minus the sum of the bytes, for each [`Part`]: it cancels the zero point of the weights.
-    /// With [`super::Simd::PAIRS`] it is two i16, for the first and the last two bytes of the quads.
+    /// The negated sum of the bytes of each [`BlockPart`], which cancels the zero point of the
+    /// weights. With [`super::Simd::SUMS_IN_I16`] it is two i16, for the first two and the last two
+    /// bytes of the quads.
     pub offsets: [i32; 3],
-    /// Minus the sum again, for weights with a min.
+    /// The same negated sums as floats, for weights that have a min.
     pub negated_sums: [f32; 4],
 }
 
-/// The same block for [`super::Simd::dot_widened`].
+/// An [`Int8Block`] widened to i16, for [`super::Simd::dot_widened`].
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub struct Widened {
-    /// The even bytes of each quad as two i16, and the odd ones.
+pub struct Int16Block {
+    /// The even bytes of each quad, as two i16. `odds` has the odd bytes in the same way.
     pub evens: [i32; BLOCK / 4],
     pub odds: [i32; BLOCK / 4],
-    /// Minus the sum of the products of each even byte with the next.
+    /// The negated sum of the products of each even byte with the next.
     pub offset: i32,
     pub scale: f32,
 }
 
-impl From<&Quantized> for Widened {
+impl From<&Int8Block> for Int16Block {
     #[inline(always)]
-    fn from(block: &Quantized) -> Self {
+    fn from(block: &Int8Block) -> Self {
         let pairs: [i16; BLOCK / 2] = bytemuck::cast(block.quads);
         let (mut evens, mut odds, mut offset) = (pairs, pairs, 0);
         for (even, odd) in evens.iter_mut().zip(&mut odds) {
@@ -52,13 +54,13 @@ impl From<&Quantized> for Widened {
 
 /// The columns of a block that share a scale.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Part {
+pub enum BlockPart {
     Whole,
     FirstHalf,
     SecondHalf,
 }
 
-impl Part {
+impl BlockPart {
     #[inline(always)]
     pub fn quads(self) -> Range<usize> {
         match self {
@@ -69,50 +71,54 @@ impl Part {
     }
 }
 
-/// The bytes that a scheme's codes unpack to. The smaller they are, the cheaper a dot product is.
+/// Describes the unsigned bytes that a scheme's codes unpack to. The smaller they are, the cheaper
+/// a dot product is.
 #[derive(Clone, Copy)]
 pub struct Levels {
     pub table: Option<[u8; 16]>,
-    /// A power of two, or 0. It is 128 if `highest` is over 127.
+    /// The zero point: a power of two, or 0. It is 128 if `max_level` is over 127.
     pub zero: u8,
-    pub highest: u8,
-    /// The furthest that a level is from `zero`.
+    pub max_level: u8,
+    /// The largest distance of a level from `zero`.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
-    pub reach: u8,
+    pub max_magnitude: u8,
 }
 
 impl Levels {
     pub const fn of(scheme: &Scheme) -> Self {
         let Some(mut table) = scheme.table else {
-            let (zero, highest) = (scheme.zero, u8::MAX >> (8 - scheme.bits));
+            let (zero, max_level) = (scheme.zero, u8::MAX >> (8 - scheme.bits));
             return Self {
                 table: None,
                 zero,
-                highest,
-                reach: larger(zero, highest - zero),
+                max_level,
+                max_magnitude: larger(zero, max_level - zero),
             };
         };
-        let (mut reach, mut code) = (0, 0);
+        let (mut max_magnitude, mut code) = (0, 0);
         while code < table.len() {
-            (reach, code) = (larger(reach, table[code].abs_diff(scheme.zero)), code + 1);
+            (max_magnitude, code) = (
+                larger(max_magnitude, table[code].abs_diff(scheme.zero)),
+                code + 1,
+            );
         }
-        let (zero, mut highest) = (reach.next_power_of_two(), 0);
+        let (zero, mut max_level) = (max_magnitude.next_power_of_two(), 0);
         while code > 0 {
             code -= 1;
             table[code] = table[code].wrapping_sub(scheme.zero).wrapping_add(zero);
-            highest = larger(highest, table[code]);
+            max_level = larger(max_level, table[code]);
         }
         Self {
             table: Some(table),
             zero,
-            highest,
-            reach,
+            max_level,
+            max_magnitude,
         }
     }
 
-    /// Whether they need all eight bits.
+    /// Whether the levels need all eight bits.
     pub const fn is_wide(&self) -> bool {
-        self.highest > 127
+        self.max_level > 127
     }
 }
 

@@ -4,7 +4,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
 use super::{Floats, Ints, MAX_LANES, Simd};
 
-/// `coefficients` from the highest power down.
+/// Evaluates a polynomial by Horner's rule, with `coefficients` from the highest power down.
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(s: S, x: S::F, coefficients: [f32; N]) -> S::F {
     let mut y = s.splat(coefficients[0]);
@@ -14,7 +14,7 @@ fn polynomial<S: Simd, const N: usize>(s: S, x: S::F, coefficients: [f32; N]) ->
     y
 }
 
-/// Exactly 1 at 0, and exactly 0 below -80, so that a masked score changes no sum.
+/// The result is exactly 1 at 0, and exactly 0 below -80, so that a masked score changes no sum.
 #[inline(always)]
 pub fn exp<S: Simd>(s: S, x: S::F) -> S::F {
     // ln 2 in two parts, the first exact when multiplied by a small integer.
@@ -40,10 +40,10 @@ pub fn exp<S: Simd>(s: S, x: S::F) -> S::F {
     )
 }
 
-/// `numerator * sigmoid(x)`
+/// Computes `numerator * sigmoid(x)`.
 #[inline(always)]
 pub fn times_sigmoid<S: Simd>(s: S, numerator: S::F, x: S::F) -> S::F {
-    // Past 60 the result is as good as 0, and would soon be subnormal, which is slow.
+    // Below -60 the result is negligible and would soon be subnormal, which is slow.
     numerator / (s.splat(1.0) + exp(s, s.splat(60.0).min(s.splat(0.0) - x)))
 }
 

@@ -20,7 +20,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 
 use kiln_formats::quant::{BLOCK, Known};
 
-pub use dot::{Levels, Part, Quantized, R, Widened};
+pub use dot::{BlockPart, Int8Block, Int16Block, Levels, R};
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
 pub use portable::Portable;
@@ -30,18 +30,19 @@ pub use {avx2::Avx2, avx512::Avx512};
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;
 
-/// Loads and stores use the start of their slice, and panic if it is too short.
+/// An instruction set. Loads and stores use the start of their slice, and panic if it is too short.
 pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
-    /// Whether there are 32 vector registers, and not 16. It decides the tile sizes.
-    const ROOMY: bool;
-    /// Whether [`Simd::dot`] sums in two halves of 16 bits.
-    const PAIRS: bool = false;
-    /// How many tokens [`Simd::dot`] takes best: 1 or 4.
+    /// Whether there are 32 vector registers, as opposed to 16. This decides the tile sizes.
+    const HAS_32_REGISTERS: bool;
+    /// Whether [`Simd::dot`] accumulates in the two 16-bit halves of each lane, as `vpmaddubsw`
+    /// does.
+    const SUMS_IN_I16: bool = false;
+    /// The number of tokens for which [`Simd::dot`] is fastest: 1 or 4.
     const DOT_TOKENS: usize;
-    /// How far ahead a stream of weights is requested, in bytes. Tuned on Zen 5.
+    /// The prefetch distance for a stream of weights, in bytes. It was tuned on Zen 5.
     const PREFETCH: usize = 4096;
-    /// How many strips a thread reads by turns, when memory is the limit.
+    /// The number of strips whose reads a thread interleaves when memory bandwidth is the limit.
     const STREAMS: usize = 1;
 
     type F: Floats<Ints = Self::I>;
@@ -58,9 +59,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load_u16(self, from: &[u8]) -> Self::I;
     fn load_words(self, from: &[u8]) -> Self::I;
 
-    /// `x * factor`, which is between -127 and 127, as bytes.
+    /// Rounds `x * factor`, which must be between -127 and 127, to bytes.
     #[inline(always)]
-    fn round_to_quads(self, x: &[f32; BLOCK], factor: Self::F) -> [i32; BLOCK / 4] {
+    fn quantize_block(self, x: &[f32; BLOCK], factor: Self::F) -> [i32; BLOCK / 4] {
         let mut bytes = [0u8; BLOCK];
         for (x, bytes) in (x.chunks_exact(Self::LANES)).zip(bytes.chunks_exact_mut(Self::LANES)) {
             (self.load(x) * factor).round().store_i8(bytes);
@@ -68,25 +69,27 @@ pub trait Simd: Copy + Send + Sync + 'static {
         bytemuck::cast(bytes)
     }
 
-    /// For each of `T` tokens and `R` vectors of rows, the sum over `part` of `(level - zero) * x`.
-    /// A lane of `levels` is a quad of one row, in the [`Levels`] of the scheme.
+    /// Returns, for each of `T` tokens and `R` vectors of rows, the sum over `part` of
+    /// `(level - zero) * x`. A lane of `levels` is a quad of one row, in the [`Levels`] of the
+    /// scheme.
     fn dot<K: Known, const T: usize>(
         self,
         levels: &[[Self::I; 8]; R],
-        x: &[Quantized; T],
-        part: Part,
+        x: &[Int8Block; T],
+        part: BlockPart,
     ) -> [[Self::I; R]; T];
 
-    /// The same for whole blocks of 8-bit levels, if there are [`Simd::PAIRS`], which those overflow.
+    /// Like [`Simd::dot`], for whole blocks of 8-bit levels, which would overflow 16-bit sums. It
+    /// exists only where [`Simd::SUMS_IN_I16`] is true.
     fn dot_widened<const T: usize>(
         self,
         _: &[[Self::I; 8]; R],
-        _: &[Widened; T],
+        _: &[Int16Block; T],
     ) -> [[Self::I; R]; T] {
         unreachable!("only for pairs")
     }
 
-    /// Asks for the cache line at `offset`, which may lie past the end of `data`.
+    /// Prefetches the cache line at `offset`, which may lie past the end of `data`.
     #[inline(always)]
     fn prefetch(self, data: &[u8], offset: usize) {
         #[cfg(target_arch = "x86_64")]
@@ -104,17 +107,17 @@ pub trait Floats:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
     type Ints;
-    /// `self * a + b`
+    /// Computes `self * a + b`.
     fn mul_add(self, a: Self, b: Self) -> Self;
     /// If `other` is NaN, so is the result.
     fn min(self, other: Self) -> Self;
     fn max(self, other: Self) -> Self;
-    /// `if self < bound { below } else { otherwise }`
+    /// Computes `if self < bound { below } else { otherwise }` in each lane.
     fn if_below(self, bound: Self, below: Self, otherwise: Self) -> Self;
-    /// To the nearest integer, ties to even.
+    /// Rounds to the nearest integer, with ties to even.
     fn round(self) -> Self::Ints;
     fn sum(self) -> f32;
-    fn greatest(self) -> f32;
+    fn reduce_max(self) -> f32;
     fn store(self, to: &mut [f32]);
     fn store_f16(self, to: &mut [u8]);
 }
@@ -124,9 +127,9 @@ pub trait Ints:
 {
     type Floats;
     fn shift_left(self, bits: u32) -> Self;
-    /// Shifts zeros in.
+    /// A logical shift, which shifts in zeros.
     fn shift_right(self, bits: u32) -> Self;
-    /// Shifts copies of the sign in.
+    /// An arithmetic shift, which shifts in copies of the sign bit.
     fn shift_right_signed(self, bits: u32) -> Self;
     /// Replaces each byte, which is below 16, by its entry in `table`.
     fn look_up(self, table: &[u8; 16]) -> Self;
@@ -146,7 +149,8 @@ macro_rules! operators {
             type Output = Self;
             #[inline(always)]
             fn $method(self, other: Self) -> Self {
-                // SAFETY: only the instruction set's proof makes a vector.
+                // SAFETY: a vector can only be made through the value that proves that the
+                // processor has the instruction set.
                 Self(unsafe { $intrinsic(self.0, other.0) })
             }
         }
@@ -159,8 +163,9 @@ macro_rules! intrinsics {
     ($(fn $name:ident($($parameters:tt)*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
         fn $name($($parameters)*) $(-> $result)? {
-            // SAFETY: `self` is the instruction set's proof, or a vector that it made. Pointers
-            // come from `first` and `first_mut`, which check the length.
+            // SAFETY: `self` proves that the processor has the instruction set, or is a vector made
+            // through such a proof. Pointers come from `first` and `first_mut`, which check the
+            // length.
             unsafe { $body }
         }
     )*};
@@ -181,15 +186,15 @@ fn first_mut<T, U>(slice: &mut [T], len: usize) -> *mut U {
     slice[..len].as_mut_ptr().cast()
 }
 
-/// An index that is masked with this lies inside `table`.
+/// Returns a mask that keeps any index inside `table`.
 #[inline(always)]
 fn last_index(table: &[u32]) -> i32 {
     (table.len() as i32 - 1).max(0)
 }
 
-/// What a dot product starts from, so that it ends without the zero point.
+/// Returns the initial accumulator of a dot product, which cancels the zero point of the weights.
 #[inline(always)]
-fn zero_offset<S: Simd, K: Known>(s: S, x: &Quantized, part: Part) -> S::I {
+fn zero_offset<S: Simd, K: Known>(s: S, x: &Int8Block, part: BlockPart) -> S::I {
     match const { Levels::of(&K::SCHEME).zero.checked_ilog2() } {
         Some(bits) => s.splat_int(x.offsets[part as usize]).shift_left(bits),
         None => s.splat_int(0),
@@ -203,8 +208,8 @@ fn zero_offset<S: Simd, K: Known>(s: S, x: &Quantized, part: Part) -> S::I {
 fn chained_dots<S: Simd, K: Known, const T: usize>(
     s: S,
     levels: &[[S::I; 8]; R],
-    x: &[Quantized; T],
-    part: Part,
+    x: &[Int8Block; T],
+    part: BlockPart,
     add: impl Fn(S::I, S::I, S::I) -> S::I,
 ) -> [[S::I; R]; T] {
     let mut sums = [[s.splat_int(0); R]; T];

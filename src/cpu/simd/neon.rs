@@ -7,9 +7,9 @@ use std::arch::{asm, is_aarch64_feature_detected};
 
 use super::*;
 
-/// `MATRICES` needs `DOTS`.
+/// `I8MM` requires `DOTPROD`.
 #[derive(Clone, Copy)]
-pub struct Neon<const DOTS: bool, const MATRICES: bool>(());
+pub struct Neon<const DOTPROD: bool, const I8MM: bool>(());
 
 #[derive(Clone, Copy)]
 pub struct F(float32x4_t);
@@ -17,21 +17,21 @@ pub struct F(float32x4_t);
 #[derive(Clone, Copy)]
 pub struct I(int32x4_t);
 
-impl<const DOTS: bool, const MATRICES: bool> Neon<DOTS, MATRICES> {
+impl<const DOTPROD: bool, const I8MM: bool> Neon<DOTPROD, I8MM> {
     pub fn detect() -> Option<Self> {
-        let has_dots = !DOTS || is_aarch64_feature_detected!("dotprod");
-        let has_matrices = !MATRICES || is_aarch64_feature_detected!("i8mm");
-        (has_dots && has_matrices).then_some(Self(()))
+        let has_dotprod = !DOTPROD || is_aarch64_feature_detected!("dotprod");
+        let has_i8mm = !I8MM || is_aarch64_feature_detected!("i8mm");
+        (has_dotprod && has_i8mm).then_some(Self(()))
     }
 
     intrinsics! {
-        // The instructions take signed bytes, so wide levels lose their zero point here.
+        // The instructions take signed bytes, so the zero point of 8-bit levels is subtracted here.
         fn signed(self, levels: I, is_wide: bool) -> int32x4_t {
             veorq_s32(levels.0, vdupq_n_s32(i32::from(is_wide) * 0x8080_8080_u32 as i32))
         }
 
-        fn add_quad(self, sum: I, levels: int32x4_t, x: &Quantized, quad: usize) -> I {
-            if DOTS {
+        fn add_quad(self, sum: I, levels: int32x4_t, x: &Int8Block, quad: usize) -> I {
+            if DOTPROD {
                 let four = vld1q_s32(first(&x.quads[quad / 4 * 4..], 4));
                 I(match quad % 4 {
                     0 => sdot::<0>(sum.0, levels, four),
@@ -47,14 +47,23 @@ impl<const DOTS: bool, const MATRICES: bool> Neon<DOTS, MATRICES> {
             }
         }
 
-        // The dot products of two tokens. `smmla` multiplies two rows of eight bytes by two others.
-        fn two_tokens(self, levels: &[I; 8], is_wide: bool, x: &[Quantized; 2], part: Part) -> [I; 2] {
+        // Computes the dot products of two tokens. `smmla` multiplies two rows of eight bytes by
+        // two others.
+        fn two_tokens(
+            self,
+            levels: &[I; 8],
+            is_wide: bool,
+            x: &[Int8Block; 2],
+            part: BlockPart,
+        ) -> [I; 2] {
             let (mut left, mut right) = (vdupq_n_s32(0), vdupq_n_s32(0));
             for quad in part.quads().step_by(2) {
                 let [a, b] = [&x[0].quads[quad..], &x[1].quads[quad..]];
                 let x = vcombine_s32(vld1_s32(first(a, 2)), vld1_s32(first(b, 2)));
-                let (a, b) = (self.signed(levels[quad], is_wide), self.signed(levels[quad + 1], is_wide));
-                (left, right) = (smmla(left, x, vzip1q_s32(a, b)), smmla(right, x, vzip2q_s32(a, b)));
+                let a = self.signed(levels[quad], is_wide);
+                let b = self.signed(levels[quad + 1], is_wide);
+                left = smmla(left, x, vzip1q_s32(a, b));
+                right = smmla(right, x, vzip2q_s32(a, b));
             }
             [
                 I(vcombine_s32(vget_low_s32(left), vget_low_s32(right))),
@@ -86,9 +95,9 @@ fn smmla(mut sum: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
     sum
 }
 
-impl<const DOTS: bool, const MATRICES: bool> Simd for Neon<DOTS, MATRICES> {
+impl<const DOTPROD: bool, const I8MM: bool> Simd for Neon<DOTPROD, I8MM> {
     const LANES: usize = 4;
-    const ROOMY: bool = true;
+    const HAS_32_REGISTERS: bool = true;
     const DOT_TOKENS: usize = 4;
     type F = F;
     type I = I;
@@ -97,20 +106,20 @@ impl<const DOTS: bool, const MATRICES: bool> Simd for Neon<DOTS, MATRICES> {
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
         #[target_feature(enable = "dotprod,i8mm")]
         #[inline(never)]
-        fn with_matrices<T>(work: impl FnOnce() -> T) -> T {
+        fn with_i8mm<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
         #[target_feature(enable = "dotprod")]
         #[inline(never)]
-        fn with_dots<T>(work: impl FnOnce() -> T) -> T {
+        fn with_dotprod<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
-        if const { MATRICES } {
+        if const { I8MM } {
             // SAFETY: `detect` found these features.
-            unsafe { with_matrices(work) }
-        } else if const { DOTS } {
+            unsafe { with_i8mm(work) }
+        } else if const { DOTPROD } {
             // SAFETY: as above.
-            unsafe { with_dots(work) }
+            unsafe { with_dotprod(work) }
         } else {
             Portable.vectorize(work)
         }
@@ -133,7 +142,8 @@ impl<const DOTS: bool, const MATRICES: bool> Simd for Neon<DOTS, MATRICES> {
         }
         fn prefetch(self, data: &[u8], offset: usize) {
             let address = data.as_ptr().wrapping_add(offset);
-            asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
+            asm!("prfm pldl1keep, [{}]", in(reg) address,
+                options(readonly, nostack, preserves_flags))
         }
     }
 
@@ -141,8 +151,8 @@ impl<const DOTS: bool, const MATRICES: bool> Simd for Neon<DOTS, MATRICES> {
     fn dot<K: Known, const T: usize>(
         self,
         levels: &[[I; 8]; R],
-        x: &[Quantized; T],
-        part: Part,
+        x: &[Int8Block; T],
+        part: BlockPart,
     ) -> [[I; R]; T] {
         let is_wide = const { Levels::of(&K::SCHEME).is_wide() };
         let mut sums = [[self.splat_int(0); R]; T];
@@ -151,7 +161,7 @@ impl<const DOTS: bool, const MATRICES: bool> Simd for Neon<DOTS, MATRICES> {
                 *sums = [zero_offset::<Self, K>(self, x, part); R];
             }
         }
-        if MATRICES && T.is_multiple_of(2) {
+        if I8MM && T.is_multiple_of(2) {
             for ([one, other], x) in sums.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0) {
                 for (r, levels) in levels.iter().enumerate() {
                     let [a, b] = self.two_tokens(levels, is_wide, x, part);
@@ -187,7 +197,7 @@ impl Floats for F {
         }
         fn round(self) -> I { I(vcvtnq_s32_f32(self.0)) }
         fn sum(self) -> f32 { vaddvq_f32(self.0) }
-        fn greatest(self) -> f32 { vmaxvq_f32(self.0) }
+        fn reduce_max(self) -> f32 { vmaxvq_f32(self.0) }
         fn store(self, to: &mut [f32]) { vst1q_f32(first_mut(to, 4), self.0) }
         fn store_f16(self, to: &mut [u8]) {
             vst1_u8(first_mut(to, 8), vreinterpret_u8_f16(vcvt_f16_f32(self.0)))

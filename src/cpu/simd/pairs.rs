@@ -1,22 +1,25 @@
-//! The int8 dot product for AVX2, whose one instruction for it gives sums of two products in 16 bits.
+//! The int8 dot product for AVX2 without VNNI, where `vpmaddubsw` gives 16-bit sums of two
+//! products.
 //!
-//! Widening those costs as much as making them, so they are added up in 16 bits for as long as they
-//! fit. Those sums start at minus the zero point's share and may wrap around on the way, so only the
-//! end has to fit: that holds for a whole block of 5-bit weights, and for half a block of 6-bit ones.
+//! Widening those sums costs as much as computing them, so they are accumulated in 16 bits for as
+//! long as they fit. An accumulator starts at the negated zero-point term and may wrap around on
+//! the way, so only its final value has to fit. That holds for a whole block of 5-bit weights, and
+//! for half a block of 6-bit ones.
 
 use std::arch::x86_64::*;
 
 use kiln_formats::quant::Known;
 
 use super::avx2::{Avx2, I, opaque};
-use super::{Levels, Part, Quantized, R, Simd, Widened, intrinsics};
+use super::{BlockPart, Int8Block, Int16Block, Levels, R, Simd, intrinsics};
 
-/// Whether the products of `quads` quads fit, with weights of up to `reach`.
-const fn fits(reach: u8, quads: usize) -> bool {
-    reach as usize * 127 * 2 * quads <= i16::MAX as usize
+/// Whether the products of `quads` quads fit in 16 bits, with weights of up to `max_magnitude`.
+const fn fits(max_magnitude: u8, quads: usize) -> bool {
+    max_magnitude as usize * 127 * 2 * quads <= i16::MAX as usize
 }
 
-/// A loop that is written out. The compiler would not unroll it, and would then index memory.
+/// An unrolled loop over quads. The compiler would not unroll it, and would keep the levels in
+/// memory.
 macro_rules! for_quads {
     ($quad:ident in $part:ident => $body:block) => {
         for_quads!($quad, $part, $body, 0 1 2 3 4 5 6 7)
@@ -27,40 +30,40 @@ macro_rules! for_quads {
     })*};
 }
 
-type Tile<const T: usize> = [[I; R]; T];
+type DotTile<const T: usize> = [[I; R]; T];
 
 impl<const VNNI: bool> Avx2<VNNI> {
     #[inline(always)]
     pub(super) fn dot_in_pairs<K: Known, const T: usize>(
         self,
         levels: &[[I; 8]; R],
-        x: &[Quantized; T],
-        part: Part,
-    ) -> Tile<T> {
+        x: &[Int8Block; T],
+        part: BlockPart,
+    ) -> DotTile<T> {
         let zero = const { Levels::of(&K::SCHEME).zero };
-        if const { fits(Levels::of(&K::SCHEME).reach, K::SCHEME.group / 4) } {
-            self.run(levels, zero, x, part)
-        } else if const { fits(Levels::of(&K::SCHEME).reach, 4) } {
-            let first = self.run(levels, zero, x, Part::FirstHalf);
-            add(first, self.run(levels, zero, x, Part::SecondHalf))
+        if const { fits(Levels::of(&K::SCHEME).max_magnitude, K::SCHEME.group / 4) } {
+            self.dot_i16(levels, zero, x, part)
+        } else if const { fits(Levels::of(&K::SCHEME).max_magnitude, 4) } {
+            let first = self.dot_i16(levels, zero, x, BlockPart::FirstHalf);
+            add(first, self.dot_i16(levels, zero, x, BlockPart::SecondHalf))
         } else if const { !Levels::of(&K::SCHEME).is_wide() } {
-            self.each_widened(levels, zero, x, part)
+            self.dot_widening_each(levels, zero, x, part)
         } else {
-            self.with_signs_moved(levels, x, part)
+            self.dot_with_sign_transfer(levels, x, part)
         }
     }
 
-    /// For levels of 8 bits that meet many tokens, by Winograd's inner product: `a x + b y` is
-    /// `(a + y) (b + x) - a b - x y`. The last two terms are worked out once, the levels' by the
-    /// compiler outside the loop over tokens. That halves the multiplications, for which there are
-    /// fewer ports than for additions.
+    /// The dot product of 8-bit levels with many tokens, by Winograd's inner product: `a x + b y`
+    /// is `(a + y) (b + x) - a b - x y`. The last two terms are computed once, and the compiler
+    /// hoists that of the levels out of the loop over tokens. This halves the multiplications, for
+    /// which there are fewer execution ports than for additions.
     #[inline(always)]
-    pub(super) fn crosswise<const T: usize>(
+    pub(super) fn dot_winograd<const T: usize>(
         self,
         levels: &[[I; 8]; R],
-        x: &[Widened; T],
-    ) -> Tile<T> {
-        let (part, mut offsets) = (Part::Whole, [self.splat_int(0); R]);
+        x: &[Int16Block; T],
+    ) -> DotTile<T> {
+        let (part, mut offsets) = (BlockPart::Whole, [self.splat_int(0); R]);
         for_quads!(quad in part => {
             for (offset, levels) in offsets.iter_mut().zip(levels) {
                 let (evens, odds) = self.signed_shorts(levels[quad]);
@@ -78,7 +81,8 @@ impl<const VNNI: bool> Avx2<VNNI> {
                 let (x, y) = (self.splat_int(x.evens[quad]), self.splat_int(x.odds[quad]));
                 for (sum, levels) in sums.iter_mut().zip(levels) {
                     let (a, b) = self.signed_shorts(levels[quad]);
-                    let products = self.multiply_shorts(self.add_shorts(a, y), self.add_shorts(b, x));
+                    let products =
+                        self.multiply_shorts(self.add_shorts(a, y), self.add_shorts(b, x));
                     *sum = self.pinned(*sum + products);
                 }
             }
@@ -88,13 +92,13 @@ impl<const VNNI: bool> Avx2<VNNI> {
 
     /// A dot product that fits in 16 bits.
     #[inline(always)]
-    fn run<const T: usize>(
+    fn dot_i16<const T: usize>(
         self,
         levels: &[[I; 8]; R],
         zero: u8,
-        x: &[Quantized; T],
-        part: Part,
-    ) -> Tile<T> {
+        x: &[Int8Block; T],
+        part: BlockPart,
+    ) -> DotTile<T> {
         let mut sums = [[self.splat_int(0); R]; T];
         for (sums, x) in sums.iter_mut().zip(x) {
             *sums = [self.scale_pairs(self.splat_int(x.offsets[part as usize]), zero); R];
@@ -113,15 +117,15 @@ impl<const VNNI: bool> Avx2<VNNI> {
         sums
     }
 
-    /// For levels of 7 bits.
+    /// The dot product of 7-bit levels, which widens each product at once.
     #[inline(always)]
-    fn each_widened<const T: usize>(
+    fn dot_widening_each<const T: usize>(
         self,
         levels: &[[I; 8]; R],
         zero: u8,
-        x: &[Quantized; T],
-        part: Part,
-    ) -> Tile<T> {
+        x: &[Int8Block; T],
+        part: BlockPart,
+    ) -> DotTile<T> {
         let mut sums = [[self.splat_int(0); R]; T];
         for (sums, x) in sums.iter_mut().zip(x) {
             *sums = [self.widen(self.splat_int(x.offsets[part as usize]), zero.into()); R];
@@ -137,14 +141,15 @@ impl<const VNNI: bool> Avx2<VNNI> {
         sums
     }
 
-    /// For levels of 8 bits that are used once: they hand their signs to the activations.
+    /// The dot product of 8-bit levels that are used once. Their signs move to the activations,
+    /// since `vpmaddubsw` needs one unsigned operand.
     #[inline(always)]
-    fn with_signs_moved<const T: usize>(
+    fn dot_with_sign_transfer<const T: usize>(
         self,
         levels: &[[I; 8]; R],
-        x: &[Quantized; T],
-        part: Part,
-    ) -> Tile<T> {
+        x: &[Int8Block; T],
+        part: BlockPart,
+    ) -> DotTile<T> {
         let mut sums = [[self.splat_int(0); R]; T];
         for (sums, x) in sums.iter_mut().zip(x) {
             for quad in part.quads() {
@@ -163,7 +168,8 @@ impl<const VNNI: bool> Avx2<VNNI> {
             let signed = _mm256_xor_si256(levels.0, _mm256_set1_epi8(i8::MIN));
             I(_mm256_maddubs_epi16(_mm256_abs_epi8(signed), _mm256_sign_epi8(x.0, signed)))
         }
-        // Left to itself, the compiler would make all the products first, and run out of registers.
+        // Without this barrier the compiler would compute all the products first, and run out of
+        // registers.
         fn pinned(self, a: I) -> I { I(opaque(a.0)) }
         fn add_shorts(self, a: I, b: I) -> I { I(_mm256_add_epi16(a.0, b.0)) }
         fn multiply_shorts(self, a: I, b: I) -> I { I(_mm256_madd_epi16(a.0, b.0)) }
@@ -183,7 +189,7 @@ impl<const VNNI: bool> Avx2<VNNI> {
 }
 
 #[inline(always)]
-fn add<const T: usize>(mut a: Tile<T>, b: Tile<T>) -> Tile<T> {
+fn add<const T: usize>(mut a: DotTile<T>, b: DotTile<T>) -> DotTile<T> {
     for (a, &b) in a.as_flattened_mut().iter_mut().zip(b.as_flattened()) {
         *a = *a + b;
     }

@@ -1,4 +1,4 @@
-//! Plain arrays, which the compiler vectorises for whatever the target always has.
+//! The portable fallback: plain arrays, which the compiler vectorises for the target's baseline.
 
 use std::array::from_fn;
 
@@ -12,10 +12,10 @@ const LANES: usize = 8;
 pub struct Portable;
 
 #[derive(Clone, Copy)]
-pub struct Lanes<T>([T; LANES]);
+pub struct ArrayVector<T>([T; LANES]);
 
-type F = Lanes<f32>;
-type I = Lanes<i32>;
+type F = ArrayVector<f32>;
+type I = ArrayVector<i32>;
 
 impl Portable {
     pub fn detect() -> Option<Self> {
@@ -23,7 +23,7 @@ impl Portable {
     }
 }
 
-impl<T: Copy> Lanes<T> {
+impl<T: Copy> ArrayVector<T> {
     #[inline(always)]
     fn zip(self, other: Self, join: impl Fn(T, T) -> T) -> Self {
         Self(from_fn(|lane| join(self.0[lane], other.0[lane])))
@@ -36,7 +36,7 @@ impl<T: Copy> Lanes<T> {
     }
 }
 
-/// Unlike `half`'s conversion this has no branch, so it vectorises.
+/// Converts an f16 to f32. Unlike `half`'s conversion this has no branch, so it vectorises.
 #[inline(always)]
 fn widen(bytes: [u8; 2]) -> f32 {
     let bits = u32::from(u16::from_le_bytes(bytes));
@@ -48,7 +48,7 @@ fn widen(bytes: [u8; 2]) -> f32 {
 
 impl Simd for Portable {
     const LANES: usize = LANES;
-    const ROOMY: bool = false;
+    const HAS_32_REGISTERS: bool = false;
     const DOT_TOKENS: usize = 1;
     type F = F;
     type I = I;
@@ -60,47 +60,47 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn splat(self, x: f32) -> F {
-        Lanes([x; LANES])
+        ArrayVector([x; LANES])
     }
 
     #[inline(always)]
     fn splat_int(self, x: i32) -> I {
-        Lanes([x; LANES])
+        ArrayVector([x; LANES])
     }
 
     #[inline(always)]
     fn load(self, from: &[f32]) -> F {
-        Lanes(from.as_chunks().0[0])
+        ArrayVector(from.as_chunks().0[0])
     }
 
     #[inline(always)]
     fn load_f16(self, from: &[u8]) -> F {
-        Lanes::read(from, widen)
+        ArrayVector::read(from, widen)
     }
 
     #[inline(always)]
     fn load_i8(self, from: &[u8]) -> I {
-        Lanes::read(from, |bytes| i8::from_le_bytes(bytes).into())
+        ArrayVector::read(from, |bytes| i8::from_le_bytes(bytes).into())
     }
 
     #[inline(always)]
     fn load_u16(self, from: &[u8]) -> I {
-        Lanes::read(from, |bytes| u16::from_le_bytes(bytes).into())
+        ArrayVector::read(from, |bytes| u16::from_le_bytes(bytes).into())
     }
 
     #[inline(always)]
     fn load_words(self, from: &[u8]) -> I {
-        Lanes::read(from, i32::from_le_bytes)
+        ArrayVector::read(from, i32::from_le_bytes)
     }
 
     #[inline]
     fn dot<K: Known, const T: usize>(
         self,
         levels: &[[I; 8]; R],
-        x: &[Quantized; T],
-        part: Part,
+        x: &[Int8Block; T],
+        part: BlockPart,
     ) -> [[I; R]; T] {
-        let row = |levels: &[I; 8], x: &Quantized| {
+        let row = |levels: &[I; 8], x: &Int8Block| {
             let mut sum = zero_offset::<Self, K>(self, x, part);
             for quad in part.quads() {
                 for (byte, x) in (0..).zip(x.quads[quad].to_le_bytes()) {
@@ -133,7 +133,7 @@ lane_wise!(I: Add add i32::wrapping_add, BitAnd bitand i32::bitand, BitOr bitor 
 impl Floats for F {
     type Ints = I;
 
-    /// Not fused: without the instruction, `f32::mul_add` is a slow library call.
+    /// This is not fused, since without the instruction `f32::mul_add` is a slow library call.
     #[inline(always)]
     fn mul_add(self, a: F, b: F) -> F {
         self * a + b
@@ -161,7 +161,7 @@ impl Floats for F {
     fn round(self) -> I {
         // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
         const SHIFT: f32 = 12_582_912.0;
-        Lanes(
+        ArrayVector(
             self.0
                 .map(|x| (x + SHIFT).to_bits().wrapping_sub(SHIFT.to_bits()) as i32),
         )
@@ -173,7 +173,7 @@ impl Floats for F {
     }
 
     #[inline(always)]
-    fn greatest(self) -> f32 {
+    fn reduce_max(self) -> f32 {
         self.0.into_iter().fold(f32::NEG_INFINITY, f32::max)
     }
 
@@ -222,12 +222,12 @@ impl Ints for I {
 
     #[inline(always)]
     fn to_floats(self) -> F {
-        Lanes(self.0.map(|x| x as f32))
+        ArrayVector(self.0.map(|x| x as f32))
     }
 
     #[inline(always)]
     fn bits_as_floats(self) -> F {
-        Lanes(self.0.map(|x| f32::from_bits(x as u32)))
+        ArrayVector(self.0.map(|x| f32::from_bits(x as u32)))
     }
 
     #[inline(always)]

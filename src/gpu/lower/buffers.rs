@@ -32,7 +32,7 @@ pub enum ScratchKind {
 
 #[derive(PartialEq, Eq, Hash)]
 enum BufferKey {
-    ScratchKind(ScratchKind),
+    Scratch(ScratchKind),
     /// A state buffer, identified by the state's declaration and the shard's first page.
     State(Value, usize),
     /// The buffer into which each streamed node in turn uploads its weight with this index.
@@ -90,7 +90,7 @@ impl Buffers {
 
     /// Grows `scratch` to hold `bytes`.
     pub fn at_least(&mut self, scratch: ScratchKind, bytes: usize) -> BufferId {
-        let id = self.get(BufferKey::ScratchKind(scratch), 0, || match scratch {
+        let id = self.get(BufferKey::Scratch(scratch), 0, || match scratch {
             ScratchKind::Allocated(index) => Contents::Values(index),
             _ => Contents::Scratch,
         });

@@ -232,9 +232,9 @@ impl Lowering<'_> {
             return prepared;
         }
         let is_needed = move |step: &super::Extent| count.at(step.bounds) > gemv_rows;
-        if let (InputFormat::F32, Some(norm_op)) = (format, norm) {
+        if let (InputFormat::F32, Some(by)) = (format, norm) {
             let epilogue = KernelEpilogue::plain(shape, Destination::Rows(prepared));
-            let (kernel, grid) = self.normalize(raw, norm_op, &epilogue);
+            let (kernel, grid) = self.normalize(raw, by, &epilogue);
             self.dispatch(kernel, move |step| match is_needed(step) {
                 true => grid(step),
                 false => Launch::default(),
@@ -251,14 +251,13 @@ impl Lowering<'_> {
             KernelBuilder::with_reductions(format!("stage-{name}-{}", fused.cols()), threads);
         kernel.rows(shape.count);
         format.declare(&mut kernel, blocks);
-        if let Some(norm_op) = norm {
-            let [gain, bias] =
-                [norm_op.gain, norm_op.bias].map(|vector| vector.map(|v| self.vector(v)));
+        if let Some(by) = norm {
+            let [gain, bias] = [by.gain, by.bias].map(|vector| vector.map(|v| self.vector(v)));
             (kernel
                 .source
                 .code(kernel.io.vector_quads("gain", gain, 1.0)))
             .code(kernel.io.vector_quads("bias", bias, 0.0));
-            moments(norm_op, fused.cols(), threads, &mut kernel.source);
+            moments(by, fused.cols(), threads, &mut kernel.source);
         }
         if format == InputFormat::Int8 {
             kernel.source.include(kiln_shaders::INT8);

@@ -221,11 +221,11 @@ impl Bindings {
 
     /// Generates `fn name(col4) -> vec4f`, which reads four values of `vector` at a time.
     pub fn vector_quads(&mut self, name: &str, vector: Option<Vector>, default: f32) -> String {
-        let numbers = match vector {
+        let values = match vector {
             Some(vector) => format!("params[{}u + col4]", self.vector_start(vector)),
             None => format!("vec4f({default:?})"),
         };
-        format!("fn {name}(col4: u32) -> vec4f {{ return {numbers}; }}")
+        format!("fn {name}(col4: u32) -> vec4f {{ return {values}; }}")
     }
 }
 

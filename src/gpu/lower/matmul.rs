@@ -24,7 +24,7 @@ impl Lowering<'_> {
 
         // The number of rows in the result selects a variant. Those that no step can reach are left
         // out.
-        let most_rows = count.at(self.capacity.step);
+        let max_rows = count.at(self.capacity.step);
         let (single, batched) = match op.stack {
             // Each row reads its own expert, until enough rows share one to be worth sorting.
             Stack::Experts(_) => {
@@ -35,11 +35,11 @@ impl Lowering<'_> {
             Stack::Single | Stack::Heads => (1, MOST_GEMV_TOKENS),
         };
         for (tokens, rows) in [(1, 1..=single), (Gemv::BATCH, single + 1..=batched)] {
-            if !rows.is_empty() && *rows.start() <= most_rows {
+            if !rows.is_empty() && *rows.start() <= max_rows {
                 (dispatches.iter()).for_each(|&fused| self.gemv(fused, tokens, rows.clone()));
             }
         }
-        if most_rows > batched {
+        if max_rows > batched {
             (dispatches.iter()).for_each(|&fused| self.gemm(fused, batched));
         }
         self.store_deferred(deferred);

@@ -6,7 +6,7 @@ use kiln_ir::{Expr, Stack, Unary, Value};
 use crate::models::net::Net;
 
 impl Net<'_> {
-    /// Two layers, as in the first Transformer.
+    /// An MLP of two layers, as in the original Transformer.
     pub fn feed_forward(&mut self, x: Value, activation: Unary) -> Result<Value> {
         let up = self.linear(x, "ffn_up")?;
         let hidden = self.map(up.apply(activation))?;
@@ -18,7 +18,7 @@ impl Net<'_> {
         self.gated_unit(x, "", Stack::Single, |gate, up| gate.apply(activation) * up)
     }
 
-    /// `down(combine(gate(x), up(x)))`, from the tensors whose names end in `suffix`.
+    /// Computes `down(combine(gate(x), up(x)))`, from the tensors whose names end in `suffix`.
     pub(super) fn gated_unit(
         &mut self,
         x: Value,
@@ -31,14 +31,14 @@ impl Net<'_> {
         let [gate, up] = if self.has(&gate) {
             [gate.as_str().into(), up.as_str().into()]
         } else {
-            // Phi-3 and GLM-4 keep the pair under the name of its second half.
+            // Phi-3 and GLM-4 store the fused gate and up projections under the name of the latter.
             let fused = if self.has(&both) { &both } else { &up };
             let half = self.rows(fused)? / 2;
             self.split(fused, [half, half], 1)?
         };
-        let (gate, up) = (self.product(x, gate, stack)?, self.product(x, up, stack)?);
+        let (gate, up) = (self.matmul(x, gate, stack)?, self.matmul(x, up, stack)?);
         self.check_same_width(gate, up)?;
         let hidden = self.map(combine(gate.into(), up.into()))?;
-        self.product(hidden, down.as_str().into(), stack)
+        self.matmul(hidden, down.as_str().into(), stack)
     }
 }

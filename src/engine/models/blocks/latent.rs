@@ -1,8 +1,8 @@
-//! Multi-head latent attention (DeepSeek-AI, 2024).
+//! Multi-head latent attention, or MLA (DeepSeek-AI, 2024).
 //!
 //! Every head's key and value is a projection of one small latent vector, and the heads share the
-//! rotated part of their keys. Moving those projections to the queries and the outputs lets the
-//! cache hold only the latent vector and that part.
+//! RoPE part of their keys. Absorbing those projections into the queries and the outputs lets the
+//! KV cache hold only the latent vector and that part.
 
 use kiln_base::Result;
 use kiln_ir::{NormKind, Normalize, Stack, Value, Window};
@@ -16,35 +16,35 @@ const LATENT_EPS: f32 = 1e-6;
 impl Net<'_> {
     pub fn latent_attention(&mut self, x: Value) -> Result<Value> {
         let source = &self.source;
-        // Older files have the key and value projections in one tensor, and plainer names for the
-        // sizes of a head.
+        // Older files have the key and value projections in one tensor, and name the head
+        // dimensions without the `_mla` suffix.
         let is_absorbed = source.optional_count("attention.key_length_mla")?.is_some();
         let suffix = if is_absorbed { "_mla" } else { "" };
         let key_dim = source.count(&format!("attention.key_length{suffix}"))?;
         let value_dim = source.count(&format!("attention.value_length{suffix}"))?;
         let heads = source.count("attention.head_count")?;
         let rank = source.count("attention.kv_lora_rank")?;
-        let turning = source.count("rope.dimension_count")?;
-        let Some(still) = key_dim.checked_sub(turning) else {
+        let rope_dim = source.count("rope.dimension_count")?;
+        let Some(nope_dim) = key_dim.checked_sub(rope_dim) else {
             return Err(source.bad_key("rope.dimension_count", "does not fit the heads"));
         };
 
-        // YaRN's temperature applies to the whole score here, and not only to its rotated part.
+        // YaRN's `mscale` applies to the whole score here, and not only to its RoPE part.
         let strength = source.number("rope.scaling.yarn_log_multiplier")?;
         let factor = source.number("rope.scaling.factor")?.unwrap_or(1.0);
-        let sharpening = 1.0 + strength.unwrap_or(0.0) * factor.max(1.0).ln();
-        let scale = sharpening * sharpening / (key_dim as f32).sqrt();
+        let mscale = 1.0 + strength.unwrap_or(0.0) * factor.max(1.0).ln();
+        let scale = mscale * mscale / (key_dim as f32).sqrt();
         let rotary = Rotary {
             amplifies: strength.is_none(),
             ..Rotary::ADJACENT
         };
-        let rotation = Some(self.rotation(rotary, turning, false)?);
+        let rotation = Some(self.rotation(rotary, rope_dim, false)?);
 
-        let [latent, k_turning] = self.split("attn_kv_a_mqa", [rank, turning], 1)?;
+        let [latent, k_rope] = self.split("attn_kv_a_mqa", [rank, rope_dim], 1)?;
         let latent = self.linear(x, latent)?;
         let latent = self.latent_norm(latent, "attn_kv_a_norm")?;
-        let k_turning = self.linear(x, k_turning)?;
-        let k_turning = self.rotated(k_turning, rotation)?;
+        let k_rope = self.linear(x, k_rope)?;
+        let k_rope = self.apply_rope(k_rope, rotation)?;
 
         let (q, name) = if self.has("attn_q_a") {
             let q = self.linear(x, "attn_q_a")?;
@@ -52,35 +52,35 @@ impl Net<'_> {
         } else {
             (x, "attn_q")
         };
-        let [q_still, q_turning] = self.split(name, [still, turning], heads)?;
+        let [q_nope, q_rope] = self.split(name, [nope_dim, rope_dim], heads)?;
         let temperature = self.temperature()?;
-        let q_still = self.linear(q, q_still)?;
-        let q_still = self.tempered(q_still, temperature)?;
-        let q_turning = self.linear(q, q_turning)?;
-        let q_turning = self.tempered(q_turning, temperature)?;
-        let q_turning = self.rotated(q_turning, rotation)?;
+        let q_nope = self.linear(q, q_nope)?;
+        let q_nope = self.apply_temperature(q_nope, temperature)?;
+        let q_rope = self.linear(q, q_rope)?;
+        let q_rope = self.apply_temperature(q_rope, temperature)?;
+        let q_rope = self.apply_rope(q_rope, rotation)?;
 
-        let mixed = if is_absorbed {
+        let attended = if is_absorbed {
             self.source.skip(&["attn_kv_b"]);
-            let q_latent = self.product(q_still, "attn_k_b".into(), Stack::Heads)?;
-            let q = self.concat(q_latent, q_turning, heads)?;
-            let entry = self.concat(latent, k_turning, 1)?;
+            let q_latent = self.matmul(q_nope, "attn_k_b".into(), Stack::Heads)?;
+            let q = self.concat(q_latent, q_rope, heads)?;
+            let entry = self.concat(latent, k_rope, 1)?;
             let cache = self.graph.cached(entry, 1, Window::All)?;
-            let mixed = self.attend(q, [cache, cache], rank, scale)?;
-            self.product(mixed, "attn_v_b".into(), Stack::Heads)?
+            let attended = self.attend(q, [cache, cache], rank, scale)?;
+            self.matmul(attended, "attn_v_b".into(), Stack::Heads)?
         } else {
             // Absorbing needs the key projection transposed, which a quantised weight cannot be.
             self.source.skip(&["attn_k_b", "attn_v_b"]);
-            let [k_still, v] = self.split("attn_kv_b", [still, value_dim], heads)?;
-            let (k_still, v) = (self.linear(latent, k_still)?, self.linear(latent, v)?);
-            let k_turning = self.repeat(k_turning, heads)?;
-            let k = self.concat(k_still, k_turning, heads)?;
-            let q = self.concat(q_still, q_turning, heads)?;
+            let [k_nope, v] = self.split("attn_kv_b", [nope_dim, value_dim], heads)?;
+            let (k_nope, v) = (self.linear(latent, k_nope)?, self.linear(latent, v)?);
+            let k_rope = self.repeat(k_rope, heads)?;
+            let k = self.concat(k_nope, k_rope, heads)?;
+            let q = self.concat(q_nope, q_rope, heads)?;
             let keys = self.graph.cached(k, heads, Window::All)?;
             let values = self.graph.cached(v, heads, Window::All)?;
             self.attend(q, [keys, values], value_dim, scale)?
         };
-        self.linear(mixed, "attn_output")
+        self.linear(attended, "attn_output")
     }
 
     fn latent_norm(&mut self, x: Value, name: &str) -> Result<Value> {
@@ -88,7 +88,7 @@ impl Net<'_> {
         self.norm(x, name, Normalize { eps, ..plain })
     }
 
-    /// `times` copies of each row side by side, made by doubling.
+    /// Concatenates `times` copies of each row, by repeated doubling.
     fn repeat(&mut self, x: Value, times: usize) -> Result<Value> {
         if times == 1 {
             return Ok(x);

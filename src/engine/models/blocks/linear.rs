@@ -1,15 +1,16 @@
-//! Products with a weight, or with one part of a fused weight.
+//! Linear layers: matmuls with a weight, or with one part of a fused weight.
 
 use kiln_base::Result;
 use kiln_ir::{Expr, Param, RowView, Stack, Value, Weight};
 
 use crate::models::net::Net;
 
-/// `NAME.weight`, with `NAME.scale` and `NAME.bias` if they are there.
+/// The tensor `NAME.weight`, with `NAME.scale` and `NAME.bias` if the file has them.
 #[derive(Clone, Copy)]
 pub struct Linear<'n> {
     pub name: &'n str,
-    /// Only these rows of each matrix, in so many runs.
+    /// For a part of a fused weight, the rows of each matrix that it has, and how many runs they
+    /// form.
     part: Option<(RowView, usize)>,
 }
 
@@ -20,8 +21,8 @@ impl<'n> From<&'n str> for Linear<'n> {
 }
 
 impl<'n> Linear<'n> {
-    /// The parts of a weight whose rows are `lens[0]` of the first part, `lens[1]` of the second
-    /// and so on, and all that `runs` times over.
+    /// The parts of a fused weight whose rows are `lens[0]` of the first part, `lens[1]` of the
+    /// second and so on, with that pattern repeated `runs` times.
     pub fn parts<const N: usize>(name: &'n str, lens: [usize; N], runs: usize) -> [Self; N] {
         let (period, mut end) = (lens.iter().sum(), 0);
         lens.map(|len| {
@@ -34,7 +35,7 @@ impl<'n> Linear<'n> {
 }
 
 impl Net<'_> {
-    /// The rows in each matrix of `NAME.weight`.
+    /// The number of rows in each matrix of `NAME.weight`.
     pub fn rows(&mut self, name: &str) -> Result<usize> {
         Ok(self.matrix(&format!("{name}.weight"))?.rows)
     }
@@ -49,7 +50,7 @@ impl Net<'_> {
         }
     }
 
-    /// [`Linear::parts`] that make up the whole weight.
+    /// Like [`Linear::parts`], but checks that the parts make up the whole weight.
     pub fn split<'n, const N: usize>(
         &mut self,
         name: &'n str,
@@ -61,12 +62,12 @@ impl Net<'_> {
     }
 
     pub fn linear<'n>(&mut self, x: Value, linear: impl Into<Linear<'n>>) -> Result<Value> {
-        self.product(x, linear.into(), Stack::Single)
+        self.matmul(x, linear.into(), Stack::Single)
     }
 
-    pub fn product(&mut self, x: Value, linear: Linear, stack: Stack) -> Result<Value> {
+    pub fn matmul(&mut self, x: Value, linear: Linear, stack: Stack) -> Result<Value> {
         let mut weight = self.matrix(&format!("{}.weight", linear.name))?;
-        // A map fuses into the latest of its operands, so the product has to come last.
+        // A map is fused into the last of its operands, so the matmul has to be added last.
         let scale = self.scale_of(linear, &weight, stack)?;
         let bias = self.bias_of(linear, &weight, stack)?;
         if let Some((view, runs)) = linear.part {
@@ -80,7 +81,8 @@ impl Net<'_> {
         bias.map_or(Ok(y), |bias| self.add(y, bias))
     }
 
-    /// One number for each matrix: NVFP4's outer scale, or Gemma 4's scale of each expert.
+    /// The scale of each matrix, if any: NVFP4's per-tensor scale, or Gemma 4's scale of each
+    /// expert.
     fn scale_of(&mut self, linear: Linear, weight: &Weight, stack: Stack) -> Result<Option<Value>> {
         let name = format!("{}.scale", linear.name);
         if !self.source.has(&name) {

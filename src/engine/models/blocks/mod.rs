@@ -1,7 +1,8 @@
 //! The blocks that families are made of, as methods of `Net`.
 //!
-//! They are written for the fusion passes to find: a part of a fused tensor is a view of the
-//! weight and never a slice of the product, and whatever commutes with RoPE comes before it.
+//! They are written so that the fusion passes apply: a part of a fused tensor is a view of the
+//! weight and never a slice of the matmul's result, and whatever commutes with RoPE comes before
+//! it.
 
 mod attention;
 mod ends;
@@ -13,6 +14,6 @@ mod recurrent;
 mod rotary;
 
 pub use attention::{QkNorm, SelfAttention, Temperature};
-pub use experts::Mixture;
+pub use experts::MoeConfig;
 pub use recurrent::HeadOrder;
 pub use rotary::Rotary;

@@ -1,4 +1,4 @@
-//! The blocks that carry a state of fixed size from token to token.
+//! The recurrent blocks, which carry a state of fixed size from token to token.
 
 use kiln_base::Result;
 use kiln_ir::{Conv, DeltaRule, Epilogue, Recurrence, Slot, SsmScan, Unary, Value};
@@ -6,15 +6,16 @@ use kiln_ir::{Conv, DeltaRule, Epilogue, Recurrence, Slot, SsmScan, Unary, Value
 use super::linear::Linear;
 use crate::models::net::Net;
 
-/// What the delta rule adds to the squared length of a query or a key, whatever the model's epsilon.
-const UNIT_LENGTH_EPS: f32 = 1e-6;
+/// The epsilon of the L2 norm of the delta rule's queries and keys, whatever the model's epsilon
+/// is.
+const L2_NORM_EPS: f32 = 1e-6;
 
 /// Which value heads share a key head.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum HeadOrder {
-    /// Neighbours do.
+    /// Consecutive value heads share one.
     Grouped,
-    /// They take the key heads in turn.
+    /// Value head `i` uses key head `i % key_heads`.
     Cyclic,
 }
 
@@ -47,8 +48,8 @@ impl Net<'_> {
         let shape = self.recurrence(order)?;
         let [qkv, gate] = self.qkv_and_gate(x, shape)?;
         let [beta, alpha] = if self.has("ssm_ba") {
-            let sharing = shape.heads / shape.key_heads;
-            self.split("ssm_ba", [sharing; 2], shape.key_heads)?
+            let heads_per_key = shape.heads / shape.key_heads;
+            self.split("ssm_ba", [heads_per_key; 2], shape.key_heads)?
         } else if self.has("ssm_beta_alpha") {
             self.split("ssm_beta_alpha", [shape.heads; 2], 1)?
         } else {
@@ -67,7 +68,7 @@ impl Net<'_> {
             beta,
             slot: self.slot(shape.slot_width())?,
             shape,
-            eps: UNIT_LENGTH_EPS,
+            eps: L2_NORM_EPS,
         };
         let y = self.graph.add(rule)?;
         let y = self.group_norm(y, "ssm_norm", shape.value_dim)?;
@@ -120,7 +121,8 @@ impl Net<'_> {
         self.map(dt.apply(Unary::Softplus))
     }
 
-    /// The delta rule's input and its output's gate, from any of the three ways to store them.
+    /// The delta rule's input and the gate of its output, from any of the three layouts that files
+    /// use.
     fn qkv_and_gate(&mut self, x: Value, shape: Recurrence) -> Result<[Value; 2]> {
         let (keys, values) = widths(shape);
         if self.has("ssm_in") {
@@ -138,7 +140,7 @@ impl Net<'_> {
     }
 }
 
-/// The numbers in a token's keys, and in its values.
+/// Returns the width of a token's keys, and that of its values.
 fn widths(shape: Recurrence) -> (usize, usize) {
     (
         shape.key_heads * shape.key_dim,

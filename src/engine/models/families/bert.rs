@@ -1,5 +1,5 @@
-//! BERT (Devlin et al., 2018), whose files RoBERTa and XLM-RoBERTa share, and nomic-bert (Nussbaum
-//! et al., 2024). A norm follows each residual sum.
+//! BERT (Devlin et al., 2018), whose architecture RoBERTa and XLM-RoBERTa share, and nomic-bert
+//! (Nussbaum et al., 2024). They are post-norm: a norm follows each residual sum.
 
 use kiln_base::Result;
 use kiln_ir::{Input, Unary, Value};

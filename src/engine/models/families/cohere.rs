@@ -1,4 +1,5 @@
-//! Command R and its successors (Cohere, 2024): attention and feed-forward side by side.
+//! Command R and its successors (Cohere, 2024), whose attention and feed-forward blocks run in
+//! parallel.
 
 use kiln_base::Result;
 use kiln_ir::{NormKind, Unary, Window};
@@ -17,7 +18,7 @@ pub fn command_r(net: &mut Net) -> Result<()> {
     })
 }
 
-/// Three layers in four have a window, and only those have positions.
+/// Three layers in four have a sliding window, and only those use RoPE.
 pub fn cohere2(net: &mut Net) -> Result<()> {
     decoder(net, |net| {
         let window = net.window(4096, 4)?;
@@ -35,8 +36,8 @@ fn decoder(net: &mut Net, attention: fn(&Net) -> Result<SelfAttention>) -> Resul
         let h = net.layer_norm(x, "attn_norm")?;
         let attended = net.attention(h, attention(net)?)?;
         let x = net.add(x, attended)?;
-        let fed = net.gated_feed_forward(h, Unary::Silu)?;
-        net.add(x, fed)
+        let ffn_out = net.gated_feed_forward(h, Unary::Silu)?;
+        net.add(x, ffn_out)
     })?;
     let x = net.layer_norm(x, "output_norm")?;
     net.finish_scaled(x, net.source.number("logit_scale")?.unwrap_or(1.0))

@@ -1,5 +1,5 @@
-//! Falcon (Almazrouei et al., 2023): attention and feed-forward side by side. From 40B on, each has
-//! a norm of its own.
+//! Falcon (Almazrouei et al., 2023), whose attention and feed-forward blocks run in parallel. From
+//! 40B on, each has a norm of its own.
 
 use kiln_base::Result;
 use kiln_ir::Unary;
@@ -17,8 +17,8 @@ pub fn falcon(net: &mut Net) -> Result<()> {
         };
         let attended = net.attention(attention_input, SelfAttention::with(Rotary::HALVES))?;
         let x = net.add(x, attended)?;
-        let fed = net.feed_forward(h, Unary::GeluErf)?;
-        net.add(x, fed)
+        let ffn_out = net.feed_forward(h, Unary::GeluErf)?;
+        net.add(x, ffn_out)
     })?;
     let x = net.layer_norm(x, "output_norm")?;
     net.finish(x)

@@ -1,5 +1,6 @@
-//! Gemma 4 (Google): Gemma 3 with normalised values and a scale for each layer. The small
-//! models add an embedding in every layer and share caches; the mixture has experts beside its MLP.
+//! Gemma 4 (Google): Gemma 3 with normalised values and a scale for each layer. The small models
+//! add per-layer embeddings and share KV caches between layers; the MoE model has experts beside
+//! its dense MLP.
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
@@ -7,12 +8,12 @@ use kiln_base::Result;
 use kiln_ir::{Input, NormKind, Normalize, Slice, Stack, Unary, Value};
 
 use super::gemma;
-use crate::models::blocks::{Mixture, QkNorm, SelfAttention};
+use crate::models::blocks::{MoeConfig, QkNorm, SelfAttention};
 use crate::models::net::Net;
 
-const MIXTURE: Mixture = Mixture {
+const MOE: MoeConfig = MoeConfig {
     hidden: |gate, up| gate.apply(Unary::Gelu) * up,
-    ..Mixture::SOFTMAX
+    ..MoeConfig::SOFTMAX
 };
 
 pub fn gemma4(net: &mut Net) -> Result<()> {
@@ -65,11 +66,12 @@ fn experts(net: &mut Net, x: Value) -> Result<Value> {
     let logits = net.map(logits / (net.width(x) as f32).sqrt())?;
 
     let h = net.rms_norm(x, "pre_ffw_norm_2")?;
-    let h = net.experts(h, logits, MIXTURE)?;
+    let h = net.experts(h, logits, MOE)?;
     net.rms_norm(h, "post_ffw_norm_2")
 }
 
-/// `width` numbers for each layer: the token's own, mixed with a projection of its embedding.
+/// The per-layer embeddings, `width` wide for each layer: a lookup of the token, mixed with a
+/// projection of its main embedding.
 fn layer_inputs(net: &mut Net, x: Value, width: usize) -> Result<Value> {
     let own = net.embedding("per_layer_token_embd", Input::Tokens)?;
     let own = net.map(own * (width as f32).sqrt())?;

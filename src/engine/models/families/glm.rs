@@ -1,13 +1,13 @@
-//! GLM-4 (Team GLM, 2024), and the mixtures from GLM-4.5 on.
+//! GLM-4 (Team GLM, 2024), and the MoE models from GLM-4.5 on.
 
 use kiln_base::Result;
 use kiln_ir::{Gating, NormKind, Unary};
 
-use crate::models::blocks::{Mixture, QkNorm, Rotary, SelfAttention};
+use crate::models::blocks::{MoeConfig, QkNorm, Rotary, SelfAttention};
 use crate::models::net::Net;
 
 pub fn glm4(net: &mut Net) -> Result<()> {
-    // Converting the multimodal models reorders their heads.
+    // Conversion permutes the heads of the multimodal models, which then need NeoX-style RoPE.
     let sections: Option<Vec<usize>> = net.source.get("rope.dimension_sections")?;
     let rotary = sections.map_or(Rotary::ADJACENT, |_| Rotary::HALVES);
     let x = net.embed()?;
@@ -27,10 +27,10 @@ pub fn glm4(net: &mut Net) -> Result<()> {
 }
 
 pub fn glm4_moe(net: &mut Net) -> Result<()> {
-    let mixture = Mixture {
+    let moe = MoeConfig {
         gating: Gating::Sigmoid,
         normalize: false,
-        ..Mixture::SOFTMAX
+        ..MoeConfig::SOFTMAX
     };
     let x = net.embed()?;
     let x = net.layers(x, |net, x| {
@@ -43,7 +43,7 @@ pub fn glm4_moe(net: &mut Net) -> Result<()> {
         let x = net.add(x, h)?;
 
         let h = net.rms_norm(x, "post_attention_norm")?;
-        let h = net.dense_or_experts(h, mixture)?;
+        let h = net.dense_or_experts(h, moe)?;
         net.add(x, h)
     })?;
     let x = net.rms_norm(x, "output_norm")?;

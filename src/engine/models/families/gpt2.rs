@@ -1,5 +1,6 @@
-//! GPT-2 (Radford et al., 2019); StarCoder (Li et al., 2023), which gives it one key head; and
-//! StarCoder2 (Lozhkov et al., 2024), which trades its learned positions for RoPE and a window.
+//! GPT-2 (Radford et al., 2019); StarCoder (Li et al., 2023), which adds multi-query attention; and
+//! StarCoder2 (Lozhkov et al., 2024), which replaces learned positions with RoPE and a sliding
+//! window.
 
 use kiln_base::Result;
 use kiln_ir::{Input, Unary, Value};
@@ -7,7 +8,7 @@ use kiln_ir::{Input, Unary, Value};
 use crate::models::blocks::{Rotary, SelfAttention};
 use crate::models::net::Net;
 
-/// Every published StarCoder2 has this window, which files leave out.
+/// Every published StarCoder2 has this sliding window, which GGUF files do not record.
 const STARCODER2_WINDOW: usize = 4096;
 
 pub fn gpt2(net: &mut Net) -> Result<()> {

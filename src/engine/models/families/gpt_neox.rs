@@ -1,5 +1,5 @@
-//! GPT-NeoX (Black et al., 2022) and Pythia. In most, the feed-forward block reads the layer's input
-//! and not the attention's result.
+//! GPT-NeoX (Black et al., 2022) and Pythia. Most have a parallel residual: the feed-forward block
+//! reads the layer's input, and not the result of attention.
 
 use kiln_base::Result;
 use kiln_ir::Unary;

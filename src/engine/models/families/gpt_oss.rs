@@ -1,12 +1,13 @@
-//! gpt-oss (OpenAI, 2025): attention sinks, a window in every other layer, and experts with biases.
+//! gpt-oss (OpenAI, 2025): attention sinks, a sliding window in every other layer, and experts with
+//! biases.
 
 use kiln_base::Result;
 use kiln_ir::{Expr, Unary};
 
-use crate::models::blocks::{Mixture, Rotary, SelfAttention};
+use crate::models::blocks::{MoeConfig, Rotary, SelfAttention};
 use crate::models::net::Net;
 
-/// Where an expert's gate and up projection are clamped.
+/// The bound at which an expert's gate and up projections are clamped.
 const LIMIT: f32 = 7.0;
 /// `x * sigmoid(SLOPE * x)` approximates GELU.
 const SLOPE: f32 = 1.702;
@@ -18,9 +19,9 @@ const ROTARY: Rotary = Rotary {
 };
 
 pub fn gpt_oss(net: &mut Net) -> Result<()> {
-    let mixture = Mixture {
+    let moe = MoeConfig {
         hidden: clamped_swiglu,
-        ..Mixture::SOFTMAX
+        ..MoeConfig::SOFTMAX
     };
     let x = net.embed()?;
     let x = net.layers(x, |net, x| {
@@ -33,7 +34,7 @@ pub fn gpt_oss(net: &mut Net) -> Result<()> {
         let x = net.add(x, h)?;
 
         let h = net.rms_norm(x, "post_attention_norm")?;
-        let h = net.dense_or_experts(h, mixture)?;
+        let h = net.dense_or_experts(h, moe)?;
         net.add(x, h)
     })?;
     let x = net.rms_norm(x, "output_norm")?;

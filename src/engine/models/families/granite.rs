@@ -1,10 +1,10 @@
-//! Granite 3 and 4 (IBM, 2024 and 2025): Llama's layers with four multipliers. Some have experts,
-//! and the hybrids have Mamba 2 in place of most attention.
+//! Granite 3 and 4 (IBM, 2024 and 2025): Llama's layers with four multipliers. Some are MoE models,
+//! and the hybrids have Mamba 2 in place of attention in most layers.
 
 use kiln_base::Result;
 use kiln_ir::Value;
 
-use crate::models::blocks::{Mixture, Rotary, SelfAttention};
+use crate::models::blocks::{MoeConfig, Rotary, SelfAttention};
 use crate::models::net::Net;
 
 pub fn granite(net: &mut Net) -> Result<()> {
@@ -15,13 +15,13 @@ pub fn granite(net: &mut Net) -> Result<()> {
         let h = net.map(h * residual)?;
         net.add(x, h)
     };
-    // Files use this key to say whether there are positions at all.
-    let rotates = net.source.get("rope.scaling.finetuned")?.unwrap_or(true);
-    if !rotates {
+    // Despite its name, this key says whether the model uses RoPE at all.
+    let has_rope = net.source.get("rope.scaling.finetuned")?.unwrap_or(true);
+    if !has_rope {
         net.source.skip_keys("rope.");
     }
     let attention = SelfAttention {
-        rotary: rotates.then_some(Rotary::ADJACENT),
+        rotary: has_rope.then_some(Rotary::ADJACENT),
         ..SelfAttention::default()
     };
 
@@ -36,7 +36,7 @@ pub fn granite(net: &mut Net) -> Result<()> {
         let x = add(net, x, h)?;
 
         let h = net.rms_norm(x, "ffn_norm")?;
-        let h = net.dense_or_experts(h, Mixture::SOFTMAX)?;
+        let h = net.dense_or_experts(h, MoeConfig::SOFTMAX)?;
         add(net, x, h)
     })?;
     let x = net.rms_norm(x, "output_norm")?;

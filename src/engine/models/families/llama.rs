@@ -3,14 +3,14 @@
 
 use kiln_base::Result;
 
-use crate::models::blocks::{Mixture, Rotary, SelfAttention};
+use crate::models::blocks::{MoeConfig, Rotary, SelfAttention};
 use crate::models::net::Net;
 
 pub fn llama(net: &mut Net) -> Result<()> {
     decoder(net, Rotary::ADJACENT, 0)
 }
 
-/// Every fourth layer has no positions.
+/// Every fourth layer has no positional encoding (NoPE).
 pub fn smollm3(net: &mut Net) -> Result<()> {
     decoder(net, Rotary::ADJACENT, 4)
 }
@@ -19,14 +19,12 @@ pub fn phi3(net: &mut Net) -> Result<()> {
     decoder(net, Rotary::HALVES, 0)
 }
 
-fn decoder(net: &mut Net, rotary: Rotary, unrotated_period: usize) -> Result<()> {
+fn decoder(net: &mut Net, rotary: Rotary, nope_period: usize) -> Result<()> {
     let x = net.embed()?;
     let x = net.layers(x, |net, x| {
-        let rotates = net
-            .source
-            .pattern("attention.rope_pattern", unrotated_period)?;
+        let has_rope = net.source.pattern("attention.rope_pattern", nope_period)?;
         let attention = SelfAttention {
-            rotary: rotates.then_some(rotary),
+            rotary: has_rope.then_some(rotary),
             window: net.window(0, 0)?,
             temperature: net.temperature()?,
             ..SelfAttention::default()
@@ -36,7 +34,7 @@ fn decoder(net: &mut Net, rotary: Rotary, unrotated_period: usize) -> Result<()>
         let x = net.add(x, h)?;
 
         let h = net.rms_norm(x, "ffn_norm")?;
-        let h = net.dense_or_experts(h, Mixture::SOFTMAX)?;
+        let h = net.dense_or_experts(h, MoeConfig::SOFTMAX)?;
         net.add(x, h)
     })?;
     let x = net.rms_norm(x, "output_norm")?;

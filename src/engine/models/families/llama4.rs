@@ -1,22 +1,24 @@
-//! Llama 4 (Meta, 2025). Three layers in four attend within chunks, with RoPE. The fourth sees
-//! everything, with no positions but a temperature that grows with them.
+//! Llama 4 (Meta, 2025). Three layers in four use chunked attention with RoPE. The fourth attends
+//! globally with no positional encoding (NoPE), and scales its queries by a factor that grows with
+//! the position.
 
 use kiln_base::Result;
 use kiln_ir::{Gating, Window};
 
-use crate::models::blocks::{Mixture, QkNorm, Rotary, SelfAttention, Temperature};
+use crate::models::blocks::{MoeConfig, QkNorm, Rotary, SelfAttention, Temperature};
 use crate::models::net::Net;
 
-/// The published size of a chunk and period of the temperature, which files leave out.
+/// The published size of an attention chunk and period of the temperature, which GGUF files do not
+/// record.
 const CHUNK: usize = 8192;
-/// Maverick has this many experts and no QK norm. Only Ollama's files say so with a key.
+/// Maverick has this many experts, and no QK norm. Only Ollama's files have a key for the latter.
 const MAVERICK_EXPERTS: usize = 128;
 
-const MIXTURE: Mixture = Mixture {
+const MOE: MoeConfig = MoeConfig {
     gating: Gating::Sigmoid,
     normalize: false,
-    weights_input: true,
-    ..Mixture::SOFTMAX
+    weight_before_ffn: true,
+    ..MoeConfig::SOFTMAX
 };
 
 pub fn llama4(net: &mut Net) -> Result<()> {
@@ -27,7 +29,7 @@ pub fn llama4(net: &mut Net) -> Result<()> {
         let x = net.add(x, h)?;
 
         let h = net.rms_norm(x, "ffn_norm")?;
-        let h = net.dense_or_experts(h, MIXTURE)?;
+        let h = net.dense_or_experts(h, MOE)?;
         net.add(x, h)
     })?;
     let x = net.rms_norm(x, "output_norm")?;
@@ -53,7 +55,8 @@ fn attention(net: &Net) -> Result<SelfAttention> {
             attention.window = Window::Chunked(chunk);
         }
         if has_norm {
-            // The model normalises after rotating, which keeps a head's length.
+            // The reference normalises after RoPE. The two commute, as RoPE preserves a head's
+            // length.
             attention.qk_norm = QkNorm::Unweighted;
         }
     } else {

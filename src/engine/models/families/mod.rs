@@ -1,4 +1,4 @@
-//! The families of models, by their values of `general.architecture`.
+//! The model families, by their values of `general.architecture`.
 
 mod bert;
 mod cohere;
@@ -25,9 +25,9 @@ use kiln_base::{Error, Result, quoted};
 
 use super::net::Net;
 
-type Lower = fn(&mut Net) -> Result<()>;
+type BuildGraph = fn(&mut Net) -> Result<()>;
 
-const DECODERS: &[(&str, Lower)] = &[
+const DECODERS: &[(&str, BuildGraph)] = &[
     ("cohere2", cohere::cohere2),
     ("command-r", cohere::command_r),
     ("dbrx", dbrx::dbrx),
@@ -67,17 +67,17 @@ const DECODERS: &[(&str, Lower)] = &[
     ("starcoder2", gpt2::starcoder2),
 ];
 
-/// Their attention looks both ways, unless a file says otherwise.
-const ENCODERS: &[(&str, Lower)] = &[
+/// The architectures whose attention is bidirectional, unless a file says otherwise.
+const ENCODERS: &[(&str, BuildGraph)] = &[
     ("bert", bert::bert),
     ("gemma-embedding", gemma::gemma3),
     ("nomic-bert", bert::nomic_bert),
 ];
 
-pub fn find(architecture: &str) -> Result<Lower> {
+pub fn find(architecture: &str) -> Result<BuildGraph> {
     let all = || DECODERS.iter().chain(ENCODERS);
     let found = all().find(|(name, _)| *name == architecture);
-    found.map(|(_, lower)| *lower).ok_or_else(|| {
+    found.map(|(_, build)| *build).ok_or_else(|| {
         let known: Vec<_> = all().map(|(name, _)| *name).collect();
         Error::Unsupported(format!(
             "the architecture {} is not supported; use a model of one of these: {}",

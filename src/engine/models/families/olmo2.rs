@@ -1,5 +1,5 @@
-//! OLMo 2 (Team OLMo, 2024), which normalises each block's result and not its input; and OLMo 3,
-//! which adds a window in three layers of four.
+//! OLMo 2 (Team OLMo, 2024), which normalises each block's output and not its input; and OLMo 3,
+//! which adds a sliding window in three layers of four.
 
 use kiln_base::Result;
 use kiln_ir::Unary;

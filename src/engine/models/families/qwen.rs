@@ -1,24 +1,24 @@
-//! Qwen 2 (Yang et al., 2024) and Qwen 3 (Yang et al., 2025), dense or with experts.
+//! Qwen 2 (Yang et al., 2024) and Qwen 3 (Yang et al., 2025), dense or MoE.
 
 use kiln_base::Result;
 use kiln_ir::NormKind;
 
-use crate::models::blocks::{Mixture, QkNorm, Rotary, SelfAttention};
+use crate::models::blocks::{MoeConfig, QkNorm, Rotary, SelfAttention};
 use crate::models::net::Net;
 
 pub fn qwen2(net: &mut Net) -> Result<()> {
-    let mixture = Mixture {
+    let moe = MoeConfig {
         normalize: false,
-        ..Mixture::SOFTMAX
+        ..MoeConfig::SOFTMAX
     };
-    decoder(net, QkNorm::None, mixture)
+    decoder(net, QkNorm::None, moe)
 }
 
 pub fn qwen3(net: &mut Net) -> Result<()> {
-    decoder(net, QkNorm::Heads(NormKind::Rms), Mixture::SOFTMAX)
+    decoder(net, QkNorm::Heads(NormKind::Rms), MoeConfig::SOFTMAX)
 }
 
-fn decoder(net: &mut Net, qk_norm: QkNorm, mixture: Mixture) -> Result<()> {
+fn decoder(net: &mut Net, qk_norm: QkNorm, moe: MoeConfig) -> Result<()> {
     let attention = SelfAttention {
         qk_norm,
         ..SelfAttention::with(Rotary::HALVES)
@@ -30,7 +30,7 @@ fn decoder(net: &mut Net, qk_norm: QkNorm, mixture: Mixture) -> Result<()> {
         let x = net.add(x, h)?;
 
         let h = net.rms_norm(x, "ffn_norm")?;
-        let h = net.dense_or_experts(h, mixture)?;
+        let h = net.dense_or_experts(h, moe)?;
         net.add(x, h)
     })?;
     let x = net.rms_norm(x, "output_norm")?;

@@ -4,14 +4,14 @@
 use kiln_base::Result;
 use kiln_ir::NormKind;
 
-use crate::models::blocks::{HeadOrder, Mixture, QkNorm, Rotary, SelfAttention};
+use crate::models::blocks::{HeadOrder, MoeConfig, QkNorm, Rotary, SelfAttention};
 use crate::models::net::Net;
 
 pub fn qwen3_next(net: &mut Net) -> Result<()> {
     decoder(net, HeadOrder::Grouped)
 }
 
-/// The same model, but its files have the value heads in another order.
+/// Qwen 3.5 has the same architecture, but its files store the value heads in another order.
 pub fn qwen35(net: &mut Net) -> Result<()> {
     decoder(net, HeadOrder::Cyclic)
 }
@@ -37,7 +37,7 @@ fn decoder(net: &mut Net, order: HeadOrder) -> Result<()> {
         let x = net.add(x, h)?;
 
         let h = net.rms_norm(x, "post_attention_norm")?;
-        let h = net.dense_or_experts(h, Mixture::SOFTMAX)?;
+        let h = net.dense_or_experts(h, MoeConfig::SOFTMAX)?;
         net.add(x, h)
     })?;
     let x = net.rms_norm(x, "output_norm")?;
