@@ -10,12 +10,12 @@ use kiln_backend::{
 use kiln_base::{Cause, Result};
 use kiln_ir::{Graph, OutputSet, Value, Weight};
 
-use crate::kernels::{self, Context, Kernel, Loader, ProgramMemory};
+use crate::kernels::{self, Kernel, KernelLoader, ProgramMemory, StepContext};
 use crate::memory::Scratch;
 use crate::options::CpuOptions;
 use crate::packed::{Packed, PackedCache};
-use crate::pool::Pool;
-use crate::state::State;
+use crate::pool::ThreadPool;
+use crate::state::StateMemory;
 use crate::values::Values;
 
 pub struct Cpu {
@@ -25,7 +25,7 @@ pub struct Cpu {
     pub(crate) kernels: Vec<NodeKernel>,
     memory: ProgramMemory,
     /// Shared with the other graphs on the device, which take turns at it.
-    pool: Arc<Mutex<Pool>>,
+    pool: Arc<Mutex<ThreadPool>>,
     /// What a kernel's threads share between its phases.
     staging: Scratch,
     /// The step whose inputs are in their buffers.
@@ -47,14 +47,14 @@ pub struct NodeKernel {
 }
 
 /// The pool reports a kernel's panic itself, on every later use.
-fn lock(pool: &Mutex<Pool>) -> MutexGuard<'_, Pool> {
+fn lock(pool: &Mutex<ThreadPool>) -> MutexGuard<'_, ThreadPool> {
     pool.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Cpu {
     pub(crate) fn load(
         options: CpuOptions,
-        (pool, cache): (Arc<Mutex<Pool>>, &PackedCache),
+        (pool, cache): (Arc<Mutex<ThreadPool>>, &PackedCache),
         program: &Program,
         weights: &Weights,
         capacity: &Capacity,
@@ -68,10 +68,10 @@ impl Cpu {
         let mut memory = ProgramMemory {
             values: Values::new(program, weights, capacity)?,
             packed: Packed::new(program, weights, packing, cache, &mut threads),
-            state: State::new(program, capacity),
+            state: StateMemory::new(program, capacity),
         };
         drop(threads);
-        let mut loader = Loader {
+        let mut loader = KernelLoader {
             graph,
             model: &mut memory,
         };
@@ -127,7 +127,7 @@ impl Cpu {
             1 => self.options.threads,
             _ => self.options.batch_threads,
         });
-        let cx = Context {
+        let cx = StepContext {
             values: &self.memory.values,
             state: &self.memory.state,
             packed: &self.memory.packed,

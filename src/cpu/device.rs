@@ -9,13 +9,13 @@ use kiln_ir::Graph;
 use crate::backend::Cpu;
 use crate::options::CpuOptions;
 use crate::packed::PackedCache;
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 
 pub struct CpuDevice {
     options: CpuOptions,
     /// The threads start with the first graph and end with the last, so a model that is wholly on
     /// a GPU has none.
-    pool: Mutex<Weak<Mutex<Pool>>>,
+    pool: Mutex<Weak<Mutex<ThreadPool>>>,
     weights: PackedCache,
 }
 
@@ -48,13 +48,13 @@ impl CpuDevice {
         self.weights.resident_bytes(weights, graph)
     }
 
-    fn pool(&self) -> Result<Arc<Mutex<Pool>>> {
+    fn pool(&self) -> Result<Arc<Mutex<ThreadPool>>> {
         let mut known = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(pool) = known.upgrade() {
             return Ok(pool);
         }
         let threads = self.options.threads.max(self.options.batch_threads);
-        let pool = Arc::new(Mutex::new(Pool::new(threads)?));
+        let pool = Arc::new(Mutex::new(ThreadPool::new(threads)?));
         *known = Arc::downgrade(&pool);
         Ok(pool)
     }

@@ -5,9 +5,9 @@ use std::str::FromStr;
 use kiln_base::Result;
 use kiln_ir::Node;
 
-use super::kernels::{Kernel, Loader};
+use super::kernels::{Kernel, KernelLoader};
 use super::peak;
-use super::pool::Pool;
+use super::pool::ThreadPool;
 use super::simd::{self, Simd};
 
 /// An instruction set that this processor has.
@@ -16,9 +16,9 @@ pub struct InstructionSet {
     name: &'static str,
     pub(super) lanes: usize,
     /// Makes the kernel of a node.
-    pub(super) kernel: fn(&mut Loader, &Node) -> Result<Box<dyn Kernel>>,
+    pub(super) kernel: fn(&mut KernelLoader, &Node) -> Result<Box<dyn Kernel>>,
     /// The bytes and the multiply-adds that a pool manages in a second.
-    pub(super) measure: fn(&mut Pool) -> Result<(f64, f64)>,
+    pub(super) measure: fn(&mut ThreadPool) -> Result<(f64, f64)>,
 }
 
 macro_rules! tier {

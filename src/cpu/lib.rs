@@ -26,5 +26,5 @@ pub use device::CpuDevice;
 pub use instruction_set::InstructionSet;
 pub use memory::Scratch;
 pub use options::CpuOptions;
-pub use pool::Pool;
+pub use pool::ThreadPool;
 pub use watch::Watcher;

@@ -13,7 +13,7 @@ use kiln_formats::quant::{Layout, Row};
 use kiln_ir::{Op, Value, Weight};
 
 use super::memory::Region;
-use super::pool::Pool;
+use super::pool::ThreadPool;
 
 /// A copy has to leave this much for activations and the first pages of the cache.
 const HEADROOM: usize = 128 << 20;
@@ -31,12 +31,12 @@ pub type PackedCache = WeightCache<(), PackedCopy>;
 
 pub struct Packed {
     weights: Weights,
-    matrices: HashMap<Value, Matrix>,
+    matrices: HashMap<Value, PackedMatrix>,
 }
 
 /// A stack of matrices, each padded to whole strips.
 #[derive(Clone)]
-pub struct Matrix {
+pub struct PackedMatrix {
     pub layout: Layout,
     strip_bytes: usize,
     weight: Weight,
@@ -47,12 +47,12 @@ pub struct Matrix {
 }
 
 /// Where a matrix's strips come from.
-pub struct Source<'a> {
-    matrix: &'a Matrix,
-    from: Origin<'a>,
+pub struct StripSource<'a> {
+    matrix: &'a PackedMatrix,
+    from: StripOrigin<'a>,
 }
 
-enum Origin<'a> {
+enum StripOrigin<'a> {
     Copy(&'a [u8]),
     Mapping(&'a [u8]),
     Rows(Stored<'a>),
@@ -64,7 +64,7 @@ impl Packed {
         weights: &Weights,
         (lanes, may_copy): (usize, bool),
         cache: &PackedCache,
-        pool: &mut Pool,
+        pool: &mut ThreadPool,
     ) -> Self {
         let (graph, nodes) = (&program.graph, program.nodes().map(|(_, node)| node));
         let products = nodes.filter(|node| matches!(node.op, Op::MatMul(_)));
@@ -75,7 +75,7 @@ impl Packed {
                 let stored = weights.matrix(weight);
                 let encoding = stored.format.encoding;
                 let layout = Layout { encoding, lanes };
-                let matrix = Matrix {
+                let matrix = PackedMatrix {
                     layout,
                     strip_bytes: layout.strip_bytes(weight.cols),
                     weight: weight.clone(),
@@ -114,27 +114,27 @@ impl Packed {
     }
 
     /// `None` unless a product reads this weight.
-    pub fn matrix(&self, weight: Value) -> Option<&Matrix> {
+    pub fn matrix(&self, weight: Value) -> Option<&PackedMatrix> {
         self.matrices.get(&weight)
     }
 
-    pub fn source<'a>(&'a self, matrix: &'a Matrix) -> Source<'a> {
+    pub fn source<'a>(&'a self, matrix: &'a PackedMatrix) -> StripSource<'a> {
         let from = match matrix.resident.as_deref() {
-            Some(Resident { copy, .. }) => Origin::Copy(&copy.region.get()[copy.start..]),
+            Some(Resident { copy, .. }) => StripOrigin::Copy(&copy.region.get()[copy.start..]),
             None => {
                 let stored = self.weights.matrix(&matrix.weight);
                 let strips = stored.strips(matrix.layout.lanes);
-                strips.map_or(Origin::Rows(stored), Origin::Mapping)
+                strips.map_or(StripOrigin::Rows(stored), StripOrigin::Mapping)
             }
         };
-        Source { matrix, from }
+        StripSource { matrix, from }
     }
 
     pub fn strips(&self, weight: &Weight) -> Option<Strips<'_>> {
         let matrix = self.matrices.values().find(|it| it.weight == *weight)?;
         let bytes = match self.source(matrix).from {
-            Origin::Copy(bytes) => bytes,
-            Origin::Mapping(bytes) if matrix.weight.view.is_none() => bytes,
+            StripOrigin::Copy(bytes) => bytes,
+            StripOrigin::Mapping(bytes) if matrix.weight.view.is_none() => bytes,
             _ => return None,
         };
         let layout = matrix.layout;
@@ -143,23 +143,24 @@ impl Packed {
 
     /// Whether some weights are repacked for every use.
     pub fn is_repacking(&self) -> bool {
-        (self.matrices.values()).any(|matrix| matches!(self.source(matrix).from, Origin::Rows(_)))
+        (self.matrices.values())
+            .any(|matrix| matches!(self.source(matrix).from, StripOrigin::Rows(_)))
     }
 
     /// A row of a table. One that is also multiplied is read from the copy, so that the file's
     /// pages need not come back.
     pub fn row<'a>(&'a self, value: Value, table: &'a Weight, row: usize) -> Row<'a> {
         match self.matrix(value).map(|matrix| self.source(matrix)) {
-            Some(Source {
+            Some(StripSource {
                 matrix,
-                from: Origin::Copy(bytes),
+                from: StripOrigin::Copy(bytes),
             }) => matrix.layout.row(bytes, table.cols, row),
             _ => self.weights.matrix(table).row(0, row),
         }
     }
 }
 
-impl Matrix {
+impl PackedMatrix {
     /// Of one matrix of the stack.
     pub fn bytes(&self) -> usize {
         self.strips * self.strip_bytes
@@ -170,7 +171,7 @@ impl Matrix {
         self.layout.pack_strip(stored.format, rows, zeroed);
     }
 
-    fn copy(&self, weights: &Weights, to: &Region, start: usize, pool: &mut Pool) {
+    fn copy(&self, weights: &Weights, to: &Region, start: usize, pool: &mut ThreadPool) {
         let (stored, to, bytes) = (weights.matrix(&self.weight), to.shared(), self.strip_bytes);
         let (count, piece) = (self.weight.stack * self.strips, PIECE_BYTES.div_ceil(bytes));
         for first in (0..count).step_by(piece) {
@@ -185,11 +186,11 @@ impl Matrix {
     }
 }
 
-impl Source<'_> {
+impl StripSource<'_> {
     /// The bytes in which [`Self::strip`] repacks a strip, if it has to.
     pub fn room(&self) -> usize {
         match self.from {
-            Origin::Rows(_) => self.matrix.strip_bytes,
+            StripOrigin::Rows(_) => self.matrix.strip_bytes,
             _ => 0,
         }
     }
@@ -203,15 +204,15 @@ impl Source<'_> {
     ) -> &'a [u8] {
         let (matrix, size) = (self.matrix, self.matrix.strip_bytes);
         match &self.from {
-            Origin::Copy(bytes) => {
+            StripOrigin::Copy(bytes) => {
                 &bytes[(index_in_stack * matrix.strips + strip) * size..][..size]
             }
-            Origin::Mapping(bytes) => {
+            StripOrigin::Mapping(bytes) => {
                 let lanes = matrix.layout.lanes;
                 let row = matrix.weight.source_row(index_in_stack, strip * lanes);
                 &bytes[row / lanes * size..][..size]
             }
-            Origin::Rows(stored) => {
+            StripOrigin::Rows(stored) => {
                 room.fill(0);
                 matrix.pack(stored, index_in_stack, strip, room);
                 room

@@ -7,23 +7,23 @@ use kiln_base::Result;
 use kiln_ir::{Graph, Op, PAGE, Step, Type, Value};
 
 use super::cache::CacheLayout;
-use super::pages::Pages;
+use super::pages::PageArena;
 
-pub struct State {
+pub struct StateMemory {
     /// For each value that declares a cache.
     layouts: HashMap<Value, CacheLayout>,
     /// A piece is one page of all the caches in a group.
-    pub groups: Vec<Pages>,
+    pub groups: Vec<PageArena>,
     /// A piece is one slot of every recurrent layer.
-    pub slots: Pages,
+    pub slots: PageArena,
     /// A checksum of which of the model's states are here, and how each is stored.
     signature: u32,
 }
 
-impl State {
+impl StateMemory {
     pub fn new(program: &Program, capacity: &Capacity) -> Self {
         let (graph, windows) = (&program.graph, program.graph.cache_groups());
-        let mut groups: Vec<_> = windows.iter().map(|_| Pages::default()).collect();
+        let mut groups: Vec<_> = windows.iter().map(|_| PageArena::default()).collect();
         let (mut layouts, mut signature) = (HashMap::new(), crc32fast::Hasher::new());
         let is_state = |op: &Op| matches!(op, Op::Cache(_) | Op::Slot(_));
         let states =
@@ -51,7 +51,7 @@ impl State {
         Self {
             layouts,
             groups,
-            slots: Pages::default(),
+            slots: PageArena::default(),
             signature: signature.finalize(),
         }
     }
@@ -73,7 +73,7 @@ impl State {
         Ok(())
     }
 
-    pub fn find(&mut self, place: Place) -> (&mut Pages, usize) {
+    pub fn find(&mut self, place: Place) -> (&mut PageArena, usize) {
         match place {
             Place::Page { group, page } => (&mut self.groups[group], page as usize),
             Place::Slot(slot) => (&mut self.slots, slot),

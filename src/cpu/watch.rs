@@ -3,9 +3,9 @@
 use kiln_ir::{Dim, Op, Stack, Value, Weight};
 
 use super::backend::{Cpu, NodeKernel};
-use super::kernels::{Context, Kernel};
+use super::kernels::{Kernel, StepContext};
 use super::memory::Scratch;
-use super::pool::Pool;
+use super::pool::ThreadPool;
 
 /// Takes the index of a matrix in its stack, and a vector that it is about to multiply.
 pub type Watcher = Box<dyn FnMut(usize, &[f32]) + Send>;
@@ -56,7 +56,7 @@ struct Observer {
 }
 
 impl Kernel for Observer {
-    fn run(&mut self, cx: &Context, _: &mut Pool, _: &mut Scratch) {
+    fn run(&mut self, cx: &StepContext, _: &mut ThreadPool, _: &mut Scratch) {
         let [inputs, results] = [self.counts.0, self.counts.1].map(|dim| dim.at(cx.step.bounds()));
         for row in 0..results {
             let x = cx.values.row(self.x, row / (results / inputs));

@@ -8,8 +8,8 @@ use wgpu::{Backends, CooperativeScalarType, DeviceType, Features};
 
 use super::adapter_cache::AdapterCache;
 use super::native;
-use super::target::{Class, Matrices, Target};
-use super::tiers::{Switches, Tier, Tiers};
+use super::target::{Class, GpuTarget, Matrices};
+use super::tiers::{Tier, TierChoice, Tiers};
 
 #[derive(Clone, Debug)]
 pub struct Adapter {
@@ -99,13 +99,13 @@ impl Adapter {
         }
     }
 
-    pub fn switched(self, switches: Switches) -> Result<Self> {
+    pub fn switched(self, switches: TierChoice) -> Result<Self> {
         let possible = self.possible_tiers();
         let tiers = match switches {
-            Switches::Auto => self.tiers,
-            Switches::Without(tiers) => self.tiers.without(tiers.iter()),
-            Switches::Only(tiers) => tiers,
-            Switches::All => possible,
+            TierChoice::Auto => self.tiers,
+            TierChoice::Without(tiers) => self.tiers.without(tiers.iter()),
+            TierChoice::Only(tiers) => tiers,
+            TierChoice::All => possible,
         };
         match tiers.iter().find(|&tier| !possible.has(tier)) {
             None => Ok(Self { tiers, ..self }),
@@ -212,7 +212,7 @@ impl Adapter {
         self.fullest_target().tiers()
     }
 
-    fn fullest_target(&self) -> Target {
+    fn fullest_target(&self) -> GpuTarget {
         let (info, features) = (self.raw.get_info(), self.offered);
         // Metal reports the range of every GPU that a Mac has ever had.
         let (narrowest, widest) = match self.class() {
@@ -232,7 +232,7 @@ impl Adapter {
         let is_broken = info.driver == "llvmpipe" && widest != 8;
         let can_cooperate =
             !is_broken && features.contains(MATRICES | Features::SUBGROUP | Features::SHADER_F16);
-        Target {
+        GpuTarget {
             subgroups: (features.contains(Features::SUBGROUP)).then_some(narrowest as usize),
             has_f16: features.contains(Features::SHADER_F16),
             has_int8: true,
@@ -240,11 +240,11 @@ impl Adapter {
                 size,
                 subgroup: widest as usize,
             }),
-            ..Target::new(self.class(), &self.limits)
+            ..GpuTarget::new(self.class(), &self.limits)
         }
     }
 
-    pub(super) fn target(&self) -> Target {
+    pub(super) fn target(&self) -> GpuTarget {
         self.fullest_target().keeping(self.tiers)
     }
 

@@ -11,12 +11,12 @@ use kiln_base::Result;
 use kiln_ir::{Bounds, Graph, OutputSet, Rows, Sequence, Value};
 
 use super::adapter::Adapter;
-use super::blueprint::{BufferId, Extent, MAX_TOP_K, StreamedWeight, TopK, TuningKey};
+use super::blueprint::{BufferId, MAX_TOP_K, StepExtent, StreamedWeight, TopK, TuningKey};
 use super::commands::{CommandList, DispatchTable};
-use super::device::Device;
+use super::device::DeviceHandle;
 use super::peak;
 use super::records::{FIRST_GROUP, FIRST_RECORD, RecordWriter, SERIAL, UNIFORM_BYTES};
-use super::schedule::MOST_GEMV_TOKENS;
+use super::schedule::MAX_GEMV_TOKENS;
 use super::staging::{StagingBuffers, Transfer};
 use super::state::StateStore;
 use super::timer::GpuTimer;
@@ -26,7 +26,7 @@ pub struct Gpu {
     pub(super) adapter: Adapter,
     pub(super) graph: Graph,
     pub(super) limits: StepLimits,
-    pub(super) device: Device,
+    pub(super) device: DeviceHandle,
     pub(super) table: DispatchTable,
     pub(super) staging: StagingBuffers,
     pub(super) states: StateStore,
@@ -90,12 +90,12 @@ struct Fetch {
 }
 
 impl StepShape {
-    fn extent(&self, split_rows: usize) -> Extent<'_> {
+    fn extent(&self, split_rows: usize) -> StepExtent<'_> {
         let bounds = Bounds {
             tokens: self.sequences.last().map_or(0, |last| last.rows.end),
             outputs: self.outputs,
         };
-        Extent::new(bounds, &self.sequences, self.top_k, split_rows)
+        StepExtent::new(bounds, &self.sequences, self.top_k, split_rows)
     }
 
     /// One more token of each sequence, if each is being sampled and has room.
@@ -258,7 +258,7 @@ impl Gpu {
         )?;
         let is_first = !std::mem::replace(&mut self.shape.is_sent, true);
 
-        let is_prefill = self.shape.extent(self.split_rows).bounds.tokens > MOST_GEMV_TOKENS;
+        let is_prefill = self.shape.extent(self.split_rows).bounds.tokens > MAX_GEMV_TOKENS;
         let budget = if is_prefill {
             self.submission_work
         } else {

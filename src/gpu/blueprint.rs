@@ -5,8 +5,8 @@ use std::ops::Range;
 use kiln_backend::Footprint;
 use kiln_ir::{Bounds, PAGE, Sequence, Value};
 
-use super::matrix::{Matrix, Shard};
-use super::wgsl::Source;
+use super::matrix::{GpuMatrix, WeightShard};
+use super::wgsl::WgslSource;
 
 /// The most numbers of a row that the device picks out, and the threads that do it.
 pub const MAX_TOP_K: usize = 256;
@@ -19,7 +19,7 @@ pub struct Blueprint {
     pub bounds: Bounds,
     pub buffers: Vec<Buffer>,
     /// Each distinct one once.
-    pub modules: Vec<Module>,
+    pub modules: Vec<ShaderModule>,
     /// In order. Those of every variant of a kernel are here, and a step skips the others.
     pub dispatches: Vec<Dispatch>,
     /// Empty unless every candidate was lowered.
@@ -85,17 +85,17 @@ pub enum Contents {
     Values(usize),
     /// Written in each step before it is read.
     Scratch,
-    State(State),
+    State(StateBuffer),
     /// The parameters of a dispatch, each padded to [`Contents::VECTOR_STEP`] numbers.
     Vectors(Vec<Value>),
-    Weights(Box<Matrix>, Shard),
+    Weights(Box<GpuMatrix>, WeightShard),
     /// One of these at a time.
     Streamed(Vec<StreamedWeight>),
 }
 
 /// Some pages of a cache, or the slots of a recurrent layer.
 #[derive(Clone)]
-pub struct State {
+pub struct StateBuffer {
     /// The cache group of pages.
     pub group: Option<usize>,
     pub places: Range<usize>,
@@ -106,8 +106,8 @@ pub struct State {
 /// Weights that live on the host, and come to the device just before their node runs.
 pub struct StreamedWeight {
     pub node: usize,
-    pub matrix: Matrix,
-    pub shard: Shard,
+    pub matrix: GpuMatrix,
+    pub shard: WeightShard,
 }
 
 impl Contents {
@@ -142,9 +142,9 @@ impl Size {
 }
 
 #[derive(Clone)]
-pub struct Module {
+pub struct ShaderModule {
     pub name: String,
-    pub source: Source,
+    pub source: WgslSource,
     /// For each storage binding, whether it is written. They follow the uniform at binding 0.
     pub writes: Vec<bool>,
 }
@@ -155,10 +155,10 @@ pub struct Dispatch {
     /// It runs only while this is chosen.
     pub candidate: Option<Candidate>,
     pub buffers: Vec<BufferId>,
-    pub grid: Grid,
+    pub grid: GridFn,
 }
 
-pub type Grid = Box<dyn Fn(&Extent) -> Launch + Send>;
+pub type GridFn = Box<dyn Fn(&StepExtent) -> Launch + Send>;
 
 /// What a dispatch comes to in one step.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -172,7 +172,7 @@ pub struct Launch {
 }
 
 /// The sizes of a step that decide which kernels run, and on what grids.
-pub struct Extent<'a> {
+pub struct StepExtent<'a> {
     pub bounds: Bounds,
     pub sequences: &'a [Sequence],
     /// How many numbers of each output to pick out, if any.
@@ -183,7 +183,7 @@ pub struct Extent<'a> {
     pub splits: usize,
 }
 
-impl<'a> Extent<'a> {
+impl<'a> StepExtent<'a> {
     pub fn new(bounds: Bounds, sequences: &'a [Sequence], top_k: usize, split_rows: usize) -> Self {
         /// Up to here a merge, which is a dispatch, costs more than splitting saves.
         const MOST_UNSPLIT_PAGES: usize = 2;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use kiln_ir::OutputSet;
 
-use super::blueprint::{Candidate, Extent, Grid, Launch};
+use super::blueprint::{Candidate, GridFn, Launch, StepExtent};
 use super::staging::{StagingBuffers, Transfer};
 use super::timer::GpuTimer;
 
@@ -25,7 +25,7 @@ pub struct BoundDispatch {
     pub candidate: Option<Candidate>,
     pub pipeline: wgpu::ComputePipeline,
     pub bindings: wgpu::BindGroup,
-    pub grid: Grid,
+    pub grid: GridFn,
 }
 
 /// What one submission does.
@@ -50,7 +50,7 @@ impl DispatchTable {
         &self,
         nodes: Range<usize>,
         wanted: OutputSet,
-        extent: &Extent,
+        extent: &StepExtent,
     ) -> Vec<(usize, Launch)> {
         let [first, end] = [nodes.start, nodes.end]
             .map(|node| (self.dispatches).partition_point(|dispatch| dispatch.node < node));

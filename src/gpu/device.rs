@@ -11,9 +11,9 @@ use wgpu::wgt::PollType;
 
 use super::adapter::Adapter;
 use super::adapter_cache::AdapterCache;
-use super::blueprint::Module;
-use super::fault::{self, Fault, FirstFault, Watch};
-use super::matrix::{RowOrder, Shard};
+use super::blueprint::ShaderModule;
+use super::fault::{self, ErrorScope, FirstFault, GpuFault};
+use super::matrix::{RowOrder, WeightShard};
 use super::records::UNIFORM_BYTES;
 
 /// What all the graphs on one wgpu device share.
@@ -22,11 +22,11 @@ pub struct Connection {
     queue: wgpu::Queue,
     /// What went wrong outside any error scope, such as the loss of the device.
     fault: FirstFault,
-    pub weights: WeightCache<(RowOrder, Shard), wgpu::Buffer>,
+    pub weights: WeightCache<(RowOrder, WeightShard), wgpu::Buffer>,
 }
 
 /// One graph's use of a [`Connection`].
-pub struct Device {
+pub struct DeviceHandle {
     pub raw: wgpu::Device,
     pub queue: wgpu::Queue,
     pub connection: Arc<Connection>,
@@ -65,7 +65,7 @@ impl Connection {
     }
 }
 
-impl Device {
+impl DeviceHandle {
     /// Opens a connection that nothing else uses.
     pub fn open(adapter: &Adapter, needs: String) -> Result<Self> {
         Ok(Self::on(Connection::open(adapter)?, adapter, needs))
@@ -90,8 +90,8 @@ impl Device {
     /// Catches the errors of this thread's calls, for [`Self::check`] to see once it is dropped.
     /// An external device keeps its owner's handlers, so every use of it has to be under one of these.
     #[must_use]
-    pub fn watch(&self) -> Option<Watch> {
-        (self.is_external || self.is_loading).then(|| Watch::new(&self.raw, &self.fault))
+    pub fn watch(&self) -> Option<ErrorScope> {
+        (self.is_external || self.is_loading).then(|| ErrorScope::new(&self.raw, &self.fault))
     }
 
     /// Runs `work` under [`Self::watch`]. The device's fault is the cause of any error of its own.
@@ -112,20 +112,20 @@ impl Device {
         let lost = || {
             self.connection
                 .fault
-                .get_or_init(|| Fault::Lost(one_line(reason)))
+                .get_or_init(|| GpuFault::Lost(one_line(reason)))
         };
         self.error(self.fault.get().unwrap_or_else(lost))
     }
 
-    fn error(&self, fault: &Fault) -> Error {
+    fn error(&self, fault: &GpuFault) -> Error {
         let (gpu, needs, while_loading) = (self.name.clone(), self.needs.clone(), self.is_loading);
         Error::from(match fault {
-            Fault::OutOfMemory => Cause::GpuOutOfMemory {
+            GpuFault::OutOfMemory => Cause::GpuOutOfMemory {
                 gpu,
                 needs,
                 while_loading,
             },
-            Fault::Lost(reason) => Cause::GpuLost {
+            GpuFault::Lost(reason) => Cause::GpuLost {
                 gpu,
                 reason: if reason.is_empty() {
                     "no reason given"
@@ -136,7 +136,7 @@ impl Device {
                 needs,
                 while_loading,
             },
-            Fault::Refused(reason) => Cause::GpuRefused {
+            GpuFault::Refused(reason) => Cause::GpuRefused {
                 gpu,
                 reason: reason.clone(),
             },
@@ -200,7 +200,7 @@ impl Device {
     /// Compiles on all cores, through the pipeline cache in `stored` where wgpu has such caches.
     pub fn pipelines(
         &self,
-        modules: &[Module],
+        modules: &[ShaderModule],
         stored: Option<&AdapterCache>,
     ) -> Result<Vec<Pipeline>> {
         let stored =
@@ -263,7 +263,7 @@ impl Device {
         Ok(())
     }
 
-    fn pipeline(&self, module: &Module, cache: Option<&wgpu::PipelineCache>) -> Pipeline {
+    fn pipeline(&self, module: &ShaderModule, cache: Option<&wgpu::PipelineCache>) -> Pipeline {
         let label = Some(&module.name[..]);
         let uniform = (wgpu::BufferBindingType::Uniform, UNIFORM_BYTES);
         let storage = |&is_written: &bool| {
@@ -293,7 +293,7 @@ impl Device {
         let source = wgpu::ShaderSource::Wgsl(module.source.render().into());
         let descriptor = wgpu::ShaderModuleDescriptor { label, source };
         let checks = wgpu::ShaderRuntimeChecks::all(self.is_checked);
-        // SAFETY: a `Module` is only ever generated from Kiln's templates, for a graph that the
+        // SAFETY: a `ShaderModule` is only ever generated from Kiln's templates, for a graph that the
         // typing rules accept. Its loops are bounded by those types and by a step's counts, none of
         // its divisors is zero, and its indices stay within buffers sized from the same types,
         // given a `CheckedStep`.
@@ -327,7 +327,7 @@ fn request(adapter: &Adapter) -> Result<(wgpu::Device, wgpu::Queue)> {
     let request = adapter.raw.request_device(&wgpu::DeviceDescriptor {
         required_features: adapter.features(),
         // SAFETY: the one experimental feature is cooperative matrices. Their shape is one that
-        // the adapter lists, and shaders/gemm_matrices.wgsl uses them in whole subgroups.
+        // the adapter lists, and shaders/gemm_coop_matrices.wgsl uses them in whole subgroups.
         experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
         required_limits: adapter.limits.clone(),
         // Everything is allocated once, so large spare blocks would only be wasted.

@@ -5,22 +5,22 @@ use std::sync::{Arc, OnceLock};
 use kiln_base::one_line;
 use wgpu::{ErrorFilter, ErrorScopeGuard};
 
-pub enum Fault {
+pub enum GpuFault {
     OutOfMemory,
     Lost(String),
     Refused(String),
 }
 
 /// The first thing that went wrong. Nothing that the device gives afterwards is trusted.
-pub type FirstFault = Arc<OnceLock<Fault>>;
+pub type FirstFault = Arc<OnceLock<GpuFault>>;
 
 /// Catches the errors of this thread's calls, and notes the first when it is dropped.
-pub struct Watch {
+pub struct ErrorScope {
     scopes: Vec<ErrorScopeGuard>,
     first: FirstFault,
 }
 
-impl From<wgpu::Error> for Fault {
+impl From<wgpu::Error> for GpuFault {
     fn from(error: wgpu::Error) -> Self {
         match error {
             wgpu::Error::OutOfMemory { .. } => Self::OutOfMemory,
@@ -36,11 +36,11 @@ pub fn catch_all(device: &wgpu::Device, first: &FirstFault) {
         on_error.get_or_init(|| error.into());
     }));
     device.set_device_lost_callback(move |_, message| {
-        on_loss.get_or_init(|| Fault::Lost(one_line(&message)));
+        on_loss.get_or_init(|| GpuFault::Lost(one_line(&message)));
     });
 }
 
-impl Watch {
+impl ErrorScope {
     pub fn new(device: &wgpu::Device, first: &FirstFault) -> Self {
         // Running out of memory causes the others, so its scope is the first to be asked.
         let kinds = [
@@ -55,7 +55,7 @@ impl Watch {
     }
 }
 
-impl Drop for Watch {
+impl Drop for ErrorScope {
     fn drop(&mut self) {
         while let Some(scope) = self.scopes.pop() {
             if let Some(error) = pollster::block_on(scope.pop()) {

@@ -1,6 +1,6 @@
 //! Runs a program on a GPU through wgpu. docs/gpu-backend.md has the overview.
 //!
-//! [`lower`] specialises the templates in `shaders/` for a program and a [`Target`], and gives a
+//! [`lower`] specialises the templates in `shaders/` for a program and a [`GpuTarget`], and gives a
 //! blueprint of buffers and dispatches; that needs no device. [`Gpu`] makes the blueprint real.
 //!
 //! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
@@ -38,5 +38,5 @@ pub use check::Check;
 pub use load::{GpuDevice, GpuLoadOptions, Lowered};
 pub use offline::{Shader, kernels};
 pub use target::Class;
-pub use tiers::Switches;
-pub use tune::{Subject, Verdict, tune};
+pub use tiers::TierChoice;
+pub use tune::{TuningResult, TuningSubject, tune};

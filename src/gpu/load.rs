@@ -14,8 +14,8 @@ use super::adapter::Adapter;
 use super::backend::{Gpu, ValueLocation};
 use super::blueprint::{Blueprint, BufferId, Contents, Dispatch};
 use super::commands::{BoundDispatch, DispatchTable};
-use super::device::{Connection, Device};
-use super::lower::{self, Choice};
+use super::device::{Connection, DeviceHandle};
+use super::lower::{self, ScheduleChoice};
 use super::records::{RecordWriter, UNIFORM_BYTES};
 use super::schedule::SUBMISSION_WORK;
 use super::staging::StagingBuffers;
@@ -114,11 +114,11 @@ impl GpuDevice {
         if let Some(tuning) = (program.tuning.as_ref()).filter(|it| it.adapter == adapter.key()) {
             schedules.extend(tuning.schedules.clone());
         }
-        let options = lower::Options {
+        let options = lower::LowerOptions {
             target: &adapter.target(),
             choice: match options.has_every_candidate {
-                true => Choice::Every,
-                false => Choice::Tuned(&schedules),
+                true => ScheduleChoice::Every,
+                false => ScheduleChoice::Tuned(&schedules),
             },
             streamed: options.streamed,
         };
@@ -147,7 +147,7 @@ impl GpuDevice {
             blueprint,
         } = lowered;
         let (adapter, graph, footprint) = (&self.adapter, &program.graph, blueprint.footprint());
-        let device = Device::on(self.connection()?, adapter, footprint.to_string());
+        let device = DeviceHandle::on(self.connection()?, adapter, footprint.to_string());
         device.check()?;
         let watch = device.watch();
 
@@ -298,7 +298,7 @@ fn warm_up(gpu: &mut Gpu) -> Result<()> {
 
 /// For each buffer of the blueprint, the weights that another graph has uploaded for it.
 fn shared_weights(
-    device: &Device,
+    device: &DeviceHandle,
     blueprint: &Blueprint,
     weights: &Weights,
 ) -> Vec<Option<Arc<Resident<wgpu::Buffer>>>> {

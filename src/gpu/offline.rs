@@ -4,9 +4,9 @@ use kiln_backend::{Capacity, Footprint, Program, Schedules};
 use kiln_base::{Cause, Result, one_line, parallel};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 
-use crate::lower::{self, Choice, Options};
-use crate::target::{Class, Target};
-use crate::tiers::Switches;
+use crate::lower::{self, LowerOptions, ScheduleChoice};
+use crate::target::{Class, GpuTarget};
+use crate::tiers::TierChoice;
 
 /// A generated WGSL module, whose entry point is `main`.
 #[derive(Clone, Debug)]
@@ -22,25 +22,25 @@ pub fn kernels(
     program: &Program,
     capacity: &Capacity,
     class: Class,
-    switches: Switches,
+    switches: TierChoice,
 ) -> Result<(Vec<Shader>, Footprint)> {
-    let target = Target::of(class);
+    let target = GpuTarget::of(class);
     let tiers = match switches {
-        Switches::Auto | Switches::All => target.tiers(),
-        Switches::Without(tiers) => target.tiers().without(tiers.iter()),
-        Switches::Only(tiers) => tiers,
+        TierChoice::Auto | TierChoice::All => target.tiers(),
+        TierChoice::Without(tiers) => target.tiers().without(tiers.iter()),
+        TierChoice::Only(tiers) => tiers,
     };
-    let defaults = Choice::Tuned(&Schedules::new());
+    let defaults = ScheduleChoice::Tuned(&Schedules::new());
     kernels_for(program, capacity, &target.keeping(tiers), defaults)
 }
 
 pub(crate) fn kernels_for(
     program: &Program,
     capacity: &Capacity,
-    target: &Target,
-    choice: Choice,
+    target: &GpuTarget,
+    choice: ScheduleChoice,
 ) -> Result<(Vec<Shader>, Footprint)> {
-    let options = Options {
+    let options = LowerOptions {
         target,
         choice,
         streamed: &[],
@@ -60,7 +60,7 @@ pub(crate) fn kernels_for(
 }
 
 impl Shader {
-    pub(crate) fn validate(&self, target: &Target) -> Result<(naga::Module, ModuleInfo)> {
+    pub(crate) fn validate(&self, target: &GpuTarget) -> Result<(naga::Module, ModuleInfo)> {
         let invalid = |report: String| Cause::InvalidKernel {
             name: self.name.clone(),
             report: one_line(&report),

@@ -12,7 +12,7 @@
 use kiln_backend::{Capacity, CheckedStep, HostInput, Weights};
 use kiln_ir::{Graph, PAGE, Value};
 
-use super::blueprint::Extent;
+use super::blueprint::StepExtent;
 
 pub const FIRST_RECORD: usize = 8;
 /// The bytes that kernels see as a uniform.
@@ -90,7 +90,7 @@ impl RecordWriter {
     }
 
     /// How many words [`Self::write`] gives.
-    pub fn words_for(&self, extent: &Extent) -> usize {
+    pub fn words_for(&self, extent: &StepExtent) -> usize {
         let pages = extent.sequences.iter().map(|s| s.end().div_ceil(PAGE));
         let records = extent.bounds.tokens.max(extent.bounds.outputs);
         FIRST_RECORD
@@ -103,7 +103,7 @@ impl RecordWriter {
     }
 
     /// Makes the words for a step.
-    pub fn write(&mut self, step: &CheckedStep, extent: &Extent) {
+    pub fn write(&mut self, step: &CheckedStep, extent: &StepExtent) {
         let (bounds, stride, words) = (step.bounds(), self.layout.stride, &mut self.words);
         let header = [
             bounds.tokens,

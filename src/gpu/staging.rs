@@ -4,7 +4,7 @@ use kiln_base::Result;
 use wgpu::{BufferUsages, MapMode};
 
 use super::blueprint::BufferId;
-use super::device::Device;
+use super::device::DeviceHandle;
 use super::records::SERIAL;
 
 pub struct StagingBuffers {
@@ -26,7 +26,7 @@ impl StagingBuffers {
     pub const MOST_RECEIPTS: usize = 1 << 14;
 
     pub fn new(
-        device: &Device,
+        device: &DeviceHandle,
         buffers: Vec<wgpu::Buffer>,
         [sent, fetched]: [usize; 2],
     ) -> Result<Self> {
@@ -46,7 +46,7 @@ impl StagingBuffers {
     /// Writes `parts` one after another into the upload buffer, and unmaps it.
     pub fn fill_upload<'a>(
         &self,
-        device: &Device,
+        device: &DeviceHandle,
         parts: impl Iterator<Item = &'a [u32]>,
     ) -> Result<()> {
         let view = self.upload.get_mapped_range_mut(..);
@@ -86,7 +86,12 @@ impl StagingBuffers {
     }
 
     /// Waits for what was submitted, and replaces `words` with the first `bytes` that came back.
-    pub fn read_back(&self, device: &Device, bytes: usize, words: &mut Vec<u32>) -> Result<()> {
+    pub fn read_back(
+        &self,
+        device: &DeviceHandle,
+        bytes: usize,
+        words: &mut Vec<u32>,
+    ) -> Result<()> {
         device.map(&self.upload, MapMode::Write, self.upload.size());
         words.clear();
         device.read(&self.readback, bytes, words)

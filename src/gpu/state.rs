@@ -4,18 +4,18 @@ use kiln_backend::Place;
 use kiln_base::{Error, Result};
 use wgpu::BufferUsages;
 
-use super::blueprint::State;
-use super::device::Device;
+use super::blueprint::StateBuffer;
+use super::device::DeviceHandle;
 
 pub struct StateStore {
-    all: Vec<(wgpu::Buffer, State)>,
+    all: Vec<(wgpu::Buffer, StateBuffer)>,
     /// Each holds the largest place. wgpu copies only between different buffers.
     transfer: wgpu::Buffer,
     readable: wgpu::Buffer,
 }
 
 /// The part of a place that is in one buffer.
-struct Extract<'a> {
+struct StateRange<'a> {
     buffer: &'a wgpu::Buffer,
     start: u64,
     len: u64,
@@ -24,7 +24,7 @@ struct Extract<'a> {
 }
 
 impl StateStore {
-    pub fn new(device: &Device, all: Vec<(wgpu::Buffer, State)>) -> Result<Self> {
+    pub fn new(device: &DeviceHandle, all: Vec<(wgpu::Buffer, StateBuffer)>) -> Result<Self> {
         let size = |group: Option<usize>| {
             let states = all.iter().map(|(_, state)| state);
             let first = states.filter(|state| state.group == group && state.places.start == 0);
@@ -39,7 +39,7 @@ impl StateStore {
         })
     }
 
-    fn pieces(&self, place: Place) -> impl Iterator<Item = Extract<'_>> {
+    fn pieces(&self, place: Place) -> impl Iterator<Item = StateRange<'_>> {
         let (group, index) = match place {
             Place::Page { group, page } => (Some(group), page as usize),
             Place::Slot(slot) => (None, slot),
@@ -49,7 +49,7 @@ impl StateStore {
         holders.scan(0, move |end, (buffer, state)| {
             let (offset, len) = (*end, state.bytes as u64);
             *end += len;
-            Some(Extract {
+            Some(StateRange {
                 buffer,
                 start: (index - state.places.start) as u64 * len,
                 len,
@@ -71,10 +71,10 @@ impl StateStore {
     fn scatter(
         &self,
         place: Place,
-        device: &Device,
+        device: &DeviceHandle,
         mut encoder: wgpu::CommandEncoder,
     ) -> Result<()> {
-        for Extract {
+        for StateRange {
             buffer,
             start,
             len,
@@ -87,7 +87,7 @@ impl StateStore {
         device.check()
     }
 
-    pub fn save(&self, device: &Device, place: Place, out: &mut Vec<u8>) -> Result<()> {
+    pub fn save(&self, device: &DeviceHandle, place: Place, out: &mut Vec<u8>) -> Result<()> {
         if self.len(place) == 0 {
             return Ok(());
         }
@@ -97,7 +97,7 @@ impl StateStore {
         device.read(&self.readable, self.len(place), out)
     }
 
-    pub fn restore(&self, device: &Device, place: Place, bytes: &mut &[u8]) -> Result<()> {
+    pub fn restore(&self, device: &DeviceHandle, place: Place, bytes: &mut &[u8]) -> Result<()> {
         let own = bytes.split_off(..self.len(place)).ok_or_else(|| {
             Error::Input("the saved state is too short for this model; compute it again".into())
         })?;
@@ -107,7 +107,7 @@ impl StateStore {
         device.wait()
     }
 
-    pub fn copy(&self, device: &Device, from: Place, to: Place) -> Result<()> {
+    pub fn copy(&self, device: &DeviceHandle, from: Place, to: Place) -> Result<()> {
         let mut encoder = device.encoder();
         self.gather(from, &self.transfer, &mut encoder);
         self.scatter(to, device, encoder)

@@ -19,7 +19,7 @@ pub struct Tiers(u8);
 
 /// The user's choice of tiers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Switches {
+pub enum TierChoice {
     /// The tiers that the adapter runs fast.
     #[default]
     Auto,
@@ -93,7 +93,7 @@ impl fmt::Display for Tiers {
     }
 }
 
-impl FromStr for Switches {
+impl FromStr for TierChoice {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -125,16 +125,16 @@ mod tests {
 
     #[test]
     fn matrices_come_and_go_with_the_tiers_that_they_are_built_on() {
-        let Ok(Switches::Only(on)) = "matrices,int8".parse() else {
+        let Ok(TierChoice::Only(on)) = "matrices,int8".parse() else {
             panic!("a list of tiers")
         };
         assert_eq!(on.to_string(), "subgroups,f16,int8,matrices");
-        let Ok(Switches::Without(off)) = "no-f16".parse() else {
+        let Ok(TierChoice::Without(off)) = "no-f16".parse() else {
             panic!("a list of tiers to leave out")
         };
         assert_eq!(on.without(off.iter()).to_string(), "subgroups,int8");
         for wrong in ["", "f16,no-int8", "f32", "no-all"] {
-            assert!(wrong.parse::<Switches>().is_err(), "{wrong}");
+            assert!(wrong.parse::<TierChoice>().is_err(), "{wrong}");
         }
     }
 }

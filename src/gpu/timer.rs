@@ -7,7 +7,7 @@ use kiln_base::{Error, Result};
 use wgpu::BufferUsages;
 
 use super::blueprint::{Candidate, Launch};
-use super::device::Device;
+use super::device::DeviceHandle;
 
 pub struct GpuTimer {
     stamps: wgpu::QuerySet,
@@ -22,7 +22,7 @@ impl GpuTimer {
     pub const MOST_RUNS: usize = wgpu::QUERY_SET_MAX_QUERIES as usize / 2;
     const RUN_BYTES: usize = 2 * size_of::<u64>();
 
-    pub fn new(device: &Device, began: Instant) -> Result<Self> {
+    pub fn new(device: &DeviceHandle, began: Instant) -> Result<Self> {
         if !(device.raw.features()).contains(wgpu::Features::TIMESTAMP_QUERY) {
             let name = &device.name;
             return Err(Error::Device(format!(
@@ -63,7 +63,7 @@ impl GpuTimer {
     /// Waits for the dispatches that went to the device at `submitted`, and notes their times.
     pub fn read<'a>(
         &mut self,
-        device: &Device,
+        device: &DeviceHandle,
         runs: impl ExactSizeIterator<Item = (&'a str, Option<Candidate>, Launch)>,
         submitted: Instant,
     ) -> Result<()> {

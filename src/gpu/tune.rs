@@ -16,7 +16,7 @@ use kiln_ir::{Bounds, Op, PAGE, Step, Symbol, Value};
 use super::adapter::Adapter;
 use super::backend::Gpu;
 use super::load::GpuLoadOptions;
-use super::schedule::Gemv;
+use super::schedule::GemvSchedule;
 
 /// The usual step of a prefill.
 const PREFILL_TOKENS: usize = 512;
@@ -28,7 +28,7 @@ const LEAST_GAIN: f64 = 1.03;
 const TURNS: (usize, Duration) = (5, Duration::from_millis(500));
 
 /// What tuning found for one kernel.
-pub struct Verdict {
+pub struct TuningResult {
     pub kernel: String,
     pub winner: String,
     /// The default's time over the winner's.
@@ -37,7 +37,7 @@ pub struct Verdict {
     pub wrong: Vec<String>,
 }
 
-pub struct Subject<'a> {
+pub struct TuningSubject<'a> {
     pub program: &'a Program,
     pub weights: &'a Weights,
     pub vocabulary: usize,
@@ -48,15 +48,15 @@ pub struct Subject<'a> {
 /// Also keeps the winners for later runs, if the adapter remembers.
 pub fn tune(
     adapter: &Adapter,
-    subject: Subject,
+    subject: TuningSubject,
     progress: &dyn Progress,
-) -> Result<(Tuning, Vec<Verdict>)> {
+) -> Result<(Tuning, Vec<TuningResult>)> {
     let tokens = PREFILL_TOKENS.min(subject.positions);
     let groups = subject.program.graph.cache_groups().len();
     let capacity = Capacity {
         step: Bounds {
             tokens,
-            outputs: Gemv::BATCH.min(tokens),
+            outputs: GemvSchedule::BATCH.min(tokens),
         },
         sequences: 1,
         context: tokens,
@@ -83,7 +83,11 @@ pub fn tune(
         .iter()
         .map(|s| s.candidates.len() > 1)
         .collect();
-    for (tokens, outputs) in [(1, 1), (Gemv::BATCH, Gemv::BATCH), (PREFILL_TOKENS, 1)] {
+    for (tokens, outputs) in [
+        (1, 1),
+        (GemvSchedule::BATCH, GemvSchedule::BATCH),
+        (PREFILL_TOKENS, 1),
+    ] {
         let tokens = tokens.min(bounds.tokens);
         let outputs = outputs.min(bounds.outputs).min(tokens);
         let mut rng = fastrand::Rng::with_seed(0);
@@ -221,7 +225,7 @@ impl Tuner<'_> {
         Ok(are_right)
     }
 
-    fn judge(&mut self, tuning_keys: &[usize]) -> Result<Vec<Verdict>> {
+    fn judge(&mut self, tuning_keys: &[usize]) -> Result<Vec<TuningResult>> {
         let are_right = tuning_keys.iter().map(|&key| self.check(key));
         let are_right = are_right.collect::<Result<Vec<_>>>()?;
         // A GEMM is not bound by memory, so one layer tells as much as all.
@@ -230,7 +234,7 @@ impl Tuner<'_> {
             .map(|&key| self.gpu.tuning_keys[key].node)
             .max()
         {
-            Some(last) if self.step.tokens.len() > Gemv::BATCH => last + 1,
+            Some(last) if self.step.tokens.len() > GemvSchedule::BATCH => last + 1,
             _ => usize::MAX,
         };
         // In each round, every kernel tries its next candidate.
@@ -262,7 +266,7 @@ impl Tuner<'_> {
                 .iter()
                 .zip(are_right)
                 .filter(|(_, is_right)| !**is_right);
-            Verdict {
+            TuningResult {
                 kernel: key.name.clone(),
                 winner: key.candidates[winner.unwrap_or(default)].clone(),
                 gain: winner.map_or(1.0, |winner| times[default] / times[winner]),

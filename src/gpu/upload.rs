@@ -8,8 +8,8 @@ use kiln_base::{Result, parallel};
 use kiln_ir::{Graph, Op, Value};
 
 use super::blueprint::Contents;
-use super::device::Device;
-use super::matrix::{Matrix, Shard};
+use super::device::DeviceHandle;
+use super::matrix::{GpuMatrix, WeightShard};
 
 /// One piece is being copied while the next is repacked.
 const PIECE_BYTES: usize = 32 << 20;
@@ -17,7 +17,7 @@ const PIECE_BYTES: usize = 32 << 20;
 const TASK_BYTES: usize = 512 << 10;
 
 pub struct Uploader<'a> {
-    device: &'a Device,
+    device: &'a DeviceHandle,
     weights: &'a Weights,
     /// Told of every few bytes.
     advance: &'a dyn Fn(usize),
@@ -27,14 +27,14 @@ pub struct Uploader<'a> {
 
 /// One shard of a matrix, on its way to a buffer.
 pub struct ShardUpload<'a> {
-    pub matrix: &'a Matrix,
-    pub shard: &'a Shard,
+    pub matrix: &'a GpuMatrix,
+    pub shard: &'a WeightShard,
     /// The host's own strips, if it has them. They are quicker to convert than the file's rows.
     pub packed: Option<Strips<'a>>,
 }
 
 impl<'a> Uploader<'a> {
-    pub fn new(device: &'a Device, weights: &'a Weights, advance: &'a dyn Fn(usize)) -> Self {
+    pub fn new(device: &'a DeviceHandle, weights: &'a Weights, advance: &'a dyn Fn(usize)) -> Self {
         Self {
             device,
             weights,

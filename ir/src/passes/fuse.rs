@@ -7,14 +7,14 @@ use super::{Rebuild, users};
 use crate::*;
 
 /// A graph's nodes, free to be edited and removed. Values keep their old numbers and types, and a
-/// fused node takes over the results of those that it swallowed.
-struct Draft<'a> {
+/// fused node takes over the results of those that it absorbed.
+struct Fuser<'a> {
     graph: &'a Graph,
     nodes: Vec<Option<Node>>,
     users: Vec<Vec<usize>>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> Fuser<'a> {
     fn new(graph: &'a Graph) -> Self {
         let computed = |node: &Node| (!node.op.is_leaf()).then(|| node.clone());
         Self {
@@ -41,7 +41,7 @@ impl<'a> Draft<'a> {
         (is_private && node.results[1..].iter().all(is_unread_state)).then_some(&node.op)
     }
 
-    /// Puts `op` in the place of node `index`, having swallowed the producers of `values`.
+    /// Puts `op` in the place of node `index`, having absorbed the producers of `values`.
     fn replace(&mut self, index: usize, op: Op, values: &[Value]) {
         let mut further_results = Vec::new();
         for &value in values {
@@ -57,31 +57,31 @@ impl<'a> Draft<'a> {
 
 /// Moves maps, rotations and cache writes into the node that computes their operand.
 pub(super) fn epilogues(graph: &Graph) -> Result<Graph> {
-    let mut draft = Draft::new(graph);
+    let mut fuser = Fuser::new(graph);
     for (index, node) in graph.nodes().iter().enumerate() {
         match node.op {
-            Op::Map(Map { ref expr }) => fuse_map(&mut draft, index, expr.clone()),
-            Op::Rope(Rope { x, by }) => place(&mut draft, index, x, |epilogue| {
+            Op::Map(Map { ref expr }) => fuse_map(&mut fuser, index, expr.clone()),
+            Op::Rope(Rope { x, by }) => place(&mut fuser, index, x, |epilogue| {
                 epilogue.rope.replace(by).is_none()
             }),
-            Op::Write(Write { x, cache }) => place(&mut draft, index, x, |epilogue| {
+            Op::Write(Write { x, cache }) => place(&mut fuser, index, x, |epilogue| {
                 epilogue.store.replace(cache).is_none()
             }),
             _ => {}
         }
     }
-    draft.finish()
+    fuser.finish()
 }
 
 /// Lets `edit` add to the epilogue that computes `x`; it says whether there was room.
-fn place(draft: &mut Draft, index: usize, x: Value, edit: impl FnOnce(&mut Epilogue) -> bool) {
-    let mut op = match draft.private(x) {
+fn place(fuser: &mut Fuser, index: usize, x: Value, edit: impl FnOnce(&mut Epilogue) -> bool) {
+    let mut op = match fuser.private(x) {
         Some(Op::MatMul(op)) if op.stack != Stack::Single => return,
         Some(Op::Conv(_)) | None => return,
         Some(op) => op.clone(),
     };
     if op.epilogue_mut().is_some_and(edit) {
-        draft.replace(index, op, &[x]);
+        fuser.replace(index, op, &[x]);
     }
 }
 
@@ -89,8 +89,8 @@ fn substitute(expr: &Expr, leaf: Expr, with: &Expr) -> Expr {
     expr.rewrite(&mut |term| if term == leaf { with.clone() } else { term })
 }
 
-fn fuse_map(draft: &mut Draft, index: usize, mut expr: Expr) {
-    let graph = draft.graph;
+fn fuse_map(fuser: &mut Fuser, index: usize, mut expr: Expr) {
+    let graph = fuser.graph;
     let shape = graph[graph.nodes()[index].results[0]];
     // Latest first, so that the work moves down as little as possible.
     let candidates = |expr: &Expr| {
@@ -101,17 +101,17 @@ fn fuse_map(draft: &mut Draft, index: usize, mut expr: Expr) {
     };
 
     for value in candidates(&expr) {
-        if let Some(Op::Map(inner)) = draft.private(value) {
+        if let Some(Op::Map(inner)) = fuser.private(value) {
             let inlined = substitute(&expr, value.into(), &inner.expr);
             if inlined.is_within_limits() {
                 expr = inlined;
-                draft.replace(index, Map { expr: expr.clone() }.into(), &[value]);
+                fuser.replace(index, Map { expr: expr.clone() }.into(), &[value]);
             }
         }
     }
 
     let open = |value: Value| {
-        let mut op = draft.private(value)?.clone();
+        let mut op = fuser.private(value)?.clone();
         let epilogue = op
             .epilogue_mut()
             .filter(|epilogue| epilogue.rope.is_none())?;
@@ -122,32 +122,32 @@ fn fuse_map(draft: &mut Draft, index: usize, mut expr: Expr) {
     let Some((value, mut op, computes)) = hosts.next() else {
         return;
     };
-    let mut swallowed = vec![value];
-    let twin = hosts.find_map(|(value, twin, computes)| {
-        Some((value, twin_weight(graph, &op, &twin)?, computes))
+    let mut absorbed = vec![value];
+    let gate = hosts.find_map(|(value, gate, computes)| {
+        Some((value, gate_weight(graph, &op, &gate)?, computes))
     });
-    if let (Some((twin, weight, twin_computes)), Op::MatMul(matmul)) = (twin, &mut op) {
+    if let (Some((gate, weight, gate_computes)), Op::MatMul(matmul)) = (gate, &mut op) {
         matmul.branches[0].weights.insert(0, weight);
         let second = substitute(&computes, Expr::Raw(0), &Expr::Raw(1));
         expr = substitute(&expr, value.into(), &second);
-        expr = substitute(&expr, twin.into(), &twin_computes);
-        swallowed.push(twin);
+        expr = substitute(&expr, gate.into(), &gate_computes);
+        absorbed.push(gate);
     } else {
         expr = substitute(&expr, value.into(), &computes);
     }
     if let (true, Some(epilogue)) = (expr.is_within_limits(), op.epilogue_mut()) {
         epilogue.map = Some(expr);
-        draft.replace(index, op, &swallowed);
+        fuser.replace(index, op, &absorbed);
     }
 }
 
-/// The weight of `twin`, if it and `op` are single products of one input, as gate and up are.
-fn twin_weight(graph: &Graph, op: &Op, twin: &Op) -> Option<Value> {
-    let (Op::MatMul(a), Op::MatMul(b)) = (op, twin) else {
+/// The weight of `gate`, if it and `op` are single products of one input, as gate and up are.
+fn gate_weight(graph: &Graph, op: &Op, gate: &Op) -> Option<Value> {
+    let (Op::MatMul(a), Op::MatMul(b)) = (op, gate) else {
         return None;
     };
     match (&a.branches[0].weights[..], &b.branches[0].weights[..]) {
-        (&[own], &[twin]) if same_input(graph, a, b) && graph[own] == graph[twin] => Some(twin),
+        (&[own], &[gate]) if same_input(graph, a, b) && graph[own] == graph[gate] => Some(gate),
         _ => None,
     }
 }
@@ -159,7 +159,7 @@ fn same_input(graph: &Graph, a: &MatMul, b: &MatMul) -> bool {
 
 /// Makes the products of one input, such as Q, K and V, branches of one node.
 pub(super) fn siblings(graph: &Graph) -> Result<Graph> {
-    let mut draft = Draft::new(graph);
+    let mut fuser = Fuser::new(graph);
     // For each input, the last product of it that is still a node of its own.
     let mut last: HashMap<Value, usize> = HashMap::new();
     for (index, node) in graph.nodes().iter().enumerate() {
@@ -171,7 +171,7 @@ pub(super) fn siblings(graph: &Graph) -> Result<Graph> {
             op: Op::MatMul(merged),
             results,
             ..
-        }) = &mut draft.nodes[host]
+        }) = &mut fuser.nodes[host]
             && host != index
             && same_input(graph, merged, op)
             && merged.branches.len() + op.branches.len() <= MatMul::MAX_BRANCHES
@@ -183,20 +183,20 @@ pub(super) fn siblings(graph: &Graph) -> Result<Graph> {
         {
             merged.branches.extend(op.branches.iter().cloned());
             results.extend(&node.results);
-            draft.nodes[index] = None;
+            fuser.nodes[index] = None;
         } else {
             last.insert(op.x, index);
         }
     }
-    draft.finish()
+    fuser.finish()
 }
 
 /// Moves a norm into the matrix products that read it, if nothing else does.
 pub(super) fn norms(graph: &Graph) -> Result<Graph> {
-    let mut draft = Draft::new(graph);
+    let mut fuser = Fuser::new(graph);
     for (index, node) in graph.nodes().iter().enumerate() {
         let Op::Norm(norm) = &node.op else { continue };
-        let (normed, users) = (node.results[0], &draft.users[node.results[0].index()]);
+        let (normed, users) = (node.results[0], &fuser.users[node.results[0].index()]);
         let takes_it = |&user: &usize| {
             let Node { op, operands, .. } = &graph.nodes()[user];
             let is_input = matches!(op, Op::MatMul(op)
@@ -210,12 +210,12 @@ pub(super) fn norms(graph: &Graph) -> Result<Graph> {
         for &user in users {
             if let Some(Node {
                 op: Op::MatMul(op), ..
-            }) = &mut draft.nodes[user]
+            }) = &mut fuser.nodes[user]
             {
                 (op.x, op.norm) = (norm.x, Some(norm.by));
             }
         }
-        draft.nodes[index] = None;
+        fuser.nodes[index] = None;
     }
-    draft.finish()
+    fuser.finish()
 }

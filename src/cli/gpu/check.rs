@@ -6,7 +6,7 @@ use indicatif::ProgressBar;
 use kiln_backend::AdapterInfo;
 use kiln_base::{Error, Result};
 use kiln_engine::runtime::DeviceChoice;
-use kiln_gpu::{Check, Switches};
+use kiln_gpu::{Check, TierChoice};
 use serde_json::json;
 
 use super::GpuArgs;
@@ -41,7 +41,7 @@ impl CheckArgs {
             ));
         }
         let switches = match self.gpu.gpu_features {
-            Switches::Auto => Switches::All,
+            TierChoice::Auto => TierChoice::All,
             chosen => chosen,
         };
         let (mut reports, mut text, mut failed) = (Vec::new(), String::new(), 0);

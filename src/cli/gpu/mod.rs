@@ -4,7 +4,7 @@ mod check;
 mod shaders;
 mod tuning;
 
-use kiln_gpu::Switches;
+use kiln_gpu::TierChoice;
 
 pub use check::CheckArgs;
 pub use shaders::ShaderArgs;
@@ -14,5 +14,5 @@ pub use tuning::{TuningArgs, tune};
 pub struct GpuArgs {
     /// The GPU's optional tiers: auto, all, none, a list of subgroups, f16, int8 and matrices, or a list such as no-matrices
     #[arg(long, value_name = "LIST", default_value = "auto")]
-    pub gpu_features: Switches,
+    pub gpu_features: TierChoice,
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use clap::builder::PossibleValue;
 use kiln_backend::{CacheTypes, Capacity, Footprint, Program};
 use kiln_base::{Error, Result, files};
-use kiln_gpu::{Class, Shader, Switches};
+use kiln_gpu::{Class, Shader, TierChoice};
 
 use super::GpuArgs;
 use crate::cli::device_args::CacheArgs;
@@ -76,7 +76,7 @@ impl ShaderArgs {
 pub fn kernels(
     program: &Program,
     class: Class,
-    switches: Switches,
+    switches: TierChoice,
     cache_types: CacheTypes,
 ) -> Result<(Vec<Shader>, Footprint)> {
     let capacity = Capacity {

@@ -2,7 +2,7 @@
 
 use kiln_engine::compile::Compiled;
 use kiln_engine::runtime::{DeviceChoice, DeviceOptions, GraphLimits};
-use kiln_gpu::{Adapter, Class, GpuDevice, Subject, Verdict};
+use kiln_gpu::{Adapter, Class, GpuDevice, TuningResult, TuningSubject};
 
 use super::{GpuArgs, shaders};
 use crate::cli::progress::Bars;
@@ -64,7 +64,7 @@ pub fn tune(mut model: Compiled, gpus: &[GpuDevice]) -> Outcome<(Compiled, Strin
 
 fn tune_for(model: &mut Compiled, adapter: &Adapter) -> Outcome<String> {
     let limits = GraphLimits::of(&model.program.graph);
-    let subject = Subject {
+    let subject = TuningSubject {
         program: &model.program,
         weights: &model.weights()?,
         vocabulary: limits.vocabulary,
@@ -74,7 +74,7 @@ fn tune_for(model: &mut Compiled, adapter: &Adapter) -> Outcome<String> {
     model.program.tuning = Some(tuning);
     let width = verdicts.iter().map(|v| v.kernel.len()).max().unwrap_or(0);
     let mut text = format!("tuned for    {}\n", adapter.name());
-    for Verdict {
+    for TuningResult {
         kernel,
         winner,
         gain,

@@ -19,14 +19,14 @@ use kiln_ir::{Bounds, Dim, Graph, Node, Op, Sequence, Step, Value};
 
 use super::memory::Scratch;
 use super::packed::Packed;
-use super::pool::Pool;
+use super::pool::ThreadPool;
 use super::simd::Simd;
-use super::state::State;
+use super::state::StateMemory;
 use super::values::Values;
 
 pub trait Kernel: Send {
     /// `staging` is for what the threads share between two phases.
-    fn run(&mut self, cx: &Context, pool: &mut Pool, staging: &mut Scratch);
+    fn run(&mut self, cx: &StepContext, pool: &mut ThreadPool, staging: &mut Scratch);
 
     /// The bytes of `staging` for the largest step, if they grow with the step.
     fn staging_bytes(&self, _: Bounds) -> usize {
@@ -34,7 +34,7 @@ pub trait Kernel: Send {
     }
 
     /// What the run that has just ended had to do.
-    fn work(&self, _: &Context) -> Work {
+    fn work(&self, _: &StepContext) -> Work {
         Work::default()
     }
 }
@@ -50,20 +50,20 @@ pub struct Work {
 pub struct ProgramMemory {
     pub values: Values,
     pub packed: Packed,
-    pub state: State,
+    pub state: StateMemory,
 }
 
 /// What a kernel sees during a step.
-pub struct Context<'a> {
+pub struct StepContext<'a> {
     pub values: &'a Values,
     pub packed: &'a Packed,
-    pub state: &'a State,
+    pub state: &'a StateMemory,
     pub step: &'a Step,
     /// For each token, the index of its sequence.
     pub owners: &'a [usize],
 }
 
-impl Context<'_> {
+impl StepContext<'_> {
     /// A token's sequence and position.
     #[inline(always)]
     fn token(&self, row: usize) -> (&Sequence, usize) {
@@ -73,22 +73,22 @@ impl Context<'_> {
 }
 
 /// What a kernel sees while it is made.
-pub struct Loader<'a> {
+pub struct KernelLoader<'a> {
     pub graph: &'a Graph,
     pub model: &'a mut ProgramMemory,
 }
 
-impl Loader<'_> {
+impl KernelLoader<'_> {
     pub fn kernel<S: Simd>(&mut self, s: S, node: &Node) -> Result<Box<dyn Kernel>> {
         let result = node.results[0];
         Ok(match &node.op {
-            Op::MatMul(op) => Box::new(matmul::MatMul::new(s, self, op, &node.results)?),
-            Op::Attention(op) => Box::new(attention::Attention::new(s, self, op, result)),
-            Op::Route(op) => Box::new(route::Route::new(self, op, &node.results)),
-            Op::Conv(op) => Box::new(conv::Conv::new(s, self, op, result)),
-            Op::SsmScan(op) => Box::new(recurrent::Scan::ssm(s, self, op, result)),
-            Op::DeltaRule(op) => Box::new(recurrent::Scan::delta(s, self, op, result)),
-            op => Box::new(rows::RowWise::new(s, self, op, result)),
+            Op::MatMul(op) => Box::new(matmul::MatMulKernel::new(s, self, op, &node.results)?),
+            Op::Attention(op) => Box::new(attention::AttentionKernel::new(s, self, op, result)),
+            Op::Route(op) => Box::new(route::RouteKernel::new(self, op, &node.results)),
+            Op::Conv(op) => Box::new(conv::ConvKernel::new(s, self, op, result)),
+            Op::SsmScan(op) => Box::new(recurrent::ScanKernel::ssm(s, self, op, result)),
+            Op::DeltaRule(op) => Box::new(recurrent::ScanKernel::delta(s, self, op, result)),
+            op => Box::new(rows::RowWiseKernel::new(s, self, op, result)),
         })
     }
 

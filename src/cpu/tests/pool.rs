@@ -2,11 +2,11 @@
 
 use std::thread;
 
-use kiln_cpu::Pool;
+use kiln_cpu::ThreadPool;
 
 #[test]
 fn each_item_is_done_once_by_no_more_threads_than_the_limit() {
-    let mut pool = Pool::new(6).unwrap();
+    let mut pool = ThreadPool::new(6).unwrap();
     for round in 0..300 {
         let (limit, items) = (1 + round % 6, round % 41);
         let done = std::sync::Mutex::new(Vec::new());

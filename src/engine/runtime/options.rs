@@ -12,7 +12,7 @@ pub struct DeviceOptions {
     pub placement: PlacementOptions,
     /// The optional tiers that the GPUs may use.
     #[cfg(feature = "gpu")]
-    pub gpu_features: kiln_gpu::Switches,
+    pub gpu_features: kiln_gpu::TierChoice,
     /// Where the GPUs keep their compiled pipelines, their tuning and the results of their checks.
     pub gpu_cache: Option<PathBuf>,
 }

@@ -20,11 +20,11 @@ pub use cases::{all as all_cases, case, oversized, schedules};
 pub struct Check {
     pub(super) adapter: Adapter,
     pub(super) case: CaseSpec,
-    pub(super) kind: Kind,
+    pub(super) kind: CheckKind,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum CheckKind {
     /// With and without fusion.
     Whole,
     /// Fused only, for a tier that changes nothing but products.
@@ -56,8 +56,8 @@ impl Check {
             .into_iter()
             .chain(subgroups.clone().map(Tier::with_needs))
         {
-            add(tiers, Kind::Whole, cases::all());
-            add(tiers, Kind::TopK, cases::scores());
+            add(tiers, CheckKind::Whole, cases::all());
+            add(tiers, CheckKind::TopK, cases::scores());
             for [keys, values] in [
                 [CacheType::Q8_0, CacheType::Q4_0],
                 [CacheType::Q4_0, CacheType::Q8_0],
@@ -65,16 +65,16 @@ impl Check {
                 let types = CacheTypes { keys, values };
                 add(
                     tiers,
-                    Kind::Cache(types),
+                    CheckKind::Cache(types),
                     vec![cases::quantized_cache(types)],
                 );
             }
         }
         for tier in adapter.tiers.iter().filter(|&tier| tier != Tier::Subgroups) {
             let tiers = tier.with_needs().iter().chain(subgroups.clone()).collect();
-            add(tiers, Kind::Products, cases::products());
+            add(tiers, CheckKind::Products, cases::products());
         }
-        add(adapter.tiers, Kind::Candidates, cases::schedules());
+        add(adapter.tiers, CheckKind::Candidates, cases::schedules());
         checks
     }
 
@@ -111,13 +111,13 @@ impl Check {
 
     pub fn run(&self) -> Result<()> {
         let mut case = ConformanceCase::new(self.case.clone());
-        if let Kind::Cache(types) = self.kind {
+        if let CheckKind::Cache(types) = self.kind {
             case.capacity.cache_types = types;
         }
         let (expected, tolerance) = (case.expected(), self.tolerance());
         let load = |fuse| {
             let (program, has_every_candidate) =
-                (case.program(fuse), self.kind == Kind::Candidates);
+                (case.program(fuse), self.kind == CheckKind::Candidates);
             let options = GpuLoadOptions {
                 has_every_candidate,
                 ..GpuLoadOptions::default()
@@ -130,11 +130,11 @@ impl Check {
                 options,
             )
         };
-        if self.kind == Kind::Whole {
+        if self.kind == CheckKind::Whole {
             case.compare(&expected, &tolerance, &mut load(false)?)?;
         }
         let mut gpu = load(true)?;
-        if self.kind == Kind::TopK {
+        if self.kind == CheckKind::TopK {
             return compare_top_k(&case, &mut gpu);
         }
         // The second round, at the latest, finds stale state.

@@ -10,11 +10,11 @@ use kiln_backend::conformance::{ConformanceCase, RunStep};
 use kiln_base::progress::Progress;
 use kiln_base::{Cause, Result};
 
-use super::{Check, Kind, cases};
+use super::{Check, CheckKind, cases};
 use crate::adapter::Adapter;
 use crate::backend::Gpu;
 use crate::load::GpuLoadOptions;
-use crate::tiers::{Grade, Switches, Tier};
+use crate::tiers::{Grade, Tier, TierChoice};
 
 /// So much slower than f32 is not noise.
 const TOO_SLOW: f64 = 1.3;
@@ -25,9 +25,9 @@ const TURNS: usize = 5;
 impl Adapter {
     /// With the tiers that `switches` ask for, but none that is wrong, and unless it is asked for
     /// by name none that is slow. Without a `progress`, only what is already known counts.
-    pub fn vetted(self, switches: Switches, progress: Option<&dyn Progress>) -> Result<Self> {
+    pub fn vetted(self, switches: TierChoice, progress: Option<&dyn Progress>) -> Result<Self> {
         let mut adapter = self.switched(switches)?;
-        let is_named = matches!(switches, Switches::All | Switches::Only(_));
+        let is_named = matches!(switches, TierChoice::All | TierChoice::Only(_));
         for tier in [Tier::Matrices, Tier::F16] {
             if !adapter.tiers.has(tier) {
                 continue;
@@ -61,7 +61,7 @@ impl Adapter {
         let check = Check {
             adapter: with.clone(),
             case: cases::tiles(),
-            kind: Kind::Products,
+            kind: CheckKind::Products,
         };
         let grade = match check.run() {
             Ok(()) if with.is_slower_than(&without) == Some(true) => Grade::Slow,

@@ -1,5 +1,5 @@
-//! The pages of the KV caches, and their shards. shaders/cache.wgsl and cache_blocks.wgsl have
-//! the layouts of a page.
+//! The pages of the KV caches, and their shards. shaders/kv_cache.wgsl and kv_cache_quantized.wgsl
+//! describe the layout of a page.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -11,23 +11,23 @@ use kiln_ir::{Graph, Op, PAGE, Type, Value, Window};
 
 use super::Lowering;
 use super::kernel::{Bindings, View};
-use crate::blueprint::{BufferId, State};
+use crate::blueprint::{BufferId, StateBuffer};
 use crate::records::RecordLayout;
-use crate::target::Target;
-use crate::wgsl::Source;
+use crate::target::GpuTarget;
+use crate::wgsl::WgslSource;
 
-/// The numbers that a thread reads at once: a vector of f16.
+/// The number of values that a thread reads at once, which is one 16-byte vector of f16.
 pub const CHUNK: usize = 8;
 
-pub struct Pools {
-    /// For each cache group: its window, and the pages of each shard. All its caches are cut alike,
-    /// so that a page's keys and values are in one dispatch.
+pub struct PagePools {
+    /// For each cache group, its window and the pages of each shard. All the caches of a group are
+    /// sharded alike, so that one dispatch has both the keys and the values of a page.
     groups: Vec<(Window, Vec<Range<usize>>)>,
     /// The declarations of the caches that are read as keys.
     keys: HashSet<Value>,
 }
 
-/// For one head at one position. A word has the scales of two blocks.
+/// Returns the words of scales for one head at one position. A word holds the scales of two blocks.
 fn scale_words(dim: usize) -> usize {
     dim.div_ceil(2 * BLOCK)
 }
@@ -42,8 +42,8 @@ fn page_bytes(heads: usize, dim: usize, ty: CacheType) -> usize {
     PAGE * heads * head_bytes
 }
 
-impl Pools {
-    pub fn new(graph: &Graph, capacity: &Capacity, target: &Target) -> Result<Self> {
+impl PagePools {
+    pub fn new(graph: &Graph, capacity: &Capacity, target: &GpuTarget) -> Result<Self> {
         let windows = graph.cache_groups();
         if windows.len() != capacity.pages.len() {
             return Err(Error::Input(
@@ -89,7 +89,7 @@ pub struct CacheShard {
     pub group: usize,
     pub pages: Range<usize>,
     is_keys: bool,
-    /// Each token's page and position, as one number.
+    /// Each token's slot in the cache, which is `page * PAGE + position`.
     places: View,
 }
 
@@ -105,7 +105,7 @@ impl Lowering<'_> {
         let is_keys = self.pools.keys.contains(&origin);
         let ty = self.capacity.cache_types.of(is_keys);
         let shard = |pages: &Range<usize>| {
-            let state = State {
+            let state = StateBuffer {
                 group: Some(group),
                 places: pages.clone(),
                 bytes: page_bytes(heads, dim, ty),
@@ -143,30 +143,30 @@ impl CacheShard {
         page_bytes(self.heads, self.dim, self.ty) / PAGE
     }
 
-    pub fn declare_pages(&self, source: &mut Source) {
+    pub fn declare_pages(&self, source: &mut WgslSource) {
         (source.int("PAGE", PAGE).int("FIRST_PAGE", self.pages.start))
             .int("PAGES", self.pages.len());
     }
 
     /// Declares `read`, in a kernel that has declared the pages.
-    pub fn reader(&self, io: &mut Bindings) -> Source {
-        let mut source = Source::default();
+    pub fn reader(&self, io: &mut Bindings) -> WgslSource {
+        let mut source = WgslSource::default();
         let element = if self.is_quantized() { "u32" } else { "vec4u" };
         (source.flag("WRITES", false)).code(io.loader("load", self.buffer, element));
         self.with_layout(source)
     }
 
     /// Declares `write`.
-    pub fn writer(&self, io: &mut Bindings) -> Source {
-        let mut source = Source::default();
+    pub fn writer(&self, io: &mut Bindings) -> WgslSource {
+        let mut source = WgslSource::default();
         self.declare_pages(&mut source);
         (source.flag("WRITES", true).int("DIM", self.dim))
-            .code(io.index_reader("place", self.places))
+            .code(io.index_reader("cache_slot", self.places))
             .code(io.storer("store", self.buffer, "u32"));
         self.with_layout(source)
     }
 
-    fn with_layout(&self, mut source: Source) -> Source {
+    fn with_layout(&self, mut source: WgslSource) -> WgslSource {
         let (position, chunk) = if self.is_keys {
             (1, PAGE)
         } else {
@@ -180,9 +180,9 @@ impl CacheShard {
             (source.flag("NIBBLES", is_nibbles))
                 .int("BITS", if is_nibbles { 4 } else { 8 })
                 .int("SCALE_WORDS", self.scale_words())
-                .include(kiln_shaders::CACHE_BLOCKS);
+                .include(kiln_shaders::KV_CACHE_QUANTIZED);
         } else {
-            source.include(kiln_shaders::CACHE);
+            source.include(kiln_shaders::KV_CACHE);
         }
         source
     }

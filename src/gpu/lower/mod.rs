@@ -2,15 +2,15 @@
 
 mod attention;
 mod buffers;
-mod bundle;
 mod cache;
 mod emit;
 mod epilogue;
 mod experts;
+mod fused;
 mod gemm;
 mod gemv;
 mod kernel;
-mod product;
+mod matmul;
 mod recurrent;
 mod rows;
 mod top_k;
@@ -21,19 +21,21 @@ use kiln_backend::{Capacity, Program, Schedules};
 use kiln_base::{Error, Result};
 use kiln_ir::{Graph, Node, Op, Rows, Value};
 
-use super::blueprint::{Blueprint, BufferId, Candidate, Dispatch, Extent, Module, Size, TuningKey};
-use super::matrix::{Matrix, RowOrder};
+use super::blueprint::{
+    Blueprint, BufferId, Candidate, Dispatch, ShaderModule, Size, StepExtent, TuningKey,
+};
+use super::matrix::{GpuMatrix, RowOrder};
 use super::records::RecordLayout;
 use super::schedule::SPLIT_ROWS;
-use super::target::Target;
-use super::wgsl::Source;
-use buffers::{Buffers, Scratch};
-use cache::Pools;
+use super::target::GpuTarget;
+use super::wgsl::WgslSource;
+use buffers::{Buffers, ScratchKind};
+use cache::PagePools;
 use kernel::{Vector, View};
 
 /// Which schedules to lower.
 #[derive(Clone, Copy)]
-pub enum Choice<'a> {
+pub enum ScheduleChoice<'a> {
     /// The one that is named here for a kernel, or else its default.
     Tuned(&'a Schedules),
     /// Every candidate, of which a step runs one.
@@ -41,14 +43,14 @@ pub enum Choice<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Options<'a> {
-    pub target: &'a Target,
-    pub choice: Choice<'a>,
+pub struct LowerOptions<'a> {
+    pub target: &'a GpuTarget,
+    pub choice: ScheduleChoice<'a>,
     /// For each node, whether its weights live on the host. Empty if none do.
     pub streamed: &'a [bool],
 }
 
-pub fn lower(program: &Program, capacity: &Capacity, options: Options) -> Result<Blueprint> {
+pub fn lower(program: &Program, capacity: &Capacity, options: LowerOptions) -> Result<Blueprint> {
     let (graph, target) = (&program.graph, options.target);
     let records = RecordLayout::new(graph);
     let inputs = Size {
@@ -64,12 +66,12 @@ pub fn lower(program: &Program, capacity: &Capacity, options: Options) -> Result
         target,
         choice: options.choice,
         records,
-        pools: Pools::new(graph, capacity, target)?,
+        pools: PagePools::new(graph, capacity, target)?,
         buffers: Buffers::new(inputs),
         modules: Vec::new(),
         module_of: HashMap::new(),
         dispatches: Vec::new(),
-        waiting: Vec::new(),
+        pending: Vec::new(),
         tuning_keys: Vec::new(),
         node: 0,
         candidate: None,
@@ -95,7 +97,7 @@ pub fn lower(program: &Program, capacity: &Capacity, options: Options) -> Result
             lowering.grouped = None;
         }
         lowering.node = index;
-        lowering.buffers.guest = is_streamed(index).then_some(index);
+        lowering.buffers.streamed_node = is_streamed(index).then_some(index);
         lowering.node(node)?;
         if node.results.contains(&first_output) {
             top_k = Some(lowering.top_k(first_output));
@@ -118,23 +120,23 @@ struct Lowering<'a> {
     program: &'a Program,
     graph: &'a Graph,
     capacity: &'a Capacity,
-    target: &'a Target,
-    choice: Choice<'a>,
+    target: &'a GpuTarget,
+    choice: ScheduleChoice<'a>,
     records: RecordLayout,
-    pools: Pools,
+    pools: PagePools,
     buffers: Buffers,
-    modules: Vec<Module>,
-    module_of: HashMap<Source, usize>,
+    modules: Vec<ShaderModule>,
+    module_of: HashMap<WgslSource, usize>,
     dispatches: Vec<Dispatch>,
-    waiting: Vec<emit::Waiting>,
+    pending: Vec<emit::PendingKernel>,
     tuning_keys: Vec<TuningKey>,
     /// What is being lowered.
     node: usize,
     candidate: Option<Candidate>,
-    /// The choice of experts that [`Scratch::Grouped`] is sorted by.
+    /// The choice of experts that [`ScratchKind::Grouped`] is sorted by.
     grouped: Option<Value>,
-    /// Whose input [`Scratch::Prepared`] has.
-    prepared: Option<(usize, Option<Candidate>, gemm::Form)>,
+    /// Whose input [`ScratchKind::Prepared`] has.
+    prepared: Option<(usize, Option<Candidate>, gemm::InputFormat)>,
     split_rows: usize,
 }
 
@@ -177,7 +179,7 @@ impl Lowering<'_> {
     fn view(&mut self, value: Value) -> View {
         let shape = self.shape(value);
         match self.program.allocation.buffer(value) {
-            Some(index) => self.scratch(Scratch::Allocated(index), shape),
+            Some(index) => self.scratch(ScratchKind::Allocated(index), shape),
             None => {
                 let start = self
                     .records
@@ -198,7 +200,7 @@ impl Lowering<'_> {
         }
     }
 
-    fn scratch(&mut self, scratch: Scratch, shape: Rows) -> View {
+    fn scratch(&mut self, scratch: ScratchKind, shape: Rows) -> View {
         View::dense(
             self.buffers.rows(scratch, shape.count, shape.width),
             shape.width,
@@ -209,9 +211,9 @@ impl Lowering<'_> {
         Vector(value, self.graph[value].width())
     }
 
-    fn matrix(&self, value: Value, order: RowOrder) -> Result<Matrix> {
+    fn matrix(&self, value: Value, order: RowOrder) -> Result<GpuMatrix> {
         match self.graph.op_of(value) {
-            Op::Weight(weight) => Matrix::new(weight, order),
+            Op::Weight(weight) => GpuMatrix::new(weight, order),
             _ => Err(Error::Corrupt("a matrix is not a weight".into())),
         }
     }

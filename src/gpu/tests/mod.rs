@@ -9,8 +9,8 @@ use std::sync::Mutex;
 use kiln_base::progress::Silent;
 use kiln_formats::quant::{Encoding, Format};
 
-use super::check::{self, Check, Kind};
-use super::tiers::{Grade, Switches, Tier, Tiers};
+use super::check::{self, Check, CheckKind};
+use super::tiers::{Grade, Tier, TierChoice, Tiers};
 use super::{Adapter, adapters};
 
 /// `None` only if the environment asks for the tests that need one to be skipped.
@@ -51,7 +51,7 @@ fn binding_at_most(adapter: &Adapter, bytes: u64) -> Adapter {
 /// Runs the adapter's checks that are `wanted`. Those without a tier get core WebGPU's limits too.
 fn run(wanted: impl Fn(&Check) -> bool) {
     let Some(adapter) = adapter() else { return };
-    let mut checks = Check::all(&adapter.clone().switched(Switches::All).unwrap());
+    let mut checks = Check::all(&adapter.clone().switched(TierChoice::All).unwrap());
     checks.retain(wanted);
     for check in checks
         .iter_mut()
@@ -84,13 +84,13 @@ fn repeats_a_decoder(check: &Check) -> bool {
 fn every_case_matches_the_interpreter_as_core_webgpu() {
     run(|check| {
         let is_core = !check.adapter.tiers.has(Tier::Subgroups);
-        check.kind == Kind::Whole && is_core && !repeats_a_decoder(check)
+        check.kind == CheckKind::Whole && is_core && !repeats_a_decoder(check)
     });
 }
 
 #[test]
 fn every_case_matches_the_interpreter_with_subgroups() {
-    run(|check| check.kind == Kind::Whole && check.adapter.tiers.has(Tier::Subgroups));
+    run(|check| check.kind == CheckKind::Whole && check.adapter.tiers.has(Tier::Subgroups));
 }
 
 #[test]
@@ -103,22 +103,22 @@ fn products_match_the_interpreter_in_f16_in_bytes_and_on_matrix_units() {
         // The cases of attention differ in attention, and not in their products.
         None => !check.case.text.contains("cache(") || check.name() == "grouped",
     };
-    run(|check| check.kind == Kind::Products && is_new(check));
+    run(|check| check.kind == CheckKind::Products && is_new(check));
 }
 
 #[test]
 fn every_candidate_for_tuning_matches_the_interpreter() {
-    run(|check| check.kind == Kind::Candidates);
+    run(|check| check.kind == CheckKind::Candidates);
 }
 
 #[test]
 fn quantised_caches_keep_numbers_that_they_can_hold() {
-    run(|check| matches!(check.kind, Kind::Cache(_)));
+    run(|check| matches!(check.kind, CheckKind::Cache(_)));
 }
 
 #[test]
 fn the_best_numbers_of_a_row_are_those_that_the_host_finds() {
-    run(|check| check.kind == Kind::TopK);
+    run(|check| check.kind == CheckKind::TopK);
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn weights_experts_and_caches_over_the_binding_limit_are_sharded() {
     let checks = check::oversized().into_iter().map(|(case, limit)| Check {
         adapter: binding_at_most(&adapter, limit),
         case,
-        kind: Kind::Whole,
+        kind: CheckKind::Whole,
     });
     assert_right(checks.collect());
 }
@@ -137,7 +137,7 @@ fn a_tier_that_was_found_wrong_stays_off_and_one_that_is_slow_comes_back_by_name
     let Some(adapter) = adapter() else { return };
     let folder = tempfile::tempdir().unwrap();
     let adapter = adapter
-        .switched(Switches::All)
+        .switched(TierChoice::All)
         .unwrap()
         .with_cache(Some(folder.path()));
     let has_f16 = |switches: &str| {

@@ -1,4 +1,4 @@
-//! The generated WGSL. These tests need no adapter.
+//! Tests of the generated WGSL, which need no adapter.
 
 use kiln_backend::{CacheType, CacheTypes, Capacity, Program, Schedules};
 use kiln_base::parallel;
@@ -6,11 +6,11 @@ use kiln_ir::{Bounds, PAGE, passes};
 use naga::back::{hlsl, msl};
 
 use super::models;
-use crate::lower::{Choice, Options};
+use crate::lower::{LowerOptions, ScheduleChoice};
 use crate::offline::{Shader, kernels, kernels_for};
-use crate::target::{Class, Matrices, Target};
-use crate::wgsl::{Source, Template};
-use crate::{Switches, check, lower};
+use crate::target::{Class, GpuTarget, Matrices};
+use crate::wgsl::{Template, WgslSource};
+use crate::{TierChoice, check, lower};
 
 fn compiled(text: &str, context: usize) -> (Program, Capacity) {
     let graph = passes::run(passes::FUSE, text.parse().unwrap()).unwrap();
@@ -28,13 +28,13 @@ fn compiled(text: &str, context: usize) -> (Program, Capacity) {
 }
 
 fn discrete(program: &Program, capacity: &Capacity) -> Vec<Shader> {
-    kernels(program, capacity, Class::Discrete, Switches::Auto)
+    kernels(program, capacity, Class::Discrete, TierChoice::Auto)
         .unwrap()
         .0
 }
 
 /// Checks that a kernel is within the target's limits, and that Metal and DirectX can be given it.
-fn check_module(kernel: &Shader, target: &Target) {
+fn check_module(kernel: &Shader, target: &GpuTarget) {
     let (module, info) = kernel.validate(target).unwrap();
     let (mut bindings, mut bytes) = (0, 0);
     for (handle, global) in module.global_variables.iter() {
@@ -76,14 +76,14 @@ fn check_module(kernel: &Shader, target: &Target) {
     writer.write(&module, &info, None).expect(name);
 }
 
-fn check_modules(text: &str, cache_types: CacheTypes, target: Target, choice: Choice) {
+fn check_modules(text: &str, cache_types: CacheTypes, target: GpuTarget, choice: ScheduleChoice) {
     let (program, capacity) = compiled(text, 4096);
     let capacity = Capacity {
         cache_types,
         ..capacity
     };
-    let binding_bytes = Target::of(Class::Discrete).binding_bytes;
-    let target = Target {
+    let binding_bytes = GpuTarget::of(Class::Discrete).binding_bytes;
+    let target = GpuTarget {
         binding_bytes,
         ..target
     };
@@ -96,17 +96,17 @@ fn every_module_is_within_its_limits_and_translates_to_msl_and_hlsl() {
     let texts = check::all_cases().into_iter().map(|case| case.text);
     for text in texts.chain([models::giant(1)]) {
         for class in [Class::Discrete, Class::Webgpu] {
-            let defaults = Choice::Tuned(&Schedules::new());
-            check_modules(&text, CacheTypes::default(), Target::of(class), defaults);
+            let defaults = ScheduleChoice::Tuned(&Schedules::new());
+            check_modules(&text, CacheTypes::default(), GpuTarget::of(class), defaults);
         }
     }
 }
 
 #[test]
-fn so_is_every_candidate_on_every_class_of_device_and_every_shape_of_matrix() {
-    let with = |class, size, subgroup| Target {
+fn every_candidate_schedule_is_valid_on_every_class_of_device_and_shape_of_matrix() {
+    let with = |class, size, subgroup| GpuTarget {
         matrices: Some(Matrices { size, subgroup }),
-        ..Target::of(class)
+        ..GpuTarget::of(class)
     };
     let types = CacheTypes {
         keys: CacheType::Q8_0,
@@ -116,13 +116,13 @@ fn so_is_every_candidate_on_every_class_of_device_and_every_shape_of_matrix() {
         with(Class::Discrete, 16, 32),
         with(Class::Integrated, 16, 64),
         with(Class::Apple, 8, 32),
-        Target::of(Class::Webgpu),
+        GpuTarget::of(Class::Webgpu),
     ] {
         for case in check::schedules()
             .into_iter()
             .chain([models::dense(1, &[])])
         {
-            check_modules(&case.text, types, target, Choice::Every);
+            check_modules(&case.text, types, target, ScheduleChoice::Every);
         }
     }
 }
@@ -134,9 +134,9 @@ fn a_giant_model_fits_a_card_s_bindings_and_its_layers_share_modules() {
     let count = discrete(&program, &capacity).len();
     assert_eq!(count, discrete(&one.0, &one.1).len());
 
-    let options = Options {
-        target: &Target::of(Class::Discrete),
-        choice: Choice::Tuned(&Schedules::new()),
+    let options = LowerOptions {
+        target: &GpuTarget::of(Class::Discrete),
+        choice: ScheduleChoice::Tuned(&Schedules::new()),
         streamed: &[],
     };
     let blueprint = lower::lower(&program, &capacity, options).unwrap();
@@ -181,7 +181,7 @@ fn sum(v: Pair) {
 #endif
     }
 }";
-    let (mut outer, mut inner) = (Source::default(), Source::default());
+    let (mut outer, mut inner) = (WgslSource::default(), WgslSource::default());
     inner
         .flag("ODD", false)
         .int("N", 2)

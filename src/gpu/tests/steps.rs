@@ -303,7 +303,7 @@ fn graphs_on_one_device_share_their_weights_and_survive_one_that_fails_to_load()
     assert!((first._resident.iter().zip(&second._resident)).all(|(a, b)| a.copy == b.copy));
 
     let connection = first.device.connection.clone();
-    let loading = crate::device::Device::on(connection, device.adapter(), String::new());
+    let loading = crate::device::DeviceHandle::on(connection, device.adapter(), String::new());
     assert!(
         loading
             .buffer(1 << 50, wgpu::BufferUsages::STORAGE)

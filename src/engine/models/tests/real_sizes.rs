@@ -84,10 +84,10 @@ impl Shapes {
         #[cfg(feature = "gpu")]
         {
             use kiln_backend::Capacity;
-            use kiln_gpu::{Class, Switches};
+            use kiln_gpu::{Class, TierChoice};
 
             let capacity = Capacity::for_one(&program, STEP, CONTEXT);
-            let kernels = kiln_gpu::kernels(&program, &capacity, Class::Discrete, Switches::Auto);
+            let kernels = kiln_gpu::kernels(&program, &capacity, Class::Discrete, TierChoice::Auto);
             let count = kernels.unwrap().0.len();
             println!("{count} shaders by {:.0?}", started.elapsed());
             let computed = program.graph.nodes().iter().filter(|n| !n.op.is_leaf());
