@@ -1,80 +1,97 @@
-//! Spreads independent pieces of work over threads, and hands the results back in order.
+//! Runs bulk work on rayon, and returns the results in order.
+//!
+//! Each call builds a thread pool of its own. rayon's global pool belongs to the application that
+//! embeds Kiln, ignores the user's thread count, and panics if the system refuses a thread.
 
-use std::sync::Mutex;
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::sync_channel;
-use std::thread;
+use std::{iter, thread};
 
+use rayon::iter::{ParallelBridge, ParallelIterator};
+use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
+
+use crate::system::logical_cores;
 use crate::{Cause, Error, Result};
 
-/// `consume` runs on the calling thread, beside the work. The workers stay only a few items ahead
-/// of it, which bounds the memory in use, and they stop when it returns.
-pub fn map<I, R: Send, T>(
+/// How many items each thread of [`map`] may run ahead of the consumer.
+const LOOK_AHEAD: usize = 2;
+
+/// Applies `work` to `items` on `threads` threads, while `consume` reads the results in order on the
+/// calling thread.
+///
+/// The workers stay only a few items ahead of `consume`, which bounds the memory in use. Items that
+/// have not started when `consume` returns are skipped.
+pub fn map<I: Send, R: Send, T>(
     threads: usize,
-    items: impl Iterator<Item = I> + Send,
+    items: impl Iterator<Item = I>,
     work: impl Fn(I) -> R + Sync,
     consume: impl FnOnce(&mut dyn Iterator<Item = R>) -> Result<T>,
 ) -> Result<T> {
-    let (items, work) = (&Mutex::new(items), &work);
-    thread::scope(|scope| {
-        let (queue, promised) = sync_channel(2 * threads);
-        for queue in vec![queue; threads] {
-            // A place in the queue is taken under the same lock as the item, which keeps the order.
-            let take = move || {
-                let (mut items, (result, promise)) = (items.lock().ok()?, sync_channel(1));
-                let item = items.next()?;
-                queue.send(promise).ok()?;
-                Some((item, result))
-            };
-            let worker = move || {
-                while let Some((item, result)) = take() {
-                    let _ = result.send(work(item));
-                }
-            };
-            let refused = |error: std::io::Error| Cause::NoThread {
-                reason: error.to_string(),
-            };
-            thread::Builder::new()
-                .spawn_scoped(scope, worker)
-                .map_err(refused)?;
-        }
-        consume(
-            &mut promised
-                .into_iter()
-                .map_while(|promise| promise.recv().ok()),
-        )
-    })
+    let (work, is_cancelled) = (&work, &AtomicBool::new(false));
+    with_pool(threads, |pool| {
+        pool.in_place_scope_fifo(|scope| {
+            let mut spawned = items.fuse().map(|item| {
+                let (sender, receiver) = sync_channel(1);
+                scope.spawn_fifo(move |_| {
+                    if !is_cancelled.load(Ordering::Relaxed) {
+                        let _ = sender.send(work(item));
+                    }
+                });
+                receiver
+            });
+            let window = LOOK_AHEAD * pool.current_num_threads();
+            let mut pending = VecDeque::from_iter(spawned.by_ref().take(window));
+            // A worker that panics sends nothing. That ends the results, and the scope then
+            // resumes the panic.
+            let results = iter::from_fn(|| {
+                pending.extend(spawned.next());
+                pending.pop_front()?.recv().ok()
+            });
+            let outcome = consume(&mut results.fuse());
+            is_cancelled.store(true, Ordering::Relaxed);
+            outcome
+        })
+    })?
 }
 
-/// `items.map(function).collect()` on all cores, with each free thread taking the next item.
-pub fn collect<T, U: Send>(
-    items: impl ExactSizeIterator<Item = T> + Send,
+/// Computes `items.map(function).collect()` on all cores. Each free thread takes the next item.
+///
+/// The calling thread does all the work if the system refuses the threads, or if it is itself a
+/// rayon worker. In that case the outer call already occupies the cores, and a worker that waited
+/// would run other outer items on top of its own, whose locks it may still hold.
+pub fn collect<T: Send, U: Send>(
+    mut items: impl ExactSizeIterator<Item = T> + Send,
     function: impl Fn(T) -> U + Sync,
 ) -> Vec<U> {
-    let threads = thread::available_parallelism()
-        .map_or(1, usize::from)
-        .min(items.len());
-    let (items, results) = (Mutex::new(items.enumerate()), Mutex::new(Vec::new()));
-    let next = || items.lock().ok()?.next();
-    let work = || {
-        while let Some((index, item)) = next() {
-            let result = function(item);
-            results
-                .lock()
-                .expect("a push does not panic")
-                .push((index, result));
+    let threads = logical_cores().min(items.len());
+    if threads > 1 && rayon::current_thread_index().is_none() {
+        let indexed = items.by_ref().enumerate().par_bridge();
+        let indexed = indexed.map(|(index, item)| (index, function(item)));
+        if let Ok(mut results) =
+            with_pool(threads, |pool| pool.install(|| indexed.collect::<Vec<_>>()))
+        {
+            results.sort_unstable_by_key(|(index, _)| *index);
+            return results.into_iter().map(|(_, result)| result).collect();
         }
-    };
-    thread::scope(|scope| {
-        // If the system refuses a thread, the others do its share.
-        (1..threads).for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, work)));
-        work();
-    });
-    let mut results = results.into_inner().expect("a push does not panic");
-    results.sort_unstable_by_key(|(index, _)| *index);
-    results.into_iter().map(|(_, result)| result).collect()
+    }
+    items.map(function).collect()
 }
 
-/// For libraries that recurse as deeply as their input is nested: a stack overflow cannot be caught.
+/// Calls `work` with a new pool, whose threads have all ended by the time that this returns.
+fn with_pool<T>(threads: usize, work: impl FnOnce(&ThreadPool) -> T) -> Result<T> {
+    // To rayon, a count of 0 means one thread for each core.
+    let builder = ThreadPoolBuilder::new().num_threads(threads.max(1));
+    builder
+        .build_scoped(ThreadBuilder::run, work)
+        .map_err(|error| {
+            let reason = error.to_string();
+            Cause::NoThread { reason }.into()
+        })
+}
+
+/// Runs `work` on a thread with a very large stack. Some libraries recurse as deeply as their input
+/// is nested, and a stack overflow cannot be caught.
 pub fn on_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
     /// Enough for the deepest list that a template's fuel can build. It is address space: only what
     /// is touched becomes memory.
@@ -94,7 +111,49 @@ pub fn on_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
+    use std::sync::atomic::AtomicUsize;
+    use std::time::Duration;
+
     use super::*;
+
+    #[test]
+    fn the_workers_are_as_many_as_asked_and_stay_near_a_slow_consumer() {
+        let started = AtomicUsize::new(0);
+        let work = |_| {
+            started.fetch_add(1, Ordering::Relaxed);
+            thread::current().id()
+        };
+        let workers = map(3, 0..100, work, |results| {
+            let mut workers = HashSet::new();
+            for (consumed, worker) in (1..=20).zip(results) {
+                thread::sleep(Duration::from_millis(1));
+                assert!(started.load(Ordering::Relaxed) <= consumed + 6);
+                workers.insert(worker);
+            }
+            Ok(workers)
+        });
+        assert!((1..=3).contains(&workers.unwrap().len()));
+        assert!(started.into_inner() <= 26);
+    }
+
+    #[test]
+    #[should_panic(expected = "in a worker")]
+    fn a_panic_in_a_worker_reaches_the_caller() {
+        let work = |n| assert!(n != 5, "in a worker");
+        let _ = map(2, 0..10, work, |results| Ok(results.count()));
+    }
+
+    #[test]
+    fn nested_calls_keep_their_order() {
+        let table = collect(0..9, |row| collect(0..9, |column| 9 * row + column));
+        assert!(table.concat().into_iter().eq(0..81));
+        let sums = collect(1..5, |n| {
+            map(2, 0..n, |x| x, |all| Ok(all.sum::<u32>())).unwrap()
+        });
+        assert_eq!(sums, [0, 1, 3, 6]);
+        assert!(collect(0..0, |n| n).is_empty());
+    }
 
     #[test]
     fn results_keep_their_order_and_endless_work_stops_with_its_consumer() {

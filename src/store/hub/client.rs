@@ -5,9 +5,11 @@ use std::time::Duration;
 use std::{env, io};
 
 use kiln_base::{Error, Result};
+use ureq::http::uri::Authority;
 use ureq::http::{HeaderValue, Response, Uri, header};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
+use url::{Position, Url};
 
 use super::retry::Failure;
 
@@ -18,7 +20,9 @@ const MAX_REDIRECTS: usize = 10;
 
 pub struct Hub {
     agent: Agent,
-    endpoint: Uri,
+    endpoint: Url,
+    /// The endpoint's `user:password@host:port`, as the user wrote it. [`Url`] percent-encodes a password, and ureq would send it without decoding it.
+    authority: Authority,
     authorization: Option<HeaderValue>,
     /// The wait before the first retry.
     pub(super) pause: Duration,
@@ -44,7 +48,10 @@ impl Hub {
         timeout: Duration,
         proxy: Option<ureq::Proxy>,
     ) -> Result<Self> {
-        let endpoint = web_address(endpoint.trim()).ok_or_else(|| {
+        let endpoint = endpoint.trim();
+        let url = Url::parse(endpoint).ok().filter(is_http);
+        let authority = (endpoint.parse::<Uri>().ok()).and_then(|uri| uri.into_parts().authority);
+        let (endpoint, authority) = url.zip(authority).ok_or_else(|| {
             Error::Input("HF_ENDPOINT is not a URL; give one that starts with https://".into())
         })?;
         let authorization = token.map(|token| format!("Bearer {}", token.trim()).try_into());
@@ -71,44 +78,60 @@ impl Hub {
         Ok(Self {
             agent: config.build().into(),
             endpoint,
+            authority,
             authorization,
             pause: FIRST_PAUSE,
         })
     }
 
-    /// Asks for `path`, which belongs to the repository `repo`, from the byte `offset` on.
+    /// Returns the URL of `path` under the endpoint, with each segment percent-encoded.
+    pub(super) fn url(&self, path: &str, query: Option<&str>) -> Url {
+        let mut url = self.endpoint.clone();
+        url.set_path(self.endpoint.path().trim_end_matches('/'));
+        url.set_query(query);
+        (url.path_segments_mut().expect("an HTTP URL has a path"))
+            .pop_if_empty()
+            .extend(path.split('/'));
+        url
+    }
+
+    /// Requests `url`, which belongs to the repository `repo`, from the byte `offset` on.
     ///
     /// Redirects are followed here because ureq either drops the token at once, which breaks
     /// gated repositories, or keeps it for every port of the host.
     pub(super) fn get(
         &self,
         repo: &str,
-        path: &str,
+        url: &Url,
         offset: u64,
     ) -> Result<Response<Body>, Failure> {
-        let base = self.endpoint.to_string();
-        let mut next = web_address(&format!("{}/{path}", base.trim_end_matches('/')));
+        let mut next = Some(url.clone());
         for _ in 0..=MAX_REDIRECTS {
-            let Some(address) = next else { break };
-            let mut request = self.agent.get(&address);
-            if let Some(authorization) = &self.authorization
-                && address.scheme() == self.endpoint.scheme()
-                && address.authority() == self.endpoint.authority()
-            {
+            let Some(url) = next else { break };
+            let is_hub = url.origin() == self.endpoint.origin();
+            let mut request = self.agent.get(match is_hub {
+                true => format!(
+                    "{}://{}{}",
+                    url.scheme(),
+                    self.authority,
+                    &url[Position::BeforePath..]
+                ),
+                false => url.to_string(),
+            });
+            if let Some(authorization) = self.authorization.as_ref().filter(|_| is_hub) {
                 request = request.header(header::AUTHORIZATION, authorization);
             }
             if offset > 0 {
                 request = request.header(header::RANGE, format!("bytes={offset}-"));
             }
-            let response = request
-                .call()
-                .map_err(|error| unreachable(&address, error))?;
+            let response = request.call().map_err(|error| unreachable(&url, error))?;
             if response.status().is_success() {
                 return Ok(response);
             } else if !response.status().is_redirection() {
                 return Err(self.refusal(repo, &response));
             }
-            next = text(&response, "location").and_then(|location| follow(&address, location));
+            let location = text(&response, "location");
+            next = location.and_then(|location| url.join(location).ok().filter(is_http));
         }
         Err(Failure::fatal(format!(
             "the hub's redirects for {repo} lead nowhere; check HF_ENDPOINT"
@@ -147,36 +170,13 @@ pub(super) fn text<'a>(response: &'a Response<Body>, header: &str) -> Option<&'a
     response.headers().get(header)?.to_str().ok()
 }
 
-/// Escapes a path for a URL, keeping its slashes.
-pub(super) fn escape(path: &str) -> String {
-    let escaped = path.bytes().map(|byte| match byte {
-        _ if byte.is_ascii_alphanumeric() || b"/-._~".contains(&byte) => char::from(byte).into(),
-        _ => format!("%{byte:02X}"),
-    });
-    escaped.collect()
+fn is_http(url: &Url) -> bool {
+    matches!(url.scheme(), "http" | "https")
 }
 
-fn web_address(text: &str) -> Option<Uri> {
-    let address: Uri = text.parse().ok()?;
-    matches!(address.scheme_str(), Some("http" | "https")).then_some(address)
-}
-
-/// Where a `Location` header leads.
-fn follow(from: &Uri, location: &str) -> Option<Uri> {
-    let (scheme, authority) = (from.scheme()?, from.authority()?);
-    let folder = from.path().rsplit_once('/')?.0;
-    web_address(location).or_else(|| {
-        web_address(&match location.as_bytes() {
-            [b'/', b'/', ..] => format!("{scheme}:{location}"),
-            [b'/', ..] => format!("{scheme}://{authority}{location}"),
-            _ => format!("{scheme}://{authority}{folder}/{location}"),
-        })
-    })
-}
-
-/// Names only the host, because the rest of an address may hold a password or a signature.
-fn unreachable(address: &Uri, error: ureq::Error) -> Failure {
-    let host = address.host().unwrap_or_default();
+/// Describes a failed connection. The message names only the host, because the rest of a URL may hold a password or a signature.
+fn unreachable(url: &Url, error: ureq::Error) -> Failure {
+    let host = url.host_str().unwrap_or_default();
     let is_tls = |error: &io::Error| error.get_ref().is_some_and(|e| e.is::<rustls::Error>());
     let cause = match error {
         ureq::Error::Io(error) if is_tls(&error) => error.to_string(),
@@ -190,4 +190,39 @@ fn unreachable(address: &Uri, error: ureq::Error) -> Failure {
         "cannot connect securely to {host}: {cause}; \
          install the certificate of its authority, or name it in SSL_CERT_FILE"
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::mock::{COMMIT, Mock, REPO};
+    use super::*;
+
+    fn hub(endpoint: &str) -> Result<Hub> {
+        Hub::new(endpoint, None, Duration::from_secs(20), None)
+    }
+
+    #[test]
+    fn a_path_is_encoded_and_goes_under_the_endpoints_own() {
+        for (endpoint, base) in [
+            ("https://hub.test", "https://hub.test"),
+            (" https://hub.test/ ", "https://hub.test"),
+            ("http://hub.test:81/mirror//", "http://hub.test:81/mirror"),
+        ] {
+            let url = hub(endpoint).unwrap().url("a/b c?#%é", Some("d=e"));
+            assert_eq!(url.as_str(), format!("{base}/a/b%20c%3F%23%25%C3%A9?d=e"));
+        }
+        for endpoint in ["none", "hub.test:80", "ftp://hub.test", "https://"] {
+            assert!(hub(endpoint).is_err(), "{endpoint}");
+        }
+    }
+
+    #[test]
+    fn a_password_in_the_endpoint_is_sent_as_written() {
+        let mock = Mock::start([("m", "bytes")]);
+        let hub = hub(&mock.url.replace("//", "//me:a=b@")).unwrap();
+        let url = hub.url(&format!("{REPO}/resolve/{COMMIT}/m"), None);
+        assert!(hub.get(REPO, &url, 0).is_ok());
+        // This is `me:a=b` in Base64. The mock records requests in lower case.
+        assert!(mock.state().requests[0].contains(&"Basic bWU6YT1i".to_lowercase()));
+    }
 }

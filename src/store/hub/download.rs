@@ -49,7 +49,7 @@ impl Repository<'_> {
         if start == file.size {
             return Ok(());
         }
-        let response = self.hub.get(self.name, &self.address(&file.path), start)?;
+        let response = self.hub.get(self.name, &self.file_url(&file.path), start)?;
         // A server may ignore the range, and send bytes that are here already.
         let first = text(&response, "content-range")
             .and_then(first_byte)

@@ -6,9 +6,9 @@ use kiln_base::progress::Progress;
 use kiln_base::{Error, Result, files, quoted};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use url::Url;
 
 use super::Hub;
-use super::client::escape;
 use super::retry::Failure;
 
 const MAX_LISTING_BYTES: u64 = 32 << 20;
@@ -65,15 +65,16 @@ impl Hub {
         name: &'a str,
         progress: &dyn Progress,
     ) -> Result<Repository<'a>> {
-        let path = format!("api/models/{name}?blobs=true");
-        let info: Info = self.retry(progress, || self.json(name, &path))?;
+        let url = self.url(&format!("api/models/{name}"), Some("blobs=true"));
+        let info: Info = self.retry(progress, || self.json(name, &url))?;
         let revision = hex(info.sha.as_ref(), 40).unwrap_or("main".into());
         let mut listed = info.siblings;
         // Some mirrors give bare names here, and the details only in the tree. The tree is not
         // the first choice because it comes in pages.
         if listed.iter().any(|file| file.size.is_none()) {
-            let path = format!("api/models/{name}/tree/{revision}?recursive=true");
-            let tree: Vec<Listed> = self.json(name, &path).unwrap_or_default();
+            let path = format!("api/models/{name}/tree/{revision}");
+            let url = self.url(&path, Some("recursive=true"));
+            let tree: Vec<Listed> = self.json(name, &url).unwrap_or_default();
             let mut tree: HashMap<_, _> = tree
                 .into_iter()
                 .map(|file| (file.path.clone(), file))
@@ -89,8 +90,8 @@ impl Hub {
         })
     }
 
-    fn json<T: DeserializeOwned>(&self, repo: &str, path: &str) -> Result<T, Failure> {
-        let body = self.get(repo, path, 0)?.into_body().into_with_config();
+    fn json<T: DeserializeOwned>(&self, repo: &str, url: &Url) -> Result<T, Failure> {
+        let body = self.get(repo, url, 0)?.into_body().into_with_config();
         let bytes = body.limit(MAX_LISTING_BYTES).read_to_vec();
         let bytes = bytes.map_err(|e| Failure::Transient(format!("cannot list {repo}: {e}")))?;
         serde_json::from_slice(&bytes).map_err(|_| {
@@ -121,7 +122,7 @@ impl Repository<'_> {
         let ask = || {
             Ok(self
                 .hub
-                .get(self.name, &self.address(path), 0)?
+                .get(self.name, &self.file_url(path), 0)?
                 .body()
                 .content_length())
         };
@@ -143,8 +144,9 @@ impl Repository<'_> {
         Ok(RemoteFile { path, size, hash })
     }
 
-    pub(super) fn address(&self, path: &str) -> String {
-        format!("{}/resolve/{}/{}", self.name, self.revision, escape(path))
+    pub(super) fn file_url(&self, path: &str) -> Url {
+        let path = format!("{}/resolve/{}/{path}", self.name, self.revision);
+        self.hub.url(&path, None)
     }
 }
 

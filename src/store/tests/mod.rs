@@ -86,14 +86,17 @@ fn request(model: &str, from_hub: bool) -> Result<Request<'_>> {
 #[test]
 fn what_exists_is_a_path_unless_the_hub_is_asked_for() {
     assert_eq!(
-        resolve("src/lib.rs".as_ref(), false, &Home::new()).unwrap(),
-        Path::new("src/lib.rs")
+        resolve("convert/mod.rs".as_ref(), false, &Home::new()).unwrap(),
+        Path::new("convert/mod.rs")
     );
     assert!(matches!(
-        request("src/store", false),
+        request("convert/families", false),
         Ok(Request::Folder(_))
     ));
-    assert!(matches!(request("src/store", true), Ok(Request::Hub(_))));
+    assert!(matches!(
+        request("convert/families", true),
+        Ok(Request::Hub(_))
+    ));
 }
 
 #[test]
@@ -101,7 +104,7 @@ fn a_mistyped_path_is_not_a_hub_name() {
     for path in [
         "models/x.gguf",
         "models/x.kiln",
-        "src/absent",
+        "convert/absent",
         "./a/b",
         "a/b/c",
         "x",

@@ -6,9 +6,11 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use kiln_base::{Error, Result, files};
+use prost::Message;
 use serde_json::json;
 
-use super::{AddedToken, Model, Tokenizer, Vocab, unsupported};
+use super::vocabulary::MAX_TOKENS;
+use super::{AddedToken, Tokenizer, Vocab, unsupported};
 use crate::convert::checkpoint::{self, ADDED_TOKENS, SENTENCEPIECE};
 use crate::convert::config::Config;
 use crate::convert::text_file;
@@ -16,32 +18,68 @@ use crate::convert::text_file;
 /// Many times the largest file in use.
 const MAX_BYTES: usize = 64 << 20;
 
-const BPE: u64 = 2;
-const UNKNOWN: u64 = 2;
-const CONTROL: u64 = 3;
-const USER_DEFINED: u64 = 4;
+/// The value of `TrainerSpec.ModelType` for BPE.
+const BPE: i32 = 2;
 
-#[derive(Default)]
-struct Proto {
-    ids: HashMap<String, usize>,
-    scores: Vec<f32>,
-    added_tokens: Vec<AddedToken>,
-    unknown: Option<String>,
-    is_bpe: bool,
-    normalizes: bool,
-    omits_space: bool,
+// The values of `SentencePiece.Type` that mark an added token.
+const UNKNOWN: i32 = 2;
+const CONTROL: i32 = 3;
+const USER_DEFINED: i32 = 4;
+
+/// The fields of the file that GGUF keeps. prost skips the others.
+#[derive(Message)]
+struct ModelProto {
+    #[prost(message, repeated, tag = "1")]
+    pieces: Vec<PieceProto>,
+    #[prost(message, optional, tag = "2")]
+    trainer_spec: Option<TrainerSpec>,
+    #[prost(message, optional, tag = "3")]
+    normalizer_spec: Option<NormalizerSpec>,
+}
+
+/// A view of [`ModelProto`] that allocates nothing, because its pieces have no size.
+#[derive(Message)]
+struct PieceCount {
+    #[prost(message, repeated, tag = "1")]
+    pieces: Vec<()>,
+}
+
+#[derive(Message)]
+struct PieceProto {
+    #[prost(string, tag = "1")]
+    piece: String,
+    #[prost(float, tag = "2")]
+    score: f32,
+    /// The default is `NORMAL`.
+    #[prost(int32, required, tag = "3", default = "1")]
+    kind: i32,
+}
+
+#[derive(Message)]
+struct TrainerSpec {
+    /// The default is `UNIGRAM`.
+    #[prost(int32, required, tag = "3", default = "1")]
+    model_type: i32,
+}
+
+#[derive(Message)]
+struct NormalizerSpec {
+    #[prost(bytes = "vec", tag = "2")]
+    precompiled_charsmap: Vec<u8>,
+    #[prost(bool, required, tag = "3", default = "true")]
+    add_dummy_prefix: bool,
 }
 
 pub(super) fn read(folder: &Path, settings: &Config) -> Result<Tokenizer> {
     let path = folder.join(SENTENCEPIECE);
     let bytes = files::map(&path)?;
     checkpoint::refuse_lfs_pointer(&bytes, &path)?;
-    let proto = (bytes.len() <= MAX_BYTES).then(|| Proto::parse(&bytes));
-    let Some(mut proto) = proto.flatten().filter(|proto| !proto.ids.is_empty()) else {
-        let fault = format!("{} is not a SentencePiece model", path.display());
-        return Err(Error::Corrupt(fault));
-    };
-    if !proto.is_bpe || proto.normalizes {
+    let corrupt = || Error::Corrupt(format!("{} is not a SentencePiece model", path.display()));
+    let proto = ModelProto::parse(&bytes).ok_or_else(corrupt)?;
+    let mut tokenizer = with_pieces(proto.pieces).ok_or_else(corrupt)?;
+    let trainer = proto.trainer_spec.unwrap_or_default();
+    let normalizer = proto.normalizer_spec.unwrap_or_default();
+    if trainer.model_type != BPE || !normalizer.precompiled_charsmap.is_empty() {
         return Err(unsupported("is SentencePiece other than plain BPE"));
     }
     if folder.join(ADDED_TOKENS).exists() {
@@ -51,111 +89,108 @@ pub(super) fn read(folder: &Path, settings: &Config) -> Result<Tokenizer> {
             content,
             special: false,
         });
-        proto.added_tokens.extend(more);
+        tokenizer.added_tokens.extend(more);
     }
     let adds_space = settings.get("add_prefix_space")?;
-    let scheme = match adds_space.unwrap_or(!proto.omits_space) {
+    let scheme = match adds_space.unwrap_or(normalizer.add_dummy_prefix) {
         false => "never",
         true if settings.get("legacy")? == Some(true) => "always",
         true => "first",
     };
     Ok(Tokenizer {
-        model: Model {
-            vocab: Vocab::Ids(proto.ids),
-            scores: Some(proto.scores),
-            byte_fallback: true,
-            unk_token: proto.unknown,
-            ..Model::default()
-        },
-        added_tokens: proto.added_tokens,
         pre_tokenizer: json!({"type": "Metaspace", "prepend_scheme": scheme}),
         post_processor: json!({"single": [{"SpecialToken": {}}, {"Sequence": {}}]}),
-        ..Tokenizer::default()
+        ..tokenizer
     })
 }
 
-impl Proto {
+impl ModelProto {
     fn parse(bytes: &[u8]) -> Option<Self> {
-        let mut proto = Self::default();
-        each_field(bytes, |number, field| match (number, field) {
-            (1, Field::Bytes(piece)) => proto.add_piece(piece),
-            (2, Field::Bytes(trainer)) => each_field(trainer, |number, field| {
-                proto.is_bpe |= matches!((number, field), (3, Field::Integer(BPE)));
-                Some(())
-            }),
-            (3, Field::Bytes(normalizer)) => each_field(normalizer, |number, field| {
-                proto.normalizes |= matches!((number, field), (2, Field::Bytes([_, ..])));
-                proto.omits_space |= matches!((number, field), (3, Field::Integer(0)));
-                Some(())
-            }),
-            _ => Some(()),
-        })?;
-        Some(proto)
+        // A piece can be two bytes in the file and many times that in memory, so the pieces are
+        // counted before any is stored.
+        if bytes.len() > MAX_BYTES {
+            return None;
+        }
+        let count = PieceCount::decode(bytes).ok()?.pieces.len();
+        (1..=MAX_TOKENS)
+            .contains(&count)
+            .then(|| Self::decode(bytes).ok())?
     }
+}
 
-    fn add_piece(&mut self, piece: &[u8]) -> Option<()> {
-        let (mut text, mut score, mut kind) = ("", 0.0, 0);
-        each_field(piece, |number, field| {
-            match (number, field) {
-                (1, Field::Bytes(bytes)) => text = str::from_utf8(bytes).ok()?,
-                (2, Field::Bytes(bytes)) => score = f32::from_le_bytes(bytes.try_into().ok()?),
-                (3, Field::Integer(value)) => kind = value,
-                _ => {}
-            }
-            Some(())
-        })?;
-        let id = self.scores.len();
+/// Builds a tokenizer whose vocabulary is `pieces`. Returns `None` if a piece occurs twice.
+fn with_pieces(pieces: Vec<PieceProto>) -> Option<Tokenizer> {
+    let mut tokenizer = Tokenizer::default();
+    let (mut ids, mut scores) = (HashMap::new(), Vec::new());
+    for (id, PieceProto { piece, score, kind }) in pieces.into_iter().enumerate() {
         if kind == UNKNOWN {
-            self.unknown = Some(text.into());
+            tokenizer.model.unk_token = Some(piece.clone());
         }
         if matches!(kind, UNKNOWN | CONTROL | USER_DEFINED) {
-            self.added_tokens.push(AddedToken {
+            tokenizer.added_tokens.push(AddedToken {
                 id,
-                content: text.into(),
+                content: piece.clone(),
                 special: kind != USER_DEFINED,
             });
         }
-        self.scores.push(score);
-        self.ids.insert(text.into(), id).is_none().then_some(())
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Field<'a> {
-    Integer(u64),
-    Bytes(&'a [u8]),
-}
-
-/// Calls `visit` with the number and value of each field of a message.
-fn each_field<'a>(
-    mut bytes: &'a [u8],
-    mut visit: impl FnMut(u64, Field<'a>) -> Option<()>,
-) -> Option<()> {
-    while !bytes.is_empty() {
-        let key = varint(&mut bytes)?;
-        let field = match key & 7 {
-            0 => Field::Integer(varint(&mut bytes)?),
-            1 => Field::Bytes(bytes.split_off(..8)?),
-            2 => {
-                let len = usize::try_from(varint(&mut bytes)?).ok()?;
-                Field::Bytes(bytes.split_off(..len)?)
-            }
-            5 => Field::Bytes(bytes.split_off(..4)?),
-            _ => return None,
-        };
-        visit(key >> 3, field)?;
-    }
-    Some(())
-}
-
-fn varint(bytes: &mut &[u8]) -> Option<u64> {
-    let mut value = 0;
-    for shift in (0..64).step_by(7) {
-        let byte = *bytes.split_off_first()?;
-        value |= u64::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Some(value);
+        scores.push(score);
+        if ids.insert(piece, id).is_some() {
+            return None;
         }
     }
-    None
+    tokenizer.model.vocab = Vocab::Ids(ids);
+    tokenizer.model.scores = Some(scores);
+    tokenizer.model.byte_fallback = true;
+    Some(tokenizer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The piece `a` with a score of -1, and the unknown piece `?`.
+    const PIECES: &[u8] = b"\x0a\x08\x0a\x01a\x15\0\0\x80\xbf\x0a\x05\x0a\x01?\x18\x02";
+    const BPE_TRAINER: &[u8] = b"\x12\x02\x18\x02";
+
+    fn read_bytes(fields: &[&[u8]]) -> Result<Tokenizer> {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join(SENTENCEPIECE), fields.concat()).unwrap();
+        read(
+            folder.path(),
+            &Config::read_optional(&folder.path().join("absent"))?,
+        )
+    }
+
+    fn error_of(fields: &[&[u8]]) -> String {
+        read_bytes(fields).err().unwrap().to_string()
+    }
+
+    #[test]
+    fn absent_fields_have_their_proto2_defaults() {
+        let tokenizer = read_bytes(&[PIECES, BPE_TRAINER]).unwrap();
+        assert_eq!(tokenizer.model.scores, Some(vec![-1.0, 0.0]));
+        assert_eq!(tokenizer.model.unk_token.as_deref(), Some("?"));
+        assert_eq!(tokenizer.added_tokens.len(), 1);
+        for (normalizer, scheme) in [
+            (&b""[..], "first"),
+            (b"\x1a\0", "first"),
+            (b"\x1a\x02\x18\0", "never"),
+        ] {
+            let tokenizer = read_bytes(&[PIECES, BPE_TRAINER, normalizer]).unwrap();
+            assert_eq!(tokenizer.pre_tokenizer["prepend_scheme"], scheme);
+        }
+        assert!(error_of(&[PIECES]).contains("other than plain BPE"));
+        assert!(
+            error_of(&[PIECES, BPE_TRAINER, b"\x1a\x03\x12\x01x"]).contains("other than plain BPE")
+        );
+    }
+
+    #[test]
+    fn pieces_that_repeat_or_are_too_many_or_not_utf_8_are_refused() {
+        let flood = b"\x0a\0".repeat(MAX_TOKENS + 1);
+        assert!(ModelProto::parse(&flood).is_none());
+        for pieces in [&PIECES.repeat(2)[..], &flood, b"\x0a\x03\x0a\x01\xff"] {
+            assert!(error_of(&[pieces, BPE_TRAINER]).contains("not a SentencePiece model"));
+        }
+    }
 }
