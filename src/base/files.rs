@@ -43,14 +43,15 @@ pub fn replace(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> 
     Ok(())
 }
 
-/// [`replace`], for content that is already in memory.
+/// Calls [`replace`] with content that is already in memory.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     replace(path, |out| {
         out.write_all(bytes).map_err(Error::io("write", path))
     })
 }
 
-/// Refuses work that would fill the disk of `folder`. A disk that does not say has room.
+/// Refuses work that would fill the disk of `folder`. A disk that does not report its free space is
+/// assumed to have room.
 pub fn require_space(folder: &Path, bytes: u64) -> Result<()> {
     match fs4::available_space(folder) {
         Ok(free) if free < bytes => Err(Error::Input(format!(
@@ -105,7 +106,7 @@ pub fn read_text(path: &Path) -> Result<Vec<u8>> {
     read_text_from(File::open(path).map_err(Error::io("read", path))?, path)
 }
 
-/// The same from a stream that messages call `path`.
+/// Does what [`read_text`] does for a stream, which error messages call `path`.
 pub fn read_text_from(source: impl Read, path: &Path) -> Result<Vec<u8>> {
     const LIMIT: usize = 64 << 20;
     let mut bytes = Vec::new();

@@ -1,16 +1,17 @@
-//! What the system lets this process use.
+//! The cores and the memory that the system lets this process use.
 
 use std::collections::HashSet;
 use std::fs::read_to_string;
 
-/// One thread for each physical core that the process may run on, within its container's quota.
-/// A core's second thread shares its multipliers and its path to memory, and adds little.
+/// Returns one thread for each physical core that the process may run on, within its container's
+/// quota. A core's second hardware thread shares its multipliers and its memory bandwidth, so it
+/// adds little.
 pub fn default_threads() -> usize {
     let cores = allowed_cores().unwrap_or_else(num_cpus::get_physical);
     cores.clamp(1, logical_cores())
 }
 
-/// This follows the process's affinity and its container's quota.
+/// Counts the hardware threads that the process's affinity and its container's quota allow.
 pub fn logical_cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
@@ -32,8 +33,8 @@ fn count_cores(status: &str, siblings: impl Fn(usize) -> Option<String>) -> Opti
     Some(cores.len()).filter(|&count| count > 0)
 }
 
-/// All of the memory. These systems call little of it free, since they compress or page out the
-/// rest on demand, and too low a figure would make Kiln repack a model at every step.
+/// Returns the total memory. These systems report little of it as free, since they compress or page
+/// out the rest on demand, and too low a figure would make Kiln repack a model at every step.
 #[cfg(any(windows, target_os = "macos"))]
 pub fn free_memory() -> Option<usize> {
     let mut system = sysinfo::System::new();
@@ -41,7 +42,7 @@ pub fn free_memory() -> Option<usize> {
     Some(system.total_memory() as usize).filter(|&bytes| bytes > 0)
 }
 
-/// The bytes that this process can still use, swap included, where the system says.
+/// The bytes that this process can still use, swap included, if the system reports them.
 #[cfg(not(any(windows, target_os = "macos")))]
 pub fn free_memory() -> Option<usize> {
     free_memory_from(|path| read_to_string(path).unwrap_or_default())

@@ -15,7 +15,7 @@ pub struct Entry {
     /// The version of Kiln that converted the model; absent if it came as a GGUF.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub converted_by: Option<String>,
-    /// The size of each GGUF file. The first in order is the one to open.
+    /// The size of each GGUF file. The first by name is the one to open.
     pub files: BTreeMap<String, u64>,
 }
 
@@ -35,16 +35,17 @@ pub enum Origin {
     },
 }
 
-/// Changes when a file does.
+/// The size and the time of a file, which show whether it has changed.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Stamp {
     pub size: u64,
-    /// Since 1970.
+    /// The time of the last change, in nanoseconds since the Unix epoch.
     pub modified_ns: u64,
 }
 
 impl Entry {
-    /// The entry in `folder` and the file to open, unless something is missing or damaged.
+    /// Returns the entry in `folder` and the file to open, or `None` if anything is missing or
+    /// damaged.
     pub fn read(folder: &Path) -> Option<(Self, PathBuf)> {
         let entry: Self = serde_json::from_slice(&files::map(&folder.join(FILE)).ok()?).ok()?;
         let whole = entry.files.iter().all(|(name, &size)| {

@@ -20,7 +20,8 @@ pub fn export(
 ) -> Result<()> {
     gguf::check_output(output)?;
     let convert = |folder: &Path, name: &str| {
-        // This says what a folder holds instead, which a missing config.json would not.
+        // This comes first because its error says what the folder holds, which is more useful than
+        // a missing config.json.
         convert::inputs(folder)?;
         let converter = Converter::new(folder)?;
         converter.write(converter.metadata(name)?, recipe, output, progress)

@@ -1,4 +1,4 @@
-//! Looking through folders that may be missing or unreadable, which then hold nothing.
+//! Lists and measures folders. One that is missing or unreadable counts as empty.
 
 use std::env;
 use std::path::{Path, PathBuf};

@@ -40,7 +40,8 @@ impl HubCache {
         Self(named.or_else(|| Some(home()?.join("hub"))))
     }
 
-    /// The cache may hold only some of a repository's models, so no tag means just the usual one.
+    /// Finds the GGUF for `name`. The cache may hold only some of a repository's models, so a name
+    /// without a tag matches only the default tag.
     pub fn gguf(&self, name: &HubName) -> Option<PathBuf> {
         let tag = name.tag.as_deref().unwrap_or(DEFAULT_TAG);
         let snapshots = self.snapshots(Some(&name.repo));
@@ -60,13 +61,15 @@ impl HubCache {
             .iter()
             .flat_map(Snapshot::list)
             .collect();
-        // The sort is stable, so what stays of a name is the one that would run.
+        // The sort is stable, so of several models with one name, this keeps the one that would
+        // run.
         listed.sort_by(|a, b| a.name.cmp(&b.name));
         listed.dedup_by(|a, b| a.name == b.name);
         listed
     }
 
-    /// Of one repository or of all, each one's current commit first.
+    /// Lists the snapshots of the repository `only`, or of all. Each repository's current commit
+    /// comes first.
     fn snapshots(&self, only: Option<&str>) -> Vec<Snapshot> {
         let Some(root) = &self.0 else {
             return Vec::new();
@@ -101,7 +104,7 @@ impl Snapshot {
         levels.flatten().collect()
     }
 
-    /// The paths of the GGUF for `tag`, if all of it is here.
+    /// The paths of the GGUF for `tag`, if every part has been downloaded.
     fn parts(&self, tag: &str) -> Option<Vec<String>> {
         let parts = Ggufs::among(&self.paths()).find(tag)?;
         let is_whole = parts.iter().all(|part| self.folder.join(part).is_file());

@@ -22,7 +22,7 @@ pub struct Store {
     pub root: PathBuf,
 }
 
-/// The place of one model, whether or not it is there.
+/// The folders of one model, whether or not they exist.
 pub struct Slot {
     /// Its path under `models` and under `work`.
     pub key: String,
@@ -31,12 +31,12 @@ pub struct Slot {
 }
 
 impl Slot {
-    /// These outlive a failure, so that the next run can go on with them.
+    /// The folder for downloads. It outlives a failure, so that the next run can resume them.
     pub fn downloads(&self) -> PathBuf {
         self.work.join("downloads")
     }
 
-    /// The slot's next content.
+    /// The folder in which the slot's next content is assembled.
     pub fn staging(&self) -> PathBuf {
         self.work.join("staging")
     }
@@ -88,7 +88,7 @@ impl Store {
         keys.into_iter().map(|key| self.slot(key)).collect()
     }
 
-    /// The stored model of this name. Takes no lock, so a read-only store will do.
+    /// Finds the stored model of this name. It takes no lock, so it works on a read-only store.
     pub fn find(&self, name: &HubName) -> Option<PathBuf> {
         let repo = self.slot(hub_key(&name.repo)).folder;
         if let Some(tag) = &name.tag {
@@ -102,7 +102,7 @@ impl Store {
     }
 }
 
-/// The hub ignores case, as do some file systems.
+/// Keys are in lower case because the hub ignores case, as do some file systems.
 fn hub_key(repo: &str) -> String {
     format!("hub/{}", repo.to_ascii_lowercase())
 }

@@ -64,8 +64,9 @@ const DEFAULT_TAG: &str = "Q4_K_M";
 /// What a checkpoint is converted to without a tag.
 const DEFAULT_CONVERSION: &str = "Q8_0";
 
-/// The file to open for `model`: a file itself, a safetensors folder, one of Ollama's names, or
-/// `owner/repo[:TAG]`. With `from_hub` it can only be the last. A split model gives its first part.
+/// Returns the file to open for `model`: a file itself, a safetensors folder, one of Ollama's
+/// names, or `owner/repo[:TAG]`. With `from_hub`, only the hub name is accepted. A split model
+/// gives its first part.
 pub fn resolve(model: &OsStr, from_hub: bool, progress: &dyn Progress) -> Result<PathBuf> {
     if let Some(manifest) = in_ollama(model, from_hub) {
         return manifest.model();
@@ -84,7 +85,7 @@ pub fn is_untagged_hub_name(model: &OsStr) -> bool {
     is_untagged && in_ollama(model, false).is_none()
 }
 
-/// The settings that are stored with `model`, which only Ollama's have.
+/// The settings that are stored with `model`, which only Ollama's models have.
 pub fn presets<S: DeserializeOwned + Default>(model: &OsStr, from_hub: bool) -> Result<Presets<S>> {
     in_ollama(model, from_hub).map_or(Ok(Presets::default()), |manifest| manifest.presets())
 }
@@ -95,7 +96,7 @@ fn in_ollama(model: &OsStr, from_hub: bool) -> Option<ollama::Manifest> {
     Ollama::from_env().find(name)
 }
 
-/// Takes the cheapest way to the model.
+/// Gets the model from the cheapest source: Kiln's store, the Hugging Face cache, or a download.
 fn obtain(store: &Store, name: &HubName, progress: &dyn Progress) -> Result<PathBuf> {
     let cache = HubCache::from_env();
     if let Some(model) = store.find(name).or_else(|| cache.gguf(name)) {

@@ -12,7 +12,7 @@ use super::layout::{Slot, Store};
 use super::ollama::Ollama;
 
 pub struct Listed {
-    /// What `run` and `rm` take.
+    /// The name that `kiln run` and `kiln rm` take.
     pub name: String,
     pub bytes: u64,
     pub place: Place,
@@ -20,7 +20,8 @@ pub struct Listed {
 }
 
 impl Listed {
-    /// What to resolve to get it with its stored settings and with no download, if it is whole.
+    /// Returns the argument for `resolve` that gives this model with its stored settings and
+    /// without a download, or `None` if the model is unfinished.
     pub fn source(&self) -> Option<std::ffi::OsString> {
         match self.place {
             Place::Unfinished => None,
@@ -34,7 +35,7 @@ impl Listed {
 #[serde(rename_all = "snake_case")]
 pub enum Place {
     Kiln,
-    /// In Kiln's store, but not a whole model.
+    /// The model is in Kiln's store, but its download or conversion is incomplete.
     Unfinished,
     HubCache,
     Ollama,
@@ -56,7 +57,7 @@ pub fn list() -> Result<Vec<Listed>> {
     Ok(own.map(|(model, _)| model).chain(foreign()).collect())
 }
 
-/// What Kiln's store holds, unfinished work included, since that takes space too.
+/// Lists what Kiln's store holds, unfinished work included, since that takes space too.
 pub fn own(store: &Store) -> Vec<(Listed, Slot)> {
     let slots = store.slots().into_iter();
     slots

@@ -16,14 +16,16 @@ use super::work::Work;
 use crate::convert::{self, Converter};
 use crate::quantize::Recipe;
 
-/// Converts again only when the folder's files change.
+/// Converts `folder` into the store, unless it has been converted already and none of its files has
+/// changed since.
 pub fn convert_folder(store: &Store, folder: &Path, progress: &dyn Progress) -> Result<PathBuf> {
     let canonical = folder.canonicalize().map_err(Error::io("open", folder))?;
     let conversion = Conversion {
         folder,
         name: &canonical.file_name().unwrap_or_default().to_string_lossy(),
         recipe: Recipe::from_name(DEFAULT_CONVERSION)?,
-        // Stamped before converting, so that a file which changes meanwhile is noticed next time.
+        // The files are stamped before converting, so that a file which changes meanwhile is
+        // noticed next time.
         origin: Origin::Folder {
             path: canonical.to_string_lossy().into(),
             inputs: stamps(folder)?,
@@ -32,7 +34,8 @@ pub fn convert_folder(store: &Store, folder: &Path, progress: &dyn Progress) -> 
     conversion.fill(store.local_slot(&canonical, DEFAULT_CONVERSION), progress)
 }
 
-/// Stores the result just as if the checkpoint had been downloaded.
+/// Converts a checkpoint in the Hugging Face cache, and stores the result as if Kiln had downloaded
+/// it.
 pub fn convert_snapshot(
     store: &Store,
     snapshot: &Snapshot,

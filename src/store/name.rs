@@ -1,14 +1,14 @@
-//! `owner/repo[:TAG]`.
+//! Parses the name of a model on the hub, `owner/repo[:TAG]`.
 
 /// The hub's own limit for a repository's name.
 const MAX_PART: usize = 96;
 
-/// Every part is safe in a path and in a URL.
+/// A name on the hub, every part of which is safe in a path and in a URL.
 #[derive(Debug, PartialEq)]
 pub struct HubName {
     /// `owner/repo`, as the user spelt it.
     pub repo: String,
-    /// In upper case.
+    /// The tag, in upper case.
     pub tag: Option<String>,
 }
 

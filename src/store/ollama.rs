@@ -18,15 +18,15 @@ use super::presets::Presets;
 /// The host and the namespace of a name that leaves them out.
 const DEFAULTS: [&str; 2] = ["registry.ollama.ai", "library"];
 const MEDIA_TYPE: &str = "application/vnd.ollama.image.";
-/// For a manifest, a system prompt or parameters.
+/// The size limit for a manifest, a system prompt or a file of parameters.
 const MAX_TEXT_BYTES: usize = 16 << 20;
 
-/// The folders of the stores.
+/// The folders in which Ollama may keep its models.
 pub struct Ollama(Vec<PathBuf>);
 
 pub struct Manifest {
     root: PathBuf,
-    /// `HOST/NAMESPACE/MODEL/TAG`
+    /// The path under `manifests`, which is `HOST/NAMESPACE/MODEL/TAG`.
     key: String,
 }
 
@@ -88,7 +88,7 @@ impl Ollama {
 }
 
 impl Manifest {
-    /// As `ollama list` shows it.
+    /// Returns the model's name as `ollama list` shows it.
     fn name(&self) -> String {
         let (path, tag) = self.key.rsplit_once('/').unwrap_or_default();
         let without = |count| path.strip_prefix(&format!("{}/", DEFAULTS[..count].join("/")));
@@ -119,7 +119,7 @@ impl Manifest {
         Ok(presets)
     }
 
-    /// The blob of the last layer of this kind, as in Ollama.
+    /// Finds the blob of the layer of this kind. As in Ollama, the last of several wins.
     fn layer(&self, kind: &str) -> Result<Option<PathBuf>> {
         let json = self.read(&self.root.join("manifests").join(&self.key))?;
         let Layers { layers } =

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-/// Named as in an Ollama Modelfile. The caller parses the sampler's settings, as a `Sampling`.
+/// The fields have the names of an Ollama Modelfile's parameters. The caller supplies `Sampling`,
+/// the type that parses the sampler's settings.
 #[derive(Default, Deserialize)]
 pub struct Presets<Sampling> {
     #[serde(skip)]
@@ -21,7 +22,7 @@ pub struct Presets<Sampling> {
 }
 
 impl<Sampling> Presets<Sampling> {
-    /// What the user should hear about the settings that Kiln has no use for.
+    /// Returns a warning that names the stored settings which Kiln ignores, if there are any.
     pub fn warning(&self) -> Option<String> {
         let names = self
             .others

@@ -22,7 +22,7 @@ use crate::quantize::Recipe;
 const EXPORT_TAG: &str = "+CONVERT";
 
 enum Choice {
-    /// The paths of its parts.
+    /// A GGUF, with the paths of its parts.
     Gguf(Vec<String>),
     Checkpoint(Weights, Recipe),
 }
@@ -56,7 +56,8 @@ pub fn pull(store: &Store, hub: &Hub, name: &HubName, progress: &dyn Progress) -
     }
 }
 
-/// Converts the repository's checkpoint to `output`. The store only lends room for the downloads.
+/// Converts the repository's checkpoint to `output`. The store holds the downloads only until that
+/// is done.
 pub fn export(
     store: &Store,
     repository: &Repository,
@@ -165,7 +166,8 @@ impl<'a> Pull<'a> {
         Converter::new(&self.work.downloads)
     }
 
-    /// Fetches the rest, with the weights last, since the tokenizer may be a reason to refuse.
+    /// Fetches the rest of the checkpoint. The weights come last, because an unsupported tokenizer
+    /// can still end the conversion.
     fn checkpoint(
         &self,
         weights: Weights,
@@ -200,7 +202,8 @@ impl<'a> Pull<'a> {
         })
     }
 
-    /// Runs `fetch` if there is room for `files`, and beside them for what is converted from them.
+    /// Checks that the disk has room for `files` and for what is converted from them, tells the
+    /// user their size, and runs `fetch`.
     fn announced<T>(
         &self,
         files: &[RemoteFile],

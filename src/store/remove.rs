@@ -11,7 +11,8 @@ use super::list::{self, Listed, Place};
 use super::name::HubName;
 use super::work::Work;
 
-/// `name` is only compared with those that `list` gives: it never becomes part of a path.
+/// Deletes the stored model `name`, and returns what it was. `name` is only compared with those
+/// that `list` gives: it never becomes part of a path.
 pub fn remove(name: &OsStr, progress: &dyn Progress) -> Result<Listed> {
     let (store, text) = (Store::from_env()?, name.to_string_lossy());
     // A converted folder is listed by its full path, and may be gone by now.
@@ -42,7 +43,7 @@ pub fn remove(name: &OsStr, progress: &dyn Progress) -> Result<Listed> {
     Ok(model)
 }
 
-/// With its tag or without.
+/// Whether `text` is the model's name, with or without its tag.
 fn is_named(model: &Listed, text: &str) -> bool {
     let short = text.strip_prefix("hf.co/").unwrap_or(text);
     let texts = [text, short.strip_suffix(":latest").unwrap_or(short)];
@@ -64,7 +65,8 @@ fn not_ours(text: &str) -> Error {
     })
 }
 
-/// A slot that is itself a link is only unlinked, but one above it would be followed.
+/// Refuses a slot that a symbolic link places outside the store. A slot that is itself a link is
+/// only unlinked, but one above it would be followed.
 fn refuse_link_out_of(store: &Store, slot: &Slot) -> Result<()> {
     let root = store
         .root

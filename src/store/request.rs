@@ -1,4 +1,4 @@
-//! Tells a path from a name on the hub.
+//! Decides whether the user's name for a model is a path or a name on the hub.
 
 use std::ffi::OsStr;
 use std::io::ErrorKind;

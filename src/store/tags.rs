@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// How the name of a weight format starts, before its first digit.
+/// The prefixes of the names of weight formats, each of which is followed by a digit.
 const FORMAT_PREFIXES: [&str; 8] = ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP", "NVFP"];
 
-/// How the names of the small models for speculative decoding start.
+/// The prefixes of the file names of draft models for speculative decoding.
 const DRAFTERS: [&str; 4] = ["MTP-", "EAGLE3-", "DFLASH-", "DSPARK-"];
 
 /// A repository's GGUF models, by their upper-case paths without part numbers or extension.
@@ -13,7 +13,7 @@ pub struct Ggufs<'a>(BTreeMap<String, Model<'a>>);
 
 struct Model<'a> {
     path: &'a str,
-    /// What the paths of its parts start with, and how many there are.
+    /// For a split model, the prefix that the paths of its parts share, and their number.
     split: Option<(&'a str, u16)>,
 }
 
@@ -94,7 +94,8 @@ fn format(key: &str) -> Option<&str> {
     })
 }
 
-/// `Q4_K` is not in `Q4_K_M`, nor `F16` in `BF16`.
+/// Whether `tag` occurs in `key` as a whole word. `Q4_K` does not occur in `Q4_K_M`, nor `F16` in
+/// `BF16`.
 fn has_tag(key: &str, tag: &str) -> bool {
     key.match_indices(tag).any(|(at, _)| {
         !key[..at].ends_with(|c: char| c.is_ascii_alphanumeric())

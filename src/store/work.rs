@@ -1,4 +1,4 @@
-//! Makes a model beside the store, under a lock, and puts it in with one rename.
+//! Builds a model in a staging folder, under a lock, and moves it into the store with one rename.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
@@ -16,7 +16,8 @@ use crate::quantize::Recipe;
 
 const CONVERTED: &str = "model.gguf";
 
-/// The sole right to fill a slot. The system drops the lock when its process ends, however it ends.
+/// An exclusive lock on a slot, through which the slot is filled or emptied. The system releases
+/// the lock when its process ends, however it ends.
 pub struct Work {
     slot: Slot,
     pub downloads: PathBuf,
@@ -25,7 +26,8 @@ pub struct Work {
 }
 
 impl Work {
-    /// Waits for any other process. The caller should look in the slot again afterwards.
+    /// Locks the slot, waiting for any other process that holds it. That process may have filled
+    /// the slot, so the caller should look in it again.
     pub fn begin(slot: Slot, name: &str, progress: &dyn Progress) -> Result<Self> {
         let (downloads, staging) = (slot.downloads(), slot.staging());
         create(&slot.work)?;
@@ -53,7 +55,7 @@ impl Work {
         })
     }
 
-    /// What the slot holds now.
+    /// Reads the slot's current entry.
     pub fn stored(&self) -> Option<(Entry, PathBuf)> {
         Entry::read(&self.slot.folder)
     }
@@ -124,7 +126,8 @@ impl Work {
 
 impl Drop for Work {
     fn drop(&mut self) {
-        // Whatever stays is cleared by the next `begin`. Downloads go only if there are none.
+        // Whatever cannot be removed here is cleared by the next `acquire`. The downloads' folder
+        // is removed only if it is empty.
         let _ = remove(&self.staging);
         let _ = fs::remove_dir(&self.downloads);
     }

@@ -1,4 +1,5 @@
-//! The prompt that asks a code model for the text between a prefix and a suffix.
+//! The fill-in-the-middle (FIM) prompt, which asks a code model for the text between a prefix and a
+//! suffix.
 
 use kiln_base::{Error, Result};
 
@@ -10,9 +11,9 @@ pub struct Infill {
     pub suffix: String,
     /// What is already typed after the prefix. It is never cut.
     pub middle: String,
-    /// Other files of the project, by name.
+    /// Other files of the project, each as its name and its text.
     pub extra: Vec<(String, String)>,
-    /// The most tokens for the prompt. The text nearest to the gap stays.
+    /// The most tokens that the prompt may have. Truncation keeps the text nearest to the gap.
     pub budget: usize,
 }
 
@@ -21,7 +22,7 @@ impl Tokenizer {
         self.infill_tokens()[..3].iter().all(Option::is_some)
     }
 
-    /// In the layout of Qwen2.5-Coder's report, which llama.cpp also uses.
+    /// Builds the prompt in the layout of Qwen2.5-Coder's report, which llama.cpp also uses.
     pub fn infill(&self, request: &Infill) -> Result<Vec<u32>> {
         let [Some(before), Some(after), Some(gap), project, file] = self.infill_tokens() else {
             let fault = "the model has no fill-in-the-middle tokens; use a code model that has";
@@ -46,7 +47,7 @@ impl Tokenizer {
         let (prefix, suffix) = (encode(&request.prefix)?, encode(&request.suffix)?);
         let (bos, middle) = (Vec::from_iter(self.bos()), encode(&request.middle)?);
         let room = request.budget.saturating_sub(bos.len() + middle.len() + 3);
-        // Where both are long, the prefix has three quarters.
+        // If both are too long, the prefix gets three quarters of the room.
         let suffix = &suffix[..suffix
             .len()
             .min(room.saturating_sub(prefix.len()).max(room / 4))];

@@ -24,7 +24,8 @@ impl<'a> PairFormat<'a> {
         })
     }
 
-    /// The tokens, and where those of the second token type start.
+    /// Returns the tokens, and the index at which the second token type starts, if the format has
+    /// one.
     pub fn encode(
         &self,
         tokenizer: &Tokenizer,
@@ -55,7 +56,8 @@ impl<'a> PairFormat<'a> {
     }
 }
 
-/// Only the template makes control tokens, and only its own placeholders are filled.
+/// Fills in a rerank template. Control tokens and placeholders count only in the template, and not
+/// in the query or the document.
 fn fill(template: &str, tokenizer: &Tokenizer, query: &str, document: &str) -> Result<Vec<u32>> {
     let fill = |piece| match piece {
         Piece::Token(id) => Piece::Token(id),

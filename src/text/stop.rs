@@ -17,7 +17,7 @@ impl StopStrings {
         self.stops.is_empty()
     }
 
-    /// The text that is now known to come before any stop string.
+    /// Adds `piece`, and returns the text that is now known to come before any stop string.
     pub fn push(&mut self, piece: &str) -> String {
         if self.met.is_some() {
             return String::new();
@@ -35,7 +35,8 @@ impl StopStrings {
         self.held.drain(..safe.unwrap_or(self.held.len())).collect()
     }
 
-    /// For a control token, which a stop string may spell but cannot reach across.
+    /// Handles a control token, and returns the text that was held back. A stop string may spell
+    /// the token, but cannot match across it.
     pub fn interrupt(&mut self, spelling: &[u8]) -> String {
         let spelt = (self.stops.iter()).position(|stop| stop.as_bytes() == spelling);
         self.met = self.met.or(spelt);
@@ -46,7 +47,7 @@ impl StopStrings {
         self.met.map(|index| &*self.stops[index])
     }
 
-    /// What was held back in vain.
+    /// Returns the text that was held back and did not become a stop string.
     pub fn release(&mut self) -> String {
         std::mem::take(&mut self.held)
     }

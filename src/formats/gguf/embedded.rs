@@ -1,4 +1,5 @@
-//! Tensors that lie inside another kind of file, some of them already in strips.
+//! Tensors that are stored inside another kind of file, such as a plan. Some are already repacked
+//! into strips.
 
 use std::path::Path;
 
@@ -10,12 +11,12 @@ use crate::quant::Striping;
 pub struct Embedded {
     pub info: TensorInfo,
     pub striping: Option<Striping>,
-    /// In the file.
+    /// The offset of the tensor's first byte in the file.
     pub start: usize,
 }
 
 impl Embedded {
-    /// `None` for an impossible shape.
+    /// Returns the tensor's size, or `None` if its shape is impossible.
     pub fn bytes(&self) -> Option<usize> {
         let TensorInfo { dims, format, .. } = &self.info;
         let elements = (dims.iter()).try_fold(1usize, |count, &dim| count.checked_mul(dim))?;
@@ -30,7 +31,8 @@ impl Embedded {
 }
 
 impl Gguf {
-    /// `None` unless the tensors have names of their own, and lie in the file one after another.
+    /// Presents tensors of another file as a model. Returns `None` unless their names are unique,
+    /// and they lie inside the file in order and without overlap.
     pub fn embedded(path: &Path, map: Mmap, tensors: Vec<Embedded>) -> Option<Self> {
         let mut gguf = Self {
             metadata: Metadata::default(),

@@ -26,7 +26,7 @@ impl Metadata {
         self.0.retain(|key, _| keep(key));
     }
 
-    /// `None` if the key is absent, and an error if it has the wrong type.
+    /// Returns `None` if the key is absent, and an error if it has the wrong type.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
         let mistyped = || {
             let (key, expected) = (quoted(key), T::EXPECTED);

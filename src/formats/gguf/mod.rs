@@ -53,10 +53,11 @@ struct Part {
 #[derive(Clone, Debug)]
 pub struct Tensor {
     pub name: String,
-    /// Innermost first, so `dims[0]` is the length of a row; padded with 1. None is 0.
+    /// The dimensions, innermost first, so `dims[0]` is the length of a row. They are padded with
+    /// 1, and none is 0.
     pub dims: [usize; MAX_DIMS],
     pub format: &'static Format,
-    /// Only a packed plan's tensors are ever in strips.
+    /// How the tensor is repacked into strips. Only the tensors of a packed plan are.
     pub striping: Option<Striping>,
     part: usize,
     range: Range<usize>,
@@ -134,12 +135,12 @@ impl Gguf {
         &self.parts[tensor.part].map[tensor.range.clone()]
     }
 
-    /// The bytes before the tensor data, of each part.
+    /// Returns the bytes that precede the tensor data in each part.
     pub fn headers(&self) -> impl Iterator<Item = &[u8]> {
         self.parts.iter().map(|part| &part.map[..part.header_bytes])
     }
 
-    /// Drops the pages of `bytes`, a piece of [`Self::data`], from the process's resident memory.
+    /// Drops the pages of `bytes`, a slice of [`Self::data`], from the process's resident memory.
     /// They are read again if they are touched.
     pub fn release(&self, bytes: &[u8]) {
         #[cfg(unix)]

@@ -187,7 +187,8 @@ impl<'a> Input<'a> {
         })
     }
 
-    /// The tensor's range is still relative to the data section, and unchecked.
+    /// Reads one tensor's description. The tensor's range is still relative to the data section,
+    /// and unchecked.
     fn tensor(&mut self) -> Result<Tensor> {
         let name = self.name()?;
         let shown = quoted(&name);
@@ -228,7 +229,8 @@ impl<'a> Input<'a> {
         })
     }
 
-    /// Makes the ranges absolute. They may not overlap: a small file could claim any size.
+    /// Makes the ranges absolute. They may not overlap, because a small file could otherwise claim
+    /// a model of any size.
     fn locate(&self, tensors: &mut [Tensor], data_start: usize) -> Result<()> {
         let mut in_order: Vec<_> = tensors.iter_mut().collect();
         in_order.sort_by_key(|tensor| tensor.range.start);

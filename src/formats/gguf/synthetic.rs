@@ -6,12 +6,14 @@ use memmap2::MmapMut;
 use super::{Gguf, MAX_DIMS, Metadata, Part, Tensor, TensorInfo};
 use crate::quant::Encoder;
 
-/// The weights repeat after this many. With a prime factor, neighbouring rows and experts differ.
+/// The weights repeat after this many. The large prime factor makes neighbouring rows and experts
+/// differ.
 const PERIOD: usize = 1021 * 256;
 
 impl Gguf {
-    /// Tensors of one format share their bytes, so this takes as much memory as the largest of
-    /// each. A backend makes a copy of every one, as it does of a file's.
+    /// Builds a model with random weights. Tensors of one format share their bytes, so this takes
+    /// as much memory as the largest of each. A backend makes a copy of every one, as it does of a
+    /// file's.
     pub fn synthetic(metadata: Metadata, infos: &[TensorInfo]) -> Result<Self> {
         let mut rng = fastrand::Rng::with_seed(0);
         let weights: Vec<_> = (0..PERIOD).map(|_| 0.1 * (rng.f32() - 0.5)).collect();
@@ -70,7 +72,7 @@ fn weights_survive_being_released() {
     let (data, mut weights) = (gguf.data(&gguf.tensors[0]), vec![0.0; 256 * 2000]);
     gguf.release(data);
     format.decode(data, &mut weights);
-    // That of a uniform distribution 0.1 wide.
+    // A uniform distribution 0.1 wide has a variance of 1/1200.
     let variance = weights.iter().map(|w| w * w).sum::<f32>() / weights.len() as f32;
     assert!((variance * 1200.0 - 1.0).abs() < 0.02);
 }

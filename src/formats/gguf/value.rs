@@ -40,10 +40,10 @@ impl Kind {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum MetadataValue {
-    /// Little-endian, padded with zeros.
+    /// One number, little-endian and padded with zeros.
     Number(Kind, [u8; 8]),
     Text(Vec<u8>),
-    /// Little-endian, one after another.
+    /// An array of little-endian numbers.
     Numbers(Kind, Vec<u8>),
     Texts(Texts),
 }
@@ -104,7 +104,7 @@ impl MetadataValue {
         }
     }
 
-    /// An array's elements; nothing for a single value.
+    /// Iterates over an array's elements. A value that is not an array has none.
     pub fn elements(&self) -> impl Iterator<Item = MetadataValue> {
         (0..self.array_len().unwrap_or(0)).filter_map(move |index| match self {
             Self::Numbers(kind, bytes) => {
@@ -116,7 +116,8 @@ impl MetadataValue {
         })
     }
 
-    /// For people to read: a long array, such as the vocabulary, is shown by its length.
+    /// Converts the value for display. A long array, such as the vocabulary, is shown by its
+    /// length.
     pub fn to_json(&self) -> serde_json::Value {
         const LONGEST_ARRAY: usize = 256;
         match (self, self.array_len()) {
@@ -150,7 +151,7 @@ impl MetadataValue {
 
 /// A Rust type that a value can be read as. Any integer type will do for another, if it fits.
 pub trait FromValue<'a>: Sized {
-    /// Completes "is not ...".
+    /// The name of the type in an error message, where it follows "is not".
     const EXPECTED: &'static str;
     fn from_value(value: &'a MetadataValue) -> Option<Self>;
 }

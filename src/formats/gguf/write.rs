@@ -11,7 +11,7 @@ use crate::quant::Format;
 #[derive(Clone, Debug)]
 pub struct TensorInfo {
     pub name: String,
-    /// Innermost first.
+    /// The dimensions, innermost first.
     pub dims: Vec<usize>,
     pub format: &'static Format,
 }
@@ -25,8 +25,8 @@ impl TensorInfo {
 /// Takes a tensor's bytes, in as many pieces as suit the caller.
 pub type Sink<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
 
-/// Call before any long work: `path` has to be writable, and new or a GGUF. None of a checkpoint's
-/// files is a GGUF, so this guards them under any of their names.
+/// Checks that `path` is writable, and is new or a GGUF. Call it before any long work. None of a
+/// checkpoint's files is a GGUF, so none can be overwritten, by whatever path it is named.
 pub fn check_output(path: &Path) -> Result<()> {
     let is_replaceable = |bytes: &[u8]| bytes.is_empty() || bytes.starts_with(MAGIC);
     if path.exists() && !files::map(path).is_ok_and(|bytes| is_replaceable(&bytes)) {
@@ -82,7 +82,7 @@ pub fn write(
 }
 
 impl Metadata {
-    /// The number of keys and then the pairs, as a GGUF has them.
+    /// Serialises the number of keys and then the key-value pairs, as a GGUF stores them.
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Output(Vec::new());
         out.size(self.iter().len());

@@ -71,8 +71,8 @@ impl BlockFormat for Q6K {
     }
 }
 
-/// The header of Q4_K and Q5_K. Groups 0 to 3 have a byte for each 6-bit number; groups 4 to 7
-/// have a nibble, and borrow their top two bits from those bytes.
+/// Unpacks the header of Q4_K and Q5_K. Groups 0 to 3 have a byte for each 6-bit number; groups 4
+/// to 7 have a nibble, and borrow their top two bits from those bytes.
 #[inline(always)]
 fn scales_and_mins(block: &[u8], span: &mut SuperBlock) {
     (span.scale, span.min) = (f16_at(block, 0), f16_at(block, 2));

@@ -28,11 +28,11 @@ pub(super) type PackRow = fn(row: &[u8], lane: usize, lanes: usize, strip: &mut 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     pub encoding: Encoding,
-    /// The rows in a strip.
+    /// The number of rows in a strip.
     pub lanes: usize,
 }
 
-/// How a whole tensor is cut into strips: as one matrix, whose last strip is padded.
+/// How a tensor is cut into strips. All its rows count as one matrix, whose last strip is padded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Striping {
     pub lanes: usize,
@@ -51,7 +51,8 @@ impl Striping {
         self.layout(format).strip_bytes(self.cols)
     }
 
-    /// `None` if it does not suit a tensor of `elements` numbers.
+    /// Returns the size of a tensor of `elements` weights in strips, or `None` if this striping
+    /// does not fit it.
     pub fn bytes(self, format: &Format, elements: usize) -> Option<usize> {
         let suits = (1..=Self::MAX_LANES).contains(&self.lanes)
             && (1..=elements).contains(&self.cols)
@@ -68,7 +69,7 @@ impl Scheme {
         (low, self.bits - low)
     }
 
-    /// The bytes of a span's f16 numbers, for one row.
+    /// The bytes of a super-block's f16 numbers, for one row.
     pub const fn header_bytes(&self) -> usize {
         match self.span_scale {
             SpanScale::None => 0,
@@ -94,7 +95,7 @@ impl Scheme {
         self.group_bytes() + 4 * words
     }
 
-    /// The bytes of a span, for one row.
+    /// The bytes of a super-block, for one row.
     pub const fn span_bytes(&self) -> usize {
         self.header_bytes() + self.span / BLOCK * self.block_bytes()
     }

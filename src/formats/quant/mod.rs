@@ -30,7 +30,8 @@ macro_rules! formats {
         static FORMATS: &[&Format] = &[&F32, &F16, &BF16, $(&Format::of::<$format>($id, $name)),*];
 
         impl Scheme {
-            /// Hands this scheme, which has to be some format's, to `work` as a type.
+            /// Calls `work` with this scheme as a type parameter. The scheme must be that of some
+            /// format.
             pub fn specialize<W: Specialize>(&self, work: W) -> W::Output {
                 $(if *self == <$format>::SCHEME {
                     return work.to::<SchemeOf<$format>>();
@@ -79,7 +80,7 @@ pub static Q8_0: Format = Format::of::<simple::Q8_0>(8, "q8_0");
 pub struct Format {
     pub id: u32,
     pub name: &'static str,
-    /// The weights in one block of the file.
+    /// The number of weights in one block of the file.
     pub block_len: usize,
     pub block_bytes: usize,
     pub encoding: Encoding,
@@ -228,13 +229,13 @@ fn fields(bytes: &[u8], run: usize, bits: usize, codes: &mut [u8], put: impl Fn(
     }
 }
 
-/// The low bits of each code, from [`fields`].
+/// Unpacks the low bits of each code, from the arrangement that [`fields`] describes.
 #[inline(always)]
 fn low_bits(bytes: &[u8], run: usize, bits: usize, codes: &mut [u8]) {
     fields(bytes, run, bits, codes, |code, field| *code = field);
 }
 
-/// Further bits of each code, from bit `shift` up.
+/// Unpacks further bits of each code, from bit `shift` up.
 #[inline(always)]
 fn high_bits(bytes: &[u8], run: usize, bits: usize, shift: usize, codes: &mut [u8]) {
     fields(bytes, run, bits, codes, |code, field| {

@@ -27,7 +27,7 @@ impl<'a> From<&'a [u8]> for Row<'a> {
 }
 
 impl Layout {
-    /// A row of the strips in `bytes`.
+    /// Returns one row of the strips in `bytes`.
     pub fn row<'a>(&self, bytes: &'a [u8], cols: usize, row: usize) -> Row<'a> {
         let (lanes, size) = (self.lanes, self.strip_bytes(cols));
         Row::Lane(Lane {
@@ -53,7 +53,7 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// Decodes it, exactly.
+    /// Decodes the row exactly.
     pub fn decode(self, format: &Format, out: &mut [f32]) {
         match (self, format.encoding) {
             (Self::Blocks(bytes), _) => format.decode(bytes, out),

@@ -4,7 +4,7 @@ use half::f16;
 
 use super::Codebook;
 
-/// The weights that a kernel takes from a row at a time.
+/// The number of weights that a kernel takes from a row at a time.
 pub const BLOCK: usize = 32;
 
 /// `weight = scale * group_scale * (level - zero) - min * group_min`, where the level is the code
@@ -14,19 +14,20 @@ pub struct Scheme {
     /// The width of a code: 1 to 6, or 8.
     pub bits: usize,
     pub table: Option<[u8; 16]>,
-    /// A power of two, or 0 where there is a `min`.
+    /// The zero point: a power of two, or 0 where there is a `min`.
     pub zero: u8,
-    /// The weights that share `scale` and `min`: a multiple of [`BLOCK`], up to 256.
+    /// The length of a super-block, whose weights share `scale` and `min`: a multiple of [`BLOCK`],
+    /// up to 256.
     pub span: usize,
     pub span_scale: SpanScale,
-    /// The weights that share `group_scale` and `group_min`: a block or half of one.
+    /// The number of weights that share `group_scale` and `group_min`: a block or half of one.
     pub group: usize,
     pub group_scale: GroupScale,
     /// Where the codes and the groups' scales come from, if they are not stored as they are.
     pub codebook: Option<Codebook>,
 }
 
-/// A scheme that is known when compiling.
+/// A scheme that is known at compile time.
 pub trait Known: 'static {
     const SCHEME: Scheme;
 }
@@ -37,7 +38,7 @@ pub trait Specialize {
     fn to<K: Known>(self) -> Self::Output;
 }
 
-/// The f16 numbers that a span has.
+/// Which f16 factors a super-block has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SpanScale {
     None,
@@ -45,7 +46,7 @@ pub enum SpanScale {
     ScaleAndMin,
 }
 
-/// The bytes that a group has.
+/// How a group's scale and min are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum GroupScale {
     None,
@@ -57,7 +58,8 @@ pub enum GroupScale {
     Nibbles,
     /// `2^(byte - 128)`: an OCP E8M0 exponent, halved since the table's levels are doubled.
     E8M0,
-    /// An unsigned OCP E4M3 float, halved likewise. Its NaN is unpacked as 0.
+    /// An unsigned OCP E4M3 float, halved since the table's levels are doubled. Its NaN is unpacked
+    /// as 0.
     E4M3,
 }
 
@@ -70,7 +72,7 @@ impl GroupScale {
         }
     }
 
-    /// `(group_scale, group_min)`.
+    /// Decodes a group's two bytes into `(group_scale, group_min)`.
     fn decode(self, first: u8, second: u8) -> (f32, f32) {
         let power = |exponent: i32| 2f64.powi(exponent) as f32;
         match self {
@@ -86,7 +88,7 @@ impl GroupScale {
     }
 }
 
-/// One block of a file, unpacked: a code a byte, in the order of the weights.
+/// One block of a file, unpacked to one code in each byte, in the order of the weights.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SuperBlock {
     pub scale: f16,
@@ -94,7 +96,8 @@ pub struct SuperBlock {
     /// The first and the second byte of each group.
     pub groups: [[u8; 16]; 2],
     pub codes: [u8; 256],
-    /// In place of `codes`, with a codebook: each point, and a bit for each weight.
+    /// A scheme with a codebook fills these two in place of `codes`: the index of each point, and a
+    /// sign bit for each weight.
     pub indices: [u16; 64],
     pub signs: [u8; 32],
 }
@@ -111,7 +114,7 @@ impl SuperBlock {
 }
 
 impl Scheme {
-    /// Codes centred on zero, under one f16 scale.
+    /// A scheme whose codes are centred on zero, under one f16 scale.
     pub(super) const fn symmetric(bits: usize, span: usize) -> Self {
         Self {
             bits,
@@ -125,7 +128,7 @@ impl Scheme {
         }
     }
 
-    /// Codes that count up from a minimum.
+    /// A scheme whose codes count up from a minimum.
     pub const fn with_min(bits: usize, span: usize) -> Self {
         Self {
             zero: 0,
@@ -142,7 +145,7 @@ impl Scheme {
         }
     }
 
-    /// Sends the codes through a table of `values`, which `zero` must lift to 0 or more.
+    /// Maps the codes through a table of `values`. Adding `zero` must make each value 0 or more.
     pub(super) const fn through(self, values: &[i8], zero: u8) -> Self {
         let mut table = [zero; 16];
         let mut code = 0;

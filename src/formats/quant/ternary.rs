@@ -33,7 +33,8 @@ impl BlockFormat for Tq1_0 {
     }
 }
 
-/// Each byte is a fraction of 256. Its base-3 digits go to codes that lie `bytes.len()` apart.
+/// Unpacks several ternary codes from each byte. Each byte is a fraction of 256. Its base-3 digits
+/// go to codes that lie `bytes.len()` apart.
 fn digits(bytes: &[u8], codes: &mut [u8]) {
     for (place, codes) in (0..).zip(codes.chunks_exact_mut(bytes.len())) {
         for (code, byte) in codes.iter_mut().zip(bytes) {

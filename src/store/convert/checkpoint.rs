@@ -24,7 +24,7 @@ pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub const MODULES: &str = "modules.json";
 pub const POOLING: &str = "1_Pooling/config.json";
 
-/// Every file that the converter may read, apart from the [`Weights`].
+/// Every file that the converter may read, apart from those that hold the weights.
 pub const DESCRIPTION_FILES: [&str; 11] = [
     CONFIG,
     GENERATION_CONFIG,
@@ -49,7 +49,8 @@ pub enum Weights {
 }
 
 impl Weights {
-    /// Looks among the files of `place`, a folder or a repository; or says what is there instead.
+    /// Finds the weights among the file names of `place`, which is a folder or a repository. The
+    /// error says what is there instead.
     pub fn among(names: &[&str], place: &str) -> Result<Self> {
         let any = |endings: &[&str]| {
             let mut names = names.iter();
@@ -91,7 +92,7 @@ impl Weights {
         }
     }
 
-    /// The safetensors files. If they are sharded, the index must be in `folder`.
+    /// Lists the safetensors files. If the checkpoint is sharded, its index must be in `folder`.
     pub fn files(self, folder: &Path) -> Result<BTreeSet<String>> {
         #[derive(Deserialize)]
         struct Index {
@@ -140,7 +141,7 @@ pub fn refuse_quantised(config: &Config) -> Result<()> {
     Ok(())
 }
 
-/// A clone made without Git LFS has these in place of its large files.
+/// Refuses a Git LFS pointer, which a clone made without Git LFS has in place of each large file.
 pub fn refuse_lfs_pointer(bytes: &[u8], path: &Path) -> Result<()> {
     if bytes.starts_with(b"version https://git-lfs") {
         let path = path.display();
@@ -153,7 +154,7 @@ pub fn refuse_lfs_pointer(bytes: &[u8], path: &Path) -> Result<()> {
 /// A float tensor of the checkpoint.
 pub struct Source<'a> {
     pub name: String,
-    /// Outermost first, as PyTorch has it.
+    /// The dimensions, outermost first as in PyTorch.
     pub shape: Vec<usize>,
     pub format: &'static Format,
     pub bytes: &'a [u8],
@@ -174,7 +175,8 @@ impl Shards {
         shards.collect::<Result<_>>().map(Self)
     }
 
-    /// Every tensor that `respell` gives a name, by that name.
+    /// Returns the tensors by the names that `canonical_name` gives them, without those to which it
+    /// gives none.
     pub fn tensors(
         &self,
         respell: impl Fn(&str) -> Option<String>,

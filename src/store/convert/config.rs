@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::text_file;
 
-/// Above any real size, and small enough that a product of two cannot overflow.
+/// This is above any real size, and small enough that a product of two cannot overflow.
 const MAX_COUNT: usize = 1 << 24;
 /// Keeps a model within GGUF's limit on tensors.
 const MAX_LAYERS: usize = 2048;
@@ -37,7 +37,8 @@ impl Config {
         Self { path, values }
     }
 
-    /// transformers writes null for a setting that is left at its default.
+    /// Whether `key` is present and not null. transformers writes null for a setting that is left
+    /// at its default.
     pub fn has(&self, key: &str) -> bool {
         self.values.get(key).is_some_and(|value| !value.is_null())
     }
@@ -50,7 +51,8 @@ impl Config {
         self.values.entry(key).or_insert(value);
     }
 
-    /// Brings the settings of `section`, if there is one, to the top, where they win.
+    /// Copies the settings of `section`, if it exists, to the top level, where they override any of
+    /// the same name.
     pub fn lift(&mut self, section: &str) -> Result<()> {
         if let Some(section) = self.section(section)? {
             self.values.extend(section.values);
@@ -82,7 +84,7 @@ impl Config {
         }
     }
 
-    /// A number that is positive, and stays so as an `f32`.
+    /// Reads a number that must still be positive and finite as an `f32`.
     pub fn positive(&self, key: &str) -> Result<Option<f32>> {
         match self.get::<f32>(key)? {
             Some(number) if !(number > 0.0 && number.is_finite()) => Err(self.invalid(key)),

@@ -1,11 +1,12 @@
-//! transformers saves a layer's experts either one by one, or stacked with the gate and up
-//! matrices fused. The tables know only the first way, and this views the second as that.
+//! transformers saves the experts of an MoE layer either one by one, or stacked with the gate and
+//! up matrices fused. The family tables describe only the first form, so this module presents the
+//! second as slices in the first.
 
 use std::collections::BTreeMap;
 
 use super::checkpoint::Source;
 
-/// Several times as many as any model has.
+/// This is several times as many experts as any model has.
 const MAX_EXPERTS: usize = 4096;
 
 /// Each stacked tensor, and the matrices that it holds for one expert.
@@ -14,7 +15,8 @@ const STACKS: [(&str, &[&str]); 2] = [
     ("down_proj", &["down_proj"]),
 ];
 
-/// A stack of an odd shape stays as it is, so its experts are reported missing.
+/// Replaces each stacked tensor by one matrix for each expert. A stack of an unexpected shape is
+/// left alone, so its experts are later reported as missing.
 pub fn unstack(tensors: &mut BTreeMap<String, Source<'_>>) {
     let mut views = Vec::new();
     tensors.retain(|name, stack| {

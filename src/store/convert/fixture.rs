@@ -1,4 +1,4 @@
-//! A one-layer Llama checkpoint for tests to bend.
+//! A one-layer Llama checkpoint for tests to modify.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -17,7 +17,8 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Four heads of 8, two for keys; and an inner width of 40, which is not whole Q8_0 blocks.
+    /// Builds a model with four query heads and two KV heads of size 8. Its intermediate size of 40
+    /// is not a whole number of Q8_0 blocks.
     pub fn tiny() -> Self {
         let json = json!({
             "config": {
@@ -63,7 +64,7 @@ impl Checkpoint {
         checkpoint
     }
 
-    /// Every weight is the number of its row.
+    /// Adds a tensor in which every weight is the index of its row.
     pub fn add(&mut self, name: &str, shape: &[usize]) {
         let row_len: usize = shape[1..].iter().product();
         let weights = (0..shape[0] * row_len).map(|at| (at / row_len) as f32);

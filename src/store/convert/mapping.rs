@@ -1,4 +1,5 @@
-//! Matches a checkpoint's tensors with its family's table: none missing, misshapen or left over.
+//! Matches a checkpoint's tensors with its family's table, and refuses any that is missing, has the
+//! wrong shape or is left over.
 
 use std::collections::BTreeMap;
 
@@ -12,20 +13,21 @@ use super::experts;
 use super::families::{Dim, Family, Storage, Tensor};
 use super::transcode::{Change, Job};
 
-/// Far above any real tensor, and low enough that the sizes of a model add up without overflow.
+/// This is far above any real tensor, and low enough that the sizes of a model add up without
+/// overflow.
 const MAX_WEIGHTS: u64 = 1 << 40;
 
 /// A module that `config.json` implies. The names lack `.weight` and `.bias`.
 pub struct Module {
     from: String,
     to: String,
-    /// Outermost first.
+    /// The dimensions, outermost first.
     shape: Vec<usize>,
     storage: Storage,
     pub optional: bool,
 }
 
-/// In the order in which a forward pass reads the layers.
+/// Lists the modules that `config` implies, with the layers in the order of a forward pass.
 pub fn modules(family: &Family, config: &Config) -> Result<Vec<Module>> {
     let mut modules = Vec::new();
     for tensor in family.tensors() {
@@ -68,7 +70,8 @@ impl Module {
     }
 }
 
-/// Every tensor starts as F32, and stays so unless the recipe chooses otherwise.
+/// Describes a tensor to write. Every tensor starts as F32, and stays so unless the recipe chooses
+/// otherwise.
 pub fn info(name: String, shape: &[usize]) -> TensorInfo {
     TensorInfo {
         name,

@@ -83,10 +83,10 @@ impl<'a> Converter<'a> {
         })
     }
 
-    /// Roughly the size of the result, from `config.json` alone.
+    /// Estimates the size of the result from `config.json` alone.
     #[cfg(feature = "hub")]
     pub fn estimate(&self, recipe: Recipe) -> Result<u64> {
-        /// A token's text, type, and score or merge.
+        /// The typical size of a token's text, its type, and its score or merge.
         const TOKEN_BYTES: u64 = 36;
         let modules = mapping::modules(self.family, &self.config)?;
         let required = modules.iter().filter(|module| !module.optional);
@@ -95,7 +95,7 @@ impl<'a> Converter<'a> {
         Ok(bytes_of(&tensors) + TOKEN_BYTES * self.config.count("vocab_size")? as u64)
     }
 
-    /// The model's keys, from every file but the weights.
+    /// Builds the model's GGUF metadata, from every file but the weights.
     pub fn metadata(&self, name: &str) -> Result<Metadata> {
         let mut metadata = self.architecture.clone();
         metadata.set("general.type", "model");

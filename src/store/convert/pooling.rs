@@ -1,4 +1,4 @@
-//! How a sentence-transformers model makes one embedding of a text's tokens.
+//! How a sentence-transformers model pools the hidden states of a text into one embedding.
 
 use std::path::Path;
 
@@ -15,7 +15,7 @@ struct Module {
     class: String,
 }
 
-/// GGUF's `pooling_type`, if the checkpoint is such a model.
+/// Returns GGUF's `pooling_type`, or `None` if the checkpoint has no pooling module.
 pub fn read(folder: &Path) -> Result<Option<u32>> {
     if folder.join(MODULES).exists() {
         for Module { class } in text_file::read_json::<Vec<_>>(&folder.join(MODULES))? {

@@ -10,16 +10,17 @@ use super::config::Config;
 pub struct Rope {
     /// GGUF's keys under `rope`.
     keys: Vec<(&'static str, MetadataValue)>,
-    /// The scalings that GGUF stores as tensors: what each pair's frequency is divided by, as
-    /// little-endian `f32`.
+    /// The scalings that GGUF stores as tensors. Each has a name, and a divisor for the frequency
+    /// of each pair, as a little-endian `f32`.
     pub divisors: Vec<(&'static str, Vec<[u8; 4]>)>,
 }
 
-/// Llama 3.1 slows the long waves by `factor`, keeps the short ones, and blends those between.
+/// Llama 3.1 divides the low frequencies by `factor`, keeps the high ones, and interpolates between
+/// the two.
 struct Llama3 {
     factor: f64,
     context: f64,
-    /// The ends of the blend, in turns over the original context.
+    /// The bounds of the interpolated band, in rotations over the original context.
     low: f64,
     high: f64,
 }
@@ -103,7 +104,8 @@ impl Rope {
     }
 }
 
-/// Where each kind of layer has its own, GGUF's main keys are for the layers without a window.
+/// Returns the `rope_parameters` section. If each kind of layer has its own, GGUF's main keys
+/// describe the layers with full attention.
 fn parameters(config: &Config) -> Result<Option<Config>> {
     let Some(section) = config.section("rope_parameters")? else {
         return Ok(None);
@@ -111,7 +113,8 @@ fn parameters(config: &Config) -> Result<Option<Config>> {
     Ok(section.section("full_attention")?.or(Some(section)))
 }
 
-/// How much of a head is rotated: all of it, unless the family works out a `rotary_dim`.
+/// Returns how many dimensions of a head are rotated: all of them, unless the family derives a
+/// `rotary_dim`.
 fn rotated_width(config: &Config) -> Result<usize> {
     let head = config.count("head_dim")?;
     let key = match config.has("rotary_dim") {
@@ -150,7 +153,7 @@ fn yarn(section: &Config, config: &Config) -> Result<Vec<(&'static str, Metadata
     let strength = |key| Ok::<_, Error>(section.get::<f32>(key)?.filter(|&value| value != 0.0));
     let ratio = strength("mscale")?.zip(strength("mscale_all_dim")?);
     let ratio = ratio.map(|(over, under)| gain(over) / gain(under));
-    // The checkpoint's gain replaces YaRN's usual one, while GGUF's key multiplies it.
+    // The checkpoint's attention factor replaces YaRN's default, whereas GGUF's key multiplies it.
     let own_gain = section.positive("attention_factor")?.or(ratio);
     let keys = [
         ("scaling.type", Some("yarn".into())),

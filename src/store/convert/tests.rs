@@ -44,7 +44,7 @@ fn assert_names(outcome: Result<Gguf>, cause: &str) {
     );
 }
 
-/// The first weight of each row; all of a vector.
+/// Returns the first weight of each row of a matrix, or every weight of a vector.
 fn column(gguf: &Gguf, name: &str) -> Vec<f32> {
     let tensor = gguf.tensor(name).unwrap();
     let mut weights = vec![0.0; tensor.dims.iter().product()];
@@ -157,7 +157,7 @@ fn llama3_scaling_becomes_a_tensor_of_divisors() {
             "high_freq_factor": 4, "original_max_position_embeddings": 1024,
         });
     });
-    // transformers' frequencies without the scaling, over those with it.
+    // These are transformers' unscaled frequencies divided by its scaled ones.
     let expected = [1.0, 1.0, 3.2399, 8.0];
     let found = column(&gguf, "rope_freqs.weight");
     assert!(

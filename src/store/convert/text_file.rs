@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::checkpoint;
 
-/// Several times the largest `tokenizer.json` in use.
+/// This is several times the largest `tokenizer.json` in use.
 const MAX_BYTES: usize = 128 << 20;
 
 pub fn read(path: &Path) -> Result<String> {

@@ -1,4 +1,4 @@
-//! Re-encodes one tensor, some rows at a time on each core.
+//! Re-encodes one tensor, in chunks of rows that are spread over the cores.
 
 use std::num::NonZero;
 use std::ops::Range;
@@ -16,7 +16,8 @@ const PIECE: usize = 1 << 19;
 
 /// How to make one tensor of the GGUF.
 pub struct Job<'a> {
-    /// Written one after another: one for each expert, or just one.
+    /// The tensors to write one after another. An MoE tensor has one for each expert, and any other
+    /// has just one.
     pub sources: Vec<Source<'a>>,
     pub change: Change,
 }
@@ -24,14 +25,14 @@ pub struct Job<'a> {
 #[derive(Clone, Copy)]
 pub enum Change {
     None,
-    /// The two halves of each head of this many rows.
+    /// Interleaves the two halves of each head, which has this many rows.
     Interleave(usize),
     Transpose,
     AddOne,
 }
 
 impl<'a> Job<'a> {
-    /// A vector that the checkpoint has only as settings.
+    /// Makes the job for a vector that is computed from the checkpoint's settings.
     pub fn of_floats(name: &str, floats: &'a [[u8; 4]]) -> Self {
         let source = Source {
             name: name.into(),
@@ -70,7 +71,7 @@ impl<'a> Job<'a> {
     }
 }
 
-/// A source, seen as the rows that are written.
+/// Reads a source tensor as the rows that are to be written, and encodes them.
 struct Rows<'a> {
     source: &'a Source<'a>,
     change: Change,

@@ -16,8 +16,8 @@ use super::{RemoteFile, Repository};
 const BUFFER_BYTES: usize = 256 << 10;
 
 impl Repository<'_> {
-    /// Puts `file` in `folder`, which no other process may be using, going on from whatever an
-    /// earlier run left there. Advances `progress` by the file's size in all.
+    /// Puts `file` in `folder`, which no other process may be using, resuming from whatever an
+    /// earlier run left there. In total, `progress` advances by the file's size.
     pub fn download(
         &self,
         file: &RemoteFile,
@@ -93,13 +93,13 @@ impl Repository<'_> {
     }
 }
 
-/// From `bytes FIRST-LAST/SIZE`.
+/// Parses the first offset of a `Content-Range` header, `bytes FIRST-LAST/SIZE`.
 fn first_byte(content_range: &str) -> Option<u64> {
     let (first, _) = content_range.strip_prefix("bytes ")?.split_once('-')?;
     first.parse().ok()
 }
 
-/// The start of a file, and the hash of it so far.
+/// The part of a file that has been downloaded, and its running hash.
 struct Partial<'a> {
     remote: &'a RemoteFile,
     path: PathBuf,
@@ -107,7 +107,7 @@ struct Partial<'a> {
     len: u64,
     hasher: Context,
     progress: &'a dyn Progress,
-    /// The greatest `len` yet: starting over must not count the same bytes twice.
+    /// The greatest `len` so far, which keeps a restart from reporting the same bytes twice.
     reported: u64,
 }
 

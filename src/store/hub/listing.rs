@@ -15,7 +15,7 @@ const MAX_LISTING_BYTES: u64 = 32 << 20;
 
 pub struct Repository<'a> {
     pub(super) hub: &'a Hub,
-    /// `owner/repo`.
+    /// The repository's name, `owner/repo`.
     pub name: &'a str,
     /// Every file comes from this commit, even if the repository changes meanwhile.
     pub revision: String,
@@ -29,7 +29,7 @@ pub struct RemoteFile {
     pub(super) hash: Option<Hash>,
 }
 
-/// In lower-case hexadecimal.
+/// A file's hash, in lower-case hexadecimal.
 pub(super) enum Hash {
     Sha256(String),
     /// Git's id for the content, which is all that the hub has for a small file.
@@ -42,7 +42,7 @@ struct Info {
     siblings: Vec<Listed>,
 }
 
-/// The hub's two listings give the same facts under different names.
+/// One file of a listing. The hub's two listings give the same facts under different names.
 #[derive(Deserialize)]
 struct Listed {
     #[serde(alias = "rfilename")]
@@ -69,8 +69,8 @@ impl Hub {
         let info: Info = self.retry(progress, || self.json(name, &url))?;
         let revision = hex(info.sha.as_ref(), 40).unwrap_or("main".into());
         let mut listed = info.siblings;
-        // Some mirrors give bare names here, and the details only in the tree. The tree is not
-        // the first choice because it comes in pages.
+        // Some mirrors give bare names here, and the details only in the tree. The tree is only the
+        // fallback because it is paginated.
         if listed.iter().any(|file| file.size.is_none()) {
             let path = format!("api/models/{name}/tree/{revision}");
             let url = self.url(&path, Some("recursive=true"));

@@ -23,9 +23,9 @@ pub struct Mock {
 #[derive(Default)]
 pub struct State {
     pub files: BTreeMap<String, Vec<u8>>,
-    /// Listed as the files' ids in place of their SHA-256.
+    /// Git ids that the listing gives in place of these files' SHA-256.
     pub git_ids: BTreeMap<String, &'static str>,
-    /// Listed in place of the true size of every file.
+    /// A size that the listing gives in place of the true size of every file.
     pub claimed_size: Option<u64>,
     /// Which listings have sizes and hashes.
     pub detail: Detail,
@@ -45,9 +45,9 @@ pub enum Detail {
 
 #[derive(Clone)]
 pub enum Fault {
-    /// A status, and the hub's code for the error.
+    /// Answers with this status, and this value of the hub's `x-error-code` header.
     Refuse(u16, &'static str),
-    /// To the same path after this prefix.
+    /// Redirects to the same path after this prefix.
     Redirect(String),
     DropAfter(usize),
     StallAfter(usize),

@@ -1,4 +1,4 @@
-//! Tries again after a failure that may pass.
+//! Retries a request after a transient failure, with exponential backoff.
 
 use std::thread;
 
@@ -7,14 +7,14 @@ use kiln_base::{Error, Result};
 
 use super::Hub;
 
-/// The retries in a row that may get nowhere.
+/// The most retries in a row that may make no progress.
 const RETRIES: u32 = 4;
 
 pub(super) enum Failure {
     Fatal(Error),
-    /// The cause, without a remedy.
+    /// A failure that may pass. The text gives the cause, without a remedy.
     Transient(String),
-    /// A transfer broke after making headway, so the count of retries starts again: a large file
+    /// A transfer broke after making progress, so the count of retries starts again: a large file
     /// gets through a connection that drops any number of times.
     Interrupted(String),
 }

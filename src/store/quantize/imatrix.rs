@@ -1,4 +1,5 @@
-//! Importance matrices: how strongly a text drove each column of each of a model's matrices.
+//! Importance matrices, which record how strongly a calibration text activated each input column of
+//! each of a model's matrices.
 //!
 //! The files are llama.cpp's. Its GGUF has two tensors for each of the model's: `NAME.in_sum2`, the
 //! sums of the squared inputs, and `NAME.counts`. Only the ratios within a matrix matter to the
@@ -15,15 +16,15 @@ const SUMS: &str = ".in_sum2";
 const DATASETS: &str = "imatrix.datasets";
 const CHUNK_COUNT: &str = "imatrix.chunk_count";
 
-/// The inputs that one tensor has met.
+/// The statistics of the activations that one tensor has been multiplied by.
 pub struct Tally {
-    /// The squares, for each column of each matrix in the tensor.
+    /// The sum of the squared activations, for each column of each matrix in the tensor.
     pub sums: Vec<f64>,
-    /// The inputs, for each matrix.
+    /// The number of activation rows, for each matrix in the tensor.
     pub counts: Vec<f64>,
 }
 
-/// What a text gave.
+/// The statistics that were collected over a calibration text.
 pub struct Collected {
     pub tallies: BTreeMap<String, Tally>,
     pub chunks: usize,
@@ -56,7 +57,7 @@ impl Collected {
     }
 }
 
-/// A file, as read.
+/// An importance matrix that has been read from a file.
 #[derive(Default)]
 pub struct Imatrix {
     path: PathBuf,
@@ -106,8 +107,9 @@ impl Imatrix {
         Some(read)
     }
 
-    /// llama.cpp's older form: a count of entries, each a name, a count of calls and the numbers;
-    /// then, optionally, the count of chunks and the text's name. Counts and lengths are 32 bits.
+    /// Parses llama.cpp's older `.dat` format: a count of entries, each a name, a count of calls
+    /// and the numbers; then, optionally, the count of chunks and the text's name. Counts and
+    /// lengths are 32 bits.
     fn from_dat(mut bytes: &[u8]) -> Option<Self> {
         fn count(bytes: &mut &[u8]) -> Option<u32> {
             Some(u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?))
@@ -133,7 +135,8 @@ impl Imatrix {
         self.sums.get(tensor).map(Vec::as_slice)
     }
 
-    /// Fails if it belongs to another model than `tensors`, and has a notice if it covers only part.
+    /// Fails if the importance matrix belongs to a model other than that of `tensors`. Returns a
+    /// notice if it covers only some of them.
     pub(super) fn check(&self, tensors: &[TensorInfo]) -> Result<Option<String>> {
         let path = self.path.display();
         let foreign = |why: String| {
@@ -181,7 +184,7 @@ impl Imatrix {
     }
 }
 
-/// Without its folders, which are nobody else's business once the file is shared.
+/// Returns the file's name without its folders, which should stay private when the model is shared.
 fn file_name(path: &Path) -> String {
     lossy(path.file_name().unwrap_or_default().as_encoded_bytes())
 }

@@ -10,9 +10,9 @@ pub struct Mix {
     pub name: &'static str,
     /// GGUF's `general.file_type`.
     pub file_type: u32,
-    /// For every matrix that no rule names.
+    /// The format of every matrix that no rule names.
     pub base: &'static E,
-    /// The first that applies decides.
+    /// The exceptions to `base`. The first rule that applies decides.
     pub rules: &'static [Rule],
 }
 
@@ -24,7 +24,7 @@ pub enum Role {
     /// The matrix that gives the logits, which may be the token embeddings too.
     Logits,
     Key,
-    /// Attention's values, alone or fused with other projections.
+    /// The value projection, alone or fused with other projections.
     Value,
     AttentionOut,
     /// The last matrix of a feed-forward block or of an expert.
@@ -34,17 +34,20 @@ pub enum Role {
 #[derive(Clone, Copy, Debug)]
 pub enum When {
     Always,
-    /// In this many of the first layers.
+    /// The rule applies to this many of the first layers.
     First(usize),
-    /// In the first `1 / n` of the layers.
+    /// The rule applies to the first `1 / n` of the layers.
     FirstPart(usize),
-    /// In the first and the last eighth of the layers, and in every third between them.
+    /// The rule applies to the first and the last eighth of the layers, and to every third layer
+    /// between them, as llama.cpp's `use_more_bits` does.
     Spread,
-    /// Four or more query heads share a value head, so values are small and bits there are cheap.
+    /// The GQA group size is 4 or more, so the value projection is small and extra bits there are
+    /// cheap.
     SharedValues,
-    /// Eight experts, as in Mixtral, beside which all of attention is small.
+    /// The model has eight experts, as Mixtral does, beside which all of attention is small.
     EightExperts,
-    /// Only with an importance matrix, or only without.
+    /// The inner condition holds, and there is an importance matrix (`true`) or there is none
+    /// (`false`).
     Calibrated(bool, &'static When),
 }
 
@@ -123,7 +126,8 @@ pub static MIXES: &[Mix] = &[
     ]),
 ];
 
-/// What stands in for a format of 256 weights a block, in rows that are not whole blocks.
+/// The fallback for each format with 256 weights a block, for rows that are not a whole number of
+/// blocks.
 pub const FALLBACKS: &[(&E, &E)] = &[
     (&E::Q2_K, &E::Q4_0),
     (&E::Q3_K, &E::Q4_0),

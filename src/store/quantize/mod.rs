@@ -1,6 +1,6 @@
 //! Rewrites a GGUF model in other formats.
 //!
-//! A [`Recipe`] chooses each tensor's format. The tensors are then cut into pieces, which all the
+//! A [`Recipe`] chooses each tensor's format. The tensors are then cut into chunks, which all the
 //! cores encode while one thread writes.
 
 pub mod imatrix;
@@ -41,7 +41,7 @@ impl<'a> Quantizer<'a> {
     pub fn new(model: &'a Gguf, options: &'a Options, progress: &dyn Progress) -> Result<Self> {
         check_source(model, options)?;
         let mut metadata = model.metadata.clone();
-        // These describe the old file alone.
+        // These keys describe the old file alone.
         metadata.retain(|key| !key.starts_with("split.") && !key.starts_with("quantize."));
         let mut tensors: Vec<_> = model.tensors().iter().map(Tensor::info).collect();
         let mut notices =

@@ -1,4 +1,4 @@
-//! Re-encodes a tensor in pieces, so that neither its size nor its shape decides the memory in use.
+//! Re-encodes a tensor in chunks, so that neither its size nor its shape decides the memory in use.
 
 use std::ops::Range;
 
@@ -8,19 +8,20 @@ use kiln_formats::quant::{Encoder, Format};
 
 /// The weights that a thread takes at a time.
 const PIECE: usize = 1 << 19;
-/// The weights that are decoded at a time: whole blocks of any format, within the first-level cache.
+/// The number of weights that are decoded at a time. It is a whole number of blocks in any format,
+/// and fits the L1 cache.
 const RUN: usize = 1 << 12;
 
 pub struct Job<'a> {
     pub model: &'a Gguf,
     pub source: &'a Tensor,
     pub target: &'static Format,
-    /// For each column of each matrix in the tensor.
+    /// The importance of each column of each matrix in the tensor.
     pub importance: Option<&'a [f32]>,
 }
 
 impl Job<'_> {
-    /// Ranges of weights, in order.
+    /// Cuts the tensor into the ranges of weights that threads take, in order.
     pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         cut(0..self.source.dims.iter().product(), PIECE)
     }

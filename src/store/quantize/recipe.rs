@@ -32,7 +32,8 @@ impl Recipe {
         MIXES.iter().map(Self)
     }
 
-    /// In any case. `Q4_K` and the like mean the medium mix.
+    /// Finds a recipe by name, ignoring case. `Q4_K` and the like mean the medium mix, such as
+    /// `Q4_K_M`.
     pub fn from_name(name: &str) -> Result<Self> {
         let named =
             |name: &str| Self::all().find(|recipe| recipe.name().eq_ignore_ascii_case(name));
@@ -47,7 +48,7 @@ impl Recipe {
             })
     }
 
-    /// The one that writes this `general.file_type`.
+    /// Finds the recipe that writes this `general.file_type`.
     pub fn from_file_type(file_type: u32) -> Option<Self> {
         Self::all().find(|recipe| recipe.0.file_type == file_type)
     }
@@ -107,7 +108,7 @@ fn is_quantisable(TensorInfo { name, dims, .. }: &TensorInfo) -> bool {
         && !SPARED.iter().any(|part| name.contains(part))
 }
 
-/// `wanted`, or what stands in for it in rows of this length.
+/// Returns `wanted`, or its fallback if rows of this length are not a whole number of its blocks.
 fn fitting(wanted: &'static Encoder, row_len: usize) -> &'static Encoder {
     let fallbacks = FALLBACKS
         .iter()
@@ -117,7 +118,7 @@ fn fitting(wanted: &'static Encoder, row_len: usize) -> &'static Encoder {
     choices.find(fits).unwrap_or(&Encoder::F16)
 }
 
-/// What the rules ask about a model.
+/// The properties of a model that the rules of a mix depend on.
 struct Model {
     layers: usize,
     /// The layers that have attention, in order.
@@ -172,7 +173,8 @@ impl Model {
         let mut rules = COMMON_RULES.iter().chain(mix.rules);
         let rule = rules.find(|(of, when, _)| *of == role && self.holds(when, index, count));
         let chosen = rule.map_or(mix.base, |rule| rule.2);
-        // Models of 70 billion weights have values so small that 5 bits there cost nothing.
+        // In models of 70 billion weights, the value projection is so small a share that 5 bits
+        // there cost almost nothing.
         let is_70b = self.layers == 80 && self.queries_per_value > 1;
         let is_coarse = [Encoder::Q3_K.format, Encoder::Q4_K.format].contains(&chosen.format);
         match role == Role::Value && is_70b && is_coarse {
@@ -181,7 +183,7 @@ impl Model {
         }
     }
 
-    /// For the layer that is number `index` of `count`.
+    /// Whether the condition holds for layer `index` of `count`.
     fn holds(&self, when: &When, index: usize, count: usize) -> bool {
         match *when {
             When::Always => true,
@@ -200,7 +202,7 @@ impl Model {
     }
 }
 
-/// The `7` of `blk.7.attn_v.weight`.
+/// Returns the layer in a tensor's name: 7 for `blk.7.attn_v.weight`.
 fn layer_of(name: &str) -> usize {
     let number = name.split('.').find_map(|part| part.parse().ok());
     number.unwrap_or(0)

@@ -285,7 +285,7 @@ fn a_download_that_is_no_gguf_is_refused_and_deleted() {
 #[test]
 fn a_small_file_is_checked_against_its_git_id() {
     let (home, mock) = (Home::new(), Mock::start([("m.gguf", "GGUF\n")]));
-    // From `echo GGUF | git hash-object --stdin`.
+    // This id comes from `echo GGUF | git hash-object --stdin`.
     let id = "6aad6ce2ac9fa560abaa0bce36e0f6d2118ab69c";
     mock.state().git_ids.insert("m.gguf".into(), id);
     mock.state().faults.push_back(Fault::FlipBit);

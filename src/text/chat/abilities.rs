@@ -1,4 +1,5 @@
-//! Finds out what a template can show, by giving it small conversations and looking at the result.
+//! Detects a chat template's capabilities, by rendering small conversations and inspecting the
+//! result.
 
 use serde_json::{Value, json};
 
@@ -6,14 +7,14 @@ use super::formats::{Arguments, Format, GENERIC};
 use super::message::Tool;
 use crate::template::Template;
 
-/// Templates check the length of an id.
+/// The call ids for probing. They have nine characters because some templates check the length.
 const IDS: [&str; 2] = ["probe0001", "probe0002"];
 
-/// What a template cannot show, Kiln writes into the text of the messages.
+/// What a template can render. Whatever it cannot, Kiln writes into the text of the messages.
 #[derive(Clone, Copy)]
 pub struct Abilities {
     pub system: bool,
-    /// A system message that is not the first.
+    /// Whether it renders a system message that is not the first message.
     pub later_system: bool,
     pub tools: bool,
     pub calls: Option<CallShape>,
@@ -22,7 +23,7 @@ pub struct Abilities {
     pub format: &'static Format,
 }
 
-/// How a template wants a message with calls.
+/// The form in which a template expects a message with tool calls.
 #[derive(Clone, Copy)]
 pub struct CallShape {
     pub text_arguments: bool,
@@ -61,7 +62,8 @@ impl Abilities {
             });
         let calls = shapes.find(|shape| {
             let text = replay(&shape.message(1));
-            // Not as Python prints a dictionary, and not as JSON within a JSON string.
+            // The arguments must come out as JSON, and neither as a Python dictionary nor as JSON
+            // escaped within a string.
             let is_garbled = text.contains("'probe0001x'") || text.contains("probe0001x\\");
             text.contains("probe0001x") && !is_garbled
         });

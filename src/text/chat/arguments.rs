@@ -1,4 +1,4 @@
-//! Reads a call's arguments as they arrive, and writes them as JSON.
+//! Parses a tool call's arguments as they are streamed, and converts them to JSON.
 
 use serde_json::Value;
 
@@ -22,9 +22,9 @@ enum Within {
     Structure,
     Key,
     String,
-    /// A string, just after a backslash.
+    /// The position is inside a string, just after a backslash.
     Escape,
-    /// A value whose type shows only once it is whole.
+    /// The position is inside a value whose type is known only once it is complete.
     Value {
         key: String,
         text: String,
@@ -32,7 +32,8 @@ enum Within {
 }
 
 impl Reader {
-    /// Appends to `json` what the start of `input` stands for, and returns the length of that.
+    /// Consumes the start of `input`, appends its JSON form to `json`, and returns the length
+    /// consumed.
     pub fn step(
         &mut self,
         notation: &Notation,
@@ -162,7 +163,7 @@ impl Reader {
     }
 }
 
-/// The length of a key.
+/// Returns the length of the key at the start of `input`, which runs until `ends` holds.
 fn find(input: Input, ends: impl Fn(Input) -> Result<bool, More>) -> Result<usize, More> {
     let mut length = 0;
     while length < LONGEST_KEY && input.get(length)?.is_some() && !ends(input.after(length))? {
@@ -176,7 +177,8 @@ fn push_escaped(letter: Option<char>, json: &mut String) {
     *json += &quoted[1..quoted.len() - 1];
 }
 
-/// The JSON for a bare value: itself if the schema has such a type, and otherwise a string.
+/// Converts an unquoted value to JSON. It is kept as it is if the schema allows its type, and
+/// otherwise becomes a string.
 fn typed(text: &str, schema: &Value, root: &Value) -> String {
     // Some templates print values as Python does, and their models learnt that.
     let spelt = match text.trim() {

@@ -1,21 +1,21 @@
 //! How each family of models writes tool calls and reasoning. One table drives the parser, the
 //! grammar, and the calls that Kiln writes into a prompt. [`super::pattern`] has the notation.
 
-/// The ways to write one marker, the usual one first.
+/// The alternative spellings of one marker, with the usual one first.
 pub type Ways = &'static [&'static str];
 
-/// A run of calls reads: `first` NAME `neck` ARGUMENTS `tail`, then for each further call `next`
-/// NAME `neck` ARGUMENTS `tail`, and then `close`.
+/// The markers around tool calls. A sequence of calls reads: `first` NAME `neck` ARGUMENTS `tail`,
+/// then for each further call `next` NAME `neck` ARGUMENTS `tail`, and then `close`.
 pub struct Format {
-    /// A template that holds all of these has this format.
+    /// A template that contains all of these strings uses this format.
     pub signs: &'static [&'static str],
     pub first: Ways,
-    /// Like `first`, but only where an answer would begin.
+    /// This is like `first`, but is recognised only at the start of an answer.
     pub leading: Ways,
     pub neck: Ways,
     pub arguments: Arguments,
     pub tail: Ways,
-    /// Empty if a reply holds one call at most.
+    /// This is empty if a reply can hold only one call.
     pub next: Ways,
     pub close: Ways,
 }
@@ -23,18 +23,20 @@ pub struct Format {
 #[derive(Clone, Copy)]
 pub enum Arguments {
     Json,
-    /// Each is `key` NAME, then `text` and a bare string or `json` and another value, then `end`.
+    /// Each argument is `key` NAME, then either `text` and an unquoted string or `json` and another
+    /// value, and then `end`.
     Tagged {
         key: &'static str,
         text: Ways,
         json: Ways,
         end: Ways,
     },
-    /// Like JSON, but keys are bare, and a string stands between two of these with no escapes.
+    /// This is like JSON, but keys are unquoted, and a string stands between two of these
+    /// delimiters with no escapes.
     Quoted(&'static str),
 }
 
-/// For templates that know no tools, or know them in a way that is not listed here.
+/// The format for templates that do not support tools, or whose format is not listed here.
 pub static GENERIC: Format = Format {
     first: &[r#"{~"tool_call"~:^ {~"name"~: ""#],
     tail: &["~}~}"],
@@ -53,7 +55,7 @@ const JSON: Format = Format {
     close: &[""],
 };
 
-/// Calls as the items of one JSON array.
+/// The base of the formats whose calls are the items of one JSON array.
 const JSON_LIST: Format = Format {
     tail: &["~}", r##"~, "id"~: "#"~}"##],
     next: &[r#"~, {~"name"~: ""#],
@@ -74,7 +76,7 @@ const DEEPSEEK_MARKUP: Format = Format {
     ..JSON
 };
 
-/// The first that fits a template is taken.
+/// The known formats. The first that matches a template is used.
 static FORMATS: &[Format] = &[
     // gpt-oss. The recipient comes after the channel or before it, and an end token ends the call.
     Format {
@@ -258,7 +260,8 @@ static FORMATS: &[Format] = &[
         next: &["~<function="],
         ..JSON
     },
-    // Llama 3. Nothing marks a call, so it is one only once it has named a tool and its parameters.
+    // Llama 3. No marker starts a call, so text counts as one only once it has named a tool and its
+    // parameters.
     Format {
         signs: &["ipython", "\"parameters\": "],
         leading: &[
@@ -279,10 +282,10 @@ impl Format {
     }
 }
 
-/// A reply reads: `open` REASONING `close`, `answer` TEXT, and after a `pause` the same again.
-/// Every part is optional.
+/// The markers around reasoning. A reply reads `open` REASONING `close`, then `answer` TEXT, and
+/// may repeat this after `pause`. Every part is optional.
 pub struct Style {
-    /// A template that holds this has this style.
+    /// A template that contains this string uses this format.
     pub sign: &'static str,
     pub open: &'static str,
     pub close: &'static str,

@@ -1,4 +1,4 @@
-//! Puts a conversation into the shape that one template wants.
+//! Adapts a conversation to the message format that one template expects.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use super::parser::ID_LENGTH;
 use super::pattern::written;
 use crate::template::{Shield, dumps};
 
-/// A closed set, because templates build control tokens out of a role's name.
+/// Only these roles are accepted, because templates build control tokens out of a role's name.
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
 /// Where templates look for a message's reasoning.
@@ -26,13 +26,14 @@ const REASONING_KEYS: [&str; 5] = [
 
 pub struct History<'a> {
     pub abilities: &'a Abilities,
-    /// The template's.
+    /// The template's source.
     pub source: &'a str,
     pub shield: Shield<'a>,
 }
 
 impl History<'_> {
-    /// The template's `messages`. All that came from the user has been through the shield.
+    /// Builds the template's `messages` variable. All text that came from the user has its control
+    /// tokens escaped.
     pub fn messages(&self, messages: &[Message], tools: &[Tool]) -> Result<Vec<Value>> {
         let mut messages = messages.to_vec();
         self.link_results(&mut messages);
@@ -43,7 +44,7 @@ impl History<'_> {
         for (index, message) in messages.iter().enumerate() {
             let is_late = turns.last().is_some_and(|last| !is_system(last));
             let turn = self.turn(message, is_late)?;
-            // Results that became the user's words join their neighbours.
+            // A tool result that was rewritten as a user message is joined with its neighbours.
             let follows_result = index > 0 && messages[index - 1].role == "tool";
             match turns.last_mut() {
                 Some(last) if follows_result && can_join(last, &turn) => join(last, &turn),
@@ -64,7 +65,7 @@ impl History<'_> {
         })
     }
 
-    /// The template's `tools`.
+    /// Builds the template's `tools` variable.
     pub fn tools(&self, tools: &[Tool]) -> Value {
         match self.abilities.tools && !tools.is_empty() {
             true => self.shield.json(&json!(tools)),
@@ -166,7 +167,8 @@ impl History<'_> {
                 if shape.null_content {
                     turn["content"] = Value::Null;
                 } else if reasoning.is_some() && self.source.contains("<|channel|>") {
-                    // gpt-oss shows either as the reasoning before a call, and refuses both.
+                    // gpt-oss renders either the content or the reasoning as the reasoning before a
+                    // call, and refuses a message that has both.
                     turn["content"] = "".into();
                 }
             }
@@ -189,7 +191,8 @@ impl History<'_> {
             .unwrap_or(REASONING_KEYS[0])
     }
 
-    /// A call that was cut short comes back as history too, and must not spoil the conversation.
+    /// Parses a call's arguments leniently. A call that was cut short also comes back as history,
+    /// and must not make the conversation fail.
     fn arguments(&self, call: &ToolCall) -> Value {
         self.shield
             .json(&match serde_json::from_str(&call.arguments) {
@@ -211,7 +214,7 @@ impl History<'_> {
     }
 }
 
-/// From each call's name and its arguments as JSON.
+/// Writes calls in `format`, given each call's name and its arguments as JSON.
 fn write_calls(format: &Format, calls: impl Iterator<Item = (String, String)>) -> String {
     let first = if format.first.is_empty() {
         format.leading
@@ -286,7 +289,7 @@ fn join(first: &mut Value, second: &Value) {
     }
 }
 
-/// For templates that insist on turns that alternate.
+/// Joins neighbouring turns of the same role, for templates that require the roles to alternate.
 pub fn join_neighbours(mut turns: Vec<Value>) -> Vec<Value> {
     turns.dedup_by(|next, kept| can_join(kept, next).then(|| join(kept, next)).is_some());
     turns

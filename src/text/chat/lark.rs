@@ -13,7 +13,7 @@ pub struct Lark {
 }
 
 impl Lark {
-    /// A name for a rule that is defined later.
+    /// Reserves a name for a rule that is defined later.
     pub fn name(&mut self) -> String {
         self.names += 1;
         format!("r{}", self.names)
@@ -29,8 +29,8 @@ impl Lark {
         name
     }
 
-    /// Text that fits the terminal `body`, up to the first place where `pattern` is committed to,
-    /// and then the rest of the pattern.
+    /// Returns an expression for text that matches the terminal `body`, up to the first place where
+    /// `pattern` is committed to, and then the rest of the pattern.
     pub fn through(&mut self, body: &str, pattern: &Pattern) -> String {
         let atoms = &pattern.0;
         let ends_lead = |atom: &Atom| *atom == Atom::Commit || control(atom).is_some();
@@ -39,7 +39,8 @@ impl Lark {
         let end = end.unwrap_or(atoms.len() - usize::from(atoms.last() == Some(&Atom::Blank)));
         let (lead, rest) = (terminal(&atoms[..end]), sequence(&atoms[end..]));
 
-        // No text can swallow a control token. Other markers need the shortest match.
+        // A terminal for text never matches a control token, so it stops there by itself. Any other
+        // marker needs a lazy match.
         let mut name = self.name();
         match is_at_token {
             true => {
@@ -54,14 +55,16 @@ impl Lark {
         }
     }
 
-    /// `None` for a marker that the model lacks.
+    /// Does what [`Self::through`] does for every spelling of `marker`. Returns `None` if the model
+    /// has no such marker.
     pub fn through_any(&mut self, body: &str, marker: &Marker) -> Option<String> {
         let options = Vec::from_iter(marker.0.iter().map(|pattern| self.through(body, pattern)));
         (!options.is_empty()).then(|| either(options))
     }
 
-    /// Each item at most once and in any order, with `comma` between them. The first `required`
-    /// must all come. A rule's parameter has a bit for each item so far; past 64, they may repeat.
+    /// Returns an expression that allows each item at most once, in any order, with `comma` between
+    /// them. The first `required` items must all occur. The rule's parameter has one bit for each
+    /// item seen, so items after the 64th may repeat.
     pub fn each_once(&mut self, items: &[String], required: usize, comma: &str) -> String {
         const BITS: usize = 64;
         if items.is_empty() {
@@ -98,7 +101,8 @@ pub fn any_way(marker: &Marker) -> String {
     either(marker.0.iter().map(|pattern| sequence(&pattern.0)))
 }
 
-/// The text between control tokens is one terminal, because the lexer cannot go back.
+/// Returns an expression for `atoms`. The text between control tokens becomes one terminal, because
+/// the lexer cannot backtrack.
 pub fn sequence(atoms: &[Atom]) -> String {
     let run = |run: &[Atom]| match control(&run[0]) {
         Some(id) => format!("<[{id}]>"),

@@ -13,14 +13,14 @@ pub struct Conversation {
     pub messages: Vec<Message>,
     pub tools: Vec<Tool>,
     pub tool_choice: ToolChoice,
-    /// `None` allows them where the model's format does.
+    /// Whether a reply may hold several calls. `None` allows that if the model's format does.
     pub parallel_tool_calls: Option<bool>,
-    /// The form of the answer. Reasoning before it stays free.
+    /// The grammar that the answer must follow. Reasoning before the answer is not constrained.
     pub format: Option<Grammar>,
     /// Further variables for the template, such as `enable_thinking`.
     pub arguments: Map<String, Value>,
     pub ending: Ending,
-    /// Leave reasoning in the text, with its tags.
+    /// Whether reasoning stays in the text, with its tags, instead of being reported separately.
     pub raw_reasoning: bool,
 }
 
@@ -29,14 +29,14 @@ pub enum Ending {
     /// Ask for the assistant's turn. If the last message is the assistant's, it is continued.
     #[default]
     Reply,
-    /// Render the messages alone.
+    /// Render only the messages, without a generation prompt.
     Closed,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "WireMessage")]
 pub struct Message {
-    /// `system`, `developer`, `user`, `assistant` or `tool`.
+    /// The role is `system`, `developer`, `user`, `assistant` or `tool`.
     pub role: String,
     pub content: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -77,7 +77,8 @@ impl Message {
     }
 }
 
-/// Clients have several names for some fields, and may send more than one.
+/// A message as clients send it. Clients have several names for some fields, and may send more than
+/// one.
 #[derive(Deserialize)]
 struct WireMessage {
     role: String,
@@ -105,7 +106,7 @@ impl From<WireMessage> for Message {
     }
 }
 
-/// Parts are joined by line breaks, as in llama.cpp.
+/// Reads a string, or a list of content parts, which are joined by line breaks as in llama.cpp.
 fn content<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     fn text(part: &Value) -> Result<&str, String> {
         let text = part.as_str().or(part["text"].as_str());
@@ -209,7 +210,7 @@ impl From<Wrapped<WireTool>> for Tool {
 }
 
 impl From<Tool> for Value {
-    /// With every field, since templates use them without asking.
+    /// Writes every field, because templates use them without checking that they exist.
     fn from(tool: Tool) -> Self {
         let function = json!({
             "name": tool.name,

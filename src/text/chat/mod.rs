@@ -1,4 +1,4 @@
-//! From a conversation to all that its next reply needs: a prompt, a grammar and a parser.
+//! Turns a conversation into what its next reply needs: a prompt, a grammar and a parser.
 
 mod abilities;
 mod arguments;
@@ -50,14 +50,14 @@ pub struct ChatTemplate {
 
 pub struct Prepared {
     pub tokens: Vec<u32>,
-    /// What the template rendered.
+    /// The prompt as the template rendered it.
     pub text: String,
     pub grammar: Option<Grammar>,
     pub reply: Reply,
 }
 
 impl ChatTemplate {
-    /// `None` for a model without a template.
+    /// Returns `None` for a model without a template.
     pub fn from_metadata(metadata: &Metadata) -> Result<Option<Self>> {
         let source = metadata.get::<&str>("tokenizer.chat_template")?;
         let source = source.filter(|source| !source.trim().is_empty());
@@ -81,10 +81,12 @@ impl ChatTemplate {
         self.style.is_some()
     }
 
-    /// Only the template makes control tokens: their text in the conversation stays text.
+    /// Prepares the next reply to `chat`. Only the template can produce control tokens: their
+    /// spellings in the conversation stay plain text.
     pub fn prepare(&self, tokenizer: &Arc<Tokenizer>, chat: &Conversation) -> Result<Prepared> {
         let callable = callable(chat)?;
-        // Some reasoning models have a template that does not mention it.
+        // Some reasoning models have a template that does not mention reasoning, so the vocabulary
+        // is checked for the tag.
         let has_tag = || {
             tokenizer
                 .encode_fragment(THINK.close.as_bytes())

@@ -1,5 +1,5 @@
-//! Sorts a reply into reasoning, text and calls as it arrives. What could still become a marker is
-//! held back, so the events add up to the same however the reply is cut into pieces.
+//! Splits a streamed reply into reasoning, text and tool calls. Text that could still become a
+//! marker is held back, so the events add up to the same however the reply is cut into pieces.
 
 use std::sync::Arc;
 
@@ -17,19 +17,19 @@ pub enum Event {
         id: String,
         name: String,
     },
-    /// The pieces of one call add up to a JSON object.
+    /// The deltas of one call concatenate to a JSON object.
     Arguments {
         index: usize,
         delta: String,
     },
 }
 
-/// Mistral's templates take no other length.
+/// The length of a generated call id. Mistral's templates take no other length.
 pub const ID_LENGTH: usize = 9;
 
 #[derive(Clone)]
 enum State {
-    /// Where reasoning, an answer or a call may begin.
+    /// Reasoning, an answer or a call may begin here.
     Start,
     Reasoning,
     Text,
@@ -45,10 +45,10 @@ enum State {
 pub struct Parser {
     syntax: Arc<Syntax>,
     tokenizer: Arc<Tokenizer>,
-    /// Reasoning and its tags are text.
+    /// Whether reasoning and its tags are reported as ordinary text.
     is_raw: bool,
     state: State,
-    /// Line breaks here only set a marker apart.
+    /// Whether a marker has just ended. Line breaks after one are only separators, and are dropped.
     is_after_marker: bool,
     held: Vec<Unit>,
     events: Vec<Event>,
@@ -78,7 +78,8 @@ impl Parser {
         self.advance(false)
     }
 
-    /// Half a marker is text after all, unless it belongs to a call that was cut short.
+    /// Flushes what was held back. An incomplete marker becomes text, unless it belongs to a call
+    /// that was cut short.
     pub fn finish(&mut self) -> Vec<Event> {
         self.advance(matches!(
             self.state,
@@ -200,7 +201,7 @@ impl Parser {
         length
     }
 
-    /// A control token that is no marker prints nothing.
+    /// Emits the next character. A control token that is not a marker emits nothing.
     fn emit_letter(&mut self, input: Input, kind: fn(String) -> Event) -> usize {
         self.emit(kind(input.text(1)));
         1

@@ -12,10 +12,10 @@
 use crate::Tokenizer;
 use crate::tokenizer::Piece;
 
-/// The longest blank space, and the longest id.
+/// The most characters that a run of whitespace, or an id, may have.
 pub const LONGEST_RUN: usize = 24;
 
-/// What a reply is made of.
+/// One element of a reply: a character or a control token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
     Char(char),
@@ -31,7 +31,7 @@ impl Unit {
     }
 }
 
-/// Only more of the reply can tell.
+/// The match cannot be decided until more of the reply arrives.
 pub struct More;
 
 pub type Scan<T> = Result<Option<T>, More>;
@@ -39,7 +39,7 @@ pub type Scan<T> = Result<Option<T>, More>;
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
     pub units: &'a [Unit],
-    /// Nothing will follow.
+    /// Whether the reply has ended.
     pub is_final: bool,
 }
 
@@ -129,7 +129,7 @@ impl Pattern {
     }
 }
 
-/// The ways in which one marker may be written.
+/// The alternative patterns of one marker.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Marker(pub Vec<Pattern>);
 
@@ -138,7 +138,7 @@ impl Marker {
         Self((sources.iter().map(|source| Pattern::new(source, tokenizer))).collect())
     }
 
-    /// Takes the blank space before it too.
+    /// Builds a marker that also matches the whitespace before it.
     pub fn spaced(sources: &[&str], tokenizer: &Tokenizer) -> Self {
         let spaced = |source| Pattern::new(&format!("~{source}"), tokenizer);
         Self(sources.iter().map(spaced).collect())
@@ -150,7 +150,7 @@ impl Marker {
     }
 }
 
-/// A marker as a model would write it, in the call with this number.
+/// Spells a marker as a model would write it, in the call with this number.
 pub fn written(sources: &[&str], number: usize) -> String {
     let source = sources.first().copied().unwrap_or_default();
     (source.replace(['~', '^'], "").replace('¶', "\n")).replace('#', &number.to_string())

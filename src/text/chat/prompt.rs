@@ -12,7 +12,7 @@ use crate::Tokenizer;
 use crate::template::{Shield, controls, reveal};
 use crate::tokenizer::Piece;
 
-/// Marks the end of a message that is to be continued. It is a noncharacter.
+/// Marks the end of a message that is to be continued. It is a Unicode noncharacter.
 const CUT: &str = "\u{FDD1}";
 
 pub struct Prompter<'a> {
@@ -32,7 +32,7 @@ impl Prompter<'_> {
     pub fn prompt(&self) -> Result<Prompt> {
         let tokenizer = self.tokenizer;
         // A template may cut a word out of a message, or set two side by side, and so spell a
-        // control token that neither held. The strict shield rules that out, but also hides tags
+        // control token that neither held. Strict escaping rules that out, but it also hides tags
         // that templates look for, so its text is taken only where the control tokens differ.
         let (usual, strict) = (Shield::usual(tokenizer), Shield::strict(tokenizer));
         let (mut text, mut opening) = self.render(usual)?;
@@ -103,7 +103,8 @@ impl Prompter<'_> {
         let ends_with = |tag| prompt.trim_end().ends_with(tag);
         match self.style {
             Some(style) if ends_with(style.open) => Opening::Reasoning,
-            // Where it is also a pause, it closes any turn.
+            // If the closing tag is also a pause, it ends every turn, and so does not show that
+            // reasoning is over.
             Some(style) if ends_with(style.close) && !style.pause.contains(&style.close) => {
                 Opening::Answer
             }
@@ -117,7 +118,8 @@ impl Prompter<'_> {
         if rendered.is_ok() || !abilities.tools || self.chat.tools.is_empty() {
             return rendered;
         }
-        // A template that takes schemas apart may trip over one that its author did not foresee.
+        // A template that walks schemas may fail on one that its author did not foresee, so the
+        // tools are then offered as plain text.
         abilities.tools = false;
         self.render_with(&abilities, messages, asks, shield)
             .or(rendered)
@@ -146,7 +148,8 @@ impl Prompter<'_> {
             "add_generation_prompt": asks,
         });
         for (name, token) in self.tokenizer.named_tokens() {
-            // Empty and not undefined, since templates concatenate these without asking.
+            // A missing token is empty rather than undefined, because templates concatenate these
+            // without checking.
             let spelling = token.and_then(|token| self.tokenizer.spelling(token));
             variables[name] = String::from_utf8_lossy(spelling.unwrap_or_default()).into();
         }
@@ -159,7 +162,7 @@ impl Prompter<'_> {
             }
             variables[name] = shield.json(value);
         }
-        // DeepSeek's name for it.
+        // DeepSeek's templates call this variable `thinking`.
         if !template.source().contains("enable_thinking")
             && variables.get("thinking").is_none()
             && let Some(thinks) = variables.get("enable_thinking").cloned()
@@ -168,7 +171,8 @@ impl Prompter<'_> {
         }
 
         let mut rendered = template.render(&variables);
-        // Firefunction's cannot do without these two. Its tools are in the system message by now.
+        // Firefunction's template fails without these two variables. They can be placeholders,
+        // because its tools are already in the system message.
         if rendered.is_err() && template.source().contains("functions") {
             let today = chrono::Local::now().format("%b %d %Y").to_string();
             for (name, value) in [("functions", ""), ("datetime", &today)] {
@@ -178,7 +182,8 @@ impl Prompter<'_> {
             }
             rendered = template.render(&variables);
         }
-        // A template may refuse two turns of one role, or a system message where this one is.
+        // A template may refuse two turns in a row of one role, or a system message in this
+        // position.
         for mend in [join_neighbours, |turns| join_neighbours(fold_system(turns))] {
             if let (Err(_), Value::Array(turns)) = (&rendered, &mut variables["messages"]) {
                 let mended = mend(turns.clone());

@@ -1,4 +1,4 @@
-//! From a reply's tokens to its events: decoding, then stop strings, then the parser.
+//! Turns a reply's tokens into events, by detokenizing, applying stop strings and then parsing.
 
 use std::sync::Arc;
 
@@ -27,19 +27,20 @@ impl Reply {
         }
     }
 
-    /// All of it is text.
+    /// Starts a reply that is all text, with no reasoning or tool calls.
     pub fn plain(tokenizer: &Arc<Tokenizer>) -> Self {
         let parser = Parser::new(Syntax::default(), Opening::Text, false, tokenizer);
         Self::new(parser, tokenizer)
     }
 
-    /// One that spells a control token stops at that token.
+    /// Adds stop strings. One that spells a control token stops the reply at that token.
     pub fn with_stops(mut self, stops: &[String]) -> Self {
         self.stops.add(stops);
         self
     }
 
-    /// Takes any token but the one that ends the reply.
+    /// Adds the next token, which must not be the end-of-generation token, and returns the events
+    /// that it completes.
     pub fn push(&mut self, token: u32) -> Vec<Event> {
         let text = self.decoder.push(&self.tokenizer, token);
         let (mut text, mut control) = (self.stops.push(&text), None);
@@ -51,7 +52,7 @@ impl Reply {
             .push(text.chars().map(Unit::Char).chain(control))
     }
 
-    /// What was held back in vain.
+    /// Ends the reply, and returns the events for any text that was still held back.
     pub fn finish(&mut self) -> Vec<Event> {
         let text = self.stops.push(&self.decoder.finish()) + &self.stops.release();
         let mut events = self.parser.push(text.chars().map(Unit::Char));
@@ -59,7 +60,7 @@ impl Reply {
         events
     }
 
-    /// Whether a stop string can end it.
+    /// Whether a stop string can end the reply.
     pub fn has_stops(&self) -> bool {
         !self.stops.is_empty()
     }

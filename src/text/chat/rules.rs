@@ -1,4 +1,5 @@
-//! The grammar of a whole reply. Reasoning and prose are free; a call or a formatted answer is not.
+//! The grammar of a whole reply. It constrains tool calls and a formatted answer, and leaves
+//! reasoning and prose free.
 
 use kiln_base::Result;
 
@@ -8,7 +9,7 @@ use super::syntax::{Calls, Opening, Syntax};
 use super::values;
 use crate::{Grammar, Tokenizer};
 
-/// What the parser drops after the reasoning.
+/// The line breaks after the reasoning, which the parser drops.
 const GAP: &str = r"/\n{0,4}/";
 
 pub struct Rules<'a> {
@@ -20,7 +21,7 @@ pub struct Rules<'a> {
 }
 
 impl Rules<'_> {
-    /// `None` if the reply is free.
+    /// Returns `None` if nothing constrains the reply.
     pub fn grammar(&self, tokenizer: &Tokenizer) -> Result<Option<Grammar>> {
         let mut options = Vec::new();
         if let Some(calls) = &self.syntax.calls {
@@ -104,14 +105,14 @@ impl Rules<'_> {
     }
 }
 
-/// The rules of a run of calls.
+/// The Lark rules for a sequence of tool calls.
 struct Run<'a> {
     calls: &'a Calls,
-    /// For each tool.
+    /// The rule for the arguments of each tool.
     arguments: Vec<String>,
-    /// One call, from the name to the end of the arguments.
+    /// The rule for one call, from the name to the end of the arguments.
     call: String,
-    /// All that follows the first call's arguments.
+    /// The rule for all that follows the first call's arguments.
     rest: String,
 }
 
@@ -142,7 +143,8 @@ impl<'a> Run<'a> {
         })
     }
 
-    /// The ways from text that fits `body`, through `start`, to the end of the calls.
+    /// Returns the alternatives that match text which fits `body`, then `start`, and then the calls
+    /// to their end.
     fn from(&self, lark: &mut Lark, body: &str, start: &Marker) -> Vec<String> {
         let (mut options, rest) = (Vec::new(), &self.rest);
         for pattern in &start.0 {

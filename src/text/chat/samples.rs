@@ -87,13 +87,13 @@ pub const FAMILIES: [(&str, &str); 13] = [
      "<|channel|>commentary<|message|>{{ 'Let me look.' }}<|end|><|start|>assistant\
       {% for c in calls[:1] %}<|channel|>commentary to=functions.N <|constrain|>json<|message|>A\
       {% endfor %}"),
-    // It knows no calls, so they are written in the generic form.
+    // This template does not support calls, so they are written in the generic format.
     ("<|none|>", "T"),
 ];
 
 const DEEPSEEK: &str = "<｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> <｜tool▁call▁end｜> <｜tool▁calls▁end｜>";
 
-/// Expands the capitals that stand alone.
+/// Builds the template of an entry of [`FAMILIES`], by expanding its single-letter placeholders.
 pub fn family(short: &str) -> ChatTemplate {
     let short = short.replace("EACH", "{% for k, v in c.function.arguments | items %}");
     let (mut source, letters) = (String::new(), Vec::from_iter(short.chars()));

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-/// References can make a small schema stand for a vast one.
+/// Bounds the work on one schema, because references can make a small schema expand to a vast one.
 const MAX_STEPS: usize = 4096;
 
 /// One of the forms that a value may take.
@@ -15,7 +15,8 @@ pub enum Shape<'a> {
 
 const ANY: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
 
-/// Follows `$ref` within `root`, `anyOf`, `oneOf`, `enum` and lists of types.
+/// Lists the forms that a value of `schema` may take. It follows `$ref` within `root`, `anyOf`,
+/// `oneOf`, `enum` and lists of types.
 pub fn shapes<'a>(schema: &'a Value, root: &'a Value) -> Vec<Shape<'a>> {
     let (mut found, mut open) = (Vec::new(), vec![schema]);
     for _ in 0..MAX_STEPS {
@@ -68,7 +69,7 @@ impl Shape<'_> {
         )
     }
 
-    /// By its type alone.
+    /// Whether `value` has this form. Apart from a constant, only its type is checked.
     pub fn fits(self, value: &Value) -> bool {
         match self {
             Self::Exactly(only) => only == value,

@@ -10,17 +10,17 @@ use crate::Tokenizer;
 /// What a reply begins with, which follows from how its prompt ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Opening {
-    /// Reasoning, an answer or a call.
+    /// The reply begins with reasoning, an answer or a call.
     Any,
-    /// The rest of the reasoning.
+    /// The reply continues reasoning that the prompt opened.
     Reasoning,
-    /// An answer or a call.
+    /// The prompt closed the reasoning, so the reply begins with an answer or a call.
     Answer,
-    /// The rest of an answer.
+    /// The reply continues an answer that the prompt began.
     Text,
 }
 
-/// A marker that the model lacks has no patterns.
+/// The markers that a reply may hold. A marker that the model lacks has no patterns.
 #[derive(Default)]
 pub struct Syntax {
     pub open: Marker,
@@ -115,7 +115,8 @@ impl Calls {
         }
     }
 
-    /// Matches `start`, a tool's name and the neck. Gives their length, and the tool.
+    /// Matches `start`, a tool's name and the marker after the name. Returns their total length and
+    /// the tool's index.
     pub fn head(&self, start: &Marker, input: Input) -> Scan<(usize, usize)> {
         let Some(before) = start.at(input)? else {
             return Ok(None);

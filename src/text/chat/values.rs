@@ -12,10 +12,10 @@ use super::syntax::{Notation, Tags};
 use crate::grammar::{regex, schema};
 
 const ANY_KEY: &str = "/[A-Za-z0-9_$@.-]{1,64}/";
-/// A larger bound on a length or a count is passed over.
+/// A bound on a length or a count is ignored if it is larger than this.
 const LARGEST_BOUND: u64 = 1 << 16;
 
-/// Returns the name of a rule.
+/// Defines the rule for arguments of the schema `root`, and returns its name.
 pub fn arguments(lark: &mut Lark, notation: &Notation, root: &Value) -> Result<String> {
     let body = match notation {
         Notation::Json => schema::lenient(root)?,
@@ -25,7 +25,7 @@ pub fn arguments(lark: &mut Lark, notation: &Notation, root: &Value) -> Result<S
     Ok(lark.rule(&body))
 }
 
-/// An object's properties, the required ones first, and how many those are.
+/// An object's properties, the required ones first, and the number of required ones.
 fn properties(object: &Value) -> (Vec<(&String, &Value)>, usize) {
     let names = object["required"].as_array();
     let is_required = |name: &str| names.is_some_and(|names| names.iter().any(|n| n == name));
@@ -54,7 +54,7 @@ fn repeats(least: u64, most: Option<u64>) -> String {
     format!("{{{least},{most}}}")
 }
 
-/// A string without quotes or escapes, and the marker that ends it.
+/// Returns an expression for a string without quotes or escapes, and the marker that ends it.
 fn bare_string(lark: &mut Lark, schema: &Value, end: &Marker) -> String {
     let mut demands = Vec::from_iter(schema["pattern"].as_str().and_then(search));
     let (least, most) = (bound(schema, "minLength"), bound(schema, "maxLength"));
@@ -75,7 +75,8 @@ fn bare_string(lark: &mut Lark, schema: &Value, end: &Marker) -> String {
     lark.through_any(&body, end).unwrap_or_default()
 }
 
-/// A terminal for the texts in which `pattern` is found. `None` if it looks around.
+/// Returns a terminal for the texts that contain a match of `pattern`, or `None` if the pattern has
+/// look-around assertions.
 fn search(pattern: &str) -> Option<String> {
     let anchored = |rest: Option<_>, whole| rest.map_or((whole, ANY_TEXT), |rest| (rest, ""));
     let (pattern, before) = anchored(pattern.strip_prefix('^'), pattern);
@@ -85,7 +86,8 @@ fn search(pattern: &str) -> Option<String> {
     is_plain.then(|| format!("({before} {} {after})", regex(pattern)))
 }
 
-/// A value that is written as JSON. References in it are to the tool's whole schema.
+/// Returns an expression for a value that is written as JSON. References in it are to the tool's
+/// whole schema.
 fn json_value(shape: Shape, root: &Value) -> Result<String> {
     let mut part = match shape {
         Shape::Exactly(value) => json!({"const": value}),
@@ -153,7 +155,8 @@ struct Quoted<'a> {
     lark: &'a mut Lark,
     quote: &'a Pattern,
     root: &'a Value,
-    /// The rule of each schema, by its address, so that a recursive schema comes to an end.
+    /// The rule of each schema, keyed by the schema's address so that a recursive schema
+    /// terminates.
     rules: HashMap<*const Value, String>,
     undefined: Vec<(&'a Value, String)>,
 }

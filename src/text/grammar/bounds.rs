@@ -2,9 +2,10 @@
 
 use serde_json::{Map, Value};
 
-/// From here on, a float does not hold every integer, and llguidance reads all numbers as floats.
+/// From this magnitude on, an `f64` cannot hold every integer, and llguidance reads all numbers as
+/// floats.
 pub const INEXACT: f64 = (1u64 << 53) as f64;
-/// llguidance spells a bound's whole part as an `i64`.
+/// The largest bound allowed. llguidance spells a bound's whole part as an `i64`.
 pub const LARGEST: f64 = 9e18;
 const USUAL_LARGEST: f64 = 1e15;
 
@@ -35,7 +36,7 @@ impl Side {
         keys.filter_map(|key| schema.get(key)?.as_f64())
     }
 
-    /// Replaces the exclusive bound.
+    /// Replaces the exclusive bound by the inclusive `bound`, unless the schema has a tighter one.
     fn include(self, schema: &mut Map<String, Value>, bound: f64) {
         schema.shift_remove(self.exclusive);
         if (self.bounds(schema)).all(|other| (bound - other) * self.inward > 0.0) {
@@ -44,7 +45,8 @@ impl Side {
     }
 }
 
-/// Generated schemas give the limits of a machine type, which are more than llguidance can spell.
+/// Narrows bounds that are too large for llguidance. Generated schemas often give the limits of a
+/// machine type.
 pub fn narrow(schema: &mut Map<String, Value>) {
     for (side, opposite) in [(SIDES[0], SIDES[1]), (SIDES[1], SIDES[0])] {
         let is_far_out = (opposite.bounds(schema)).any(|n| -n * side.inward > USUAL_LARGEST / 10.0);
@@ -64,12 +66,13 @@ pub fn narrow(schema: &mut Map<String, Value>) {
     }
 }
 
-/// llguidance lets a whole exclusive bound through if the other is less than 1 away. `fractions`
-/// has the bounds of the whole schema, since the two may come from different parts of it.
+/// Moves an exclusive integer bound just inside the range. llguidance wrongly accepts such a bound
+/// itself if the opposite one is less than 1 away. `fractions` has the fractional bounds of the
+/// whole schema, because the two bounds may come from different subschemas.
 pub fn step_inside(schema: &mut Map<String, Value>, fractions: &[f64]) {
     for side in SIDES {
         let bound = match schema.get(side.exclusive) {
-            // Draft 4's form.
+            // In draft 4, the keyword is a flag on the inclusive bound.
             Some(Value::Bool(true)) => schema.get(side.inclusive),
             bound => bound,
         };

@@ -1,4 +1,4 @@
-//! Finds what is wrong with a JSON schema, and says where, which llguidance does not.
+//! Validates a JSON schema and reports where a fault is, which llguidance does not.
 
 use std::collections::HashMap;
 
@@ -24,9 +24,10 @@ const FORMATS: [&str; 10] = [
     "uri",
 ];
 
-/// The schemas that a value may meet: the root, those within it, and those that they refer to.
+/// The schemas that a value may be checked against: the root, those within it, and those that they
+/// refer to.
 pub struct Parts<'a> {
-    /// Each with its JSON pointer.
+    /// Each subschema, with its JSON pointer.
     list: Vec<(&'a Value, String)>,
     indices: HashMap<*const Value, usize>,
 }
@@ -79,7 +80,7 @@ impl<'a> Parts<'a> {
     }
 
     pub fn check_ends(&self) -> Result<()> {
-        // After the parts come the choices within them.
+        // The first rules are the subschemas. A rule for each choice within them is appended.
         let mut rules = vec![Vec::new(); self.list.len()];
         let mut owners = Vec::from_iter(0..self.list.len());
         for (index, &(schema, _)) in self.list.iter().enumerate() {
@@ -142,7 +143,7 @@ impl<'a> Parts<'a> {
     }
 }
 
-/// A number in `value` that llguidance would round.
+/// Finds a number in `value` that llguidance would round.
 pub fn inexact(value: &Value) -> Option<&Value> {
     match value {
         Value::Array(items) => items.iter().find_map(inexact),
@@ -151,7 +152,8 @@ pub fn inexact(value: &Value) -> Option<&Value> {
     }
 }
 
-/// A keyword for a type that the schema rules out has no effect, and so no fault.
+/// Returns what is wrong with one keyword. A keyword for a type that the schema rules out has no
+/// effect, so it is never at fault.
 fn problem(schema: &Value, key: &str, value: &Value) -> Option<String> {
     let types = types(schema);
     let may_be = |name: &str| types.is_empty() || types.iter().any(|it| it == name);

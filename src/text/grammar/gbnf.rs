@@ -1,6 +1,6 @@
 //! Reads GBNF, llama.cpp's notation for grammars.
 //!
-//! llguidance's lexer takes the longest match and never goes back, while GBNF has no lexer at all:
+//! llguidance's lexer takes the longest match and never backtracks, while GBNF has no lexer at all:
 //! `[a-z]+ "x"` would never end. So a grammar without recursion becomes a single terminal, and in
 //! any other each character is a terminal of its own. Both keep the language as it is.
 
@@ -17,15 +17,16 @@ const MAX_NESTING: usize = 64;
 const MAX_REPEATS: usize = 10_000;
 const LINE_ENDS: [char; 2] = ['\n', '\r'];
 
-/// Stands before a rule's number until it is known whether rules are terminals. Every character
-/// of the source but letters and digits is escaped, so it occurs nowhere else.
+/// The placeholder for the prefix of a rule's name, until it is known whether the rules become
+/// terminals. It cannot occur elsewhere, because every character of the source but letters and
+/// digits is escaped.
 const RULE: &str = "@";
 
 #[derive(Default)]
 struct Rule<'a> {
-    /// For a group, that of the rule that it is in.
+    /// The rule's name. A parenthesised group has the name of the rule that contains it.
     name: &'a str,
-    /// `None` until it is defined.
+    /// The rule's body in Lark, or `None` until the rule is defined.
     body: Option<String>,
     uses: Vec<usize>,
 }
@@ -72,7 +73,8 @@ pub fn to_lark(source: &str, tokenizer: &Tokenizer) -> Result<String> {
     Ok(lark.replace(RULE, if is_regular { "R" } else { "r" }))
 }
 
-/// Visits every rule that `rule` leads to.
+/// Whether `rule` leads to recursion. It records the answer in `known` for every rule that is
+/// reachable.
 fn recurses(rules: &[Rule], rule: usize, known: &mut [Option<bool>]) -> bool {
     if let Some(answer) = known[rule] {
         return answer;
@@ -87,7 +89,7 @@ fn recurses(rules: &[Rule], rule: usize, known: &mut [Option<bool>]) -> bool {
 }
 
 impl<'a> Reader<'a> {
-    /// Returns the root rule.
+    /// Parses the whole grammar, and returns the root rule.
     fn grammar(&mut self) -> Result<usize> {
         while self.skip_blank().is_some() {
             let start = self.rest;
@@ -136,7 +138,7 @@ impl<'a> Reader<'a> {
         after.len() < self.rest.len() && after.trim_start().starts_with("::=")
     }
 
-    /// Adds what the item needs to `way`.
+    /// Parses an atom with its repetition operators, and adds its minimum length to `alternative`.
     fn item(&mut self, rule: usize, depth: usize, way: &mut Way) -> Result<String> {
         let (mut item, once) = self.atom(rule, depth)?;
         let mut times = 1u64;
@@ -220,7 +222,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// `<[123]>` or `<think>`; after `!`, any other token.
+    /// Parses a token, written `<[123]>` or `<think>`. After `!`, it matches any other token.
     fn token(&mut self) -> Result<String> {
         let negation = if self.take("!") { "^" } else { "" };
         let spelling = &self.rest[..self.rest.find('>').map_or(0, |end| end + 1)];
@@ -244,7 +246,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// After `{`.
+    /// Parses a repetition range, whose `{` has been consumed.
     fn range(&mut self) -> Result<(usize, Option<usize>)> {
         let least = self.count()?.unwrap_or(0);
         let most = if self.take(",") {
@@ -316,7 +318,7 @@ impl<'a> Reader<'a> {
         Ok(self.rules.len() - 1)
     }
 
-    /// Passes blank space and comments, and returns the character after them.
+    /// Skips whitespace and comments, and returns the character after them.
     fn skip_blank(&mut self) -> Option<char> {
         self.take_while(char::is_whitespace);
         while self.take("#") {

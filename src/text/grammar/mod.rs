@@ -1,4 +1,4 @@
-//! What a text must look like, and its translation into llguidance's dialect of Lark.
+//! Grammars for constrained decoding, and their translation into llguidance's dialect of Lark.
 
 mod bounds;
 mod faults;
@@ -18,15 +18,16 @@ pub enum Grammar {
     JsonSchema(Value),
     /// llama.cpp's notation.
     Gbnf(String),
-    /// Matches the whole text.
+    /// A regular expression that must match the whole text.
     Regex(String),
     Lark(String),
-    /// Each is followed apart, so that their terminals cannot get in each other's way.
+    /// Alternatives, each of which has a matcher of its own so that their terminals cannot
+    /// conflict.
     AnyOf(Vec<Grammar>),
 }
 
 impl Grammar {
-    /// Lark sources, of which the text must fit one.
+    /// Translates the grammar into Lark sources, at least one of which the text must match.
     pub fn alternatives(&self, tokenizer: &Tokenizer) -> Result<Vec<String>> {
         Ok(vec![match self {
             Self::Gbnf(source) | Self::Regex(source) if source.len() > MAX_BYTES => {
@@ -45,12 +46,12 @@ impl Grammar {
     }
 }
 
-/// As a terminal. `\d` and `\w` are ASCII, as in JSON Schema.
+/// Writes a regular expression as a Lark terminal. `\d` and `\w` are ASCII, as in JSON Schema.
 pub(super) fn regex(pattern: &str) -> String {
     format!("/(?:{})/", llguidance::regex_to_lark(pattern, "dw"))
 }
 
-/// A character as it stands in a regular expression, inside a class or outside.
+/// Escapes a character for a regular expression, inside or outside a character class.
 pub(super) fn escaped(letter: char) -> String {
     match letter.is_ascii_alphanumeric() {
         true => letter.into(),
@@ -58,7 +59,7 @@ pub(super) fn escaped(letter: char) -> String {
     }
 }
 
-/// In bytes; 0 for a pattern that is wrong.
+/// Returns the length in bytes of the shortest match, or 0 if the pattern is invalid.
 fn shortest_match(pattern: &str) -> usize {
     let parsed = regex_automata::util::syntax::parse(pattern).ok();
     (parsed.and_then(|it| it.properties().minimum_len())).unwrap_or(0)

@@ -8,7 +8,7 @@ use super::faults::{Parts, inexact};
 
 const MAX_DEPTH: usize = 64;
 
-/// A Lark expression for the schema. Whatever cannot be enforced will be an error.
+/// Returns a Lark expression for the schema. Whatever cannot be enforced will be an error.
 pub fn strict(schema: &Value) -> Result<String> {
     check(schema)?;
     if schema.is_object() {
@@ -17,8 +17,8 @@ pub fn strict(schema: &Value) -> Result<String> {
     expression(schema, false)
 }
 
-/// Passes over the keywords that cannot be enforced. Clients send tools that they did not write,
-/// and one odd schema among them should not fail every request.
+/// Does what [`strict`] does, but ignores the keywords that cannot be enforced. Clients send tools
+/// that they did not write, and one odd schema among them should not fail every request.
 pub fn lenient(schema: &Value) -> Result<String> {
     expression(schema, true)
 }
@@ -53,7 +53,8 @@ fn expression(schema: &Value, is_lenient: bool) -> Result<String> {
     };
     let mut fractions = Vec::new();
     visit(&mut schema, &mut |part| {
-        // Only a lenient schema still has these. Left free, the model can write them exactly.
+        // Only a lenient schema still has constants that llguidance would round. They are dropped,
+        // so that the model can write them exactly.
         part.retain(|key, value| !matches!(&**key, "enum" | "const") || inexact(value).is_none());
         bounds::narrow(part);
         let all = SIDES.iter().flat_map(|side| side.bounds(part));
@@ -67,8 +68,8 @@ fn expression(schema: &Value, is_lenient: bool) -> Result<String> {
     if !is_composed {
         visit(&mut schema, &mut close);
     }
-    // With one layout, the keys and punctuation are forced, and a model cannot lose itself in
-    // blank space.
+    // With fixed separators, the keys and punctuation are forced tokens, and the model cannot
+    // generate endless whitespace.
     schema["x-guidance"] = json!({
         "item_separator": ", ",
         "key_separator": ": ",
@@ -87,7 +88,8 @@ fn composes(schema: &Map<String, Value>) -> bool {
         || has("properties") && ["allOf", "anyOf", "oneOf", "$ref"].into_iter().any(has)
 }
 
-/// Like llama.cpp, keeps a model to the listed properties, unless the schema speaks of others.
+/// Restricts an object to its listed properties, as llama.cpp does, unless the schema mentions
+/// others.
 fn close(schema: &mut Map<String, Value>) {
     let Some(Value::Object(listed)) = schema.get("properties") else {
         return;

@@ -1,8 +1,9 @@
-//! The shortest text of each rule of a grammar.
+//! The minimum length of the text that each rule of a grammar matches.
 //!
-//! llguidance writes out all the text that a grammar forces in one go, within a step of the engine,
-//! and has no limit for that alone. But forced text is never longer than the shortest way to the
-//! end, so a limit on every rule's shortest text is one, and is known before anything runs.
+//! llguidance produces all the text that a grammar forces at once, within one step of the engine,
+//! and has no separate limit for it. Forced text is never longer than the shortest way to complete
+//! the grammar, so a limit on every rule's minimum length bounds it, and can be checked before
+//! generation starts.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -13,7 +14,7 @@ const MAX_LETTERS: u64 = 100_000;
 #[derive(Clone, Default)]
 pub struct Way {
     pub letters: u64,
-    /// Rules, and how often each must occur.
+    /// The rules that it refers to, and how often each must occur.
     pub needs: Vec<(usize, u64)>,
 }
 
@@ -36,20 +37,21 @@ impl Way {
     }
 }
 
-/// What is wrong with a shortest text of this length.
+/// Returns the fault if a minimum length is over the limit.
 pub fn excess(letters: u64) -> Option<String> {
     (letters > MAX_LETTERS).then(|| format!("needs more than {MAX_LETTERS} characters"))
 }
 
-/// One of the rules in `used` that never ends or is too long, or the cause of that, and its fault.
-/// Every rule has a way.
+/// Looks in `used` for a rule that is too long or can never end, and returns the rule to blame and
+/// its fault. Every rule must have at least one alternative.
 pub fn fault(rules: &[Vec<Way>], mut used: impl Iterator<Item = usize>) -> Option<(usize, String)> {
     let lengths = lengths(rules);
     used.find_map(|mut rule| {
         if let Some(length) = lengths[rule] {
             return Some((rule, excess(length)?));
         }
-        // An endless rule needs another, so this comes round to one that needs itself.
+        // Every endless rule refers to another, so following the references reaches one that
+        // contains itself.
         let mut is_seen = vec![false; rules.len()];
         while !std::mem::replace(&mut is_seen[rule], true) {
             let mut needs = rules[rule].iter().flat_map(|way| &way.needs);
@@ -59,10 +61,12 @@ pub fn fault(rules: &[Vec<Way>], mut used: impl Iterator<Item = usize>) -> Optio
     })
 }
 
-/// Knuth's generalisation of Dijkstra's algorithm (1977). `None` for a rule that never ends.
+/// Computes each rule's minimum length with Knuth's generalisation of Dijkstra's algorithm (1977).
+/// A rule that never ends has `None`.
 fn lengths(rules: &[Vec<Way>]) -> Vec<Option<u64>> {
     let mut users = vec![Vec::new(); rules.len()];
-    // For each way: its rule, its letters so far, and how many of its needs are open.
+    // For each alternative, this holds its rule, its length so far, and the number of its
+    // references whose length is not yet known.
     let mut ways = Vec::new();
     let mut ready = BinaryHeap::new();
     for (rule, alternatives) in rules.iter().enumerate() {

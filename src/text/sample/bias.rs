@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 use crate::Tokenizer;
 
-/// Read from OpenAI's `{"15043": 2}` and from llama.cpp's `[[15043, 2], ["Hello", false]]`.
+/// Biases to add to logits. They are read from OpenAI's `{"15043": 2}` and from llama.cpp's
+/// `[[15043, 2], ["Hello", false]]`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Value", into = "Value")]
 pub struct LogitBias(Vec<(Target, f32)>);
@@ -17,7 +18,7 @@ pub struct LogitBias(Vec<(Target, f32)>);
 #[serde(untagged)]
 enum Target {
     Token(u32),
-    /// Every token of this text.
+    /// The bias applies to every token of this text.
     Text(String),
 }
 
@@ -28,7 +29,7 @@ fn is_in_range(bias: &f32) -> bool {
 }
 
 impl LogitBias {
-    /// From flags such as `15043+1` and `2-inf`.
+    /// Parses flags such as `15043+1` and `2-inf`.
     pub fn from_flags(flags: &[String]) -> Option<Self> {
         let parse = |flag: &String| {
             let (token, bias) = flag.split_at(flag.find(['+', '-'])?);

@@ -1,11 +1,11 @@
-//! The tokens still in the running, and the filters that thin them out.
+//! The candidate tokens, and the samplers that filter them.
 
 use std::cmp::Ordering;
 use std::ops::{Deref, DerefMut};
 
 use crate::sample::TokenLogit;
 
-/// In no particular order.
+/// The tokens that can still be sampled, in no particular order.
 pub struct Candidates(pub Vec<TokenLogit>);
 
 impl Deref for Candidates {
@@ -22,22 +22,24 @@ impl DerefMut for Candidates {
     }
 }
 
-/// Ties go to the lower id, so what survives does not depend on how it was selected.
+/// Orders candidates by descending logit. Ties go to the lower id, so what survives does not depend
+/// on how it was selected.
 pub fn likelier_first(a: &TokenLogit, b: &TokenLogit) -> Ordering {
     let by_logit = b.logit.partial_cmp(&a.logit).unwrap_or(Ordering::Equal);
     by_logit.then(a.token.cmp(&b.token))
 }
 
-/// Whether a model can have meant this. -∞ rules a token out.
+/// Whether a logit is neither NaN nor +∞. A logit of -∞ is valid, and rules its token out.
 pub fn is_sound(logit: f32) -> bool {
     logit < f32::INFINITY
 }
 
 impl Candidates {
-    /// The likeliest `count` of the tokens that `admits` takes. `None` if a logit is not sound.
+    /// Selects the top `count` of the tokens that `admits` accepts. Returns `None` if a logit is
+    /// invalid.
     ///
-    /// Whenever twice as many have gathered, the worse half goes, and the best of those sets a bar
-    /// that nearly every later block of logits fails in a few vector comparisons.
+    /// Whenever twice as many have gathered, the worse half is dropped. The best of those becomes a
+    /// threshold, which rejects nearly every later block of logits in a few vector comparisons.
     pub fn select(
         logits: &[f32],
         count: usize,
@@ -96,18 +98,20 @@ impl Candidates {
         weights
     }
 
-    /// The fewest whose probabilities add up to `mass`.
+    /// Top-p: keeps the fewest tokens whose probabilities add up to `mass`.
     pub fn top_p(&mut self, mass: f32, least: usize) {
         self.keep_mass(self.probabilities(), mass, least);
     }
 
-    /// Top-p, given the probabilities. Tokens that are less likely may have gone already.
+    /// Applies top-p with the given probabilities. They may add up to less than 1, because less
+    /// likely tokens may have been dropped already.
     pub fn keep_mass(&mut self, mut likely: Vec<f64>, mass: f32, least: usize) {
         let (mut missing, sum) = (f64::from(mass), likely.iter().sum::<f64>());
         if sum < missing {
             return;
         }
-        // Those under this bar weigh less than what is to go, even together, so need no sorting.
+        // Even together, the tokens under this threshold weigh less than the mass to be dropped, so
+        // they need no sorting.
         let bar = (sum - missing) / likely.len() as f64;
         likely.retain(|&probability| probability >= bar);
         likely.sort_unstable_by(|a, b| b.total_cmp(a));
@@ -119,7 +123,7 @@ impl Candidates {
         self.keep_likeliest(needed.count().max(least));
     }
 
-    /// Those whose logit is at most `distance` below the highest.
+    /// Keeps the tokens whose logit is at most `distance` below the highest.
     pub fn keep_within(&mut self, distance: f32, least: usize) {
         let highest = self.highest();
         let near = self.iter().filter(|kept| highest - kept.logit <= distance);
@@ -135,8 +139,8 @@ impl Candidates {
         self.keep_within(deviations * variance.sqrt() as f32, 1);
     }
 
-    /// Locally typical sampling (Meister et al., 2022): those whose surprise is nearest the
-    /// expected one, up to `mass`.
+    /// Locally typical sampling (Meister et al., 2022): keeps the tokens whose surprise is nearest
+    /// to the entropy, up to `mass`.
     pub fn typical(&mut self, mass: f32, least: usize) {
         let probabilities = self.probabilities();
         let expected = entropy(&probabilities);
@@ -164,7 +168,8 @@ impl Candidates {
         }
     }
 
-    /// From 0, when one token is certain, to 1, when all are equally likely.
+    /// Returns the normalised entropy, which runs from 0, when one token is certain, to 1, when all
+    /// are equally likely.
     pub fn uncertainty(&self) -> f32 {
         (entropy(&self.probabilities()) / (self.len().max(2) as f64).ln()).min(1.0) as f32
     }
@@ -173,7 +178,7 @@ impl Candidates {
         if temperature == 0.0 {
             return self.keep_likeliest(1);
         }
-        // Measured from the highest, so that a tiny temperature cannot overflow.
+        // The highest logit is subtracted first, so that a tiny temperature cannot overflow.
         let highest = self.highest();
         (self.iter_mut()).for_each(|kept| kept.logit = (kept.logit - highest) / temperature);
         self.drop_impossible();

@@ -1,7 +1,8 @@
-//! The samplers in their order: from one row of scores to a token, with no state.
+//! The sampler chain, a stateless function from one row of logits to a token.
 //!
-//! The usual chain changes a few logits and then keeps the best k. So it looks only at the changed
-//! tokens and at the best k of the others, and can tell when a short list of the best holds them.
+//! The usual chain changes a few logits and then applies top-k. It therefore needs only the changed
+//! tokens and the top k of the others, and can tell whether a top-k list from the backend contains
+//! them all.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,9 +17,9 @@ use super::{draw, mirostat, repetition};
 use crate::Tokenizer;
 use crate::sample::{Logits, TokenLogit};
 
-/// The longest list of best tokens that a backend gives.
+/// The longest top-k list that a backend returns.
 pub const LONGEST_LIST: usize = 256;
-/// Room in a list for rows of the output matrix that are no token.
+/// Extra room in a top-k list for the padding rows of the output matrix, which are not tokens.
 const PADDING: usize = 4;
 
 pub struct Chain {
@@ -35,12 +36,12 @@ pub struct Chain {
     filters: Vec<Stage>,
 }
 
-/// Where a sequence stands.
+/// The state of a sequence that the samplers read.
 #[derive(Clone, Copy)]
 pub struct Moment<'a> {
     pub history: &'a [u32],
     pub position: usize,
-    /// Mirostat's state.
+    /// Mirostat's μ, the most surprise that it allows.
     pub ceiling: f32,
 }
 
@@ -49,7 +50,7 @@ pub enum Pick {
         token: u32,
         surprise: f32,
     },
-    /// The list of the best is too short to tell.
+    /// The top-k list is too short to decide the token.
     Unknown,
     /// Every token is ruled out.
     Nothing,
@@ -110,7 +111,8 @@ impl Chain {
         })
     }
 
-    /// How long a list of the best tokens will nearly always do. `None` if none would.
+    /// Returns a length of top-k list that is nearly always enough, or `None` if the chain needs
+    /// the whole row.
     pub fn list_length(&self) -> Option<usize> {
         let settings = &self.settings;
         let rewards = settings.repeat_penalty < 1.0
@@ -122,8 +124,8 @@ impl Chain {
         Some((keep + lowered + PADDING).min(LONGEST_LIST))
     }
 
-    /// Chooses among the tokens that `allows` takes. A list of the best gives the token that the
-    /// whole row would, or says that it cannot.
+    /// Samples among the tokens that `allows` accepts. A top-k list gives either the same token as
+    /// the whole row would, or [`Pick::Unknown`].
     pub fn pick(
         &self,
         scores: Logits,
@@ -158,7 +160,7 @@ impl Chain {
         self.apply_edits(&edits, &mut candidates);
         if self.keep.is_some() {
             candidates.keep_likeliest(keep);
-            // Sums then round alike, wherever the candidates came from.
+            // Sorting makes sums round the same way for a top-k list as for a whole row.
             candidates.sort();
         }
         if let Logits::TopK(list) = scores {
@@ -177,7 +179,7 @@ impl Chain {
         self.draw(candidates, moment)
     }
 
-    /// An output matrix may be padded with rows that are no token.
+    /// Drops the logits of the output matrix's padding rows, which are not tokens.
     pub fn unpadded<'a>(&self, logits: &'a [f32]) -> &'a [f32] {
         &logits[..logits.len().min(self.tokenizer.len())]
     }
@@ -198,7 +200,8 @@ impl Chain {
         Some(candidates)
     }
 
-    /// The logits as the first filter sees them. One that is not sound stays, to be found.
+    /// The logits as the first filter sees them. An invalid logit is left in place, so that it is
+    /// reported later.
     fn edited_row(
         &self,
         logits: &[f32],
@@ -291,7 +294,7 @@ impl Chain {
         let Some(token) = draw::draw(candidates.weights(), self.seed, moment.position) else {
             return Pick::Nothing;
         };
-        // Only Mirostat has a use for it.
+        // Only Mirostat uses the surprise, so it is not computed otherwise.
         let index = (candidates.iter()).position(|kept| version > 0 && kept.token == token);
         let surprise = index.map_or(0.0, |index| {
             -candidates.probabilities()[index].log2() as f32

@@ -1,4 +1,4 @@
-//! Holds a sequence to a grammar, with llguidance.
+//! Constrained decoding with llguidance.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
@@ -63,7 +63,7 @@ fn factory(tokenizer: &Arc<Tokenizer>) -> Result<ParserFactory, String> {
         bytes if tokenizer.is_control(token) => {
             [&[TokTrie::SPECIAL_TOKEN_MARKER], &*bytes].concat()
         }
-        // That byte is llguidance's own, and never part of UTF-8.
+        // llguidance reserves that byte, and it never occurs in UTF-8.
         bytes if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) => Vec::new(),
         bytes => bytes,
     };
@@ -99,10 +99,10 @@ impl TokenizerEnv for Vocabulary {
     }
 }
 
-/// How far a sequence has come in its grammar.
+/// The state of a sequence in its grammar.
 #[derive(Clone)]
 pub struct Constraint {
-    /// One for each of the grammar's alternatives that the text still fits.
+    /// One matcher for each of the grammar's alternatives that the text still fits.
     matchers: Vec<Matcher>,
     /// The tokens that must come next. The matcher is already past them.
     forced: VecDeque<u32>,
@@ -141,8 +141,8 @@ impl Constraint {
         (self.precomputed.take()).map_or_else(|| union_mask(&mut self.matchers), Ok)
     }
 
-    /// Makes the next token's mask early, if the last token needed one. Most tokens do without, so
-    /// a mask for each would often take longer than the step that it hides behind.
+    /// Computes the next token's mask while the device runs, if the previous token needed one. Most
+    /// tokens need none, and a mask often takes longer than the step that it overlaps.
     pub(super) fn precompute_mask(&mut self) {
         if self.used_mask[1] && self.precomputed.is_none() && self.only_choice().is_none() {
             // A failure stops a matcher for good, and this mask may never be needed.
@@ -150,7 +150,8 @@ impl Constraint {
         }
     }
 
-    /// `token` is the only choice if there is one, and otherwise any that is allowed.
+    /// Advances past `token`, which must be the forced token if there is one, and otherwise an
+    /// allowed one.
     pub(super) fn accept(&mut self, token: u32) -> Result<()> {
         (self.precomputed, self.used_mask) = (None, [false, self.used_mask[0]]);
         if self.is_finished() || self.forced.pop_front().is_some() {
@@ -228,7 +229,8 @@ fn failed(error: impl ToString) -> Error {
     ))
 }
 
-/// llguidance's message without its listing and position, which are of generated source.
+/// Strips the listing and the position from llguidance's message, because they refer to generated
+/// source.
 fn cause(message: &str) -> String {
     let is_listing = |line: &str| {
         let number = line.split_once(" | ").map(|(number, _)| number.trim());
@@ -246,7 +248,7 @@ fn cause(message: &str) -> String {
 
 #[cfg(test)]
 impl Constraint {
-    /// Whether the grammar has the text of `tokens`, which may be cut otherwise where it is forced.
+    /// Whether the grammar accepts the text of `tokens`. Forced text may be tokenized differently.
     pub fn spells(mut self, tokens: &[u32], tokenizer: &Tokenizer) -> bool {
         let pieces = |&token: &u32| match tokenizer.is_control(token) {
             true => vec![token],
@@ -266,7 +268,8 @@ impl Constraint {
             rest = match rest.strip_prefix(&forced[..]) {
                 Some([]) => return self.is_complete(),
                 Some([next, rest @ ..]) if self.allows(*next) => {
-                    // Among alternatives, a mask has only the usual tokens for forced text.
+                    // With several alternatives, a mask allows only the canonical tokenization of
+                    // forced text.
                     assert!(self.matchers.len() > 1 || self.mask().unwrap().is_allowed(*next));
                     self.accept(*next).unwrap();
                     rest

@@ -1,6 +1,7 @@
 //! A weighted random choice, with randomness that is a hash of the seed, position and token.
 
-/// Each token waits for an exponential time whose rate is its weight, and the first to arrive wins.
+/// Samples by an exponential race, which is equivalent to the Gumbel-max trick: each token draws an
+/// exponential time whose rate is its weight, and the earliest wins.
 ///
 /// Unlike a walk along the cumulative weights, this ignores the order of the tokens, and a small
 /// change in the logits (another device, say) rarely changes the winner.
@@ -21,7 +22,7 @@ pub fn draw(weights: impl Iterator<Item = (u32, f32)>, seed: u64, position: usiz
     winner
 }
 
-/// A number from 0 to 1 that owes nothing to the draw at that position.
+/// A number from 0 to 1 that is independent of the draw at that position.
 pub fn chance(seed: u64, position: usize) -> f64 {
     const NO_TOKEN: u64 = 1 << 32;
     uniform(key(seed, position), NO_TOKEN)

@@ -3,20 +3,20 @@
 use super::candidates::{Candidates, is_sound};
 use crate::sample::TokenLogit;
 
-/// As many as the compiler can keep in vector registers.
+/// The number of floats that the compiler can keep in vector registers.
 const LANES: usize = 16;
 
-/// The filters at the start of a chain without top-k.
+/// The top-p and min-p filters at the start of a chain without top-k.
 #[derive(Clone, Copy)]
 pub struct Head {
-    /// Top-p, if it comes first, and so weighs every token.
+    /// The mass of top-p, if top-p comes first and so depends on every token's probability.
     pub mass: Option<f32>,
     /// How far below the highest logit min-p reaches.
     pub distance: f32,
 }
 
 impl Head {
-    /// The tokens that both filters leave. `None` if a logit is not sound.
+    /// Returns the tokens that pass both filters, or `None` if a logit is invalid.
     pub fn select(self, logits: &[f32]) -> Option<Candidates> {
         let highest = highest(logits)?;
         if highest == f32::NEG_INFINITY {
@@ -26,7 +26,8 @@ impl Head {
             return Some(within(logits, highest, self.distance));
         };
         let total = total_weight(logits, highest);
-        // Lighter tokens weigh less than what is to go, even all together.
+        // Even together, the tokens below this weight add up to less than the mass that top-p
+        // drops.
         let lightest = (1.0 - f64::from(mass)) * total / logits.len() as f64;
         const ROUNDING: f32 = 0.01;
         let distance = self.distance.min(ROUNDING - lightest.ln() as f32);
@@ -63,7 +64,7 @@ fn within(logits: &[f32], highest: f32, distance: f32) -> Candidates {
 
 /// The sum of all probabilities, relative to the likeliest.
 fn total_weight(logits: &[f32], highest: f32) -> f64 {
-    // Short enough that a sum in single precision loses little.
+    // A run is short enough that a sum in single precision loses little.
     const RUN: usize = 256;
     let mut weights = [0.0; RUN];
     let mut total = 0.0;
@@ -81,14 +82,15 @@ fn total_weight(logits: &[f32], highest: f32) -> f64 {
     total
 }
 
-/// e^x for x ≤ 0, as 2^n · e^r. It has no branch and no call, so a loop of it is vectorised.
+/// Computes e^x for x ≤ 0, as 2^n · e^r. It has no branch and no call, so a loop of it is
+/// vectorised.
 #[inline(always)]
 fn exp(x: f32) -> f32 {
     /// Adding it rounds to a whole number, which is left in the low bits.
     const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
     /// Cody and Waite's split of ln 2: a multiple of the first part is exact.
     const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
-    /// Anything less counts for nothing beside 1, and would soon be subnormal.
+    /// Below this, e^x is negligible beside 1, and would soon be subnormal.
     const LEAST: f32 = -80.0;
     let x = if x > LEAST { x } else { LEAST };
     let rounded = x * std::f32::consts::LOG2_E + ROUNDER;

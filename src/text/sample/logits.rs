@@ -1,11 +1,11 @@
-//! What a sampler is given.
+//! The input of a sampler.
 
 /// The logits of one position.
 #[derive(Clone, Copy, Debug)]
 pub enum Logits<'a> {
     All(&'a [f32]),
-    /// Only the highest, in descending order; of equals, the lower token comes first. A NaN counts
-    /// as higher than any number.
+    /// Only the highest logits, in descending order. In a tie, the lower token comes first. A NaN
+    /// counts as higher than any number.
     TopK(&'a [TokenLogit]),
 }
 

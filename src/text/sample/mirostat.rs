@@ -5,7 +5,7 @@ use super::candidates::Candidates;
 /// Version 1 estimates Zipf's exponent from this many of the likeliest tokens.
 const ESTIMATE_FROM: usize = 100;
 
-/// `ceiling` is the most surprise to allow, in bits.
+/// Drops the candidates that are too surprising. `ceiling` is the most surprise to allow, in bits.
 pub fn truncate(candidates: &mut Candidates, version: i64, ceiling: f32, vocabulary: usize) {
     let ceiling = f64::from(ceiling);
     let count = if version == 1 {

@@ -37,7 +37,7 @@ pub struct Sampler {
     chain: Arc<Chain>,
     alternatives: Option<usize>,
     constraint: Option<Constraint>,
-    /// The most surprise that Mirostat allows.
+    /// Mirostat's μ, the most surprise that it allows.
     ceiling: f32,
 }
 
@@ -75,7 +75,8 @@ impl Sampler {
         self.chain.seed
     }
 
-    /// How many of a row's best tokens will nearly always do. `None` if it takes the whole row.
+    /// Returns a length of top-k list that is nearly always enough, or `None` if the sampler needs
+    /// the whole row.
     pub fn best(&self) -> Option<usize> {
         let length = (self.chain.list_length()).filter(|_| self.alternatives.is_none())?;
         let length = self.constraint.as_ref().map_or(length, |_| LONGEST_LIST);
@@ -89,9 +90,10 @@ impl Sampler {
         }
     }
 
-    /// Chooses the token after `history`, and takes it as emitted. `position` keys the randomness.
+    /// Chooses the token after `history`, and advances the sampler's state past it. The random draw
+    /// is a function of the seed and `position`.
     ///
-    /// `None` means that a list of the best was too short, and the whole row is needed.
+    /// `None` means that a top-k list was too short, and the whole row is needed.
     pub fn sample(
         &mut self,
         scores: Logits,
@@ -142,7 +144,8 @@ impl Sampler {
         }))
     }
 
-    /// As in llama.cpp, a grammar has a say only if it refuses the token that came without it.
+    /// As in llama.cpp, this samples without the grammar first, and applies the grammar only if it
+    /// rejects that token.
     fn pick(&mut self, scores: Logits, moment: Moment) -> Result<Pick> {
         let chain = &self.chain;
         let free = chain.pick(scores, moment, |_| true)?;
@@ -155,7 +158,8 @@ impl Sampler {
         let Logits::All(logits) = scores else {
             return chain.pick(scores, moment, |token| constraint.allows(token));
         };
-        // A mask is dear where much is allowed, which is just where a short list has enough.
+        // A mask is slowest to compute when many tokens are allowed, which is exactly when a top-k
+        // list holds enough of them.
         if chain.list_length().is_some()
             && let Some(mut list) = Candidates::select(logits, LONGEST_LIST, |_| true)
         {
@@ -171,8 +175,8 @@ impl Sampler {
         chain.pick(scores, moment, |token| mask.is_allowed(token))
     }
 
-    /// Up to `most` tokens that the grammar forces next, taken as emitted. They are those that
-    /// [`Self::sample`] would give, without a step of the model for each.
+    /// Returns up to `most` tokens that the grammar forces next, and advances past them.
+    /// [`Self::sample`] would give the same tokens, at the cost of a forward pass for each.
     pub fn take_forced(&mut self, most: usize) -> Result<Vec<u32>> {
         match (&mut self.constraint, self.alternatives) {
             (Some(constraint), None) => constraint.take_forced(most),

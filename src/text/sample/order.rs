@@ -17,7 +17,7 @@ pub enum Stage {
     Temperature,
 }
 
-/// In the usual order, each with llama.cpp's letter and names for it.
+/// The samplers in their default order, each with llama.cpp's letter and names for it.
 const STAGES: [(Stage, char, &[&str]); 9] = [
     (Stage::Penalties, 'e', &["penalties"]),
     (Stage::Dry, 'd', &["dry"]),
@@ -34,7 +34,8 @@ const STAGES: [(Stage, char, &[&str]); 9] = [
     (Stage::Temperature, 't', &["temperature", "temp"]),
 ];
 
-/// Read from a list of names, from names between semicolons, or from a word of letters.
+/// An order of samplers. It is read from a list of names, from names separated by semicolons, or
+/// from a string of letters.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Value", into = "Vec<&'static str>")]
 pub struct Order(pub(super) Vec<Stage>);

@@ -1,4 +1,4 @@
-//! What a sequence's own past counts against its next token.
+//! The penalties that depend on a sequence's history: repeat, frequency, presence and DRY.
 
 use std::collections::HashMap;
 
@@ -29,7 +29,7 @@ pub fn penalise(logit: f32, count: f32, settings: &Resolved) -> f32 {
     scaled - (count * settings.frequency_penalty + settings.presence_penalty)
 }
 
-/// DRY (Weidmann, 2024): what to take from each token that would lengthen a repeated passage.
+/// DRY (Weidmann, 2024): returns the penalty for each token that would lengthen a repeated passage.
 pub fn dry(history: &[u32], settings: &Resolved, tokenizer: &Tokenizer) -> HashMap<u32, f32> {
     let recent = window(history, settings.dry_penalty_last_n);
     let backwards = Vec::from_iter(recent.iter().rev().copied());
@@ -72,7 +72,8 @@ fn last_break(text: &[u8], breakers: &[String]) -> Option<usize> {
     (1..=text.len()).rfind(|&end| breakers.iter().any(|breaker| ends_at(end, breaker)))
 }
 
-/// For each later place, how far the tokens there agree with those at the start: the Z algorithm.
+/// For each later index, returns how many tokens from there on match the start of `tokens`. This is
+/// the Z algorithm.
 fn common_prefixes(tokens: &[u32]) -> Vec<usize> {
     let mut lengths = vec![0; tokens.len()];
     let mut known = 0..0;

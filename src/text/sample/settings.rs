@@ -39,7 +39,7 @@ macro_rules! settings {
                 }
             }
 
-            /// llama.cpp's.
+            /// Returns llama.cpp's defaults.
             pub fn defaults() -> Self {
                 Self { $($name: Some($default),)* n_probs: None }
             }
@@ -55,7 +55,7 @@ settings! {
     temperature: f32 = 0.8,
     dynatemp_range: f32 = 0.0,
     dynatemp_exponent: f32 = 1.0,
-    /// 0 or less keeps all.
+    /// A value of 0 or less keeps every token.
     top_k: i64 = 40,
     top_p: f32 = 0.95,
     min_p: f32 = 0.05,
@@ -64,7 +64,7 @@ settings! {
     xtc_probability: f32 = 0.0,
     xtc_threshold: f32 = 0.1,
     min_keep: i64 = 0,
-    /// -1 is the whole sequence.
+    /// A value of -1 means the whole sequence.
     repeat_last_n: i64 = 64,
     repeat_penalty: f32 = 1.0,
     presence_penalty: f32 = 0.0,
@@ -83,12 +83,12 @@ settings! {
     seed: Seed = Seed(-1),
 }
 
-/// -1 is a new one each time.
+/// The random seed. A value of -1 means a new seed each time.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Seed(pub i128);
 
 impl<'de> Deserialize<'de> for Seed {
-    // By way of `Number`, because a flattened struct cannot read an `i128`.
+    // This goes through `Number` because a flattened struct cannot read an `i128`.
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let whole = serde_json::Number::deserialize(deserializer)?.as_i128();
         (whole.map(Self)).ok_or_else(|| D::Error::custom("seed must be a whole number"))
@@ -110,7 +110,7 @@ const ALIASES: [(&str, &str); 10] = [
 ];
 
 impl Settings {
-    /// What the model's maker recommends. Advice that makes no sense is passed over.
+    /// Reads the settings that the model's metadata recommends. Invalid ones are ignored.
     pub fn from_metadata(metadata: &Metadata) -> Self {
         let mut settings = Self::default();
         for (key, _) in metadata.iter() {
@@ -157,7 +157,7 @@ impl Settings {
         Ok(())
     }
 
-    /// The error begins with the name of the setting.
+    /// Checks that every setting is in its range. The error begins with the name of the setting.
     pub fn check(&self) -> Result<()> {
         macro_rules! within {
             ($range:expr, $words:expr, $($name:ident),+) => {$(

@@ -10,24 +10,25 @@ use crate::tokenizer::{Piece, Tokenizer};
 
 /// A noncharacter, which Unicode sets aside for such uses. Doubled, it stands for itself.
 pub const MARK: char = '\u{FDD0}';
-/// Between two marks, this stands for nothing.
+/// Between two marks, this is an empty separator that is removed again after rendering.
 const WEDGE: &str = "x";
 
 #[derive(Clone, Copy)]
 pub struct Shield<'a> {
     tokenizer: &'a Tokenizer,
-    /// Characters that get a wedge on both sides.
+    /// The characters that get a separator on both sides.
     edges: &'a [char],
 }
 
 impl<'a> Shield<'a> {
-    /// Hides whole control tokens.
+    /// Escapes whole control tokens.
     pub fn usual(tokenizer: &'a Tokenizer) -> Self {
         let edges = &[];
         Self { tokenizer, edges }
     }
 
-    /// Also sets apart the signs that begin or end one, so no cutting and joining can spell it.
+    /// Also isolates the characters that begin or end a control token, so that no slicing and
+    /// joining in the template can spell one.
     pub fn strict(tokenizer: &'a Tokenizer) -> Self {
         let edges = tokenizer.control_edges();
         Self { tokenizer, edges }
@@ -57,7 +58,7 @@ impl<'a> Shield<'a> {
         hidden
     }
 
-    /// Every string and key.
+    /// Escapes every string and key.
     pub fn json(self, json: &Value) -> Value {
         match json {
             Value::String(text) => self.text(text).into(),
@@ -78,7 +79,8 @@ pub fn controls(tokenizer: &Tokenizer, prompt: &str) -> Vec<u32> {
     pieces.into_iter().filter_map(id).collect()
 }
 
-/// Cuts a prompt at those tokens, and puts back what was hidden.
+/// Splits a prompt at the control tokens that the template wrote, and unescapes the text between
+/// them.
 pub fn reveal(tokenizer: &Tokenizer, prompt: &str) -> Vec<Piece<Vec<u8>>> {
     let restore = |piece| match piece {
         Piece::Token(id) => Piece::Token(id),

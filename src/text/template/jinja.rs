@@ -17,7 +17,7 @@ pub const MAX_OUTPUT_BYTES: usize = 16 << 20;
 /// One unit pays for an instruction, or for 64 bytes of data, so this bounds time and memory.
 const FUEL: u64 = 8_000_000;
 
-/// Has no extension, so minijinja escapes nothing.
+/// The name has no extension, so minijinja escapes nothing.
 const NAME: &str = "template";
 
 pub struct Template {
@@ -25,7 +25,8 @@ pub struct Template {
     source: String,
 }
 
-/// Tells a template's own refusal from a fault in it.
+/// The error of `raise_exception`. It distinguishes a template's deliberate refusal from a bug in
+/// the template.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct Raised(String);
@@ -42,7 +43,7 @@ impl Template {
         environment.set_fuel(Some(FUEL));
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        // transformers defines it even when it has none.
+        // transformers defines this variable even when there are no documents.
         environment.add_global("documents", ());
         environment.set_formatter(|output, _, value| {
             Ok(match value.kind() {
@@ -83,8 +84,8 @@ impl Template {
     }
 }
 
-/// minijinja limits the nesting of brackets, but recurses freely along a chain of `elif`s and
-/// into nested values.
+/// A large stack is needed because minijinja limits the nesting of brackets, but recurses freely
+/// along a chain of `elif`s and into nested values.
 fn on_deep_stack(work: impl FnOnce() -> Result<(), minijinja::Error> + Send) -> Result<()> {
     parallel::on_deep_stack(work)?.map_err(explain)
 }
@@ -106,7 +107,7 @@ fn is_iterable(value: &Value) -> bool {
     !value.is_none() && value.try_iter().is_ok()
 }
 
-/// To Jinja2, whatever has a length and items.
+/// In Jinja2, anything that has a length and items is a sequence.
 fn is_sequence(value: &Value) -> bool {
     use ValueKind::*;
     matches!(value.kind(), Seq | Iterable | String | Map | Undefined)
@@ -150,7 +151,8 @@ fn unusable(reason: &str) -> Error {
     .into()
 }
 
-/// Long enough for the explanations that published templates raise.
+/// Makes a message one line, of a length that is enough for the explanations that published
+/// templates raise.
 fn one_line(message: &str) -> String {
     let printable = |letter: char| if letter.is_control() { ' ' } else { letter };
     message.chars().take(300).map(printable).collect()

@@ -37,7 +37,7 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     Ok(writer.json)
 }
 
-/// With the spacing that templates give to JSON.
+/// Writes JSON with the same spacing as a template's `tojson`.
 pub fn dumps(json: &serde_json::Value) -> String {
     let options = Kwargs::from_iter(Vec::<(String, Value)>::new());
     tojson(&Value::from(Serde(json)), options).unwrap_or_else(|_| json.to_string())

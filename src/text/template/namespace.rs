@@ -2,8 +2,8 @@
 //!
 //! A namespace is the one value that a template can change, and so can be put inside itself.
 //! minijinja's own is a map, which printing or comparing would then descend into until the stack
-//! overflows. Only that one can be assigned to, though, so it lies inside this, under a name that
-//! no template knows and that `source` puts into every assignment.
+//! overflows. But only minijinja's own can be assigned to, so it is wrapped in an opaque object,
+//! under a random attribute that the `source` module inserts into every assignment.
 
 use std::fmt;
 use std::sync::{Arc, LazyLock};
@@ -11,7 +11,7 @@ use std::sync::{Arc, LazyLock};
 use minijinja::value::{Object, ObjectRepr, ValueOrKwargs};
 use minijinja::{Error, Value};
 
-/// What `ns.name` has in the place of its dot when it is assigned to.
+/// The text that replaces the dot of `ns.name` in an assignment, to reach the wrapped namespace.
 pub static WAY_IN: LazyLock<String> = LazyLock::new(|| format!("._{:x}.", fastrand::u64(..)));
 
 struct Namespace(Value);

@@ -1,9 +1,9 @@
-//! Where Python's values behave otherwise than minijinja's.
+//! Emulates Python where its values behave differently from minijinja's.
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-/// `str(value)`, which writes very large and very small numbers with an exponent.
+/// Python's `str(value)`, which writes very large and very small numbers with an exponent.
 pub fn text(value: &Value) -> String {
     if value.kind() == ValueKind::Number
         && !value.is_integer()
@@ -16,7 +16,7 @@ pub fn text(value: &Value) -> String {
     value.to_string()
 }
 
-/// A sum in which a term is marked `safe`. Python then escapes the others as HTML.
+/// Concatenates terms of which one is marked `safe`. Python then escapes the others as HTML.
 pub fn markup_sum(terms: Vec<Value>) -> String {
     let escaped = |term: &Value| {
         let entities = [

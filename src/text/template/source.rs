@@ -12,7 +12,7 @@ const MAX_BYTES: usize = 1 << 20;
 const MAX_TOKENS: usize = 1 << 16;
 const MAX_TOKENS_IN_A_TAG: usize = 1 << 10;
 
-/// The error is the limit that `source` breaks.
+/// Returns the rewritten source. The error names the limit that `source` exceeds.
 pub fn prepare(source: &str) -> Result<String, &'static str> {
     if source.len() > MAX_BYTES {
         return Err("it is longer than 1 MiB");
@@ -46,11 +46,11 @@ fn starts_tag(token: &Token) -> bool {
     )
 }
 
-/// What to replace in one tag, from left to right.
+/// Lists what to replace in one tag, from left to right.
 fn edits(tag: &[(Token, Range<usize>)]) -> Vec<(Range<usize>, &'static str)> {
     use Token::*;
     match tag {
-        // This tag marks the assistant's text for training. To us it is only a scope.
+        // This tag marks the assistant's text for training. For inference it is only a scope.
         [(BlockStart, _), (Ident("generation"), at), ..] => vec![(at.clone(), "with")],
         [(BlockStart, _), (Ident("endgeneration"), at), ..] => vec![(at.clone(), "endwith")],
         [(BlockStart, _), (Ident("set"), _), rest @ ..] => {
@@ -62,7 +62,8 @@ fn edits(tag: &[(Token, Range<usize>)]) -> Vec<(Range<usize>, &'static str)> {
             });
             last_dots.map(|at| (at, WAY_IN.as_str())).collect()
         }
-        // `"text"|safe + a + b`, which becomes a call, since `+` cannot be redefined.
+        // An expression such as `"text"|safe + a + b` becomes a call, since `+` cannot be
+        // redefined.
         [
             (VariableStart, _),
             (Str(_) | String(_), first),

@@ -51,8 +51,8 @@ impl Model for ByteBpe {
     }
 }
 
-/// GPT-2's letter for each byte: the visible ones of Latin-1 stand for themselves, and the others
-/// are numbered from U+0100.
+/// GPT-2's `bytes_to_unicode` table, which has a character for each byte: the visible ones of
+/// Latin-1 stand for themselves, and the others are numbered from U+0100.
 const ALPHABET: [char; 256] = {
     let mut letters = ['\0'; 256];
     let (mut byte, mut spare) = (0, 0x100);
@@ -93,7 +93,7 @@ fn builder(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<BpeBuilder> {
     Ok(BPE::builder().vocab_and_merges(words, merges))
 }
 
-/// A space parts the two halves, though the left one may itself begin with a space.
+/// Splits a merge at the space between its halves. The left half may itself begin with a space.
 fn parse_merge(merge: &[u8]) -> Option<(&str, &str)> {
     let space = 1 + merge.iter().skip(1).position(|&byte| byte == b' ')?;
     let merge = str::from_utf8(merge).ok()?;

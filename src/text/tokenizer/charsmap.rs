@@ -76,7 +76,7 @@ impl Charsmap {
         normalized
     }
 
-    /// What replaces the start of `text`, and the text after that.
+    /// Returns what replaces the start of `text`, and the text after that.
     fn longest_rule<'a>(&self, text: &'a str) -> Option<(&str, &'a str)> {
         let mut children = self.trie.first()?.offset();
         let mut longest = None;

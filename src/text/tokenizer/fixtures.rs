@@ -63,7 +63,7 @@ pub fn with_control(spellings: &[&str]) -> Tokenizer {
     with_tokens(spellings, CONTROL)
 }
 
-/// The same, with tokens that are text.
+/// A byte-level vocabulary with these further added tokens, which are text.
 pub fn with_added(spellings: &[&str]) -> Tokenizer {
     with_tokens(spellings, ADDED)
 }

@@ -1,4 +1,4 @@
-//! Finds the tokens that are matched by their spelling, before any merging.
+//! Finds the control and added tokens, which are matched by their spelling before any merging.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ pub enum Piece<T> {
 pub struct Literals {
     searcher: AhoCorasick,
     ids: Vec<u32>,
-    /// The signs with which they begin and end.
+    /// The punctuation characters with which the tokens begin or end.
     pub edges: Vec<char>,
 }
 
@@ -45,7 +45,7 @@ impl Literals {
         })
     }
 
-    /// No piece of text is empty.
+    /// Splits `text` at the tokens. No fragment of text is empty.
     pub fn split<'a>(&self, text: &'a [u8]) -> Vec<Piece<&'a [u8]>> {
         let between = |text: &'a [u8]| (!text.is_empty()).then_some(Piece::Text(text));
         let mut pieces = Vec::new();

@@ -50,15 +50,15 @@ pub struct Tokenizer {
     added: Literals,
     nfc: bool,
     space_prefix: SpacePrefix,
-    /// What `add_special` puts before a text.
+    /// The token that `add_special` puts before a text.
     first: Option<u32>,
-    /// What `add_special` puts after it.
+    /// The token that `add_special` puts after a text.
     last: Option<u32>,
     warning: Option<Cause>,
     suppressed: Vec<u32>,
 }
 
-/// One way of cutting plain text into tokens.
+/// An algorithm that splits plain text into tokens.
 trait Model: Send + Sync {
     /// Appends the ids of `text`, which need not be UTF-8.
     fn encode(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()>;
@@ -72,8 +72,8 @@ trait Model: Send + Sync {
 /// How every vocabulary but a byte-level one writes a space.
 const SPACE: &str = "▁";
 
-/// A model, and what its kind implies where the file is silent. The defaults are llama.cpp's,
-/// because files that were written for it rely on them.
+/// A model, and the defaults that its kind implies for the keys that the file lacks. The defaults
+/// are llama.cpp's, because files that were written for it rely on them.
 struct Flavour {
     model: Box<dyn Model>,
     space_prefix: SpacePrefix,
@@ -141,7 +141,7 @@ impl Tokenizer {
         let vocabulary = Vocabulary::read(metadata)?;
         let named = metadata.get::<&str>("tokenizer.ggml.pre")?;
         let named = match (metadata.get("general.architecture")?, named) {
-            // Ollama's files of these families do not name theirs.
+            // Ollama's files of these families do not name their pre-tokenizer.
             (Some("gptoss"), _) => Some("gpt-4o"),
             (Some("mistral3"), None | Some("" | "default")) => Some("tekken"),
             (Some("lfm2"), None | Some("" | "default")) => Some("lfm2"),
@@ -153,7 +153,8 @@ impl Tokenizer {
         let flag = |key, default| Ok::<_, Error>(metadata.get(key)?.unwrap_or(default));
         let mut add_bos = flag("tokenizer.ggml.add_bos_token", flavour.add_bos)?;
         let mut add_eos = flag("tokenizer.ggml.add_eos_token", flavour.add_eos)?;
-        // These models fail without their markers, and files exist that wrongly turn them off.
+        // These models fail without their BOS or EOS tokens, and files exist that wrongly turn them
+        // off.
         match metadata.require("tokenizer.ggml.model")? {
             kind if kind == "gemma4" || pre == Some("gemma4") => add_bos = true,
             "bert" => (add_bos, add_eos) = (true, true),
@@ -175,7 +176,7 @@ impl Tokenizer {
         })
     }
 
-    /// Something that the user should hear once: the ids may not be those of the original model.
+    /// A warning to show once, which says that the ids may not be those of the original model.
     pub fn warning(&self) -> Option<&Cause> {
         self.warning.as_ref()
     }
@@ -206,7 +207,7 @@ impl Tokenizer {
         &self.vocabulary.ends
     }
 
-    /// Whether `token` is structure and not text.
+    /// Whether `token` is a control token, which marks structure and is not text.
     pub fn is_control(&self, token: u32) -> bool {
         (self.vocabulary.get(token)).is_some_and(|token| token.kind == Kind::Control)
     }
@@ -248,7 +249,7 @@ impl Tokenizer {
         })
     }
 
-    /// With the control tokens spelt out, and U+FFFD for what is not UTF-8.
+    /// Detokenizes with the control tokens spelt out, and U+FFFD for what is not UTF-8.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         self.check(tokens)?;
         let bytes: Vec<_> = tokens.iter().flat_map(|&id| self.token_bytes(id)).collect();
@@ -327,12 +328,12 @@ impl Tokenizer {
         self.vocabulary.get(token).map(|token| token.text)
     }
 
-    /// The signs with which control tokens begin and end.
+    /// The punctuation characters with which control tokens begin or end.
     pub(super) fn control_edges(&self) -> &[char] {
         &self.control.edges
     }
 
-    /// Those that head the prefix, the suffix, the gap, the project and a file.
+    /// The FIM tokens that introduce the prefix, the suffix, the middle, the repository and a file.
     pub(super) fn infill_tokens(&self) -> [Option<u32>; 5] {
         self.vocabulary.infill
     }

@@ -8,12 +8,12 @@ use kiln_base::{Cause, Error, Result};
 use super::split::Rule::{self, Isolate, Thousands, Words};
 
 pub struct Pre {
-    /// Separated by spaces.
+    /// The values of `tokenizer.ggml.pre` that select it, separated by spaces.
     names: &'static str,
     pub rules: &'static [Rule],
     /// A word that is in the vocabulary is taken whole, even if the merges would not reach it.
     pub whole_words: bool,
-    /// For a file that does not say.
+    /// Whether to add BOS if the file does not say.
     pub add_bos: bool,
 }
 
@@ -74,7 +74,7 @@ pub static TABLE: &[Pre] = &[
     Pre::new("falcon", &[Isolate(r"[\p{P}$+<=>^~|`]+"), GPT2, THREE_DIGITS]),
     Pre::new("bloom poro-chat gpt3-finnish", &[BLOOM]),
     Pre::new("viking", &[BLOOM, DIGIT]),
-    // llama.cpp's guess, for files older than the key.
+    // This is llama.cpp's fallback for files that predate the key.
     Pre::new("default", &[Isolate(r"[\p{P}$+<=>^~|]+"), GPT2, NUMBER, THREE_DIGITS]),
 ];
 
@@ -144,7 +144,8 @@ const DEEPSEEK_CODER: &[Rule] = &[
 
 const DEEPSEEK_LLM: &[Rule] = &[
     LINE_BREAK,
-    // A list of cased letters. Those that NFC would change are escaped, so that no editor does.
+    // This lists the cased letters. Those that NFC would change are escaped, so that an editor
+    // cannot normalise them.
     Isolate(concat!(
         r"\s?[A-Za-zµÀ-ÖØ-öø-ƺƼ-ƿǄ-ʓʕ-ʯͰ-ͳͶͷͻ-ͽͿΆΈ-ΊΌΎ-ΡΣ-ϵϷ-ҁҊ-ԯԱ-ՖႠ-ჅᎠ-Ᏽᏸ-ᏽᲐ-ᲺᲽ-Ჿᴀ-ᴫᵫ-ᵷᵹ-ᶚ",
         r"Ḁ-ἕἘ-Ἕἠ-ὅὈ-Ὅὐ-ὗὙὛὝὟ-\u1F7Dᾀ-ᾴᾶ-ᾼ\u1FBEῂ-ῄῆ-ῌῐ-\u1FD3ῖ-\u1FDBῠ-Ῥῲ-ῴῶ-ῼℂℇℊ-ℓℕℙ-ℝℤ",

@@ -3,8 +3,8 @@
 //! It has no list of merges: any two neighbours join if together they spell a token, the best
 //! score first. The `tokenizers` crate has no such model, and ranks cannot express its ties.
 //!
-//! Gemma 4 does rank its merges, and goes through here too: the crate takes a second to load its
-//! half a million.
+//! Gemma 4 does rank its merges, but uses this code too, because the crate takes a second to load
+//! its half a million merges.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
@@ -19,9 +19,9 @@ use super::{Model, SPACE, map_utf8};
 #[derive(Clone, Copy)]
 pub enum SpacePrefix {
     Never,
-    /// At the very start, unless a space is there.
+    /// A space goes at the very start, unless one is already there.
     First,
-    /// At the start, and after every control or added token.
+    /// A space goes at the start, and after every control or added token.
     Always,
 }
 
@@ -57,11 +57,12 @@ pub struct SentencePiece {
 
 struct Entry {
     id: u32,
-    /// Ordered as the scores are.
+    /// An integer that sorts as the token's score does.
     priority: i32,
 }
 
-/// Two neighbours, `start..middle` and `middle..end`. The greatest is the best, then the leftmost.
+/// Two neighbouring symbols, `start..middle` and `middle..end`. The queue yields the highest
+/// priority first, and of equals the leftmost.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Pair {
     priority: i32,
@@ -101,8 +102,8 @@ impl SentencePiece {
         })
     }
 
-    /// The length of a start of `text` that no token can reach beyond. Merging a long text in such
-    /// parts gives the same tokens, with a queue that stays in the processor's cache.
+    /// Returns the length of a prefix of `text` whose end no token can cross. Merging a long text
+    /// in such parts gives the same tokens, with a queue that stays in the processor's cache.
     fn first_part(&self, text: &[u8]) -> usize {
         const SHORTEST: usize = 256;
         let is_border = |&at: &usize| {
@@ -177,7 +178,7 @@ struct Symbols {
 }
 
 impl Symbols {
-    /// A byte that is not UTF-8 counts as a character.
+    /// Makes one symbol of each character. A byte that is not UTF-8 counts as a character.
     fn characters(text: &[u8]) -> Self {
         let (mut ends, mut before) = (vec![None; text.len() + 1], vec![None; text.len() + 1]);
         let mut start = 0;
@@ -192,12 +193,13 @@ impl Symbols {
         Self { ends, before }
     }
 
-    /// `None` if no symbol starts there.
+    /// Returns the end of the symbol at `start`, or `None` if no symbol starts there.
     fn end(&self, start: usize) -> Option<usize> {
         self.ends[start]
     }
 
-    /// Refuses if either half has meanwhile joined another neighbour.
+    /// Merges two symbols. Returns false if either has meanwhile been merged with another
+    /// neighbour.
     fn join(&mut self, start: usize, middle: usize, end: usize) -> bool {
         let intact = self.end(start) == Some(middle) && self.end(middle) == Some(end);
         if intact {

@@ -1,8 +1,8 @@
 //! Cuts text into the words inside which byte-level BPE merges.
 //!
-//! The published patterns look ahead, which takes a backtracking engine, and the one in the
-//! `tokenizers` crate gives up on long runs. They do so for only two purposes, each a [`Rule`]
-//! here, so finite automata do the rest in linear time.
+//! The published patterns use look-ahead, which needs a backtracking engine, and the one in the
+//! `tokenizers` crate gives up on long runs. They use it for only two purposes, each of which is a
+//! [`Rule`] here, so finite automata can do the rest in linear time.
 
 use regex_automata::Input;
 use regex_automata::meta::Regex;

@@ -18,7 +18,7 @@ impl StreamDecoder {
         self.take(self.pending.len() - unfinished_bytes(&self.pending))
     }
 
-    /// U+FFFD if the stream ended inside a character, and otherwise nothing.
+    /// Returns U+FFFD if the stream ended inside a character, and otherwise nothing.
     pub fn finish(&mut self) -> String {
         self.take(self.pending.len())
     }

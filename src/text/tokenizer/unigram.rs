@@ -1,4 +1,5 @@
-//! SentencePiece's unigram model, which GGUF calls `t5`: the cut whose scores add up highest.
+//! SentencePiece's unigram model, which GGUF calls `t5`: it picks the segmentation with the highest
+//! total score.
 //!
 //! The `tokenizers` crate has this too, but takes over a second to build its trie of 250,000 tokens.
 
@@ -31,7 +32,7 @@ struct Piece {
     score: f64,
 }
 
-/// The last token of the best cut of the text up to some byte.
+/// The last token of the best segmentation of the text up to some byte.
 #[derive(Clone, Copy)]
 struct Cut {
     start: usize,
@@ -68,7 +69,7 @@ impl Unigram {
         })
     }
 
-    /// Viterbi's algorithm. Unknown characters in a row become one token.
+    /// Segments `text` with the Viterbi algorithm. Consecutive unknown characters become one token.
     fn cut(&self, text: &str, ids: &mut Vec<u32>) {
         let mut best: Vec<Option<Cut>> = vec![None; text.len() + 1];
         for (start, _) in text.char_indices() {

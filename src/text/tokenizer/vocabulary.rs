@@ -3,7 +3,7 @@
 use kiln_base::{Error, Result};
 use kiln_formats::gguf::{FromValue, Metadata, Texts};
 
-/// Both are several times what the largest published vocabularies need.
+/// Both limits are several times what the largest published vocabularies need.
 const MAX_TOKENS: usize = 1 << 21;
 const MAX_TEXT_BYTES: usize = 16 << 20;
 
@@ -50,18 +50,19 @@ const INFILL_TOKENS: [([&str; 2], &[&str]); 5] = [
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Normal,
-    /// Structure and not text: it prints nothing, and is sought in text only on request.
+    /// A token that marks structure. It prints nothing, and is matched in text only on request.
     Control,
     /// Text that is always one token, and is spelt literally.
     Added,
     /// One byte, spelt `<0xAB>`.
     Byte,
-    /// Padding.
+    /// A token that only pads the vocabulary.
     Unused,
 }
 
 impl Kind {
-    /// From SentencePiece's numbering, which GGUF keeps. The unknown token counts as control.
+    /// Converts from SentencePiece's numbering, which GGUF keeps. The unknown token counts as
+    /// control.
     fn from_id(id: i32) -> Self {
         match id {
             1 => Self::Normal,
@@ -105,7 +106,7 @@ pub struct Vocabulary {
     pub unk: Option<u32>,
     /// The tokens at which generation stops.
     pub ends: Vec<u32>,
-    /// In the order of [`INFILL_TOKENS`].
+    /// The FIM tokens, in the order of [`INFILL_TOKENS`].
     pub infill: [Option<u32>; 5],
     is_phi3: bool,
 }
@@ -152,7 +153,8 @@ impl Vocabulary {
             is_phi3: model == "llama" && texts.iter().any(|text| text == b"<|placeholder1|>"),
         };
         vocabulary.find_ends();
-        // A model that has filled a gap may go on to another file, and pads with its own token.
+        // After filling a gap, a model may go on to another file or emit its FIM padding token, so
+        // those tokens end generation too.
         let pad = tags
             .iter()
             .find(|tag| tag.1 == b"<|fim_pad|>")
@@ -210,7 +212,8 @@ impl Vocabulary {
         ids
     }
 
-    /// Phi-3 was trained with the whitespace after its turn markers removed, which GGUF cannot say.
+    /// Phi-3 was trained with the whitespace after its turn markers removed, which GGUF has no key
+    /// for.
     pub fn swallows_space(&self, id: u32) -> bool {
         let is_marker = |token: Token| {
             matches!(token.kind, Kind::Control | Kind::Added)
@@ -236,7 +239,7 @@ fn read_texts(metadata: &Metadata) -> Result<&Texts> {
     Ok(texts)
 }
 
-/// An optional array with an entry for each of `count` tokens.
+/// Reads an optional array with an entry for each of `count` tokens.
 fn per_token<T>(metadata: &Metadata, key: &str, count: usize, default: T) -> Result<Vec<T>>
 where
     T: for<'a> FromValue<'a> + Clone,

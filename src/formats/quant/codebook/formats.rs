@@ -1,4 +1,4 @@
-//! IQ1, IQ2 and IQ3, as the file has them.
+//! The i-quants IQ1, IQ2 and IQ3, whose blocks hold indices into a codebook.
 
 use half::f16;
 
@@ -157,12 +157,12 @@ fn shorts(bytes: &[u8]) -> impl Iterator<Item = u16> {
         .map(|&pair| u16::from_le_bytes(pair))
 }
 
-/// Adds the eighth sign to seven.
+/// Derives the eighth sign bit from the other seven, so that the number of minus signs is even.
 pub(super) fn made_even(signs: u8) -> u8 {
     signs | (signs.count_ones() as u8 & 1) << 7
 }
 
-/// A word of seven signs for each octet of a block, and then its scale.
+/// Unpacks a word that holds seven sign bits for each octet of a block, and then the block's scale.
 #[inline(always)]
 fn signs_and_scale(word: [u8; 4], block: usize, span: &mut SuperBlock) {
     let word = u32::from_le_bytes(word);
@@ -170,7 +170,8 @@ fn signs_and_scale(word: [u8; 4], block: usize, span: &mut SuperBlock) {
     span.groups[0][block] = (word >> 28) as u8;
 }
 
-/// A byte for each index, and an equal share of `high` above it.
+/// Unpacks indices that have their low byte in `low`, and an equal share of the bits of `high`
+/// above it.
 #[inline(always)]
 fn wide_indices(low: &[u8], high: &[u8], span: &mut SuperBlock) {
     let mut tops = [0; 64];

@@ -1,4 +1,5 @@
-//! Formats that store, for four or eight weights at a time, the index of a point in a codebook.
+//! Formats that store, for four or eight weights at a time, the index of a point in a codebook,
+//! which ggml calls a grid.
 //!
 //! To a kernel such a block is another way to get a plane of 4 bits (see [`super::Layout`]): a
 //! codebook's entry is a word of that plane, or half of one, with a magnitude in the low three bits
@@ -48,12 +49,12 @@ pub enum Signs {
     /// An octet has an even number of minus signs, so its last is left out. Those four bits of the
     /// sign word are the first four of the extras.
     Even,
-    /// This many bits for the block, 1 or 4, which are the same for every weight of an octet.
+    /// All the weights of an octet share one sign bit. The block has this many, which is 1 or 4.
     Shared(usize),
 }
 
 impl Points {
-    /// A power of two of them.
+    /// Returns the codebook's entries, whose number is a power of two.
     #[inline(always)]
     pub const fn entries(self) -> &'static [u32] {
         match self {
@@ -83,7 +84,7 @@ const fn entries<const N: usize>(points: &[u16; N], len: usize) -> [u32; N] {
 }
 
 impl Codebook {
-    /// The points in an octet, and so the index words in a block.
+    /// The number of points in an octet, and so of index words in a block.
     #[inline(always)]
     pub const fn index_words(&self) -> usize {
         if matches!(self.points, Points::Iq3Xxs | Points::Iq3S) {
@@ -146,7 +147,7 @@ impl Codebook {
         (entry >> place(weight % len)) as u8 & 7 | sign << 3
     }
 
-    /// One block of a span: its extras, its sign word and its index words.
+    /// Packs one block of a super-block into its extras, its sign word and its index words.
     #[inline(always)]
     pub(super) fn pack(
         &self,

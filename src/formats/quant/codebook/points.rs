@@ -1,7 +1,7 @@
 //! The points of each codebook: constants of the formats, from `ggml-common.h` in ggml (MIT).
 //!
-//! A number is one point. It has a field for each coordinate, the first in the lowest bits, that
-//! counts through the format's magnitudes: eight fields of 2 bits, or four of 4.
+//! Each number is one point. It has a field for each coordinate, the first in the lowest bits,
+//! which is an index into the format's magnitudes. There are eight fields of 2 bits, or four of 4.
 
 pub const IQ1: [u16; 2048] = [
     0x0000, 0x0002, 0x0005, 0x0008, 0x000a, 0x0011, 0x0015, 0x0020, 0x0022, 0x0028, 0x002a, 0x0045,

@@ -6,7 +6,8 @@ use std::ops::{Add, AddAssign, Div, Mul, Neg, Sub};
 
 pub const LANES: usize = 16;
 
-/// A sum with this has no bits left for a fraction, and its lowest bits are the rounded addend.
+/// Adding this to a float rounds it to an integer: the sum has no bits left for a fraction, and its
+/// lowest bits are the rounded addend.
 pub const ROUNDER: f32 = (3 << 22) as f32;
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -48,7 +49,7 @@ impl Lanes {
         self.zip(other, |a, b| if a > b { a } else { b })
     }
 
-    /// `if self > bound { above } else { otherwise }`
+    /// Computes `if self > bound { above } else { otherwise }` in each lane.
     #[inline(always)]
     pub fn if_above(self, bound: impl Into<Self>, above: Self, mut otherwise: Self) -> Self {
         let bound = bound.into();
@@ -60,13 +61,13 @@ impl Lanes {
         otherwise
     }
 
-    /// The nearest integer from `least` to `most`. NaN gives `least`.
+    /// Rounds to the nearest integer from `least` to `most`. NaN gives `least`.
     #[inline(always)]
     pub fn round_into(self, least: f32, most: f32) -> Self {
         self.max(least).min(most) + ROUNDER - ROUNDER
     }
 
-    /// `1 / self`, or 0 where that is not finite.
+    /// Returns `1 / self`, or 0 in the lanes where that is not finite.
     #[inline(always)]
     pub fn inverse(self) -> Self {
         (self.map(f32::abs)).if_above(f32::MIN_POSITIVE, self.map(f32::recip), Self::ZERO)
@@ -102,16 +103,17 @@ impl Neg for Lanes {
     }
 }
 
-/// `0..len`, for a loop over [`Lanes`]. The barrier keeps the compiler from vectorising across the
-/// loop's turns instead of across the lanes, which takes gathers and is several times slower.
+/// Counts through `0..len`, for a loop over [`Lanes`]. The barrier keeps the compiler from
+/// vectorising across the loop's iterations instead of across the lanes, which takes gathers and is
+/// several times slower.
 #[inline(always)]
 pub fn one_by_one(len: usize) -> impl Iterator<Item = usize> {
     (0..len).inspect(|_| std::hint::black_box(()))
 }
 
 /// Transposes a matrix whose sides are powers of two, and overwrites both buffers to do it. Each
-/// riffle of the two halves moves one bit of an element's index from the top to the bottom, and
-/// is a loop that vectorises on any processor.
+/// perfect shuffle of the two halves moves one bit of an element's index from the top to the
+/// bottom, and is a loop that vectorises on any processor.
 #[inline(always)]
 pub fn transpose<'a, T: Copy>(mut from: &'a mut [T], rows: usize, spare: &'a mut [T]) -> &'a [T] {
     let mut to = &mut spare[..from.len()];

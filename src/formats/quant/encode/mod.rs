@@ -18,7 +18,7 @@ use lanes::{ROUNDER, vectorized};
 #[derive(Debug)]
 pub struct Encoder {
     pub format: &'static Format,
-    /// The greatest magnitude that it takes.
+    /// The greatest magnitude that the format can represent.
     largest: f32,
     encode: fn(&[f32], Option<&[f32]>, &mut [u8]),
 }
@@ -109,7 +109,8 @@ impl Encoder {
         self.format.name.to_ascii_uppercase()
     }
 
-    /// Names what is wrong with weights that it cannot take. The fault completes "has ...".
+    /// Refuses weights that the format cannot represent. The error is worded to follow "the tensor
+    /// has".
     pub fn check(&self, weights: &[f32]) -> Result<(), String> {
         // NaN fails the comparison too. Without an early exit, the loop is vectorised.
         let fits = |all, weight: &f32| all & (weight.abs() <= self.largest);
@@ -169,7 +170,8 @@ fn q8_0(weights: &[f32], out: &mut [u8]) {
     }
 }
 
-/// `f32::round`, which is a library call for each value on baseline x86-64.
+/// Does what `f32::round` does, without the library call for each value that it takes on baseline
+/// x86-64.
 #[inline(always)]
 fn round(x: f32) -> f32 {
     let (to_even, half) = (x + ROUNDER - ROUNDER, 0.5f32.copysign(x));

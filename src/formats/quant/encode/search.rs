@@ -1,9 +1,9 @@
-//! The search for scales and codes: one for every scheme.
+//! The search for scales and codes, which serves every scheme.
 //!
 //! A group's weights are rounded to a [`Grid`]. With the codes fixed, the best grid is a weighted
-//! least-squares line; with the grid fixed, the best codes are the nearest. Taking turns finds only
-//! a local optimum, so the search starts from several grids that stretch the group's range more or
-//! less. The winner's scales are then rounded to what the format can store.
+//! least-squares line; with the grid fixed, the best codes are the nearest. Alternating between the
+//! two finds only a local optimum, so the search starts from several grids that stretch the group's
+//! range more or less. The winner's scales are then rounded to what the format can store.
 //!
 //! Each lane works on a group of its own, so no sum crosses lanes and nothing branches on data.
 
@@ -15,8 +15,8 @@ use super::lanes::{LANES, Lanes, ROUNDER, one_by_one, transpose};
 use super::pack::Pack;
 use crate::quant::{BLOCK, GroupScale, SuperBlock};
 
-/// No weight counts for less than this beside the most important of its group. Otherwise a column
-/// that the calibration text never excited could be given any value at all.
+/// The floor on a weight's importance, relative to the most important weight of its group.
+/// Otherwise a column that the calibration text never activated could be given any value at all.
 const LEAST_IMPORTANCE: f32 = 1e-6;
 
 /// Encodes whole blocks. `importance` has a number for each weight.
@@ -24,7 +24,8 @@ const LEAST_IMPORTANCE: f32 = 1e-6;
 pub fn encode<F: Pack>(weights: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
     let (group, batch) = (F::SCHEME.group, LANES * F::SCHEME.group);
     let (mut groups, mut spans) = (Groups::<F>::EMPTY, [SuperBlock::EMPTY; LANES]);
-    // Tuned on SmolLM2. Plain Q4_0 and its kin get few, to be as quick as llama.cpp's bare rounding.
+    // The numbers of starting grids are tuned on SmolLM2. Without an importance matrix, formats
+    // such as Q4_0 get few, to be as quick as llama.cpp's plain rounding.
     let starts = match F::SCHEME.table {
         Some(_) => 24,
         None if Groups::<F>::HAS_GROUP_SCALES || importance.is_some() => 12,
@@ -56,7 +57,7 @@ fn deal(groups: &[f32], out: &mut [Lanes], [matrix, spare]: &mut [[f32; LANES * 
     bytemuck::cast_slice_mut(out).copy_from_slice(transposed);
 }
 
-/// `weight = scale * level - min`
+/// The values that a group's weights can be rounded to: `weight = scale * level - min`.
 #[derive(Clone, Copy)]
 struct Grid {
     scale: Lanes,
@@ -84,14 +85,14 @@ impl Best {
     }
 }
 
-/// [`LANES`] groups: element `i` of each array has the `i`th weight of all of them.
+/// A batch of [`LANES`] groups. Element `i` of each array holds the `i`th weight of every group.
 struct Groups<F> {
     x: [Lanes; BLOCK],
-    /// What a squared error in each weight costs. A group's add up to 1.
+    /// What a squared error in each weight costs. The costs of a group add up to 1.
     importance: [Lanes; BLOCK],
-    /// `importance * (x - mean)`
+    /// This holds `importance * (x - mean)`.
     moment: [Lanes; BLOCK],
-    /// By importance; 0 in a scheme without a min.
+    /// The mean of `x`, weighted by importance. It is 0 in a scheme without a min.
     mean: Lanes,
     least: Lanes,
     most: Lanes,
@@ -114,7 +115,7 @@ impl<F: Pack> Groups<F> {
         format: PhantomData,
     };
 
-    /// Levels rise with their codes.
+    /// Returns the level of a code. Levels rise with their codes.
     #[inline(always)]
     fn level(code: usize) -> f32 {
         let level = F::SCHEME.table.map_or(code as u8, |table| table[code]);
@@ -137,7 +138,7 @@ impl<F: Pack> Groups<F> {
         (level, code)
     }
 
-    /// `x` in units of a grid's scale, of which `inverse` is the inverse.
+    /// Converts `x` to units of the grid's scale. `inverse` is `1 / grid.scale`.
     #[inline(always)]
     fn place(x: Lanes, grid: Grid, inverse: Lanes) -> Lanes {
         if Self::HAS_MIN {
@@ -161,8 +162,9 @@ impl<F: Pack> Groups<F> {
         let (per_typical, per_greatest) = (typical.inverse(), greatest.inverse());
         let mut total = Lanes::ZERO;
         for i in one_by_one(Self::LEN) {
-            // Least squares alone would slight the large weights, which a model misses most; the
-            // more so with a table, whose outer levels are far apart.
+            // Plain least squares would neglect the large weights, whose errors hurt a model most,
+            // so they get extra importance. A table gets more of it, because its outer levels are
+            // far apart.
             let size = self.x[i].map(f32::abs) * per_typical;
             let emphasis = if F::SCHEME.table.is_some() {
                 size * size + size
@@ -183,7 +185,8 @@ impl<F: Pack> Groups<F> {
         for i in one_by_one(Self::LEN) {
             self.moment[i] = self.importance[i] * (self.x[i] - mean);
         }
-        // Without the barrier, the compiler permutes these lanes at every turn of the first loop.
+        // Without the barrier, the compiler permutes these lanes in every iteration of the first
+        // loop.
         (self.least, self.most, self.mean) = std::hint::black_box((least, most, mean));
     }
 
@@ -198,28 +201,31 @@ impl<F: Pack> Groups<F> {
         best.grid
     }
 
-    /// A grid on which the group falls short of the outermost levels, or passes them, by a little.
+    /// Returns starting grid `index` of `starts`. On it, the group's range falls a little short of
+    /// the outermost levels or goes a little beyond them.
     #[inline(always)]
     fn start(&self, index: usize, starts: usize) -> Grid {
         let (lowest, highest) = (Self::level(0), Self::level(Self::TOP_CODE));
-        // In steps of the grid. Finer grids have more to gain by luck than to lose by waste.
+        // These are in steps of the grid. A finer grid gains more from a lucky fit than it loses by
+        // leaving levels unused, so it may fall shorter.
         let (shortest, farthest) = ((1.0 - F::SCHEME.bits as f32) / 2.0, 1.0);
         let beyond = shortest + (farthest - shortest) * (index as f32 + 0.5) / starts as f32;
         if Self::HAS_MIN {
-            // The mins of a span's groups share a sign.
+            // The mins of a super-block's groups must all have the same sign.
             let least = if Self::HAS_GROUP_SCALES {
                 self.least.min(0.0)
             } else {
                 self.least
             };
             let scale = (self.most - least) / (highest + beyond);
-            // Up to half a step either way, in an order that has nothing to do with the stretch's.
+            // The grid shifts by up to half a step either way, in an order that is unrelated to
+            // that of the stretch.
             let shift = ((index * 5 + 6) % 13) as f32 / 12.0 - 0.5;
             let min = -least - scale * (beyond / 2.0 + shift);
             return Grid { scale, min };
         }
-        // The levels reach farther below zero than above, so the largest weight goes there. A
-        // table's two sides differ in more than their length, and each gets its turns.
+        // The levels reach farther below zero than above, so the largest weight goes there. A table
+        // is not symmetric, so the starts alternate between its two ends.
         let peak = self.most.if_above(-self.least, self.most, self.least);
         let end = if F::SCHEME.table.is_some() && index % 2 == 1 {
             highest
@@ -308,7 +314,8 @@ impl<F: Pack> Groups<F> {
         }
     }
 
-    /// Replaces the scales, or the mins, of a span's groups by the f16 that they become multiples of.
+    /// Replaces the scales, or the mins, of a super-block's groups by the f16 that they become
+    /// multiples of.
     #[inline(always)]
     fn share_unit(values: &mut [f32]) -> f16 {
         let larger = |a: f32, b: &f32| if b.abs() > a.abs() { *b } else { a };
@@ -320,8 +327,9 @@ impl<F: Pack> Groups<F> {
         unit
     }
 
-    /// How many of `unit` each group should take. Rounding a scale moves every level, so the nearest
-    /// multiple is often not the best, and its neighbours are tried too.
+    /// Quantises each group's scale and min to a whole multiple of `unit`. Rounding a scale moves
+    /// every level, so the nearest multiple is often not the best, and its neighbours are tried
+    /// too.
     #[inline(always)]
     fn multiples(&self, ideal: Grid, unit: Grid) -> Grid {
         let (least, most) = F::GROUP_SCALES;
@@ -334,7 +342,7 @@ impl<F: Pack> Groups<F> {
         for shift in [0.0, -1.0, 1.0] {
             let scales = (ideal.scale * per_scale + shift).round_into(least, most);
             let scale = unit.scale * scales;
-            // The min that keeps the middle of the grid where it was.
+            // This min keeps the middle of the grid where it was.
             let min = ideal.min + (scale - ideal.scale) * (Self::level(Self::TOP_CODE) / 2.0);
             for &shift in min_shifts {
                 let mins = (min * per_min + shift).round_into(0.0, most);
@@ -371,7 +379,8 @@ impl<F: Pack> Groups<F> {
     }
 }
 
-/// A whole number in two's complement. A cast would saturate, which does not vectorise.
+/// Converts a whole number to a two's complement byte. A cast would saturate, which does not
+/// vectorise.
 #[inline(always)]
 pub fn byte(whole: f32) -> u8 {
     (whole + ROUNDER).to_bits() as u8

@@ -22,7 +22,7 @@ fn floats_are_little_endian() {
     assert_eq!(encoded(&Encoder::F16, &[-1.5]), [0x00, 0xbe]);
 }
 
-/// Bell-shaped, with a deviation of 1.
+/// Returns roughly normal numbers with a standard deviation of 1.
 fn bell(len: usize, seed: u64) -> Vec<f32> {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut draw = || (0..12).map(|_| random.f32()).sum::<f32>() - 6.0;
@@ -48,7 +48,7 @@ fn searching() -> impl Iterator<Item = &'static Encoder> {
 
 #[test]
 fn no_format_has_a_greater_error_than_ggml_gives_it() {
-    // The root mean square error of `ggml_quantize_chunk` on the same tensor.
+    // Each limit is the root mean square error of `ggml_quantize_chunk` on the same tensor.
     let limits = [
         (Encoder::Q4_0, 0.005643),
         (Encoder::Q4_1, 0.004995),

@@ -1,4 +1,4 @@
-//! The parts that several families share.
+//! The components that several families share.
 
 use serde_json::json;
 
@@ -15,7 +15,7 @@ pub const KEYS: Dim = &["num_key_value_heads", "head_dim"];
 const EXPERT_COUNT: Dim = &["num_experts"];
 const EXPERT_INNER: Dim = &["moe_intermediate_size"];
 
-/// The sizes and the embedding of a decoder in Llama's mould.
+/// The hyperparameters and the token embedding of a Llama-style decoder.
 #[rustfmt::skip]
 pub static DECODER: Part = Part {
     defaults: || json!({"rms_norm_eps": 1e-6, "rope_theta": 1e4}),

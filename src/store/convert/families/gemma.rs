@@ -109,8 +109,8 @@ const fn norm(from: &'static str, to: &'static str) -> Tensor {
     gain(from, to, &[WIDTH])
 }
 
-/// What readers of the GGUF assume: every `period`th layer sees the whole context, and the 27B
-/// model, which they know by its layers, scales its queries differently.
+/// Returns the settings that readers of the GGUF assume. Every `period`th layer has full attention,
+/// and the 27B model, which they recognise by its layer count, scales its queries differently.
 fn implied(config: &Config, period: usize, layers_of_27b: usize) -> Result<Value> {
     let layers = config.layers()?;
     let kinds = (1..=layers).map(|layer| match layer % period {

@@ -41,7 +41,7 @@ static BODY: Part = Part {
         ("attention.layer_norm_epsilon", Number("layer_norm_epsilon")),
     ],
     respell: &[("transformer.", "")],
-    // The causal mask, which old checkpoints store.
+    // These hold the causal mask, which old checkpoints store.
     ignored: &[".attn.bias", ".attn.masked_bias"],
     tensors: &[
         Tensor::new("wte",  "token_embd",    &[VOCAB, WIDTH]),

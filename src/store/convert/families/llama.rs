@@ -1,4 +1,4 @@
-//! Llama, and Mistral and Mixtral, which GGUF files under its name.
+//! Llama, Mistral and Mixtral, all of which have the architecture `llama` in GGUF.
 
 use serde_json::json;
 

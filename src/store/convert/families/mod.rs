@@ -1,5 +1,5 @@
-//! What the converter knows about each architecture: one short file a family, in the terms of
-//! [`table`].
+//! What the converter knows about each architecture. Each family has one short file, written with
+//! the types of [`table`].
 
 mod bert;
 mod common;
@@ -61,7 +61,7 @@ impl Family {
             .any(|class| class.ends_with("Model") && !class.ends_with("LMHeadModel")))
     }
 
-    /// Fills in what is left unsaid, and refuses a variant that GGUF cannot describe.
+    /// Fills in the settings that `config` omits, and refuses a variant that GGUF cannot describe.
     pub fn complete(&self, config: &mut Config) -> Result<()> {
         config.lift("text_config")?;
         for part in self.parts {
@@ -117,7 +117,8 @@ impl Family {
         Ok(())
     }
 
-    /// A tensor's name as the tables spell it; `None` if it is no weight of the text model.
+    /// Returns a tensor's name as the tables spell it, or `None` if it is not a weight of the text
+    /// model.
     pub fn respell(&self, name: &str) -> Option<String> {
         let mut ignored = self.all(|part| part.ignored);
         let respell = |name: String, (from, to): &(&str, &str)| name.replacen(from, to, 1);

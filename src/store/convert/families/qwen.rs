@@ -1,4 +1,4 @@
-//! Qwen 2 and 3, and their mixtures of experts.
+//! Qwen 2 and 3, and their mixture-of-experts (MoE) variants.
 
 use serde_json::json;
 

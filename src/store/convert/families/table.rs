@@ -1,4 +1,4 @@
-//! The terms in which a family is described.
+//! The types that describe a model family.
 
 use kiln_base::Result;
 use serde_json::Value;
@@ -13,7 +13,7 @@ pub struct Family {
     pub positions: Positions,
     /// What comes before a layer's number in the checkpoint's names.
     pub layers: &'static str,
-    /// Where two parts give a setting a value, the earlier one wins.
+    /// If two components give a value to the same setting, the earlier one wins.
     pub(super) parts: &'static [&'static Part],
 }
 
@@ -30,7 +30,7 @@ pub struct Part {
     pub defaults: fn() -> Value,
     /// How to work out a setting that is absent or null. Some exist only for the tables' use.
     pub derived: &'static [(&'static str, Formula)],
-    /// For each setting that GGUF has no key for, a list of the values that it implies.
+    /// For each setting that GGUF has no key for, this lists the values that a GGUF can represent.
     pub allowed: Formula,
     /// Each GGUF key, without the architecture's prefix, and where its value comes from.
     pub keys: &'static [(&'static str, Setting)],
@@ -65,17 +65,17 @@ pub enum Setting {
     Flag(bool),
 }
 
-/// The product of these settings.
+/// A tensor dimension, given as the product of these settings of `config.json`.
 pub type Dim = &'static [&'static str];
 
-/// A module's weight, and its bias if the checkpoint has one. The names lack those two endings.
+/// A module's weight, and its bias if the checkpoint has one. The names omit `.weight` and `.bias`.
 pub struct Tensor {
     pub from: &'static str,
     pub to: &'static str,
-    /// As GGUF has it, but outermost first.
+    /// The shape of the GGUF tensor, but with the outermost dimension first.
     pub shape: &'static [Dim],
     pub storage: Storage,
-    /// The setting that allows it to be absent.
+    /// The boolean setting that allows the tensor to be absent.
     pub optional_if: Option<&'static str>,
 }
 
@@ -83,13 +83,14 @@ pub struct Tensor {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Storage {
     Same,
-    /// Its outputs go through RoPE. transformers rotates a head's first half against its second,
-    /// and the GGUF rotates neighbours.
+    /// The outputs go through RoPE, so the rows must be permuted: transformers pairs the first half
+    /// of a head with the second, and the GGUF pairs neighbours.
     SplitHeads,
     Transposed,
-    /// A norm's gain, less one.
+    /// The checkpoint stores a norm's weight minus one, as Gemma does.
     LessOne,
-    /// One matrix for each expert, whose number takes the place of the `*` in the name.
+    /// The checkpoint has one matrix for each expert, whose number takes the place of the `*` in
+    /// the name.
     PerExpert,
 }
 

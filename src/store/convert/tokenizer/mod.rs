@@ -1,4 +1,5 @@
-//! The `tokenizer.*` keys, from `tokenizer.json`, or an older file in its place, and the settings.
+//! Writes the `tokenizer.*` keys, from the tokenizer's settings and from `tokenizer.json` or an
+//! older file in its place.
 
 mod pipeline;
 mod sentencepiece;
@@ -47,7 +48,7 @@ struct Model {
     ignore_merges: bool,
     unk_token: Option<String>,
     continuing_subword_prefix: Option<String>,
-    /// What `tokenizer.model` has in place of merges.
+    /// The score of each token, which `tokenizer.model` has in place of merges.
     #[serde(skip)]
     scores: Option<Vec<f32>>,
 }

@@ -1,4 +1,5 @@
-//! Recognises the stages around BPE. GGUF cannot spell them out: it has a name and a few flags.
+//! Recognises the normalizer, the pre-tokenizer and the post-processor around BPE. GGUF cannot
+//! store them in full, but only a name and a few flags.
 
 use kiln_base::{Result, quoted};
 use kiln_formats::gguf::Metadata;
@@ -15,7 +16,7 @@ enum Split<'a> {
     Digits,
     /// GPT-2's pattern, which is built into the byte-level step.
     Gpt2,
-    /// One that no name below has.
+    /// A step that none of the known pre-tokenizers has.
     Other(&'a str),
 }
 
@@ -43,7 +44,7 @@ const GPT4O: &str = concat!(
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
-/// llama.cpp's `tokenizer.ggml.pre` for a byte-level tokenizer.
+/// Returns llama.cpp's `tokenizer.ggml.pre` for a byte-level tokenizer.
 pub(super) fn name(tokenizer: &Tokenizer) -> Result<&'static str> {
     if !is_byte_level(tokenizer) {
         return Err(unsupported(
@@ -104,7 +105,7 @@ pub(super) fn describe_preparation(tokenizer: &Tokenizer, metadata: &mut Metadat
     for step in stages.into_iter().flat_map(steps) {
         match (kind(step), step["prepend_scheme"].as_str()) {
             ("NFC", _) => metadata.set("tokenizer.ggml.normalizer.nfc", true),
-            // How older files put SentencePiece's space before the text.
+            // This is how older files put SentencePiece's space before the text.
             ("Prepend", _) => adds_space = true,
             ("Metaspace", None) => adds_space = step["add_prefix_space"] != false,
             ("Metaspace", Some(scheme)) => {

@@ -15,7 +15,7 @@ use crate::convert::checkpoint::{self, ADDED_TOKENS, SENTENCEPIECE};
 use crate::convert::config::Config;
 use crate::convert::text_file;
 
-/// Many times the largest file in use.
+/// This is many times the largest file in use.
 const MAX_BYTES: usize = 64 << 20;
 
 /// The value of `TrainerSpec.ModelType` for BPE.

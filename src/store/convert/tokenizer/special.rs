@@ -1,4 +1,4 @@
-//! The tokens that have a role: start, ends, unknown and padding.
+//! Finds the special tokens: BOS, the end-of-generation tokens, unknown and padding.
 
 use std::path::Path;
 
@@ -24,7 +24,7 @@ impl Named {
     }
 }
 
-/// Signed, because some files say -1 for none.
+/// One token id or several. They are signed because some files write -1 for none.
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum Numbered {
@@ -41,13 +41,14 @@ pub fn describe(
 ) -> Result<()> {
     let token_map = Config::read_optional(&folder.join(SPECIAL_TOKENS))?;
     let generation = Config::read_optional(&folder.join(GENERATION_CONFIG))?;
-    // What the post-processor adds to a text comes first: Qwen3-Embedding ends a text with
-    // another token than a reply.
+    // What the post-processor adds to a text comes first: Qwen3-Embedding ends a text with a
+    // different token from the one that ends a reply.
     let added = [
         metadata.get::<u32>("tokenizer.ggml.bos_token_id")?,
         metadata.get("tokenizer.ggml.eos_token_id")?,
     ];
-    // Four files may each give a role to a token, and they often disagree. Best source first.
+    // Four files may each give a role to a token, and they often disagree. The candidates are
+    // listed with the most reliable source first.
     let candidates = |role: &str| -> Result<Vec<u32>> {
         let added = match role {
             "bos" => added[0],
@@ -90,7 +91,7 @@ pub fn describe(
             metadata.set(format!("tokenizer.ggml.{key}_token_id"), id);
         }
     }
-    // Ollama's key has room for them all.
+    // Ollama's key is an array, so it can hold every end token.
     if let ends @ [_, _, ..] = &candidates("eos")?[..] {
         let ends: Vec<_> = ends.iter().map(|id| id.cast_signed()).collect();
         metadata.set("tokenizer.ggml.eos_token_ids", &ends[..]);

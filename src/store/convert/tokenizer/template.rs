@@ -1,4 +1,4 @@
-//! The chat template, or several with names.
+//! Copies the chat template, or several named ones, into the metadata.
 
 use std::path::Path;
 

@@ -8,7 +8,7 @@ use kiln_formats::gguf::{Metadata, Texts};
 use super::{AddedToken, Model, Tokenizer};
 use crate::convert::config::Config;
 
-/// Eight times the largest vocabulary in use.
+/// This is eight times the largest vocabulary in use.
 pub const MAX_TOKENS: usize = 1 << 21;
 
 /// GGUF's token types.
@@ -67,7 +67,8 @@ impl Vocabulary {
             } else if token.special || looks_like_control(content) {
                 Kind::Control
             } else if model.byte_fallback && content.starts_with('▁') {
-                // Gemma's runs of spaces, which the merges reach, and which must print as spaces.
+                // These are Gemma's runs of spaces, which the merges reach, and which must print as
+                // spaces.
                 Kind::Normal
             } else {
                 Kind::UserDefined
@@ -109,8 +110,8 @@ impl Vocabulary {
         metadata.set("tokenizer.ggml.token_type", &kinds[..]);
     }
 
-    /// SentencePiece joins the pair that makes the best-scoring token, so scoring each token by
-    /// the first merge that makes it keeps the order of the merges.
+    /// Returns a score for each token. SentencePiece joins the pair that makes the best-scoring
+    /// token, so scoring each token by the first merge that makes it keeps the order of the merges.
     pub(super) fn scores(&self, model: &Model) -> Vec<f32> {
         if let Some(mut scores) = model.scores.clone() {
             scores.resize(self.len(), 0.0);
@@ -132,7 +133,8 @@ fn is_byte(text: &str) -> bool {
         if high.is_ascii_hexdigit() && low.is_ascii_hexdigit())
 }
 
-/// Some checkpoints leave their turn markers unmarked. llama.cpp's converter also goes by shape.
+/// Some checkpoints do not mark their turn markers as special, so this goes by spelling, as
+/// llama.cpp's converter does.
 fn looks_like_control(text: &str) -> bool {
     let mut brackets = [("<|", "|>"), ("<｜", "｜>")].into_iter();
     brackets.any(|(open, close)| text.starts_with(open) && text.ends_with(close))

@@ -14,7 +14,8 @@ use crate::convert::checkpoint::WORDPIECE;
 use crate::convert::config::Config;
 use crate::convert::text_file;
 
-/// The setting that names each marker, its usual spelling, and its roles in GGUF, typo included.
+/// For each special token: the setting that names it, its usual spelling, and its roles in GGUF.
+/// The misspelling `seperator` is the format's.
 const MARKERS: [(&str, &str, &[&str]); 5] = [
     ("cls_token", "[CLS]", &["bos"]),
     ("sep_token", "[SEP]", &["eos", "seperator"]),

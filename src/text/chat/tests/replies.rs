@@ -16,7 +16,8 @@ impl Model {
         }
     }
 
-    /// With its markers as control tokens, as added tokens, and as plain text.
+    /// Builds a family three times: with its markers as control tokens, as added tokens, and as
+    /// plain text.
     fn of((special, short): (&str, &str)) -> [Self; 3] {
         let special = Vec::from_iter(special.split(' '));
         let tokenizers = [

@@ -186,7 +186,7 @@ fn a_fault_is_reported_with_its_place_or_its_keyword() {
     }
 }
 
-/// From a model of random logits. Returns the text, and the steps that it took.
+/// Generates from a model of random logits. Returns the text, and the steps that it took.
 fn generate(grammar: &Grammar, seed: u64, is_thrifty: bool) -> (String, usize) {
     let (settings, constraint) = (settings(&json!({"seed": seed})), GRAMMARS.compile(grammar));
     let mut sampler = Sampler::new(&settings, &TOKENIZER, constraint.ok()).unwrap();

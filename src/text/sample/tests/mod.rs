@@ -18,7 +18,7 @@ fn settings(json: &Value) -> Settings {
     serde_json::from_value(json.clone()).unwrap()
 }
 
-/// With no filter but those in `json`.
+/// Builds a sampler that has only the filters in `json`.
 fn sampler(json: &Value) -> Sampler {
     let unfiltered = json!({"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 7});
     Sampler::new(&settings(json).or(&settings(&unfiltered)), &TOKENIZER, None).unwrap()
@@ -30,11 +30,11 @@ fn choose(sampler: &mut Sampler, logits: &[f32], history: &[u32], position: usiz
 }
 
 fn random_logits(rng: &mut fastrand::Rng) -> Vec<f32> {
-    // Coarse, so that there are ties; and with rows of padding.
+    // The logits are coarse so that there are ties, and they include padding rows.
     Vec::from_iter((0..TOKENIZER.len() + 3).map(|_| rng.i32(-40..40) as f32 / 8.0))
 }
 
-/// What a GPU would return.
+/// Returns the top-k list that a GPU would.
 fn best(logits: &[f32], count: usize) -> Vec<TokenLogit> {
     let mut list = Vec::from_iter(
         (0..)
@@ -358,7 +358,7 @@ fn filtering_near_the_top_chooses_as_filtering_every_token_does() {
     ]);
     let mut rng = fastrand::Rng::with_seed(1);
     for json in cases.as_array().unwrap() {
-        // So hot that every token that is left is as likely as any other.
+        // The temperature is so high that every token that is left is as likely as any other.
         let mut json = json.clone();
         json["temperature"] = 1000.into();
         let (quick, mut general) = (sampler(&json), sampler(&json));
