@@ -6,7 +6,8 @@ use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
 use crate::{Error, Result};
 
-/// Decodes UTF-8 or UTF-16, with or without a byte order mark (BOM). Returns `None` for anything else.
+/// Decodes UTF-8 or UTF-16, with or without a byte order mark (BOM). Returns `None` for anything
+/// else.
 pub fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {
     let strictly = |encoding: &'static Encoding, bytes| {
         encoding.decode_without_bom_handling_and_without_replacement(bytes)

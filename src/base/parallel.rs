@@ -17,8 +17,8 @@ use crate::{Cause, Error, Result};
 /// How many items each thread of [`map`] may run ahead of the consumer.
 const LOOK_AHEAD: usize = 2;
 
-/// Applies `work` to `items` on `threads` threads, while `consume` reads the results in order on the
-/// calling thread.
+/// Applies `work` to `items` on `threads` threads, while `consume` reads the results in order on
+/// the calling thread.
 ///
 /// The workers stay only a few items ahead of `consume`, which bounds the memory in use. Items that
 /// have not started when `consume` returns are skipped.

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 const FILE: &str = "entry.json";
 
 #[derive(Serialize, Deserialize)]
-pub struct Entry {
-    pub origin: Origin,
+pub struct StoreEntry {
+    pub origin: ModelOrigin,
     /// The version of Kiln that converted the model; absent if it came as a GGUF.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub converted_by: Option<String>,
@@ -21,7 +21,7 @@ pub struct Entry {
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
-pub enum Origin {
+pub enum ModelOrigin {
     Hub {
         repo: String,
         revision: String,
@@ -31,19 +31,19 @@ pub enum Origin {
     Folder {
         path: String,
         /// The files that were converted.
-        inputs: BTreeMap<String, Stamp>,
+        inputs: BTreeMap<String, FileStamp>,
     },
 }
 
 /// The size and the time of a file, which show whether it has changed.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct FileStamp {
     pub size: u64,
     /// The time of the last change, in nanoseconds since the Unix epoch.
     pub modified_ns: u64,
 }
 
-impl Entry {
+impl StoreEntry {
     /// Returns the entry in `folder` and the file to open, or `None` if anything is missing or
     /// damaged.
     pub fn read(folder: &Path) -> Option<(Self, PathBuf)> {

@@ -8,7 +8,7 @@ use kiln_base::{Cause, Error, Result};
 use kiln_formats::gguf;
 
 use super::hub_cache::HubCache;
-use super::request::Request;
+use super::model_ref::ModelRef;
 use crate::convert::{self, Converter};
 use crate::quantize::Recipe;
 
@@ -26,23 +26,23 @@ pub fn export(
         let converter = Converter::new(folder)?;
         converter.write(converter.metadata(name)?, recipe, output, progress)
     };
-    match Request::new(source, false)? {
-        Request::Folder(folder) => {
+    match ModelRef::new(source, false)? {
+        ModelRef::Folder(folder) => {
             let canonical = folder.canonicalize().map_err(Error::io("open", folder))?;
             convert(
                 folder,
                 &canonical.file_name().unwrap_or_default().to_string_lossy(),
             )
         }
-        Request::File(path) => Err(Error::Input(format!(
+        ModelRef::File(path) => Err(Error::Input(format!(
             "{} is a file; give a checkpoint's folder, or use `kiln quantize` for a GGUF",
             path.display()
         ))),
-        Request::Hub(name) if name.tag.is_some() => Err(Cause::TaggedCheckpoint {
+        ModelRef::Hub(name) if name.tag.is_some() => Err(Cause::TaggedCheckpoint {
             repo: name.repo.to_string(),
         }
         .into()),
-        Request::Hub(name) => match HubCache::from_env().checkpoint(&name.repo) {
+        ModelRef::Hub(name) => match HubCache::from_env().checkpoint(&name.repo) {
             Some(snapshot) => convert(&snapshot.folder, &snapshot.repo),
             #[cfg(feature = "hub")]
             None => {

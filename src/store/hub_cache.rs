@@ -10,9 +10,9 @@ use std::path::PathBuf;
 
 use kiln_base::files;
 
-use super::list::{Listed, Place};
+use super::listed_model::{ListedModel, ModelLocation};
 use super::name::HubName;
-use super::tags::Ggufs;
+use super::tags::GgufIndex;
 use super::{DEFAULT_TAG, folders};
 use crate::convert;
 
@@ -22,7 +22,7 @@ const MAX_DEPTH: usize = 3;
 pub struct HubCache(Option<PathBuf>);
 
 /// The files of one commit that happen to have been downloaded.
-pub struct Snapshot {
+pub struct HubSnapshot {
     pub repo: String,
     pub revision: String,
     pub folder: PathBuf,
@@ -46,20 +46,20 @@ impl HubCache {
         let tag = name.tag.as_deref().unwrap_or(DEFAULT_TAG);
         let snapshots = self.snapshots(Some(&name.repo));
         let in_snapshot =
-            |snapshot: &Snapshot| Some(snapshot.folder.join(&snapshot.parts(tag)?[0]));
+            |snapshot: &HubSnapshot| Some(snapshot.folder.join(&snapshot.parts(tag)?[0]));
         snapshots.iter().find_map(in_snapshot)
     }
 
-    pub fn checkpoint(&self, repo: &str) -> Option<Snapshot> {
+    pub fn checkpoint(&self, repo: &str) -> Option<HubSnapshot> {
         let mut snapshots = self.snapshots(Some(repo)).into_iter();
         snapshots.find(|snapshot| convert::is_convertible(&snapshot.folder))
     }
 
-    pub fn list(&self) -> Vec<Listed> {
+    pub fn list(&self) -> Vec<ListedModel> {
         let mut listed: Vec<_> = self
             .snapshots(None)
             .iter()
-            .flat_map(Snapshot::list)
+            .flat_map(HubSnapshot::list)
             .collect();
         // The sort is stable, so of several models with one name, this keeps the one that would
         // run.
@@ -70,7 +70,7 @@ impl HubCache {
 
     /// Lists the snapshots of the repository `only`, or of all. Each repository's current commit
     /// comes first.
-    fn snapshots(&self, only: Option<&str>) -> Vec<Snapshot> {
+    fn snapshots(&self, only: Option<&str>) -> Vec<HubSnapshot> {
         let Some(root) = &self.0 else {
             return Vec::new();
         };
@@ -88,7 +88,7 @@ impl HubCache {
             let current = current.as_deref().unwrap_or_default().trim_ascii();
             let mut revisions = folders::descendants(&folder.join("snapshots"), 1);
             revisions.sort_by_key(|revision| revision.as_bytes() != current);
-            snapshots.extend(revisions.into_iter().map(|revision| Snapshot {
+            snapshots.extend(revisions.into_iter().map(|revision| HubSnapshot {
                 repo: repo.clone(),
                 folder: folder.join("snapshots").join(&revision),
                 revision,
@@ -98,7 +98,7 @@ impl HubCache {
     }
 }
 
-impl Snapshot {
+impl HubSnapshot {
     fn paths(&self) -> Vec<String> {
         let levels = (1..=MAX_DEPTH).map(|depth| folders::descendants(&self.folder, depth));
         levels.flatten().collect()
@@ -106,20 +106,20 @@ impl Snapshot {
 
     /// The paths of the GGUF for `tag`, if every part has been downloaded.
     fn parts(&self, tag: &str) -> Option<Vec<String>> {
-        let parts = Ggufs::among(&self.paths()).find(tag)?;
+        let parts = GgufIndex::among(&self.paths()).find(tag)?;
         let is_whole = parts.iter().all(|part| self.folder.join(part).is_file());
         is_whole.then_some(parts)
     }
 
-    fn list(&self) -> Vec<Listed> {
-        let listed = |name, files: &[String], path| Listed {
+    fn list(&self) -> Vec<ListedModel> {
+        let listed = |name, files: &[String], path| ListedModel {
             name,
             bytes: folders::size_of(&self.folder, files),
-            place: Place::HubCache,
+            place: ModelLocation::HubCache,
             path,
         };
         let mut all = Vec::new();
-        for tag in Ggufs::among(&self.paths()).tags() {
+        for tag in GgufIndex::among(&self.paths()).tags() {
             if let Some(parts) = self.parts(tag) {
                 let name = format!("{}:{tag}", self.repo);
                 all.push(listed(name, &parts, self.folder.join(&parts[0])));

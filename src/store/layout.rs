@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use kiln_base::{Error, Result};
 use sha2::{Digest, Sha256};
 
-use super::entry::{Entry, Origin};
+use super::entry::{ModelOrigin, StoreEntry};
 use super::folders;
 use super::name::HubName;
 
@@ -23,14 +23,14 @@ pub struct Store {
 }
 
 /// The folders of one model, whether or not they exist.
-pub struct Slot {
+pub struct StoreSlot {
     /// Its path under `models` and under `work`.
     pub key: String,
     pub folder: PathBuf,
     pub work: PathBuf,
 }
 
-impl Slot {
+impl StoreSlot {
     /// The folder for downloads. It outlives a failure, so that the next run can resume them.
     pub fn downloads(&self) -> PathBuf {
         self.work.join("downloads")
@@ -50,12 +50,12 @@ impl Store {
         })
     }
 
-    pub fn hub_slot(&self, repo: &str, tag: &str) -> Slot {
+    pub fn hub_slot(&self, repo: &str, tag: &str) -> StoreSlot {
         self.slot(format!("{}/{tag}", hub_key(repo)))
     }
 
     /// `folder` must be canonical, so that all the ways to reach it share a slot.
-    pub fn local_slot(&self, folder: &Path, tag: &str) -> Slot {
+    pub fn local_slot(&self, folder: &Path, tag: &str) -> StoreSlot {
         let name = folder.file_name().unwrap_or_default().to_string_lossy();
         let name = name
             .replace(|c: char| !c.is_ascii_alphanumeric(), "-")
@@ -64,12 +64,12 @@ impl Store {
         self.slot(format!("local/{name:.48}-{hash:.12x}/{tag}"))
     }
 
-    fn slot(&self, key: String) -> Slot {
+    fn slot(&self, key: String) -> StoreSlot {
         let under = |area: &str| {
             key.split('/')
                 .fold(self.root.join(area), |path, part| path.join(part))
         };
-        Slot {
+        StoreSlot {
             folder: under("models"),
             work: under("work"),
             key,
@@ -77,7 +77,7 @@ impl Store {
     }
 
     /// Every slot that has a folder, in `models` or in `work`.
-    pub fn slots(&self) -> Vec<Slot> {
+    pub fn slots(&self) -> Vec<StoreSlot> {
         let mut keys = BTreeSet::new();
         for area in ["models", "work"] {
             for (kind, depth) in [("hub", 3), ("local", 2)] {
@@ -92,12 +92,12 @@ impl Store {
     pub fn find(&self, name: &HubName) -> Option<PathBuf> {
         let repo = self.slot(hub_key(&name.repo)).folder;
         if let Some(tag) = &name.tag {
-            return Entry::read(&repo.join(tag)).map(|(_, model)| model);
+            return StoreEntry::read(&repo.join(tag)).map(|(_, model)| model);
         }
         let folders = repo.read_dir().ok()?.flatten();
-        let entries = folders.filter_map(|folder| Entry::read(&folder.path()));
-        let defaults =
-            entries.filter(|(entry, _)| matches!(entry.origin, Origin::Hub { default: true, .. }));
+        let entries = folders.filter_map(|folder| StoreEntry::read(&folder.path()));
+        let defaults = entries
+            .filter(|(entry, _)| matches!(entry.origin, ModelOrigin::Hub { default: true, .. }));
         defaults.map(|(_, model)| model).min()
     }
 }

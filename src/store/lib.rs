@@ -5,7 +5,7 @@
 //!
 //! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
 
-pub mod convert;
+mod convert;
 mod entry;
 mod export;
 mod folders;
@@ -14,7 +14,9 @@ mod hub;
 mod hub_cache;
 mod layout;
 mod list;
+mod listed_model;
 mod local;
+mod model_ref;
 mod name;
 mod ollama;
 mod presets;
@@ -22,11 +24,10 @@ mod presets;
 mod pull;
 pub mod quantize;
 mod remove;
-mod request;
+mod slot_lock;
 mod tags;
 #[cfg(test)]
 mod tests;
-mod work;
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
@@ -38,9 +39,9 @@ use serde::de::DeserializeOwned;
 use crate::quantize::Recipe;
 use hub_cache::HubCache;
 use layout::Store;
+use model_ref::ModelRef;
 use name::HubName;
 use ollama::Ollama;
-use request::Request;
 
 pub use export::export;
 pub use list::list;
@@ -71,17 +72,17 @@ pub fn resolve(model: &OsStr, from_hub: bool, progress: &dyn Progress) -> Result
     if let Some(manifest) = in_ollama(model, from_hub) {
         return manifest.model();
     }
-    match Request::new(model, from_hub)? {
-        Request::File(path) => Ok(path.to_owned()),
-        Request::Folder(folder) => local::convert_folder(&Store::from_env()?, folder, progress),
-        Request::Hub(name) => obtain(&Store::from_env()?, &name, progress),
+    match ModelRef::new(model, from_hub)? {
+        ModelRef::File(path) => Ok(path.to_owned()),
+        ModelRef::Folder(folder) => local::convert_folder(&Store::from_env()?, folder, progress),
+        ModelRef::Hub(name) => obtain(&Store::from_env()?, &name, progress),
     }
 }
 
 /// Whether `model` is `owner/repo`, which stands for the repository's default quantisation.
 pub fn is_untagged_hub_name(model: &OsStr) -> bool {
     let is_untagged =
-        matches!(Request::new(model, false), Ok(Request::Hub(name)) if name.tag.is_none());
+        matches!(ModelRef::new(model, false), Ok(ModelRef::Hub(name)) if name.tag.is_none());
     is_untagged && in_ollama(model, false).is_none()
 }
 
@@ -90,7 +91,7 @@ pub fn presets<S: DeserializeOwned + Default>(model: &OsStr, from_hub: bool) -> 
     in_ollama(model, from_hub).map_or(Ok(Presets::default()), |manifest| manifest.presets())
 }
 
-fn in_ollama(model: &OsStr, from_hub: bool) -> Option<ollama::Manifest> {
+fn in_ollama(model: &OsStr, from_hub: bool) -> Option<ollama::OllamaManifest> {
     let is_path = std::path::Path::new(model).exists();
     let name = model.to_str().filter(|_| !from_hub && !is_path)?;
     Ollama::from_env().find(name)

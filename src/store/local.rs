@@ -8,11 +8,11 @@ use kiln_base::progress::Progress;
 use kiln_base::{Error, Result};
 
 use super::DEFAULT_CONVERSION;
-use super::entry::{Entry, Origin, Stamp};
-use super::hub_cache::Snapshot;
-use super::layout::{Slot, Store};
+use super::entry::{FileStamp, ModelOrigin, StoreEntry};
+use super::hub_cache::HubSnapshot;
+use super::layout::{Store, StoreSlot};
 use super::name::HubName;
-use super::work::Work;
+use super::slot_lock::SlotLock;
 use crate::convert::{self, Converter};
 use crate::quantize::Recipe;
 
@@ -26,7 +26,7 @@ pub fn convert_folder(store: &Store, folder: &Path, progress: &dyn Progress) -> 
         recipe: Recipe::from_name(DEFAULT_CONVERSION)?,
         // The files are stamped before converting, so that a file which changes meanwhile is
         // noticed next time.
-        origin: Origin::Folder {
+        origin: ModelOrigin::Folder {
             path: canonical.to_string_lossy().into(),
             inputs: stamps(folder)?,
         },
@@ -38,7 +38,7 @@ pub fn convert_folder(store: &Store, folder: &Path, progress: &dyn Progress) -> 
 /// it.
 pub fn convert_snapshot(
     store: &Store,
-    snapshot: &Snapshot,
+    snapshot: &HubSnapshot,
     name: &HubName,
     recipe: Recipe,
     progress: &dyn Progress,
@@ -48,7 +48,7 @@ pub fn convert_snapshot(
         folder: &snapshot.folder,
         name: &snapshot.repo,
         recipe,
-        origin: Origin::Hub {
+        origin: ModelOrigin::Hub {
             repo: snapshot.repo.clone(),
             revision: snapshot.revision.clone(),
             default: tag == DEFAULT_CONVERSION,
@@ -61,34 +61,35 @@ struct Conversion<'a> {
     folder: &'a Path,
     name: &'a str,
     recipe: Recipe,
-    origin: Origin,
+    origin: ModelOrigin,
 }
 
 impl Conversion<'_> {
-    fn fill(self, slot: Slot, progress: &dyn Progress) -> Result<PathBuf> {
-        let current = |(entry, model): (Entry, _)| (entry.origin == self.origin).then_some(model);
-        if let Some(model) = Entry::read(&slot.folder).and_then(current) {
+    fn fill(self, slot: StoreSlot, progress: &dyn Progress) -> Result<PathBuf> {
+        let current =
+            |(entry, model): (StoreEntry, _)| (entry.origin == self.origin).then_some(model);
+        if let Some(model) = StoreEntry::read(&slot.folder).and_then(current) {
             return Ok(model);
         }
         let converter = Converter::new(self.folder)?;
         let metadata = converter.metadata(self.name)?;
         let (from, into) = (self.folder.display(), slot.folder.display());
         let notice = format!("converting {from} into {into}");
-        let work = Work::begin(slot, self.name, progress)?;
-        if let Some(model) = work.stored().and_then(current) {
+        let lock = SlotLock::acquire(slot, self.name, progress)?;
+        if let Some(model) = lock.stored().and_then(current) {
             return Ok(model);
         }
         progress.notice(&notice);
-        work.convert(&converter, metadata, self.recipe, self.origin, progress)
+        lock.convert(&converter, metadata, self.recipe, self.origin, progress)
     }
 }
 
-fn stamps(folder: &Path) -> Result<BTreeMap<String, Stamp>> {
+fn stamps(folder: &Path) -> Result<BTreeMap<String, FileStamp>> {
     let stamp = |name: String| {
         let path = folder.join(&name);
         let file = path.metadata().map_err(Error::io("open", &path))?;
         let modified = file.modified().map_err(Error::io("open", &path))?;
-        let stamp = Stamp {
+        let stamp = FileStamp {
             size: file.len(),
             modified_ns: modified
                 .duration_since(UNIX_EPOCH)

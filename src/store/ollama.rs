@@ -12,7 +12,7 @@ use kiln_base::{Error, Result, files};
 use serde::Deserialize;
 
 use super::folders;
-use super::list::{Listed, Place};
+use super::listed_model::{ListedModel, ModelLocation};
 use super::presets::Presets;
 
 /// The host and the namespace of a name that leaves them out.
@@ -24,14 +24,14 @@ const MAX_TEXT_BYTES: usize = 16 << 20;
 /// The folders in which Ollama may keep its models.
 pub struct Ollama(Vec<PathBuf>);
 
-pub struct Manifest {
+pub struct OllamaManifest {
     root: PathBuf,
     /// The path under `manifests`, which is `HOST/NAMESPACE/MODEL/TAG`.
     key: String,
 }
 
 #[derive(Deserialize)]
-struct Layers {
+struct ManifestJson {
     layers: Option<Vec<Layer>>,
 }
 
@@ -54,7 +54,7 @@ impl Ollama {
     }
 
     /// `name` is `[[HOST/]NAMESPACE/]MODEL[:TAG]`, in any case.
-    pub fn find(&self, name: &str) -> Option<Manifest> {
+    pub fn find(&self, name: &str) -> Option<OllamaManifest> {
         let tagged = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
         let (path, tag) = tagged.unwrap_or((name, "latest"));
         let omitted = DEFAULTS.len().checked_sub(path.matches('/').count())?;
@@ -64,22 +64,22 @@ impl Ollama {
     }
 
     /// The models that have a GGUF. Those that run in Ollama's cloud have none.
-    pub fn list(&self) -> impl Iterator<Item = Listed> {
+    pub fn list(&self) -> impl Iterator<Item = ListedModel> {
         self.manifests().filter_map(|manifest| {
             let path = manifest.layer("model").ok()??;
-            Some(Listed {
+            Some(ListedModel {
                 name: manifest.name(),
                 bytes: path.metadata().ok()?.len(),
-                place: Place::Ollama,
+                place: ModelLocation::Ollama,
                 path,
             })
         })
     }
 
-    fn manifests(&self) -> impl Iterator<Item = Manifest> {
+    fn manifests(&self) -> impl Iterator<Item = OllamaManifest> {
         self.0.iter().flat_map(|root| {
             let keys = folders::descendants(&root.join("manifests"), 4).into_iter();
-            keys.map(|key| Manifest {
+            keys.map(|key| OllamaManifest {
                 root: root.clone(),
                 key,
             })
@@ -87,7 +87,7 @@ impl Ollama {
     }
 }
 
-impl Manifest {
+impl OllamaManifest {
     /// Returns the model's name as `ollama list` shows it.
     fn name(&self) -> String {
         let (path, tag) = self.key.rsplit_once('/').unwrap_or_default();
@@ -122,7 +122,7 @@ impl Manifest {
     /// Finds the blob of the layer of this kind. As in Ollama, the last of several wins.
     fn layer(&self, kind: &str) -> Result<Option<PathBuf>> {
         let json = self.read(&self.root.join("manifests").join(&self.key))?;
-        let Layers { layers } =
+        let ManifestJson { layers } =
             serde_json::from_str(&json).map_err(|_| self.damaged("manifest"))?;
         let is_wanted = |layer: &Layer| layer.media_type.strip_prefix(MEDIA_TYPE) == Some(kind);
         let Some(layer) = layers.into_iter().flatten().rfind(is_wanted) else {

@@ -8,49 +8,49 @@ use kiln_base::progress::{Progress, Silent};
 use kiln_base::{Error, Result, files, quoted};
 use kiln_formats::gguf::{MAGIC, Metadata};
 
-use super::entry::Origin;
+use super::entry::ModelOrigin;
 use super::layout::Store;
 use super::name::HubName;
-use super::tags::Ggufs;
-use super::work::Work;
+use super::slot_lock::SlotLock;
+use super::tags::GgufIndex;
 use super::{DEFAULT_CONVERSION, DEFAULT_TAG, folders};
-use crate::convert::{CONFIG, Converter, DESCRIPTION_FILES, Weights};
+use crate::convert::{CONFIG, Converter, DESCRIPTION_FILES, WeightFiles};
 use crate::hub::{Hub, RemoteFile, Repository};
 use crate::quantize::Recipe;
 
 /// The slot for the downloads of an [`export`]. No model's tag can have a `+`.
 const EXPORT_TAG: &str = "+CONVERT";
 
-enum Choice {
+enum PullSource {
     /// A GGUF, with the paths of its parts.
     Gguf(Vec<String>),
-    Checkpoint(Weights, Recipe),
+    Checkpoint(WeightFiles, Recipe),
 }
 
 pub fn pull(store: &Store, hub: &Hub, name: &HubName, progress: &dyn Progress) -> Result<PathBuf> {
     let repository = hub.repository(&name.repo, progress)?;
     let paths = repository.paths();
-    let ggufs = Ggufs::among(&paths);
+    let ggufs = GgufIndex::among(&paths);
     let default = default_tag(&ggufs);
     let tag = name.tag.as_deref().unwrap_or(&default);
-    let choice = choose(&ggufs, Weights::among(&paths, &name.repo), name, tag)?;
+    let choice = choose(&ggufs, WeightFiles::among(&paths, &name.repo), name, tag)?;
 
     let pull = Pull::begin(store, &repository, tag, progress)?;
-    if let Some((_, model)) = pull.work.stored() {
+    if let Some((_, model)) = pull.lock.stored() {
         return Ok(model);
     }
-    let origin = Origin::Hub {
+    let origin = ModelOrigin::Hub {
         repo: name.repo.clone(),
         revision: repository.revision.clone(),
         default: tag == default,
     };
     match choice {
-        Choice::Gguf(parts) => pull.gguf(&parts, origin),
-        Choice::Checkpoint(weights, recipe) => {
+        PullSource::Gguf(parts) => pull.gguf(&parts, origin),
+        PullSource::Checkpoint(weights, recipe) => {
             let converter = pull.configuration(weights)?;
             let metadata =
                 pull.checkpoint(weights, &converter, Some(converter.estimate(recipe)?))?;
-            pull.work
+            pull.lock
                 .convert(&converter, metadata, recipe, origin, progress)
         }
     }
@@ -65,16 +65,16 @@ pub fn export(
     output: &Path,
     progress: &dyn Progress,
 ) -> Result<()> {
-    let weights = Weights::among(&repository.paths(), repository.name)?;
+    let weights = WeightFiles::among(&repository.paths(), repository.name)?;
     let pull = Pull::begin(store, repository, EXPORT_TAG, progress)?;
     let converter = pull.configuration(weights)?;
     files::require_space(files::folder_of(output), converter.estimate(recipe)?)?;
     let metadata = pull.checkpoint(weights, &converter, None)?;
     converter.write(metadata, recipe, output, progress)?;
-    pull.work.empty()
+    pull.lock.empty()
 }
 
-fn default_tag(ggufs: &Ggufs) -> String {
+fn default_tag(ggufs: &GgufIndex) -> String {
     match Vec::from_iter(ggufs.tags())[..] {
         _ if ggufs.find(DEFAULT_TAG).is_some() => DEFAULT_TAG.into(),
         [only] => only.into(),
@@ -82,15 +82,20 @@ fn default_tag(ggufs: &Ggufs) -> String {
     }
 }
 
-fn choose(ggufs: &Ggufs, weights: Result<Weights>, name: &HubName, tag: &str) -> Result<Choice> {
+fn choose(
+    ggufs: &GgufIndex,
+    weights: Result<WeightFiles>,
+    name: &HubName,
+    tag: &str,
+) -> Result<PullSource> {
     if let Some(parts) = ggufs.find(tag) {
-        return Ok(Choice::Gguf(parts));
+        return Ok(PullSource::Gguf(parts));
     }
     let mut tags: Vec<_> = ggufs.tags().into_iter().map(String::from).collect();
     match weights {
         Ok(weights) => {
             if let Ok(recipe) = Recipe::from_name(tag) {
-                return Ok(Choice::Checkpoint(weights, recipe));
+                return Ok(PullSource::Checkpoint(weights, recipe));
             }
             tags.extend(Recipe::all().map(|recipe| recipe.name().into()));
             tags.sort();
@@ -108,7 +113,7 @@ fn choose(ggufs: &Ggufs, weights: Result<Weights>, name: &HubName, tag: &str) ->
 
 struct Pull<'a> {
     repository: &'a Repository<'a>,
-    work: Work,
+    lock: SlotLock,
     progress: &'a dyn Progress,
     store: &'a Store,
     label: String,
@@ -124,53 +129,53 @@ impl<'a> Pull<'a> {
         let label = format!("{}:{tag}", repository.name);
         Ok(Self {
             repository,
-            work: Work::begin(store.hub_slot(repository.name, tag), &label, progress)?,
+            lock: SlotLock::acquire(store.hub_slot(repository.name, tag), &label, progress)?,
             progress,
             store,
             label,
         })
     }
 
-    fn gguf(&self, parts: &[String], origin: Origin) -> Result<PathBuf> {
+    fn gguf(&self, parts: &[String], origin: ModelOrigin) -> Result<PathBuf> {
         let files = self.look_up(parts)?;
         let download = |file| {
             self.repository
-                .download(file, &self.work.downloads, self.progress)
+                .download(file, &self.lock.downloads, self.progress)
         };
         self.announced(&files, None, || files.iter().try_for_each(download))?;
         let names: Vec<_> = files.iter().map(RemoteFile::name).collect();
-        let is_gguf = |name| files::starts_with(&self.work.downloads.join(name), MAGIC);
+        let is_gguf = |name| files::starts_with(&self.lock.downloads.join(name), MAGIC);
         if let Some(name) = names.iter().find(|&name| !is_gguf(name)) {
-            self.work.discard_downloads()?;
+            self.lock.discard_downloads()?;
             return Err(Error::Hub(format!(
                 "{} of {} is not a GGUF file, despite its name; choose another tag or repository",
                 quoted(name),
                 self.repository.name
             )));
         }
-        self.work.keep(&names, origin)
+        self.lock.keep(&names, origin)
     }
 
     /// Fetches just enough of a checkpoint to know its architecture and its size.
-    fn configuration(&self, weights: Weights) -> Result<Converter<'_>> {
+    fn configuration(&self, weights: WeightFiles) -> Result<Converter<'_>> {
         let listed = self.repository.paths();
         // The converter goes by which files exist, and an earlier commit may have had others.
         let known = DESCRIPTION_FILES
             .into_iter()
-            .chain([Weights::Single.head()]);
+            .chain([WeightFiles::Single.entry_file()]);
         for name in known.filter(|name| !listed.contains(name)) {
-            let _ = fs::remove_file(self.work.downloads.join(name));
+            let _ = fs::remove_file(self.lock.downloads.join(name));
         }
-        let index = (weights == Weights::Sharded).then(|| weights.head());
+        let index = (weights == WeightFiles::Sharded).then(|| weights.entry_file());
         self.mirror(&self.look_up([CONFIG].into_iter().chain(index))?, &Silent)?;
-        Converter::new(&self.work.downloads)
+        Converter::new(&self.lock.downloads)
     }
 
     /// Fetches the rest of the checkpoint. The weights come last, because an unsupported tokenizer
     /// can still end the conversion.
     fn checkpoint(
         &self,
-        weights: Weights,
+        weights: WeightFiles,
         converter: &Converter,
         converted_bytes: Option<u64>,
     ) -> Result<Metadata> {
@@ -178,7 +183,7 @@ impl<'a> Pull<'a> {
         let wanted = |name: &&str| *name != CONFIG && listed.contains(name);
         let mut files = self.look_up(DESCRIPTION_FILES.into_iter().filter(wanted))?;
         let described = files.len();
-        files.extend(self.look_up(weights.files(&self.work.downloads)?)?);
+        files.extend(self.look_up(weights.files(&self.lock.downloads)?)?);
         self.announced(&files, converted_bytes, || {
             self.mirror(&files[..described], self.progress)?;
             let metadata = converter.metadata(self.repository.name)?;
@@ -195,7 +200,7 @@ impl<'a> Pull<'a> {
     /// Downloads each file to the path that it has in the repository.
     fn mirror(&self, files: &[RemoteFile], progress: &dyn Progress) -> Result<()> {
         files.iter().try_for_each(|file| {
-            let path = self.work.downloads.join(&file.path);
+            let path = self.lock.downloads.join(&file.path);
             let folder = files::folder_of(&path);
             fs::create_dir_all(folder).map_err(Error::io("create", folder))?;
             self.repository.download(file, folder, progress)
@@ -214,7 +219,7 @@ impl<'a> Pull<'a> {
             .iter()
             .map(|file| file.size)
             .fold(0, u64::saturating_add);
-        let missing = total.saturating_sub(folders::size(&self.work.downloads));
+        let missing = total.saturating_sub(folders::size(&self.lock.downloads));
         let needed = missing.saturating_add(converted_bytes.unwrap_or(0));
         files::require_space(&self.store.root, needed)?;
 

@@ -6,20 +6,22 @@ use std::path::{self, Path};
 use kiln_base::progress::Progress;
 use kiln_base::{Error, Result, quoted};
 
-use super::layout::{Slot, Store};
-use super::list::{self, Listed, Place};
+use super::layout::{Store, StoreSlot};
+use super::list;
+use super::listed_model::{ListedModel, ModelLocation};
 use super::name::HubName;
-use super::work::Work;
+use super::slot_lock::SlotLock;
 
 /// Deletes the stored model `name`, and returns what it was. `name` is only compared with those
 /// that `list` gives: it never becomes part of a path.
-pub fn remove(name: &OsStr, progress: &dyn Progress) -> Result<Listed> {
+pub fn remove(name: &OsStr, progress: &dyn Progress) -> Result<ListedModel> {
     let (store, text) = (Store::from_env()?, name.to_string_lossy());
     // A converted folder is listed by its full path, and may be gone by now.
     let folder = Path::new(name)
         .canonicalize()
         .or_else(|_| path::absolute(name));
-    let is_folder = |model: &Listed| folder.as_ref().is_ok_and(|f| f == Path::new(&model.name));
+    let is_folder =
+        |model: &ListedModel| folder.as_ref().is_ok_and(|f| f == Path::new(&model.name));
     let mut found = list::own(&store);
     found.retain(|(model, _)| is_named(model, &text) || is_folder(model));
     let default = HubName::parse(&text).and_then(|name| store.find(&name));
@@ -27,7 +29,7 @@ pub fn remove(name: &OsStr, progress: &dyn Progress) -> Result<Listed> {
         .iter()
         .position(|(model, _)| Some(&model.path) == default.as_ref());
     let (model, slot) = match (found.len(), meant) {
-        (0, _) => return Err(not_ours(&text)),
+        (0, _) => return Err(not_in_store(&text)),
         (1, _) => found.remove(0),
         (_, Some(index)) => found.remove(index),
         (_, None) => {
@@ -39,12 +41,12 @@ pub fn remove(name: &OsStr, progress: &dyn Progress) -> Result<Listed> {
         }
     };
     refuse_link_out_of(&store, &slot)?;
-    Work::begin(slot, &model.name, progress)?.empty()?;
+    SlotLock::acquire(slot, &model.name, progress)?.empty()?;
     Ok(model)
 }
 
 /// Whether `text` is the model's name, with or without its tag.
-fn is_named(model: &Listed, text: &str) -> bool {
+fn is_named(model: &ListedModel, text: &str) -> bool {
     let short = text.strip_prefix("hf.co/").unwrap_or(text);
     let texts = [text, short.strip_suffix(":latest").unwrap_or(short)];
     let untagged = model.name.rsplit_once(':').map(|(untagged, _)| untagged);
@@ -54,12 +56,14 @@ fn is_named(model: &Listed, text: &str) -> bool {
         && spellings.any(|spelling| texts.iter().any(|text| spelling.eq_ignore_ascii_case(text)))
 }
 
-fn not_ours(text: &str) -> Error {
+fn not_in_store(text: &str) -> Error {
     let foreign = list::foreign()
         .into_iter()
         .find(|model| is_named(model, text));
     Error::Input(match foreign.map(|model| model.place) {
-        Some(Place::Ollama) => format!("{text} belongs to Ollama; delete it with `ollama rm`"),
+        Some(ModelLocation::Ollama) => {
+            format!("{text} belongs to Ollama; delete it with `ollama rm`")
+        }
         Some(_) => format!("{text} is in the Hugging Face cache; delete it with `hf cache rm`"),
         None => format!("{} is not in Kiln's store; see `kiln list`", quoted(text)),
     })
@@ -67,7 +71,7 @@ fn not_ours(text: &str) -> Error {
 
 /// Refuses a slot that a symbolic link places outside the store. A slot that is itself a link is
 /// only unlinked, but one above it would be followed.
-fn refuse_link_out_of(store: &Store, slot: &Slot) -> Result<()> {
+fn refuse_link_out_of(store: &Store, slot: &StoreSlot) -> Result<()> {
     let root = store
         .root
         .canonicalize()

@@ -6,18 +6,18 @@ use std::collections::{BTreeMap, BTreeSet};
 const FORMAT_PREFIXES: [&str; 8] = ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP", "NVFP"];
 
 /// The prefixes of the file names of draft models for speculative decoding.
-const DRAFTERS: [&str; 4] = ["MTP-", "EAGLE3-", "DFLASH-", "DSPARK-"];
+const DRAFT_MODEL_PREFIXES: [&str; 4] = ["MTP-", "EAGLE3-", "DFLASH-", "DSPARK-"];
 
 /// A repository's GGUF models, by their upper-case paths without part numbers or extension.
-pub struct Ggufs<'a>(BTreeMap<String, Model<'a>>);
+pub struct GgufIndex<'a>(BTreeMap<String, GgufModel<'a>>);
 
-struct Model<'a> {
+struct GgufModel<'a> {
     path: &'a str,
     /// For a split model, the prefix that the paths of its parts share, and their number.
     split: Option<(&'a str, u16)>,
 }
 
-impl<'a> Ggufs<'a> {
+impl<'a> GgufIndex<'a> {
     pub fn among(paths: &'a [impl AsRef<str>]) -> Self {
         let models = paths.iter().map(AsRef::as_ref).filter_map(|path| {
             let stem = path.strip_suffix(".gguf")?;
@@ -27,8 +27,10 @@ impl<'a> Ggufs<'a> {
             let companion =
                 key.contains("MMPROJ") || (key.contains("IMATRIX") && format(&key).is_none());
             let name = key.rsplit('/').next()?;
-            let drafts = DRAFTERS.iter().any(|start| name.starts_with(start));
-            (!companion && !drafts).then_some((key, Model { path, split }))
+            let drafts = DRAFT_MODEL_PREFIXES
+                .iter()
+                .any(|start| name.starts_with(start));
+            (!companion && !drafts).then_some((key, GgufModel { path, split }))
         });
         Self(models.collect())
     }
@@ -105,7 +107,7 @@ fn has_tag(key: &str, tag: &str) -> bool {
 
 #[test]
 fn a_tag_is_a_whole_word_of_a_models_name() {
-    let ggufs = Ggufs::among(&[
+    let ggufs = GgufIndex::among(&[
         "README.md",
         "Phi-BF16.gguf",
         "Phi-UD-Q4_K_M.gguf",

@@ -3,7 +3,7 @@
 use kiln_base::{Cause, Result};
 use kiln_formats::gguf::Metadata;
 
-use super::tokenizer::Piece;
+use super::tokenizer::TextOrToken;
 use super::{EncodeOptions, Tokenizer};
 
 pub enum PairFormat<'a> {
@@ -60,12 +60,12 @@ impl<'a> PairFormat<'a> {
 /// in the query or the document.
 fn fill(template: &str, tokenizer: &Tokenizer, query: &str, document: &str) -> Result<Vec<u32>> {
     let fill = |piece| match piece {
-        Piece::Token(id) => Piece::Token(id),
-        Piece::Text(text) => {
+        TextOrToken::Token(id) => TextOrToken::Token(id),
+        TextOrToken::Text(text) => {
             let text = String::from_utf8_lossy(text);
             let parts = text.split("{query}");
             let parts = parts.map(|part| part.replace("{document}", document));
-            Piece::Text(parts.collect::<Vec<_>>().join(query))
+            TextOrToken::Text(parts.collect::<Vec<_>>().join(query))
         }
     };
     let pieces = tokenizer.split_at_control(template.as_bytes());

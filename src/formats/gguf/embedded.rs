@@ -5,7 +5,7 @@ use std::path::Path;
 
 use memmap2::Mmap;
 
-use super::{Gguf, MAX_DIMS, MAX_ENTRIES, Metadata, Part, Tensor, TensorInfo};
+use super::{Gguf, MAX_DIMS, MAX_ENTRIES, MappedFile, Metadata, Tensor, TensorInfo};
 use crate::quant::Striping;
 
 pub struct Embedded {
@@ -58,7 +58,7 @@ impl Gguf {
                 range,
             });
         }
-        gguf.parts.push(Part {
+        gguf.parts.push(MappedFile {
             path: path.to_owned(),
             map,
             header_bytes: 0,

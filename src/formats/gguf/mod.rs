@@ -24,7 +24,7 @@ use crate::quant::{Format, Striping};
 pub use embedded::Embedded;
 pub use metadata::Metadata;
 pub use value::{FromValue, MetadataValue, Texts};
-pub use write::{Sink, TensorInfo, check_output, write};
+pub use write::{TensorInfo, TensorSink, check_output, write};
 
 pub const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;
@@ -38,10 +38,10 @@ pub struct Gguf {
     pub metadata: Metadata,
     tensors: Vec<Tensor>,
     by_name: HashMap<String, usize>,
-    parts: Vec<Part>,
+    parts: Vec<MappedFile>,
 }
 
-struct Part {
+struct MappedFile {
     path: PathBuf,
     map: Mmap,
     header_bytes: usize,
@@ -93,7 +93,7 @@ impl Gguf {
         Self::join(vec![read::open(path, false)?], path)
     }
 
-    fn join(mut files: Vec<read::File>, path: &Path) -> Result<Self> {
+    fn join(mut files: Vec<read::ParsedFile>, path: &Path) -> Result<Self> {
         let mut gguf = Self {
             metadata: std::mem::take(&mut files[0].metadata),
             tensors: Vec::new(),
@@ -144,7 +144,7 @@ impl Gguf {
     /// They are read again if they are touched.
     pub fn release(&self, bytes: &[u8]) {
         #[cfg(unix)]
-        for Part { map, .. } in self.parts.iter().filter(|part| part.is_file) {
+        for MappedFile { map, .. } in self.parts.iter().filter(|part| part.is_file) {
             let offset = bytes.as_ptr().addr().wrapping_sub(map.as_ptr().addr());
             if offset < map.len() {
                 let advice = memmap2::UncheckedAdvice::DontNeed;

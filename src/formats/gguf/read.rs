@@ -4,21 +4,21 @@ use std::path::Path;
 
 use kiln_base::{Cause, files};
 
-use super::value::{ARRAY_ID, Kind, TEXT_ID};
+use super::value::{ARRAY_ID, NumberType, STRING_ID};
 use super::*;
 
-pub(super) struct File {
-    pub part: Part,
+pub(super) struct ParsedFile {
+    pub part: MappedFile,
     pub metadata: Metadata,
     pub tensors: Vec<Tensor>,
 }
 
-pub(super) fn open(path: &Path, as_model: bool) -> Result<File> {
+pub(super) fn open(path: &Path, as_model: bool) -> Result<ParsedFile> {
     let map = files::map(path)?;
     if let Some(reason) = not_readable(&map) {
         return Err(Error::Unsupported(format!("{} {reason}", path.display())));
     }
-    let mut input = Input::new(&map, path);
+    let mut input = HeaderReader::new(&map, path);
     input.take(8)?;
     let tensor_count = input.entries("tensors")?;
     let metadata = input.metadata()?;
@@ -35,13 +35,13 @@ pub(super) fn open(path: &Path, as_model: bool) -> Result<File> {
     }
     let header_bytes = input.at;
     input.locate(&mut tensors, header_bytes.next_multiple_of(alignment))?;
-    let part = Part {
+    let part = MappedFile {
         path: path.to_owned(),
         map,
         header_bytes,
         is_file: true,
     };
-    Ok(File {
+    Ok(ParsedFile {
         part,
         metadata,
         tensors,
@@ -97,17 +97,17 @@ fn check_purpose(metadata: &Metadata, path: &Path) -> Result<()> {
 impl Metadata {
     /// Reads what [`Metadata::encode`] wrote. `path` is the file that held it.
     pub fn decode(bytes: &[u8], path: &Path) -> Result<Self> {
-        Input::new(bytes, path).metadata()
+        HeaderReader::new(bytes, path).metadata()
     }
 }
 
-struct Input<'a> {
+struct HeaderReader<'a> {
     bytes: &'a [u8],
     at: usize,
     path: &'a Path,
 }
 
-impl<'a> Input<'a> {
+impl<'a> HeaderReader<'a> {
     fn new(bytes: &'a [u8], path: &'a Path) -> Self {
         Self { bytes, at: 0, path }
     }
@@ -173,14 +173,14 @@ impl<'a> Input<'a> {
             ARRAY_ID => (self.u32()?, Some(self.size()?)),
             id => (id, None),
         };
-        Ok(match (id, Kind::from_id(id), count) {
+        Ok(match (id, NumberType::from_id(id), count) {
             (_, Some(kind), None) => MetadataValue::number(kind, self.take(kind.bytes())?),
             (_, Some(kind), Some(count)) => {
                 let bytes = self.take(count.saturating_mul(kind.bytes()))?;
                 MetadataValue::Numbers(kind, bytes.to_vec())
             }
-            (TEXT_ID, _, None) => MetadataValue::Text(self.text()?.to_vec()),
-            (TEXT_ID, _, Some(count)) => {
+            (STRING_ID, _, None) => MetadataValue::Text(self.text()?.to_vec()),
+            (STRING_ID, _, Some(count)) => {
                 MetadataValue::Texts((0..count).map(|_| self.text()).collect::<Result<_>>()?)
             }
             _ => return Err(self.corrupt(format!("gives {} the unknown type {id}", quoted(key)))),

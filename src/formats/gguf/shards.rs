@@ -5,10 +5,10 @@ use std::path::Path;
 use kiln_base::{Error, Result};
 
 use super::MAX_ENTRIES;
-use super::read::{self, File};
+use super::read::{self, ParsedFile};
 
 /// Opens every part of the model that `path` belongs to, in order.
-pub(super) fn open_all(path: &Path) -> Result<Vec<File>> {
+pub(super) fn open_all(path: &Path) -> Result<Vec<ParsedFile>> {
     let given = read::open(path, true)?;
     let count: usize = given.metadata.get("split.count")?.unwrap_or(1);
     if count <= 1 {

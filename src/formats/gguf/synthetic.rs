@@ -3,7 +3,7 @@
 use kiln_base::{Error, Result};
 use memmap2::MmapMut;
 
-use super::{Gguf, MAX_DIMS, Metadata, Part, Tensor, TensorInfo};
+use super::{Gguf, MAX_DIMS, MappedFile, Metadata, Tensor, TensorInfo};
 use crate::quant::Encoder;
 
 /// The weights repeat after this many. The large prime factor makes neighbouring rows and experts
@@ -49,7 +49,7 @@ impl Gguf {
             for chunk in map.chunks_mut(period.len()) {
                 chunk.copy_from_slice(&period[..chunk.len()]);
             }
-            gguf.parts.push(Part {
+            gguf.parts.push(MappedFile {
                 path: "random weights".into(),
                 map: map.make_read_only().map_err(no_memory)?,
                 header_bytes: 0,

@@ -10,7 +10,7 @@ fn save(path: &Path, metadata: &Metadata, names: &[&str]) {
         format: [&Q8_0, &F32][index % 2],
     };
     let tensors: Vec<_> = names.iter().enumerate().map(tensor).collect();
-    let fill = |i: usize, sink: &mut Sink| sink(&vec![i as u8 + 1; tensors[i].bytes()]);
+    let fill = |i: usize, sink: &mut TensorSink| sink(&vec![i as u8 + 1; tensors[i].bytes()]);
     write(path, metadata, &tensors, fill).unwrap();
 }
 

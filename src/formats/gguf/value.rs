@@ -4,7 +4,7 @@ use serde_json::json;
 
 /// GGUF's numeric types, by their ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum NumberType {
     U8 = 0,
     I8 = 1,
     U16 = 2,
@@ -18,12 +18,12 @@ pub enum Kind {
     F64 = 12,
 }
 
-pub(super) const TEXT_ID: u32 = 8;
+pub(super) const STRING_ID: u32 = 8;
 pub(super) const ARRAY_ID: u32 = 9;
 
-impl Kind {
+impl NumberType {
     pub(super) fn from_id(id: u32) -> Option<Self> {
-        use Kind::*;
+        use NumberType::*;
         let all = [U8, I8, U16, I16, U32, I32, F32, Bool, U64, I64, F64];
         all.into_iter().find(|&kind| kind as u32 == id)
     }
@@ -41,10 +41,10 @@ impl Kind {
 #[derive(Clone, Debug, PartialEq)]
 pub enum MetadataValue {
     /// One number, little-endian and padded with zeros.
-    Number(Kind, [u8; 8]),
+    Number(NumberType, [u8; 8]),
     Text(Vec<u8>),
     /// An array of little-endian numbers.
-    Numbers(Kind, Vec<u8>),
+    Numbers(NumberType, Vec<u8>),
     Texts(Texts),
 }
 
@@ -85,14 +85,14 @@ impl<T: AsRef<[u8]>> FromIterator<T> for Texts {
 }
 
 impl MetadataValue {
-    pub(super) fn number(kind: Kind, bytes: &[u8]) -> Self {
+    pub(super) fn number(kind: NumberType, bytes: &[u8]) -> Self {
         let mut padded = [0; 8];
         padded[..bytes.len()].copy_from_slice(bytes);
         Self::Number(kind, padded)
     }
 
     pub fn is_bool(&self) -> bool {
-        matches!(self, Self::Number(Kind::Bool, _))
+        matches!(self, Self::Number(NumberType::Bool, _))
     }
 
     /// The length, if this is an array.
@@ -119,10 +119,10 @@ impl MetadataValue {
     /// Converts the value for display. A long array, such as the vocabulary, is shown by its
     /// length.
     pub fn to_json(&self) -> serde_json::Value {
-        const LONGEST_ARRAY: usize = 256;
+        const MAX_ARRAY_LEN: usize = 256;
         match (self, self.array_len()) {
             (Self::Text(bytes), _) => String::from_utf8_lossy(bytes).into(),
-            (_, Some(..=LONGEST_ARRAY)) => self.elements().map(|item| item.to_json()).collect(),
+            (_, Some(..=MAX_ARRAY_LEN)) => self.elements().map(|item| item.to_json()).collect(),
             (_, Some(length)) => json!({ "length": length }),
             _ if self.is_bool() => json!(bool::from_value(self)),
             _ => match i128::from_value(self) {
@@ -140,8 +140,8 @@ impl MetadataValue {
         };
         let unused = 64 - 8 * kind.bytes();
         match kind {
-            Kind::F32 | Kind::F64 => None,
-            Kind::I8 | Kind::I16 | Kind::I32 | Kind::I64 => {
+            NumberType::F32 | NumberType::F64 => None,
+            NumberType::I8 | NumberType::I16 | NumberType::I32 | NumberType::I64 => {
                 Some(((i64::from_le_bytes(bytes) << unused) >> unused).into())
             }
             _ => Some(u64::from_le_bytes(bytes).into()),
@@ -180,10 +180,10 @@ impl FromValue<'_> for f32 {
     const EXPECTED: &'static str = "a number";
     fn from_value(value: &MetadataValue) -> Option<Self> {
         match *value {
-            MetadataValue::Number(Kind::F32, [a, b, c, d, ..]) => {
+            MetadataValue::Number(NumberType::F32, [a, b, c, d, ..]) => {
                 Some(f32::from_le_bytes([a, b, c, d]))
             }
-            MetadataValue::Number(Kind::F64, bytes) => Some(f64::from_le_bytes(bytes) as f32),
+            MetadataValue::Number(NumberType::F64, bytes) => Some(f64::from_le_bytes(bytes) as f32),
             _ => Some(value.integer()? as f32),
         }
     }
@@ -221,13 +221,14 @@ macro_rules! numbers {
     ($($type:ty: $kind:ident),*) => {$(
         impl From<$type> for MetadataValue {
             fn from(number: $type) -> Self {
-                Self::number(Kind::$kind, &number.to_le_bytes())
+                Self::number(NumberType::$kind, &number.to_le_bytes())
             }
         }
 
         impl From<&[$type]> for MetadataValue {
             fn from(numbers: &[$type]) -> Self {
-                Self::Numbers(Kind::$kind, numbers.iter().flat_map(|n| n.to_le_bytes()).collect())
+                let bytes = numbers.iter().flat_map(|n| n.to_le_bytes());
+                Self::Numbers(NumberType::$kind, bytes.collect())
             }
         }
     )*};
@@ -237,7 +238,7 @@ numbers!(u8: U8, u16: U16, u32: U32, i32: I32, u64: U64, f32: F32);
 
 impl From<bool> for MetadataValue {
     fn from(flag: bool) -> Self {
-        Self::number(Kind::Bool, &[flag.into()])
+        Self::number(NumberType::Bool, &[flag.into()])
     }
 }
 

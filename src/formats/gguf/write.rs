@@ -4,7 +4,7 @@ use std::path::Path;
 
 use kiln_base::{Error, Result, files};
 
-use super::value::{ARRAY_ID, TEXT_ID};
+use super::value::{ARRAY_ID, STRING_ID};
 use super::{DEFAULT_ALIGNMENT, MAGIC, Metadata, MetadataValue};
 use crate::quant::Format;
 
@@ -23,7 +23,7 @@ impl TensorInfo {
 }
 
 /// Takes a tensor's bytes, in as many pieces as suit the caller.
-pub type Sink<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
+pub type TensorSink<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
 
 /// Checks that `path` is writable, and is new or a GGUF. Call it before any long work. None of a
 /// checkpoint's files is a GGUF, so none can be overwritten, by whatever path it is named.
@@ -44,13 +44,13 @@ pub fn write(
     path: &Path,
     metadata: &Metadata,
     tensors: &[TensorInfo],
-    mut fill: impl FnMut(usize, &mut Sink) -> Result<()>,
+    mut fill: impl FnMut(usize, &mut TensorSink) -> Result<()>,
 ) -> Result<()> {
     let alignment = metadata.get("general.alignment")?;
     let alignment = alignment.unwrap_or(DEFAULT_ALIGNMENT);
     let padding = |len: usize| vec![0; len.next_multiple_of(alignment) - len];
 
-    let mut header = Output(MAGIC.to_vec());
+    let mut header = HeaderWriter(MAGIC.to_vec());
     header.u32(3);
     header.size(tensors.len());
     header.0.extend(metadata.encode());
@@ -84,7 +84,7 @@ pub fn write(
 impl Metadata {
     /// Serialises the number of keys and then the key-value pairs, as a GGUF stores them.
     pub fn encode(&self) -> Vec<u8> {
-        let mut out = Output(Vec::new());
+        let mut out = HeaderWriter(Vec::new());
         out.size(self.iter().len());
         for (key, value) in self.iter() {
             out.text(key.as_bytes());
@@ -94,9 +94,9 @@ impl Metadata {
     }
 }
 
-struct Output(Vec<u8>);
+struct HeaderWriter(Vec<u8>);
 
-impl Output {
+impl HeaderWriter {
     fn u32(&mut self, number: u32) {
         self.0.extend(number.to_le_bytes());
     }
@@ -113,7 +113,7 @@ impl Output {
     fn value(&mut self, value: &MetadataValue) {
         let id = match value {
             MetadataValue::Number(kind, _) | MetadataValue::Numbers(kind, _) => *kind as u32,
-            MetadataValue::Text(_) | MetadataValue::Texts(_) => TEXT_ID,
+            MetadataValue::Text(_) | MetadataValue::Texts(_) => STRING_ID,
         };
         if let Some(len) = value.array_len() {
             self.u32(ARRAY_ID);

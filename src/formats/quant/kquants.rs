@@ -8,10 +8,10 @@ impl BlockFormat for Q2K {
     const SCHEME: Scheme = Scheme::with_min(2, 256).grouped(16, GroupScale::Nibbles);
     const BYTES: usize = 84;
 
-    fn unpack(block: &[u8], span: &mut SuperBlock) {
-        span.groups[0].copy_from_slice(&block[..16]);
-        low_bits(&block[16..80], 32, 2, &mut span.codes);
-        (span.scale, span.min) = (f16_at(block, 80), f16_at(block, 82));
+    fn unpack(block: &[u8], super_block: &mut SuperBlock) {
+        super_block.groups[0].copy_from_slice(&block[..16]);
+        low_bits(&block[16..80], 32, 2, &mut super_block.codes);
+        (super_block.scale, super_block.min) = (f16_at(block, 80), f16_at(block, 82));
     }
 }
 
@@ -21,14 +21,14 @@ impl BlockFormat for Q3K {
     const SCHEME: Scheme = Scheme::symmetric(3, 256).grouped(16, GroupScale::Int);
     const BYTES: usize = 110;
 
-    fn unpack(block: &[u8], span: &mut SuperBlock) {
-        low_bits(&block[32..96], 32, 2, &mut span.codes);
-        high_bits(&block[..32], 32, 1, 2, &mut span.codes);
-        let scales = &mut span.groups[0];
+    fn unpack(block: &[u8], super_block: &mut SuperBlock) {
+        low_bits(&block[32..96], 32, 2, &mut super_block.codes);
+        high_bits(&block[..32], 32, 1, 2, &mut super_block.codes);
+        let scales = &mut super_block.groups[0];
         low_bits(&block[96..104], 8, 4, scales);
         high_bits(&block[104..108], 4, 2, 4, scales);
         *scales = scales.map(|scale| scale.wrapping_sub(32));
-        span.scale = f16_at(block, 108);
+        super_block.scale = f16_at(block, 108);
     }
 }
 
@@ -38,9 +38,9 @@ impl BlockFormat for Q4K {
     const SCHEME: Scheme = Scheme::with_min(4, 256).grouped(32, GroupScale::IntAndMin);
     const BYTES: usize = 144;
 
-    fn unpack(block: &[u8], span: &mut SuperBlock) {
-        scales_and_mins(block, span);
-        low_bits(&block[16..144], 32, 4, &mut span.codes);
+    fn unpack(block: &[u8], super_block: &mut SuperBlock) {
+        scales_and_mins(block, super_block);
+        low_bits(&block[16..144], 32, 4, &mut super_block.codes);
     }
 }
 
@@ -50,10 +50,10 @@ impl BlockFormat for Q5K {
     const SCHEME: Scheme = Scheme::with_min(5, 256).grouped(32, GroupScale::IntAndMin);
     const BYTES: usize = 176;
 
-    fn unpack(block: &[u8], span: &mut SuperBlock) {
-        scales_and_mins(block, span);
-        low_bits(&block[48..176], 32, 4, &mut span.codes);
-        high_bits(&block[16..48], 32, 1, 4, &mut span.codes);
+    fn unpack(block: &[u8], super_block: &mut SuperBlock) {
+        scales_and_mins(block, super_block);
+        low_bits(&block[48..176], 32, 4, &mut super_block.codes);
+        high_bits(&block[16..48], 32, 1, 4, &mut super_block.codes);
     }
 }
 
@@ -63,21 +63,21 @@ impl BlockFormat for Q6K {
     const SCHEME: Scheme = Scheme::symmetric(6, 256).grouped(16, GroupScale::Int);
     const BYTES: usize = 210;
 
-    fn unpack(block: &[u8], span: &mut SuperBlock) {
-        low_bits(&block[..128], 64, 4, &mut span.codes);
-        high_bits(&block[128..192], 32, 2, 4, &mut span.codes);
-        span.groups[0].copy_from_slice(&block[192..208]);
-        span.scale = f16_at(block, 208);
+    fn unpack(block: &[u8], super_block: &mut SuperBlock) {
+        low_bits(&block[..128], 64, 4, &mut super_block.codes);
+        high_bits(&block[128..192], 32, 2, 4, &mut super_block.codes);
+        super_block.groups[0].copy_from_slice(&block[192..208]);
+        super_block.scale = f16_at(block, 208);
     }
 }
 
 /// Unpacks the header of Q4_K and Q5_K. Groups 0 to 3 have a byte for each 6-bit number; groups 4
 /// to 7 have a nibble, and borrow their top two bits from those bytes.
 #[inline(always)]
-fn scales_and_mins(block: &[u8], span: &mut SuperBlock) {
-    (span.scale, span.min) = (f16_at(block, 0), f16_at(block, 2));
+fn scales_and_mins(block: &[u8], super_block: &mut SuperBlock) {
+    (super_block.scale, super_block.min) = (f16_at(block, 0), f16_at(block, 2));
     let (bytes, nibbles) = (&block[4..12], &block[12..16]);
-    for (half, numbers) in span.groups.iter_mut().enumerate() {
+    for (half, numbers) in super_block.groups.iter_mut().enumerate() {
         for (g, byte) in bytes[4 * half..][..4].iter().enumerate() {
             numbers[g] = byte & 63;
             numbers[g + 4] = (byte >> 6) << 4 | (nibbles[g] >> (4 * half)) & 15;

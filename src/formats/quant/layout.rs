@@ -6,18 +6,20 @@
 //!
 //! ```text
 //! float strip = one [float] a column, padded with zeros to a multiple of FLOAT_STEP columns
-//! coded strip = one span for every `scheme.span` columns
-//! span        = [f16] scale, [f16] min (those that the scheme has), then a block every 32 columns
+//! coded strip = one super-block for every `scheme.span` columns
+//! super-block = [f16] scale, [f16] min (those that the scheme has), then a block every 32 columns
 //! block       = a [u8] for each byte of each group, then `bits` times [u32]
 //! ```
 //!
 //! The 32 codes of a block are eight *quads*: words of four neighbouring codes, one to a byte. The
 //! codes' bits are split into planes, widest and lowest first: 5 bits are planes of 4 and 1, 6 are
-//! 4 and 2, 3 are 2 and 1. A plane of width `w` is `w` words that each hold `8 / w` quads, the first
-//! in the lowest bits of each byte. So a quad is `(word >> w * n) & mask`, with no shuffle.
+//! 4 and 2, 3 are 2 and 1. A plane of width `w` is `w` words that each hold `8 / w` quads, the
+//! first in the lowest bits of each byte. So a quad is `(word >> w * n) & mask`, with no shuffle.
+//!
 //! A scheme with a codebook has blocks of its own: see `codebook`.
 
-use super::{BLOCK, BlockFormat, Encoding, Format, Row, Scheme, SpanScale, SuperBlock};
+use super::row::Lane;
+use super::{BLOCK, BlockFormat, Encoding, Format, Row, Scheme, SuperBlock, SuperBlockScale};
 
 /// Float strips have a multiple of this many columns.
 pub const FLOAT_STEP: usize = 8;
@@ -72,9 +74,9 @@ impl Scheme {
     /// The bytes of a super-block's f16 numbers, for one row.
     pub const fn header_bytes(&self) -> usize {
         match self.span_scale {
-            SpanScale::None => 0,
-            SpanScale::Scale => 2,
-            SpanScale::ScaleAndMin => 4,
+            SuperBlockScale::None => 0,
+            SuperBlockScale::Scale => 2,
+            SuperBlockScale::ScaleAndMin => 4,
         }
     }
 
@@ -102,6 +104,16 @@ impl Scheme {
 }
 
 impl Layout {
+    /// Returns one row of the strips in `bytes`.
+    pub fn row<'a>(&self, bytes: &'a [u8], cols: usize, row: usize) -> Row<'a> {
+        let (lanes, size) = (self.lanes, self.strip_bytes(cols));
+        Row::Lane(Lane {
+            strip: &bytes[row / lanes * size..][..size],
+            lane: row % lanes,
+            lanes,
+        })
+    }
+
     pub fn strip_bytes(&self, cols: usize) -> usize {
         self.lanes
             * match self.encoding {
@@ -176,15 +188,20 @@ pub(super) fn pack_blocks<F: BlockFormat>(row: &[u8], lane: usize, lanes: usize,
     let (low, high) = scheme.planes();
     let groups = BLOCK / scheme.group;
     let mut out = LaneWriter::new(strip, lane, lanes);
-    let mut span = SuperBlock::EMPTY;
+    let mut super_block = SuperBlock::EMPTY;
     for bytes in row.chunks_exact(F::BYTES) {
-        F::unpack(bytes, &mut span);
-        for number in &[span.scale, span.min][..scheme.header_bytes() / 2] {
+        F::unpack(bytes, &mut super_block);
+        for number in &[super_block.scale, super_block.min][..scheme.header_bytes() / 2] {
             out.put(number.to_le_bytes());
         }
-        for (block, codes) in span.codes[..scheme.span].as_chunks().0.iter().enumerate() {
+        for (block, codes) in super_block.codes[..scheme.span]
+            .as_chunks()
+            .0
+            .iter()
+            .enumerate()
+        {
             if let Some(codebook) = &scheme.codebook {
-                let (extras, signs, indices) = codebook.pack(&span, block, scheme.group);
+                let (extras, signs, indices) = codebook.pack(&super_block, block, scheme.group);
                 extras.to_le_bytes()[..scheme.group_bytes()]
                     .iter()
                     .for_each(|&byte| out.put([byte]));
@@ -196,7 +213,7 @@ pub(super) fn pack_blocks<F: BlockFormat>(row: &[u8], lane: usize, lanes: usize,
                 continue;
             }
             for group in block * groups..(block + 1) * groups {
-                for bytes in &span.groups[..scheme.group_scale.bytes()] {
+                for bytes in &super_block.groups[..scheme.group_scale.bytes()] {
                     out.put([bytes[group]]);
                 }
             }

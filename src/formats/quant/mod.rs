@@ -6,11 +6,13 @@
 
 mod codebook;
 mod encode;
+mod iquants;
 mod kquants;
 mod layout;
 mod row;
 mod scheme;
 mod simple;
+mod super_block;
 mod tables;
 mod ternary;
 #[cfg(test)]
@@ -23,7 +25,8 @@ pub use codebook::{Codebook, SIGN_BITS, Signs};
 pub use encode::Encoder;
 pub use layout::{FLOAT_STEP, Layout, Striping};
 pub use row::Row;
-pub use scheme::{BLOCK, GroupScale, Known, Scheme, SpanScale, Specialize, SuperBlock};
+pub use scheme::{GroupScale, Known, Scheme, Specialize, SuperBlockScale};
+pub use super_block::{BLOCK, SuperBlock};
 
 macro_rules! formats {
     ($($id:literal $name:literal $format:ty,)*) => {
@@ -55,13 +58,13 @@ formats! {
     14 "q6_k" kquants::Q6K,
     20 "iq4_nl" tables::Iq4Nl,
     23 "iq4_xs" tables::Iq4Xs,
-    19 "iq1_s" codebook::Iq1S,
-    29 "iq1_m" codebook::Iq1M,
-    16 "iq2_xxs" codebook::Iq2Xxs,
-    17 "iq2_xs" codebook::Iq2Xs,
-    22 "iq2_s" codebook::Iq2S,
-    18 "iq3_xxs" codebook::Iq3Xxs,
-    21 "iq3_s" codebook::Iq3S,
+    19 "iq1_s" iquants::Iq1S,
+    29 "iq1_m" iquants::Iq1M,
+    16 "iq2_xxs" iquants::Iq2Xxs,
+    17 "iq2_xs" iquants::Iq2Xs,
+    22 "iq2_s" iquants::Iq2S,
+    18 "iq3_xxs" iquants::Iq3Xxs,
+    21 "iq3_s" iquants::Iq3S,
     34 "tq1_0" ternary::Tq1_0,
     35 "tq2_0" ternary::Tq2_0,
     39 "mxfp4" tables::Mxfp4,
@@ -115,8 +118,8 @@ impl Float {
 trait BlockFormat {
     const SCHEME: Scheme;
     const BYTES: usize;
-    /// Fills the fields of `span` that `SCHEME` uses, from `BYTES` bytes.
-    fn unpack(block: &[u8], span: &mut SuperBlock);
+    /// Fills the fields of `super_block` that `SCHEME` uses, from `BYTES` bytes.
+    fn unpack(block: &[u8], super_block: &mut SuperBlock);
 }
 
 struct SchemeOf<F>(std::marker::PhantomData<F>);
@@ -202,11 +205,11 @@ fn widen_halves(bytes: &[u8], out: &mut [f32]) {
 }
 
 fn decode_blocks<F: BlockFormat>(bytes: &[u8], out: &mut [f32]) {
-    let mut span = SuperBlock::EMPTY;
-    let spans = out.chunks_exact_mut(F::SCHEME.span);
-    for (block, out) in bytes.chunks_exact(F::BYTES).zip(spans) {
-        F::unpack(block, &mut span);
-        F::SCHEME.decode(&span, out);
+    let mut super_block = SuperBlock::EMPTY;
+    let super_blocks = out.chunks_exact_mut(F::SCHEME.span);
+    for (block, out) in bytes.chunks_exact(F::BYTES).zip(super_blocks) {
+        F::unpack(block, &mut super_block);
+        F::SCHEME.decode(&super_block, out);
     }
 }
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use half::f16;
 
-use super::{BLOCK, Encoding, Format, Layout, Scheme, SuperBlock};
+use super::{BLOCK, Encoding, Format, Scheme, SuperBlock};
 
 #[derive(Clone, Copy)]
 pub enum Row<'a> {
@@ -23,18 +23,6 @@ pub struct Lane<'a> {
 impl<'a> From<&'a [u8]> for Row<'a> {
     fn from(blocks: &'a [u8]) -> Self {
         Self::Blocks(blocks)
-    }
-}
-
-impl Layout {
-    /// Returns one row of the strips in `bytes`.
-    pub fn row<'a>(&self, bytes: &'a [u8], cols: usize, row: usize) -> Row<'a> {
-        let (lanes, size) = (self.lanes, self.strip_bytes(cols));
-        Row::Lane(Lane {
-            strip: &bytes[row / lanes * size..][..size],
-            lane: row % lanes,
-            lanes,
-        })
     }
 }
 
@@ -64,7 +52,7 @@ impl<'a> Row<'a> {
             }
             (Self::Lane(mut lane), Encoding::Coded(scheme)) => {
                 for out in out.chunks_exact_mut(scheme.span) {
-                    scheme.decode(&lane.span(&scheme), out);
+                    scheme.decode(&lane.super_block(&scheme), out);
                 }
             }
         }
@@ -106,9 +94,9 @@ impl<'a> Lane<'a> {
         }
     }
 
-    fn span(&mut self, scheme: &Scheme) -> SuperBlock {
-        let (mut span, groups) = (SuperBlock::EMPTY, BLOCK / scheme.group);
-        let numbers = [&mut span.scale, &mut span.min];
+    fn super_block(&mut self, scheme: &Scheme) -> SuperBlock {
+        let (mut super_block, groups) = (SuperBlock::EMPTY, BLOCK / scheme.group);
+        let numbers = [&mut super_block.scale, &mut super_block.min];
         for number in numbers.into_iter().take(scheme.header_bytes() / 2) {
             *number = f16::from_le_bytes(self.get());
         }
@@ -119,21 +107,24 @@ impl<'a> Lane<'a> {
                 words[1 - codebook.sign_words()..=codebook.index_words()]
                     .fill_with(|| u32::from_le_bytes(self.get()));
                 let packed = (u32::from_le_bytes(extras), words[0], [words[1], words[2]]);
-                codebook.unpack(packed, &mut span, block, scheme.group);
+                codebook.unpack(packed, &mut super_block, block, scheme.group);
                 continue;
             }
             for group in block * groups..(block + 1) * groups {
-                for bytes in &mut span.groups[..scheme.group_scale.bytes()] {
+                for bytes in &mut super_block.groups[..scheme.group_scale.bytes()] {
                     bytes[group] = self.item(1)[0];
                 }
             }
-            let (codes, (low, high)) = (&mut span.codes[block * BLOCK..][..BLOCK], scheme.planes());
+            let (codes, (low, high)) = (
+                &mut super_block.codes[block * BLOCK..][..BLOCK],
+                scheme.planes(),
+            );
             self.plane(codes, low, 0);
             if high > 0 {
                 self.plane(codes, high, low);
             }
         }
-        span
+        super_block
     }
 
     /// Reads `width` bits of each code, from bit `shift` up.
@@ -146,37 +137,5 @@ impl<'a> Lane<'a> {
                 *quad = (u32::from_le_bytes(*quad) | field).to_le_bytes();
             }
         }
-    }
-}
-
-#[test]
-fn a_row_is_the_same_in_its_blocks_and_in_strips_of_any_width() {
-    let mut rng = fastrand::Rng::with_seed(1);
-    for format in Format::all() {
-        let cols = 3 * format.block_len;
-        let mut bytes = vec![0; format.bytes(5 * cols)];
-        rng.fill(&mut bytes);
-        let blocks = || bytes.chunks(format.bytes(cols)).map(Row::from);
-        let encoding = format.encoding;
-        let [narrow, wide] = [8, 32].map(|lanes| Layout { encoding, lanes });
-        let packed = |layout: Layout, rows: &mut dyn Iterator<Item = Row>| {
-            let mut strip = vec![0; layout.strip_bytes(cols)];
-            layout.pack_strip(format, rows, &mut strip);
-            strip
-        };
-        let strip = packed(narrow, &mut blocks());
-        let lanes = || (0..5).map(|row| narrow.row(&strip, cols, row));
-        assert!(packed(wide, &mut lanes()) == packed(wide, &mut blocks()));
-
-        let decoded = |row: Row| {
-            let mut numbers = vec![0.0; cols];
-            row.decode(format, &mut numbers);
-            format!("{numbers:?}")
-        };
-        assert!(
-            lanes().map(decoded).eq(blocks().map(decoded)),
-            "{}",
-            format.name
-        );
     }
 }

@@ -1,11 +1,6 @@
 //! The form that every quantised format shares: small codes under one or two levels of scales.
 
-use half::f16;
-
-use super::Codebook;
-
-/// The number of weights that a kernel takes from a row at a time.
-pub const BLOCK: usize = 32;
+use super::{BLOCK, Codebook, SuperBlock};
 
 /// `weight = scale * group_scale * (level - zero) - min * group_min`, where the level is the code
 /// or its entry in `table`. A factor that the scheme lacks is 1, and a missing `min` is 0.
@@ -19,7 +14,7 @@ pub struct Scheme {
     /// The length of a super-block, whose weights share `scale` and `min`: a multiple of [`BLOCK`],
     /// up to 256.
     pub span: usize,
-    pub span_scale: SpanScale,
+    pub span_scale: SuperBlockScale,
     /// The number of weights that share `group_scale` and `group_min`: a block or half of one.
     pub group: usize,
     pub group_scale: GroupScale,
@@ -40,7 +35,7 @@ pub trait Specialize {
 
 /// Which f16 factors a super-block has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum SpanScale {
+pub enum SuperBlockScale {
     None,
     Scale,
     ScaleAndMin,
@@ -88,31 +83,6 @@ impl GroupScale {
     }
 }
 
-/// One block of a file, unpacked to one code in each byte, in the order of the weights.
-#[derive(Clone, Debug, PartialEq)]
-pub struct SuperBlock {
-    pub scale: f16,
-    pub min: f16,
-    /// The first and the second byte of each group.
-    pub groups: [[u8; 16]; 2],
-    pub codes: [u8; 256],
-    /// A scheme with a codebook fills these two in place of `codes`: the index of each point, and a
-    /// sign bit for each weight.
-    pub indices: [u16; 64],
-    pub signs: [u8; 32],
-}
-
-impl SuperBlock {
-    pub const EMPTY: Self = Self {
-        scale: f16::ONE,
-        min: f16::ZERO,
-        groups: [[0; 16]; 2],
-        codes: [0; 256],
-        indices: [0; 64],
-        signs: [0; 32],
-    };
-}
-
 impl Scheme {
     /// A scheme whose codes are centred on zero, under one f16 scale.
     pub(super) const fn symmetric(bits: usize, span: usize) -> Self {
@@ -121,7 +91,7 @@ impl Scheme {
             table: None,
             zero: 1 << (bits - 1),
             span,
-            span_scale: SpanScale::Scale,
+            span_scale: SuperBlockScale::Scale,
             group: BLOCK,
             group_scale: GroupScale::None,
             codebook: None,
@@ -132,7 +102,7 @@ impl Scheme {
     pub const fn with_min(bits: usize, span: usize) -> Self {
         Self {
             zero: 0,
-            span_scale: SpanScale::ScaleAndMin,
+            span_scale: SuperBlockScale::ScaleAndMin,
             ..Self::symmetric(bits, span)
         }
     }
@@ -146,7 +116,7 @@ impl Scheme {
     }
 
     /// Maps the codes through a table of `values`. Adding `zero` must make each value 0 or more.
-    pub(super) const fn through(self, values: &[i8], zero: u8) -> Self {
+    pub(super) const fn with_table(self, values: &[i8], zero: u8) -> Self {
         let mut table = [zero; 16];
         let mut code = 0;
         while code < values.len() {
@@ -161,21 +131,26 @@ impl Scheme {
     }
 
     pub const fn has_min(&self) -> bool {
-        matches!(self.span_scale, SpanScale::ScaleAndMin)
+        matches!(self.span_scale, SuperBlockScale::ScaleAndMin)
     }
 
     #[inline(always)]
-    pub(super) fn decode(&self, span: &SuperBlock, out: &mut [f32]) {
+    pub(super) fn decode(&self, super_block: &SuperBlock, out: &mut [f32]) {
         let groups = out.chunks_exact_mut(self.group);
-        for (g, (out, codes)) in groups.zip(span.codes.chunks(self.group)).enumerate() {
-            let (first, second) = (span.groups[0][g], span.groups[1][g]);
+        for (g, (out, codes)) in groups.zip(super_block.codes.chunks(self.group)).enumerate() {
+            let (first, second) = (super_block.groups[0][g], super_block.groups[1][g]);
             let (scale, min) = match &self.codebook {
                 Some(codebook) => (codebook.scale(first), 0.0),
                 None => self.group_scale.decode(first, second),
             };
-            let (scale, min) = (span.scale.to_f32() * scale, span.min.to_f32() * min);
+            let (scale, min) = (
+                super_block.scale.to_f32() * scale,
+                super_block.min.to_f32() * min,
+            );
             for (weight, (out, &code)) in (g * self.group..).zip(out.iter_mut().zip(codes)) {
-                let code = self.codebook.map_or(code, |book| book.code(span, weight));
+                let code = self
+                    .codebook
+                    .map_or(code, |book| book.code(super_block, weight));
                 let level = self.table.map_or(code, |table| table[usize::from(code)]);
                 let scaled = scale * f32::from(i16::from(level) - i16::from(self.zero));
                 *out = if self.has_min() { scaled - min } else { scaled };

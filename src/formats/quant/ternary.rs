@@ -13,9 +13,9 @@ impl BlockFormat for Tq2_0 {
     const SCHEME: Scheme = TERNARY;
     const BYTES: usize = 66;
 
-    fn unpack(block: &[u8], span: &mut SuperBlock) {
-        low_bits(&block[..64], 32, 2, &mut span.codes);
-        span.scale = f16_at(block, 64);
+    fn unpack(block: &[u8], super_block: &mut SuperBlock) {
+        low_bits(&block[..64], 32, 2, &mut super_block.codes);
+        super_block.scale = f16_at(block, 64);
     }
 }
 
@@ -25,11 +25,11 @@ impl BlockFormat for Tq1_0 {
     const SCHEME: Scheme = TERNARY;
     const BYTES: usize = 54;
 
-    fn unpack(block: &[u8], span: &mut SuperBlock) {
-        digits(&block[..32], &mut span.codes[..160]);
-        digits(&block[32..48], &mut span.codes[160..240]);
-        digits(&block[48..52], &mut span.codes[240..]);
-        span.scale = f16_at(block, 52);
+    fn unpack(block: &[u8], super_block: &mut SuperBlock) {
+        digits(&block[..32], &mut super_block.codes[..160]);
+        digits(&block[32..48], &mut super_block.codes[160..240]);
+        digits(&block[48..52], &mut super_block.codes[240..]);
+        super_block.scale = f16_at(block, 52);
     }
 }
 

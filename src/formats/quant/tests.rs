@@ -61,9 +61,9 @@ impl LaneReader<'_> {
             .fold(0, |item, &byte| item << 8 | u32::from(byte))
     }
 
-    fn span(&mut self, scheme: &Scheme) -> SuperBlock {
-        let mut span = SuperBlock::EMPTY;
-        for number in [&mut span.scale, &mut span.min]
+    fn super_block(&mut self, scheme: &Scheme) -> SuperBlock {
+        let mut super_block = SuperBlock::EMPTY;
+        for number in [&mut super_block.scale, &mut super_block.min]
             .into_iter()
             .take(scheme.header_bytes() / 2)
         {
@@ -71,17 +71,17 @@ impl LaneReader<'_> {
         }
         for block in 0..scheme.span / BLOCK {
             match &scheme.codebook {
-                Some(codebook) => self.points(scheme, codebook, block, &mut span),
-                None => self.planes(scheme, block, &mut span),
+                Some(codebook) => self.points(scheme, codebook, block, &mut super_block),
+                None => self.planes(scheme, block, &mut super_block),
             }
         }
-        span
+        super_block
     }
 
-    fn planes(&mut self, scheme: &Scheme, block: usize, span: &mut SuperBlock) {
+    fn planes(&mut self, scheme: &Scheme, block: usize, super_block: &mut SuperBlock) {
         for group in block * BLOCK / scheme.group..(block + 1) * BLOCK / scheme.group {
             (0..scheme.group_scale.bytes())
-                .for_each(|i| span.groups[i][group] = self.item(1) as u8);
+                .for_each(|i| super_block.groups[i][group] = self.item(1) as u8);
         }
         let (low, high) = scheme.planes();
         for (width, shift) in [(low, 0), (high, low)] {
@@ -89,7 +89,7 @@ impl LaneReader<'_> {
             for (col, bit) in (0..BLOCK).flat_map(|col| (0..width).map(move |bit| (col, bit))) {
                 let at = col / 4 * width;
                 let set = (words[at / 8] >> (8 * (col % 4) + at % 8 + bit)) & 1;
-                span.codes[block * BLOCK + col] |= (set as u8) << (shift + bit);
+                super_block.codes[block * BLOCK + col] |= (set as u8) << (shift + bit);
             }
         }
     }
@@ -99,7 +99,7 @@ impl LaneReader<'_> {
         scheme: &Scheme,
         codebook: &Codebook,
         block: usize,
-        span: &mut SuperBlock,
+        super_block: &mut SuperBlock,
     ) {
         let mut extras: u32 = (0..scheme.group_bytes())
             .map(|i| self.item(1) << (8 * i))
@@ -120,7 +120,7 @@ impl LaneReader<'_> {
         for half in 0..codebook.index_words() {
             for (octet, low) in self.item(4).to_le_bytes().into_iter().enumerate() {
                 let index = u16::from_le_bytes([low, extra(codebook.high_bits())]);
-                span.indices[(4 * block + octet) * codebook.index_words() + half] = index;
+                super_block.indices[(4 * block + octet) * codebook.index_words() + half] = index;
             }
         }
         let shared = if let Signs::Shared(bits) = codebook.signs {
@@ -132,14 +132,14 @@ impl LaneReader<'_> {
             let sign =
                 |w: usize| ((signs >> (8 * (w % 4) + 4 * (w / 4) + 3 - octet)) as u8 & 1) << w;
             let seven: u8 = (0..7).map(sign).sum();
-            span.signs[4 * block + octet] = match codebook.signs {
+            super_block.signs[4 * block + octet] = match codebook.signs {
                 Signs::Each => seven | sign(7),
                 Signs::Even => seven | (seven.count_ones() as u8 % 2) << 7,
                 Signs::Shared(bits) => 0xff * ((shared >> ((3 - octet) % bits)) & 1),
             };
         }
         for group in block * BLOCK / scheme.group..(block + 1) * BLOCK / scheme.group {
-            span.groups[0][group] = extra(codebook.scale_bits);
+            super_block.groups[0][group] = extra(codebook.scale_bits);
         }
     }
 }
@@ -168,7 +168,7 @@ fn repacking_random_bytes_loses_nothing() {
             format.decode(row, &mut expected);
             for out in actual.chunks_mut(format.block_len) {
                 match format.encoding {
-                    Encoding::Coded(scheme) => scheme.decode(&reader.span(&scheme), out),
+                    Encoding::Coded(scheme) => scheme.decode(&reader.super_block(&scheme), out),
                     Encoding::Float(float) => {
                         format.decode(
                             &reader.item(float.bytes()).to_le_bytes()[..float.bytes()],
@@ -180,5 +180,37 @@ fn repacking_random_bytes_loses_nothing() {
             let is_same = |(a, b): (&f32, &f32)| a == b || (a.is_nan() && b.is_nan());
             assert!(actual.iter().zip(&expected).all(is_same), "{}", format.name);
         }
+    }
+}
+
+#[test]
+fn a_row_is_the_same_in_its_blocks_and_in_strips_of_any_width() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for format in Format::all() {
+        let cols = 3 * format.block_len;
+        let mut bytes = vec![0; format.bytes(5 * cols)];
+        rng.fill(&mut bytes);
+        let blocks = || bytes.chunks(format.bytes(cols)).map(Row::from);
+        let encoding = format.encoding;
+        let [narrow, wide] = [8, 32].map(|lanes| Layout { encoding, lanes });
+        let packed = |layout: Layout, rows: &mut dyn Iterator<Item = Row>| {
+            let mut strip = vec![0; layout.strip_bytes(cols)];
+            layout.pack_strip(format, rows, &mut strip);
+            strip
+        };
+        let strip = packed(narrow, &mut blocks());
+        let lanes = || (0..5).map(|row| narrow.row(&strip, cols, row));
+        assert!(packed(wide, &mut lanes()) == packed(wide, &mut blocks()));
+
+        let decoded = |row: Row| {
+            let mut numbers = vec![0.0; cols];
+            row.decode(format, &mut numbers);
+            format!("{numbers:?}")
+        };
+        assert!(
+            lanes().map(decoded).eq(blocks().map(decoded)),
+            "{}",
+            format.name
+        );
     }
 }

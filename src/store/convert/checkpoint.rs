@@ -10,7 +10,7 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::Deserialize;
 
 use super::config::Config;
-use super::text_file;
+use super::{lfs, text_file};
 
 pub const CONFIG: &str = "config.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
@@ -43,12 +43,12 @@ const UNQUANTISED: &str = "use a GGUF of the model, or the original F32, F16 or 
 
 /// How a checkpoint's tensors are spread over files.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Weights {
+pub enum WeightFiles {
     Single,
     Sharded,
 }
 
-impl Weights {
+impl WeightFiles {
     /// Finds the weights among the file names of `place`, which is a folder or a repository. The
     /// error says what is there instead.
     pub fn among(names: &[&str], place: &str) -> Result<Self> {
@@ -57,7 +57,7 @@ impl Weights {
             names.any(|name| endings.iter().any(|ending| name.ends_with(ending)))
         };
         let mut kinds = [Self::Single, Self::Sharded].into_iter();
-        let fault = match kinds.find(|kind| names.contains(&kind.head())) {
+        let fault = match kinds.find(|kind| names.contains(&kind.entry_file())) {
             Some(kind) if names.contains(&CONFIG) => return Ok(kind),
             Some(_) => "lacks config.json; add it from the model's repository",
             None if any(&["adapter_config.json"]) => {
@@ -85,7 +85,7 @@ impl Weights {
     }
 
     /// The file that holds the tensors, or lists the files that do.
-    pub fn head(self) -> &'static str {
+    pub fn entry_file(self) -> &'static str {
         match self {
             Self::Single => "model.safetensors",
             Self::Sharded => "model.safetensors.index.json",
@@ -100,9 +100,9 @@ impl Weights {
         }
 
         if self == Self::Single {
-            return Ok([self.head().into()].into());
+            return Ok([self.entry_file().into()].into());
         }
-        let path = folder.join(self.head());
+        let path = folder.join(self.entry_file());
         let Index { weight_map } = text_file::read_json(&path)?;
         let checked = weight_map.into_values().map(|name| {
             if files::is_plain_name(&name) {
@@ -118,8 +118,8 @@ impl Weights {
 
 /// The names of the files that a conversion of `folder` may read.
 pub fn inputs(folder: &Path) -> Result<Vec<String>> {
-    let weights = Weights::in_folder(folder)?;
-    let index = (weights == Weights::Sharded).then(|| weights.head());
+    let weights = WeightFiles::in_folder(folder)?;
+    let index = (weights == WeightFiles::Sharded).then(|| weights.entry_file());
     let others = DESCRIPTION_FILES.into_iter().chain(index);
     let others = others.filter(|name| folder.join(name).exists());
     Ok(others
@@ -141,18 +141,8 @@ pub fn refuse_quantised(config: &Config) -> Result<()> {
     Ok(())
 }
 
-/// Refuses a Git LFS pointer, which a clone made without Git LFS has in place of each large file.
-pub fn refuse_lfs_pointer(bytes: &[u8], path: &Path) -> Result<()> {
-    if bytes.starts_with(b"version https://git-lfs") {
-        let path = path.display();
-        let fault = format!("{path} is a Git LFS pointer, not the file; run `git lfs pull`");
-        return Err(Error::Input(fault));
-    }
-    Ok(())
-}
-
 /// A float tensor of the checkpoint.
-pub struct Source<'a> {
+pub struct SourceTensor<'a> {
     pub name: String,
     /// The dimensions, outermost first as in PyTorch.
     pub shape: Vec<usize>,
@@ -161,17 +151,19 @@ pub struct Source<'a> {
 }
 
 /// The safetensors files, mapped and checked.
-pub struct Shards(Vec<Shard>);
+pub struct SafetensorsFiles(Vec<SafetensorsFile>);
 
-struct Shard {
+struct SafetensorsFile {
     map: Mmap,
     header: safetensors::tensor::Metadata,
 }
 
-impl Shards {
+impl SafetensorsFiles {
     pub fn open(folder: &Path) -> Result<Self> {
-        let names = Weights::in_folder(folder)?.files(folder)?;
-        let shards = names.iter().map(|name| Shard::open(&folder.join(name)));
+        let names = WeightFiles::in_folder(folder)?.files(folder)?;
+        let shards = names
+            .iter()
+            .map(|name| SafetensorsFile::open(&folder.join(name)));
         shards.collect::<Result<_>>().map(Self)
     }
 
@@ -179,14 +171,16 @@ impl Shards {
     /// gives none.
     pub fn tensors(
         &self,
-        respell: impl Fn(&str) -> Option<String>,
-    ) -> Result<BTreeMap<String, Source<'_>>> {
+        canonical_name: impl Fn(&str) -> Option<String>,
+    ) -> Result<BTreeMap<String, SourceTensor<'_>>> {
         let mut tensors = BTreeMap::new();
-        for Shard { map, header } in &self.0 {
+        for SafetensorsFile { map, header } in &self.0 {
             let data = &map[map.len() - header.data_len()..];
             for (name, info) in header.tensors() {
-                let Some(key) = respell(&name) else { continue };
-                let source = Source {
+                let Some(key) = canonical_name(&name) else {
+                    continue;
+                };
+                let source = SourceTensor {
                     name: name.clone(),
                     shape: info.shape.clone(),
                     format: format_of(info.dtype, &name)?,
@@ -202,10 +196,10 @@ impl Shards {
     }
 }
 
-impl Shard {
+impl SafetensorsFile {
     fn open(path: &Path) -> Result<Self> {
         let map = files::map(path)?;
-        refuse_lfs_pointer(&map, path)?;
+        lfs::refuse_pointer(&map, path)?;
         // This checks that the tensors tile the data exactly, up to the end of the file.
         let (_, header) = SafeTensors::read_metadata(&map).map_err(|fault| {
             let fault = match fault {

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use super::checkpoint::Source;
+use super::checkpoint::SourceTensor;
 
 /// This is several times as many experts as any model has.
 const MAX_EXPERTS: usize = 4096;
@@ -17,7 +17,7 @@ const STACKS: [(&str, &[&str]); 2] = [
 
 /// Replaces each stacked tensor by one matrix for each expert. A stack of an unexpected shape is
 /// left alone, so its experts are later reported as missing.
-pub fn unstack(tensors: &mut BTreeMap<String, Source<'_>>) {
+pub fn unstack(tensors: &mut BTreeMap<String, SourceTensor<'_>>) {
     let mut views = Vec::new();
     tensors.retain(|name, stack| {
         let Some((layer, stacked)) = name.split_once(".experts.") else {
@@ -38,7 +38,7 @@ pub fn unstack(tensors: &mut BTreeMap<String, Source<'_>>) {
         });
         let rows = rows / matrices.len();
         let pieces = stack.bytes.chunks_exact(stack.format.bytes(rows * columns));
-        views.extend(names.zip(pieces.map(|bytes| Source {
+        views.extend(names.zip(pieces.map(|bytes| SourceTensor {
             name: stack.name.clone(),
             shape: vec![rows, columns],
             format: stack.format,

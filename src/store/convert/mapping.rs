@@ -7,18 +7,18 @@ use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::TensorInfo;
 use kiln_formats::quant::F32;
 
-use super::checkpoint::{Shards, Source};
+use super::checkpoint::{SafetensorsFiles, SourceTensor};
 use super::config::Config;
 use super::experts;
-use super::families::{Dim, Family, Storage, Tensor};
-use super::transcode::{Change, Job};
+use super::families::{DimSpec, Family, Storage, TensorSpec};
+use super::transcode::{TranscodeJob, Transform};
 
 /// This is far above any real tensor, and low enough that the sizes of a model add up without
 /// overflow.
 const MAX_WEIGHTS: u64 = 1 << 40;
 
 /// A module that `config.json` implies. The names lack `.weight` and `.bias`.
-pub struct Module {
+pub struct ExpectedModule {
     from: String,
     to: String,
     /// The dimensions, outermost first.
@@ -28,10 +28,10 @@ pub struct Module {
 }
 
 /// Lists the modules that `config` implies, with the layers in the order of a forward pass.
-pub fn modules(family: &Family, config: &Config) -> Result<Vec<Module>> {
+pub fn modules(family: &Family, config: &Config) -> Result<Vec<ExpectedModule>> {
     let mut modules = Vec::new();
     for tensor in family.tensors() {
-        modules.push(Module::new(tensor, "", "", config)?);
+        modules.push(ExpectedModule::new(tensor, "", "", config)?);
     }
     for layer in 0..config.layers()? {
         let (from, to) = (
@@ -39,15 +39,15 @@ pub fn modules(family: &Family, config: &Config) -> Result<Vec<Module>> {
             format!("blk.{layer}."),
         );
         for tensor in family.layer_tensors() {
-            modules.push(Module::new(tensor, &from, &to, config)?);
+            modules.push(ExpectedModule::new(tensor, &from, &to, config)?);
         }
     }
     Ok(modules)
 }
 
-impl Module {
-    fn new(tensor: &Tensor, from: &str, to: &str, config: &Config) -> Result<Self> {
-        let size = |dim: &Dim| dim.iter().map(|key| config.count(key)).product();
+impl ExpectedModule {
+    fn new(tensor: &TensorSpec, from: &str, to: &str, config: &Config) -> Result<Self> {
+        let size = |dim: &DimSpec| dim.iter().map(|key| config.count(key)).product();
         let shape: Vec<usize> = tensor.shape.iter().map(size).collect::<Result<_>>()?;
         let from = format!("{from}{}", tensor.from);
         let weights = (shape.iter()).fold(1u64, |all, &len| all.saturating_mul(len as u64));
@@ -84,26 +84,26 @@ pub fn info(name: String, shape: &[usize]) -> TensorInfo {
 pub fn jobs<'a>(
     family: &Family,
     config: &Config,
-    shards: &'a Shards,
-) -> Result<Vec<(TensorInfo, Job<'a>)>> {
-    let mut unclaimed = Unclaimed(shards.tensors(|name| family.respell(name))?);
+    shards: &'a SafetensorsFiles,
+) -> Result<Vec<(TensorInfo, TranscodeJob<'a>)>> {
+    let mut unclaimed = Unclaimed(shards.tensors(|name| family.canonical_name(name))?);
     experts::unstack(&mut unclaimed.0);
     let mut jobs = Vec::new();
     for module in modules(family, config)? {
-        let change = match module.storage {
-            Storage::Same | Storage::PerExpert => Change::None,
-            Storage::SplitHeads => Change::Interleave(config.count("head_dim")?),
-            Storage::Transposed => Change::Transpose,
-            Storage::LessOne => Change::AddOne,
+        let transform = match module.storage {
+            Storage::Same | Storage::PerExpert => Transform::None,
+            Storage::SplitHeads => Transform::Interleave(config.count("head_dim")?),
+            Storage::Transposed => Transform::Transpose,
+            Storage::MinusOne => Transform::AddOne,
         };
         if let Some(sources) = unclaimed.weight(&module)? {
-            jobs.push((module.weight(), Job { sources, change }));
+            jobs.push((module.weight(), TranscodeJob { sources, transform }));
         }
         let (from, shape) = (format!("{}.bias", module.from), &module.shape[..1]);
         if unclaimed.0.contains_key(&from) {
             let sources = vec![unclaimed.take(&from, shape)?];
             let info = info(format!("{}.bias", module.to), shape);
-            jobs.push((info, Job { sources, change }));
+            jobs.push((info, TranscodeJob { sources, transform }));
         }
     }
     match unclaimed.0.values().next() {
@@ -117,10 +117,10 @@ pub fn jobs<'a>(
     }
 }
 
-struct Unclaimed<'a>(BTreeMap<String, Source<'a>>);
+struct Unclaimed<'a>(BTreeMap<String, SourceTensor<'a>>);
 
 impl<'a> Unclaimed<'a> {
-    fn weight(&mut self, module: &Module) -> Result<Option<Vec<Source<'a>>>> {
+    fn weight(&mut self, module: &ExpectedModule) -> Result<Option<Vec<SourceTensor<'a>>>> {
         let name = format!("{}.weight", module.from);
         if module.optional && !self.0.contains_key(&name) {
             return Ok(None);
@@ -134,7 +134,7 @@ impl<'a> Unclaimed<'a> {
         }))
     }
 
-    fn take(&mut self, name: &str, shape: &[usize]) -> Result<Source<'a>> {
+    fn take(&mut self, name: &str, shape: &[usize]) -> Result<SourceTensor<'a>> {
         let fault = match self.0.remove(name) {
             Some(source) if source.shape == shape => return Ok(source),
             Some(source) => format!(

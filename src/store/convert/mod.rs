@@ -9,6 +9,7 @@ mod experts;
 mod families;
 #[cfg(test)]
 pub mod fixture;
+mod lfs;
 mod mapping;
 mod pooling;
 mod rope;
@@ -25,15 +26,15 @@ use kiln_base::{Result, files};
 use kiln_formats::gguf::{self, Metadata, TensorInfo};
 
 use crate::quantize::Recipe;
-use checkpoint::Shards;
+use checkpoint::SafetensorsFiles;
 use config::Config;
 use families::{Family, Positions};
-use rope::Rope;
-use transcode::Job;
+use rope::RopeConfig;
+use transcode::TranscodeJob;
 
 pub use checkpoint::inputs;
 #[cfg(feature = "hub")]
-pub use checkpoint::{CONFIG, DESCRIPTION_FILES, Weights};
+pub use checkpoint::{CONFIG, DESCRIPTION_FILES, WeightFiles};
 
 /// Whether `folder` has all that a conversion reads, and an architecture that Kiln converts.
 pub fn is_convertible(folder: &Path) -> bool {
@@ -49,7 +50,7 @@ pub struct Converter<'a> {
     folder: &'a Path,
     family: &'static Family,
     config: Config,
-    rope: Option<Rope>,
+    rope: Option<RopeConfig>,
     /// The keys that come from `config.json`.
     architecture: Metadata,
 }
@@ -66,7 +67,7 @@ impl<'a> Converter<'a> {
         }
         let rope = match family.positions {
             Positions::Learned => None,
-            Positions::Rotary(scalings) => Some(Rope::read(&config, scalings)?),
+            Positions::Rotary(scalings) => Some(RopeConfig::read(&config, scalings)?),
         };
         let mut architecture = Metadata::default();
         architecture.set("general.architecture", family.architecture);
@@ -90,7 +91,7 @@ impl<'a> Converter<'a> {
         const TOKEN_BYTES: u64 = 36;
         let modules = mapping::modules(self.family, &self.config)?;
         let required = modules.iter().filter(|module| !module.optional);
-        let mut tensors: Vec<_> = required.map(mapping::Module::weight).collect();
+        let mut tensors: Vec<_> = required.map(mapping::ExpectedModule::weight).collect();
         recipe.apply(&mut self.architecture.clone(), &mut tensors);
         Ok(bytes_of(&tensors) + TOKEN_BYTES * self.config.count("vocab_size")? as u64)
     }
@@ -118,11 +119,11 @@ impl<'a> Converter<'a> {
         output: &Path,
         progress: &dyn Progress,
     ) -> Result<()> {
-        let shards = Shards::open(self.folder)?;
+        let shards = SafetensorsFiles::open(self.folder)?;
         let mut jobs = mapping::jobs(self.family, &self.config, &shards)?;
         for (name, divisors) in self.rope.iter().flat_map(|rope| &rope.divisors) {
             let info = mapping::info((*name).into(), &[divisors.len()]);
-            jobs.push((info, Job::of_floats(name, divisors)));
+            jobs.push((info, TranscodeJob::of_floats(name, divisors)));
         }
         let (mut tensors, jobs): (Vec<_>, Vec<_>) = jobs.into_iter().unzip();
         let notices = recipe.apply(&mut metadata, &mut tensors);
@@ -130,7 +131,7 @@ impl<'a> Converter<'a> {
         files::require_space(files::folder_of(output), bytes)?;
         notices.iter().for_each(|notice| progress.notice(notice));
 
-        let total = jobs.iter().map(Job::source_bytes).sum();
+        let total = jobs.iter().map(TranscodeJob::source_bytes).sum();
         progress.during(&format!("converting to {}", recipe.name()), total, || {
             gguf::write(output, &metadata, &tensors, |index, sink| {
                 jobs[index].run(&tensors[index], sink, progress)

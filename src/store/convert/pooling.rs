@@ -10,7 +10,7 @@ use super::checkpoint::{MODULES, POOLING};
 use super::text_file;
 
 #[derive(Deserialize)]
-struct Module {
+struct ModuleJson {
     #[serde(rename = "type")]
     class: String,
 }
@@ -18,7 +18,7 @@ struct Module {
 /// Returns GGUF's `pooling_type`, or `None` if the checkpoint has no pooling module.
 pub fn read(folder: &Path) -> Result<Option<u32>> {
     if folder.join(MODULES).exists() {
-        for Module { class } in text_file::read_json::<Vec<_>>(&folder.join(MODULES))? {
+        for ModuleJson { class } in text_file::read_json::<Vec<_>>(&folder.join(MODULES))? {
             let name = class.rsplit('.').next().unwrap_or_default();
             if !matches!(name, "Transformer" | "Pooling" | "Normalize") {
                 return Err(unsupported("module", name));

@@ -7,7 +7,7 @@ use kiln_formats::gguf::{Metadata, MetadataValue};
 
 use super::config::Config;
 
-pub struct Rope {
+pub struct RopeConfig {
     /// GGUF's keys under `rope`.
     keys: Vec<(&'static str, MetadataValue)>,
     /// The scalings that GGUF stores as tensors. Each has a name, and a divisor for the frequency
@@ -25,7 +25,7 @@ struct Llama3 {
     high: f64,
 }
 
-impl Rope {
+impl RopeConfig {
     /// `scalings` are the kinds that the architecture can have.
     pub fn read(config: &Config, scalings: &[&str]) -> Result<Self> {
         let (old, new) = (config.section("rope_scaling")?, parameters(config)?);

@@ -8,15 +8,15 @@ use serde_json::json;
 use super::fixture::Checkpoint;
 use super::*;
 
-/// `bend` changes the checkpoint before it is saved, and `damage` its folder afterwards.
+/// `modify` changes the checkpoint before it is saved, and `damage` its folder afterwards.
 fn attempt(
     recipe: &str,
-    bend: impl FnOnce(&mut Checkpoint),
+    modify: impl FnOnce(&mut Checkpoint),
     damage: impl FnOnce(&Path),
 ) -> Result<Gguf> {
     let folder = tempfile::tempdir().unwrap();
     let mut checkpoint = Checkpoint::tiny();
-    bend(&mut checkpoint);
+    modify(&mut checkpoint);
     checkpoint.save(folder.path());
     damage(folder.path());
     let output = folder.path().join("out.gguf");
@@ -31,12 +31,12 @@ fn attempt(
     outcome.and_then(|()| Gguf::open(&output))
 }
 
-fn converted(bend: impl FnOnce(&mut Checkpoint)) -> Gguf {
-    attempt("F32", bend, |_| {}).unwrap()
+fn converted(modify: impl FnOnce(&mut Checkpoint)) -> Gguf {
+    attempt("F32", modify, |_| {}).unwrap()
 }
 
 #[track_caller]
-fn assert_names(outcome: Result<Gguf>, cause: &str) {
+fn assert_error_contains(outcome: Result<Gguf>, cause: &str) {
     let message = outcome.err().expect("an error").to_string();
     assert!(
         message.contains(cause) && !message.contains('\n'),
@@ -111,7 +111,7 @@ fn vectors_stay_f32_and_rows_that_are_not_whole_blocks_become_f16() {
 fn only_a_tied_model_may_lack_its_output_matrix() {
     assert!(converted(|_| {}).tensor("output.weight").is_none());
     let untie = |c: &mut Checkpoint| c.json["config"]["tie_word_embeddings"] = json!(false);
-    assert_names(attempt("F16", untie, |_| {}), "`lm_head.weight` is missing");
+    assert_error_contains(attempt("F16", untie, |_| {}), "`lm_head.weight` is missing");
     let untied = converted(|c| {
         untie(c);
         c.add("lm_head.weight", &[8, 32]);
@@ -205,7 +205,8 @@ fn llama_3s_pipeline_is_recognised_by_its_structure() {
         ]});
         tokenizer["post_processor"] = json!({"type": "Sequence", "processors": [
             {"type": "ByteLevel"},
-            {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {}}]},
+            {"type": "TemplateProcessing",
+             "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {}}]},
         ]});
     });
     assert_eq!(key::<&str>(&gguf, "tokenizer.ggml.pre"), "llama-bpe");
@@ -319,7 +320,7 @@ fn a_setting_that_cannot_be_converted_is_named() {
         ),
     ];
     for (file, key, value, cause) in cases {
-        assert_names(
+        assert_error_contains(
             attempt("Q8_0", |c| c.json[file][key] = value, |_| {}),
             cause,
         );
@@ -328,15 +329,15 @@ fn a_setting_that_cannot_be_converted_is_named() {
 
 #[test]
 fn weights_that_cannot_be_converted_are_named() {
-    let refused = |bend: &dyn Fn(&mut Checkpoint)| attempt("F16", bend, |_| {});
+    let refused = |modify: &dyn Fn(&mut Checkpoint)| attempt("F16", modify, |_| {});
     let with = |weight: f32| {
         refused(&|c| c.tensors.get_mut("model.embed_tokens.weight").unwrap().1[77] = weight)
     };
-    assert_names(with(f32::NAN), "`model.embed_tokens.weight` has NaN");
-    assert_names(with(f32::INFINITY), "infinite");
-    assert_names(with(1e5), "too large for F16");
-    assert_names(refused(&|c| c.dtype = Dtype::I32), "already quantised");
-    assert_names(
+    assert_error_contains(with(f32::NAN), "`model.embed_tokens.weight` has NaN");
+    assert_error_contains(with(f32::INFINITY), "infinite");
+    assert_error_contains(with(1e5), "too large for F16");
+    assert_error_contains(refused(&|c| c.dtype = Dtype::I32), "already quantised");
+    assert_error_contains(
         refused(&|c| c.add("vision.weight", &[2])),
         "`vision.weight` has no place",
     );
@@ -370,7 +371,7 @@ fn a_damaged_file_is_named() {
     ];
     for (name, bytes, cause) in cases {
         let damage = |folder: &Path| fs::write(folder.join(name), bytes).unwrap();
-        assert_names(attempt("Q8_0", |_| {}, damage), cause);
+        assert_error_contains(attempt("Q8_0", |_| {}, damage), cause);
     }
 }
 
@@ -409,10 +410,10 @@ fn a_variant_that_would_run_wrongly_is_refused() {
         ("llama", "num_hidden_layers", json!(1 << 24)),
     ];
     for (name, key, value) in cases {
-        assert_names(attempt_family(name, edit("config.json", key, value)), key);
+        assert_error_contains(attempt_family(name, edit("config.json", key, value)), key);
     }
     let experts = edit("config.json", "num_experts", json!(4));
-    assert_names(attempt_family("qwen3moe", experts), "implies [4, 32]");
+    assert_error_contains(attempt_family("qwen3moe", experts), "implies [4, 32]");
 }
 
 #[test]
@@ -452,8 +453,8 @@ fn pooling_is_kept_or_refused_by_name() {
     let gguf = with("1_Pooling/config.json", r#"{"pooling_mode": "cls"}"#).unwrap();
     assert_eq!(key::<u32>(&gguf, "bert.pooling_type"), 2);
     let max = r#"{"pooling_mode_max_tokens": true}"#;
-    assert_names(with("1_Pooling/config.json", max), "`max_tokens`");
-    assert_names(with("modules.json", r#"[{"type": "a.Dense"}]"#), "`Dense`");
+    assert_error_contains(with("1_Pooling/config.json", max), "`max_tokens`");
+    assert_error_contains(with("modules.json", r#"[{"type": "a.Dense"}]"#), "`Dense`");
 }
 
 #[test]
@@ -461,7 +462,7 @@ fn a_damaged_sentencepiece_model_is_named() {
     let whole = fs::read("../../tests/data/checkpoints/mistral/tokenizer.model").unwrap();
     for bytes in [&whole[..5], &[0xff; 32], b"\x0a\xff\xff\xff\xff\x7f", b""] {
         let damage = |folder: &Path| fs::write(folder.join("tokenizer.model"), bytes).unwrap();
-        assert_names(
+        assert_error_contains(
             attempt_family("mistral", damage),
             "not a SentencePiece model",
         );
@@ -476,12 +477,12 @@ fn an_index_cannot_name_a_file_outside_its_folder() {
         r"..\model",
         "C:model",
     ] {
-        let bend = |c: &mut Checkpoint| {
+        let modify = |c: &mut Checkpoint| {
             c.shards = 2;
             c.json["model.safetensors.index"]["weight_map"]["stray"] = json!(name);
         };
-        assert_names(
-            attempt("Q8_0", bend, |_| {}),
+        assert_error_contains(
+            attempt("Q8_0", modify, |_| {}),
             "not a file of its own folder",
         );
     }

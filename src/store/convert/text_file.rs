@@ -5,7 +5,7 @@ use std::path::Path;
 use kiln_base::{Error, Result, encoding, files};
 use serde::de::DeserializeOwned;
 
-use super::checkpoint;
+use super::lfs;
 
 /// This is several times the largest `tokenizer.json` in use.
 const MAX_BYTES: usize = 128 << 20;
@@ -16,7 +16,7 @@ pub fn read(path: &Path) -> Result<String> {
     if bytes.len() > MAX_BYTES {
         return Err(corrupt("is over the limit of 128 MiB"));
     }
-    checkpoint::refuse_lfs_pointer(&bytes, path)?;
+    lfs::refuse_pointer(&bytes, path)?;
     let text = encoding::decode(&bytes).ok_or_else(|| corrupt("is neither UTF-8 nor UTF-16"))?;
     Ok(text.into_owned())
 }

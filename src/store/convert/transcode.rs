@@ -6,24 +6,24 @@ use std::thread;
 
 use kiln_base::progress::Progress;
 use kiln_base::{Error, Result, parallel, quoted};
-use kiln_formats::gguf::{Sink, TensorInfo};
+use kiln_formats::gguf::{TensorInfo, TensorSink};
 use kiln_formats::quant::{Encoder, F32};
 
-use super::checkpoint::Source;
+use super::checkpoint::SourceTensor;
 
 /// The weights that a thread takes at a time, rounded up to whole rows.
-const PIECE: usize = 1 << 19;
+const CHUNK_WEIGHTS: usize = 1 << 19;
 
 /// How to make one tensor of the GGUF.
-pub struct Job<'a> {
+pub struct TranscodeJob<'a> {
     /// The tensors to write one after another. An MoE tensor has one for each expert, and any other
     /// has just one.
-    pub sources: Vec<Source<'a>>,
-    pub change: Change,
+    pub sources: Vec<SourceTensor<'a>>,
+    pub transform: Transform,
 }
 
 #[derive(Clone, Copy)]
-pub enum Change {
+pub enum Transform {
     None,
     /// Interleaves the two halves of each head, which has this many rows.
     Interleave(usize),
@@ -31,10 +31,10 @@ pub enum Change {
     AddOne,
 }
 
-impl<'a> Job<'a> {
+impl<'a> TranscodeJob<'a> {
     /// Makes the job for a vector that is computed from the checkpoint's settings.
     pub fn of_floats(name: &str, floats: &'a [[u8; 4]]) -> Self {
-        let source = Source {
+        let source = SourceTensor {
             name: name.into(),
             shape: vec![floats.len()],
             format: &F32,
@@ -42,7 +42,7 @@ impl<'a> Job<'a> {
         };
         Self {
             sources: vec![source],
-            change: Change::None,
+            transform: Transform::None,
         }
     }
 
@@ -51,7 +51,12 @@ impl<'a> Job<'a> {
         sizes.sum()
     }
 
-    pub fn run(&self, target: &TensorInfo, sink: &mut Sink, progress: &dyn Progress) -> Result<()> {
+    pub fn run(
+        &self,
+        target: &TensorInfo,
+        sink: &mut TensorSink,
+        progress: &dyn Progress,
+    ) -> Result<()> {
         let encoder = Encoder::of(target.format).expect("a recipe names only what can be encoded");
         // A vector counts as a column, so that a bias is reordered just as its matrix is.
         let row_len = match target.dims[..] {
@@ -59,9 +64,9 @@ impl<'a> Job<'a> {
             _ => 1,
         };
         self.sources.iter().try_for_each(|source| {
-            let rows = Rows {
+            let rows = RowTranscoder {
                 source,
-                change: self.change,
+                transform: self.transform,
                 encoder,
                 count: source.shape.iter().product::<usize>() / row_len,
                 len: row_len,
@@ -72,31 +77,31 @@ impl<'a> Job<'a> {
 }
 
 /// Reads a source tensor as the rows that are to be written, and encodes them.
-struct Rows<'a> {
-    source: &'a Source<'a>,
-    change: Change,
+struct RowTranscoder<'a> {
+    source: &'a SourceTensor<'a>,
+    transform: Transform,
     encoder: &'static Encoder,
     count: usize,
     len: usize,
 }
 
-impl Rows<'_> {
-    fn write(&self, sink: &mut Sink, progress: &dyn Progress) -> Result<()> {
-        let rows = PIECE.div_ceil(self.len);
-        let pieces = (0..self.count)
+impl RowTranscoder<'_> {
+    fn write(&self, sink: &mut TensorSink, progress: &dyn Progress) -> Result<()> {
+        let rows = CHUNK_WEIGHTS.div_ceil(self.len);
+        let chunks = (0..self.count)
             .step_by(rows)
             .map(|first| first..self.count.min(first + rows));
         let threads = thread::available_parallelism()
             .map_or(1, NonZero::get)
-            .min(pieces.len());
+            .min(chunks.len());
         parallel::map(
             threads,
-            pieces.clone(),
-            |piece| self.encode(piece),
+            chunks.clone(),
+            |chunk| self.encode(chunk),
             |encoded| {
-                for (piece, bytes) in pieces.zip(encoded) {
+                for (chunk, bytes) in chunks.zip(encoded) {
                     sink(&bytes?)?;
-                    progress.advance(self.source.format.bytes(piece.len() * self.len) as u64);
+                    progress.advance(self.source.format.bytes(chunk.len() * self.len) as u64);
                 }
                 Ok(())
             },
@@ -118,26 +123,26 @@ impl Rows<'_> {
     }
 
     fn read(&self, row: usize, weights: &mut [f32]) {
-        let Source { format, bytes, .. } = *self.source;
+        let SourceTensor { format, bytes, .. } = *self.source;
         let decode = |first: usize, out: &mut [f32]| {
             format.decode(
                 &bytes[format.bytes(first)..][..format.bytes(out.len())],
                 out,
             );
         };
-        match self.change {
-            Change::None => decode(row * self.len, weights),
-            Change::Interleave(head) => {
+        match self.transform {
+            Transform::None => decode(row * self.len, weights),
+            Transform::Interleave(head) => {
                 let within = row % head;
                 let from = row - within + within / 2 + within % 2 * (head / 2);
                 decode(from * self.len, weights);
             }
-            Change::Transpose => {
+            Transform::Transpose => {
                 for (column, weight) in weights.chunks_mut(1).enumerate() {
                     decode(column * self.count + row, weight);
                 }
             }
-            Change::AddOne => {
+            Transform::AddOne => {
                 decode(row * self.len, weights);
                 weights.iter_mut().for_each(|weight| *weight += 1.0);
             }

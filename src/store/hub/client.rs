@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, io};
 
+use kiln_base::progress::Progress;
 use kiln_base::{Error, Result};
 use ureq::http::uri::Authority;
 use ureq::http::{HeaderValue, Response, Uri, header};
@@ -11,7 +12,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 use url::{Position, Url};
 
-use super::retry::Failure;
+use super::retry::{self, RequestFailure};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
@@ -21,7 +22,8 @@ const MAX_REDIRECTS: usize = 10;
 pub struct Hub {
     agent: Agent,
     endpoint: Url,
-    /// The endpoint's `user:password@host:port`, as the user wrote it. [`Url`] percent-encodes a password, and ureq would send it without decoding it.
+    /// The endpoint's `user:password@host:port`, as the user wrote it. [`Url`] percent-encodes a
+    /// password, and ureq would send it without decoding it.
     authority: Authority,
     authorization: Option<HeaderValue>,
     /// The wait before the first retry.
@@ -104,7 +106,7 @@ impl Hub {
         repo: &str,
         url: &Url,
         offset: u64,
-    ) -> Result<Response<Body>, Failure> {
+    ) -> Result<Response<Body>, RequestFailure> {
         let mut next = Some(url.clone());
         for _ in 0..=MAX_REDIRECTS {
             let Some(url) = next else { break };
@@ -133,20 +135,28 @@ impl Hub {
             let location = text(&response, "location");
             next = location.and_then(|location| url.join(location).ok().filter(is_http));
         }
-        Err(Failure::fatal(format!(
+        Err(RequestFailure::fatal(format!(
             "the hub's redirects for {repo} lead nowhere; check HF_ENDPOINT"
         )))
     }
 
-    fn refusal(&self, repo: &str, response: &Response<Body>) -> Failure {
+    pub(super) fn retry<T>(
+        &self,
+        progress: &dyn Progress,
+        attempt: impl FnMut() -> Result<T, RequestFailure>,
+    ) -> Result<T> {
+        retry::with_backoff(self.pause, progress, attempt)
+    }
+
+    fn refusal(&self, repo: &str, response: &Response<Body>) -> RequestFailure {
         let status = response.status();
         let token = match self.authorization {
             Some(_) => "check that HF_TOKEN is valid and has access",
             None => "set HF_TOKEN to a token that has access",
         };
-        Failure::fatal(match (status.as_u16(), text(response, "x-error-code")) {
+        RequestFailure::fatal(match (status.as_u16(), text(response, "x-error-code")) {
             (408 | 429 | 500.., _) => {
-                return Failure::Transient(format!("the hub answered {status} for {repo}"));
+                return RequestFailure::Transient(format!("the hub answered {status} for {repo}"));
             }
             (_, Some("GatedRepo")) => {
                 format!("{repo} is gated; accept its terms on its hub page, and {token}")
@@ -174,19 +184,20 @@ fn is_http(url: &Url) -> bool {
     matches!(url.scheme(), "http" | "https")
 }
 
-/// Describes a failed connection. The message names only the host, because the rest of a URL may hold a password or a signature.
-fn unreachable(url: &Url, error: ureq::Error) -> Failure {
+/// Describes a failed connection. The message names only the host, because the rest of a URL may
+/// hold a password or a signature.
+fn unreachable(url: &Url, error: ureq::Error) -> RequestFailure {
     let host = url.host_str().unwrap_or_default();
     let is_tls = |error: &io::Error| error.get_ref().is_some_and(|e| e.is::<rustls::Error>());
     let cause = match error {
         ureq::Error::Io(error) if is_tls(&error) => error.to_string(),
         ureq::Error::Rustls(error) => error.to_string(),
         ureq::Error::Io(error) => {
-            return Failure::Transient(format!("cannot reach {host}: {error}"));
+            return RequestFailure::Transient(format!("cannot reach {host}: {error}"));
         }
-        error => return Failure::Transient(format!("cannot reach {host}: {error}")),
+        error => return RequestFailure::Transient(format!("cannot reach {host}: {error}")),
     };
-    Failure::fatal(format!(
+    RequestFailure::fatal(format!(
         "cannot connect securely to {host}: {cause}; \
          install the certificate of its authority, or name it in SSL_CERT_FILE"
     ))

@@ -10,7 +10,7 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::client::text;
 use super::listing::Hash;
-use super::retry::Failure;
+use super::retry::RequestFailure;
 use super::{RemoteFile, Repository};
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -30,7 +30,7 @@ impl Repository<'_> {
         if whole.exists() {
             fs::rename(&whole, &path).map_err(Error::io("rename", &whole))?;
         }
-        let mut partial = Partial::open(path, file, progress)?;
+        let mut partial = PartialDownload::open(path, file, progress)?;
         let mut inherited = partial.len > 0;
         loop {
             self.hub.retry(progress, || self.fetch_rest(&mut partial))?;
@@ -44,7 +44,7 @@ impl Repository<'_> {
         }
     }
 
-    fn fetch_rest(&self, partial: &mut Partial) -> Result<(), Failure> {
+    fn fetch_rest(&self, partial: &mut PartialDownload) -> Result<(), RequestFailure> {
         let (file, start) = (partial.remote, partial.len);
         if start == file.size {
             return Ok(());
@@ -64,8 +64,8 @@ impl Repository<'_> {
         let broken = |error: io::Error, len: u64| {
             let cause = format!("the download of {} broke off: {error}", quoted(&file.path));
             match len > start {
-                true => Failure::Interrupted(cause),
-                false => Failure::Transient(cause),
+                true => RequestFailure::Interrupted(cause),
+                false => RequestFailure::Transient(cause),
             }
         };
         let mut body = response.into_body().into_reader();
@@ -100,7 +100,7 @@ fn first_byte(content_range: &str) -> Option<u64> {
 }
 
 /// The part of a file that has been downloaded, and its running hash.
-struct Partial<'a> {
+struct PartialDownload<'a> {
     remote: &'a RemoteFile,
     path: PathBuf,
     file: File,
@@ -111,7 +111,7 @@ struct Partial<'a> {
     reported: u64,
 }
 
-impl<'a> Partial<'a> {
+impl<'a> PartialDownload<'a> {
     fn open(path: PathBuf, remote: &'a RemoteFile, progress: &'a dyn Progress) -> Result<Self> {
         let mut options = File::options();
         // Only a hash could show that an earlier run's bytes belong to this file.

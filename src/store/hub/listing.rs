@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use url::Url;
 
 use super::Hub;
-use super::retry::Failure;
+use super::retry::RequestFailure;
 
 const MAX_LISTING_BYTES: u64 = 32 << 20;
 
@@ -19,7 +19,7 @@ pub struct Repository<'a> {
     pub name: &'a str,
     /// Every file comes from this commit, even if the repository changes meanwhile.
     pub revision: String,
-    listed: Vec<Listed>,
+    listed: Vec<RepoFile>,
 }
 
 /// A file whose path is safe and whose size is known.
@@ -37,14 +37,14 @@ pub(super) enum Hash {
 }
 
 #[derive(Deserialize)]
-struct Info {
+struct RepoInfo {
     sha: Option<String>,
-    siblings: Vec<Listed>,
+    siblings: Vec<RepoFile>,
 }
 
 /// One file of a listing. The hub's two listings give the same facts under different names.
 #[derive(Deserialize)]
-struct Listed {
+struct RepoFile {
     #[serde(alias = "rfilename")]
     path: String,
     size: Option<u64>,
@@ -66,7 +66,7 @@ impl Hub {
         progress: &dyn Progress,
     ) -> Result<Repository<'a>> {
         let url = self.url(&format!("api/models/{name}"), Some("blobs=true"));
-        let info: Info = self.retry(progress, || self.json(name, &url))?;
+        let info: RepoInfo = self.retry(progress, || self.json(name, &url))?;
         let revision = hex(info.sha.as_ref(), 40).unwrap_or("main".into());
         let mut listed = info.siblings;
         // Some mirrors give bare names here, and the details only in the tree. The tree is only the
@@ -74,12 +74,12 @@ impl Hub {
         if listed.iter().any(|file| file.size.is_none()) {
             let path = format!("api/models/{name}/tree/{revision}");
             let url = self.url(&path, Some("recursive=true"));
-            let tree: Vec<Listed> = self.json(name, &url).unwrap_or_default();
+            let tree: Vec<RepoFile> = self.json(name, &url).unwrap_or_default();
             let mut tree: HashMap<_, _> = tree
                 .into_iter()
                 .map(|file| (file.path.clone(), file))
                 .collect();
-            let detailed = |file: Listed| tree.remove(&file.path).unwrap_or(file);
+            let detailed = |file: RepoFile| tree.remove(&file.path).unwrap_or(file);
             listed = listed.into_iter().map(detailed).collect();
         }
         Ok(Repository {
@@ -90,12 +90,13 @@ impl Hub {
         })
     }
 
-    fn json<T: DeserializeOwned>(&self, repo: &str, url: &Url) -> Result<T, Failure> {
+    fn json<T: DeserializeOwned>(&self, repo: &str, url: &Url) -> Result<T, RequestFailure> {
         let body = self.get(repo, url, 0)?.into_body().into_with_config();
         let bytes = body.limit(MAX_LISTING_BYTES).read_to_vec();
-        let bytes = bytes.map_err(|e| Failure::Transient(format!("cannot list {repo}: {e}")))?;
+        let bytes =
+            bytes.map_err(|e| RequestFailure::Transient(format!("cannot list {repo}: {e}")))?;
         serde_json::from_slice(&bytes).map_err(|_| {
-            Failure::fatal(format!(
+            RequestFailure::fatal(format!(
                 "the answer for {repo} is not a list of files; check HF_ENDPOINT and the proxy"
             ))
         })

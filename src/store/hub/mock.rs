@@ -17,11 +17,11 @@ pub const TOKEN: &str = "hf_secret";
 
 pub struct Mock {
     pub url: String,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<MockState>>,
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct MockState {
     pub files: BTreeMap<String, Vec<u8>>,
     /// Git ids that the listing gives in place of these files' SHA-256.
     pub git_ids: BTreeMap<String, &'static str>,
@@ -77,12 +77,12 @@ impl Mock {
         mock
     }
 
-    pub fn state(&self) -> MutexGuard<'_, State> {
+    pub fn state(&self) -> MutexGuard<'_, MockState> {
         self.state.lock().unwrap()
     }
 }
 
-fn serve(mut stream: TcpStream, state: &Mutex<State>) {
+fn serve(mut stream: TcpStream, state: &Mutex<MockState>) {
     let lines = BufReader::new(&stream).lines().map_while(Result::ok);
     let head = lines
         .take_while(|line| !line.is_empty())
@@ -101,7 +101,7 @@ fn reply(status: u16, header: &str, body: &[u8]) -> Vec<u8> {
     [head.as_bytes(), body].concat()
 }
 
-impl State {
+impl MockState {
     /// The bytes to send, and whether to keep the connection open afterwards.
     fn answer(&mut self, head: &str) -> (Vec<u8>, bool) {
         let path = head.split(' ').nth(1).unwrap_or_default();

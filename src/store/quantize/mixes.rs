@@ -1,8 +1,8 @@
 //! Which tensors get more bits than the rest. The names, numbers and choices are llama.cpp's, so
 //! that a Q4_K_M is the same mix whichever program made it.
 
-use Role::*;
-use When::*;
+use Condition::*;
+use TensorRole::*;
 use kiln_formats::quant::Encoder as E;
 
 #[derive(Debug)]
@@ -13,14 +13,14 @@ pub struct Mix {
     /// The format of every matrix that no rule names.
     pub base: &'static E,
     /// The exceptions to `base`. The first rule that applies decides.
-    pub rules: &'static [Rule],
+    pub rules: &'static [MixRule],
 }
 
-pub type Rule = (Role, When, &'static E);
+pub type MixRule = (TensorRole, Condition, &'static E);
 
 /// The matrices whose errors cost the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum TensorRole {
     /// The matrix that gives the logits, which may be the token embeddings too.
     Logits,
     Key,
@@ -32,26 +32,31 @@ pub enum Role {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum When {
+pub enum Condition {
     Always,
     /// The rule applies to this many of the first layers.
     First(usize),
     /// The rule applies to the first `1 / n` of the layers.
-    FirstPart(usize),
+    FirstFraction(usize),
     /// The rule applies to the first and the last eighth of the layers, and to every third layer
     /// between them, as llama.cpp's `use_more_bits` does.
-    Spread,
+    UseMoreBits,
     /// The GQA group size is 4 or more, so the value projection is small and extra bits there are
     /// cheap.
-    SharedValues,
+    GqaAtLeast4,
     /// The model has eight experts, as Mixtral does, beside which all of attention is small.
     EightExperts,
     /// The inner condition holds, and there is an importance matrix (`true`) or there is none
     /// (`false`).
-    Calibrated(bool, &'static When),
+    Calibrated(bool, &'static Condition),
 }
 
-const fn mix(name: &'static str, file_type: u32, base: &'static E, rules: &'static [Rule]) -> Mix {
+const fn mix(
+    name: &'static str,
+    file_type: u32,
+    base: &'static E,
+    rules: &'static [MixRule],
+) -> Mix {
     Mix {
         name,
         file_type,
@@ -61,18 +66,18 @@ const fn mix(name: &'static str, file_type: u32, base: &'static E, rules: &'stat
 }
 
 /// These come before the rules of every mix that is not of floats.
-pub const COMMON_RULES: &[Rule] = &[
+pub const COMMON_RULES: &[MixRule] = &[
     (Key, EightExperts, &E::Q8_0),
     (Value, EightExperts, &E::Q8_0),
 ];
 
-const LOGITS: Rule = (Logits, Always, &E::Q6_K);
-const EXPERTS_OUT: Rule = (AttentionOut, EightExperts, &E::Q5_K);
-const IQ4: &[Rule] = &[
+const LOGITS: MixRule = (Logits, Always, &E::Q6_K);
+const EXPERTS_OUT: MixRule = (AttentionOut, EightExperts, &E::Q5_K);
+const IQ4: &[MixRule] = &[
     LOGITS,
     EXPERTS_OUT,
-    (Value, SharedValues, &E::Q5_K),
-    (Down, Calibrated(false, &FirstPart(8)), &E::Q5_K),
+    (Value, GqaAtLeast4, &E::Q5_K),
+    (Down, Calibrated(false, &FirstFraction(8)), &E::Q5_K),
 ];
 
 #[rustfmt::skip]
@@ -83,20 +88,24 @@ pub static MIXES: &[Mix] = &[
     mix("Q8_0", 7, &E::Q8_0, &[]),
     mix("Q6_K", 18, &E::Q6_K, &[]),
     mix("Q5_1", 9, &E::Q5_1, &[LOGITS]),
-    mix("Q5_0", 8, &E::Q5_0, &[LOGITS, (Down, Calibrated(true, &FirstPart(8)), &E::Q5_1)]),
-    mix("Q5_K_M", 17, &E::Q5_K, &[LOGITS, (Value, Spread, &E::Q6_K), (Down, Spread, &E::Q6_K)]),
+    mix("Q5_0", 8, &E::Q5_0, &[LOGITS, (Down, Calibrated(true, &FirstFraction(8)), &E::Q5_1)]),
+    mix("Q5_K_M", 17, &E::Q5_K, &[
+        LOGITS,
+        (Value, UseMoreBits, &E::Q6_K),
+        (Down, UseMoreBits, &E::Q6_K),
+    ]),
     mix("Q5_K_S", 16, &E::Q5_K, &[LOGITS]),
     mix("Q4_1", 3, &E::Q4_1, &[LOGITS]),
-    mix("Q4_0", 2, &E::Q4_0, &[LOGITS, (Down, Calibrated(true, &FirstPart(8)), &E::Q4_1)]),
+    mix("Q4_0", 2, &E::Q4_0, &[LOGITS, (Down, Calibrated(true, &FirstFraction(8)), &E::Q4_1)]),
     mix("Q4_K_M", 15, &E::Q4_K, &[
         LOGITS, EXPERTS_OUT,
-        (Value, Spread, &E::Q6_K),
-        (Down, Spread, &E::Q6_K),
+        (Value, UseMoreBits, &E::Q6_K),
+        (Down, UseMoreBits, &E::Q6_K),
     ]),
     mix("Q4_K_S", 14, &E::Q4_K, &[
         LOGITS, EXPERTS_OUT,
         (Value, First(4), &E::Q5_K),
-        (Down, FirstPart(8), &E::Q5_K),
+        (Down, FirstFraction(8), &E::Q5_K),
     ]),
     mix("IQ4_NL", 25, &E::IQ4_NL, IQ4),
     mix("IQ4_XS", 30, &E::IQ4_XS, IQ4),
@@ -110,19 +119,19 @@ pub static MIXES: &[Mix] = &[
         LOGITS, EXPERTS_OUT,
         (AttentionOut, Always, &E::Q4_K),
         (Value, First(2), &E::Q5_K), (Value, Always, &E::Q4_K),
-        (Down, FirstPart(16), &E::Q5_K), (Down, Always, &E::Q4_K),
+        (Down, FirstFraction(16), &E::Q5_K), (Down, Always, &E::Q4_K),
     ]),
     mix("Q3_K_S", 11, &E::Q3_K, &[LOGITS, EXPERTS_OUT]),
     mix("Q2_K", 10, &E::Q2_K, &[
         LOGITS, EXPERTS_OUT,
         (AttentionOut, Always, &E::Q3_K),
-        (Value, SharedValues, &E::Q4_K), (Value, Always, &E::Q3_K),
+        (Value, GqaAtLeast4, &E::Q4_K), (Value, Always, &E::Q3_K),
         (Down, Always, &E::Q3_K),
     ]),
     mix("Q2_K_S", 21, &E::Q2_K, &[
         LOGITS,
-        (Value, SharedValues, &E::Q4_K),
-        (Down, FirstPart(8), &E::Q4_K),
+        (Value, GqaAtLeast4, &E::Q4_K),
+        (Down, FirstFraction(8), &E::Q4_K),
     ]),
 ];
 
@@ -139,7 +148,7 @@ pub const FALLBACKS: &[(&E, &E)] = &[
 
 /// Parts of the names of matrices that are never quantised: they are small and sensitive, or are
 /// read number by number and not multiplied.
-pub const SPARED: &[&str] = &[
+pub const NEVER_QUANTIZED: &[&str] = &[
     "_norm.",
     "ffn_gate_inp.",
     "position_embd",
@@ -153,7 +162,7 @@ pub const SPARED: &[&str] = &[
     ".patch_embd",
 ];
 
-impl Role {
+impl TensorRole {
     pub fn of(name: &str, is_tied: bool) -> Option<Self> {
         let kind = name.rsplit('.').nth(1)?;
         Some(match kind {

@@ -3,9 +3,9 @@
 //! A [`Recipe`] chooses each tensor's format. The tensors are then cut into chunks, which all the
 //! cores encode while one thread writes.
 
+mod chunk;
 pub mod imatrix;
 mod mixes;
-mod piece;
 mod recipe;
 #[cfg(test)]
 mod tests;
@@ -17,8 +17,8 @@ use kiln_base::{Cause, Error, Result, files, parallel};
 use kiln_formats::gguf::{self, Gguf, Metadata, Tensor, TensorInfo};
 use kiln_formats::quant::Encoding;
 
+use chunk::QuantizeJob;
 use imatrix::Imatrix;
-use piece::Job;
 
 pub use recipe::{Adjustments, Recipe};
 
@@ -66,22 +66,22 @@ impl<'a> Quantizer<'a> {
         let bytes = self.tensors.iter().map(TensorInfo::bytes).sum::<usize>()
             + self.metadata.encode().len();
         files::require_space(files::folder_of(output), bytes as u64)?;
-        let job = |(source, target): (&'a Tensor, &TensorInfo)| Job {
+        let job = |(source, target): (&'a Tensor, &TensorInfo)| QuantizeJob {
             model: self.model,
             source,
             target: target.format,
             importance: imatrix.and_then(|imatrix| imatrix.columns(&source.name)),
         };
         let jobs: Vec<_> = (self.model.tensors().iter().zip(&self.tensors).map(job)).collect();
-        let pieces = jobs
+        let chunks = jobs
             .iter()
-            .flat_map(|job| job.pieces().map(move |piece| (job, piece)));
+            .flat_map(|job| job.chunks().map(move |chunk| (job, chunk)));
 
         let write = |encoded: &mut dyn Iterator<Item = Result<Vec<u8>>>| {
             gguf::write(output, &self.metadata, &self.tensors, |index, sink| {
-                for (piece, bytes) in jobs[index].pieces().zip(&mut *encoded) {
+                for (chunk, bytes) in jobs[index].chunks().zip(&mut *encoded) {
                     sink(&bytes?)?;
-                    progress.advance(jobs[index].source.format.bytes(piece.len()) as u64);
+                    progress.advance(jobs[index].source.format.bytes(chunk.len()) as u64);
                 }
                 Ok(())
             })
@@ -89,7 +89,7 @@ impl<'a> Quantizer<'a> {
         let task = format!("quantising to {}", self.options.recipe.name());
         let total = jobs.iter().map(|job| job.source.bytes() as u64).sum();
         progress.during(&task, total, || {
-            parallel::map(threads, pieces, |(job, piece)| job.encode(piece), write)
+            parallel::map(threads, chunks, |(job, chunk)| job.encode(chunk), write)
         })
     }
 }

@@ -7,7 +7,7 @@ use kiln_formats::gguf::{FromValue, Metadata, TensorInfo};
 use kiln_formats::quant::{Encoder, Encoding};
 use regex_automata::meta::Regex;
 
-use super::mixes::{COMMON_RULES, FALLBACKS, MIXES, Mix, Role, SPARED, When};
+use super::mixes::{COMMON_RULES, Condition, FALLBACKS, MIXES, Mix, NEVER_QUANTIZED, TensorRole};
 
 /// What `general.quantization_version` has been since ggml's block formats last changed.
 const QUANTIZATION_VERSION: u32 = 2;
@@ -57,9 +57,9 @@ impl Recipe {
         self.0.name
     }
 
-    /// Sets the file's type and the format of each matrix, to one that [`Encoder::of`] knows. Vectors
-    /// and the few matrices that are never quantised keep the format that they come with. Returns
-    /// notices for the user.
+    /// Sets the file's type and the format of each matrix, to one that [`Encoder::of`] knows.
+    /// Vectors and the few matrices that are never quantised keep the format that they come with.
+    /// Returns notices for the user.
     pub fn apply(&self, metadata: &mut Metadata, tensors: &mut [TensorInfo]) -> Vec<String> {
         self.apply_with(&Adjustments::default(), metadata, tensors)
     }
@@ -72,7 +72,7 @@ impl Recipe {
     ) -> Vec<String> {
         metadata.set("general.file_type", self.0.file_type);
         metadata.set("general.quantization_version", QUANTIZATION_VERSION);
-        let model = Model::new(metadata, tensors, adjustments.calibrated);
+        let model = ModelTraits::new(metadata, tensors, adjustments.calibrated);
         let mut fallbacks = BTreeMap::new();
         for tensor in tensors.iter_mut().filter(|tensor| is_quantisable(tensor)) {
             let mut overrides = adjustments.overrides.iter();
@@ -82,7 +82,7 @@ impl Recipe {
                 None if adjustments.pure => self.0.base,
                 None => model.choose(self.0, &tensor.name),
             };
-            let chosen = fitting(wanted, tensor.dims[0]);
+            let chosen = with_fallback(wanted, tensor.dims[0]);
             if chosen.format != wanted.format {
                 let change = (wanted.tag(), wanted.format.block_len, chosen.tag());
                 *fallbacks.entry(change).or_insert(0) += 1;
@@ -105,11 +105,11 @@ impl Recipe {
 fn is_quantisable(TensorInfo { name, dims, .. }: &TensorInfo) -> bool {
     dims.iter().skip(1).any(|&dim| dim > 1)
         && name.ends_with("weight")
-        && !SPARED.iter().any(|part| name.contains(part))
+        && !NEVER_QUANTIZED.iter().any(|part| name.contains(part))
 }
 
 /// Returns `wanted`, or its fallback if rows of this length are not a whole number of its blocks.
-fn fitting(wanted: &'static Encoder, row_len: usize) -> &'static Encoder {
+fn with_fallback(wanted: &'static Encoder, row_len: usize) -> &'static Encoder {
     let fallbacks = FALLBACKS
         .iter()
         .filter(|(of, _)| of.format == wanted.format);
@@ -119,17 +119,17 @@ fn fitting(wanted: &'static Encoder, row_len: usize) -> &'static Encoder {
 }
 
 /// The properties of a model that the rules of a mix depend on.
-struct Model {
+struct ModelTraits {
     layers: usize,
     /// The layers that have attention, in order.
-    attending: Vec<usize>,
-    queries_per_value: usize,
+    attention_layers: Vec<usize>,
+    gqa_group_size: usize,
     experts: usize,
     is_tied: bool,
     is_calibrated: bool,
 }
 
-impl Model {
+impl ModelTraits {
     /// A count that is missing or damaged is 0 here, which at worst withholds some extra bits.
     fn new(metadata: &Metadata, tensors: &[TensorInfo], is_calibrated: bool) -> Self {
         let architecture = metadata.get("general.architecture").ok().flatten();
@@ -142,14 +142,15 @@ impl Model {
         let heads = count("attention.head_count").unwrap_or(0);
         let value_heads = count("attention.head_count_kv").unwrap_or(heads);
         let names = || tensors.iter().map(|tensor| &*tensor.name);
-        let values = names()
-            .filter(|name| name.ends_with("weight") && Role::of(name, false) == Some(Role::Value));
-        let mut attending: Vec<_> = values.map(layer_of).collect();
-        attending.sort_unstable();
+        let values = names().filter(|name| {
+            name.ends_with("weight") && TensorRole::of(name, false) == Some(TensorRole::Value)
+        });
+        let mut attention_layers: Vec<_> = values.map(layer_of).collect();
+        attention_layers.sort_unstable();
         Self {
             layers: count("block_count").unwrap_or(0),
-            attending,
-            queries_per_value: heads.checked_div(value_heads).unwrap_or(0),
+            attention_layers,
+            gqa_group_size: heads.checked_div(value_heads).unwrap_or(0),
             experts: count("expert_count").unwrap_or(0),
             is_tied: names().all(|name| name != "output.weight"),
             is_calibrated,
@@ -158,15 +159,16 @@ impl Model {
 
     fn choose(&self, mix: &Mix, name: &str) -> &'static Encoder {
         let (Some(role), Encoding::Coded(_)) =
-            (Role::of(name, self.is_tied), mix.base.format.encoding)
+            (TensorRole::of(name, self.is_tied), mix.base.format.encoding)
         else {
             return mix.base;
         };
         let layer = layer_of(name);
         let (index, count) = match role {
-            Role::Value => (
-                self.attending.partition_point(|&other| other < layer),
-                self.attending.len(),
+            TensorRole::Value => (
+                self.attention_layers
+                    .partition_point(|&other| other < layer),
+                self.attention_layers.len(),
             ),
             _ => (layer, self.layers),
         };
@@ -175,27 +177,27 @@ impl Model {
         let chosen = rule.map_or(mix.base, |rule| rule.2);
         // In models of 70 billion weights, the value projection is so small a share that 5 bits
         // there cost almost nothing.
-        let is_70b = self.layers == 80 && self.queries_per_value > 1;
+        let is_70b = self.layers == 80 && self.gqa_group_size > 1;
         let is_coarse = [Encoder::Q3_K.format, Encoder::Q4_K.format].contains(&chosen.format);
-        match role == Role::Value && is_70b && is_coarse {
+        match role == TensorRole::Value && is_70b && is_coarse {
             true => &Encoder::Q5_K,
             false => chosen,
         }
     }
 
     /// Whether the condition holds for layer `index` of `count`.
-    fn holds(&self, when: &When, index: usize, count: usize) -> bool {
+    fn holds(&self, when: &Condition, index: usize, count: usize) -> bool {
         match *when {
-            When::Always => true,
-            When::First(layers) => index < layers,
-            When::FirstPart(parts) => index < count / parts,
-            When::Spread => {
+            Condition::Always => true,
+            Condition::First(layers) => index < layers,
+            Condition::FirstFraction(parts) => index < count / parts,
+            Condition::UseMoreBits => {
                 let middle = count / 8..count - count.div_ceil(8);
                 !middle.contains(&index) || (index - middle.start) % 3 == 2
             }
-            When::SharedValues => self.queries_per_value >= 4,
-            When::EightExperts => self.experts == 8,
-            When::Calibrated(is, when) => {
+            Condition::GqaAtLeast4 => self.gqa_group_size >= 4,
+            Condition::EightExperts => self.experts == 8,
+            Condition::Calibrated(is, when) => {
                 is == self.is_calibrated && self.holds(when, index, count)
             }
         }

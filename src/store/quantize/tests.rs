@@ -23,7 +23,8 @@ fn info(name: &str, dims: &[usize]) -> TensorInfo {
 
 fn save(path: &Path, metadata: &Metadata, tensors: &[(TensorInfo, &[f32])]) {
     let infos: Vec<_> = tensors.iter().map(|(info, _)| info.clone()).collect();
-    let fill = |index: usize, sink: &mut gguf::Sink| sink(bytemuck::cast_slice(tensors[index].1));
+    let fill =
+        |index: usize, sink: &mut gguf::TensorSink| sink(bytemuck::cast_slice(tensors[index].1));
     gguf::write(path, metadata, &infos, fill).unwrap();
 }
 
@@ -39,7 +40,7 @@ fn quantize(input: &Path, output: &Path, recipe: &str, imatrix: Option<&Path>) -
 }
 
 #[track_caller]
-fn assert_names<T>(outcome: Result<T>, cause: &str) {
+fn assert_error_contains<T>(outcome: Result<T>, cause: &str) {
     let error = outcome.err().expect("an error").to_string();
     assert!(error.contains(cause), "{error}");
 }
@@ -134,7 +135,7 @@ fn a_split_model_is_joined_and_none_of_its_parts_can_be_the_output() {
     assert_eq!(joined.tensors()[1].format, &F16);
     assert_eq!(joined.data(&joined.tensors()[1]), [0x00, 0x3e].repeat(64));
     assert!(joined.metadata.value("split.count").is_none());
-    assert_names(
+    assert_error_contains(
         quantize(&parts[0], &parts[1], "F16", None),
         "would replace the input",
     );
@@ -157,7 +158,7 @@ fn bad_weights_are_named_and_leave_the_old_output_alone() {
             &Metadata::default(),
             &[(info(name, &[32, 2]), &weights)],
         );
-        assert_names(quantize(&input, &output, "Q4_0", None), cause);
+        assert_error_contains(quantize(&input, &output, "Q4_0", None), cause);
     }
     assert_eq!(fs::read(&output).unwrap(), b"old");
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);
@@ -188,11 +189,11 @@ fn a_damaged_or_foreign_imatrix_is_refused() {
         fs::read(data("calibration/mixtral.dat")).unwrap(),
     );
     for len in (0..50).chain([5000]) {
-        assert_names(with(model, &whole[..len]), "not a whole importance matrix");
+        assert_error_contains(with(model, &whole[..len]), "not a whole importance matrix");
     }
-    assert_names(with(model, &[0x7f; 64]), "not a whole importance matrix");
-    assert_names(with("formats/f16.gguf", &whole), "64 columns, not 256");
+    assert_error_contains(with(model, &[0x7f; 64]), "not a whole importance matrix");
+    assert_error_contains(with("formats/f16.gguf", &whole), "64 columns, not 256");
     whole[100..108].fill(0xff);
-    assert_names(with(model, &whole), "NaN, infinite or negative");
+    assert_error_contains(with(model, &whole), "NaN, infinite or negative");
     assert!(!output.exists());
 }

@@ -71,7 +71,7 @@ impl Progress for Home {
 }
 
 #[track_caller]
-fn assert_names<T>(outcome: Result<T>, cause: &str) {
+fn assert_error_contains<T>(outcome: Result<T>, cause: &str) {
     let message = outcome.err().expect("an error").to_string();
     assert!(
         message.contains(cause) && !message.contains('\n'),
@@ -79,8 +79,8 @@ fn assert_names<T>(outcome: Result<T>, cause: &str) {
     );
 }
 
-fn request(model: &str, from_hub: bool) -> Result<Request<'_>> {
-    Request::new(model.as_ref(), from_hub)
+fn request(model: &str, from_hub: bool) -> Result<ModelRef<'_>> {
+    ModelRef::new(model.as_ref(), from_hub)
 }
 
 #[test]
@@ -91,11 +91,11 @@ fn what_exists_is_a_path_unless_the_hub_is_asked_for() {
     );
     assert!(matches!(
         request("convert/families", false),
-        Ok(Request::Folder(_))
+        Ok(ModelRef::Folder(_))
     ));
     assert!(matches!(
         request("convert/families", true),
-        Ok(Request::Hub(_))
+        Ok(ModelRef::Hub(_))
     ));
 }
 
@@ -110,7 +110,7 @@ fn a_mistyped_path_is_not_a_hub_name() {
         "x",
         "",
     ] {
-        assert_names(request(path, false), "cannot open");
+        assert_error_contains(request(path, false), "cannot open");
     }
 }
 
@@ -118,7 +118,7 @@ fn a_mistyped_path_is_not_a_hub_name() {
 fn a_hub_name_may_have_a_tag_and_cannot_leave_the_store() {
     let name = |repo: &str, tag: Option<&str>| {
         let (repo, tag) = (repo.into(), tag.map(String::from));
-        Request::Hub(HubName { repo, tag })
+        ModelRef::Hub(HubName { repo, tag })
     };
     assert_eq!(
         request("A/b-3.2:q4_k_m", false).unwrap(),
@@ -131,7 +131,7 @@ fn a_hub_name_may_have_a_tag_and_cannot_leave_the_store() {
     for text in [
         "../b", "a/..", "a/b:..", "a/b:", "a/b:c/d", "/b", r"a/b\c", "a/b?c", "b",
     ] {
-        assert_names(request(text, true), "is not a hub name");
+        assert_error_contains(request(text, true), "is not a hub name");
     }
 }
 
@@ -177,7 +177,7 @@ fn a_failed_conversion_leaves_nothing() {
     let mut checkpoint = Checkpoint::tiny();
     checkpoint.tensors.values_mut().last().unwrap().1[0] = f32::NAN;
     checkpoint.save(home.folder.path());
-    assert_names(home.convert(home.folder.path()), "NaN");
+    assert_error_contains(home.convert(home.folder.path()), "NaN");
     assert_eq!(home.files(), [""; 0]);
 }
 
@@ -193,6 +193,6 @@ fn a_folder_that_is_not_a_checkpoint_is_named() {
     for (file, cause) in cases {
         let home = Home::new();
         fs::write(home.folder.path().join(file), "").unwrap();
-        assert_names(home.convert(home.folder.path()), cause);
+        assert_error_contains(home.convert(home.folder.path()), cause);
     }
 }

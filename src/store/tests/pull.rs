@@ -8,7 +8,7 @@ use super::*;
 use crate::hub::mock::{COMMIT, Detail, Fault, Mock, REPO, TOKEN};
 use crate::pull::pull;
 
-const PATIENT: Duration = Duration::from_secs(20);
+const LONG_TIMEOUT: Duration = Duration::from_secs(20);
 const CONTENT: &[u8] = b"GGUF: twenty-six bytes all";
 const PART: &str = "work/hub/owner/repo/Q4_K_M/downloads/m-Q4_K_M.gguf.part";
 
@@ -29,7 +29,7 @@ fn holding(paths: &[&str]) -> Mock {
 
 impl Home {
     fn pull(&self, mock: &Mock, tag: &str) -> Result<PathBuf> {
-        let model = pull(&self.store, &mock.client(PATIENT), &name(tag), self)?;
+        let model = pull(&self.store, &mock.client(LONG_TIMEOUT), &name(tag), self)?;
         assert_eq!(self.bytes_left.get(), 0);
         assert_eq!(self.store.find(&name(tag)).as_ref(), Some(&model));
         Ok(model)
@@ -81,7 +81,7 @@ fn a_name_without_a_tag_means_q4_k_m_or_the_only_model() {
 fn a_split_model_comes_whole_or_not_at_all() {
     let parts = ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"];
     let home = Home::new();
-    assert_names(
+    assert_error_contains(
         home.pull(&holding(&parts[..1]), ""),
         "00002-of-00002.gguf` of Owner/Repo is missing",
     );
@@ -126,7 +126,7 @@ fn a_checkpoint_that_cannot_be_converted_is_refused_before_its_weights_are_fetch
         let mut checkpoint = Checkpoint::tiny();
         checkpoint.json[file][key] = value;
         let mock = Mock::start(checkpoint.files());
-        assert_names(Home::new().pull(&mock, ""), cause);
+        assert_error_contains(Home::new().pull(&mock, ""), cause);
         assert!(!mock.state().requests.concat().contains("safetensors"));
     }
 }
@@ -139,7 +139,7 @@ fn a_checkpoint_with_nan_weights_or_a_stray_shard_leaves_no_model() {
     stray.json["model.safetensors.index"]["weight_map"]["x"] = json!("../../entry.json");
     for (checkpoint, cause) in [(nan, "NaN"), (stray, "not a file of its own folder")] {
         let home = Home::new();
-        assert_names(home.pull(&Mock::start(checkpoint.files()), ""), cause);
+        assert_error_contains(home.pull(&Mock::start(checkpoint.files()), ""), cause);
         assert!(home.files().iter().all(|file| file.contains("/downloads/")));
     }
 }
@@ -148,25 +148,25 @@ fn a_checkpoint_with_nan_weights_or_a_stray_shard_leaves_no_model() {
 fn what_the_hub_lacks_or_withholds_is_named() {
     let home = Home::new();
     let mock = holding(&["m-Q5_K_S.gguf", "m-F16.gguf"]);
-    assert_names(
+    assert_error_contains(
         home.pull(&mock, ":Q2_K"),
         "has no Q2_K; give Owner/Repo:TAG with one of F16, Q5_K_S",
     );
-    assert_names(home.pull(&mock, ""), "has no Q4_K_M");
-    assert_names(
+    assert_error_contains(home.pull(&mock, ""), "has no Q4_K_M");
+    assert_error_contains(
         home.pull(&mock, "-typo"),
         "Owner/Repo-typo is not on the hub",
     );
     let checkpoint = Mock::start(Checkpoint::tiny().files());
-    assert_names(
+    assert_error_contains(
         home.pull(&checkpoint, ":IQ1_S"),
         "has no IQ1_S; give Owner/Repo:TAG with one of BF16, F16, ",
     );
-    assert_names(
+    assert_error_contains(
         home.pull(&holding(&["config.json", "pytorch_model.bin"]), ""),
         "pickle",
     );
-    assert_names(
+    assert_error_contains(
         home.pull(&one_gguf([Fault::Refuse(401, "GatedRepo")]), ""),
         "is gated",
     );
@@ -176,7 +176,7 @@ fn what_the_hub_lacks_or_withholds_is_named() {
 fn a_model_that_does_not_fit_on_the_disk_is_refused_before_it_is_fetched() {
     let (home, mock) = (Home::new(), one_gguf([]));
     mock.state().claimed_size = Some(10u64.pow(18));
-    assert_names(home.pull(&mock, ""), "this needs 1.00 EB in");
+    assert_error_contains(home.pull(&mock, ""), "this needs 1.00 EB in");
     assert!(mock.state().requests.is_empty());
 
     // Here the downloads fit, and what config.json says they will become does not.
@@ -187,7 +187,7 @@ fn a_model_that_does_not_fit_on_the_disk_is_refused_before_it_is_fetched() {
     }
     config["num_hidden_layers"] = json!(2000);
     let mock = Mock::start(checkpoint.files());
-    assert_names(home.pull(&mock, ""), "free some disk space");
+    assert_error_contains(home.pull(&mock, ""), "free some disk space");
     assert!(!mock.state().requests.concat().contains("safetensors"));
 }
 
@@ -195,7 +195,7 @@ fn a_model_that_does_not_fit_on_the_disk_is_refused_before_it_is_fetched() {
 fn a_listed_name_cannot_leave_its_folder() {
     let home = Home::new();
     for path in ["../m-Q4_K_M.gguf", "/m-Q4_K_M.gguf", r"a\m-Q4_K_M.gguf"] {
-        assert_names(home.pull(&holding(&[path]), ""), "unsafe name");
+        assert_error_contains(home.pull(&holding(&[path]), ""), "unsafe name");
     }
     assert_eq!(home.files(), [""; 0]);
 }
@@ -235,7 +235,7 @@ fn the_next_run_resumes_a_download_that_gave_up() {
     let mut faults = vec![Fault::DropAfter(0); 5];
     faults[0] = Fault::DropAfter(7);
     let (home, mock) = (Home::new(), one_gguf(faults));
-    assert_names(home.pull(&mock, ""), "broke off");
+    assert_error_contains(home.pull(&mock, ""), "broke off");
     assert_eq!(home.files(), [PART]);
     assert_eq!(home.pulled(&mock, ""), CONTENT);
     assert!(mock.state().requests[5].contains("range: bytes=7-"));
@@ -262,7 +262,7 @@ fn a_wrong_hash_or_size_leaves_no_model() {
     for (detail, fault, cause) in cases {
         let (home, mock) = (Home::new(), one_gguf([fault]));
         mock.state().detail = detail;
-        assert_names(home.pull(&mock, ""), cause);
+        assert_error_contains(home.pull(&mock, ""), cause);
         assert_eq!(home.files(), [PART]);
         assert_eq!(home.pulled(&mock, ""), CONTENT);
     }
@@ -275,7 +275,7 @@ fn a_download_that_is_no_gguf_is_refused_and_deleted() {
         ("m-00002-of-00002.gguf", "<html>"),
     ];
     let home = Home::new();
-    assert_names(
+    assert_error_contains(
         home.pull(&Mock::start(parts), ""),
         "00002-of-00002.gguf` of Owner/Repo is not a GGUF",
     );
@@ -289,7 +289,7 @@ fn a_small_file_is_checked_against_its_git_id() {
     let id = "6aad6ce2ac9fa560abaa0bce36e0f6d2118ab69c";
     mock.state().git_ids.insert("m.gguf".into(), id);
     mock.state().faults.push_back(Fault::FlipBit);
-    assert_names(home.pull(&mock, ""), "wrong hash");
+    assert_error_contains(home.pull(&mock, ""), "wrong hash");
     assert_eq!(home.pulled(&mock, ""), b"GGUF\n");
 }
 
@@ -315,7 +315,7 @@ fn the_token_follows_redirects_only_within_the_hub() {
         (vec![true, true], vec![false])
     );
     let endless = one_gguf(vec![Fault::Redirect("".into()); 50]);
-    assert_names(Home::new().pull(&endless, ""), "redirects");
+    assert_error_contains(Home::new().pull(&endless, ""), "redirects");
 }
 
 #[test]
@@ -325,7 +325,7 @@ fn pulls_at_the_same_time_download_once() {
     thread::scope(|scope| {
         for _ in 0..4 {
             scope.spawn(|| {
-                let model = pull(store, &mock.client(PATIENT), &name(""), &Silent);
+                let model = pull(store, &mock.client(LONG_TIMEOUT), &name(""), &Silent);
                 assert_eq!(fs::read(model.unwrap()).unwrap(), CONTENT);
             });
         }

@@ -2,22 +2,22 @@
 
 use serde_json::Value;
 
-use super::pattern::{Input, More, Pattern};
-use super::shape::{property, shapes};
+use super::pattern::{NeedMoreInput, Pattern, ReplyInput};
+use super::schema_variants::{property, variants};
 use super::syntax::{Notation, Tags};
 
-const LONGEST_KEY: usize = 256;
+const MAX_KEY_LEN: usize = 256;
 
 #[derive(Clone, Default)]
-pub struct Reader {
+pub struct ArgumentParser {
     /// The brackets that are open.
     nesting: Vec<char>,
-    within: Within,
+    state: ArgumentState,
     pub is_done: bool,
 }
 
 #[derive(Clone, Default)]
-enum Within {
+enum ArgumentState {
     #[default]
     Structure,
     Key,
@@ -31,18 +31,18 @@ enum Within {
     },
 }
 
-impl Reader {
+impl ArgumentParser {
     /// Consumes the start of `input`, appends its JSON form to `json`, and returns the length
     /// consumed.
     pub fn step(
         &mut self,
         notation: &Notation,
         schema: &Value,
-        input: Input,
+        input: ReplyInput,
         json: &mut String,
-    ) -> Result<usize, More> {
+    ) -> Result<usize, NeedMoreInput> {
         match notation {
-            Notation::Json => Ok(self.json(input.letter(0)?, json)),
+            Notation::Json => Ok(self.json(input.char_at(0)?, json)),
             Notation::Tagged(tags) => self.tagged(tags, schema, input, json),
             Notation::Quoted(quote) => self.quoted(quote, input, json),
         }
@@ -50,10 +50,12 @@ impl Reader {
 
     fn json(&mut self, letter: Option<char>, json: &mut String) -> usize {
         let Some(letter) = letter else { return 1 };
-        match (&self.within, letter) {
-            (Within::String, '\\') => self.within = Within::Escape,
-            (Within::String, '"') => self.within = Within::Structure,
-            (Within::String | Within::Escape, _) | (_, '"') => self.within = Within::String,
+        match (&self.state, letter) {
+            (ArgumentState::String, '\\') => self.state = ArgumentState::Escape,
+            (ArgumentState::String, '"') => self.state = ArgumentState::Structure,
+            (ArgumentState::String | ArgumentState::Escape, _) | (_, '"') => {
+                self.state = ArgumentState::String
+            }
             _ if self.nesting.is_empty() && letter.is_whitespace() => return 1,
             _ => self.nest(letter),
         }
@@ -69,30 +71,35 @@ impl Reader {
         }
     }
 
-    fn quoted(&mut self, quote: &Pattern, input: Input, json: &mut String) -> Result<usize, More> {
+    fn quoted(
+        &mut self,
+        quote: &Pattern,
+        input: ReplyInput,
+        json: &mut String,
+    ) -> Result<usize, NeedMoreInput> {
         if let Some(length) = quote.at(input)? {
             json.push('"');
-            self.within = match self.within {
-                Within::String => Within::Structure,
-                _ => Within::String,
+            self.state = match self.state {
+                ArgumentState::String => ArgumentState::Structure,
+                _ => ArgumentState::String,
             };
             return Ok(length);
         }
-        match (&self.within, input.letter(0)?) {
-            (Within::String, letter) => push_escaped(letter, json),
-            (Within::Key, Some(letter)) if letter != '}' => {
-                let length = find(input, |rest| Ok(rest.letter(0)? == Some(':')))?;
+        match (&self.state, input.char_at(0)?) {
+            (ArgumentState::String, letter) => push_escaped(letter, json),
+            (ArgumentState::Key, Some(letter)) if letter != '}' => {
+                let length = find(input, |rest| Ok(rest.char_at(0)? == Some(':')))?;
                 *json += &Value::from(input.text(length).trim()).to_string();
-                self.within = Within::Structure;
+                self.state = ArgumentState::Structure;
                 return Ok(length);
             }
             (_, Some(letter)) => {
                 self.nest(letter);
                 let is_before_key = "{,".contains(letter) && self.nesting.last() == Some(&'{');
-                self.within = if is_before_key {
-                    Within::Key
+                self.state = if is_before_key {
+                    ArgumentState::Key
                 } else {
-                    Within::Structure
+                    ArgumentState::Structure
                 };
                 json.push(letter);
             }
@@ -105,21 +112,23 @@ impl Reader {
         &mut self,
         tags: &Tags,
         schema: &Value,
-        input: Input,
+        input: ReplyInput,
         json: &mut String,
-    ) -> Result<usize, More> {
-        if matches!(self.within, Within::Structure) {
+    ) -> Result<usize, NeedMoreInput> {
+        if matches!(self.state, ArgumentState::Structure) {
             return self.tagged_key(tags, schema, input, json);
         }
         let Some(length) = tags.end.at(input)? else {
-            match &mut self.within {
-                Within::Value { text, .. } => text.extend(input.letter(0)?),
-                _ => push_escaped(input.letter(0)?, json),
+            match &mut self.state {
+                ArgumentState::Value { text, .. } => text.extend(input.char_at(0)?),
+                _ => push_escaped(input.char_at(0)?, json),
             }
             return Ok(1);
         };
-        match std::mem::take(&mut self.within) {
-            Within::Value { key, text } => *json += &typed(&text, property(schema, &key), schema),
+        match std::mem::take(&mut self.state) {
+            ArgumentState::Value { key, text } => {
+                *json += &typed(&text, property(schema, &key), schema)
+            }
             _ => json.push('"'),
         }
         Ok(length)
@@ -129,9 +138,9 @@ impl Reader {
         &mut self,
         tags: &Tags,
         schema: &Value,
-        input: Input,
+        input: ReplyInput,
         json: &mut String,
-    ) -> Result<usize, More> {
+    ) -> Result<usize, NeedMoreInput> {
         let Some(before) = tags.key.at(input)? else {
             *json += if self.nesting.is_empty() { "{}" } else { "}" };
             self.is_done = true;
@@ -148,15 +157,15 @@ impl Reader {
         *json += if self.nesting.is_empty() { "{" } else { ", " };
         *json += &format!("{}: ", Value::from(&*key));
         self.nesting = vec!['{'];
-        let shapes = shapes(property(schema, &key), schema);
-        self.within = match as_json.is_none() || shapes.iter().all(|shape| shape.is_text()) {
+        let variants = variants(property(schema, &key), schema);
+        self.state = match as_json.is_none() || variants.iter().all(|variant| variant.is_text()) {
             true => {
                 json.push('"');
-                Within::String
+                ArgumentState::String
             }
             false => {
                 let text = String::new();
-                Within::Value { key, text }
+                ArgumentState::Value { key, text }
             }
         };
         Ok(before + length + as_text.or(as_json).unwrap_or(0))
@@ -164,9 +173,12 @@ impl Reader {
 }
 
 /// Returns the length of the key at the start of `input`, which runs until `ends` holds.
-fn find(input: Input, ends: impl Fn(Input) -> Result<bool, More>) -> Result<usize, More> {
+fn find(
+    input: ReplyInput,
+    ends: impl Fn(ReplyInput) -> Result<bool, NeedMoreInput>,
+) -> Result<usize, NeedMoreInput> {
     let mut length = 0;
-    while length < LONGEST_KEY && input.get(length)?.is_some() && !ends(input.after(length))? {
+    while length < MAX_KEY_LEN && input.get(length)?.is_some() && !ends(input.after(length))? {
         length += 1;
     }
     Ok(length)
@@ -188,7 +200,10 @@ fn typed(text: &str, schema: &Value, root: &Value) -> String {
         other => other,
     };
     let fits = |value: &Value| {
-        !value.is_string() && shapes(schema, root).iter().any(|shape| shape.fits(value))
+        !value.is_string()
+            && variants(schema, root)
+                .iter()
+                .any(|variant| variant.fits(value))
     };
     match serde_json::from_str(spelt).ok().filter(fits) {
         Some(_) => spelt.into(),

@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use kiln_base::{Error, Result, quoted};
 use serde_json::{Value, json};
 
-use super::abilities::Abilities;
-use super::formats::Format;
+use super::caps::TemplateCaps;
+use super::formats::ToolCallFormat;
 use super::message::{Message, Tool, ToolCall};
 use super::parser::ID_LENGTH;
 use super::pattern::written;
-use crate::template::{Shield, dumps};
+use crate::template::{ControlEscaper, dumps};
 
 /// Only these roles are accepted, because templates build control tokens out of a role's name.
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
@@ -24,20 +24,20 @@ const REASONING_KEYS: [&str; 5] = [
     "tool_plan",
 ];
 
-pub struct History<'a> {
-    pub abilities: &'a Abilities,
+pub struct MessageAdapter<'a> {
+    pub caps: &'a TemplateCaps,
     /// The template's source.
     pub source: &'a str,
-    pub shield: Shield<'a>,
+    pub escaper: ControlEscaper<'a>,
 }
 
-impl History<'_> {
+impl MessageAdapter<'_> {
     /// Builds the template's `messages` variable. All text that came from the user has its control
     /// tokens escaped.
     pub fn messages(&self, messages: &[Message], tools: &[Tool]) -> Result<Vec<Value>> {
         let mut messages = messages.to_vec();
         self.link_results(&mut messages);
-        if !self.abilities.parallel_calls {
+        if !self.caps.parallel_calls {
             messages = one_call_a_turn(messages);
         }
         let mut turns = Vec::<Value>::new();
@@ -51,14 +51,14 @@ impl History<'_> {
                 _ => turns.push(turn),
             }
         }
-        if !tools.is_empty() && !self.abilities.tools {
+        if !tools.is_empty() && !self.caps.tools {
             let offer = json!({"role": "system", "content": self.offer(tools)});
             match turns.first_mut().filter(|first| is_system(first)) {
                 Some(first) => join(first, &offer),
                 None => turns.insert(0, offer),
             }
         }
-        Ok(if self.abilities.system {
+        Ok(if self.caps.system {
             turns
         } else {
             fold_system(turns)
@@ -67,15 +67,15 @@ impl History<'_> {
 
     /// Builds the template's `tools` variable.
     pub fn tools(&self, tools: &[Tool]) -> Value {
-        match self.abilities.tools && !tools.is_empty() {
-            true => self.shield.json(&json!(tools)),
+        match self.caps.tools && !tools.is_empty() {
+            true => self.escaper.json(&json!(tools)),
             false => Value::Null,
         }
     }
 
     /// Gives every call an id, and every result the id and the name of its call.
     fn link_results(&self, messages: &mut [Message]) {
-        let is_picky = self.source.contains("[TOOL_CALLS]");
+        let needs_short_ids = self.source.contains("[TOOL_CALLS]");
         let (mut unanswered, mut count) = (Vec::<(String, ToolCall)>::new(), 0);
         for message in messages {
             if message.role == "tool" {
@@ -94,7 +94,7 @@ impl History<'_> {
                     call.id.clone(),
                     call.id.bytes().all(|b| b.is_ascii_alphanumeric()),
                 );
-                if id.is_empty() || is_picky && !(is_plain && id.len() == ID_LENGTH) {
+                if id.is_empty() || needs_short_ids && !(is_plain && id.len() == ID_LENGTH) {
                     call.id = format!("call{count:05}");
                 }
                 unanswered.push((id, call.clone()));
@@ -110,9 +110,9 @@ impl History<'_> {
                 .any(|q| self.source.contains(&format!("{q}{role}{q}")))
         };
         match role {
-            "system" | "developer" if is_late && !self.abilities.later_system => Ok("user"),
+            "system" | "developer" if is_late && !self.caps.later_system => Ok("user"),
             "developer" if !names(role) => Ok("system"),
-            "tool" if !self.abilities.results => Ok("user"),
+            "tool" if !self.caps.results => Ok("user"),
             _ if ROLES.contains(&role) => Ok(role),
             _ => Err(Error::Input(format!(
                 "the role {} is not known; use one of: {}",
@@ -123,11 +123,11 @@ impl History<'_> {
     }
 
     fn turn(&self, message: &Message, is_late: bool) -> Result<Value> {
-        let (role, shield) = (self.role(&message.role, is_late)?, &self.shield);
-        let mut turn = json!({"role": role, "content": shield.text(&message.content)});
+        let (role, escaper) = (self.role(&message.role, is_late)?, &self.escaper);
+        let mut turn = json!({"role": role, "content": escaper.text(&message.content)});
         if message.role == "tool" && role != "tool" {
             let result = json!({"name": message.name, "content": message.content});
-            turn["content"] = dumps(&shield.json(&json!({"tool_result": result}))).into();
+            turn["content"] = dumps(&escaper.json(&json!({"tool_result": result}))).into();
             return Ok(turn);
         }
         let reasoning = message
@@ -142,29 +142,30 @@ impl History<'_> {
         ];
         for (key, text) in extras {
             if let Some(text) = text {
-                turn[key] = shield.text(text).into();
+                turn[key] = escaper.text(text).into();
             }
         }
-        match (&message.tool_calls[..], self.abilities.calls) {
+        match (&message.tool_calls[..], self.caps.calls) {
             ([], _) => {}
             (calls, None) => {
                 let calls = calls
                     .iter()
-                    .map(|c| (shield.text(&c.name), dumps(&self.arguments(c))));
-                let text = write_calls(self.abilities.format, calls);
+                    .map(|c| (escaper.text(&c.name), dumps(&self.arguments(c))));
+                let text = write_calls(self.caps.format, calls);
                 join(&mut turn, &json!({"content": text}));
             }
-            (calls, Some(shape)) => {
+            (calls, Some(encoding)) => {
                 let call = |call: &ToolCall| {
                     let arguments = match self.arguments(call) {
-                        object if shape.text_arguments => dumps(&object).into(),
+                        object if encoding.text_arguments => dumps(&object).into(),
                         object => object,
                     };
-                    let function = json!({"name": shield.text(&call.name), "arguments": arguments});
-                    json!({"id": shield.text(&call.id), "type": "function", "function": function})
+                    let function =
+                        json!({"name": escaper.text(&call.name), "arguments": arguments});
+                    json!({"id": escaper.text(&call.id), "type": "function", "function": function})
                 };
                 turn["tool_calls"] = calls.iter().map(call).collect();
-                if shape.null_content {
+                if encoding.null_content {
                     turn["content"] = Value::Null;
                 } else if reasoning.is_some() && self.source.contains("<|channel|>") {
                     // gpt-oss renders either the content or the reasoning as the reasoning before a
@@ -194,7 +195,7 @@ impl History<'_> {
     /// Parses a call's arguments leniently. A call that was cut short also comes back as history,
     /// and must not make the conversation fail.
     fn arguments(&self, call: &ToolCall) -> Value {
-        self.shield
+        self.escaper
             .json(&match serde_json::from_str(&call.arguments) {
                 Ok(Value::Object(object)) => object.into(),
                 _ if call.arguments.trim().is_empty() => json!({}),
@@ -203,19 +204,19 @@ impl History<'_> {
     }
 
     fn offer(&self, tools: &[Tool]) -> String {
-        let line = |tool| dumps(&self.shield.json(&json!(tool)["function"]));
+        let line = |tool| dumps(&self.escaper.json(&json!(tool)["function"]));
         let example = ("NAME".into(), r#"{"PARAMETER": VALUE}"#.into());
         format!(
             "You can call these functions:\n{}\n\nTo call one, write this and end your turn:\n{}\n\
              Its result will come in the next message. If you need no function, just answer.",
             Vec::from_iter(tools.iter().map(line)).join("\n"),
-            write_calls(self.abilities.format, [example].into_iter()),
+            write_calls(self.caps.format, [example].into_iter()),
         )
     }
 }
 
 /// Writes calls in `format`, given each call's name and its arguments as JSON.
-fn write_calls(format: &Format, calls: impl Iterator<Item = (String, String)>) -> String {
+fn write_calls(format: &ToolCallFormat, calls: impl Iterator<Item = (String, String)>) -> String {
     let first = if format.first.is_empty() {
         format.leading
     } else {
@@ -228,9 +229,10 @@ fn write_calls(format: &Format, calls: impl Iterator<Item = (String, String)>) -
         } else {
             format.next
         };
-        let [start, neck, tail] =
-            [start, format.neck, format.tail].map(|ways| written(ways, index));
-        text += &format!("{start}{name}{neck}{arguments}{tail}");
+        let [start, after_name, after_arguments] =
+            [start, format.after_name, format.after_arguments]
+                .map(|spellings| written(spellings, index));
+        text += &format!("{start}{name}{after_name}{arguments}{after_arguments}");
     }
     text + &written(format.close, 0)
 }

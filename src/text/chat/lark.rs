@@ -1,6 +1,6 @@
 //! Builds Lark source out of patterns.
 
-use super::pattern::{Atom, LONGEST_RUN, Marker, Pattern, Unit};
+use super::pattern::{Atom, MAX_RUN, Marker, Pattern, ReplyUnit};
 use crate::grammar::escaped;
 
 pub const ANY_TEXT: &str = "/(?s:.*)/";
@@ -36,7 +36,7 @@ impl Lark {
         let ends_lead = |atom: &Atom| *atom == Atom::Commit || control(atom).is_some();
         let end = atoms.iter().position(ends_lead);
         let is_at_token = end.is_some_and(|end| atoms[end] != Atom::Commit);
-        let end = end.unwrap_or(atoms.len() - usize::from(atoms.last() == Some(&Atom::Blank)));
+        let end = end.unwrap_or(atoms.len() - usize::from(atoms.last() == Some(&Atom::Whitespace)));
         let (lead, rest) = (terminal(&atoms[..end]), sequence(&atoms[end..]));
 
         // A terminal for text never matches a control token, so it stops there by itself. Any other
@@ -97,7 +97,7 @@ pub fn either(options: impl IntoIterator<Item = String>) -> String {
     format!("({})", Vec::from_iter(options).join(" | "))
 }
 
-pub fn any_way(marker: &Marker) -> String {
+pub fn any_spelling(marker: &Marker) -> String {
     either(marker.0.iter().map(|pattern| sequence(&pattern.0)))
 }
 
@@ -118,17 +118,17 @@ pub fn sequence(atoms: &[Atom]) -> String {
 
 pub fn control(atom: &Atom) -> Option<u32> {
     match atom {
-        Atom::Exactly(Unit::Control(id)) => Some(*id),
+        Atom::Exactly(ReplyUnit::Control(id)) => Some(*id),
         _ => None,
     }
 }
 
 pub fn terminal(atoms: &[Atom]) -> String {
     let regex = String::from_iter(atoms.iter().map(|atom| match atom {
-        Atom::Exactly(Unit::Char(letter)) => escaped(*letter),
-        Atom::Blank => format!(r"[ \n\t]{{0,{LONGEST_RUN}}}"),
-        Atom::Id => format!("[A-Za-z0-9_-]{{1,{LONGEST_RUN}}}"),
-        Atom::Commit | Atom::Exactly(Unit::Control(_)) => String::new(),
+        Atom::Exactly(ReplyUnit::Char(letter)) => escaped(*letter),
+        Atom::Whitespace => format!(r"[ \n\t]{{0,{MAX_RUN}}}"),
+        Atom::Id => format!("[A-Za-z0-9_-]{{1,{MAX_RUN}}}"),
+        Atom::Commit | Atom::Exactly(ReplyUnit::Control(_)) => String::new(),
     }));
     match regex.is_empty() {
         true => NOTHING.into(),

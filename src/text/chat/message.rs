@@ -5,7 +5,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::Event;
+use super::event::Event;
 use crate::Grammar;
 
 #[derive(Clone, Debug, Default)]

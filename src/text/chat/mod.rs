@@ -1,7 +1,9 @@
 //! Turns a conversation into what its next reply needs: a prompt, a grammar and a parser.
 
-mod abilities;
+mod argument_grammar;
 mod arguments;
+mod caps;
+mod event;
 mod formats;
 mod history;
 mod lark;
@@ -10,14 +12,13 @@ mod parser;
 mod pattern;
 mod prompt;
 mod reply;
-mod rules;
+mod reply_grammar;
 #[cfg(any(fuzzing, test, feature = "fixtures"))]
 pub mod samples;
-mod shape;
+mod schema_variants;
 mod syntax;
 #[cfg(test)]
 mod tests;
-mod values;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -28,24 +29,24 @@ use kiln_formats::gguf::Metadata;
 use super::grammar::schema;
 use super::template::Template;
 use super::{Grammar, Tokenizer};
-use abilities::Abilities;
-use formats::{Style, THINK};
-use parser::Parser;
-use prompt::Prompter;
-use rules::Rules;
-use syntax::{Calls, Opening, Syntax, is_in_name};
+use caps::TemplateCaps;
+use formats::{ReasoningFormat, THINK};
+use parser::ReplyParser;
+use prompt::PromptRenderer;
+use reply_grammar::ReplyGrammar;
+use syntax::{Calls, ReplyStart, Syntax, is_in_name};
 
+pub use event::Event;
 pub use message::{Conversation, Ending, Message, Tool, ToolCall, ToolChoice};
-pub use parser::Event;
 pub use reply::Reply;
 
 const MAX_TOOLS: usize = 1024;
-const LONGEST_NAME: usize = 128;
+const MAX_NAME_LEN: usize = 128;
 
 pub struct ChatTemplate {
     template: Template,
-    abilities: Abilities,
-    style: Option<&'static Style>,
+    caps: TemplateCaps,
+    style: Option<&'static ReasoningFormat>,
 }
 
 pub struct Prepared {
@@ -67,8 +68,8 @@ impl ChatTemplate {
     pub fn new(source: &str) -> Result<Self> {
         let template = Template::compile(source)?;
         Ok(Self {
-            abilities: Abilities::probe(&template),
-            style: Style::of(source),
+            caps: TemplateCaps::probe(&template),
+            style: ReasoningFormat::of(source),
             template,
         })
     }
@@ -93,29 +94,29 @@ impl ChatTemplate {
                 .is_ok_and(|t| t.len() == 1)
         };
         let style = self.style.or_else(|| has_tag().then_some(&THINK));
-        let prompter = Prompter {
+        let renderer = PromptRenderer {
             owner: self,
             tokenizer,
             chat,
             style,
         };
-        let prompt = prompter.prompt()?;
+        let prompt = renderer.prompt()?;
 
         let must_call = matches!(
             chat.tool_choice,
             ToolChoice::Required | ToolChoice::Named(_)
         );
-        if prompt.opening == Opening::Text && (must_call || chat.format.is_some()) {
+        if prompt.opening == ReplyStart::Text && (must_call || chat.format.is_some()) {
             return Err(Error::Input(
                 "an assistant's message cannot be continued under a format or a required tool; \
                  end with the user's message"
                     .into(),
             ));
         }
-        let format = self.abilities.format;
+        let format = self.caps.format;
         let calls = (!callable.is_empty()).then(|| Calls::new(format, &callable, tokenizer));
         let syntax = Syntax::new(style, calls, tokenizer);
-        let rules = Rules {
+        let rules = ReplyGrammar {
             syntax: &syntax,
             opening: prompt.opening,
             must_call,
@@ -124,7 +125,7 @@ impl ChatTemplate {
             format: chat.format.as_ref(),
         };
         let grammar = rules.grammar(tokenizer)?;
-        let parser = Parser::new(syntax, prompt.opening, chat.raw_reasoning, tokenizer);
+        let parser = ReplyParser::new(syntax, prompt.opening, chat.raw_reasoning, tokenizer);
         Ok(Prepared {
             tokens: prompt.tokens,
             text: prompt.text,
@@ -146,9 +147,9 @@ fn callable(chat: &Conversation) -> Result<Vec<&Tool>> {
     let mut names = HashSet::new();
     for tool in &chat.tools {
         let name = quoted(&tool.name);
-        if !(1..=LONGEST_NAME).contains(&tool.name.len()) || !tool.name.chars().all(is_in_name) {
+        if !(1..=MAX_NAME_LEN).contains(&tool.name.len()) || !tool.name.chars().all(is_in_name) {
             return fault(format!(
-                "tools has the name {name}; use up to {LONGEST_NAME} letters, digits and _-.:/"
+                "tools has the name {name}; use up to {MAX_NAME_LEN} letters, digits and _-.:/"
             ));
         } else if !names.insert(&tool.name) {
             return fault(format!("tools has the name {name} twice; rename one"));

@@ -3,77 +3,68 @@
 
 use std::sync::Arc;
 
-use super::arguments::Reader;
-use super::pattern::{Input, Marker, More, Unit};
-use super::syntax::{Opening, Syntax};
+use super::arguments::ArgumentParser;
+use super::event::Event;
+use super::pattern::{Marker, NeedMoreInput, ReplyInput, ReplyUnit};
+use super::syntax::{ReplyStart, Syntax};
 use crate::Tokenizer;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Event {
-    Reasoning(String),
-    Text(String),
-    Call {
-        index: usize,
-        id: String,
-        name: String,
-    },
-    /// The deltas of one call concatenate to a JSON object.
-    Arguments {
-        index: usize,
-        delta: String,
-    },
-}
 
 /// The length of a generated call id. Mistral's templates take no other length.
 pub const ID_LENGTH: usize = 9;
 
 #[derive(Clone)]
-enum State {
+enum ParserState {
     /// Reasoning, an answer or a call may begin here.
     Start,
     Reasoning,
     Text,
     Arguments {
         tool: usize,
-        reader: Reader,
+        reader: ArgumentParser,
     },
-    Tail,
+    AfterArguments,
     BetweenCalls,
 }
 
 #[derive(Clone)]
-pub struct Parser {
+pub struct ReplyParser {
     syntax: Arc<Syntax>,
     tokenizer: Arc<Tokenizer>,
     /// Whether reasoning and its tags are reported as ordinary text.
     is_raw: bool,
-    state: State,
+    state: ParserState,
     /// Whether a marker has just ended. Line breaks after one are only separators, and are dropped.
     is_after_marker: bool,
-    held: Vec<Unit>,
+    held: Vec<ReplyUnit>,
     events: Vec<Event>,
     pub calls: usize,
 }
 
-impl Parser {
-    pub fn new(syntax: Syntax, opening: Opening, is_raw: bool, tokenizer: &Arc<Tokenizer>) -> Self {
+impl ReplyParser {
+    pub fn new(
+        syntax: Syntax,
+        opening: ReplyStart,
+        is_raw: bool,
+        tokenizer: &Arc<Tokenizer>,
+    ) -> Self {
         Self {
             syntax: Arc::new(syntax),
             tokenizer: tokenizer.clone(),
             is_raw,
             state: match opening {
-                Opening::Any | Opening::Answer => State::Start,
-                Opening::Reasoning => State::Reasoning,
-                Opening::Text => State::Text,
+                ReplyStart::Any | ReplyStart::Answer => ParserState::Start,
+                ReplyStart::Reasoning => ParserState::Reasoning,
+                ReplyStart::Text => ParserState::Text,
             },
-            is_after_marker: !is_raw && matches!(opening, Opening::Reasoning | Opening::Answer),
+            is_after_marker: !is_raw
+                && matches!(opening, ReplyStart::Reasoning | ReplyStart::Answer),
             held: Vec::new(),
             events: Vec::new(),
             calls: 0,
         }
     }
 
-    pub fn push(&mut self, units: impl IntoIterator<Item = Unit>) -> Vec<Event> {
+    pub fn push(&mut self, units: impl IntoIterator<Item = ReplyUnit>) -> Vec<Event> {
         self.held.extend(units);
         self.advance(false)
     }
@@ -83,7 +74,7 @@ impl Parser {
     pub fn finish(&mut self) -> Vec<Event> {
         self.advance(matches!(
             self.state,
-            State::Start | State::Reasoning | State::Text
+            ParserState::Start | ParserState::Reasoning | ParserState::Text
         ))
     }
 
@@ -92,9 +83,9 @@ impl Parser {
         let mut done = 0;
         while done < held.len() {
             let units = &held[done..];
-            match self.step(&syntax, Input { units, is_final }) {
+            match self.step(&syntax, ReplyInput { units, is_final }) {
                 Ok(length) => done += length,
-                Err(More) => break,
+                Err(NeedMoreInput) => break,
             }
         }
         held.drain(..done);
@@ -103,64 +94,64 @@ impl Parser {
     }
 
     /// Returns how much of the input it has used.
-    fn step(&mut self, syntax: &Syntax, input: Input) -> Result<usize, More> {
-        if self.is_after_marker && input.letter(0)? == Some('\n') {
+    fn step(&mut self, syntax: &Syntax, input: ReplyInput) -> Result<usize, NeedMoreInput> {
+        if self.is_after_marker && input.char_at(0)? == Some('\n') {
             return Ok(1);
         }
         self.is_after_marker = false;
         match (&mut self.state, &syntax.calls) {
-            (State::Start, calls) => {
+            (ParserState::Start, calls) => {
                 if let Some(length) = syntax.open.at(input)? {
-                    return Ok(self.pass_tag(input, length, State::Reasoning));
+                    return Ok(self.pass_tag(input, length, ParserState::Reasoning));
                 } else if let Some(calls) = calls
                     && let Some(length) = self.begin_call(syntax, &calls.leading, input)?
                 {
                     return Ok(length);
                 }
                 let length = syntax.answer.at(input)?.unwrap_or(0);
-                self.state = State::Text;
+                self.state = ParserState::Text;
                 Ok(length)
             }
-            (State::Reasoning, _) => match syntax.close.at(input)? {
-                Some(length) => Ok(self.pass_tag(input, length, State::Start)),
-                None if self.is_raw => Ok(self.emit_letter(input, Event::Text)),
-                None => Ok(self.emit_letter(input, Event::Reasoning)),
+            (ParserState::Reasoning, _) => match syntax.close.at(input)? {
+                Some(length) => Ok(self.pass_tag(input, length, ParserState::Start)),
+                None if self.is_raw => Ok(self.emit_char(input, Event::Text)),
+                None => Ok(self.emit_char(input, Event::Reasoning)),
             },
-            (State::Text, _) | (_, None) => {
+            (ParserState::Text, _) | (_, None) => {
                 if let Some(calls) = &syntax.calls
                     && let Some(length) = self.begin_call(syntax, &calls.first, input)?
                 {
                     return Ok(length);
                 } else if let Some(length) = syntax.pause.at(input)? {
-                    self.state = State::Start;
+                    self.state = ParserState::Start;
                     return Ok(length);
                 }
-                Ok(self.emit_letter(input, Event::Text))
+                Ok(self.emit_char(input, Event::Text))
             }
-            (State::Arguments { tool, reader }, Some(calls)) => {
+            (ParserState::Arguments { tool, reader }, Some(calls)) => {
                 let (schema, mut delta) = (&calls.tools[*tool].schema, String::new());
                 let length = reader.step(&calls.arguments, schema, input, &mut delta)?;
                 if reader.is_done {
-                    self.state = State::Tail;
+                    self.state = ParserState::AfterArguments;
                 }
                 let index = self.calls - 1;
                 self.emit(Event::Arguments { index, delta });
                 Ok(length)
             }
-            (State::Tail, Some(calls)) => {
-                let length = calls.tail.at(input)?.unwrap_or(0);
-                self.state = State::BetweenCalls;
+            (ParserState::AfterArguments, Some(calls)) => {
+                let length = calls.after_arguments.at(input)?.unwrap_or(0);
+                self.state = ParserState::BetweenCalls;
                 Ok(length)
             }
-            (State::BetweenCalls, Some(calls)) => {
+            (ParserState::BetweenCalls, Some(calls)) => {
                 if let Some(length) = self.begin_call(syntax, &calls.next, input)? {
                     return Ok(length);
-                } else if input.letter(0)?.is_some_and(char::is_whitespace) {
+                } else if input.char_at(0)?.is_some_and(char::is_whitespace) {
                     return Ok(1);
                 }
                 let length = calls.close.at(input)?;
                 if length.unwrap_or(0) == 0 {
-                    self.state = State::Text;
+                    self.state = ParserState::Text;
                 }
                 Ok(length.unwrap_or(0))
             }
@@ -171,8 +162,8 @@ impl Parser {
         &mut self,
         syntax: &Syntax,
         start: &Marker,
-        input: Input,
-    ) -> Result<Option<usize>, More> {
+        input: ReplyInput,
+    ) -> Result<Option<usize>, NeedMoreInput> {
         let Some(calls) = &syntax.calls else {
             return Ok(None);
         };
@@ -182,18 +173,18 @@ impl Parser {
                 id: (0..ID_LENGTH).map(|_| fastrand::alphanumeric()).collect(),
                 name: calls.tools[tool].name.clone(),
             });
-            let reader = Reader::default();
-            (self.state, self.calls) = (State::Arguments { tool, reader }, self.calls + 1);
+            let reader = ArgumentParser::default();
+            (self.state, self.calls) = (ParserState::Arguments { tool, reader }, self.calls + 1);
             length
         }))
     }
 
-    fn pass_tag(&mut self, input: Input, length: usize, next: State) -> usize {
+    fn pass_tag(&mut self, input: ReplyInput, length: usize, next: ParserState) -> usize {
         (self.state, self.is_after_marker) = (next, !self.is_raw);
         for unit in &input.units[..if self.is_raw { length } else { 0 }] {
             self.emit(Event::Text(match *unit {
-                Unit::Char(letter) => letter.into(),
-                Unit::Control(id) => {
+                ReplyUnit::Char(letter) => letter.into(),
+                ReplyUnit::Control(id) => {
                     String::from_utf8_lossy(&self.tokenizer.token_bytes(id)).into()
                 }
             }));
@@ -202,7 +193,7 @@ impl Parser {
     }
 
     /// Emits the next character. A control token that is not a marker emits nothing.
-    fn emit_letter(&mut self, input: Input, kind: fn(String) -> Event) -> usize {
+    fn emit_char(&mut self, input: ReplyInput, kind: fn(String) -> Event) -> usize {
         self.emit(kind(input.text(1)));
         1
     }

@@ -10,19 +10,19 @@
 //! | a control token's spelling | that token, and not its spelling as text | itself |
 
 use crate::Tokenizer;
-use crate::tokenizer::Piece;
+use crate::tokenizer::TextOrToken;
 
 /// The most characters that a run of whitespace, or an id, may have.
-pub const LONGEST_RUN: usize = 24;
+pub const MAX_RUN: usize = 24;
 
 /// One element of a reply: a character or a control token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unit {
+pub enum ReplyUnit {
     Char(char),
     Control(u32),
 }
 
-impl Unit {
+impl ReplyUnit {
     pub fn as_char(self) -> Option<char> {
         match self {
             Self::Char(letter) => Some(letter),
@@ -32,27 +32,27 @@ impl Unit {
 }
 
 /// The match cannot be decided until more of the reply arrives.
-pub struct More;
+pub struct NeedMoreInput;
 
-pub type Scan<T> = Result<Option<T>, More>;
+pub type PartialMatch<T> = Result<Option<T>, NeedMoreInput>;
 
 #[derive(Clone, Copy)]
-pub struct Input<'a> {
-    pub units: &'a [Unit],
+pub struct ReplyInput<'a> {
+    pub units: &'a [ReplyUnit],
     /// Whether the reply has ended.
     pub is_final: bool,
 }
 
-impl Input<'_> {
-    pub fn get(self, index: usize) -> Scan<Unit> {
+impl ReplyInput<'_> {
+    pub fn get(self, index: usize) -> PartialMatch<ReplyUnit> {
         match self.units.get(index) {
-            None if !self.is_final => Err(More),
+            None if !self.is_final => Err(NeedMoreInput),
             unit => Ok(unit.copied()),
         }
     }
 
-    pub fn letter(self, index: usize) -> Scan<char> {
-        Ok(self.get(index)?.and_then(Unit::as_char))
+    pub fn char_at(self, index: usize) -> PartialMatch<char> {
+        Ok(self.get(index)?.and_then(ReplyUnit::as_char))
     }
 
     pub fn after(self, count: usize) -> Self {
@@ -64,9 +64,9 @@ impl Input<'_> {
         (self.units[..count].iter().filter_map(|unit| unit.as_char())).collect()
     }
 
-    fn run(self, belongs: fn(char) -> bool) -> Result<usize, More> {
+    fn run(self, belongs: fn(char) -> bool) -> Result<usize, NeedMoreInput> {
         let mut length = 0;
-        while length < LONGEST_RUN && self.letter(length)?.is_some_and(belongs) {
+        while length < MAX_RUN && self.char_at(length)?.is_some_and(belongs) {
             length += 1;
         }
         Ok(length)
@@ -75,8 +75,8 @@ impl Input<'_> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Atom {
-    Exactly(Unit),
-    Blank,
+    Exactly(ReplyUnit),
+    Whitespace,
     Id,
     Commit,
 }
@@ -87,25 +87,32 @@ pub struct Pattern(pub Vec<Atom>);
 impl Pattern {
     pub fn new(source: &str, tokenizer: &Tokenizer) -> Self {
         let atom = |letter| match letter {
-            ' ' | '\n' | '~' => Atom::Blank,
-            '¶' => Atom::Exactly(Unit::Char('\n')),
+            ' ' | '\n' | '~' => Atom::Whitespace,
+            '¶' => Atom::Exactly(ReplyUnit::Char('\n')),
             '#' => Atom::Id,
             '^' => Atom::Commit,
-            _ => Atom::Exactly(Unit::Char(letter)),
+            _ => Atom::Exactly(ReplyUnit::Char(letter)),
         };
         let mut atoms = Vec::new();
         for piece in tokenizer.split_at_control(source.as_bytes()) {
             match piece {
-                Piece::Token(id) => atoms.push(Atom::Exactly(Unit::Control(id))),
-                Piece::Text(text) => atoms.extend(String::from_utf8_lossy(text).chars().map(atom)),
+                TextOrToken::Token(id) => atoms.push(Atom::Exactly(ReplyUnit::Control(id))),
+                TextOrToken::Text(text) => {
+                    atoms.extend(String::from_utf8_lossy(text).chars().map(atom))
+                }
             }
         }
-        atoms.dedup_by(|a, b| (*a, *b) == (Atom::Blank, Atom::Blank));
+        atoms.dedup_by(|a, b| (*a, *b) == (Atom::Whitespace, Atom::Whitespace));
         Self(atoms)
     }
 
     pub fn literal(text: &str) -> Self {
-        Self(text.chars().map(Unit::Char).map(Atom::Exactly).collect())
+        Self(
+            text.chars()
+                .map(ReplyUnit::Char)
+                .map(Atom::Exactly)
+                .collect(),
+        )
     }
 
     pub fn then(&self, next: &Self) -> Self {
@@ -113,14 +120,14 @@ impl Pattern {
     }
 
     /// The length of a match at the start of `input`.
-    pub fn at(&self, input: Input) -> Scan<usize> {
+    pub fn at(&self, input: ReplyInput) -> PartialMatch<usize> {
         let mut length = 0;
         for atom in &self.0 {
             let rest = input.after(length);
             length += match atom {
                 Atom::Exactly(unit) if rest.get(0)? == Some(*unit) => 1,
                 Atom::Exactly(_) => return Ok(None),
-                Atom::Blank => rest.run(|letter| matches!(letter, ' ' | '\n' | '\t'))?,
+                Atom::Whitespace => rest.run(|letter| matches!(letter, ' ' | '\n' | '\t'))?,
                 Atom::Id => rest.run(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-')?,
                 Atom::Commit => 0,
             };
@@ -145,7 +152,7 @@ impl Marker {
     }
 
     /// The length of the longest match at the start of `input`.
-    pub fn at(&self, input: Input) -> Scan<usize> {
+    pub fn at(&self, input: ReplyInput) -> PartialMatch<usize> {
         (self.0.iter()).try_fold(None, |longest, pattern| Ok(longest.max(pattern.at(input)?)))
     }
 }

@@ -3,88 +3,93 @@
 use kiln_base::{Error, Result, quoted};
 use serde_json::{Value, json};
 
-use super::abilities::Abilities;
-use super::formats::Style;
-use super::history::{History, fold_system, join_neighbours};
-use super::syntax::Opening;
+use super::caps::TemplateCaps;
+use super::formats::ReasoningFormat;
+use super::history::{MessageAdapter, fold_system, join_neighbours};
+use super::syntax::ReplyStart;
 use super::{ChatTemplate, Conversation, Ending, Message, ToolChoice};
 use crate::Tokenizer;
-use crate::template::{Shield, controls, reveal};
-use crate::tokenizer::Piece;
+use crate::template::{ControlEscaper, control_tokens, unescape};
+use crate::tokenizer::TextOrToken;
 
 /// Marks the end of a message that is to be continued. It is a Unicode noncharacter.
-const CUT: &str = "\u{FDD1}";
+const CONTINUE_MARK: &str = "\u{FDD1}";
 
-pub struct Prompter<'a> {
+pub struct PromptRenderer<'a> {
     pub owner: &'a ChatTemplate,
     pub tokenizer: &'a Tokenizer,
     pub chat: &'a Conversation,
-    pub style: Option<&'a Style>,
+    pub style: Option<&'a ReasoningFormat>,
 }
 
-pub struct Prompt {
+pub struct RenderedPrompt {
     pub tokens: Vec<u32>,
     pub text: String,
-    pub opening: Opening,
+    pub opening: ReplyStart,
 }
 
-impl Prompter<'_> {
-    pub fn prompt(&self) -> Result<Prompt> {
+impl PromptRenderer<'_> {
+    pub fn prompt(&self) -> Result<RenderedPrompt> {
         let tokenizer = self.tokenizer;
         // A template may cut a word out of a message, or set two side by side, and so spell a
         // control token that neither held. Strict escaping rules that out, but it also hides tags
         // that templates look for, so its text is taken only where the control tokens differ.
-        let (usual, strict) = (Shield::usual(tokenizer), Shield::strict(tokenizer));
+        let (usual, strict) = (
+            ControlEscaper::usual(tokenizer),
+            ControlEscaper::strict(tokenizer),
+        );
         let (mut text, mut opening) = self.render(usual)?;
         let (safe, safe_opening) = self.render(strict)?;
-        if controls(tokenizer, &text) != controls(tokenizer, &safe) {
+        if control_tokens(tokenizer, &text) != control_tokens(tokenizer, &safe) {
             (text, opening) = (safe, safe_opening);
         }
 
-        let pieces = reveal(tokenizer, &text);
+        let pieces = unescape(tokenizer, &text);
         let mut shown = Vec::new();
         for piece in &pieces {
             match piece {
-                Piece::Token(id) => shown.extend(tokenizer.token_bytes(*id)),
-                Piece::Text(text) => shown.extend(text),
+                TextOrToken::Token(id) => shown.extend(tokenizer.token_bytes(*id)),
+                TextOrToken::Text(text) => shown.extend(text),
             }
         }
         let mut tokens = tokenizer.encode_pieces(pieces)?;
         tokenizer.start_with_one_bos(&mut tokens);
-        Ok(Prompt {
+        Ok(RenderedPrompt {
             tokens,
             text: String::from_utf8_lossy(&shown).into(),
             opening,
         })
     }
 
-    fn render(&self, shield: Shield) -> Result<(String, Opening)> {
-        let (messages, asks) = (&self.chat.messages[..], self.chat.ending == Ending::Reply);
-        let is_begun =
-            |last: &Message| asks && last.role == "assistant" && last.tool_calls.is_empty();
+    fn render(&self, escaper: ControlEscaper) -> Result<(String, ReplyStart)> {
+        let (messages, add_generation_prompt) =
+            (&self.chat.messages[..], self.chat.ending == Ending::Reply);
+        let is_begun = |last: &Message| {
+            add_generation_prompt && last.role == "assistant" && last.tool_calls.is_empty()
+        };
         let Some((last, earlier)) = messages.split_last().filter(|(last, _)| is_begun(last)) else {
-            let text = self.render_messages(messages, asks, shield)?;
+            let text = self.render_messages(messages, add_generation_prompt, escaper)?;
             let opening = self.opening(&text);
             return Ok((text, opening));
         };
 
-        let mut text = self.render_messages(earlier, true, shield)?;
+        let mut text = self.render_messages(earlier, true, escaper)?;
         let opening = self.opening(&text);
         if let Some((open, reasoning)) = self.unfinished_reasoning(last) {
-            if opening != Opening::Reasoning {
+            if opening != ReplyStart::Reasoning {
                 text += open;
             }
-            return Ok((text + &shield.text(reasoning), Opening::Reasoning));
+            return Ok((text + &escaper.text(reasoning), ReplyStart::Reasoning));
         } else if last.content.is_empty() {
             return Ok((text, opening));
         }
         // As in transformers, the message is rendered like any other, and cut where its text ends.
         let mut marked = messages.to_vec();
-        marked[earlier.len()].content += CUT;
-        let whole = self.render_messages(&marked, false, shield)?;
-        Ok(match whole.rsplit_once(CUT) {
-            Some((kept, _)) => (kept.into(), Opening::Text),
-            None => (text + &shield.text(&last.content), Opening::Text),
+        marked[earlier.len()].content += CONTINUE_MARK;
+        let whole = self.render_messages(&marked, false, escaper)?;
+        Ok(match whole.rsplit_once(CONTINUE_MARK) {
+            Some((kept, _)) => (kept.into(), ReplyStart::Text),
+            None => (text + &escaper.text(&last.content), ReplyStart::Text),
         })
     }
 
@@ -99,44 +104,49 @@ impl Prompter<'_> {
         Some((style.open, reasoning?))
     }
 
-    fn opening(&self, prompt: &str) -> Opening {
+    fn opening(&self, prompt: &str) -> ReplyStart {
         let ends_with = |tag| prompt.trim_end().ends_with(tag);
         match self.style {
-            Some(style) if ends_with(style.open) => Opening::Reasoning,
+            Some(style) if ends_with(style.open) => ReplyStart::Reasoning,
             // If the closing tag is also a pause, it ends every turn, and so does not show that
             // reasoning is over.
             Some(style) if ends_with(style.close) && !style.pause.contains(&style.close) => {
-                Opening::Answer
+                ReplyStart::Answer
             }
-            _ => Opening::Any,
+            _ => ReplyStart::Any,
         }
     }
 
-    fn render_messages(&self, messages: &[Message], asks: bool, shield: Shield) -> Result<String> {
-        let mut abilities = self.owner.abilities;
-        let rendered = self.render_with(&abilities, messages, asks, shield);
-        if rendered.is_ok() || !abilities.tools || self.chat.tools.is_empty() {
+    fn render_messages(
+        &self,
+        messages: &[Message],
+        add_generation_prompt: bool,
+        escaper: ControlEscaper,
+    ) -> Result<String> {
+        let mut caps = self.owner.caps;
+        let rendered = self.render_with(&caps, messages, add_generation_prompt, escaper);
+        if rendered.is_ok() || !caps.tools || self.chat.tools.is_empty() {
             return rendered;
         }
         // A template that walks schemas may fail on one that its author did not foresee, so the
         // tools are then offered as plain text.
-        abilities.tools = false;
-        self.render_with(&abilities, messages, asks, shield)
+        caps.tools = false;
+        self.render_with(&caps, messages, add_generation_prompt, escaper)
             .or(rendered)
     }
 
     fn render_with(
         &self,
-        abilities: &Abilities,
+        caps: &TemplateCaps,
         messages: &[Message],
-        asks: bool,
-        shield: Shield,
+        add_generation_prompt: bool,
+        escaper: ControlEscaper,
     ) -> Result<String> {
         let (template, chat) = (&self.owner.template, self.chat);
-        let history = History {
-            abilities,
+        let history = MessageAdapter {
+            caps,
             source: template.source(),
-            shield,
+            escaper,
         };
         let tools = match chat.tool_choice {
             ToolChoice::None => &[][..],
@@ -145,7 +155,7 @@ impl Prompter<'_> {
         let mut variables = json!({
             "messages": history.messages(messages, tools)?,
             "tools": history.tools(tools),
-            "add_generation_prompt": asks,
+            "add_generation_prompt": add_generation_prompt,
         });
         for (name, token) in self.tokenizer.named_tokens() {
             // A missing token is empty rather than undefined, because templates concatenate these
@@ -160,7 +170,7 @@ impl Prompter<'_> {
                     "the template's variable {name} is set by Kiln; leave it out"
                 )));
             }
-            variables[name] = shield.json(value);
+            variables[name] = escaper.json(value);
         }
         // DeepSeek's templates call this variable `thinking`.
         if !template.source().contains("enable_thinking")

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::parser::{Event, Parser};
-use super::pattern::Unit;
-use super::syntax::{Opening, Syntax};
+use super::event::Event;
+use super::parser::ReplyParser;
+use super::pattern::ReplyUnit;
+use super::syntax::{ReplyStart, Syntax};
 use crate::Tokenizer;
 use crate::stop::StopStrings;
 use crate::tokenizer::StreamDecoder;
@@ -14,11 +15,11 @@ pub struct Reply {
     tokenizer: Arc<Tokenizer>,
     decoder: StreamDecoder,
     stops: StopStrings,
-    parser: Parser,
+    parser: ReplyParser,
 }
 
 impl Reply {
-    pub(super) fn new(parser: Parser, tokenizer: &Arc<Tokenizer>) -> Self {
+    pub(super) fn new(parser: ReplyParser, tokenizer: &Arc<Tokenizer>) -> Self {
         Self {
             tokenizer: tokenizer.clone(),
             decoder: StreamDecoder::default(),
@@ -29,7 +30,7 @@ impl Reply {
 
     /// Starts a reply that is all text, with no reasoning or tool calls.
     pub fn plain(tokenizer: &Arc<Tokenizer>) -> Self {
-        let parser = Parser::new(Syntax::default(), Opening::Text, false, tokenizer);
+        let parser = ReplyParser::new(Syntax::default(), ReplyStart::Text, false, tokenizer);
         Self::new(parser, tokenizer)
     }
 
@@ -46,16 +47,20 @@ impl Reply {
         let (mut text, mut control) = (self.stops.push(&text), None);
         if self.tokenizer.is_control(token) {
             text += &self.stops.interrupt(&self.tokenizer.token_bytes(token));
-            control = self.stops.met().is_none().then_some(Unit::Control(token));
+            control = self
+                .stops
+                .met()
+                .is_none()
+                .then_some(ReplyUnit::Control(token));
         }
         self.parser
-            .push(text.chars().map(Unit::Char).chain(control))
+            .push(text.chars().map(ReplyUnit::Char).chain(control))
     }
 
     /// Ends the reply, and returns the events for any text that was still held back.
     pub fn finish(&mut self) -> Vec<Event> {
         let text = self.stops.push(&self.decoder.finish()) + &self.stops.release();
-        let mut events = self.parser.push(text.chars().map(Unit::Char));
+        let mut events = self.parser.push(text.chars().map(ReplyUnit::Char));
         events.extend(self.parser.finish());
         events
     }

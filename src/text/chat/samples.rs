@@ -53,8 +53,8 @@ pub fn template(assistant: &str) -> ChatTemplate {
 #[rustfmt::skip]
 pub const FAMILIES: [(&str, &str); 13] = [
     ("<tool_call> </tool_call> <think> </think>",
-     "<think>\nR\n</think>\n\nT{% for c in calls %}¶<tool_call>\n{\"name\": \"N\", \"arguments\": A}\n\
-      </tool_call>{% endfor %}"),
+     "<think>\nR\n</think>\n\nT{% for c in calls %}¶<tool_call>\n{\"name\": \"N\", \
+      \"arguments\": A}\n</tool_call>{% endfor %}"),
     ("<tool_call> </tool_call>",
      "T¶{% for c in calls %}¶<tool_call>\n<function=N>\nEACH<parameter={{ k }}>\nV\n</parameter>\n\
       {% endfor %}</function>\n</tool_call>{% endfor %}"),
@@ -65,11 +65,13 @@ pub const FAMILIES: [(&str, &str); 13] = [
     ("[TOOL_CALLS] [ARGS] [CALL_ID] [THINK] [/THINK]",
      "[THINK]R[/THINK]T{% for c in calls %}[TOOL_CALLS]N[CALL_ID]{{ c.id }}[ARGS]A{% endfor %}"),
     (DEEPSEEK, "T<｜tool▁calls▁begin｜>{% for c in calls %}<｜tool▁call▁begin｜>function<｜tool▁sep｜>N\n\
-      ```json\n{{ '' + c.function.arguments }}\n```<｜tool▁call▁end｜>{% endfor %}<｜tool▁calls▁end｜>"),
+      ```json\n{{ '' + c.function.arguments }}\n```<｜tool▁call▁end｜>{% endfor %}\
+      <｜tool▁calls▁end｜>"),
     (DEEPSEEK, "T<｜tool▁calls▁begin｜>{% for c in calls %}<｜tool▁call▁begin｜>N<｜tool▁sep｜>A\
       <｜tool▁call▁end｜>{% endfor %}<｜tool▁calls▁end｜>"),
     ("｜DSML｜", "T\n\n<｜DSML｜tool_calls>\n{% for c in calls %}<｜DSML｜invoke name=\"N\">\nEACH\
-      <｜DSML｜parameter name=\"{{ k }}\" string=\"{{ (v is string) | tojson }}\">V</｜DSML｜parameter>\n\
+      <｜DSML｜parameter name=\"{{ k }}\" string=\"{{ (v is string) | tojson }}\">V\
+      </｜DSML｜parameter>\n\
       {% endfor %}</｜DSML｜invoke>\n{% endfor %}</｜DSML｜tool_calls>"),
     ("<tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>",
      "\n<think>R</think>\nT{% for c in calls %}¶<tool_call>N\nEACH<arg_key>{{ k }}</arg_key>\n\
@@ -79,7 +81,8 @@ pub const FAMILIES: [(&str, &str); 13] = [
       {% for k, x in v | dictsort %}{{ k }}:{{ put(x) }}{{ ',' if not loop.last }}{% endfor %}}\
       {% elif v is sequence %}[{% for x in v %}{{ put(x) }}{{ ',' if not loop.last }}{% endfor %}]\
       {% else %}{{ v | tojson }}{% endif %}{% endmacro %}<|channel>thought\nR\n<channel|>T\
-      {% for c in calls %}<|tool_call>call:N{{ put(c.function.arguments) }}<tool_call|>{% endfor %}"),
+      {% for c in calls %}<|tool_call>call:N{{ put(c.function.arguments) }}<tool_call|>\
+      {% endfor %}"),
     ("<|channel|> <|message|> <|start|> <|end|> <|return|> <|constrain|>",
      "<|channel|>analysis<|message|>R<|end|><|start|>assistant{% for c in calls[:1] %} \
       to=functions.N<|channel|>commentary json<|message|>A{% endfor %}"),
@@ -91,7 +94,8 @@ pub const FAMILIES: [(&str, &str); 13] = [
     ("<|none|>", "T"),
 ];
 
-const DEEPSEEK: &str = "<｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> <｜tool▁call▁end｜> <｜tool▁calls▁end｜>";
+const DEEPSEEK: &str = "<｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> \
+    <｜tool▁call▁end｜> <｜tool▁calls▁end｜>";
 
 /// Builds the template of an entry of [`FAMILIES`], by expanding its single-letter placeholders.
 pub fn family(short: &str) -> ChatTemplate {
@@ -116,10 +120,12 @@ pub fn family(short: &str) -> ChatTemplate {
 
 pub fn calling(arguments: &Value) -> Message {
     let calls = json!([
-        {"function": {"name": "get_weather", "arguments": arguments}}, {"function": {"name": "get"}},
+        {"function": {"name": "get_weather", "arguments": arguments}},
+        {"function": {"name": "get"}},
     ]);
     let message = json!({
-        "role": "assistant", "content": "Let me look.", "reasoning": "Is 1 < 2?", "tool_calls": calls,
+        "role": "assistant", "content": "Let me look.", "reasoning": "Is 1 < 2?",
+        "tool_calls": calls,
     });
     from_value(message).unwrap()
 }

@@ -2,14 +2,14 @@
 
 use serde_json::Value;
 
-use super::formats::{Arguments, Format, Style};
+use super::formats::{Arguments, ReasoningFormat, ToolCallFormat};
 use super::message::Tool;
-use super::pattern::{Input, Marker, Pattern, Scan};
+use super::pattern::{Marker, PartialMatch, Pattern, ReplyInput};
 use crate::Tokenizer;
 
 /// What a reply begins with, which follows from how its prompt ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Opening {
+pub enum ReplyStart {
     /// The reply begins with reasoning, an answer or a call.
     Any,
     /// The reply continues reasoning that the prompt opened.
@@ -31,7 +31,11 @@ pub struct Syntax {
 }
 
 impl Syntax {
-    pub fn new(style: Option<&Style>, calls: Option<Calls>, tokenizer: &Tokenizer) -> Self {
+    pub fn new(
+        style: Option<&ReasoningFormat>,
+        calls: Option<Calls>,
+        tokenizer: &Tokenizer,
+    ) -> Self {
         let marked = style.map(|style| Self {
             open: Marker::spaced(&[style.open], tokenizer),
             close: Marker::spaced(&[style.close], tokenizer),
@@ -46,16 +50,16 @@ impl Syntax {
     }
 }
 
-/// A [`Format`], and the tools that may be called.
+/// A [`ToolCallFormat`], and the tools that may be called.
 pub struct Calls {
     pub first: Marker,
     pub leading: Marker,
-    pub neck: Marker,
+    pub after_name: Marker,
     pub arguments: Notation,
-    pub tail: Marker,
+    pub after_arguments: Marker,
     pub next: Marker,
     pub close: Marker,
-    pub tools: Vec<Callee>,
+    pub tools: Vec<CallableTool>,
 }
 
 pub enum Notation {
@@ -71,7 +75,7 @@ pub struct Tags {
     pub end: Marker,
 }
 
-pub struct Callee {
+pub struct CallableTool {
     pub name: String,
     pub pattern: Pattern,
     pub schema: Value,
@@ -82,9 +86,9 @@ pub fn is_in_name(letter: char) -> bool {
 }
 
 impl Calls {
-    pub fn new(format: &Format, tools: &[&Tool], tokenizer: &Tokenizer) -> Self {
+    pub fn new(format: &ToolCallFormat, tools: &[&Tool], tokenizer: &Tokenizer) -> Self {
         let marker = |sources| Marker::new(sources, tokenizer);
-        let callee = |tool: &&Tool| Callee {
+        let callable = |tool: &&Tool| CallableTool {
             name: tool.name.clone(),
             pattern: Pattern::literal(&tool.name),
             schema: tool.schema(),
@@ -92,7 +96,7 @@ impl Calls {
         Self {
             first: Marker::spaced(format.first, tokenizer),
             leading: Marker::spaced(format.leading, tokenizer),
-            neck: marker(format.neck),
+            after_name: marker(format.after_name),
             arguments: match format.arguments {
                 Arguments::Json => Notation::Json,
                 Arguments::Quoted(quote) => Notation::Quoted(Pattern::new(quote, tokenizer)),
@@ -108,26 +112,26 @@ impl Calls {
                     end: marker(end),
                 }),
             },
-            tail: marker(format.tail),
+            after_arguments: marker(format.after_arguments),
             next: marker(format.next),
             close: marker(format.close),
-            tools: tools.iter().map(callee).collect(),
+            tools: tools.iter().map(callable).collect(),
         }
     }
 
     /// Matches `start`, a tool's name and the marker after the name. Returns their total length and
     /// the tool's index.
-    pub fn head(&self, start: &Marker, input: Input) -> Scan<(usize, usize)> {
+    pub fn head(&self, start: &Marker, input: ReplyInput) -> PartialMatch<(usize, usize)> {
         let Some(before) = start.at(input)? else {
             return Ok(None);
         };
         for (index, tool) in self.tools.iter().enumerate() {
             if let Some(name) = tool.pattern.at(input.after(before))?
                 && let rest = input.after(before + name)
-                && let Some(neck) = self.neck.at(rest)?
-                && (neck > 0 || !rest.letter(0)?.is_some_and(is_in_name))
+                && let Some(after_name) = self.after_name.at(rest)?
+                && (after_name > 0 || !rest.char_at(0)?.is_some_and(is_in_name))
             {
-                return Ok(Some((before + name + neck, index)));
+                return Ok(Some((before + name + after_name, index)));
             }
         }
         Ok(None)

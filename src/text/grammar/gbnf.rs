@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use kiln_base::{Error, Result, quoted};
 
 use super::escaped;
-use super::shortest::{self, Way};
+use super::min_length::{self, Alternative};
 use crate::{EncodeOptions, Tokenizer};
 
 const MAX_RULES: usize = 20_000;
@@ -23,7 +23,7 @@ const LINE_ENDS: [char; 2] = ['\n', '\r'];
 const RULE: &str = "@";
 
 #[derive(Default)]
-struct Rule<'a> {
+struct GbnfRule<'a> {
     /// The rule's name. A parenthesised group has the name of the rule that contains it.
     name: &'a str,
     /// The rule's body in Lark, or `None` until the rule is defined.
@@ -31,37 +31,37 @@ struct Rule<'a> {
     uses: Vec<usize>,
 }
 
-struct Reader<'a> {
+struct GbnfParser<'a> {
     source: &'a str,
     rest: &'a str,
     tokenizer: &'a Tokenizer,
-    rules: Vec<Rule<'a>>,
+    rules: Vec<GbnfRule<'a>>,
     /// The alternatives of each rule.
-    ways: Vec<Vec<Way>>,
+    alternatives: Vec<Vec<Alternative>>,
     /// Each name's rule, and the source from its first mention on.
     names: HashMap<&'a str, (usize, &'a str)>,
     has_tokens: bool,
 }
 
 pub fn to_lark(source: &str, tokenizer: &Tokenizer) -> Result<String> {
-    let mut reader = Reader {
+    let mut parser = GbnfParser {
         source,
         rest: source,
         tokenizer,
         rules: Vec::new(),
-        ways: Vec::new(),
+        alternatives: Vec::new(),
         names: HashMap::new(),
         has_tokens: false,
     };
-    let root = reader.grammar()?;
-    let rules = &reader.rules;
+    let root = parser.grammar()?;
+    let rules = &parser.rules;
     let mut visited = vec![None; rules.len()];
-    let is_regular = !recurses(rules, root, &mut visited) && !reader.has_tokens;
+    let is_regular = !is_recursive(rules, root, &mut visited) && !parser.has_tokens;
     let used = (0..rules.len()).filter(|&rule| visited[rule].is_some());
-    if let Some((rule, fault)) = shortest::fault(&reader.ways, used) {
+    if let Some((rule, fault)) = min_length::fault(&parser.alternatives, used) {
         let name = rules[rule].name;
-        reader.rest = reader.names[name].1;
-        return Err(reader.fault(&format!("the rule {} {fault}", quoted(name))));
+        parser.rest = parser.names[name].1;
+        return Err(parser.fault(&format!("the rule {} {fault}", quoted(name))));
     }
     let mut lark = format!("start: {RULE}{root}\n");
     for (index, rule) in rules.iter().enumerate() {
@@ -75,26 +75,26 @@ pub fn to_lark(source: &str, tokenizer: &Tokenizer) -> Result<String> {
 
 /// Whether `rule` leads to recursion. It records the answer in `known` for every rule that is
 /// reachable.
-fn recurses(rules: &[Rule], rule: usize, known: &mut [Option<bool>]) -> bool {
+fn is_recursive(rules: &[GbnfRule], rule: usize, known: &mut [Option<bool>]) -> bool {
     if let Some(answer) = known[rule] {
         return answer;
     }
     known[rule] = Some(true);
     let mut answer = false;
     for &used in &rules[rule].uses {
-        answer |= recurses(rules, used, known);
+        answer |= is_recursive(rules, used, known);
     }
     known[rule] = Some(answer);
     answer
 }
 
-impl<'a> Reader<'a> {
+impl<'a> GbnfParser<'a> {
     /// Parses the whole grammar, and returns the root rule.
     fn grammar(&mut self) -> Result<usize> {
-        while self.skip_blank().is_some() {
+        while self.skip_whitespace().is_some() {
             let start = self.rest;
             let rule = self.rule_named()?;
-            self.skip_blank();
+            self.skip_whitespace();
             self.expect("::=")?;
             if self.rules[rule].body.is_some() {
                 self.rest = start;
@@ -116,11 +116,15 @@ impl<'a> Reader<'a> {
     fn define(&mut self, rule: usize, depth: usize) -> Result<()> {
         let mut options = Vec::new();
         loop {
-            let (mut items, mut way) = (Vec::new(), Way::default());
-            while self.skip_blank().is_some_and(|next| !"|)".contains(next)) && !self.is_at_rule() {
-                items.push(self.item(rule, depth, &mut way)?);
+            let (mut items, mut alternative) = (Vec::new(), Alternative::default());
+            while self
+                .skip_whitespace()
+                .is_some_and(|next| !"|)".contains(next))
+                && !self.is_at_rule()
+            {
+                items.push(self.item(rule, depth, &mut alternative)?);
             }
-            self.ways[rule].push(way);
+            self.alternatives[rule].push(alternative);
             options.push(if items.is_empty() {
                 "\"\"".into()
             } else {
@@ -139,11 +143,11 @@ impl<'a> Reader<'a> {
     }
 
     /// Parses an atom with its repetition operators, and adds its minimum length to `alternative`.
-    fn item(&mut self, rule: usize, depth: usize, way: &mut Way) -> Result<String> {
+    fn item(&mut self, rule: usize, depth: usize, alternative: &mut Alternative) -> Result<String> {
         let (mut item, once) = self.atom(rule, depth)?;
         let mut times = 1u64;
         for _ in 0..MAX_NESTING {
-            self.skip_blank();
+            self.skip_whitespace();
             let sign = ["*", "+", "?", "{"]
                 .into_iter()
                 .find(|sign| self.take(sign));
@@ -162,12 +166,12 @@ impl<'a> Reader<'a> {
                 (_, None) => format!("({item}){{{least},}}"),
             };
         }
-        way.add(once, times);
+        alternative.add(once, times);
         Ok(item)
     }
 
-    fn atom(&mut self, rule: usize, depth: usize) -> Result<(String, Way)> {
-        let letter = Way::of_letters(1);
+    fn atom(&mut self, rule: usize, depth: usize) -> Result<(String, Alternative)> {
+        let letter = Alternative::of_chars(1);
         let used = if self.take("\"") {
             return self.literal();
         } else if self.take("[") {
@@ -187,20 +191,20 @@ impl<'a> Reader<'a> {
             self.rule_named()?
         };
         self.rules[rule].uses.push(used);
-        Ok((format!("{RULE}{used}"), Way::of_rule(used)))
+        Ok((format!("{RULE}{used}"), Alternative::of_rule(used)))
     }
 
-    fn literal(&mut self) -> Result<(String, Way)> {
-        let mut letters = Vec::new();
+    fn literal(&mut self) -> Result<(String, Alternative)> {
+        let mut chars = Vec::new();
         while !self.take("\"") {
-            letters.push(format!("/{}/", escaped(self.letter("\"")?)));
+            chars.push(format!("/{}/", escaped(self.letter("\"")?)));
         }
-        let text = if letters.is_empty() {
+        let text = if chars.is_empty() {
             "\"\"".into()
         } else {
-            letters.join(" ")
+            chars.join(" ")
         };
-        Ok((text, Way::of_letters(letters.len())))
+        Ok((text, Alternative::of_chars(chars.len())))
     }
 
     fn class(&mut self) -> Result<String> {
@@ -262,9 +266,9 @@ impl<'a> Reader<'a> {
     }
 
     fn count(&mut self) -> Result<Option<usize>> {
-        self.skip_blank();
+        self.skip_whitespace();
         let digits = self.take_while(|letter| letter.is_ascii_digit());
-        self.skip_blank();
+        self.skip_whitespace();
         match digits.parse() {
             _ if digits.is_empty() => Ok(None),
             Ok(count) if count <= MAX_REPEATS => Ok(Some(count)),
@@ -310,16 +314,16 @@ impl<'a> Reader<'a> {
         if self.rules.len() == MAX_RULES {
             return Err(self.fault(&format!("there are over {MAX_RULES} rules and groups")));
         }
-        self.rules.push(Rule {
+        self.rules.push(GbnfRule {
             name,
-            ..Rule::default()
+            ..GbnfRule::default()
         });
-        self.ways.push(Vec::new());
+        self.alternatives.push(Vec::new());
         Ok(self.rules.len() - 1)
     }
 
     /// Skips whitespace and comments, and returns the character after them.
-    fn skip_blank(&mut self) -> Option<char> {
+    fn skip_whitespace(&mut self) -> Option<char> {
         self.take_while(char::is_whitespace);
         while self.take("#") {
             self.take_while(|letter| !LINE_ENDS.contains(&letter));

@@ -1,10 +1,10 @@
 //! Grammars for constrained decoding, and their translation into llguidance's dialect of Lark.
 
 mod bounds;
-mod faults;
 mod gbnf;
+mod min_length;
 pub(super) mod schema;
-mod shortest;
+mod validate;
 
 use kiln_base::{Error, Result};
 use serde_json::Value;
@@ -66,7 +66,7 @@ fn shortest_match(pattern: &str) -> usize {
 }
 
 fn checked_regex(pattern: &str) -> Result<String> {
-    if let Some(fault) = shortest::excess(shortest_match(pattern) as u64) {
+    if let Some(fault) = min_length::excess(shortest_match(pattern) as u64) {
         return Err(Error::Input(format!(
             "the regular expression {fault}; shorten it"
         )));

@@ -4,7 +4,7 @@ use kiln_base::{Error, Result};
 use serde_json::{Map, Value, json};
 
 use super::bounds::{self, SIDES};
-use super::faults::{Parts, inexact};
+use super::validate::{Subschemas, inexact};
 
 const MAX_DEPTH: usize = 64;
 
@@ -12,7 +12,7 @@ const MAX_DEPTH: usize = 64;
 pub fn strict(schema: &Value) -> Result<String> {
     check(schema)?;
     if schema.is_object() {
-        Parts::of(schema).check_keywords()?;
+        Subschemas::of(schema).check_keywords()?;
     }
     expression(schema, false)
 }
@@ -26,7 +26,7 @@ pub fn lenient(schema: &Value) -> Result<String> {
 /// Refuses a schema that no notation could follow.
 pub fn check(schema: &Value) -> Result<()> {
     check_depth(schema)?;
-    Parts::of(schema).check_ends()
+    Subschemas::of(schema).check_min_length()
 }
 
 fn check_depth(schema: &Value) -> Result<()> {

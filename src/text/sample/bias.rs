@@ -12,11 +12,11 @@ use crate::Tokenizer;
 /// `[[15043, 2], ["Hello", false]]`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Value", into = "Value")]
-pub struct LogitBias(Vec<(Target, f32)>);
+pub struct LogitBias(Vec<(BiasTarget, f32)>);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
-enum Target {
+enum BiasTarget {
     Token(u32),
     /// The bias applies to every token of this text.
     Text(String),
@@ -34,7 +34,7 @@ impl LogitBias {
         let parse = |flag: &String| {
             let (token, bias) = flag.split_at(flag.find(['+', '-'])?);
             let bias = bias.parse().ok().filter(is_in_range)?;
-            Some((Target::Token(token.parse().ok()?), bias))
+            Some((BiasTarget::Token(token.parse().ok()?), bias))
         };
         flags.iter().map(parse).collect::<Option<_>>().map(Self)
     }
@@ -43,9 +43,9 @@ impl LogitBias {
         let mut sums = HashMap::new();
         for (target, bias) in &self.0 {
             let tokens = match target {
-                Target::Text(text) => tokenizer.encode_fragment(text.as_bytes())?,
-                Target::Token(token) if (*token as usize) < tokenizer.len() => vec![*token],
-                Target::Token(token) => {
+                BiasTarget::Text(text) => tokenizer.encode_fragment(text.as_bytes())?,
+                BiasTarget::Token(token) if (*token as usize) < tokenizer.len() => vec![*token],
+                BiasTarget::Token(token) => {
                     return Err(Error::Input(format!(
                         "logit_bias names the token {token}; use ids below {}",
                         tokenizer.len()
@@ -65,9 +65,10 @@ impl TryFrom<Value> for LogitBias {
 
     fn try_from(json: Value) -> Result<Self, Self::Error> {
         const FAULT: &str = "logit_bias must pair tokens with numbers up to 1e9, or with false";
-        let pairs: Vec<(Target, Value)> = match json {
+        let pairs: Vec<(BiasTarget, Value)> = match json {
             Value::Object(entries) => {
-                let target = |key: String| key.parse().map_or(Target::Text(key), Target::Token);
+                let target =
+                    |key: String| key.parse().map_or(BiasTarget::Text(key), BiasTarget::Token);
                 let entries = entries.into_iter();
                 entries.map(|(key, bias)| (target(key), bias)).collect()
             }
@@ -85,7 +86,7 @@ impl TryFrom<Value> for LogitBias {
 
 impl From<LogitBias> for Value {
     fn from(list: LogitBias) -> Self {
-        let pair = |(target, bias): (Target, f32)| match bias.is_finite() {
+        let pair = |(target, bias): (BiasTarget, f32)| match bias.is_finite() {
             true => json!([target, bias]),
             false => json!([target, false]),
         };

@@ -24,13 +24,13 @@ impl DerefMut for Candidates {
 
 /// Orders candidates by descending logit. Ties go to the lower id, so what survives does not depend
 /// on how it was selected.
-pub fn likelier_first(a: &TokenLogit, b: &TokenLogit) -> Ordering {
+pub fn by_logit_descending(a: &TokenLogit, b: &TokenLogit) -> Ordering {
     let by_logit = b.logit.partial_cmp(&a.logit).unwrap_or(Ordering::Equal);
     by_logit.then(a.token.cmp(&b.token))
 }
 
 /// Whether a logit is neither NaN nor +∞. A logit of -∞ is valid, and rules its token out.
-pub fn is_sound(logit: f32) -> bool {
+pub fn is_valid_logit(logit: f32) -> bool {
     logit < f32::INFINITY
 }
 
@@ -48,37 +48,42 @@ impl Candidates {
         const BLOCK: usize = 32;
         let count = count.clamp(1, logits.len().max(1));
         let mut kept = Self(Vec::with_capacity(logits.len().min(2 * count)));
-        let mut bar = f32::NEG_INFINITY;
+        let mut threshold = f32::NEG_INFINITY;
         for (first, block) in (0..).step_by(BLOCK).zip(logits.chunks(BLOCK)) {
-            if block.iter().fold(true, |all, &logit| all & (logit <= bar)) {
+            if block
+                .iter()
+                .fold(true, |all, &logit| all & (logit <= threshold))
+            {
                 continue;
             }
             for (token, &logit) in (first..).zip(block) {
-                if !is_sound(logit) {
+                if !is_valid_logit(logit) {
                     return None;
-                } else if logit > bar && admits(token) {
+                } else if logit > threshold && admits(token) {
                     kept.push(TokenLogit { token, logit });
                     if kept.len() == 2 * count {
-                        bar = kept.select_nth_unstable_by(count, likelier_first).1.logit;
+                        let (_, best_dropped, _) =
+                            kept.select_nth_unstable_by(count, by_logit_descending);
+                        threshold = best_dropped.logit;
                         kept.truncate(count);
                     }
                 }
             }
         }
-        kept.keep_likeliest(count);
+        kept.keep_top_k(count);
         Some(kept)
     }
 
-    pub fn keep_likeliest(&mut self, count: usize) {
+    pub fn keep_top_k(&mut self, count: usize) {
         let count = count.max(1);
         if self.len() > count {
-            self.select_nth_unstable_by(count, likelier_first);
+            self.select_nth_unstable_by(count, by_logit_descending);
             self.truncate(count);
         }
     }
 
     pub fn sort(&mut self) {
-        self.sort_unstable_by(likelier_first);
+        self.sort_unstable_by(by_logit_descending);
     }
 
     pub fn highest(&self) -> f32 {
@@ -99,35 +104,35 @@ impl Candidates {
     }
 
     /// Top-p: keeps the fewest tokens whose probabilities add up to `mass`.
-    pub fn top_p(&mut self, mass: f32, least: usize) {
-        self.keep_mass(self.probabilities(), mass, least);
+    pub fn top_p(&mut self, mass: f32, min_keep: usize) {
+        self.keep_mass(self.probabilities(), mass, min_keep);
     }
 
     /// Applies top-p with the given probabilities. They may add up to less than 1, because less
     /// likely tokens may have been dropped already.
-    pub fn keep_mass(&mut self, mut likely: Vec<f64>, mass: f32, least: usize) {
+    pub fn keep_mass(&mut self, mut likely: Vec<f64>, mass: f32, min_keep: usize) {
         let (mut missing, sum) = (f64::from(mass), likely.iter().sum::<f64>());
         if sum < missing {
             return;
         }
         // Even together, the tokens under this threshold weigh less than the mass to be dropped, so
         // they need no sorting.
-        let bar = (sum - missing) / likely.len() as f64;
-        likely.retain(|&probability| probability >= bar);
+        let threshold = (sum - missing) / likely.len() as f64;
+        likely.retain(|&probability| probability >= threshold);
         likely.sort_unstable_by(|a, b| b.total_cmp(a));
         let needed = likely.iter().take_while(|&probability| {
             let is_needed = missing > 0.0;
             missing -= probability;
             is_needed
         });
-        self.keep_likeliest(needed.count().max(least));
+        self.keep_top_k(needed.count().max(min_keep));
     }
 
     /// Keeps the tokens whose logit is at most `distance` below the highest.
-    pub fn keep_within(&mut self, distance: f32, least: usize) {
+    pub fn keep_within(&mut self, distance: f32, min_keep: usize) {
         let highest = self.highest();
         let near = self.iter().filter(|kept| highest - kept.logit <= distance);
-        self.keep_likeliest(near.count().max(least));
+        self.keep_top_k(near.count().max(min_keep));
     }
 
     /// Top-nσ (Tang et al., 2024).
@@ -141,42 +146,42 @@ impl Candidates {
 
     /// Locally typical sampling (Meister et al., 2022): keeps the tokens whose surprise is nearest
     /// to the entropy, up to `mass`.
-    pub fn typical(&mut self, mass: f32, least: usize) {
+    pub fn typical(&mut self, mass: f32, min_keep: usize) {
         let probabilities = self.probabilities();
         let expected = entropy(&probabilities);
-        let oddness = |probability: f64| (-probability.ln() - expected).abs();
+        let deviation = |probability: f64| (-probability.ln() - expected).abs();
         let ranked = probabilities.iter().zip(self.drain(..));
-        let mut ranked = Vec::from_iter(ranked.map(|(&p, kept)| (oddness(p), p, kept)));
-        ranked.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(likelier_first(&a.2, &b.2)));
+        let mut ranked = Vec::from_iter(ranked.map(|(&p, kept)| (deviation(p), p, kept)));
+        ranked.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(by_logit_descending(&a.2, &b.2)));
         let mut sum = 0.0;
         for (_, probability, kept) in ranked {
             self.push(kept);
             sum += probability;
-            if sum > f64::from(mass) && self.len() >= least {
+            if sum > f64::from(mass) && self.len() >= min_keep {
                 break;
             }
         }
     }
 
     /// XTC: of the tokens that reach `threshold`, only the least likely stays.
-    pub fn exclude_top(&mut self, threshold: f32, least: usize) {
+    pub fn xtc(&mut self, threshold: f32, min_keep: usize) {
         let probabilities = self.probabilities().into_iter();
         let reaching = probabilities.filter(|&p| p >= f64::from(threshold)).count();
-        if reaching > 1 && self.len() - (reaching - 1) >= least {
-            self.select_nth_unstable_by(reaching - 1, likelier_first);
+        if reaching > 1 && self.len() - (reaching - 1) >= min_keep {
+            self.select_nth_unstable_by(reaching - 1, by_logit_descending);
             self.drain(..reaching - 1);
         }
     }
 
     /// Returns the normalised entropy, which runs from 0, when one token is certain, to 1, when all
     /// are equally likely.
-    pub fn uncertainty(&self) -> f32 {
+    pub fn normalized_entropy(&self) -> f32 {
         (entropy(&self.probabilities()) / (self.len().max(2) as f64).ln()).min(1.0) as f32
     }
 
-    pub fn heat(&mut self, temperature: f32) {
+    pub fn apply_temperature(&mut self, temperature: f32) {
         if temperature == 0.0 {
-            return self.keep_likeliest(1);
+            return self.keep_top_k(1);
         }
         // The highest logit is subtracted first, so that a tiny temperature cannot overflow.
         let highest = self.highest();

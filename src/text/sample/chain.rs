@@ -9,40 +9,40 @@ use std::sync::Arc;
 
 use kiln_base::{Cause, Error, Result};
 
-use super::candidates::{Candidates, is_sound, likelier_first};
-use super::head::Head;
-use super::order::Stage;
-use super::settings::Resolved;
+use super::candidates::{Candidates, by_logit_descending, is_valid_logit};
+use super::order::SamplerStage;
+use super::prefilter::Prefilter;
+use super::settings::ResolvedSettings;
 use super::{draw, mirostat, repetition};
 use crate::Tokenizer;
 use crate::sample::{Logits, TokenLogit};
 
 /// The longest top-k list that a backend returns.
-pub const LONGEST_LIST: usize = 256;
+pub const MAX_TOP_K: usize = 256;
 /// Extra room in a top-k list for the padding rows of the output matrix, which are not tokens.
 const PADDING: usize = 4;
 
-pub struct Chain {
-    pub settings: Resolved,
+pub struct SamplerChain {
+    pub settings: ResolvedSettings,
     pub tokenizer: Arc<Tokenizer>,
     pub seed: u64,
     bias: HashMap<u32, f32>,
     /// The stages that change a few logits before any filter.
-    edits: Vec<Stage>,
+    edits: Vec<SamplerStage>,
     /// How many tokens the first filter keeps, if it goes by rank.
     keep: Option<usize>,
     /// The first filters, if they need only the tokens near the top.
-    pub head: Option<Head>,
-    filters: Vec<Stage>,
+    pub prefilter: Option<Prefilter>,
+    filters: Vec<SamplerStage>,
 }
 
 /// The state of a sequence that the samplers read.
 #[derive(Clone, Copy)]
-pub struct Moment<'a> {
+pub struct SampleContext<'a> {
     pub history: &'a [u32],
     pub position: usize,
     /// Mirostat's μ, the most surprise that it allows.
-    pub ceiling: f32,
+    pub mu: f32,
 }
 
 pub enum Pick {
@@ -56,8 +56,8 @@ pub enum Pick {
     Nothing,
 }
 
-impl Chain {
-    pub fn new(settings: Resolved, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
+impl SamplerChain {
+    pub fn new(settings: ResolvedSettings, tokenizer: &Arc<Tokenizer>) -> Result<Self> {
         let mut bias = settings.logit_bias.by_token(tokenizer)?;
         let ends = tokenizer.ends().iter().filter(|_| settings.ignore_eos);
         let banned = tokenizer.suppressed().iter().chain(ends);
@@ -65,39 +65,44 @@ impl Chain {
 
         let mut edits = match settings.mirostat {
             0 => settings.samplers.0.clone(),
-            _ => vec![Stage::Temperature],
+            _ => vec![SamplerStage::Temperature],
         };
         edits.retain(|&stage| is_on(stage, &settings));
-        let is_filter = |stage: &Stage| !matches!(stage, Stage::Penalties | Stage::Dry);
+        let is_filter =
+            |stage: &SamplerStage| !matches!(stage, SamplerStage::Penalties | SamplerStage::Dry);
         let mut filters = edits.split_off(edits.iter().position(is_filter).unwrap_or(edits.len()));
 
-        let spares_the_best = |stage: &&Stage| {
+        let keeps_argmax = |stage: &&SamplerStage| {
             matches!(
                 stage,
-                Stage::TopNSigma | Stage::TopK | Stage::TopP | Stage::MinP
+                SamplerStage::TopNSigma
+                    | SamplerStage::TopK
+                    | SamplerStage::TopP
+                    | SamplerStage::MinP
             )
         };
         let is_greedy = settings.temperature == 0.0
             && settings.dynatemp_range == 0.0
-            && filters.iter().find(|stage| !spares_the_best(stage)) == Some(&Stage::Temperature);
+            && filters.iter().find(|stage| !keeps_argmax(stage))
+                == Some(&SamplerStage::Temperature);
         let keep = match filters.first() {
             _ if is_greedy => {
                 filters.clear();
                 Some(1)
             }
-            Some(Stage::TopK) => Some(settings.top_k as usize),
+            Some(SamplerStage::TopK) => Some(settings.top_k as usize),
             _ => None,
         };
         let (mass, distance) = (Some(settings.top_p), -settings.min_p.ln());
-        let head = match filters[..] {
+        let prefilter = match filters[..] {
             _ if settings.min_keep > 1 => None,
-            [Stage::TopP, Stage::MinP, ..] => Some((mass, distance)),
-            [Stage::TopP, ..] => Some((mass, f32::INFINITY)),
-            [Stage::MinP, ..] => Some((None, distance)),
+            [SamplerStage::TopP, SamplerStage::MinP, ..] => Some((mass, distance)),
+            [SamplerStage::TopP, ..] => Some((mass, f32::INFINITY)),
+            [SamplerStage::MinP, ..] => Some((None, distance)),
             _ => None,
         };
         Ok(Self {
-            head: head.map(|(mass, distance)| Head { mass, distance }),
+            prefilter: prefilter.map(|(mass, distance)| Prefilter { mass, distance }),
             seed: match settings.seed.0 {
                 -1 => fastrand::u64(..),
                 seed => seed as u64,
@@ -113,15 +118,15 @@ impl Chain {
 
     /// Returns a length of top-k list that is nearly always enough, or `None` if the chain needs
     /// the whole row.
-    pub fn list_length(&self) -> Option<usize> {
+    pub fn top_k_len(&self) -> Option<usize> {
         let settings = &self.settings;
         let rewards = settings.repeat_penalty < 1.0
             || settings.presence_penalty < 0.0
             || settings.frequency_penalty < 0.0;
         let raises = rewards || self.bias.values().any(|&bias| bias > 0.0);
-        let keep = self.keep.filter(|&keep| keep <= LONGEST_LIST && !raises)?;
-        let lowered = self.bias.len() + self.edits.len() * LONGEST_LIST / 4;
-        Some((keep + lowered + PADDING).min(LONGEST_LIST))
+        let keep = self.keep.filter(|&keep| keep <= MAX_TOP_K && !raises)?;
+        let lowered = self.bias.len() + self.edits.len() * MAX_TOP_K / 4;
+        Some((keep + lowered + PADDING).min(MAX_TOP_K))
     }
 
     /// Samples among the tokens that `allows` accepts. A top-k list gives either the same token as
@@ -129,54 +134,59 @@ impl Chain {
     pub fn pick(
         &self,
         scores: Logits,
-        moment: Moment,
+        context: SampleContext,
         mut allows: impl FnMut(u32) -> bool,
     ) -> Result<Pick> {
-        let edits = Vec::from_iter(self.edits.iter().map(|&stage| self.changes(stage, moment)));
-        if let (Logits::All(logits), Some(head)) = (scores, self.head) {
+        let edits = Vec::from_iter(self.edits.iter().map(|&stage| self.changes(stage, context)));
+        if let (Logits::All(logits), Some(prefilter)) = (scores, self.prefilter) {
             let row = self.edited_row(self.unpadded(logits), &edits, allows);
-            let candidates = head
+            let candidates = prefilter
                 .select(&row)
-                .ok_or_else(|| not_finite(moment.position))?;
-            return Ok(self.finish(candidates, &self.filters[1..], moment));
+                .ok_or_else(|| not_finite(context.position))?;
+            return Ok(self.finish(candidates, &self.filters[1..], context));
         }
         let keep = self.keep.unwrap_or(usize::MAX);
         let is_token = |best: &&TokenLogit| (best.token as usize) < self.tokenizer.len();
         let mut candidates = match scores {
             Logits::All(logits) => self.gather(self.unpadded(logits), &edits, allows),
-            Logits::TopK(_) if self.list_length().is_none() => return Ok(Pick::Unknown),
+            Logits::TopK(_) if self.top_k_len().is_none() => return Ok(Pick::Unknown),
             Logits::TopK(list) => {
                 let listed = list.iter().filter(is_token).copied();
                 // With no logit changed, the first that are allowed are the ones to keep.
                 let is_in_order = edits.is_empty() && self.bias.is_empty();
                 let allowed = listed.clone().filter(|best| allows(best.token));
                 let allowed = allowed.take(if is_in_order { keep } else { usize::MAX });
-                (listed.clone().all(|best| is_sound(best.logit)))
+                (listed.clone().all(|best| is_valid_logit(best.logit)))
                     .then(|| Candidates(allowed.collect()))
             }
         }
-        .ok_or_else(|| not_finite(moment.position))?;
+        .ok_or_else(|| not_finite(context.position))?;
 
         self.apply_edits(&edits, &mut candidates);
         if self.keep.is_some() {
-            candidates.keep_likeliest(keep);
+            candidates.keep_top_k(keep);
             // Sorting makes sums round the same way for a top-k list as for a whole row.
             candidates.sort();
         }
         if let Logits::TopK(list) = scores {
             let worst = candidates.get(keep - 1).zip(list.last());
-            if worst.is_none_or(|(kept, listed)| likelier_first(kept, listed).is_gt()) {
+            if worst.is_none_or(|(kept, listed)| by_logit_descending(kept, listed).is_gt()) {
                 return Ok(Pick::Unknown);
             }
         }
-        Ok(self.finish(candidates, &self.filters, moment))
+        Ok(self.finish(candidates, &self.filters, context))
     }
 
-    fn finish(&self, mut candidates: Candidates, filters: &[Stage], moment: Moment) -> Pick {
+    fn finish(
+        &self,
+        mut candidates: Candidates,
+        filters: &[SamplerStage],
+        context: SampleContext,
+    ) -> Pick {
         for &stage in filters {
-            self.filter(stage, moment, &mut candidates);
+            self.filter(stage, context, &mut candidates);
         }
-        self.draw(candidates, moment)
+        self.draw(candidates, context)
     }
 
     /// Drops the logits of the output matrix's padding rows, which are not tokens.
@@ -210,7 +220,7 @@ impl Chain {
     ) -> Vec<f32> {
         let mut row = logits.to_vec();
         for (token, logit) in row.iter_mut().enumerate() {
-            if !allows(token as u32) && is_sound(*logit) {
+            if !allows(token as u32) && is_valid_logit(*logit) {
                 *logit = f32::NEG_INFINITY;
             }
         }
@@ -241,57 +251,56 @@ impl Chain {
         }
     }
 
-    fn changes(&self, stage: Stage, moment: Moment) -> HashMap<u32, f32> {
+    fn changes(&self, stage: SamplerStage, context: SampleContext) -> HashMap<u32, f32> {
         match stage {
-            Stage::Dry => repetition::dry(moment.history, &self.settings, &self.tokenizer),
-            _ => repetition::counts(moment.history, &self.settings),
+            SamplerStage::Dry => repetition::dry(context.history, &self.settings, &self.tokenizer),
+            _ => repetition::counts(context.history, &self.settings),
         }
     }
 
-    fn apply_changes(&self, stage: Stage, changes: &HashMap<u32, f32>, to: &mut Candidates) {
+    fn apply_changes(&self, stage: SamplerStage, changes: &HashMap<u32, f32>, to: &mut Candidates) {
         edit(to, changes, |logit, amount| match stage {
-            Stage::Dry => logit - amount,
+            SamplerStage::Dry => logit - amount,
             _ => repetition::penalise(logit, amount, &self.settings),
         });
     }
 
-    fn filter(&self, stage: Stage, moment: Moment, candidates: &mut Candidates) {
-        let (settings, least) = (&self.settings, self.settings.min_keep as usize);
+    fn filter(&self, stage: SamplerStage, context: SampleContext, candidates: &mut Candidates) {
+        let (settings, min_keep) = (&self.settings, self.settings.min_keep as usize);
         match stage {
-            Stage::Penalties | Stage::Dry => {
-                self.apply_changes(stage, &self.changes(stage, moment), candidates);
+            SamplerStage::Penalties | SamplerStage::Dry => {
+                self.apply_changes(stage, &self.changes(stage, context), candidates);
             }
-            Stage::TopNSigma => candidates.top_n_sigma(settings.top_n_sigma),
-            Stage::TopK => candidates.keep_likeliest(settings.top_k as usize),
-            Stage::Typical => candidates.typical(settings.typical_p, least),
-            Stage::TopP => candidates.top_p(settings.top_p, least),
-            Stage::MinP => candidates.keep_within(-settings.min_p.ln(), least),
-            Stage::Xtc => {
-                if draw::chance(self.seed, moment.position) < f64::from(settings.xtc_probability) {
-                    candidates.exclude_top(settings.xtc_threshold, least);
+            SamplerStage::TopNSigma => candidates.top_n_sigma(settings.top_n_sigma),
+            SamplerStage::TopK => candidates.keep_top_k(settings.top_k as usize),
+            SamplerStage::Typical => candidates.typical(settings.typical_p, min_keep),
+            SamplerStage::TopP => candidates.top_p(settings.top_p, min_keep),
+            SamplerStage::MinP => candidates.keep_within(-settings.min_p.ln(), min_keep),
+            SamplerStage::Xtc => {
+                if draw::chance(self.seed, context.position) < f64::from(settings.xtc_probability) {
+                    candidates.xtc(settings.xtc_threshold, min_keep);
                 }
             }
-            Stage::Temperature if settings.dynatemp_range > 0.0 && settings.mirostat == 0 => {
+            SamplerStage::Temperature
+                if settings.dynatemp_range > 0.0 && settings.mirostat == 0 =>
+            {
                 let lowest = (settings.temperature - settings.dynatemp_range).max(0.0);
                 let highest = settings.temperature + settings.dynatemp_range;
-                let share = candidates.uncertainty().powf(settings.dynatemp_exponent);
-                candidates.heat(lowest + (highest - lowest) * share);
+                let share = candidates
+                    .normalized_entropy()
+                    .powf(settings.dynatemp_exponent);
+                candidates.apply_temperature(lowest + (highest - lowest) * share);
             }
-            Stage::Temperature => candidates.heat(settings.temperature),
+            SamplerStage::Temperature => candidates.apply_temperature(settings.temperature),
         }
     }
 
-    fn draw(&self, mut candidates: Candidates, moment: Moment) -> Pick {
+    fn draw(&self, mut candidates: Candidates, context: SampleContext) -> Pick {
         let version = self.settings.mirostat;
         if version > 0 {
-            mirostat::truncate(
-                &mut candidates,
-                version,
-                moment.ceiling,
-                self.tokenizer.len(),
-            );
+            mirostat::truncate(&mut candidates, version, context.mu, self.tokenizer.len());
         }
-        let Some(token) = draw::draw(candidates.weights(), self.seed, moment.position) else {
+        let Some(token) = draw::draw(candidates.weights(), self.seed, context.position) else {
             return Pick::Nothing;
         };
         // Only Mirostat uses the surprise, so it is not computed otherwise.
@@ -303,20 +312,20 @@ impl Chain {
     }
 }
 
-fn is_on(stage: Stage, settings: &Resolved) -> bool {
+fn is_on(stage: SamplerStage, settings: &ResolvedSettings) -> bool {
     match stage {
-        Stage::Penalties => {
+        SamplerStage::Penalties => {
             let amounts = [settings.presence_penalty, settings.frequency_penalty];
             settings.repeat_last_n != 0 && (settings.repeat_penalty != 1.0 || amounts != [0.0; 2])
         }
-        Stage::Dry => settings.dry_multiplier > 0.0 && settings.dry_penalty_last_n != 0,
-        Stage::TopNSigma => settings.top_n_sigma > 0.0,
-        Stage::TopK => settings.top_k > 0,
-        Stage::Typical => settings.typical_p < 1.0,
-        Stage::TopP => settings.top_p < 1.0,
-        Stage::MinP => settings.min_p > 0.0,
-        Stage::Xtc => settings.xtc_probability > 0.0 && settings.xtc_threshold <= 0.5,
-        Stage::Temperature => true,
+        SamplerStage::Dry => settings.dry_multiplier > 0.0 && settings.dry_penalty_last_n != 0,
+        SamplerStage::TopNSigma => settings.top_n_sigma > 0.0,
+        SamplerStage::TopK => settings.top_k > 0,
+        SamplerStage::Typical => settings.typical_p < 1.0,
+        SamplerStage::TopP => settings.top_p < 1.0,
+        SamplerStage::MinP => settings.min_p > 0.0,
+        SamplerStage::Xtc => settings.xtc_probability > 0.0 && settings.xtc_threshold <= 0.5,
+        SamplerStage::Temperature => true,
     }
 }
 

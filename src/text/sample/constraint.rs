@@ -12,7 +12,7 @@ use llguidance::{Matcher, ParserFactory};
 use crate::{Grammar, Tokenizer};
 
 /// llguidance's trie cannot hold a much longer token. No published vocabulary has one.
-const LONGEST_TOKEN: usize = 1000;
+const MAX_TOKEN_BYTES: usize = 1000;
 
 /// Compiles grammars for one vocabulary.
 pub struct Grammars {
@@ -59,7 +59,7 @@ fn factory(tokenizer: &Arc<Tokenizer>) -> Result<ParserFactory, String> {
     let ends = tokenizer.ends();
     let &end = ends.first().ok_or("it has no end token")?;
     let word = |token| match tokenizer.token_bytes(token) {
-        bytes if bytes.len() > LONGEST_TOKEN => Vec::new(),
+        bytes if bytes.len() > MAX_TOKEN_BYTES => Vec::new(),
         bytes if tokenizer.is_control(token) => {
             [&[TokTrie::SPECIAL_TOKEN_MARKER], &*bytes].concat()
         }
@@ -69,7 +69,7 @@ fn factory(tokenizer: &Arc<Tokenizer>) -> Result<ParserFactory, String> {
     };
     let count = tokenizer.len() as u32;
     let words = Vec::from_iter((0..count).map(word));
-    let vocabulary: TokEnv = Arc::new(Vocabulary {
+    let vocabulary: TokEnv = Arc::new(GuidanceEnv {
         trie: TokTrie::from(&TokRxInfo::new(count, end), &words).with_eos_tokens(ends),
         tokenizer: tokenizer.clone(),
     });
@@ -82,12 +82,12 @@ fn factory(tokenizer: &Arc<Tokenizer>) -> Result<ParserFactory, String> {
     Ok(factory)
 }
 
-struct Vocabulary {
+struct GuidanceEnv {
     trie: TokTrie,
     tokenizer: Arc<Tokenizer>,
 }
 
-impl TokenizerEnv for Vocabulary {
+impl TokenizerEnv for GuidanceEnv {
     fn tok_trie(&self) -> &TokTrie {
         &self.trie
     }
@@ -128,7 +128,7 @@ impl Constraint {
         self.is_complete().then_some(self.end)
     }
 
-    pub(super) fn only_choice(&self) -> Option<u32> {
+    pub(super) fn forced_token(&self) -> Option<u32> {
         (self.forced.front().copied()).or(self.is_finished().then_some(self.end))
     }
 
@@ -144,7 +144,7 @@ impl Constraint {
     /// Computes the next token's mask while the device runs, if the previous token needed one. Most
     /// tokens need none, and a mask often takes longer than the step that it overlaps.
     pub(super) fn precompute_mask(&mut self) {
-        if self.used_mask[1] && self.precomputed.is_none() && self.only_choice().is_none() {
+        if self.used_mask[1] && self.precomputed.is_none() && self.forced_token().is_none() {
             // A failure stops a matcher for good, and this mask may never be needed.
             self.precomputed = union_mask(&mut self.matchers.clone()).ok();
         }

@@ -5,10 +5,10 @@ mod candidates;
 mod chain;
 mod constraint;
 mod draw;
-mod head;
 mod logits;
 mod mirostat;
 mod order;
+mod prefilter;
 mod repetition;
 mod settings;
 #[cfg(test)]
@@ -20,7 +20,7 @@ use kiln_base::{Error, Result};
 
 use crate::Tokenizer;
 use candidates::Candidates;
-use chain::{Chain, LONGEST_LIST, Moment, Pick, not_finite};
+use chain::{MAX_TOP_K, Pick, SampleContext, SamplerChain, not_finite};
 
 pub use bias::LogitBias;
 pub use constraint::{Constraint, Grammars};
@@ -34,11 +34,11 @@ pub use settings::{Seed, Settings};
 /// nothing else, so batching, preemption and speculation cannot change a text.
 #[derive(Clone)]
 pub struct Sampler {
-    chain: Arc<Chain>,
-    alternatives: Option<usize>,
+    chain: Arc<SamplerChain>,
+    top_logprobs: Option<usize>,
     constraint: Option<Constraint>,
     /// Mirostat's μ, the most surprise that it allows.
-    ceiling: f32,
+    mu: f32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -62,11 +62,11 @@ impl Sampler {
         constraint: Option<Constraint>,
     ) -> Result<Self> {
         settings.check()?;
-        let chain = Chain::new(settings.clone().resolve(), tokenizer)?;
+        let chain = SamplerChain::new(settings.clone().resolve(), tokenizer)?;
         Ok(Self {
-            ceiling: 2.0 * chain.settings.mirostat_tau,
+            mu: 2.0 * chain.settings.mirostat_tau,
             chain: Arc::new(chain),
-            alternatives: settings.n_probs,
+            top_logprobs: settings.n_probs,
             constraint,
         })
     }
@@ -78,8 +78,8 @@ impl Sampler {
     /// Returns a length of top-k list that is nearly always enough, or `None` if the sampler needs
     /// the whole row.
     pub fn best(&self) -> Option<usize> {
-        let length = (self.chain.list_length()).filter(|_| self.alternatives.is_none())?;
-        let length = self.constraint.as_ref().map_or(length, |_| LONGEST_LIST);
+        let length = (self.chain.top_k_len()).filter(|_| self.top_logprobs.is_none())?;
+        let length = self.constraint.as_ref().map_or(length, |_| MAX_TOP_K);
         Some(length.min(self.chain.tokenizer.len()))
     }
 
@@ -100,22 +100,22 @@ impl Sampler {
         history: &[u32],
         position: usize,
     ) -> Result<Option<Choice>> {
-        let row = match (scores, self.alternatives) {
+        let row = match (scores, self.top_logprobs) {
             (Logits::All(logits), _) => self.chain.unpadded(logits),
             (Logits::TopK(_), None) => &[],
             (Logits::TopK(_), Some(_)) => return Ok(None),
         };
-        let moment = Moment {
+        let context = SampleContext {
             history,
             position,
-            ceiling: self.ceiling,
+            mu: self.mu,
         };
-        let token = match self.constraint.as_ref().and_then(Constraint::only_choice) {
+        let token = match self.constraint.as_ref().and_then(Constraint::forced_token) {
             Some(token) => token,
-            None => match self.pick(scores, moment)? {
+            None => match self.pick(scores, context)? {
                 Pick::Token { token, surprise } => {
                     let settings = &self.chain.settings;
-                    self.ceiling -= settings.mirostat_eta * (surprise - settings.mirostat_tau);
+                    self.mu -= settings.mirostat_eta * (surprise - settings.mirostat_tau);
                     token
                 }
                 Pick::Unknown => return Ok(None),
@@ -140,15 +140,15 @@ impl Sampler {
             |count| Probabilities::of(token, row, count).ok_or_else(|| not_finite(position));
         Ok(Some(Choice {
             token,
-            probabilities: self.alternatives.map(report).transpose()?,
+            probabilities: self.top_logprobs.map(report).transpose()?,
         }))
     }
 
     /// As in llama.cpp, this samples without the grammar first, and applies the grammar only if it
     /// rejects that token.
-    fn pick(&mut self, scores: Logits, moment: Moment) -> Result<Pick> {
+    fn pick(&mut self, scores: Logits, context: SampleContext) -> Result<Pick> {
         let chain = &self.chain;
-        let free = chain.pick(scores, moment, |_| true)?;
+        let free = chain.pick(scores, context, |_| true)?;
         let (Some(constraint), &Pick::Token { token, .. }) = (&mut self.constraint, &free) else {
             return Ok(free);
         };
@@ -156,15 +156,15 @@ impl Sampler {
             return Ok(free);
         }
         let Logits::All(logits) = scores else {
-            return chain.pick(scores, moment, |token| constraint.allows(token));
+            return chain.pick(scores, context, |token| constraint.allows(token));
         };
         // A mask is slowest to compute when many tokens are allowed, which is exactly when a top-k
         // list holds enough of them.
-        if chain.list_length().is_some()
-            && let Some(mut list) = Candidates::select(logits, LONGEST_LIST, |_| true)
+        if chain.top_k_len().is_some()
+            && let Some(mut list) = Candidates::select(logits, MAX_TOP_K, |_| true)
         {
             list.sort();
-            match chain.pick(Logits::TopK(&list), moment, |token| {
+            match chain.pick(Logits::TopK(&list), context, |token| {
                 constraint.allows(token)
             })? {
                 Pick::Unknown => {}
@@ -172,13 +172,13 @@ impl Sampler {
             }
         }
         let mask = constraint.mask()?;
-        chain.pick(scores, moment, |token| mask.is_allowed(token))
+        chain.pick(scores, context, |token| mask.is_allowed(token))
     }
 
     /// Returns up to `most` tokens that the grammar forces next, and advances past them.
     /// [`Self::sample`] would give the same tokens, at the cost of a forward pass for each.
     pub fn take_forced(&mut self, most: usize) -> Result<Vec<u32>> {
-        match (&mut self.constraint, self.alternatives) {
+        match (&mut self.constraint, self.top_logprobs) {
             (Some(constraint), None) => constraint.take_forced(most),
             _ => Ok(Vec::new()),
         }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
+pub enum SamplerStage {
     Penalties,
     Dry,
     TopNSigma,
@@ -18,27 +18,27 @@ pub enum Stage {
 }
 
 /// The samplers in their default order, each with llama.cpp's letter and names for it.
-const STAGES: [(Stage, char, &[&str]); 9] = [
-    (Stage::Penalties, 'e', &["penalties"]),
-    (Stage::Dry, 'd', &["dry"]),
-    (Stage::TopNSigma, 's', &["top_n_sigma"]),
-    (Stage::TopK, 'k', &["top_k"]),
+const STAGES: [(SamplerStage, char, &[&str]); 9] = [
+    (SamplerStage::Penalties, 'e', &["penalties"]),
+    (SamplerStage::Dry, 'd', &["dry"]),
+    (SamplerStage::TopNSigma, 's', &["top_n_sigma"]),
+    (SamplerStage::TopK, 'k', &["top_k"]),
     (
-        Stage::Typical,
+        SamplerStage::Typical,
         'y',
         &["typ_p", "typical_p", "typical", "typ"],
     ),
-    (Stage::TopP, 'p', &["top_p", "nucleus"]),
-    (Stage::MinP, 'm', &["min_p"]),
-    (Stage::Xtc, 'x', &["xtc"]),
-    (Stage::Temperature, 't', &["temperature", "temp"]),
+    (SamplerStage::TopP, 'p', &["top_p", "nucleus"]),
+    (SamplerStage::MinP, 'm', &["min_p"]),
+    (SamplerStage::Xtc, 'x', &["xtc"]),
+    (SamplerStage::Temperature, 't', &["temperature", "temp"]),
 ];
 
 /// An order of samplers. It is read from a list of names, from names separated by semicolons, or
 /// from a string of letters.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Value", into = "Vec<&'static str>")]
-pub struct Order(pub(super) Vec<Stage>);
+pub struct Order(pub(super) Vec<SamplerStage>);
 
 impl Default for Order {
     fn default() -> Self {
@@ -46,7 +46,7 @@ impl Default for Order {
     }
 }
 
-fn named(name: &str) -> Result<Stage, String> {
+fn named(name: &str) -> Result<SamplerStage, String> {
     let plain = name.trim().replace('-', "_");
     let found = STAGES.iter().find(|entry| entry.2.contains(&&*plain));
     found.map(|entry| entry.0).ok_or_else(|| {
@@ -69,7 +69,7 @@ impl std::str::FromStr for Order {
 }
 
 impl Order {
-    fn new(stages: Vec<Stage>) -> Result<Self, String> {
+    fn new(stages: Vec<SamplerStage>) -> Result<Self, String> {
         match (0..stages.len()).any(|index| stages[..index].contains(&stages[index])) {
             true => Err("samplers names one twice; give each once".into()),
             false => Ok(Self(stages)),

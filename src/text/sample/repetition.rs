@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::settings::Resolved;
+use super::settings::ResolvedSettings;
 use crate::Tokenizer;
 
 /// The last `count` tokens, or all if it is negative.
@@ -13,7 +13,7 @@ fn window(history: &[u32], count: i64) -> &[u32] {
 }
 
 /// How often each recent token came.
-pub fn counts(history: &[u32], settings: &Resolved) -> HashMap<u32, f32> {
+pub fn counts(history: &[u32], settings: &ResolvedSettings) -> HashMap<u32, f32> {
     let mut counts = HashMap::new();
     for &token in window(history, settings.repeat_last_n) {
         *counts.entry(token).or_default() += 1.0;
@@ -21,7 +21,7 @@ pub fn counts(history: &[u32], settings: &Resolved) -> HashMap<u32, f32> {
     counts
 }
 
-pub fn penalise(logit: f32, count: f32, settings: &Resolved) -> f32 {
+pub fn penalise(logit: f32, count: f32, settings: &ResolvedSettings) -> f32 {
     let scaled = match logit > 0.0 {
         true => logit / settings.repeat_penalty,
         false => logit * settings.repeat_penalty,
@@ -30,13 +30,17 @@ pub fn penalise(logit: f32, count: f32, settings: &Resolved) -> f32 {
 }
 
 /// DRY (Weidmann, 2024): returns the penalty for each token that would lengthen a repeated passage.
-pub fn dry(history: &[u32], settings: &Resolved, tokenizer: &Tokenizer) -> HashMap<u32, f32> {
+pub fn dry(
+    history: &[u32],
+    settings: &ResolvedSettings,
+    tokenizer: &Tokenizer,
+) -> HashMap<u32, f32> {
     let recent = window(history, settings.dry_penalty_last_n);
     let backwards = Vec::from_iter(recent.iter().rev().copied());
     let repeats = common_prefixes(&backwards);
     let longest = repeats.iter().copied().max().unwrap_or(0);
     let breakers = &settings.dry_sequence_breakers;
-    let limit = unbroken(recent, longest, breakers, tokenizer);
+    let limit = tokens_since_breaker(recent, longest, breakers, tokenizer);
 
     let mut penalties = HashMap::new();
     for (&follower, &length) in backwards.iter().zip(repeats.iter().skip(1)) {
@@ -54,7 +58,12 @@ pub fn dry(history: &[u32], settings: &Resolved, tokenizer: &Tokenizer) -> HashM
 }
 
 /// How many of the last tokens come after every breaker, if that is at most `enough`.
-fn unbroken(tokens: &[u32], enough: usize, breakers: &[String], tokenizer: &Tokenizer) -> usize {
+fn tokens_since_breaker(
+    tokens: &[u32],
+    enough: usize,
+    breakers: &[String],
+    tokenizer: &Tokenizer,
+) -> usize {
     // A breaker has no more tokens than bytes.
     let reach = breakers.iter().map(String::len).max().unwrap_or(0);
     let (mut text, mut starts) = (Vec::new(), Vec::new());

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::bias::LogitBias;
 use super::order::Order;
 
-const MAX_ALTERNATIVES: usize = 1000;
+const MAX_TOP_LOGPROBS: usize = 1000;
 const MAX_BREAKERS: usize = 256;
 
 macro_rules! settings {
@@ -26,7 +26,7 @@ macro_rules! settings {
 
         /// Settings with the defaults filled in.
         #[derive(Clone)]
-        pub(super) struct Resolved {
+        pub(super) struct ResolvedSettings {
             $(pub $name: $type,)*
         }
 
@@ -44,8 +44,8 @@ macro_rules! settings {
                 Self { $($name: Some($default),)* n_probs: None }
             }
 
-            pub(super) fn resolve(self) -> Resolved {
-                Resolved { $($name: self.$name.unwrap_or($default),)* }
+            pub(super) fn resolve(self) -> ResolvedSettings {
+                ResolvedSettings { $($name: self.$name.unwrap_or($default),)* }
             }
         }
     };
@@ -203,8 +203,8 @@ impl Settings {
         within!(0..=i64::MAX, "0 or more", min_keep, dry_allowed_length);
         within!(0..=2, "0, 1 or 2", mirostat);
         within!(
-            0..=MAX_ALTERNATIVES,
-            format!("0 to {MAX_ALTERNATIVES}"),
+            0..=MAX_TOP_LOGPROBS,
+            format!("0 to {MAX_TOP_LOGPROBS}"),
             n_probs
         );
         let breakers = self.dry_sequence_breakers.as_deref().unwrap_or_default();

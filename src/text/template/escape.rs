@@ -6,21 +6,21 @@
 
 use serde_json::Value;
 
-use crate::tokenizer::{Piece, Tokenizer};
+use crate::tokenizer::{TextOrToken, Tokenizer};
 
 /// A noncharacter, which Unicode sets aside for such uses. Doubled, it stands for itself.
 pub const MARK: char = '\u{FDD0}';
 /// Between two marks, this is an empty separator that is removed again after rendering.
-const WEDGE: &str = "x";
+const SEPARATOR: &str = "x";
 
 #[derive(Clone, Copy)]
-pub struct Shield<'a> {
+pub struct ControlEscaper<'a> {
     tokenizer: &'a Tokenizer,
     /// The characters that get a separator on both sides.
     edges: &'a [char],
 }
 
-impl<'a> Shield<'a> {
+impl<'a> ControlEscaper<'a> {
     /// Escapes whole control tokens.
     pub fn usual(tokenizer: &'a Tokenizer) -> Self {
         let edges = &[];
@@ -36,11 +36,11 @@ impl<'a> Shield<'a> {
 
     pub fn text(self, text: &str) -> String {
         let mut hidden = String::with_capacity(text.len());
-        let wedge = format!("{MARK}{WEDGE}{MARK}");
+        let separator = format!("{MARK}{SEPARATOR}{MARK}");
         for piece in self.tokenizer.split_at_control(text.as_bytes()) {
             let text = match piece {
-                Piece::Text(text) => String::from_utf8_lossy(text),
-                Piece::Token(id) => {
+                TextOrToken::Text(text) => String::from_utf8_lossy(text),
+                TextOrToken::Token(id) => {
                     hidden += &format!("{MARK}{id}{MARK}");
                     continue;
                 }
@@ -49,7 +49,7 @@ impl<'a> Shield<'a> {
                 match letter {
                     MARK => hidden.extend([MARK; 2]),
                     _ if self.edges.contains(&letter) => {
-                        hidden += &format!("{wedge}{letter}{wedge}")
+                        hidden += &format!("{separator}{letter}{separator}")
                     }
                     _ => hidden.push(letter),
                 }
@@ -70,10 +70,10 @@ impl<'a> Shield<'a> {
 }
 
 /// The control tokens that a template wrote.
-pub fn controls(tokenizer: &Tokenizer, prompt: &str) -> Vec<u32> {
+pub fn control_tokens(tokenizer: &Tokenizer, prompt: &str) -> Vec<u32> {
     let id = |piece| match piece {
-        Piece::Token(id) => Some(id),
-        Piece::Text(_) => None,
+        TextOrToken::Token(id) => Some(id),
+        TextOrToken::Text(_) => None,
     };
     let pieces = tokenizer.split_at_control(prompt.as_bytes());
     pieces.into_iter().filter_map(id).collect()
@@ -81,10 +81,12 @@ pub fn controls(tokenizer: &Tokenizer, prompt: &str) -> Vec<u32> {
 
 /// Splits a prompt at the control tokens that the template wrote, and unescapes the text between
 /// them.
-pub fn reveal(tokenizer: &Tokenizer, prompt: &str) -> Vec<Piece<Vec<u8>>> {
+pub fn unescape(tokenizer: &Tokenizer, prompt: &str) -> Vec<TextOrToken<Vec<u8>>> {
     let restore = |piece| match piece {
-        Piece::Token(id) => Piece::Token(id),
-        Piece::Text(text) => Piece::Text(restore(tokenizer, &String::from_utf8_lossy(text))),
+        TextOrToken::Token(id) => TextOrToken::Token(id),
+        TextOrToken::Text(text) => {
+            TextOrToken::Text(restore(tokenizer, &String::from_utf8_lossy(text)))
+        }
     };
     let pieces = tokenizer.split_at_control(prompt.as_bytes());
     pieces.into_iter().map(restore).collect()
@@ -97,7 +99,7 @@ fn restore(tokenizer: &Tokenizer, text: &str) -> Vec<u8> {
         let hidden = match part {
             _ if !between_marks => None,
             "" => Some(mark.as_bytes()),
-            WEDGE => Some(&[][..]),
+            SEPARATOR => Some(&[][..]),
             id => id.parse().ok().and_then(|id| tokenizer.spelling(id)),
         };
         restored.extend_from_slice(hidden.unwrap_or(part.as_bytes()));

@@ -11,9 +11,8 @@ use minijinja::{Environment, ErrorKind, Value};
 
 use super::json::tojson;
 use super::namespace::namespace;
-use super::{python, source};
+use super::{MAX_OUTPUT_BYTES, python, source};
 
-pub const MAX_OUTPUT_BYTES: usize = 16 << 20;
 /// One unit pays for an instruction, or for 64 bytes of data, so this bounds time and memory.
 const FUEL: u64 = 8_000_000;
 
@@ -74,7 +73,7 @@ impl Template {
     pub fn render(&self, variables: &serde_json::Value) -> Result<String> {
         let variables = Value::from(Serde(variables));
         let template = self.environment.get_template(NAME).map_err(explain)?;
-        let mut output = Bounded(Vec::new());
+        let mut output = BoundedOutput(Vec::new());
         on_deep_stack(|| {
             template
                 .render_captured_to(variables, &mut output)
@@ -113,9 +112,9 @@ fn is_sequence(value: &Value) -> bool {
     matches!(value.kind(), Seq | Iterable | String | Map | Undefined)
 }
 
-struct Bounded(Vec<u8>);
+struct BoundedOutput(Vec<u8>);
 
-impl io::Write for Bounded {
+impl io::Write for BoundedOutput {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
             return Err(io::ErrorKind::FileTooLarge.into());

@@ -4,8 +4,7 @@ use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
 use super::escape::MARK;
-use super::jinja::MAX_OUTPUT_BYTES;
-use super::python;
+use super::{MAX_OUTPUT_BYTES, python};
 
 const MAX_DEPTH: usize = 64;
 const MAX_INDENT: usize = 64;
@@ -24,7 +23,7 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
         None if indent.is_some() => (",", ": "),
         None => (", ", ": "),
     };
-    let mut writer = Writer {
+    let mut writer = JsonWriter {
         json: String::new(),
         indent: indent.map(|width| width.min(MAX_INDENT)),
         comma,
@@ -43,7 +42,7 @@ pub fn dumps(json: &serde_json::Value) -> String {
     tojson(&Value::from(Serde(json)), options).unwrap_or_else(|_| json.to_string())
 }
 
-struct Writer<'a> {
+struct JsonWriter<'a> {
     json: String,
     indent: Option<usize>,
     comma: &'a str,
@@ -52,7 +51,7 @@ struct Writer<'a> {
     sort_keys: bool,
 }
 
-impl Writer<'_> {
+impl JsonWriter<'_> {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         if depth > MAX_DEPTH || self.json.len() > MAX_OUTPUT_BYTES {
             return Err(invalid("the value is too deep or too large for tojson"));

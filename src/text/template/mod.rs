@@ -9,6 +9,9 @@ mod source;
 #[cfg(test)]
 mod tests;
 
-pub use escape::{Shield, controls, reveal};
+pub use escape::{ControlEscaper, control_tokens, unescape};
 pub use jinja::Template;
 pub use json::dumps;
+
+/// The most text that a template may render.
+const MAX_OUTPUT_BYTES: usize = 16 << 20;

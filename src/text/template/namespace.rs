@@ -12,7 +12,8 @@ use minijinja::value::{Object, ObjectRepr, ValueOrKwargs};
 use minijinja::{Error, Value};
 
 /// The text that replaces the dot of `ns.name` in an assignment, to reach the wrapped namespace.
-pub static WAY_IN: LazyLock<String> = LazyLock::new(|| format!("._{:x}.", fastrand::u64(..)));
+pub static INNER_ACCESSOR: LazyLock<String> =
+    LazyLock::new(|| format!("._{:x}.", fastrand::u64(..)));
 
 struct Namespace(Value);
 
@@ -26,7 +27,7 @@ impl Object for Namespace {
     }
 
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
-        match key.as_str() == Some(WAY_IN.trim_matches('.')) {
+        match key.as_str() == Some(INNER_ACCESSOR.trim_matches('.')) {
             true => Some(self.0.clone()),
             false => self.0.get_item(key).ok().filter(|it| !it.is_undefined()),
         }

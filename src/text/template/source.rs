@@ -5,7 +5,7 @@ use std::ops::Range;
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 
-use super::namespace::WAY_IN;
+use super::namespace::INNER_ACCESSOR;
 
 const MAX_BYTES: usize = 1 << 20;
 /// Fuel does not cover compiling, which takes quadratic time in the length of an expression.
@@ -60,7 +60,7 @@ fn edits(tag: &[(Token, Range<usize>)]) -> Vec<(Range<usize>, &'static str)> {
                 [(Dot, at), _, (next, _)] if !matches!(next, Dot) => Some(at.clone()),
                 _ => None,
             });
-            last_dots.map(|at| (at, WAY_IN.as_str())).collect()
+            last_dots.map(|at| (at, INNER_ACCESSOR.as_str())).collect()
         }
         // An expression such as `"text"|safe + a + b` becomes a call, since `+` cannot be
         // redefined.

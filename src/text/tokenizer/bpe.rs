@@ -4,10 +4,10 @@ use kiln_base::Result;
 use kiln_formats::gguf::{Metadata, Texts};
 use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
 
-use super::pre::Pre;
+use super::pre::PreType;
 use super::split::Splitter;
-use super::vocabulary::{Kind, Vocabulary};
-use super::{Model, damaged, encode_word};
+use super::vocabulary::{TokenType, Vocabulary};
+use super::{TokenizerModel, damaged, encode_word};
 
 pub struct ByteBpe {
     splitter: Splitter,
@@ -15,8 +15,8 @@ pub struct ByteBpe {
 }
 
 impl ByteBpe {
-    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary, pre: &Pre) -> Result<Self> {
-        let builder = builder(metadata, vocabulary)?.ignore_merges(pre.whole_words);
+    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary, pre: &PreType) -> Result<Self> {
+        let builder = builder(metadata, vocabulary)?.ignore_merges(pre.ignore_merges);
         Ok(Self {
             splitter: Splitter::new(pre.rules),
             bpe: builder.build().map_err(damaged)?,
@@ -24,7 +24,7 @@ impl ByteBpe {
     }
 }
 
-impl Model for ByteBpe {
+impl TokenizerModel for ByteBpe {
     fn encode(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()> {
         let mut spelt = String::new();
         for chunk in text.utf8_chunks() {
@@ -35,7 +35,7 @@ impl Model for ByteBpe {
                 .chain([chunk.invalid()])
             {
                 spelt.clear();
-                spelt.extend(word.iter().map(|&byte| ALPHABET[usize::from(byte)]));
+                spelt.extend(word.iter().map(|&byte| BYTES_TO_UNICODE[usize::from(byte)]));
                 encode_word(&self.bpe, &spelt, ids)?;
             }
         }
@@ -43,7 +43,7 @@ impl Model for ByteBpe {
     }
 
     fn decode(&self, token: &[u8], bytes: &mut Vec<u8>) {
-        let byte = |letter| Some(ALPHABET.iter().position(|&known| known == letter)? as u8);
+        let byte = |letter| Some(BYTES_TO_UNICODE.iter().position(|&known| known == letter)? as u8);
         let text = str::from_utf8(token).ok();
         let decoded: Option<Vec<u8>> = text.and_then(|text| text.chars().map(byte).collect());
         // A token outside the alphabet was added later, and is spelt literally.
@@ -53,7 +53,7 @@ impl Model for ByteBpe {
 
 /// GPT-2's `bytes_to_unicode` table, which has a character for each byte: the visible ones of
 /// Latin-1 stand for themselves, and the others are numbered from U+0100.
-const ALPHABET: [char; 256] = {
+const BYTES_TO_UNICODE: [char; 256] = {
     let mut letters = ['\0'; 256];
     let (mut byte, mut spare) = (0, 0x100);
     while byte < 256 {
@@ -71,7 +71,7 @@ fn builder(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<BpeBuilder> {
     let mut words = Vocab::with_capacity(vocabulary.len());
     for token in vocabulary.iter() {
         if let Ok(text) = str::from_utf8(token.text)
-            && (token.is_text() || token.kind == Kind::Byte)
+            && (token.is_text() || token.kind == TokenType::Byte)
         {
             words.insert(text.to_owned(), token.id);
         }

@@ -16,14 +16,14 @@ const MAX_RULE_BYTES: usize = 64;
 
 #[derive(Default)]
 pub struct Charsmap {
-    trie: Vec<Unit>,
+    trie: Vec<TrieUnit>,
     replacements: Vec<u8>,
 }
 
 #[derive(Clone, Copy)]
-struct Unit(u32);
+struct TrieUnit(u32);
 
-impl Unit {
+impl TrieUnit {
     const IS_LEAF: u32 = 1 << 31;
 
     fn is_reached_by(self, byte: u8) -> bool {
@@ -60,7 +60,9 @@ impl Charsmap {
         let (trie, replacements) = rest.split_at_checked(u32::from_le_bytes(*size) as usize)?;
         let units = trie.as_chunks().0.iter();
         Some(Self {
-            trie: units.map(|&unit| Unit(u32::from_le_bytes(unit))).collect(),
+            trie: units
+                .map(|&unit| TrieUnit(u32::from_le_bytes(unit)))
+                .collect(),
             replacements: replacements.to_vec(),
         })
     }

@@ -1,15 +1,16 @@
 //! A tokenizer made from a model's metadata.
 //!
 //! Text is cut at control tokens, then at added tokens, and what lies between goes to the
-//! vocabulary's [`Model`]. No model knows the control tokens, so text cannot merge into one.
+//! vocabulary's [`TokenizerModel`]. No model knows the control tokens, so text cannot merge into
+//! one.
 
 mod bpe;
 mod charsmap;
 #[cfg(any(fuzzing, test, feature = "fixtures"))]
 pub mod fixtures;
-mod literals;
 mod pre;
 mod sentencepiece;
+mod special;
 mod split;
 mod stream;
 #[cfg(test)]
@@ -25,14 +26,14 @@ use kiln_formats::gguf::Metadata;
 use tokenizers::NormalizedString;
 
 use bpe::ByteBpe;
-use literals::Literals;
-use pre::Pre;
+use pre::PreType;
 use sentencepiece::{SentencePiece, SpacePrefix};
+use special::SpecialTokenMatcher;
 use unigram::Unigram;
-use vocabulary::{Kind, Vocabulary};
+use vocabulary::{TokenType, Vocabulary};
 use wordpiece::WordPiece;
 
-pub(super) use literals::Piece;
+pub(super) use special::TextOrToken;
 pub(super) use stream::StreamDecoder;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -45,9 +46,9 @@ pub struct EncodeOptions {
 
 pub struct Tokenizer {
     vocabulary: Vocabulary,
-    model: Box<dyn Model>,
-    control: Literals,
-    added: Literals,
+    model: Box<dyn TokenizerModel>,
+    control: SpecialTokenMatcher,
+    added: SpecialTokenMatcher,
     nfc: bool,
     space_prefix: SpacePrefix,
     /// The token that `add_special` puts before a text.
@@ -59,7 +60,7 @@ pub struct Tokenizer {
 }
 
 /// An algorithm that splits plain text into tokens.
-trait Model: Send + Sync {
+trait TokenizerModel: Send + Sync {
     /// Appends the ids of `text`, which need not be UTF-8.
     fn encode(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()>;
 
@@ -74,16 +75,16 @@ const SPACE: &str = "▁";
 
 /// A model, and the defaults that its kind implies for the keys that the file lacks. The defaults
 /// are llama.cpp's, because files that were written for it rely on them.
-struct Flavour {
-    model: Box<dyn Model>,
+struct ModelWithDefaults {
+    model: Box<dyn TokenizerModel>,
     space_prefix: SpacePrefix,
     add_bos: bool,
     add_eos: bool,
     warning: Option<Cause>,
 }
 
-impl Flavour {
-    fn of(model: impl Model + 'static) -> Self {
+impl ModelWithDefaults {
+    fn of(model: impl TokenizerModel + 'static) -> Self {
         Self {
             model: Box::new(model),
             space_prefix: SpacePrefix::Never,
@@ -102,7 +103,7 @@ impl Flavour {
                 ..Self::of(SentencePiece::ranked(metadata, vocabulary)?)
             },
             ("gpt2", _) => {
-                let known = Pre::named(pre.unwrap_or("default"))?;
+                let known = PreType::named(pre.unwrap_or("default"))?;
 
                 Self {
                     add_bos: known.add_bos,
@@ -148,11 +149,11 @@ impl Tokenizer {
             _ => named.filter(|name| !name.is_empty()),
         };
         let pre = pre_override.or(named);
-        let flavour = Flavour::read(metadata, &vocabulary, pre)?;
+        let defaults = ModelWithDefaults::read(metadata, &vocabulary, pre)?;
 
         let flag = |key, default| Ok::<_, Error>(metadata.get(key)?.unwrap_or(default));
-        let mut add_bos = flag("tokenizer.ggml.add_bos_token", flavour.add_bos)?;
-        let mut add_eos = flag("tokenizer.ggml.add_eos_token", flavour.add_eos)?;
+        let mut add_bos = flag("tokenizer.ggml.add_bos_token", defaults.add_bos)?;
+        let mut add_eos = flag("tokenizer.ggml.add_eos_token", defaults.add_eos)?;
         // These models fail without their BOS or EOS tokens, and files exist that wrongly turn them
         // off.
         match metadata.require("tokenizer.ggml.model")? {
@@ -161,14 +162,14 @@ impl Tokenizer {
             _ => {}
         }
         Ok(Self {
-            model: flavour.model,
-            control: Literals::new(&vocabulary, Kind::Control)?,
-            added: Literals::new(&vocabulary, Kind::Added)?,
+            model: defaults.model,
+            control: SpecialTokenMatcher::new(&vocabulary, TokenType::Control)?,
+            added: SpecialTokenMatcher::new(&vocabulary, TokenType::Added)?,
             nfc: flag("tokenizer.ggml.normalizer.nfc", false)?,
-            space_prefix: flavour.space_prefix,
+            space_prefix: defaults.space_prefix,
             first: vocabulary.bos.filter(|_| add_bos),
             last: vocabulary.eos.filter(|_| add_eos),
-            warning: flavour.warning,
+            warning: defaults.warning,
             suppressed: metadata
                 .get("tokenizer.ggml.suppress_tokens")?
                 .unwrap_or_default(),
@@ -209,7 +210,7 @@ impl Tokenizer {
 
     /// Whether `token` is a control token, which marks structure and is not text.
     pub fn is_control(&self, token: u32) -> bool {
-        (self.vocabulary.get(token)).is_some_and(|token| token.kind == Kind::Control)
+        (self.vocabulary.get(token)).is_some_and(|token| token.kind == TokenType::Control)
     }
 
     /// The bytes that a token stands for, or a control token's spelling.
@@ -217,10 +218,10 @@ impl Tokenizer {
         let mut bytes = Vec::new();
         if let Some(token) = self.vocabulary.get(token) {
             match token.kind {
-                Kind::Normal => self.model.decode(token.text, &mut bytes),
-                Kind::Added | Kind::Control => bytes.extend_from_slice(token.text),
-                Kind::Byte => bytes.extend(token.as_byte()),
-                Kind::Unused => {}
+                TokenType::Normal => self.model.decode(token.text, &mut bytes),
+                TokenType::Added | TokenType::Control => bytes.extend_from_slice(token.text),
+                TokenType::Byte => bytes.extend(token.as_byte()),
+                TokenType::Unused => {}
             }
         }
         bytes
@@ -231,8 +232,8 @@ impl Tokenizer {
         let mut ids = Vec::new();
         for piece in self.added.split(text) {
             match piece {
-                Piece::Token(id) => ids.push(id),
-                Piece::Text(text) => self.model.encode(text, &mut ids)?,
+                TextOrToken::Token(id) => ids.push(id),
+                TextOrToken::Text(text) => self.model.encode(text, &mut ids)?,
             }
         }
         Ok(ids)
@@ -241,7 +242,7 @@ impl Tokenizer {
     pub fn encode(&self, text: &[u8], options: EncodeOptions) -> Result<Vec<u32>> {
         let ids = match options.parse_special {
             true => self.encode_pieces(self.split_at_control(text))?,
-            false => self.encode_pieces([Piece::Text(text)])?,
+            false => self.encode_pieces([TextOrToken::Text(text)])?,
         };
         Ok(match options.add_special {
             true => self.first.into_iter().chain(ids).chain(self.last).collect(),
@@ -266,20 +267,20 @@ impl Tokenizer {
         }
     }
 
-    pub(super) fn split_at_control<'a>(&self, text: &'a [u8]) -> Vec<Piece<&'a [u8]>> {
+    pub(super) fn split_at_control<'a>(&self, text: &'a [u8]) -> Vec<TextOrToken<&'a [u8]>> {
         self.control.split(text)
     }
 
     /// Encodes the pieces of one text, in which no further control tokens are sought.
     pub(super) fn encode_pieces<T: AsRef<[u8]>>(
         &self,
-        pieces: impl IntoIterator<Item = Piece<T>>,
+        pieces: impl IntoIterator<Item = TextOrToken<T>>,
     ) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
         for piece in pieces {
             match piece {
-                Piece::Token(id) => ids.push(id),
-                Piece::Text(text) => self.encode_text(text.as_ref(), &mut ids)?,
+                TextOrToken::Token(id) => ids.push(id),
+                TextOrToken::Text(text) => self.encode_text(text.as_ref(), &mut ids)?,
             }
         }
         Ok(ids)
@@ -288,8 +289,8 @@ impl Tokenizer {
     fn encode_text(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()> {
         for piece in self.added.split(text) {
             match piece {
-                Piece::Token(id) => ids.push(id),
-                Piece::Text(text) => {
+                TextOrToken::Token(id) => ids.push(id),
+                TextOrToken::Text(text) => {
                     let text = self.normalize(text, ids.last().copied());
                     self.model.encode(&text, ids)?;
                 }
@@ -300,7 +301,7 @@ impl Tokenizer {
 
     /// Prepares the plain text that follows the token `after`.
     fn normalize<'a>(&self, mut text: &'a [u8], after: Option<u32>) -> Cow<'a, [u8]> {
-        if after.is_some_and(|token| self.vocabulary.swallows_space(token)) {
+        if after.is_some_and(|token| self.vocabulary.strips_space_after(token)) {
             text = text.trim_ascii_start();
         }
         let mut text = Cow::Borrowed(text);

@@ -5,19 +5,19 @@
 
 use kiln_base::{Cause, Error, Result};
 
-use super::split::Rule::{self, Isolate, Thousands, Words};
+use super::split::SplitRule::{self, Isolate, Thousands, Words};
 
-pub struct Pre {
+pub struct PreType {
     /// The values of `tokenizer.ggml.pre` that select it, separated by spaces.
     names: &'static str,
-    pub rules: &'static [Rule],
+    pub rules: &'static [SplitRule],
     /// A word that is in the vocabulary is taken whole, even if the merges would not reach it.
-    pub whole_words: bool,
+    pub ignore_merges: bool,
     /// Whether to add BOS if the file does not say.
     pub add_bos: bool,
 }
 
-impl Pre {
+impl PreType {
     pub fn named(name: &str) -> Result<&'static Self> {
         let has_name = |pre: &&Self| pre.names.split(' ').any(|known| known == name);
         TABLE.iter().find(has_name).ok_or_else(|| {
@@ -29,17 +29,17 @@ impl Pre {
         })
     }
 
-    const fn new(names: &'static str, rules: &'static [Rule]) -> Self {
+    const fn new(names: &'static str, rules: &'static [SplitRule]) -> Self {
         Self {
             names,
             rules,
-            whole_words: false,
+            ignore_merges: false,
             add_bos: false,
         }
     }
 
-    const fn whole_words(mut self) -> Self {
-        self.whole_words = true;
+    const fn ignore_merges(mut self) -> Self {
+        self.ignore_merges = true;
         self
     }
 
@@ -50,71 +50,72 @@ impl Pre {
 }
 
 #[rustfmt::skip]
-pub static TABLE: &[Pre] = &[
-    Pre::new("gpt-2 phi-2 mpt olmo jais gigachat exaone4 mellum a.x-4.0 trillion granite-docling \
-              modern-bert roberta-bpe jina-v1-en jina-v2-code jina-v2-de jina-v2-es \
-              jina-de jina-es",
+pub static TABLE: &[PreType] = &[
+    PreType::new("gpt-2 phi-2 mpt olmo jais gigachat exaone4 mellum a.x-4.0 trillion \
+                  granite-docling modern-bert roberta-bpe jina-v1-en jina-v2-code jina-v2-de \
+                  jina-v2-es jina-de jina-es",
         &[GPT2]),
-    Pre::new("starcoder smollm command-r refact codeshell exaone minerva-7b mellum2",
+    PreType::new("starcoder smollm command-r refact codeshell exaone minerva-7b mellum2",
         &[DIGIT, GPT2]),
-    Pre::new("llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0 jina-v5-nano",
-        &[CL100K]).whole_words().add_bos(),
-    Pre::new("dbrx smaug-bpe chatglm-bpe", &[CL100K]),
-    Pre::new("glm4 glm5", &[CL100K]).whole_words(),
-    Pre::new("qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez grok-2 solar-open kormo f2llmv2",
+    PreType::new("llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0 jina-v5-nano",
+        &[CL100K]).ignore_merges().add_bos(),
+    PreType::new("dbrx smaug-bpe chatglm-bpe", &[CL100K]),
+    PreType::new("glm4 glm5", &[CL100K]).ignore_merges(),
+    PreType::new("qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez grok-2 solar-open kormo \
+                  f2llmv2",
         &[QWEN2]),
-    Pre::new("qwen35", &[QWEN35]),
-    Pre::new("tekken pixtral", &[TEKKEN]).whole_words().add_bos(),
-    Pre::new("gpt-4o llama4 minimax-m2 kanana2", &[O200K]),
-    Pre::new("tiny_aya cohere2moe", &[Thousands(r"\d+\b"), O200K]),
-    Pre::new("kimi-k2", &[KIMI]),
-    Pre::new("deepseek-v3 hunyuan-dense joyai-llm", DEEPSEEK_V3),
-    Pre::new("deepseek-llm", DEEPSEEK_LLM),
-    Pre::new("deepseek-coder", DEEPSEEK_CODER),
-    Pre::new("falcon", &[Isolate(r"[\p{P}$+<=>^~|`]+"), GPT2, THREE_DIGITS]),
-    Pre::new("bloom poro-chat gpt3-finnish", &[BLOOM]),
-    Pre::new("viking", &[BLOOM, DIGIT]),
+    PreType::new("qwen35", &[QWEN35]),
+    PreType::new("tekken pixtral", &[TEKKEN]).ignore_merges().add_bos(),
+    PreType::new("gpt-4o llama4 minimax-m2 kanana2", &[O200K]),
+    PreType::new("tiny_aya cohere2moe", &[Thousands(r"\d+\b"), O200K]),
+    PreType::new("kimi-k2", &[KIMI]),
+    PreType::new("deepseek-v3 hunyuan-dense joyai-llm", DEEPSEEK_V3),
+    PreType::new("deepseek-llm", DEEPSEEK_LLM),
+    PreType::new("deepseek-coder", DEEPSEEK_CODER),
+    PreType::new("falcon", &[Isolate(r"[\p{P}$+<=>^~|`]+"), GPT2, THREE_DIGITS]),
+    PreType::new("bloom poro-chat gpt3-finnish", &[BLOOM]),
+    PreType::new("viking", &[BLOOM, DIGIT]),
     // This is llama.cpp's fallback for files that predate the key.
-    Pre::new("default", &[Isolate(r"[\p{P}$+<=>^~|]+"), GPT2, NUMBER, THREE_DIGITS]),
+    PreType::new("default", &[Isolate(r"[\p{P}$+<=>^~|]+"), GPT2, NUMBER, THREE_DIGITS]),
 ];
 
-const DIGIT: Rule = Isolate(r"\p{N}");
-const NUMBER: Rule = Isolate(r"\p{N}+");
-const THREE_DIGITS: Rule = Isolate("[0-9]{3}");
-const LINE_BREAK: Rule = Isolate(r"[\r\n]");
-const BLOOM: Rule = Isolate(r" ?[^(\s|.,!?…。，、।۔،)]+");
+const DIGIT: SplitRule = Isolate(r"\p{N}");
+const NUMBER: SplitRule = Isolate(r"\p{N}+");
+const THREE_DIGITS: SplitRule = Isolate("[0-9]{3}");
+const LINE_BREAK: SplitRule = Isolate(r"[\r\n]");
+const BLOOM: SplitRule = Isolate(r" ?[^(\s|.,!?…。，、।۔،)]+");
 
-const GPT2: Rule = Words(r"'(?:s|t|re|ve|m|ll|d)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+");
+const GPT2: SplitRule = Words(r"'(?:s|t|re|ve|m|ll|d)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+");
 
-const CL100K: Rule = Words(concat!(
+const CL100K: SplitRule = Words(concat!(
     r"'(?i:s|t|re|ve|m|ll|d)|[^\r\n\p{L}\p{N}]?\p{L}+",
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+",
 ));
 
-const QWEN2: Rule = Words(concat!(
+const QWEN2: SplitRule = Words(concat!(
     r"'(?i:s|t|re|ve|m|ll|d)|[^\r\n\p{L}\p{N}]?\p{L}+",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+",
 ));
 
-const QWEN35: Rule = Words(concat!(
+const QWEN35: SplitRule = Words(concat!(
     r"'(?i:s|t|re|ve|m|ll|d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+",
     r"|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+",
 ));
 
-const TEKKEN: Rule = Words(concat!(
+const TEKKEN: SplitRule = Words(concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
 ));
 
-const O200K: Rule = Words(concat!(
+const O200K: SplitRule = Words(concat!(
     r"(?:[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)",
     r"(?i:'(?:s|t|re|ve|m|ll|d))?",
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
 ));
 
-const KIMI: Rule = Words(concat!(
+const KIMI: SplitRule = Words(concat!(
     r"\p{Han}+|(?:[^\r\n\p{L}\p{N}]?",
     r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}--\p{Han}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}--\p{Han}]+",
     r"|[^\r\n\p{L}\p{N}]?",
@@ -123,7 +124,7 @@ const KIMI: Rule = Words(concat!(
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+",
 ));
 
-const DEEPSEEK_V3: &[Rule] = &[
+const DEEPSEEK_V3: &[SplitRule] = &[
     Isolate(r"\p{N}{1,3}"),
     Isolate(r"[\u4E00-\u9FA5\u3040-\u30FF]+"),
     Words(concat!(
@@ -132,9 +133,9 @@ const DEEPSEEK_V3: &[Rule] = &[
     )),
 ];
 
-const DEEPSEEK_SCRIPTS: Rule = Isolate(r"[\u0800-\u9FA5\uAC00-\uD7FF]+");
+const DEEPSEEK_SCRIPTS: SplitRule = Isolate(r"[\u0800-\u9FA5\uAC00-\uD7FF]+");
 
-const DEEPSEEK_CODER: &[Rule] = &[
+const DEEPSEEK_CODER: &[SplitRule] = &[
     LINE_BREAK,
     Isolate(r"\s?\p{L}+"),
     Isolate(r"\s?\p{P}+"),
@@ -142,7 +143,7 @@ const DEEPSEEK_CODER: &[Rule] = &[
     DIGIT,
 ];
 
-const DEEPSEEK_LLM: &[Rule] = &[
+const DEEPSEEK_LLM: &[SplitRule] = &[
     LINE_BREAK,
     // This lists the cased letters. Those that NFC would change are escaped, so that an editor
     // cannot normalise them.

@@ -13,7 +13,7 @@ use kiln_base::Result;
 use kiln_formats::gguf::{Metadata, Texts};
 
 use super::vocabulary::{Token, Vocabulary};
-use super::{Model, SPACE, map_utf8};
+use super::{SPACE, TokenizerModel, map_utf8};
 
 /// Where a space is put before text, so that its first word is spelt like any other.
 #[derive(Clone, Copy)]
@@ -47,7 +47,7 @@ impl SpacePrefix {
 }
 
 pub struct SentencePiece {
-    pieces: HashMap<Box<[u8]>, Entry>,
+    pieces: HashMap<Box<[u8]>, PieceEntry>,
     bytes: [Option<u32>; 256],
     /// If there is a list of merges, the priority of each `left right`, in place of the scores.
     merges: Option<HashMap<Box<[u8]>, i32>>,
@@ -55,7 +55,7 @@ pub struct SentencePiece {
     before_space: [bool; 256],
 }
 
-struct Entry {
+struct PieceEntry {
     id: u32,
     /// An integer that sorts as the token's score does.
     priority: i32,
@@ -64,7 +64,7 @@ struct Entry {
 /// Two neighbouring symbols, `start..middle` and `middle..end`. The queue yields the highest
 /// priority first, and of equals the leftmost.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Pair {
+struct Bigram {
     priority: i32,
     start: Reverse<usize>,
     middle: usize,
@@ -81,7 +81,7 @@ impl SentencePiece {
                 before_space[usize::from(text[at - 1])] = true;
             }
             let priority = ordered(scores[id as usize]);
-            pieces.insert(text.into(), Entry { id, priority });
+            pieces.insert(text.into(), PieceEntry { id, priority });
         }
         let bytes = vocabulary.byte_fallback();
         Ok(Self {
@@ -128,7 +128,7 @@ impl SentencePiece {
 
     fn merge(&self, text: &[u8]) -> Symbols {
         let mut symbols = Symbols::characters(text);
-        let pair_at = |symbols: &Symbols, start: usize| {
+        let bigram_at = |symbols: &Symbols, start: usize| {
             let middle = symbols.end(start)?;
             let end = symbols.end(middle)?;
             let joined = self.pieces.get(&text[start..end])?;
@@ -138,27 +138,27 @@ impl SentencePiece {
                 }
                 None => joined.priority,
             };
-            Some(Pair {
+            Some(Bigram {
                 priority,
                 start: Reverse(start),
                 middle,
                 end,
             })
         };
-        let pairs = (0..text.len()).filter_map(|start| pair_at(&symbols, start));
-        let mut queue: BinaryHeap<_> = pairs.collect();
-        while let Some(pair) = queue.pop() {
-            let Reverse(start) = pair.start;
-            if symbols.join(start, pair.middle, pair.end) {
+        let bigrams = (0..text.len()).filter_map(|start| bigram_at(&symbols, start));
+        let mut queue: BinaryHeap<_> = bigrams.collect();
+        while let Some(bigram) = queue.pop() {
+            let Reverse(start) = bigram.start;
+            if symbols.join(start, bigram.middle, bigram.end) {
                 let changed = symbols.before[start].into_iter().chain([start]);
-                queue.extend(changed.filter_map(|start| pair_at(&symbols, start)));
+                queue.extend(changed.filter_map(|start| bigram_at(&symbols, start)));
             }
         }
         symbols
     }
 }
 
-impl Model for SentencePiece {
+impl TokenizerModel for SentencePiece {
     fn encode(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()> {
         let text = map_utf8(text, |text| text.replace(' ', SPACE));
         let mut rest = &text[..];

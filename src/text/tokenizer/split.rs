@@ -2,14 +2,14 @@
 //!
 //! The published patterns use look-ahead, which needs a backtracking engine, and the one in the
 //! `tokenizers` crate gives up on long runs. They use it for only two purposes, each of which is a
-//! [`Rule`] here, so finite automata can do the rest in linear time.
+//! [`SplitRule`] here, so finite automata can do the rest in linear time.
 
 use regex_automata::Input;
 use regex_automata::meta::Regex;
 
 /// One pass over the words so far. Each match becomes a word, as does the text between matches.
 #[derive(Clone, Copy)]
-pub enum Rule {
+pub enum SplitRule {
     Isolate(&'static str),
     /// The pattern followed by `|\s+(?!\S)|\s+`: a run of whitespace that nothing else matches
     /// leaves its last character to the next word.
@@ -18,16 +18,16 @@ pub enum Rule {
     Thousands(&'static str),
 }
 
-pub struct Splitter(Vec<Pass>);
+pub struct Splitter(Vec<SplitPass>);
 
-struct Pass {
-    rule: Rule,
+struct SplitPass {
+    rule: SplitRule,
     regex: Regex,
 }
 
 impl Splitter {
-    pub fn new(rules: &[Rule]) -> Self {
-        Self(rules.iter().copied().map(Pass::new).collect())
+    pub fn new(rules: &[SplitRule]) -> Self {
+        Self(rules.iter().copied().map(SplitPass::new).collect())
     }
 
     pub fn split<'a>(&self, text: &'a str) -> Vec<&'a str> {
@@ -42,14 +42,14 @@ impl Splitter {
     }
 }
 
-impl Pass {
-    /// The index of the pattern that [`Rule::Words`] adds.
+impl SplitPass {
+    /// The index of the pattern that [`SplitRule::Words`] adds.
     const WHITESPACE: usize = 1;
 
-    fn new(rule: Rule) -> Self {
+    fn new(rule: SplitRule) -> Self {
         let regex = match rule {
-            Rule::Isolate(pattern) | Rule::Thousands(pattern) => Regex::new(pattern),
-            Rule::Words(pattern) => Regex::new_many(&[pattern, r"\s+"]),
+            SplitRule::Isolate(pattern) | SplitRule::Thousands(pattern) => Regex::new(pattern),
+            SplitRule::Words(pattern) => Regex::new_many(&[pattern, r"\s+"]),
         };
         let regex = regex.expect("the patterns are constants, and a test compiles them all");
         Self { rule, regex }
@@ -66,8 +66,8 @@ impl Pass {
             words.push(&text[done..found.start()]);
             done = found.start() + word.len();
             match self.rule {
-                Rule::Thousands(_) => push_thousands(word, words),
-                Rule::Isolate(_) | Rule::Words(_) => words.push(word),
+                SplitRule::Thousands(_) => push_thousands(word, words),
+                SplitRule::Isolate(_) | SplitRule::Words(_) => words.push(word),
             }
         }
         words.push(&text[done..]);

@@ -54,7 +54,7 @@ fn a_converted_model_gives_the_ids_of_transformers() {
 fn words_are_those_of_the_patterns_that_look_ahead() {
     let texts: Vec<String> = read(&FIXTURE["texts"]);
     for (name, expected) in FIXTURE["words"].as_object().unwrap() {
-        let splitter = Splitter::new(Pre::named(name).unwrap().rules);
+        let splitter = Splitter::new(PreType::named(name).unwrap().rules);
         let words: Vec<_> = texts.iter().map(|text| splitter.split(text)).collect();
         assert_eq!(words, read::<Vec<Vec<String>>>(expected), "{name}");
     }

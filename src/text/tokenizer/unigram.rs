@@ -1,7 +1,8 @@
 //! SentencePiece's unigram model, which GGUF calls `t5`: it picks the segmentation with the highest
 //! total score.
 //!
-//! The `tokenizers` crate has this too, but takes over a second to build its trie of 250,000 tokens.
+//! The `tokenizers` crate has this too, but takes over a second to build its trie of 250,000
+//! tokens.
 
 use std::collections::HashMap;
 
@@ -10,7 +11,7 @@ use kiln_formats::gguf::Metadata;
 
 use super::charsmap::Charsmap;
 use super::vocabulary::Vocabulary;
-use super::{Model, SPACE, damaged};
+use super::{SPACE, TokenizerModel, damaged};
 
 /// This bounds the lookups at each character.
 const MAX_TOKEN_BYTES: usize = 512;
@@ -20,21 +21,21 @@ const UNKNOWN_PENALTY: f64 = 10.0;
 pub struct Unigram {
     charsmap: Charsmap,
     space_prefix: bool,
-    squeeze_spaces: bool,
-    pieces: HashMap<Box<str>, Piece>,
+    remove_extra_whitespaces: bool,
+    pieces: HashMap<Box<str>, ScoredPiece>,
     longest_chars: usize,
-    unknown: Piece,
+    unknown: ScoredPiece,
 }
 
 #[derive(Clone, Copy)]
-struct Piece {
+struct ScoredPiece {
     id: u32,
     score: f64,
 }
 
 /// The last token of the best segmentation of the text up to some byte.
 #[derive(Clone, Copy)]
-struct Cut {
+struct LatticeNode {
     start: usize,
     id: u32,
     total: f64,
@@ -47,11 +48,11 @@ impl Unigram {
         for (token, score) in vocabulary.iter().zip(vocabulary.scores(metadata)?) {
             if let Some(word) = token.as_word().filter(|word| word.len() <= MAX_TOKEN_BYTES) {
                 let (id, score) = (token.id, f64::from(score));
-                pieces.insert(word.into(), Piece { id, score });
+                pieces.insert(word.into(), ScoredPiece { id, score });
                 worst = worst.min(score);
             }
         }
-        let unknown = Piece {
+        let unknown = ScoredPiece {
             id: vocabulary.unk.ok_or_else(|| damaged("no unknown token"))?,
             score: worst - UNKNOWN_PENALTY,
         };
@@ -59,7 +60,7 @@ impl Unigram {
         Ok(Self {
             charsmap: Charsmap::read(metadata)?,
             space_prefix: flag("tokenizer.ggml.add_space_prefix")?,
-            squeeze_spaces: flag("tokenizer.ggml.remove_extra_whitespaces")?,
+            remove_extra_whitespaces: flag("tokenizer.ggml.remove_extra_whitespaces")?,
             longest_chars: pieces
                 .keys()
                 .map(|word| word.chars().count())
@@ -70,42 +71,43 @@ impl Unigram {
     }
 
     /// Segments `text` with the Viterbi algorithm. Consecutive unknown characters become one token.
-    fn cut(&self, text: &str, ids: &mut Vec<u32>) {
-        let mut best: Vec<Option<Cut>> = vec![None; text.len() + 1];
+    fn viterbi(&self, text: &str, ids: &mut Vec<u32>) {
+        let mut best: Vec<Option<LatticeNode>> = vec![None; text.len() + 1];
         for (start, _) in text.char_indices() {
-            let before = best[start].map_or(0.0, |cut| cut.total);
+            let before = best[start].map_or(0.0, |node| node.total);
             let letters = text[start..].char_indices().take(self.longest_chars);
             for (offset, letter) in letters {
                 let end = start + offset + letter.len_utf8();
                 let fallback = (offset == 0).then_some(&self.unknown);
-                if let Some(&Piece { id, score }) = self.pieces.get(&text[start..end]).or(fallback)
+                if let Some(&ScoredPiece { id, score }) =
+                    self.pieces.get(&text[start..end]).or(fallback)
                 {
                     let total = before + score;
-                    if best[end].is_none_or(|cut| total > cut.total) {
-                        best[end] = Some(Cut { start, id, total });
+                    if best[end].is_none_or(|node| total > node.total) {
+                        best[end] = Some(LatticeNode { start, id, total });
                     }
                 }
             }
         }
-        let backwards = std::iter::successors(best[text.len()], |cut| best[cut.start]);
-        let mut found: Vec<_> = backwards.map(|cut| cut.id).collect();
+        let backwards = std::iter::successors(best[text.len()], |node| best[node.start]);
+        let mut found: Vec<_> = backwards.map(|node| node.id).collect();
         found.dedup_by(|a, b| a == b && *a == self.unknown.id);
         ids.extend(found.into_iter().rev());
     }
 }
 
-impl Model for Unigram {
+impl TokenizerModel for Unigram {
     fn encode(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()> {
         let text = self.charsmap.apply(&String::from_utf8_lossy(text));
         let mut words: Vec<_> = text.split(' ').collect();
-        if self.squeeze_spaces {
+        if self.remove_extra_whitespaces {
             words.retain(|word| !word.is_empty());
         }
         let mut text = words.join(SPACE);
         if self.space_prefix && !text.is_empty() {
             text.insert_str(0, SPACE);
         }
-        self.cut(&text, ids);
+        self.viterbi(&text, ids);
         Ok(())
     }
 }

@@ -48,7 +48,7 @@ const INFILL_TOKENS: [([&str; 2], &[&str]); 5] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum TokenType {
     Normal,
     /// A token that marks structure. It prints nothing, and is matched in text only on request.
     Control,
@@ -60,7 +60,7 @@ pub enum Kind {
     Unused,
 }
 
-impl Kind {
+impl TokenType {
     /// Converts from SentencePiece's numbering, which GGUF keeps. The unknown token counts as
     /// control.
     fn from_id(id: i32) -> Self {
@@ -78,13 +78,13 @@ impl Kind {
 pub struct Token<'a> {
     pub id: u32,
     pub text: &'a [u8],
-    pub kind: Kind,
+    pub kind: TokenType,
 }
 
 impl<'a> Token<'a> {
     /// Whether a model may cut this token out of plain text.
     pub fn is_text(&self) -> bool {
-        matches!(self.kind, Kind::Normal | Kind::Added) && !self.text.is_empty()
+        matches!(self.kind, TokenType::Normal | TokenType::Added) && !self.text.is_empty()
     }
 
     /// The spelling of a text token, for the `tokenizers` crate, which takes only UTF-8.
@@ -100,7 +100,7 @@ impl<'a> Token<'a> {
 
 pub struct Vocabulary {
     texts: Texts,
-    kinds: Vec<Kind>,
+    kinds: Vec<TokenType>,
     pub bos: Option<u32>,
     pub eos: Option<u32>,
     pub unk: Option<u32>,
@@ -144,7 +144,7 @@ impl Vocabulary {
         }
         let mut vocabulary = Self {
             texts: texts.clone(),
-            kinds: types.into_iter().map(Kind::from_id).collect(),
+            kinds: types.into_iter().map(TokenType::from_id).collect(),
             bos: id("bos", bos)?,
             eos,
             unk: id("unknown", unk)?,
@@ -167,7 +167,7 @@ impl Vocabulary {
     fn find_ends(&mut self) {
         let is_end = |token: &Token| match token.text {
             // Gemma and Qwen have this as an HTML tag.
-            b"</s>" => token.kind == Kind::Control,
+            b"</s>" => token.kind == TokenType::Control,
             text => END_TOKENS.iter().any(|end| end.as_bytes() == text),
         };
         let found: Vec<_> = self.iter().filter(is_end).collect();
@@ -179,7 +179,7 @@ impl Vocabulary {
             .map(|end| end.id)
             .collect();
         for id in found {
-            self.kinds[id as usize] = Kind::Control;
+            self.kinds[id as usize] = TokenType::Control;
             self.ends.push(id);
         }
     }
@@ -214,9 +214,9 @@ impl Vocabulary {
 
     /// Phi-3 was trained with the whitespace after its turn markers removed, which GGUF has no key
     /// for.
-    pub fn swallows_space(&self, id: u32) -> bool {
+    pub fn strips_space_after(&self, id: u32) -> bool {
         let is_marker = |token: Token| {
-            matches!(token.kind, Kind::Control | Kind::Added)
+            matches!(token.kind, TokenType::Control | TokenType::Added)
                 && !matches!(token.text, b"<s>" | b"<unk>" | b"<|endoftext|>")
         };
         self.is_phi3 && self.get(id).is_some_and(is_marker)

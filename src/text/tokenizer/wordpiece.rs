@@ -11,7 +11,7 @@ use tokenizers::{
 };
 
 use super::vocabulary::Vocabulary;
-use super::{Model, SPACE, damaged, encode_word};
+use super::{SPACE, TokenizerModel, damaged, encode_word};
 
 pub struct WordPiece {
     normalizer: BertNormalizer,
@@ -40,7 +40,7 @@ impl WordPiece {
     }
 }
 
-impl Model for WordPiece {
+impl TokenizerModel for WordPiece {
     fn encode(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()> {
         let mut text = NormalizedString::from(&*String::from_utf8_lossy(text));
         self.normalizer.normalize(&mut text).map_err(damaged)?;

@@ -14,12 +14,9 @@
 //! points of four, a second word has the octets' second halves. The sign word holds each sign `o`
 //! bits below its place in octet `o`'s word of the plane.
 
-mod formats;
 mod points;
 
 use super::{BLOCK, SuperBlock};
-
-pub use formats::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
 
 /// The sign bit of every code in a word of the plane.
 pub const SIGN_BITS: u32 = 0x8888_8888;
@@ -140,10 +137,10 @@ impl Codebook {
         f32::from(2 * n + 1) / f32::from(self.divisor)
     }
 
-    pub(super) fn code(&self, span: &SuperBlock, weight: usize) -> u8 {
+    pub(super) fn code(&self, super_block: &SuperBlock, weight: usize) -> u8 {
         let len = 8 / self.index_words();
-        let entry = self.points.entries()[usize::from(span.indices[weight / len])];
-        let sign = (span.signs[weight / 8] >> (weight % 8)) & 1;
+        let entry = self.points.entries()[usize::from(super_block.indices[weight / len])];
+        let sign = (super_block.signs[weight / 8] >> (weight % 8)) & 1;
         (entry >> place(weight % len)) as u8 & 7 | sign << 3
     }
 
@@ -151,7 +148,7 @@ impl Codebook {
     #[inline(always)]
     pub(super) fn pack(
         &self,
-        span: &SuperBlock,
+        super_block: &SuperBlock,
         block: usize,
         group: usize,
     ) -> (u32, u32, [u32; 2]) {
@@ -159,17 +156,17 @@ impl Codebook {
         for octet in 0..4 {
             for (word, bytes) in indices[..self.index_words()].iter_mut().enumerate() {
                 let index =
-                    u32::from(span.indices[(4 * block + octet) * self.index_words() + word]);
+                    u32::from(super_block.indices[(4 * block + octet) * self.index_words() + word]);
                 *bytes |= (index & 0xff) << (8 * octet);
                 extras |= (index >> 8) << ((4 * word + octet) * self.high_bits());
             }
             for weight in 0..8 {
-                let sign = u32::from(span.signs[4 * block + octet] >> weight) & 1;
+                let sign = u32::from(super_block.signs[4 * block + octet] >> weight) & 1;
                 signs |= sign << (place(weight) + 3 - octet);
             }
         }
         let groups = BLOCK / group;
-        for (g, &n) in span.groups[0][block * groups..][..groups]
+        for (g, &n) in super_block.groups[0][block * groups..][..groups]
             .iter()
             .enumerate()
         {
@@ -190,7 +187,7 @@ impl Codebook {
     pub(super) fn unpack(
         &self,
         (mut extras, signs, indices): (u32, u32, [u32; 2]),
-        span: &mut SuperBlock,
+        super_block: &mut SuperBlock,
         block: usize,
         group: usize,
     ) {
@@ -201,21 +198,26 @@ impl Codebook {
         for octet in 0..4 {
             for (word, bytes) in indices[..self.index_words()].iter().enumerate() {
                 let high = field((4 * word + octet) * self.high_bits(), self.high_bits());
-                span.indices[(4 * block + octet) * self.index_words() + word] =
+                super_block.indices[(4 * block + octet) * self.index_words() + word] =
                     u16::from_le_bytes([bytes.to_le_bytes()[octet], high]);
             }
             let sign = |weight: usize| ((signs >> (place(weight) + 3 - octet)) as u8 & 1) << weight;
             let own: u8 = (0..8).map(sign).sum();
-            span.signs[4 * block + octet] = match self.signs {
+            super_block.signs[4 * block + octet] = match self.signs {
                 Signs::Each => own,
-                Signs::Even => formats::made_even(own & 127),
+                Signs::Even => with_parity_bit(own & 127),
                 Signs::Shared(bits) => 0xff * field(self.signs_at() + (3 - octet) % bits, 1),
             };
         }
         let groups = BLOCK / group;
         for g in 0..groups {
             let at = self.scales_at() + g * self.scale_bits;
-            span.groups[0][block * groups + g] = field(at, self.scale_bits);
+            super_block.groups[0][block * groups + g] = field(at, self.scale_bits);
         }
     }
+}
+
+/// Derives the eighth sign bit from the other seven, so that the number of minus signs is even.
+pub(super) fn with_parity_bit(signs: u8) -> u8 {
+    signs | (signs.count_ones() as u8 & 1) << 7
 }

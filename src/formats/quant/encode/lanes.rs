@@ -12,16 +12,16 @@ pub const ROUNDER: f32 = (3 << 22) as f32;
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
-pub struct Lanes(pub [f32; LANES]);
+pub struct F32x16(pub [f32; LANES]);
 
-impl From<f32> for Lanes {
+impl From<f32> for F32x16 {
     #[inline(always)]
     fn from(x: f32) -> Self {
         Self([x; LANES])
     }
 }
 
-impl Lanes {
+impl F32x16 {
     pub const ZERO: Self = Self([0.0; LANES]);
 
     #[inline(always)]
@@ -51,7 +51,7 @@ impl Lanes {
 
     /// Computes `if self > bound { above } else { otherwise }` in each lane.
     #[inline(always)]
-    pub fn if_above(self, bound: impl Into<Self>, above: Self, mut otherwise: Self) -> Self {
+    pub fn select_if_above(self, bound: impl Into<Self>, above: Self, mut otherwise: Self) -> Self {
         let bound = bound.into();
         for lane in 0..LANES {
             let (above, other) = (above.0[lane], otherwise.0[lane]);
@@ -63,20 +63,20 @@ impl Lanes {
 
     /// Rounds to the nearest integer from `least` to `most`. NaN gives `least`.
     #[inline(always)]
-    pub fn round_into(self, least: f32, most: f32) -> Self {
+    pub fn round_clamped(self, least: f32, most: f32) -> Self {
         self.max(least).min(most) + ROUNDER - ROUNDER
     }
 
     /// Returns `1 / self`, or 0 in the lanes where that is not finite.
     #[inline(always)]
     pub fn inverse(self) -> Self {
-        (self.map(f32::abs)).if_above(f32::MIN_POSITIVE, self.map(f32::recip), Self::ZERO)
+        (self.map(f32::abs)).select_if_above(f32::MIN_POSITIVE, self.map(f32::recip), Self::ZERO)
     }
 }
 
 macro_rules! operators {
     ($($trait:ident $method:ident),*) => {$(
-        impl<T: Into<Self>> $trait<T> for Lanes {
+        impl<T: Into<Self>> $trait<T> for F32x16 {
             type Output = Self;
             #[inline(always)]
             fn $method(self, other: T) -> Self {
@@ -88,14 +88,14 @@ macro_rules! operators {
 
 operators!(Add add, Sub sub, Mul mul, Div div);
 
-impl AddAssign for Lanes {
+impl AddAssign for F32x16 {
     #[inline(always)]
     fn add_assign(&mut self, other: Self) {
         *self = *self + other;
     }
 }
 
-impl Neg for Lanes {
+impl Neg for F32x16 {
     type Output = Self;
     #[inline(always)]
     fn neg(self) -> Self {
@@ -103,11 +103,11 @@ impl Neg for Lanes {
     }
 }
 
-/// Counts through `0..len`, for a loop over [`Lanes`]. The barrier keeps the compiler from
+/// Counts through `0..len`, for a loop over [`F32x16`]. The barrier keeps the compiler from
 /// vectorising across the loop's iterations instead of across the lanes, which takes gathers and is
 /// several times slower.
 #[inline(always)]
-pub fn one_by_one(len: usize) -> impl Iterator<Item = usize> {
+pub fn unvectorized_range(len: usize) -> impl Iterator<Item = usize> {
     (0..len).inspect(|_| std::hint::black_box(()))
 }
 

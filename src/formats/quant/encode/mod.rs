@@ -1,7 +1,8 @@
 //! Turns floats into the formats that Kiln writes.
 //!
-//! One [`search`] fits a [`SuperBlock`](super::SuperBlock) for any scheme, and a format only says how to
-//! [`pack`] it. Q8_0 and the floats are rounded without a search, to the same bytes as ggml's.
+//! One [`search`] fits a [`SuperBlock`](super::SuperBlock) for any scheme, and a format only says
+//! how to [`pack`] it. Q8_0 and the floats are rounded without a search, to the same bytes as
+//! ggml's.
 
 mod lanes;
 mod pack;
@@ -154,10 +155,10 @@ fn q8_0(weights: &[f32], out: &mut [u8]) {
     let blocks = out.as_chunks_mut::<34>().0;
     for (weights, block) in weights.as_chunks::<32>().0.iter().zip(blocks) {
         // Magnitudes are ordered as their bits are, and a maximum of integers vectorises.
-        let peak = weights
+        let amax = weights
             .iter()
             .fold(0, |most, x| x.abs().to_bits().max(most));
-        let scale = f32::from_bits(peak) / 127.0;
+        let scale = f32::from_bits(amax) / 127.0;
         let inverse = if scale.is_normal() {
             scale.recip()
         } else {

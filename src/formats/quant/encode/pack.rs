@@ -11,42 +11,42 @@ pub(super) trait Pack: BlockFormat {
     /// The least and the greatest scale that a group can have.
     const GROUP_SCALES: (f32, f32) = (1.0, 1.0);
     /// Writes all `BYTES` bytes of `block`.
-    fn pack(span: &SuperBlock, block: &mut [u8]);
+    fn pack(super_block: &SuperBlock, block: &mut [u8]);
 }
 
 impl Pack for Q4_0 {
     #[inline(always)]
-    fn pack(span: &SuperBlock, block: &mut [u8]) {
-        put_f16(span.scale, block, 0);
-        put_bits(&span.codes, 0..4, 16, &mut block[2..18]);
+    fn pack(super_block: &SuperBlock, block: &mut [u8]) {
+        put_f16(super_block.scale, block, 0);
+        put_bits(&super_block.codes, 0..4, 16, &mut block[2..18]);
     }
 }
 
 impl Pack for Q4_1 {
     #[inline(always)]
-    fn pack(span: &SuperBlock, block: &mut [u8]) {
-        put_f16(span.scale, block, 0);
-        put_f16(-span.min, block, 2);
-        put_bits(&span.codes, 0..4, 16, &mut block[4..20]);
+    fn pack(super_block: &SuperBlock, block: &mut [u8]) {
+        put_f16(super_block.scale, block, 0);
+        put_f16(-super_block.min, block, 2);
+        put_bits(&super_block.codes, 0..4, 16, &mut block[4..20]);
     }
 }
 
 impl Pack for Q5_0 {
     #[inline(always)]
-    fn pack(span: &SuperBlock, block: &mut [u8]) {
-        put_f16(span.scale, block, 0);
-        put_bits(&span.codes, 4..5, 1, &mut block[2..6]);
-        put_bits(&span.codes, 0..4, 16, &mut block[6..22]);
+    fn pack(super_block: &SuperBlock, block: &mut [u8]) {
+        put_f16(super_block.scale, block, 0);
+        put_bits(&super_block.codes, 4..5, 1, &mut block[2..6]);
+        put_bits(&super_block.codes, 0..4, 16, &mut block[6..22]);
     }
 }
 
 impl Pack for Q5_1 {
     #[inline(always)]
-    fn pack(span: &SuperBlock, block: &mut [u8]) {
-        put_f16(span.scale, block, 0);
-        put_f16(-span.min, block, 2);
-        put_bits(&span.codes, 4..5, 1, &mut block[4..8]);
-        put_bits(&span.codes, 0..4, 16, &mut block[8..24]);
+    fn pack(super_block: &SuperBlock, block: &mut [u8]) {
+        put_f16(super_block.scale, block, 0);
+        put_f16(-super_block.min, block, 2);
+        put_bits(&super_block.codes, 4..5, 1, &mut block[4..8]);
+        put_bits(&super_block.codes, 0..4, 16, &mut block[8..24]);
     }
 }
 
@@ -54,11 +54,11 @@ impl Pack for Q2K {
     const GROUP_SCALES: (f32, f32) = (0.0, 15.0);
 
     #[inline(always)]
-    fn pack(span: &SuperBlock, block: &mut [u8]) {
-        block[..16].copy_from_slice(&span.groups[0]);
-        put_bits(&span.codes, 0..2, 32, &mut block[16..80]);
-        put_f16(span.scale, block, 80);
-        put_f16(span.min, block, 82);
+    fn pack(super_block: &SuperBlock, block: &mut [u8]) {
+        block[..16].copy_from_slice(&super_block.groups[0]);
+        put_bits(&super_block.codes, 0..2, 32, &mut block[16..80]);
+        put_f16(super_block.scale, block, 80);
+        put_f16(super_block.min, block, 82);
     }
 }
 
@@ -66,13 +66,13 @@ impl Pack for Q3K {
     const GROUP_SCALES: (f32, f32) = (-32.0, 31.0);
 
     #[inline(always)]
-    fn pack(span: &SuperBlock, block: &mut [u8]) {
-        put_bits(&span.codes, 2..3, 32, &mut block[..32]);
-        put_bits(&span.codes, 0..2, 32, &mut block[32..96]);
-        let scales = span.groups[0].map(|scale| scale.wrapping_add(32));
+    fn pack(super_block: &SuperBlock, block: &mut [u8]) {
+        put_bits(&super_block.codes, 2..3, 32, &mut block[..32]);
+        put_bits(&super_block.codes, 0..2, 32, &mut block[32..96]);
+        let scales = super_block.groups[0].map(|scale| scale.wrapping_add(32));
         put_bits(&scales, 0..4, 8, &mut block[96..104]);
         put_bits(&scales, 4..6, 4, &mut block[104..108]);
-        put_f16(span.scale, block, 108);
+        put_f16(super_block.scale, block, 108);
     }
 }
 
@@ -80,9 +80,9 @@ impl Pack for Q4K {
     const GROUP_SCALES: (f32, f32) = (0.0, 63.0);
 
     #[inline(always)]
-    fn pack(span: &SuperBlock, block: &mut [u8]) {
-        put_scales_and_mins(span, block);
-        put_bits(&span.codes, 0..4, 32, &mut block[16..144]);
+    fn pack(super_block: &SuperBlock, block: &mut [u8]) {
+        put_scales_and_mins(super_block, block);
+        put_bits(&super_block.codes, 0..4, 32, &mut block[16..144]);
     }
 }
 
@@ -90,10 +90,10 @@ impl Pack for Q5K {
     const GROUP_SCALES: (f32, f32) = (0.0, 63.0);
 
     #[inline(always)]
-    fn pack(span: &SuperBlock, block: &mut [u8]) {
-        put_scales_and_mins(span, block);
-        put_bits(&span.codes, 4..5, 32, &mut block[16..48]);
-        put_bits(&span.codes, 0..4, 32, &mut block[48..176]);
+    fn pack(super_block: &SuperBlock, block: &mut [u8]) {
+        put_scales_and_mins(super_block, block);
+        put_bits(&super_block.codes, 4..5, 32, &mut block[16..48]);
+        put_bits(&super_block.codes, 0..4, 32, &mut block[48..176]);
     }
 }
 
@@ -101,18 +101,18 @@ impl Pack for Q6K {
     const GROUP_SCALES: (f32, f32) = (-128.0, 127.0);
 
     #[inline(always)]
-    fn pack(span: &SuperBlock, block: &mut [u8]) {
-        put_bits(&span.codes, 0..4, 64, &mut block[..128]);
-        put_bits(&span.codes, 4..6, 32, &mut block[128..192]);
-        block[192..208].copy_from_slice(&span.groups[0]);
-        put_f16(span.scale, block, 208);
+    fn pack(super_block: &SuperBlock, block: &mut [u8]) {
+        put_bits(&super_block.codes, 0..4, 64, &mut block[..128]);
+        put_bits(&super_block.codes, 4..6, 32, &mut block[128..192]);
+        block[192..208].copy_from_slice(&super_block.groups[0]);
+        put_f16(super_block.scale, block, 208);
     }
 }
 
 impl Pack for Iq4Nl {
     #[inline(always)]
-    fn pack(span: &SuperBlock, block: &mut [u8]) {
-        Q4_0::pack(span, block);
+    fn pack(super_block: &SuperBlock, block: &mut [u8]) {
+        Q4_0::pack(super_block, block);
     }
 }
 
@@ -120,20 +120,20 @@ impl Pack for Iq4Xs {
     const GROUP_SCALES: (f32, f32) = (-32.0, 31.0);
 
     #[inline(always)]
-    fn pack(span: &SuperBlock, block: &mut [u8]) {
-        put_f16(span.scale, block, 0);
-        let scales = span.groups[0].map(|scale| scale.wrapping_add(32));
+    fn pack(super_block: &SuperBlock, block: &mut [u8]) {
+        put_f16(super_block.scale, block, 0);
+        let scales = super_block.groups[0].map(|scale| scale.wrapping_add(32));
         put_bits(&scales, 4..6, 1, &mut block[2..4]);
         put_bits(&scales, 0..4, 1, &mut block[4..8]);
-        put_bits(&span.codes, 0..4, 16, &mut block[8..136]);
+        put_bits(&super_block.codes, 0..4, 16, &mut block[8..136]);
     }
 }
 
 #[inline(always)]
-fn put_scales_and_mins(span: &SuperBlock, block: &mut [u8]) {
-    put_f16(span.scale, block, 0);
-    put_f16(span.min, block, 2);
-    let [scales, mins] = &span.groups;
+fn put_scales_and_mins(super_block: &SuperBlock, block: &mut [u8]) {
+    put_f16(super_block.scale, block, 0);
+    put_f16(super_block.min, block, 2);
+    let [scales, mins] = &super_block.groups;
     for g in 0..4 {
         block[4 + g] = (scales[g + 4] >> 4) << 6 | scales[g];
         block[8 + g] = (mins[g + 4] >> 4) << 6 | mins[g];

@@ -23,7 +23,7 @@ fn floats_are_little_endian() {
 }
 
 /// Returns roughly normal numbers with a standard deviation of 1.
-fn bell(len: usize, seed: u64) -> Vec<f32> {
+fn gaussian(len: usize, seed: u64) -> Vec<f32> {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut draw = || (0..12).map(|_| random.f32()).sum::<f32>() - 6.0;
     (0..len).map(|_| draw()).collect()
@@ -80,7 +80,7 @@ fn no_format_has_a_greater_error_than_ggml_gives_it() {
 
 #[test]
 fn a_block_does_not_depend_on_its_neighbours() {
-    let weights = bell(5 * 256, 2);
+    let weights = gaussian(5 * 256, 2);
     for encoder in searching() {
         let blocks = weights.chunks(encoder.format.block_len);
         let apart: Vec<_> = blocks.flat_map(|block| encoded(encoder, block)).collect();
@@ -90,7 +90,9 @@ fn a_block_does_not_depend_on_its_neighbours() {
 
 #[test]
 fn important_columns_come_out_more_exactly() {
-    let (weights, is_important) = (bell(8 * 768, 3), |column: usize| column.is_multiple_of(11));
+    let (weights, is_important) = (gaussian(8 * 768, 3), |column: usize| {
+        column.is_multiple_of(11)
+    });
     let importance: Vec<_> = (0..weights.len())
         .map(|c| if is_important(c) { 1e9 } else { 1e7 })
         .collect();
@@ -117,7 +119,7 @@ fn important_columns_come_out_more_exactly() {
 
 #[test]
 fn awkward_blocks_stay_close() {
-    let noise = bell(256, 4);
+    let noise = gaussian(256, 4);
     let cases: [(&str, &dyn Fn(usize) -> f32); 8] = [
         ("zeros", &|_| 0.0),
         ("constant", &|_| 0.3),

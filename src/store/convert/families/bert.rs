@@ -2,34 +2,34 @@
 
 use serde_json::{Map, Value, json};
 
-use super::common::{INNER, VOCAB, WIDTH};
+use super::common::{N_EMBD, N_FF, N_VOCAB};
 use super::table::Setting::{Count, Flag, Number};
-use super::table::{Dim, Family, Part, Positions, Tensor};
+use super::table::{Component, DimSpec, Family, Positions, TensorSpec};
 
-const POSITIONS: Dim = &["max_position_embeddings"];
-const TYPES: Dim = &["type_vocab_size"];
+const N_CTX: DimSpec = &["max_position_embeddings"];
+const N_TYPES: DimSpec = &["type_vocab_size"];
 
 pub static BERT: Family = Family {
     classes: &["BertModel", "BertForMaskedLM", "BertForPreTraining"],
     architecture: "bert",
     positions: Positions::Learned,
     layers: "encoder.layer",
-    parts: &[&ENCODER, &NO_HEADS],
+    components: &[&ENCODER, &NO_HEADS],
 };
 
 pub static CROSS_ENCODER: Family = Family {
     classes: &["BertForSequenceClassification"],
-    parts: &[&ENCODER, &SCORE],
+    components: &[&ENCODER, &SCORE],
     ..BERT
 };
 
-static NO_HEADS: Part = Part {
+static NO_HEADS: Component = Component {
     ignored: &["pooler.", "cls.predictions.", "cls.seq_relationship."],
-    ..Part::EMPTY
+    ..Component::EMPTY
 };
 
 #[rustfmt::skip]
-static SCORE: Part = Part {
+static SCORE: Component = Component {
     derived: &[
         ("labels", |config| {
             let labels = config.get::<Map<String, Value>>("id2label")?;
@@ -39,14 +39,14 @@ static SCORE: Part = Part {
     ],
     keys: &[("pooling_type", Count("rank_pooling"))],
     tensors: &[
-        Tensor::new("pooler.dense", "cls",        &[WIDTH, WIDTH]),
-        Tensor::new("classifier",   "cls.output", &[&["labels"], WIDTH]),
+        TensorSpec::new("pooler.dense", "cls",        &[N_EMBD, N_EMBD]),
+        TensorSpec::new("classifier",   "cls.output", &[&["labels"], N_EMBD]),
     ],
-    ..Part::EMPTY
+    ..Component::EMPTY
 };
 
 #[rustfmt::skip]
-static ENCODER: Part = Part {
+static ENCODER: Component = Component {
     defaults: || json!({"type_vocab_size": 2, "layer_norm_eps": 1e-12}),
     derived: &[],
     allowed: |_| Ok(json!({
@@ -61,22 +61,22 @@ static ENCODER: Part = Part {
         ("attention.layer_norm_epsilon", Number("layer_norm_eps")),
         ("attention.causal",             Flag(false)),
     ],
-    respell: &[("bert.", ""), (".gamma", ".weight"), (".beta", ".bias")],
+    renames: &[("bert.", ""), (".gamma", ".weight"), (".beta", ".bias")],
     ignored: &["embeddings.position_ids"],
     tensors: &[
-        Tensor::new("embeddings.word_embeddings",       "token_embd",      &[VOCAB, WIDTH]),
-        Tensor::new("embeddings.position_embeddings",   "position_embd",   &[POSITIONS, WIDTH]),
-        Tensor::new("embeddings.token_type_embeddings", "token_types",     &[TYPES, WIDTH]),
-        Tensor::new("embeddings.LayerNorm",             "token_embd_norm", &[WIDTH]),
+        TensorSpec::new("embeddings.word_embeddings",       "token_embd",      &[N_VOCAB, N_EMBD]),
+        TensorSpec::new("embeddings.position_embeddings",   "position_embd",   &[N_CTX, N_EMBD]),
+        TensorSpec::new("embeddings.token_type_embeddings", "token_types",     &[N_TYPES, N_EMBD]),
+        TensorSpec::new("embeddings.LayerNorm",             "token_embd_norm", &[N_EMBD]),
     ],
     layer_tensors: &[
-        Tensor::new("attention.self.query",       "attn_q",            &[WIDTH, WIDTH]),
-        Tensor::new("attention.self.key",         "attn_k",            &[WIDTH, WIDTH]),
-        Tensor::new("attention.self.value",       "attn_v",            &[WIDTH, WIDTH]),
-        Tensor::new("attention.output.dense",     "attn_output",       &[WIDTH, WIDTH]),
-        Tensor::new("attention.output.LayerNorm", "attn_output_norm",  &[WIDTH]),
-        Tensor::new("intermediate.dense",         "ffn_up",            &[INNER, WIDTH]),
-        Tensor::new("output.dense",               "ffn_down",          &[WIDTH, INNER]),
-        Tensor::new("output.LayerNorm",           "layer_output_norm", &[WIDTH]),
+        TensorSpec::new("attention.self.query",       "attn_q",            &[N_EMBD, N_EMBD]),
+        TensorSpec::new("attention.self.key",         "attn_k",            &[N_EMBD, N_EMBD]),
+        TensorSpec::new("attention.self.value",       "attn_v",            &[N_EMBD, N_EMBD]),
+        TensorSpec::new("attention.output.dense",     "attn_output",       &[N_EMBD, N_EMBD]),
+        TensorSpec::new("attention.output.LayerNorm", "attn_output_norm",  &[N_EMBD]),
+        TensorSpec::new("intermediate.dense",         "ffn_up",            &[N_FF, N_EMBD]),
+        TensorSpec::new("output.dense",               "ffn_down",          &[N_EMBD, N_FF]),
+        TensorSpec::new("output.LayerNorm",           "layer_output_norm", &[N_EMBD]),
     ],
 };

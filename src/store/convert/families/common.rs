@@ -4,20 +4,20 @@ use serde_json::json;
 
 use super::table::Setting::{Count, CountIfSet, Number};
 use super::table::Storage::PerExpert;
-use super::table::{Dim, Part, Tensor};
+use super::table::{Component, DimSpec, TensorSpec};
 
-pub const VOCAB: Dim = &["vocab_size"];
-pub const WIDTH: Dim = &["hidden_size"];
-pub const INNER: Dim = &["intermediate_size"];
-pub const HEAD: Dim = &["head_dim"];
-pub const QUERIES: Dim = &["num_attention_heads", "head_dim"];
-pub const KEYS: Dim = &["num_key_value_heads", "head_dim"];
-const EXPERT_COUNT: Dim = &["num_experts"];
-const EXPERT_INNER: Dim = &["moe_intermediate_size"];
+pub const N_VOCAB: DimSpec = &["vocab_size"];
+pub const N_EMBD: DimSpec = &["hidden_size"];
+pub const N_FF: DimSpec = &["intermediate_size"];
+pub const HEAD_DIM: DimSpec = &["head_dim"];
+pub const Q_DIM: DimSpec = &["num_attention_heads", "head_dim"];
+pub const KV_DIM: DimSpec = &["num_key_value_heads", "head_dim"];
+const N_EXPERT: DimSpec = &["num_experts"];
+const N_FF_EXP: DimSpec = &["moe_intermediate_size"];
 
 /// The hyperparameters and the token embedding of a Llama-style decoder.
 #[rustfmt::skip]
-pub static DECODER: Part = Part {
+pub static DECODER: Component = Component {
     defaults: || json!({"rms_norm_eps": 1e-6, "rope_theta": 1e4}),
     derived: &[
         ("num_key_value_heads", |c| Ok(c.count("num_attention_heads")?.into())),
@@ -35,60 +35,62 @@ pub static DECODER: Part = Part {
         ("attention.value_length",           Count("head_dim")),
         ("attention.layer_norm_rms_epsilon", Number("rms_norm_eps")),
     ],
-    respell: &[("model.", "")],
+    renames: &[("model.", "")],
     ignored: &["rotary_emb.inv_freq"],
-    tensors: &[Tensor::new("embed_tokens", "token_embd", &[VOCAB, WIDTH])],
-    ..Part::EMPTY
+    tensors: &[TensorSpec::new("embed_tokens", "token_embd", &[N_VOCAB, N_EMBD])],
+    ..Component::EMPTY
 };
 
-pub static OUTPUT: Part = Part {
-    tensors: &[Tensor::new("lm_head", "output", &[VOCAB, WIDTH]).optional_if("tie_word_embeddings")],
-    ..Part::EMPTY
+pub static OUTPUT: Component = Component {
+    tensors: &[
+        TensorSpec::new("lm_head", "output", &[N_VOCAB, N_EMBD]).optional_if("tie_word_embeddings")
+    ],
+    ..Component::EMPTY
 };
 
 #[rustfmt::skip]
-pub static NORMS: Part = Part {
-    tensors: &[Tensor::new("norm", "output_norm", &[WIDTH])],
+pub static NORMS: Component = Component {
+    tensors: &[TensorSpec::new("norm", "output_norm", &[N_EMBD])],
     layer_tensors: &[
-        Tensor::new("input_layernorm",          "attn_norm", &[WIDTH]),
-        Tensor::new("post_attention_layernorm", "ffn_norm",  &[WIDTH]),
+        TensorSpec::new("input_layernorm",          "attn_norm", &[N_EMBD]),
+        TensorSpec::new("post_attention_layernorm", "ffn_norm",  &[N_EMBD]),
     ],
-    ..Part::EMPTY
+    ..Component::EMPTY
 };
 
 #[rustfmt::skip]
-pub static ATTENTION: Part = Part {
+pub static ATTENTION: Component = Component {
     layer_tensors: &[
-        Tensor::new("self_attn.q_proj", "attn_q",      &[QUERIES, WIDTH]),
-        Tensor::new("self_attn.k_proj", "attn_k",      &[KEYS, WIDTH]),
-        Tensor::new("self_attn.v_proj", "attn_v",      &[KEYS, WIDTH]),
-        Tensor::new("self_attn.o_proj", "attn_output", &[WIDTH, QUERIES]),
+        TensorSpec::new("self_attn.q_proj", "attn_q",      &[Q_DIM, N_EMBD]),
+        TensorSpec::new("self_attn.k_proj", "attn_k",      &[KV_DIM, N_EMBD]),
+        TensorSpec::new("self_attn.v_proj", "attn_v",      &[KV_DIM, N_EMBD]),
+        TensorSpec::new("self_attn.o_proj", "attn_output", &[N_EMBD, Q_DIM]),
     ],
-    ..Part::EMPTY
+    ..Component::EMPTY
 };
 
-pub static WINDOW: Part = Part {
+pub static WINDOW: Component = Component {
     keys: &[("attention.sliding_window", CountIfSet("sliding_window"))],
-    ..Part::EMPTY
+    ..Component::EMPTY
 };
 
-pub static SILU: Part = Part {
+pub static SILU: Component = Component {
     allowed: |_| Ok(json!({"hidden_act": ["silu", "swish"]})),
-    ..Part::EMPTY
+    ..Component::EMPTY
 };
 
 #[rustfmt::skip]
-pub static FEED_FORWARD: Part = Part {
+pub static FEED_FORWARD: Component = Component {
     layer_tensors: &[
-        Tensor::new("mlp.gate_proj", "ffn_gate", &[INNER, WIDTH]),
-        Tensor::new("mlp.up_proj",   "ffn_up",   &[INNER, WIDTH]),
-        Tensor::new("mlp.down_proj", "ffn_down", &[WIDTH, INNER]),
+        TensorSpec::new("mlp.gate_proj", "ffn_gate", &[N_FF, N_EMBD]),
+        TensorSpec::new("mlp.up_proj",   "ffn_up",   &[N_FF, N_EMBD]),
+        TensorSpec::new("mlp.down_proj", "ffn_down", &[N_EMBD, N_FF]),
     ],
-    ..Part::EMPTY
+    ..Component::EMPTY
 };
 
 #[rustfmt::skip]
-pub static EXPERTS: Part = Part {
+pub static EXPERTS: Component = Component {
     derived: &[
         ("num_experts",           |c| Ok(c.count("num_local_experts")?.into())),
         ("moe_intermediate_size", |c| Ok(c.count("intermediate_size")?.into())),
@@ -99,13 +101,13 @@ pub static EXPERTS: Part = Part {
         ("expert_feed_forward_length", Count("moe_intermediate_size")),
     ],
     layer_tensors: &[
-        Tensor::new("mlp.gate", "ffn_gate_inp", &[EXPERT_COUNT, WIDTH]),
-        Tensor::new("mlp.experts.*.gate_proj", "ffn_gate_exps", INTO_EXPERTS).stored(PerExpert),
-        Tensor::new("mlp.experts.*.up_proj",   "ffn_up_exps",   INTO_EXPERTS).stored(PerExpert),
-        Tensor::new("mlp.experts.*.down_proj", "ffn_down_exps", FROM_EXPERTS).stored(PerExpert),
+        TensorSpec::new("mlp.gate", "ffn_gate_inp", &[N_EXPERT, N_EMBD]),
+        TensorSpec::new("mlp.experts.*.gate_proj", "ffn_gate_exps", INTO_EXPERTS).stored(PerExpert),
+        TensorSpec::new("mlp.experts.*.up_proj",   "ffn_up_exps",   INTO_EXPERTS).stored(PerExpert),
+        TensorSpec::new("mlp.experts.*.down_proj", "ffn_down_exps", FROM_EXPERTS).stored(PerExpert),
     ],
-    ..Part::EMPTY
+    ..Component::EMPTY
 };
 
-const INTO_EXPERTS: &[Dim] = &[EXPERT_COUNT, EXPERT_INNER, WIDTH];
-const FROM_EXPERTS: &[Dim] = &[EXPERT_COUNT, WIDTH, EXPERT_INNER];
+const INTO_EXPERTS: &[DimSpec] = &[N_EXPERT, N_FF_EXP, N_EMBD];
+const FROM_EXPERTS: &[DimSpec] = &[N_EXPERT, N_EMBD, N_FF_EXP];

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::common::*;
 use super::table::Setting::{Number, NumberIfSet};
-use super::table::Storage::LessOne;
-use super::table::{Dim, Family, Part, Positions, Tensor};
+use super::table::Storage::MinusOne;
+use super::table::{Component, DimSpec, Family, Positions, TensorSpec};
 use crate::convert::config::Config;
 
 #[rustfmt::skip]
@@ -15,9 +15,12 @@ pub static GEMMA: Family = Family {
     architecture: "gemma",
     positions: Positions::Rotary(&["linear"]),
     layers: "layers",
-    parts: &[
-        &Part { layer_tensors: &[norm("post_attention_layernorm", "ffn_norm")], ..Part::EMPTY },
-        &ALL, &DECODER, &ATTENTION, &FEED_FORWARD, &TIED,
+    components: &[
+        &Component {
+            layer_tensors: &[norm("post_attention_layernorm", "ffn_norm")],
+            ..Component::EMPTY
+        },
+        &ALL_GEMMAS, &DECODER, &ATTENTION, &FEED_FORWARD, &TIED,
     ],
 };
 
@@ -25,17 +28,17 @@ pub static GEMMA: Family = Family {
 pub static GEMMA2: Family = Family {
     classes: &["Gemma2ForCausalLM"],
     architecture: "gemma2",
-    parts: &[
-        &Part {
+    components: &[
+        &Component {
             defaults: || json!({"attn_logit_softcapping": 50, "final_logit_softcapping": 30}),
             allowed: |config| implied(config, 2, 46),
             keys: &[
                 ("attn_logit_softcapping",  Number("attn_logit_softcapping")),
                 ("final_logit_softcapping", Number("final_logit_softcapping")),
             ],
-            ..Part::EMPTY
+            ..Component::EMPTY
         },
-        &ALL, &SINCE_2, &DECODER, &ATTENTION, &WINDOW, &FEED_FORWARD, &TIED,
+        &ALL_GEMMAS, &SINCE_GEMMA2, &DECODER, &ATTENTION, &WINDOW, &FEED_FORWARD, &TIED,
     ],
     ..GEMMA
 };
@@ -44,8 +47,8 @@ pub static GEMMA2: Family = Family {
 pub static GEMMA3: Family = Family {
     classes: &["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"],
     architecture: "gemma3",
-    parts: &[
-        &Part {
+    components: &[
+        &Component {
             // The multimodal checkpoints leave out every setting that has its default value.
             defaults: || json!({
                 "vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4,
@@ -57,21 +60,21 @@ pub static GEMMA3: Family = Family {
                 ("rope.freq_base_swa",      Number("rope_local_base_freq")),
                 ("final_logit_softcapping", NumberIfSet("final_logit_softcapping")),
             ],
-            respell: &[("language_model.", "")],
+            renames: &[("language_model.", "")],
             ignored: &["vision_tower.", "multi_modal_projector."],
             layer_tensors: &[
-                gain("self_attn.q_norm", "attn_q_norm", &[HEAD]),
-                gain("self_attn.k_norm", "attn_k_norm", &[HEAD]),
+                gain("self_attn.q_norm", "attn_q_norm", &[HEAD_DIM]),
+                gain("self_attn.k_norm", "attn_k_norm", &[HEAD_DIM]),
             ],
-            ..Part::EMPTY
+            ..Component::EMPTY
         },
-        &ALL, &SINCE_2, &DECODER, &ATTENTION, &WINDOW, &FEED_FORWARD, &OUTPUT,
+        &ALL_GEMMAS, &SINCE_GEMMA2, &DECODER, &ATTENTION, &WINDOW, &FEED_FORWARD, &OUTPUT,
     ],
     ..GEMMA
 };
 
 #[rustfmt::skip]
-static ALL: Part = Part {
+static ALL_GEMMAS: Component = Component {
     defaults: || json!({"head_dim": 256, "tie_word_embeddings": true}),
     // The first Gemma's files say `gelu`, and the model was trained with the approximation.
     allowed: |_| Ok(json!({
@@ -80,33 +83,33 @@ static ALL: Part = Part {
     })),
     tensors: &[norm("norm", "output_norm")],
     layer_tensors: &[norm("input_layernorm", "attn_norm")],
-    ..Part::EMPTY
+    ..Component::EMPTY
 };
 
 #[rustfmt::skip]
-static SINCE_2: Part = Part {
+static SINCE_GEMMA2: Component = Component {
     defaults: || json!({"sliding_window": 4096, "query_pre_attn_scalar": 256}),
     layer_tensors: &[
         norm("post_attention_layernorm",   "post_attention_norm"),
         norm("pre_feedforward_layernorm",  "ffn_norm"),
         norm("post_feedforward_layernorm", "post_ffw_norm"),
     ],
-    ..Part::EMPTY
+    ..Component::EMPTY
 };
 
 /// llama.cpp refuses an output matrix in these architectures.
-static TIED: Part = Part {
+static TIED: Component = Component {
     allowed: |_| Ok(json!({"tie_word_embeddings": [true]})),
     ignored: &["lm_head."],
-    ..Part::EMPTY
+    ..Component::EMPTY
 };
 
-const fn gain(from: &'static str, to: &'static str, shape: &'static [Dim]) -> Tensor {
-    Tensor::new(from, to, shape).stored(LessOne)
+const fn gain(from: &'static str, to: &'static str, shape: &'static [DimSpec]) -> TensorSpec {
+    TensorSpec::new(from, to, shape).stored(MinusOne)
 }
 
-const fn norm(from: &'static str, to: &'static str) -> Tensor {
-    gain(from, to, &[WIDTH])
+const fn norm(from: &'static str, to: &'static str) -> TensorSpec {
+    gain(from, to, &[N_EMBD])
 }
 
 /// Returns the settings that readers of the GGUF assume. Every `period`th layer has full attention,

@@ -2,23 +2,23 @@
 
 use serde_json::json;
 
-use super::common::{OUTPUT, VOCAB, WIDTH};
+use super::common::{N_EMBD, N_VOCAB, OUTPUT};
 use super::table::Setting::{Count, Number};
 use super::table::Storage::Transposed;
-use super::table::{Dim, Family, Part, Positions, Tensor};
+use super::table::{Component, DimSpec, Family, Positions, TensorSpec};
 
-const INNER: Dim = &["n_inner"];
+const N_FF: DimSpec = &["n_inner"];
 
 pub static GPT2: Family = Family {
     classes: &["GPT2LMHeadModel"],
     architecture: "gpt2",
     positions: Positions::Learned,
     layers: "h",
-    parts: &[&BODY, &OUTPUT],
+    components: &[&BODY, &OUTPUT],
 };
 
 #[rustfmt::skip]
-static BODY: Part = Part {
+static BODY: Component = Component {
     defaults: || json!({
         "n_positions": 1024, "layer_norm_epsilon": 1e-5, "tie_word_embeddings": true,
     }),
@@ -40,20 +40,20 @@ static BODY: Part = Part {
         ("attention.head_count",         Count("n_head")),
         ("attention.layer_norm_epsilon", Number("layer_norm_epsilon")),
     ],
-    respell: &[("transformer.", "")],
+    renames: &[("transformer.", "")],
     // These hold the causal mask, which old checkpoints store.
     ignored: &[".attn.bias", ".attn.masked_bias"],
     tensors: &[
-        Tensor::new("wte",  "token_embd",    &[VOCAB, WIDTH]),
-        Tensor::new("wpe",  "position_embd", &[&["n_positions"], WIDTH]),
-        Tensor::new("ln_f", "output_norm",   &[WIDTH]),
+        TensorSpec::new("wte",  "token_embd",    &[N_VOCAB, N_EMBD]),
+        TensorSpec::new("wpe",  "position_embd", &[&["n_positions"], N_EMBD]),
+        TensorSpec::new("ln_f", "output_norm",   &[N_EMBD]),
     ],
     layer_tensors: &[
-        Tensor::new("ln_1",        "attn_norm",   &[WIDTH]),
-        Tensor::new("attn.c_attn", "attn_qkv",    &[&["qkv_size"], WIDTH]).stored(Transposed),
-        Tensor::new("attn.c_proj", "attn_output", &[WIDTH, WIDTH]).stored(Transposed),
-        Tensor::new("ln_2",        "ffn_norm",    &[WIDTH]),
-        Tensor::new("mlp.c_fc",    "ffn_up",      &[INNER, WIDTH]).stored(Transposed),
-        Tensor::new("mlp.c_proj",  "ffn_down",    &[WIDTH, INNER]).stored(Transposed),
+        TensorSpec::new("ln_1",        "attn_norm",   &[N_EMBD]),
+        TensorSpec::new("attn.c_attn", "attn_qkv",    &[&["qkv_size"], N_EMBD]).stored(Transposed),
+        TensorSpec::new("attn.c_proj", "attn_output", &[N_EMBD, N_EMBD]).stored(Transposed),
+        TensorSpec::new("ln_2",        "ffn_norm",    &[N_EMBD]),
+        TensorSpec::new("mlp.c_fc",    "ffn_up",      &[N_FF, N_EMBD]).stored(Transposed),
+        TensorSpec::new("mlp.c_proj",  "ffn_down",    &[N_EMBD, N_FF]).stored(Transposed),
     ],
 };

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::common::*;
 use super::table::Storage::SplitHeads;
-use super::table::{Family, Part, Positions, Tensor};
+use super::table::{Component, Family, Positions, TensorSpec};
 
 #[rustfmt::skip]
 pub static LLAMA: Family = Family {
@@ -12,8 +12,8 @@ pub static LLAMA: Family = Family {
     architecture: "llama",
     positions: Positions::Rotary(&["linear", "yarn", "llama3"]),
     layers: "layers",
-    parts: &[
-        &Part { defaults: || json!({"max_position_embeddings": 2048}), ..Part::EMPTY },
+    components: &[
+        &Component { defaults: || json!({"max_position_embeddings": 2048}), ..Component::EMPTY },
         &DECODER, &NORMS, &LLAMA_ATTENTION, &FEED_FORWARD, &SILU, &OUTPUT,
     ],
 };
@@ -21,8 +21,8 @@ pub static LLAMA: Family = Family {
 #[rustfmt::skip]
 pub static MISTRAL: Family = Family {
     classes: &["MistralForCausalLM"],
-    parts: &[
-        &Part { defaults: || json!({"sliding_window": 4096}), ..Part::EMPTY },
+    components: &[
+        &Component { defaults: || json!({"sliding_window": 4096}), ..Component::EMPTY },
         &DECODER, &NORMS, &LLAMA_ATTENTION, &WINDOW, &FEED_FORWARD, &SILU, &OUTPUT,
     ],
     ..LLAMA
@@ -31,16 +31,16 @@ pub static MISTRAL: Family = Family {
 #[rustfmt::skip]
 pub static MIXTRAL: Family = Family {
     classes: &["MixtralForCausalLM"],
-    parts: &[
-        &Part {
+    components: &[
+        &Component {
             defaults: || json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2}),
-            respell: &[
+            renames: &[
                 ("block_sparse_moe", "mlp"),
                 (".w1.", ".gate_proj."),
                 (".w2.", ".down_proj."),
                 (".w3.", ".up_proj."),
             ],
-            ..Part::EMPTY
+            ..Component::EMPTY
         },
         &DECODER, &NORMS, &LLAMA_ATTENTION, &WINDOW, &EXPERTS, &SILU, &OUTPUT,
     ],
@@ -48,12 +48,12 @@ pub static MIXTRAL: Family = Family {
 };
 
 #[rustfmt::skip]
-static LLAMA_ATTENTION: Part = Part {
+static LLAMA_ATTENTION: Component = Component {
     layer_tensors: &[
-        Tensor::new("self_attn.q_proj", "attn_q",      &[QUERIES, WIDTH]).stored(SplitHeads),
-        Tensor::new("self_attn.k_proj", "attn_k",      &[KEYS, WIDTH]).stored(SplitHeads),
-        Tensor::new("self_attn.v_proj", "attn_v",      &[KEYS, WIDTH]),
-        Tensor::new("self_attn.o_proj", "attn_output", &[WIDTH, QUERIES]),
+        TensorSpec::new("self_attn.q_proj", "attn_q",      &[Q_DIM, N_EMBD]).stored(SplitHeads),
+        TensorSpec::new("self_attn.k_proj", "attn_k",      &[KV_DIM, N_EMBD]).stored(SplitHeads),
+        TensorSpec::new("self_attn.v_proj", "attn_v",      &[KV_DIM, N_EMBD]),
+        TensorSpec::new("self_attn.o_proj", "attn_output", &[N_EMBD, Q_DIM]),
     ],
-    ..Part::EMPTY
+    ..Component::EMPTY
 };

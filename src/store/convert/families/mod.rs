@@ -15,9 +15,9 @@ use kiln_formats::gguf::Metadata;
 use serde_json::Value;
 
 use super::config::Config;
-use table::{Part, Setting};
+use table::{Component, Setting};
 
-pub use table::{Dim, Family, Positions, Storage, Tensor};
+pub use table::{DimSpec, Family, Positions, Storage, TensorSpec};
 
 static FAMILIES: &[&Family] = &[
     &llama::LLAMA,
@@ -64,18 +64,18 @@ impl Family {
     /// Fills in the settings that `config` omits, and refuses a variant that GGUF cannot describe.
     pub fn complete(&self, config: &mut Config) -> Result<()> {
         config.lift("text_config")?;
-        for part in self.parts {
-            for (key, value) in entries((part.defaults)()) {
+        for component in self.components {
+            for (key, value) in entries((component.defaults)()) {
                 config.set_if_absent(&key, value);
             }
         }
-        for (key, derive) in self.all(|part| part.derived) {
+        for (key, derive) in self.all(|component| component.derived) {
             if !config.has(key) {
                 config.set(key, derive(config)?);
             }
         }
-        for part in self.parts {
-            for (key, allowed) in entries((part.allowed)(config)?) {
+        for component in self.components {
+            for (key, allowed) in entries((component.allowed)(config)?) {
                 self.check(config, &key, &allowed)?;
             }
         }
@@ -101,7 +101,7 @@ impl Family {
     }
 
     pub fn describe(&self, config: &Config, metadata: &mut Metadata) -> Result<()> {
-        for (key, setting) in self.all(|part| part.keys) {
+        for (key, setting) in self.all(|component| component.keys) {
             let key = format!("{}.{key}", self.architecture);
             match *setting {
                 Setting::CountIfSet(name) | Setting::NumberIfSet(name) if !config.has(name) => {}
@@ -119,23 +119,27 @@ impl Family {
 
     /// Returns a tensor's name as the tables spell it, or `None` if it is not a weight of the text
     /// model.
-    pub fn respell(&self, name: &str) -> Option<String> {
-        let mut ignored = self.all(|part| part.ignored);
-        let respell = |name: String, (from, to): &(&str, &str)| name.replacen(from, to, 1);
-        (!ignored.any(|piece| name.contains(piece)))
-            .then(|| self.all(|part| part.respell).fold(name.into(), respell))
+    pub fn canonical_name(&self, name: &str) -> Option<String> {
+        let mut ignored = self.all(|component| component.ignored);
+        let rename = |name: String, (from, to): &(&str, &str)| name.replacen(from, to, 1);
+        (!ignored.any(|piece| name.contains(piece))).then(|| {
+            self.all(|component| component.renames)
+                .fold(name.into(), rename)
+        })
     }
 
-    pub fn tensors(&self) -> impl Iterator<Item = &'static Tensor> {
-        self.all(|part| part.tensors)
+    pub fn tensors(&self) -> impl Iterator<Item = &'static TensorSpec> {
+        self.all(|component| component.tensors)
     }
 
-    pub fn layer_tensors(&self) -> impl Iterator<Item = &'static Tensor> {
-        self.all(|part| part.layer_tensors)
+    pub fn layer_tensors(&self) -> impl Iterator<Item = &'static TensorSpec> {
+        self.all(|component| component.layer_tensors)
     }
 
-    fn all<T>(&self, field: fn(&Part) -> &'static [T]) -> impl Iterator<Item = &'static T> {
-        self.parts.iter().flat_map(move |part| field(part))
+    fn all<T>(&self, field: fn(&Component) -> &'static [T]) -> impl Iterator<Item = &'static T> {
+        self.components
+            .iter()
+            .flat_map(move |component| field(component))
     }
 }
 

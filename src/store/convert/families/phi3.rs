@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::common::*;
 use super::table::Setting::Count;
-use super::table::{Family, Part, Positions, Tensor};
+use super::table::{Component, Family, Positions, TensorSpec};
 use crate::convert::config::Config;
 
 #[rustfmt::skip]
@@ -14,17 +14,17 @@ pub static PHI3: Family = Family {
     architecture: "phi3",
     positions: Positions::Rotary(&["longrope", "su"]),
     layers: "layers",
-    parts: &[
-        &Part {
+    components: &[
+        &Component {
             defaults: || json!({"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}),
-            ..Part::EMPTY
+            ..Component::EMPTY
         },
         &DECODER, &NORMS, &FUSED, &WINDOW, &SILU, &OUTPUT,
     ],
 };
 
 #[rustfmt::skip]
-static FUSED: Part = Part {
+static FUSED: Component = Component {
     derived: &[
         ("qkv_heads", |c| {
             Ok((c.count("num_attention_heads")? + 2 * c.count("num_key_value_heads")?).into())
@@ -34,12 +34,12 @@ static FUSED: Part = Part {
     ],
     keys: &[("rope.scaling.original_context_length", Count("original_max_position_embeddings"))],
     layer_tensors: &[
-        Tensor::new("self_attn.qkv_proj", "attn_qkv",    &[&["qkv_heads", "head_dim"], WIDTH]),
-        Tensor::new("self_attn.o_proj",   "attn_output", &[WIDTH, QUERIES]),
-        Tensor::new("mlp.gate_up_proj",   "ffn_up",      &[&["gate_up_size"], WIDTH]),
-        Tensor::new("mlp.down_proj",      "ffn_down",    &[WIDTH, INNER]),
+        TensorSpec::new("self_attn.qkv_proj", "attn_qkv",    &[&["qkv_heads", "head_dim"], N_EMBD]),
+        TensorSpec::new("self_attn.o_proj",   "attn_output", &[N_EMBD, Q_DIM]),
+        TensorSpec::new("mlp.gate_up_proj",   "ffn_up",      &[&["gate_up_size"], N_EMBD]),
+        TensorSpec::new("mlp.down_proj",      "ffn_down",    &[N_EMBD, N_FF]),
     ],
-    ..Part::EMPTY
+    ..Component::EMPTY
 };
 
 fn rotary_dim(config: &Config) -> Result<Value> {

@@ -14,7 +14,7 @@ pub struct Family {
     /// What comes before a layer's number in the checkpoint's names.
     pub layers: &'static str,
     /// If two components give a value to the same setting, the earlier one wins.
-    pub(super) parts: &'static [&'static Part],
+    pub(super) components: &'static [&'static Component],
 }
 
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ pub enum Positions {
 }
 
 /// A piece of an architecture, which several families may share.
-pub struct Part {
+pub struct Component {
     /// What transformers assumes for each setting that is absent.
     pub defaults: fn() -> Value,
     /// How to work out a setting that is absent or null. Some exist only for the tables' use.
@@ -35,20 +35,20 @@ pub struct Part {
     /// Each GGUF key, without the architecture's prefix, and where its value comes from.
     pub keys: &'static [(&'static str, Setting)],
     /// Replacements that bring the other spellings of a tensor's name to the one used here.
-    pub respell: &'static [(&'static str, &'static str)],
+    pub renames: &'static [(&'static str, &'static str)],
     /// A tensor whose name holds one of these is left out.
     pub ignored: &'static [&'static str],
-    pub tensors: &'static [Tensor],
-    pub layer_tensors: &'static [Tensor],
+    pub tensors: &'static [TensorSpec],
+    pub layer_tensors: &'static [TensorSpec],
 }
 
-impl Part {
+impl Component {
     pub const EMPTY: Self = Self {
         defaults: || Value::Null,
         derived: &[],
         allowed: |_| Ok(Value::Null),
         keys: &[],
-        respell: &[],
+        renames: &[],
         ignored: &[],
         tensors: &[],
         layer_tensors: &[],
@@ -66,14 +66,14 @@ pub enum Setting {
 }
 
 /// A tensor dimension, given as the product of these settings of `config.json`.
-pub type Dim = &'static [&'static str];
+pub type DimSpec = &'static [&'static str];
 
 /// A module's weight, and its bias if the checkpoint has one. The names omit `.weight` and `.bias`.
-pub struct Tensor {
+pub struct TensorSpec {
     pub from: &'static str,
     pub to: &'static str,
     /// The shape of the GGUF tensor, but with the outermost dimension first.
-    pub shape: &'static [Dim],
+    pub shape: &'static [DimSpec],
     pub storage: Storage,
     /// The boolean setting that allows the tensor to be absent.
     pub optional_if: Option<&'static str>,
@@ -88,14 +88,18 @@ pub enum Storage {
     SplitHeads,
     Transposed,
     /// The checkpoint stores a norm's weight minus one, as Gemma does.
-    LessOne,
+    MinusOne,
     /// The checkpoint has one matrix for each expert, whose number takes the place of the `*` in
     /// the name.
     PerExpert,
 }
 
-impl Tensor {
-    pub(super) const fn new(from: &'static str, to: &'static str, shape: &'static [Dim]) -> Self {
+impl TensorSpec {
+    pub(super) const fn new(
+        from: &'static str,
+        to: &'static str,
+        shape: &'static [DimSpec],
+    ) -> Self {
         Self {
             from,
             to,

@@ -19,12 +19,12 @@ use serde_json::Value;
 use super::checkpoint::{SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG, WORDPIECE};
 use super::config::Config;
 use super::text_file;
-use vocabulary::Vocabulary;
+use vocabulary::GgufVocab;
 
 /// The parts of `tokenizer.json` that GGUF keeps.
 #[derive(Default, Deserialize)]
-struct Tokenizer {
-    model: Model,
+struct TokenizerJson {
+    model: TokenizerModelJson,
     #[serde(default)]
     added_tokens: Vec<AddedToken>,
     #[serde(default)]
@@ -36,7 +36,7 @@ struct Tokenizer {
 }
 
 #[derive(Default, Deserialize)]
-struct Model {
+struct TokenizerModelJson {
     #[serde(rename = "type")]
     kind: Option<String>,
     vocab: Vocab,
@@ -92,10 +92,10 @@ struct AddedToken {
     special: bool,
 }
 
-type Reader = fn(&Path, &Config) -> Result<Tokenizer>;
+type TokenizerReader = fn(&Path, &Config) -> Result<TokenizerJson>;
 
 /// The files that can hold a vocabulary, best first.
-const SOURCES: [(&str, Reader); 3] = [
+const SOURCES: [(&str, TokenizerReader); 3] = [
     (TOKENIZER, |folder, _| {
         text_file::read_json(&folder.join(TOKENIZER))
     }),
@@ -126,7 +126,7 @@ pub fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) -> Resu
     let ("BPE" | "WordPiece", Vocab::Ids(ids)) = (kind, &model.vocab) else {
         return Err(unsupported(&format!("is of the kind {}", quoted(kind))));
     };
-    let mut vocabulary = Vocabulary::new(&tokenizer, ids, &settings, config)?;
+    let mut vocabulary = GgufVocab::new(&tokenizer, ids, &settings, config)?;
     if kind == "WordPiece" {
         wordpiece::describe(&tokenizer, &mut vocabulary, &settings, config, metadata)?;
     } else {
@@ -138,8 +138,8 @@ pub fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) -> Resu
 }
 
 fn describe_bpe(
-    tokenizer: &Tokenizer,
-    vocabulary: &Vocabulary,
+    tokenizer: &TokenizerJson,
+    vocabulary: &GgufVocab,
     settings: &Config,
     metadata: &mut Metadata,
 ) -> Result<()> {

@@ -5,11 +5,11 @@ use kiln_base::{Result, quoted};
 use kiln_formats::gguf::Metadata;
 use serde_json::Value;
 
-use super::{Tokenizer, unsupported};
+use super::{TokenizerJson, unsupported};
 
 /// One step of a pre-tokenizer, where it splits the text.
 #[derive(Debug, PartialEq)]
-enum Split<'a> {
+enum PreTokenizerStep<'a> {
     /// Each match of the pattern is a piece.
     Pattern(&'a str),
     /// Each digit is a piece.
@@ -20,7 +20,7 @@ enum Split<'a> {
     Other(&'a str),
 }
 
-use Split::{Digits, Gpt2, Pattern};
+use PreTokenizerStep::{Digits, Gpt2, Pattern};
 
 // The patterns are as each model's tokenizer.json has them.
 const LLAMA3: &str = concat!(
@@ -45,7 +45,7 @@ const GPT4O: &str = concat!(
 );
 
 /// Returns llama.cpp's `tokenizer.ggml.pre` for a byte-level tokenizer.
-pub(super) fn name(tokenizer: &Tokenizer) -> Result<&'static str> {
+pub(super) fn name(tokenizer: &TokenizerJson) -> Result<&'static str> {
     if !is_byte_level(tokenizer) {
         return Err(unsupported(
             "has neither byte-level tokens nor a byte fallback",
@@ -78,28 +78,30 @@ pub(super) fn name(tokenizer: &Tokenizer) -> Result<&'static str> {
     })
 }
 
-fn split(step: &Value) -> Option<Split<'_>> {
+fn split(step: &Value) -> Option<PreTokenizerStep<'_>> {
     // Isolating the matches and removing what lies between them come to the same for these
     // patterns, which match every character.
     let keeps_matches =
         step["behavior"] == "Isolated" || (step["behavior"] == "Removed" && step["invert"] == true);
     Some(match (kind(step), step["pattern"]["Regex"].as_str()) {
-        ("ByteLevel", _) if step["add_prefix_space"] == true => Split::Other("add_prefix_space"),
+        ("ByteLevel", _) if step["add_prefix_space"] == true => {
+            PreTokenizerStep::Other("add_prefix_space")
+        }
         ("ByteLevel", _) if step["use_regex"] == false => return None,
         ("ByteLevel", _) => Gpt2,
         ("Digits", _) if step["individual_digits"] == true => Digits,
         ("Split", Some(pattern)) if keeps_matches => Pattern(pattern),
-        (other, _) => Split::Other(other),
+        (other, _) => PreTokenizerStep::Other(other),
     })
 }
 
-pub(super) fn is_byte_level(tokenizer: &Tokenizer) -> bool {
+pub(super) fn is_byte_level(tokenizer: &TokenizerJson) -> bool {
     let mut steps = steps(&tokenizer.pre_tokenizer).into_iter();
     steps.any(|step| kind(step) == "ByteLevel")
 }
 
 /// Sets the keys for what is done to a text before it is split.
-pub(super) fn describe_preparation(tokenizer: &Tokenizer, metadata: &mut Metadata) {
+pub(super) fn describe_preparation(tokenizer: &TokenizerJson, metadata: &mut Metadata) {
     let mut adds_space = false;
     let stages = [&tokenizer.normalizer, &tokenizer.pre_tokenizer];
     for step in stages.into_iter().flat_map(steps) {
@@ -119,7 +121,7 @@ pub(super) fn describe_preparation(tokenizer: &Tokenizer, metadata: &mut Metadat
 }
 
 /// The special token that the post-processor puts before a text, and the one after it.
-pub(super) fn bos_and_eos(tokenizer: &Tokenizer) -> [Option<&str>; 2] {
+pub(super) fn bos_and_eos(tokenizer: &TokenizerJson) -> [Option<&str>; 2] {
     let mut steps = steps(&tokenizer.post_processor).into_iter();
     let pieces = steps.find_map(|step| step["single"].as_array());
     let pieces = pieces.map_or(&[][..], Vec::as_slice);

@@ -10,10 +10,10 @@ use prost::Message;
 use serde_json::json;
 
 use super::vocabulary::MAX_TOKENS;
-use super::{AddedToken, Tokenizer, Vocab, unsupported};
-use crate::convert::checkpoint::{self, ADDED_TOKENS, SENTENCEPIECE};
+use super::{AddedToken, TokenizerJson, Vocab, unsupported};
+use crate::convert::checkpoint::{ADDED_TOKENS, SENTENCEPIECE};
 use crate::convert::config::Config;
-use crate::convert::text_file;
+use crate::convert::{lfs, text_file};
 
 /// This is many times the largest file in use.
 const MAX_BYTES: usize = 64 << 20;
@@ -70,10 +70,10 @@ struct NormalizerSpec {
     add_dummy_prefix: bool,
 }
 
-pub(super) fn read(folder: &Path, settings: &Config) -> Result<Tokenizer> {
+pub(super) fn read(folder: &Path, settings: &Config) -> Result<TokenizerJson> {
     let path = folder.join(SENTENCEPIECE);
     let bytes = files::map(&path)?;
-    checkpoint::refuse_lfs_pointer(&bytes, &path)?;
+    lfs::refuse_pointer(&bytes, &path)?;
     let corrupt = || Error::Corrupt(format!("{} is not a SentencePiece model", path.display()));
     let proto = ModelProto::parse(&bytes).ok_or_else(corrupt)?;
     let mut tokenizer = with_pieces(proto.pieces).ok_or_else(corrupt)?;
@@ -97,7 +97,7 @@ pub(super) fn read(folder: &Path, settings: &Config) -> Result<Tokenizer> {
         true if settings.get("legacy")? == Some(true) => "always",
         true => "first",
     };
-    Ok(Tokenizer {
+    Ok(TokenizerJson {
         pre_tokenizer: json!({"type": "Metaspace", "prepend_scheme": scheme}),
         post_processor: json!({"single": [{"SpecialToken": {}}, {"Sequence": {}}]}),
         ..tokenizer
@@ -119,8 +119,8 @@ impl ModelProto {
 }
 
 /// Builds a tokenizer whose vocabulary is `pieces`. Returns `None` if a piece occurs twice.
-fn with_pieces(pieces: Vec<PieceProto>) -> Option<Tokenizer> {
-    let mut tokenizer = Tokenizer::default();
+fn with_pieces(pieces: Vec<PieceProto>) -> Option<TokenizerJson> {
+    let mut tokenizer = TokenizerJson::default();
     let (mut ids, mut scores) = (HashMap::new(), Vec::new());
     for (id, PieceProto { piece, score, kind }) in pieces.into_iter().enumerate() {
         if kind == UNKNOWN {
@@ -152,7 +152,7 @@ mod tests {
     const PIECES: &[u8] = b"\x0a\x08\x0a\x01a\x15\0\0\x80\xbf\x0a\x05\x0a\x01?\x18\x02";
     const BPE_TRAINER: &[u8] = b"\x12\x02\x18\x02";
 
-    fn read_bytes(fields: &[&[u8]]) -> Result<Tokenizer> {
+    fn read_bytes(fields: &[&[u8]]) -> Result<TokenizerJson> {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join(SENTENCEPIECE), fields.concat()).unwrap();
         read(

@@ -6,18 +6,18 @@ use kiln_base::Result;
 use kiln_formats::gguf::Metadata;
 use serde::Deserialize;
 
-use super::vocabulary::Vocabulary;
+use super::vocabulary::GgufVocab;
 use crate::convert::checkpoint::{GENERATION_CONFIG, SPECIAL_TOKENS};
 use crate::convert::config::Config;
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-pub enum Named {
+pub enum TokenSpelling {
     Text(String),
     Object { content: String },
 }
 
-impl Named {
+impl TokenSpelling {
     pub fn text(self) -> String {
         let (Self::Text(text) | Self::Object { content: text }) = self;
         text
@@ -27,14 +27,14 @@ impl Named {
 /// One token id or several. They are signed because some files write -1 for none.
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Numbered {
+enum TokenIds {
     One(i64),
     Many(Vec<i64>),
 }
 
 pub fn describe(
     folder: &Path,
-    vocabulary: &Vocabulary,
+    vocabulary: &GgufVocab,
     settings: &Config,
     config: &Config,
     metadata: &mut Metadata,
@@ -57,15 +57,15 @@ pub fn describe(
         };
         let mut ids = Vec::from_iter(added.map(i64::from));
         for file in [settings, &token_map] {
-            if let Some(text) = file.get(&format!("{role}_token"))?.map(Named::text) {
+            if let Some(text) = file.get(&format!("{role}_token"))?.map(TokenSpelling::text) {
                 ids.extend(vocabulary.id(&text).map(|id| id as i64));
                 break;
             }
         }
         for file in [&generation, config] {
             match file.get(&format!("{role}_token_id"))? {
-                Some(Numbered::One(id)) => ids.push(id),
-                Some(Numbered::Many(more)) => ids.extend(more),
+                Some(TokenIds::One(id)) => ids.push(id),
+                Some(TokenIds::Many(more)) => ids.extend(more),
                 None => continue,
             }
             break;

@@ -16,11 +16,11 @@ const KEY: &str = "tokenizer.chat_template";
 #[serde(untagged)]
 enum Templates {
     One(String),
-    Many(Vec<Named>),
+    Many(Vec<NamedTemplate>),
 }
 
 #[derive(Deserialize)]
-struct Named {
+struct NamedTemplate {
     name: String,
     template: String,
 }
@@ -38,7 +38,7 @@ pub fn describe(folder: &Path, settings: &Config, metadata: &mut Metadata) -> Re
         Some(Templates::One(template)) => metadata.set(KEY, &*template),
         Some(Templates::Many(templates)) => {
             let mut others = Texts::default();
-            for Named { name, template } in templates {
+            for NamedTemplate { name, template } in templates {
                 if name == "default" {
                     metadata.set(KEY, &*template);
                 } else {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::{Metadata, Texts};
 
-use super::{AddedToken, Model, Tokenizer};
+use super::{AddedToken, TokenizerJson, TokenizerModelJson};
 use crate::convert::config::Config;
 
 /// This is eight times the largest vocabulary in use.
@@ -13,7 +13,7 @@ pub const MAX_TOKENS: usize = 1 << 21;
 
 /// GGUF's token types.
 #[derive(Clone, Copy)]
-enum Kind {
+enum GgufTokenType {
     Normal = 1,
     Unknown = 2,
     Control = 3,
@@ -22,14 +22,14 @@ enum Kind {
     Byte = 6,
 }
 
-pub struct Vocabulary {
-    tokens: Vec<(String, Kind)>,
+pub struct GgufVocab {
+    tokens: Vec<(String, GgufTokenType)>,
     ids: HashMap<String, usize>,
 }
 
-impl Vocabulary {
+impl GgufVocab {
     pub(super) fn new(
-        tokenizer: &Tokenizer,
+        tokenizer: &TokenizerJson,
         ids: &HashMap<String, usize>,
         settings: &Config,
         config: &Config,
@@ -39,7 +39,7 @@ impl Vocabulary {
             return Err(config.invalid("vocab_size"));
         }
         // Embeddings are often padded to a round size, and every row needs a name of its own.
-        let padding = (0..len).map(|id| (format!("[PAD{id}]"), Kind::Unused));
+        let padding = (0..len).map(|id| (format!("[PAD{id}]"), GgufTokenType::Unused));
         let mut tokens: Vec<_> = padding.collect();
 
         let model = &tokenizer.model;
@@ -51,7 +51,14 @@ impl Vocabulary {
                 ))
             })?;
             let byte = model.byte_fallback && is_byte(text);
-            *token = (text.clone(), if byte { Kind::Byte } else { Kind::Normal });
+            *token = (
+                text.clone(),
+                if byte {
+                    GgufTokenType::Byte
+                } else {
+                    GgufTokenType::Normal
+                },
+            );
         }
 
         let more: BTreeMap<usize, AddedToken> =
@@ -63,15 +70,15 @@ impl Vocabulary {
         for (&id, token) in added.chain(&more) {
             let content = &token.content;
             let kind = if model.byte_fallback && model.unk_token.as_ref() == Some(content) {
-                Kind::Unknown
+                GgufTokenType::Unknown
             } else if token.special || looks_like_control(content) {
-                Kind::Control
+                GgufTokenType::Control
             } else if model.byte_fallback && content.starts_with('▁') {
                 // These are Gemma's runs of spaces, which the merges reach, and which must print as
                 // spaces.
-                Kind::Normal
+                GgufTokenType::Normal
             } else {
-                Kind::UserDefined
+                GgufTokenType::UserDefined
             };
             // Fine-tunes add a padding token without a row for it. The model never sees that one.
             if let Some(token) = tokens.get_mut(id) {
@@ -97,7 +104,7 @@ impl Vocabulary {
     /// Rewrites the ordinary tokens. [`Self::id`] still takes their old spellings.
     pub fn respell(&mut self, respell: impl Fn(&str) -> String) {
         for (text, kind) in &mut self.tokens {
-            if let Kind::Normal = kind {
+            if let GgufTokenType::Normal = kind {
                 *text = respell(text);
             }
         }
@@ -112,7 +119,7 @@ impl Vocabulary {
 
     /// Returns a score for each token. SentencePiece joins the pair that makes the best-scoring
     /// token, so scoring each token by the first merge that makes it keeps the order of the merges.
-    pub(super) fn scores(&self, model: &Model) -> Vec<f32> {
+    pub(super) fn scores(&self, model: &TokenizerModelJson) -> Vec<f32> {
         if let Some(mut scores) = model.scores.clone() {
             scores.resize(self.len(), 0.0);
             return scores;

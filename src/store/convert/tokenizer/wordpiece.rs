@@ -7,16 +7,16 @@ use kiln_base::Result;
 use kiln_formats::gguf::Metadata;
 use serde_json::json;
 
-use super::special::Named;
-use super::vocabulary::{MAX_TOKENS, Vocabulary};
-use super::{AddedToken, Model, Tokenizer, Vocab, unsupported};
+use super::special::TokenSpelling;
+use super::vocabulary::{GgufVocab, MAX_TOKENS};
+use super::{AddedToken, TokenizerJson, TokenizerModelJson, Vocab, unsupported};
 use crate::convert::checkpoint::WORDPIECE;
 use crate::convert::config::Config;
 use crate::convert::text_file;
 
 /// For each special token: the setting that names it, its usual spelling, and its roles in GGUF.
 /// The misspelling `seperator` is the format's.
-const MARKERS: [(&str, &str, &[&str]); 5] = [
+const SPECIAL_TOKENS: [(&str, &str, &[&str]); 5] = [
     ("cls_token", "[CLS]", &["bos"]),
     ("sep_token", "[SEP]", &["eos", "seperator"]),
     ("unk_token", "[UNK]", &["unknown"]),
@@ -25,12 +25,12 @@ const MARKERS: [(&str, &str, &[&str]); 5] = [
 ];
 
 /// Reads `vocab.txt` as the `tokenizer.json` that means the same.
-pub(super) fn read(folder: &Path, settings: &Config) -> Result<Tokenizer> {
+pub(super) fn read(folder: &Path, settings: &Config) -> Result<TokenizerJson> {
     let lines = text_file::read(&folder.join(WORDPIECE))?;
     let words = lines.lines().take(MAX_TOKENS + 1).map(String::from);
     let ids: HashMap<_, _> = words.zip(0..).collect();
     let mut added_tokens = Vec::new();
-    for (setting, usual, _) in MARKERS {
+    for (setting, usual, _) in SPECIAL_TOKENS {
         let content = marker(settings, setting, usual)?;
         added_tokens.extend(ids.get(&content).map(|&id| AddedToken {
             id,
@@ -38,22 +38,22 @@ pub(super) fn read(folder: &Path, settings: &Config) -> Result<Tokenizer> {
             special: true,
         }));
     }
-    Ok(Tokenizer {
-        model: Model {
+    Ok(TokenizerJson {
+        model: TokenizerModelJson {
             vocab: Vocab::Ids(ids),
             continuing_subword_prefix: Some("##".into()),
-            ..Model::default()
+            ..TokenizerModelJson::default()
         },
         added_tokens,
         normalizer: json!({"type": "BertNormalizer", "lowercase": true}),
         pre_tokenizer: json!({"type": "BertPreTokenizer"}),
-        ..Tokenizer::default()
+        ..TokenizerJson::default()
     })
 }
 
 pub(super) fn describe(
-    tokenizer: &Tokenizer,
-    vocabulary: &mut Vocabulary,
+    tokenizer: &TokenizerJson,
+    vocabulary: &mut GgufVocab,
     settings: &Config,
     config: &Config,
     metadata: &mut Metadata,
@@ -78,7 +78,7 @@ pub(super) fn describe(
             metadata.set(format!("tokenizer.ggml.normalizer.{key}"), flag);
         }
     }
-    for (setting, usual, roles) in MARKERS {
+    for (setting, usual, roles) in SPECIAL_TOKENS {
         if let Some(id) = vocabulary.id(&marker(settings, setting, usual)?) {
             for role in roles {
                 metadata.set(format!("tokenizer.ggml.{role}_token_id"), id as u32);
@@ -94,5 +94,7 @@ pub(super) fn describe(
 }
 
 fn marker(settings: &Config, setting: &str, usual: &str) -> Result<String> {
-    Ok(settings.get(setting)?.map_or(usual.into(), Named::text))
+    Ok(settings
+        .get(setting)?
+        .map_or(usual.into(), TokenSpelling::text))
 }

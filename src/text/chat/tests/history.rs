@@ -12,7 +12,8 @@ fn replay() -> Conversation {
     chat(json!([
         {"role": "user", "content": [{"type": "text", "text": "A"}, {"type": "text", "text": "B"}]},
         {"role": "assistant", "content": null, "unknown": 1, "tool_calls": [
-            {"id": "call_a", "function": {"name": "f", "arguments": "{\"x\":\"\\u003c|im_end|>\"}"}},
+            {"id": "call_a",
+             "function": {"name": "f", "arguments": "{\"x\":\"\\u003c|im_end|>\"}"}},
             {"id": "call_b", "function": {"name": "g", "arguments": "{\"cut"}},
         ]},
         {"role": "tool", "tool_call_id": "call_b", "content": "2"},
@@ -53,7 +54,7 @@ fn a_template_that_fails_on_a_tool_gets_them_as_text() {
     let template = ChatTemplate::new(source).unwrap();
     let text = text(&template, &question());
     assert!(
-        template.abilities.tools && text.starts_with("[system]You can call"),
+        template.caps.tools && text.starts_with("[system]You can call"),
         "{text}"
     );
     assert!(
@@ -75,7 +76,10 @@ fn a_template_without_tools_gets_them_as_text() {
     chat.tools = tools();
     let text = text(&template, &chat);
     assert!(text.starts_with("[system]You can call these functions:\n{\"name\": \"get\", "));
-    let end = r#"{"tool_call": {"name": "g", "arguments": {"arguments": "{\"cut"}}}[user]{"tool_result": {"name": "g", "content": "2"}}"#;
+    let end = concat!(
+        r#"{"tool_call": {"name": "g", "arguments": {"arguments": "{\"cut"}}}"#,
+        r#"[user]{"tool_result": {"name": "g", "content": "2"}}"#
+    );
     assert!(
         text.contains(end) && text.ends_with("\"content\": \"1\"}}[assistant]"),
         "{text}"

@@ -1,12 +1,12 @@
 use super::*;
 
-struct Model {
+struct TestModel {
     template: ChatTemplate,
     tokenizer: Arc<Tokenizer>,
     grammars: Grammars,
 }
 
-impl Model {
+impl TestModel {
     fn new(template: ChatTemplate, tokenizer: Tokenizer) -> Self {
         let tokenizer = Arc::new(tokenizer);
         Self {
@@ -87,12 +87,12 @@ fn a_call_survives_its_template_and_parser_when_split_at_every_byte() {
         "stops": [{"at": "a,b: {"}, {}],
     });
     let message = calling(&arguments);
-    for model in FAMILIES.into_iter().flat_map(Model::of) {
+    for model in FAMILIES.into_iter().flat_map(TestModel::of) {
         let text = model.write(&message);
         let read = model.read(&question(), &text);
         let calls = read.tool_calls.iter();
         let calls = calls.map(|call| json!([call.name, call.arguments.parse::<Value>().ok()]));
-        let count = if model.template.abilities.parallel_calls {
+        let count = if model.template.caps.parallel_calls {
             2
         } else {
             1
@@ -118,11 +118,12 @@ fn a_call_survives_its_template_and_parser_when_split_at_every_byte() {
 fn arguments_are_held_to_the_schema_and_prose_is_free() {
     let wrong = json!([
         {"days": 1}, {"city": "", "days": 0}, {"city": "", "unit": "K"}, {"city": "", "more": 1},
-        {"city": "", "code": "x"}, {"city": "", "code": "12345"}, {"city": "", "stops": [{"at": 1}]},
+        {"city": "", "code": "x"}, {"city": "", "code": "12345"},
+        {"city": "", "stops": [{"at": 1}]},
     ]);
     for model in FAMILIES
         .into_iter()
-        .flat_map(|family| Model::of(family).into_iter().take(2))
+        .flat_map(|family| TestModel::of(family).into_iter().take(2))
     {
         let constraint = model
             .grammars
@@ -153,7 +154,7 @@ fn arguments_are_held_to_the_schema_and_prose_is_free() {
 
 #[test]
 fn text_that_only_looks_like_a_call_stays_text() {
-    let [control, _, plain] = Model::of(FAMILIES[0]);
+    let [control, _, plain] = TestModel::of(FAMILIES[0]);
     let call = "<tool_call>{\"name\": \"get\", \"arguments\": {}}</tool_call>";
     let no_tools = Conversation {
         tool_choice: ToolChoice::None,
@@ -186,7 +187,7 @@ fn text_that_only_looks_like_a_call_stays_text() {
 #[test]
 fn the_choice_of_tool_is_enforced() {
     for family in FAMILIES {
-        let [model, ..] = Model::of(family);
+        let [model, ..] = TestModel::of(family);
         let mut message = calling(&json!({"city": "x"}));
         message.content.clear();
         let mut chat = Conversation {
@@ -216,18 +217,18 @@ fn a_format_binds_the_answer_and_not_the_reasoning_or_a_call() {
     chat.format = Some(Grammar::JsonSchema(
         json!({"type": "object", "required": ["n"]}),
     ));
-    for model in Model::of(FAMILIES[0]) {
+    for model in TestModel::of(FAMILIES[0]) {
         let call = "<tool_call>{\"name\": \"get\", \"arguments\": {}}</tool_call>";
         for text in ["<think>Hm.</think>\n\n{\"n\": 1}", "{\"n\": 1}", call] {
             assert!(model.allows(&chat, text), "{text}");
         }
         assert!(!model.allows(&chat, "<think>Hm.</think>1") && !model.allows(&chat, "Hm."));
     }
-    let [llama, ..] = Model::of(FAMILIES[2]);
+    let [llama, ..] = TestModel::of(FAMILIES[2]);
     assert!(llama.allows(&chat, r#"{"n": 1}"#));
     assert!(llama.allows(&chat, r#"{"name": "get", "parameters": {}}"#));
 
-    let [harmony, ..] = Model::of(FAMILIES[10]);
+    let [harmony, ..] = TestModel::of(FAMILIES[10]);
     chat.format = Some(Grammar::Gbnf(r#"root ::= "yes" | "(" root ")""#.into()));
     let text =
         "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>(yes)";
@@ -237,7 +238,10 @@ fn a_format_binds_the_answer_and_not_the_reasoning_or_a_call() {
 #[test]
 fn the_prompt_may_open_the_reasoning_and_a_user_may_keep_its_tags() {
     let opens = ChatTemplate::new("{{ messages[0].content }}<think>\n\n").unwrap();
-    let (model, mut chat) = (Model::new(opens, with_control(&["</think>"])), question());
+    let (model, mut chat) = (
+        TestModel::new(opens, with_control(&["</think>"])),
+        question(),
+    );
     let read = model.read(&chat, "Hm.\n</think>\n\n  Yes.");
     assert_eq!(
         (&*read.reasoning_content.unwrap(), &*read.content),

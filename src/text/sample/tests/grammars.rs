@@ -187,21 +187,21 @@ fn a_fault_is_reported_with_its_place_or_its_keyword() {
 }
 
 /// Generates from a model of random logits. Returns the text, and the steps that it took.
-fn generate(grammar: &Grammar, seed: u64, is_thrifty: bool) -> (String, usize) {
+fn generate(grammar: &Grammar, seed: u64, takes_shortcuts: bool) -> (String, usize) {
     let (settings, constraint) = (settings(&json!({"seed": seed})), GRAMMARS.compile(grammar));
     let mut sampler = Sampler::new(&settings, &TOKENIZER, constraint.ok()).unwrap();
     let (mut tokens, mut steps) = (Vec::new(), 0);
     loop {
         tokens.extend(
             sampler
-                .take_forced(if is_thrifty { 99 } else { 0 })
+                .take_forced(if takes_shortcuts { 99 } else { 0 })
                 .unwrap(),
         );
         let at = tokens.len();
         let logits = random_logits(&mut fastrand::Rng::with_seed(seed * 1000 + at as u64));
-        let list = best(
+        let list = top_k(
             &logits,
-            if is_thrifty {
+            if takes_shortcuts {
                 sampler.best().unwrap()
             } else {
                 0
@@ -222,16 +222,19 @@ fn generate(grammar: &Grammar, seed: u64, is_thrifty: bool) -> (String, usize) {
 fn output_conforms_and_is_the_same_with_forced_tokens_and_short_lists() {
     let grammar = Grammar::JsonSchema(json!({
         "type": "object", "required": ["a long name", "kind"],
-        "properties": {"a long name": {"type": "string", "maxLength": 9}, "kind": {"enum": [1, "b"]}},
+        "properties": {
+            "a long name": {"type": "string", "maxLength": 9},
+            "kind": {"enum": [1, "b"]},
+        },
     }));
     for seed in 0..10 {
-        let (plain, thrifty) = (
+        let (plain, shortcut) = (
             generate(&grammar, seed, false),
             generate(&grammar, seed, true),
         );
         assert!(
-            plain.0 == thrifty.0 && thrifty.1 + 8 < plain.1,
-            "{plain:?} {thrifty:?}"
+            plain.0 == shortcut.0 && shortcut.1 + 8 < plain.1,
+            "{plain:?} {shortcut:?}"
         );
         let json: Value = serde_json::from_str(&plain.0).unwrap();
         assert!(json["a long name"].as_str().unwrap().chars().count() <= 9);

@@ -35,7 +35,7 @@ fn random_logits(rng: &mut fastrand::Rng) -> Vec<f32> {
 }
 
 /// Returns the top-k list that a GPU would.
-fn best(logits: &[f32], count: usize) -> Vec<TokenLogit> {
+fn top_k(logits: &[f32], count: usize) -> Vec<TokenLogit> {
     let mut list = Vec::from_iter(
         (0..)
             .zip(logits)
@@ -48,12 +48,12 @@ fn best(logits: &[f32], count: usize) -> Vec<TokenLogit> {
 
 /// Samples a model whose logits are ln 1, ln 4, ln 2 and ln 3, after the tokens 3, 1, 1.
 #[track_caller]
-fn assert_odds(json: Value, odds: [f64; 4]) {
+fn assert_distribution(json: Value, weights: [f64; 4]) {
     const COUNT: usize = 5000;
     let (mut sampler, logits) = (sampler(&json), [1.0f32, 4.0, 2.0, 3.0].map(f32::ln));
     let drawn = Vec::from_iter((0..COUNT).map(|at| choose(&mut sampler, &logits, &[3, 1, 1], at)));
-    for (token, odd) in (0..).zip(odds) {
-        let expected = odd / odds.iter().sum::<f64>();
+    for (token, weight) in (0..).zip(weights) {
+        let expected = weight / weights.iter().sum::<f64>();
         let seen = drawn.iter().filter(|&&drawn| drawn == token).count() as f64 / COUNT as f64;
         let deviation = (expected * (1.0 - expected) / COUNT as f64).sqrt();
         assert!(
@@ -65,14 +65,17 @@ fn assert_odds(json: Value, odds: [f64; 4]) {
 
 #[test]
 fn tokens_are_drawn_by_their_tempered_probabilities() {
-    assert_odds(json!({}), [1.0, 4.0, 2.0, 3.0]);
-    assert_odds(json!({"temperature": 0.5}), [1.0, 16.0, 4.0, 9.0]);
-    assert_odds(json!({"temperature": f32::MAX}), [1.0; 4]);
+    assert_distribution(json!({}), [1.0, 4.0, 2.0, 3.0]);
+    assert_distribution(json!({"temperature": 0.5}), [1.0, 16.0, 4.0, 9.0]);
+    assert_distribution(json!({"temperature": f32::MAX}), [1.0; 4]);
     // The entropy is 0.9232 of the most, so the temperature is 0.5 + 0.9232^8.
-    let odds = [1.0f64, 4.0, 2.0, 3.0].map(|odd| odd.powf(1.0 / 1.0278));
-    assert_odds(json!({"dynatemp_range": 0.5, "dynatemp_exponent": 8}), odds);
+    let weights = [1.0f64, 4.0, 2.0, 3.0].map(|weight| weight.powf(1.0 / 1.0278));
+    assert_distribution(
+        json!({"dynatemp_range": 0.5, "dynatemp_exponent": 8}),
+        weights,
+    );
     let cold = json!({"temperature": 0.75, "dynatemp_range": 0.25, "dynatemp_exponent": 100});
-    assert_odds(cold, [1.0, 16.0, 4.0, 9.0]);
+    assert_distribution(cold, [1.0, 16.0, 4.0, 9.0]);
 }
 
 #[test]
@@ -82,34 +85,34 @@ fn each_extreme_setting_is_greedy() {
         {"mirostat": 1, "temperature": 0},
     ]);
     for json in extremes.as_array().unwrap() {
-        assert_odds(json.clone(), [0.0, 1.0, 0.0, 0.0]);
+        assert_distribution(json.clone(), [0.0, 1.0, 0.0, 0.0]);
     }
 }
 
 #[test]
 fn each_filter_keeps_its_tokens() {
-    assert_odds(json!({"top_k": 2}), [0.0, 4.0, 0.0, 3.0]);
-    assert_odds(json!({"top_k": i64::MAX}), [1.0, 4.0, 2.0, 3.0]);
-    assert_odds(json!({"top_p": 0.75}), [0.0, 4.0, 2.0, 3.0]);
-    assert_odds(json!({"min_p": 0.6}), [0.0, 4.0, 0.0, 3.0]);
-    assert_odds(json!({"min_p": 0.9, "min_keep": 3}), [0.0, 4.0, 2.0, 3.0]);
+    assert_distribution(json!({"top_k": 2}), [0.0, 4.0, 0.0, 3.0]);
+    assert_distribution(json!({"top_k": i64::MAX}), [1.0, 4.0, 2.0, 3.0]);
+    assert_distribution(json!({"top_p": 0.75}), [0.0, 4.0, 2.0, 3.0]);
+    assert_distribution(json!({"min_p": 0.6}), [0.0, 4.0, 0.0, 3.0]);
+    assert_distribution(json!({"min_p": 0.9, "min_keep": 3}), [0.0, 4.0, 2.0, 3.0]);
     // The standard deviation of the logits is 0.52.
-    assert_odds(json!({"top_n_sigma": 1}), [0.0, 4.0, 0.0, 3.0]);
+    assert_distribution(json!({"top_n_sigma": 1}), [0.0, 4.0, 0.0, 3.0]);
     // The entropy is 1.28, and the surprises are 2.30, 0.92, 1.61 and 1.20.
-    assert_odds(json!({"typical_p": 0.4}), [0.0, 0.0, 2.0, 3.0]);
-    assert_odds(
+    assert_distribution(json!({"typical_p": 0.4}), [0.0, 0.0, 2.0, 3.0]);
+    assert_distribution(
         json!({"xtc_probability": 1, "xtc_threshold": 0.15}),
         [1.0, 0.0, 2.0, 0.0],
     );
     let half = [0.1 + 1.0 / 6.0, 0.4, 0.2 + 2.0 / 6.0, 0.3 + 3.0 / 6.0];
-    assert_odds(json!({"xtc_probability": 0.5, "xtc_threshold": 0.25}), half);
+    assert_distribution(json!({"xtc_probability": 0.5, "xtc_threshold": 0.25}), half);
 }
 
 #[test]
 fn the_samplers_run_in_their_order() {
-    assert_odds(json!({"top_k": 3, "top_p": 0.75}), [0.0, 4.0, 0.0, 3.0]);
-    assert_odds(json!({"top_p": 0.75, "min_p": 0.4}), [0.0, 4.0, 2.0, 3.0]);
-    assert_odds(
+    assert_distribution(json!({"top_k": 3, "top_p": 0.75}), [0.0, 4.0, 0.0, 3.0]);
+    assert_distribution(json!({"top_p": 0.75, "min_p": 0.4}), [0.0, 4.0, 2.0, 3.0]);
+    assert_distribution(
         json!({"top_p": 0.75, "temperature": 0.5}),
         [0.0, 16.0, 4.0, 9.0],
     );
@@ -119,29 +122,29 @@ fn the_samplers_run_in_their_order() {
         json!(["temp", "top-p"]),
     ] {
         let json = json!({"top_p": 0.75, "temperature": 0.5, "top_k": 1, "samplers": order});
-        assert_odds(json, [0.0, 16.0, 0.0, 9.0]);
+        assert_distribution(json, [0.0, 16.0, 0.0, 9.0]);
     }
 }
 
 #[test]
 fn penalties_and_biases_change_the_logits() {
     let ln2 = 2f64.ln();
-    assert_odds(json!({"repeat_penalty": 2}), [1.0, 2.0, 2.0, 3f64.sqrt()]);
-    assert_odds(json!({"presence_penalty": ln2}), [1.0, 2.0, 2.0, 1.5]);
-    assert_odds(json!({"frequency_penalty": ln2}), [1.0, 1.0, 2.0, 1.5]);
-    assert_odds(
+    assert_distribution(json!({"repeat_penalty": 2}), [1.0, 2.0, 2.0, 3f64.sqrt()]);
+    assert_distribution(json!({"presence_penalty": ln2}), [1.0, 2.0, 2.0, 1.5]);
+    assert_distribution(json!({"frequency_penalty": ln2}), [1.0, 1.0, 2.0, 1.5]);
+    assert_distribution(
         json!({"frequency_penalty": ln2, "repeat_last_n": 1}),
         [1.0, 2.0, 2.0, 3.0],
     );
-    assert_odds(
+    assert_distribution(
         json!({"presence_penalty": 9, "top_k": 2}),
         [1.0, 0.0, 2.0, 0.0],
     );
-    assert_odds(
+    assert_distribution(
         json!({"logit_bias": {"0": ln2, "1": -100}}),
         [2.0, 0.0, 2.0, 3.0],
     );
-    assert_odds(
+    assert_distribution(
         json!({"logit_bias": [[0, 9], [3, false]], "top_k": 1}),
         [1.0, 0.0, 0.0, 0.0],
     );
@@ -186,7 +189,7 @@ fn selection_keeps_what_a_full_sort_would() {
     for _ in 0..200 {
         let logits = random_logits(&mut rng);
         let (k, top_p) = (rng.usize(1..600), rng.f32());
-        let sorted = best(&logits, k);
+        let sorted = top_k(&logits, k);
         let weight = |best: &TokenLogit| f64::from(best.logit).exp();
         let mut missing = f64::from(top_p) * sorted.iter().map(weight).sum::<f64>();
         let mut expected = Vec::new();
@@ -217,7 +220,7 @@ fn a_list_of_the_best_gives_the_token_of_the_whole_row_or_none() {
             let enough = sampler.best().unwrap();
             let mut from_list = |count| {
                 let choice =
-                    sampler.sample(Logits::TopK(&best(&logits, count)), &history, position);
+                    sampler.sample(Logits::TopK(&top_k(&logits, count)), &history, position);
                 choice.unwrap().map(|choice| choice.token)
             };
             assert_eq!(from_list(enough), Some(token), "{json}");
@@ -308,7 +311,7 @@ fn logits_that_are_not_numbers_are_an_error() {
             assert!(error.to_string().contains("not finite"));
         }
     }
-    let list = best(broken[0], 2);
+    let list = top_k(broken[0], 2);
     assert!(
         sampler(&json!({"top_k": 1}))
             .sample(Logits::TopK(&list), &[], 0)
@@ -352,7 +355,8 @@ fn settings_are_layered_and_a_fault_is_named() {
 #[test]
 fn filtering_near_the_top_chooses_as_filtering_every_token_does() {
     let cases = json!([
-        {"top_p": 0.9}, {"min_p": 0.1}, {"top_p": 0.3, "min_p": 0.05}, {"top_p": 0.95, "min_p": 0.3},
+        {"top_p": 0.9}, {"min_p": 0.1}, {"top_p": 0.3, "min_p": 0.05},
+        {"top_p": 0.95, "min_p": 0.3},
         {"top_p": 0.6, "min_p": 0.2, "samplers": "mpt"},
         {"top_p": 0.7, "presence_penalty": -3, "repeat_penalty": 1.5, "logit_bias": {"5": 4}},
     ]);
@@ -365,7 +369,7 @@ fn filtering_near_the_top_chooses_as_filtering_every_token_does() {
         assert!(
             Arc::get_mut(&mut general.chain)
                 .unwrap()
-                .head
+                .prefilter
                 .take()
                 .is_some()
         );
@@ -377,13 +381,13 @@ fn filtering_near_the_top_chooses_as_filtering_every_token_does() {
             } else {
                 f32::NEG_INFINITY
             };
-            let moment = Moment {
+            let context = SampleContext {
                 history: &[3, 9, 1, 1],
                 position,
-                ceiling: 0.0,
+                mu: 0.0,
             };
             let allows = |token| position % 2 == 1 || token % 3 > 0;
-            let pick = |it: &Sampler| match it.chain.pick(Logits::All(&logits), moment, allows) {
+            let pick = |it: &Sampler| match it.chain.pick(Logits::All(&logits), context, allows) {
                 Ok(Pick::Token { token, .. }) => Some(token),
                 _ => None,
             };

@@ -3,24 +3,24 @@
 
 use kiln_base::Result;
 
-use super::lark::{ANY_TEXT, Lark, NOTHING, any_way, either, sequence};
+use super::argument_grammar;
+use super::lark::{ANY_TEXT, Lark, NOTHING, any_spelling, either, sequence};
 use super::pattern::{Atom, Marker};
-use super::syntax::{Calls, Opening, Syntax};
-use super::values;
+use super::syntax::{Calls, ReplyStart, Syntax};
 use crate::{Grammar, Tokenizer};
 
 /// The line breaks after the reasoning, which the parser drops.
 const GAP: &str = r"/\n{0,4}/";
 
-pub struct Rules<'a> {
+pub struct ReplyGrammar<'a> {
     pub syntax: &'a Syntax,
-    pub opening: Opening,
+    pub opening: ReplyStart,
     pub must_call: bool,
     pub may_call_several: bool,
     pub format: Option<&'a Grammar>,
 }
 
-impl Rules<'_> {
+impl ReplyGrammar<'_> {
     /// Returns `None` if nothing constrains the reply.
     pub fn grammar(&self, tokenizer: &Tokenizer) -> Result<Option<Grammar>> {
         let mut options = Vec::new();
@@ -36,11 +36,11 @@ impl Rules<'_> {
     }
 
     /// The reasoning that this reply may or must begin with.
-    fn reasoning(&self, lark: &mut Lark, opening: Opening) -> Option<String> {
+    fn reasoning(&self, lark: &mut Lark, opening: ReplyStart) -> Option<String> {
         let open = match opening {
-            Opening::Any => lark.through_any(NOTHING, &self.syntax.open)?,
-            Opening::Reasoning => String::new(),
-            Opening::Answer | Opening::Text => return None,
+            ReplyStart::Any => lark.through_any(NOTHING, &self.syntax.open)?,
+            ReplyStart::Reasoning => String::new(),
+            ReplyStart::Answer | ReplyStart::Text => return None,
         };
         Some(format!(
             "{open} {}",
@@ -54,9 +54,9 @@ impl Rules<'_> {
         let opener = lark.through_any(NOTHING, &self.syntax.answer);
         let opener = opener.map_or(String::new(), |opener| opener + "?");
         let direct = match self.opening {
-            Opening::Reasoning => None,
-            Opening::Answer => Some(GAP.into()),
-            Opening::Any | Opening::Text => Some(String::new()),
+            ReplyStart::Reasoning => None,
+            ReplyStart::Answer => Some(GAP.into()),
+            ReplyStart::Any | ReplyStart::Text => Some(String::new()),
         };
         let leads = reasoning.map(|reasoning| format!("{reasoning} {GAP}"));
         let rules = &lark.source;
@@ -67,7 +67,7 @@ impl Rules<'_> {
     fn with_calls(&self, calls: &Calls) -> Result<String> {
         let mut lark = Lark::default();
         let is_free = !self.must_call && self.format.is_none();
-        let run = Run::new(&mut lark, calls, self.may_call_several)?;
+        let run = CallRules::new(&mut lark, calls, self.may_call_several)?;
 
         let mut text = run.from(
             &mut lark,
@@ -89,15 +89,15 @@ impl Rules<'_> {
             answers.push("text".into());
         }
         lark.define("answer", &either(answers));
-        let reasoning = self.reasoning(&mut lark, Opening::Any);
+        let reasoning = self.reasoning(&mut lark, ReplyStart::Any);
         lark.define(
             "any",
             &format!("({})? answer", reasoning.as_deref().unwrap_or(NOTHING)),
         );
 
         let start = match self.opening {
-            Opening::Any => "any".into(),
-            Opening::Text => "text".into(),
+            ReplyStart::Any => "any".into(),
+            ReplyStart::Text => "text".into(),
             opening => self.reasoning(&mut lark, opening).unwrap_or_default() + " answer",
         };
         lark.define("start", &start);
@@ -106,7 +106,7 @@ impl Rules<'_> {
 }
 
 /// The Lark rules for a sequence of tool calls.
-struct Run<'a> {
+struct CallRules<'a> {
     calls: &'a Calls,
     /// The rule for the arguments of each tool.
     arguments: Vec<String>,
@@ -116,25 +116,31 @@ struct Run<'a> {
     rest: String,
 }
 
-impl<'a> Run<'a> {
+impl<'a> CallRules<'a> {
     fn new(lark: &mut Lark, calls: &'a Calls, may_call_several: bool) -> Result<Self> {
         let (mut arguments, mut options) = (Vec::new(), Vec::new());
         for tool in &calls.tools {
-            let rule = values::arguments(lark, &calls.arguments, &tool.schema)?;
-            let necks = calls
-                .neck
+            let rule = argument_grammar::arguments(lark, &calls.arguments, &tool.schema)?;
+            let after_names = calls
+                .after_name
                 .0
                 .iter()
-                .map(|neck| sequence(&tool.pattern.then(neck).0));
-            options.push(format!("{} {rule}", either(necks)));
+                .map(|after_name| sequence(&tool.pattern.then(after_name).0));
+            options.push(format!("{} {rule}", either(after_names)));
             arguments.push(rule);
         }
-        let (call, tail) = (lark.rule(&either(options)), any_way(&calls.tail));
+        let (call, after_arguments) = (
+            lark.rule(&either(options)),
+            any_spelling(&calls.after_arguments),
+        );
         let more = match may_call_several && !calls.next.0.is_empty() {
-            true => format!("({} {call} {tail})*", any_way(&calls.next)),
+            true => format!("({} {call} {after_arguments})*", any_spelling(&calls.next)),
             false => String::new(),
         };
-        let rest = lark.rule(&format!(r#"{tail} {more} {} "\n"?"#, any_way(&calls.close)));
+        let rest = lark.rule(&format!(
+            r#"{after_arguments} {more} {} "\n"?"#,
+            any_spelling(&calls.close)
+        ));
         Ok(Self {
             calls,
             arguments,
@@ -157,8 +163,8 @@ impl<'a> Run<'a> {
                 continue;
             }
             for (tool, arguments) in self.calls.tools.iter().zip(&self.arguments) {
-                for neck in &self.calls.neck.0 {
-                    let head = lark.through(body, &pattern.then(&tool.pattern).then(neck));
+                for after_name in &self.calls.after_name.0 {
+                    let head = lark.through(body, &pattern.then(&tool.pattern).then(after_name));
                     options.push(format!("{head} {arguments} {rest}"));
                 }
             }

@@ -1,6 +1,6 @@
 //! Top-p and min-p on a whole row, without making a candidate of every token.
 
-use super::candidates::{Candidates, is_sound};
+use super::candidates::{Candidates, is_valid_logit};
 use crate::sample::TokenLogit;
 
 /// The number of floats that the compiler can keep in vector registers.
@@ -8,14 +8,14 @@ const LANES: usize = 16;
 
 /// The top-p and min-p filters at the start of a chain without top-k.
 #[derive(Clone, Copy)]
-pub struct Head {
+pub struct Prefilter {
     /// The mass of top-p, if top-p comes first and so depends on every token's probability.
     pub mass: Option<f32>,
     /// How far below the highest logit min-p reaches.
     pub distance: f32,
 }
 
-impl Head {
+impl Prefilter {
     /// Returns the tokens that pass both filters, or `None` if a logit is invalid.
     pub fn select(self, logits: &[f32]) -> Option<Candidates> {
         let highest = highest(logits)?;
@@ -46,8 +46,10 @@ fn highest(logits: &[f32]) -> Option<f32> {
             *lane = if logit > *lane { logit } else { *lane };
         }
     }
-    let are_sound = logits.iter().fold(true, |all, &it| all & is_sound(it));
-    are_sound.then(|| (lanes.iter().chain(rest)).fold(f32::NEG_INFINITY, |a, &b| a.max(b)))
+    let are_valid = logits
+        .iter()
+        .fold(true, |all, &it| all & is_valid_logit(it));
+    are_valid.then(|| (lanes.iter().chain(rest)).fold(f32::NEG_INFINITY, |a, &b| a.max(b)))
 }
 
 fn within(logits: &[f32], highest: f32, distance: f32) -> Candidates {

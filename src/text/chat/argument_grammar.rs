@@ -5,15 +5,15 @@ use std::collections::HashMap;
 use kiln_base::Result;
 use serde_json::{Value, json};
 
-use super::lark::{ANY_TEXT, Lark, any_way, control, either, sequence, terminal};
+use super::lark::{ANY_TEXT, Lark, any_spelling, control, either, sequence, terminal};
 use super::pattern::{Marker, Pattern};
-use super::shape::{Shape, shapes};
+use super::schema_variants::{SchemaVariant, variants};
 use super::syntax::{Notation, Tags};
 use crate::grammar::{regex, schema};
 
 const ANY_KEY: &str = "/[A-Za-z0-9_$@.-]{1,64}/";
 /// A bound on a length or a count is ignored if it is larger than this.
-const LARGEST_BOUND: u64 = 1 << 16;
+const MAX_BOUND: u64 = 1 << 16;
 
 /// Defines the rule for arguments of the schema `root`, and returns its name.
 pub fn arguments(lark: &mut Lark, notation: &Notation, root: &Value) -> Result<String> {
@@ -46,7 +46,7 @@ fn free_values(object: &Value) -> Option<&Value> {
 }
 
 fn bound(schema: &Value, key: &str) -> Option<u64> {
-    schema[key].as_u64().filter(|&bound| bound <= LARGEST_BOUND)
+    schema[key].as_u64().filter(|&bound| bound <= MAX_BOUND)
 }
 
 fn repeats(least: u64, most: Option<u64>) -> String {
@@ -56,21 +56,22 @@ fn repeats(least: u64, most: Option<u64>) -> String {
 
 /// Returns an expression for a string without quotes or escapes, and the marker that ends it.
 fn bare_string(lark: &mut Lark, schema: &Value, end: &Marker) -> String {
-    let mut demands = Vec::from_iter(schema["pattern"].as_str().and_then(search));
+    let mut constraints = Vec::from_iter(schema["pattern"].as_str().and_then(search));
     let (least, most) = (bound(schema, "minLength"), bound(schema, "maxLength"));
     if least.or(most).is_some() {
-        demands.push(format!("/(?s:.{})/", repeats(least.unwrap_or(0), most)));
+        constraints.push(format!("/(?s:.{})/", repeats(least.unwrap_or(0), most)));
     }
-    if !demands.is_empty() {
+    if !constraints.is_empty() {
         let as_text = end
             .0
             .iter()
             .filter(|end| end.0.iter().all(|atom| control(atom).is_none()));
-        demands.extend(as_text.map(|end| format!("~({ANY_TEXT} {} {ANY_TEXT})", terminal(&end.0))));
+        constraints
+            .extend(as_text.map(|end| format!("~({ANY_TEXT} {} {ANY_TEXT})", terminal(&end.0))));
     }
-    let body = match demands.is_empty() {
+    let body = match constraints.is_empty() {
         true => ANY_TEXT.into(),
-        false => format!("({})", demands.join(" & ")),
+        false => format!("({})", constraints.join(" & ")),
     };
     lark.through_any(&body, end).unwrap_or_default()
 }
@@ -88,15 +89,15 @@ fn search(pattern: &str) -> Option<String> {
 
 /// Returns an expression for a value that is written as JSON. References in it are to the tool's
 /// whole schema.
-fn json_value(shape: Shape, root: &Value) -> Result<String> {
-    let mut part = match shape {
-        Shape::Exactly(value) => json!({"const": value}),
-        Shape::Typed(name, Value::Object(keywords)) => {
+fn json_value(variant: SchemaVariant, root: &Value) -> Result<String> {
+    let mut part = match variant {
+        SchemaVariant::Exactly(value) => json!({"const": value}),
+        SchemaVariant::Typed(name, Value::Object(keywords)) => {
             let mut part = Value::from(keywords.clone());
             part["type"] = name.into();
             part
         }
-        Shape::Typed(name, _) => json!({"type": name}),
+        SchemaVariant::Typed(name, _) => json!({"type": name}),
     };
     if rebase(&mut part) {
         let mut root = root.clone();
@@ -121,21 +122,21 @@ fn rebase(json: &mut Value) -> bool {
 }
 
 fn tagged(lark: &mut Lark, tags: &Tags, root: &Value) -> Result<String> {
-    let (key, end) = (sequence(&tags.key.0), any_way(&tags.end));
+    let (key, end) = (sequence(&tags.key.0), any_spelling(&tags.end));
     let (text, json) = (sequence(&tags.text.0[0].0), sequence(&tags.json.0[0].0));
     let item = |lark: &mut Lark, name: &str, schema| {
         let mut options = Vec::new();
-        for shape in shapes(schema, root) {
-            options.push(match shape {
-                Shape::Exactly(Value::String(only)) => {
+        for variant in variants(schema, root) {
+            options.push(match variant {
+                SchemaVariant::Exactly(Value::String(only)) => {
                     format!("{text} {} {end}", terminal(&Pattern::literal(only).0))
                 }
-                Shape::Typed("string", schema) => {
+                SchemaVariant::Typed("string", schema) => {
                     format!("{text} {}", bare_string(lark, schema, &tags.end))
                 }
-                Shape::Typed("boolean", _) => format!("{json} /[Tt]rue|[Ff]alse/ {end}"),
-                Shape::Typed("null", _) => format!("{json} /null|None/ {end}"),
-                _ => format!("{json} {} {end}", json_value(shape, root)?),
+                SchemaVariant::Typed("boolean", _) => format!("{json} /[Tt]rue|[Ff]alse/ {end}"),
+                SchemaVariant::Typed("null", _) => format!("{json} /null|None/ {end}"),
+                _ => format!("{json} {} {end}", json_value(variant, root)?),
             });
         }
         Result::<_>::Ok(lark.rule(&format!("{key} {name} {}", either(options))))
@@ -172,9 +173,9 @@ impl<'a> Quoted<'a> {
         };
         let start = this.rule(root);
         while let Some((schema, name)) = this.undefined.pop() {
-            let options = shapes(schema, root)
+            let options = variants(schema, root)
                 .into_iter()
-                .map(|shape| this.value(shape));
+                .map(|variant| this.value(variant));
             let options = options.collect::<Result<Vec<_>>>()?;
             this.lark.define(&name, &either(options));
         }
@@ -190,21 +191,21 @@ impl<'a> Quoted<'a> {
         rule.clone()
     }
 
-    fn value(&mut self, shape: Shape<'a>) -> Result<String> {
+    fn value(&mut self, variant: SchemaVariant<'a>) -> Result<String> {
         let quote = sequence(&self.quote.0);
-        Ok(match shape {
-            Shape::Exactly(Value::String(only)) => {
+        Ok(match variant {
+            SchemaVariant::Exactly(Value::String(only)) => {
                 format!(
                     "{quote} {}",
                     sequence(&Pattern::literal(only).then(self.quote).0)
                 )
             }
-            Shape::Exactly(Value::Array(_) | Value::Object(_)) => self.rule(&Value::Null),
-            Shape::Typed("string", schema) => {
+            SchemaVariant::Exactly(Value::Array(_) | Value::Object(_)) => self.rule(&Value::Null),
+            SchemaVariant::Typed("string", schema) => {
                 let end = Marker(vec![self.quote.clone()]);
                 format!("{quote} {}", bare_string(self.lark, schema, &end))
             }
-            Shape::Typed("array", schema) => {
+            SchemaVariant::Typed("array", schema) => {
                 let (least, most) = (bound(schema, "minItems"), bound(schema, "maxItems"));
                 let item = self.rule(&schema["items"]);
                 let later = |count: u64| count.saturating_sub(1);
@@ -212,8 +213,10 @@ impl<'a> Quoted<'a> {
                 let optional = if least.unwrap_or(0) == 0 { "?" } else { "" };
                 format!(r#""[" ({item} ("," {item}){more}){optional} "]""#)
             }
-            Shape::Typed("object", schema) => format!(r#""{{" {} "}}""#, self.members(schema)),
-            _ => json_value(shape, self.root)?,
+            SchemaVariant::Typed("object", schema) => {
+                format!(r#""{{" {} "}}""#, self.members(schema))
+            }
+            _ => json_value(variant, self.root)?,
         })
     }
 

@@ -6,7 +6,7 @@ use kiln_base::{Error, Result, one_line};
 use serde_json::Value;
 
 use super::bounds::{INEXACT, LARGEST, SIDES};
-use super::shortest::{self, Way};
+use super::min_length::{self, Alternative};
 
 const TYPES: [&str; 7] = [
     "object", "array", "string", "number", "integer", "boolean", "null",
@@ -26,13 +26,13 @@ const FORMATS: [&str; 10] = [
 
 /// The schemas that a value may be checked against: the root, those within it, and those that they
 /// refer to.
-pub struct Parts<'a> {
+pub struct Subschemas<'a> {
     /// Each subschema, with its JSON pointer.
     list: Vec<(&'a Value, String)>,
     indices: HashMap<*const Value, usize>,
 }
 
-impl<'a> Parts<'a> {
+impl<'a> Subschemas<'a> {
     pub fn of(root: &'a Value) -> Self {
         let (mut list, mut indices) = (Vec::new(), HashMap::new());
         let mut pending = vec![(root, String::from("#"))];
@@ -79,32 +79,36 @@ impl<'a> Parts<'a> {
         Ok(())
     }
 
-    pub fn check_ends(&self) -> Result<()> {
+    pub fn check_min_length(&self) -> Result<()> {
         // The first rules are the subschemas. A rule for each choice within them is appended.
         let mut rules = vec![Vec::new(); self.list.len()];
         let mut owners = Vec::from_iter(0..self.list.len());
         for (index, &(schema, _)) in self.list.iter().enumerate() {
-            let mut way = Way::default();
+            let mut alternative = Alternative::default();
             let referred = target(self.list[0].0, schema).map(|(it, _)| it);
             for part in referred.into_iter().chain(list(&schema["allOf"])) {
-                way.add(self.way(part), 1);
+                alternative.add(self.alternative(part), 1);
             }
-            let any_of = |key| Vec::from_iter(list(&schema[key]).iter().map(|it| self.way(it)));
+            let any_of =
+                |key| Vec::from_iter(list(&schema[key]).iter().map(|it| self.alternative(it)));
             let values = list(&schema["enum"]).iter().chain(schema.get("const"));
             let choices = [
                 any_of("anyOf"),
                 any_of("oneOf"),
-                Vec::from_iter(values.map(|it| Way::of_letters(it.to_string().len()))),
+                Vec::from_iter(values.map(|it| Alternative::of_chars(it.to_string().len()))),
                 Vec::from_iter(types(schema).iter().map(|name| self.typed(schema, name))),
             ];
-            for choice in choices.into_iter().filter(|ways| !ways.is_empty()) {
-                way.add(Way::of_rule(rules.len()), 1);
+            for choice in choices
+                .into_iter()
+                .filter(|alternatives| !alternatives.is_empty())
+            {
+                alternative.add(Alternative::of_rule(rules.len()), 1);
                 rules.push(choice);
                 owners.push(index);
             }
-            rules[index].push(way);
+            rules[index].push(alternative);
         }
-        match shortest::fault(&rules, 0..self.list.len()) {
+        match min_length::fault(&rules, 0..self.list.len()) {
             Some((rule, fault)) => {
                 let at = &self.list[owners[rule]].1;
                 Err(wrong(at, &format!("this value {fault}")))
@@ -113,33 +117,33 @@ impl<'a> Parts<'a> {
         }
     }
 
-    fn way(&self, schema: &Value) -> Way {
+    fn alternative(&self, schema: &Value) -> Alternative {
         let index = self.indices.get(&std::ptr::from_ref(schema));
-        index.map_or_else(Way::default, |&index| Way::of_rule(index))
+        index.map_or_else(Alternative::default, |&index| Alternative::of_rule(index))
     }
 
-    fn typed(&self, schema: &Value, name: &Value) -> Way {
-        let mut way = Way::of_letters(1);
+    fn typed(&self, schema: &Value, name: &Value) -> Alternative {
+        let mut alternative = Alternative::of_chars(1);
         if name == "object" {
             for key in list(&schema["required"]).iter().filter_map(Value::as_str) {
                 let is_free = schema.get("patternProperties").is_none();
                 let other = schema.get("additionalProperties").filter(|_| is_free);
                 let value = schema["properties"].get(key).or(other);
-                way.add(Way::of_letters(key.len()), 1);
-                way.add(self.way(value.unwrap_or(&Value::Null)), 1);
+                alternative.add(Alternative::of_chars(key.len()), 1);
+                alternative.add(self.alternative(value.unwrap_or(&Value::Null)), 1);
             }
         } else if name == "array" {
             let mut missing = schema["minItems"].as_u64().unwrap_or(0);
             for item in list(&schema["prefixItems"]) {
-                way.add(self.way(item), missing.min(1));
+                alternative.add(self.alternative(item), missing.min(1));
                 missing = missing.saturating_sub(1);
             }
-            way.add(self.way(&schema["items"]), missing);
+            alternative.add(self.alternative(&schema["items"]), missing);
         } else if name == "string" {
             let pattern = schema["pattern"].as_str().unwrap_or_default();
-            way.add(Way::of_letters(super::shortest_match(pattern)), 1);
+            alternative.add(Alternative::of_chars(super::shortest_match(pattern)), 1);
         }
-        way
+        alternative
     }
 }
 

@@ -9,13 +9,13 @@ use kiln_base::{Cause, Error, Result, quoted};
 use super::name::HubName;
 
 #[derive(Debug, PartialEq)]
-pub enum Request<'a> {
+pub enum ModelRef<'a> {
     File(&'a Path),
     Folder(&'a Path),
     Hub(HubName),
 }
 
-impl<'a> Request<'a> {
+impl<'a> ModelRef<'a> {
     pub fn new(model: &'a OsStr, from_hub: bool) -> Result<Self> {
         let (text, path) = (model.to_string_lossy(), Path::new(model));
         let name = HubName::parse(&text);

@@ -6,22 +6,22 @@ use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 use kiln_base::Result;
 
 use super::damaged;
-use super::vocabulary::{Kind, Token, Vocabulary};
+use super::vocabulary::{Token, TokenType, Vocabulary};
 
-pub enum Piece<T> {
+pub enum TextOrToken<T> {
     Text(T),
     Token(u32),
 }
 
-pub struct Literals {
+pub struct SpecialTokenMatcher {
     searcher: AhoCorasick,
     ids: Vec<u32>,
     /// The punctuation characters with which the tokens begin or end.
     pub edges: Vec<char>,
 }
 
-impl Literals {
-    pub fn new(vocabulary: &Vocabulary, kind: Kind) -> Result<Self> {
+impl SpecialTokenMatcher {
+    pub fn new(vocabulary: &Vocabulary, kind: TokenType) -> Result<Self> {
         // A spelling that is not UTF-8 could match inside a character.
         let findable = |token: &Token| !token.text.is_empty() && str::from_utf8(token.text).is_ok();
         let tokens = vocabulary.iter().filter(|token| token.kind == kind);
@@ -46,13 +46,13 @@ impl Literals {
     }
 
     /// Splits `text` at the tokens. No fragment of text is empty.
-    pub fn split<'a>(&self, text: &'a [u8]) -> Vec<Piece<&'a [u8]>> {
-        let between = |text: &'a [u8]| (!text.is_empty()).then_some(Piece::Text(text));
+    pub fn split<'a>(&self, text: &'a [u8]) -> Vec<TextOrToken<&'a [u8]>> {
+        let between = |text: &'a [u8]| (!text.is_empty()).then_some(TextOrToken::Text(text));
         let mut pieces = Vec::new();
         let mut done = 0;
         for found in self.searcher.find_iter(text) {
             pieces.extend(between(&text[done..found.start()]));
-            pieces.push(Piece::Token(self.ids[found.pattern().as_usize()]));
+            pieces.push(TextOrToken::Token(self.ids[found.pattern().as_usize()]));
             done = found.end();
         }
         pieces.extend(between(&text[done..]));

@@ -7,7 +7,7 @@ const MAX_STEPS: usize = 4096;
 
 /// One of the forms that a value may take.
 #[derive(Clone, Copy)]
-pub enum Shape<'a> {
+pub enum SchemaVariant<'a> {
     Exactly(&'a Value),
     /// The name of a type, and the schema that has its other keywords.
     Typed(&'a str, &'a Value),
@@ -17,7 +17,7 @@ const ANY: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"
 
 /// Lists the forms that a value of `schema` may take. It follows `$ref` within `root`, `anyOf`,
 /// `oneOf`, `enum` and lists of types.
-pub fn shapes<'a>(schema: &'a Value, root: &'a Value) -> Vec<Shape<'a>> {
+pub fn variants<'a>(schema: &'a Value, root: &'a Value) -> Vec<SchemaVariant<'a>> {
     let (mut found, mut open) = (Vec::new(), vec![schema]);
     for _ in 0..MAX_STEPS {
         let Some(schema) = open.pop() else { break };
@@ -26,17 +26,17 @@ pub fn shapes<'a>(schema: &'a Value, root: &'a Value) -> Vec<Shape<'a>> {
             .as_str()
             .and_then(|path| path.strip_prefix('#'));
         if let Some(value) = schema.get("const") {
-            found.push(Shape::Exactly(value));
+            found.push(SchemaVariant::Exactly(value));
         } else if let Some(values) = list("enum") {
-            found.extend(values.iter().map(Shape::Exactly));
+            found.extend(values.iter().map(SchemaVariant::Exactly));
         } else if let Some(name) = schema["type"].as_str().filter(|name| is_type(name)) {
-            found.push(Shape::Typed(name, schema));
+            found.push(SchemaVariant::Typed(name, schema));
         } else if let Some(names) = list("type") {
             let names = names
                 .iter()
                 .filter_map(Value::as_str)
                 .filter(|name| is_type(name));
-            found.extend(names.map(|name| Shape::Typed(name, schema)));
+            found.extend(names.map(|name| SchemaVariant::Typed(name, schema)));
         } else if let Some(target) = target.and_then(|path| root.pointer(path)) {
             open.push(target);
         } else if let Some(options) = list("anyOf").or(list("oneOf")) {
@@ -44,7 +44,7 @@ pub fn shapes<'a>(schema: &'a Value, root: &'a Value) -> Vec<Shape<'a>> {
         } else if let Some(parts) = list("allOf") {
             open.push(&parts[0]);
         } else {
-            found.extend(ANY.map(|name| Shape::Typed(name, schema)));
+            found.extend(ANY.map(|name| SchemaVariant::Typed(name, schema)));
         }
         if found.len() + open.len() > MAX_STEPS {
             found.clear();
@@ -52,7 +52,7 @@ pub fn shapes<'a>(schema: &'a Value, root: &'a Value) -> Vec<Shape<'a>> {
         }
     }
     if found.is_empty() {
-        found.extend(ANY.map(|name| Shape::Typed(name, &Value::Null)));
+        found.extend(ANY.map(|name| SchemaVariant::Typed(name, &Value::Null)));
     }
     found
 }
@@ -61,7 +61,7 @@ fn is_type(name: &str) -> bool {
     name == "integer" || ANY.contains(&name)
 }
 
-impl Shape<'_> {
+impl SchemaVariant<'_> {
     pub fn is_text(self) -> bool {
         matches!(
             self,

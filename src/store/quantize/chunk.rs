@@ -7,12 +7,12 @@ use kiln_formats::gguf::{Gguf, Tensor};
 use kiln_formats::quant::{Encoder, Format};
 
 /// The weights that a thread takes at a time.
-const PIECE: usize = 1 << 19;
+const CHUNK_WEIGHTS: usize = 1 << 19;
 /// The number of weights that are decoded at a time. It is a whole number of blocks in any format,
 /// and fits the L1 cache.
-const RUN: usize = 1 << 12;
+const DECODE_BATCH: usize = 1 << 12;
 
-pub struct Job<'a> {
+pub struct QuantizeJob<'a> {
     pub model: &'a Gguf,
     pub source: &'a Tensor,
     pub target: &'static Format,
@@ -20,23 +20,23 @@ pub struct Job<'a> {
     pub importance: Option<&'a [f32]>,
 }
 
-impl Job<'_> {
+impl QuantizeJob<'_> {
     /// Cuts the tensor into the ranges of weights that threads take, in order.
-    pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        cut(0..self.source.dims.iter().product(), PIECE)
+    pub fn chunks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        cut(0..self.source.dims.iter().product(), CHUNK_WEIGHTS)
     }
 
-    pub fn encode(&self, piece: Range<usize>) -> Result<Vec<u8>> {
+    pub fn encode(&self, chunk: Range<usize>) -> Result<Vec<u8>> {
         let (from, to) = (self.source.format, self.target);
-        let bytes = &self.model.data(self.source)[from.bytes(piece.start)..from.bytes(piece.end)];
+        let bytes = &self.model.data(self.source)[from.bytes(chunk.start)..from.bytes(chunk.end)];
         // A tensor that keeps its format is checked, and copied.
         let encoder = Encoder::of(to).filter(|_| from != to);
-        let mut encoded = vec![0; to.bytes(piece.len())];
-        let (mut weights, mut importance) = ([0.0; RUN], Vec::new());
+        let mut encoded = vec![0; to.bytes(chunk.len())];
+        let (mut weights, mut importance) = ([0.0; DECODE_BATCH], Vec::new());
         let runs = bytes
-            .chunks(from.bytes(RUN))
-            .zip(encoded.chunks_mut(to.bytes(RUN)));
-        for (run, (bytes, out)) in cut(piece, RUN).zip(runs) {
+            .chunks(from.bytes(DECODE_BATCH))
+            .zip(encoded.chunks_mut(to.bytes(DECODE_BATCH)));
+        for (run, (bytes, out)) in cut(chunk, DECODE_BATCH).zip(runs) {
             let weights = &mut weights[..run.len()];
             from.decode(bytes, weights);
             let checked = encoder.unwrap_or(&Encoder::F32).check(weights);

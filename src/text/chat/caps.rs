@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::formats::{Arguments, Format, GENERIC};
+use super::formats::{Arguments, GENERIC, ToolCallFormat};
 use super::message::Tool;
 use crate::template::Template;
 
@@ -12,25 +12,25 @@ const IDS: [&str; 2] = ["probe0001", "probe0002"];
 
 /// What a template can render. Whatever it cannot, Kiln writes into the text of the messages.
 #[derive(Clone, Copy)]
-pub struct Abilities {
+pub struct TemplateCaps {
     pub system: bool,
     /// Whether it renders a system message that is not the first message.
     pub later_system: bool,
     pub tools: bool,
-    pub calls: Option<CallShape>,
+    pub calls: Option<CallEncoding>,
     pub parallel_calls: bool,
     pub results: bool,
-    pub format: &'static Format,
+    pub format: &'static ToolCallFormat,
 }
 
 /// The form in which a template expects a message with tool calls.
 #[derive(Clone, Copy)]
-pub struct CallShape {
+pub struct CallEncoding {
     pub text_arguments: bool,
     pub null_content: bool,
 }
 
-impl Abilities {
+impl TemplateCaps {
     pub fn probe(template: &Template) -> Self {
         let tool = Tool {
             name: "probe_tool".into(),
@@ -53,26 +53,27 @@ impl Abilities {
 
         let tools = render(&[user], Some(&tool)).contains("probe_purpose");
         let replay = |message: &Value| render(&[user, message, result], tools.then_some(&tool));
-        let shapes = [(false, false), (true, false), (false, true), (true, true)];
-        let mut shapes = shapes
-            .into_iter()
-            .map(|(text_arguments, null_content)| CallShape {
-                text_arguments,
-                null_content,
-            });
-        let calls = shapes.find(|shape| {
-            let text = replay(&shape.message(1));
+        let encodings = [(false, false), (true, false), (false, true), (true, true)];
+        let mut encodings =
+            encodings
+                .into_iter()
+                .map(|(text_arguments, null_content)| CallEncoding {
+                    text_arguments,
+                    null_content,
+                });
+        let calls = encodings.find(|encoding| {
+            let text = replay(&encoding.message(1));
             // The arguments must come out as JSON, and neither as a Python dictionary nor as JSON
             // escaped within a string.
             let is_garbled = text.contains("'probe0001x'") || text.contains("probe0001x\\");
             text.contains("probe0001x") && !is_garbled
         });
 
-        let can_write = |format: &&Format| matches!(format.arguments, Arguments::Json);
-        let native = Format::of(template.source());
+        let can_write = |format: &&ToolCallFormat| matches!(format.arguments, Arguments::Json);
+        let native = ToolCallFormat::of(template.source());
         let native = native.filter(|format| can_write(format) || tools && calls.is_some());
         let calls = calls.filter(|_| native.is_some());
-        let before_result = calls.map_or_else(|| plain.clone(), |shape| shape.message(1));
+        let before_result = calls.map_or_else(|| plain.clone(), |encoding| encoding.message(1));
         Self {
             system: render(&[system, user], None).contains("probe_rule")
                 || render(&[user], None).is_empty(),
@@ -86,7 +87,7 @@ impl Abilities {
     }
 }
 
-impl CallShape {
+impl CallEncoding {
     fn message(self, count: usize) -> Value {
         let call = |id: &&str| {
             let mut arguments = json!({"x": format!("{id}x")});

@@ -9,8 +9,8 @@ use kiln_base::progress::Progress;
 use kiln_base::{Error, Result, files};
 use kiln_formats::gguf::Metadata;
 
-use super::entry::{Entry, Origin};
-use super::layout::Slot;
+use super::entry::{ModelOrigin, StoreEntry};
+use super::layout::StoreSlot;
 use crate::convert::Converter;
 use crate::quantize::Recipe;
 
@@ -18,17 +18,17 @@ const CONVERTED: &str = "model.gguf";
 
 /// An exclusive lock on a slot, through which the slot is filled or emptied. The system releases
 /// the lock when its process ends, however it ends.
-pub struct Work {
-    slot: Slot,
+pub struct SlotLock {
+    slot: StoreSlot,
     pub downloads: PathBuf,
     staging: PathBuf,
     _lock: File,
 }
 
-impl Work {
+impl SlotLock {
     /// Locks the slot, waiting for any other process that holds it. That process may have filled
     /// the slot, so the caller should look in it again.
-    pub fn begin(slot: Slot, name: &str, progress: &dyn Progress) -> Result<Self> {
+    pub fn acquire(slot: StoreSlot, name: &str, progress: &dyn Progress) -> Result<Self> {
         let (downloads, staging) = (slot.downloads(), slot.staging());
         create(&slot.work)?;
         // The lock's file is never removed: a waiter and a newcomer would then lock different ones.
@@ -56,8 +56,8 @@ impl Work {
     }
 
     /// Reads the slot's current entry.
-    pub fn stored(&self) -> Option<(Entry, PathBuf)> {
-        Entry::read(&self.slot.folder)
+    pub fn stored(&self) -> Option<(StoreEntry, PathBuf)> {
+        StoreEntry::read(&self.slot.folder)
     }
 
     /// Fills the slot with a conversion.
@@ -66,7 +66,7 @@ impl Work {
         converter: &Converter,
         metadata: Metadata,
         recipe: Recipe,
-        origin: Origin,
+        origin: ModelOrigin,
         progress: &dyn Progress,
     ) -> Result<PathBuf> {
         converter.write(metadata, recipe, &self.staging.join(CONVERTED), progress)?;
@@ -75,7 +75,7 @@ impl Work {
 
     /// Fills the slot with these downloads.
     #[cfg(feature = "hub")]
-    pub fn keep(&self, names: &[&str], origin: Origin) -> Result<PathBuf> {
+    pub fn keep(&self, names: &[&str], origin: ModelOrigin) -> Result<PathBuf> {
         for name in names {
             rename(&self.downloads.join(name), &self.staging.join(name))?;
         }
@@ -98,7 +98,7 @@ impl Work {
     fn publish(
         &self,
         names: &[&str],
-        origin: Origin,
+        origin: ModelOrigin,
         converted_by: Option<&str>,
     ) -> Result<PathBuf> {
         let mut files = BTreeMap::new();
@@ -109,7 +109,7 @@ impl Work {
                 path.metadata().map_err(Error::io("read", &path))?.len(),
             );
         }
-        let entry = Entry {
+        let entry = StoreEntry {
             origin,
             converted_by: converted_by.map(str::to_owned),
             files,
@@ -124,7 +124,7 @@ impl Work {
     }
 }
 
-impl Drop for Work {
+impl Drop for SlotLock {
     fn drop(&mut self) {
         // Whatever cannot be removed here is cleared by the next `acquire`. The downloads' folder
         // is removed only if it is empty.

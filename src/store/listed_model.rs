@@ -1,0 +1,46 @@
+//! One model in a listing, from any of the stores.
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+pub struct ListedModel {
+    /// The name that `kiln run` and `kiln rm` take.
+    pub name: String,
+    pub bytes: u64,
+    pub place: ModelLocation,
+    pub path: PathBuf,
+}
+
+impl ListedModel {
+    /// Returns the argument for `resolve` that gives this model with its stored settings and
+    /// without a download, or `None` if the model is unfinished.
+    pub fn source(&self) -> Option<std::ffi::OsString> {
+        match self.place {
+            ModelLocation::Unfinished => None,
+            ModelLocation::Ollama => Some(self.name.clone().into()),
+            ModelLocation::Kiln | ModelLocation::HubCache => Some(self.path.clone().into()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ModelLocation {
+    Kiln,
+    /// The model is in Kiln's store, but its download or conversion is incomplete.
+    Unfinished,
+    HubCache,
+    Ollama,
+}
+
+impl ModelLocation {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Kiln => "Kiln",
+            Self::Unfinished => "Kiln, unfinished",
+            Self::HubCache => "Hugging Face cache",
+            Self::Ollama => "Ollama",
+        }
+    }
+}
