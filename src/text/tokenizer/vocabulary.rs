@@ -225,7 +225,7 @@ impl Vocabulary {
 
 fn read_texts(metadata: &Metadata) -> Result<&Texts> {
     let texts = metadata.get::<&Texts>("tokenizer.ggml.tokens")?;
-    let Some(texts) = texts.filter(|texts| texts.len() > 0) else {
+    let Some(texts) = texts.filter(|texts| !texts.is_empty()) else {
         let problem = "the model has no vocabulary; convert it again with its tokenizer files";
         return Err(Error::Unsupported(problem.into()));
     };
