@@ -3,7 +3,7 @@
 use kiln_base::{Cause, Result};
 use kiln_formats::gguf::Metadata;
 
-use super::tokenizer::Piece;
+use super::tokenizer::TextOrToken;
 use super::{EncodeOptions, Tokenizer};
 
 pub enum PairFormat<'a> {
@@ -24,7 +24,8 @@ impl<'a> PairFormat<'a> {
         })
     }
 
-    /// The tokens, and where those of the second token type start.
+    /// Returns the tokens, and the index at which the second token type starts, if the format has
+    /// one.
     pub fn encode(
         &self,
         tokenizer: &Tokenizer,
@@ -55,15 +56,16 @@ impl<'a> PairFormat<'a> {
     }
 }
 
-/// Only the template makes control tokens, and only its own placeholders are filled.
+/// Fills in a rerank template. Control tokens and placeholders count only in the template, and not
+/// in the query or the document.
 fn fill(template: &str, tokenizer: &Tokenizer, query: &str, document: &str) -> Result<Vec<u32>> {
     let fill = |piece| match piece {
-        Piece::Token(id) => Piece::Token(id),
-        Piece::Text(text) => {
+        TextOrToken::Token(id) => TextOrToken::Token(id),
+        TextOrToken::Text(text) => {
             let text = String::from_utf8_lossy(text);
             let parts = text.split("{query}");
             let parts = parts.map(|part| part.replace("{document}", document));
-            Piece::Text(parts.collect::<Vec<_>>().join(query))
+            TextOrToken::Text(parts.collect::<Vec<_>>().join(query))
         }
     };
     let pieces = tokenizer.split_at_control(template.as_bytes());

@@ -24,7 +24,7 @@ use crate::quant::{Format, Striping};
 pub use embedded::Embedded;
 pub use metadata::Metadata;
 pub use value::{FromValue, MetadataValue, Texts};
-pub use write::{Sink, TensorInfo, check_output, write};
+pub use write::{TensorInfo, TensorSink, check_output, write};
 
 pub const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;
@@ -38,10 +38,10 @@ pub struct Gguf {
     pub metadata: Metadata,
     tensors: Vec<Tensor>,
     by_name: HashMap<String, usize>,
-    parts: Vec<Part>,
+    parts: Vec<MappedFile>,
 }
 
-struct Part {
+struct MappedFile {
     path: PathBuf,
     map: Mmap,
     header_bytes: usize,
@@ -53,10 +53,11 @@ struct Part {
 #[derive(Clone, Debug)]
 pub struct Tensor {
     pub name: String,
-    /// Innermost first, so `dims[0]` is the length of a row; padded with 1. None is 0.
+    /// The dimensions, innermost first, so `dims[0]` is the length of a row. They are padded with
+    /// 1, and none is 0.
     pub dims: [usize; MAX_DIMS],
     pub format: &'static Format,
-    /// Only a packed plan's tensors are ever in strips.
+    /// How the tensor is repacked into strips. Only the tensors of a packed plan are.
     pub striping: Option<Striping>,
     part: usize,
     range: Range<usize>,
@@ -92,7 +93,7 @@ impl Gguf {
         Self::join(vec![read::open(path, false)?], path)
     }
 
-    fn join(mut files: Vec<read::File>, path: &Path) -> Result<Self> {
+    fn join(mut files: Vec<read::ParsedFile>, path: &Path) -> Result<Self> {
         let mut gguf = Self {
             metadata: std::mem::take(&mut files[0].metadata),
             tensors: Vec::new(),
@@ -134,16 +135,16 @@ impl Gguf {
         &self.parts[tensor.part].map[tensor.range.clone()]
     }
 
-    /// The bytes before the tensor data, of each part.
+    /// Returns the bytes that precede the tensor data in each part.
     pub fn headers(&self) -> impl Iterator<Item = &[u8]> {
         self.parts.iter().map(|part| &part.map[..part.header_bytes])
     }
 
-    /// Drops the pages of `bytes`, a piece of [`Self::data`], from the process's resident memory.
+    /// Drops the pages of `bytes`, a slice of [`Self::data`], from the process's resident memory.
     /// They are read again if they are touched.
     pub fn release(&self, bytes: &[u8]) {
         #[cfg(unix)]
-        for Part { map, .. } in self.parts.iter().filter(|part| part.is_file) {
+        for MappedFile { map, .. } in self.parts.iter().filter(|part| part.is_file) {
             let offset = bytes.as_ptr().addr().wrapping_sub(map.as_ptr().addr());
             if offset < map.len() {
                 let advice = memmap2::UncheckedAdvice::DontNeed;

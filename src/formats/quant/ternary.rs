@@ -13,9 +13,9 @@ impl BlockFormat for Tq2_0 {
     const SCHEME: Scheme = TERNARY;
     const BYTES: usize = 66;
 
-    fn unpack(block: &[u8], span: &mut SuperBlock) {
-        low_bits(&block[..64], 32, 2, &mut span.codes);
-        span.scale = f16_at(block, 64);
+    fn unpack(block: &[u8], super_block: &mut SuperBlock) {
+        low_bits(&block[..64], 32, 2, &mut super_block.codes);
+        super_block.scale = f16_at(block, 64);
     }
 }
 
@@ -25,15 +25,16 @@ impl BlockFormat for Tq1_0 {
     const SCHEME: Scheme = TERNARY;
     const BYTES: usize = 54;
 
-    fn unpack(block: &[u8], span: &mut SuperBlock) {
-        digits(&block[..32], &mut span.codes[..160]);
-        digits(&block[32..48], &mut span.codes[160..240]);
-        digits(&block[48..52], &mut span.codes[240..]);
-        span.scale = f16_at(block, 52);
+    fn unpack(block: &[u8], super_block: &mut SuperBlock) {
+        digits(&block[..32], &mut super_block.codes[..160]);
+        digits(&block[32..48], &mut super_block.codes[160..240]);
+        digits(&block[48..52], &mut super_block.codes[240..]);
+        super_block.scale = f16_at(block, 52);
     }
 }
 
-/// Each byte is a fraction of 256. Its base-3 digits go to codes that lie `bytes.len()` apart.
+/// Unpacks several ternary codes from each byte. Each byte is a fraction of 256. Its base-3 digits
+/// go to codes that lie `bytes.len()` apart.
 fn digits(bytes: &[u8], codes: &mut [u8]) {
     for (place, codes) in (0..).zip(codes.chunks_exact_mut(bytes.len())) {
         for (code, byte) in codes.iter_mut().zip(bytes) {

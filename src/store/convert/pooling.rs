@@ -1,4 +1,4 @@
-//! How a sentence-transformers model makes one embedding of a text's tokens.
+//! How a sentence-transformers model pools the hidden states of a text into one embedding.
 
 use std::path::Path;
 
@@ -10,15 +10,15 @@ use super::checkpoint::{MODULES, POOLING};
 use super::text_file;
 
 #[derive(Deserialize)]
-struct Module {
+struct ModuleJson {
     #[serde(rename = "type")]
     class: String,
 }
 
-/// GGUF's `pooling_type`, if the checkpoint is such a model.
+/// Returns GGUF's `pooling_type`, or `None` if the checkpoint has no pooling module.
 pub fn read(folder: &Path) -> Result<Option<u32>> {
     if folder.join(MODULES).exists() {
-        for Module { class } in text_file::read_json::<Vec<_>>(&folder.join(MODULES))? {
+        for ModuleJson { class } in text_file::read_json::<Vec<_>>(&folder.join(MODULES))? {
             let name = class.rsplit('.').next().unwrap_or_default();
             if !matches!(name, "Transformer" | "Pooling" | "Normalize") {
                 return Err(unsupported("module", name));

@@ -10,14 +10,14 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::client::text;
 use super::listing::Hash;
-use super::retry::Failure;
+use super::retry::RequestFailure;
 use super::{RemoteFile, Repository};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
 impl Repository<'_> {
-    /// Puts `file` in `folder`, which no other process may be using, going on from whatever an
-    /// earlier run left there. Advances `progress` by the file's size in all.
+    /// Puts `file` in `folder`, which no other process may be using, resuming from whatever an
+    /// earlier run left there. In total, `progress` advances by the file's size.
     pub fn download(
         &self,
         file: &RemoteFile,
@@ -30,7 +30,7 @@ impl Repository<'_> {
         if whole.exists() {
             fs::rename(&whole, &path).map_err(Error::io("rename", &whole))?;
         }
-        let mut partial = Partial::open(path, file, progress)?;
+        let mut partial = PartialDownload::open(path, file, progress)?;
         let mut inherited = partial.len > 0;
         loop {
             self.hub.retry(progress, || self.fetch_rest(&mut partial))?;
@@ -44,12 +44,12 @@ impl Repository<'_> {
         }
     }
 
-    fn fetch_rest(&self, partial: &mut Partial) -> Result<(), Failure> {
+    fn fetch_rest(&self, partial: &mut PartialDownload) -> Result<(), RequestFailure> {
         let (file, start) = (partial.remote, partial.len);
         if start == file.size {
             return Ok(());
         }
-        let response = self.hub.get(self.name, &self.address(&file.path), start)?;
+        let response = self.hub.get(self.name, &self.file_url(&file.path), start)?;
         // A server may ignore the range, and send bytes that are here already.
         let first = text(&response, "content-range")
             .and_then(first_byte)
@@ -64,8 +64,8 @@ impl Repository<'_> {
         let broken = |error: io::Error, len: u64| {
             let cause = format!("the download of {} broke off: {error}", quoted(&file.path));
             match len > start {
-                true => Failure::Interrupted(cause),
-                false => Failure::Transient(cause),
+                true => RequestFailure::Interrupted(cause),
+                false => RequestFailure::Transient(cause),
             }
         };
         let mut body = response.into_body().into_reader();
@@ -93,25 +93,25 @@ impl Repository<'_> {
     }
 }
 
-/// From `bytes FIRST-LAST/SIZE`.
+/// Parses the first offset of a `Content-Range` header, `bytes FIRST-LAST/SIZE`.
 fn first_byte(content_range: &str) -> Option<u64> {
     let (first, _) = content_range.strip_prefix("bytes ")?.split_once('-')?;
     first.parse().ok()
 }
 
-/// The start of a file, and the hash of it so far.
-struct Partial<'a> {
+/// The part of a file that has been downloaded, and its running hash.
+struct PartialDownload<'a> {
     remote: &'a RemoteFile,
     path: PathBuf,
     file: File,
     len: u64,
     hasher: Context,
     progress: &'a dyn Progress,
-    /// The greatest `len` yet: starting over must not count the same bytes twice.
+    /// The greatest `len` so far, which keeps a restart from reporting the same bytes twice.
     reported: u64,
 }
 
-impl<'a> Partial<'a> {
+impl<'a> PartialDownload<'a> {
     fn open(path: PathBuf, remote: &'a RemoteFile, progress: &'a dyn Progress) -> Result<Self> {
         let mut options = File::options();
         // Only a hash could show that an earlier run's bytes belong to this file.

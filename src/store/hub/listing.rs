@@ -6,20 +6,20 @@ use kiln_base::progress::Progress;
 use kiln_base::{Error, Result, files, quoted};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use url::Url;
 
 use super::Hub;
-use super::client::escape;
-use super::retry::Failure;
+use super::retry::RequestFailure;
 
 const MAX_LISTING_BYTES: u64 = 32 << 20;
 
 pub struct Repository<'a> {
     pub(super) hub: &'a Hub,
-    /// `owner/repo`.
+    /// The repository's name, `owner/repo`.
     pub name: &'a str,
     /// Every file comes from this commit, even if the repository changes meanwhile.
     pub revision: String,
-    listed: Vec<Listed>,
+    listed: Vec<RepoFile>,
 }
 
 /// A file whose path is safe and whose size is known.
@@ -29,7 +29,7 @@ pub struct RemoteFile {
     pub(super) hash: Option<Hash>,
 }
 
-/// In lower-case hexadecimal.
+/// A file's hash, in lower-case hexadecimal.
 pub(super) enum Hash {
     Sha256(String),
     /// Git's id for the content, which is all that the hub has for a small file.
@@ -37,14 +37,14 @@ pub(super) enum Hash {
 }
 
 #[derive(Deserialize)]
-struct Info {
+struct RepoInfo {
     sha: Option<String>,
-    siblings: Vec<Listed>,
+    siblings: Vec<RepoFile>,
 }
 
-/// The hub's two listings give the same facts under different names.
+/// One file of a listing. The hub's two listings give the same facts under different names.
 #[derive(Deserialize)]
-struct Listed {
+struct RepoFile {
     #[serde(alias = "rfilename")]
     path: String,
     size: Option<u64>,
@@ -65,20 +65,21 @@ impl Hub {
         name: &'a str,
         progress: &dyn Progress,
     ) -> Result<Repository<'a>> {
-        let path = format!("api/models/{name}?blobs=true");
-        let info: Info = self.retry(progress, || self.json(name, &path))?;
+        let url = self.url(&format!("api/models/{name}"), Some("blobs=true"));
+        let info: RepoInfo = self.retry(progress, || self.json(name, &url))?;
         let revision = hex(info.sha.as_ref(), 40).unwrap_or("main".into());
         let mut listed = info.siblings;
-        // Some mirrors give bare names here, and the details only in the tree. The tree is not
-        // the first choice because it comes in pages.
+        // Some mirrors give bare names here, and the details only in the tree. The tree is only the
+        // fallback because it is paginated.
         if listed.iter().any(|file| file.size.is_none()) {
-            let path = format!("api/models/{name}/tree/{revision}?recursive=true");
-            let tree: Vec<Listed> = self.json(name, &path).unwrap_or_default();
+            let path = format!("api/models/{name}/tree/{revision}");
+            let url = self.url(&path, Some("recursive=true"));
+            let tree: Vec<RepoFile> = self.json(name, &url).unwrap_or_default();
             let mut tree: HashMap<_, _> = tree
                 .into_iter()
                 .map(|file| (file.path.clone(), file))
                 .collect();
-            let detailed = |file: Listed| tree.remove(&file.path).unwrap_or(file);
+            let detailed = |file: RepoFile| tree.remove(&file.path).unwrap_or(file);
             listed = listed.into_iter().map(detailed).collect();
         }
         Ok(Repository {
@@ -89,12 +90,13 @@ impl Hub {
         })
     }
 
-    fn json<T: DeserializeOwned>(&self, repo: &str, path: &str) -> Result<T, Failure> {
-        let body = self.get(repo, path, 0)?.into_body().into_with_config();
+    fn json<T: DeserializeOwned>(&self, repo: &str, url: &Url) -> Result<T, RequestFailure> {
+        let body = self.get(repo, url, 0)?.into_body().into_with_config();
         let bytes = body.limit(MAX_LISTING_BYTES).read_to_vec();
-        let bytes = bytes.map_err(|e| Failure::Transient(format!("cannot list {repo}: {e}")))?;
+        let bytes =
+            bytes.map_err(|e| RequestFailure::Transient(format!("cannot list {repo}: {e}")))?;
         serde_json::from_slice(&bytes).map_err(|_| {
-            Failure::fatal(format!(
+            RequestFailure::fatal(format!(
                 "the answer for {repo} is not a list of files; check HF_ENDPOINT and the proxy"
             ))
         })
@@ -121,7 +123,7 @@ impl Repository<'_> {
         let ask = || {
             Ok(self
                 .hub
-                .get(self.name, &self.address(path), 0)?
+                .get(self.name, &self.file_url(path), 0)?
                 .body()
                 .content_length())
         };
@@ -143,8 +145,9 @@ impl Repository<'_> {
         Ok(RemoteFile { path, size, hash })
     }
 
-    pub(super) fn address(&self, path: &str) -> String {
-        format!("{}/resolve/{}/{}", self.name, self.revision, escape(path))
+    pub(super) fn file_url(&self, path: &str) -> Url {
+        let path = format!("{}/resolve/{}/{path}", self.name, self.revision);
+        self.hub.url(&path, None)
     }
 }
 

@@ -1,18 +1,18 @@
-//! Puts a conversation into the shape that one template wants.
+//! Adapts a conversation to the message format that one template expects.
 
 use std::collections::HashMap;
 
 use kiln_base::{Error, Result, quoted};
 use serde_json::{Value, json};
 
-use super::abilities::Abilities;
-use super::formats::Format;
+use super::caps::TemplateCaps;
+use super::formats::ToolCallFormat;
 use super::message::{Message, Tool, ToolCall};
 use super::parser::ID_LENGTH;
 use super::pattern::written;
-use crate::template::{Shield, dumps};
+use crate::template::{ControlEscaper, dumps};
 
-/// A closed set, because templates build control tokens out of a role's name.
+/// Only these roles are accepted, because templates build control tokens out of a role's name.
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
 /// Where templates look for a message's reasoning.
@@ -24,57 +24,58 @@ const REASONING_KEYS: [&str; 5] = [
     "tool_plan",
 ];
 
-pub struct History<'a> {
-    pub abilities: &'a Abilities,
-    /// The template's.
+pub struct MessageAdapter<'a> {
+    pub caps: &'a TemplateCaps,
+    /// The template's source.
     pub source: &'a str,
-    pub shield: Shield<'a>,
+    pub escaper: ControlEscaper<'a>,
 }
 
-impl History<'_> {
-    /// The template's `messages`. All that came from the user has been through the shield.
+impl MessageAdapter<'_> {
+    /// Builds the template's `messages` variable. All text that came from the user has its control
+    /// tokens escaped.
     pub fn messages(&self, messages: &[Message], tools: &[Tool]) -> Result<Vec<Value>> {
         let mut messages = messages.to_vec();
         self.link_results(&mut messages);
-        if !self.abilities.parallel_calls {
+        if !self.caps.parallel_calls {
             messages = one_call_a_turn(messages);
         }
         let mut turns = Vec::<Value>::new();
         for (index, message) in messages.iter().enumerate() {
             let is_late = turns.last().is_some_and(|last| !is_system(last));
             let turn = self.turn(message, is_late)?;
-            // Results that became the user's words join their neighbours.
+            // A tool result that was rewritten as a user message is joined with its neighbours.
             let follows_result = index > 0 && messages[index - 1].role == "tool";
             match turns.last_mut() {
                 Some(last) if follows_result && can_join(last, &turn) => join(last, &turn),
                 _ => turns.push(turn),
             }
         }
-        if !tools.is_empty() && !self.abilities.tools {
+        if !tools.is_empty() && !self.caps.tools {
             let offer = json!({"role": "system", "content": self.offer(tools)});
             match turns.first_mut().filter(|first| is_system(first)) {
                 Some(first) => join(first, &offer),
                 None => turns.insert(0, offer),
             }
         }
-        Ok(if self.abilities.system {
+        Ok(if self.caps.system {
             turns
         } else {
             fold_system(turns)
         })
     }
 
-    /// The template's `tools`.
+    /// Builds the template's `tools` variable.
     pub fn tools(&self, tools: &[Tool]) -> Value {
-        match self.abilities.tools && !tools.is_empty() {
-            true => self.shield.json(&json!(tools)),
+        match self.caps.tools && !tools.is_empty() {
+            true => self.escaper.json(&json!(tools)),
             false => Value::Null,
         }
     }
 
     /// Gives every call an id, and every result the id and the name of its call.
     fn link_results(&self, messages: &mut [Message]) {
-        let is_picky = self.source.contains("[TOOL_CALLS]");
+        let needs_short_ids = self.source.contains("[TOOL_CALLS]");
         let (mut unanswered, mut count) = (Vec::<(String, ToolCall)>::new(), 0);
         for message in messages {
             if message.role == "tool" {
@@ -93,7 +94,7 @@ impl History<'_> {
                     call.id.clone(),
                     call.id.bytes().all(|b| b.is_ascii_alphanumeric()),
                 );
-                if id.is_empty() || is_picky && !(is_plain && id.len() == ID_LENGTH) {
+                if id.is_empty() || needs_short_ids && !(is_plain && id.len() == ID_LENGTH) {
                     call.id = format!("call{count:05}");
                 }
                 unanswered.push((id, call.clone()));
@@ -109,9 +110,9 @@ impl History<'_> {
                 .any(|q| self.source.contains(&format!("{q}{role}{q}")))
         };
         match role {
-            "system" | "developer" if is_late && !self.abilities.later_system => Ok("user"),
+            "system" | "developer" if is_late && !self.caps.later_system => Ok("user"),
             "developer" if !names(role) => Ok("system"),
-            "tool" if !self.abilities.results => Ok("user"),
+            "tool" if !self.caps.results => Ok("user"),
             _ if ROLES.contains(&role) => Ok(role),
             _ => Err(Error::Input(format!(
                 "the role {} is not known; use one of: {}",
@@ -122,11 +123,11 @@ impl History<'_> {
     }
 
     fn turn(&self, message: &Message, is_late: bool) -> Result<Value> {
-        let (role, shield) = (self.role(&message.role, is_late)?, &self.shield);
-        let mut turn = json!({"role": role, "content": shield.text(&message.content)});
+        let (role, escaper) = (self.role(&message.role, is_late)?, &self.escaper);
+        let mut turn = json!({"role": role, "content": escaper.text(&message.content)});
         if message.role == "tool" && role != "tool" {
             let result = json!({"name": message.name, "content": message.content});
-            turn["content"] = dumps(&shield.json(&json!({"tool_result": result}))).into();
+            turn["content"] = dumps(&escaper.json(&json!({"tool_result": result}))).into();
             return Ok(turn);
         }
         let reasoning = message
@@ -141,32 +142,34 @@ impl History<'_> {
         ];
         for (key, text) in extras {
             if let Some(text) = text {
-                turn[key] = shield.text(text).into();
+                turn[key] = escaper.text(text).into();
             }
         }
-        match (&message.tool_calls[..], self.abilities.calls) {
+        match (&message.tool_calls[..], self.caps.calls) {
             ([], _) => {}
             (calls, None) => {
                 let calls = calls
                     .iter()
-                    .map(|c| (shield.text(&c.name), dumps(&self.arguments(c))));
-                let text = write_calls(self.abilities.format, calls);
+                    .map(|c| (escaper.text(&c.name), dumps(&self.arguments(c))));
+                let text = write_calls(self.caps.format, calls);
                 join(&mut turn, &json!({"content": text}));
             }
-            (calls, Some(shape)) => {
+            (calls, Some(encoding)) => {
                 let call = |call: &ToolCall| {
                     let arguments = match self.arguments(call) {
-                        object if shape.text_arguments => dumps(&object).into(),
+                        object if encoding.text_arguments => dumps(&object).into(),
                         object => object,
                     };
-                    let function = json!({"name": shield.text(&call.name), "arguments": arguments});
-                    json!({"id": shield.text(&call.id), "type": "function", "function": function})
+                    let function =
+                        json!({"name": escaper.text(&call.name), "arguments": arguments});
+                    json!({"id": escaper.text(&call.id), "type": "function", "function": function})
                 };
                 turn["tool_calls"] = calls.iter().map(call).collect();
-                if shape.null_content {
+                if encoding.null_content {
                     turn["content"] = Value::Null;
                 } else if reasoning.is_some() && self.source.contains("<|channel|>") {
-                    // gpt-oss shows either as the reasoning before a call, and refuses both.
+                    // gpt-oss renders either the content or the reasoning as the reasoning before a
+                    // call, and refuses a message that has both.
                     turn["content"] = "".into();
                 }
             }
@@ -189,9 +192,10 @@ impl History<'_> {
             .unwrap_or(REASONING_KEYS[0])
     }
 
-    /// A call that was cut short comes back as history too, and must not spoil the conversation.
+    /// Parses a call's arguments leniently. A call that was cut short also comes back as history,
+    /// and must not make the conversation fail.
     fn arguments(&self, call: &ToolCall) -> Value {
-        self.shield
+        self.escaper
             .json(&match serde_json::from_str(&call.arguments) {
                 Ok(Value::Object(object)) => object.into(),
                 _ if call.arguments.trim().is_empty() => json!({}),
@@ -200,19 +204,19 @@ impl History<'_> {
     }
 
     fn offer(&self, tools: &[Tool]) -> String {
-        let line = |tool| dumps(&self.shield.json(&json!(tool)["function"]));
+        let line = |tool| dumps(&self.escaper.json(&json!(tool)["function"]));
         let example = ("NAME".into(), r#"{"PARAMETER": VALUE}"#.into());
         format!(
             "You can call these functions:\n{}\n\nTo call one, write this and end your turn:\n{}\n\
              Its result will come in the next message. If you need no function, just answer.",
             Vec::from_iter(tools.iter().map(line)).join("\n"),
-            write_calls(self.abilities.format, [example].into_iter()),
+            write_calls(self.caps.format, [example].into_iter()),
         )
     }
 }
 
-/// From each call's name and its arguments as JSON.
-fn write_calls(format: &Format, calls: impl Iterator<Item = (String, String)>) -> String {
+/// Writes calls in `format`, given each call's name and its arguments as JSON.
+fn write_calls(format: &ToolCallFormat, calls: impl Iterator<Item = (String, String)>) -> String {
     let first = if format.first.is_empty() {
         format.leading
     } else {
@@ -225,9 +229,10 @@ fn write_calls(format: &Format, calls: impl Iterator<Item = (String, String)>) -
         } else {
             format.next
         };
-        let [start, neck, tail] =
-            [start, format.neck, format.tail].map(|ways| written(ways, index));
-        text += &format!("{start}{name}{neck}{arguments}{tail}");
+        let [start, after_name, after_arguments] =
+            [start, format.after_name, format.after_arguments]
+                .map(|spellings| written(spellings, index));
+        text += &format!("{start}{name}{after_name}{arguments}{after_arguments}");
     }
     text + &written(format.close, 0)
 }
@@ -286,7 +291,7 @@ fn join(first: &mut Value, second: &Value) {
     }
 }
 
-/// For templates that insist on turns that alternate.
+/// Joins neighbouring turns of the same role, for templates that require the roles to alternate.
 pub fn join_neighbours(mut turns: Vec<Value>) -> Vec<Value> {
     turns.dedup_by(|next, kept| can_join(kept, next).then(|| join(kept, next)).is_some());
     turns

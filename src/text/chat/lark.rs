@@ -1,6 +1,6 @@
 //! Builds Lark source out of patterns.
 
-use super::pattern::{Atom, LONGEST_RUN, Marker, Pattern, Unit};
+use super::pattern::{Atom, MAX_RUN, Marker, Pattern, ReplyUnit};
 use crate::grammar::escaped;
 
 pub const ANY_TEXT: &str = "/(?s:.*)/";
@@ -13,7 +13,7 @@ pub struct Lark {
 }
 
 impl Lark {
-    /// A name for a rule that is defined later.
+    /// Reserves a name for a rule that is defined later.
     pub fn name(&mut self) -> String {
         self.names += 1;
         format!("r{}", self.names)
@@ -29,17 +29,18 @@ impl Lark {
         name
     }
 
-    /// Text that fits the terminal `body`, up to the first place where `pattern` is committed to,
-    /// and then the rest of the pattern.
+    /// Returns an expression for text that matches the terminal `body`, up to the first place where
+    /// `pattern` is committed to, and then the rest of the pattern.
     pub fn through(&mut self, body: &str, pattern: &Pattern) -> String {
         let atoms = &pattern.0;
         let ends_lead = |atom: &Atom| *atom == Atom::Commit || control(atom).is_some();
         let end = atoms.iter().position(ends_lead);
         let is_at_token = end.is_some_and(|end| atoms[end] != Atom::Commit);
-        let end = end.unwrap_or(atoms.len() - usize::from(atoms.last() == Some(&Atom::Blank)));
+        let end = end.unwrap_or(atoms.len() - usize::from(atoms.last() == Some(&Atom::Whitespace)));
         let (lead, rest) = (terminal(&atoms[..end]), sequence(&atoms[end..]));
 
-        // No text can swallow a control token. Other markers need the shortest match.
+        // A terminal for text never matches a control token, so it stops there by itself. Any other
+        // marker needs a lazy match.
         let mut name = self.name();
         match is_at_token {
             true => {
@@ -54,14 +55,16 @@ impl Lark {
         }
     }
 
-    /// `None` for a marker that the model lacks.
+    /// Does what [`Self::through`] does for every spelling of `marker`. Returns `None` if the model
+    /// has no such marker.
     pub fn through_any(&mut self, body: &str, marker: &Marker) -> Option<String> {
         let options = Vec::from_iter(marker.0.iter().map(|pattern| self.through(body, pattern)));
         (!options.is_empty()).then(|| either(options))
     }
 
-    /// Each item at most once and in any order, with `comma` between them. The first `required`
-    /// must all come. A rule's parameter has a bit for each item so far; past 64, they may repeat.
+    /// Returns an expression that allows each item at most once, in any order, with `comma` between
+    /// them. The first `required` items must all occur. The rule's parameter has one bit for each
+    /// item seen, so items after the 64th may repeat.
     pub fn each_once(&mut self, items: &[String], required: usize, comma: &str) -> String {
         const BITS: usize = 64;
         if items.is_empty() {
@@ -94,11 +97,12 @@ pub fn either(options: impl IntoIterator<Item = String>) -> String {
     format!("({})", Vec::from_iter(options).join(" | "))
 }
 
-pub fn any_way(marker: &Marker) -> String {
+pub fn any_spelling(marker: &Marker) -> String {
     either(marker.0.iter().map(|pattern| sequence(&pattern.0)))
 }
 
-/// The text between control tokens is one terminal, because the lexer cannot go back.
+/// Returns an expression for `atoms`. The text between control tokens becomes one terminal, because
+/// the lexer cannot backtrack.
 pub fn sequence(atoms: &[Atom]) -> String {
     let run = |run: &[Atom]| match control(&run[0]) {
         Some(id) => format!("<[{id}]>"),
@@ -114,17 +118,17 @@ pub fn sequence(atoms: &[Atom]) -> String {
 
 pub fn control(atom: &Atom) -> Option<u32> {
     match atom {
-        Atom::Exactly(Unit::Control(id)) => Some(*id),
+        Atom::Exactly(ReplyUnit::Control(id)) => Some(*id),
         _ => None,
     }
 }
 
 pub fn terminal(atoms: &[Atom]) -> String {
     let regex = String::from_iter(atoms.iter().map(|atom| match atom {
-        Atom::Exactly(Unit::Char(letter)) => escaped(*letter),
-        Atom::Blank => format!(r"[ \n\t]{{0,{LONGEST_RUN}}}"),
-        Atom::Id => format!("[A-Za-z0-9_-]{{1,{LONGEST_RUN}}}"),
-        Atom::Commit | Atom::Exactly(Unit::Control(_)) => String::new(),
+        Atom::Exactly(ReplyUnit::Char(letter)) => escaped(*letter),
+        Atom::Whitespace => format!(r"[ \n\t]{{0,{MAX_RUN}}}"),
+        Atom::Id => format!("[A-Za-z0-9_-]{{1,{MAX_RUN}}}"),
+        Atom::Commit | Atom::Exactly(ReplyUnit::Control(_)) => String::new(),
     }));
     match regex.is_empty() {
         true => NOTHING.into(),

@@ -1,6 +1,6 @@
 //! Reads GBNF, llama.cpp's notation for grammars.
 //!
-//! llguidance's lexer takes the longest match and never goes back, while GBNF has no lexer at all:
+//! llguidance's lexer takes the longest match and never backtracks, while GBNF has no lexer at all:
 //! `[a-z]+ "x"` would never end. So a grammar without recursion becomes a single terminal, and in
 //! any other each character is a terminal of its own. Both keep the language as it is.
 
@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use kiln_base::{Error, Result, quoted};
 
 use super::escaped;
-use super::shortest::{self, Way};
+use super::min_length::{self, Alternative};
 use crate::{EncodeOptions, Tokenizer};
 
 const MAX_RULES: usize = 20_000;
@@ -17,50 +17,51 @@ const MAX_NESTING: usize = 64;
 const MAX_REPEATS: usize = 10_000;
 const LINE_ENDS: [char; 2] = ['\n', '\r'];
 
-/// Stands before a rule's number until it is known whether rules are terminals. Every character
-/// of the source but letters and digits is escaped, so it occurs nowhere else.
+/// The placeholder for the prefix of a rule's name, until it is known whether the rules become
+/// terminals. It cannot occur elsewhere, because every character of the source but letters and
+/// digits is escaped.
 const RULE: &str = "@";
 
 #[derive(Default)]
-struct Rule<'a> {
-    /// For a group, that of the rule that it is in.
+struct GbnfRule<'a> {
+    /// The rule's name. A parenthesised group has the name of the rule that contains it.
     name: &'a str,
-    /// `None` until it is defined.
+    /// The rule's body in Lark, or `None` until the rule is defined.
     body: Option<String>,
     uses: Vec<usize>,
 }
 
-struct Reader<'a> {
+struct GbnfParser<'a> {
     source: &'a str,
     rest: &'a str,
     tokenizer: &'a Tokenizer,
-    rules: Vec<Rule<'a>>,
+    rules: Vec<GbnfRule<'a>>,
     /// The alternatives of each rule.
-    ways: Vec<Vec<Way>>,
+    alternatives: Vec<Vec<Alternative>>,
     /// Each name's rule, and the source from its first mention on.
     names: HashMap<&'a str, (usize, &'a str)>,
     has_tokens: bool,
 }
 
 pub fn to_lark(source: &str, tokenizer: &Tokenizer) -> Result<String> {
-    let mut reader = Reader {
+    let mut parser = GbnfParser {
         source,
         rest: source,
         tokenizer,
         rules: Vec::new(),
-        ways: Vec::new(),
+        alternatives: Vec::new(),
         names: HashMap::new(),
         has_tokens: false,
     };
-    let root = reader.grammar()?;
-    let rules = &reader.rules;
+    let root = parser.grammar()?;
+    let rules = &parser.rules;
     let mut visited = vec![None; rules.len()];
-    let is_regular = !recurses(rules, root, &mut visited) && !reader.has_tokens;
+    let is_regular = !is_recursive(rules, root, &mut visited) && !parser.has_tokens;
     let used = (0..rules.len()).filter(|&rule| visited[rule].is_some());
-    if let Some((rule, fault)) = shortest::fault(&reader.ways, used) {
+    if let Some((rule, fault)) = min_length::fault(&parser.alternatives, used) {
         let name = rules[rule].name;
-        reader.rest = reader.names[name].1;
-        return Err(reader.fault(&format!("the rule {} {fault}", quoted(name))));
+        parser.rest = parser.names[name].1;
+        return Err(parser.fault(&format!("the rule {} {fault}", quoted(name))));
     }
     let mut lark = format!("start: {RULE}{root}\n");
     for (index, rule) in rules.iter().enumerate() {
@@ -72,27 +73,28 @@ pub fn to_lark(source: &str, tokenizer: &Tokenizer) -> Result<String> {
     Ok(lark.replace(RULE, if is_regular { "R" } else { "r" }))
 }
 
-/// Visits every rule that `rule` leads to.
-fn recurses(rules: &[Rule], rule: usize, known: &mut [Option<bool>]) -> bool {
+/// Whether `rule` leads to recursion. It records the answer in `known` for every rule that is
+/// reachable.
+fn is_recursive(rules: &[GbnfRule], rule: usize, known: &mut [Option<bool>]) -> bool {
     if let Some(answer) = known[rule] {
         return answer;
     }
     known[rule] = Some(true);
     let mut answer = false;
     for &used in &rules[rule].uses {
-        answer |= recurses(rules, used, known);
+        answer |= is_recursive(rules, used, known);
     }
     known[rule] = Some(answer);
     answer
 }
 
-impl<'a> Reader<'a> {
-    /// Returns the root rule.
+impl<'a> GbnfParser<'a> {
+    /// Parses the whole grammar, and returns the root rule.
     fn grammar(&mut self) -> Result<usize> {
-        while self.skip_blank().is_some() {
+        while self.skip_whitespace().is_some() {
             let start = self.rest;
             let rule = self.rule_named()?;
-            self.skip_blank();
+            self.skip_whitespace();
             self.expect("::=")?;
             if self.rules[rule].body.is_some() {
                 self.rest = start;
@@ -114,11 +116,15 @@ impl<'a> Reader<'a> {
     fn define(&mut self, rule: usize, depth: usize) -> Result<()> {
         let mut options = Vec::new();
         loop {
-            let (mut items, mut way) = (Vec::new(), Way::default());
-            while self.skip_blank().is_some_and(|next| !"|)".contains(next)) && !self.is_at_rule() {
-                items.push(self.item(rule, depth, &mut way)?);
+            let (mut items, mut alternative) = (Vec::new(), Alternative::default());
+            while self
+                .skip_whitespace()
+                .is_some_and(|next| !"|)".contains(next))
+                && !self.is_at_rule()
+            {
+                items.push(self.item(rule, depth, &mut alternative)?);
             }
-            self.ways[rule].push(way);
+            self.alternatives[rule].push(alternative);
             options.push(if items.is_empty() {
                 "\"\"".into()
             } else {
@@ -136,12 +142,12 @@ impl<'a> Reader<'a> {
         after.len() < self.rest.len() && after.trim_start().starts_with("::=")
     }
 
-    /// Adds what the item needs to `way`.
-    fn item(&mut self, rule: usize, depth: usize, way: &mut Way) -> Result<String> {
+    /// Parses an atom with its repetition operators, and adds its minimum length to `alternative`.
+    fn item(&mut self, rule: usize, depth: usize, alternative: &mut Alternative) -> Result<String> {
         let (mut item, once) = self.atom(rule, depth)?;
         let mut times = 1u64;
         for _ in 0..MAX_NESTING {
-            self.skip_blank();
+            self.skip_whitespace();
             let sign = ["*", "+", "?", "{"]
                 .into_iter()
                 .find(|sign| self.take(sign));
@@ -160,12 +166,12 @@ impl<'a> Reader<'a> {
                 (_, None) => format!("({item}){{{least},}}"),
             };
         }
-        way.add(once, times);
+        alternative.add(once, times);
         Ok(item)
     }
 
-    fn atom(&mut self, rule: usize, depth: usize) -> Result<(String, Way)> {
-        let letter = Way::of_letters(1);
+    fn atom(&mut self, rule: usize, depth: usize) -> Result<(String, Alternative)> {
+        let letter = Alternative::of_chars(1);
         let used = if self.take("\"") {
             return self.literal();
         } else if self.take("[") {
@@ -185,20 +191,20 @@ impl<'a> Reader<'a> {
             self.rule_named()?
         };
         self.rules[rule].uses.push(used);
-        Ok((format!("{RULE}{used}"), Way::of_rule(used)))
+        Ok((format!("{RULE}{used}"), Alternative::of_rule(used)))
     }
 
-    fn literal(&mut self) -> Result<(String, Way)> {
-        let mut letters = Vec::new();
+    fn literal(&mut self) -> Result<(String, Alternative)> {
+        let mut chars = Vec::new();
         while !self.take("\"") {
-            letters.push(format!("/{}/", escaped(self.letter("\"")?)));
+            chars.push(format!("/{}/", escaped(self.letter("\"")?)));
         }
-        let text = if letters.is_empty() {
+        let text = if chars.is_empty() {
             "\"\"".into()
         } else {
-            letters.join(" ")
+            chars.join(" ")
         };
-        Ok((text, Way::of_letters(letters.len())))
+        Ok((text, Alternative::of_chars(chars.len())))
     }
 
     fn class(&mut self) -> Result<String> {
@@ -220,7 +226,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// `<[123]>` or `<think>`; after `!`, any other token.
+    /// Parses a token, written `<[123]>` or `<think>`. After `!`, it matches any other token.
     fn token(&mut self) -> Result<String> {
         let negation = if self.take("!") { "^" } else { "" };
         let spelling = &self.rest[..self.rest.find('>').map_or(0, |end| end + 1)];
@@ -244,7 +250,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// After `{`.
+    /// Parses a repetition range, whose `{` has been consumed.
     fn range(&mut self) -> Result<(usize, Option<usize>)> {
         let least = self.count()?.unwrap_or(0);
         let most = if self.take(",") {
@@ -260,9 +266,9 @@ impl<'a> Reader<'a> {
     }
 
     fn count(&mut self) -> Result<Option<usize>> {
-        self.skip_blank();
+        self.skip_whitespace();
         let digits = self.take_while(|letter| letter.is_ascii_digit());
-        self.skip_blank();
+        self.skip_whitespace();
         match digits.parse() {
             _ if digits.is_empty() => Ok(None),
             Ok(count) if count <= MAX_REPEATS => Ok(Some(count)),
@@ -308,16 +314,16 @@ impl<'a> Reader<'a> {
         if self.rules.len() == MAX_RULES {
             return Err(self.fault(&format!("there are over {MAX_RULES} rules and groups")));
         }
-        self.rules.push(Rule {
+        self.rules.push(GbnfRule {
             name,
-            ..Rule::default()
+            ..GbnfRule::default()
         });
-        self.ways.push(Vec::new());
+        self.alternatives.push(Vec::new());
         Ok(self.rules.len() - 1)
     }
 
-    /// Passes blank space and comments, and returns the character after them.
-    fn skip_blank(&mut self) -> Option<char> {
+    /// Skips whitespace and comments, and returns the character after them.
+    fn skip_whitespace(&mut self) -> Option<char> {
         self.take_while(char::is_whitespace);
         while self.take("#") {
             self.take_while(|letter| !LINE_ENDS.contains(&letter));

@@ -11,13 +11,12 @@ use minijinja::{Environment, ErrorKind, Value};
 
 use super::json::tojson;
 use super::namespace::namespace;
-use super::{python, source};
+use super::{MAX_OUTPUT_BYTES, python, source};
 
-pub const MAX_OUTPUT_BYTES: usize = 16 << 20;
 /// One unit pays for an instruction, or for 64 bytes of data, so this bounds time and memory.
 const FUEL: u64 = 8_000_000;
 
-/// Has no extension, so minijinja escapes nothing.
+/// The name has no extension, so minijinja escapes nothing.
 const NAME: &str = "template";
 
 pub struct Template {
@@ -25,7 +24,8 @@ pub struct Template {
     source: String,
 }
 
-/// Tells a template's own refusal from a fault in it.
+/// The error of `raise_exception`. It distinguishes a template's deliberate refusal from a bug in
+/// the template.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct Raised(String);
@@ -42,7 +42,7 @@ impl Template {
         environment.set_fuel(Some(FUEL));
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        // transformers defines it even when it has none.
+        // transformers defines this variable even when there are no documents.
         environment.add_global("documents", ());
         environment.set_formatter(|output, _, value| {
             Ok(match value.kind() {
@@ -73,7 +73,7 @@ impl Template {
     pub fn render(&self, variables: &serde_json::Value) -> Result<String> {
         let variables = Value::from(Serde(variables));
         let template = self.environment.get_template(NAME).map_err(explain)?;
-        let mut output = Bounded(Vec::new());
+        let mut output = BoundedOutput(Vec::new());
         on_deep_stack(|| {
             template
                 .render_captured_to(variables, &mut output)
@@ -83,8 +83,8 @@ impl Template {
     }
 }
 
-/// minijinja limits the nesting of brackets, but recurses freely along a chain of `elif`s and
-/// into nested values.
+/// A large stack is needed because minijinja limits the nesting of brackets, but recurses freely
+/// along a chain of `elif`s and into nested values.
 fn on_deep_stack(work: impl FnOnce() -> Result<(), minijinja::Error> + Send) -> Result<()> {
     parallel::on_deep_stack(work)?.map_err(explain)
 }
@@ -106,15 +106,15 @@ fn is_iterable(value: &Value) -> bool {
     !value.is_none() && value.try_iter().is_ok()
 }
 
-/// To Jinja2, whatever has a length and items.
+/// In Jinja2, anything that has a length and items is a sequence.
 fn is_sequence(value: &Value) -> bool {
     use ValueKind::*;
     matches!(value.kind(), Seq | Iterable | String | Map | Undefined)
 }
 
-struct Bounded(Vec<u8>);
+struct BoundedOutput(Vec<u8>);
 
-impl io::Write for Bounded {
+impl io::Write for BoundedOutput {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
             return Err(io::ErrorKind::FileTooLarge.into());
@@ -150,7 +150,8 @@ fn unusable(reason: &str) -> Error {
     .into()
 }
 
-/// Long enough for the explanations that published templates raise.
+/// Makes a message one line, of a length that is enough for the explanations that published
+/// templates raise.
 fn one_line(message: &str) -> String {
     let printable = |letter: char| if letter.is_control() { ' ' } else { letter };
     message.chars().take(300).map(printable).collect()

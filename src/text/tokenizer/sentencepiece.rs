@@ -3,8 +3,8 @@
 //! It has no list of merges: any two neighbours join if together they spell a token, the best
 //! score first. The `tokenizers` crate has no such model, and ranks cannot express its ties.
 //!
-//! Gemma 4 does rank its merges, and goes through here too: the crate takes a second to load its
-//! half a million.
+//! Gemma 4 does rank its merges, but uses this code too, because the crate takes a second to load
+//! its half a million merges.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
@@ -13,15 +13,15 @@ use kiln_base::Result;
 use kiln_formats::gguf::{Metadata, Texts};
 
 use super::vocabulary::{Token, Vocabulary};
-use super::{Model, SPACE, map_utf8};
+use super::{SPACE, TokenizerModel, map_utf8};
 
 /// Where a space is put before text, so that its first word is spelt like any other.
 #[derive(Clone, Copy)]
 pub enum SpacePrefix {
     Never,
-    /// At the very start, unless a space is there.
+    /// A space goes at the very start, unless one is already there.
     First,
-    /// At the start, and after every control or added token.
+    /// A space goes at the start, and after every control or added token.
     Always,
 }
 
@@ -47,7 +47,7 @@ impl SpacePrefix {
 }
 
 pub struct SentencePiece {
-    pieces: HashMap<Box<[u8]>, Entry>,
+    pieces: HashMap<Box<[u8]>, PieceEntry>,
     bytes: [Option<u32>; 256],
     /// If there is a list of merges, the priority of each `left right`, in place of the scores.
     merges: Option<HashMap<Box<[u8]>, i32>>,
@@ -55,15 +55,16 @@ pub struct SentencePiece {
     before_space: [bool; 256],
 }
 
-struct Entry {
+struct PieceEntry {
     id: u32,
-    /// Ordered as the scores are.
+    /// An integer that sorts as the token's score does.
     priority: i32,
 }
 
-/// Two neighbours, `start..middle` and `middle..end`. The greatest is the best, then the leftmost.
+/// Two neighbouring symbols, `start..middle` and `middle..end`. The queue yields the highest
+/// priority first, and of equals the leftmost.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Pair {
+struct Bigram {
     priority: i32,
     start: Reverse<usize>,
     middle: usize,
@@ -80,7 +81,7 @@ impl SentencePiece {
                 before_space[usize::from(text[at - 1])] = true;
             }
             let priority = ordered(scores[id as usize]);
-            pieces.insert(text.into(), Entry { id, priority });
+            pieces.insert(text.into(), PieceEntry { id, priority });
         }
         let bytes = vocabulary.byte_fallback();
         Ok(Self {
@@ -101,8 +102,8 @@ impl SentencePiece {
         })
     }
 
-    /// The length of a start of `text` that no token can reach beyond. Merging a long text in such
-    /// parts gives the same tokens, with a queue that stays in the processor's cache.
+    /// Returns the length of a prefix of `text` whose end no token can cross. Merging a long text
+    /// in such parts gives the same tokens, with a queue that stays in the processor's cache.
     fn first_part(&self, text: &[u8]) -> usize {
         const SHORTEST: usize = 256;
         let is_border = |&at: &usize| {
@@ -127,7 +128,7 @@ impl SentencePiece {
 
     fn merge(&self, text: &[u8]) -> Symbols {
         let mut symbols = Symbols::characters(text);
-        let pair_at = |symbols: &Symbols, start: usize| {
+        let bigram_at = |symbols: &Symbols, start: usize| {
             let middle = symbols.end(start)?;
             let end = symbols.end(middle)?;
             let joined = self.pieces.get(&text[start..end])?;
@@ -137,27 +138,27 @@ impl SentencePiece {
                 }
                 None => joined.priority,
             };
-            Some(Pair {
+            Some(Bigram {
                 priority,
                 start: Reverse(start),
                 middle,
                 end,
             })
         };
-        let pairs = (0..text.len()).filter_map(|start| pair_at(&symbols, start));
-        let mut queue: BinaryHeap<_> = pairs.collect();
-        while let Some(pair) = queue.pop() {
-            let Reverse(start) = pair.start;
-            if symbols.join(start, pair.middle, pair.end) {
+        let bigrams = (0..text.len()).filter_map(|start| bigram_at(&symbols, start));
+        let mut queue: BinaryHeap<_> = bigrams.collect();
+        while let Some(bigram) = queue.pop() {
+            let Reverse(start) = bigram.start;
+            if symbols.join(start, bigram.middle, bigram.end) {
                 let changed = symbols.before[start].into_iter().chain([start]);
-                queue.extend(changed.filter_map(|start| pair_at(&symbols, start)));
+                queue.extend(changed.filter_map(|start| bigram_at(&symbols, start)));
             }
         }
         symbols
     }
 }
 
-impl Model for SentencePiece {
+impl TokenizerModel for SentencePiece {
     fn encode(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()> {
         let text = map_utf8(text, |text| text.replace(' ', SPACE));
         let mut rest = &text[..];
@@ -177,7 +178,7 @@ struct Symbols {
 }
 
 impl Symbols {
-    /// A byte that is not UTF-8 counts as a character.
+    /// Makes one symbol of each character. A byte that is not UTF-8 counts as a character.
     fn characters(text: &[u8]) -> Self {
         let (mut ends, mut before) = (vec![None; text.len() + 1], vec![None; text.len() + 1]);
         let mut start = 0;
@@ -192,12 +193,13 @@ impl Symbols {
         Self { ends, before }
     }
 
-    /// `None` if no symbol starts there.
+    /// Returns the end of the symbol at `start`, or `None` if no symbol starts there.
     fn end(&self, start: usize) -> Option<usize> {
         self.ends[start]
     }
 
-    /// Refuses if either half has meanwhile joined another neighbour.
+    /// Merges two symbols. Returns false if either has meanwhile been merged with another
+    /// neighbour.
     fn join(&mut self, start: usize, middle: usize, end: usize) -> bool {
         let intact = self.end(start) == Some(middle) && self.end(middle) == Some(end);
         if intact {

@@ -3,7 +3,7 @@
 use kiln_base::{Error, Result};
 use kiln_formats::gguf::{FromValue, Metadata, Texts};
 
-/// Both are several times what the largest published vocabularies need.
+/// Both limits are several times what the largest published vocabularies need.
 const MAX_TOKENS: usize = 1 << 21;
 const MAX_TEXT_BYTES: usize = 16 << 20;
 
@@ -48,20 +48,21 @@ const INFILL_TOKENS: [([&str; 2], &[&str]); 5] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum TokenType {
     Normal,
-    /// Structure and not text: it prints nothing, and is sought in text only on request.
+    /// A token that marks structure. It prints nothing, and is matched in text only on request.
     Control,
     /// Text that is always one token, and is spelt literally.
     Added,
     /// One byte, spelt `<0xAB>`.
     Byte,
-    /// Padding.
+    /// A token that only pads the vocabulary.
     Unused,
 }
 
-impl Kind {
-    /// From SentencePiece's numbering, which GGUF keeps. The unknown token counts as control.
+impl TokenType {
+    /// Converts from SentencePiece's numbering, which GGUF keeps. The unknown token counts as
+    /// control.
     fn from_id(id: i32) -> Self {
         match id {
             1 => Self::Normal,
@@ -77,13 +78,13 @@ impl Kind {
 pub struct Token<'a> {
     pub id: u32,
     pub text: &'a [u8],
-    pub kind: Kind,
+    pub kind: TokenType,
 }
 
 impl<'a> Token<'a> {
     /// Whether a model may cut this token out of plain text.
     pub fn is_text(&self) -> bool {
-        matches!(self.kind, Kind::Normal | Kind::Added) && !self.text.is_empty()
+        matches!(self.kind, TokenType::Normal | TokenType::Added) && !self.text.is_empty()
     }
 
     /// The spelling of a text token, for the `tokenizers` crate, which takes only UTF-8.
@@ -99,13 +100,13 @@ impl<'a> Token<'a> {
 
 pub struct Vocabulary {
     texts: Texts,
-    kinds: Vec<Kind>,
+    kinds: Vec<TokenType>,
     pub bos: Option<u32>,
     pub eos: Option<u32>,
     pub unk: Option<u32>,
     /// The tokens at which generation stops.
     pub ends: Vec<u32>,
-    /// In the order of [`INFILL_TOKENS`].
+    /// The FIM tokens, in the order of [`INFILL_TOKENS`].
     pub infill: [Option<u32>; 5],
     is_phi3: bool,
 }
@@ -143,7 +144,7 @@ impl Vocabulary {
         }
         let mut vocabulary = Self {
             texts: texts.clone(),
-            kinds: types.into_iter().map(Kind::from_id).collect(),
+            kinds: types.into_iter().map(TokenType::from_id).collect(),
             bos: id("bos", bos)?,
             eos,
             unk: id("unknown", unk)?,
@@ -152,7 +153,8 @@ impl Vocabulary {
             is_phi3: model == "llama" && texts.iter().any(|text| text == b"<|placeholder1|>"),
         };
         vocabulary.find_ends();
-        // A model that has filled a gap may go on to another file, and pads with its own token.
+        // After filling a gap, a model may go on to another file or emit its FIM padding token, so
+        // those tokens end generation too.
         let pad = tags
             .iter()
             .find(|tag| tag.1 == b"<|fim_pad|>")
@@ -165,7 +167,7 @@ impl Vocabulary {
     fn find_ends(&mut self) {
         let is_end = |token: &Token| match token.text {
             // Gemma and Qwen have this as an HTML tag.
-            b"</s>" => token.kind == Kind::Control,
+            b"</s>" => token.kind == TokenType::Control,
             text => END_TOKENS.iter().any(|end| end.as_bytes() == text),
         };
         let found: Vec<_> = self.iter().filter(is_end).collect();
@@ -177,7 +179,7 @@ impl Vocabulary {
             .map(|end| end.id)
             .collect();
         for id in found {
-            self.kinds[id as usize] = Kind::Control;
+            self.kinds[id as usize] = TokenType::Control;
             self.ends.push(id);
         }
     }
@@ -210,10 +212,11 @@ impl Vocabulary {
         ids
     }
 
-    /// Phi-3 was trained with the whitespace after its turn markers removed, which GGUF cannot say.
-    pub fn swallows_space(&self, id: u32) -> bool {
+    /// Phi-3 was trained with the whitespace after its turn markers removed, which GGUF has no key
+    /// for.
+    pub fn strips_space_after(&self, id: u32) -> bool {
         let is_marker = |token: Token| {
-            matches!(token.kind, Kind::Control | Kind::Added)
+            matches!(token.kind, TokenType::Control | TokenType::Added)
                 && !matches!(token.text, b"<s>" | b"<unk>" | b"<|endoftext|>")
         };
         self.is_phi3 && self.get(id).is_some_and(is_marker)
@@ -222,7 +225,7 @@ impl Vocabulary {
 
 fn read_texts(metadata: &Metadata) -> Result<&Texts> {
     let texts = metadata.get::<&Texts>("tokenizer.ggml.tokens")?;
-    let Some(texts) = texts.filter(|texts| texts.len() > 0) else {
+    let Some(texts) = texts.filter(|texts| !texts.is_empty()) else {
         let problem = "the model has no vocabulary; convert it again with its tokenizer files";
         return Err(Error::Unsupported(problem.into()));
     };
@@ -236,7 +239,7 @@ fn read_texts(metadata: &Metadata) -> Result<&Texts> {
     Ok(texts)
 }
 
-/// An optional array with an entry for each of `count` tokens.
+/// Reads an optional array with an entry for each of `count` tokens.
 fn per_token<T>(metadata: &Metadata, key: &str, count: usize, default: T) -> Result<Vec<T>>
 where
     T: for<'a> FromValue<'a> + Clone,

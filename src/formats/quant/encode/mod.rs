@@ -1,7 +1,8 @@
 //! Turns floats into the formats that Kiln writes.
 //!
-//! One [`search`] fits a [`SuperBlock`](super::SuperBlock) for any scheme, and a format only says how to
-//! [`pack`] it. Q8_0 and the floats are rounded without a search, to the same bytes as ggml's.
+//! One [`search`] fits a [`SuperBlock`](super::SuperBlock) for any scheme, and a format only says
+//! how to [`pack`] it. Q8_0 and the floats are rounded without a search, to the same bytes as
+//! ggml's.
 
 mod lanes;
 mod pack;
@@ -18,7 +19,7 @@ use lanes::{ROUNDER, vectorized};
 #[derive(Debug)]
 pub struct Encoder {
     pub format: &'static Format,
-    /// The greatest magnitude that it takes.
+    /// The greatest magnitude that the format can represent.
     largest: f32,
     encode: fn(&[f32], Option<&[f32]>, &mut [u8]),
 }
@@ -109,7 +110,8 @@ impl Encoder {
         self.format.name.to_ascii_uppercase()
     }
 
-    /// Names what is wrong with weights that it cannot take. The fault completes "has ...".
+    /// Refuses weights that the format cannot represent. The error is worded to follow "the tensor
+    /// has".
     pub fn check(&self, weights: &[f32]) -> Result<(), String> {
         // NaN fails the comparison too. Without an early exit, the loop is vectorised.
         let fits = |all, weight: &f32| all & (weight.abs() <= self.largest);
@@ -153,10 +155,10 @@ fn q8_0(weights: &[f32], out: &mut [u8]) {
     let blocks = out.as_chunks_mut::<34>().0;
     for (weights, block) in weights.as_chunks::<32>().0.iter().zip(blocks) {
         // Magnitudes are ordered as their bits are, and a maximum of integers vectorises.
-        let peak = weights
+        let amax = weights
             .iter()
             .fold(0, |most, x| x.abs().to_bits().max(most));
-        let scale = f32::from_bits(peak) / 127.0;
+        let scale = f32::from_bits(amax) / 127.0;
         let inverse = if scale.is_normal() {
             scale.recip()
         } else {
@@ -169,7 +171,8 @@ fn q8_0(weights: &[f32], out: &mut [u8]) {
     }
 }
 
-/// `f32::round`, which is a library call for each value on baseline x86-64.
+/// Does what `f32::round` does, without the library call for each value that it takes on baseline
+/// x86-64.
 #[inline(always)]
 fn round(x: f32) -> f32 {
     let (to_even, half) = (x + ROUNDER - ROUNDER, 0.5f32.copysign(x));

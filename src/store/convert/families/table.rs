@@ -1,4 +1,4 @@
-//! The terms in which a family is described.
+//! The types that describe a model family.
 
 use kiln_base::Result;
 use serde_json::Value;
@@ -13,8 +13,8 @@ pub struct Family {
     pub positions: Positions,
     /// What comes before a layer's number in the checkpoint's names.
     pub layers: &'static str,
-    /// Where two parts give a setting a value, the earlier one wins.
-    pub(super) parts: &'static [&'static Part],
+    /// If two components give a value to the same setting, the earlier one wins.
+    pub(super) components: &'static [&'static Component],
 }
 
 #[derive(Clone, Copy)]
@@ -25,30 +25,30 @@ pub enum Positions {
 }
 
 /// A piece of an architecture, which several families may share.
-pub struct Part {
+pub struct Component {
     /// What transformers assumes for each setting that is absent.
     pub defaults: fn() -> Value,
     /// How to work out a setting that is absent or null. Some exist only for the tables' use.
     pub derived: &'static [(&'static str, Formula)],
-    /// For each setting that GGUF has no key for, a list of the values that it implies.
+    /// For each setting that GGUF has no key for, this lists the values that a GGUF can represent.
     pub allowed: Formula,
     /// Each GGUF key, without the architecture's prefix, and where its value comes from.
     pub keys: &'static [(&'static str, Setting)],
     /// Replacements that bring the other spellings of a tensor's name to the one used here.
-    pub respell: &'static [(&'static str, &'static str)],
+    pub renames: &'static [(&'static str, &'static str)],
     /// A tensor whose name holds one of these is left out.
     pub ignored: &'static [&'static str],
-    pub tensors: &'static [Tensor],
-    pub layer_tensors: &'static [Tensor],
+    pub tensors: &'static [TensorSpec],
+    pub layer_tensors: &'static [TensorSpec],
 }
 
-impl Part {
+impl Component {
     pub const EMPTY: Self = Self {
         defaults: || Value::Null,
         derived: &[],
         allowed: |_| Ok(Value::Null),
         keys: &[],
-        respell: &[],
+        renames: &[],
         ignored: &[],
         tensors: &[],
         layer_tensors: &[],
@@ -65,17 +65,17 @@ pub enum Setting {
     Flag(bool),
 }
 
-/// The product of these settings.
-pub type Dim = &'static [&'static str];
+/// A tensor dimension, given as the product of these settings of `config.json`.
+pub type DimSpec = &'static [&'static str];
 
-/// A module's weight, and its bias if the checkpoint has one. The names lack those two endings.
-pub struct Tensor {
+/// A module's weight, and its bias if the checkpoint has one. The names omit `.weight` and `.bias`.
+pub struct TensorSpec {
     pub from: &'static str,
     pub to: &'static str,
-    /// As GGUF has it, but outermost first.
-    pub shape: &'static [Dim],
+    /// The shape of the GGUF tensor, but with the outermost dimension first.
+    pub shape: &'static [DimSpec],
     pub storage: Storage,
-    /// The setting that allows it to be absent.
+    /// The boolean setting that allows the tensor to be absent.
     pub optional_if: Option<&'static str>,
 }
 
@@ -83,18 +83,23 @@ pub struct Tensor {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Storage {
     Same,
-    /// Its outputs go through RoPE. transformers rotates a head's first half against its second,
-    /// and the GGUF rotates neighbours.
+    /// The outputs go through RoPE, so the rows must be permuted: transformers pairs the first half
+    /// of a head with the second, and the GGUF pairs neighbours.
     SplitHeads,
     Transposed,
-    /// A norm's gain, less one.
-    LessOne,
-    /// One matrix for each expert, whose number takes the place of the `*` in the name.
+    /// The checkpoint stores a norm's weight minus one, as Gemma does.
+    MinusOne,
+    /// The checkpoint has one matrix for each expert, whose number takes the place of the `*` in
+    /// the name.
     PerExpert,
 }
 
-impl Tensor {
-    pub(super) const fn new(from: &'static str, to: &'static str, shape: &'static [Dim]) -> Self {
+impl TensorSpec {
+    pub(super) const fn new(
+        from: &'static str,
+        to: &'static str,
+        shape: &'static [DimSpec],
+    ) -> Self {
         Self {
             from,
             to,

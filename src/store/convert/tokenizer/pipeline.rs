@@ -1,25 +1,26 @@
-//! Recognises the stages around BPE. GGUF cannot spell them out: it has a name and a few flags.
+//! Recognises the normalizer, the pre-tokenizer and the post-processor around BPE. GGUF cannot
+//! store them in full, but only a name and a few flags.
 
 use kiln_base::{Result, quoted};
 use kiln_formats::gguf::Metadata;
 use serde_json::Value;
 
-use super::{Tokenizer, unsupported};
+use super::{TokenizerJson, unsupported};
 
 /// One step of a pre-tokenizer, where it splits the text.
 #[derive(Debug, PartialEq)]
-enum Split<'a> {
+enum PreTokenizerStep<'a> {
     /// Each match of the pattern is a piece.
     Pattern(&'a str),
     /// Each digit is a piece.
     Digits,
     /// GPT-2's pattern, which is built into the byte-level step.
     Gpt2,
-    /// One that no name below has.
+    /// A step that none of the known pre-tokenizers has.
     Other(&'a str),
 }
 
-use Split::{Digits, Gpt2, Pattern};
+use PreTokenizerStep::{Digits, Gpt2, Pattern};
 
 // The patterns are as each model's tokenizer.json has them.
 const LLAMA3: &str = concat!(
@@ -43,8 +44,8 @@ const GPT4O: &str = concat!(
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
-/// llama.cpp's `tokenizer.ggml.pre` for a byte-level tokenizer.
-pub(super) fn name(tokenizer: &Tokenizer) -> Result<&'static str> {
+/// Returns llama.cpp's `tokenizer.ggml.pre` for a byte-level tokenizer.
+pub(super) fn name(tokenizer: &TokenizerJson) -> Result<&'static str> {
     if !is_byte_level(tokenizer) {
         return Err(unsupported(
             "has neither byte-level tokens nor a byte fallback",
@@ -77,34 +78,36 @@ pub(super) fn name(tokenizer: &Tokenizer) -> Result<&'static str> {
     })
 }
 
-fn split(step: &Value) -> Option<Split<'_>> {
+fn split(step: &Value) -> Option<PreTokenizerStep<'_>> {
     // Isolating the matches and removing what lies between them come to the same for these
     // patterns, which match every character.
     let keeps_matches =
         step["behavior"] == "Isolated" || (step["behavior"] == "Removed" && step["invert"] == true);
     Some(match (kind(step), step["pattern"]["Regex"].as_str()) {
-        ("ByteLevel", _) if step["add_prefix_space"] == true => Split::Other("add_prefix_space"),
+        ("ByteLevel", _) if step["add_prefix_space"] == true => {
+            PreTokenizerStep::Other("add_prefix_space")
+        }
         ("ByteLevel", _) if step["use_regex"] == false => return None,
         ("ByteLevel", _) => Gpt2,
         ("Digits", _) if step["individual_digits"] == true => Digits,
         ("Split", Some(pattern)) if keeps_matches => Pattern(pattern),
-        (other, _) => Split::Other(other),
+        (other, _) => PreTokenizerStep::Other(other),
     })
 }
 
-pub(super) fn is_byte_level(tokenizer: &Tokenizer) -> bool {
+pub(super) fn is_byte_level(tokenizer: &TokenizerJson) -> bool {
     let mut steps = steps(&tokenizer.pre_tokenizer).into_iter();
     steps.any(|step| kind(step) == "ByteLevel")
 }
 
 /// Sets the keys for what is done to a text before it is split.
-pub(super) fn describe_preparation(tokenizer: &Tokenizer, metadata: &mut Metadata) {
+pub(super) fn describe_preparation(tokenizer: &TokenizerJson, metadata: &mut Metadata) {
     let mut adds_space = false;
     let stages = [&tokenizer.normalizer, &tokenizer.pre_tokenizer];
     for step in stages.into_iter().flat_map(steps) {
         match (kind(step), step["prepend_scheme"].as_str()) {
             ("NFC", _) => metadata.set("tokenizer.ggml.normalizer.nfc", true),
-            // How older files put SentencePiece's space before the text.
+            // This is how older files put SentencePiece's space before the text.
             ("Prepend", _) => adds_space = true,
             ("Metaspace", None) => adds_space = step["add_prefix_space"] != false,
             ("Metaspace", Some(scheme)) => {
@@ -118,7 +121,7 @@ pub(super) fn describe_preparation(tokenizer: &Tokenizer, metadata: &mut Metadat
 }
 
 /// The special token that the post-processor puts before a text, and the one after it.
-pub(super) fn bos_and_eos(tokenizer: &Tokenizer) -> [Option<&str>; 2] {
+pub(super) fn bos_and_eos(tokenizer: &TokenizerJson) -> [Option<&str>; 2] {
     let mut steps = steps(&tokenizer.post_processor).into_iter();
     let pieces = steps.find_map(|step| step["single"].as_array());
     let pieces = pieces.map_or(&[][..], Vec::as_slice);

@@ -1,22 +1,22 @@
 //! Top-p and min-p on a whole row, without making a candidate of every token.
 
-use super::candidates::{Candidates, is_sound};
+use super::candidates::{Candidates, is_valid_logit};
 use crate::sample::TokenLogit;
 
-/// As many as the compiler can keep in vector registers.
+/// The number of floats that the compiler can keep in vector registers.
 const LANES: usize = 16;
 
-/// The filters at the start of a chain without top-k.
+/// The top-p and min-p filters at the start of a chain without top-k.
 #[derive(Clone, Copy)]
-pub struct Head {
-    /// Top-p, if it comes first, and so weighs every token.
+pub struct Prefilter {
+    /// The mass of top-p, if top-p comes first and so depends on every token's probability.
     pub mass: Option<f32>,
     /// How far below the highest logit min-p reaches.
     pub distance: f32,
 }
 
-impl Head {
-    /// The tokens that both filters leave. `None` if a logit is not sound.
+impl Prefilter {
+    /// Returns the tokens that pass both filters, or `None` if a logit is invalid.
     pub fn select(self, logits: &[f32]) -> Option<Candidates> {
         let highest = highest(logits)?;
         if highest == f32::NEG_INFINITY {
@@ -26,7 +26,8 @@ impl Head {
             return Some(within(logits, highest, self.distance));
         };
         let total = total_weight(logits, highest);
-        // Lighter tokens weigh less than what is to go, even all together.
+        // Even together, the tokens below this weight add up to less than the mass that top-p
+        // drops.
         let lightest = (1.0 - f64::from(mass)) * total / logits.len() as f64;
         const ROUNDING: f32 = 0.01;
         let distance = self.distance.min(ROUNDING - lightest.ln() as f32);
@@ -45,8 +46,10 @@ fn highest(logits: &[f32]) -> Option<f32> {
             *lane = if logit > *lane { logit } else { *lane };
         }
     }
-    let are_sound = logits.iter().fold(true, |all, &it| all & is_sound(it));
-    are_sound.then(|| (lanes.iter().chain(rest)).fold(f32::NEG_INFINITY, |a, &b| a.max(b)))
+    let are_valid = logits
+        .iter()
+        .fold(true, |all, &it| all & is_valid_logit(it));
+    are_valid.then(|| (lanes.iter().chain(rest)).fold(f32::NEG_INFINITY, |a, &b| a.max(b)))
 }
 
 fn within(logits: &[f32], highest: f32, distance: f32) -> Candidates {
@@ -63,7 +66,7 @@ fn within(logits: &[f32], highest: f32, distance: f32) -> Candidates {
 
 /// The sum of all probabilities, relative to the likeliest.
 fn total_weight(logits: &[f32], highest: f32) -> f64 {
-    // Short enough that a sum in single precision loses little.
+    // A run is short enough that a sum in single precision loses little.
     const RUN: usize = 256;
     let mut weights = [0.0; RUN];
     let mut total = 0.0;
@@ -81,14 +84,15 @@ fn total_weight(logits: &[f32], highest: f32) -> f64 {
     total
 }
 
-/// e^x for x ≤ 0, as 2^n · e^r. It has no branch and no call, so a loop of it is vectorised.
+/// Computes e^x for x ≤ 0, as 2^n · e^r. It has no branch and no call, so a loop of it is
+/// vectorised.
 #[inline(always)]
 fn exp(x: f32) -> f32 {
     /// Adding it rounds to a whole number, which is left in the low bits.
     const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
     /// Cody and Waite's split of ln 2: a multiple of the first part is exact.
     const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
-    /// Anything less counts for nothing beside 1, and would soon be subnormal.
+    /// Below this, e^x is negligible beside 1, and would soon be subnormal.
     const LEAST: f32 = -80.0;
     let x = if x > LEAST { x } else { LEAST };
     let rounded = x * std::f32::consts::LOG2_E + ROUNDER;

@@ -1,4 +1,4 @@
-//! Tells a path from a name on the hub.
+//! Decides whether the user's name for a model is a path or a name on the hub.
 
 use std::ffi::OsStr;
 use std::io::ErrorKind;
@@ -9,13 +9,13 @@ use kiln_base::{Cause, Error, Result, quoted};
 use super::name::HubName;
 
 #[derive(Debug, PartialEq)]
-pub enum Request<'a> {
+pub enum ModelRef<'a> {
     File(&'a Path),
     Folder(&'a Path),
     Hub(HubName),
 }
 
-impl<'a> Request<'a> {
+impl<'a> ModelRef<'a> {
     pub fn new(model: &'a OsStr, from_hub: bool) -> Result<Self> {
         let (text, path) = (model.to_string_lossy(), Path::new(model));
         let name = HubName::parse(&text);

@@ -2,12 +2,12 @@
 
 use serde_json::Value;
 
-/// References can make a small schema stand for a vast one.
+/// Bounds the work on one schema, because references can make a small schema expand to a vast one.
 const MAX_STEPS: usize = 4096;
 
 /// One of the forms that a value may take.
 #[derive(Clone, Copy)]
-pub enum Shape<'a> {
+pub enum SchemaVariant<'a> {
     Exactly(&'a Value),
     /// The name of a type, and the schema that has its other keywords.
     Typed(&'a str, &'a Value),
@@ -15,8 +15,9 @@ pub enum Shape<'a> {
 
 const ANY: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
 
-/// Follows `$ref` within `root`, `anyOf`, `oneOf`, `enum` and lists of types.
-pub fn shapes<'a>(schema: &'a Value, root: &'a Value) -> Vec<Shape<'a>> {
+/// Lists the forms that a value of `schema` may take. It follows `$ref` within `root`, `anyOf`,
+/// `oneOf`, `enum` and lists of types.
+pub fn variants<'a>(schema: &'a Value, root: &'a Value) -> Vec<SchemaVariant<'a>> {
     let (mut found, mut open) = (Vec::new(), vec![schema]);
     for _ in 0..MAX_STEPS {
         let Some(schema) = open.pop() else { break };
@@ -25,17 +26,17 @@ pub fn shapes<'a>(schema: &'a Value, root: &'a Value) -> Vec<Shape<'a>> {
             .as_str()
             .and_then(|path| path.strip_prefix('#'));
         if let Some(value) = schema.get("const") {
-            found.push(Shape::Exactly(value));
+            found.push(SchemaVariant::Exactly(value));
         } else if let Some(values) = list("enum") {
-            found.extend(values.iter().map(Shape::Exactly));
+            found.extend(values.iter().map(SchemaVariant::Exactly));
         } else if let Some(name) = schema["type"].as_str().filter(|name| is_type(name)) {
-            found.push(Shape::Typed(name, schema));
+            found.push(SchemaVariant::Typed(name, schema));
         } else if let Some(names) = list("type") {
             let names = names
                 .iter()
                 .filter_map(Value::as_str)
                 .filter(|name| is_type(name));
-            found.extend(names.map(|name| Shape::Typed(name, schema)));
+            found.extend(names.map(|name| SchemaVariant::Typed(name, schema)));
         } else if let Some(target) = target.and_then(|path| root.pointer(path)) {
             open.push(target);
         } else if let Some(options) = list("anyOf").or(list("oneOf")) {
@@ -43,7 +44,7 @@ pub fn shapes<'a>(schema: &'a Value, root: &'a Value) -> Vec<Shape<'a>> {
         } else if let Some(parts) = list("allOf") {
             open.push(&parts[0]);
         } else {
-            found.extend(ANY.map(|name| Shape::Typed(name, schema)));
+            found.extend(ANY.map(|name| SchemaVariant::Typed(name, schema)));
         }
         if found.len() + open.len() > MAX_STEPS {
             found.clear();
@@ -51,7 +52,7 @@ pub fn shapes<'a>(schema: &'a Value, root: &'a Value) -> Vec<Shape<'a>> {
         }
     }
     if found.is_empty() {
-        found.extend(ANY.map(|name| Shape::Typed(name, &Value::Null)));
+        found.extend(ANY.map(|name| SchemaVariant::Typed(name, &Value::Null)));
     }
     found
 }
@@ -60,7 +61,7 @@ fn is_type(name: &str) -> bool {
     name == "integer" || ANY.contains(&name)
 }
 
-impl Shape<'_> {
+impl SchemaVariant<'_> {
     pub fn is_text(self) -> bool {
         matches!(
             self,
@@ -68,7 +69,7 @@ impl Shape<'_> {
         )
     }
 
-    /// By its type alone.
+    /// Whether `value` has this form. Apart from a constant, only its type is checked.
     pub fn fits(self, value: &Value) -> bool {
         match self {
             Self::Exactly(only) => only == value,
