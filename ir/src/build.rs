@@ -1,8 +1,23 @@
-//! Shorthands for adding unfused nodes to a graph.
+//! Adds nodes to a graph: any node through [`Graph::push`], and unfused ones through shorthands.
 
 use crate::*;
 
 impl Graph {
+    /// Adds a node if the typing rules accept it, and returns its results.
+    pub fn push(&mut self, mut op: Op) -> Result<&[Value]> {
+        let operands = op.operands();
+        let types = if self.nodes().len() == Self::MAX_NODES {
+            Err(format!("the graph has over {} nodes", Self::MAX_NODES))
+        } else if operands.iter().any(|v| v.index() >= self.value_count()) {
+            Err("an operand is not defined yet".into())
+        } else {
+            infer::result_types(self, &op)
+        };
+        let types = types.map_err(|fault| self.invalid(self.value_count(), &op, fault))?;
+
+        self.append(op, operands, types)
+    }
+
     /// Adds a node and returns its first result.
     pub fn add(&mut self, op: impl Into<Op>) -> Result<Value> {
         Ok(self.push(op.into())?[0])

@@ -3,19 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Index;
 
-use crate::text::Field;
-use crate::{Error, NamedOutput, Op, Result, Type, Window, infer};
-
-/// A result of a node. Values are numbered in the order of their definition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Value(pub(crate) u32);
-
-impl Value {
-    /// For side tables, which have [`Graph::value_count`] entries.
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
+use crate::{Error, Op, Result, Type, Value, Window};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
@@ -24,6 +12,13 @@ pub struct Node {
     pub operands: Vec<Value>,
     pub results: Vec<Value>,
     pub layer: Layer,
+}
+
+/// A value that a step can ask for. It has a row of f32 for each of the step's output tokens.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NamedOutput {
+    pub name: String,
+    pub value: Value,
 }
 
 /// The part of a model that a node belongs to, in the order in which the parts run. Placement
@@ -38,7 +33,7 @@ pub enum Layer {
     Output,
 }
 
-/// Nodes in the order in which they run. The graph's inputs are its [`Op::Input`], [`Op::Floats`]
+/// Nodes in the order in which they run. The graph's inputs are its [`Op::Input`], [`Op::FloatInput`]
 /// and [`Op::Angles`] nodes, and its outputs are values that have been given names.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
@@ -63,17 +58,13 @@ impl Graph {
     /// The most distinct windows in a model; each costs every sequence a page table.
     const MAX_WINDOWS: usize = 8;
 
-    pub fn push(&mut self, mut op: Op) -> Result<&[Value]> {
-        let operands = op.operands();
-        let types = if self.nodes.len() == Self::MAX_NODES {
-            Err(format!("the graph has over {} nodes", Self::MAX_NODES))
-        } else if operands.iter().any(|v| v.index() >= self.values.len()) {
-            Err("an operand is not defined yet".into())
-        } else {
-            infer::result_types(self, &op)
-        };
-        let types = types.map_err(|fault| self.invalid(self.values.len(), &op, fault))?;
-
+    /// Appends a node that has passed the typing rules, which gave the `types` of its results.
+    pub(crate) fn append(
+        &mut self,
+        op: Op,
+        operands: Vec<Value>,
+        types: Vec<Type>,
+    ) -> Result<&[Value]> {
         match &op {
             Op::Cache(cache) if !self.windows.contains(&cache.window) => {
                 if self.windows.len() == Self::MAX_WINDOWS {
@@ -177,13 +168,5 @@ impl Node {
         let old = self.operands.iter().copied().filter(is_state);
         old.zip(self.results.iter().copied().filter(is_state))
             .collect()
-    }
-}
-
-impl Op {
-    pub(crate) fn operands(&mut self) -> Vec<Value> {
-        let mut operands = Vec::new();
-        self.each_value(&mut |value| operands.push(*value));
-        operands
     }
 }

@@ -20,10 +20,10 @@ macro_rules! require {
 }
 
 pub(crate) fn result_types(graph: &Graph, op: &Op) -> Typed<Vec<Type>> {
-    let rules = Rules(graph);
+    let rules = TypingRules(graph);
     let types = match op {
         Op::Input(input) => vec![input_type(*input)],
-        Op::Floats(op) => {
+        Op::FloatInput(op) => {
             require!(
                 crate::interface::is_name(&op.name),
                 "its name is not a word"
@@ -122,9 +122,9 @@ fn cache(&Cache { heads, dim, window }: &Cache) -> Typed<Type> {
     Ok(Type::Cache { heads, dim, window })
 }
 
-struct Rules<'a>(&'a Graph);
+struct TypingRules<'a>(&'a Graph);
 
-impl Rules<'_> {
+impl TypingRules<'_> {
     fn mismatch<T>(&self, value: Value, expected: impl std::fmt::Display) -> Typed<T> {
         Err(format!("%{} is {}, not {expected}", value.0, self.0[value]))
     }

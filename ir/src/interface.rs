@@ -1,13 +1,6 @@
 //! What a graph takes from a step, and what it gives back.
 
-use crate::{Dim, Dtype, Error, Floats, Graph, Node, Op, Result, Value};
-
-/// A value that a step can ask for. It has a row of f32 for each of the step's output tokens.
-#[derive(Clone, Debug, PartialEq)]
-pub struct NamedOutput {
-    pub name: String,
-    pub value: Value,
-}
+use crate::{Dim, Dtype, Error, FloatInput, Graph, NamedOutput, Node, Op, Result, Value};
 
 /// Some of a graph's outputs, by their indices in [`Graph::outputs`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,9 +80,9 @@ impl Graph {
     }
 
     /// The inputs through which a step can give rows of numbers.
-    pub fn float_inputs(&self) -> impl Iterator<Item = &Floats> {
+    pub fn float_inputs(&self) -> impl Iterator<Item = &FloatInput> {
         self.nodes().iter().filter_map(|node| match &node.op {
-            Op::Floats(floats) => Some(floats),
+            Op::FloatInput(floats) => Some(floats),
             _ => None,
         })
     }

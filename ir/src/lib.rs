@@ -19,16 +19,18 @@ mod step;
 mod tests;
 mod text;
 mod types;
+mod value;
 mod verify;
 
 pub use allocate::Allocation;
 pub use expr::{Binary, Expr, Instruction, Unary};
-pub use graph::{Graph, Layer, Node, Value};
-pub use interface::{NamedOutput, OutputSet};
+pub use graph::{Graph, Layer, NamedOutput, Node};
+pub use interface::OutputSet;
 pub use interpret::Interpreter;
 pub use op::*;
 pub use step::{FloatRows, PAGE, Position, Sequence, Step};
 pub use types::{Bounds, Dim, Dtype, Rows, Symbol, Type, Window};
+pub use value::Value;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

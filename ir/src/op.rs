@@ -8,7 +8,7 @@ use crate::{Expr, Position, Value, Window};
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
     Input(Input),
-    Floats(Floats),
+    FloatInput(FloatInput),
     Angles(Angles),
     Weight(Weight),
     Param(Param),
@@ -38,13 +38,13 @@ impl Op {
         use Op::*;
         matches!(
             self,
-            Input(_) | Floats(_) | Angles(_) | Weight(_) | Param(_) | Cache(_) | Slot(_)
+            Input(_) | FloatInput(_) | Angles(_) | Weight(_) | Param(_) | Cache(_) | Slot(_)
         )
     }
 
     /// Whether the host fills it from each step.
     pub fn is_input(&self) -> bool {
-        matches!(self, Self::Input(_) | Self::Floats(_) | Self::Angles(_))
+        matches!(self, Self::Input(_) | Self::FloatInput(_) | Self::Angles(_))
     }
 
     /// The epilogue of the first result, if the operation can have one.
@@ -70,7 +70,7 @@ pub enum Input {
     FloatPositions,
     /// 1 for a token in the second of a pair of texts, and 0 for any other.
     Segments,
-    /// 0.0 for a token that the step gives a row of [`Floats`] for, and 1.0 for any other.
+    /// 0.0 for a token that the step gives a row of [`FloatInput`] for, and 1.0 for any other.
     IsToken,
     /// The index of each token whose outputs are wanted.
     Outputs,
@@ -79,7 +79,7 @@ pub enum Input {
 /// A row of numbers for each token, such as the embeddings of a picture. The step gives them by
 /// this name, and the rows that it leaves out are zero.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Floats {
+pub struct FloatInput {
     pub name: String,
     pub width: usize,
 }

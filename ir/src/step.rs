@@ -23,7 +23,7 @@ pub struct Step {
     pub second_texts: Vec<Range<usize>>,
     /// Every page table of this step, one after another.
     pub pages: Vec<u32>,
-    /// The rows of the graph's [`Floats`](crate::Floats) inputs.
+    /// The rows of the graph's [`FloatInput`](crate::Floats) inputs.
     pub floats: Vec<FloatRows>,
     /// One for each token. If it is empty, a token's position is its index in its sequence.
     pub positions: Vec<Position>,
@@ -34,7 +34,7 @@ pub struct Step {
     pub top_k: Option<usize>,
 }
 
-/// Rows of one [`Floats`](crate::Floats) input, for some neighbouring tokens.
+/// Rows of one [`FloatInput`](crate::Floats) input, for some neighbouring tokens.
 #[derive(Clone, Debug)]
 pub struct FloatRows {
     pub input: String,
@@ -131,7 +131,7 @@ impl Step {
     }
 
     /// Writes a row of `input` for each token at the start of `out`.
-    pub fn fill_floats(&self, input: &crate::Floats, out: &mut [f32]) {
+    pub fn fill_floats(&self, input: &crate::FloatInput, out: &mut [f32]) {
         out[..self.tokens.len() * input.width].fill(0.0);
         for rows in self.floats.iter().filter(|rows| rows.input == input.name) {
             out[rows.tokens.start * input.width..][..rows.numbers.len()]

@@ -1,6 +1,6 @@
 //! The values that the host works out from a step, for either backend.
 
-use kiln_ir::{Angles, Floats, Graph, Input, Op, Step, Value};
+use kiln_ir::{Angles, FloatInput, Graph, Input, Op, Step, Value};
 
 use crate::weights::Weights;
 
@@ -12,7 +12,7 @@ pub struct HostInput {
 
 enum InputKind {
     Column(Input),
-    Floats(Floats),
+    FloatInput(FloatInput),
     Angles(Angles, Option<Vec<f32>>),
 }
 
@@ -25,7 +25,7 @@ impl HostInput {
         let inputs = graph.nodes().iter().filter_map(|node| {
             let kind = match &node.op {
                 Op::Input(input) => InputKind::Column(*input),
-                Op::Floats(op) => InputKind::Floats(op.clone()),
+                Op::FloatInput(op) => InputKind::FloatInput(op.clone()),
                 Op::Angles(op) => {
                     InputKind::Angles(op.clone(), op.divisors_for(context).map(vector))
                 }
@@ -57,7 +57,7 @@ impl HostInput {
             InputKind::Column(Input::IsToken) => {
                 (out.iter_mut().zip(step.is_token())).for_each(|(out, flag)| *out = flag.to_bits());
             }
-            InputKind::Floats(input) => step.fill_floats(input, bytemuck::cast_slice_mut(out)),
+            InputKind::FloatInput(input) => step.fill_floats(input, bytemuck::cast_slice_mut(out)),
             InputKind::Angles(angles, divisors) => {
                 let out: &mut [f32] = bytemuck::cast_slice_mut(out);
                 let rows = out.chunks_exact_mut(2 * angles.frequencies.len());

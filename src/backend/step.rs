@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use kiln_base::{Error, Result};
-use kiln_ir::{Bounds, Floats, Graph, OutputSet, PAGE, Sequence, Step, Window};
+use kiln_ir::{Bounds, FloatInput, Graph, OutputSet, PAGE, Sequence, Step, Window};
 
 use crate::program::Capacity;
 
@@ -29,7 +29,7 @@ struct Contract {
     context: usize,
     /// The window and the number of pages of each cache group.
     groups: Vec<(Window, usize)>,
-    floats: Vec<Floats>,
+    floats: Vec<FloatInput>,
     outputs: OutputSet,
 }
 

@@ -5,7 +5,7 @@
 
 use std::path::PathBuf;
 
-use crate::{ErrorKind, quoted};
+use crate::quote::quoted;
 
 /// Why something failed, or will work less well. Its text states the cause, without a remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -117,6 +117,16 @@ pub enum Cause {
     /// The name could be a repository on the hub, but it starts with a folder that exists.
     #[error("cannot open {name}: no such file")]
     AmbiguousName { name: String },
+}
+
+/// Where the fault lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    Input,
+    Io,
+    Model,
+    Device,
+    Hub,
 }
 
 /// What a GPU buffer holds.

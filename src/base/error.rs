@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::{Cause, Remedies};
+use crate::cause::{Cause, ErrorKind, Remedies};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -38,16 +38,6 @@ pub enum Error {
     /// The hub could not be reached, or refused.
     #[error("{0}")]
     Hub(String),
-}
-
-/// Where the fault lies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ErrorKind {
-    Input,
-    Io,
-    Model,
-    Device,
-    Hub,
 }
 
 impl Error {
@@ -106,17 +96,4 @@ fn remedy(error: &io::Error) -> &'static str {
         OutOfMemory => "free some memory",
         _ => "check the path",
     }
-}
-
-/// Quotes text from a file for a message: escaped, so it stays one line, and cut short.
-pub fn quoted(text: &str) -> String {
-    const LONGEST: usize = 80;
-    let shown: String = text.chars().take(LONGEST).collect();
-    let cut = if shown.len() < text.len() { "..." } else { "" };
-    format!("`{}{cut}`", shown.escape_debug())
-}
-
-/// Another program's message, with each run of blank space as one space.
-pub fn one_line(text: &str) -> String {
-    text.split_whitespace().collect::<Vec<_>>().join(" ")
 }

@@ -8,7 +8,9 @@ mod error;
 pub mod files;
 pub mod parallel;
 pub mod progress;
+mod quote;
 pub mod system;
 
-pub use cause::{BufferUse, Cause, Remedies};
-pub use error::{Error, ErrorKind, Result, one_line, quoted};
+pub use cause::{BufferUse, Cause, ErrorKind, Remedies};
+pub use error::{Error, Result};
+pub use quote::{one_line, quoted};

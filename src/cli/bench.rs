@@ -12,12 +12,13 @@ use kiln_formats::gguf::Gguf;
 use kiln_store::quantize::Recipe;
 use serde_json::{Value, json};
 
-use super::options::{DeviceArgs, ModelArg, between};
+use super::device_args::DeviceArgs;
+use super::options::{ModelArg, between};
 use super::profile::Profile;
 use super::{Failure, Outcome, output};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct BenchCommand {
     #[command(flatten)]
     model: ModelArg,
     /// Time random weights in the shape of a published model, in place of MODEL
@@ -139,7 +140,7 @@ impl Bench {
     }
 }
 
-impl Args {
+impl BenchCommand {
     fn model(&self) -> Outcome<Compiled> {
         let fuse = !self.device.no_fuse;
         let Some(shapes) = self.synthetic else {

@@ -9,7 +9,7 @@ use super::options::ModelArg;
 use super::{Outcome, inspect, output};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CompileCommand {
     #[command(flatten)]
     model: ModelArg,
     /// The plan to write; without --pack, its weights stay in the GGUF
@@ -29,7 +29,7 @@ pub struct Args {
     tuning: super::gpu::TuningArgs,
 }
 
-impl Args {
+impl CompileCommand {
     pub fn run(self) -> Outcome {
         self.model.adapters.refuse()?;
         if !plan::is_plan(&self.output) {

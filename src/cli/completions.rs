@@ -5,12 +5,12 @@ use clap_complete::Shell;
 use super::{Outcome, output};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CompletionsCommand {
     /// The shell, which has to load what is printed
     shell: Shell,
 }
 
-impl Args {
+impl CompletionsCommand {
     pub fn run(self) -> Outcome {
         // The generator would panic at a closed pipe.
         let mut list = Vec::new();

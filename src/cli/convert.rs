@@ -10,7 +10,7 @@ use super::progress::Bars;
 use super::{Outcome, output};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ConvertCommand {
     /// A safetensors folder, or owner/repo on Hugging Face
     source: OsString,
     /// The file to write
@@ -27,7 +27,7 @@ pub struct Args {
     recipe: Recipe,
 }
 
-impl Args {
+impl ConvertCommand {
     pub fn run(self) -> Outcome {
         kiln_store::export(&self.source, self.recipe, &self.output, &Bars::default())?;
         let file = self

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::{Outcome, output};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DevicesCommand {
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -15,7 +15,7 @@ pub struct Args {
     gpus: super::gpu::CheckArgs,
 }
 
-impl Args {
+impl DevicesCommand {
     pub fn run(self) -> Outcome {
         #[cfg(feature = "gpu")]
         if self.gpus.check {

@@ -10,12 +10,13 @@ use kiln_engine::{Embedder, Passage};
 use kiln_formats::gguf::Metadata;
 use kiln_text::{EncodeOptions, PairFormat};
 
-use super::options::{DeviceArgs, ModelArg, TokenizerArgs};
-use super::prompt::{self, Prompt, PromptArgs};
+use super::device_args::DeviceArgs;
+use super::options::{ModelArg, TokenizerArgs};
+use super::prompt::{self, PromptArgs, PromptInput};
 use super::{Failure, Outcome, output};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct EmbedCommand {
     #[command(flatten)]
     model: ModelArg,
     #[command(flatten)]
@@ -42,7 +43,7 @@ pub struct Args {
     device: DeviceArgs,
 }
 
-impl Args {
+impl EmbedCommand {
     pub fn run(mut self) -> Outcome {
         let texts = self.texts()?;
         if let Some(path) = &self.output {
@@ -83,8 +84,8 @@ impl Args {
             self.prompt.take_optional(&mut self.model)?,
             &self.tokens[..],
         ) {
-            (Some(Prompt::Text(text)), []) => Ok(Some(vec![prompt::unicode(text)?])),
-            (Some(Prompt::File(path)), []) => Ok(Some(read_lines(&path)?)),
+            (Some(PromptInput::Text(text)), []) => Ok(Some(vec![prompt::unicode(text)?])),
+            (Some(PromptInput::File(path)), []) => Ok(Some(read_lines(&path)?)),
             (None, [_, ..]) => Ok(None),
             _ => Err(Failure::Usage(
                 "give a model and one input: -p TEXT, -f FILE or --tokens IDS".into(),

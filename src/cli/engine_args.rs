@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use kiln_engine::{Defaults, Engine, EngineSettings, Overflow};
 
+use super::device_args::DeviceArgs;
 use super::grammar_args::GrammarArgs;
-use super::options::{DeviceArgs, ModelArg, TokenizerArgs};
+use super::options::{ModelArg, TokenizerArgs};
 use super::progress::Bars;
 use super::sampling_args::SamplingArgs;
 use super::speculation_args::SpeculationArgs;

@@ -7,13 +7,14 @@ use kiln_engine::models::Output;
 use kiln_store::quantize::imatrix::Imatrix;
 
 use super::corpus::{CHUNK_HELP, CorpusArgs};
-use super::options::{DeviceArgs, ModelArg};
+use super::device_args::DeviceArgs;
+use super::options::ModelArg;
 use super::{Failure, Outcome, output};
 use crate::evaluate::{self, Collector};
 
 #[derive(clap::Args)]
 #[command(mut_arg("ctx_size", |argument| argument.help(CHUNK_HELP)))]
-pub struct Args {
+pub struct ImatrixCommand {
     #[command(flatten)]
     model: ModelArg,
     #[command(flatten)]
@@ -37,7 +38,7 @@ pub struct Args {
     device: DeviceArgs,
 }
 
-impl Args {
+impl ImatrixCommand {
     pub fn run(self) -> Outcome {
         if self.device.insists_on_a_gpu() {
             let fault = "importance is collected on the CPU; leave out --device";

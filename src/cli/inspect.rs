@@ -17,7 +17,7 @@ use super::{Failure, Outcome};
 const LONGEST_LINE: usize = 100;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct InspectCommand {
     #[command(flatten)]
     model: ModelArg,
     /// Print JSON
@@ -77,7 +77,7 @@ impl fmt::Display for Needs {
     }
 }
 
-impl Args {
+impl InspectCommand {
     pub fn run(self) -> Outcome {
         self.model.adapters.refuse()?;
         let path = self.model.path()?;

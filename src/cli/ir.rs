@@ -19,7 +19,7 @@ use super::output::{self, size};
 const LOWER: &str = "lower";
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct IrCommand {
     #[command(flatten)]
     model: ModelArg,
     /// Stop after this pass [default: the last]
@@ -54,7 +54,7 @@ fn stages() -> PossibleValuesParser {
     PossibleValuesParser::new([LOWER].into_iter().chain(passes.map(|pass| pass.name)))
 }
 
-impl Args {
+impl IrCommand {
     pub fn run(self) -> Outcome {
         self.model.adapters.refuse()?;
         let program = self.program(&self.model.path()?)?;

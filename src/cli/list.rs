@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 use super::{Outcome, output};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ListCommand {
     /// Print JSON, with each model's path
     #[arg(long)]
     json: bool,
 }
 
-impl Args {
+impl ListCommand {
     pub fn run(self) -> Outcome {
         let models = kiln_store::list()?;
         if self.json {

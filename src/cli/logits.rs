@@ -6,11 +6,12 @@ use kiln_base::{Error, files};
 use kiln_engine::runtime::Feed;
 use kiln_ir::Bounds;
 
-use super::options::{DeviceArgs, ModelArg, batch_size};
+use super::device_args::DeviceArgs;
+use super::options::{ModelArg, batch_size};
 use super::{Outcome, output};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct LogitsCommand {
     #[command(flatten)]
     model: ModelArg,
     /// Token ids, with commas between them
@@ -26,7 +27,7 @@ pub struct Args {
     device: DeviceArgs,
 }
 
-impl Args {
+impl LogitsCommand {
     pub fn run(self) -> Outcome {
         output::refuse_to_replace_a_model(&self.output)?;
         let model = self.model.compile(!self.device.no_fuse)?.generative()?;

@@ -65,44 +65,44 @@ use logging::LogArgs;
 #[command(name = "kiln", version, args_override_self = true)]
 enum Command {
     /// Generate text from a prompt
-    Run(run::Args),
+    Run(run::RunCommand),
     /// Talk with a model in the terminal
-    Chat(chat::Args),
+    Chat(chat::ChatCommand),
     /// Serve OpenAI, Anthropic, llama.cpp and Ollama clients
     #[cfg(feature = "server")]
-    Serve(Box<serve::Args>),
+    Serve(Box<serve::ServeCommand>),
     /// Turn texts into vectors, or rank them against a query
-    Embed(embed::Args),
+    Embed(embed::EmbedCommand),
     /// Download a model from Hugging Face into the store
-    Pull(pull::Args),
+    Pull(pull::PullCommand),
     /// List the models on this computer
-    List(list::Args),
+    List(list::ListCommand),
     /// Delete models from the store
-    Rm(rm::Args),
+    Rm(rm::RmCommand),
     /// Convert a safetensors checkpoint to GGUF
-    Convert(convert::Args),
+    Convert(convert::ConvertCommand),
     /// Compile a model to a plan file
-    Compile(compile::Args),
+    Compile(compile::CompileCommand),
     /// Rewrite a GGUF model with fewer bits a weight
-    Quantize(quantize::Args),
+    Quantize(quantize::QuantizeCommand),
     /// Find which weights matter most on a text, to quantise with
-    Imatrix(imatrix::Args),
+    Imatrix(imatrix::ImatrixCommand),
     /// Measure how well a model predicts a text, or matches another
-    Perplexity(perplexity::Args),
+    Perplexity(perplexity::PerplexityCommand),
     /// Show a model's metadata, tensors and memory needs
-    Inspect(inspect::Args),
+    Inspect(inspect::InspectCommand),
     /// List the GPUs and the CPU's features
-    Devices(devices::Args),
+    Devices(devices::DevicesCommand),
     /// Print the token ids of a text or of a file
-    Tokenize(tokenize::Args),
+    Tokenize(tokenize::TokenizeCommand),
     /// Write the logits of given tokens as a NumPy file
-    Logits(logits::Args),
+    Logits(logits::LogitsCommand),
     /// Measure prefill and decode speed
-    Bench(bench::Args),
+    Bench(bench::BenchCommand),
     /// Show the compiler's graph, shaders or buffers
-    Ir(ir::Args),
+    Ir(ir::IrCommand),
     /// Print a script that completes commands and flags in a shell
-    Completions(completions::Args),
+    Completions(completions::CompletionsCommand),
 }
 
 enum Failure {

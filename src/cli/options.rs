@@ -10,7 +10,6 @@ use kiln_engine::plan::{self, Plan};
 use kiln_formats::gguf::{Gguf, Metadata};
 use kiln_text::Tokenizer;
 
-pub use super::device_args::DeviceArgs;
 use super::lora_args::LoraArgs;
 use super::progress::Bars;
 use super::{Failure, Outcome};

@@ -7,13 +7,14 @@ use kiln_engine::compile::Compiled;
 use kiln_engine::runtime::Sizes;
 
 use super::corpus::{CHUNK_HELP, CorpusArgs};
-use super::options::{DeviceArgs, ModelArg};
+use super::device_args::DeviceArgs;
+use super::options::ModelArg;
 use super::{Outcome, output};
 use crate::evaluate::{self, Report, Scorer};
 
 #[derive(clap::Args)]
 #[command(mut_arg("ctx_size", |argument| argument.help(CHUNK_HELP)))]
-pub struct Args {
+pub struct PerplexityCommand {
     #[command(flatten)]
     model: ModelArg,
     #[command(flatten)]
@@ -28,7 +29,7 @@ pub struct Args {
     device: DeviceArgs,
 }
 
-impl Args {
+impl PerplexityCommand {
     pub fn run(self) -> Outcome {
         let model = self.model.compile(!self.device.no_fuse)?.generative()?;
         let reference = self.reference(&model)?;

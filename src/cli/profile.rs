@@ -14,7 +14,7 @@ pub struct Profile {
 
 /// All the runs of one kernel in a test.
 #[derive(Default, Serialize)]
-struct Row<'a> {
+struct ProfileRow<'a> {
     kernel: &'a str,
     /// An index in the profile's devices.
     device: usize,
@@ -38,8 +38,8 @@ impl Profile {
     }
 
     /// The slowest first.
-    fn rows<'a>(&self, timings: &'a [Timing]) -> Vec<Row<'a>> {
-        let mut rows = BTreeMap::<_, Row>::new();
+    fn rows<'a>(&self, timings: &'a [Timing]) -> Vec<ProfileRow<'a>> {
+        let mut rows = BTreeMap::<_, ProfileRow>::new();
         for timing in timings {
             let row = rows.entry((timing.device, &timing.kernel)).or_default();
             (row.kernel, row.device) = (&timing.kernel, timing.device);
@@ -96,7 +96,7 @@ impl Profile {
     }
 }
 
-impl Row<'_> {
+impl ProfileRow<'_> {
     fn rate(&self, count: u64) -> f64 {
         count as f64 / self.seconds.max(1e-9)
     }

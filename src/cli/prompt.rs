@@ -21,24 +21,24 @@ pub struct PromptArgs {
     pub file: Option<PathBuf>,
 }
 
-pub enum Prompt {
+pub enum PromptInput {
     Text(OsString),
     File(PathBuf),
 }
 
 impl PromptArgs {
     /// `None` if there is no text, and an error if there are several.
-    pub fn take_optional(&mut self, model: &mut ModelArg) -> Outcome<Option<Prompt>> {
+    pub fn take_optional(&mut self, model: &mut ModelArg) -> Outcome<Option<PromptInput>> {
         let texts = [model.take_spare(), self.text.take(), self.prompt.take()];
-        let texts = texts.into_iter().flatten().map(Prompt::Text);
-        let mut given = texts.chain(self.file.clone().map(Prompt::File));
+        let texts = texts.into_iter().flatten().map(PromptInput::Text);
+        let mut given = texts.chain(self.file.clone().map(PromptInput::File));
         match (given.next(), given.next()) {
             (prompt, None) => Ok(prompt),
             _ => Err(not_one_text()),
         }
     }
 
-    pub fn take(&mut self, model: &mut ModelArg) -> Outcome<Prompt> {
+    pub fn take(&mut self, model: &mut ModelArg) -> Outcome<PromptInput> {
         self.take_optional(model)?.ok_or_else(not_one_text)
     }
 
@@ -53,7 +53,7 @@ impl PromptArgs {
     }
 }
 
-impl Prompt {
+impl PromptInput {
     pub fn read(self) -> Outcome<String> {
         match self {
             Self::Text(text) => unicode(text),

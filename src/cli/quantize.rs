@@ -8,7 +8,7 @@ use kiln_base::Error;
 use kiln_formats::gguf::{Gguf, TensorInfo};
 use kiln_formats::quant::{Encoder, Format};
 use kiln_store::quantize::imatrix::Imatrix;
-use kiln_store::quantize::{Adjustments, Options, Quantizer, Recipe};
+use kiln_store::quantize::{Adjustments, QuantizeOptions, Quantizer, Recipe};
 use regex_automata::meta::Regex;
 
 use super::options::between;
@@ -16,7 +16,7 @@ use super::progress::Bars;
 use super::{Outcome, output};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct QuantizeCommand {
     /// A GGUF in F16, BF16 or F32: a file, or owner/repo:F16 on Hugging Face
     #[arg(value_name = "IN")]
     input: OsString,
@@ -77,7 +77,7 @@ fn pattern_and_encoder(text: &str) -> Result<(Regex, &'static Encoder), String> 
     Ok((Regex::new(pattern).map_err(|_| usage())?, encoder(name)?))
 }
 
-impl Args {
+impl QuantizeCommand {
     pub fn run(self) -> Outcome {
         if Path::new(&self.input).is_dir() {
             let folder = self.input.display();
@@ -94,7 +94,7 @@ impl Args {
             kiln_base::files::refuse_to_replace(self.imatrix.as_deref(), &self.output)?;
             kiln_formats::gguf::check_output(&self.output)?;
         }
-        let options = Options {
+        let options = QuantizeOptions {
             recipe: self.recipe,
             adjustments: self.adjustments(),
             imatrix: self.imatrix.as_deref().map(Imatrix::read).transpose()?,

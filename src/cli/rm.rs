@@ -8,13 +8,13 @@ use super::progress::Bars;
 use super::{Outcome, output};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct RmCommand {
     /// Names as `kiln list` shows them; a folder's name deletes only its conversion
     #[arg(value_name = "NAME", required = true)]
     names: Vec<OsString>,
 }
 
-impl Args {
+impl RmCommand {
     pub fn run(self) -> Outcome {
         self.names.iter().try_for_each(|name| {
             let model = kiln_store::remove(name, &Bars::default())?;

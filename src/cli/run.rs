@@ -16,7 +16,7 @@ use super::reply::{self, Printer};
 use super::{Outcome, output};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct RunCommand {
     #[command(flatten)]
     model: ModelArg,
     #[command(flatten)]
@@ -40,7 +40,7 @@ pub struct Args {
     engine: EngineArgs,
 }
 
-impl Args {
+impl RunCommand {
     pub fn run(mut self) -> Outcome {
         let text = self.prompt.take_or_piped(&mut self.model)?;
         if text.is_empty() && !self.raw {

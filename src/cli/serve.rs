@@ -20,7 +20,7 @@ use super::{Failure, Outcome};
 use crate::load::{self, ModelSource};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ServeCommand {
     /// The address to listen on; 0.0.0.0 is every interface
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -128,7 +128,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     }
 }
 
-impl Args {
+impl ServeCommand {
     pub fn run(self) -> Outcome {
         self.models.check()?;
         let options = ServerOptions {

@@ -4,11 +4,11 @@ use kiln_base::files;
 use kiln_text::EncodeOptions;
 
 use super::options::{ModelArg, TokenizerArgs};
-use super::prompt::{Prompt, PromptArgs};
+use super::prompt::{PromptArgs, PromptInput};
 use super::{Outcome, output};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct TokenizeCommand {
     #[command(flatten)]
     model: ModelArg,
     #[command(flatten)]
@@ -23,11 +23,11 @@ pub struct Args {
     tokenizer: TokenizerArgs,
 }
 
-impl Args {
+impl TokenizeCommand {
     pub fn run(mut self) -> Outcome {
         let text = match self.prompt.take(&mut self.model)? {
-            Prompt::Text(text) => text.into_encoded_bytes(),
-            Prompt::File(path) => files::read_text(&path)?,
+            PromptInput::Text(text) => text.into_encoded_bytes(),
+            PromptInput::File(path) => files::read_text(&path)?,
         };
         let options = EncodeOptions {
             add_special: !self.no_bos,

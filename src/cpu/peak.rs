@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use bytemuck::Zeroable;
 use kiln_base::Result;
-use kiln_formats::quant::{BLOCK, Known, Scheme};
+use kiln_formats::quant::{BLOCK, ConstScheme, Scheme};
 
 use super::memory::{CACHE_LINE, Region};
 use super::pool::ThreadPool;
@@ -58,7 +58,7 @@ pub fn bytes_a_second<S: Simd>(s: S, pool: &mut ThreadPool) -> Result<f64> {
 pub fn multiply_adds_a_second<S: Simd>(s: S, pool: &mut ThreadPool) -> f64 {
     const TOKENS: usize = 4;
     struct Nibbles;
-    impl Known for Nibbles {
+    impl ConstScheme for Nibbles {
         const SCHEME: Scheme = Scheme::with_min(4, BLOCK);
     }
     const RUNS: usize = 64;

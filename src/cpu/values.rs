@@ -18,10 +18,10 @@ pub struct Values {
 
 struct ValueSlot {
     width: usize,
-    place: Storage,
+    place: ValueStorage,
 }
 
-enum Storage {
+enum ValueStorage {
     Buffer(usize),
     Vector(Vec<f32>),
     /// Weights and states belong to the kernels that use them.
@@ -40,13 +40,15 @@ impl Values {
         for (node, &is_here) in graph.nodes().iter().zip(&is_here) {
             for &value in &node.results {
                 let place = match (&node.op, allocation.buffer(value), graph[value].rows()) {
-                    (Op::Param(param), ..) if is_here => Storage::Vector(weights.vector(param)),
-                    (_, Some(buffer), _) => Storage::Buffer(buffer),
+                    (Op::Param(param), ..) if is_here => {
+                        ValueStorage::Vector(weights.vector(param))
+                    }
+                    (_, Some(buffer), _) => ValueStorage::Buffer(buffer),
                     (_, None, Some(input)) if is_here => {
                         sizes.push(input.elements(capacity.step));
-                        Storage::Buffer(sizes.len() - 1)
+                        ValueStorage::Buffer(sizes.len() - 1)
                     }
-                    _ => Storage::Elsewhere,
+                    _ => ValueStorage::Elsewhere,
                 };
                 let width = graph[value].width();
                 slots.push(ValueSlot { width, place });
@@ -64,7 +66,7 @@ impl Values {
 
     pub fn fill_inputs(&mut self, step: &Step) {
         for input in &self.inputs {
-            if let Storage::Buffer(buffer) = self.slots[input.value.index()].place {
+            if let ValueStorage::Buffer(buffer) = self.slots[input.value.index()].place {
                 input.fill(step, self.buffers[buffer].get_mut());
             }
         }
@@ -79,15 +81,15 @@ impl Values {
     #[inline(always)]
     pub fn all<T: Pod>(&self, value: Value) -> &[T] {
         match &self.slots[value.index()].place {
-            Storage::Buffer(buffer) => self.buffers[*buffer].get(),
-            Storage::Vector(numbers) => bytemuck::cast_slice(numbers),
-            Storage::Elsewhere => unreachable!("not an array"),
+            ValueStorage::Buffer(buffer) => self.buffers[*buffer].get(),
+            ValueStorage::Vector(numbers) => bytemuck::cast_slice(numbers),
+            ValueStorage::Elsewhere => unreachable!("not an array"),
         }
     }
 
     pub fn buffer_mut(&mut self, value: Value) -> &mut [u32] {
         match self.slots[value.index()].place {
-            Storage::Buffer(buffer) => self.buffers[buffer].get_mut(),
+            ValueStorage::Buffer(buffer) => self.buffers[buffer].get_mut(),
             _ => unreachable!("not an array"),
         }
     }
@@ -97,7 +99,7 @@ impl Values {
     pub fn row(&self, value: Value, row: usize) -> &[f32] {
         let ValueSlot { width, place } = &self.slots[value.index()];
         match place {
-            Storage::Vector(numbers) => numbers,
+            ValueStorage::Vector(numbers) => numbers,
             _ => &self.all(value)[row * width..][..*width],
         }
     }
@@ -105,7 +107,7 @@ impl Values {
     #[inline(always)]
     pub fn result<T: Pod>(&self, value: Value) -> SharedSlice<'_, T> {
         match self.slots[value.index()].place {
-            Storage::Buffer(buffer) => self.buffers[buffer].shared(),
+            ValueStorage::Buffer(buffer) => self.buffers[buffer].shared(),
             _ => unreachable!("not a result"),
         }
     }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use kiln_base::{Error, Result};
 
 use super::embed::{Embedder, Passage, scale_to_unit};
-use super::link::{QueueSlot, Status};
+use super::link::{EngineStatus, QueueSlot};
 use crate::models::Pooling;
 use crate::runtime::Runtime;
 
@@ -84,7 +84,7 @@ pub struct EmbedQueue {
     pub embedder: Embedder,
     pub runtime: EmbedRuntime,
     pub tasks: VecDeque<EmbedTask>,
-    pub status: Arc<Status>,
+    pub status: Arc<EngineStatus>,
 }
 
 impl EmbedTask {

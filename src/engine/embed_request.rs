@@ -11,7 +11,7 @@ use crate::handle::{Engine, check_tokens};
 use crate::link::Ticket;
 use crate::models::Pooling;
 use crate::request::Refusal;
-use crate::worker::Order;
+use crate::worker::WorkerMessage;
 
 pub struct EmbedRequest {
     pub inputs: Vec<EmbedInput>,
@@ -69,7 +69,7 @@ impl Engine {
         let passages = passages.collect::<Result<VecDeque<_>, _>>()?;
         let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();
         let ticket = Ticket::new(tokens);
-        self.order(Order::Embed(EmbedTask {
+        self.order(WorkerMessage::Embed(EmbedTask {
             slot: slots.remove(0),
             cancelled: ticket.cancelled.clone(),
             passages,

@@ -10,13 +10,13 @@ use kiln_text::{ChatTemplate, Conversation, Tokenizer};
 
 use crate::embed_queue::EmbedLimits;
 use crate::event::{Event, Stats, Usage};
-use crate::job::{Clock, Job, Rules};
-use crate::link::{Client, Status, Stream, Ticket};
+use crate::job::{Clock, Job, JobRules};
+use crate::link::{Client, EngineStatus, Stream, Ticket};
 use crate::models::Pooling;
 use crate::prompter::{Defaults, Prompter};
 use crate::request::{Prompt, Refusal, Request};
 use crate::scheduler::Scheduler;
-use crate::worker::Order;
+use crate::worker::WorkerMessage;
 
 pub const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 256;
@@ -24,26 +24,26 @@ const MAX_STOP_BYTES: usize = 1024;
 
 /// Dropping the last clone fails the requests that are left, and frees the model.
 #[derive(Clone)]
-pub struct Engine(pub(crate) Arc<Inner>);
+pub struct Engine(pub(crate) Arc<EngineState>);
 
-pub(crate) struct Inner {
+pub(crate) struct EngineState {
     /// Dropped before the thread is joined, which is what tells it to stop.
-    pub orders: mpsc::Sender<Order>,
-    pub _thread: Thread,
-    pub status: Arc<Status>,
+    pub orders: mpsc::Sender<WorkerMessage>,
+    pub _thread: WorkerThread,
+    pub status: Arc<EngineStatus>,
     pub prompter: Prompter,
     pub grammars: Grammars,
     pub metadata: Arc<Metadata>,
     pub identity: String,
     pub vocabulary: usize,
     pub embed_limits: Option<EmbedLimits>,
-    pub info: Info,
+    pub info: EngineInfo,
 }
 
-pub(crate) struct Thread(pub Option<JoinHandle<()>>);
+pub(crate) struct WorkerThread(pub Option<JoinHandle<()>>);
 
 #[derive(Clone, Debug)]
-pub struct Info {
+pub struct EngineInfo {
     pub device: String,
     pub context: usize,
     pub trained_context: usize,
@@ -57,7 +57,7 @@ pub struct Info {
 }
 
 impl Engine {
-    pub fn info(&self) -> &Info {
+    pub fn info(&self) -> &EngineInfo {
         &self.0.info
     }
 
@@ -139,7 +139,7 @@ impl Engine {
             (samplers.collect::<Result<Vec<_>, _>>()).map_err(Refusal::of("sampling"))?;
 
         let reply = (fitted.prepared.reply.with_stops(&defaults.stop)).with_stops(&request.stop);
-        let rules = Rules {
+        let rules = JobRules {
             tokenizer: self.tokenizer().clone(),
             max_tokens: (request.max_tokens.or(defaults.max_tokens)).unwrap_or(usize::MAX),
             context,
@@ -168,7 +168,7 @@ impl Engine {
             unsent: Default::default(),
         };
         let jobs = slots.into_iter().zip(samplers).enumerate().map(job);
-        self.order(Order::Generate(jobs.collect()))?;
+        self.order(WorkerMessage::Generate(jobs.collect()))?;
         Ok(ticket)
     }
 
@@ -201,13 +201,13 @@ impl Engine {
         task: impl FnOnce(&mut Scheduler) -> T + Send + 'static,
     ) -> Result<T, Error> {
         let (sender, result) = mpsc::channel();
-        self.order(Order::Visit(Box::new(move |it| {
+        self.order(WorkerMessage::Visit(Box::new(move |it| {
             drop(sender.send(task(it)))
         })))?;
         (result.recv()).map_err(|_| self.why_stopped())
     }
 
-    pub(crate) fn order(&self, order: Order) -> Result<(), Refusal> {
+    pub(crate) fn order(&self, order: WorkerMessage) -> Result<(), Refusal> {
         (self.0.orders.send(order)).map_err(|_| Refusal::Failed(self.0.status.cause()))
     }
 }
@@ -225,7 +225,7 @@ pub(crate) fn check_tokens(name: &str, tokens: &[u32], vocabulary: usize) -> Res
     Err(Error::Input(fault))
 }
 
-impl Drop for Thread {
+impl Drop for WorkerThread {
     fn drop(&mut self) {
         // A callback may have held the last handle.
         let is_other = |it: &mut JoinHandle<()>| it.thread().id() != thread::current().id();

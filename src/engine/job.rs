@@ -21,7 +21,7 @@ pub struct Job {
     pub tokens: Vec<u32>,
     pub sampler: Sampler,
     pub reply: Reply,
-    pub rules: Rules,
+    pub rules: JobRules,
     pub usage: Usage,
     pub clock: Clock,
     /// What has been sampled, and not yet sent to the caller.
@@ -30,7 +30,7 @@ pub struct Job {
 
 /// What the choices of a request have in common.
 #[derive(Clone)]
-pub struct Rules {
+pub struct JobRules {
     pub tokenizer: Arc<Tokenizer>,
     pub max_tokens: usize,
     pub context: usize,

@@ -34,7 +34,7 @@ pub use embed::{Embedder, Passage};
 pub use embed_queue::Embeddings;
 pub use embed_request::{EmbedInput, EmbedRequest};
 pub use event::{Event, Finish, Reason, Stats, Timings, Usage};
-pub use handle::{Engine, Info, MAX_CHOICES};
+pub use handle::{Engine, EngineInfo, MAX_CHOICES};
 pub use link::{Stream, Ticket};
 pub use model::{EngineSettings, OpenedModel};
 pub use prompter::{Defaults, Prompter};

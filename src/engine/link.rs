@@ -10,7 +10,7 @@ use super::event::{Event, Stats};
 use super::request::Refusal;
 
 /// The engine's state, as any thread sees it.
-pub struct Status {
+pub struct EngineStatus {
     stats: Mutex<Stats>,
     /// The most that may be waiting and running together.
     capacity: usize,
@@ -19,7 +19,7 @@ pub struct Status {
 
 /// A job's place in the queue, and then among those that run.
 pub struct QueueSlot {
-    status: Arc<Status>,
+    status: Arc<EngineStatus>,
     is_running: bool,
 }
 
@@ -51,7 +51,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Status {
+impl EngineStatus {
     pub fn new(capacity: usize) -> Arc<Self> {
         Arc::new(Self {
             stats: Mutex::default(),

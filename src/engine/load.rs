@@ -9,8 +9,8 @@ use kiln_text::sample::Grammars;
 use crate::compile::Compiled;
 use crate::embed::Embedder;
 use crate::embed_queue::{EmbedLimits, EmbedQueue, EmbedRuntime};
-use crate::handle::{Engine, Info, Inner, Thread};
-use crate::link::Status;
+use crate::handle::{Engine, EngineInfo, EngineState, WorkerThread};
+use crate::link::EngineStatus;
 use crate::model::{EngineSettings, OpenedModel, draft_sizes};
 use crate::models::{self, Pooling};
 use crate::prefix_cache::PrefixCache;
@@ -44,7 +44,7 @@ impl Engine {
         progress: &dyn Progress,
     ) -> Result<Self> {
         let (parallel, pooling) = (settings.sizes.sequences, model.pooling(&settings)?);
-        let mut info = Info {
+        let mut info = EngineInfo {
             device,
             context: 0,
             trained_context: models::trained_context(&model.compiled.metadata)?,
@@ -54,7 +54,7 @@ impl Engine {
             pooling,
             embedding_width: 0,
         };
-        let status = Status::new(parallel.saturating_add(settings.queue));
+        let status = EngineStatus::new(parallel.saturating_add(settings.queue));
         let identity = saved_state::identity(&model.compiled);
         let vocabulary = GraphLimits::of(&model.compiled.program.graph).vocabulary;
         let metadata = model.compiled.metadata.clone();
@@ -113,9 +113,9 @@ impl Engine {
         };
         let thread = thread.spawn(|| worker.run(inbox)).map_err(no_thread)?;
         tracing::debug!(?info, "the engine has started");
-        Ok(Self(Arc::new(Inner {
+        Ok(Self(Arc::new(EngineState {
             orders,
-            _thread: Thread(Some(thread)),
+            _thread: WorkerThread(Some(thread)),
             grammars: Grammars::new(model.prompter.tokenizer.clone()),
             prompter: model.prompter,
             metadata,

@@ -125,7 +125,7 @@ impl StateFile {
 
 impl Saved {
     fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        let mut out = Writer(out, crc32fast::Hasher::new());
+        let mut out = StateWriter(out, crc32fast::Hasher::new());
         out.raw(MAGIC)?;
         out.raw(&VERSION.to_le_bytes())?;
         out.bytes(self.model.as_bytes())?;
@@ -155,13 +155,13 @@ impl Saved {
         if crc32fast::hash(&bytes[..bytes.len() - 4]) != u32::from_le_bytes(*checksum) {
             return Err(damaged);
         }
-        Reader(body).saved().ok_or(damaged)
+        StateReader(body).saved().ok_or(damaged)
     }
 }
 
-struct Writer<'a>(&'a mut dyn Write, crc32fast::Hasher);
+struct StateWriter<'a>(&'a mut dyn Write, crc32fast::Hasher);
 
-impl Writer<'_> {
+impl StateWriter<'_> {
     fn raw(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.1.update(bytes);
         self.0.write_all(bytes)
@@ -178,9 +178,9 @@ impl Writer<'_> {
 }
 
 /// Whatever a count says, each item takes bytes, so no more is allocated than the file can back.
-struct Reader<'a>(&'a [u8]);
+struct StateReader<'a>(&'a [u8]);
 
-impl<'a> Reader<'a> {
+impl<'a> StateReader<'a> {
     fn number(&mut self) -> Option<usize> {
         let bytes = self.0.split_off(..8)?.try_into().ok()?;
         u64::from_le_bytes(bytes).try_into().ok()

@@ -8,10 +8,10 @@ use kiln_base::{Error, Result};
 
 use super::embed_queue::{EmbedQueue, EmbedTask};
 use super::job::Job;
-use super::link::Status;
+use super::link::EngineStatus;
 use super::scheduler::Scheduler;
 
-pub enum Order {
+pub enum WorkerMessage {
     Generate(Vec<Job>),
     Embed(EmbedTask),
     Visit(Box<dyn FnOnce(&mut Scheduler) + Send>),
@@ -20,12 +20,12 @@ pub enum Order {
 pub struct Worker {
     pub scheduler: Option<Scheduler>,
     pub embeddings: Option<EmbedQueue>,
-    pub status: Arc<Status>,
+    pub status: Arc<EngineStatus>,
 }
 
 impl Worker {
     /// Returns when the last handle is gone.
-    pub fn run(mut self, orders: Receiver<Order>) {
+    pub fn run(mut self, orders: Receiver<WorkerMessage>) {
         let failure = match catch_unwind(AssertUnwindSafe(|| self.work(&orders))) {
             Ok(outcome) => outcome.err(),
             Err(_) => Some(Error::Device(
@@ -43,7 +43,7 @@ impl Worker {
         }
     }
 
-    fn work(&mut self, orders: &Receiver<Order>) -> Result<()> {
+    fn work(&mut self, orders: &Receiver<WorkerMessage>) -> Result<()> {
         loop {
             let order = match self.is_idle() {
                 true => orders.recv().or(Err(TryRecvError::Disconnected)),
@@ -57,11 +57,13 @@ impl Worker {
         }
     }
 
-    fn take(&mut self, order: Order) {
+    fn take(&mut self, order: WorkerMessage) {
         match (order, &mut self.scheduler, &mut self.embeddings) {
-            (Order::Generate(jobs), Some(scheduler), _) => scheduler.submit(jobs),
-            (Order::Embed(task), _, Some(queue)) => queue.submit(task),
-            (Order::Visit(visit), Some(scheduler), _) if self.status.failure.get().is_none() => {
+            (WorkerMessage::Generate(jobs), Some(scheduler), _) => scheduler.submit(jobs),
+            (WorkerMessage::Embed(task), _, Some(queue)) => queue.submit(task),
+            (WorkerMessage::Visit(visit), Some(scheduler), _)
+                if self.status.failure.get().is_none() =>
+            {
                 scheduler.deliver();
                 visit(scheduler);
             }

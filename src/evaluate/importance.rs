@@ -9,11 +9,11 @@ use kiln_cpu::{CpuDevice, CpuOptions, Watcher};
 use kiln_engine::compile::Compiled;
 use kiln_engine::runtime::{Feed, Runtime, Sizes};
 use kiln_ir::{Value, Weight};
-use kiln_store::quantize::imatrix::{Collected, Tally};
+use kiln_store::quantize::imatrix::{ActivationStats, ImatrixData};
 
 /// By tensor. The backend's watchers write them.
 #[derive(Clone, Default)]
-struct Tallies(Arc<Mutex<BTreeMap<String, Tally>>>);
+struct Tallies(Arc<Mutex<BTreeMap<String, ActivationStats>>>);
 
 pub struct Collector {
     runtime: Runtime,
@@ -57,7 +57,8 @@ impl Collector {
         self.chunks += 1;
 
         let tallies = self.tallies.lock();
-        let is_broken = |tally: &Tally| tally.sums.iter().any(|&sum| !(sum as f32).is_finite());
+        let is_broken =
+            |tally: &ActivationStats| tally.sums.iter().any(|&sum| !(sum as f32).is_finite());
         match tallies.iter().find(|(_, tally)| is_broken(tally)) {
             Some((name, _)) => Err(Error::Corrupt(format!(
                 "the input of {} is NaN or infinite, so the model is damaged",
@@ -67,8 +68,8 @@ impl Collector {
         }
     }
 
-    pub fn finish(self) -> Collected {
-        Collected {
+    pub fn finish(self) -> ImatrixData {
+        ImatrixData {
             tallies: std::mem::take(&mut self.tallies.lock()),
             chunks: self.chunks,
             chunk_len: self.chunk_len(),
@@ -77,12 +78,12 @@ impl Collector {
 }
 
 impl Tallies {
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, Tally>> {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, ActivationStats>> {
         self.0.lock().expect("no watcher panics")
     }
 
     fn watcher(&self, weight: &Weight, [cols, rows, stack, stacks]: [usize; 4]) -> Watcher {
-        let tally = Tally {
+        let tally = ActivationStats {
             sums: vec![0.0; cols * stack * stacks],
             counts: vec![0.0; stack * stacks],
         };
@@ -91,7 +92,7 @@ impl Tallies {
         Box::new(move |matrix, input| {
             // The graph may cut the tensor into other matrices than the file does.
             let matrix = weight.source_row(matrix, 0) / rows;
-            if let Some(Tally { sums, counts }) = tallies.lock().get_mut(&weight.tensor) {
+            if let Some(ActivationStats { sums, counts }) = tallies.lock().get_mut(&weight.tensor) {
                 counts[matrix] += 1.0;
                 for (sum, &x) in sums[matrix * cols..].iter_mut().zip(input) {
                     *sum += f64::from(x).powi(2);

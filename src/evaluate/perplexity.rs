@@ -69,8 +69,12 @@ impl Scorer {
     pub fn read(&mut self, chunk: &[u32]) -> Result<()> {
         self.model.check(0, chunk)?;
         let (width, half) = (self.model.width(), chunk.len() / 2);
-        let mut model = Reader::begin(&mut self.model)?;
-        let mut reference = self.reference.as_mut().map(Reader::begin).transpose()?;
+        let mut model = ChunkEvaluator::begin(&mut self.model)?;
+        let mut reference = self
+            .reference
+            .as_mut()
+            .map(ChunkEvaluator::begin)
+            .transpose()?;
         // The models take turns, since all of a long chunk's logits would not fit in memory.
         for first in (half..chunk.len() - 1).step_by(OUTPUTS) {
             let end = (first + OUTPUTS).min(chunk.len() - 1);
@@ -93,7 +97,7 @@ impl Scorer {
             })?;
         }
         model.end();
-        reference.into_iter().for_each(Reader::end);
+        reference.into_iter().for_each(ChunkEvaluator::end);
         Ok(())
     }
 
@@ -144,13 +148,13 @@ impl Score {
 }
 
 /// A model that is partway through a chunk.
-struct Reader<'a> {
+struct ChunkEvaluator<'a> {
     runtime: &'a mut Runtime,
     sequence: SequenceState,
     logits: Vec<f32>,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> ChunkEvaluator<'a> {
     fn begin(runtime: &'a mut Runtime) -> Result<Self> {
         Ok(Self {
             sequence: runtime.begin()?,

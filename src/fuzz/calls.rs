@@ -13,7 +13,7 @@ use super::Reached;
 /// A family's markers are control tokens, or else text.
 const READERS: usize = 2 * FAMILIES.len();
 
-struct Reader {
+struct CallParser {
     tokenizer: Arc<Tokenizer>,
     reply: Reply,
     /// The token of each byte.
@@ -23,7 +23,7 @@ struct Reader {
 }
 
 pub fn run(settings: u8, text: &[u8], reached: &mut Reached) -> Result<()> {
-    let reader = Reader::chosen_by(settings);
+    let reader = CallParser::chosen_by(settings);
     let options = EncodeOptions {
         add_special: false,
         parse_special: true,
@@ -40,9 +40,9 @@ pub fn run(settings: u8, text: &[u8], reached: &mut Reached) -> Result<()> {
     Ok(())
 }
 
-impl Reader {
+impl CallParser {
     fn chosen_by(settings: u8) -> &'static Self {
-        static ALL: [OnceLock<Reader>; READERS] = [const { OnceLock::new() }; READERS];
+        static ALL: [OnceLock<CallParser>; READERS] = [const { OnceLock::new() }; READERS];
         let index = usize::from(settings) % READERS;
         ALL[index].get_or_init(|| Self::new(index))
     }
@@ -96,6 +96,11 @@ impl Reader {
 }
 
 pub fn seeds(_: &[PathBuf]) -> Vec<(u8, Vec<u8>)> {
-    let seed = |settings| (settings, Reader::chosen_by(settings).example.clone().into());
+    let seed = |settings| {
+        (
+            settings,
+            CallParser::chosen_by(settings).example.clone().into(),
+        )
+    };
     (0..READERS as u8).map(seed).collect()
 }

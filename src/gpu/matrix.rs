@@ -188,9 +188,10 @@ impl GpuMatrix {
                 }
                 at += bytes;
             };
-            for _ in 0..self.weight.cols / scheme.span {
+            for _ in 0..self.weight.cols / scheme.super_block_len {
                 copy((2, scheme.header_bytes()));
-                (0..scheme.span / BLOCK).for_each(|_| block.into_iter().for_each(&mut copy));
+                (0..scheme.super_block_len / BLOCK)
+                    .for_each(|_| block.into_iter().for_each(&mut copy));
             }
         }
     }
@@ -290,9 +291,9 @@ fn describe(scheme: &Scheme, cols: usize, source: &mut WgslSource) {
         .flag("NIBBLES", nibbles)
         .flag("E8M0", e8m0)
         .flag("E4M3", e4m3)
-        .int("SUPER_BLOCKS", cols / scheme.span)
-        .int("SUB_BLOCKS", scheme.span / BLOCK)
-        .int("SUPER_BLOCK_BYTES", scheme.span_bytes())
+        .int("SUPER_BLOCKS", cols / scheme.super_block_len)
+        .int("SUB_BLOCKS", scheme.super_block_len / BLOCK)
+        .int("SUPER_BLOCK_BYTES", scheme.super_block_bytes())
         .int("HEADER_BYTES", scheme.header_bytes())
         .int("BLOCK_BYTES", scheme.block_bytes())
         .int("GROUP_BYTES", scheme.group_bytes())

@@ -32,12 +32,12 @@ pub struct OllamaManifest {
 
 #[derive(Deserialize)]
 struct ManifestJson {
-    layers: Option<Vec<Layer>>,
+    layers: Option<Vec<ManifestLayer>>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Layer {
+struct ManifestLayer {
     media_type: String,
     digest: String,
 }
@@ -124,7 +124,8 @@ impl OllamaManifest {
         let json = self.read(&self.root.join("manifests").join(&self.key))?;
         let ManifestJson { layers } =
             serde_json::from_str(&json).map_err(|_| self.damaged("manifest"))?;
-        let is_wanted = |layer: &Layer| layer.media_type.strip_prefix(MEDIA_TYPE) == Some(kind);
+        let is_wanted =
+            |layer: &ManifestLayer| layer.media_type.strip_prefix(MEDIA_TYPE) == Some(kind);
         let Some(layer) = layers.into_iter().flatten().rfind(is_wanted) else {
             return Ok(None);
         };

@@ -81,7 +81,7 @@ impl<'a> Interpreter<'a> {
         let (raw, epilogue) = match &node.op {
             Op::Weight(_) | Op::Param(_) | Op::Cache(_) | Op::Slot(_) => return Vec::new(),
             Op::Input(input) => (column(*input, step), plain),
-            Op::Floats(op) => {
+            Op::FloatInput(op) => {
                 let mut all = vec![0.0; step.tokens.len() * op.width];
                 step.fill_floats(op, &mut all);
                 (all.chunks(op.width).map(<[f32]>::to_vec).collect(), plain)

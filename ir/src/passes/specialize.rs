@@ -7,7 +7,7 @@ use super::Rebuild;
 use super::simplify::{fold, remove_dead};
 use crate::{Error, Expr, Graph, Input, Map, Op, Result};
 
-/// Keeps the [`Floats`](crate::Floats) inputs and the outputs with these names. The outputs come
+/// Keeps the [`FloatInput`](crate::Floats) inputs and the outputs with these names. The outputs come
 /// in the given order. Any other input of floats becomes zero, as in a step that leaves it out.
 pub fn specialize(graph: &Graph, floats: &[&str], outputs: &[&str]) -> Result<Graph> {
     let missing = |kind: &str, name: &str| Error::Invalid {
@@ -19,7 +19,7 @@ pub fn specialize(graph: &Graph, floats: &[&str], outputs: &[&str]) -> Result<Gr
         return Err(missing("input", name));
     }
     let constant = |op: &Op| match op {
-        Op::Floats(input) if !floats.contains(&&*input.name) => Some(0.0),
+        Op::FloatInput(input) if !floats.contains(&&*input.name) => Some(0.0),
         Op::Input(Input::IsToken) if floats.is_empty() => Some(1.0),
         _ => None,
     };

@@ -17,7 +17,7 @@ mod parse;
 mod print;
 mod syntax;
 
-use crate::Value;
+use crate::{Op, Value};
 
 /// The name of the output of a graph that has no `return`.
 const IMPLIED_OUTPUT: &str = "result";
@@ -46,4 +46,12 @@ pub(crate) trait Field: Sized + PartialEq {
     }
 
     fn each_value(&mut self, _visit: &mut dyn FnMut(&mut Value)) {}
+}
+
+impl Op {
+    pub(crate) fn operands(&mut self) -> Vec<Value> {
+        let mut operands = Vec::new();
+        self.each_value(&mut |value| operands.push(*value));
+        operands
+    }
 }

@@ -31,7 +31,7 @@ macro_rules! records {
 }
 
 records! {
-    Floats { name: "", width: "width" };
+    FloatInput { name: "", width: "width" };
     Angles {
         frequencies: "", magnitude: "magnitude" or 1.0, divisors: "divisors", long: "long",
         axes: "axes" or Vec::new()
@@ -151,7 +151,7 @@ macro_rules! operations {
 }
 
 operations! {
-    Input: "input", Floats: "floats",
+    Input: "input", FloatInput: "floats",
     Angles: "angles", Weight: "weight", Param: "param", Cache: "cache",
     Slot: "slot", Gather: "gather", Select: "select", Slice: "slice", Concat: "concat", Map: "map",
     Norm: "norm", Rope: "rope", Write: "write", MatMul: "matmul", Attention: "attention",

@@ -24,13 +24,13 @@ pub enum Line {
     End,
 }
 
-pub struct Input {
+pub struct LineReader {
     editor: DefaultEditor,
     history: Option<PathBuf>,
     is_terminal: bool,
 }
 
-impl Input {
+impl LineReader {
     pub fn open(keeps_history: bool) -> Result<Self> {
         let is_terminal = io::stdin().is_terminal();
         let config = Config::builder().max_history_size(HISTORY_LINES);

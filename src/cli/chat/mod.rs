@@ -20,7 +20,7 @@ use super::prompt::PromptArgs;
 use super::prompt_cache::PromptCacheArgs;
 use super::reply::{self, Printer, dim};
 use super::{Outcome, output};
-use input::{Input, Line};
+use input::{Line, LineReader};
 use saved::Chat;
 
 /// How soon Ctrl-C is noticed.
@@ -29,7 +29,7 @@ const POLL: Duration = Duration::from_millis(50);
 const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ChatCommand {
     #[command(flatten)]
     model: ModelArg,
     #[command(flatten)]
@@ -48,7 +48,7 @@ pub struct Args {
 
 struct Session {
     engine: Engine,
-    input: Input,
+    input: LineReader,
     chat: Chat,
     /// From the flags or the model, for a conversation that has none.
     system: Option<String>,
@@ -59,7 +59,7 @@ struct Session {
     is_over: bool,
 }
 
-impl Args {
+impl ChatCommand {
     pub fn run(mut self) -> Outcome {
         let first = self.first.take_optional(&mut self.model)?;
         let first = first.map(|prompt| prompt.read()).transpose()?;
@@ -85,7 +85,7 @@ impl Args {
 
         let mut session = Session {
             engine,
-            input: Input::open(!self.no_history)?,
+            input: LineReader::open(!self.no_history)?,
             chat: Chat::default(),
             system,
             last: None,
@@ -219,7 +219,7 @@ impl Session {
         printer: &mut Printer,
         message: &mut Message,
     ) -> Result<Finish> {
-        let (started, mut progress) = (Instant::now(), Progress::default());
+        let (started, mut progress) = (Instant::now(), PrefillIndicator::default());
         loop {
             if self.input.was_interrupted() || self.is_over {
                 stream.ticket.cancel();
@@ -246,11 +246,11 @@ impl Session {
 
 /// A line on the terminal that goes away again.
 #[derive(Default)]
-struct Progress {
+struct PrefillIndicator {
     width: usize,
 }
 
-impl Progress {
+impl PrefillIndicator {
     fn show(&mut self, text: &str) {
         if io::stderr().is_terminal() {
             self.width = text.len();
@@ -266,7 +266,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for PrefillIndicator {
     fn drop(&mut self) {
         self.clear();
     }

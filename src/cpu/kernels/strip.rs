@@ -7,7 +7,7 @@
 
 use std::marker::PhantomData;
 
-use kiln_formats::quant::{BLOCK, Encoding, FLOAT_STEP, Float, Known, Specialize};
+use kiln_formats::quant::{BLOCK, ConstScheme, Encoding, FLOAT_STEP, Float, Specialize};
 
 use super::panel::{FloatBlock, PANEL};
 use super::unpack::{SuperBlockReader, UnpackedBlock, floats};
@@ -55,7 +55,7 @@ pub fn kernel<S: Simd>(encoding: &Encoding) -> StripKernel<S> {
     struct KernelSelector<S>(PhantomData<S>);
     impl<S: Simd> Specialize for KernelSelector<S> {
         type Output = StripKernel<S>;
-        fn to<K: Known>(self) -> StripKernel<S> {
+        fn to<K: ConstScheme>(self) -> StripKernel<S> {
             multiply::<S, QuantizedStrip<K>>
         }
     }
@@ -142,7 +142,7 @@ macro_rules! for_rows {
 
 struct QuantizedStrip<K>(PhantomData<K>);
 
-impl<K: Known> Strip for QuantizedStrip<K> {
+impl<K: ConstScheme> Strip for QuantizedStrip<K> {
     #[inline(always)]
     fn add<S: Simd, const T: usize>(
         s: S,
@@ -150,8 +150,8 @@ impl<K: Known> Strip for QuantizedStrip<K> {
         (x, rows): (&Panel, usize),
         sums: &mut [RowSums<S>],
     ) {
-        let blocks = const { K::SCHEME.span / BLOCK };
-        let size = const { K::SCHEME.span_bytes() * strip_rows::<S>() };
+        let blocks = const { K::SCHEME.super_block_len / BLOCK };
+        let size = const { K::SCHEME.super_block_bytes() * strip_rows::<S>() };
         macro_rules! with {
             ($form:expr, $add:expr) => {
                 for (super_block, x) in $form.chunks_exact(blocks * rows).enumerate() {
@@ -192,7 +192,7 @@ fn add_widened<S: Simd, const N: usize>(
 }
 
 #[inline(always)]
-fn add_block<S: Simd, K: Known, const N: usize>(
+fn add_block<S: Simd, K: ConstScheme, const N: usize>(
     s: S,
     block: &UnpackedBlock<S>,
     x: &[Int8Block; N],

@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 
 use kiln_formats::quant::{
-    BLOCK, Codebook, FLOAT_STEP, Float, GroupScale, Known, SIGN_BITS, Signs,
+    BLOCK, Codebook, ConstScheme, FLOAT_STEP, Float, GroupScale, SIGN_BITS, Signs,
 };
 
 use crate::memory::CACHE_LINE;
@@ -61,7 +61,7 @@ pub fn floats<S: Simd>(s: S, float: Float, block: &[u8]) -> [[S::F; R]; FLOAT_ST
     weights
 }
 
-impl<'a, S: Simd, K: Known> SuperBlockReader<'a, S, K> {
+impl<'a, S: Simd, K: ConstScheme> SuperBlockReader<'a, S, K> {
     const ROWS: usize = R * S::LANES;
 
     #[inline(always)]

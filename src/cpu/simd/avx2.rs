@@ -84,7 +84,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn dot<K: Known, const T: usize>(
+    fn dot<K: ConstScheme, const T: usize>(
         self,
         levels: &[[I; 8]; R],
         x: &[Int8Block; T],

@@ -60,7 +60,7 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn dot<K: Known, const T: usize>(
+    fn dot<K: ConstScheme, const T: usize>(
         self,
         levels: &[[I; 8]; R],
         x: &[Int8Block; T],

@@ -18,7 +18,7 @@ mod portable;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 
-use kiln_formats::quant::{BLOCK, Known};
+use kiln_formats::quant::{BLOCK, ConstScheme};
 
 pub use dot::{BlockPart, Int8Block, Int16Block, Levels, R};
 #[cfg(target_arch = "aarch64")]
@@ -72,7 +72,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Returns, for each of `T` tokens and `R` vectors of rows, the sum over `part` of
     /// `(level - zero) * x`. A lane of `levels` is a quad of one row, in the [`Levels`] of the
     /// scheme.
-    fn dot<K: Known, const T: usize>(
+    fn dot<K: ConstScheme, const T: usize>(
         self,
         levels: &[[Self::I; 8]; R],
         x: &[Int8Block; T],
@@ -194,7 +194,7 @@ fn last_index(table: &[u32]) -> i32 {
 
 /// Returns the initial accumulator of a dot product, which cancels the zero point of the weights.
 #[inline(always)]
-fn zero_offset<S: Simd, K: Known>(s: S, x: &Int8Block, part: BlockPart) -> S::I {
+fn zero_offset<S: Simd, K: ConstScheme>(s: S, x: &Int8Block, part: BlockPart) -> S::I {
     match const { Levels::of(&K::SCHEME).zero.checked_ilog2() } {
         Some(bits) => s.splat_int(x.offsets[part as usize]).shift_left(bits),
         None => s.splat_int(0),
@@ -205,7 +205,7 @@ fn zero_offset<S: Simd, K: Known>(s: S, x: &Int8Block, part: BlockPart) -> S::I 
 /// Its `R * T` independent chains hide that instruction's latency.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-fn chained_dots<S: Simd, K: Known, const T: usize>(
+fn chained_dots<S: Simd, K: ConstScheme, const T: usize>(
     s: S,
     levels: &[[S::I; 8]; R],
     x: &[Int8Block; T],

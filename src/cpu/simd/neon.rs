@@ -148,7 +148,7 @@ impl<const DOTPROD: bool, const I8MM: bool> Simd for Neon<DOTPROD, I8MM> {
     }
 
     #[inline(always)]
-    fn dot<K: Known, const T: usize>(
+    fn dot<K: ConstScheme, const T: usize>(
         self,
         levels: &[[I; 8]; R],
         x: &[Int8Block; T],

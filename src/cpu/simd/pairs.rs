@@ -8,7 +8,7 @@
 
 use std::arch::x86_64::*;
 
-use kiln_formats::quant::Known;
+use kiln_formats::quant::ConstScheme;
 
 use super::avx2::{Avx2, I, opaque};
 use super::{BlockPart, Int8Block, Int16Block, Levels, R, Simd, intrinsics};
@@ -34,7 +34,7 @@ type DotTile<const T: usize> = [[I; R]; T];
 
 impl<const VNNI: bool> Avx2<VNNI> {
     #[inline(always)]
-    pub(super) fn dot_in_pairs<K: Known, const T: usize>(
+    pub(super) fn dot_in_pairs<K: ConstScheme, const T: usize>(
         self,
         levels: &[[I; 8]; R],
         x: &[Int8Block; T],

@@ -94,7 +94,7 @@ impl Simd for Portable {
     }
 
     #[inline]
-    fn dot<K: Known, const T: usize>(
+    fn dot<K: ConstScheme, const T: usize>(
         self,
         levels: &[[I; 8]; R],
         x: &[Int8Block; T],

@@ -22,6 +22,7 @@ use source::Source;
 
 pub use output::{INPUT_EMBEDDINGS, Output, Pooling};
 pub use published::Published;
+pub use source::architecture;
 
 /// The graph with [`INPUT_EMBEDDINGS`] and with every [`Output`] that the model has.
 /// [`kiln_ir::passes::specialize`] cuts it down to those of one use.
@@ -38,10 +39,6 @@ pub fn lower(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Graph> {
     leftovers::check(&net.source)?;
     net.graph.verify()?;
     Ok(net.graph)
-}
-
-pub fn architecture(metadata: &Metadata) -> Result<&str> {
-    metadata.require("general.architecture")
 }
 
 /// The length that the model was trained for.

@@ -7,11 +7,13 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::{FromValue, Metadata, MetadataValue, TensorInfo};
 
-use super::{families, spellings};
+use super::spellings;
 
 /// No count in a real model comes near this, and products of two cannot overflow.
 const MAX_COUNT: usize = 1 << 30;
 const MAX_LAYERS: usize = 1024;
+/// The architectures whose attention is bidirectional, unless a file says otherwise.
+const ENCODERS: [&str; 3] = ["bert", "gemma-embedding", "nomic-bert"];
 
 pub struct Source<'a> {
     pub architecture: &'a str,
@@ -24,10 +26,14 @@ pub struct Source<'a> {
     pub layer: Option<usize>,
 }
 
+pub fn architecture(metadata: &Metadata) -> Result<&str> {
+    metadata.require("general.architecture")
+}
+
 impl<'a> Source<'a> {
     pub fn new(metadata: &'a Metadata, tensors: &'a [TensorInfo]) -> Result<Self> {
         Ok(Self {
-            architecture: super::architecture(metadata)?,
+            architecture: architecture(metadata)?,
             metadata,
             tensors: tensors.iter().map(|t| (t.name.as_str(), t)).collect(),
             assumed: HashMap::new(),
@@ -147,7 +153,7 @@ impl<'a> Source<'a> {
 
     /// Whether a token sees only those before it.
     pub fn is_causal(&self) -> Result<bool> {
-        let is_decoder = !families::is_encoder(self.architecture);
+        let is_decoder = !ENCODERS.contains(&self.architecture);
         // Ollama's EmbeddingGemma calls itself Gemma 3, and only its projection gives it away.
         Ok(self.get("attention.causal")?.unwrap_or(is_decoder) && !self.has("dense.0.weight"))
     }

@@ -25,7 +25,7 @@ pub fn describe(encoding: &Encoding) -> Value {
         "planes": scheme.planes(),
         "table": scheme.table,
         "zero": scheme.zero,
-        "span": scheme.span,
+        "span": scheme.super_block_len,
         "span_halves": scheme.header_bytes() / 2,
         "group": scheme.group,
         "group_scale": match scheme.group_scale {

@@ -80,7 +80,8 @@ pub fn write(model: &Compiled, packing: Option<Packing>, path: &Path) -> Result<
         }),
     });
     let (metadata, graph) = (model.metadata.encode(), model.portable.to_string());
-    let packer = packing.map(|packing| pack::Writer::new(&model.gguf, &model.portable, packing));
+    let packer =
+        packing.map(|packing| pack::PackWriter::new(&model.gguf, &model.portable, packing));
     let (weights_tag, weights) = match &packer {
         Some(packer) => (PACKED, packer.table()),
         None => (WEIGHTS, Manifest::new(&model.gguf, path)?.to_json()),

@@ -33,14 +33,14 @@ pub struct Packing {
     pub threads: usize,
 }
 
-pub struct Writer<'a> {
+pub struct PackWriter<'a> {
     gguf: &'a Gguf,
     threads: usize,
     /// Each with its size.
     tensors: Vec<(Embedded, usize)>,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> PackWriter<'a> {
     pub fn new(gguf: &'a Gguf, graph: &Graph, Packing { lanes, threads }: Packing) -> Self {
         let (multiplied, mut end) = (multiplied(graph), 0usize);
         let tensors = gguf.tensors().iter().map(|tensor| {

@@ -14,7 +14,7 @@ use kiln_base::{Error, Result};
 
 use super::Reason;
 use super::job::Job;
-use super::link::Status;
+use super::link::EngineStatus;
 use super::prefix_cache::PrefixCache;
 use super::speculate::Speculator;
 use crate::runtime::{Runtime, SequenceState};
@@ -25,7 +25,7 @@ pub struct Scheduler {
     pub runtime: Runtime,
     pub cache: PrefixCache,
     speculator: Speculator,
-    status: Arc<Status>,
+    status: Arc<EngineStatus>,
     /// The most jobs that run at once.
     parallel: usize,
     waiting: VecDeque<Job>,
@@ -49,7 +49,7 @@ impl Scheduler {
         cache: PrefixCache,
         speculator: Speculator,
         parallel: usize,
-        status: Arc<Status>,
+        status: Arc<EngineStatus>,
     ) -> Self {
         let scheduler = Self {
             parallel: parallel.min(runtime.bounds().outputs),

@@ -145,7 +145,7 @@ impl Scheduler {
     }
 
     fn submit_parts(&mut self, parts: &[JobPart]) -> Result<Wanted> {
-        let (mut feeds, mut best) = (Vec::new(), Some(1));
+        let (mut feeds, mut top_k) = (Vec::new(), Some(1));
         let guessed: Vec<_> = match parts {
             [JobPart { draft, .. }] if !draft.is_empty() => {
                 let RunningJob { job, sequence, .. } = &mut self.running[0];
@@ -156,7 +156,7 @@ impl Scheduler {
         };
         for (RunningJob { job, sequence, .. }, part) in self.running.iter_mut().zip(parts) {
             if part.samples {
-                best = best.zip(job.sampler.best()).map(|(a, b)| a.max(b));
+                top_k = top_k.zip(job.sampler.top_k_len()).map(|(a, b)| a.max(b));
             }
             let own = &job.tokens[sequence.len()..][..part.count];
             feeds.extend((part.count > 0).then_some(Feed::new(
@@ -165,7 +165,7 @@ impl Scheduler {
                 part.outputs(),
             )));
         }
-        let top_k = best.filter(|_| parts.iter().any(|part| part.outputs() > 0));
+        let top_k = top_k.filter(|_| parts.iter().any(|part| part.outputs() > 0));
         let wanted = Wanted {
             top_k,
             ..Wanted::default()

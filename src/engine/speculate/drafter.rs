@@ -6,7 +6,7 @@ use std::time::Instant;
 use kiln_base::{Error, Result};
 use kiln_formats::gguf::{Metadata, MetadataValue};
 
-use super::odds::{Costs, Estimate, UsualTime, verdicts};
+use super::acceptance::{AcceptanceRate, Costs, MovingAverageTime, verdicts};
 use crate::job::Job;
 use crate::prefix_cache::common_prefix;
 use crate::runtime::{Feed, Runtime, SequenceState, Wanted};
@@ -23,9 +23,9 @@ pub struct Drafter {
     /// What `sequence` has read.
     read: Vec<u32>,
     draft: Vec<u32>,
-    chance: Estimate,
+    chance: AcceptanceRate,
     /// Of one token.
-    time: UsualTime,
+    time: MovingAverageTime,
     steps_without: usize,
 }
 
@@ -36,8 +36,8 @@ impl Drafter {
             runtime,
             read: Vec::new(),
             draft: Vec::new(),
-            chance: Estimate::new(USUAL_CHANCE),
-            time: UsualTime::default(),
+            chance: AcceptanceRate::new(USUAL_CHANCE),
+            time: MovingAverageTime::default(),
             steps_without: 0,
         })
     }
@@ -74,7 +74,7 @@ impl Drafter {
             let samples = tokens.len() == unread.len();
             let feed = Feed::new(&mut self.sequence, tokens, samples.into());
             let wanted = Wanted {
-                top_k: sampler.best().filter(|_| samples),
+                top_k: sampler.top_k_len().filter(|_| samples),
                 ..Wanted::default()
             };
             self.runtime.submit(&mut [feed], wanted)?;
@@ -111,7 +111,7 @@ impl Drafter {
 /// Models of one family may pad their vocabularies differently, and name spare tokens differently.
 pub fn check_vocabulary(model: &Metadata, draft: &Metadata) -> Result<()> {
     const KEY: &str = "tokenizer.ggml.tokens";
-    if let (Some(MetadataValue::Texts(own)), Some(MetadataValue::Texts(other))) =
+    if let (Some(MetadataValue::StringArray(own)), Some(MetadataValue::StringArray(other))) =
         (model.value(KEY), draft.value(KEY))
     {
         let same = own.iter().zip(other.iter()).filter(|(a, b)| a == b).count();

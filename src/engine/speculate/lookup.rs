@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::iter::successors;
 
-use super::odds::{Costs, Estimate, verdicts};
+use super::acceptance::{AcceptanceRate, Costs, verdicts};
 use crate::prefix_cache::common_prefix;
 
 /// Only so many of the latest places where the last two tokens stood are compared.
@@ -25,7 +25,7 @@ pub struct Lookup {
     latest: HashMap<[u32; 2], usize>,
     /// For each position, the one before it that followed the same pair.
     earlier: Vec<Option<usize>>,
-    chances: [Estimate; CLASSES.len()],
+    chances: [AcceptanceRate; CLASSES.len()],
     /// The last guess in full, and the length of its match. What is sampled shows whether it held
     /// even where it was not proposed.
     guess: (Vec<u32>, usize),
@@ -37,7 +37,7 @@ impl Lookup {
             tokens: Vec::new(),
             latest: HashMap::new(),
             earlier: Vec::new(),
-            chances: CLASSES.map(|(_, chance)| Estimate::new(chance)),
+            chances: CLASSES.map(|(_, chance)| AcceptanceRate::new(chance)),
             guess: Default::default(),
         }
     }

@@ -2,17 +2,17 @@
 //!
 //! Nothing here affects the text: see [`Job::advance`]. It only decides how much to guess.
 
+mod acceptance;
 mod drafter;
 mod lookup;
-mod odds;
 
 use std::time::Duration;
 
 use kiln_base::Result;
 
 use super::job::Job;
+use acceptance::Costs;
 use lookup::Lookup;
-use odds::Costs;
 
 pub use drafter::{Drafter, check_vocabulary};
 

@@ -22,7 +22,7 @@ use super::*;
 use crate::compile::Compiled;
 use crate::models::Pooling;
 use crate::runtime::{DeviceSet, Feed, Runtime, Sizes};
-use crate::worker::Order;
+use crate::worker::WorkerMessage;
 
 /// Dense, sliding windows, a mixture, two hybrids, and one without attention.
 const MODELS: [&str; 6] = [
@@ -218,7 +218,7 @@ fn ask(engine: &Engine, request: &Request) -> Answer {
 fn pause(engine: &Engine) -> mpsc::Sender<()> {
     let (release, wait) = mpsc::channel();
     let visit = Box::new(move |_: &mut _| assert!(wait.recv().is_err()));
-    engine.order(Order::Visit(visit)).unwrap();
+    engine.order(WorkerMessage::Visit(visit)).unwrap();
     release
 }
 

@@ -89,11 +89,11 @@ fn a_model_that_drafts_for_itself_is_always_right() {
 #[test]
 fn a_draft_with_another_vocabulary_is_refused() {
     let mut draft = compiled("llama");
-    let mut tokens = kiln_formats::gguf::Texts::default();
+    let mut tokens = kiln_formats::gguf::StringArray::default();
     (0..384).for_each(|id| tokens.push(format!("<{id}>").as_bytes()));
     (Arc::make_mut(&mut draft.metadata)).set(
         "tokenizer.ggml.tokens",
-        kiln_formats::gguf::MetadataValue::Texts(tokens),
+        kiln_formats::gguf::MetadataValue::StringArray(tokens),
     );
     let model = OpenedModel {
         draft: Some(draft),

@@ -23,7 +23,7 @@ use crate::quant::{Format, Striping};
 
 pub use embedded::Embedded;
 pub use metadata::Metadata;
-pub use value::{FromValue, MetadataValue, Texts};
+pub use value::{FromValue, MetadataValue, StringArray};
 pub use write::{TensorInfo, TensorSink, check_output, write};
 
 pub const MAGIC: &[u8; 4] = b"GGUF";

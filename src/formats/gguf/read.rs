@@ -181,7 +181,7 @@ impl<'a> HeaderReader<'a> {
             }
             (STRING_ID, _, None) => MetadataValue::Text(self.text()?.to_vec()),
             (STRING_ID, _, Some(count)) => {
-                MetadataValue::Texts((0..count).map(|_| self.text()).collect::<Result<_>>()?)
+                MetadataValue::StringArray((0..count).map(|_| self.text()).collect::<Result<_>>()?)
             }
             _ => return Err(self.corrupt(format!("gives {} the unknown type {id}", quoted(key)))),
         })

@@ -19,7 +19,10 @@ fn sample() -> Metadata {
     metadata.set("general.alignment", 256u32);
     metadata.set("negative", -5i32);
     metadata.set("scores", &[0.5f32, -1.0][..]);
-    metadata.set("tokens", Texts::from_iter([&b"a\0"[..], b"", b"\xff"]));
+    metadata.set(
+        "tokens",
+        StringArray::from_iter([&b"a\0"[..], b"", b"\xff"]),
+    );
     metadata
 }
 

@@ -45,17 +45,17 @@ pub enum MetadataValue {
     Text(Vec<u8>),
     /// An array of little-endian numbers.
     Numbers(NumberType, Vec<u8>),
-    Texts(Texts),
+    StringArray(StringArray),
 }
 
 /// An array of strings in one allocation. They are bytes: tokens need not be UTF-8.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Texts {
+pub struct StringArray {
     bytes: Vec<u8>,
     ends: Vec<usize>,
 }
 
-impl Texts {
+impl StringArray {
     pub fn push(&mut self, text: &[u8]) {
         self.bytes.extend_from_slice(text);
         self.ends.push(self.bytes.len());
@@ -80,7 +80,7 @@ impl Texts {
     }
 }
 
-impl<T: AsRef<[u8]>> FromIterator<T> for Texts {
+impl<T: AsRef<[u8]>> FromIterator<T> for StringArray {
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
         let mut texts = Self::default();
         items.into_iter().for_each(|item| texts.push(item.as_ref()));
@@ -103,7 +103,7 @@ impl MetadataValue {
     pub fn array_len(&self) -> Option<usize> {
         match self {
             Self::Numbers(kind, bytes) => Some(bytes.len() / kind.bytes()),
-            Self::Texts(texts) => Some(texts.len()),
+            Self::StringArray(texts) => Some(texts.len()),
             Self::Number(..) | Self::Text(_) => None,
         }
     }
@@ -115,7 +115,7 @@ impl MetadataValue {
                 let size = kind.bytes();
                 Some(Self::number(*kind, &bytes[index * size..][..size]))
             }
-            Self::Texts(texts) => Some(Self::Text(texts.get(index)?.to_vec())),
+            Self::StringArray(texts) => Some(Self::Text(texts.get(index)?.to_vec())),
             Self::Number(..) | Self::Text(_) => None,
         })
     }
@@ -203,11 +203,11 @@ impl<'a> FromValue<'a> for &'a str {
     }
 }
 
-impl<'a> FromValue<'a> for &'a Texts {
+impl<'a> FromValue<'a> for &'a StringArray {
     const EXPECTED: &'static str = "an array of strings";
     fn from_value(value: &'a MetadataValue) -> Option<Self> {
         match value {
-            MetadataValue::Texts(texts) => Some(texts),
+            MetadataValue::StringArray(texts) => Some(texts),
             _ => None,
         }
     }
@@ -252,8 +252,8 @@ impl From<&str> for MetadataValue {
     }
 }
 
-impl From<Texts> for MetadataValue {
-    fn from(texts: Texts) -> Self {
-        Self::Texts(texts)
+impl From<StringArray> for MetadataValue {
+    fn from(texts: StringArray) -> Self {
+        Self::StringArray(texts)
     }
 }

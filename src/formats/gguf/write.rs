@@ -113,7 +113,7 @@ impl HeaderWriter {
     fn value(&mut self, value: &MetadataValue) {
         let id = match value {
             MetadataValue::Number(kind, _) | MetadataValue::Numbers(kind, _) => *kind as u32,
-            MetadataValue::Text(_) | MetadataValue::Texts(_) => STRING_ID,
+            MetadataValue::Text(_) | MetadataValue::StringArray(_) => STRING_ID,
         };
         if let Some(len) = value.array_len() {
             self.u32(ARRAY_ID);
@@ -126,7 +126,7 @@ impl HeaderWriter {
             MetadataValue::Number(kind, bytes) => self.0.extend(&bytes[..kind.bytes()]),
             MetadataValue::Numbers(_, bytes) => self.0.extend(bytes),
             MetadataValue::Text(text) => self.text(text),
-            MetadataValue::Texts(texts) => texts.iter().for_each(|text| self.text(text)),
+            MetadataValue::StringArray(texts) => texts.iter().for_each(|text| self.text(text)),
         }
     }
 }

@@ -6,7 +6,7 @@
 //!
 //! ```text
 //! float strip = one [float] a column, padded with zeros to a multiple of FLOAT_STEP columns
-//! coded strip = one super-block for every `scheme.span` columns
+//! coded strip = one super-block for every `scheme.super_block_len` columns
 //! super-block = [f16] scale, [f16] min (those that the scheme has), then a block every 32 columns
 //! block       = a [u8] for each byte of each group, then `bits` times [u32]
 //! ```
@@ -73,7 +73,7 @@ impl Scheme {
 
     /// The bytes of a super-block's f16 numbers, for one row.
     pub const fn header_bytes(&self) -> usize {
-        match self.span_scale {
+        match self.super_block_scale {
             SuperBlockScale::None => 0,
             SuperBlockScale::Scale => 2,
             SuperBlockScale::ScaleAndMin => 4,
@@ -98,8 +98,8 @@ impl Scheme {
     }
 
     /// The bytes of a super-block, for one row.
-    pub const fn span_bytes(&self) -> usize {
-        self.header_bytes() + self.span / BLOCK * self.block_bytes()
+    pub const fn super_block_bytes(&self) -> usize {
+        self.header_bytes() + self.super_block_len / BLOCK * self.block_bytes()
     }
 }
 
@@ -118,7 +118,9 @@ impl Layout {
         self.lanes
             * match self.encoding {
                 Encoding::Float(float) => cols.next_multiple_of(FLOAT_STEP) * float.bytes(),
-                Encoding::Coded(scheme) => cols / scheme.span * scheme.span_bytes(),
+                Encoding::Coded(scheme) => {
+                    cols / scheme.super_block_len * scheme.super_block_bytes()
+                }
             }
     }
 
@@ -194,7 +196,7 @@ pub(super) fn pack_blocks<F: BlockFormat>(row: &[u8], lane: usize, lanes: usize,
         for number in &[super_block.scale, super_block.min][..scheme.header_bytes() / 2] {
             out.put(number.to_le_bytes());
         }
-        for (block, codes) in super_block.codes[..scheme.span]
+        for (block, codes) in super_block.codes[..scheme.super_block_len]
             .as_chunks()
             .0
             .iter()

@@ -25,7 +25,7 @@ pub use codebook::{Codebook, SIGN_BITS, Signs};
 pub use encode::Encoder;
 pub use layout::{FLOAT_STEP, Layout, Striping};
 pub use row::Row;
-pub use scheme::{GroupScale, Known, Scheme, Specialize, SuperBlockScale};
+pub use scheme::{ConstScheme, GroupScale, Scheme, Specialize, SuperBlockScale};
 pub use super_block::{BLOCK, SuperBlock};
 
 macro_rules! formats {
@@ -124,7 +124,7 @@ trait BlockFormat {
 
 struct SchemeOf<F>(std::marker::PhantomData<F>);
 
-impl<F: BlockFormat + 'static> Known for SchemeOf<F> {
+impl<F: BlockFormat + 'static> ConstScheme for SchemeOf<F> {
     const SCHEME: Scheme = F::SCHEME;
 }
 
@@ -133,7 +133,7 @@ impl Format {
         Self {
             id,
             name,
-            block_len: F::SCHEME.span,
+            block_len: F::SCHEME.super_block_len,
             block_bytes: F::BYTES,
             encoding: Encoding::Coded(F::SCHEME),
             decode: decode_blocks::<F>,
@@ -206,7 +206,7 @@ fn widen_halves(bytes: &[u8], out: &mut [f32]) {
 
 fn decode_blocks<F: BlockFormat>(bytes: &[u8], out: &mut [f32]) {
     let mut super_block = SuperBlock::EMPTY;
-    let super_blocks = out.chunks_exact_mut(F::SCHEME.span);
+    let super_blocks = out.chunks_exact_mut(F::SCHEME.super_block_len);
     for (block, out) in bytes.chunks_exact(F::BYTES).zip(super_blocks) {
         F::unpack(block, &mut super_block);
         F::SCHEME.decode(&super_block, out);

@@ -51,7 +51,7 @@ impl<'a> Row<'a> {
                 }
             }
             (Self::Lane(mut lane), Encoding::Coded(scheme)) => {
-                for out in out.chunks_exact_mut(scheme.span) {
+                for out in out.chunks_exact_mut(scheme.super_block_len) {
                     scheme.decode(&lane.super_block(&scheme), out);
                 }
             }
@@ -84,7 +84,7 @@ impl<'a> Lane<'a> {
                 Encoding::Float(float) => items(&mut self, 1, float.bytes()),
                 Encoding::Coded(scheme) => {
                     items(&mut self, scheme.header_bytes() / 2, 2);
-                    for _ in 0..scheme.span / BLOCK {
+                    for _ in 0..scheme.super_block_len / BLOCK {
                         let bytes = scheme.group_bytes();
                         items(&mut self, bytes, 1);
                         items(&mut self, (scheme.block_bytes() - bytes) / 4, 4);
@@ -100,7 +100,7 @@ impl<'a> Lane<'a> {
         for number in numbers.into_iter().take(scheme.header_bytes() / 2) {
             *number = f16::from_le_bytes(self.get());
         }
-        for block in 0..scheme.span / BLOCK {
+        for block in 0..scheme.super_block_len / BLOCK {
             if let Some(codebook) = &scheme.codebook {
                 let (mut extras, mut words) = ([0; 4], [0; 3]);
                 extras[..scheme.group_bytes()].fill_with(|| self.item(1)[0]);

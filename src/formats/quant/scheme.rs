@@ -13,8 +13,8 @@ pub struct Scheme {
     pub zero: u8,
     /// The length of a super-block, whose weights share `scale` and `min`: a multiple of [`BLOCK`],
     /// up to 256.
-    pub span: usize,
-    pub span_scale: SuperBlockScale,
+    pub super_block_len: usize,
+    pub super_block_scale: SuperBlockScale,
     /// The number of weights that share `group_scale` and `group_min`: a block or half of one.
     pub group: usize,
     pub group_scale: GroupScale,
@@ -23,14 +23,14 @@ pub struct Scheme {
 }
 
 /// A scheme that is known at compile time.
-pub trait Known: 'static {
+pub trait ConstScheme: 'static {
     const SCHEME: Scheme;
 }
 
 /// Something that is compiled once for each scheme: see [`Scheme::specialize`].
 pub trait Specialize {
     type Output;
-    fn to<K: Known>(self) -> Self::Output;
+    fn to<K: ConstScheme>(self) -> Self::Output;
 }
 
 /// Which f16 factors a super-block has.
@@ -85,13 +85,13 @@ impl GroupScale {
 
 impl Scheme {
     /// A scheme whose codes are centred on zero, under one f16 scale.
-    pub(super) const fn symmetric(bits: usize, span: usize) -> Self {
+    pub(super) const fn symmetric(bits: usize, super_block_len: usize) -> Self {
         Self {
             bits,
             table: None,
             zero: 1 << (bits - 1),
-            span,
-            span_scale: SuperBlockScale::Scale,
+            super_block_len,
+            super_block_scale: SuperBlockScale::Scale,
             group: BLOCK,
             group_scale: GroupScale::None,
             codebook: None,
@@ -99,11 +99,11 @@ impl Scheme {
     }
 
     /// A scheme whose codes count up from a minimum.
-    pub const fn with_min(bits: usize, span: usize) -> Self {
+    pub const fn with_min(bits: usize, super_block_len: usize) -> Self {
         Self {
             zero: 0,
-            span_scale: SuperBlockScale::ScaleAndMin,
-            ..Self::symmetric(bits, span)
+            super_block_scale: SuperBlockScale::ScaleAndMin,
+            ..Self::symmetric(bits, super_block_len)
         }
     }
 
@@ -131,7 +131,7 @@ impl Scheme {
     }
 
     pub const fn has_min(&self) -> bool {
-        matches!(self.span_scale, SuperBlockScale::ScaleAndMin)
+        matches!(self.super_block_scale, SuperBlockScale::ScaleAndMin)
     }
 
     #[inline(always)]

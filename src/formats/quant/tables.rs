@@ -12,10 +12,10 @@ const IQ4: [i8; 16] = [
 /// The OCP E2M1 floats, doubled to make them integers.
 const FP4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
-const fn fp4(span: usize) -> Scheme {
+const fn fp4(super_block_len: usize) -> Scheme {
     Scheme {
-        span_scale: SuperBlockScale::None,
-        ..Scheme::symmetric(4, span).with_table(&FP4, 16)
+        super_block_scale: SuperBlockScale::None,
+        ..Scheme::symmetric(4, super_block_len).with_table(&FP4, 16)
     }
 }
 

@@ -69,7 +69,7 @@ impl LaneReader<'_> {
         {
             *number = f16::from_bits(self.item(2) as u16);
         }
-        for block in 0..scheme.span / BLOCK {
+        for block in 0..scheme.super_block_len / BLOCK {
             match &scheme.codebook {
                 Some(codebook) => self.points(scheme, codebook, block, &mut super_block),
                 None => self.planes(scheme, block, &mut super_block),

@@ -144,7 +144,7 @@ impl Lowering<'_> {
     fn node(&mut self, node: &Node) -> Result<()> {
         let result = node.results[0];
         match &node.op {
-            Op::Input(_) | Op::Floats(_) | Op::Angles(_) | Op::Weight(_) | Op::Param(_) => {}
+            Op::Input(_) | Op::FloatInput(_) | Op::Angles(_) | Op::Weight(_) | Op::Param(_) => {}
             Op::Cache(_) | Op::Slot(_) => {}
             Op::Gather(op) => self.gather(op, result)?,
             Op::Select(op) => self.select(op, result),

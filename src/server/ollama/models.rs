@@ -54,7 +54,7 @@ pub async fn running(State(server): State<SharedState>) -> ApiResult {
         .models
         .each_loaded(|it| (it.entry.clone(), it.engine().info().clone(), it.expires()));
     let models = server.models.with_catalog(move |catalog| {
-        let describe = |(entry, info, expires): (_, kiln_engine::Info, Option<Instant>)| {
+        let describe = |(entry, info, expires): (_, kiln_engine::EngineInfo, Option<Instant>)| {
             let card = catalog.card(&entry)?;
             let mut model = summary(&entry.name, &card);
             let left = expires.map_or(FAR_FUTURE, |time| time - Instant::now());

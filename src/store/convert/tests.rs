@@ -1,7 +1,7 @@
 use std::fs;
 
 use kiln_base::progress::Silent;
-use kiln_formats::gguf::{Gguf, Texts};
+use kiln_formats::gguf::{Gguf, StringArray};
 use safetensors::Dtype;
 use serde_json::json;
 
@@ -176,16 +176,16 @@ fn a_byte_level_vocabulary_is_typed_and_padded_to_the_embedding() {
         "a", "b", "ab", "<s>", "</s>", "<|end|>", "<think>", "[PAD7]",
     ];
     assert_eq!(
-        key::<&Texts>(&gguf, "tokenizer.ggml.tokens"),
-        &Texts::from_iter(tokens)
+        key::<&StringArray>(&gguf, "tokenizer.ggml.tokens"),
+        &StringArray::from_iter(tokens)
     );
     assert_eq!(
         key::<Vec<i32>>(&gguf, "tokenizer.ggml.token_type"),
         [1, 1, 1, 3, 3, 3, 4, 5]
     );
     assert_eq!(
-        key::<&Texts>(&gguf, "tokenizer.ggml.merges"),
-        &Texts::from_iter(["a b"])
+        key::<&StringArray>(&gguf, "tokenizer.ggml.merges"),
+        &StringArray::from_iter(["a b"])
     );
     assert_eq!(key::<&str>(&gguf, "tokenizer.ggml.pre"), "gpt-2");
     assert!(!key::<bool>(&gguf, "tokenizer.ggml.add_bos_token"));

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use kiln_base::{Error, Result, files, quoted};
-use kiln_formats::gguf::{self, Gguf, Metadata, TensorInfo, Texts};
+use kiln_formats::gguf::{self, Gguf, Metadata, StringArray, TensorInfo};
 use kiln_formats::quant::{Encoding, F32};
 
 const SUMS: &str = ".in_sum2";
@@ -17,7 +17,7 @@ const DATASETS: &str = "imatrix.datasets";
 const CHUNK_COUNT: &str = "imatrix.chunk_count";
 
 /// The statistics of the activations that one tensor has been multiplied by.
-pub struct Tally {
+pub struct ActivationStats {
     /// The sum of the squared activations, for each column of each matrix in the tensor.
     pub sums: Vec<f64>,
     /// The number of activation rows, for each matrix in the tensor.
@@ -25,21 +25,21 @@ pub struct Tally {
 }
 
 /// The statistics that were collected over a calibration text.
-pub struct Collected {
-    pub tallies: BTreeMap<String, Tally>,
+pub struct ImatrixData {
+    pub tallies: BTreeMap<String, ActivationStats>,
     pub chunks: usize,
     pub chunk_len: usize,
 }
 
-impl Collected {
+impl ImatrixData {
     pub fn write(&self, path: &Path, text: &Path) -> Result<()> {
         let mut metadata = Metadata::default();
         metadata.set("general.type", "imatrix");
-        metadata.set(DATASETS, Texts::from_iter([file_name(text)]));
+        metadata.set(DATASETS, StringArray::from_iter([file_name(text)]));
         metadata.set(CHUNK_COUNT, self.chunks as u32);
         metadata.set("imatrix.chunk_size", self.chunk_len as u32);
         let (mut tensors, mut contents) = (Vec::new(), Vec::new());
-        for (name, Tally { sums, counts }) in &self.tallies {
+        for (name, ActivationStats { sums, counts }) in &self.tallies {
             for (suffix, numbers) in [(SUMS, sums), (".counts", counts)] {
                 tensors.push(TensorInfo {
                     name: format!("{name}{suffix}"),
@@ -92,7 +92,7 @@ impl Imatrix {
     }
 
     fn from_gguf(file: &Gguf) -> Option<Self> {
-        let datasets: Option<&Texts> = file.metadata.get(DATASETS).ok()?;
+        let datasets: Option<&StringArray> = file.metadata.get(DATASETS).ok()?;
         let mut read = Self {
             dataset: datasets.and_then(|all| all.get(0)).map(lossy),
             chunks: file.metadata.get(CHUNK_COUNT).ok()?,

@@ -22,7 +22,7 @@ use imatrix::Imatrix;
 
 pub use recipe::{Adjustments, Recipe};
 
-pub struct Options {
+pub struct QuantizeOptions {
     pub recipe: Recipe,
     pub adjustments: Adjustments,
     pub imatrix: Option<Imatrix>,
@@ -32,13 +32,17 @@ pub struct Options {
 /// Everything about the new file but its weights.
 pub struct Quantizer<'a> {
     model: &'a Gguf,
-    options: &'a Options,
+    options: &'a QuantizeOptions,
     metadata: Metadata,
     pub tensors: Vec<TensorInfo>,
 }
 
 impl<'a> Quantizer<'a> {
-    pub fn new(model: &'a Gguf, options: &'a Options, progress: &dyn Progress) -> Result<Self> {
+    pub fn new(
+        model: &'a Gguf,
+        options: &'a QuantizeOptions,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
         check_source(model, options)?;
         let mut metadata = model.metadata.clone();
         // These keys describe the old file alone.
@@ -94,7 +98,7 @@ impl<'a> Quantizer<'a> {
     }
 }
 
-fn check_source(model: &Gguf, options: &Options) -> Result<()> {
+fn check_source(model: &Gguf, options: &QuantizeOptions) -> Result<()> {
     let is_coded = |tensor: &&Tensor| matches!(tensor.format.encoding, Encoding::Coded(_));
     let fault = match model.tensors().iter().find(is_coded) {
         None if model.tensors().is_empty() => "has no weights; give a whole model",

@@ -29,7 +29,7 @@ fn save(path: &Path, metadata: &Metadata, tensors: &[(TensorInfo, &[f32])]) {
 }
 
 fn quantize(input: &Path, output: &Path, recipe: &str, imatrix: Option<&Path>) -> Result<Gguf> {
-    let options = Options {
+    let options = QuantizeOptions {
         recipe: Recipe::from_name(recipe)?,
         adjustments: Adjustments::default(),
         imatrix: imatrix.map(Imatrix::read).transpose()?,

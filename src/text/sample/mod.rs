@@ -77,7 +77,7 @@ impl Sampler {
 
     /// Returns a length of top-k list that is nearly always enough, or `None` if the sampler needs
     /// the whole row.
-    pub fn best(&self) -> Option<usize> {
+    pub fn top_k_len(&self) -> Option<usize> {
         let length = (self.chain.top_k_len()).filter(|_| self.top_logprobs.is_none())?;
         let length = self.constraint.as_ref().map_or(length, |_| MAX_TOP_K);
         Some(length.min(self.chain.tokenizer.len()))

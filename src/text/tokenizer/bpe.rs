@@ -1,7 +1,7 @@
 //! Byte-pair encoding by a ranked list of merges, over bytes, as in GPT-2.
 
 use kiln_base::Result;
-use kiln_formats::gguf::{Metadata, Texts};
+use kiln_formats::gguf::{Metadata, StringArray};
 use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
 
 use super::pre::PreType;
@@ -86,7 +86,7 @@ fn builder(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<BpeBuilder> {
             .iter()
             .all(|&word| words.contains_key(word))
     };
-    let merges: &Texts = metadata.require("tokenizer.ggml.merges")?;
+    let merges: &StringArray = metadata.require("tokenizer.ggml.merges")?;
     let merges = (merges.iter().filter_map(parse_merge).filter(usable))
         .map(|(left, right)| (left.to_owned(), right.to_owned()))
         .collect();

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use kiln_formats::gguf::{Metadata, MetadataValue, Texts};
+use kiln_formats::gguf::{Metadata, MetadataValue, StringArray};
 use serde_json::{Value as Json, from_value};
 
 use super::{EncodeOptions, StreamDecoder, Tokenizer};
@@ -23,7 +23,7 @@ pub fn metadata(kind: &str) -> Metadata {
     let mut metadata = Metadata::default();
     for (key, json) in FIXTURE[kind]["metadata"].as_object().unwrap() {
         let value: MetadataValue = match (key.as_str(), json) {
-            ("tokens" | "merges", _) => Texts::from_iter(read::<Vec<String>>(json)).into(),
+            ("tokens" | "merges", _) => StringArray::from_iter(read::<Vec<String>>(json)).into(),
             ("scores", _) => read::<Vec<f32>>(json)[..].into(),
             ("token_type", _) => read::<Vec<i32>>(json)[..].into(),
             ("precompiled_charsmap", _) => read::<Vec<u8>>(json)[..].into(),
@@ -37,7 +37,7 @@ pub fn metadata(kind: &str) -> Metadata {
 }
 
 pub fn push_text(metadata: &mut Metadata, key: &str, text: &[u8]) {
-    let mut texts = metadata.require::<&Texts>(key).unwrap().clone();
+    let mut texts = metadata.require::<&StringArray>(key).unwrap().clone();
     texts.push(text);
     metadata.set(key, texts);
 }

@@ -10,7 +10,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 
 use kiln_base::Result;
-use kiln_formats::gguf::{Metadata, Texts};
+use kiln_formats::gguf::{Metadata, StringArray};
 
 use super::vocabulary::{Token, Vocabulary};
 use super::{SPACE, TokenizerModel, map_utf8};
@@ -93,7 +93,7 @@ impl SentencePiece {
     }
 
     pub fn ranked(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
-        let list: &Texts = metadata.require("tokenizer.ggml.merges")?;
+        let list: &StringArray = metadata.require("tokenizer.ggml.merges")?;
         let mut merges = HashMap::with_capacity(list.len());
         merges.extend(list.iter().map(Box::from).zip((0..i32::MAX).rev()));
         Ok(Self {

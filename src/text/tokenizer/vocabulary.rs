@@ -1,7 +1,7 @@
 //! The tokens of a model, and which of them are special.
 
 use kiln_base::{Error, Result};
-use kiln_formats::gguf::{FromValue, Metadata, Texts};
+use kiln_formats::gguf::{FromValue, Metadata, StringArray};
 
 /// Both limits are several times what the largest published vocabularies need.
 const MAX_TOKENS: usize = 1 << 21;
@@ -99,7 +99,7 @@ impl<'a> Token<'a> {
 }
 
 pub struct Vocabulary {
-    texts: Texts,
+    texts: StringArray,
     kinds: Vec<TokenType>,
     pub bos: Option<u32>,
     pub eos: Option<u32>,
@@ -223,8 +223,8 @@ impl Vocabulary {
     }
 }
 
-fn read_texts(metadata: &Metadata) -> Result<&Texts> {
-    let texts = metadata.get::<&Texts>("tokenizer.ggml.tokens")?;
+fn read_texts(metadata: &Metadata) -> Result<&StringArray> {
+    let texts = metadata.get::<&StringArray>("tokenizer.ggml.tokens")?;
     let Some(texts) = texts.filter(|texts| !texts.is_empty()) else {
         let problem = "the model has no vocabulary; convert it again with its tokenizer files";
         return Err(Error::Unsupported(problem.into()));

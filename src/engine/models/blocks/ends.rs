@@ -1,7 +1,7 @@
 //! The two ends of a model: from tokens to vectors, and from vectors to the result.
 
 use kiln_base::Result;
-use kiln_ir::{Floats, Input, Unary, Value};
+use kiln_ir::{FloatInput, Input, Unary, Value};
 
 use crate::models::net::Net;
 use crate::models::output::{INPUT_EMBEDDINGS, Output};
@@ -27,7 +27,7 @@ impl Net<'_> {
     /// the sum is exact.
     fn or_given_rows(&mut self, x: Value) -> Result<Value> {
         let (name, width) = (INPUT_EMBEDDINGS.into(), self.width(x));
-        let given = self.graph.add(Floats { name, width })?;
+        let given = self.graph.add(FloatInput { name, width })?;
         let is_token = self.graph.add(Input::IsToken)?;
         self.map(x * is_token + given)
     }

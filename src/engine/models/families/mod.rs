@@ -27,13 +27,15 @@ use super::net::Net;
 
 type BuildGraph = fn(&mut Net) -> Result<()>;
 
-const DECODERS: &[(&str, BuildGraph)] = &[
+const FAMILIES: &[(&str, BuildGraph)] = &[
+    ("bert", bert::bert),
     ("cohere2", cohere::cohere2),
     ("command-r", cohere::command_r),
     ("dbrx", dbrx::dbrx),
     ("deepseek2", deepseek::deepseek2),
     ("falcon", falcon::falcon),
     ("gemma", gemma::gemma),
+    ("gemma-embedding", gemma::gemma3),
     ("gemma2", gemma::gemma2),
     ("gemma3", gemma::gemma3),
     ("gemma4", gemma4::gemma4),
@@ -51,6 +53,7 @@ const DECODERS: &[(&str, BuildGraph)] = &[
     ("llama4", llama4::llama4),
     ("mamba2", mamba2::mamba2),
     ("mistral3", llama::llama),
+    ("nomic-bert", bert::nomic_bert),
     ("olmo2", olmo2::olmo2),
     ("olmo3", olmo2::olmo2),
     ("phi2", phi2::phi2),
@@ -67,26 +70,14 @@ const DECODERS: &[(&str, BuildGraph)] = &[
     ("starcoder2", gpt2::starcoder2),
 ];
 
-/// The architectures whose attention is bidirectional, unless a file says otherwise.
-const ENCODERS: &[(&str, BuildGraph)] = &[
-    ("bert", bert::bert),
-    ("gemma-embedding", gemma::gemma3),
-    ("nomic-bert", bert::nomic_bert),
-];
-
 pub fn find(architecture: &str) -> Result<BuildGraph> {
-    let all = || DECODERS.iter().chain(ENCODERS);
-    let found = all().find(|(name, _)| *name == architecture);
+    let found = FAMILIES.iter().find(|(name, _)| *name == architecture);
     found.map(|(_, build)| *build).ok_or_else(|| {
-        let known: Vec<_> = all().map(|(name, _)| *name).collect();
+        let known: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
         Error::Unsupported(format!(
             "the architecture {} is not supported; use a model of one of these: {}",
             quoted(architecture),
             known.join(", ")
         ))
     })
-}
-
-pub fn is_encoder(architecture: &str) -> bool {
-    ENCODERS.iter().any(|(name, _)| *name == architecture)
 }

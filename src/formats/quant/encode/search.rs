@@ -33,7 +33,7 @@ pub fn encode<F: Pack>(weights: &[f32], importance: Option<&[f32]>, out: &mut [u
         None => 4,
     };
     let mut scratch = [[0.0; LANES * BLOCK]; 2];
-    let blocks = out.chunks_mut(batch / F::SCHEME.span * F::BYTES);
+    let blocks = out.chunks_mut(batch / F::SCHEME.super_block_len * F::BYTES);
     for (index, (weights, blocks)) in weights.chunks(batch).zip(blocks).enumerate() {
         transpose_into_lanes(weights, &mut groups.x[..group], &mut scratch);
         let own = &mut groups.importance[..group];
@@ -108,7 +108,7 @@ struct GroupBatch<F> {
 
 impl<F: Pack> GroupBatch<F> {
     const LEN: usize = F::SCHEME.group;
-    const PER_SUPER_BLOCK: usize = F::SCHEME.span / Self::LEN;
+    const PER_SUPER_BLOCK: usize = F::SCHEME.super_block_len / Self::LEN;
     const HAS_MIN: bool = F::SCHEME.has_min();
     const HAS_GROUP_SCALES: bool = !matches!(F::SCHEME.group_scale, GroupScale::None);
     const MAX_CODE: usize = (1 << F::SCHEME.bits) - 1;
@@ -389,7 +389,7 @@ impl<F: Pack> GroupBatch<F> {
         let codes = transpose(codes[..Self::LEN].as_flattened_mut(), Self::LEN, &mut spare);
         for (super_block, codes) in super_blocks
             .iter_mut()
-            .zip(codes.chunks_exact(F::SCHEME.span))
+            .zip(codes.chunks_exact(F::SCHEME.super_block_len))
         {
             super_block.codes[..codes.len()].copy_from_slice(codes);
         }

@@ -12,7 +12,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use kiln_base::{Error, Result, quoted};
-use kiln_formats::gguf::{Metadata, Texts};
+use kiln_formats::gguf::{Metadata, StringArray};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -153,7 +153,7 @@ fn describe_bpe(
         let merges = model.merges.iter().map(|merge| merge.joined_by(" "));
         metadata.set("tokenizer.ggml.model", "gpt2");
         metadata.set("tokenizer.ggml.pre", pipeline::name(tokenizer)?);
-        metadata.set("tokenizer.ggml.merges", merges.collect::<Texts>());
+        metadata.set("tokenizer.ggml.merges", merges.collect::<StringArray>());
     }
     pipeline::describe_preparation(tokenizer, metadata);
 

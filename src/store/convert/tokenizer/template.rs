@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use kiln_base::Result;
-use kiln_formats::gguf::{Metadata, Texts};
+use kiln_formats::gguf::{Metadata, StringArray};
 use serde::Deserialize;
 
 use crate::convert::checkpoint::CHAT_TEMPLATE;
@@ -37,7 +37,7 @@ pub fn describe(folder: &Path, settings: &Config, metadata: &mut Metadata) -> Re
         None => {}
         Some(Templates::One(template)) => metadata.set(KEY, &*template),
         Some(Templates::Many(templates)) => {
-            let mut others = Texts::default();
+            let mut others = StringArray::default();
             for NamedTemplate { name, template } in templates {
                 if name == "default" {
                     metadata.set(KEY, &*template);

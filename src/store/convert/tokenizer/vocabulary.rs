@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use kiln_base::{Error, Result, quoted};
-use kiln_formats::gguf::{Metadata, Texts};
+use kiln_formats::gguf::{Metadata, StringArray};
 
 use super::{AddedToken, TokenizerJson, TokenizerModelJson};
 use crate::convert::config::Config;
@@ -111,7 +111,7 @@ impl GgufVocab {
     }
 
     pub fn describe(&self, metadata: &mut Metadata) {
-        let texts: Texts = self.tokens.iter().map(|(text, _)| text).collect();
+        let texts: StringArray = self.tokens.iter().map(|(text, _)| text).collect();
         let kinds: Vec<_> = self.tokens.iter().map(|&(_, kind)| kind as i32).collect();
         metadata.set("tokenizer.ggml.tokens", texts);
         metadata.set("tokenizer.ggml.token_type", &kinds[..]);

@@ -202,7 +202,7 @@ fn generate(grammar: &Grammar, seed: u64, takes_shortcuts: bool) -> (String, usi
         let list = top_k(
             &logits,
             if takes_shortcuts {
-                sampler.best().unwrap()
+                sampler.top_k_len().unwrap()
             } else {
                 0
             },

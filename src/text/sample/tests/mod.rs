@@ -217,7 +217,7 @@ fn a_list_of_the_best_gives_the_token_of_the_whole_row_or_none() {
         for position in 0..100 {
             let logits = random_logits(&mut rng);
             let token = choose(&mut sampler, &logits, &history, position);
-            let enough = sampler.best().unwrap();
+            let enough = sampler.top_k_len().unwrap();
             let mut from_list = |count| {
                 let choice =
                     sampler.sample(Logits::TopK(&top_k(&logits, count)), &history, position);
@@ -230,7 +230,7 @@ fn a_list_of_the_best_gives_the_token_of_the_whole_row_or_none() {
         }
     }
     assert_eq!(
-        sampler(&json!({"top_k": 9, "logit_bias": {"9": 1}})).best(),
+        sampler(&json!({"top_k": 9, "logit_bias": {"9": 1}})).top_k_len(),
         None
     );
 }
@@ -281,7 +281,7 @@ fn log_probabilities_are_the_models_own() {
     let Probabilities { logprob, top } = choice.probabilities.unwrap();
     let percent = |logprob: f32| (logprob.exp() * 100.0).round();
     assert_eq!(
-        (choice.token, percent(logprob), sampler.best()),
+        (choice.token, percent(logprob), sampler.top_k_len()),
         (0, 10.0, None)
     );
     assert!(

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 /// A mean that starts at a guess, and in which older samples count for less and less.
 #[derive(Clone, Copy)]
-pub struct Estimate {
+pub struct AcceptanceRate {
     guess: f64,
     sum: f64,
     weight: f64,
 }
 
-impl Estimate {
+impl AcceptanceRate {
     /// The guess counts as this many samples.
     const GUESS_WEIGHT: f64 = 3.0;
     const MEMORY: f64 = 0.98;
@@ -32,9 +32,9 @@ impl Estimate {
 
 /// The usual time of something, in seconds. One slow run on a busy machine hardly moves it.
 #[derive(Clone, Copy, Default)]
-pub struct UsualTime(pub Option<f64>);
+pub struct MovingAverageTime(pub Option<f64>);
 
-impl UsualTime {
+impl MovingAverageTime {
     pub fn add(&mut self, time: Duration) {
         let time = time.as_secs_f64().max(1e-9);
         self.0 = Some(match self.0 {
@@ -55,9 +55,9 @@ pub fn verdicts(guesses: &[u32], sampled: &[u32]) -> impl Iterator<Item = f64> +
 pub struct Costs {
     least: usize,
     /// Of a step without a draft.
-    plain: UsualTime,
+    plain: MovingAverageTime,
     /// What each token of a draft adds to a step, as a share of a plain one.
-    extra: Estimate,
+    extra: AcceptanceRate,
 }
 
 impl Costs {
@@ -69,8 +69,8 @@ impl Costs {
     pub fn new(least: usize) -> Self {
         Self {
             least,
-            plain: UsualTime::default(),
-            extra: Estimate::new(Self::USUAL_EXTRA),
+            plain: MovingAverageTime::default(),
+            extra: AcceptanceRate::new(Self::USUAL_EXTRA),
         }
     }
 
