@@ -10,7 +10,6 @@ import argparse
 import json
 import random
 import socket
-import subprocess
 import sys
 import time
 from collections import Counter
@@ -76,11 +75,6 @@ def one(server: Server, known: list[tuple[Json, str]], seed: int) -> str:
     return "answered" if text == expected else "FAULT: the text differs from that given alone"
 
 
-def megabytes(server: Server) -> float:
-    command = ["ps", "-o", "rss=", "-p", str(server.process.pid)]
-    return int(subprocess.check_output(command)) / 1024
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -101,7 +95,7 @@ def main() -> None:
                 seeds = range(quarter, args.requests, 4)
                 outcomes.update(clients.map(lambda seed: one(server, known, seed), seeds))
                 server.wait_until_idle()
-                memory.append(megabytes(server))
+                memory.append(server.megabytes())
         names = ["kv_pages_used", "preemptions_total", "cached_tokens_total"]
         used, preemptions, cached = (server.metric(f"kiln_{name}") for name in names)
 

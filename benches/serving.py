@@ -114,6 +114,11 @@ class Server(Client):
             return match
         raise RuntimeError(f"the server stopped:\n{self.log}")
 
+    def megabytes(self) -> float:
+        """Its resident memory."""
+        command = ["ps", "-o", "rss=", "-p", str(self.process.pid)]
+        return int(subprocess.check_output(command)) / 1024
+
     def stop(self) -> None:
         self.process.kill()
         self.process.wait()

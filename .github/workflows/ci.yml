@@ -36,6 +36,9 @@ jobs:
       - uses: actions/checkout@v4
       # With an argument it leaves out the server's tests, which send Unix signals and need Chromium.
       - run: scripts/test --quiet
+        env:
+          # The virtual GPUs of the other runners have no matrix units.
+          KILN_SKIP_MATRIX_TESTS: ${{ runner.os != 'Linux' && '1' || '0' }}
 
   archive:
     if: github.event_name == 'push'

@@ -153,11 +153,33 @@ fn a_plan_that_was_tuned_for_another_gpu_gets_this_device_s_schedules() {
 }
 
 #[test]
-fn a_plan_of_format_version_1_opens() {
-    let model = data("plans/version-1.kiln");
+fn a_plan_of_each_format_version_opens_with_its_layers_and_its_hidden_state() {
+    let gguf = data("zoo/llama.gguf");
+    for name in ["version-1", "version-2"] {
+        let model = data(&format!("plans/{name}.kiln"));
+        for (command, flags) in [("ir", "--emit text"), ("embed", "--device cpu -p hello")] {
+            let [actual, expected] =
+                [&model, &gguf].map(|it| kiln(command, it).flags(flags).stdout());
+            assert_eq!(actual, expected, "{name}");
+        }
+        Reference {
+            model,
+            ..Reference::named("zoo", "llama")
+        }
+        .check_logits("--device cpu");
+    }
+    let model = data("plans/packed-2.kiln");
     Reference {
         model,
-        ..Reference::named("zoo", "llama")
+        ..Reference::named("formats", "q4_k")
     }
     .check_logits("--device cpu");
+}
+
+#[test]
+fn a_plan_of_a_later_format_version_asks_for_a_newer_kiln() {
+    let folder = tempfile::tempdir().unwrap();
+    let (_, plan) = compiled(folder.path());
+    edit(&plan, "KILNPLAN\x02", "KILNPLAN\x03");
+    run(&plan).fails(1, "needs a newer Kiln");
 }

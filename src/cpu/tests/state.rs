@@ -249,7 +249,8 @@ fn a_step_runs_only_the_kernels_of_the_outputs_that_it_wants() {
             .filter(|it| it.kernel.starts_with(name))
             .count()
     };
-    assert_eq!((count("attention"), count("matmul")), (3, 2));
+    // Of the three steps one wants only the early output, but each has to write the cache.
+    assert_eq!(["write", "attention", "matmul"].map(count), [3, 2, 2]);
 }
 
 #[test]

@@ -11,7 +11,7 @@ const LEN: usize = 70;
 
 fn sizes() -> Sizes {
     let mut sizes = settings(2).sizes;
-    sizes.step.outputs = sizes.step.tokens;
+    (sizes.context, sizes.step.outputs) = (Some(128), sizes.step.tokens);
     sizes
 }
 

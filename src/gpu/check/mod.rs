@@ -14,7 +14,7 @@ use super::load::GpuLoadOptions;
 use super::tiers::{Tier, Tiers};
 
 #[cfg(test)]
-pub use cases::{all as all_cases, case, oversized, schedules};
+pub use cases::{all as all_cases, case, oversized, schedules, tiles};
 
 /// One small graph on an adapter with some of its tiers.
 pub struct Check {

@@ -6,16 +6,23 @@ mod steps;
 
 use std::sync::Mutex;
 
+use kiln_backend::conformance::ConformanceCase;
 use kiln_base::progress::Silent;
 use kiln_formats::quant::{Encoding, Format};
 
 use super::check::{self, Check, CheckKind};
+use super::lower::ScheduleChoice;
+use super::offline::kernels_for;
 use super::tiers::{Grade, Tier, TierChoice, Tiers};
 use super::{Adapter, adapters};
 
+fn is_switched_off(variable: &str) -> bool {
+    std::env::var_os(variable).is_some_and(|value| value == "1")
+}
+
 /// `None` only if the environment asks for the tests that need one to be skipped.
 pub fn adapter() -> Option<Adapter> {
-    if std::env::var_os("KILN_SKIP_GPU_TESTS").is_some_and(|value| value == "1") {
+    if is_switched_off("KILN_SKIP_GPU_TESTS") {
         return None;
     }
     let best = adapters().into_iter().next();
@@ -93,9 +100,9 @@ fn every_case_matches_the_interpreter_with_subgroups() {
     run(|check| check.kind == CheckKind::Whole && check.adapter.tiers.has(Tier::Subgroups));
 }
 
-#[test]
-fn products_match_the_interpreter_in_f16_in_bytes_and_on_matrix_units() {
-    let is_new = |check: &Check| match Format::from_name(check.name()).map(|f| f.encoding) {
+/// Whether a check of products shows something that no other does.
+fn is_new_product(check: &Check) -> bool {
+    let is_new = match Format::from_name(check.name()).map(|f| f.encoding) {
         Some(Encoding::Coded(scheme)) if check.adapter.tiers.has(Tier::Int8) => {
             scheme.bits == 1 || scheme.table.is_none()
         }
@@ -103,7 +110,42 @@ fn products_match_the_interpreter_in_f16_in_bytes_and_on_matrix_units() {
         // The cases of attention differ in attention, and not in their products.
         None => !check.case.text.contains("cache(") || check.name() == "grouped",
     };
-    run(|check| check.kind == CheckKind::Products && is_new(check));
+    check.kind == CheckKind::Products && is_new
+}
+
+#[test]
+fn products_match_the_interpreter_in_f16_and_in_bytes() {
+    run(|check| is_new_product(check) && !check.adapter.tiers.has(Tier::Matrices));
+}
+
+#[test]
+fn products_match_the_interpreter_on_matrix_units() {
+    if is_switched_off("KILN_SKIP_GPU_TESTS") || is_switched_off("KILN_SKIP_MATRIX_TESTS") {
+        return;
+    }
+    let found = adapters()
+        .into_iter()
+        .find(|it| it.possible_tiers().has(Tier::Matrices));
+    let found =
+        found.expect("no GPU has matrix units: run scripts/test, or set KILN_SKIP_MATRIX_TESTS=1");
+    let adapter = Adapter {
+        is_checked: true,
+        ..found.switched(TierChoice::All).unwrap()
+    };
+
+    let case = ConformanceCase::new(check::tiles());
+    let program = case.program(true);
+    let defaults = ScheduleChoice::Tuned(&Default::default());
+    let (shaders, _) = kernels_for(&program, &case.capacity, &adapter.target(), defaults).unwrap();
+    assert!(
+        shaders
+            .iter()
+            .any(|it| it.source.contains("coopMultiplyAdd"))
+    );
+
+    let mut checks = Check::all(&adapter);
+    checks.retain(|check| is_new_product(check) && check.adapter.tiers.has(Tier::Matrices));
+    assert_right(checks);
 }
 
 #[test]
@@ -117,7 +159,7 @@ fn quantised_caches_keep_numbers_that_they_can_hold() {
 }
 
 #[test]
-fn the_best_numbers_of_a_row_are_those_that_the_host_finds() {
+fn the_top_k_of_a_row_are_those_that_the_host_finds() {
     run(|check| check.kind == CheckKind::TopK);
 }
 
