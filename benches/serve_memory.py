@@ -26,9 +26,9 @@ def main() -> None:
     tokens = list(range(10, 10 + args.tokens))
     for flags in ([], ["--embeddings"]):
         with Server(args.kiln, args.model, "--device", args.device, *flags) as server:
-            server.ask("/v1/completions", {"prompt": tokens, "max_tokens": 2})
+            server.ok("/v1/completions", {"prompt": tokens, "max_tokens": 2})
             if flags:
-                server.ask("/v1/embeddings", {"input": [tokens[part::4] for part in range(4)]})
+                server.ok("/v1/embeddings", {"input": [tokens[part::4] for part in range(4)]})
             sizes.append(server.megabytes())
     plain, both = sizes
     print(f"serve: {plain:.0f} MiB; with --embeddings: {both:.0f} MiB; {both / plain:.3f} times")
