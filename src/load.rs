@@ -135,7 +135,7 @@ impl ModelSource {
     }
 
     pub fn compile(&self, fuse: bool, progress: &dyn Progress) -> Result<Compiled> {
-        // A wrong adapter should not have to wait for a download.
+        // The adapters are opened first, so that a wrong one is reported before a long download.
         let open = |(path, scale): &(PathBuf, f32)| LoraAdapter::open(path, *scale);
         let adapters = self.adapters.iter().map(open).collect::<Result<_>>()?;
         let path = self.path(progress)?;
@@ -144,7 +144,8 @@ impl ModelSource {
     }
 }
 
-/// The GPUs keep what they learn in the store.
+/// Opens the devices, with the GPUs' pipeline caches, tuning and check results kept in the model
+/// store.
 pub fn open_devices(mut options: DeviceOptions, progress: &dyn Progress) -> Result<DeviceSet> {
     options.gpu_cache = kiln_store::gpu_folder();
     DeviceSet::open(&options, progress)

@@ -16,7 +16,7 @@ const TYPICAL: Bounds = Bounds {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Allocation {
-    /// For each value; `None` for leaves and states.
+    /// The buffer of each value, or `None` for leaves and states.
     buffers: Vec<Option<usize>>,
 }
 
@@ -24,7 +24,8 @@ impl Allocation {
     pub fn new(graph: &Graph) -> Self {
         let last_use = last_uses(graph);
         let mut buffers = vec![None; graph.value_count()];
-        // A free buffer is its size and its number. A busy one has its last reader before those.
+        // A free buffer is listed as `(size, number)`. A busy one is ordered by its last reader
+        // first.
         let (mut free, mut busy) = (BTreeSet::new(), BinaryHeap::new());
         for (node, value, size) in computed(graph, TYPICAL) {
             while let Some(&Reverse((reader, buffer))) = busy.peek()
@@ -33,7 +34,8 @@ impl Allocation {
                 busy.pop();
                 free.insert(buffer);
             }
-            // The smallest that is large enough, or else the one that has to grow least.
+            // The best fit is the smallest buffer that is large enough, or else the one that has to
+            // grow least.
             let enough = free.last().map_or(0, |&(largest, _)| size.min(largest));
             let best = free.range((enough, 0)..).next().copied();
             // The size of an output follows a bound of its own, so it has a buffer of its own.
@@ -95,7 +97,7 @@ impl Allocation {
     }
 }
 
-/// The node, the value and its elements, for each array that a kernel computes.
+/// Yields the node, the value and the number of elements of each array that a kernel computes.
 fn computed(graph: &Graph, bounds: Bounds) -> impl Iterator<Item = (usize, Value, usize)> {
     let nodes = graph.nodes().iter().enumerate();
     nodes

@@ -33,8 +33,9 @@ pub enum Layer {
     Output,
 }
 
-/// Nodes in the order in which they run. The graph's inputs are its [`Op::Input`], [`Op::FloatInput`]
-/// and [`Op::Angles`] nodes, and its outputs are values that have been given names.
+/// Nodes in the order in which they run. The graph's inputs are its [`Op::Input`],
+/// [`Op::FloatInput`] and [`Op::Angles`] nodes, and its outputs are values that have been given
+/// names.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     nodes: Vec<Node>,
@@ -145,7 +146,7 @@ impl Graph {
     }
 }
 
-/// Everything else in a graph follows from these.
+/// Compares the nodes and the outputs, from which everything else in a graph follows.
 impl PartialEq for Graph {
     fn eq(&self, other: &Self) -> bool {
         self.nodes == other.nodes && self.outputs == other.outputs

@@ -60,7 +60,7 @@ impl Graph {
         Err(Error::Invalid { node, fault })
     }
 
-    /// A verified graph has at least one.
+    /// The declared outputs, of which a verified graph has at least one.
     pub fn outputs(&self) -> &[NamedOutput] {
         &self.outputs
     }

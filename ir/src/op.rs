@@ -1,7 +1,7 @@
 //! The operations. The interpreter defines them exactly, and `infer` gives their types.
 //!
-//! Fusion adds no operation: it fills in a matrix product's `norm` and `branches`, and the `epilogue`
-//! of whatever computes a value.
+//! Fusion adds no operation: it fills in a matrix product's `norm` and `branches`, and the
+//! `epilogue` of whatever computes a value.
 
 use crate::{Expr, Position, Value, Window};
 
@@ -68,7 +68,7 @@ pub enum Input {
     Positions,
     /// The positions as f32, for use in expressions.
     FloatPositions,
-    /// 1 for a token in the second of a pair of texts, and 0 for any other.
+    /// The token type: 1 for a token in the second of a pair of texts, and 0 for any other.
     Segments,
     /// 0.0 for a token that the step gives a row of [`FloatInput`] for, and 1.0 for any other.
     IsToken,
@@ -111,7 +111,7 @@ impl Angles {
         long.map(|long| long.divisors).or(self.divisors)
     }
 
-    /// One token's row.
+    /// Computes one token's row of cosines and sines.
     pub fn row(&self, position: Position, divisors: Option<&[f32]>, out: &mut [f32]) {
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
         for (i, &frequency) in self.frequencies.iter().enumerate() {
@@ -158,7 +158,7 @@ pub struct Param {
     pub width: usize,
 }
 
-/// A cache as the last step left it. Its entries are rounded to f16.
+/// A KV cache of keys or of values, as the last step left it. Its entries are rounded to f16.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cache {
     pub heads: usize,
@@ -172,7 +172,7 @@ pub struct Slot {
     pub width: usize,
 }
 
-/// What happens to a result before it reaches memory, in this order.
+/// The operations that are fused onto a result before it reaches memory, in this order.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Epilogue {
     pub map: Option<Expr>,
@@ -181,7 +181,7 @@ pub struct Epilogue {
     pub store: Option<Value>,
 }
 
-/// Rotates the first `angles.width` numbers of each head of `head` numbers, in pairs.
+/// RoPE: rotates the first `angles.width` numbers of each head of `head` numbers, in pairs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rotation {
     pub angles: Value,
@@ -198,7 +198,7 @@ pub enum Pairs {
 }
 
 impl Pairs {
-    /// The places of pair `index`, of `count`.
+    /// Returns the indices of the two elements of pair `index`, out of `count` pairs.
     pub fn places(self, index: usize, count: usize) -> (usize, usize) {
         match self {
             Self::Adjacent => (2 * index, 2 * index + 1),
@@ -207,7 +207,7 @@ impl Pairs {
     }
 }
 
-/// Rows of a weight. An index past the end means the last row.
+/// Looks up rows of a weight. An index past the end means the last row.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gather {
     pub table: Value,
@@ -295,7 +295,7 @@ impl MatMul {
     pub const MAX_BRANCHES: usize = 4;
 }
 
-/// Which matrix of a stack meets which input.
+/// Which matrix of a stack multiplies which part of the input.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Stack {
     #[default]
@@ -314,32 +314,34 @@ pub struct Branch {
     pub epilogue: Epilogue,
 }
 
-/// Neighbouring query heads share a head of the caches.
+/// Scaled dot-product attention over a KV cache. With GQA, consecutive query heads share a KV head.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attention {
     pub q: Value,
     pub keys: Value,
-    /// May be the same cache as `keys`, as in latent attention.
+    /// The cache of values. It may be the same cache as `keys`, as in MLA.
     pub values: Value,
     /// How much of each head of `values` is used.
     pub value_dim: usize,
     pub scale: f32,
     /// Scaled scores become `cap * tanh(score / cap)`.
     pub soft_cap: Option<f32>,
-    /// A score for each query head that joins its softmax, and has a value of zero.
+    /// Attention sinks: a score for each query head that joins its softmax, and has a value of
+    /// zero.
     pub sinks: Option<Value>,
-    /// Queries see later positions too, so a sequence must come in one step.
+    /// Whether queries see later positions too, in which case a sequence must come in one step.
     pub bidirectional: bool,
 }
 
-/// Chooses `top` experts for each row, best first; of equals, the lower index. The results are the
-/// experts and their weights, each with `top` rows for every row of `logits`.
+/// The MoE router. It chooses `top` experts for each row, best first, with ties going to the lower
+/// index. The results are the experts and their weights, each with `top` rows for every row of
+/// `logits`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub logits: Value,
     pub top: usize,
     pub gating: Gating,
-    /// Added to the gated scores for the choice, but not for the weights.
+    /// A bias that is added to the gated scores when choosing experts, but not to their weights.
     pub bias: Option<Value>,
     pub groups: Option<ExpertGroups>,
     /// Makes each row's weights sum to 1.
@@ -365,7 +367,7 @@ pub struct ExpertGroups {
     pub best: usize,
 }
 
-/// Adds up each run of `rows` rows: a token's experts.
+/// Adds up each run of `rows` rows, which are the results of one token's experts.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sum {
     pub x: Value,
@@ -388,7 +390,8 @@ impl Conv {
 }
 
 /// The shape of a linear recurrence: each of `heads` heads keeps a `key_dim` by `value_dim` matrix
-/// `S`, and shares one of `key_heads` pairs of a key and a query. A backend orders a slot as it likes.
+/// `S`, and shares one of `key_heads` pairs of a key and a query. A backend orders a slot as it
+/// likes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Recurrence {
     pub heads: usize,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::{Bounds, OutputSet};
 
-/// The positions in a page of a cache.
+/// The number of positions in a page of the KV cache.
 pub const PAGE: usize = 64;
 
 /// Where a token is in time, height and width, as M-RoPE sees it. Text has the same number thrice.
@@ -23,9 +23,9 @@ pub struct Step {
     pub second_texts: Vec<Range<usize>>,
     /// Every page table of this step, one after another.
     pub pages: Vec<u32>,
-    /// The rows of the graph's [`FloatInput`](crate::Floats) inputs.
+    /// The rows of the graph's [`FloatInput`](crate::FloatInput) inputs.
     pub floats: Vec<FloatRows>,
-    /// One for each token. If it is empty, a token's position is its index in its sequence.
+    /// A position for each token. If it is empty, a token's position is its index in its sequence.
     pub positions: Vec<Position>,
     /// The outputs to compute and return.
     pub wanted: OutputSet,
@@ -34,7 +34,7 @@ pub struct Step {
     pub top_k: Option<usize>,
 }
 
-/// Rows of one [`FloatInput`](crate::Floats) input, for some neighbouring tokens.
+/// The rows of one [`FloatInput`](crate::FloatInput) input, for some consecutive tokens.
 #[derive(Clone, Debug)]
 pub struct FloatRows {
     pub input: String,
@@ -66,7 +66,8 @@ impl FloatRows {
 pub struct Sequence {
     /// Its part of [`Step::tokens`]: never empty.
     pub rows: Range<usize>,
-    /// The index, in the sequence, of its first token here. At 0, its recurrent state counts as all zeros.
+    /// The index, in the sequence, of its first token here. At 0, its recurrent state counts as all
+    /// zeros.
     pub position: usize,
     /// Which slot of each recurrent state is its own.
     pub slot: usize,

@@ -15,7 +15,7 @@ pub enum Type {
         rows: usize,
         cols: usize,
     },
-    /// Paged state: `heads` vectors of `dim` for each position of each sequence.
+    /// A paged KV cache: `heads` vectors of `dim` for each position of each sequence.
     Cache {
         heads: usize,
         dim: usize,
@@ -33,7 +33,7 @@ pub struct Rows {
     pub width: usize,
 }
 
-/// Both are four bytes.
+/// The element type of an array. Both types are four bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
     F32,
@@ -61,7 +61,7 @@ pub struct Bounds {
     pub outputs: usize,
 }
 
-/// How far back attention looks, and so how much of a cache has to be kept.
+/// How far back attention looks, and so how much of a KV cache has to be kept.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Window {
     #[default]
@@ -127,7 +127,7 @@ impl Window {
         first..position + 1
     }
 
-    /// The positions that a query sees when it looks both ways in a sequence of `len`.
+    /// The positions that a bidirectional query sees in a sequence of `len`.
     pub fn around(self, position: usize, len: usize) -> Range<usize> {
         let (first, end) = match self {
             Self::All => (0, len),

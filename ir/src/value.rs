@@ -5,7 +5,8 @@
 pub struct Value(pub(crate) u32);
 
 impl Value {
-    /// For side tables, which have [`Graph::value_count`](crate::Graph::value_count) entries.
+    /// The value's index in side tables, which have
+    /// [`Graph::value_count`](crate::Graph::value_count) entries.
     pub fn index(self) -> usize {
         self.0 as usize
     }

@@ -4,7 +4,8 @@ use crate::{Error, Graph, Op, Result};
 
 impl Graph {
     /// Checks that there is an output, and that updating state in place is safe:
-    /// nothing mentions a state once a node has updated it, and attention reads only written caches.
+    /// nothing mentions a state once a node has updated it, and attention reads only written
+    /// caches.
     pub fn verify(&self) -> Result<()> {
         if self.outputs().is_empty() {
             let (node, fault) = ("the graph".into(), "it has no output".into());

@@ -1,4 +1,4 @@
-//! A program that is loaded on a device.
+//! The interface that every backend implements: a program that is loaded on a device.
 
 use std::time::Instant;
 
@@ -15,8 +15,8 @@ use crate::weights::Strips;
 /// Runs one step at a time: [`Self::submit`] starts it, and [`Self::wait`] gives its outputs. In
 /// between, the host is free to do anything but use this backend.
 pub trait Backend: Send {
-    /// What a step has to be checked against. The bounds are those that were asked for, or less if
-    /// the device has to lower them.
+    /// The limits that a step has to be checked against. The bounds are those that were requested
+    /// at load, or lower if the device cannot bind buffers that large.
     fn limits(&self) -> &StepLimits;
 
     /// Starts a whole step, and returns without waiting for it.
@@ -36,7 +36,7 @@ pub trait Backend: Send {
     /// outputs which the step wants.
     fn wait(&mut self) -> Result<Outputs<'_>>;
 
-    /// The whole rows of an output of the last step, for when its top k were not enough.
+    /// Reads the whole rows of an output of the last step, for when its top k were not enough.
     fn read(&mut self, output: Value) -> Result<&[f32]>;
 
     /// Whether the device computes between `submit` and `wait`. The CPU does not: the caller's
@@ -45,16 +45,17 @@ pub trait Backend: Send {
         false
     }
 
-    /// A weight as this backend has repacked it in host memory, for a GPU to stream from.
+    /// Returns a weight as this backend has repacked it in host memory, for a GPU to stream from.
     fn strips(&self, _weight: &Weight) -> Option<Strips<'_>> {
         None
     }
 
-    /// Appends the bytes of a place that a step has written, in the backend's own layout.
+    /// Appends the bytes of a KV cache page or a recurrent slot that a step has written, in the
+    /// backend's own layout.
     fn save(&mut self, place: Place, out: &mut Vec<u8>) -> Result<()>;
 
-    /// Takes from the front of `bytes` what [`Self::save`] gave under the same
-    /// [`Self::state_layout`], for any place of that kind.
+    /// Consumes from the front of `bytes` what [`Self::save`] wrote under the same
+    /// [`Self::state_layout`]. The place may be any of the same kind as the one that was saved.
     fn restore(&mut self, place: Place, bytes: &mut &[u8]) -> Result<()>;
 
     /// Copies one slot to another, or one page to another of the same cache group.
@@ -67,7 +68,7 @@ pub trait Backend: Send {
     /// Backends of one model that give the same name here can restore each other's state.
     fn state_layout(&self) -> String;
 
-    /// Why it will be slower than it could be.
+    /// Returns the reason why the backend will run slower than it could, if there is one.
     fn warning(&self) -> Option<Cause> {
         None
     }
@@ -76,7 +77,7 @@ pub trait Backend: Send {
         None
     }
 
-    /// Measures the bandwidth and the arithmetic of each of its devices.
+    /// Measures the peak memory bandwidth and arithmetic throughput of each of its devices.
     fn measure_peaks(&mut self) -> Result<Vec<Peak>> {
         Ok(Vec::new())
     }
@@ -86,7 +87,7 @@ pub trait Backend: Send {
         Ok(())
     }
 
-    /// The kernels that have run since the last call.
+    /// Returns the timings of the kernels that have run since the last call.
     fn take_timings(&mut self) -> Vec<Timing> {
         Vec::new()
     }

@@ -8,22 +8,22 @@ use kiln_ir::{Bounds, Node, Op, PAGE};
 use crate::program::{Capacity, Program};
 use crate::state::CacheTypes;
 
-/// In bytes.
+/// The memory that a program needs, in bytes.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 pub struct Footprint {
     pub weights: usize,
-    /// The caches when they are full, and the recurrent state.
+    /// The KV cache when it is full, and the recurrent state.
     pub cache: usize,
     pub activations: usize,
 }
 
 impl Footprint {
-    /// For one sequence, with a cache of f16.
+    /// The footprint for one sequence, with an f16 KV cache.
     pub fn new(program: &Program, step: Bounds, context: usize) -> Self {
         Self::at(program, &Capacity::for_one(program, step, context))
     }
 
-    /// Of the program's share.
+    /// The footprint of the program's share of the nodes, at `capacity`.
     pub fn at(program: &Program, capacity: &Capacity) -> Self {
         let sizes = program.allocation.sizes(&program.graph, capacity.step);
         let mut total = Self {
@@ -41,7 +41,8 @@ impl Footprint {
         total
     }
 
-    /// Nothing for any other node.
+    /// The memory of a weight, a parameter, a KV cache or a recurrent state. It is zero for any
+    /// other node.
     pub fn of_leaf(program: &Program, node: &Node, capacity: &Capacity) -> Self {
         let mut own = Self::default();
         match &node.op {
@@ -90,7 +91,7 @@ impl Footprint {
     }
 }
 
-/// The bytes of a page of the cache that `node` declares, if it does.
+/// The bytes in a page of the KV cache that `node` declares, or 0 if it declares none.
 fn cache_page(program: &Program, node: &Node, types: CacheTypes) -> usize {
     let Op::Cache(op) = &node.op else { return 0 };
     PAGE * op.heads

@@ -12,8 +12,8 @@ pub struct Outputs<'a>(pub Vec<(Value, Readback<'a>)>);
 pub enum Readback<'a> {
     /// Whole rows. Those of an exported value may be the bits of indices.
     Rows(&'a [f32]),
-    /// Equally many for each row, highest first; of equals, the lower index comes first. A NaN
-    /// counts as higher than any number.
+    /// The same number of entries for each row, highest first, with ties going to the lower index.
+    /// A NaN counts as higher than any number.
     TopK(&'a [TopEntry]),
 }
 
@@ -38,8 +38,11 @@ impl<'a> Outputs<'a> {
 }
 
 impl<'a> Readback<'a> {
+    /// Returns the whole rows.
+    ///
     /// # Panics
-    /// If the step asked for the top k of this value, and got them.
+    ///
+    /// Panics if the step asked for the top k of this value, and got them.
     pub fn rows(self) -> &'a [f32] {
         match self {
             Self::Rows(rows) => rows,

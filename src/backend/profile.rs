@@ -5,19 +5,19 @@ use std::time::Duration;
 /// One run of one kernel.
 #[derive(Clone, Debug)]
 pub struct Timing {
-    /// Layers of one shape give their kernels the same name.
+    /// The kernel's name, which is the same in all layers of one shape.
     pub kernel: String,
-    /// Which of the backend's [`Peak`]s is its device's.
+    /// The index of the kernel's device among the backend's [`Peak`]s.
     pub device: usize,
-    /// Since profiling began.
+    /// The time at which it started, measured from the start of profiling.
     pub start: Duration,
     pub duration: Duration,
-    /// The least that it has to read from memory: weights and cache.
+    /// The fewest bytes that it has to read from memory: its weights and its part of the KV cache.
     pub bytes: u64,
     pub multiply_adds: u64,
 }
 
-/// The most that a device was measured to do in a second.
+/// A device's measured peak rates, per second.
 #[derive(Clone, Debug)]
 pub struct Peak {
     pub device: String,
@@ -37,7 +37,7 @@ pub struct AdapterInfo {
     pub is_software: bool,
     /// The optional features that it has, whether or not a kernel uses them.
     pub features: Vec<&'static str>,
-    /// The names of the tiers that kernels use.
+    /// The names of the optional feature tiers that kernels use.
     pub tiers: Vec<&'static str>,
     pub max_binding_bytes: u64,
     pub free_bytes: Option<usize>,
@@ -48,10 +48,10 @@ pub struct AdapterInfo {
 pub struct Counters {
     pub dispatches: u64,
     pub submits: u64,
-    /// The submissions whose commands were recorded while the last one ran.
+    /// The number of submissions whose commands were recorded while the previous one ran.
     pub recorded_ahead: u64,
     pub readback_bytes: u64,
-    /// The host's weights that came to the device during steps.
+    /// The bytes of weights that were streamed from the host during steps.
     pub streamed_bytes: u64,
     pub weight_bytes: u64,
 }

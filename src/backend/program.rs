@@ -12,11 +12,11 @@ pub struct Program {
     pub graph: Graph,
     pub allocation: Allocation,
     pub tuning: Option<Tuning>,
-    /// For each node, whether it falls to the backend that loads this.
+    /// For each node, whether the backend that loads this program is responsible for it.
     share: Vec<bool>,
 }
 
-/// For the name of a GPU kernel, the name of its schedule.
+/// Maps the name of a GPU kernel to the name of its schedule.
 pub type Schedules = BTreeMap<String, String>;
 
 /// The schedules that were fastest on one adapter.
@@ -26,7 +26,7 @@ pub struct Tuning {
     pub schedules: Schedules,
 }
 
-/// The sizes that bind when a program is loaded.
+/// The sizes that are fixed when a program is loaded.
 #[derive(Clone, Debug)]
 pub struct Capacity {
     /// The largest step.
@@ -53,7 +53,7 @@ impl Capacity {
         }
     }
 
-    /// For one sequence, with a cache of f16.
+    /// The capacity for one sequence, with an f16 KV cache.
     pub fn for_one(program: &Program, step: Bounds, context: usize) -> Self {
         let groups = program.graph.cache_groups().into_iter();
         Self {
@@ -83,8 +83,8 @@ impl Program {
         }
     }
 
-    /// One device's part of a program that is split: the kernels whose node `runs`, and the leaves
-    /// that they read. Values keep their numbers and their buffers.
+    /// Returns one device's part of a split program: the nodes for whose index `runs` is true, and
+    /// the leaves that they read. Values keep their numbers and their buffers.
     pub fn share(&self, runs: impl Fn(usize) -> bool) -> Self {
         let nodes = self.graph.nodes();
         let mut share = vec![false; nodes.len()];

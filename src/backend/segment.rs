@@ -1,4 +1,5 @@
-//! Cuts a graph into runs of nodes that are on one device, and finds what has to cross between them.
+//! Cuts a graph into segments, which are runs of nodes on one device, and finds the values that
+//! have to cross between devices.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -18,7 +19,8 @@ pub enum DeviceId {
 /// Where each node runs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
-    /// The device of each node. That of a leaf means nothing: it is wherever it is read.
+    /// The device of each node. A leaf's entry is ignored, since a leaf is loaded wherever it is
+    /// read.
     pub devices: Vec<DeviceId>,
     /// For each node on the CPU, whether a long step runs it on the offload device instead, and
     /// streams its weights there.
@@ -28,7 +30,7 @@ pub struct Placement {
     pub long_step: usize,
 }
 
-/// Neighbouring nodes that one backend runs without a break.
+/// Consecutive nodes that one backend runs without returning to the host.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Segment {
     pub nodes: Range<usize>,
@@ -54,7 +56,7 @@ impl Segment {
         }
     }
 
-    /// Every node up to the one that computes `value`, which it exports.
+    /// Returns the segment of every node up to the one that computes `value`, which it exports.
     pub fn exporting(graph: &Graph, value: Value) -> Self {
         Self {
             exports: vec![value],
@@ -64,7 +66,7 @@ impl Segment {
 }
 
 impl Placement {
-    /// The part of `program` that `device` has to load, unless that is nothing.
+    /// Returns the part of `program` that `device` has to load, or `None` if that is empty.
     pub fn share(&self, program: &Program, device: DeviceId) -> Option<Program> {
         let share = program.share(|node| {
             self.devices[node] == device || (self.streamed[node] && device == self.offload_device)
@@ -84,7 +86,8 @@ impl Placement {
             } else {
                 self.devices[index]
             };
-            // Streamed weights share their buffers, so each node has to wait for the last to finish.
+            // Streamed weights share their buffers, so each such node starts a segment, which waits
+            // for the previous one to finish.
             let is_weight = |value: &Value| matches!(graph.op_of(*value), Op::Weight(_));
             let is_streamed = is_offloaded && node.operands.iter().any(is_weight);
             match segments.last_mut() {

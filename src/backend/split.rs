@@ -23,8 +23,8 @@ pub struct Split {
     /// The segments of a short step and of a long one, each with the index of its stage.
     routes: [Vec<(usize, Segment)>; 2],
     long_step: usize,
-    /// For each buffer of the allocation, the words that last left a stage from it.
-    crossing: Vec<Vec<u32>>,
+    /// For each buffer of the allocation, the words that a stage last exported from it.
+    exported: Vec<Vec<u32>>,
     /// The step that was submitted last, and whether it is still to be waited for.
     step: Option<CheckedStep>,
     is_in_flight: bool,
@@ -60,7 +60,7 @@ impl Split {
             program: program.clone(),
             routes: [false, true].map(route),
             long_step: placement.long_step,
-            crossing: vec![
+            exported: vec![
                 Vec::new();
                 program
                     .allocation
@@ -90,7 +90,7 @@ impl Split {
     /// Submits the segment of this number in the step's route.
     fn launch(&mut self, step: &CheckedStep, number: usize) -> Result<()> {
         let (own, segment) = &self.routes[self.route_of(step)][number];
-        let words = |&value: &Value| &self.crossing[buffer(&self.program, value)][..];
+        let words = |&value: &Value| &self.exported[buffer(&self.program, value)][..];
         let (mut stage, mut weights) = (None, None);
         for (index, (device, backend)) in self.stages.iter_mut().enumerate() {
             if index == *own {
@@ -107,20 +107,20 @@ impl Split {
         (stage.expect("a route names only stages")).submit_segment(step, segment, inbound)
     }
 
-    /// Waits for a segment that is not the last, and keeps all that it gives.
+    /// Waits for a segment that is not the last, and copies its exports and outputs to the host.
     fn collect(&mut self, stage: usize) -> Result<()> {
-        let (stage, mut cut_short) = (&mut self.stages[stage].1, None);
+        let (stage, mut top_k_only) = (&mut self.stages[stage].1, None);
         let mut keep = |value, rows: &[f32]| {
             bytemuck::cast_slice::<f32, u32>(rows)
-                .clone_into(&mut self.crossing[buffer(&self.program, value)]);
+                .clone_into(&mut self.exported[buffer(&self.program, value)]);
         };
         for (value, readback) in stage.wait()?.0 {
             match readback {
                 Readback::Rows(rows) => keep(value, rows),
-                Readback::TopK(_) => cut_short = Some(value),
+                Readback::TopK(_) => top_k_only = Some(value),
             }
         }
-        if let Some(value) = cut_short {
+        if let Some(value) = top_k_only {
             keep(value, stage.read(value)?);
         }
         Ok(())
@@ -162,10 +162,10 @@ impl Backend for Split {
             self.launch(&step, number + 1)?;
         }
         let given = self.stages[self.routes[route][last].0].1.wait()?;
-        let (program, crossing) = (&self.program, &self.crossing);
+        let (program, exported) = (&self.program, &self.exported);
         let output = |value| {
             let earlier =
-                || Readback::Rows(bytemuck::cast_slice(&crossing[buffer(program, value)]));
+                || Readback::Rows(bytemuck::cast_slice(&exported[buffer(program, value)]));
             (value, given.get(value).unwrap_or_else(earlier))
         };
         Ok(Outputs(

@@ -1,4 +1,4 @@
-//! What a backend remembers between steps: pages of the caches, and slots of recurrent state.
+//! The state that a backend keeps between steps: KV cache pages, and slots of recurrent state.
 
 use std::str::FromStr;
 
@@ -13,8 +13,8 @@ pub enum Place {
     Slot(usize),
 }
 
-/// How a cache stores its numbers. The quantised types round each run of [`BLOCK`] numbers of a
-/// head, or what is left of it, as the weight formats of the same names do.
+/// The element type of a KV cache. The quantised types round each block of [`BLOCK`] numbers of a
+/// head, or the shorter block at its end, as the weight formats of the same names do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum CacheType {
     #[default]
@@ -23,7 +23,8 @@ pub enum CacheType {
     Q4_0,
 }
 
-/// A cache that serves as both keys and values has the type of keys.
+/// The element types of keys and of values. A cache that serves as both, as in MLA, has the type of
+/// keys.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CacheTypes {
     pub keys: CacheType,

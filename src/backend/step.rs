@@ -22,7 +22,7 @@ pub struct StepLimits {
     contract: Arc<Contract>,
 }
 
-/// What all the stages of one program have in common.
+/// The limits that are the same for all the stages of one program.
 #[derive(Debug, PartialEq)]
 struct Contract {
     slots: usize,
@@ -33,8 +33,8 @@ struct Contract {
     outputs: OutputSet,
 }
 
-/// A step whose indices are all in range, and in which nothing that a sequence writes is reached
-/// by any other way. Clones are cheap, and count as the same step.
+/// A step whose indices are all in range, and in which no page or slot that a sequence writes is
+/// aliased. Clones are cheap, and count as the same step.
 #[derive(Clone, Debug)]
 pub struct CheckedStep(Arc<(Step, Arc<Contract>)>);
 
@@ -140,7 +140,8 @@ impl Contract {
         )
     }
 
-    /// Sequences may share the pages that they only read.
+    /// Checks that pages are in range and that written pages are exclusive. Sequences may share the
+    /// pages that they only read.
     fn check_pages(&self, step: &Step) -> Checked {
         for (group, &(window, count)) in self.groups.iter().enumerate() {
             let (mut written, mut read) = (Vec::<u32>::new(), Vec::new());

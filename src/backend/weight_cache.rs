@@ -12,13 +12,15 @@ use crate::weights::{WeightId, Weights};
 pub struct Resident<T> {
     pub copy: T,
     bytes: usize,
-    /// A [`WeightId`] is an address, so it must not be reused while this can still be found by it.
+    /// A [`WeightId`] contains an address, so the tensors have to stay mapped while this copy can
+    /// still be found by it.
     _source: Weights,
 }
 
 type Entries<Form, T> = HashMap<(WeightId, Form), Weak<Resident<T>>>;
 
-/// The copies that are alive. `Form` tells apart the layouts that one weight can have there.
+/// The copies of weights that are alive on a device. `Form` tells apart the layouts that one weight
+/// can have there.
 pub struct WeightCache<Form, T>(Mutex<Entries<Form, T>>);
 
 impl<Form, T> Default for WeightCache<Form, T> {
@@ -36,7 +38,8 @@ impl<Form: Eq + Hash, T> WeightCache<Form, T> {
         self.entries().get(&(weights.id(weight), form))?.upgrade()
     }
 
-    /// Offers a finished copy of `bytes` to the graphs that are loaded later.
+    /// Registers a finished copy, whose size is `bytes`, so that graphs that are loaded later can
+    /// share it.
     pub fn insert(
         &self,
         weights: &Weights,

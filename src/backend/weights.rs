@@ -12,7 +12,7 @@ use kiln_ir::{Graph, Op, Param, Weight};
 /// any memory. A compiled model names each number once or twice.
 const MAX_COPIES: usize = 4;
 
-/// Where a model's tensors are.
+/// A source of a model's tensors, by name.
 pub trait Tensors: Send + Sync {
     fn get(&self, name: &str) -> Option<TensorData<'_>>;
 
@@ -39,7 +39,8 @@ impl Tensors for Gguf {
 pub struct TensorData<'a> {
     pub format: &'static Format,
     pub elements: usize,
-    /// Without it, `bytes` are the format's blocks.
+    /// How the tensor has been repacked into strips. If it is `None`, `bytes` are the format's
+    /// blocks.
     pub striping: Option<Striping>,
     pub bytes: &'a [u8],
 }
@@ -172,7 +173,7 @@ impl Weights {
         numbers[param.start - first..][..param.width].to_vec()
     }
 
-    /// Call once a weight has been repacked.
+    /// Lets the system drop a weight's mapped pages. Call it once the weight has been repacked.
     pub fn release(&self, weight: &Weight) {
         self.0.release(self.tensor(&weight.tensor).bytes);
     }
@@ -183,7 +184,8 @@ impl<'a> Stored<'a> {
         (self.data).row(self.weight.cols, self.weight.source_row(matrix, row))
     }
 
-    /// The tensor's strips, if it is stored in those of `lanes` and the weight cuts none of them.
+    /// Returns the tensor's strips, if it is stored in strips of `lanes` rows and the weight
+    /// consists of whole strips.
     pub fn strips(&self, lanes: usize) -> Option<&'a [u8]> {
         let Weight {
             stack, rows, view, ..

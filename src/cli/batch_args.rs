@@ -41,7 +41,7 @@ fn parallel(text: &str) -> Result<usize, String> {
 }
 
 impl BatchArgs {
-    /// Those that run and those that wait.
+    /// The most requests at once, counting both those that run and those that wait.
     pub fn most_requests(&self) -> usize {
         self.parallel + self.max_queue.unwrap_or(EngineSettings::DEFAULT_QUEUE)
     }

@@ -60,14 +60,14 @@ pub struct BenchCommand {
     device: DeviceArgs,
 }
 
-/// What the default sampler takes of the logits. A GPU reads back no more than that.
-const CANDIDATES: usize = 40;
+/// The top-k of the default sampler. A GPU reads back no more logits than that.
+const TOP_K: usize = 40;
 
 #[derive(Clone, Copy)]
 struct Test {
     name: &'static str,
     sequences: usize,
-    /// Each sequence is fed `count` tokens, so many times.
+    /// Each sequence is fed `count` tokens, `calls` times.
     calls: usize,
     count: usize,
 }
@@ -86,12 +86,12 @@ struct Bench {
 /// One timed run.
 struct Sample {
     tokens_per_second: f64,
-    /// Before and after.
+    /// The GPU's counters before and after the run.
     counters: Option<(Counters, Counters)>,
 }
 
 impl Bench {
-    /// Feeds each sequence random tokens, and waits for the last one's best logits.
+    /// Feeds each sequence `count` random tokens, and waits for the top k of the last one's logits.
     fn feed(&mut self, sequences: &mut [SequenceState], count: usize) -> Result<()> {
         let vocabulary = self.runtime.vocabulary() as u32;
         let bounds = self.runtime.bounds();
@@ -110,7 +110,7 @@ impl Bench {
                     .map(feed)
                     .collect();
                 let wanted = Wanted {
-                    top_k: Some(CANDIDATES),
+                    top_k: Some(TOP_K),
                     ..Wanted::default()
                 };
                 self.runtime.submit(&mut feeds, wanted)?;

@@ -4,7 +4,8 @@ use std::ffi::OsString;
 
 use super::{Failure, Outcome};
 
-/// clap would read these as several one-letter flags.
+/// llama.cpp's single-dash flags and their long forms. clap would read each as several one-letter
+/// flags.
 const SPELLINGS: &[(&str, &str)] = &[
     ("-hf", "--hf-repo"),
     ("-hfr", "--hf-repo"),

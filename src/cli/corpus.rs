@@ -11,7 +11,7 @@ use super::Outcome;
 use super::options::TokenizerArgs;
 use crate::evaluate;
 
-/// For the help of `-c`, which means something else in these commands.
+/// The help of `-c` in these commands, where it sets the chunk length.
 pub const CHUNK_HELP: &str = "The tokens in a chunk; 0 is the trained length [default: 512]";
 const TEMPLATE: &str = "{wide_bar} {pos} / {len} chunks, {msg}{eta} left";
 
@@ -47,7 +47,7 @@ fn chunk_count(text: &str) -> Result<usize, &'static str> {
 impl CorpusArgs {
     pub fn load(&self, metadata: &Metadata) -> Outcome<Corpus> {
         let text = kiln_base::encoding::decode_user_file(&files::read_text(&self.file)?)?;
-        // llama.cpp drops it too, and the two have to see the same tokens.
+        // llama.cpp drops the final newline too, and the two have to see the same tokens.
         let text = text.strip_suffix('\n').unwrap_or(&text);
         let tokenizer = self.tokenizer.load(metadata)?;
         let options = EncodeOptions {

@@ -98,7 +98,7 @@ fn gpu_layers(text: &str) -> Result<GpuLayers, &'static str> {
     }
 }
 
-/// A bare number is MiB, as in llama.cpp's flags for memory.
+/// Parses a size. A bare number is MiB, as in llama.cpp's flags for memory.
 fn bytes(text: &str) -> Result<usize, &'static str> {
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let shift = match &text[number.len()..].to_ascii_lowercase()[..] {
@@ -163,7 +163,7 @@ impl DeviceArgs {
         matches!(self.device, DeviceChoice::Gpus(_))
     }
 
-    /// For one sequence, of which the last token of a step is sampled.
+    /// Returns the sizes for one sequence, of which the last token of a step is sampled.
     pub fn sizes(&self) -> Sizes {
         let tokens = self.ubatch_size.unwrap_or(DEFAULT_BATCH);
         Sizes {
@@ -190,7 +190,7 @@ impl DeviceArgs {
         Ok(crate::load::open_devices(self.options(), &Bars::default())?)
     }
 
-    /// For the commands that run a graph without the engine.
+    /// Loads a graph directly, for the commands that run one without the engine.
     pub fn load(&self, model: &Compiled, sizes: &Sizes) -> Outcome<Runtime> {
         Ok(Runtime::load(
             model,

@@ -78,7 +78,7 @@ impl EmbedCommand {
         }?)
     }
 
-    /// `None` if the input is token ids.
+    /// Returns the texts to embed, or `None` if the input is token ids.
     fn texts(&mut self) -> Outcome<Option<Vec<String>>> {
         match (
             self.prompt.take_optional(&mut self.model)?,

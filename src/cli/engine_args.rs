@@ -83,7 +83,7 @@ impl EngineArgs {
         })
     }
 
-    /// Everything but the weights.
+    /// Opens and compiles the model, without loading its weights yet.
     pub fn open(&self, model: &ModelArg) -> Outcome<PendingEngine> {
         Ok(load::open(
             self.options(model.source()?)?,

@@ -1,4 +1,4 @@
-//! The flags that hold the output to a form.
+//! The flags that constrain the output to a grammar.
 
 use std::path::{Path, PathBuf};
 
@@ -41,7 +41,7 @@ impl GrammarArgs {
     }
 }
 
-/// The value of a flag that has a twin for files.
+/// Returns the value of a flag, or the content of the file that its `-file` variant names.
 pub fn text_or_file(text: &Option<String>, file: Option<&Path>) -> Result<Option<String>> {
     match file {
         Some(path) => kiln_base::encoding::decode_user_file(&files::read_text(path)?).map(Some),

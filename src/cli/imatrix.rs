@@ -79,7 +79,7 @@ impl ImatrixCommand {
         ))
     }
 
-    /// Before the work, which can take hours.
+    /// Checks that the output can be written, before work that can take hours.
     fn check_output(&self) -> Outcome {
         files::refuse_to_replace([&*self.corpus.file], &self.output)?;
         if Imatrix::read(&self.output).is_err() {

@@ -101,7 +101,7 @@ impl IrCommand {
 /// The file's text, if it starts as a graph does.
 fn graph_text(path: &Path) -> Result<Option<String>> {
     let bytes = files::map(path)?;
-    // Past a byte order mark, blank space, and the zero bytes of UTF-16.
+    // The filter skips a byte order mark, blank space, and the zero bytes of UTF-16.
     let printed = bytes
         .iter()
         .copied()

@@ -19,7 +19,7 @@ pub struct LoraArgs {
     lora_scaled: Vec<String>,
 }
 
-/// For the help of a command that does not run its model.
+/// Hides these flags from the help of a command that does not run its model.
 pub fn hide(command: clap::Command) -> clap::Command {
     let hide = |command: clap::Command, id| command.mut_arg(id, |flag| flag.hide(true));
     ["lora", "lora_scaled"].into_iter().fold(command, hide)
@@ -44,7 +44,7 @@ impl LoraArgs {
         Ok(adapters)
     }
 
-    /// For what concerns the model's file alone.
+    /// Refuses any adapter, for a command that concerns only the model's file.
     pub fn refuse(&self) -> Outcome {
         match self.lora.is_empty() && self.lora_scaled.is_empty() {
             true => Ok(()),

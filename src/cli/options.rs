@@ -63,7 +63,7 @@ pub struct ModelArg {
 }
 
 impl ModelArg {
-    /// A second model, from a flag of its own.
+    /// Names a second model, which comes from a flag of its own.
     pub fn named(name: &OsString) -> Self {
         Self {
             positional: Some(name.clone()),
@@ -73,7 +73,8 @@ impl ModelArg {
         }
     }
 
-    /// With `-m` or `-hf`, the first positional argument is not the model.
+    /// Takes the first positional argument if `-m` or `-hf` names the model, since it is then the
+    /// text.
     pub fn take_spare(&mut self) -> Option<OsString> {
         let is_named = self.model.is_some() || self.hf_repo.is_some();
         self.positional.take_if(|_| is_named)

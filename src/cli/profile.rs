@@ -22,7 +22,7 @@ struct ProfileRow<'a> {
     seconds: f64,
     bytes: u64,
     multiply_adds: u64,
-    /// Shares of the device's peaks.
+    /// The rates that it reached, as fractions of the device's peaks.
     of_bandwidth: f64,
     of_arithmetic: f64,
 }
@@ -37,7 +37,7 @@ impl Profile {
         self.tests.push((test, timings));
     }
 
-    /// The slowest first.
+    /// Sums the timings by kernel, and returns the kernels that took longest first.
     fn rows<'a>(&self, timings: &'a [Timing]) -> Vec<ProfileRow<'a>> {
         let mut rows = BTreeMap::<_, ProfileRow>::new();
         for timing in timings {
@@ -72,7 +72,7 @@ impl Profile {
         profile
     }
 
-    /// In Chrome's Trace Event Format, with a track for each device.
+    /// Returns the timings in Chrome's Trace Event Format, with a track for each device.
     pub fn trace(&self) -> Value {
         let tracks = self.peaks.iter().enumerate().map(|(index, peak)| {
             let name = json!({ "name": peak.device });

@@ -27,7 +27,7 @@ pub enum PromptInput {
 }
 
 impl PromptArgs {
-    /// `None` if there is no text, and an error if there are several.
+    /// Takes the text. Returns `None` if there is none, and an error if there are several.
     pub fn take_optional(&mut self, model: &mut ModelArg) -> Outcome<Option<PromptInput>> {
         let texts = [model.take_spare(), self.text.take(), self.prompt.take()];
         let texts = texts.into_iter().flatten().map(PromptInput::Text);
@@ -62,7 +62,8 @@ impl PromptInput {
     }
 }
 
-/// Reads a file, or stdin for `-`. Like llama.cpp, this drops the newline that editors end one with.
+/// Reads a file, or stdin for `-`. Like llama.cpp, this drops the newline that editors end one
+/// with.
 pub fn read(path: &Path) -> Result<String, Error> {
     let bytes = match path == "-" {
         true => files::read_text_from(io::stdin(), Path::new("the piped text"))?,

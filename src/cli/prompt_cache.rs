@@ -25,7 +25,8 @@ impl PromptCacheArgs {
         self.prompt_cache.is_some()
     }
 
-    /// Returns the file if it is to be written.
+    /// Restores the file's state into the engine, and returns the file if it is to be written
+    /// afterwards.
     pub fn restore(&self, engine: &Engine) -> Outcome<Option<StateFile>> {
         let Some(path) = &self.prompt_cache else {
             return Ok(None);

@@ -1,4 +1,4 @@
-//! The flags that mend each fault.
+//! The command's remedies: for each cause of an error, the flags that fix it.
 
 use kiln_base::{BufferUse, Cause};
 

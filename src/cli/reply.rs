@@ -13,12 +13,12 @@ use super::output;
 #[derive(Default)]
 pub struct Printer {
     is_reasoning: bool,
-    /// The last line on stdout has not been ended.
+    /// Whether the last line on stdout has not been ended.
     pub is_mid_line: bool,
 }
 
 impl Printer {
-    /// Says whether anyone is still reading.
+    /// Prints a part of the reply, and returns whether anyone is still reading.
     pub fn show(&mut self, part: &Event) -> Result<bool> {
         match part {
             Event::Reasoning(text) => {
@@ -43,7 +43,8 @@ impl Printer {
     }
 }
 
-/// A model's text must not move a terminal's cursor, or change its settings.
+/// Replaces control characters on a terminal, so that a model's text cannot move the cursor or
+/// change its settings.
 pub fn harmless(text: &str, is_terminal: bool) -> Cow<'_, str> {
     let is_command = |c: char| c.is_control() && c != '\n' && c != '\t';
     match is_terminal {
@@ -55,7 +56,7 @@ pub fn harmless(text: &str, is_terminal: bool) -> Cow<'_, str> {
     }
 }
 
-/// For stderr.
+/// Dims a text for stderr, if that is a terminal that allows colour.
 pub fn dim(text: &str) -> Cow<'_, str> {
     let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     let is_dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");

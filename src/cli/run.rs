@@ -70,7 +70,8 @@ impl RunCommand {
             if self.cache.prompt_cache_all {
                 tokens.extend(generated);
             } else {
-                // The same prompt will compute its last token again, for the scores.
+                // The last token is left out, since a run of the same prompt computes it again for
+                // its logits.
                 tokens.pop();
             }
             file.save(&engine, tokens)?;
@@ -119,7 +120,7 @@ impl RunCommand {
     }
 }
 
-/// Prints the reply, and adds its tokens to `generated`. `None` if the reader went away.
+/// Prints the reply, and adds its tokens to `generated`. Returns `None` if the reader went away.
 fn show(engine: &Engine, stream: Stream, generated: &mut Vec<u32>) -> Result<Option<Finish>> {
     let wants_logprobs = engine.defaults().sampling.n_probs.is_some();
     let (mut printer, mut message) = (Printer::default(), Message::new("assistant", ""));

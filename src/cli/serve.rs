@@ -117,7 +117,7 @@ const FLAGS: SettingNames = SettingNames {
     chat_template: "--chat-template-file",
 };
 
-/// As good as never, and far from any overflow.
+/// A year in seconds, which is as good as never and far from any overflow.
 const A_YEAR: f64 = 365.0 * 24.0 * 3600.0;
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -161,7 +161,8 @@ impl ServeCommand {
         Ok(kiln_server::serve(options, self.models)?)
     }
 
-    /// A key that was meant and is missing must not leave the server open.
+    /// Collects the API keys. An empty key or key file is an error, so that it cannot leave the
+    /// server open.
     fn keys(&self) -> Outcome<Vec<String>> {
         let mut keys = self.api_key.clone();
         if let Some(path) = &self.api_key_file {
@@ -200,7 +201,7 @@ impl ServeCommand {
 }
 
 impl Models {
-    /// Each with whether it can only be on the hub.
+    /// Yields each model's name, with whether it can only be on the hub.
     fn sources(&self) -> impl Iterator<Item = (&OsString, bool)> {
         let anywhere = self
             .positional
@@ -210,10 +211,11 @@ impl Models {
         anywhere.chain(self.hf_repo.iter().map(|name| (name, true)))
     }
 
-    /// What would otherwise show only when a model is first asked for.
+    /// Checks the flags whose errors would otherwise show only when a model is first asked for.
     fn check(&self) -> Outcome {
         let count = self.sources().count();
-        // One model may have several, as in llama.cpp: any name means it anyway.
+        // A single model may have several aliases, as in llama.cpp, since any name selects it
+        // anyway.
         if count != 1 && self.alias.len() > count {
             return Err(Failure::Usage(
                 "there are more aliases than models; give one for each".into(),

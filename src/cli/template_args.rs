@@ -51,7 +51,7 @@ impl TemplateArgs {
         }
     }
 
-    /// Without messages.
+    /// Returns a conversation with the template's arguments and no messages.
     pub fn conversation(&self) -> Outcome<Conversation> {
         let json = self.chat_template_kwargs.as_deref().unwrap_or("{}");
         let mut arguments: Map<String, Value> = serde_json::from_str(json).map_err(|error| {

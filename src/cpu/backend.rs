@@ -24,9 +24,9 @@ pub struct Cpu {
     limits: StepLimits,
     pub(crate) kernels: Vec<NodeKernel>,
     memory: ProgramMemory,
-    /// Shared with the other graphs on the device, which take turns at it.
+    /// The thread pool, which the graphs on the device share and take turns at.
     pool: Arc<Mutex<ThreadPool>>,
-    /// What a kernel's threads share between its phases.
+    /// The memory that a kernel's threads share between its phases.
     staging: Scratch,
     /// The step whose inputs are in their buffers.
     step: Option<CheckedStep>,
@@ -34,7 +34,7 @@ pub struct Cpu {
     owners: Vec<usize>,
     /// The segment that has been submitted, and that the next `wait` runs.
     pending: Option<Segment>,
-    /// When profiling began, and what has run since it was last asked for.
+    /// When profiling began, and the timings that have not been taken yet.
     profile: Option<(Instant, Vec<Timing>)>,
 }
 
@@ -46,7 +46,7 @@ pub struct NodeKernel {
     pub kernel: Box<dyn Kernel>,
 }
 
-/// The pool reports a kernel's panic itself, on every later use.
+/// Ignores poisoning, since the pool reports a kernel's panic itself, on every later use.
 fn lock(pool: &Mutex<ThreadPool>) -> MutexGuard<'_, ThreadPool> {
     pool.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -107,7 +107,7 @@ impl Cpu {
         self.staging.room()
     }
 
-    /// Gives memory to the state that `step` writes, and fills in its inputs.
+    /// Commits memory for the pages and slots that `step` writes, and fills in its inputs.
     fn begin(&mut self, step: &CheckedStep) -> Result<()> {
         self.limits.admit(step)?;
         self.memory.state.reserve(step)?;

@@ -32,7 +32,7 @@ impl CpuDevice {
         self.options
     }
 
-    /// Repacks only those weights that no graph here has yet.
+    /// Loads a program. It repacks only those weights that no graph on this device has yet.
     pub fn load(&self, program: &Program, weights: &Weights, capacity: &Capacity) -> Result<Cpu> {
         Cpu::load(
             self.options,

@@ -17,7 +17,7 @@ pub struct InstructionSet {
     pub(super) lanes: usize,
     /// Makes the kernel of a node.
     pub(super) kernel: fn(&mut KernelLoader, &Node) -> Result<Box<dyn Kernel>>,
-    /// The bytes and the multiply-adds that a pool manages in a second.
+    /// Measures the bytes that a pool can read, and the multiply-adds that it can do, in a second.
     pub(super) measure: fn(&mut ThreadPool) -> Result<(f64, f64)>,
 }
 
@@ -37,9 +37,11 @@ macro_rules! tier {
 }
 
 impl InstructionSet {
-    /// The fastest first. There is always one.
+    /// Returns the instruction sets that this processor has, fastest first. There is always at
+    /// least one.
     pub fn available() -> Vec<Self> {
-        // A fuzzer gets one with unsafe code, since each takes minutes to compile with a sanitizer.
+        // A fuzzing build gets only one instruction set, with unsafe code, since each takes minutes
+        // to compile with a sanitizer.
         let tiers = [
             #[cfg(all(target_arch = "x86_64", not(fuzzing)))]
             tier!("avx512-vnni", simd::Avx512),

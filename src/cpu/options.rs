@@ -10,7 +10,7 @@ use super::instruction_set::InstructionSet;
 pub struct CpuOptions {
     pub tier: InstructionSet,
     pub threads: usize,
-    /// For a step of more than one token.
+    /// The threads for a step of more than one token.
     pub batch_threads: usize,
     /// Whether the weights may be copied into memory, given enough of it.
     pub may_copy: bool,

@@ -1,8 +1,8 @@
 //! The weights of every matrix product, as strips.
 //!
-//! A packed plan has them in its mapping. Other weights are repacked at load, into one region in the
-//! order of their use; or, if there is no memory for that, a strip at a time just before each use.
-//! The graphs on one device share what any of them has repacked.
+//! A packed plan has them in its mapping. Other weights are repacked at load, into one region in
+//! the order of their use; or, if there is no memory for that, a strip at a time just before each
+//! use. The graphs on one device share what any of them has repacked.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,7 +15,8 @@ use kiln_ir::{Op, Value, Weight};
 use super::memory::Region;
 use super::pool::ThreadPool;
 
-/// A copy has to leave this much for activations and the first pages of the cache.
+/// A repacked copy has to leave this much memory for activations and the first pages of the KV
+/// cache.
 const HEADROOM: usize = 128 << 20;
 /// The file's pages are given back after this many bytes have been copied.
 const PIECE_BYTES: usize = 32 << 20;
@@ -42,7 +43,8 @@ pub struct PackedMatrix {
     weight: Weight,
     /// The strips in one matrix of the stack.
     strips: usize,
-    /// `None` if the file has these very strips, or if there was no memory for a copy.
+    /// The repacked copy. It is `None` if the file already has these strips, or if there was no
+    /// memory for a copy.
     resident: Option<Arc<Resident<PackedCopy>>>,
 }
 
@@ -90,7 +92,8 @@ impl Packed {
                 matrices.insert(value, matrix);
             }
         }
-        // The system would grant the memory all the same, and kill the process as it fills it.
+        // With overcommit, the system would grant too large a region, and then kill the process as
+        // it fills it.
         let fits = may_copy && free_memory().is_none_or(|free| end + HEADROOM <= free);
         let region = fits.then(|| Region::new(end, "weights").ok()).flatten();
         if let Some(region) = region.map(Arc::new) {
@@ -113,7 +116,7 @@ impl Packed {
         }
     }
 
-    /// `None` unless a product reads this weight.
+    /// Returns `None` unless a matmul reads this weight.
     pub fn matrix(&self, weight: Value) -> Option<&PackedMatrix> {
         self.matrices.get(&weight)
     }
@@ -147,8 +150,8 @@ impl Packed {
             .any(|matrix| matches!(self.source(matrix).from, StripOrigin::Rows(_)))
     }
 
-    /// A row of a table. One that is also multiplied is read from the copy, so that the file's
-    /// pages need not come back.
+    /// Returns a row of an embedding table. A table that a matmul also reads is read from the
+    /// repacked copy, so that the file's pages need not be loaded again.
     pub fn row<'a>(&'a self, value: Value, table: &'a Weight, row: usize) -> Row<'a> {
         match self.matrix(value).map(|matrix| self.source(matrix)) {
             Some(StripSource {
@@ -161,7 +164,7 @@ impl Packed {
 }
 
 impl PackedMatrix {
-    /// Of one matrix of the stack.
+    /// The size of one matrix of the stack.
     pub fn bytes(&self) -> usize {
         self.strips * self.strip_bytes
     }

@@ -1,4 +1,5 @@
-//! What lasts from step to step: the pages of each cache group, and the recurrent slots.
+//! The state that lasts from step to step: the pages of each KV cache group, and the recurrent
+//! slots.
 
 use std::collections::HashMap;
 
@@ -10,11 +11,11 @@ use super::cache::CacheLayout;
 use super::pages::PageArena;
 
 pub struct StateMemory {
-    /// For each value that declares a cache.
+    /// The layout of each KV cache, by the value that declares it.
     layouts: HashMap<Value, CacheLayout>,
-    /// A piece is one page of all the caches in a group.
+    /// An arena for each cache group. One of its pages holds a page of every cache in the group.
     pub groups: Vec<PageArena>,
-    /// A piece is one slot of every recurrent layer.
+    /// One page of this arena holds a slot of every recurrent layer.
     pub slots: PageArena,
     /// A checksum of which of the model's states are here, and how each is stored.
     signature: u32,
@@ -60,7 +61,7 @@ impl StateMemory {
         self.layouts[&graph.state_origin(cache)]
     }
 
-    /// Gives memory to the pages and slots that `step` writes.
+    /// Commits memory for the pages and slots that `step` writes.
     pub fn reserve(&mut self, step: &Step) -> Result<()> {
         for sequence in &step.sequences {
             self.slots.reserve(sequence.slot)?;
@@ -80,7 +81,8 @@ impl StateMemory {
         }
     }
 
-    /// A change to how pages or slots are laid out has to raise the version here.
+    /// Names the layout of saved state. A change to how pages or slots are laid out has to raise
+    /// the version here.
     pub fn layout_name(&self, lanes: usize) -> String {
         let pages = format!("cpu 1, states {:08x}", self.signature);
         match self.slots.bytes() {

@@ -94,7 +94,7 @@ impl Values {
         }
     }
 
-    /// A vector is the same in every row.
+    /// Returns one row of a value. A vector is broadcast, so it is the same in every row.
     #[inline(always)]
     pub fn row(&self, value: Value, row: usize) -> &[f32] {
         let ValueSlot { width, place } = &self.slots[value.index()];

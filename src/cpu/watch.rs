@@ -45,12 +45,12 @@ impl Cpu {
     }
 }
 
-/// Runs just before its product.
+/// A kernel that runs just before a matmul, and shows its input to a watcher.
 struct Observer {
     x: Value,
     stack: Stack,
     cols: usize,
-    /// The rows of the input, and of the result.
+    /// The row counts of the input and of the result.
     counts: (Dim, Dim),
     watcher: Watcher,
 }

@@ -9,10 +9,11 @@ use crate::compile::Compiled;
 use crate::models::Pooling;
 use crate::runtime::{Feed, GraphLimits, Runtime, SequenceState, Sizes, Wanted};
 
-/// Every sequence of a step has room in the cache for the longest text, so they are limited to
-/// about this many positions together.
+/// Every sequence of a step has room in the KV cache for the longest text, so the sequences are
+/// limited to about this many positions together.
 const POSITIONS_AT_ONCE: usize = 4096;
-/// Each sequence also has a slot of any recurrent state.
+/// The most sequences in a step. It is bounded because each also takes a slot of any recurrent
+/// state.
 const MAX_SEQUENCES: usize = 32;
 
 /// A text's tokens, or those of a query and a document.
@@ -38,8 +39,8 @@ enum PooledRows {
 }
 
 impl Embedder {
-    /// For `passages` on a model that gives [`Pooling::input`], with steps of about `sizes.step`.
-    /// Embeddings get a length of 1 if `normalize` is set; scores never do.
+    /// Makes an embedder for `passages` on a model that gives [`Pooling::input`], with steps of
+    /// about `sizes.step`. Embeddings are L2-normalised if `normalize` is set; scores never are.
     pub fn new(
         model: &Compiled,
         pooling: Pooling,
@@ -56,7 +57,7 @@ impl Embedder {
         }
     }
 
-    /// For passages that are not known yet, and rows that are not scaled.
+    /// Makes an embedder for passages that are not known yet. It does not normalise.
     pub fn serving(model: &Compiled, pooling: Pooling, sizes: Sizes) -> Self {
         let sequences = match GraphLimits::of(&model.program.graph).is_recurrent {
             true => sizes.sequences,
@@ -124,8 +125,8 @@ impl Embedder {
             };
             let mut sequences = batch.iter().map(begin).collect::<Result<Vec<_>>>()?;
             let pools = match count {
-                0 => self.in_pieces(runtime, &mut sequences[0], &batch[0]),
-                _ => self.together(runtime, &mut sequences, batch),
+                0 => self.pool_chunked(runtime, &mut sequences[0], &batch[0]),
+                _ => self.pool_batch(runtime, &mut sequences, batch),
             };
             sequences.into_iter().for_each(|ended| runtime.end(ended));
             for pool in pools? {
@@ -138,7 +139,8 @@ impl Embedder {
         Ok(())
     }
 
-    /// A runtime gives the rows of a sequence's last tokens, so the first row comes with all.
+    /// The number of rows to ask for. A runtime gives the rows of a sequence's last tokens, so
+    /// getting the first row takes all of them.
     fn outputs(&self, passage: &Passage) -> usize {
         match self.rows {
             PooledRows::All | PooledRows::First => passage.tokens.len(),
@@ -166,7 +168,7 @@ impl Embedder {
         first.take_while(fits).count()
     }
 
-    fn together(
+    fn pool_batch(
         &self,
         runtime: &mut Runtime,
         sequences: &mut [SequenceState],
@@ -186,8 +188,8 @@ impl Embedder {
         Ok(passages.iter().map(pool).collect())
     }
 
-    /// For a passage that is longer than a step.
-    fn in_pieces(
+    /// Pools a passage that is longer than a step, by feeding it in chunks.
+    fn pool_chunked(
         &self,
         runtime: &mut Runtime,
         sequence: &mut SequenceState,
@@ -234,7 +236,7 @@ impl Pooler {
     }
 }
 
-/// Gives a row a length of 1, unless it is all zeros.
+/// L2-normalises a row, unless it is all zeros.
 pub(super) fn scale_to_unit(row: &mut [f32]) {
     let squares: f64 = row.iter().map(|&x| f64::from(x).powi(2)).sum();
     let length = squares.sqrt().max(f64::MIN_POSITIVE);

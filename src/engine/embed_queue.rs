@@ -24,7 +24,7 @@ pub struct Embeddings {
     pub tokens: usize,
 }
 
-/// What the inputs of a request are checked against.
+/// The limits that the inputs of a request are checked against.
 #[derive(Clone, Copy)]
 pub struct EmbedLimits {
     pub pooling: Pooling,
@@ -68,7 +68,7 @@ impl EmbedRuntime {
 
     /// Loads the graph again if its cache is too small for a text of `tokens`.
     fn with_room(&mut self, tokens: usize) -> Result<&mut Runtime> {
-        // The old one goes first, to free its memory.
+        // The old runtime is dropped first, to free its memory.
         let runtime = match self.runtime.take().filter(|_| tokens <= self.room) {
             Some(runtime) => runtime,
             None => {

@@ -15,23 +15,23 @@ use crate::worker::WorkerMessage;
 
 pub struct EmbedRequest {
     pub inputs: Vec<EmbedInput>,
-    /// Scale each embedding to a length of 1. Scores never are.
+    /// Whether to L2-normalise each embedding. Scores are never normalised.
     pub normalize: bool,
-    /// Cut an input that is too long, instead of refusing it.
+    /// Whether to truncate an input that is too long, instead of refusing it.
     pub truncate: bool,
-    /// Keep only the first numbers of each embedding, before it is scaled.
+    /// Keeps only this many leading dimensions of each embedding, before it is normalised.
     pub dimensions: Option<usize>,
 }
 
 impl EmbedRequest {
-    /// Bounds the size of a result.
+    /// The most inputs in a request, which bounds the size of its result.
     pub const MOST_INPUTS: usize = 16_384;
 }
 
 pub enum EmbedInput {
     Text(String),
     Tokens(Vec<u32>),
-    /// For a reranker, whose row is the scores.
+    /// A query and a document for a reranker, whose result is a row of scores.
     Pair {
         query: String,
         document: String,
@@ -112,7 +112,7 @@ impl Engine {
         };
         let (mut tokens, second_text) = encoded.map_err(Refusal::of("input"))?;
         if truncate && tokens.len() > limits.longest {
-            // The last stays: it is a separator, or the one that is pooled.
+            // The last token stays, since it is a separator or the one that is pooled.
             tokens.drain(limits.longest - 1..tokens.len() - 1);
         }
         Ok(Passage {

@@ -7,11 +7,11 @@ use kiln_text::sample::Probabilities;
 
 #[derive(Debug)]
 pub enum Event {
-    /// Always the first.
+    /// The request has been queued. This is always the first event.
     Queued {
         ahead: usize,
     },
-    /// Another piece of the prompt has been read.
+    /// Another chunk of the prompt has been prefilled.
     Prefill {
         choice: usize,
         done: usize,
@@ -22,7 +22,7 @@ pub enum Event {
     Output {
         choice: usize,
         parts: Vec<kiln_text::Event>,
-        /// Never the token that ends the turn.
+        /// The new tokens, which never include the one that ends the turn.
         tokens: Vec<u32>,
         /// One for each token, if they were asked for.
         logprobs: Vec<Probabilities>,
@@ -58,20 +58,20 @@ pub enum Reason {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     pub prompt: usize,
-    /// Of the prompt, those that did not have to be computed.
+    /// The prompt tokens that came from the prefix cache.
     pub cached: usize,
-    /// With the one that ended the turn.
+    /// The generated tokens, including the one that ended the turn.
     pub generated: usize,
     pub drafted: usize,
     pub accepted: usize,
-    /// Forgotten to make room in the context.
+    /// The tokens that were dropped to make room in the context.
     pub dropped: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Timings {
     pub queued: Duration,
-    /// Up to the first token.
+    /// The time from the start of prefill to the first token.
     pub prefill: Duration,
     pub decode: Duration,
 }
@@ -81,11 +81,11 @@ pub struct Stats {
     pub waiting: usize,
     pub running: usize,
     pub pages: usize,
-    /// By running sequences.
+    /// The KV cache pages that running sequences hold.
     pub pages_used: usize,
-    /// By the prefix cache alone, which gives them up on demand.
+    /// The pages that only the prefix cache holds, and gives up on demand.
     pub pages_cached: usize,
-    /// Of the prefix cache.
+    /// The host memory that the prefix cache takes.
     pub host_bytes: usize,
 
     // The rest are totals since the model was loaded. Each choice counts as a request.

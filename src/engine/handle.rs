@@ -22,12 +22,14 @@ pub const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
 
-/// Dropping the last clone fails the requests that are left, and frees the model.
+/// A handle to the engine's thread. Dropping the last clone fails the requests that are left, and
+/// frees the model.
 #[derive(Clone)]
 pub struct Engine(pub(crate) Arc<EngineState>);
 
 pub(crate) struct EngineState {
-    /// Dropped before the thread is joined, which is what tells it to stop.
+    /// It is declared first so that it is dropped before the thread is joined: closing the channel
+    /// tells the thread to stop.
     pub orders: mpsc::Sender<WorkerMessage>,
     pub _thread: WorkerThread,
     pub status: Arc<EngineStatus>,
@@ -48,7 +50,7 @@ pub struct EngineInfo {
     pub context: usize,
     pub trained_context: usize,
     pub parallel: usize,
-    /// As [`OpenedModel::memory`](crate::OpenedModel::memory) gave it.
+    /// The estimate of [`OpenedModel::memory`](crate::OpenedModel::memory), in bytes.
     pub memory: usize,
     pub generates: bool,
     /// How it embeds or ranks, if it does.
@@ -96,7 +98,7 @@ impl Engine {
         self.0.status.cause()
     }
 
-    /// The tokens of a prompt, however long.
+    /// Tokenizes a prompt, without fitting it to the context.
     pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>, Refusal> {
         self.0.prompter.encode(prompt)
     }
@@ -174,7 +176,7 @@ impl Engine {
 
     pub fn stream(&self, request: Request) -> Result<Stream, Refusal> {
         let (sender, events) = mpsc::channel();
-        // A stream that nobody reads has been cancelled.
+        // A failed send is ignored, since dropping the stream has cancelled the request.
         let ticket = self.generate(request, move |event| drop(sender.send(event)))?;
         Ok(Stream { ticket, events })
     }
@@ -195,7 +197,7 @@ impl Engine {
         }
     }
 
-    /// Runs `task` between two steps.
+    /// Runs `task` on the engine's thread between two steps, and waits for its result.
     pub(crate) fn visit<T: Send + 'static>(
         &self,
         task: impl FnOnce(&mut Scheduler) -> T + Send + 'static,
@@ -212,7 +214,8 @@ impl Engine {
     }
 }
 
-/// A step that a bad token reached would fail every request in it.
+/// Refuses an empty list or an id outside the vocabulary, since a bad token would fail every
+/// request in its step.
 pub(crate) fn check_tokens(name: &str, tokens: &[u32], vocabulary: usize) -> Result<(), Error> {
     let fault = match tokens.iter().find(|&&token| token as usize >= vocabulary) {
         _ if tokens.is_empty() => format!("{name} is empty; give some text"),
@@ -227,7 +230,7 @@ pub(crate) fn check_tokens(name: &str, tokens: &[u32], vocabulary: usize) -> Res
 
 impl Drop for WorkerThread {
     fn drop(&mut self) {
-        // A callback may have held the last handle.
+        // A callback may have dropped the last handle, and a thread cannot join itself.
         let is_other = |it: &mut JoinHandle<()>| it.thread().id() != thread::current().id();
         if let Some(thread) = self.0.take_if(is_other) {
             let _ = thread.join();

@@ -1,4 +1,5 @@
-//! One reply in the making: its tokens, its sampler, and what it tells its caller.
+//! One reply that is being generated: its tokens, its sampler, and the events that it sends its
+//! caller.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -16,8 +17,9 @@ pub struct Job {
     pub client: Arc<Client>,
     pub slot: QueueSlot,
     pub choice: usize,
-    /// The prompt and the reply so far. Whichever of them its sequence lacks are fed next, be they
-    /// a prompt's, a grammar's, or lost to preemption or a shift.
+    /// The prompt and the reply so far. The next step feeds those that are not in the KV cache yet:
+    /// prompt tokens, tokens that a grammar forced, or tokens lost to preemption or a context
+    /// shift.
     pub tokens: Vec<u32>,
     pub sampler: Sampler,
     pub reply: Reply,
@@ -36,7 +38,7 @@ pub struct JobRules {
     pub context: usize,
     pub shift: Option<Shift>,
     pub uses_cache: bool,
-    /// The whole answer follows a grammar.
+    /// Whether the whole answer follows a grammar.
     pub is_constrained: bool,
 }
 
@@ -76,7 +78,8 @@ impl Clock {
 }
 
 impl Job {
-    /// Keys the randomness of the next token. It goes on counting when the context shifts.
+    /// The position that seeds the sampling of the next token. It keeps counting when the context
+    /// shifts.
     pub fn position(&self) -> usize {
         self.tokens.len() + self.usage.dropped
     }
@@ -87,7 +90,7 @@ impl Job {
         in_context.min(self.rules.max_tokens - self.usage.generated)
     }
 
-    /// Makes room if the context is full, and says how many tokens kept their places.
+    /// Shifts the context if it is full, and returns how many tokens kept their positions.
     pub fn shift(&mut self) -> Option<usize> {
         let is_full = self.tokens.len() > self.rules.context;
         let Shift { keep, stride } = self.rules.shift.filter(|_| is_full)?;
@@ -143,7 +146,8 @@ impl Job {
             self.tokens.push(token);
             self.usage.generated += 1;
             self.unsent.tokens.push(token);
-            // Only a stop string makes the next step depend on the text. Otherwise parsing can wait.
+            // Only a stop string makes the next step depend on the text. Otherwise parsing can
+            // wait.
             if self.reply.has_stops() {
                 self.parse();
             }
@@ -214,7 +218,8 @@ impl Job {
             usage: self.usage,
             timings: self.clock.timings(),
         };
-        // A caller that hears of the end finds the place free.
+        // The queue slot is freed first, so that a caller that hears of the end can submit another
+        // request at once.
         drop(self.slot);
         let choice = self.choice;
         self.client.send(Event::Finished { choice, finish });

@@ -1,4 +1,4 @@
-//! What joins the callers' threads to the engine's: tickets, sinks, and the shared counts.
+//! What the callers' threads share with the engine's: tickets, event sinks, and statistics.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,18 +12,19 @@ use super::request::Refusal;
 /// The engine's state, as any thread sees it.
 pub struct EngineStatus {
     stats: Mutex<Stats>,
-    /// The most that may be waiting and running together.
+    /// The most jobs that may be waiting and running together.
     capacity: usize,
     pub failure: OnceLock<Error>,
 }
 
-/// A job's place in the queue, and then among those that run.
+/// A job's claim on the engine's capacity. It counts the job as waiting or running until it is
+/// dropped.
 pub struct QueueSlot {
     status: Arc<EngineStatus>,
     is_running: bool,
 }
 
-/// Dropping it cancels the request.
+/// A handle to a queued request. Dropping it cancels the request.
 pub struct Ticket {
     pub prompt_tokens: usize,
     pub(super) cancelled: Arc<AtomicBool>,
@@ -46,7 +47,7 @@ struct Sink {
     unfinished: usize,
 }
 
-/// Counts and callbacks stay usable after a panic, which has to be reported through them.
+/// Ignores poisoning, because a panic has to be reported through the statistics and the callbacks.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -64,7 +65,8 @@ impl EngineStatus {
         lock(&self.stats)
     }
 
-    /// Places for `count` jobs, and how many wait before them. An idle engine takes any number.
+    /// Takes slots for `count` jobs, and returns them with the number of jobs that wait ahead. An
+    /// idle engine accepts any number.
     pub fn slots(self: &Arc<Self>, count: usize) -> Result<(Vec<QueueSlot>, usize), Refusal> {
         if let Some(failure) = self.failure.get() {
             return Err(Refusal::Failed(failure.clone()));
@@ -119,12 +121,12 @@ impl Ticket {
         }
     }
 
-    /// Setting it is the same as [`Self::cancel`].
+    /// Returns the cancellation flag. Setting it is the same as [`Self::cancel`].
     pub fn flag(&self) -> Arc<AtomicBool> {
         self.cancelled.clone()
     }
 
-    /// The work stops after the step in progress.
+    /// Cancels the request. The work stops after the step in progress.
     pub fn cancel(&self) {
         self.cancelled.store(true, Relaxed);
     }
@@ -159,7 +161,7 @@ impl Client {
         self.cancelled.load(Relaxed)
     }
 
-    /// Nothing follows a failure, or the end of the last choice.
+    /// Sends an event, unless the request has already failed or its last choice has finished.
     pub fn send(&self, event: Event) {
         let mut sink = lock(&self.sink);
         match event {
@@ -175,7 +177,8 @@ impl Client {
     }
 }
 
-/// However a job is lost, its caller hears of it.
+/// Sends a failure if the request has not ended, so that its caller hears of it however a job is
+/// lost.
 impl Drop for Client {
     fn drop(&mut self) {
         let fault = "the engine stopped before the reply was complete; send the request again";

@@ -35,7 +35,8 @@ impl Engine {
         Self::start_with(model, settings, name, load, progress)
     }
 
-    /// The same on backends that the caller makes: `load` is called for each graph.
+    /// Like [`Self::start`], but on backends that the caller makes: `load` is called for each
+    /// graph.
     pub fn start_with(
         model: OpenedModel,
         settings: EngineSettings,

@@ -15,22 +15,23 @@ const MAX_DEFAULT_HOST_CACHE: u64 = 2 << 30;
 
 pub struct OpenedModel {
     pub compiled: Compiled,
-    /// A smaller one with the same vocabulary, whose tokens this one only has to check.
+    /// The draft model for speculative decoding: a smaller one with the same vocabulary.
     pub draft: Option<Compiled>,
     pub prompter: Prompter,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct EngineSettings {
-    /// `sequences` run at once. The engine sets the outputs of a step.
+    /// `sizes.sequences` is the number of jobs that run at once. The engine sets the outputs of a
+    /// step itself.
     pub sizes: Sizes,
-    /// How many more may wait.
+    /// The number of further jobs that may wait.
     pub queue: usize,
     /// The most bytes of the prefix cache in host memory.
     pub host_cache: usize,
     /// Whether a model that generates also gets a graph that embeds, on the same weights.
     pub embeddings: bool,
-    /// In place of the model's own.
+    /// Overrides the model's own pooling.
     pub pooling: Option<Pooling>,
     pub speculation: Speculation,
 }
@@ -54,7 +55,8 @@ impl EngineSettings {
 }
 
 impl OpenedModel {
-    /// About the bytes that it takes when its cache is full, apart from [`EngineSettings::host_cache`].
+    /// Estimates the bytes that the model takes when its KV cache is full, apart from
+    /// [`EngineSettings::host_cache`].
     pub fn memory(&self, settings: &EngineSettings) -> usize {
         let generator =
             (self.generates()).then(|| self.sizes(settings).memory(&self.compiled).total());
@@ -85,7 +87,7 @@ impl OpenedModel {
         matches!(self.compiled.output(), Ok(Output::Logits))
     }
 
-    /// How it embeds or ranks, if it is to.
+    /// Returns the pooling to embed or rank with, or `None` if the engine only generates.
     pub(super) fn pooling(&self, settings: &EngineSettings) -> Result<Option<Pooling>> {
         if self.generates() && !settings.embeddings {
             return Ok(None);
@@ -101,19 +103,20 @@ impl OpenedModel {
         sizes.step.outputs = sizes.sequences.max(checked);
         sizes.step.tokens = sizes.step.tokens.max(sizes.step.outputs);
         sizes.pool = sizes.pool.or(Some(0));
-        // A wrong guess is undone from a copy of the recurrent state.
+        // A rejected draft is undone from a copy of the recurrent state, which takes one more slot.
         let is_recurrent = GraphLimits::of(&self.compiled.program.graph).is_recurrent;
         sizes.sequences += usize::from(speculates && is_recurrent);
         sizes
     }
 }
 
-/// For the draft of a model with this `context`.
+/// Returns the sizes for the draft model, given the target model's `context`.
 pub(super) fn draft_sizes(draft: &Compiled, settings: &EngineSettings, context: usize) -> Sizes {
     let (mut sizes, limits) = (settings.sizes, GraphLimits::of(&draft.program.graph));
     sizes.context = Some(context.min(limits.positions));
     sizes.step.outputs = 1;
-    // A window has to stay where it is while a draft is written.
+    // A sliding window must keep its pages while a draft is written, and the pages that it gets
+    // grow with the step size.
     sizes.step.tokens = sizes.step.tokens.max(settings.speculation.most);
     sizes.sequences = 1 + usize::from(limits.is_recurrent);
     sizes.pool = Some(0);

@@ -1,18 +1,20 @@
-//! Keeps the state of earlier sequences, so that a prompt which starts the same starts there.
+//! Keeps the state of earlier sequences, so that a prompt with the same prefix does not compute it
+//! again.
 //!
-//! Entries share pages with each other and with running sequences. When pages are needed, the
-//! entry that was used longest ago moves to host memory, and when that is full, it is forgotten.
-//! The cache only saves work, so an entry that cannot be stored or restored is dropped.
+//! Entries share KV cache pages with each other and with running sequences. When pages are needed,
+//! the least recently used entry is swapped to host memory, and when that is full, it is dropped.
+//! The cache only saves work, so an entry that cannot be stored or restored is dropped too.
 
 use crate::runtime::{ResumePoint, Runtime, SequenceState, Snapshot};
 
-/// Bounds the time of a search.
+/// The most entries, which bounds the time of a search.
 const MAX_ENTRIES: usize = 512;
-/// So many copies of recurrent state are kept whatever the limit: a chat needs them between turns.
+/// This many checkpoints of recurrent state are kept whatever the memory limit, because a chat
+/// needs them between turns.
 const MIN_CHECKPOINTS: usize = 4;
 
 pub struct PrefixCache {
-    /// The one that was used longest ago is first.
+    /// The entries, least recently used first.
     entries: Vec<Entry>,
     host_limit: usize,
 }
@@ -22,13 +24,14 @@ struct Entry {
     snapshot: Snapshot,
 }
 
-/// Valid until the cache changes.
+/// The result of a search, which is valid until the cache changes.
 #[derive(Clone, Copy, Default)]
 pub struct Found {
     entry: Option<usize>,
     /// How many tokens need not be computed.
     pub len: usize,
-    /// How many some entry starts with, even if its state does not reach back there.
+    /// The longest prefix that some entry shares, even if its state cannot be resumed at that
+    /// length.
     pub shared: usize,
 }
 
@@ -44,7 +47,8 @@ impl PrefixCache {
         }
     }
 
-    /// The entry that goes furthest into `tokens`; of equals, one on the device.
+    /// Finds the entry that can resume the longest prefix of `tokens`. A tie goes to one that is on
+    /// the device.
     pub fn find(&self, tokens: &[u32]) -> Found {
         let mut found = Found::default();
         for (index, entry) in self.entries.iter().enumerate() {
@@ -80,7 +84,7 @@ impl PrefixCache {
         sequence
     }
 
-    /// Remembers `sequence`, which has read the start of `tokens`.
+    /// Caches the state of `sequence`, which holds a prefix of `tokens`.
     pub fn keep(&mut self, runtime: &mut Runtime, sequence: &SequenceState, tokens: &[u32]) {
         if sequence.len() == 0 {
             return;
@@ -101,7 +105,7 @@ impl PrefixCache {
         }
     }
 
-    /// Replaces the entries that have nothing to offer besides this one.
+    /// Adds an entry, and removes those that it makes redundant.
     pub fn insert(&mut self, runtime: &mut Runtime, tokens: Vec<u32>, snapshot: Snapshot) {
         let is_covered = |old: &mut Entry| {
             snapshot.reach.start() <= old.snapshot.reach.start() && tokens.starts_with(&old.tokens)
@@ -115,7 +119,7 @@ impl PrefixCache {
         self.entries.push(Entry { tokens, snapshot });
     }
 
-    /// Makes one entry give up its pages. False if none has any.
+    /// Evicts the pages of the least recently used entry that has any. Returns false if none has.
     pub fn evict(&mut self, runtime: &mut Runtime) -> bool {
         let Some(index) = (self.entries.iter()).position(|it| it.snapshot.holds_pages()) else {
             return false;

@@ -17,7 +17,7 @@ pub struct Prompter {
     pub defaults: Defaults,
 }
 
-/// What a request gets where it does not say.
+/// The settings that a request gets where it leaves them unset.
 #[derive(Clone, Default)]
 pub struct Defaults {
     pub sampling: sample::Settings,
@@ -26,17 +26,17 @@ pub struct Defaults {
     pub system: Option<String>,
     pub overflow: Overflow,
     pub grammar: Option<Grammar>,
-    /// For the chat template.
+    /// The variables for the chat template.
     pub arguments: Map<String, Value>,
     pub raw_reasoning: bool,
 }
 
-/// How a full context makes room.
+/// How a context shift makes room in a full context.
 #[derive(Clone, Copy)]
 pub struct Shift {
-    /// The tokens at the start that stay.
+    /// The number of tokens at the start that are never dropped.
     pub keep: usize,
-    /// Those after them go, this many at a time.
+    /// The tokens after those are dropped this many at a time.
     pub stride: usize,
 }
 
@@ -44,7 +44,7 @@ pub struct Shift {
 pub struct Fitted {
     pub prepared: Prepared,
     pub shift: Option<Shift>,
-    /// How many of its tokens had to go.
+    /// The number of its tokens that were dropped to fit the context.
     pub dropped: usize,
 }
 
@@ -126,7 +126,8 @@ impl Prompter {
                     index: None,
                 });
             };
-            // Whole strides go, so that the next turns start the same and find it in the cache.
+            // Whole strides are dropped, so that the next turns start with the same tokens and hit
+            // the prefix cache.
             let excess = |len: usize, shift: Shift| {
                 len.saturating_sub(context).next_multiple_of(shift.stride)
             };
@@ -165,7 +166,8 @@ impl Prompter {
         (bare.iter().zip(tokens).take_while(|(a, b)| a == b)).count()
     }
 
-    /// Leaves out as few turns as bring it down to `most` tokens, and never the last.
+    /// Renders the conversation without its oldest turns. It drops as few as bring it down to
+    /// `most` tokens, and never the last.
     fn without_old_turns(
         &self,
         conversation: &Conversation,

@@ -1,31 +1,32 @@
-//! What the engine is asked for, and why it may say no.
+//! Requests to generate, and the reasons for refusing one.
 
 use kiln_base::{Cause, Error};
 use kiln_text::{Conversation, Grammar, sample};
 
-/// What is left unset comes from the model's [`Defaults`](super::Defaults).
+/// A request to generate. What is left unset comes from the model's [`Defaults`](super::Defaults).
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Prompt,
     pub sampling: sample::Settings,
     pub max_tokens: Option<usize>,
-    /// Besides the default ones.
+    /// Stop strings, in addition to the default ones.
     pub stop: Vec<String>,
     /// For a chat, the same as [`Conversation::format`].
     pub grammar: Option<Grammar>,
-    /// How many replies; 0 counts as 1. Each has the seed of the one before, plus one.
+    /// The number of replies; 0 counts as 1. Each has the seed of the one before, plus one.
     pub choices: usize,
     pub overflow: Option<Overflow>,
     /// A smaller context than the engine's, for this request alone.
     pub context: Option<usize>,
-    /// Neither start from the prefix cache, nor leave anything there.
+    /// If set, the request neither reads nor fills the prefix cache.
     pub no_cache: bool,
 }
 
 #[derive(Clone, Debug)]
 pub enum Prompt {
     Chat(Conversation),
-    /// Continued as it is. It gets the model's special tokens, and may spell control tokens.
+    /// A text that is continued as it is. It gets the model's special tokens, and may spell control
+    /// tokens.
     Text(String),
     Tokens(Vec<u32>),
 }
@@ -70,7 +71,7 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    /// For a request whose inputs follow `count` others.
+    /// Renumbers the input in the refusal, for a request whose inputs follow `count` others.
     pub fn after(mut self, count: usize) -> Self {
         if let Self::Overflow {
             index: Some(index), ..
@@ -81,7 +82,7 @@ impl Refusal {
         self
     }
 
-    /// For `map_err`.
+    /// Returns a function for `map_err` that blames an error on `field`.
     pub(super) fn of(field: &'static str) -> impl Fn(Error) -> Self {
         move |error| Self::Invalid { field, error }
     }

@@ -27,7 +27,7 @@ const VERSION: u32 = 1;
 /// A file that carries one entry of the prefix cache from run to run.
 pub struct StateFile {
     path: PathBuf,
-    /// Whose state it has, in a form that this engine reads.
+    /// The tokens whose state the file has, if that is in a layout that this engine can read.
     tokens: Vec<u32>,
 }
 
@@ -51,7 +51,7 @@ struct Saved {
     state: Exported,
 }
 
-/// Names the weights and the adapters.
+/// Returns a string that identifies the weights and the adapters.
 pub(super) fn identity(model: &Compiled) -> String {
     format!(
         "{:08x}{}",
@@ -143,7 +143,7 @@ impl Saved {
         out.0.write_all(&out.1.finalize().to_le_bytes())
     }
 
-    /// The error completes a sentence about the file.
+    /// Parses a file. The error completes a sentence that starts with the file's name.
     fn read(bytes: &[u8]) -> Result<Self, &'static str> {
         let damaged = "is damaged; delete it, and it will be computed again";
         let rest = bytes.strip_prefix(MAGIC).ok_or(damaged)?;
@@ -177,7 +177,7 @@ impl StateWriter<'_> {
     }
 }
 
-/// Whatever a count says, each item takes bytes, so no more is allocated than the file can back.
+/// Every item consumes bytes, so a corrupt count cannot allocate more than the file's size.
 struct StateReader<'a>(&'a [u8]);
 
 impl<'a> StateReader<'a> {

@@ -12,7 +12,7 @@ pub struct StepLogits<'a> {
     /// The top k of each row, if the backend has picked them.
     top_k: Vec<TokenLogit>,
     whole: &'a [f32],
-    /// Has the whole rows, until they are fetched.
+    /// The runtime to fetch the whole rows from, until they have been fetched.
     runtime: Option<&'a mut Runtime>,
 }
 

@@ -1,4 +1,4 @@
-//! The engine's thread: it takes orders between steps, and sleeps when there is nothing to do.
+//! The engine's thread: it takes messages between steps, and sleeps when there is nothing to do.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -24,9 +24,9 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Returns when the last handle is gone.
-    pub fn run(mut self, orders: Receiver<WorkerMessage>) {
-        let failure = match catch_unwind(AssertUnwindSafe(|| self.work(&orders))) {
+    /// Runs the engine until the last handle is gone.
+    pub fn run(mut self, messages: Receiver<WorkerMessage>) {
+        let failure = match catch_unwind(AssertUnwindSafe(|| self.work(&messages))) {
             Ok(outcome) => outcome.err(),
             Err(_) => Some(Error::Device(
                 "the engine met a fault of its own; report it, and start again".into(),
@@ -36,36 +36,36 @@ impl Worker {
             self.status.failure.get_or_init(|| failure);
         }
         self.fail_all();
-        // These were sent before their callers could know.
-        for order in orders {
-            self.take(order);
+        // These messages were sent before their callers could know of the failure.
+        for message in messages {
+            self.take(message);
             self.fail_all();
         }
     }
 
-    fn work(&mut self, orders: &Receiver<WorkerMessage>) -> Result<()> {
+    fn work(&mut self, messages: &Receiver<WorkerMessage>) -> Result<()> {
         loop {
-            let order = match self.is_idle() {
-                true => orders.recv().or(Err(TryRecvError::Disconnected)),
-                false => orders.try_recv(),
+            let message = match self.is_idle() {
+                true => messages.recv().or(Err(TryRecvError::Disconnected)),
+                false => messages.try_recv(),
             };
-            match order {
-                Ok(order) => self.take(order),
+            match message {
+                Ok(message) => self.take(message),
                 Err(TryRecvError::Disconnected) => return Ok(()),
                 Err(TryRecvError::Empty) => self.step()?,
             }
         }
     }
 
-    fn take(&mut self, order: WorkerMessage) {
-        match (order, &mut self.scheduler, &mut self.embeddings) {
+    fn take(&mut self, message: WorkerMessage) {
+        match (message, &mut self.scheduler, &mut self.embeddings) {
             (WorkerMessage::Generate(jobs), Some(scheduler), _) => scheduler.submit(jobs),
             (WorkerMessage::Embed(task), _, Some(queue)) => queue.submit(task),
-            (WorkerMessage::Visit(visit), Some(scheduler), _)
+            (WorkerMessage::Visit(task), Some(scheduler), _)
                 if self.status.failure.get().is_none() =>
             {
                 scheduler.deliver();
-                visit(scheduler);
+                task(scheduler);
             }
             _ => {}
         }

@@ -11,7 +11,7 @@ use kiln_engine::runtime::{Feed, Runtime, Sizes};
 use kiln_ir::{Value, Weight};
 use kiln_store::quantize::imatrix::{ActivationStats, ImatrixData};
 
-/// By tensor. The backend's watchers write them.
+/// The activation statistics of each tensor, which the backend's watchers write.
 #[derive(Clone, Default)]
 struct Tallies(Arc<Mutex<BTreeMap<String, ActivationStats>>>);
 

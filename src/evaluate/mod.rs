@@ -1,6 +1,7 @@
-//! Runs a model over a text, to see how well it predicts it or what its matrices are given.
+//! Runs a model over a text, to measure its perplexity or to collect an importance matrix.
 //!
-//! As in llama.cpp, the text is cut into chunks of one context each, which the model reads apart.
+//! As in llama.cpp, the text is cut into chunks of one context each, which are evaluated
+//! independently.
 
 mod importance;
 mod perplexity;
@@ -13,7 +14,7 @@ use kiln_ir::Bounds;
 pub use importance::Collector;
 pub use perplexity::{Report, Scorer};
 
-/// llama.cpp's, so that figures compare.
+/// The default chunk length is llama.cpp's, so that the figures can be compared.
 const DEFAULT_CHUNK: usize = 512;
 /// The shortest chunk in whose second half a token is predicted.
 const SHORTEST_CHUNK: usize = 3;

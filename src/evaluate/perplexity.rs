@@ -17,7 +17,7 @@ pub struct Scorer {
 
 #[derive(serde::Serialize)]
 pub struct Report {
-    /// Those that were scored.
+    /// The number of tokens that were scored.
     pub tokens: usize,
     pub perplexity: Estimate,
     #[serde(flatten)]
@@ -29,17 +29,17 @@ pub struct Comparison {
     pub reference_perplexity: Estimate,
     pub kl: Estimate,
     pub kl_99th_percentile: f64,
-    /// The share of the tokens at which both models have the same favourite.
+    /// The fraction of the positions at which both models have the same top token.
     pub same_top_token: f64,
 }
 
-/// Of one token.
+/// The negative log-likelihood of one token, and its comparison with the reference model.
 struct Score {
     surprise: f64,
-    gap: Option<Gap>,
+    reference_score: Option<ReferenceScore>,
 }
 
-struct Gap {
+struct ReferenceScore {
     reference_surprise: f64,
     divergence: f64,
     same_top_token: bool,
@@ -101,31 +101,31 @@ impl Scorer {
         Ok(())
     }
 
-    /// Of the chunks so far.
+    /// The perplexity of the chunks so far.
     pub fn perplexity(&self) -> Estimate {
         let surprises: Vec<_> = self.scores.iter().map(|score| score.surprise).collect();
         Estimate::perplexity(&surprises)
     }
 
     pub fn report(&self) -> Report {
-        let each = |read: fn(&Gap) -> f64| -> Vec<f64> {
+        let each = |read: fn(&ReferenceScore) -> f64| -> Vec<f64> {
             self.scores
                 .iter()
-                .flat_map(|score| &score.gap)
+                .flat_map(|score| &score.reference_score)
                 .map(read)
                 .collect()
         };
-        let mut divergences = each(|gap| gap.divergence);
+        let mut divergences = each(|it| it.divergence);
         divergences.sort_unstable_by(f64::total_cmp);
         let high = divergences.get(divergences.len() * 99 / 100);
         Report {
             tokens: self.scores.len(),
             perplexity: self.perplexity(),
             comparison: high.map(|&kl_99th_percentile| Comparison {
-                reference_perplexity: Estimate::perplexity(&each(|gap| gap.reference_surprise)),
+                reference_perplexity: Estimate::perplexity(&each(|it| it.reference_surprise)),
                 kl: Estimate::mean(&divergences),
                 kl_99th_percentile,
-                same_top_token: Estimate::mean(&each(|gap| gap.same_top_token.into())).value,
+                same_top_token: Estimate::mean(&each(|it| it.same_top_token.into())).value,
             }),
         }
     }
@@ -134,16 +134,19 @@ impl Scorer {
 impl Score {
     fn new(logits: &[f32], expected: Option<&[f32]>, next: usize) -> Option<Self> {
         let prediction = Prediction::new(logits)?;
-        let gap = match expected.map(Prediction::new) {
+        let reference_score = match expected.map(Prediction::new) {
             None => None,
-            Some(expected) => Some(expected.map(|expected| Gap {
+            Some(expected) => Some(expected.map(|expected| ReferenceScore {
                 reference_surprise: expected.surprise(next),
                 divergence: expected.divergence(&prediction),
                 same_top_token: expected.agrees_with(&prediction),
             })?),
         };
         let surprise = prediction.surprise(next);
-        Some(Self { surprise, gap })
+        Some(Self {
+            surprise,
+            reference_score,
+        })
     }
 }
 

@@ -5,26 +5,26 @@ use std::fmt;
 /// Logits as a distribution.
 pub struct Prediction<'a> {
     logits: &'a [f32],
-    favourite: usize,
-    /// The logarithm of the sum of the exponentials.
-    log_total: f64,
+    top_token: usize,
+    /// The log-sum-exp of the logits.
+    log_sum_exp: f64,
 }
 
 impl<'a> Prediction<'a> {
-    /// `None` if a logit is NaN or infinite.
+    /// Returns `None` if a logit is NaN or infinite.
     pub fn new(logits: &'a [f32]) -> Option<Self> {
-        let (favourite, &most) = (logits.iter().enumerate()).max_by(|a, b| a.1.total_cmp(b.1))?;
+        let (top_token, &most) = (logits.iter().enumerate()).max_by(|a, b| a.1.total_cmp(b.1))?;
         let total: f64 = logits.iter().map(|x| f64::from((x - most).exp())).sum();
         logits.iter().all(|x| x.is_finite()).then(|| Self {
             logits,
-            favourite,
-            log_total: f64::from(most) + total.ln(),
+            top_token,
+            log_sum_exp: f64::from(most) + total.ln(),
         })
     }
 
-    /// In nats.
+    /// The negative log-likelihood of `token`, in nats.
     pub fn surprise(&self, token: usize) -> f64 {
-        self.log_total - f64::from(self.logits[token])
+        self.log_sum_exp - f64::from(self.logits[token])
     }
 
     /// The Kullback-Leibler divergence of `other` from this, in nats.
@@ -37,7 +37,7 @@ impl<'a> Prediction<'a> {
     }
 
     pub fn agrees_with(&self, other: &Self) -> bool {
-        self.favourite == other.favourite
+        self.top_token == other.top_token
     }
 }
 

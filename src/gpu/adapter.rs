@@ -14,20 +14,21 @@ use super::tiers::{Tier, TierChoice, Tiers};
 #[derive(Clone, Debug)]
 pub struct Adapter {
     pub(super) raw: wgpu::Adapter,
-    /// What a device is opened with: all that the adapter has, unless a test asks for less.
+    /// The limits that a device is opened with: all that the adapter has, unless a test asks for
+    /// less.
     pub(super) limits: wgpu::Limits,
     /// The features that a device can have.
     pub(super) offered: Features,
-    /// Used in place of opening a device.
+    /// The application's own device, which is used in place of opening one.
     pub(super) external: Option<ExternalDevice>,
-    /// Those in use.
+    /// The optional tiers that are in use.
     pub(super) tiers: Tiers,
     /// Whether kernels get wgpu's runtime checks.
     pub(super) is_checked: bool,
     pub(super) cache: Option<AdapterCache>,
 }
 
-/// A device that its owner goes on using.
+/// A wgpu device that the application has opened, and goes on using itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ExternalDevice {
     pub adapter: wgpu::Adapter,
@@ -35,7 +36,7 @@ pub struct ExternalDevice {
     pub queue: wgpu::Queue,
 }
 
-/// Best first.
+/// The kinds of adapter with their names, best first.
 const KINDS: [(DeviceType, &str); 5] = [
     (DeviceType::DiscreteGpu, "discrete"),
     (DeviceType::IntegratedGpu, "integrated"),
@@ -99,9 +100,9 @@ impl Adapter {
         }
     }
 
-    pub fn switched(self, switches: TierChoice) -> Result<Self> {
+    pub fn switched(self, choice: TierChoice) -> Result<Self> {
         let possible = self.possible_tiers();
-        let tiers = match switches {
+        let tiers = match choice {
             TierChoice::Auto => self.tiers,
             TierChoice::Without(tiers) => self.tiers.without(tiers.iter()),
             TierChoice::Only(tiers) => tiers,
@@ -150,7 +151,8 @@ impl Adapter {
         self.raw.get_info().name
     }
 
-    /// What was learnt about an adapter holds for as long as this stays the same.
+    /// Identifies the adapter, its driver and Kiln's version. Cached tuning and check results are
+    /// valid for as long as this stays the same.
     pub fn key(&self) -> String {
         let AdapterInfo {
             name, api, driver, ..
@@ -186,7 +188,7 @@ impl Adapter {
         native::ask(&self.raw).free_bytes
     }
 
-    /// Whether its memory is its own, and not the processor's.
+    /// Whether it has memory of its own, instead of sharing the host's.
     pub fn is_discrete(&self) -> bool {
         self.class() == Class::Discrete
     }
@@ -248,7 +250,7 @@ impl Adapter {
         self.fullest_target().keeping(self.tiers)
     }
 
-    /// What a device is opened with.
+    /// The wgpu features that a device is opened with.
     pub(super) fn features(&self) -> Features {
         let of_tiers = self.tiers.iter().map(|tier| match tier {
             Tier::Subgroups => Features::SUBGROUP,

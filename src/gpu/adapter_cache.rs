@@ -1,5 +1,6 @@
-//! What is kept on disk about an adapter. All of it can be found again, so a file that is missing,
-//! damaged or cannot be written only costs time.
+//! The on-disk cache for an adapter: its check results, its tuning and its compiled pipelines. All
+//! of it can be computed again, so a file that is missing, damaged or cannot be written only costs
+//! time.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +11,7 @@ use serde_json::{Value, json};
 use super::tiers::{Grade, Tier};
 
 /// Drivers never drop an entry, so a larger cache starts afresh.
-const MOST_PIPELINE_BYTES: usize = 64 << 20;
+const MAX_PIPELINE_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Debug)]
 pub struct AdapterCache {
@@ -29,41 +30,41 @@ impl AdapterCache {
         files::write(&self.folder.join(name), bytes)
     }
 
-    fn note(&self, name: &str) -> Option<Value> {
+    fn entry(&self, name: &str) -> Option<Value> {
         let bytes = files::map(&self.folder.join(format!("{name}.json"))).ok()?;
-        let note: Value = serde_json::from_slice(&bytes).ok()?;
-        (note["adapter"] == *self.key).then(|| note[name].clone())
+        let entry: Value = serde_json::from_slice(&bytes).ok()?;
+        (entry["adapter"] == *self.key).then(|| entry[name].clone())
     }
 
-    fn set_note(&self, name: &str, value: Value) -> Result<()> {
-        let note = json!({ "adapter": self.key, name: value });
-        self.write(&format!("{name}.json"), format!("{note:#}\n").as_bytes())
+    fn set_entry(&self, name: &str, value: Value) -> Result<()> {
+        let entry = json!({ "adapter": self.key, name: value });
+        self.write(&format!("{name}.json"), format!("{entry:#}\n").as_bytes())
     }
 
     pub fn grade(&self, tier: Tier) -> Option<Grade> {
-        serde_json::from_value(self.note(tier.name())?).ok()
+        serde_json::from_value(self.entry(tier.name())?).ok()
     }
 
     pub fn set_grade(&self, tier: Tier, grade: Grade) {
-        let _ = self.set_note(tier.name(), json!(grade));
+        let _ = self.set_entry(tier.name(), json!(grade));
     }
 
     pub fn schedules(&self) -> Schedules {
-        let note = self.note("schedules").map(serde_json::from_value);
-        note.and_then(Result::ok).unwrap_or_default()
+        let entry = self.entry("schedules").map(serde_json::from_value);
+        entry.and_then(Result::ok).unwrap_or_default()
     }
 
     pub fn add_schedules(&self, new: &Schedules) -> Result<()> {
         let mut all = self.schedules();
         all.extend(new.clone());
-        self.set_note("schedules", json!(all))
+        self.set_entry("schedules", json!(all))
     }
 
-    /// A driver may crash on a damaged cache, so this has a checksum.
+    /// Reads the pipeline cache. A driver may crash on a damaged one, so the file has a checksum.
     pub fn pipelines(&self) -> Option<Vec<u8>> {
         let bytes = files::map(&self.folder.join("pipelines")).ok()?;
         let (data, checksum) = bytes.split_last_chunk()?;
-        let is_sound = data.len() <= MOST_PIPELINE_BYTES
+        let is_sound = data.len() <= MAX_PIPELINE_BYTES
             && crc32fast::hash(data) == u32::from_le_bytes(*checksum);
         is_sound.then(|| data.to_vec())
     }

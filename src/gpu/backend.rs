@@ -35,7 +35,7 @@ pub struct Gpu {
     /// Keeps its weights in the device's cache, where other graphs find them.
     pub(super) _resident: Vec<Arc<Resident<wgpu::Buffer>>>,
     pub(super) streamed: Vec<(BufferId, StreamedWeight)>,
-    /// Indexed by value.
+    /// Where each value is on the device, indexed by value.
     pub(super) locations: Vec<Option<ValueLocation>>,
     pub(super) top_k: Option<TopK>,
     pub(super) tuning_keys: Vec<TuningKey>,
@@ -66,7 +66,8 @@ pub struct StepShape {
     sequences: Vec<Sequence>,
     outputs: usize,
     wanted: OutputSet,
-    /// How many numbers the device picks from each row of the first output; 0 is whole rows.
+    /// How many of the highest numbers the device picks from each row of the first output. 0 means
+    /// whole rows.
     top_k: usize,
     /// Whether the device has the step's records.
     is_sent: bool,
@@ -98,7 +99,8 @@ impl StepShape {
         StepExtent::new(bounds, &self.sequences, self.top_k, split_rows)
     }
 
-    /// One more token of each sequence, if each is being sampled and has room.
+    /// Predicts the shape of the next decode step: one more token of each sequence, if each is
+    /// being sampled and has room.
     fn expected_next(&self, context: usize) -> Option<Self> {
         let follow = |(row, sequence): (usize, &Sequence)| {
             (sequence.end() < context).then(|| Sequence {

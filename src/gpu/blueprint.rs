@@ -8,23 +8,25 @@ use kiln_ir::{Bounds, PAGE, Sequence, Value};
 use super::matrix::{GpuMatrix, WeightShard};
 use super::wgsl::WgslSource;
 
-/// The most numbers of a row that the device picks out, and the threads that do it.
+/// The largest k for top-k on the device, which is also the workgroup size of those kernels.
 pub const MAX_TOP_K: usize = 256;
 
-/// Up to here attention runs under its schedule for decode, even for one sequence.
+/// Up to this many tokens, attention uses its decode schedule, even if they are all of one
+/// sequence.
 pub const MOST_DECODE_TOKENS: usize = 8;
 
 pub struct Blueprint {
     /// The largest step whose buffers can all be bound.
     pub bounds: Bounds,
     pub buffers: Vec<Buffer>,
-    /// Each distinct one once.
+    /// The distinct shader modules.
     pub modules: Vec<ShaderModule>,
-    /// In order. Those of every variant of a kernel are here, and a step skips the others.
+    /// The dispatches in order. Those of every variant of a kernel are here, and a step skips the
+    /// ones that it does not need.
     pub dispatches: Vec<Dispatch>,
-    /// Empty unless every candidate was lowered.
+    /// The kernels that can be tuned. It is empty unless every candidate was lowered.
     pub tuning_keys: Vec<TuningKey>,
-    /// `None` unless this share of the program computes the first output.
+    /// The top-k buffer, or `None` unless this share of the program computes the first output.
     pub top_k: Option<TopK>,
     /// The most tokens times splits that attention has room for.
     pub split_rows: usize,
@@ -53,10 +55,11 @@ pub struct TopK {
     pub outputs: usize,
 }
 
-/// A kernel that has several schedules, in all the layers that have it.
+/// A kernel that has several candidate schedules. One choice applies in all the layers that have
+/// it.
 pub struct TuningKey {
     pub name: String,
-    /// The first that has it.
+    /// The first node that has this kernel.
     pub node: usize,
     pub candidates: Vec<String>,
 }
@@ -71,7 +74,7 @@ pub struct Candidate {
 pub struct BufferId(pub usize);
 
 impl BufferId {
-    /// What [`super::records`] describes.
+    /// The buffer of a step's inputs, whose layout [`super::records`] describes.
     pub const INPUTS: Self = Self(0);
 }
 
@@ -83,23 +86,23 @@ pub struct Buffer {
 pub enum Contents {
     /// The buffer of this number in the program's allocation.
     Values(usize),
-    /// Written in each step before it is read.
+    /// Scratch memory, which each step writes before it reads.
     Scratch,
     State(StateBuffer),
     /// The parameters of a dispatch, each padded to [`Contents::VECTOR_STEP`] numbers.
     Vectors(Vec<Value>),
     Weights(Box<GpuMatrix>, WeightShard),
-    /// One of these at a time.
+    /// A buffer that holds one of these streamed weights at a time.
     Streamed(Vec<StreamedWeight>),
 }
 
-/// Some pages of a cache, or the slots of a recurrent layer.
+/// Some pages of a KV cache, or the slots of a recurrent layer.
 #[derive(Clone)]
 pub struct StateBuffer {
-    /// The cache group of pages.
+    /// The cache group of the pages, or `None` for slots.
     pub group: Option<usize>,
     pub places: Range<usize>,
-    /// Of each.
+    /// The size of each page or slot.
     pub bytes: usize,
 }
 
@@ -111,7 +114,7 @@ pub struct StreamedWeight {
 }
 
 impl Contents {
-    /// A whole block, so that a matrix product needs no guard to read a gain.
+    /// Vectors are padded to a whole block, so that a matmul needs no bounds check to read a gain.
     pub const VECTOR_STEP: usize = kiln_formats::quant::BLOCK;
 }
 
@@ -132,7 +135,8 @@ impl Size {
         }
     }
 
-    /// In whole vectors, since a buffer may be bound as an array of them.
+    /// Returns the size in bytes, rounded up to whole 16-byte vectors, since a buffer may be bound
+    /// as an array of them.
     pub fn at(self, bounds: Bounds) -> usize {
         let rows = (self.per_token * bounds.tokens).max(self.per_output * bounds.outputs);
         (self.base + self.least.max(rows))
@@ -152,7 +156,8 @@ pub struct ShaderModule {
 pub struct Dispatch {
     pub module: usize,
     pub node: usize,
-    /// It runs only while this is chosen.
+    /// The schedule that it belongs to, if it is being tuned. It runs only while that candidate is
+    /// chosen.
     pub candidate: Option<Candidate>,
     pub buffers: Vec<BufferId>,
     pub grid: GridFn,
@@ -160,14 +165,14 @@ pub struct Dispatch {
 
 pub type GridFn = Box<dyn Fn(&StepExtent) -> Launch + Send>;
 
-/// What a dispatch comes to in one step.
+/// The size and the cost of a dispatch in one step.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Launch {
-    /// With none, it is skipped.
+    /// The number of workgroups. A dispatch with none is skipped.
     pub workgroups: usize,
-    /// Roughly, its multiply-adds.
+    /// The approximate number of multiply-adds.
     pub work: usize,
-    /// The weights and the state that it has to read.
+    /// The bytes of weights and state that it has to read.
     pub bytes: usize,
 }
 
@@ -175,22 +180,23 @@ pub struct Launch {
 pub struct StepExtent<'a> {
     pub bounds: Bounds,
     pub sequences: &'a [Sequence],
-    /// How many numbers of each output to pick out, if any.
+    /// The k of the first output's top-k, or 0 for whole rows.
     pub top_k: usize,
     /// Whether sequences have too few new tokens to fill the query tiles of a prefill.
     pub is_decode: bool,
-    /// How many workgroups share the pages of a sequence.
+    /// The number of workgroups among which split-KV attention divides the pages of a sequence.
     pub splits: usize,
 }
 
 impl<'a> StepExtent<'a> {
     pub fn new(bounds: Bounds, sequences: &'a [Sequence], top_k: usize, split_rows: usize) -> Self {
-        /// Up to here a merge, which is a dispatch, costs more than splitting saves.
-        const MOST_UNSPLIT_PAGES: usize = 2;
+        /// Up to this many pages, the extra dispatch that merges the splits costs more than
+        /// splitting saves.
+        const MAX_UNSPLIT_PAGES: usize = 2;
         let longest = sequences.iter().map(Sequence::end).fold(0, usize::max);
         let is_decode = bounds.tokens <= MOST_DECODE_TOKENS.max(2 * sequences.len());
         let pages = longest.div_ceil(PAGE);
-        let splits = match is_decode && pages > MOST_UNSPLIT_PAGES {
+        let splits = match is_decode && pages > MAX_UNSPLIT_PAGES {
             true => (split_rows / bounds.tokens).clamp(1, pages),
             false => 1,
         };

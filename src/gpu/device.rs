@@ -20,7 +20,7 @@ use super::records::UNIFORM_BYTES;
 pub struct Connection {
     raw: wgpu::Device,
     queue: wgpu::Queue,
-    /// What went wrong outside any error scope, such as the loss of the device.
+    /// The first fault outside any error scope, such as the loss of the device.
     fault: FirstFault,
     pub weights: WeightCache<(RowOrder, WeightShard), wgpu::Buffer>,
 }
@@ -32,11 +32,13 @@ pub struct DeviceHandle {
     pub connection: Arc<Connection>,
     pub name: String,
     is_checked: bool,
-    /// Running out of memory for staging loses a device, so until this ends a loss counts as that.
+    /// Whether the graph is still loading. Running out of staging memory loses a device, so a loss
+    /// during loading counts as running out of memory.
     pub is_loading: bool,
-    /// What the program takes, for the message if that is too much.
+    /// A description of the program's footprint, for the out-of-memory message.
     needs: String,
-    /// What this graph's error scopes caught. A graph that fails to load leaves the others sound.
+    /// The first fault that this graph's error scopes caught. It is kept apart so that a graph that
+    /// fails to load leaves the others usable.
     fault: FirstFault,
     is_external: bool,
     /// Each callback that is still to come holds a clone.
@@ -88,13 +90,15 @@ impl DeviceHandle {
     }
 
     /// Catches the errors of this thread's calls, for [`Self::check`] to see once it is dropped.
-    /// An external device keeps its owner's handlers, so every use of it has to be under one of these.
+    /// An external device keeps its owner's handlers, so every use of it has to be under one of
+    /// these.
     #[must_use]
     pub fn watch(&self) -> Option<ErrorScope> {
         (self.is_external || self.is_loading).then(|| ErrorScope::new(&self.raw, &self.fault))
     }
 
-    /// Runs `work` under [`Self::watch`]. The device's fault is the cause of any error of its own.
+    /// Runs `work` under [`Self::watch`]. If the device has a fault, that is returned in place of
+    /// any error from `work`, since it is the cause.
     pub fn watching<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let watch = self.watch();
         let result = work();
@@ -186,7 +190,7 @@ impl DeviceHandle {
         buffer.map_async(mode, ..len, move |_| drop(pending));
     }
 
-    /// A buffer of zeros.
+    /// Creates a buffer of zeros.
     pub fn buffer(&self, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
         let descriptor = wgpu::BufferDescriptor {
             label: None,
@@ -197,7 +201,8 @@ impl DeviceHandle {
         self.watching(|| Ok(self.raw.create_buffer(&descriptor)))
     }
 
-    /// Compiles on all cores, through the pipeline cache in `stored` where wgpu has such caches.
+    /// Compiles the modules on all cores, through the pipeline cache in `stored` where wgpu has
+    /// such caches.
     pub fn pipelines(
         &self,
         modules: &[ShaderModule],
@@ -226,7 +231,7 @@ impl DeviceHandle {
         Ok(pipelines)
     }
 
-    /// For a kernel whose uniform is at the start of `inputs`.
+    /// Binds the header at the start of `inputs` as the uniform, and then the `storage` buffers.
     pub fn bind_group<'a>(
         &self,
         pipeline: &Pipeline,
@@ -267,7 +272,7 @@ impl DeviceHandle {
         let label = Some(&module.name[..]);
         let uniform = (wgpu::BufferBindingType::Uniform, UNIFORM_BYTES);
         let storage = |&is_written: &bool| {
-            // With a least size given, wgpu has nothing left to check at each dispatch.
+            // With a minimum binding size given, wgpu has nothing left to check at each dispatch.
             (
                 wgpu::BufferBindingType::Storage {
                     read_only: !is_written,
@@ -293,10 +298,10 @@ impl DeviceHandle {
         let source = wgpu::ShaderSource::Wgsl(module.source.render().into());
         let descriptor = wgpu::ShaderModuleDescriptor { label, source };
         let checks = wgpu::ShaderRuntimeChecks::all(self.is_checked);
-        // SAFETY: a `ShaderModule` is only ever generated from Kiln's templates, for a graph that the
-        // typing rules accept. Its loops are bounded by those types and by a step's counts, none of
-        // its divisors is zero, and its indices stay within buffers sized from the same types,
-        // given a `CheckedStep`.
+        // SAFETY: a `ShaderModule` is only ever generated from Kiln's templates, for a graph that
+        // the typing rules accept. Its loops are bounded by those types and by a step's counts,
+        // none of its divisors is zero, and its indices stay within buffers sized from the same
+        // types, given a `CheckedStep`.
         let shader = unsafe { self.raw.create_shader_module_trusted(descriptor, checks) };
 
         let pipeline_layout = self

@@ -1,4 +1,4 @@
-//! Catches what goes wrong on a device. By default wgpu panics at it.
+//! Catches the errors of a wgpu device, which by default panics on them.
 
 use std::sync::{Arc, OnceLock};
 
@@ -42,7 +42,8 @@ pub fn catch_all(device: &wgpu::Device, first: &FirstFault) {
 
 impl ErrorScope {
     pub fn new(device: &wgpu::Device, first: &FirstFault) -> Self {
-        // Running out of memory causes the others, so its scope is the first to be asked.
+        // Running out of memory causes the other errors, so its scope is pushed last and popped
+        // first.
         let kinds = [
             ErrorFilter::Validation,
             ErrorFilter::Internal,

@@ -1,7 +1,8 @@
 //! Runs a program on a GPU through wgpu. docs/gpu-backend.md has the overview.
 //!
-//! [`lower`] specialises the templates in `shaders/` for a program and a [`GpuTarget`], and gives a
-//! blueprint of buffers and dispatches; that needs no device. [`Gpu`] makes the blueprint real.
+//! `lower` specialises the templates in `shaders/` for a program and a `GpuTarget`, and gives a
+//! blueprint of buffers and dispatches; that needs no device. A [`GpuDevice`] then creates those
+//! buffers and pipelines, and gives a [`Gpu`] that runs steps.
 //!
 //! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
 

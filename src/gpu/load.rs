@@ -1,4 +1,4 @@
-//! Makes a blueprint real: every buffer, pipeline and bind group that a step will need.
+//! Loads a blueprint: creates every buffer, pipeline and bind group that a step will need.
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
@@ -37,7 +37,7 @@ pub struct Lowered {
     blueprint: Blueprint,
 }
 
-/// What a GPU is loaded for, besides running its share of a program.
+/// The options for lowering and loading a program on a GPU.
 #[derive(Clone, Copy)]
 pub struct GpuLoadOptions<'a> {
     /// For each node, whether its weights live on the host. Empty if none do.
@@ -61,7 +61,8 @@ impl Default for GpuLoadOptions<'_> {
 }
 
 impl Lowered {
-    /// What it takes on the device, counting weights that another graph has there already.
+    /// The memory that it takes on the device, including weights that another graph has there
+    /// already.
     pub fn footprint(&self) -> Footprint {
         self.blueprint.footprint()
     }
@@ -134,7 +135,7 @@ impl GpuDevice {
         })
     }
 
-    /// Uploads only those weights that no graph here has yet.
+    /// Loads a lowered program. It uploads only those weights that no graph on this device has yet.
     pub fn load(
         &self,
         lowered: Lowered,
@@ -335,7 +336,7 @@ fn locations(program: &Program, blueprint: &Blueprint) -> Vec<Option<ValueLocati
     values.map(location).collect()
 }
 
-/// The most that a segment uploads, and the most that it reads back.
+/// Returns the most bytes that a segment uploads, and the most that it reads back.
 fn staging_bytes(graph: &Graph, blueprint: &Blueprint, segments: &[Segment]) -> [usize; 2] {
     let bytes = |value: &Value| {
         graph[*value]

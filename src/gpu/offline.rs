@@ -16,16 +16,16 @@ pub struct Shader {
     pub source: String,
 }
 
-/// Every distinct module that `program` needs on a typical device of a class, validated, and the
-/// memory that it takes there.
+/// Generates and validates every distinct module that `program` needs on a typical device of a
+/// class. Also returns the memory that it takes there.
 pub fn kernels(
     program: &Program,
     capacity: &Capacity,
     class: Class,
-    switches: TierChoice,
+    tier_choice: TierChoice,
 ) -> Result<(Vec<Shader>, Footprint)> {
     let target = GpuTarget::of(class);
-    let tiers = match switches {
+    let tiers = match tier_choice {
         TierChoice::Auto | TierChoice::All => target.tiers(),
         TierChoice::Without(tiers) => target.tiers().without(tiers.iter()),
         TierChoice::Only(tiers) => tiers,

@@ -17,7 +17,7 @@ use super::blueprint::StepExtent;
 pub const FIRST_RECORD: usize = 8;
 /// The bytes that kernels see as a uniform.
 pub const UNIFORM_BYTES: u64 = 4 * FIRST_RECORD as u64;
-/// The words of the header that are not the same all through a step.
+/// The indices of the two header words that change between the submissions of one step.
 pub const FIRST_GROUP: usize = 4;
 pub const SERIAL: usize = 6;
 /// The words of `Sequence` in shaders/sequences.wgsl.
@@ -44,18 +44,19 @@ impl RecordLayout {
         Self { stride, inputs }
     }
 
-    /// The word that has the start of the first row of `value`, if that is an input.
+    /// Returns the index of the word at which the first row of `value` starts, if that is an input.
     pub fn start(&self, value: Value) -> Option<usize> {
         let input = self.inputs.iter().find(|(input, _)| *input == value);
         input.map(|(_, field)| FIRST_RECORD + field)
     }
 
-    /// The word that has the first token's place among the pages of a cache group.
+    /// Returns the index of the word that holds the first token's place among the pages of a cache
+    /// group.
     pub fn place(group: usize) -> usize {
         FIRST_RECORD + SEQUENCE + group
     }
 
-    /// The most words besides the records.
+    /// The most words that the header and the page tables take.
     pub fn other_words(capacity: &Capacity) -> usize {
         FIRST_RECORD + capacity.sequences * capacity.pages.len() * capacity.context.div_ceil(PAGE)
     }

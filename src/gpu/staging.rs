@@ -10,12 +10,12 @@ use super::records::SERIAL;
 pub struct StagingBuffers {
     /// Every buffer of the blueprint, by its [`BufferId`].
     pub buffers: Vec<wgpu::Buffer>,
-    /// Mapped between steps.
+    /// The upload buffer, which stays mapped between steps.
     upload: wgpu::Buffer,
     readback: wgpu::Buffer,
 }
 
-/// The first bytes of a buffer.
+/// A copy to or from the first `bytes` of a buffer.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Transfer {
     pub buffer: BufferId,

@@ -9,7 +9,8 @@ use super::device::DeviceHandle;
 
 pub struct StateStore {
     all: Vec<(wgpu::Buffer, StateBuffer)>,
-    /// Each holds the largest place. wgpu copies only between different buffers.
+    /// The intermediate buffer for copies, since wgpu copies only between different buffers. It and
+    /// `readable` each hold the largest page or slot.
     transfer: wgpu::Buffer,
     readable: wgpu::Buffer,
 }
@@ -19,7 +20,7 @@ struct StateRange<'a> {
     buffer: &'a wgpu::Buffer,
     start: u64,
     len: u64,
-    /// Where it is in the whole.
+    /// Its offset in the saved bytes of the whole page or slot.
     offset: u64,
 }
 
@@ -103,7 +104,7 @@ impl StateStore {
         })?;
         device.queue.write_buffer(&self.transfer, 0, own);
         self.scatter(place, device, device.encoder())?;
-        // A long context is many places, whose staging buffers should not pile up.
+        // A long context has many pages, and waiting keeps their staging buffers from piling up.
         device.wait()
     }
 

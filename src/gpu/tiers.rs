@@ -1,4 +1,5 @@
-//! What kernels may use beyond core WebGPU, and the user's switches for it.
+//! Tiers, which are the optional features that kernels may use beyond core WebGPU, and the user's
+//! choice among them.
 
 use std::fmt;
 use std::str::FromStr;
@@ -23,9 +24,9 @@ pub enum TierChoice {
     /// The tiers that the adapter runs fast.
     #[default]
     Auto,
-    /// The same, but for these.
+    /// The tiers of `Auto`, except for these.
     Without(Tiers),
-    /// These, even if the driver only emulates them.
+    /// Exactly these tiers, even if the driver only emulates them.
     Only(Tiers),
     /// All that the adapter can run.
     All,
@@ -52,7 +53,7 @@ impl Tier {
         }
     }
 
-    /// With those that it is built on.
+    /// Returns this tier together with those that it depends on.
     pub fn with_needs(self) -> Tiers {
         match self {
             Self::Matrices => Tiers::from_iter([Self::Subgroups, Self::F16, self]),
@@ -70,7 +71,7 @@ impl Tiers {
         Tier::ALL.into_iter().filter(move |&tier| self.has(tier))
     }
 
-    /// Also drops those that are built on any of `others`.
+    /// Removes `others`, and also the tiers that depend on any of them.
     pub fn without(self, others: impl IntoIterator<Item = Tier>) -> Self {
         let others = Self::from_iter(others);
         let stands = |tier: &Tier| tier.with_needs().0 & others.0 == 0;

@@ -43,7 +43,7 @@ impl GpuTimer {
         })
     }
 
-    /// The timestamps around the pass that has a list's dispatch of this number.
+    /// Returns the timestamp writes for the pass that holds dispatch `run` of a command list.
     pub fn around(&self, run: usize) -> wgpu::ComputePassTimestampWrites<'_> {
         wgpu::ComputePassTimestampWrites {
             query_set: &self.stamps,

@@ -1,8 +1,8 @@
-//! Lets an adapter choose its own schedules.
+//! Autotuning: finds the fastest schedule of each kernel on an adapter.
 //!
-//! The model is loaded once, with every candidate of every kernel. Each candidate's result is held
-//! against that of the plain f32 kernel on the same input. Then all are timed in real steps, so
-//! that weights come from memory and not from a cache, as they will in use.
+//! The model is loaded once, with every candidate of every kernel. Each candidate's result is
+//! compared with that of the plain f32 kernel on the same input. Then all are timed in real steps,
+//! so that weights come from memory and not from a cache, as they will in use.
 
 use std::time::{Duration, Instant};
 
@@ -20,12 +20,13 @@ use super::schedule::GemvSchedule;
 
 /// The usual step of a prefill.
 const PREFILL_TOKENS: usize = 512;
-/// Rounding activations to bytes costs a few tenths of this, as a share of a result's RMS.
-const MOST_ERROR: f32 = 0.05;
+/// The largest error allowed, as a fraction of a result's RMS. Quantising activations to int8 costs
+/// a few tenths of this.
+const MAX_ERROR: f32 = 0.05;
 /// A default stays unless another is faster by more than the noise.
-const LEAST_GAIN: f64 = 1.03;
-/// A round is run again until it has had this many turns, or this much time.
-const TURNS: (usize, Duration) = (5, Duration::from_millis(500));
+const MIN_GAIN: f64 = 1.03;
+/// A round is repeated until it has run this many times, or for this long.
+const REPEATS: (usize, Duration) = (5, Duration::from_millis(500));
 
 /// What tuning found for one kernel.
 pub struct TuningResult {
@@ -41,11 +42,12 @@ pub struct TuningSubject<'a> {
     pub program: &'a Program,
     pub weights: &'a Weights,
     pub vocabulary: usize,
-    /// The most that the model takes.
+    /// The longest context that the model allows.
     pub positions: usize,
 }
 
-/// Also keeps the winners for later runs, if the adapter remembers.
+/// Tunes a program. The winners are also stored in the adapter's cache, if it has one, for later
+/// runs.
 pub fn tune(
     adapter: &Adapter,
     subject: TuningSubject,
@@ -65,7 +67,7 @@ pub fn tune(
     };
     let program = part_that_fits(adapter, subject.program, &capacity);
     let segments: Vec<_> = (program.nodes())
-        .flat_map(|(index, _)| witnesses(&program, index))
+        .flat_map(|(index, _)| checked_values(&program, index))
         .map(|value| Segment::exporting(&program.graph, value))
         .collect();
     let options = GpuLoadOptions {
@@ -77,11 +79,11 @@ pub fn tune(
     let mut gpu = Gpu::load(adapter, &program, subject.weights, &capacity, options)?;
     gpu.start_timing(Instant::now())?;
 
-    let (mut verdicts, bounds) = (Vec::new(), gpu.limits().bounds);
-    let mut is_open: Vec<_> = gpu
+    let (mut results, bounds) = (Vec::new(), gpu.limits().bounds);
+    let mut is_untuned: Vec<_> = gpu
         .tuning_keys
         .iter()
-        .map(|s| s.candidates.len() > 1)
+        .map(|key| key.candidates.len() > 1)
         .collect();
     for (tokens, outputs) in [
         (1, 1),
@@ -101,18 +103,16 @@ pub fn tune(
             step,
         };
         let mut tuning_keys = tuner.tuning_keys()?;
-        tuning_keys.retain(|&key| std::mem::take(&mut is_open[key]));
+        tuning_keys.retain(|&key| std::mem::take(&mut is_untuned[key]));
         let (count, each) = (
             tuning_keys.len(),
             if tokens == 1 { "token" } else { "tokens" },
         );
         progress.notice(&format!("Tuning {count} kernels for {tokens} {each}"));
-        verdicts.extend(tuner.judge(&tuning_keys)?);
+        results.extend(tuner.pick_winners(&tuning_keys)?);
     }
 
-    let winners = verdicts
-        .iter()
-        .map(|v| (v.kernel.clone(), v.winner.clone()));
+    let winners = results.iter().map(|v| (v.kernel.clone(), v.winner.clone()));
     let tuning = Tuning {
         adapter: adapter.key(),
         schedules: winners.collect(),
@@ -122,11 +122,11 @@ pub fn tune(
     {
         progress.notice(&format!("warning: only the plan keeps the tuning: {error}"));
     }
-    Ok((tuning, verdicts))
+    Ok((tuning, results))
 }
 
-/// The first layers, as far as half the free memory holds them, and all that follows the last
-/// attention. Later layers have the same kernels.
+/// Returns the part of the program to tune on: as many of the first layers as half the free memory
+/// holds, and all that follows the last attention. Later layers have the same kernels.
 fn part_that_fits(adapter: &Adapter, program: &Program, capacity: &Capacity) -> Program {
     let (graph, room) = (
         &program.graph,
@@ -146,26 +146,27 @@ fn part_that_fits(adapter: &Adapter, program: &Program, capacity: &Capacity) -> 
     }
 }
 
-/// Rows that show whether a node was right: its own, and what is read from a cache that it wrote.
-fn witnesses(program: &Program, node: usize) -> Vec<Value> {
+/// Returns the values that show whether a node was right: its own rows, and what is read from a KV
+/// cache that it wrote.
+fn checked_values(program: &Program, node: usize) -> Vec<Value> {
     let (graph, mut values) = (&program.graph, Vec::new());
     if !matches!(graph.nodes()[node].op, Op::MatMul(_) | Op::Attention(_)) {
         return values;
     }
     for &result in &graph.nodes()[node].results {
         let mut later = program.nodes().skip_while(|&(index, _)| index <= node);
-        let witness = match graph[result].is_state() {
+        let observed = match graph[result].is_state() {
             true => later
                 .find(|(_, reader)| reader.operands.contains(&result))
                 .map(|r| r.1.results[0]),
             false => Some(result),
         };
-        values.extend(witness.filter(|value| !values.contains(value)));
+        values.extend(observed.filter(|value| !values.contains(value)));
     }
     values
 }
 
-/// The kernels of one size of step.
+/// Tunes the kernels that run in one size of step.
 struct Tuner<'a> {
     gpu: &'a mut Gpu,
     program: &'a Program,
@@ -180,7 +181,7 @@ impl Tuner<'_> {
             .submit_segment(&self.step, &Segment::of(0..end), Inbound::default())?;
         self.gpu.wait()?;
         let mut times = vec![None; self.gpu.tuning_keys.len()];
-        for (timing, candidate) in self.gpu.timer.iter().flat_map(|watch| &watch.timings) {
+        for (timing, candidate) in self.gpu.timer.iter().flat_map(|timer| &timer.timings) {
             if let Some(candidate) = candidate {
                 *times[candidate.key].get_or_insert_default() += timing.duration;
             }
@@ -194,8 +195,8 @@ impl Tuner<'_> {
         Ok(self.gpu.running_keys())
     }
 
-    fn witness(&mut self, key: usize) -> Result<Vec<Vec<f32>>> {
-        let values = witnesses(self.program, self.gpu.tuning_keys[key].node);
+    fn read_results(&mut self, key: usize) -> Result<Vec<Vec<f32>>> {
+        let values = checked_values(self.program, self.gpu.tuning_keys[key].node);
         let read = |value| {
             let segment = Segment::exporting(&self.program.graph, value);
             self.gpu
@@ -215,17 +216,17 @@ impl Tuner<'_> {
     fn check(&mut self, key: usize) -> Result<Vec<bool>> {
         let last = self.gpu.tuning_keys[key].candidates.len() - 1;
         self.gpu.table.chosen[key] = last;
-        let (expected, mut are_right) = (self.witness(key)?, vec![true; last + 1]);
+        let (expected, mut are_right) = (self.read_results(key)?, vec![true; last + 1]);
         for (candidate, is_right) in are_right[..last].iter_mut().enumerate() {
             self.gpu.table.chosen[key] = candidate;
-            *is_right = (self.witness(key)?.iter().zip(&expected)).all(|(a, b)| agrees(a, b));
+            *is_right = (self.read_results(key)?.iter().zip(&expected)).all(|(a, b)| agrees(a, b));
         }
-        // Later kernels should get a right input.
+        // The plain candidate is restored, so that later kernels get a correct input.
         self.gpu.table.chosen[key] = last;
         Ok(are_right)
     }
 
-    fn judge(&mut self, tuning_keys: &[usize]) -> Result<Vec<TuningResult>> {
+    fn pick_winners(&mut self, tuning_keys: &[usize]) -> Result<Vec<TuningResult>> {
         let are_right = tuning_keys.iter().map(|&key| self.check(key));
         let are_right = are_right.collect::<Result<Vec<_>>>()?;
         // A GEMM is not bound by memory, so one layer tells as much as all.
@@ -246,7 +247,7 @@ impl Tuner<'_> {
                 self.gpu.table.chosen[key] = if is_in { round } else { are_right.len() - 1 };
             }
             let started = Instant::now();
-            for _ in (0..TURNS.0).take_while(|&turn| turn < 2 || started.elapsed() < TURNS.1) {
+            for _ in (0..REPEATS.0).take_while(|&turn| turn < 2 || started.elapsed() < REPEATS.1) {
                 let measured = self.time(end)?;
                 for (&key, times) in tuning_keys.iter().zip(&mut times) {
                     let best = &mut times[self.gpu.table.chosen[key]];
@@ -255,12 +256,12 @@ impl Tuner<'_> {
             }
         }
 
-        let verdict = |((&key, are_right), times): ((&usize, &Vec<bool>), &Vec<f64>)| {
+        let result = |((&key, are_right), times): ((&usize, &Vec<bool>), &Vec<f64>)| {
             let key = &self.gpu.tuning_keys[key];
             let candidates = || (0..times.len()).filter(|&index| are_right[index]);
             let default = candidates().next().unwrap_or(0);
             let fastest = candidates().min_by(|&a, &b| times[a].total_cmp(&times[b]));
-            let winner = fastest.filter(|&index| times[default] > LEAST_GAIN * times[index]);
+            let winner = fastest.filter(|&index| times[default] > MIN_GAIN * times[index]);
             let wrong = key
                 .candidates
                 .iter()
@@ -277,12 +278,13 @@ impl Tuner<'_> {
             .iter()
             .zip(&are_right)
             .zip(&times)
-            .map(verdict)
+            .map(result)
             .collect())
     }
 }
 
-/// On the whole, and with no single number far off. A NaN agrees with nothing.
+/// Whether the results agree in their RMS error, with no single number far off. A NaN agrees with
+/// nothing.
 fn agrees(actual: &[f32], expected: &[f32]) -> bool {
     let rms = |numbers: &mut dyn Iterator<Item = f32>| {
         let squares: f64 = numbers.map(|x| f64::from(x).powi(2)).sum();
@@ -290,8 +292,8 @@ fn agrees(actual: &[f32], expected: &[f32]) -> bool {
     };
     let size = rms(&mut expected.iter().copied());
     let pairs = || actual.iter().zip(expected);
-    rms(&mut pairs().map(|(a, b)| a - b)) <= MOST_ERROR * size
-        && pairs().all(|(a, b)| (a - b).abs() <= 10.0 * MOST_ERROR * size.max(b.abs()))
+    rms(&mut pairs().map(|(a, b)| a - b)) <= MAX_ERROR * size
+        && pairs().all(|(a, b)| (a - b).abs() <= 10.0 * MAX_ERROR * size.max(b.abs()))
 }
 
 #[cfg(test)]

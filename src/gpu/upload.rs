@@ -11,15 +11,17 @@ use super::blueprint::Contents;
 use super::device::DeviceHandle;
 use super::matrix::{GpuMatrix, WeightShard};
 
-/// One piece is being copied while the next is repacked.
+/// Weights are uploaded in pieces of this size. One piece is being copied while the next is
+/// repacked.
 const PIECE_BYTES: usize = 32 << 20;
-/// What a thread repacks at a time: enough to be worth a staging buffer, and still in its cache.
+/// The bytes that a thread repacks at a time: enough to be worth a staging buffer, and few enough
+/// to stay in its cache.
 const TASK_BYTES: usize = 512 << 10;
 
 pub struct Uploader<'a> {
     device: &'a DeviceHandle,
     weights: &'a Weights,
-    /// Told of every few bytes.
+    /// Called with the size of each piece that has been written, to report progress.
     advance: &'a dyn Fn(usize),
     /// The bytes written since the last submission.
     staged: usize,

@@ -8,7 +8,7 @@ impl Interpreter<'_> {
         let Type::Cache { heads, dim, window } = self.graph[op.keys] else {
             unreachable!("keys are a cache")
         };
-        let sharing = self.graph[op.q].width() / dim / heads;
+        let gqa_group = self.graph[op.q].width() / dim / heads;
         let mut result = Array::new();
         for sequence in &step.sequences {
             for (row, position) in sequence.tokens() {
@@ -20,7 +20,7 @@ impl Interpreter<'_> {
                     let dim = self.graph[cache].width() / heads;
                     let entry = move |at| &self.state[&self.entry(cache, step, sequence, at)];
                     seen.clone()
-                        .map(move |at| &entry(at)[head / sharing * dim..][..dim])
+                        .map(move |at| &entry(at)[head / gqa_group * dim..][..dim])
                 };
                 let mut out = Vec::new();
                 for (head, q) in self.array(op.q)[row].chunks(dim).enumerate() {

@@ -18,9 +18,10 @@ pub struct Interpreter<'a> {
     graph: &'a Graph,
     context: usize,
     groups: Vec<Window>,
-    /// A vector is one row, and a stack of matrices is all their rows.
+    /// The numbers of each value. A vector is one row, and a stack of matrices is all their rows.
     values: Vec<Array>,
-    /// By the state's declaration, and by the slot or the place among the pages.
+    /// KV cache entries and recurrent states, keyed by the state's declaration and by the slot or
+    /// the place among the pages.
     state: HashMap<(Value, usize), Vec<f32>>,
 }
 
@@ -164,7 +165,7 @@ impl<'a> Interpreter<'a> {
         }
     }
 
-    /// The result has the shape of `raws[0]`.
+    /// Evaluates `expr` for each element. The result has the shape of `raws[0]`.
     fn map(&self, expr: &Expr, raws: &[Array]) -> Array {
         let row = |r: usize| {
             (0..raws[0][r].len())
@@ -240,7 +241,7 @@ impl<'a> Interpreter<'a> {
         )
     }
 
-    /// Numbers beyond the range of f16 are stored as its largest.
+    /// Writes rows to a KV cache. Numbers beyond the range of f16 are clamped to it.
     fn store(&mut self, x: Array, cache: Value, step: &Step) -> Array {
         let largest = f16::MAX.to_f32();
         let round = |x: &f32| f16::from_f32(x.clamp(-largest, largest)).to_f32();

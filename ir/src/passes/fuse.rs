@@ -92,7 +92,7 @@ fn substitute(expr: &Expr, leaf: Expr, with: &Expr) -> Expr {
 fn fuse_map(fuser: &mut Fuser, index: usize, mut expr: Expr) {
     let graph = fuser.graph;
     let shape = graph[graph.nodes()[index].results[0]];
-    // Latest first, so that the work moves down as little as possible.
+    // The latest value is tried first, so that work moves as little as possible down the graph.
     let candidates = |expr: &Expr| {
         let mut values = expr.values();
         values.retain(|&value| graph[value] == shape);
@@ -118,12 +118,12 @@ fn fuse_map(fuser: &mut Fuser, index: usize, mut expr: Expr) {
         let computes = epilogue.map.clone().unwrap_or(Expr::Raw(0));
         Some((value, op, computes))
     };
-    let mut hosts = candidates(&expr).into_iter().filter_map(open);
-    let Some((value, mut op, computes)) = hosts.next() else {
+    let mut producers = candidates(&expr).into_iter().filter_map(open);
+    let Some((value, mut op, computes)) = producers.next() else {
         return;
     };
     let mut absorbed = vec![value];
-    let gate = hosts.find_map(|(value, gate, computes)| {
+    let gate = producers.find_map(|(value, gate, computes)| {
         Some((value, gate_weight(graph, &op, &gate)?, computes))
     });
     if let (Some((gate, weight, gate_computes)), Op::MatMul(matmul)) = (gate, &mut op) {

@@ -15,7 +15,7 @@ pub struct Pass {
     rewrite: fn(&Graph) -> Result<Graph>,
 }
 
-/// These make the portable form of a model.
+/// The passes that make the portable graph of a model.
 pub const SIMPLIFY: &[Pass] = &[
     Pass::new("fold", simplify::fold_constants),
     Pass::new("cse", simplify::merge_common),
@@ -23,7 +23,7 @@ pub const SIMPLIFY: &[Pass] = &[
     Pass::new("narrow", narrow::to_outputs),
 ];
 
-/// These turn it into as few kernels as they can.
+/// The passes that fuse the portable graph into as few kernels as they can.
 pub const FUSE: &[Pass] = &[
     Pass::new("fuse-epilogues", fuse::epilogues),
     Pass::new("merge-matmuls", fuse::siblings),
@@ -123,7 +123,7 @@ impl<'a> Rebuild<'a> {
         Ok(new)
     }
 
-    /// A leaf joins the layer of the node that it is copied for.
+    /// Copies a node. A leaf joins the layer of the node that it is copied for.
     fn copy(&mut self, node: &Node) -> Result<()> {
         if !node.op.is_leaf() {
             self.new.enter(node.layer);

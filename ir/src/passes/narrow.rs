@@ -56,7 +56,7 @@ pub(super) fn to_outputs(graph: &Graph) -> Result<Graph> {
             _ => out.copy(node)?,
         }
     }
-    // Each selection declared the outputs anew.
+    // Each selection added its own `Input::Outputs` node, and this merges them.
     super::simplify::merge_common(&out.finish()?)
 }
 

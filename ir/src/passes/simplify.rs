@@ -49,7 +49,8 @@ pub(super) fn fold(term: Expr) -> Expr {
     folded.unwrap_or(term)
 }
 
-/// Keeps one of each set of equal nodes: the layers' angles, or a tied embedding.
+/// Common subexpression elimination: keeps one of each set of equal nodes, such as the layers' RoPE
+/// angles or a tied embedding.
 pub(super) fn merge_common(graph: &Graph) -> Result<Graph> {
     let mut out = Rebuild::new(graph);
     let mut seen: HashMap<String, Vec<Value>> = HashMap::new();

@@ -7,8 +7,9 @@ use super::Rebuild;
 use super::simplify::{fold, remove_dead};
 use crate::{Error, Expr, Graph, Input, Map, Op, Result};
 
-/// Keeps the [`FloatInput`](crate::Floats) inputs and the outputs with these names. The outputs come
-/// in the given order. Any other input of floats becomes zero, as in a step that leaves it out.
+/// Keeps the [`FloatInput`](crate::FloatInput) inputs and the outputs with these names. The outputs
+/// come in the given order. Any other input of floats becomes zero, as in a step that leaves it
+/// out.
 pub fn specialize(graph: &Graph, floats: &[&str], outputs: &[&str]) -> Result<Graph> {
     let missing = |kind: &str, name: &str| Error::Invalid {
         node: "the graph".into(),

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use crate::{Graph, Type};
 
 impl Graph {
-    /// A box for each node, with the tensors that it reads inside it. State flows along dashed edges.
+    /// A box for each node, with the tensors that it reads inside it. State flows along dashed
+    /// edges.
     pub fn to_dot(&self) -> String {
         let names = self.value_names();
         let is_tensor = |ty: Type| matches!(ty, Type::Matrix { .. } | Type::Vector(_));

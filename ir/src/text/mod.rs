@@ -40,7 +40,7 @@ pub(crate) trait Field: Sized + PartialEq {
 
     fn from_term(term: &Term) -> Result<Self, String>;
 
-    /// What it is when it is left out.
+    /// The value that a field has when the text leaves it out.
     fn implied() -> Option<Self> {
         None
     }

@@ -50,7 +50,7 @@ impl FromStr for Graph {
 struct Parser<'a> {
     rest: &'a str,
     names: HashMap<&'a str, Value>,
-    /// In the current node.
+    /// The number of terms that have been parsed in the current node.
     terms: usize,
 }
 

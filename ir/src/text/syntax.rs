@@ -1,4 +1,5 @@
-//! How each operation is spelled. The spellings are part of the plan format; the Rust names are not.
+//! How each operation is spelled. The spellings are part of the plan format; the Rust names are
+//! not.
 
 use super::{Field, Term};
 use crate::*;

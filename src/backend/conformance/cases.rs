@@ -24,7 +24,7 @@ pub fn case(name: &str, width: usize, steps: &'static [[usize; 2]], body: &str) 
     CaseSpec { name, text, steps }
 }
 
-/// `%NAME = x · weight`, with a weight of its own.
+/// Returns the text for `%NAME = x · weight`, with a weight of its own.
 fn linear(name: &str, x: &str, format: &str, rows: usize, cols: usize) -> String {
     format!(
         r#"@{name} = weight("small.{name}", "{format}", rows={rows}, cols={cols})
@@ -47,7 +47,7 @@ pub fn all() -> Vec<CaseSpec> {
         formats(),
         rows(),
         inputs(),
-        products(),
+        matmuls(),
         attention(),
         experts(),
         recurrences(),
@@ -76,7 +76,8 @@ fn formats() -> Vec<CaseSpec> {
     Format::all().map(one).collect()
 }
 
-/// Rows of floats in place of tokens and straight into a product and a norm, and M-RoPE.
+/// Covers float inputs, both in place of tokens and fed straight into a matmul and a norm, and
+/// M-RoPE.
 fn inputs() -> Vec<CaseSpec> {
     let body = linear("product", "given", "f32", 21, 36);
     let body = format!(
@@ -93,7 +94,8 @@ fn inputs() -> Vec<CaseSpec> {
     vec![case("inputs", 36, SHORT, &body)]
 }
 
-/// The second output is ready before the attention, and only the first needs the product.
+/// A graph whose second output is ready before the attention, and whose last matmul only the first
+/// output needs.
 pub fn two_outputs() -> CaseSpec {
     let text = format!(
         r#"%tokens = input(tokens)
@@ -146,7 +148,7 @@ fn rows() -> Vec<CaseSpec> {
     ]
 }
 
-fn products() -> Vec<CaseSpec> {
+fn matmuls() -> Vec<CaseSpec> {
     let feed_forward = |name, kind, [gate, up, down]: [&str; 3], width, hidden| {
         let body = [
             format!(
@@ -187,7 +189,7 @@ fn products() -> Vec<CaseSpec> {
 }
 
 fn attention() -> Vec<CaseSpec> {
-    // Query heads, cache heads, and the sizes of a key and of a value.
+    // The sizes are the query heads, the KV heads, and the head sizes of keys and of values.
     let layer = |name, steps, sizes: [usize; 4], pairs: &str, window: &str, options: &str| {
         let [heads, kv_heads, dim, value_dim] = sizes;
         let body = [
@@ -212,7 +214,8 @@ fn attention() -> Vec<CaseSpec> {
         ];
         case(name, 40, steps, &body.concat())
     };
-    // Two cache groups, the second with one cache for both keys and values.
+    // This case has two KV cache groups. The second uses one cache for both keys and values, as in
+    // MLA.
     let latent = linear("q", "x", "f32", 11 * 40, 40)
         + r#"%a0 = cache(heads=2, dim=20, window=sliding(3))
         %a1 = write(%x, to=%a0)
@@ -270,7 +273,7 @@ fn attention() -> Vec<CaseSpec> {
 }
 
 fn experts() -> Vec<CaseSpec> {
-    let mixture = |name, format: &str, count: usize, top: usize, options: &str| {
+    let moe = |name, format: &str, count: usize, top: usize, options: &str| {
         let body = "%n = norm(%x, by=(rms, eps=1e-5))\n".to_owned()
             + &linear("logits", "n", "f32", count, 64)
             + &format!(
@@ -293,10 +296,10 @@ fn experts() -> Vec<CaseSpec> {
     };
     let grouped = "gating=sigmoid, bias=@choice, groups=(count=4, top=2, best=2), normalize=true";
     vec![
-        mixture("top-3-of-7", "q4_0", 7, 3, "gating=softmax, normalize=true"),
-        mixture("top-1-of-2", "f16", 2, 1, "gating=sigmoid"),
-        mixture("grouped-experts", "bf16", 12, 4, grouped),
-        mixture(
+        moe("top-3-of-7", "q4_0", 7, 3, "gating=softmax, normalize=true"),
+        moe("top-1-of-2", "f16", 2, 1, "gating=sigmoid"),
+        moe("grouped-experts", "bf16", 12, 4, grouped),
+        moe(
             "many-experts",
             "f16",
             300,

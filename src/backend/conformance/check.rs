@@ -1,4 +1,4 @@
-//! What the backends' tests share.
+//! The conformance checks that the tests of every backend call.
 
 use kiln_ir::{Interpreter, OutputSet, Step};
 
@@ -13,7 +13,8 @@ impl ConformanceCase {
         load(&program, &self.weights(&program), &self.capacity)
     }
 
-    /// For a graph with two outputs: one step gives each alone what it gives beside the other.
+    /// Checks that a graph with two outputs gives the same numbers for each, whether a step wants
+    /// it alone or together with the other.
     pub fn check_each_set_of_outputs(&self, backend: &mut dyn Backend) {
         let step = |wanted| Step {
             wanted,

@@ -1,4 +1,5 @@
-//! Holds a backend against the interpreter, on small graphs with random weights.
+//! Conformance cases, which compare a backend with the interpreter on small graphs with random
+//! weights.
 
 mod cases;
 mod check;
@@ -18,7 +19,7 @@ use random::RandomTensors;
 pub use cases::{CaseSpec, all as cases, case, two_outputs};
 pub use check::Load;
 
-/// The rows of the table that each case draws its input from.
+/// The number of rows in the embedding table that each case draws its input from.
 const VOCABULARY: u32 = 101;
 
 /// The tokens that each of two sequences adds in each step: one token, a few, and ragged batches
@@ -28,9 +29,10 @@ pub const LONG: &[[usize; 2]] = &[[70, 3], [1, 1], [200, 61], [290, 2], [0, 1], 
 
 /// Runs a step from start to end, for checks that have nothing to do meanwhile.
 pub trait RunStep {
-    /// The whole rows of the wanted outputs, one output after another.
+    /// Returns the whole rows of the wanted outputs, one output after another.
     fn run(&mut self, step: &Step) -> Result<Vec<f32>>;
-    /// The top `k` of each row of the first output, from a backend that picks them.
+    /// Returns the top `k` of each row of the first output, or `None` if the backend gives whole
+    /// rows.
     fn run_top_k(&mut self, step: &Step, k: usize) -> Result<Option<Vec<TopEntry>>>;
 }
 
@@ -57,10 +59,10 @@ impl<B: Backend + ?Sized> RunStep for B {
     }
 }
 
-/// The largest error allowed, as a share of the root mean square of the expected result.
+/// The largest error allowed, as a fraction of the root mean square of the expected result.
 pub struct Tolerance {
     pub float: f32,
-    /// Where quantised weights meet an input that rounding to bytes would change.
+    /// Applies where quantised weights multiply an input that quantising to int8 would change.
     pub quantised: f32,
 }
 
@@ -157,8 +159,9 @@ impl ConformanceCase {
         Ok(results)
     }
 
-    /// Gives rows to every other token, and three positions to each if the graph can tell them apart.
-    /// Both follow from the token and its index alone, so they are the same however steps are cut.
+    /// Gives rows to every other token, and three positions to each if the graph can tell them
+    /// apart. Both follow from the token and its index alone, so they are the same however steps
+    /// are cut.
     fn add_inputs(&self, step: &mut Step) {
         let indices: Vec<_> = step.each_position().map(|position| position[0]).collect();
         for input in self.graph.float_inputs() {
@@ -189,7 +192,7 @@ impl ConformanceCase {
         }
     }
 
-    /// What the interpreter gives for each sequence, run alone and in one step.
+    /// Returns what the interpreter gives for each sequence, run alone and in one step.
     pub fn expected(&self) -> [Vec<f32>; 2] {
         let tensor = |name: &str| self.tensors.decoded(name);
         let mut interpreter = Interpreter::new(&self.graph, self.capacity.context, tensor);

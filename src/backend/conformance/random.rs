@@ -30,7 +30,7 @@ impl RandomTensors {
             let (_, bytes) = tensors.entry(name.clone()).or_insert((format, Vec::new()));
             // The name's first word says what range suits the tensor.
             let draw = |rng: &mut Rng, index: usize| match name.split('.').next() {
-                // Rounding a block of these to bytes loses nothing.
+                // Quantising a block of these values to int8 loses nothing.
                 Some("table") if index.is_multiple_of(BLOCK) => [-1.0, 1.0][rng.usize(..2)],
                 Some("table") => f32::from(rng.i8(-127..=127)) / 127.0,
                 Some("positive") => 0.5 + rng.f32(),
@@ -63,7 +63,8 @@ impl RandomTensors {
     }
 }
 
-/// Random bytes, so that every code occurs, with scales that make the weights of a modest size.
+/// Returns a block of random bytes, so that every code occurs, whose scales keep the weights at a
+/// modest size.
 fn block(format: &Format, rng: &mut Rng) -> Vec<u8> {
     let (mut bytes, mut weights) = (vec![0; format.block_bytes], vec![0.0f32; format.block_len]);
     loop {

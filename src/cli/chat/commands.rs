@@ -108,7 +108,7 @@ impl Session {
     fn show_settings(&self) {
         let (chat, defaults) = (&self.chat, self.engine.defaults());
         let sampling = chat.sampling.clone().or(&defaults.sampling);
-        // Through text, which keeps the short form of an f32.
+        // The settings go through text, which keeps the short form of an f32.
         let text = serde_json::to_string(&sampling.or(&sample::Settings::defaults()));
         let mut all: serde_json::Map<_, _> =
             (text.and_then(|text| serde_json::from_str(&text))).unwrap_or_default();
@@ -172,7 +172,7 @@ fn unquote(text: &str) -> &str {
     inner('"').or_else(|| inner('\'')).unwrap_or(text)
 }
 
-/// As a shell would take it.
+/// Reads a path as a shell would: without its quotes, and with `~/` expanded.
 fn path(typed: &str) -> PathBuf {
     let typed = unquote(typed);
     match (typed.strip_prefix("~/"), std::env::home_dir()) {

@@ -19,7 +19,7 @@ static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 #[derive(Debug, PartialEq)]
 pub enum Line {
     Message(String),
-    /// Its name without the slash, and the rest.
+    /// A command's name without the slash, and the rest of the line.
     Command(String, String),
     End,
 }
@@ -44,7 +44,8 @@ impl LineReader {
         let history = (keeps_history && is_terminal)
             .then(kiln_store::chat_history)
             .flatten();
-        // A chat works without its history, and without Ctrl-C.
+        // A chat works without its history and without a Ctrl-C handler, so failures here are
+        // ignored.
         if let Some(path) = &history {
             let _ = editor.load_history(path);
         }
@@ -133,7 +134,7 @@ fn is_quote_open(typed: &str) -> bool {
     (text.strip_prefix(QUOTES)).is_some_and(|rest| !rest.contains(QUOTES))
 }
 
-/// `None` for a blank line.
+/// Parses what was typed. Returns `None` for a blank line.
 fn parse(typed: &str) -> Option<Line> {
     let unquoted = |text: &str| {
         let inner = (text.trim().strip_prefix(QUOTES)).and_then(|it| it.strip_suffix(QUOTES));

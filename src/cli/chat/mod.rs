@@ -23,10 +23,10 @@ use super::{Outcome, output};
 use input::{Line, LineReader};
 use saved::Chat;
 
-/// How soon Ctrl-C is noticed.
+/// How often Ctrl-C is checked for while a reply is generated.
 const POLL: Duration = Duration::from_millis(50);
-/// A prompt that takes longer shows how far it is.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// A prefill that takes longer than this shows its progress.
+const PROGRESS_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct ChatCommand {
@@ -50,12 +50,12 @@ struct Session {
     engine: Engine,
     input: LineReader,
     chat: Chat,
-    /// From the flags or the model, for a conversation that has none.
+    /// The system message from the flags or the model, for a conversation that has none.
     system: Option<String>,
     last: Option<Finish>,
-    /// Of the last reply.
+    /// How many times the last reply has been retried.
     retries: u64,
-    /// The user has left, or nobody reads the output.
+    /// Whether the user has left, or nobody reads the output.
     is_over: bool,
 }
 
@@ -77,7 +77,7 @@ impl ChatCommand {
             Err(fault) => return Err(fault.clone().into()),
             Ok(_) => {}
         }
-        // The conversation has it, where /system can change it.
+        // The system message moves into the conversation, where /system can change it.
         let system = prompter.defaults.system.take();
         let engine = pending.start(&super::progress::Bars::default())?;
         let file = self.cache.restore(&engine)?;
@@ -225,7 +225,7 @@ impl Session {
                 stream.ticket.cancel();
             }
             match stream.events.recv_timeout(POLL) {
-                Ok(Event::Prefill { done, total, .. }) if started.elapsed() > PATIENCE => {
+                Ok(Event::Prefill { done, total, .. }) if started.elapsed() > PROGRESS_DELAY => {
                     progress.show(&format!("Reading: {done} of {total} tokens"));
                 }
                 Ok(Event::Output { parts, .. }) => {

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 const FORMAT: &str = "kiln-conversation";
 const VERSION: u64 = 1;
 
-/// The settings are those that `/set` changed, and come before the flags.
+/// A conversation. Its settings are those that `/set` changed, and take precedence over the flags.
 #[derive(Clone, Default)]
 pub struct Chat {
     pub messages: Vec<Message>,
@@ -19,7 +19,8 @@ pub struct Chat {
     pub template_arguments: Map<String, Value>,
 }
 
-/// Messages are in OpenAI's form, and samplers have the names of a request's fields.
+/// The file's form. Messages are in OpenAI's form, and sampling settings have the names of a
+/// request's fields.
 #[derive(Serialize, Deserialize)]
 struct Version1 {
     #[serde(default)]
@@ -29,7 +30,7 @@ struct Version1 {
     messages: Vec<Message>,
     #[serde(default)]
     sampling: sample::Settings,
-    /// -1 for no limit.
+    /// The most tokens of a reply, or -1 for no limit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     max_tokens: Option<i64>,
     #[serde(default, skip_serializing_if = "Map::is_empty")]
@@ -42,7 +43,7 @@ impl Chat {
         first.map(|message| message.content.as_str())
     }
 
-    /// An empty text removes it.
+    /// Sets the system message. An empty text removes it.
     pub fn set_system(&mut self, text: &str) {
         let new = (!text.is_empty()).then(|| Message::new("system", text));
         self.messages.splice(..self.system().iter().len(), new);
@@ -59,7 +60,8 @@ impl Chat {
         if json["format"] == FORMAT && json["version"].as_u64().is_some_and(|it| it > VERSION) {
             return Err(refuse("needs a newer Kiln; update".into()));
         }
-        // By way of `set`, so that an edited file may use any name that /set takes, and no other.
+        // The settings go through `set`, so that an edited file may use any name that /set takes,
+        // and no other.
         let mut sampling = sample::Settings::default();
         let given = json.get_mut("sampling").and_then(Value::as_object_mut);
         for (name, value) in given.map(std::mem::take).unwrap_or_default() {
@@ -77,7 +79,7 @@ impl Chat {
         })
     }
 
-    /// Replaces a saved conversation, and no other file.
+    /// Saves the conversation. It may replace a saved conversation, but no other file.
     pub fn save(&self, path: &Path) -> Result<()> {
         let is_conversation = || {
             let json = serde_json::from_str::<Value>(&read(path).unwrap_or_default());

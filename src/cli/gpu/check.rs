@@ -40,13 +40,13 @@ impl CheckArgs {
                 "--check tests a GPU; name one with --device gpu:N".into(),
             ));
         }
-        let switches = match self.gpu.gpu_features {
+        let choice = match self.gpu.gpu_features {
             TierChoice::Auto => TierChoice::All,
             chosen => chosen,
         };
         let (mut reports, mut text, mut failed) = (Vec::new(), String::new(), 0);
         for gpu in gpus {
-            let checks = Check::all(&gpu.clone().switched(switches)?);
+            let checks = Check::all(&gpu.clone().switched(choice)?);
             let mut tiers: Vec<_> = checks.iter().map(Check::tiers).collect();
             let (bar, faults) = (
                 ProgressBar::new(checks.len() as u64),

@@ -72,16 +72,17 @@ impl ShaderArgs {
     }
 }
 
-/// With the memory that they would need for a context of [`CONTEXT`].
+/// Generates a program's kernels, and returns them with the memory that they would need for a
+/// context of [`CONTEXT`].
 pub fn kernels(
     program: &Program,
     class: Class,
-    switches: TierChoice,
+    tiers: TierChoice,
     cache_types: CacheTypes,
 ) -> Result<(Vec<Shader>, Footprint)> {
     let capacity = Capacity {
         cache_types,
         ..Capacity::for_one(program, DEFAULT_STEP, CONTEXT)
     };
-    kiln_gpu::kernels(program, &capacity, class, switches)
+    kiln_gpu::kernels(program, &capacity, class, tiers)
 }

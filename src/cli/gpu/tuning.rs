@@ -25,7 +25,7 @@ pub struct TuningArgs {
 }
 
 impl TuningArgs {
-    /// Also returns lines for the summary.
+    /// Tunes or validates the kernels as the flags ask. Also returns lines for the summary.
     pub fn apply(&self, model: Compiled) -> Outcome<(Compiled, String)> {
         if let Some(class) = self.target {
             let (kernels, bytes) = shaders::kernels(
@@ -55,7 +55,7 @@ impl TuningArgs {
     }
 }
 
-/// The model with its tuning, and lines that tell of it.
+/// Returns the model with its tuning, and lines that report the results.
 pub fn tune(mut model: Compiled, gpus: &[GpuDevice]) -> Outcome<(Compiled, String)> {
     let lines = gpus.iter().map(|gpu| tune_for(&mut model, gpu.adapter()));
     let lines = lines.collect::<Outcome<_>>()?;
@@ -70,16 +70,16 @@ fn tune_for(model: &mut Compiled, adapter: &Adapter) -> Outcome<String> {
         vocabulary: limits.vocabulary,
         positions: limits.positions,
     };
-    let (tuning, verdicts) = kiln_gpu::tune(adapter, subject, &Bars::default())?;
+    let (tuning, results) = kiln_gpu::tune(adapter, subject, &Bars::default())?;
     model.program.tuning = Some(tuning);
-    let width = verdicts.iter().map(|v| v.kernel.len()).max().unwrap_or(0);
+    let width = results.iter().map(|v| v.kernel.len()).max().unwrap_or(0);
     let mut text = format!("tuned for    {}\n", adapter.name());
     for TuningResult {
         kernel,
         winner,
         gain,
         wrong,
-    } in verdicts
+    } in results
     {
         text += &format!("  {kernel:width$}  {winner:26} {gain:.2} times the default\n");
         for schedule in wrong {

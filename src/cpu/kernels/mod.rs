@@ -25,7 +25,8 @@ use super::state::StateMemory;
 use super::values::Values;
 
 pub trait Kernel: Send {
-    /// `staging` is for what the threads share between two phases.
+    /// Runs the kernel for one step. `staging` is the memory that its threads share between two
+    /// phases.
     fn run(&mut self, cx: &StepContext, pool: &mut ThreadPool, staging: &mut Scratch);
 
     /// The bytes of `staging` for the largest step, if they grow with the step.
@@ -33,7 +34,7 @@ pub trait Kernel: Send {
         0
     }
 
-    /// What the run that has just ended had to do.
+    /// The bytes read and the arithmetic done by the run that has just ended, for profiling.
     fn work(&self, _: &StepContext) -> Work {
         Work::default()
     }
@@ -41,7 +42,7 @@ pub trait Kernel: Send {
 
 #[derive(Default)]
 pub struct Work {
-    /// Of weights and state.
+    /// The bytes of weights and state that were read.
     pub bytes: usize,
     pub multiply_adds: usize,
 }
@@ -92,7 +93,7 @@ impl KernelLoader<'_> {
         })
     }
 
-    /// The rows of an array, or of what is written to a cache.
+    /// The row count of an array, or of what is written to a KV cache.
     fn rows(&self, value: Value) -> Dim {
         self.graph[value]
             .rows()
@@ -105,7 +106,7 @@ impl KernelLoader<'_> {
     }
 }
 
-/// What a profile calls a node's kernel.
+/// Returns the name of a node's kernel in a profile.
 pub fn name(graph: &Graph, node: &Node) -> String {
     let mut name = node.op.name().to_owned();
     for &operand in &node.operands {

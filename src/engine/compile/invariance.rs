@@ -1,4 +1,5 @@
-//! Whole models.
+//! Tests that the logits of whole models do not depend on batching, chunking or the number of
+//! threads.
 
 use std::path::Path;
 
@@ -10,7 +11,7 @@ use kiln_ir::{Bounds, PAGE, Sequence, Step};
 
 use crate::compile::Compiled;
 
-/// Past the first segment of attention.
+/// The length of each text, which reaches past the first KV split of the attention kernel.
 const LEN: usize = 540;
 const PAGES: usize = LEN.div_ceil(PAGE);
 
@@ -65,7 +66,7 @@ fn logits(model: &Compiled, texts: &[Vec<u32>], chunks: &[usize], threads: usize
 fn logits_are_bit_identical_across_chunk_sizes_companions_and_threads() {
     let mut rng = fastrand::Rng::with_seed(3);
     let texts = [(); 3].map(|()| (0..LEN).map(|_| rng.u32(..128)).collect::<Vec<_>>());
-    // Dense (quantised and not), a mixture, and the two kinds of hybrid.
+    // These are dense models (quantised and not), an MoE model, and the two kinds of hybrid.
     for name in [
         "formats/q4_k",
         "zoo/gemma3",

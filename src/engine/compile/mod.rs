@@ -24,19 +24,20 @@ pub use placement::{CpuOffload, GpuShares, LayerMap};
 #[derive(Clone)]
 pub struct Compiled {
     pub metadata: Arc<Metadata>,
-    /// Where the weights are.
+    /// The file that holds the weights.
     pub gguf: Arc<Gguf>,
-    /// Simplified and not yet fused, with every input and output that the model has.
+    /// The graph that is simplified and not yet fused, with every input and output that the model
+    /// has.
     pub portable: Arc<Graph>,
     pub fuse: bool,
     /// The inputs and outputs that `program` has.
     pub signature: Signature,
     pub program: Program,
-    /// Both graphs include them.
+    /// The LoRA adapters that both `portable` and `program` include.
     pub adapters: Vec<LoraAdapter>,
 }
 
-/// What one use of a model gives it, besides tokens and positions, and what it gets back.
+/// The inputs, besides tokens and positions, and the outputs that one use of a model needs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Signature {
     /// Whether a step may give rows of [`INPUT_EMBEDDINGS`].
@@ -67,14 +68,15 @@ impl Signature {
 }
 
 impl Compiled {
-    /// Lowers the model, and makes the program for what it was made to give.
+    /// Lowers the model, and compiles the program for its default output.
     pub fn new(mut gguf: Gguf, fuse: bool) -> Result<Self> {
         let metadata = std::mem::take(&mut gguf.metadata);
         let portable = lower_portable(&metadata, &gguf)?;
         Self::from_portable(metadata, gguf.into(), portable, fuse, None)
     }
 
-    /// `program` is the one for what the model was made to give, if that has been made before.
+    /// Builds the model from its portable graph. `program` is the program for the default output,
+    /// if that has been compiled already.
     pub fn from_portable(
         metadata: Metadata,
         gguf: Arc<Gguf>,
@@ -106,7 +108,7 @@ impl Compiled {
         }
     }
 
-    /// For a model that has none yet.
+    /// Applies LoRA adapters to a model that has none yet.
     pub fn with_adapters(self, adapters: Vec<LoraAdapter>) -> Result<Self> {
         if adapters.is_empty() {
             return Ok(self);
@@ -123,7 +125,7 @@ impl Compiled {
         .rescheduled()
     }
 
-    /// Makes the program anew, after a change to what it follows from.
+    /// Compiles the program again, after a change to the portable graph, the signature or `fuse`.
     pub fn rescheduled(self) -> Result<Self> {
         let program = schedule(&self.unfused()?, self.fuse)?;
         Ok(Self { program, ..self })
@@ -134,12 +136,12 @@ impl Compiled {
         (self.signature).cut(&self.portable, &self.metadata, &shapes(&self.gguf))
     }
 
-    /// Tells one set of adapters from another. Empty without any.
+    /// Returns a string that tells one set of adapters from another. It is empty without any.
     pub fn adapter_key(&self) -> String {
         self.adapters.iter().map(LoraAdapter::fingerprint).collect()
     }
 
-    /// What the model was made to give.
+    /// The model's default output, which its metadata and tensors decide.
     pub fn output(&self) -> Result<Output> {
         Output::of(&self.metadata, &shapes(&self.gguf))
     }
@@ -166,7 +168,7 @@ impl Compiled {
     }
 }
 
-/// What [`Compiled::portable`] holds.
+/// Lowers and simplifies a model, which gives the graph of [`Compiled::portable`].
 pub fn lower_portable(metadata: &Metadata, gguf: &Gguf) -> Result<Graph> {
     Ok(passes::run(
         passes::SIMPLIFY,
@@ -174,7 +176,7 @@ pub fn lower_portable(metadata: &Metadata, gguf: &Gguf) -> Result<Graph> {
     )?)
 }
 
-/// The graph for what the model was made to give, before any pass.
+/// Lowers the graph for the model's default output, without simplifying or fusing it.
 pub fn lower(gguf: &Gguf) -> Result<Graph> {
     lower_as_declared(&gguf.metadata, &shapes(gguf))
 }

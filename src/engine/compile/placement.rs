@@ -1,7 +1,8 @@
-//! Which device gets which nodes.
+//! Decides which device runs which nodes.
 //!
-//! What leaves the GPU first is what costs least there: the embedding table, of which a token reads
-//! one row; then experts, of which it reads a few; and only then whole layers with their caches.
+//! The parts that cost least on the CPU are offloaded first: the embedding table, of which a token
+//! reads one row; then MoE experts, of which it reads a few; and only then whole layers with their
+//! KV caches.
 
 use std::collections::BTreeSet;
 
@@ -9,11 +10,12 @@ use kiln_backend::{Capacity, DeviceId, Footprint, Placement, Program};
 use kiln_ir::{Graph, Layer, Node, Op, Stack, Symbol, Value};
 
 /// Uploading a weight takes about as long as the CPU needs to multiply it by this many tokens.
-const TOKENS_TO_A_WEIGHT: usize = 16;
+const BREAK_EVEN_TOKENS: usize = 16;
 /// A shorter step does not repay the round trips to the GPU either.
-const FEWEST_STREAMED_TOKENS: usize = 32;
+const MIN_STREAMED_TOKENS: usize = 32;
 
-/// What is on the CPU. Layers are counted from the first, and the output is one more.
+/// The parts of a model that are offloaded to the CPU. Layers are counted from the first, and the
+/// output counts as one more layer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CpuOffload {
     /// Whether the embedding tables are on the CPU.
@@ -24,7 +26,7 @@ pub struct CpuOffload {
     pub layers: usize,
 }
 
-/// How the layers that are left are shared among the GPUs.
+/// How the layers that stay on the GPUs are divided among them.
 #[derive(Clone, Copy)]
 pub enum GpuShares<'a> {
     ByLayers(&'a [f64]),
@@ -113,7 +115,7 @@ impl<'a> LayerMap<'a> {
             .collect()
     }
 
-    /// The layer of each node that is an expert's.
+    /// The layer of each node that belongs to an MoE expert.
     fn expert_layers(&self) -> impl Iterator<Item = usize> {
         let experts = self
             .roles
@@ -128,7 +130,8 @@ impl<'a> LayerMap<'a> {
             || (role.kind == NodeKind::Expert && role.layer < offload.experts)
     }
 
-    /// `offload_device` is the GPU that long steps stream the CPU's weights to.
+    /// Assigns each node to a device. `offload_device` is the GPU that long steps stream the CPU's
+    /// weights to.
     pub fn place(
         &self,
         offload: CpuOffload,
@@ -138,7 +141,7 @@ impl<'a> LayerMap<'a> {
     ) -> Placement {
         let (graph, gpus) = (
             &self.program.graph,
-            self.share_out(offload, shares, capacity),
+            self.assign_gpus(offload, shares, capacity),
         );
         let device = |&role: &NodeRole| match Self::is_on_cpu(role, offload) {
             true => DeviceId::Cpu,
@@ -167,7 +170,7 @@ impl<'a> LayerMap<'a> {
             .zip(&streamed)
             .filter(|(_, is_streamed)| **is_streamed);
         let long_step = candidates
-            .filter_map(|(node, _)| worth_streaming(graph, node))
+            .filter_map(|(node, _)| min_tokens_to_stream(graph, node))
             .max();
         let has_gpu = offload.layers <= self.count;
         let long_step = long_step.filter(|&tokens| {
@@ -184,8 +187,13 @@ impl<'a> LayerMap<'a> {
         }
     }
 
-    /// For each layer and the output, the GPU in whose share its middle lies.
-    fn share_out(&self, offload: CpuOffload, shares: GpuShares, capacity: &Capacity) -> Vec<usize> {
+    /// For each layer and the output, returns the GPU whose share contains the layer's midpoint.
+    fn assign_gpus(
+        &self,
+        offload: CpuOffload,
+        shares: GpuShares,
+        capacity: &Capacity,
+    ) -> Vec<usize> {
         let (graph, mut sizes) = (&self.program.graph, vec![0.0; self.count + 1]);
         let kernels = graph.nodes().iter().zip(&self.roles);
         let kernels =
@@ -218,7 +226,8 @@ impl<'a> LayerMap<'a> {
         sizes.iter().map(gpu).collect()
     }
 
-    /// How many layers have their attention, or whatever is no expert, on a GPU.
+    /// Counts the layers that have their attention, or anything else besides experts and embedding
+    /// tables, on a GPU.
     pub fn on_gpus(&self, placement: &Placement) -> usize {
         let devices = self.roles.iter().zip(&placement.devices);
         let own = devices
@@ -228,7 +237,8 @@ impl<'a> LayerMap<'a> {
             .len()
     }
 
-    /// Such as "layers 0 to 3, the experts of 12 layers, the output".
+    /// Describes what `device` runs, as in "layers 0 to 3, the experts of 4 of 16 layers, the
+    /// output".
     pub fn describe(&self, placement: &Placement, device: DeviceId) -> String {
         let all = self
             .program
@@ -297,7 +307,8 @@ fn kind(graph: &Graph, node: &Node, earlier: &[NodeRole]) -> NodeKind {
     }
 }
 
-/// State never crosses between devices, so all that touch one count as the layer of the first.
+/// State never crosses between devices, so all the nodes that touch one state take the role of the
+/// first of them.
 fn keep_states_together(graph: &Graph, roles: &mut [NodeRole]) {
     let mut parents: Vec<_> = (0..roles.len()).collect();
     let root = |parents: &[usize], mut node: usize| {
@@ -319,8 +330,9 @@ fn keep_states_together(graph: &Graph, roles: &mut [NodeRole]) {
     }
 }
 
-/// The tokens of a step from which it pays to bring a product's weights to the GPU.
-fn worth_streaming(graph: &Graph, node: &Node) -> Option<usize> {
+/// Returns the number of tokens in a step from which it pays to stream a matmul's weights to the
+/// GPU.
+fn min_tokens_to_stream(graph: &Graph, node: &Node) -> Option<usize> {
     let Op::MatMul(op) = &node.op else {
         return None;
     };
@@ -331,5 +343,5 @@ fn worth_streaming(graph: &Graph, node: &Node) -> Option<usize> {
         },
         Stack::Single | Stack::Heads => 1,
     };
-    Some(FEWEST_STREAMED_TOKENS.max(TOKENS_TO_A_WEIGHT * sparsity))
+    Some(MIN_STREAMED_TOKENS.max(BREAK_EVEN_TOKENS * sparsity))
 }

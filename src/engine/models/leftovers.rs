@@ -1,5 +1,5 @@
-//! A key or a tensor that lowering never asked for may be arithmetic that would be left out. So it
-//! is refused, unless it is listed here as harmless.
+//! Refuses the keys and tensors that lowering never asked for, since each may stand for arithmetic
+//! that would be left out. Those that are known to be harmless are listed here.
 
 use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::{FromValue, MetadataValue};
@@ -48,7 +48,7 @@ const DESCRIPTIVE_KEYS: &[&str] = &[
     "vocab_size",
 ];
 
-/// How the keys about images and sound start. A text is run without them.
+/// The prefixes of the keys about images and audio, which running text does not need.
 const MEDIA_KEYS: &[&str] = &[
     "vision.",
     "audio.",
@@ -62,11 +62,12 @@ const MEDIA_KEYS: &[&str] = &[
     "rope.mrope_",
 ];
 
-/// Outside the architecture's own keys, publishers note what they like. These are the ones that
-/// are known to change the arithmetic.
+/// Publishers put what they like outside the architecture's own keys. These are the prefixes there
+/// that are known to change the arithmetic.
 const FOREIGN_ARITHMETIC: &[&str] = &["prism.", "xielu."];
 
-/// The vision tower, the audio tower, their projectors, and the head that drafts further tokens.
+/// The tensor prefixes of the vision tower, the audio tower, their projectors, and the multi-token
+/// prediction (MTP) head.
 const OTHER_TOWERS: &[&str] = &["v.", "a.", "mm.", "model.vision_tower.", "mtp."];
 
 pub fn check(source: &Source) -> Result<()> {
@@ -103,7 +104,7 @@ fn starts_with_any(name: &str, prefixes: &[&str]) -> bool {
     prefixes.iter().any(|prefix| name.starts_with(prefix))
 }
 
-/// Zero or false, as in `attention.max_alibi_bias = 0`.
+/// Whether a value is zero or false, as in `attention.max_alibi_bias = 0`.
 fn is_off(value: &MetadataValue) -> bool {
     f32::from_value(value) == Some(0.0)
 }

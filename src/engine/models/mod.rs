@@ -24,7 +24,7 @@ pub use output::{INPUT_EMBEDDINGS, Output, Pooling};
 pub use published::Published;
 pub use source::architecture;
 
-/// The graph with [`INPUT_EMBEDDINGS`] and with every [`Output`] that the model has.
+/// Lowers the graph with [`INPUT_EMBEDDINGS`] and with every [`Output`] that the model has.
 /// [`kiln_ir::passes::specialize`] cuts it down to those of one use.
 pub fn lower(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Graph> {
     let output = Output::of(metadata, tensors)?;

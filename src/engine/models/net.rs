@@ -11,9 +11,10 @@ use super::source::Source;
 pub struct Net<'a> {
     pub source: Source<'a>,
     pub graph: Graph,
-    /// What the model was made to give.
+    /// The model's default output.
     pub output: Output,
-    /// The latest keys and values with each window, for layers that have none of their own.
+    /// The latest key and value caches for each window, for layers that share an earlier layer's KV
+    /// cache.
     pub caches: HashMap<Window, [Value; 2]>,
 }
 
@@ -66,7 +67,8 @@ impl<'a> Net<'a> {
         self.map(a + b)
     }
 
-    /// A map would repeat the narrower of two values, and so hide a tensor of the wrong size.
+    /// Checks two widths, because a map would broadcast the narrower value and so hide a tensor of
+    /// the wrong size.
     pub fn check_same_width(&self, a: Value, b: Value) -> Result<()> {
         let (a, b) = (self.width(a), self.width(b));
         if a == b {
@@ -79,12 +81,12 @@ impl<'a> Net<'a> {
         )))
     }
 
-    /// Each head of `left`, followed by the same head of `right`.
+    /// Concatenates each head of `left` with the same head of `right`.
     pub fn concat(&mut self, left: Value, right: Value, heads: usize) -> Result<Value> {
         Ok(self.graph.add(Concat { left, right, heads })?)
     }
 
-    /// A whole tensor, not yet in the graph.
+    /// Describes a whole tensor as a weight, without adding it to the graph.
     pub fn matrix(&mut self, name: &str) -> Result<Weight> {
         let tensor = self.source.tensor(name)?;
         Ok(Weight {
@@ -97,14 +99,14 @@ impl<'a> Net<'a> {
         })
     }
 
-    /// The rows of a tensor that `rows` names.
+    /// Gathers the rows of a tensor whose indices are in `rows`.
     pub fn lookup(&mut self, name: &str, rows: Value) -> Result<Value> {
         let table = self.matrix(name)?;
         let table = self.graph.add(table)?;
         Ok(self.graph.gather(table, rows)?)
     }
 
-    /// A whole tensor as a vector, not yet in the graph.
+    /// Describes a whole tensor as a vector, without adding it to the graph.
     pub fn vector(&mut self, name: &str) -> Result<Param> {
         let tensor = self.source.tensor(name)?;
         Ok(Param {
@@ -139,7 +141,7 @@ impl<'a> Net<'a> {
         })
     }
 
-    /// Normalises `by`, with `NAME.weight`, and `NAME.bias` if there is one.
+    /// Normalises `x` as `by` says, with the gain `NAME.weight`, and `NAME.bias` if there is one.
     pub fn norm(&mut self, x: Value, name: &str, by: Normalize) -> Result<Value> {
         let gain = Some(self.param(&format!("{name}.weight"))?);
         let bias = self.optional_param(&format!("{name}.bias"))?;

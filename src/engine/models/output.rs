@@ -5,8 +5,8 @@ use kiln_formats::gguf::{Metadata, TensorInfo};
 
 use super::source::Source;
 
-/// The input of rows that stand in for tokens, such as the embeddings of a picture. They enter where
-/// transformers' `inputs_embeds` do.
+/// The input of rows that stand in for tokens, such as the embeddings of a picture. They enter
+/// where transformers' `inputs_embeds` do.
 pub const INPUT_EMBEDDINGS: &str = "embeddings";
 
 /// What a graph gives for each token whose result is wanted.
@@ -23,7 +23,7 @@ pub enum Output {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pooling {
     Mean,
-    /// The first token's.
+    /// Takes the first token's row.
     Cls,
     Last,
     /// The scores of the token that has seen the whole text: an encoder's first, a decoder's last.
@@ -40,7 +40,7 @@ impl Output {
         }
     }
 
-    /// What the model was made to give.
+    /// Returns the model's default output.
     pub fn of(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Self> {
         Self::declared(&Source::new(metadata, tensors)?)
     }
@@ -68,8 +68,8 @@ impl Output {
 }
 
 impl Pooling {
-    /// As the file says. If it does not, a decoder's last token is the only one to sum a text up,
-    /// and for an encoder there is no telling.
+    /// Returns the pooling that the file declares. Without one, a decoder uses its last token, the
+    /// only one that has seen the whole text, and an encoder gets `None`.
     pub fn of(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Option<Self>> {
         let source = Source::new(metadata, tensors)?;
         Ok(Self::declared(&source)?.or(source.is_causal()?.then_some(Self::Last)))
@@ -87,7 +87,7 @@ impl Pooling {
         })
     }
 
-    /// The rows that it pools.
+    /// The graph output whose rows it pools.
     pub fn input(self) -> Output {
         match self {
             Self::Rank => Output::Scores,
@@ -97,7 +97,7 @@ impl Pooling {
 }
 
 impl Source<'_> {
-    /// `None` if the model has a whole classifier.
+    /// Returns why the model cannot rank, or `None` if it has a complete classifier.
     pub(super) fn why_it_cannot_rank(&self) -> Result<Option<&'static str>> {
         Ok(if !self.has("cls.output.weight") {
             Some("the model has no classifier to rank with; use a reranker")

@@ -9,14 +9,14 @@ pub struct Published {
     architecture: &'static str,
     layers: usize,
     width: usize,
-    /// Of the feed-forward block, or of one expert.
+    /// The hidden size of the feed-forward block, or of one expert.
     hidden: usize,
     heads: usize,
     kv_heads: usize,
     head: usize,
     vocabulary: usize,
     is_tied: bool,
-    /// How many there are, and how many a token uses.
+    /// The number of experts in an MoE layer, and how many of them a token uses.
     experts: Option<[usize; 2]>,
 }
 
@@ -81,7 +81,7 @@ impl Published {
         metadata
     }
 
-    /// All in F32.
+    /// Returns the names and shapes of the model's tensors, all in F32.
     pub fn tensors(&self) -> Vec<TensorInfo> {
         let Self {
             width,

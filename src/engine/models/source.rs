@@ -120,8 +120,8 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Whether this layer has something that every `period`th layer lacks; with 0, none lacks it.
-    /// The key can give another period, or a flag for each layer.
+    /// Whether the current layer has a property that every `period`th layer lacks. With a period of
+    /// 0, every layer has it. The key can give another period, or a flag for each layer.
     pub fn pattern(&self, key: &str, period: usize) -> Result<bool> {
         let count = self.count_or(key, period)?;
         Ok(match self.array_len(key) {
@@ -137,7 +137,7 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// The blocks, less those at the end that only draft further tokens.
+    /// The number of blocks, less the multi-token prediction (MTP) blocks at the end.
     pub fn layers(&self) -> Result<usize> {
         let (blocks, key) = (self.blocks()?, "nextn_predict_layers");
         match self.get(key)?.unwrap_or(0) {
@@ -151,7 +151,7 @@ impl<'a> Source<'a> {
         Ok((self.layers()?..self.blocks()?).contains(&block))
     }
 
-    /// Whether a token sees only those before it.
+    /// Whether attention is causal, so that a token sees only those before it.
     pub fn is_causal(&self) -> Result<bool> {
         let is_decoder = !ENCODERS.contains(&self.architecture);
         // Ollama's EmbeddingGemma calls itself Gemma 3, and only its projection gives it away.

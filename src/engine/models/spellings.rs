@@ -1,7 +1,7 @@
 //! Ollama's converter names some keys and tensors its own way. A family asks by llama.cpp's names,
 //! and `Source` falls back to these. They are from the compatibility layer in Ollama's source.
 
-/// llama.cpp's key and Ollama's, without the architecture.
+/// Each entry is llama.cpp's key and Ollama's, without the architecture.
 pub const KEYS: &[(&str, &str)] = &[
     ("attention.temperature_scale", "rope.scaling_beta"),
     ("expert_weights_norm", "norm_top_k_prob"),
@@ -15,7 +15,8 @@ pub const KEYS: &[(&str, &str)] = &[
     ),
 ];
 
-/// How the architecture's name starts, llama.cpp's module or tensor, and Ollama's.
+/// Each entry is a prefix of the architecture's name, llama.cpp's name for a module or tensor, and
+/// Ollama's.
 const TENSORS: &[(&str, &str, &str)] = &[
     ("gemma3", "dense_2", "dense.0"),
     ("gemma3", "dense_3", "dense.1"),

@@ -63,7 +63,8 @@ pub fn encode(sections: &[Section]) -> Vec<u8> {
     out
 }
 
-/// The version, the sections whose tags are `known`, and where the last section ends.
+/// Returns the version, the sections whose tags are `known`, and the offset at which the last
+/// section ends.
 pub fn decode<'a>(
     bytes: &'a [u8],
     known: &[Tag],

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 const SAMPLE_BYTES: usize = 256;
 
 pub struct Manifest {
-    /// From the plan's folder, with `/` between the names.
+    /// The GGUF's path from the plan's folder, with `/` between the names.
     relative: String,
     absolute: String,
     /// CRC-32 of the headers and the samples.
@@ -61,7 +61,8 @@ impl Manifest {
         })
     }
 
-    /// Looks where the GGUF was relative to the plan, then beside the plan, then where it was.
+    /// Looks for the GGUF at its relative path from the plan, then beside the plan, then at its
+    /// absolute path.
     pub fn find(&self, plan: &Path) -> Result<Gguf> {
         let name = self.relative.rsplit('/').next().unwrap_or_default();
         let real = plan.canonicalize().map_err(Error::io("open", plan))?;
@@ -125,7 +126,8 @@ pub fn checksum(gguf: &Gguf) -> u32 {
     crc.finalize()
 }
 
-/// Both paths are absolute. On another drive, `file` stays so.
+/// Makes `file` relative to `folder`, both of which are absolute. A file on another drive stays
+/// absolute.
 fn relative_to(folder: &Path, file: &Path) -> PathBuf {
     let common = folder.components().zip(file.components());
     match common.take_while(|(a, b)| a == b).count() {

@@ -30,7 +30,7 @@ pub use pack::Packing;
 const METADATA: Tag = *b"META";
 const GRAPH: Tag = *b"GRPH";
 const WEIGHTS: Tag = *b"WGTS";
-/// In place of [`WEIGHTS`], for weights that follow the sections.
+/// A packed plan, whose weights follow the sections, has this in place of [`WEIGHTS`].
 const PACKED: Tag = *b"PACK";
 const OPTIONS: Tag = *b"OPTS";
 /// The fused graph, its buffers and its tuning. Another version of Kiln makes them again.
@@ -50,7 +50,7 @@ enum WeightSource {
     Packed { checksum: u32 },
 }
 
-/// The model in a GGUF file or in a plan.
+/// Compiles the model in a GGUF file, or opens a plan.
 pub fn compile_or_open(path: &Path, fuse: bool, progress: &dyn Progress) -> Result<Compiled> {
     if !is_plan(path) {
         return Compiled::new(Gguf::open(path)?, fuse);
@@ -153,7 +153,7 @@ impl Plan {
         })
     }
 
-    /// Reads all the weights, where opening reads only samples.
+    /// Checks all the weights against their checksum, whereas opening checks only samples.
     pub fn verify(&self) -> Result<()> {
         let gguf = &self.model.gguf;
         match &self.weights {

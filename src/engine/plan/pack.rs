@@ -21,9 +21,9 @@ const PAGE_BYTES: usize = 4096;
 const ALIGNMENT: usize = 64;
 /// The fingerprint covers this many bytes at the start of each tensor.
 const SAMPLE_BYTES: usize = 64;
-/// The fingerprint and the checksum.
+/// The size of the fingerprint and the checksum that end the file.
 const TRAILER_BYTES: usize = 8;
-/// What a thread repacks at a time.
+/// The bytes that a thread repacks at a time.
 const PIECE_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy)]
@@ -36,7 +36,7 @@ pub struct Packing {
 pub struct PackWriter<'a> {
     gguf: &'a Gguf,
     threads: usize,
-    /// Each with its size.
+    /// Each tensor, with its size in bytes.
     tensors: Vec<(Embedded, usize)>,
 }
 
@@ -112,7 +112,7 @@ impl<'a> PackWriter<'a> {
         })
     }
 
-    /// `len` bytes of a tensor as the plan has it, from `at` on.
+    /// Returns `len` bytes of a tensor in the plan's layout, from offset `at` on.
     fn piece(&self, tensor: &Embedded, at: usize, len: usize) -> Vec<u8> {
         let source = self.gguf.get(&tensor.info.name).expect("one of its own");
         let mut piece = vec![0; len];
@@ -134,7 +134,8 @@ impl<'a> PackWriter<'a> {
     }
 }
 
-/// The length of the rows of each tensor that a product reads, and that nothing reads otherwise.
+/// Returns the row length of each tensor that a matmul reads, and that nothing reads in another
+/// shape.
 fn multiplied(graph: &Graph) -> HashMap<&str, usize> {
     let products = (graph.nodes().iter()).filter(|node| matches!(node.op, Op::MatMul(_)));
     let mut tensors = HashMap::new();
@@ -159,7 +160,7 @@ fn sample(tensor: &[u8]) -> &[u8] {
     &tensor[..tensor.len().min(SAMPLE_BYTES)]
 }
 
-/// The tensors of a plan whose sections end at `sections_end`, and their checksum.
+/// Reads the tensors of a plan whose sections end at `sections_end`, and their checksum.
 pub fn read(table: &Value, map: Mmap, sections_end: usize, path: &Path) -> Result<(Gguf, u32)> {
     let unsound = || damaged(path, "its table of tensors is unsound");
     let start = sections_end.next_multiple_of(PAGE_BYTES);

@@ -18,7 +18,7 @@ pub struct DeviceSet {
 }
 
 impl DeviceSet {
-    /// The first time that a GPU is used, this includes a short check of it.
+    /// Opens the devices. The first time that a GPU is used, this includes a short check of it.
     pub fn open(options: &DeviceOptions, progress: &dyn Progress) -> Result<Self> {
         let mut placement = options.placement.clone();
         let choice = match placement.gpu_layers {

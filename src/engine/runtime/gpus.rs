@@ -43,7 +43,7 @@ impl Gpus {
 }
 
 impl DeviceChoice {
-    /// The adapters that it means, with their default tiers and not yet checked.
+    /// Returns the adapters that this choice selects, with their default tiers and not yet checked.
     pub fn adapters(self) -> Result<Vec<Adapter>> {
         Ok(match self {
             Self::Cpu => Vec::new(),
@@ -54,8 +54,8 @@ impl DeviceChoice {
     }
 }
 
-/// The first real GPU. If that is a card, the other cards of the same API too: Windows lists each
-/// under two.
+/// Returns the first hardware GPU. If that is a discrete card, the other cards follow, but only
+/// those of the same API, since Windows lists each card under two.
 fn best_gpus() -> Vec<Adapter> {
     let mut real = kiln_gpu::adapters();
     real.retain(|gpu| !gpu.info().is_software);

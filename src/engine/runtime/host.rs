@@ -9,7 +9,8 @@ pub struct HostMemory {
     total: Arc<AtomicUsize>,
 }
 
-/// Snapshots with a common prefix share these, as they shared the pages.
+/// A page or a slot in host memory. Snapshots with a common prefix share these, as they shared the
+/// pages.
 pub struct HostCopy {
     pub bytes: Box<[u8]>,
     /// Where the content last was on the device.

@@ -1,4 +1,5 @@
-//! The sizes that bind at load: what the caller asks for, what the graph allows, and what fits.
+//! The sizes that are fixed at load: what the caller asks for, what the graph allows, and what
+//! fits.
 
 use kiln_backend::{CacheTypes, Capacity};
 use kiln_base::system::free_memory;
@@ -17,9 +18,10 @@ const MAX_CONTEXT: usize = 1 << 24;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sizes {
-    /// By default the trained length, up to a limit and as far as memory allows; 0 is all of it.
+    /// The context length. By default it is the trained length, up to a limit and as far as memory
+    /// allows. 0 means the whole trained length.
     pub context: Option<usize>,
-    /// No sequence will grow longer than this, so no more of the cache is needed.
+    /// No sequence will grow longer than this, so the KV cache needs no more room for one.
     pub longest: Option<usize>,
     pub step: Bounds,
     pub sequences: usize,
@@ -29,7 +31,7 @@ pub struct Sizes {
     pub cache_types: CacheTypes,
 }
 
-/// For one sequence, of which the last token of a step is sampled.
+/// The default is one sequence, of which the last token of a step is sampled.
 impl Default for Sizes {
     fn default() -> Self {
         Self {
@@ -51,10 +53,10 @@ pub struct GraphLimits {
     pub vocabulary: usize,
     /// The numbers in a row of the graph's first output.
     pub width: usize,
-    /// Tokens see those after them, so a sequence cannot be continued.
+    /// Whether tokens attend to those after them, so that a sequence cannot be continued.
     pub is_bidirectional: bool,
     pub is_recurrent: bool,
-    /// A table of learned positions ends here.
+    /// The longest possible context, which a table of learned position embeddings may limit.
     pub positions: usize,
 }
 
@@ -87,13 +89,13 @@ impl GraphLimits {
     }
 }
 
-/// The context of a model that is run without `-c`, given enough memory.
+/// The context of a model that is run without a given context length, if there is enough memory.
 pub fn default_context(model: &Compiled) -> Result<usize> {
     Ok(models::trained_context(&model.metadata)?.min(MAX_DEFAULT_CONTEXT))
 }
 
 impl Sizes {
-    /// The context, given enough memory.
+    /// The context that these sizes ask for, if there is enough memory.
     pub fn wanted_context(&self, model: &Compiled) -> usize {
         let asked = self.asked_context(model).unwrap_or(MAX_DEFAULT_CONTEXT);
         (asked.min(GraphLimits::of(&model.program.graph).positions)).max(1)
@@ -107,7 +109,7 @@ impl Sizes {
         }
     }
 
-    /// About the bytes that a runtime takes when its cache is full.
+    /// Estimates the memory that a runtime takes when its KV cache is full.
     pub fn memory(&self, model: &Compiled) -> Footprint {
         self.memory_at(model, self.wanted_context(model))
     }
@@ -161,7 +163,8 @@ impl Sizes {
             if window == Window::All {
                 return shared;
             }
-            // One sequence reads a prompt, the others decode, and two windows are left to snapshots.
+            // This allows for one sequence in prefill, the others in decode, and two more windows
+            // for snapshots.
             let decoding = kiln_backend::Capacity::pages_for_one(
                 window,
                 Bounds { tokens: 1, outputs },

@@ -21,11 +21,12 @@ impl Runtime {
         let runtime = load_shrinking(model, sizes, resident, |capacity| {
             #[cfg(feature = "gpu")]
             if !devices.gpus().is_empty() {
-                /// Down to here, a default context gives way before weights leave the GPU.
-                const KEPT_CONTEXT: usize = 4096;
+                /// A default context is halved down to this length before any weights are offloaded
+                /// to the CPU.
+                const MIN_CONTEXT_BEFORE_OFFLOAD: usize = 4096;
                 let fit = super::fit::Fit::new(devices, program, &weights, capacity, progress);
-                let may_shrink =
-                    capacity.context / 2 >= KEPT_CONTEXT && sizes.can_shrink(capacity.context);
+                let may_shrink = capacity.context / 2 >= MIN_CONTEXT_BEFORE_OFFLOAD
+                    && sizes.can_shrink(capacity.context);
                 return match may_shrink && !fit.holds_everything() {
                     true => Ok(None),
                     false => fit.load().map(Some),
@@ -54,8 +55,8 @@ impl Runtime {
     }
 }
 
-/// `load` gives `None` to ask for half the context. `resident` is the bytes of the weights that
-/// are in host memory already.
+/// Loads a runtime, halving the context until it fits. `load` returns `None` to ask for half the
+/// context. `resident` is the bytes of the weights that are in host memory already.
 fn load_shrinking(
     model: &Compiled,
     sizes: &Sizes,
@@ -72,7 +73,7 @@ fn load_shrinking(
                 return Ok(Runtime::new(backend, &model.program, limits, &capacity));
             }
             Ok(None) => {}
-            // It also shrinks if a device had less memory than it said.
+            // The context also shrinks if a device had less memory than it reported.
             Err(error) if error.kind() == ErrorKind::Device && sizes.can_shrink(context) => {}
             Err(error) => return Err(error),
         }

@@ -37,7 +37,7 @@ pub enum DeviceChoice {
     Cpu,
     /// The adapters with these numbers in `kiln devices`, even software ones.
     Gpus(Vec<usize>),
-    /// One that the program around Kiln has opened.
+    /// A wgpu device that the application has opened itself.
     #[cfg(feature = "gpu")]
     External(kiln_gpu::ExternalDevice),
 }
@@ -46,7 +46,7 @@ impl FromStr for DeviceChoice {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const MOST_GPUS: usize = 16;
+        const MAX_GPUS: usize = 16;
         let index = |name: &str| match name.trim() {
             "gpu" => Some(0),
             name => name.strip_prefix("gpu:")?.parse().ok(),
@@ -56,14 +56,14 @@ impl FromStr for DeviceChoice {
             // `none` is llama.cpp's word.
             "cpu" | "none" => Ok(Self::Cpu),
             _ => (text.split(',').map(index).collect::<Option<Vec<_>>>())
-                .filter(|indices| indices.len() <= MOST_GPUS)
+                .filter(|indices| indices.len() <= MAX_GPUS)
                 .map(Self::Gpus)
                 .ok_or("use auto, cpu, gpu, gpu:N, or a list such as gpu:0,gpu:1"),
         }
     }
 }
 
-/// The user's say in the placement.
+/// The user's options for dividing a model between the GPUs and the CPU.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PlacementOptions {
     /// This many of the last layers go to the GPUs, whatever their memory.
@@ -72,8 +72,8 @@ pub struct PlacementOptions {
     pub cpu_experts: usize,
     /// Each GPU's share of the layers. If empty, they share by their free memory.
     pub shares: Vec<f64>,
-    /// Whether what does not fit goes to the CPU, and is no error. Opening a device turns it on unless
-    /// the user has named the GPUs or counted their layers.
+    /// Whether what does not fit is offloaded to the CPU, instead of being an error. Opening the
+    /// devices turns it on, unless the user has named the GPUs or given their number of layers.
     pub fits: bool,
     /// The most bytes on each GPU.
     pub limit: Option<usize>,

@@ -1,4 +1,4 @@
-//! Hands out the pages of one cache group, and counts who holds each.
+//! Allocates the pages of one KV cache group, with reference counts and copy-on-write.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -13,9 +13,11 @@ use super::host::HostCopy;
 pub struct PagePool {
     window: Window,
     pages: Vec<PageHolders>,
-    /// The lowest comes out first, since the CPU gives memory only to pages that have been used.
+    /// The lowest page is allocated first, since the CPU commits memory only for pages that have
+    /// been used.
     free: BinaryHeap<Reverse<u32>>,
-    /// The pages that a sequence holds. Snapshots alone hold the others that are not free.
+    /// The number of pages that some sequence holds. The others that are not free are held only by
+    /// snapshots.
     in_use: usize,
 }
 
@@ -31,7 +33,8 @@ struct PageHolders {
 #[derive(Default)]
 pub struct PageTable {
     pub pages: Vec<u32>,
-    /// This many at the start have left the window, and are no longer the sequence's.
+    /// This many pages at the start have left the attention window, and no longer belong to the
+    /// sequence.
     pub dropped: usize,
 }
 
@@ -39,9 +42,9 @@ pub struct PageTable {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Occupancy {
     pub total: usize,
-    /// By sequences.
+    /// The pages that sequences hold.
     pub in_use: usize,
-    /// By snapshots alone.
+    /// The pages that only snapshots hold.
     pub kept: usize,
 }
 
@@ -86,7 +89,7 @@ impl PagePool {
         }
     }
 
-    /// Takes back the pages that no token from `position` on sees.
+    /// Releases the pages that no token from `position` on attends to.
     pub fn slide(&mut self, table: &mut PageTable, position: usize) {
         while table.dropped < self.needed(position).start {
             self.leave(table.pages[table.dropped]);
@@ -94,8 +97,8 @@ impl PagePool {
         }
     }
 
-    /// Gives `table` pages of its own for `positions`, or says that there are too few. A page that
-    /// others hold too is replaced, after `copy` has filled its replacement.
+    /// Gives `table` exclusive pages for `positions`, or returns false if too few are free. A
+    /// shared page is replaced by a fresh one, which `copy` fills.
     pub fn reserve(
         &mut self,
         table: &mut PageTable,
@@ -135,14 +138,14 @@ impl PagePool {
         table.dropped = table.dropped.min(count);
     }
 
-    /// A free page, for a sequence.
+    /// Allocates a free page to a sequence.
     pub fn take(&mut self) -> Option<u32> {
         let Reverse(page) = self.free.pop()?;
         self.join(page);
         Some(page)
     }
 
-    /// One more sequence holds `page`.
+    /// Adds a sequence's reference to `page`.
     pub fn join(&mut self, page: u32) {
         self.in_use += usize::from(!self.is_in_use(page));
         self.pages[page as usize].sequences += 1;
@@ -158,7 +161,7 @@ impl PagePool {
         self.pages[page as usize].sequences > 0
     }
 
-    /// One more snapshot holds `page`.
+    /// Adds a snapshot's reference to `page`.
     pub fn keep(&mut self, page: u32) {
         self.pages[page as usize].snapshots += 1;
     }
@@ -193,7 +196,8 @@ impl PagePool {
     }
 }
 
-/// A text in progress. It holds its pages and its slot until it is given to [`Runtime::end`](super::Runtime::end).
+/// The state of one sequence. It holds its pages and its slot until it is given to
+/// [`Runtime::end`](super::Runtime::end).
 pub struct SequenceState {
     pub(super) len: usize,
     pub(super) slot: usize,
@@ -206,7 +210,7 @@ pub struct SequenceState {
 /// A length that a sequence can go back to.
 pub struct Mark {
     pub len: usize,
-    /// Holds the recurrent state as it was there.
+    /// The slot that holds the recurrent state at that length.
     pub slot: Option<usize>,
 }
 

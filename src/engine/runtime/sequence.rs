@@ -29,7 +29,7 @@ impl Runtime {
         self.free_slots.push(sequence.slot);
     }
 
-    /// Takes the pages for `count` more tokens, or says that too few are free.
+    /// Takes the pages for `count` more tokens, or returns false if too few are free.
     pub fn reserve(&mut self, sequence: &mut SequenceState, count: usize) -> Result<bool> {
         let len = sequence.len;
         let earliest = sequence.mark.as_ref().map_or(len, |mark| mark.len);
@@ -44,7 +44,8 @@ impl Runtime {
         Ok(true)
     }
 
-    /// Whether a sequence cannot go back to just any earlier length.
+    /// Whether a sliding window or recurrent state keeps a sequence from rewinding to an arbitrary
+    /// length.
     pub fn forgets(&self) -> bool {
         self.limits.is_recurrent || self.pools.iter().any(|pool| pool.forgets())
     }
@@ -59,7 +60,8 @@ impl Runtime {
         self.reach_without(dropped, sequence.len)
     }
 
-    /// For a state of `len` that lacks the first pages of each group.
+    /// Like [`Self::reach`], for a state of `len` that lacks the first `dropped` pages of each
+    /// group.
     pub(super) fn reach_without(
         &self,
         dropped: impl Iterator<Item = usize>,
@@ -70,7 +72,8 @@ impl Runtime {
         shortest.fold(least, usize::max)..=len
     }
 
-    /// Lets the next [`Self::rewind`] go back this far. Recurrent state takes a second slot.
+    /// Marks the current length, so that the next [`Self::rewind`] can go back to it. Recurrent
+    /// state takes a second slot for that.
     pub fn mark(&mut self, sequence: &mut SequenceState) -> Result<()> {
         self.rewind(sequence, sequence.len);
         let slot = self.is_recurrent().then(|| self.take_slot()).transpose()?;
@@ -105,7 +108,7 @@ impl Runtime {
         }
     }
 
-    /// Of all groups together.
+    /// The page counts of all cache groups together.
     pub fn occupancy(&self) -> Occupancy {
         let groups = self.pools.iter().map(|pool| pool.occupancy());
         groups.fold(Occupancy::default(), |sum, group| Occupancy {

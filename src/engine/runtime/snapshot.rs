@@ -14,7 +14,7 @@ use super::host::HostCopy;
 use super::pages::{PagePool, SequenceState};
 use super::steps::Runtime;
 
-/// It holds its pages until it is given to [`Runtime::discard`].
+/// A sequence's saved state. It holds its pages until it is given to [`Runtime::discard`].
 pub struct Snapshot {
     /// The lengths from which it can be continued.
     pub reach: RangeInclusive<usize>,
@@ -36,7 +36,7 @@ enum Kept {
 /// A snapshot outside any runtime, in the bytes of a [`Runtime::state_layout`].
 pub struct Exported {
     pub groups: Vec<GroupPages<Vec<u8>>>,
-    /// Empty unless the model is recurrent.
+    /// The recurrent state, which is empty unless the model is recurrent.
     pub slot: Vec<u8>,
 }
 
@@ -81,7 +81,7 @@ impl Snapshot {
 }
 
 impl Runtime {
-    /// Of a sequence that is not empty.
+    /// Takes a snapshot of a sequence, which must not be empty.
     pub fn snapshot(&mut self, sequence: &SequenceState) -> Result<Snapshot> {
         let slot = (self.is_recurrent()).then(|| self.save(Place::Slot(sequence.slot)));
         let slot = slot.transpose()?.map(|bytes| self.host.hold(bytes));
@@ -111,12 +111,12 @@ impl Runtime {
         }
     }
 
-    /// What all snapshots together take of the host's memory.
+    /// The host memory that all snapshots take together.
     pub fn host_bytes(&self) -> usize {
         self.host.bytes()
     }
 
-    /// About what `snapshot` would take of the host's memory if it were there alone.
+    /// Estimates the host memory that `snapshot` would take if it were spilled and shared nothing.
     pub fn size_of(&self, snapshot: &Snapshot) -> usize {
         let groups = snapshot.groups.iter().zip(&self.page_bytes);
         let pages = groups.map(|(group, bytes)| group.pages.len() * bytes);
@@ -237,7 +237,8 @@ impl Runtime {
         Ok(Exported { groups, slot })
     }
 
-    /// `None` if `state` does not have the shape of this model's at `len`.
+    /// Makes a snapshot of an exported state. Returns `None` if `state` does not have the shape of
+    /// this model's at `len`.
     pub fn import(&self, state: Exported, len: usize) -> Option<Snapshot> {
         let ends_at_len = |group: &GroupPages<_>| {
             group.first.checked_add(group.pages.len()) == Some(len.div_ceil(PAGE))

@@ -20,7 +20,8 @@ pub struct Runtime {
     pub(super) page_bytes: Vec<usize>,
     pub(super) free_slots: Vec<usize>,
     pub(super) host: HostMemory,
-    /// The context is so long that the model rotates its keys by other angles.
+    /// Whether the context is so long that LongRoPE's long factors apply, which changes the cached
+    /// keys.
     pub(super) has_long_rope: bool,
 }
 
@@ -32,7 +33,7 @@ pub struct Feed<'a> {
     pub outputs: usize,
     /// Rows for the graph's inputs of floats, by their tokens' indices in `tokens`.
     pub floats: &'a [FloatRows],
-    /// One for each token. If it is empty, a token's position is its index in the sequence.
+    /// A position for each token. If it is empty, a token's position is its index in the sequence.
     pub positions: &'a [Position],
 }
 
@@ -69,7 +70,7 @@ impl<'a> Feed<'a> {
 #[derive(Clone, Copy, Default)]
 pub struct Wanted {
     pub outputs: OutputSet,
-    /// As [`Step::top_k`].
+    /// See [`Step::top_k`].
     pub top_k: Option<usize>,
 }
 
@@ -132,7 +133,7 @@ impl Runtime {
         self.backend.counters()
     }
 
-    /// Measures each device's limits, and times every kernel from now on.
+    /// Measures each device's peak rates, and times every kernel from now on.
     pub fn start_profile(&mut self) -> Result<Vec<Peak>> {
         let peaks = self.backend.measure_peaks()?;
         self.backend.start_timing(Instant::now()).map(|()| peaks)
@@ -142,7 +143,7 @@ impl Runtime {
         self.backend.take_timings()
     }
 
-    /// Whether `tokens` can follow `len` earlier ones.
+    /// Checks that `tokens` can follow `len` earlier ones.
     pub fn check(&self, len: usize, tokens: &[u32]) -> Result<()> {
         let is_continued = len > 0;
         let (len, context, vocabulary) = (len + tokens.len(), self.context, self.vocabulary());

@@ -9,16 +9,17 @@ use super::{RunningJob, Scheduler};
 use crate::job::Job;
 use crate::prefix_cache::{Found, common_prefix};
 
-/// Room that each job is given to grow, so that one just started is not the next to be preempted.
+/// The tokens that each job is given room to grow by, so that one that has just started is not
+/// preempted at once.
 const HEADROOM: usize = PAGE / 2;
-/// A shorter prefix is not worth waiting for, or a checkpoint.
-const WORTH_SHARING: usize = PAGE;
-/// State that cannot go back is kept this far before a prompt's end, where the next turn differs
-/// if the template rewrites the start of a reply.
+/// A shorter shared prefix is not worth waiting for, nor worth a checkpoint.
+const MIN_SHARED_PREFIX: usize = PAGE;
+/// State that cannot be rewound gets a checkpoint this far before a prompt's end, where the next
+/// turn differs if the template rewrites the start of a reply.
 const BEFORE_REPLY: usize = 8;
-/// And this far, for another question after the same instructions.
+/// It gets another this far before the end, for a new question after the same instructions.
 const BEFORE_QUESTION: usize = 128;
-/// And at every multiple of this, for an edit anywhere.
+/// It also gets one at every multiple of this, for an edit anywhere in the prompt.
 const CHECKPOINT_STRIDE: usize = 2048;
 
 impl Scheduler {
@@ -44,8 +45,9 @@ impl Scheduler {
         self.cache.find(reusable(job))
     }
 
-    /// Lets a waiting job share what running ones have in common with it. True if one of them has
-    /// yet to compute that: the choices of a request read their prompt once.
+    /// Lets a waiting job share the prefix that a running one has in common with it. Returns true
+    /// if that prefix has yet to be computed, so that the choices of a request prefill their prompt
+    /// only once.
     fn awaits_a_prefix(&mut self, index: usize) -> bool {
         let job = &self.waiting[index];
         let others = (self.running.iter_mut()).filter(|other| other.job.rules.uses_cache);
@@ -53,7 +55,7 @@ impl Scheduler {
         let Some((len, other)) = shared.rev().max_by_key(|&(len, _)| len) else {
             return false;
         };
-        if len < WORTH_SHARING || len < self.cache.find(reusable(job)).len + WORTH_SHARING {
+        if len < MIN_SHARED_PREFIX || len < self.cache.find(reusable(job)).len + MIN_SHARED_PREFIX {
             return false;
         }
         let is_ahead = other.sequence.len() < len;
@@ -99,7 +101,8 @@ impl Scheduler {
     }
 }
 
-/// The last token is always computed, for its scores.
+/// Returns the tokens that may come from the prefix cache. The last token is always computed, for
+/// its logits.
 fn reusable(job: &Job) -> &[u32] {
     match job.rules.uses_cache {
         true => &job.tokens[..job.tokens.len() - 1],
@@ -107,11 +110,12 @@ fn reusable(job: &Job) -> &[u32] {
     }
 }
 
-/// For a prompt that is read from `start` to `end`, and parts from an earlier one at `fork`.
+/// Returns the checkpoints for a prompt that is prefilled from `start` to `end`, and diverges from
+/// an earlier one at `fork`.
 fn checkpoints(start: usize, fork: usize, end: usize) -> Vec<usize> {
     let last = end.saturating_sub(BEFORE_REPLY);
     let earlier = (CHECKPOINT_STRIDE..end).step_by(CHECKPOINT_STRIDE);
     let earlier = earlier.chain([fork, end.saturating_sub(BEFORE_QUESTION)]);
-    let earlier = earlier.filter(|len| (start + WORTH_SHARING..last).contains(len));
+    let earlier = earlier.filter(|len| (start + MIN_SHARED_PREFIX..last).contains(len));
     earlier.chain((last > start).then_some(last)).collect()
 }

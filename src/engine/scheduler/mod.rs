@@ -29,9 +29,9 @@ pub struct Scheduler {
     /// The most jobs that run at once.
     parallel: usize,
     waiting: VecDeque<Job>,
-    /// The oldest is first.
+    /// The running jobs, oldest first.
     running: Vec<RunningJob>,
-    /// Something has happened that may let a waiting job start.
+    /// Whether something has happened that may let a waiting job start.
     may_admit: bool,
     shares: TokenBudget,
 }
@@ -77,10 +77,11 @@ impl Scheduler {
     }
 
     /// Admits what it can, starts a step, and does what it can while the device works. It does not
-    /// wait for the step, so a thread or an event loop can drive it. Until [`Self::finish_step`] has
-    /// the result, nothing else may be called.
+    /// wait for the step, so a thread or an event loop can drive it. Until [`Self::finish_step`]
+    /// has the result, nothing else may be called.
     ///
-    /// An error from either is the device's, and leaves the scheduler fit only for [`Self::fail_all`].
+    /// An error from either is the device's, and leaves the scheduler fit only for
+    /// [`Self::fail_all`].
     pub fn start_step(&mut self) -> Result<Option<InFlightStep>> {
         self.drop_cancelled();
         if std::mem::take(&mut self.may_admit) {
@@ -150,7 +151,8 @@ impl Scheduler {
         }
     }
 
-    /// The youngest job waits again. It goes on from the prefix cache, or computes its state anew.
+    /// Sends the youngest job back to the queue. It later resumes from the prefix cache, or
+    /// recomputes its state.
     fn preempt(&mut self) {
         let mut job = self.stop(self.running.len() - 1, true);
         job.slot.set_running(false);
@@ -158,12 +160,12 @@ impl Scheduler {
         self.status.stats().preemptions += 1;
     }
 
-    fn stop(&mut self, index: usize, is_sound: bool) -> Job {
+    fn stop(&mut self, index: usize, is_state_valid: bool) -> Job {
         let RunningJob {
             mut job, sequence, ..
         } = self.running.remove(index);
         job.deliver();
-        if is_sound && job.rules.uses_cache {
+        if is_state_valid && job.rules.uses_cache {
             self.cache.keep(&mut self.runtime, &sequence, &job.tokens);
         }
         self.runtime.end(sequence);

@@ -1,10 +1,10 @@
-//! Divides a step's tokens among the running jobs.
+//! Divides a step's token budget among the running jobs, for chunked prefill.
 
 use std::time::Duration;
 
-/// While replies stream, prompts get as many tokens of a step as take about this long.
-const PAUSE: Duration = Duration::from_millis(200);
-/// Fewer tokens at a time would read a prompt much more slowly.
+/// While other replies are streaming, a prefill chunk is sized to take about this long.
+const CHUNK_TIME: Duration = Duration::from_millis(200);
+/// Smaller chunks would make prefill much slower.
 const MIN_CHUNK: usize = 64;
 
 pub struct TokenBudget {
@@ -46,7 +46,7 @@ impl TokenBudget {
     /// Takes note of the time that a step took.
     pub fn learn(&mut self, tokens: usize, time: Duration) {
         if tokens >= MIN_CHUNK {
-            let fitting = tokens as f64 * PAUSE.div_duration_f64(time);
+            let fitting = tokens as f64 * CHUNK_TIME.div_duration_f64(time);
             self.chunk = (fitting as usize).max(MIN_CHUNK);
         }
     }
@@ -57,7 +57,7 @@ fn a_long_prompt_holds_up_neither_streams_nor_short_prompts() {
     let mut shares = TokenBudget::new(512);
     assert_eq!(shares.divide(&[9000]), [512]);
     assert_eq!(shares.divide(&[9000, 700, 20]), [256, 236, 20]);
-    shares.learn(512, PAUSE * 4);
+    shares.learn(512, CHUNK_TIME * 4);
     assert_eq!(shares.divide(&[1, 9000, 1, 20]), [1, 108, 1, 20]);
     assert_eq!(TokenBudget::new(2).divide(&[1, 9000, 1]), [1, 0, 1]);
 }

@@ -14,9 +14,9 @@ use crate::step_logits::StepLogits;
 struct JobPart {
     /// How many of its own tokens it feeds.
     count: usize,
-    /// They are its last, so it samples.
+    /// Whether those are the last of its tokens, so that it samples.
     samples: bool,
-    /// Guesses at what it will sample, which are fed after them.
+    /// The draft tokens, which are fed after its own.
     draft: Vec<u32>,
 }
 
@@ -35,7 +35,8 @@ impl RunningJob {
         self.job.tokens.len() - self.sequence.len()
     }
 
-    /// A step ends at a checkpoint.
+    /// The tokens that it wants to feed next: all that are unread, but none past its next
+    /// checkpoint.
     fn wants(&self) -> usize {
         let distances = self.checkpoints.iter().map(|at| at - self.sequence.len());
         distances.fold(self.unread(), usize::min)
@@ -55,7 +56,8 @@ impl Scheduler {
     /// Plans a step for the running jobs and starts it, unless the cache cannot hold even one.
     pub(super) fn launch(&mut self) -> Result<Option<InFlightStep>> {
         let mut parts = self.plan();
-        // A batch already uses the arithmetic that checking a draft would.
+        // Only a job that decodes alone speculates, since a batch already uses the spare arithmetic
+        // that verifying a draft needs.
         let speculates = matches!(&self.running[..], [alone] if alone.unread() == 1 && alone.job.usage.generated > 0);
         if speculates {
             if self.speculator.is_slow() {
@@ -125,8 +127,8 @@ impl Scheduler {
         shares.map(part).collect()
     }
 
-    /// Takes the pages for `parts`, less those of the jobs that it has to preempt. False if even
-    /// one job alone finds too few.
+    /// Reserves the pages for `parts`, and removes the parts of the jobs that it has to preempt.
+    /// Returns false if there are too few even for one job.
     fn reserve(&mut self, parts: &mut Vec<JobPart>) -> Result<bool> {
         let mut index = 0;
         while let Some(part) = parts.get(index) {
@@ -146,7 +148,7 @@ impl Scheduler {
 
     fn submit_parts(&mut self, parts: &[JobPart]) -> Result<Wanted> {
         let (mut feeds, mut top_k) = (Vec::new(), Some(1));
-        let guessed: Vec<_> = match parts {
+        let with_draft: Vec<_> = match parts {
             [JobPart { draft, .. }] if !draft.is_empty() => {
                 let RunningJob { job, sequence, .. } = &mut self.running[0];
                 self.runtime.mark(sequence)?;
@@ -161,7 +163,11 @@ impl Scheduler {
             let own = &job.tokens[sequence.len()..][..part.count];
             feeds.extend((part.count > 0).then_some(Feed::new(
                 sequence,
-                if part.draft.is_empty() { own } else { &guessed },
+                if part.draft.is_empty() {
+                    own
+                } else {
+                    &with_draft
+                },
                 part.outputs(),
             )));
         }
@@ -173,13 +179,14 @@ impl Scheduler {
         self.runtime.submit(&mut feeds, wanted).map(|()| wanted)
     }
 
-    /// Returns the jobs that have ended, by their indices.
+    /// Waits for the logits and samples from them. Returns the jobs that have ended, by their
+    /// indices.
     fn sample(&mut self, step: &InFlightStep) -> Result<Vec<(usize, Result<Reason>)>> {
         let (parts, asked_top_k) = (&step.parts, step.wanted.top_k.is_some());
         let count = parts.iter().map(JobPart::outputs).sum();
         let mut rows = StepLogits::wait(&mut self.runtime, count, asked_top_k)?;
 
-        let (mut ends, mut row, mut sound) = (Vec::new(), 0, None);
+        let (mut ends, mut row, mut accepted_len) = (Vec::new(), 0, None);
         for (index, (running, part)) in self.running.iter_mut().zip(parts).enumerate() {
             let RunningJob { job, sequence, .. } = running;
             let (len, generated) = (job.tokens.len(), job.usage.generated);
@@ -193,8 +200,9 @@ impl Scheduler {
             }
             let accepted = common_prefix(&job.tokens[len..], &part.draft);
             if !part.draft.is_empty() {
-                // A job that goes on has a token to feed, since its last is not the draft's.
-                sound = Some(len + accepted);
+                // A job that goes on still has a token to feed, since the last one that it sampled
+                // is not from the draft.
+                accepted_len = Some(len + accepted);
             }
             job.usage.drafted += part.draft.len();
             job.usage.accepted += accepted;
@@ -203,7 +211,7 @@ impl Scheduler {
             stats.drafted_tokens += part.draft.len() as u64;
             stats.accepted_tokens += accepted as u64;
         }
-        if let Some(len) = sound {
+        if let Some(len) = accepted_len {
             self.runtime.rewind(&mut self.running[0].sequence, len);
         }
         Ok(ends)

@@ -1,36 +1,36 @@
-//! How long a draft should be, from how often guesses hold and what it costs to check them.
+//! Chooses the length of a draft, from the acceptance rate and the cost of verifying draft tokens.
 
 use std::time::Duration;
 
-/// A mean that starts at a guess, and in which older samples count for less and less.
+/// An exponentially weighted mean that starts from a prior guess.
 #[derive(Clone, Copy)]
 pub struct AcceptanceRate {
-    guess: f64,
+    prior: f64,
     sum: f64,
     weight: f64,
 }
 
 impl AcceptanceRate {
     /// The guess counts as this many samples.
-    const GUESS_WEIGHT: f64 = 3.0;
-    const MEMORY: f64 = 0.98;
+    const PRIOR_WEIGHT: f64 = 3.0;
+    const DECAY: f64 = 0.98;
 
-    pub fn new(guess: f64) -> Self {
+    pub fn new(prior: f64) -> Self {
         let (sum, weight) = (0.0, 0.0);
-        Self { guess, sum, weight }
+        Self { prior, sum, weight }
     }
 
     pub fn add(&mut self, sample: f64, weight: f64) {
-        self.sum = self.sum * Self::MEMORY + sample * weight;
-        self.weight = self.weight * Self::MEMORY + weight;
+        self.sum = self.sum * Self::DECAY + sample * weight;
+        self.weight = self.weight * Self::DECAY + weight;
     }
 
     pub fn get(&self) -> f64 {
-        (self.sum + self.guess * Self::GUESS_WEIGHT) / (self.weight + Self::GUESS_WEIGHT)
+        (self.sum + self.prior * Self::PRIOR_WEIGHT) / (self.weight + Self::PRIOR_WEIGHT)
     }
 }
 
-/// The usual time of something, in seconds. One slow run on a busy machine hardly moves it.
+/// A moving average of a duration, in seconds. One slow run on a busy machine hardly moves it.
 #[derive(Clone, Copy, Default)]
 pub struct MovingAverageTime(pub Option<f64>);
 
@@ -45,32 +45,34 @@ impl MovingAverageTime {
     }
 }
 
-/// For each guess that could be judged, whether it held: none after the first that did not.
+/// Yields 1 for each accepted draft token and 0 for the first rejected one. The tokens after that
+/// cannot be judged.
 pub fn verdicts(guesses: &[u32], sampled: &[u32]) -> impl Iterator<Item = f64> + use<> {
-    let held = crate::prefix_cache::common_prefix(guesses, sampled);
-    let judged = (held + 1).min(guesses.len()).min(sampled.len());
-    (0..judged).map(move |index| f64::from(index < held))
+    let accepted = crate::prefix_cache::common_prefix(guesses, sampled);
+    let judged = (accepted + 1).min(guesses.len()).min(sampled.len());
+    (0..judged).map(move |index| f64::from(index < accepted))
 }
 
 pub struct Costs {
     least: usize,
-    /// Of a step without a draft.
+    /// The time of a step without a draft.
     plain: MovingAverageTime,
-    /// What each token of a draft adds to a step, as a share of a plain one.
+    /// The time that each draft token adds to a step, as a fraction of a step without a draft.
     extra: AcceptanceRate,
 }
 
 impl Costs {
-    /// Between a GPU's, which is near 0, and that of a few cores.
-    const USUAL_EXTRA: f64 = 0.15;
+    /// The prior for `extra`. It lies between a GPU's, which is near 0, and that of a few CPU
+    /// cores.
+    const PRIOR_EXTRA: f64 = 0.15;
     /// A smaller gain is within the error of the estimates.
-    const WORTHWHILE: f64 = 1.05;
+    const MIN_SPEEDUP: f64 = 1.05;
 
     pub fn new(least: usize) -> Self {
         Self {
             least,
             plain: MovingAverageTime::default(),
-            extra: AcceptanceRate::new(Self::USUAL_EXTRA),
+            extra: AcceptanceRate::new(Self::PRIOR_EXTRA),
         }
     }
 
@@ -83,18 +85,19 @@ impl Costs {
             _ if drafted > 0 => {}
             _ => {
                 self.plain.add(time);
-                // It drifts back to the guess, so a bad spell does not end drafting for good.
+                // This decays `extra` towards its prior, so that a slow spell does not end drafting
+                // for good.
                 self.extra.add(0.0, 0.0);
             }
         }
     }
 
-    /// The length that gives the most tokens a second. Each token of a draft holds with its chance
-    /// if those before it did, and takes `seconds` to write.
+    /// Returns the draft length that gives the most tokens a second. Each draft token is accepted
+    /// with its probability in `chances` if those before it were, and takes `seconds` to draft.
     pub fn best_length(&self, chances: impl Iterator<Item = f64>, seconds: f64) -> usize {
         let writing = (self.plain.0).map_or(f64::INFINITY, |plain| seconds / plain);
         let cost = self.extra.get() + writing;
-        let (mut best, mut best_gain) = (0, Self::WORTHWHILE);
+        let (mut best, mut best_gain) = (0, Self::MIN_SPEEDUP);
         let (mut reached, mut tokens) = (1.0, 1.0);
         for (len, chance) in (1..).zip(chances) {
             reached *= chance;

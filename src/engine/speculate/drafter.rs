@@ -12,7 +12,7 @@ use crate::prefix_cache::common_prefix;
 use crate::runtime::{Feed, Runtime, SequenceState, Wanted};
 use crate::step_logits::StepLogits;
 
-const USUAL_CHANCE: f64 = 0.65;
+const PRIOR_ACCEPTANCE_RATE: f64 = 0.65;
 /// While drafting does not pay, a short draft after this many steps finds out if that has changed.
 const PROBE_EVERY: usize = 48;
 const PROBE_LEN: usize = 2;
@@ -20,11 +20,11 @@ const PROBE_LEN: usize = 2;
 pub struct Drafter {
     runtime: Runtime,
     sequence: SequenceState,
-    /// What `sequence` has read.
+    /// The tokens that `sequence` has been fed.
     read: Vec<u32>,
     draft: Vec<u32>,
-    chance: AcceptanceRate,
-    /// Of one token.
+    acceptance_rate: AcceptanceRate,
+    /// The time to draft one token.
     time: MovingAverageTime,
     steps_without: usize,
 }
@@ -36,14 +36,14 @@ impl Drafter {
             runtime,
             read: Vec::new(),
             draft: Vec::new(),
-            chance: AcceptanceRate::new(USUAL_CHANCE),
+            acceptance_rate: AcceptanceRate::new(PRIOR_ACCEPTANCE_RATE),
             time: MovingAverageTime::default(),
             steps_without: 0,
         })
     }
 
     pub fn propose(&mut self, job: &Job, most: usize, costs: &Costs) -> Result<Vec<u32>> {
-        let chances = repeat_n(self.chance.get(), most);
+        let chances = repeat_n(self.acceptance_rate.get(), most);
         let len = match costs.best_length(chances, self.time.0.unwrap_or(0.0)) {
             0 if self.steps_without >= PROBE_EVERY => PROBE_LEN.min(most),
             len => len,
@@ -58,8 +58,8 @@ impl Drafter {
         Ok(self.draft.clone())
     }
 
-    /// With a copy of the job's sampler. It has the same penalties, grammar and random numbers, so
-    /// the two models agree wherever their probabilities are close.
+    /// Drafts up to `len` tokens with a copy of the job's sampler. That has the same penalties,
+    /// grammar and random numbers, so the two models agree wherever their probabilities are close.
     fn write(&mut self, job: &Job, len: usize) -> Result<()> {
         let kept = common_prefix(&self.read, &job.tokens).min(job.tokens.len() - 1);
         self.runtime.rewind(&mut self.sequence, kept);
@@ -103,12 +103,13 @@ impl Drafter {
     }
 
     pub fn learn(&mut self, sampled: &[u32]) {
-        verdicts(&self.draft, sampled).for_each(|verdict| self.chance.add(verdict, 1.0));
+        verdicts(&self.draft, sampled).for_each(|verdict| self.acceptance_rate.add(verdict, 1.0));
         self.draft.clear();
     }
 }
 
-/// Models of one family may pad their vocabularies differently, and name spare tokens differently.
+/// Checks that the vocabularies match nearly everywhere. Models of one family may pad theirs
+/// differently, and name spare tokens differently.
 pub fn check_vocabulary(model: &Metadata, draft: &Metadata) -> Result<()> {
     const KEY: &str = "tokenizer.ggml.tokens";
     if let (Some(MetadataValue::StringArray(own)), Some(MetadataValue::StringArray(other))) =

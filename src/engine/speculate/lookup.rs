@@ -1,4 +1,5 @@
-//! Drafts from the context itself: what followed the longest earlier match of its end.
+//! Prompt lookup decoding: the draft is what followed the longest earlier match of the context's
+//! last tokens.
 
 use std::collections::HashMap;
 use std::iter::successors;
@@ -6,9 +7,10 @@ use std::iter::successors;
 use super::acceptance::{AcceptanceRate, Costs, verdicts};
 use crate::prefix_cache::common_prefix;
 
-/// Only so many of the latest places where the last two tokens stood are compared.
+/// Only this many of the latest occurrences of the last two tokens are compared.
 const CANDIDATES: usize = 64;
-/// The shortest match of each class, and a first guess at how often its next token holds.
+/// Matches are classed by length. Each entry is a class's shortest match, and the prior acceptance
+/// rate of its next token.
 const CLASSES: [(usize, f64); 6] = [
     (2, 0.2),
     (3, 0.35),
@@ -76,7 +78,7 @@ impl Lookup {
         }
     }
 
-    /// The position after it, and its length. Of equals, the latest.
+    /// Returns the position after the longest match, and its length. A tie goes to the latest.
     fn longest_match(&self) -> Option<(usize, usize)> {
         let latest = self.latest.get(self.tokens.last_chunk()?).copied();
         let candidates = successors(latest, |&at| self.earlier[at]).take(CANDIDATES);

@@ -1,6 +1,6 @@
-//! Guesses a job's next tokens, so that one step can check several.
+//! Speculative decoding: drafts a job's next tokens, so that one step can verify several.
 //!
-//! Nothing here affects the text: see [`Job::advance`]. It only decides how much to guess.
+//! Nothing here affects the text: see [`Job::advance`]. It only decides how much to draft.
 
 mod acceptance;
 mod drafter;
@@ -18,11 +18,12 @@ pub use drafter::{Drafter, check_vocabulary};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Speculation {
-    /// Guess that the text goes on as it did the last time it ended like this.
+    /// Whether to use prompt lookup, which drafts what followed the same tokens earlier in the
+    /// context.
     pub lookup: bool,
     /// The longest draft.
     pub most: usize,
-    /// The shortest, even where it does not pay.
+    /// The shortest draft, which is proposed even where it does not pay.
     pub least: usize,
 }
 
@@ -58,7 +59,7 @@ impl Speculator {
         self.drafter.is_some()
     }
 
-    /// Guesses at most `most` tokens. Looking up is free, so it goes first.
+    /// Drafts at most `most` tokens. Prompt lookup is free, so it is tried before the draft model.
     pub fn propose(&mut self, job: &Job, most: usize) -> Result<Vec<u32>> {
         // The step gives one token more than it accepts.
         let most = most.min(self.most).min(job.room().saturating_sub(1));
@@ -70,7 +71,7 @@ impl Speculator {
         }
     }
 
-    /// After the step that checked the last proposal, of `drafted` tokens.
+    /// Updates the estimates after the step that verified the last proposal, of `drafted` tokens.
     pub fn learn(&mut self, sampled: &[u32], drafted: usize, time: Duration) {
         self.costs.learn(drafted, time);
         if let Some(lookup) = &mut self.lookup {

@@ -7,7 +7,7 @@ use kiln_backend::{CacheType, CacheTypes};
 /// One step for each variant of a kernel.
 const VARIANTS: &[[usize; 2]] = &[[1, 0], [3, 2], [9, 9]];
 
-/// Few tiles of many blocks, for three pieces with different runs and epilogues.
+/// A split-K case: few tiles of many blocks, for three pieces with different runs and epilogues.
 const SPLIT_BLOCKS: &str = r#"%angles = angles([1.0, 0.3])
     @a = weight("small.a", "q8_0", rows=72, cols=544)
     @b = weight("small.b", "q5_1", rows=20, cols=544)
@@ -18,7 +18,7 @@ const SPLIT_BLOCKS: &str = r#"%angles = angles([1.0, 0.3])
     %bb = map(add(%b, @bias))
     %y = concat(%ar, %bb)"#;
 
-/// Those of every backend, then this one's.
+/// Returns the conformance cases of every backend, and then this backend's own.
 pub fn all() -> Vec<CaseSpec> {
     // Two weights and four operands are more than eight bindings.
     let crowded = r#"@gate = weight("small.gate", "iq4_nl", rows=32, cols=32)
@@ -41,11 +41,11 @@ pub fn all() -> Vec<CaseSpec> {
         %k0 = cache(heads=2, dim=20)
         %k1 = write(%kr, to=%k0)
         %y = attention(%qr, %k1, %k1, value_dim=20, scale=0.3)"#;
-    // More chunks than a team has threads.
+    // This head has more chunks than a reduction group has threads.
     let widest = r#"%k0 = cache(heads=1, dim=576)
         %k1 = write(%x, to=%k0)
         %y = attention(%x, %k1, %k1, value_dim=520, scale=0.01)"#;
-    // Columns that take a team of threads.
+    // Each column of this state takes a reduction group of several threads.
     let tall_state = r#"%decay = slice(%x, start=0, width=2)
         %beta = slice(%x, start=2, width=2)
         %s0 = slot(width=1280)
@@ -62,12 +62,14 @@ pub fn all() -> Vec<CaseSpec> {
     all
 }
 
-/// Each with a binding limit that its steps fit, and its weights or its caches do not.
+/// Returns cases that need sharding, each with a binding limit that its activations fit, and its
+/// weights or its KV caches do not.
 #[cfg(test)]
 pub fn oversized() -> Vec<(CaseSpec, u64)> {
     // The table is in three shards, for the gather and for the product.
     let tied = r#"%y = matmul(%x, by=[([@table])])"#;
-    // Shards of several experts, and then of a part of one.
+    // The first two weights have shards of several experts, and the third has shards of a part of
+    // one.
     let experts = r#"@gate = weight("small.gate", "q8_0", stack=3, rows=32, cols=128)
         @up = weight("small.up", "f16", stack=3, rows=32, cols=128)
         @tall = weight("small.tall", "f32", stack=3, rows=40, cols=128)
@@ -79,7 +81,7 @@ pub fn oversized() -> Vec<(CaseSpec, u64)> {
         %y = sum(%both, rows=2)"#;
     let heads = r#"@w = weight("small.w", "f32", stack=3, rows=20, cols=30)
         %y = matmul(%x, stack=heads(), by=[([@w])])"#;
-    // Eight pages, four to a shard.
+    // The KV cache has eight pages, four to a shard.
     let pages = r#"%angles = angles([1.0, 0.1])
         @sinks = param("sinks", width=2)
         %k = rope(%x, by=(%angles, head=8, pairs=halves))
@@ -107,7 +109,7 @@ pub fn oversized() -> Vec<(CaseSpec, u64)> {
     ]
 }
 
-/// Those in which a tier other than subgroups has a part.
+/// Returns the cases that a tier other than subgroups affects.
 pub fn products() -> Vec<CaseSpec> {
     // Numbers past the range of f16 meet weights, and the product is scaled back.
     let huge = r#"@w = weight("w", "q8_0", rows=24, cols=64)
@@ -122,9 +124,10 @@ pub fn products() -> Vec<CaseSpec> {
     all
 }
 
-/// Between them, every kernel that has more than one schedule.
+/// Returns cases that between them cover every kernel with more than one schedule.
 pub fn schedules() -> Vec<CaseSpec> {
-    // Twins of an odd number of strips, and enough blocks for the most threads and for a split.
+    // The gate and up weights have an odd number of strips, and enough blocks for the largest
+    // workgroup and for split-K.
     let product = r#"@gate = weight("gate", "q4_k", rows=40, cols=2048)
         @up = weight("up", "q6_k", rows=40, cols=2048)
         %y = matmul(%x, by=[([@gate, @up], then=(map=sub($0, $1)))])"#;
@@ -138,7 +141,8 @@ pub fn schedules() -> Vec<CaseSpec> {
     ]
 }
 
-/// The default tiles, with ragged edges: the wide one split, and the short one of experts.
+/// Covers the default GEMM tiles with ragged edges: the wide tile with split-K, and the short tile
+/// of MoE experts.
 pub fn tiles() -> CaseSpec {
     let body = r#"@gate = weight("small.gate", "q8_0", rows=96, cols=512)
         @up = weight("small.up", "q8_0", rows=96, cols=512)
@@ -160,7 +164,8 @@ pub fn timed_product(scale: usize) -> CaseSpec {
     case("timed-product", cols, steps, &body)
 }
 
-/// Rows narrower than a workgroup; wide ones; and wide ones that are nearly all ties.
+/// Returns the cases for top-k: rows narrower than a workgroup, wide rows, and wide rows that are
+/// nearly all ties.
 pub fn scores() -> Vec<CaseSpec> {
     let steps = &[[1, 0], [2, 1], [1, 1], [0, 1]];
     let wide = r#"@w = weight("w", "f32", rows=9001, cols=8)
@@ -177,9 +182,11 @@ pub fn scores() -> Vec<CaseSpec> {
     ]
 }
 
-/// Keys and values that their types hold exactly, so that the interpreter's f16 is the same.
+/// Returns a case whose keys and values the cache types hold exactly, so that the interpreter's f16
+/// cache gives the same result.
 pub fn quantized_cache(types: CacheTypes) -> CaseSpec {
-    // Each block of `%x` is 127ths and has a ±1. Each of `%eighths` is from -1, which it has, to 7/8.
+    // Each block of `%x` holds multiples of 1/127, and includes a ±1. Each block of `%eighths`
+    // ranges from -1, which it includes, to 7/8.
     let [keys, values] = [types.keys, types.values].map(|ty| match ty {
         CacheType::Q4_0 => "%eighths",
         CacheType::F16 | CacheType::Q8_0 => "%x",

@@ -1,4 +1,4 @@
-//! Holds an adapter's kernels against the interpreter: for `kiln devices --check`, for the tests,
+//! Compares an adapter's kernels with the interpreter: for `kiln devices --check`, for the tests,
 //! and before a tier is first used.
 
 mod cases;
@@ -25,19 +25,19 @@ pub struct Check {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum CheckKind {
-    /// With and without fusion.
+    /// Runs the case with and without fusion.
     Whole,
-    /// Fused only, for a tier that changes nothing but products.
+    /// Runs it fused only, for a tier that changes nothing but matmuls.
     Products,
-    /// Under every schedule that tuning may choose.
+    /// Runs it under every schedule that tuning may choose.
     Candidates,
     Cache(CacheTypes),
-    /// The best numbers of each row.
+    /// Checks the top k of each row.
     TopK,
 }
 
 impl Check {
-    /// For core WebGPU, and for each tier that `adapter` uses.
+    /// Returns the checks for core WebGPU, and for each tier that `adapter` uses.
     pub fn all(adapter: &Adapter) -> Vec<Self> {
         let mut checks = Vec::new();
         let mut add = |tiers: Tiers, kind, cases: Vec<CaseSpec>| {
@@ -78,7 +78,8 @@ impl Check {
         checks
     }
 
-    /// On all cores, since compiling takes most of the time. `report` gets each as it ends.
+    /// Runs the checks on all cores, since compiling takes most of the time. `report` gets each as
+    /// it ends.
     pub fn run_all(checks: Vec<Self>, report: impl Fn(&Self, Result<()>) + Sync) {
         parallel::collect(checks.iter(), |check| report(check, check.run()));
     }
@@ -104,7 +105,8 @@ impl Check {
         };
         Tolerance {
             float,
-            // Activations are rounded to bytes exactly as on the CPU, so its limit holds.
+            // Activations are quantised to int8 exactly as on the CPU, so the CPU's tolerance
+            // applies.
             quantised: if tiers.has(Tier::Int8) { 6e-2 } else { float },
         }
     }
@@ -137,7 +139,7 @@ impl Check {
         if self.kind == CheckKind::TopK {
             return compare_top_k(&case, &mut gpu);
         }
-        // The second round, at the latest, finds stale state.
+        // There are at least two rounds, so that one of them starts from stale state.
         let rounds = gpu.tuning_keys.iter().map(|key| key.candidates.len());
         for round in 0..rounds.fold(2, usize::max) {
             let mut names = Vec::new();
@@ -152,7 +154,7 @@ impl Check {
     }
 }
 
-/// Against sorting the whole rows of the same step on the host.
+/// Compares the device's top k with the result of sorting the same step's whole rows on the host.
 fn compare_top_k(case: &ConformanceCase, gpu: &mut Gpu) -> Result<()> {
     let mut counts = [1, 40, 256, 7].into_iter().cycle();
     let outcome = case.try_feed(case.spec.steps, |step| {

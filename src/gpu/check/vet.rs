@@ -1,7 +1,8 @@
-//! A quick look, once for each adapter, at the tiers that a driver may offer and not deliver.
+//! A quick check, once for each adapter, of the tiers that a driver may offer and then run wrongly
+//! or slowly.
 //!
-//! Cooperative matrices differ in shape from card to card, so no test on another can vouch for
-//! them. And drivers emulate both them and f16 on hardware that has neither, without saying so.
+//! Cooperative matrices differ in shape from card to card, so a test on one card cannot vouch for
+//! another. Drivers also emulate both them and f16 on hardware that has neither, without saying so.
 
 use std::time::{Duration, Instant};
 
@@ -16,18 +17,19 @@ use crate::backend::Gpu;
 use crate::load::GpuLoadOptions;
 use crate::tiers::{Grade, Tier, TierChoice};
 
-/// So much slower than f32 is not noise.
-const TOO_SLOW: f64 = 1.3;
-/// A shorter product is bound by latency, and not by arithmetic.
-const LONG_ENOUGH: Duration = Duration::from_micros(500);
-const TURNS: usize = 5;
+/// A tier that is slower than f32 by this factor is slow beyond the noise.
+const MAX_SLOWDOWN: f64 = 1.3;
+/// A shorter matmul is bound by latency, and not by arithmetic.
+const MIN_DURATION: Duration = Duration::from_micros(500);
+const RUNS: usize = 5;
 
 impl Adapter {
-    /// With the tiers that `switches` ask for, but none that is wrong, and unless it is asked for
-    /// by name none that is slow. Without a `progress`, only what is already known counts.
-    pub fn vetted(self, switches: TierChoice, progress: Option<&dyn Progress>) -> Result<Self> {
-        let mut adapter = self.switched(switches)?;
-        let is_named = matches!(switches, TierChoice::All | TierChoice::Only(_));
+    /// Returns the adapter with the tiers that `choice` asks for, less those that give wrong
+    /// results, and less the slow ones unless they were asked for by name. Without a `progress`, no
+    /// check runs and only cached results count.
+    pub fn vetted(self, choice: TierChoice, progress: Option<&dyn Progress>) -> Result<Self> {
+        let mut adapter = self.switched(choice)?;
+        let is_named = matches!(choice, TierChoice::All | TierChoice::Only(_));
         for tier in [Tier::Matrices, Tier::F16] {
             if !adapter.tiers.has(tier) {
                 continue;
@@ -66,7 +68,7 @@ impl Adapter {
         let grade = match check.run() {
             Ok(()) if with.is_slower_than(&without) == Some(true) => Grade::Slow,
             Ok(()) => Grade::Good,
-            // That says nothing about the tier, so the next run looks again.
+            // Running out of memory says nothing about the tier, so this result is not cached.
             Err(error) if error.cause().and_then(Cause::exhausted_gpu).is_some() => {
                 return Grade::Wrong;
             }
@@ -82,26 +84,27 @@ impl Adapter {
         grade
     }
 
-    /// On a product that is large enough to show it, if the adapter can tell.
+    /// Compares the two on a matmul that is large enough to show a difference. Returns `None` if
+    /// the adapter cannot time it.
     fn is_slower_than(&self, plain: &Self) -> Option<bool> {
         let mut case = ConformanceCase::new(cases::timed_product(1));
         let mut time = plain.gemm_time(&case)?;
         for scale in [4, 12] {
-            if time < LONG_ENOUGH {
+            if time < MIN_DURATION {
                 case = ConformanceCase::new(cases::timed_product(scale));
                 time = plain.gemm_time(&case)?;
             }
         }
-        Some(self.gemm_time(&case)? > time.mul_f64(TOO_SLOW))
+        Some(self.gemm_time(&case)? > time.mul_f64(MAX_SLOWDOWN))
     }
 
-    /// The best of a few turns.
+    /// Returns the shortest time of a few runs.
     fn gemm_time(&self, case: &ConformanceCase) -> Option<Duration> {
         let program = case.program(true);
         let (weights, options) = (case.weights(&program), GpuLoadOptions::default());
         let mut gpu = Gpu::load(self, &program, &weights, &case.capacity, options).ok()?;
         gpu.start_timing(Instant::now()).ok()?;
-        for _ in 0..TURNS {
+        for _ in 0..RUNS {
             (case.try_feed(case.spec.steps, |step| gpu.run(step))).ok()?;
         }
         let timings = gpu.take_timings().into_iter();

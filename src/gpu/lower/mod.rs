@@ -36,9 +36,9 @@ use kernel::{Vector, View};
 /// Which schedules to lower.
 #[derive(Clone, Copy)]
 pub enum ScheduleChoice<'a> {
-    /// The one that is named here for a kernel, or else its default.
+    /// Lowers the schedule that is named here for each kernel, or else its default.
     Tuned(&'a Schedules),
-    /// Every candidate, of which a step runs one.
+    /// Lowers every candidate, of which a step runs one.
     Every,
 }
 
@@ -91,7 +91,8 @@ pub fn lower(program: &Program, capacity: &Capacity, options: LowerOptions) -> R
         {
             lowering.flush();
         }
-        // A step may skip either node, so they share neither a dispatch nor a scratch buffer's content.
+        // A step may skip either node, so they share neither a dispatch nor a scratch buffer's
+        // content.
         if demand[index] != demand[lowering.node] {
             lowering.flush();
             lowering.grouped = None;
@@ -130,12 +131,13 @@ struct Lowering<'a> {
     dispatches: Vec<Dispatch>,
     pending: Vec<emit::PendingKernel>,
     tuning_keys: Vec<TuningKey>,
-    /// What is being lowered.
+    /// The index of the node that is being lowered.
     node: usize,
     candidate: Option<Candidate>,
     /// The choice of experts that [`ScratchKind::Grouped`] is sorted by.
     grouped: Option<Value>,
-    /// Whose input [`ScratchKind::Prepared`] has.
+    /// The node, the candidate and the format of the GEMM input that [`ScratchKind::Prepared`]
+    /// holds.
     prepared: Option<(usize, Option<Candidate>, gemm::InputFormat)>,
     split_rows: usize,
 }
@@ -175,7 +177,7 @@ impl Lowering<'_> {
         })
     }
 
-    /// Where a value that is rows lies.
+    /// Returns where a value's rows are: in a buffer of the allocation, or in the step's records.
     fn view(&mut self, value: Value) -> View {
         let shape = self.shape(value);
         match self.program.allocation.buffer(value) {

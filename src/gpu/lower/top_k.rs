@@ -7,18 +7,19 @@ use super::buffers::ScratchKind;
 use super::kernel::KernelBuilder;
 use crate::blueprint::{Launch, MAX_TOP_K, TopK};
 
-/// Enough threads to read a row at once, and few enough maxima for one workgroup.
-const MOST_GROUPS: usize = 4096;
-/// A step with more is no step that samples, and reads whole rows.
-const MOST_OUTPUTS: usize = 256;
+/// The most groups that a row is cut into: enough threads to read it at once, and few enough maxima
+/// for one workgroup.
+const MAX_GROUPS: usize = 4096;
+/// A step with more outputs than this is not a sampling step, and reads back whole rows.
+const MAX_OUTPUTS: usize = 256;
 
 impl Lowering<'_> {
     pub(super) fn top_k(&mut self, result: Value) -> TopK {
         let rows = self.view(result);
-        let groups = (rows.width / 16).clamp(MAX_TOP_K, MOST_GROUPS);
+        let groups = (rows.width / 16).clamp(MAX_TOP_K, MAX_GROUPS);
         let groups = groups.min(rows.width);
         let row_bytes = [groups, rows.width.min(MAX_TOP_K)].map(|keys| 8 * keys);
-        let outputs = (self.capacity.step.outputs.min(MOST_OUTPUTS))
+        let outputs = (self.capacity.step.outputs.min(MAX_OUTPUTS))
             .min(self.target.binding_bytes / row_bytes[0]);
         let maxima = self
             .buffers

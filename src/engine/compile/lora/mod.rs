@@ -24,7 +24,7 @@ const OUTPUT: &str = "output.weight";
 pub struct LoraAdapter {
     file: Arc<Gguf>,
     scale: f32,
-    /// 0 stands for the rank.
+    /// LoRA's alpha. A value of 0 means that it equals the rank.
     alpha: f32,
     /// A and B, by the name of the weight that they change.
     factors: BTreeMap<String, [Tensor; 2]>,
@@ -115,7 +115,7 @@ impl LoraAdapter {
         Ok(())
     }
 
-    /// Differs between adapters, and between scales.
+    /// Returns a string that differs between adapters, and between scales of one adapter.
     pub fn fingerprint(&self) -> String {
         let mut sum = crc32fast::Hasher::new();
         self.file.headers().for_each(|header| sum.update(header));
@@ -186,10 +186,11 @@ impl LoraAdapter {
     }
 }
 
-/// Before an adapter's number and the name of its tensor.
+/// An adapter's tensor is named in the graph by this prefix, the adapter's index and the tensor's
+/// own name.
 const PREFIX: &str = "adapter.";
 
-/// Rewrites an unfused graph.
+/// Adds the adapters to an unfused graph.
 pub fn apply(adapters: &[LoraAdapter], graph: Graph) -> Result<Graph> {
     if adapters.is_empty() {
         return Ok(graph);

@@ -1,4 +1,4 @@
-//! The two ends of a model: from tokens to vectors, and from vectors to the result.
+//! The two ends of a model: the token embeddings, and the output heads.
 
 use kiln_base::Result;
 use kiln_ir::{FloatInput, Input, Unary, Value};
@@ -16,15 +16,16 @@ impl Net<'_> {
         self.or_given_rows(x)
     }
 
-    /// For a family whose embedding module multiplies its rows by the root of their width.
+    /// Embeds the tokens and multiplies the rows by the square root of their width, as Gemma's
+    /// embedding module does.
     pub fn embed_scaled(&mut self) -> Result<Value> {
         let x = self.embedding("token_embd", Input::Tokens)?;
         let x = self.map(x * (self.width(x) as f32).sqrt())?;
         self.or_given_rows(x)
     }
 
-    /// Replaces the rows of `x` with those that a step gives. One of the two terms is always zero, so
-    /// the sum is exact.
+    /// Replaces the rows of `x` with those that a step gives. One of the two terms is always zero,
+    /// so the sum is exact.
     fn or_given_rows(&mut self, x: Value) -> Result<Value> {
         let (name, width) = (INPUT_EMBEDDINGS.into(), self.width(x));
         let given = self.graph.add(FloatInput { name, width })?;
@@ -32,7 +33,7 @@ impl Net<'_> {
         self.map(x * is_token + given)
     }
 
-    /// Adds the rows of a learned table: of positions, or of segments.
+    /// Adds the rows of a learned table of position or token type embeddings.
     pub fn add_embedding(&mut self, x: Value, name: &str, by: Input) -> Result<Value> {
         let rows = self.embedding(name, by)?;
         self.add(x, rows)
@@ -48,7 +49,7 @@ impl Net<'_> {
         self.finish_scaled(x, 1.0)
     }
 
-    /// The same, for a model that multiplies its logits.
+    /// Like [`Self::finish`], for a model that scales its logits.
     pub fn finish_scaled(&mut self, x: Value, logit_scale: f32) -> Result<()> {
         let cap = self.source.number("final_logit_softcapping")?;
         if self.output == Output::Logits {
@@ -62,7 +63,8 @@ impl Net<'_> {
                 let scores = self.scores(x)?;
                 self.declare(Output::Scores, scores)?;
             }
-            // A reranker without its head can still embed, so this is refused only when it is asked for.
+            // A missing or incomplete classifier is refused only when scores are asked for, since
+            // the model may be used to embed.
             Some(_) => self.source.skip(&["cls", "cls.output"]),
         }
         self.source.skip(&["output"]);
@@ -74,7 +76,7 @@ impl Net<'_> {
         Ok(self.graph.declare_output(output.name(), selected)?)
     }
 
-    /// Without an output matrix, the embeddings are tied.
+    /// Builds the LM head. Without an output matrix, it is tied to the token embeddings.
     fn logits(&mut self, x: Value, scale: f32, cap: Option<f32>) -> Result<Value> {
         let is_tied = !self.has("output");
         if is_tied && self.source.has("output.bias") {
@@ -96,7 +98,8 @@ impl Net<'_> {
         Ok(x)
     }
 
-    /// An encoder's classifier has a hidden layer, which BERT calls its pooler.
+    /// Builds the classification head. An encoder's has a hidden layer, which BERT calls its
+    /// pooler.
     fn scores(&mut self, mut x: Value) -> Result<Value> {
         if self.has("cls") {
             let hidden = self.linear(x, "cls")?;

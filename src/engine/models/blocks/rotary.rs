@@ -1,4 +1,5 @@
-//! Rotary position embeddings (Su et al., 2021), and the ways to stretch them.
+//! Rotary position embeddings (RoPE; Su et al., 2021), and the ways to scale them for long
+//! contexts.
 
 use std::f64::consts::TAU;
 
@@ -7,38 +8,41 @@ use kiln_ir::{Angles, LongContext, Pairs, Rotation};
 
 use crate::models::net::Net;
 
-/// More than any head has, and little enough to allocate on a key's word.
+/// The most rotated dimensions. It is more than any head has, and small enough to allocate on the
+/// word of an untrusted key.
 const MAX_DIMS: usize = 1024;
 
-/// How a family rotates, where the keys do not say.
+/// A family's RoPE settings, for whatever the metadata does not say.
 #[derive(Clone, Copy)]
 pub struct Rotary {
     pub pairs: Pairs,
     pub base: f32,
-    /// The base in layers with a window; by default, that of the others.
+    /// The frequency base in sliding-window layers. By default it is that of the other layers.
     pub local_base: Option<f32>,
     /// The kind of scaling in a file that gives a factor and no kind.
     pub scaling: &'static str,
-    /// Whether scaling for long contexts also applies to layers with a window.
+    /// Whether scaling for long contexts also applies to sliding-window layers.
     pub scales_local: bool,
     /// Whether the ends of YaRN's ramp are rounded to whole pairs.
     pub truncates_yarn: bool,
     /// Whether YaRN's temperature is in the angles, and not left to the attention's scale.
     pub amplifies: bool,
-    /// Whether M-RoPE's axes take turns among the pairs, and do not each get one run of them.
+    /// Whether M-RoPE's axes are interleaved among the pairs, instead of each having one contiguous
+    /// section.
     pub interleaves_axes: bool,
 }
 
-/// How the frequencies are slowed for a context longer than the one first trained for.
+/// How the frequencies are scaled down for a context longer than the one first trained for.
 struct Scaling {
     factor: f64,
-    /// Pairs up to the first keep their frequency, and those from the second on are fully slowed.
+    /// Pairs up to the first index keep their frequency, and those from the second on are divided
+    /// by the whole factor.
     ramp: [f64; 2],
     magnitude: f64,
 }
 
 impl Rotary {
-    /// As in the paper, and in GGUF's Llama.
+    /// Rotates adjacent elements, as in the paper and in GGUF's Llama.
     pub const ADJACENT: Self = Self {
         pairs: Pairs::Adjacent,
         base: 10_000.0,
@@ -50,13 +54,13 @@ impl Rotary {
         interleaves_axes: false,
     };
 
-    /// As in GPT-NeoX.
+    /// Pairs each element with one in the other half, as in GPT-NeoX.
     pub const HALVES: Self = Self {
         pairs: Pairs::Halves,
         ..Self::ADJACENT
     };
 
-    /// As in Qwen3-VL and Qwen3.5.
+    /// Interleaved M-RoPE, as in Qwen3-VL and Qwen3.5.
     pub const INTERLEAVED_AXES: Self = Self {
         interleaves_axes: true,
         ..Self::HALVES
@@ -78,7 +82,7 @@ impl Scaling {
 }
 
 impl Net<'_> {
-    /// The rotation of heads of `head` numbers, in a layer with a window if `is_local`.
+    /// Returns the RoPE for heads of size `head`, in a sliding-window layer if `is_local`.
     pub(super) fn rotation(
         &mut self,
         how: Rotary,
@@ -126,8 +130,8 @@ impl Net<'_> {
         original.map_or_else(|| self.source.count("context_length"), Ok)
     }
 
-    /// M-RoPE (Wang et al., 2024) shares the pairs out among time, height and width. Gives the axis of
-    /// each pair, or nothing for a model without sections.
+    /// M-RoPE (Wang et al., 2024) divides the pairs among time, height and width. Returns the axis
+    /// of each pair, or nothing for a model without sections.
     fn axes(&self, how: Rotary, pairs: usize) -> Result<Vec<usize>> {
         let key = "rope.dimension_sections";
         let mut sections: Vec<usize> = self.source.get(key)?.unwrap_or_default();

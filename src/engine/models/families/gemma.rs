@@ -1,5 +1,5 @@
-//! Gemma 1 to 3 (Gemma Team, 2024 and 2025), and EmbeddingGemma, which is Gemma 3 looking both
-//! ways. Files have the 1 already added to each norm's gain.
+//! Gemma 1 to 3 (Gemma Team, 2024 and 2025), and EmbeddingGemma, which is Gemma 3 with
+//! bidirectional attention. Files have the 1 already added to each norm's gain.
 
 use kiln_base::Result;
 use kiln_ir::{NormKind, Unary, Value};
@@ -7,7 +7,7 @@ use kiln_ir::{NormKind, Unary, Value};
 use crate::models::blocks::{QkNorm, Rotary, SelfAttention};
 use crate::models::net::Net;
 
-/// From Gemma 3 on, layers with a window have a base of their own and are never stretched.
+/// From Gemma 3 on, sliding-window layers have a RoPE base of their own and are never scaled.
 pub const TWO_BASES: Rotary = Rotary {
     base: 1e6,
     local_base: Some(1e4),
@@ -42,7 +42,7 @@ pub fn gemma2(net: &mut Net) -> Result<()> {
 }
 
 pub fn gemma3(net: &mut Net) -> Result<()> {
-    // A file may say nothing of norms and RoPE. From 4B up, the global layers are stretched.
+    // A file may lack the keys for norms and RoPE. From 4B up, the global layers use RoPE scaling.
     let source = &mut net.source;
     source.assume("attention.layer_norm_rms_epsilon", 1e-6);
     if source.number("rope.freq_base")?.is_none() && [34, 48, 62].contains(&source.layers()?) {
@@ -63,7 +63,8 @@ pub fn embed(net: &mut Net) -> Result<Value> {
 
 fn with_post_norms(net: &mut Net, attention: fn(&Net) -> Result<SelfAttention>) -> Result<()> {
     let x = embed(net)?;
-    // The 27B models scale scores by width / heads, which is not their heads' size. No key says so.
+    // The 27B models scale attention scores by `1 / sqrt(width / heads)`, although their head size
+    // is not `width / heads`. No key says so.
     let scale = match (net.source.layers()?, net.width(x)) {
         (46, width @ 4608) | (62, width @ 5376) => {
             let heads = net.source.count("attention.head_count")?;

@@ -16,10 +16,10 @@ use super::device::DeviceSet;
 use super::options::PlacementOptions;
 use crate::compile::{CpuOffload, GpuShares, LayerMap};
 
-/// Left free for the desktop, and for what the driver allocates itself.
+/// The GPU memory that is left free for the desktop, and for what the driver allocates itself.
 const MARGIN: usize = 1 << 30;
 /// After this many allocations have failed, the GPU is given up.
-const MOST_FAILURES: usize = 4;
+const MAX_FAILURES: usize = 4;
 
 pub struct Fit<'a> {
     cpu: &'a CpuDevice,
@@ -64,7 +64,8 @@ impl<'a> Fit<'a> {
     /// The bytes that each GPU may be given.
     fn budgets(&self) -> Vec<usize> {
         let budget = |gpu: &GpuDevice| {
-            // Memory that is the processor's too is counted once, as is a GPU that is named twice.
+            // Unified memory is limited by the host's free memory. Adapters that share memory, such
+            // as a GPU that is named twice, divide it among them.
             let adapter = gpu.adapter();
             let host = free_memory().filter(|_| !adapter.is_discrete());
             let free = adapter.free_bytes().into_iter().chain(host).min();
@@ -72,7 +73,8 @@ impl<'a> Fit<'a> {
                 .gpus
                 .iter()
                 .filter(|it| it.adapter().shares_memory_with(adapter));
-            // A footprint counts the weights that another graph has uploaded, which cost nothing more.
+            // A footprint counts the weights that another graph has uploaded, which cost nothing
+            // more.
             let resident = gpu.resident_bytes(self.weights, &self.program.graph);
             let free = free.map(|free| free.saturating_sub(MARGIN) / sharers.count() + resident);
             (free.into_iter().chain(self.options.limit).min()).unwrap_or(usize::MAX)
@@ -80,7 +82,7 @@ impl<'a> Fit<'a> {
         self.gpus.iter().map(budget).collect()
     }
 
-    /// What is on the CPU even if the GPUs have room.
+    /// The offload that the user asked for, which applies even if the GPUs have room.
     fn least(&self, layers: &LayerMap) -> CpuOffload {
         CpuOffload {
             tables: false,
@@ -104,7 +106,7 @@ impl<'a> Fit<'a> {
             [] => (GpuShares::ByBytes(&room), &room[..]),
             shares => (GpuShares::ByLayers(shares), shares),
         };
-        // The first of those with the largest share.
+        // The offload device is the first of the GPUs with the largest share.
         let offload_device = (0..given.len())
             .rev()
             .max_by(|&a, &b| given[a].total_cmp(&given[b]));
@@ -112,7 +114,7 @@ impl<'a> Fit<'a> {
         layers.place(offload, shares, self.capacity, offload_device)
     }
 
-    /// Each GPU's share of `placement`, unless it has none.
+    /// Lowers each GPU's share of `placement`. A GPU without a share gets `None`.
     fn lower(&self, placement: &Placement) -> Result<Vec<Option<Lowered>>> {
         if let Some((_, lowered)) = self.lowered.take().filter(|(last, _)| last == placement) {
             return Ok(lowered);
@@ -131,7 +133,7 @@ impl<'a> Fit<'a> {
         self.gpus.iter().enumerate().map(lower).collect()
     }
 
-    /// What `placement` takes on each GPU.
+    /// The memory that `placement` takes on each GPU.
     fn needs(&self, placement: &Placement) -> Result<Vec<Footprint>> {
         let lowered = self.lower(placement)?;
         let need =
@@ -160,7 +162,8 @@ impl<'a> Fit<'a> {
         )
     }
 
-    /// The most that is within `budgets`, or what the user insists on.
+    /// Chooses the placement that keeps the most on the GPUs within `budgets`, or the one that the
+    /// user insists on.
     fn choose(&self, layers: &LayerMap, budgets: &[usize]) -> Placement {
         let offloads = layers.offloads(self.least(layers));
         let first = self.place(layers, offloads[0], budgets, true);
@@ -173,7 +176,8 @@ impl<'a> Fit<'a> {
                 offloads.partition_point(|&offload| !self.is_within(&place(offload), budgets));
             place(offloads[index.min(offloads.len() - 1)])
         };
-        // Room for streamed weights is worth some experts, but not a layer's attention.
+        // Buffers for streamed weights are worth offloading some more experts, but not a layer's
+        // attention.
         let (streaming, plain) = (search(true), search(false));
         match layers.on_gpus(&plain) > layers.on_gpus(&streaming) {
             true => plain,
@@ -193,7 +197,8 @@ impl<'a> Fit<'a> {
         self.load_with(|placement| self.backend(placement))
     }
 
-    /// A driver's budget is only a promise, so a failure is tried again with less.
+    /// Loads the chosen placement. A driver's memory budget is only an estimate, so after running
+    /// out of memory this tries again with less on that GPU.
     fn load_with<T>(&self, mut load: impl FnMut(&Placement) -> Result<T>) -> Result<T> {
         let (layers, mut budgets) = (LayerMap::of(self.program), self.budgets());
         for failures in 1.. {
@@ -212,7 +217,7 @@ impl<'a> Fit<'a> {
             self.progress
                 .notice(&format!("{cause}. Trying with less on it."));
             for (budget, (need, gpu)) in budgets.iter_mut().zip(needs.iter().zip(self.gpus)) {
-                if failures >= MOST_FAILURES {
+                if failures >= MAX_FAILURES {
                     *budget = 0;
                 } else if cause.exhausted_gpu() == Some(&gpu.adapter().name()) {
                     *budget = need.total() / 4 * 3;
@@ -251,7 +256,7 @@ impl<'a> Fit<'a> {
 
     /// Tells the user what went where, given what it takes on each GPU.
     fn report(&self, layers: &LayerMap, placement: &Placement, needs: Vec<Footprint>) {
-        // With one GPU that was named and no more said, nothing was decided.
+        // If the user named one GPU and gave no placement option, there is no decision to report.
         if self.gpus.len() == 1 && *self.options == PlacementOptions::default() {
             return;
         }
