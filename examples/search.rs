@@ -1,4 +1,4 @@
-//! Ranks sentences against a question: `cargo run --example search`
+//! Compares sentences with a question by embeddings: `cargo run --example search`
 
 const TEXTS: [&str; 3] = [
     "Clay is fired at over a thousand degrees.",

@@ -5,7 +5,8 @@
 //! ```
 //!
 //! A [`Model`] takes a [`Request`] and gives a [`Stream`], which ends as a [`Reply`]. It also
-//! [embeds](Model::embed) and [tokenizes](Model::tokenize). Calls block, and need no async runtime.
+//! [embeds](Model::embed), [ranks](Model::rank) and [tokenizes](Model::tokenize). Calls block, and
+//! need no async runtime.
 //!
 //! | Feature | Adds | Brings |
 //! |---|---|---|
@@ -37,8 +38,8 @@ pub mod fuzz;
 mod load;
 
 pub use api::{
-    Canceller, Device, Error, ErrorKind, Event, Finish, Message, Model, ModelBuilder, Pooling,
-    Reply, Request, Stream, ToolCall,
+    CacheType, Canceller, Device, Error, ErrorKind, Event, Finish, Logprobs, Message, Model,
+    ModelBuilder, Pooling, Reply, Request, Stream, ToolCall,
 };
 /// The version whose devices [`ModelBuilder::wgpu`] takes.
 #[cfg(feature = "gpu")]

@@ -3,35 +3,46 @@
 use std::ffi::{CStr, c_char};
 use std::str::FromStr;
 
-use crate::status::{Failure, Outcome, Status, guarded};
+use crate::status::{CallError, CallResult, Status, guarded};
 
-pub fn given<T>(name: &str, pointer: Option<T>) -> Outcome<T> {
-    pointer.ok_or_else(|| Failure::input(format!("{name} is null; give a pointer")))
+pub fn given<T>(name: &str, pointer: Option<T>) -> CallResult<T> {
+    pointer.ok_or_else(|| CallError::input(format!("{name} is null; give a pointer")))
 }
 
 /// # Safety
 /// `pointer` is null, or a string that lives for `'a`.
-pub unsafe fn text<'a>(name: &str, pointer: *const c_char) -> Outcome<&'a str> {
+pub unsafe fn text<'a>(name: &str, pointer: *const c_char) -> CallResult<&'a str> {
     given(name, (!pointer.is_null()).then_some(()))?;
     // SAFETY: the caller's promise.
     unsafe { CStr::from_ptr(pointer) }
         .to_str()
         .map_err(|fault| {
             let at = fault.valid_up_to();
-            Failure::input(format!("{name} is not UTF-8 at byte {at}; convert it"))
+            CallError::input(format!("{name} is not UTF-8 at byte {at}; convert it"))
         })
 }
 
-pub fn parsed<T: FromStr>(name: &str, value: &str, expected: &str) -> Outcome<T> {
+pub fn parsed<T: FromStr>(name: &str, value: &str, expected: &str) -> CallResult<T> {
     (value.parse())
-        .map_err(|_| Failure::input(format!("{name} cannot be {value:?}; use {expected}")))
+        .map_err(|_| CallError::input(format!("{name} cannot be {value:?}; use {expected}")))
+}
+
+/// # Safety
+/// `pointer` is null, or points to `count` items that live for `'a`.
+pub unsafe fn array<'a, T>(name: &str, pointer: *const T, count: usize) -> CallResult<&'a [T]> {
+    if count == 0 {
+        return Ok(&[]);
+    }
+    given(name, (!pointer.is_null()).then_some(()))?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { std::slice::from_raw_parts(pointer, count) })
 }
 
 /// Writes a result, which need not have been initialised.
 ///
 /// # Safety
 /// `out` is null, or can be written.
-pub unsafe fn put<T>(name: &str, out: *mut T, value: T) -> Outcome {
+pub unsafe fn put<T>(name: &str, out: *mut T, value: T) -> CallResult {
     let out = given(name, std::ptr::NonNull::new(out))?;
     // SAFETY: the caller's promise.
     unsafe { out.write(value) };
@@ -42,7 +53,11 @@ pub unsafe fn put<T>(name: &str, out: *mut T, value: T) -> Outcome {
 ///
 /// # Safety
 /// As for [`put`].
-pub unsafe fn create<T>(name: &str, out: *mut *mut T, make: impl FnOnce() -> Outcome<T>) -> Status {
+pub unsafe fn create<T>(
+    name: &str,
+    out: *mut *mut T,
+    make: impl FnOnce() -> CallResult<T>,
+) -> Status {
     // SAFETY: the caller's promise.
     guarded(|| unsafe {
         put(name, out, std::ptr::null_mut())?;
@@ -70,7 +85,7 @@ pub unsafe fn fill<T: Copy>(
     buffer: *mut T,
     capacity: usize,
     length: *mut usize,
-) -> Outcome {
+) -> CallResult {
     given(
         "the buffer",
         (capacity == 0 || !buffer.is_null()).then_some(()),
@@ -82,7 +97,7 @@ pub unsafe fn fill<T: Copy>(
             "the buffer holds {capacity} items; give one for {}",
             items.len()
         );
-        return Err(Failure(Status::Capacity, message));
+        return Err(CallError(Status::Capacity, message));
     } else if !items.is_empty() {
         // SAFETY: it has room, and `items` is Kiln's own memory.
         unsafe { buffer.copy_from_nonoverlapping(items.as_ptr(), items.len()) };

@@ -5,5 +5,6 @@
 
 mod arguments;
 mod model;
+mod reply;
 mod request;
 mod status;

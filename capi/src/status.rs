@@ -29,21 +29,21 @@ pub enum Status {
     Internal = 8,
 }
 
-pub struct Failure(pub Status, pub String);
+pub struct CallError(pub Status, pub String);
 
-pub type Outcome<T = ()> = Result<T, Failure>;
+pub type CallResult<T = ()> = Result<T, CallError>;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
 }
 
-impl Failure {
+impl CallError {
     pub fn input(message: String) -> Self {
         Self(Status::Input, message)
     }
 }
 
-impl From<kiln::Error> for Failure {
+impl From<kiln::Error> for CallError {
     fn from(error: kiln::Error) -> Self {
         let status = match error.kind() {
             ErrorKind::Input => Status::Input,
@@ -59,12 +59,12 @@ impl From<kiln::Error> for Failure {
 }
 
 /// The body of every function that does any work, so that no panic reaches C.
-pub fn guarded(work: impl FnOnce() -> Outcome) -> Status {
+pub fn guarded(work: impl FnOnce() -> CallResult) -> Status {
     let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| {
         let message = "Kiln met a fault of its own; report it, and load the model again";
-        Err(Failure(Status::Internal, message.into()))
+        Err(CallError(Status::Internal, message.into()))
     });
-    let Err(Failure(status, message)) = outcome else {
+    let Err(CallError(status, message)) = outcome else {
         return Status::Ok;
     };
     let message = CString::new(message.replace(char::is_control, " ")).unwrap_or_default();

@@ -1,5 +1,9 @@
 //! Generates the header, and builds and runs C and C++ programs against both libraries.
 
+#[cfg(unix)]
+#[path = "../../tests/cli/library/adapter.rs"]
+mod adapter;
+
 use std::{env, fs};
 
 #[test]
@@ -107,7 +111,15 @@ mod programs {
             "../tests/data/zoo/llama.gguf",
             "../tests/data/zoo/bert.gguf",
         ];
-        let version = stdout(build("tests/contract.c", false).args(models));
+        let adapter = Path::new(env!("CARGO_TARGET_TMPDIR")).join("contract-adapter.gguf");
+        crate::adapter::write(&adapter, models[0].as_ref(), "blk.0.attn_v.weight");
+        let mut contract = build("tests/contract.c", false);
+        contract.env("ADAPTER", adapter);
+        contract.env(
+            "RERANKER",
+            "../tests/data/zoo-extra/xlm-roberta-reranker.gguf",
+        );
+        let version = stdout(contract.args(models));
         assert_eq!(version.trim(), env!("CARGO_PKG_VERSION"));
     }
 }

@@ -4,11 +4,13 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use kiln_base::Cause;
 use kiln_base::progress::Progress;
 use kiln_cpu::CpuOptions;
 use kiln_engine::runtime::{DeviceChoice, DeviceOptions, Sizes};
 use kiln_engine::{EngineSettings, models};
 
+use super::error::remedy;
 use super::{Error, Model};
 use crate::load::{self, LoadOptions, ModelSource};
 
@@ -25,7 +27,7 @@ pub enum Device {
     Gpu(usize),
 }
 
-/// How the rows of a text's tokens become one vector.
+/// How the hidden states of a text's tokens become one vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Pooling {
@@ -35,6 +37,19 @@ pub enum Pooling {
     Cls,
     /// The last token's.
     Last,
+}
+
+/// How the KV cache stores its numbers. A quantised type saves memory, and loses some accuracy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CacheType {
+    /// Half-precision floats.
+    #[default]
+    F16,
+    /// Blocks of 8-bit numbers, about half the size of `F16`.
+    Q8_0,
+    /// Blocks of 4-bit numbers, about a quarter of the size of `F16`.
+    Q4_0,
 }
 
 /// How a model is loaded, from [`Model::builder`]. Each method names the `kiln` command's flag.
@@ -51,15 +66,30 @@ pub enum Pooling {
 #[must_use]
 pub struct ModelBuilder {
     options: LoadOptions,
-
     notices: Notices,
 }
 
 #[derive(Clone)]
 struct Notices(Arc<dyn Fn(&str) + Send + Sync>);
 
+impl Model {
+    /// Loads a model with the defaults of [`ModelBuilder`].
+    pub fn open(model: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::builder(model).load()
+    }
+
+    /// Starts to describe how a model is loaded.
+    ///
+    /// `model` is a GGUF file, a plan, a safetensors folder, a name in Ollama's store, or
+    /// `owner/repo[:QUANT]` on Hugging Face. Only the last may use the network, and only with the
+    /// `hub` feature. What is downloaded or converted is kept in the `kiln` command's store.
+    pub fn builder(model: impl AsRef<Path>) -> ModelBuilder {
+        ModelBuilder::new(model.as_ref())
+    }
+}
+
 impl ModelBuilder {
-    pub(super) fn new(name: &Path) -> Self {
+    fn new(name: &Path) -> Self {
         let sizes = Sizes {
             sequences: EngineSettings::DEFAULT_PARALLEL,
             ..Sizes::default()
@@ -72,7 +102,6 @@ impl ModelBuilder {
         let devices = DeviceOptions::new(DeviceChoice::Auto, cpu);
         Self {
             options: LoadOptions::new(ModelSource::new(name), settings, devices),
-
             notices: Notices(Arc::new(|_| {})),
         }
     }
@@ -89,12 +118,13 @@ impl ModelBuilder {
 
     /// Runs it on a device that the program already has, which came from `adapter`.
     ///
-    /// Kiln keeps within the device's limits and features, and is fastest with the adapter's limits,
-    /// `SUBGROUP` and `SHADER_F16`. What does not fit goes to the CPU. See `examples/own_device.rs`.
+    /// Kiln keeps within the device's limits and features, and is fastest with the adapter's
+    /// limits, `SUBGROUP` and `SHADER_F16`. What does not fit goes to the CPU. See
+    /// `examples/own_device.rs`.
     ///
-    /// The device's error handlers stay as they are. Kiln submits and polls from threads of its own,
-    /// and wgpu may run the program's `map_async` and `on_submitted_work_done` callbacks there. Those
-    /// must not wait for Kiln, and a wgpu error inside one fails the model.
+    /// The device's error handlers stay as they are. Kiln submits and polls from threads of its
+    /// own, and wgpu may run the program's `map_async` and `on_submitted_work_done` callbacks
+    /// there. Those must not wait for Kiln, and a wgpu error inside one fails the model.
     #[cfg(feature = "gpu")]
     pub fn wgpu(
         mut self,
@@ -129,20 +159,21 @@ impl ModelBuilder {
         self
     }
 
-    /// The most replies that are computed at once, from 1 to 256 (`-np`). By default 8; others wait.
+    /// The most replies that are computed at once, from 1 to 256 (`-np`). The default is 8,
+    /// and further requests wait.
     pub fn parallel(mut self, count: usize) -> Self {
         self.options.settings.sizes.sequences = count;
         self
     }
 
     /// Lets a model that generates text embed it too, with the same copy of its weights
-    /// (`--embeddings`). An embedding model does without.
+    /// (`--embeddings`). An embedding model does not need this.
     pub fn embeddings(mut self, wanted: bool) -> Self {
         self.options.settings.embeddings = wanted;
         self
     }
 
-    /// How it embeds, in place of what its file says, or if that says nothing (`--pooling`).
+    /// How embeddings are pooled, in place of what the model's file says (`--pooling`).
     pub fn pooling(mut self, pooling: Pooling) -> Self {
         self.options.settings.pooling = Some(match pooling {
             Pooling::Mean => models::Pooling::Mean,
@@ -155,6 +186,39 @@ impl ModelBuilder {
     /// A Jinja template to use in place of the model's (`--chat-template`).
     pub fn chat_template(mut self, source: impl Into<String>) -> Self {
         self.options.template = Some(source.into());
+        self
+    }
+
+    /// Adds a LoRA adapter from a GGUF file (`--lora-scaled`). A scale of 1 applies it as it was
+    /// trained. It can be given several times.
+    pub fn lora(mut self, path: impl AsRef<Path>, scale: f32) -> Self {
+        (self.options.model.adapters).push((path.as_ref().into(), scale));
+        self
+    }
+
+    /// Decodes speculatively: a smaller model with the same vocabulary drafts the next tokens, and
+    /// this one checks several in a step (`-md`). It is named as for [`Model::builder`].
+    pub fn draft_model(mut self, model: impl AsRef<Path>) -> Self {
+        self.options.draft = Some(ModelSource::new(model.as_ref()));
+        self
+    }
+
+    /// Decodes speculatively with drafts that are copied from earlier in the context
+    /// (`--spec-type ngram-simple`). This helps when a reply repeats parts of its prompt.
+    pub fn prompt_lookup(mut self, wanted: bool) -> Self {
+        self.options.settings.speculation.lookup = wanted;
+        self
+    }
+
+    /// How the KV cache stores keys (`-ctk`).
+    pub fn cache_type_k(mut self, cache_type: CacheType) -> Self {
+        self.options.settings.sizes.cache_types.keys = cache_type.for_backend();
+        self
+    }
+
+    /// How the KV cache stores values (`-ctv`).
+    pub fn cache_type_v(mut self, cache_type: CacheType) -> Self {
+        self.options.settings.sizes.cache_types.values = cache_type.for_backend();
         self
     }
 
@@ -178,15 +242,33 @@ impl ModelBuilder {
             options.settings.sizes.sequences,
             EngineSettings::MOST_PARALLEL,
         )?;
+        for (path, scale) in &options.model.adapters {
+            if !scale.is_finite() {
+                return Err(Error::input(format!(
+                    "the scale of {} cannot be {scale}; use a finite number",
+                    path.display()
+                )));
+            }
+        }
         let pending = load::open(options, &notices).map_err(|error| match error.cause() {
             // The model's own template fails only when a chat needs it, so this is the caller's.
-            Some(kiln_base::Cause::UnusableTemplate { .. }) => Error::input(error),
+            Some(Cause::UnusableTemplate { .. }) => Error::input(error.explain(remedy)),
             _ => Error::of(error),
         })?;
         let engine = pending.start(&notices);
         Ok(Model {
             engine: engine.map_err(Error::of)?,
         })
+    }
+}
+
+impl CacheType {
+    fn for_backend(self) -> kiln_backend::CacheType {
+        match self {
+            Self::F16 => kiln_backend::CacheType::F16,
+            Self::Q8_0 => kiln_backend::CacheType::Q8_0,
+            Self::Q4_0 => kiln_backend::CacheType::Q4_0,
+        }
     }
 }
 
@@ -202,6 +284,10 @@ fn within(name: &str, count: usize, most: usize) -> Result<(), Error> {
 impl Progress for Notices {
     fn notice(&self, text: &str) {
         (self.0)(text);
+    }
+
+    fn warn(&self, cause: &Cause) {
+        self.notice(&format!("warning: {}", cause.explain(remedy)));
     }
 }
 

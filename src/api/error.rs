@@ -1,11 +1,11 @@
-//! The public error.
+//! The public error, and the remedies that the library adds to it.
 
-use kiln_base::Error as Cause;
+use kiln_base::{BufferUse, Cause};
 use kiln_engine::Refusal;
 
 /// Why something failed. Its text is one line with the cause and a remedy.
 ///
-/// Some remedies name a flag of the `kiln` command, most of which are methods of
+/// Where a setting would help, the remedy names that method of
 /// [`ModelBuilder`](crate::ModelBuilder). The text may be reworded, so match on [`Error::kind`].
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
@@ -49,15 +49,15 @@ impl Error {
     }
 
     // These are not `From`, which would make the private types part of the API.
-    pub(super) fn of(cause: Cause) -> Self {
-        let kind = match cause.kind() {
+    pub(super) fn of(error: kiln_base::Error) -> Self {
+        let kind = match error.kind() {
             kiln_base::ErrorKind::Input => ErrorKind::Input,
             kiln_base::ErrorKind::Io => ErrorKind::Io,
             kiln_base::ErrorKind::Model => ErrorKind::Model,
             kiln_base::ErrorKind::Device => ErrorKind::Device,
             kiln_base::ErrorKind::Hub => ErrorKind::Download,
         };
-        Self::new(kind, cause)
+        Self::new(kind, error.explain(remedy))
     }
 
     pub(super) fn refused(refusal: Refusal) -> Self {
@@ -66,6 +66,40 @@ impl Error {
             Refusal::Failed(_) => ErrorKind::Device,
             _ => ErrorKind::Input,
         };
-        Self::new(kind, Cause::from(refusal))
+        Self::new(kind, kiln_base::Error::from(refusal).explain(remedy))
     }
+}
+
+/// The library's [`kiln_base::Remedies`]. C programs get these texts too, so they rely on each
+/// option of `kiln_builder` having the name of its method in Rust.
+pub(super) fn remedy(cause: &Cause) -> Option<String> {
+    use Cause::*;
+    let fixed = match cause {
+        PromptTooLong { can_grow: true, .. } => "shorten it or raise the builder's `context`",
+        ContextTooLong { most, .. } => {
+            return Some(format!("set the builder's `context` to {most} or less"));
+        }
+        CacheFull => "raise the builder's `context`, or lower `parallel`",
+        CacheTooSmall => "raise the builder's `context`",
+        NoThread { .. } => "lower the builder's `threads`",
+        OutOfMemory { .. } => "lower the builder's `context` or `parallel`, or use a smaller model",
+        UnalignedCacheHeads => "leave the builder's `cache_type_k` and `cache_type_v` at f16",
+        GpuOutOfMemory { .. } => "lower the builder's `context` or `gpu_layers`, or use the CPU",
+        GpuLost { .. } => "load the model again, with a lower `context` or on the CPU",
+        GpuBufferTooLarge { what, .. } => match what {
+            BufferUse::State => "lower the builder's `parallel`, or use the CPU",
+            BufferUse::Activations => "lower the builder's `context`, or use the CPU",
+            BufferUse::Weights => return None,
+        },
+        NoChatTemplate => "give one when it is loaded, or give a text",
+        UnusableTemplate { .. } => "give another as the builder's `chat_template`",
+        NoPairFormat => "use another reranker",
+        NoPooling => "set the builder's `pooling` to mean, cls or last",
+        EmbeddingsOff => "turn on the builder's `embeddings` to embed with it",
+        AdapterAsModel { .. } => {
+            "give the model that it belongs to, and add this file as the builder's `lora`"
+        }
+        _ => return None,
+    };
+    Some(fixed.into())
 }

@@ -1,22 +1,10 @@
 //! The turns of a conversation.
 
-use super::Reply;
+use super::{Reply, ToolCall};
 
 /// One turn of a conversation. Its text stays text, even if it spells a control token.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message(pub(super) kiln_text::Message);
-
-/// A model's request to run one of the [tools](crate::Request::tool).
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ToolCall {
-    /// For [`Message::tool`].
-    pub id: String,
-    /// Which tool.
-    pub name: String,
-    /// A JSON object, unless the reply was cut off inside it.
-    pub arguments: String,
-}
 
 impl Message {
     /// Instructions for the whole conversation.

@@ -1,16 +1,18 @@
-//! The library's public face. Everything here is promised for good, so it wraps the engine's types
-//! and shows none of them.
+//! The public API. Everything here is promised for good, so it wraps the engine's types and exposes
+//! none of them.
 
 mod builder;
 mod error;
 mod message;
 mod model;
+mod reply;
 mod request;
 mod stream;
 
-pub use builder::{Device, ModelBuilder, Pooling};
+pub use builder::{CacheType, Device, ModelBuilder, Pooling};
 pub use error::{Error, ErrorKind};
-pub use message::{Message, ToolCall};
+pub use message::Message;
 pub use model::Model;
+pub use reply::{Finish, Logprobs, Reply, ToolCall};
 pub use request::Request;
-pub use stream::{Canceller, Event, Finish, Reply, Stream};
+pub use stream::{Canceller, Event, Stream};

@@ -1,12 +1,16 @@
 //! A loaded model.
 
 use std::fmt;
-use std::path::Path;
 use std::sync::mpsc;
 
+use kiln_base::Cause;
+use kiln_engine::models::{self, Pooling};
 use kiln_engine::{EmbedInput, EmbedRequest, Engine, Prompt};
 
-use super::{Error, ModelBuilder, Request, Stream};
+use super::{Error, Request, Stream};
+
+/// Each pair holds a copy of the query, so fewer pairs than texts are queued at once.
+const PAIRS_PER_BATCH: usize = 256;
 
 /// A model that is loaded onto its device.
 ///
@@ -32,20 +36,6 @@ pub struct Model {
 }
 
 impl Model {
-    /// Loads a model with the defaults of [`ModelBuilder`].
-    pub fn open(model: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::builder(model).load()
-    }
-
-    /// Starts to describe how a model is loaded.
-    ///
-    /// `model` is a GGUF file, a plan, a safetensors folder, a name in Ollama's store, or
-    /// `owner/repo[:QUANT]` on Hugging Face. Only the last may use the network, and only with the
-    /// `hub` feature. What is downloaded or converted is kept in the `kiln` command's store.
-    pub fn builder(model: impl AsRef<Path>) -> ModelBuilder {
-        ModelBuilder::new(model.as_ref())
-    }
-
     /// Starts a reply, and returns at once.
     pub fn generate(&self, request: Request) -> Result<Stream, Error> {
         let request = request.checked()?;
@@ -55,7 +45,7 @@ impl Model {
             return Err(Error::of(fault.clone()));
         }
         let events = self.engine.stream(request).map_err(Error::refused)?;
-        Ok(Stream::new(self.clone(), events))
+        Ok(Stream::new(self.engine.clone(), events))
     }
 
     /// A vector of length 1 for each text, so that a dot product is a cosine.
@@ -73,15 +63,47 @@ impl Model {
         texts: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Vec<Vec<f32>>, Error> {
         if self.engine.info().pooling.is_none() {
-            let fault = "this model generates text; turn on embeddings when it is loaded";
-            return Err(Error::input(fault));
+            return Err(Error::of(Cause::EmbeddingsOff.into()));
         }
-        let mut texts = texts
-            .into_iter()
-            .map(|text| EmbedInput::Text(text.as_ref().into()));
+        let inputs = (texts.into_iter()).map(|text| EmbedInput::Text(text.as_ref().into()));
+        self.pooled_rows(inputs, EmbedRequest::MOST_INPUTS)
+    }
+
+    /// A reranker's score for each document, in the order given. A higher score means that the
+    /// document answers the query better.
+    ///
+    /// A score is the classifier's first logit, with no sigmoid. For Qwen3's rerankers it is the
+    /// logit of "yes" less that of "no".
+    pub fn rank(
+        &self,
+        query: &str,
+        documents: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Vec<f32>, Error> {
+        if self.engine.info().pooling != Some(Pooling::Rank) {
+            return Err(Error::input("this model cannot rank; use a reranker"));
+        }
+        let pairs = documents.into_iter().map(|document| EmbedInput::Pair {
+            query: query.into(),
+            document: document.as_ref().into(),
+        });
+        let rows = self.pooled_rows(pairs, PAIRS_PER_BATCH)?;
+        let is_qwen3 = matches!(models::architecture(self.engine.metadata()), Ok("qwen3"));
+        let score = |logits: &Vec<f32>| match logits[..] {
+            [yes, no] if is_qwen3 => yes - no,
+            _ => logits[0],
+        };
+        Ok(rows.iter().map(score).collect())
+    }
+
+    /// The embedding or the classifier's logits for each input, computed `batch` inputs at a time.
+    fn pooled_rows(
+        &self,
+        mut inputs: impl Iterator<Item = EmbedInput>,
+        batch: usize,
+    ) -> Result<Vec<Vec<f32>>, Error> {
         let mut rows = Vec::new();
         loop {
-            let inputs: Vec<_> = texts.by_ref().take(EmbedRequest::MOST_INPUTS).collect();
+            let inputs: Vec<_> = inputs.by_ref().take(batch).collect();
             if inputs.is_empty() {
                 return Ok(rows);
             }
@@ -131,9 +153,7 @@ impl Model {
     /// The length of the vectors that [`Self::embed`] gives, if it gives any.
     pub fn embedding_width(&self) -> Option<usize> {
         let info = self.engine.info();
-        let embeds = info
-            .pooling
-            .is_some_and(|it| it != kiln_engine::models::Pooling::Rank);
+        let embeds = info.pooling.is_some_and(|it| it != Pooling::Rank);
         embeds.then_some(info.embedding_width)
     }
 }

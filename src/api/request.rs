@@ -35,7 +35,8 @@ impl Request {
         }))
     }
 
-    /// Continues a text as it is. It may spell control tokens, so give users' words to [`Self::chat`].
+    /// Continues a text as it is. It may spell control tokens, so give users' words to
+    /// [`Self::chat`].
     pub fn text(text: impl Into<String>) -> Self {
         Self::new(Prompt::Text(text.into()))
     }
@@ -63,6 +64,12 @@ impl Request {
     /// Makes the reply repeatable. On the CPU it is the same whatever else the model is doing.
     pub fn seed(self, seed: u64) -> Self {
         self.with(|request| request.sampling.seed = Some(Seed(seed.into())))
+    }
+
+    /// Fills [`Reply::logprobs`](crate::Reply::logprobs), with the `top` likeliest tokens at each
+    /// position, from 0 to 1,000. This is the sampler's setting `n_probs`.
+    pub fn logprobs(self, top: usize) -> Self {
+        self.with(|request| request.sampling.n_probs = Some(top))
     }
 
     /// Any other setting of the sampler, under its name in llama.cpp's requests.

@@ -1,4 +1,4 @@
-//! A reply, as it is written and when it is done.
+//! A reply while it is being generated.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use kiln_engine::Reason;
+use kiln_engine::{Engine, Reason};
+use kiln_text::sample::Probabilities;
 
-use super::{Error, Model, ToolCall};
+use super::{Error, Finish, Logprobs, Reply, ToolCall};
 
 /// A reply that is being written. Each call of `next` waits for its next piece.
 ///
@@ -18,10 +19,11 @@ use super::{Error, Model, ToolCall};
 pub struct Stream {
     events: kiln_engine::Stream,
     /// Dropped after `events`, so that the last stream can outlive every other handle.
-    _model: Model,
+    _engine: Engine,
     unread: VecDeque<Event>,
     message: kiln_text::Message,
     tokens: Vec<u32>,
+    logprobs: Vec<Logprobs>,
     end: Option<Result<kiln_engine::Finish, Error>>,
 }
 
@@ -29,9 +31,9 @@ pub struct Stream {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// Of the answer.
+    /// A piece of the answer.
     Text(String),
-    /// Of what a reasoning model thinks before it answers.
+    /// A piece of what a reasoning model thinks before it answers.
     Reasoning(String),
 }
 
@@ -39,50 +41,15 @@ pub enum Event {
 #[derive(Clone, Debug)]
 pub struct Canceller(Arc<AtomicBool>);
 
-/// A whole reply.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Reply {
-    /// The answer.
-    pub text: String,
-    /// What the model thought first, if anything.
-    pub reasoning: String,
-    /// The tools that it wants run.
-    pub tool_calls: Vec<ToolCall>,
-    /// Why it ended.
-    pub finish: Finish,
-    /// The tokens that were generated, without the one that ends a turn.
-    pub tokens: Vec<u32>,
-    /// How many tokens the prompt had.
-    pub prompt_tokens: usize,
-    /// How many of those an earlier request had already computed.
-    pub cached_tokens: usize,
-}
-
-/// Why a reply ended. Only after `Complete` is it sure to fit its constraint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Finish {
-    /// The model ended its turn, perhaps with tool calls.
-    Complete,
-    /// It wrote a [stop](crate::Request::stop) text.
-    Stop,
-    /// It reached [`max_tokens`](crate::Request::max_tokens).
-    MaxTokens,
-    /// The context is full.
-    ContextFull,
-    /// It was cancelled.
-    Cancelled,
-}
-
 impl Stream {
-    pub(super) fn new(model: Model, events: kiln_engine::Stream) -> Self {
+    pub(super) fn new(engine: Engine, events: kiln_engine::Stream) -> Self {
         Self {
             events,
-            _model: model,
+            _engine: engine,
             unread: VecDeque::new(),
             message: kiln_text::Message::default(),
             tokens: Vec::new(),
+            logprobs: Vec::new(),
             end: None,
         }
     }
@@ -133,6 +100,7 @@ impl Stream {
                 Reason::Cancelled => Finish::Cancelled,
             },
             tokens: self.tokens,
+            logprobs: self.logprobs,
             prompt_tokens: end.usage.prompt,
             cached_tokens: end.usage.cached,
         })
@@ -140,8 +108,15 @@ impl Stream {
 
     fn receive(&mut self) {
         match self.events.next().expect("the engine ends every request") {
-            kiln_engine::Event::Output { parts, tokens, .. } => {
+            kiln_engine::Event::Output {
+                parts,
+                tokens,
+                logprobs,
+                ..
+            } => {
                 self.tokens.extend(tokens);
+                let public = |Probabilities { logprob, top }| Logprobs { logprob, top };
+                self.logprobs.extend(logprobs.into_iter().map(public));
                 for part in parts {
                     self.message.absorb(&part);
                     self.unread.extend(match part {

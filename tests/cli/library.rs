@@ -1,11 +1,16 @@
 //! The Rust API, against the command and the references.
 
+mod adapter;
+
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use kiln::{Device, ErrorKind, Event, Finish, Message, Model, ModelBuilder, Reply, Request};
+use kiln::{
+    CacheType, Device, ErrorKind, Event, Finish, Message, Model, ModelBuilder, Reply, Request,
+};
 
-use crate::support::{Reference, data, kiln};
+use crate::support::{Array, Kiln, Reference, data, kiln};
 
 const TEMPLATE: &str =
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:";
@@ -21,6 +26,32 @@ fn reply(model: &Model, request: Request) -> Reply {
 
 fn endless(prompt: &str) -> Request {
     Request::text(prompt).sampler("ignore_eos", true)
+}
+
+fn adapter_for(target: &str, folder: &Path) -> PathBuf {
+    let path = folder.join(format!("{target}.gguf"));
+    adapter::write(&path, &data("zoo/llama.gguf"), target);
+    path
+}
+
+/// Each token of a greedy reply, with its log-probability.
+fn scored_tokens(builder: ModelBuilder) -> Vec<(u32, f32)> {
+    let request = endless("hello").temperature(0.0).max_tokens(8).logprobs(0);
+    let reply = reply(&builder.load().unwrap(), request);
+    let logprobs = reply.logprobs.iter().map(|position| position.logprob);
+    reply.tokens.into_iter().zip(logprobs).collect()
+}
+
+/// The same from the command, to which `add_flags` gives the builder's settings.
+fn scored_by_the_command(add_flags: impl FnOnce(Kiln) -> Kiln) -> Vec<(u32, f32)> {
+    let run = kiln("run", data("zoo/llama.gguf"))
+        .flags("--device cpu -t 1 -c 256 --raw -p hello --ignore-eos --temp 0 -n 8 --n-probs 0");
+    let parse = |line| {
+        let line: serde_json::Value = serde_json::from_str(line).unwrap();
+        let (id, logprob) = (line["id"].as_u64(), line["logprob"].as_f64());
+        (id.unwrap() as u32, logprob.unwrap() as f32)
+    };
+    add_flags(run).stdout().lines().map(parse).collect()
 }
 
 /// Checks the likeliest token after each of the reference's first few prefixes.
@@ -207,6 +238,125 @@ fn embeddings_and_tokens_are_the_command_s() {
 }
 
 #[test]
+fn log_probabilities_are_those_of_transformers_logits() {
+    let Reference {
+        tokens, expected, ..
+    } = Reference::named("zoo", "llama");
+    let logits = expected.numbers.chunks(expected.shape[1]).nth(7).unwrap();
+    let log_total = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+    let is_close = |logprob: f32, logit: f32| (logprob - (logit - log_total)).abs() < 0.02;
+    let mut sorted = logits.to_vec();
+    sorted.sort_by(|a, b| b.total_cmp(a));
+
+    let model = tiny().load().unwrap();
+    let request = || {
+        let request = Request::tokens(&tokens[..8]).sampler("ignore_eos", true);
+        request.temperature(2.0).seed(1).max_tokens(4)
+    };
+    let scored = reply(&model, request().logprobs(3));
+    let first = &scored.logprobs[0];
+    assert_eq!((scored.logprobs.len(), first.top.len()), (4, 3));
+    assert!(is_close(first.logprob, logits[scored.tokens[0] as usize]));
+    for (&(token, logprob), &logit) in first.top.iter().zip(&sorted) {
+        assert!(is_close(logprob, logit) && is_close(logprob, logits[token as usize]));
+    }
+
+    let by_name = reply(&model, request().sampler("n_probs", 3));
+    assert_eq!(by_name.logprobs, scored.logprobs);
+    let plain = reply(&model, request());
+    assert_eq!((plain.tokens, plain.logprobs), (scored.tokens, vec![]));
+    // The tokens that a constraint forces have log-probabilities too.
+    let forced = reply(&model, Request::text("a").regex("one two").logprobs(0));
+    assert_eq!(forced.logprobs.len(), forced.tokens.len());
+}
+
+#[test]
+fn adapters_change_a_reply_as_they_change_the_command_s() {
+    let folder = tempfile::tempdir().unwrap();
+    let [first, second] = ["blk.0.attn_v.weight", "blk.1.ffn_down.weight"]
+        .map(|target| adapter_for(target, folder.path()));
+    let adapted = scored_tokens(tiny().lora(&first, 1.0).lora(&second, -0.5));
+    let expected = scored_by_the_command(|run| {
+        let scaled = format!("{}:-0.5", second.display());
+        run.arg("--lora")
+            .arg(&first)
+            .arg("--lora-scaled")
+            .arg(scaled)
+    });
+    assert_eq!(adapted, expected);
+    assert_ne!(adapted, scored_tokens(tiny().lora(&first, 1.0)));
+}
+
+#[test]
+fn cache_types_change_a_reply_as_they_change_the_command_s() {
+    let cached = |keys, values| scored_tokens(tiny().cache_type_k(keys).cache_type_v(values));
+    let quantised = cached(CacheType::Q8_0, CacheType::Q4_0);
+    let expected = scored_by_the_command(|run| run.flags("-ctk q8_0 -ctv q4_0"));
+    assert_eq!(quantised, expected);
+    let plain = cached(CacheType::F16, CacheType::F16);
+    assert_eq!(plain, scored_by_the_command(|run| run));
+    assert_ne!(quantised, plain);
+}
+
+#[test]
+fn speculation_changes_no_token() {
+    let tokens = |builder: ModelBuilder| {
+        let request = endless(&"ab cd ".repeat(8)).seed(5).max_tokens(60);
+        reply(&builder.load().unwrap(), request).tokens
+    };
+    let (plain, drafted) = (tokens(tiny()), tiny().draft_model(data("zoo/llama.gguf")));
+    assert_eq!(tokens(drafted.clone()), plain);
+    assert_eq!(tokens(tiny().prompt_lookup(true)), plain);
+    assert_eq!(tokens(drafted.prompt_lookup(true)), plain);
+}
+
+#[test]
+fn a_reranker_scores_as_transformers_does() {
+    let (query, document) = ("whatisakiln", "anovenforfiringclayintopottery");
+    for name in ["xlm-roberta-reranker", "qwen3-reranker"] {
+        let logits = Array::read(&data(&format!("zoo-extra/{name}.npy"))).numbers;
+        let expected = match name {
+            "qwen3-reranker" => logits[0] - logits[1],
+            _ => logits[0],
+        };
+        let builder = Model::builder(data(&format!("zoo-extra/{name}.gguf")));
+        let model = builder.device(Device::Cpu).threads(1).load().unwrap();
+        // There are more documents than the library queues at once.
+        let documents = std::iter::repeat_n("a", 300).chain([document]);
+        let scores = model.rank(query, documents).unwrap();
+        assert_eq!(scores.len(), 301);
+        assert!((scores[300] - expected).abs() < 5e-3, "{name}: {expected}");
+        assert_ne!(scores[0], scores[300]);
+        assert!(model.rank(query, [""; 0]).unwrap().is_empty());
+    }
+}
+
+#[test]
+fn a_remedy_names_the_builder_s_method_and_never_a_flag() {
+    let folder = tempfile::tempdir().unwrap();
+    let adapter = adapter_for("blk.0.attn_v.weight", folder.path());
+    let load = |builder: ModelBuilder| builder.load().unwrap_err();
+    let model = tiny().load().unwrap();
+    let generate = |request| model.generate(request).unwrap_err();
+    for (error, remedy) in [
+        (generate(Request::text("ab ".repeat(999))), "`context`"),
+        (load(tiny().context(usize::MAX)), "`context`"),
+        (
+            generate(Request::chat([Message::user("a")])),
+            "give one when it is loaded, or give a text",
+        ),
+        (load(tiny().chat_template("{% if")), "`chat_template`"),
+        (model.embed(["a"]).unwrap_err(), "`embeddings`"),
+        (load(Model::builder(adapter)), "`lora`"),
+        (load(tiny().device(Device::Gpu(99))), "GPU"),
+    ] {
+        let text = error.to_string();
+        let names_flag = (text.split([' ', '`', '('])).any(|word| word.starts_with('-'));
+        assert!(text.contains(remedy) && !names_flag, "{text}");
+    }
+}
+
+#[test]
 fn each_mistake_has_its_kind_and_harms_nothing() {
     use ErrorKind::{Input, Io, TooLong};
     let load = |builder: ModelBuilder| builder.load().unwrap_err();
@@ -252,6 +402,25 @@ fn each_mistake_has_its_kind_and_harms_nothing() {
         (generate(text().reasoning(true)), Input, "needs a chat"),
         (model.embed(["a"]).unwrap_err(), Input, "embeddings"),
         (model.detokenize(&[9999]).unwrap_err(), Input, "9999"),
+        (model.rank("a", ["b"]).unwrap_err(), Input, "use a reranker"),
+        (generate(text().logprobs(1001)), Input, "use 0 to 1000"),
+        (
+            load(tiny().lora("a.gguf", f32::NAN)),
+            Input,
+            "cannot be NaN",
+        ),
+        (load(tiny().lora("a.gguf", f32::INFINITY)), Input, "finite"),
+        (load(tiny().lora("missing.gguf", 1.0)), Io, "missing.gguf"),
+        (
+            load(tiny().lora(data("zoo/llama.gguf"), 1.0)),
+            ErrorKind::Model,
+            "not a LoRA adapter",
+        ),
+        (
+            load(tiny().draft_model(data("zoo/bert.gguf"))),
+            Input,
+            "cannot generate",
+        ),
     ] {
         assert!(
             error.kind() == kind && error.to_string().contains(words),
