@@ -2,7 +2,8 @@
  *
  * - A call that can fail returns a kiln_status, and kiln_last_error() then says why.
  * - Strings are UTF-8 and end with a NUL. Kiln copies what it keeps.
- * - A null pointer is an error, apart from `user`, a buffer with no capacity, and what is freed.
+ * - A null pointer is an error, apart from `user`, a buffer with no capacity, an empty array, and
+ *   what is freed.
  * - Any other pointer has to be valid, and a handle must not be in use when it is freed.
  * - Any number of threads may use a handle at once through pointers to const.
  * - Later versions may add values to every enum. */
@@ -58,6 +59,9 @@ typedef struct kiln_builder kiln_builder;
 // A loaded model. Requests that overlap in time are computed together.
 typedef struct kiln_model kiln_model;
 
+// A finished reply, from kiln_generate_reply.
+typedef struct kiln_reply kiln_reply;
+
 // A prompt, and how to answer it. It can be used again, and a chat can grow in between.
 // Any threads may use and change it at once.
 typedef struct kiln_request kiln_request;
@@ -85,9 +89,17 @@ enum kiln_status kiln_builder_new(const char *name, struct kiln_builder **builde
 //   embeddings      true lets a model that generates text embed it too
 //   pooling         mean, cls or last, in place of the model's
 //   chat_template   Jinja, in place of the model's
+//   draft_model     a smaller model with the same vocabulary, for speculative decoding
+//   prompt_lookup   true speculates with drafts that are copied from earlier in the context
+//   cache_type_k    how the KV cache stores keys: f16 (the default), q8_0 or q4_0
+//   cache_type_v    the same for values
 enum kiln_status kiln_builder_set(struct kiln_builder *builder,
                                   const char *name,
                                   const char *value);
+
+// Adds a LoRA adapter from a GGUF file. A scale of 1 applies it as it was trained.
+// kiln_model_load reports a wrong file or scale.
+enum kiln_status kiln_builder_add_lora(struct kiln_builder *builder, const char *path, float scale);
 
 // Frees a builder. Its models stay.
 void kiln_builder_free(struct kiln_builder *builder);
@@ -123,6 +135,52 @@ enum kiln_status kiln_embed(const struct kiln_model *model,
                             size_t capacity,
                             size_t *length);
 
+// A reranker's score for each of `count` documents, in their order. A higher score means that the
+// document answers the query better.
+enum kiln_status kiln_rank(const struct kiln_model *model,
+                           const char *query,
+                           const char *const *documents,
+                           size_t count,
+                           float *scores,
+                           size_t capacity,
+                           size_t *length);
+
+// The tokens that were generated, without the one that ends a turn.
+enum kiln_status kiln_reply_tokens(const struct kiln_reply *reply,
+                                   uint32_t *tokens,
+                                   size_t capacity,
+                                   size_t *length);
+
+// The natural logarithm of the model's own probability for each token, before the sampler or a
+// constraint changes it. There are none unless the request set `logprobs`.
+enum kiln_status kiln_reply_logprobs(const struct kiln_reply *reply,
+                                     float *logprobs,
+                                     size_t capacity,
+                                     size_t *length);
+
+// The likeliest tokens at position `index` of the reply and their log-probabilities, likeliest
+// first. Each of the two buffers has room for `capacity` items.
+enum kiln_status kiln_reply_top_logprobs(const struct kiln_reply *reply,
+                                         size_t index,
+                                         uint32_t *tokens,
+                                         float *logprobs,
+                                         size_t capacity,
+                                         size_t *length);
+
+// How many tool calls the reply makes.
+enum kiln_status kiln_reply_tool_call_count(const struct kiln_reply *reply, size_t *count);
+
+// One tool call. `arguments` is a JSON object, unless the reply was cut off inside it.
+// The strings are valid until the reply is freed.
+enum kiln_status kiln_reply_tool_call(const struct kiln_reply *reply,
+                                      size_t index,
+                                      const char **id,
+                                      const char **name,
+                                      const char **arguments);
+
+// Frees a reply.
+void kiln_reply_free(struct kiln_reply *reply);
+
 // A conversation with no messages yet, for the model's chat template.
 enum kiln_status kiln_request_chat(struct kiln_request **request);
 
@@ -134,19 +192,37 @@ enum kiln_status kiln_request_add(struct kiln_request *request,
                                   const char *role,
                                   const char *content);
 
+// Appends a reply to a chat as the assistant's turn, with its reasoning and its tool calls.
+enum kiln_status kiln_request_add_reply(struct kiln_request *request,
+                                        const struct kiln_reply *reply);
+
+// Appends the result of the tool call with this id to a chat.
+enum kiln_status kiln_request_add_tool_result(struct kiln_request *request,
+                                              const char *call_id,
+                                              const char *result);
+
+// Offers a chat a tool, in place of any earlier one of this name. `parameters` is the JSON schema
+// of its arguments; generating reports a wrong one. Use kiln_generate_reply to get the calls.
+enum kiln_status kiln_request_add_tool(struct kiln_request *request,
+                                       const char *name,
+                                       const char *description,
+                                       const char *parameters);
+
 // Sets how it is answered. kiln_generate reports a wrong name or value.
 //
 //   max_tokens                    by default, to the end of the turn or of the context
 //   stop                          a text that ends the reply; each call adds one
 //   json_schema, grammar, regex   what the answer must fit; a grammar is GBNF
 //   reasoning                     true or false, if the chat template has the choice
+//   require_tool                  true makes a chat's reply call at least one of its tools
+//   logprobs                      keeps log-probabilities, with this many of the likeliest tokens
 //   temperature, seed, top_k...   the sampler's settings, named as in llama.cpp's requests
 enum kiln_status kiln_request_set(struct kiln_request *request,
                                   const char *name,
                                   const char *value);
 
-// Ends the replies to this request: those being written, and any that starts before its next
-// kiln_request_add or kiln_request_set.
+// Ends the replies to this request: those being written, and any that starts before something
+// is next added to it or set.
 enum kiln_status kiln_request_cancel(const struct kiln_request *request);
 
 // Frees a request.
@@ -158,6 +234,15 @@ enum kiln_status kiln_generate(const struct kiln_model *model,
                                kiln_callback callback,
                                void *user,
                                enum kiln_finish *finish);
+
+// Does what kiln_generate does, and keeps the reply, for its tokens, log-probabilities and tool
+// calls. A cancelled reply holds what had been generated, which may be more than `callback` got.
+enum kiln_status kiln_generate_reply(const struct kiln_model *model,
+                                     const struct kiln_request *request,
+                                     kiln_callback callback,
+                                     void *user,
+                                     enum kiln_finish *finish,
+                                     struct kiln_reply **reply);
 
 // One line with the cause of this thread's last failure, and a remedy; empty before any.
 // It is valid until the next one.

@@ -311,10 +311,10 @@ static void tools(const char *generator) {
   const char *schema =
       "{\"type\": \"object\", \"properties\": {\"on\": {\"const\": true}},"
       " \"required\": [\"on\"], \"additionalProperties\": false}";
-  // The template fails on the user's word "check", and its message shows the conversation.
+  // The template fails on the user's word "check", and shows the call and its result as it does.
   const char *template =
       "{% if messages[-1].content == 'check' %}"
-      "{{ raise_exception(messages[1].content ~ messages[2].content) }}{% endif %}"
+      "{{ raise_exception(messages[-4].content ~ messages[-3].content) }}{% endif %}"
       "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:";
   kiln_builder *builder;
   kiln_model *model;
@@ -396,7 +396,7 @@ static void ranking(const char *embedder) {
   NULLS(kiln_rank(model, "kiln", NULL, 2, scores, 2, &length));
   NULLS(kiln_rank(model, "kiln", documents, 2, NULL, 2, &length));
   NULLS(kiln_rank(model, "kiln", documents, 2, scores, 2, NULL));
-  FAILS(kiln_rank(model, "kiln", documents + 1, 2, scores, 2, &length), INPUT, "document 1 is null");
+  FAILS(kiln_rank(model, "kiln", documents + 1, 2, scores, 2, &length), INPUT, "1 is null");
   GARBLED(kiln_rank(model, "kiln", documents + 3, 1, scores, 2, &length));
   kiln_model_free(model);
 
