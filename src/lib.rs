@@ -29,8 +29,6 @@ mod api;
 #[allow(rustdoc::all)]
 #[doc(hidden)]
 pub mod cli;
-#[cfg(not(fuzzing))]
-mod evaluate;
 #[cfg(any(fuzzing, test))]
 #[doc(hidden)]
 pub mod fuzz;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::mpsc;
 
 use kiln_base::Cause;
-use kiln_engine::models::{self, Pooling};
+use kiln_engine::models::Pooling;
 use kiln_engine::{EmbedInput, EmbedRequest, Engine, Prompt};
 
 use super::{Error, Request, Stream};
@@ -87,12 +87,10 @@ impl Model {
             document: document.as_ref().into(),
         });
         let rows = self.pooled_rows(pairs, PAIRS_PER_BATCH)?;
-        let is_qwen3 = matches!(models::architecture(self.engine.metadata()), Ok("qwen3"));
-        let score = |logits: &Vec<f32>| match logits[..] {
-            [yes, no] if is_qwen3 => yes - no,
-            _ => logits[0],
-        };
-        Ok(rows.iter().map(score).collect())
+        Ok(rows
+            .iter()
+            .map(|logits| self.engine.relevance(logits))
+            .collect())
     }
 
     /// The embedding or the classifier's logits for each input, computed `batch` inputs at a time.

@@ -74,6 +74,18 @@ impl Program {
         Self::allocated(graph, allocation)
     }
 
+    /// Checks what kernels rely on, since the graph and its allocation can each be replaced alone.
+    pub fn verify(&self) -> kiln_base::Result<()> {
+        self.graph.verify()?;
+        let checked = Allocation::from_assignment(&self.graph, &self.allocation.assignment())?;
+        match checked == self.allocation {
+            true => Ok(()),
+            false => Err(kiln_base::Error::Plan(
+                "the buffers are those of another graph; compile the model again".into(),
+            )),
+        }
+    }
+
     pub fn allocated(graph: Graph, allocation: Allocation) -> Self {
         Self {
             share: vec![true; graph.nodes().len()],

@@ -153,6 +153,9 @@ impl Backend for Split {
     fn wait(&mut self) -> Result<Outputs<'_>> {
         let is_in_flight = std::mem::take(&mut self.is_in_flight);
         let Some(step) = self.step.clone().filter(|_| is_in_flight) else {
+            // With nothing in flight, a stage only reports a device that has failed.
+            self.backends_mut()
+                .try_for_each(|stage| stage.wait().map(drop))?;
             return Ok(Outputs::default());
         };
         let route = self.route_of(&step);

@@ -9,7 +9,7 @@ use kiln_text::EncodeOptions;
 
 use super::Outcome;
 use super::options::TokenizerArgs;
-use crate::evaluate;
+use crate::cli::evaluate;
 
 /// The help of `-c` in these commands, where it sets the chunk length.
 pub const CHUNK_HELP: &str = "The tokens in a chunk; 0 is the trained length [default: 512]";

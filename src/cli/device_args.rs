@@ -64,7 +64,7 @@ struct PlacementArgs {
     )]
     #[arg(value_parser = gpu_layers)]
     gpu_layers: Option<GpuLayers>,
-    /// Keep a mixture's experts on the CPU (also -cmoe)
+    /// Keep an MoE model's experts on the CPU (also -cmoe)
     #[arg(long)]
     cpu_moe: bool,
     /// The same for the first N layers (also -ncmoe)

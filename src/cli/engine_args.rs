@@ -53,7 +53,7 @@ pub struct EngineArgs {
     #[command(flatten)]
     tokenizer: TokenizerArgs,
     #[command(flatten)]
-    template: TemplateArgs,
+    pub template: TemplateArgs,
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]

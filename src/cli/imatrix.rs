@@ -10,7 +10,7 @@ use super::corpus::{CHUNK_HELP, CorpusArgs};
 use super::device_args::DeviceArgs;
 use super::options::ModelArg;
 use super::{Failure, Outcome, output};
-use crate::evaluate::{self, Collector};
+use crate::cli::evaluate::{self, Collector};
 
 #[derive(clap::Args)]
 #[command(mut_arg("ctx_size", |argument| argument.help(CHUNK_HELP)))]

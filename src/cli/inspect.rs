@@ -12,6 +12,7 @@ use serde_json::{Map, json};
 
 use super::options::ModelArg;
 use super::output::{self, size};
+use super::remedy::with_flags;
 use super::{Failure, Outcome};
 
 const LONGEST_LINE: usize = 100;
@@ -122,7 +123,7 @@ impl InspectCommand {
                 "metadata": keys,
                 "tensors": tensors.collect::<Vec<_>>(),
                 "needs": needs.as_ref().ok(),
-                "cannot_run": needs.as_ref().err().map(ToString::to_string),
+                "cannot_run": needs.as_ref().err().map(|error| error.explain(with_flags)),
             });
             return output::print(format!("{report:#}"));
         }
@@ -151,7 +152,10 @@ impl InspectCommand {
         }
         match needs {
             Ok(needs) => output::print(format!("{text}\n{needs}")),
-            Err(error) => output::print(format!("{text}\nKiln cannot run it: {error}")),
+            Err(error) => output::print(format!(
+                "{text}\nKiln cannot run it: {}",
+                error.explain(with_flags)
+            )),
         }
     }
 }

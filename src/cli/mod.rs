@@ -21,6 +21,7 @@ mod device_args;
 mod devices;
 mod embed;
 mod engine_args;
+mod evaluate;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod grammar_args;

@@ -4,13 +4,13 @@ use std::ffi::OsString;
 
 use kiln_base::Error;
 use kiln_engine::compile::Compiled;
-use kiln_engine::runtime::Sizes;
+use kiln_engine::runtime::{Runtime, Sizes};
 
 use super::corpus::{CHUNK_HELP, CorpusArgs};
 use super::device_args::DeviceArgs;
 use super::options::ModelArg;
 use super::{Outcome, output};
-use crate::evaluate::{self, Report, Scorer};
+use crate::cli::evaluate::{self, Report, Scorer};
 
 #[derive(clap::Args)]
 #[command(mut_arg("ctx_size", |argument| argument.help(CHUNK_HELP)))]
@@ -36,14 +36,15 @@ impl PerplexityCommand {
         let corpus = self.corpus.load(&model.metadata)?;
 
         let sizes = evaluate::sizes(self.device.sizes());
-        let runtime = self.device.load(&model, &sizes)?;
+        let (devices, bars) = (self.device.open()?, super::progress::Bars::default());
+        let runtime = Runtime::load(&model, &devices, &sizes, &bars)?;
         let chunk_len = runtime.context();
         let sizes = Sizes {
             context: Some(chunk_len),
             ..sizes
         };
         let reference = reference
-            .map(|model| self.device.load(&model, &sizes))
+            .map(|model| Runtime::load(&model, &devices, &sizes, &bars))
             .transpose()?;
 
         let mut scorer = Scorer::new(runtime, reference, self.device.threads())?;

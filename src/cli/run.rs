@@ -46,6 +46,9 @@ impl RunCommand {
         if text.is_empty() && !self.raw {
             return Err(Error::Input("the prompt is empty; give some text".into()).into());
         }
+        if self.raw {
+            self.engine.template.ignore();
+        }
         let mut pending = self.engine.open(&self.model)?;
         pending.model.compiled = pending.model.compiled.generative()?;
         let prompter = &mut pending.model.prompter;

@@ -39,6 +39,11 @@ pub struct TemplateArgs {
 }
 
 impl TemplateArgs {
+    /// For a command that will use no template, so that a wrong one is no error.
+    pub fn ignore(&mut self) {
+        (self.chat_template, self.chat_template_file) = (None, None);
+    }
+
     /// The source of the template to use in place of the model's, if any.
     pub fn template(&self) -> Outcome<Option<String>> {
         match text_or_file(&self.chat_template, self.chat_template_file.as_deref())?.as_deref() {

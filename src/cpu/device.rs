@@ -34,6 +34,7 @@ impl CpuDevice {
 
     /// Loads a program. It repacks only those weights that no graph on this device has yet.
     pub fn load(&self, program: &Program, weights: &Weights, capacity: &Capacity) -> Result<Cpu> {
+        program.verify()?;
         Cpu::load(
             self.options,
             (self.pool()?, &self.weights),

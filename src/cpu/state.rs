@@ -19,6 +19,8 @@ pub struct StateMemory {
     pub slots: PageArena,
     /// A checksum of which of the model's states are here, and how each is stored.
     signature: u32,
+    /// The window of each cache group.
+    windows: Vec<kiln_ir::Window>,
 }
 
 impl StateMemory {
@@ -54,6 +56,7 @@ impl StateMemory {
             groups,
             slots: PageArena::default(),
             signature: signature.finalize(),
+            windows,
         }
     }
 
@@ -61,12 +64,13 @@ impl StateMemory {
         self.layouts[&graph.state_origin(cache)]
     }
 
-    /// Commits memory for the pages and slots that `step` writes.
+    /// Commits memory for the pages and slots that `step` reads or writes.
     pub fn reserve(&mut self, step: &Step) -> Result<()> {
         for sequence in &step.sequences {
             self.slots.reserve(sequence.slot)?;
-            for (index, group) in self.groups.iter_mut().enumerate() {
-                for &page in &step.page_table(sequence, index)[sequence.position / PAGE..] {
+            for (index, (group, window)) in self.groups.iter_mut().zip(&self.windows).enumerate() {
+                let first = window.behind(sequence.position).start / PAGE;
+                for &page in &step.page_table(sequence, index)[first..] {
                     group.reserve(page as usize)?;
                 }
             }

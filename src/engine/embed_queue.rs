@@ -16,7 +16,7 @@ use crate::runtime::Runtime;
 /// A GPU allocates a KV cache whole. So beside a generator, the graph that embeds starts with room
 /// for texts of this many tokens, and grows when a longer one comes. That is quick, since the
 /// generator keeps the weights on the device.
-pub const FIRST_ROOM: usize = 1024;
+pub const INITIAL_TEXT_CAPACITY: usize = 1024;
 
 #[derive(Debug, Default)]
 pub struct Embeddings {
@@ -67,16 +67,16 @@ impl EmbedRuntime {
     }
 
     /// Loads the graph again if its cache is too small for a text of `tokens`.
-    fn with_room(&mut self, tokens: usize) -> Result<&mut Runtime> {
+    fn with_room(&mut self, tokens: usize) -> Result<(&mut Runtime, usize)> {
         // The old runtime is dropped first, to free its memory.
         let runtime = match self.runtime.take().filter(|_| tokens <= self.room) {
             Some(runtime) => runtime,
             None => {
-                self.room = tokens.next_power_of_two().max(FIRST_ROOM);
+                self.room = tokens.next_power_of_two().max(INITIAL_TEXT_CAPACITY);
                 (self.load)(self.room)?
             }
         };
-        Ok(self.runtime.insert(runtime))
+        Ok((self.runtime.insert(runtime), self.room))
     }
 }
 
@@ -116,16 +116,13 @@ impl EmbedQueue {
         self.tasks.retain(|task| !task.cancelled.load(Relaxed));
         self.status.stats().cancelled += (before - self.tasks.len()) as u64;
 
-        let passages = self.tasks.iter().flat_map(|task| &task.passages);
-        let count = self
-            .embedder
-            .fitting(self.embedder.sizes.step, passages.clone())
-            .max(1);
-        let Some(longest) = passages.take(count).map(|it| it.tokens.len()).max() else {
+        let mut next = self.tasks.iter().flat_map(|task| &task.passages).peekable();
+        let Some(first) = next.peek().map(|passage| passage.tokens.len()) else {
             return Ok(());
         };
-        let runtime = match self.runtime.with_room(longest) {
-            Ok(runtime) => runtime,
+        // The cache grows only for the first text, so a failure is that of its own request.
+        let (runtime, room) = match self.runtime.with_room(first) {
+            Ok(loaded) => loaded,
             Err(error) => {
                 self.status.stats().failed += 1;
                 self.tasks
@@ -134,7 +131,7 @@ impl EmbedQueue {
                 return Ok(());
             }
         };
-        let next = self.tasks.iter().flat_map(|task| &task.passages);
+        let next = next.take_while(|passage| passage.tokens.len() <= room);
         let mut left = self.embedder.fitting(runtime.bounds(), next).max(1);
         let (mut batch, mut counts) = (Vec::new(), Vec::new());
         for task in &mut self.tasks {
@@ -168,7 +165,10 @@ impl EmbedQueue {
             match &outcome {
                 Err(error) if !is_whole => {
                     self.status.stats().failed += 1;
-                    task.end(Err(Error::Input(error.to_string())));
+                    task.end(Err(match error.cause() {
+                        Some(_) => error.clone(),
+                        None => Error::Input(error.to_string()),
+                    }));
                 }
                 _ if task.passages.is_empty() => task.end(Ok(())),
                 _ => self.tasks.push_back(task),

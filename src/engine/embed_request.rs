@@ -84,6 +84,15 @@ impl Engine {
         Ok(ticket)
     }
 
+    /// A reranker's score, from its classifier's logits. Qwen3's rerankers answer "yes" or "no", and
+    /// only the difference of those two logits means anything.
+    pub fn relevance(&self, logits: &[f32]) -> f32 {
+        match (logits, crate::models::architecture(self.metadata())) {
+            ([yes, no], Ok("qwen3")) => yes - no,
+            _ => logits[0],
+        }
+    }
+
     fn passage(
         &self,
         input: EmbedInput,

@@ -198,12 +198,12 @@ impl Engine {
     }
 
     /// Runs `task` on the engine's thread between two steps, and waits for its result.
-    pub(crate) fn visit<T: Send + 'static>(
+    pub(crate) fn between_steps<T: Send + 'static>(
         &self,
         task: impl FnOnce(&mut Scheduler) -> T + Send + 'static,
     ) -> Result<T, Error> {
         let (sender, result) = mpsc::channel();
-        self.order(WorkerMessage::Visit(Box::new(move |it| {
+        self.order(WorkerMessage::BetweenSteps(Box::new(move |it| {
             drop(sender.send(task(it)))
         })))?;
         (result.recv()).map_err(|_| self.why_stopped())

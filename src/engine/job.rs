@@ -162,11 +162,10 @@ impl Job {
             ..
         } = &mut self.unsent;
         parts.extend(
-            tokens[*parsed..]
+            tokens[std::mem::replace(parsed, tokens.len())..]
                 .iter()
                 .flat_map(|&token| self.reply.push(token)),
         );
-        *parsed = tokens.len();
     }
 
     fn end(&self) -> Option<Reason> {

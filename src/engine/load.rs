@@ -100,6 +100,10 @@ impl Engine {
             });
         }
 
+        if let Some(scheduler) = &mut scheduler {
+            // Loading a later graph may have lost the device that the generator shares with it.
+            scheduler.runtime.wait()?;
+        }
         let worker = Worker {
             scheduler,
             embeddings,

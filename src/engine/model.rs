@@ -4,7 +4,7 @@ use kiln_base::system::free_memory;
 use kiln_base::{Cause, Result};
 
 use super::embed::Embedder;
-use super::embed_queue::FIRST_ROOM;
+use super::embed_queue::INITIAL_TEXT_CAPACITY;
 use super::prompter::Prompter;
 use super::speculate::Speculation;
 use crate::compile::{Compiled, Footprint};
@@ -65,7 +65,7 @@ impl OpenedModel {
             draft_sizes(draft, settings, context).memory(draft).total()
         });
         let embedder = (!self.generates() || settings.embeddings).then(|| {
-            let mut sizes = self.embedder(Pooling::Last, settings).sizes;
+            let mut sizes = Embedder::serving(&self.compiled, Pooling::Last, settings.sizes).sizes;
             sizes.step.outputs = 1;
             let bytes = sizes.memory(&self.compiled);
             let weights = if self.generates() { 0 } else { bytes.weights };
@@ -78,7 +78,7 @@ impl OpenedModel {
     pub(super) fn embedder(&self, pooling: Pooling, settings: &EngineSettings) -> Embedder {
         let mut embedder = Embedder::serving(&self.compiled, pooling, settings.sizes);
         if self.generates() {
-            embedder.sizes.longest = Some(FIRST_ROOM);
+            embedder.sizes.longest = Some(INITIAL_TEXT_CAPACITY);
         }
         embedder
     }

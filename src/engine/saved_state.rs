@@ -86,7 +86,7 @@ impl StateFile {
             return Err(Cause::ForeignPromptCache { path: path.into() }.into());
         }
         let tokens = saved.tokens.clone();
-        let is_usable = engine.visit(move |Scheduler { runtime, cache, .. }| {
+        let is_usable = engine.between_steps(move |Scheduler { runtime, cache, .. }| {
             let snapshot = (saved.layout == runtime.state_layout())
                 .then(|| runtime.import(saved.state, saved.tokens.len()));
             let snapshot = snapshot.flatten();
@@ -103,7 +103,7 @@ impl StateFile {
     /// Stores the state of as many of the first `tokens` as the prefix cache has.
     pub fn save(&self, engine: &Engine, mut tokens: Vec<u32>) -> Result<()> {
         let (model, stored) = (engine.0.identity.clone(), self.tokens.clone());
-        let saved = engine.visit(move |Scheduler { runtime, cache, .. }| {
+        let saved = engine.between_steps(move |Scheduler { runtime, cache, .. }| {
             let origin = cache.origin(cache.find(&tokens))?;
             tokens.truncate(origin.len);
             let state = (tokens != stored).then(|| runtime.export(origin))?;

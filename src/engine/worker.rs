@@ -14,7 +14,7 @@ use super::scheduler::Scheduler;
 pub enum WorkerMessage {
     Generate(Vec<Job>),
     Embed(EmbedTask),
-    Visit(Box<dyn FnOnce(&mut Scheduler) + Send>),
+    BetweenSteps(Box<dyn FnOnce(&mut Scheduler) + Send>),
 }
 
 pub struct Worker {
@@ -61,7 +61,7 @@ impl Worker {
         match (message, &mut self.scheduler, &mut self.embeddings) {
             (WorkerMessage::Generate(jobs), Some(scheduler), _) => scheduler.submit(jobs),
             (WorkerMessage::Embed(task), _, Some(queue)) => queue.submit(task),
-            (WorkerMessage::Visit(task), Some(scheduler), _)
+            (WorkerMessage::BetweenSteps(task), Some(scheduler), _)
                 if self.status.failure.get().is_none() =>
             {
                 scheduler.deliver();

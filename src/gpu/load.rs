@@ -80,14 +80,17 @@ impl GpuDevice {
         &self.adapter
     }
 
-    /// The bytes of the weights of `graph` that another graph has uploaded already.
-    pub fn resident_bytes(&self, weights: &Weights, graph: &Graph) -> usize {
+    /// The bytes of its footprint that cost nothing, because another graph has uploaded those weights.
+    pub fn shared_bytes(&self, lowered: &Lowered, weights: &Weights) -> usize {
         let connection = self
             .connection
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .upgrade();
-        connection.map_or(0, |it| it.weights.resident_bytes(weights, graph))
+        let shared = connection
+            .iter()
+            .flat_map(|it| shared_weights(it, &lowered.blueprint, weights));
+        shared.flatten().map(|it| it.copy.size() as usize).sum()
     }
 
     fn connection(&self) -> Result<Arc<Connection>> {
@@ -108,6 +111,7 @@ impl GpuDevice {
         capacity: &Capacity,
         options: GpuLoadOptions,
     ) -> Result<Lowered> {
+        program.verify()?;
         let adapter = &self.adapter;
         let mut schedules = (adapter.cache.as_ref())
             .map(|it| it.schedules())
@@ -153,7 +157,7 @@ impl GpuDevice {
         let watch = device.watch();
 
         // Everything is allocated before anything is uploaded, so too little memory shows at once.
-        let mut resident = shared_weights(&device, &blueprint, weights);
+        let mut resident = shared_weights(&device.connection, &blueprint, weights);
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let buffers = blueprint.buffers.iter().enumerate().map(|(index, buffer)| {
             let mut usage = usage;
@@ -299,7 +303,7 @@ fn warm_up(gpu: &mut Gpu) -> Result<()> {
 
 /// For each buffer of the blueprint, the weights that another graph has uploaded for it.
 fn shared_weights(
-    device: &DeviceHandle,
+    connection: &Connection,
     blueprint: &Blueprint,
     weights: &Weights,
 ) -> Vec<Option<Arc<Resident<wgpu::Buffer>>>> {
@@ -307,11 +311,11 @@ fn shared_weights(
         .buffers
         .iter()
         .map(|buffer| match &buffer.contents {
-            Contents::Weights(matrix, shard) => (device.connection.weights).get(
-                weights,
-                &matrix.weight,
-                (matrix.order, shard.clone()),
-            ),
+            Contents::Weights(matrix, shard) => {
+                connection
+                    .weights
+                    .get(weights, &matrix.weight, (matrix.order, shard.clone()))
+            }
             _ => None,
         });
     shared.collect()

@@ -91,7 +91,7 @@ pub fn check(source: &Source) -> Result<()> {
         }
     }
     for name in source.unused_tensors() {
-        let is_drafting = block_of(name).map_or(Ok(false), |block| source.is_drafting(block))?;
+        let is_drafting = source.is_drafting(name)?;
         // An input scale is for kernels that round their activations to four bits.
         if !(is_drafting || starts_with_any(name, OTHER_TOWERS) || name.ends_with(".input_scale")) {
             return unknown("tensor", name);
@@ -107,8 +107,4 @@ fn starts_with_any(name: &str, prefixes: &[&str]) -> bool {
 /// Whether a value is zero or false, as in `attention.max_alibi_bias = 0`.
 fn is_off(value: &MetadataValue) -> bool {
     f32::from_value(value) == Some(0.0)
-}
-
-fn block_of(tensor: &str) -> Option<usize> {
-    tensor.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
 }

@@ -146,9 +146,10 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Whether a block of the file is one of those that [`Self::layers`] leaves out.
-    pub fn is_drafting(&self, block: usize) -> Result<bool> {
-        Ok((self.layers()?..self.blocks()?).contains(&block))
+    /// Whether a tensor belongs to one of the blocks that [`Self::layers`] leaves out.
+    pub fn is_drafting(&self, tensor: &str) -> Result<bool> {
+        Ok((self.layers()?..self.blocks()?)
+            .any(|block| tensor.starts_with(&format!("blk.{block}."))))
     }
 
     /// Whether attention is causal, so that a token sees only those before it.

@@ -36,7 +36,9 @@ impl Backend for Mock {
     }
 
     fn wait(&mut self) -> Result<Outputs<'_>, Error> {
-        let step = self.step.take().unwrap();
+        let Some(step) = self.step.take() else {
+            return Ok(Outputs::default());
+        };
         let prompts = step.sequences.iter().filter(|it| it.position == 0);
         let first: Vec<_> = prompts.map(|it| step.tokens[it.rows.start]).collect();
         assert!(!first.contains(&PANICS));

@@ -217,8 +217,10 @@ fn ask(engine: &Engine, request: &Request) -> Answer {
 /// The engine takes no step until the result is dropped.
 fn pause(engine: &Engine) -> mpsc::Sender<()> {
     let (release, wait) = mpsc::channel();
-    let visit = Box::new(move |_: &mut _| assert!(wait.recv().is_err()));
-    engine.order(WorkerMessage::Visit(visit)).unwrap();
+    let between_steps = Box::new(move |_: &mut _| assert!(wait.recv().is_err()));
+    engine
+        .order(WorkerMessage::BetweenSteps(between_steps))
+        .unwrap();
     release
 }
 
@@ -241,7 +243,7 @@ fn ask_together(engine: &Engine, requests: &[Request]) -> Vec<Answer> {
 fn assert_no_leak(engine: &Engine) {
     let stats = engine.stats();
     assert_eq!((stats.waiting, stats.running, stats.pages_used), (0, 0, 0));
-    let pages = engine.visit(|it| {
+    let pages = engine.between_steps(|it| {
         while it.cache.evict(&mut it.runtime) {}
         it.runtime.occupancy()
     });

@@ -60,7 +60,11 @@ impl Lowering<'_> {
             "TILE_TOKENS",
             GemmSchedule::THREADS_Y * GemmSchedule::EXPERT_TOKENS,
         )
-        .code(kernel.io.index_reader("expert", self.view(experts)))
+        .code(
+            kernel
+                .io
+                .expert_reader(self.view(experts), self.expert_count(experts)),
+        )
         .code(kernel.io.storer("store", grouped, "u32"))
         .include(kiln_shaders::GROUP_EXPERTS);
         self.dispatch(kernel, move |step| {

@@ -67,7 +67,11 @@ impl Lowering<'_> {
         };
         let units = self.declare(&mut kernel, fused, unit_strips * LANES / 4, Some(reader));
         if let Stack::Experts(experts) = fused.op.stack {
-            (kernel.source).code(kernel.io.index_reader("expert", self.view(experts)));
+            (kernel.source).code(
+                kernel
+                    .io
+                    .expert_reader(self.view(experts), self.expert_count(experts)),
+            );
         }
         self.prologue(&mut kernel, fused.op.norm.as_ref(), fused.cols());
         if is_int8 {

@@ -148,6 +148,13 @@ impl Bindings {
         format!("fn {name}(row: u32) -> u32 {{ return {array}[{at}]; }}")
     }
 
+    /// Generates `fn expert(row) -> u32`. The choices may come from another backend, and kernels
+    /// index by them without bounds checks, so they are clamped to the `count` experts.
+    pub fn expert_reader(&mut self, view: View, count: usize) -> String {
+        let (raw, last) = (self.index_reader("chosen_expert", view), count - 1);
+        format!("{raw}\nfn expert(row: u32) -> u32 {{ return min(chosen_expert(row), {last}u); }}")
+    }
+
     /// Generates `fn write(row, col, f32)`.
     pub fn writer(&mut self, view: View) -> String {
         let (array, at) = (

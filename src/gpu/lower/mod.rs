@@ -209,6 +209,14 @@ impl Lowering<'_> {
         )
     }
 
+    /// How many experts the router that gives `choices` chooses among.
+    fn expert_count(&self, choices: Value) -> usize {
+        match self.graph.op_of(choices) {
+            Op::Route(route) => self.graph[route.logits].width(),
+            _ => unreachable!("the typing rules let only a router choose experts"),
+        }
+    }
+
     fn vector(&self, value: Value) -> Vector {
         Vector(value, self.graph[value].width())
     }

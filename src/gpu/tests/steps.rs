@@ -320,7 +320,10 @@ fn graphs_on_one_device_share_their_weights_and_survive_one_that_fails_to_load()
     let expected = first.wait().unwrap().first().rows().to_vec();
     drop(first);
     assert!(second.wait().unwrap().first().rows() == expected);
-    let resident = || device.resident_bytes(&case.weights(&program), &program.graph);
+    let lowered = device
+        .lower(program.clone(), &case.capacity, options)
+        .unwrap();
+    let resident = || device.shared_bytes(&lowered, &case.weights(&program));
     assert!(resident() > 0);
     drop(second);
     assert_eq!(resident(), 0);

@@ -94,7 +94,12 @@ pub async fn rerank(State(server): State<SharedState>, body: JsonBody) -> ApiRes
     let model = server.models.lease_for(&body).await?;
     let scores = embedding::embed(&model, |_| Ok(request)).await?;
 
-    let mut ranked: Vec<_> = scores.rows.iter().map(|row| row[0]).enumerate().collect();
+    let mut ranked: Vec<_> = scores
+        .rows
+        .iter()
+        .map(|row| model.engine().relevance(row))
+        .enumerate()
+        .collect();
     ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
     let result =
         |(index, score): (usize, f32)| match (is_tei, returns_text.then(|| &documents[index])) {

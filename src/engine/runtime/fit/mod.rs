@@ -73,10 +73,7 @@ impl<'a> Fit<'a> {
                 .gpus
                 .iter()
                 .filter(|it| it.adapter().shares_memory_with(adapter));
-            // A footprint counts the weights that another graph has uploaded, which cost nothing
-            // more.
-            let resident = gpu.resident_bytes(self.weights, &self.program.graph);
-            let free = free.map(|free| free.saturating_sub(MARGIN) / sharers.count() + resident);
+            let free = free.map(|free| free.saturating_sub(MARGIN) / sharers.count());
             (free.into_iter().chain(self.options.limit).min()).unwrap_or(usize::MAX)
         };
         self.gpus.iter().map(budget).collect()
@@ -144,13 +141,21 @@ impl<'a> Fit<'a> {
     }
 
     fn is_within(&self, placement: &Placement, budgets: &[usize]) -> bool {
-        let within = |needs: Vec<Footprint>| {
-            needs
-                .iter()
-                .zip(budgets)
-                .all(|(need, &most)| need.total() <= most)
+        let Ok(lowered) = self.lower(placement) else {
+            return false;
         };
-        self.needs(placement).is_ok_and(within)
+        // Weights that another graph has uploaded take no free memory, but they count toward the
+        // user's limit, so that both graphs come to the same placement.
+        let fits = |((share, gpu), &budget): ((&Option<Lowered>, &GpuDevice), &usize)| {
+            share.as_ref().is_none_or(|share| {
+                let total = share.footprint().total();
+                total - gpu.shared_bytes(share, self.weights) <= budget
+                    && self.options.limit.is_none_or(|limit| total <= limit)
+            })
+        };
+        let is_within = lowered.iter().zip(self.gpus).zip(budgets).all(fits);
+        self.lowered.replace(Some((placement.clone(), lowered)));
+        is_within
     }
 
     /// Whether nothing more than the user asked for has to go to the CPU.

@@ -137,7 +137,7 @@ mod tests {
             cache_types: Default::default(),
         };
         let mut collector = Collector::load(&model, &sizes, 1).unwrap();
-        for chunk in crate::evaluate::chunks(&mut tokens, 64, tokenizer.bos()).unwrap() {
+        for chunk in crate::cli::evaluate::chunks(&mut tokens, 64, tokenizer.bos()).unwrap() {
             collector.read(chunk).unwrap();
         }
         let folder = tempfile::tempdir().unwrap();
