@@ -20,10 +20,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import gguf
 import numpy as np
 from serving import Server
-
-import gguf
 
 ZOO = Path(__file__).parent.parent / "tests/data/zoo"
 WIDTH = 32

@@ -9,9 +9,8 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 import gguf
+import numpy as np
 
 SAMPLES = Path(__file__).parent.parent / "tests/data/formats"
 # The gguf package may not know the newest.

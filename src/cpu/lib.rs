@@ -5,6 +5,9 @@
 //!
 //! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
 
+// A fuzzer gets only one instruction set.
+#![cfg_attr(fuzzing, allow(dead_code, unused_imports))]
+
 mod backend;
 mod cache;
 mod device;

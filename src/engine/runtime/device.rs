@@ -14,6 +14,10 @@ use super::options::{DeviceChoice, DeviceOptions, PlacementOptions};
 pub struct DeviceSet {
     pub(super) cpu: CpuDevice,
     pub(super) gpus: Gpus,
+    #[cfg_attr(
+        not(feature = "gpu"),
+        expect(dead_code, reason = "without GPUs there is nothing to place")
+    )]
     pub(super) placement: PlacementOptions,
 }
 
