@@ -94,6 +94,8 @@ impl Hub {
         (url.path_segments_mut().expect("an HTTP URL has a path"))
             .pop_if_empty()
             .extend(path.split('/'));
+        // A plus is legal in a path, but mirrors on object stores read it as a space.
+        url.set_path(&url.path().replace('+', "%2B"));
         url
     }
 
