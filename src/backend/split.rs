@@ -1,4 +1,8 @@
-//! A program on several backends, which take turns. Values cross through the host.
+//! A program on several backends. Values cross through the host.
+//!
+//! A step follows a route of segments. Where a [`Pipeline`] finds that it pays, the step is cut
+//! into micro-batches, which follow each other along the route. State never crosses, so a later
+//! chunk of a sequence needs only that each stage has run the earlier chunks first.
 //!
 //! Every stage keeps a value in the buffer of the same number, so the one allocation that is valid
 //! for the whole graph is valid for each stage, and for the copies in between.
@@ -9,7 +13,9 @@ use kiln_base::{Cause, Error, Result};
 use kiln_ir::Value;
 
 use crate::backend::{Backend, Inbound};
-use crate::outputs::{Outputs, Readback};
+use crate::micro_batch;
+use crate::outputs::{Outputs, Readback, TopEntry};
+use crate::pipeline::Pipeline;
 use crate::profile::{Counters, Peak, Timing};
 use crate::program::Program;
 use crate::segment::{DeviceId, Placement, Segment};
@@ -22,12 +28,46 @@ pub struct Split {
     stages: Vec<(DeviceId, Box<dyn Backend>)>,
     /// The segments of a short step and of a long one, each with the index of its stage.
     routes: [Vec<(usize, Segment)>; 2],
+    /// For each route, how to cut its steps, if they can be cut.
+    pipelines: [Option<Pipeline>; 2],
     long_step: usize,
-    /// For each buffer of the allocation, the words that a stage last exported from it.
-    exported: Vec<Vec<u32>>,
-    /// The step that was submitted last, and whether it is still to be waited for.
-    step: Option<CheckedStep>,
+    /// The index in `routes` of the step that was submitted last.
+    route: usize,
+    /// The micro-batches of that step. A step that is not cut is its own only micro-batch.
+    batches: Vec<CheckedStep>,
     is_in_flight: bool,
+    /// What the host holds of each micro-batch. Later steps use the memory again.
+    collected: Vec<Collected>,
+    /// The output of which the last micro-batch has given only the top k so far.
+    unread: Option<Value>,
+    /// The outputs of all the micro-batches, end to end.
+    joined: Collected,
+}
+
+/// Values that have come back to the host.
+struct Collected {
+    /// For each buffer of the allocation, the words that a stage last gave from it.
+    buffers: Vec<Vec<u32>>,
+    /// The top k of the first output. It is empty if the stage gave whole rows.
+    top_k: Vec<TopEntry>,
+}
+
+impl Collected {
+    fn new(buffers: usize) -> Self {
+        Self {
+            buffers: vec![Vec::new(); buffers],
+            top_k: Vec::new(),
+        }
+    }
+
+    fn keep(&mut self, program: &Program, value: Value, rows: &[f32]) {
+        bytemuck::cast_slice::<f32, u32>(rows)
+            .clone_into(&mut self.buffers[buffer(program, value)]);
+    }
+
+    fn rows(&self, program: &Program, value: Value) -> &[f32] {
+        bytemuck::cast_slice(&self.buffers[buffer(program, value)])
+    }
 }
 
 impl Split {
@@ -56,21 +96,25 @@ impl Split {
             let (own, all) = (stage.limits().bounds, &mut limits.bounds);
             (all.tokens, all.outputs) = (all.tokens.min(own.tokens), all.outputs.min(own.outputs));
         }
+        let routes: [Vec<_>; 2] = [false, true].map(route);
+        let pipelines = routes.each_ref().map(|route| {
+            let is_asynchronous = |stage: usize| stages[stage].1.is_asynchronous();
+            Pipeline::new(&program.graph, route, limits.cache_types, is_asynchronous)
+        });
+        let buffers = program.allocation.sizes(&program.graph, limits.bounds);
         Self {
             program: program.clone(),
-            routes: [false, true].map(route),
-            long_step: placement.long_step,
-            exported: vec![
-                Vec::new();
-                program
-                    .allocation
-                    .sizes(&program.graph, limits.bounds)
-                    .len()
-            ],
             limits,
             stages,
-            step: None,
+            routes,
+            pipelines,
+            long_step: placement.long_step,
+            route: 0,
+            batches: Vec::new(),
             is_in_flight: false,
+            collected: Vec::new(),
+            unread: None,
+            joined: Collected::new(buffers.len()),
         }
     }
 
@@ -82,15 +126,30 @@ impl Split {
         self.stages.iter_mut().map(|(_, stage)| stage)
     }
 
-    /// The index in `routes` of the step's route.
-    fn route_of(&self, step: &CheckedStep) -> usize {
-        usize::from(step.tokens.len() >= self.long_step)
+    /// Chooses a step's route and its micro-batches.
+    fn begin(&mut self, step: &CheckedStep) -> Result<()> {
+        let route = usize::from(step.tokens.len() >= self.long_step);
+        let cut = |rows| {
+            let groups = self.limits.cache_groups();
+            self.limits.check(micro_batch::cut(step, rows, groups))
+        };
+        self.batches = match self.pipelines[route].as_ref().and_then(|it| it.plan(step)) {
+            Some(plan) => plan.into_iter().map(cut).collect::<Result<_>>()?,
+            None => vec![step.clone()],
+        };
+        (self.route, self.unread) = (route, None);
+        while self.collected.len() < self.batches.len() {
+            (self.collected).push(Collected::new(self.joined.buffers.len()));
+        }
+        self.collected.iter_mut().for_each(|it| it.top_k.clear());
+        Ok(())
     }
 
-    /// Submits the segment of this number in the step's route.
-    fn launch(&mut self, step: &CheckedStep, number: usize) -> Result<()> {
-        let (own, segment) = &self.routes[self.route_of(step)][number];
-        let words = |&value: &Value| &self.exported[buffer(&self.program, value)][..];
+    /// Submits a micro-batch to the segment of this number in the route.
+    fn launch(&mut self, number: usize, batch: usize) -> Result<()> {
+        let (own, segment) = &self.routes[self.route][number];
+        let (step, buffers) = (&self.batches[batch], &self.collected[batch].buffers);
+        let words = |&value: &Value| &buffers[buffer(&self.program, value)][..];
         let (mut stage, mut weights) = (None, None);
         for (index, (device, backend)) in self.stages.iter_mut().enumerate() {
             if index == *own {
@@ -107,23 +166,121 @@ impl Split {
         (stage.expect("a route names only stages")).submit_segment(step, segment, inbound)
     }
 
-    /// Waits for a segment that is not the last, and copies its exports and outputs to the host.
-    fn collect(&mut self, stage: usize) -> Result<()> {
-        let (stage, mut top_k_only) = (&mut self.stages[stage].1, None);
-        let mut keep = |value, rows: &[f32]| {
-            bytemuck::cast_slice::<f32, u32>(rows)
-                .clone_into(&mut self.exported[buffer(&self.program, value)]);
-        };
+    /// Waits for a micro-batch at the segment of this number, and copies its exports and outputs to
+    /// the host.
+    fn collect(&mut self, number: usize, batch: usize) -> Result<()> {
+        let route = &self.routes[self.route];
+        let (stage, collected) = (
+            &mut self.stages[route[number].0].1,
+            &mut self.collected[batch],
+        );
+        let mut top_k_only = None;
         for (value, readback) in stage.wait()?.0 {
             match readback {
-                Readback::Rows(rows) => keep(value, rows),
-                Readback::TopK(_) => top_k_only = Some(value),
+                Readback::Rows(rows) => collected.keep(&self.program, value, rows),
+                Readback::TopK(entries) => {
+                    entries.clone_into(&mut collected.top_k);
+                    top_k_only = Some(value);
+                }
             }
         }
-        if let Some(value) = top_k_only {
-            keep(value, stage.read(value)?);
+        // The caller may yet ask for whole rows, and only the very last are sure to stay where they
+        // are.
+        if (number + 1, batch + 1) == (route.len(), self.batches.len()) {
+            self.unread = top_k_only;
+        } else if let Some(value) = top_k_only {
+            collected.keep(&self.program, value, stage.read(value)?);
         }
         Ok(())
+    }
+
+    /// Moves every micro-batch one segment on in each round, until the last one is running at the
+    /// last segment. A stage gets its next micro-batch as soon as it has given up the one before,
+    /// so it works while the host waits for the others.
+    fn advance(&mut self) -> Result<()> {
+        let (segments, batches) = (self.routes[self.route].len(), self.batches.len());
+        // The first round was `submit`.
+        for round in 1..segments + batches - 1 {
+            for number in round.saturating_sub(batches)..segments.min(round + 1) {
+                let batch = round - number;
+                if batch > 0 {
+                    self.collect(number, batch - 1)?;
+                }
+                if batch < batches {
+                    self.launch(number, batch)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for all the stages, even if one fails, and returns the first failure.
+    fn drain(&mut self) -> Result<()> {
+        let outcomes = self.backends_mut().map(|stage| stage.wait().map(drop));
+        outcomes.fold(Ok(()), Result::and)
+    }
+
+    /// Finishes a step that was not cut. The last stage's outputs are not copied.
+    fn finish_whole(&mut self) -> Result<Outputs<'_>> {
+        let route = &self.routes[self.route];
+        let given = self.stages[route[route.len() - 1].0].1.wait()?;
+        let (program, collected) = (&self.program, &self.collected[0]);
+        let output = |value| {
+            let earlier = || Readback::Rows(collected.rows(program, value));
+            (value, given.get(value).unwrap_or_else(earlier))
+        };
+        let wanted = program.graph.output_values(self.batches[0].wanted);
+        Ok(Outputs(wanted.map(output).collect()))
+    }
+
+    /// Finishes a step that was cut, and joins the outputs of its micro-batches.
+    fn finish_cut(&mut self) -> Result<Outputs<'_>> {
+        self.collect(self.routes[self.route].len() - 1, self.batches.len() - 1)?;
+        // A stage may give the top k of one micro-batch, and the whole rows of a larger one.
+        self.joined.top_k.clear();
+        let parts = self.batches.iter().zip(&self.collected);
+        let parts = parts.filter(|(batch, _)| !batch.outputs.is_empty());
+        if parts.clone().all(|(_, part)| !part.top_k.is_empty()) {
+            (self.joined.top_k).extend(parts.flat_map(|(_, part)| &part.top_k));
+        }
+        let graph = &self.program.graph;
+        let as_top_k = (!self.joined.top_k.is_empty()).then_some(graph.outputs()[0].value);
+        let wanted: Vec<_> = graph.output_values(self.batches[0].wanted).collect();
+        for &value in wanted.iter().filter(|&&value| Some(value) != as_top_k) {
+            self.join(value)?;
+        }
+        let output = |value| match Some(value) == as_top_k {
+            true => (value, Readback::TopK(&self.joined.top_k)),
+            false => (
+                value,
+                Readback::Rows(self.joined.rows(&self.program, value)),
+            ),
+        };
+        Ok(Outputs(wanted.into_iter().map(output).collect()))
+    }
+
+    /// Puts the whole rows of an output of a cut step into `joined`.
+    fn join(&mut self, output: Value) -> Result<()> {
+        let count = self.batches.len();
+        if self.unread == Some(output) {
+            let stage = self.stage_of(output);
+            let rows = self.stages[stage].1.read(output)?;
+            self.collected[count - 1].keep(&self.program, output, rows);
+            self.unread = None;
+        }
+        let index = buffer(&self.program, output);
+        let joined = &mut self.joined.buffers[index];
+        joined.clear();
+        for part in &self.collected[..count] {
+            joined.extend(&part.buffers[index]);
+        }
+        Ok(())
+    }
+
+    /// The index of the stage that computed `value` in the last step.
+    fn stage_of(&self, value: Value) -> usize {
+        let (route, producer) = (&self.routes[self.route], self.program.graph.producer(value));
+        route[route.partition_point(|(_, segment)| segment.nodes.end <= producer)].0
     }
 }
 
@@ -145,45 +302,34 @@ impl Backend for Split {
         }
         self.limits.admit(step)?;
         self.wait()?;
-        self.launch(step, 0)?;
-        (self.step, self.is_in_flight) = (Some(step.clone()), true);
+        self.begin(step)?;
+        self.launch(0, 0)?;
+        self.is_in_flight = true;
         Ok(())
     }
 
     fn wait(&mut self) -> Result<Outputs<'_>> {
-        let is_in_flight = std::mem::take(&mut self.is_in_flight);
-        let Some(step) = self.step.clone().filter(|_| is_in_flight) else {
+        if !std::mem::take(&mut self.is_in_flight) {
             // With nothing in flight, a stage only reports a device that has failed.
-            self.backends_mut()
-                .try_for_each(|stage| stage.wait().map(drop))?;
-            return Ok(Outputs::default());
-        };
-        let route = self.route_of(&step);
-        let last = self.routes[route].len() - 1;
-        for number in 0..last {
-            self.collect(self.routes[route][number].0)?;
-            self.launch(&step, number + 1)?;
+            return self.drain().map(|()| Outputs::default());
         }
-        let given = self.stages[self.routes[route][last].0].1.wait()?;
-        let (program, exported) = (&self.program, &self.exported);
-        let output = |value| {
-            let earlier =
-                || Readback::Rows(bytemuck::cast_slice(&exported[buffer(program, value)]));
-            (value, given.get(value).unwrap_or_else(earlier))
-        };
-        Ok(Outputs(
-            program
-                .graph
-                .output_values(step.wanted)
-                .map(output)
-                .collect(),
-        ))
+        if let Err(error) = self.advance() {
+            // The other stages may be at work. Any failure of theirs is the later one.
+            self.drain().ok();
+            return Err(error);
+        }
+        match self.batches.len() {
+            1 => self.finish_whole(),
+            _ => self.finish_cut(),
+        }
     }
 
     fn read(&mut self, output: Value) -> Result<&[f32]> {
-        let route = &self.routes[self.step.as_ref().map_or(0, |step| self.route_of(step))];
-        let producer = self.program.graph.producer(output);
-        let (stage, _) = route[route.partition_point(|(_, segment)| segment.nodes.end <= producer)];
+        if self.batches.len() > 1 {
+            self.join(output)?;
+            return Ok(self.joined.rows(&self.program, output));
+        }
+        let stage = self.stage_of(output);
         self.stages[stage].1.read(output)
     }
 

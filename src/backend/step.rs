@@ -10,6 +10,7 @@ use kiln_base::{Error, Result};
 use kiln_ir::{Bounds, FloatInput, Graph, OutputSet, PAGE, Sequence, Step, Window};
 
 use crate::program::Capacity;
+use crate::state::CacheTypes;
 
 /// Positions up to here are exact as f32.
 const MAX_POSITION: u32 = 1 << 24;
@@ -19,6 +20,7 @@ const MAX_POSITION: u32 = 1 << 24;
 pub struct StepLimits {
     /// The largest step.
     pub bounds: Bounds,
+    pub(crate) cache_types: CacheTypes,
     contract: Arc<Contract>,
 }
 
@@ -67,6 +69,7 @@ impl StepLimits {
         let pages = capacity.pages.iter().copied().chain(std::iter::repeat(0));
         Self {
             bounds: capacity.step,
+            cache_types: capacity.cache_types,
             contract: Arc::new(Contract {
                 slots: capacity.sequences,
                 context: capacity.context,
@@ -84,6 +87,11 @@ impl StepLimits {
             .and_then(|()| self.contract.check_inputs(&step));
         checked.map_err(malformed)?;
         Ok(CheckedStep(Arc::new((step, self.contract.clone()))))
+    }
+
+    /// The number of page tables that each sequence has.
+    pub(crate) fn cache_groups(&self) -> usize {
+        self.contract.groups.len()
     }
 
     /// Refuses a step that was checked for another program, or for larger bounds. Every backend

@@ -1,5 +1,6 @@
 //! The CPU backend against the interpreter.
 
+mod pipeline;
 mod pool;
 mod state;
 
