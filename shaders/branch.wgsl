@@ -43,10 +43,11 @@ fn rotated(y: vec4f, row: u32, pair: u32) -> vec4f {
 }
 #endif
 
-fn epilogue(unit: u32, quad: u32, matrix: u32, row: u32, a: vec4f, b: vec4f) {
+// Writes the results of a quad's sums, and also returns them.
+fn epilogue(unit: u32, quad: u32, matrix: u32, row: u32, a: vec4f, b: vec4f) -> vec4f {
     let first = FIRST_STRIP * LANES + 4u * (unit * UNIT_QUADS + quad);
     if first >= min(ROWS, (FIRST_STRIP + STRIPS) * LANES) {
-        return;
+        return vec4f();
     }
     let cols = matrix * BY_HEAD * ROWS + columns(first);
     var y = vec4f(
@@ -63,11 +64,12 @@ fn epilogue(unit: u32, quad: u32, matrix: u32, row: u32, a: vec4f, b: vec4f) {
     if ROWS % 4u == 0u || first + 2u < ROWS {
         write_cache(row, cols.z, y.zw);
     }
-#else
+#elif !SUMS_EXPERTS
     for (var i = 0u; i < 4u; i++) { // unroll
         if ROWS % 4u == 0u || first + i < ROWS {
             write(row, cols[i], y[i]);
         }
     }
 #endif
+    return y;
 }

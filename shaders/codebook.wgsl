@@ -9,13 +9,13 @@ fn field(bits: vec4u, at: u32, width: u32) -> vec4u {
 
 fn extras(block: Block) -> vec4u {
 #if EVEN_SIGNS
-    var bits = word(block, 0u) >> vec4u(28u);
+    var bits = word(block, 0u, 0u) >> vec4u(28u);
 #else
     var bits = vec4u();
 #endif
 #if GROUP_SCALE
     for (var byte = 0u; byte < GROUP_BYTES; byte++) { // unroll
-        bits |= (bytes(block, block.groups + byte) >> vec4u(24u)) << vec4u(SPARE_BITS + 8u * byte);
+        bits |= (bytes(block, block.groups, byte) >> vec4u(24u)) << vec4u(SPARE_BITS + 8u * byte);
     }
 #endif
     return bits;
@@ -23,7 +23,7 @@ fn extras(block: Block) -> vec4u {
 
 fn sign_word(block: Block) -> vec4u {
 #if EVEN_SIGNS
-    let seven = word(block, 0u) & vec4u(0x0fffffffu);
+    let seven = word(block, 0u, 0u) & vec4u(0x0fffffffu);
     var parity = seven ^ (seven << vec4u(16u));
     parity ^= parity << vec4u(8u);
     parity ^= parity << vec4u(4u);
@@ -31,16 +31,16 @@ fn sign_word(block: Block) -> vec4u {
 #elif SHARED_SIGNS
     return field(extras(block), SIGNS_AT, SIGN_BITS) * (0xffffffffu / ((1u << SIGN_BITS) - 1u));
 #else
-    return word(block, 0u);
+    return word(block, 0u, 0u);
 #endif
 }
 
 // Returns the codes of four columns, one to a byte.
 fn look_up_codes(block: Block, col4: u32) -> vec4u {
-    let octet = col4 / 2u;
+    let octet = col4 / 2u + 2u * block.half;
     let half = col4 % 2u;
     let point = half % INDEX_WORDS;
-    let low = field(word(block, SIGN_WORDS + point), 8u * octet, 8u);
+    let low = field(word(block, SIGN_WORDS + point, 0u), 8u * octet, 8u);
     let high = field(extras(block), (4u * point + octet) * INDEX_HIGH_BITS, INDEX_HIGH_BITS);
     let index = low | (high << vec4u(8u));
     let entries = vec4u(entry(index.x), entry(index.y), entry(index.z), entry(index.w));
@@ -50,6 +50,7 @@ fn look_up_codes(block: Block, col4: u32) -> vec4u {
 }
 
 fn odd_scale(block: Block, col4: u32) -> vec4f {
-    let n = field(extras(block), SCALES_AT + 4u * col4 / GROUP * SCALE_BITS, SCALE_BITS);
+    let group = (4u * col4 + 16u * block.half) / GROUP;
+    let n = field(extras(block), SCALES_AT + group * SCALE_BITS, SCALE_BITS);
     return vec4f(2u * n + 1u) / DIVISOR;
 }

@@ -44,7 +44,7 @@ fn run(group: u32, thread: u32) {
 #endif
     }
 
-    var sums = array<mat2x4f, TOKENS>();
+    var sums: array<mat2x4f, TOKENS>;
     for (var block = work.first_block; block < work.end_block; block++) {
         // The loads come before the barrier, to overlap with the threads that are still
         // multiplying.

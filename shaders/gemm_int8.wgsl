@@ -24,7 +24,7 @@ fn run(group: u32, thread: u32) {
         sources[i] = 3u * BLOCKS * staged_row(work.job, at / 3u) + at % 3u;
     }
 
-    var sums = array<mat2x4f, TOKENS>();
+    var sums: array<mat2x4f, TOKENS>;
     for (var block = work.first_block; block < work.end_block; block++) {
         let pair = decode_pair(work.tile, tx, work.job.matrix, block, ty);
         var xs: array<vec4u, COPIES>;

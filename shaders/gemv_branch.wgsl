@@ -1,9 +1,9 @@
 // One thread's share of a branch, for gemv.wgsl. The gate and up weights are multiplied one after
-// the other, which halves the registers needed.
+// the other, which halves the registers needed. `blocks` holds the first block and the end.
 
-fn multiply(unit: u32, job: Job, thread: u32) {
-    store_partial_sums(0u, product_a(unit, job, thread, true), job, thread);
+fn multiply(unit: u32, job: Job, blocks: vec2u, thread: u32) {
+    store_partial_sums(0u, product_a(unit, job, blocks, thread % JOB_THREADS, true), thread);
 #if GATED
-    store_partial_sums(1u, product_b(unit, job, thread, false), job, thread);
+    store_partial_sums(1u, product_b(unit, job, blocks, thread % JOB_THREADS, false), thread);
 #endif
 }

@@ -28,4 +28,11 @@ fn read(page: u32, head: u32, position: u32, chunk: u32) -> mat2x4f {
         vec4f(unpack2x16float(words.z), unpack2x16float(words.w)),
     );
 }
+
+#if HALF
+fn read_halves(page: u32, head: u32, position: u32, chunk: u32) -> mat2x4h {
+    let words = load(address(page, head, position, chunk));
+    return mat2x4h(bitcast<vec4h>(words.xy), bitcast<vec4h>(words.zw));
+}
+#endif
 #endif

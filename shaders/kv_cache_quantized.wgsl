@@ -26,7 +26,7 @@ fn scale_of(high: f32, low: f32) -> f32 {
 #else
     let scale = max(high, low) / 127.0;
 #endif
-    return unpack2x16float(pack_rounded(vec2f(scale))).x;
+    return unpack_scales(pack_scales(vec2f(scale))).x;
 }
 
 fn encode(x: vec4f, scale: f32) -> u32 {
@@ -49,7 +49,7 @@ fn write(row: u32, head: u32, chunk: u32, x: mat2x4f, scales: vec2f) {
     store(at + 1u, encode(x[1], scales.x));
 #endif
     if chunk % 8u == 0u {
-        store(scale_address(page, head, cache_slot(row) % PAGE, chunk), pack2x16float(scales));
+        store(scale_address(page, head, cache_slot(row) % PAGE, chunk), pack_scales(scales));
     }
 }
 #else
@@ -60,8 +60,8 @@ fn decode(word: u32, scale: f32) -> vec4f {
 
 // `page` counts from FIRST_PAGE.
 fn read(page: u32, head: u32, position: u32, chunk: u32) -> mat2x4f {
-    let scales = unpack2x16float(load(scale_address(page, head, position, chunk)));
-    let scale = select(scales.x, scales.y, chunk % 8u >= 4u);
+    let scales = load(scale_address(page, head, position, chunk));
+    let scale = unpack_scales(scales >> (chunk % 8u / 4u * 16u)).x;
     let at = address(page, head, position, chunk);
 #if NIBBLES
     let words = vec2u(load(at), load(at) >> 4u) & vec2u(0x0f0f0f0fu);
@@ -70,4 +70,11 @@ fn read(page: u32, head: u32, position: u32, chunk: u32) -> mat2x4f {
 #endif
     return mat2x4f(decode(words.x, scale), decode(words.y, scale));
 }
+
+#if HALF
+fn read_halves(page: u32, head: u32, position: u32, chunk: u32) -> mat2x4h {
+    let values = read(page, head, position, chunk);
+    return mat2x4h(vec4h(values[0]), vec4h(values[1]));
+}
+#endif
 #endif

@@ -7,6 +7,7 @@
 //! - A *strip* is `LANES` rows of a weight matrix, stored interleaved.
 //! - A *quad* is the four values in one vector: four rows of a strip, or four activations.
 //! - A *level* is a quantised weight before its scale and offset are applied.
+//! - An *octet* is eight columns.
 //! - A *reduction group* is `REDUCE_WIDTH` neighbouring threads that reduce a value together.
 //!
 //! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
@@ -34,17 +35,22 @@ impl PartialEq for Template {
 impl Eq for Template {}
 
 macro_rules! templates {
-    ($($constant:ident = $name:literal;)*) => {$(
-        pub const $constant: Template = Template {
+    ($($constant:ident = $name:literal;)*) => {
+        $(pub const $constant: Template = Template {
             name: $name,
             text: include_str!(concat!($name, ".wgsl")),
-        };
-    )*};
+        };)*
+
+        pub const ALL: &[Template] = &[$($constant),*];
+    };
 }
 
 templates! {
     ATTENTION = "attention";
+    ATTENTION_COOP_MATRICES = "attention_coop_matrices";
     ATTENTION_MERGE = "attention_merge";
+    ATTENTION_PARTS = "attention_parts";
+    ATTENTION_TILE = "attention_tile";
     BRANCH = "branch";
     CODEBOOK = "codebook";
     CONV = "conv";
@@ -56,11 +62,17 @@ templates! {
     GEMM_COOP_MATRICES = "gemm_coop_matrices";
     GEMM_INT8 = "gemm_int8";
     GEMM_REDUCE = "gemm_reduce";
+    GEMM_ROW = "gemm_row";
     GEMV = "gemv";
+    GEMV_BATCH = "gemv_batch";
     GEMV_BRANCH = "gemv_branch";
     GEMV_INPUT = "gemv_input";
-    GEMV_WEIGHT = "gemv_weight";
+    GEMV_INT8 = "gemv_int8";
+    GEMV_SINGLE = "gemv_single";
+    GEMV_UNIT = "gemv_unit";
     GROUP_EXPERTS = "group_experts";
+    HALF = "half";
+    HALF_TILE = "half_tile";
     INT8 = "int8";
     KV_CACHE = "kv_cache";
     KV_CACHE_QUANTIZED = "kv_cache_quantized";
@@ -70,10 +82,13 @@ templates! {
     NORM = "norm";
     PAIRS = "pairs";
     PEAK = "peak";
+    PREFETCH = "prefetch";
     QUADS = "quads";
     QUANTIZE = "quantize";
     RECURRENCE = "recurrence";
     REDUCE = "reduce";
+    ROUND = "round";
+    ROUNDING = "rounding";
     ROUTE = "route";
     SEQUENCES = "sequences";
     SORT_KEY = "sort_key";

@@ -36,12 +36,3 @@ fn gelu_erf(x: f32) -> f32 {
     let tail = 0.5 * t * (0.254829592 + t * (-0.284496736 + t * high)) * exp(-z * z);
     return x * select(tail, 1.0 - tail, x > 0.0);
 }
-
-// Packs two f16. Some drivers truncate, which would bias the KV cache, so this rounds to nearest
-// even first.
-fn pack_rounded(pair: vec2f) -> u32 {
-    const LARGEST_F16 = 65504.0;
-    let bits = bitcast<vec2u>(clamp(pair, vec2f(-LARGEST_F16), vec2f(LARGEST_F16)));
-    let rounded = (bits + 0xfffu + ((bits >> vec2u(13u)) & vec2u(1u))) & vec2u(0xffffe000u);
-    return pack2x16float(bitcast<vec2f>(rounded));
-}

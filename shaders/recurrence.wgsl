@@ -65,7 +65,7 @@ fn run(group: u32, thread: u32) {
     let column = min(index / REDUCE_WIDTH, COLUMNS - 1u);
     let slot = seq.slot * THREAD_QUADS * COLUMNS * REDUCE_WIDTH + index;
 
-    var state = StateSlice();
+    var state: StateSlice;
     if has_column && seq.position > 0u {
         for (var i = 0u; i < THREAD_QUADS; i++) { // unroll
             state[i] = load_slot(slot + i * COLUMNS * REDUCE_WIDTH);

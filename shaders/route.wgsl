@@ -53,10 +53,29 @@ fn keep_top_groups(thread: u32) {
 }
 #endif
 
+#if JOINS
+// Finishes the router's matmul from the partial sums of gemv.wgsl. Each split has a vector with its
+// sum of squares, and then its sums. No thread reads a logit that another has written.
+fn join_logits(row: u32, thread: u32) {
+    const SPLIT_LEN = 4u * (ROUTER_QUADS + 1u);
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        var sums = vec2f();
+        for (var split = 0u; split < SPLITS; split++) { // unroll
+            let at = (row * SPLITS + split) * SPLIT_LEN;
+            sums += vec2f(load_split(at + 4u + expert), load_split(at));
+        }
+#if LATE_NORM
+        sums.x *= inverseSqrt(sums.y / f32(NORM_WIDTH) + EPS);
+#endif
+        write(row, expert, mapped(row, expert, sums.x, 0.0));
+    }
+}
+#endif
+
 // Returns the maximum logit of a row, and the denominator of its softmax.
 fn softmax_terms(row: u32, thread: u32) -> vec2f {
 #if SOFTMAX
-    var max_logit = logit(row, 0u);
+    var max_logit = -3e38;
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         max_logit = max(max_logit, logit(row, expert));
     }
@@ -83,6 +102,11 @@ fn run(row: u32, thread: u32) {
     if row >= row_count() {
         return;
     }
+#if JOINS
+    if row_count() <= JOINED_ROWS {
+        join_logits(row, thread);
+    }
+#endif
     let terms = softmax_terms(row, thread);
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         keys[expert] = to_key(gate(row, expert, terms) + bias(expert));

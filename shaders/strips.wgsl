@@ -10,6 +10,8 @@ const QUADS = LANES / 4u;
 // The location of one quad's part of a block. Offsets count the bytes of a single row.
 struct Block {
     quad: u32,
+    // If it is 1, columns are counted from the middle of the block.
+    half: u32,
     super_block: u32,
     groups: u32,
     codes: u32,

@@ -19,13 +19,11 @@ struct Job {
 }
 
 #if EXPERTS
-// group_experts.wgsl describes the layout of the jobs.
+// group_experts.wgsl describes the layout of the jobs. One past the last has no rows. There is no
+// early return, after which FXC would take the barriers to be in varying control flow.
 fn find_job(index: u32) -> Job {
-    if index >= grouped(0u) {
-        return Job();
-    }
-    let at = 1u + row_count() + 3u * index;
-    return Job(grouped(at), grouped(at + 1u), grouped(at + 2u));
+    let at = 1u + row_count() + 3u * min(index, grouped(0u) - 1u);
+    return Job(grouped(at), grouped(at + 1u), select(0u, grouped(at + 2u), index < grouped(0u)));
 }
 
 fn result_row(job: Job, token: u32) -> u32 {
@@ -61,7 +59,7 @@ struct Work {
 }
 
 fn find_work(group: u32) -> Work {
-    let blocks = (group % splits() + vec2u(0u, 1u)) * BLOCKS / splits();
+    let blocks = (group % splits() + vec2u(0u, 1u)) * opaque(BLOCKS) / splits();
     let tile = group / splits();
     return Work(group, find_job(tile / UNITS), tile % UNITS, blocks.x, blocks.y);
 }

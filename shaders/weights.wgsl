@@ -4,6 +4,9 @@
 //
 // A kernel calls `prepare` once, `locate` for a block, then `levels` and `scales` for each four
 // columns of it. The compiler merges loads of the same word, as no store comes between them.
+//
+// With ONE_ROW, a block's `quad` is instead a row of the strip, and all four components of each
+// result are that row's, of which the compiler keeps one. Loads then go through prefetch.wgsl.
 
 #if TABLE
 // The table is in workgroup memory because indexing a constant array would cost a chain of selects,
@@ -23,17 +26,25 @@ fn prepare(thread: u32) {
 fn locate(strip: u32, quad: u32, block: u32) -> Block {
     let super_block = (strip * SUPER_BLOCKS + block / SUB_BLOCKS) * SUPER_BLOCK_BYTES;
     let groups = super_block + HEADER_BYTES + block % SUB_BLOCKS * BLOCK_BYTES;
-    return Block(quad, super_block, groups, groups + GROUP_BYTES);
+    return Block(quad, 0u, super_block, groups, groups + GROUP_BYTES);
 }
 
-fn word(block: Block, index: u32) -> vec4u {
-    return load(block.codes * (LANES / 16u) + block.quad + index * QUADS);
+// Returns a word of the codes. That of the block's second half lies `half_words` further on.
+fn word(block: Block, index: u32, half_words: u32) -> vec4u {
+    let own = index + block.half * half_words;
+#if ONE_ROW
+    let at = block.codes * (LANES / 4u) + block.quad + own * LANES;
+    return vec4u(prefetched(6u + index, load_word(at)));
+#else
+    return load(block.codes * (LANES / 16u) + block.quad + own * QUADS);
+#endif
 }
 
 #if CODED
 // Returns the bits that one bit plane holds of four columns' codes, one column to a byte.
 fn plane(block: Block, first_word: u32, width: u32, col4: u32) -> vec4u {
-    let bits = word(block, first_word + col4 * width / 8u) >> vec4u(col4 * width % 8u);
+    let shift = (col4 * width) % 8u + (block.half * 4u * width) % 8u;
+    let bits = word(block, first_word + col4 * width / 8u, width / 2u) >> vec4u(shift);
     return bits & vec4u(0x01010101u * ((1u << width) - 1u));
 }
 
@@ -47,19 +58,29 @@ fn level(codes: vec4u, byte: u32) -> vec4f {
 }
 
 #if SUPER_BLOCK_SCALE
-fn load_f16(block: Block, at: u32) -> vec4f {
-    let eight = load(at * (LANES / 16u) + block.quad / 2u);
-    let own = select(eight.xy, eight.zw, block.quad % 2u == 1u);
-    return vec4f(unpack2x16float(own.x), unpack2x16float(own.y));
+fn load_f16(block: Block, index: u32) -> vec4f {
+    let at = block.super_block + 2u * index;
+#if ONE_ROW
+    let two = prefetched(index, load_word(at * (LANES / 4u) + block.quad / 2u));
+    return unpack_scales(two >> (block.quad % 2u * 16u)).xxxx;
+#else
+    let first = at * (LANES / 4u) + 2u * block.quad;
+    return vec4f(unpack_scales(load_word(first)), unpack_scales(load_word(first + 1u)));
+#endif
 }
 #endif
 
 #if GROUP_SCALE
 // Returns each row's byte at the top of its word, so that one shift can zero-extend or sign-extend
 // it.
-fn bytes(block: Block, at: u32) -> vec4u {
-    let own = load(at * (LANES / 16u) + block.quad / 4u)[block.quad % 4u];
-    return vec4u(own) << vec4u(24u, 16u, 8u, 0u);
+fn bytes(block: Block, start: u32, index: u32) -> vec4u {
+    let at = start + index;
+#if ONE_ROW
+    let four = prefetched(2u + index, load_word(at * (LANES / 4u) + block.quad / 4u));
+    return vec4u(four << (24u - block.quad % 4u * 8u));
+#else
+    return vec4u(load_word(at * (LANES / 4u) + block.quad)) << vec4u(24u, 16u, 8u, 0u);
+#endif
 }
 #endif
 #endif
@@ -82,8 +103,8 @@ fn levels(block: Block, col4: u32) -> Levels {
     return mat4x4f(level(codes, 0u), level(codes, 1u), level(codes, 2u), level(codes, 3u));
 #endif
 #elif F16
-    let left = word(block, 2u * col4);
-    let right = word(block, 2u * col4 + 1u);
+    let left = word(block, 2u * col4, 8u);
+    let right = word(block, 2u * col4 + 1u, 8u);
     return transpose(mat4x4f(
         vec4f(unpack2x16float(left.x), unpack2x16float(right.x)),
         vec4f(unpack2x16float(left.y), unpack2x16float(right.y)),
@@ -91,8 +112,8 @@ fn levels(block: Block, col4: u32) -> Levels {
         vec4f(unpack2x16float(left.w), unpack2x16float(right.w)),
     ));
 #elif BF16
-    let left = word(block, 2u * col4);
-    let right = word(block, 2u * col4 + 1u);
+    let left = word(block, 2u * col4, 8u);
+    let right = word(block, 2u * col4 + 1u, 8u);
     return mat4x4f(
         bitcast<vec4f>(left << vec4u(16u)),
         bitcast<vec4f>(left & vec4u(0xffff0000u)),
@@ -101,10 +122,10 @@ fn levels(block: Block, col4: u32) -> Levels {
     );
 #else
     return mat4x4f(
-        bitcast<vec4f>(word(block, 4u * col4)),
-        bitcast<vec4f>(word(block, 4u * col4 + 1u)),
-        bitcast<vec4f>(word(block, 4u * col4 + 2u)),
-        bitcast<vec4f>(word(block, 4u * col4 + 3u)),
+        bitcast<vec4f>(word(block, 4u * col4, 16u)),
+        bitcast<vec4f>(word(block, 4u * col4 + 1u, 16u)),
+        bitcast<vec4f>(word(block, 4u * col4 + 2u, 16u)),
+        bitcast<vec4f>(word(block, 4u * col4 + 3u, 16u)),
     );
 #endif
 }
@@ -115,16 +136,16 @@ fn scales(block: Block, col4: u32) -> Scales {
     var offset = vec4f();
 #if CODED
 #if SUPER_BLOCK_SCALE
-    scale = load_f16(block, block.super_block);
+    scale = load_f16(block, 0u);
 #endif
 #if MIN
-    offset = load_f16(block, block.super_block + 2u);
+    offset = load_f16(block, 1u);
 #endif
 #if CODEBOOK
     scale *= odd_scale(block, col4);
 #elif GROUP_SCALE
-    let at = block.groups + 4u * col4 / GROUP * (GROUP_BYTES * GROUP / 32u);
-    let first = bytes(block, at);
+    let at = block.groups + (4u * col4 + 16u * block.half) / GROUP * (GROUP_BYTES * GROUP / 32u);
+    let first = bytes(block, at, 0u);
 #if NIBBLES
     scale *= vec4f((first >> vec4u(24u)) & vec4u(15u));
     offset *= vec4f(first >> vec4u(28u));
@@ -138,7 +159,7 @@ fn scales(block: Block, col4: u32) -> Scales {
 #else
     scale *= vec4f(bitcast<vec4i>(first) >> vec4u(24u));
 #if MIN
-    offset *= vec4f(bitcast<vec4i>(bytes(block, at + 1u)) >> vec4u(24u));
+    offset *= vec4f(bitcast<vec4i>(bytes(block, at, 1u)) >> vec4u(24u));
 #endif
 #endif
 #endif
@@ -153,3 +174,16 @@ fn scales(block: Block, col4: u32) -> Scales {
 fn decode(block: Block, col4: u32) -> Decoded {
     return scaled(levels(block, col4), scales(block, col4));
 }
+
+#if ONE_ROW
+// Returns the dequantised weights of half a block, which share their scales in every format.
+fn decode_half(whole: Block, half: u32) -> mat4x4f {
+    var block = whole;
+    block.half = half;
+    var weights: mat4x4f;
+    for (var col4 = 0u; col4 < 4u; col4++) { // unroll
+        weights[col4] = transpose(scaled(levels(block, col4), scales(block, 0u)))[0];
+    }
+    return weights;
+}
+#endif

@@ -6,6 +6,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use kiln_backend::CacheTypes;
+use kiln_backend::conformance::Probe;
 use kiln_base::progress::Progress;
 use kiln_base::{Cause, Result};
 use kiln_engine::compile::{Compiled, LoraAdapter};
@@ -116,7 +118,13 @@ pub fn open(options: LoadOptions, progress: &dyn Progress) -> Result<PendingEngi
 impl PendingEngine {
     /// Opens the devices, and loads the weights onto them.
     pub fn start(self, progress: &dyn Progress) -> Result<Engine> {
-        let devices = open_devices(self.devices, progress)?;
+        let models = [&self.model.compiled].into_iter().chain(&self.model.draft);
+        let devices = open_devices(
+            self.devices,
+            models,
+            self.settings.sizes.cache_types,
+            progress,
+        )?;
         Engine::start(self.model, self.settings, devices, progress)
     }
 }
@@ -144,11 +152,17 @@ impl ModelSource {
     }
 }
 
-/// Opens the devices, with the GPUs' pipeline caches, tuning and check results kept in the model
-/// store.
-pub fn open_devices(mut options: DeviceOptions, progress: &dyn Progress) -> Result<DeviceSet> {
+/// Opens the devices and checks them for `models`, with the GPUs' pipeline caches, tuning and check
+/// results kept in the model store.
+pub fn open_devices<'a>(
+    mut options: DeviceOptions,
+    models: impl IntoIterator<Item = &'a Compiled>,
+    cache_types: CacheTypes,
+    progress: &dyn Progress,
+) -> Result<DeviceSet> {
     options.gpu_cache = kiln_store::gpu_folder();
-    DeviceSet::open(&options, progress)
+    let graphs = models.into_iter().map(|model| &model.program.graph);
+    DeviceSet::open(&options, &Probe::new(graphs, cache_types), progress)
 }
 
 pub fn tokenizer(

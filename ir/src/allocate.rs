@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 
-use crate::{Bounds, Error, Graph, Result, Value};
+use crate::{Bounds, Error, Graph, Op, Result, Value};
 
 /// Sizes are compared at these bounds. The assignment is valid at any.
 const TYPICAL: Bounds = Bounds {
@@ -22,7 +22,16 @@ pub struct Allocation {
 
 impl Allocation {
     pub fn new(graph: &Graph) -> Self {
-        let last_use = last_uses(graph);
+        let mut last_use = last_uses(graph);
+        // A backend may add up the experts in the kernel that multiplies them, which then reads the
+        // matmul's operands while it writes the sum.
+        for (index, node) in graph.nodes().iter().enumerate() {
+            if let Op::Sum(sum) = &node.op {
+                for operand in &graph.nodes()[graph.producer(sum.x)].operands {
+                    last_use[operand.index()] = index.max(last_use[operand.index()]);
+                }
+            }
+        }
         let mut buffers = vec![None; graph.value_count()];
         // A free buffer is listed as `(size, number)`. A busy one is ordered by its last reader
         // first.

@@ -115,6 +115,10 @@ impl Program {
         }
     }
 
+    pub fn has_node(&self, index: usize) -> bool {
+        self.share[index]
+    }
+
     /// The nodes of this share, with their indices. A backend loads and runs no others.
     pub fn nodes(&self) -> impl Iterator<Item = (usize, &Node)> + Clone {
         let nodes = self.graph.nodes().iter().enumerate();

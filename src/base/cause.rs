@@ -69,6 +69,8 @@ pub enum Cause {
     },
     #[error("{gpu} refused a command ({reason})")]
     GpuRefused { gpu: String, reason: String },
+    #[error("{gpu} gives wrong results ({fault})")]
+    GpuWrong { gpu: String, fault: String },
     #[error("{what} needs a buffer of {bytes} bytes, and this GPU binds at most {limit}")]
     GpuBufferTooLarge {
         what: BufferUse,
@@ -174,6 +176,7 @@ impl Cause {
             | GpuOutOfMemory { .. }
             | GpuLost { .. }
             | GpuRefused { .. }
+            | GpuWrong { .. }
             | GpuBufferTooLarge { .. } => ErrorKind::Device,
             UnalignedCacheHeads
             | InvalidKernel { .. }
@@ -229,7 +232,9 @@ impl Cause {
             NotFinite { .. } => "try another device, or download the model again",
             NoGpu => "install its driver, or use the CPU",
             TooManyShares { .. } => "give one share for each GPU in use",
-            GpuUnavailable { .. } | GpuRefused { .. } => "update its driver, or use the CPU",
+            GpuUnavailable { .. } | GpuRefused { .. } | GpuWrong { .. } => {
+                "update its driver, or use the CPU"
+            }
             GpuLacksFeature { available, .. } => return format!("choose from {available}"),
             GpuOutOfMemory { .. } => "lower the context, or leave some layers on the CPU",
             GpuLost { .. } => "start again, with a shorter context or on the CPU",

@@ -174,7 +174,7 @@ impl BenchCommand {
         if let Some(path) = &self.trace {
             output::refuse_to_replace_a_model(path)?;
         }
-        let device = self.device.open()?;
+        let device = self.device.open([&model])?;
         #[cfg(feature = "gpu")]
         let model = match self.tune {
             true => {

@@ -186,15 +186,20 @@ impl DeviceArgs {
         }
     }
 
-    pub fn open(&self) -> Outcome<DeviceSet> {
-        Ok(crate::load::open_devices(self.options(), &Bars::default())?)
+    pub fn open<'a>(&self, models: impl IntoIterator<Item = &'a Compiled>) -> Outcome<DeviceSet> {
+        Ok(crate::load::open_devices(
+            self.options(),
+            models,
+            self.cache.types(),
+            &Bars::default(),
+        )?)
     }
 
     /// Loads a graph directly, for the commands that run one without the engine.
     pub fn load(&self, model: &Compiled, sizes: &Sizes) -> Outcome<Runtime> {
         Ok(Runtime::load(
             model,
-            &self.open()?,
+            &self.open([model])?,
             sizes,
             &Bars::default(),
         )?)

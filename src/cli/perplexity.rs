@@ -36,7 +36,8 @@ impl PerplexityCommand {
         let corpus = self.corpus.load(&model.metadata)?;
 
         let sizes = evaluate::sizes(self.device.sizes());
-        let (devices, bars) = (self.device.open()?, super::progress::Bars::default());
+        let devices = self.device.open([&model].into_iter().chain(&reference))?;
+        let bars = super::progress::Bars::default();
         let runtime = Runtime::load(&model, &devices, &sizes, &bars)?;
         let chunk_len = runtime.context();
         let sizes = Sizes {

@@ -21,7 +21,7 @@ pub fn with_flags(cause: &Cause) -> Option<String> {
         NotFinite { .. } => "try another --device, or download the model again",
         NoGpu => "install its driver, or use --device cpu",
         TooManyShares { .. } => "for --tensor-split, name each GPU, as in --device gpu:0,gpu:1",
-        GpuUnavailable { .. } => "update its driver, or use --device cpu",
+        GpuUnavailable { .. } | GpuWrong { .. } => "update its driver, or use --device cpu",
         GpuLacksFeature { available, .. } => {
             return Some(format!("choose --gpu-features from {available}"));
         }

@@ -4,10 +4,11 @@ use std::path::Path;
 
 use kiln_backend::AdapterInfo;
 use kiln_base::{Cause, Error, Result};
-use wgpu::{Backends, CooperativeScalarType, DeviceType, Features};
+use wgpu::{Backend, Backends, CooperativeScalarType, DeviceType, Features};
 
 use super::adapter_cache::AdapterCache;
 use super::native;
+use super::spirv::Dialect;
 use super::target::{Class, GpuTarget, Matrices};
 use super::tiers::{Tier, TierChoice, Tiers};
 
@@ -25,7 +26,13 @@ pub struct Adapter {
     pub(super) tiers: Tiers,
     /// Whether kernels get wgpu's runtime checks.
     pub(super) is_checked: bool,
+    /// If kernels go to the driver as SPIR-V that Kiln has mended, the SPIR-V that it takes.
+    pub(super) dialect: Option<Dialect>,
+    /// Whether it is an integrated GPU whose buffers can also be in the host's heap.
+    pub(super) uses_host_heap: bool,
     pub(super) cache: Option<AdapterCache>,
+    #[cfg(test)]
+    pub(super) emulation: Option<crate::tests::Emulation>,
 }
 
 /// A wgpu device that the application has opened, and goes on using itself.
@@ -76,16 +83,23 @@ pub fn adapters() -> Vec<Adapter> {
 impl Adapter {
     fn new(raw: wgpu::Adapter, external: Option<ExternalDevice>) -> Self {
         let device = external.as_ref().map(|external| &external.device);
-        let is_emulated = !native::ask(&raw).has_fast_int8;
+        let native = native::ask(&raw);
+        let offered = device.map_or_else(|| raw.features(), wgpu::Device::features);
         let mut adapter = Self {
             limits: device.map_or_else(|| raw.limits(), wgpu::Device::limits),
-            offered: device.map_or_else(|| raw.features(), wgpu::Device::features),
+            offered,
             external,
             tiers: Tiers::default(),
             is_checked: false,
+            dialect: (native.dialect).filter(|_| offered.contains(Features::PASSTHROUGH_SHADERS)),
+            uses_host_heap: native.host_bytes > 0
+                && offered.contains(Features::MAPPABLE_PRIMARY_BUFFERS),
             cache: None,
+            #[cfg(test)]
+            emulation: None,
             raw,
         };
+        let is_emulated = !native.has_fast_int8;
         adapter.tiers = (adapter.possible_tiers()).without(is_emulated.then_some(Tier::Int8));
         adapter
     }
@@ -185,7 +199,15 @@ impl Adapter {
     }
 
     pub fn free_bytes(&self) -> Option<usize> {
-        native::ask(&self.raw).free_bytes
+        let native = native::ask(&self.raw);
+        (native.free_bytes).map(|own| own + native.host_bytes * usize::from(self.uses_host_heap))
+    }
+
+    /// The bytes that buffers can take of the device's own heap, if the rest can go to the host's.
+    pub(super) fn carve_out_bytes(&self) -> Option<usize> {
+        native::ask(&self.raw)
+            .free_bytes
+            .filter(|_| self.uses_host_heap)
     }
 
     /// Whether it has memory of its own, instead of sharing the host's.
@@ -241,13 +263,17 @@ impl Adapter {
             matrices: sizes.max().filter(|_| can_cooperate).map(|size| Matrices {
                 size,
                 subgroup: widest as usize,
+                loads_vectors: info.backend == Backend::Vulkan,
             }),
             ..GpuTarget::new(self.class(), &self.limits)
         }
     }
 
     pub(super) fn target(&self) -> GpuTarget {
-        self.fullest_target().keeping(self.tiers)
+        let target = self.fullest_target();
+        #[cfg(test)]
+        let target = self.emulation.map_or(target, |it| it.target(target));
+        target.keeping(self.tiers)
     }
 
     /// The wgpu features that a device is opened with.
@@ -258,7 +284,15 @@ impl Adapter {
             Tier::Int8 => Features::empty(),
             Tier::Matrices => MATRICES,
         });
-        let tools = self.offered & (Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE);
-        of_tiers.fold(tools, Features::union)
+        let tools = Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE;
+        let spirv = self.dialect.map(|_| Features::PASSTHROUGH_SHADERS);
+        let mappable = self
+            .uses_host_heap
+            .then_some(Features::MAPPABLE_PRIMARY_BUFFERS);
+        of_tiers
+            .chain(spirv)
+            .chain(mappable)
+            .fold(tools, Features::union)
+            & self.offered
     }
 }

@@ -13,6 +13,8 @@ use super::tiers::{Grade, Tier};
 /// Drivers never drop an entry, so a larger cache starts afresh.
 const MAX_PIPELINE_BYTES: usize = 64 << 20;
 
+pub type Verdict = std::result::Result<(), String>;
+
 #[derive(Clone, Debug)]
 pub struct AdapterCache {
     folder: PathBuf,
@@ -47,6 +49,15 @@ impl AdapterCache {
 
     pub fn set_grade(&self, tier: Tier, grade: Grade) {
         let _ = self.set_entry(tier.name(), json!(grade));
+    }
+
+    /// Returns what the check with this key found: nothing wrong, or a fault.
+    pub fn verdict(&self, check: u32) -> Option<Verdict> {
+        serde_json::from_value(self.entry(&format!("check-{check:08x}"))?).ok()
+    }
+
+    pub fn set_verdict(&self, check: u32, verdict: &Verdict) {
+        let _ = self.set_entry(&format!("check-{check:08x}"), json!(verdict));
     }
 
     pub fn schedules(&self) -> Schedules {

@@ -11,9 +11,12 @@ use kiln_base::Result;
 use kiln_ir::{Bounds, Graph, OutputSet, Rows, Sequence, Value};
 
 use super::adapter::Adapter;
-use super::blueprint::{BufferId, MAX_TOP_K, StepExtent, StreamedWeight, TopK, TuningKey};
+use super::blueprint::{
+    BufferId, MAX_TOP_K, SplitRows, StepExtent, StreamedWeight, TopK, TuningKey,
+};
 use super::commands::{CommandList, DispatchTable};
 use super::device::DeviceHandle;
+use super::pace::Pace;
 use super::peak;
 use super::records::{FIRST_GROUP, FIRST_RECORD, RecordWriter, SERIAL, UNIFORM_BYTES};
 use super::schedule::MAX_GEMV_TOKENS;
@@ -39,8 +42,8 @@ pub struct Gpu {
     pub(super) locations: Vec<Option<ValueLocation>>,
     pub(super) top_k: Option<TopK>,
     pub(super) tuning_keys: Vec<TuningKey>,
-    pub(super) split_rows: usize,
-    pub(super) submission_work: usize,
+    pub(super) split_rows: SplitRows,
+    pub(super) pace: Pace,
     /// The step whose records were written last, and its shape.
     pub(super) step: Option<CheckedStep>,
     pub(super) shape: StepShape,
@@ -79,6 +82,8 @@ pub struct InFlight {
     fetches: Vec<Fetch>,
     /// How many submissions it was cut into.
     submissions: usize,
+    /// For a prefill, its multiply-adds and when it was submitted.
+    timed: Option<(usize, Instant)>,
     /// Whether the next step is likely to run just this segment again, one token further on.
     may_repeat: bool,
 }
@@ -91,7 +96,7 @@ struct Fetch {
 }
 
 impl StepShape {
-    fn extent(&self, split_rows: usize) -> StepExtent<'_> {
+    fn extent(&self, split_rows: SplitRows) -> StepExtent<'_> {
         let bounds = Bounds {
             tokens: self.sequences.last().map_or(0, |last| last.rows.end),
             outputs: self.outputs,
@@ -262,10 +267,15 @@ impl Gpu {
 
         let is_prefill = self.shape.extent(self.split_rows).bounds.tokens > MAX_GEMV_TOKENS;
         let budget = if is_prefill {
-            self.submission_work
+            self.pace.submission_work
         } else {
             usize::MAX
         };
+        let work = list
+            .runs
+            .iter()
+            .fold(0, |sum: usize, run| sum.saturating_add(run.1.work));
+        let timed = is_prefill.then(|| (work, Instant::now()));
         let (lists, mut first_group) = (self.table.cut(list, budget), 0);
         for (index, list) in lists.iter().enumerate() {
             if index > 0 {
@@ -289,6 +299,7 @@ impl Gpu {
             segment: segment.clone(),
             fetches,
             submissions: lists.len(),
+            timed,
             may_repeat: is_first && is_last && self.timer.is_none(),
         });
         Ok(())
@@ -379,6 +390,9 @@ impl Backend for Gpu {
             .read_back(&self.device, bytes, &mut self.received);
         drop(watch);
         self.device.check().and(outcome)?;
+        if let Some((work, submitted)) = in_flight.timed {
+            self.pace.observe(work, submitted.elapsed());
+        }
         self.counters.readback_bytes += bytes as u64;
 
         // A driver may drop a submission that timed out without a word, which would leave the last

@@ -6,6 +6,7 @@ use kiln_backend::Footprint;
 use kiln_ir::{Bounds, PAGE, Sequence, Value};
 
 use super::matrix::{GpuMatrix, WeightShard};
+use super::schedule::Arithmetic;
 use super::wgsl::WgslSource;
 
 /// The largest k for top-k on the device, which is also the workgroup size of those kernels.
@@ -14,6 +15,10 @@ pub const MAX_TOP_K: usize = 256;
 /// Up to this many tokens, attention uses its decode schedule, even if they are all of one
 /// sequence.
 pub const MOST_DECODE_TOKENS: usize = 8;
+
+/// Up to this many pages, the extra dispatch that merges attention's splits costs more than
+/// splitting saves.
+pub const MAX_UNSPLIT_PAGES: usize = 2;
 
 pub struct Blueprint {
     /// The largest step whose buffers can all be bound.
@@ -28,8 +33,15 @@ pub struct Blueprint {
     pub tuning_keys: Vec<TuningKey>,
     /// The top-k buffer, or `None` unless this share of the program computes the first output.
     pub top_k: Option<TopK>,
-    /// The most tokens times splits that attention has room for.
-    pub split_rows: usize,
+    pub split_rows: SplitRows,
+}
+
+/// The most tokens times splits of attention: as many as fill the device, if there is room for
+/// their partial results.
+#[derive(Clone, Copy, Default)]
+pub struct SplitRows {
+    pub decode: usize,
+    pub prefill: usize,
 }
 
 impl Blueprint {
@@ -62,6 +74,17 @@ pub struct TuningKey {
     /// The first node that has this kernel.
     pub node: usize,
     pub candidates: Vec<String>,
+}
+
+impl TuningKey {
+    /// The index of a candidate in plain f32, which the others are held to.
+    pub fn plain(&self) -> usize {
+        let is_plain = |name: &String| name.starts_with(&Arithmetic::F32.to_string());
+        self.candidates
+            .iter()
+            .rposition(is_plain)
+            .expect("every kernel has one")
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -184,20 +207,27 @@ pub struct StepExtent<'a> {
     pub top_k: usize,
     /// Whether sequences have too few new tokens to fill the query tiles of a prefill.
     pub is_decode: bool,
-    /// The number of workgroups among which split-KV attention divides the pages of a sequence.
+    /// The most workgroups among which split-KV attention divides the pages of a sequence.
     pub splits: usize,
 }
 
 impl<'a> StepExtent<'a> {
-    pub fn new(bounds: Bounds, sequences: &'a [Sequence], top_k: usize, split_rows: usize) -> Self {
-        /// Up to this many pages, the extra dispatch that merges the splits costs more than
-        /// splitting saves.
-        const MAX_UNSPLIT_PAGES: usize = 2;
+    pub fn new(
+        bounds: Bounds,
+        sequences: &'a [Sequence],
+        top_k: usize,
+        split_rows: SplitRows,
+    ) -> Self {
         let longest = sequences.iter().map(Sequence::end).fold(0, usize::max);
         let is_decode = bounds.tokens <= MOST_DECODE_TOKENS.max(2 * sequences.len());
         let pages = longest.div_ceil(PAGE);
-        let splits = match is_decode && pages > MAX_UNSPLIT_PAGES {
-            true => (split_rows / bounds.tokens).clamp(1, pages),
+        let rows = if is_decode {
+            split_rows.decode
+        } else {
+            split_rows.prefill
+        };
+        let splits = match pages > MAX_UNSPLIT_PAGES {
+            true => (rows / bounds.tokens).clamp(1, pages),
             false => 1,
         };
         Self {

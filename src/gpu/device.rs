@@ -15,6 +15,7 @@ use super::blueprint::ShaderModule;
 use super::fault::{self, ErrorScope, FirstFault, GpuFault};
 use super::matrix::{RowOrder, WeightShard};
 use super::records::UNIFORM_BYTES;
+use super::spirv;
 
 /// What all the graphs on one wgpu device share.
 pub struct Connection {
@@ -31,7 +32,8 @@ pub struct DeviceHandle {
     pub queue: wgpu::Queue,
     pub connection: Arc<Connection>,
     pub name: String,
-    is_checked: bool,
+    /// The adapter, which says how kernels are compiled.
+    adapter: Adapter,
     /// Whether the graph is still loading. Running out of staging memory loses a device, so a loss
     /// during loading counts as running out of memory.
     pub is_loading: bool,
@@ -81,7 +83,7 @@ impl DeviceHandle {
             is_loading: connection.fault.get().is_none(),
             connection,
             name: adapter.name(),
-            is_checked: adapter.is_checked,
+            adapter: adapter.clone(),
             needs,
             fault: FirstFault::default(),
             is_external: adapter.external.is_some(),
@@ -223,6 +225,7 @@ impl DeviceHandle {
             self.pipeline(module, cache.as_ref())
         });
         self.check()?;
+        let pipelines = pipelines.into_iter().collect::<Result<_>>()?;
         if let (Some(stored), Some(new)) = (stored, cache.and_then(|cache| cache.get_data()))
             && new.len() != old.map_or(0, |old| old.len())
         {
@@ -268,7 +271,45 @@ impl DeviceHandle {
         Ok(())
     }
 
-    fn pipeline(&self, module: &ShaderModule, cache: Option<&wgpu::PipelineCache>) -> Pipeline {
+    fn shader(&self, module: &ShaderModule) -> Result<wgpu::ShaderModule> {
+        let (label, source) = (Some(&module.name[..]), module.source.render());
+        #[cfg(test)]
+        let source = (self.adapter.emulation).map_or(source.clone(), |it| it.rewrite(&source));
+        let Some(dialect) = self.adapter.dialect.filter(|_| !self.adapter.is_checked) else {
+            let source = wgpu::ShaderSource::Wgsl(source.into());
+            let descriptor = wgpu::ShaderModuleDescriptor { label, source };
+            let checks = wgpu::ShaderRuntimeChecks::all(self.adapter.is_checked);
+            // SAFETY: a `ShaderModule` is only ever generated from Kiln's templates, for a graph
+            // that the typing rules accept. Its loops are bounded by those types and by a step's
+            // counts, none of its divisors is zero, and its indices stay within buffers sized from
+            // the same types, given a `CheckedStep`.
+            return Ok(unsafe { self.raw.create_shader_module_trusted(descriptor, checks) });
+        };
+        let words = spirv::translate(&source, dialect).map_err(|report| Cause::InvalidKernel {
+            name: module.name.clone(),
+            report: one_line(&report),
+        })?;
+        let main = wgpu::PassthroughShaderEntryPoint {
+            name: "main".into(),
+            // Only Metal reads this.
+            workgroup_size: (0, 0, 0),
+        };
+        let descriptor = wgpu::ShaderModuleDescriptorPassthrough {
+            label,
+            entry_points: vec![main].into(),
+            spirv: Some(words.into()),
+            ..Default::default()
+        };
+        // SAFETY: as above. naga has validated the module, and its bindings are those that
+        // `module.writes` lists, from which the layout is made.
+        Ok(unsafe { self.raw.create_shader_module_passthrough(descriptor) })
+    }
+
+    fn pipeline(
+        &self,
+        module: &ShaderModule,
+        cache: Option<&wgpu::PipelineCache>,
+    ) -> Result<Pipeline> {
         let label = Some(&module.name[..]);
         let uniform = (wgpu::BufferBindingType::Uniform, UNIFORM_BYTES);
         let storage = |&is_written: &bool| {
@@ -295,15 +336,7 @@ impl DeviceHandle {
         let layout = (self.raw)
             .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries });
 
-        let source = wgpu::ShaderSource::Wgsl(module.source.render().into());
-        let descriptor = wgpu::ShaderModuleDescriptor { label, source };
-        let checks = wgpu::ShaderRuntimeChecks::all(self.is_checked);
-        // SAFETY: a `ShaderModule` is only ever generated from Kiln's templates, for a graph that
-        // the typing rules accept. Its loops are bounded by those types and by a step's counts,
-        // none of its divisors is zero, and its indices stay within buffers sized from the same
-        // types, given a `CheckedStep`.
-        let shader = unsafe { self.raw.create_shader_module_trusted(descriptor, checks) };
-
+        let shader = self.shader(module)?;
         let pipeline_layout = self
             .raw
             .create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
@@ -324,22 +357,31 @@ impl DeviceHandle {
                 },
                 cache,
             });
-        Pipeline { raw, layout }
+        Ok(Pipeline { raw, layout })
     }
 }
 
 fn request(adapter: &Adapter) -> Result<(wgpu::Device, wgpu::Queue)> {
-    let request = adapter.raw.request_device(&wgpu::DeviceDescriptor {
+    let descriptor = wgpu::DeviceDescriptor {
         required_features: adapter.features(),
         // SAFETY: the one experimental feature is cooperative matrices. Their shape is one that
-        // the adapter lists, and shaders/gemm_coop_matrices.wgsl uses them in whole subgroups.
+        // the adapter lists, and the kernels use them in whole subgroups.
         experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
         required_limits: adapter.limits.clone(),
         // Everything is allocated once, so large spare blocks would only be wasted.
         memory_hints: wgpu::MemoryHints::MemoryUsage,
         ..Default::default()
-    });
-    pollster::block_on(request).map_err(|error| {
+    };
+    #[cfg(any(target_os = "linux", target_os = "android", windows))]
+    if !adapter.is_checked
+        // SAFETY: the device is Kiln's alone, and `DeviceHandle::shader` says why its kernels are
+        // within bounds.
+        && let Some(opened) = unsafe { crate::unguarded::open(&adapter.raw, &descriptor) }
+    {
+        tracing::debug!("opened a Vulkan device without robust buffer access");
+        return Ok(opened);
+    }
+    pollster::block_on(adapter.raw.request_device(&descriptor)).map_err(|error| {
         Error::from(Cause::GpuUnavailable {
             gpu: adapter.name(),
             reason: one_line(&error.to_string()),

@@ -19,9 +19,11 @@ mod lower;
 mod matrix;
 mod native;
 mod offline;
+mod pace;
 mod peak;
 mod records;
 mod schedule;
+pub mod spirv;
 mod staging;
 mod state;
 mod target;
@@ -30,6 +32,8 @@ mod tests;
 mod tiers;
 mod timer;
 mod tune;
+#[cfg(any(target_os = "linux", target_os = "android", windows))]
+mod unguarded;
 mod upload;
 mod wgsl;
 

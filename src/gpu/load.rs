@@ -17,7 +17,6 @@ use super::commands::{BoundDispatch, DispatchTable};
 use super::device::{Connection, DeviceHandle};
 use super::lower::{self, ScheduleChoice};
 use super::records::{RecordWriter, UNIFORM_BYTES};
-use super::schedule::SUBMISSION_WORK;
 use super::staging::StagingBuffers;
 use super::state::StateStore;
 use super::upload::Uploader;
@@ -158,13 +157,12 @@ impl GpuDevice {
 
         // Everything is allocated before anything is uploaded, so too little memory shows at once.
         let mut resident = shared_weights(&device.connection, &blueprint, weights);
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let mut room = adapter.carve_out_bytes();
         let buffers = blueprint.buffers.iter().enumerate().map(|(index, buffer)| {
-            let mut usage = usage;
-            usage.set(BufferUsages::UNIFORM, BufferId(index) == BufferId::INPUTS);
+            let bytes = buffer.size.at(blueprint.bounds);
             match &resident[index] {
                 Some(shared) => Ok(shared.copy.clone()),
-                None => device.buffer(buffer.size.at(blueprint.bounds), usage),
+                None => device.buffer(bytes, usage(BufferId(index), bytes, &mut room)),
             }
         });
         let buffers = buffers.collect::<Result<Vec<_>>>()?;
@@ -250,7 +248,7 @@ impl GpuDevice {
             top_k: blueprint.top_k,
             tuning_keys: blueprint.tuning_keys,
             split_rows: blueprint.split_rows,
-            submission_work: SUBMISSION_WORK,
+            pace: Default::default(),
             step: None,
             shape: Default::default(),
             in_flight: None,
@@ -286,6 +284,18 @@ impl Gpu {
             options,
         )
     }
+}
+
+/// Returns how a buffer is used, and takes it from the `room` in an integrated GPU's own heap. Past
+/// that, buffers are mappable, since only those does wgpu's allocator put in the host's heap.
+pub(super) fn usage(id: BufferId, bytes: usize, room: &mut Option<usize>) -> BufferUsages {
+    let mut usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+    usage.set(BufferUsages::UNIFORM, id == BufferId::INPUTS);
+    if let Some(room) = room {
+        usage.set(BufferUsages::MAP_WRITE, bytes > *room);
+        *room = room.checked_sub(bytes).unwrap_or(*room);
+    }
+    usage
 }
 
 /// Runs a token, so that the first request does not pay for zeroing buffers, for making them

@@ -42,6 +42,27 @@ pub struct WeightShard {
     pub strips: Range<usize>,
 }
 
+/// The form in which a kernel takes its weights.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Decoding {
+    /// A quad at a time, with levels as floats.
+    Floats,
+    /// A quad at a time, with levels as bytes for packed dot products.
+    Int8,
+    /// One row at a time, through shaders/prefetch.wgsl.
+    OneRow,
+}
+
+impl Decoding {
+    /// The type as which the weights' buffer is bound.
+    pub fn element(self) -> &'static str {
+        match self {
+            Self::Floats | Self::Int8 => "vec4u",
+            Self::OneRow => "u32",
+        }
+    }
+}
+
 impl RowOrder {
     /// Returns the row that is stored at index `place`. This must agree with `columns` in
     /// shaders/branch.wgsl.
@@ -216,12 +237,13 @@ impl GpuMatrix {
     }
 
     /// Instantiates shaders/weights.wgsl for this matrix, which is bound as `buffer`.
-    pub fn decoder(&self, buffer: &str, is_int8: bool) -> WgslSource {
+    pub fn decoder(&self, buffer: &str, decoding: Decoding) -> WgslSource {
         let mut source = WgslSource::default();
+        source.flag("ONE_ROW", decoding == Decoding::OneRow);
         match self.encoding {
             Encoding::Coded(mut scheme) => {
                 // `levels` in the template subtracts 128 from the codes too, to make them signed.
-                if is_int8 && scheme.bits == 8 {
+                if decoding == Decoding::Int8 && scheme.bits == 8 {
                     scheme.zero -= 128;
                 }
                 describe(&scheme, self.weight.cols, &mut source);
@@ -239,17 +261,23 @@ impl GpuMatrix {
             }
         }
         let first = self.codebook().len() / size_of::<[u32; 4]>();
-        let offset = if first > 0 {
-            format!("{first}u + ")
-        } else {
-            String::new()
+        let word = |first| match decoding {
+            Decoding::OneRow => format!("{buffer}[{}u + at]", 4 * first),
+            _ => format!("{buffer}[{first}u + at / 4u][at % 4u]"),
         };
+        if decoding != Decoding::OneRow {
+            source.code(format!(
+                "fn load(at: u32) -> vec4u {{ return {buffer}[{first}u + at]; }}"
+            ));
+        }
         source.code(format!(
-            "fn load(at: u32) -> vec4u {{ return {buffer}[{offset}at]; }}"
+            "fn load_word(at: u32) -> u32 {{ return {}; }}",
+            word(first)
         ));
         if first > 0 {
             source.code(format!(
-                "fn entry(at: u32) -> u32 {{ return {buffer}[at / 4u][at % 4u]; }}"
+                "fn entry(at: u32) -> u32 {{ return {}; }}",
+                word(0)
             ));
             source.include(kiln_shaders::CODEBOOK);
         }

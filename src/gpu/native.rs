@@ -1,13 +1,18 @@
 //! Queries the native graphics API for what wgpu does not report about an adapter.
 
-/// Hints about an adapter. Correctness depends on none of them.
+use super::spirv::Dialect;
+
 #[derive(Default)]
 pub struct Native {
     /// The bytes that the driver would let this process allocate now.
     pub free_bytes: Option<usize>,
+    /// The further bytes that an integrated GPU can use from the host's heap.
+    pub host_bytes: usize,
     /// Whether a packed int8 dot product is one instruction. WGSL offers it everywhere, but may
     /// emulate it with twelve.
     pub has_fast_int8: bool,
+    /// For a Vulkan device, the SPIR-V that it takes.
+    pub dialect: Option<Dialect>,
 }
 
 pub fn ask(adapter: &wgpu::Adapter) -> Native {
@@ -37,9 +42,10 @@ fn vulkan(adapter: &wgpu::Adapter) -> Option<Native> {
     }
 
     let mut dots = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
-    if version >= vk::API_VERSION_1_3
-        || known.supports_extension(khr::shader_integer_dot_product::NAME)
-    {
+    // Both the version and the extension make the feature mandatory, and wgpu enables it.
+    let has_dot_product = version >= vk::API_VERSION_1_3
+        || known.supports_extension(khr::shader_integer_dot_product::NAME);
+    if has_dot_product {
         let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut dots);
         // SAFETY: Vulkan 1.1 has the function, and the device knows the structure.
         unsafe { instance.get_physical_device_properties2(gpu, &mut properties) };
@@ -54,17 +60,53 @@ fn vulkan(adapter: &wgpu::Adapter) -> Option<Native> {
     // SAFETY: as above.
     unsafe { instance.get_physical_device_memory_properties2(gpu, &mut memory) };
     let memory = memory.memory_properties;
-    let heaps = memory.memory_heaps_as_slice().iter().enumerate();
-    let local = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
-    // A second device-local heap is a window onto the first, so the heaps must not be added up.
-    let free = local.map(|(index, heap)| match has_budget {
-        true => budget.heap_budget[index].saturating_sub(budget.heap_usage[index]),
-        false => heap.size,
-    });
+    let heaps = memory
+        .memory_heaps_as_slice()
+        .iter()
+        .enumerate()
+        .map(|(index, heap)| {
+            let free = match has_budget {
+                true => budget.heap_budget[index].saturating_sub(budget.heap_usage[index]),
+                false => heap.size,
+            };
+            (
+                heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL),
+                free as usize,
+            )
+        });
+    let is_integrated = known.properties().device_type == vk::PhysicalDeviceType::INTEGRATED_GPU;
+    let minor = match version {
+        ..vk::API_VERSION_1_2 => 3,
+        vk::API_VERSION_1_2..vk::API_VERSION_1_3 => 5,
+        _ => 6,
+    };
+    let [local, host] = usable_bytes(&heaps.collect::<Vec<_>>(), is_integrated);
     Some(Native {
-        free_bytes: free.max().map(|bytes| bytes as usize),
+        free_bytes: Some(local),
+        host_bytes: host,
+        dialect: Some(Dialect {
+            version: (1, minor),
+            has_dot_product,
+        }),
         has_fast_int8: dots.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE,
     })
+}
+
+/// Returns what buffers can take of the device's own heaps and of the host's, given whether each heap
+/// is device-local and its free bytes.
+///
+/// A second heap of a kind is a window onto the first, so they must not be added up. An integrated
+/// GPU's own heap may be a small carve-out of the same memory as the host's.
+#[cfg(any(target_os = "linux", target_os = "android", windows))]
+fn usable_bytes(heaps: &[(bool, usize)], is_integrated: bool) -> [usize; 2] {
+    let largest = |is_local| {
+        let of_kind = heaps.iter().filter(|heap| heap.0 == is_local);
+        of_kind.map(|heap| heap.1).max().unwrap_or(0)
+    };
+    [
+        largest(true),
+        if is_integrated { largest(false) } else { 0 },
+    ]
 }
 
 #[cfg(windows)]
@@ -81,6 +123,7 @@ fn dx12(adapter: &wgpu::Adapter) -> Option<Native> {
         // DirectX does not report this. Support for f16 is a proxy, since it came in the same
         // generations of cards.
         has_fast_int8: adapter.features().contains(wgpu::Features::SHADER_F16),
+        ..Native::default()
     })
 }
 
@@ -95,5 +138,17 @@ fn metal(adapter: &wgpu::Adapter) -> Option<Native> {
     Some(Native {
         free_bytes: Some(most.saturating_sub(device.currentAllocatedSize())),
         has_fast_int8: false,
+        ..Native::default()
     })
+}
+
+#[cfg(all(test, any(target_os = "linux", windows)))]
+mod tests {
+    #[test]
+    fn only_an_integrated_gpu_counts_the_host_s_heap_and_none_counts_a_window() {
+        let heaps = [(true, 2048), (false, 15_000), (true, 256)];
+        assert_eq!(super::usable_bytes(&heaps, false), [2048, 0]);
+        assert_eq!(super::usable_bytes(&heaps, true), [2048, 15_000]);
+        assert_eq!(super::usable_bytes(&[(true, 12_000)], true), [12_000, 0]);
+    }
 }

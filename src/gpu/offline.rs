@@ -24,10 +24,12 @@ pub fn kernels(
     class: Class,
     tier_choice: TierChoice,
 ) -> Result<(Vec<Shader>, Footprint)> {
-    let target = GpuTarget::of(class);
+    let common = GpuTarget::of(class);
+    let target = common.with_usual_matrices();
     let tiers = match tier_choice {
-        TierChoice::Auto | TierChoice::All => target.tiers(),
-        TierChoice::Without(tiers) => target.tiers().without(tiers.iter()),
+        TierChoice::Auto => common.tiers(),
+        TierChoice::All => target.tiers(),
+        TierChoice::Without(tiers) => common.tiers().without(tiers.iter()),
         TierChoice::Only(tiers) => tiers,
     };
     let defaults = ScheduleChoice::Tuned(&Schedules::new());

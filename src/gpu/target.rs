@@ -19,6 +19,8 @@ pub struct GpuTarget {
     pub binding_bytes: usize,
     pub storage_buffers: usize,
     pub workgroup_bytes: usize,
+    /// The most threads in a workgroup.
+    pub threads: usize,
     /// The smallest subgroup that the device may run, if subgroups are to be used.
     pub subgroups: Option<usize>,
     pub has_f16: bool,
@@ -33,6 +35,8 @@ pub struct Matrices {
     pub size: usize,
     /// The widest subgroup that the device may run.
     pub subgroup: usize,
+    /// Whether fragments can load from arrays of vectors, as they can in SPIR-V and not in MSL.
+    pub loads_vectors: bool,
 }
 
 impl Class {
@@ -67,6 +71,8 @@ impl GpuTarget {
             binding_bytes: binding_bytes as usize / 16 * 16,
             storage_buffers: limits.max_storage_buffers_per_shader_stage as usize,
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
+            threads: (limits.max_compute_invocations_per_workgroup)
+                .min(limits.max_compute_workgroup_size_x) as usize,
             subgroups: None,
             has_f16: false,
             has_int8: false,
@@ -82,6 +88,7 @@ impl GpuTarget {
             binding_bytes: Self::MAX_BINDING_BYTES as usize,
             storage_buffers: 16,
             workgroup_bytes: 32 << 10,
+            threads: 1024,
             subgroups: Some(subgroup),
             has_f16: true,
             has_int8,
@@ -93,6 +100,32 @@ impl GpuTarget {
             Class::Apple => native(32, false),
             Class::Webgpu => core,
         }
+    }
+
+    /// Adds the cooperative matrices that most devices of the class have, if they have any.
+    pub fn with_usual_matrices(self) -> Self {
+        let (size, subgroup) = match self.class {
+            // Kernels for AMD's subgroups of 64 are right on the narrower ones of other makers too.
+            Class::Discrete | Class::Integrated => (16, 64),
+            Class::Apple => (8, 32),
+            Class::Webgpu => return self,
+        };
+        let matrices = Some(Matrices {
+            size,
+            subgroup,
+            loads_vectors: self.class != Class::Apple,
+        });
+        Self { matrices, ..self }
+    }
+
+    /// The number of neighbouring threads that can always exchange values without workgroup memory.
+    pub fn shuffle_width(&self) -> usize {
+        self.subgroups.unwrap_or(1)
+    }
+
+    /// Whether a GEMV can take its activations as int8. Rounding them takes quad operations.
+    pub fn can_round(&self) -> bool {
+        self.has_int8 && self.subgroups.is_some()
     }
 
     /// Returns this target with every tier that is not in `tiers` switched off.

@@ -41,6 +41,13 @@ pub enum Grade {
     Wrong,
 }
 
+impl TierChoice {
+    /// Whether the user asked for its tiers themselves, and not for whatever is fast.
+    pub fn names_tiers(self) -> bool {
+        matches!(self, Self::All | Self::Only(_))
+    }
+}
+
 impl Tier {
     pub const ALL: [Self; 4] = [Self::Subgroups, Self::F16, Self::Int8, Self::Matrices];
 

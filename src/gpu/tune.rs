@@ -11,7 +11,7 @@ use kiln_backend::{
 };
 use kiln_base::Result;
 use kiln_base::progress::Progress;
-use kiln_ir::{Bounds, Op, PAGE, Step, Symbol, Value};
+use kiln_ir::{Bounds, Graph, Op, PAGE, Step, Symbol, Value};
 
 use super::adapter::Adapter;
 use super::backend::Gpu;
@@ -68,7 +68,7 @@ pub fn tune(
     let program = part_that_fits(adapter, subject.program, &capacity);
     let segments: Vec<_> = (program.nodes())
         .flat_map(|(index, _)| checked_values(&program, index))
-        .map(|value| Segment::exporting(&program.graph, value))
+        .map(|value| exporting(&program.graph, value))
         .collect();
     let options = GpuLoadOptions {
         segments: &segments,
@@ -146,8 +146,8 @@ fn part_that_fits(adapter: &Adapter, program: &Program, capacity: &Capacity) -> 
     }
 }
 
-/// Returns the values that show whether a node was right: its own rows, and what is read from a KV
-/// cache that it wrote.
+/// Returns the values that show whether a node was right: its own rows, or what is made of them
+/// where they cannot be read.
 fn checked_values(program: &Program, node: usize) -> Vec<Value> {
     let (graph, mut values) = (&program.graph, Vec::new());
     if !matches!(graph.nodes()[node].op, Op::MatMul(_) | Op::Attention(_)) {
@@ -155,15 +155,29 @@ fn checked_values(program: &Program, node: usize) -> Vec<Value> {
     }
     for &result in &graph.nodes()[node].results {
         let mut later = program.nodes().skip_while(|&(index, _)| index <= node);
-        let observed = match graph[result].is_state() {
-            true => later
-                .find(|(_, reader)| reader.operands.contains(&result))
-                .map(|r| r.1.results[0]),
-            false => Some(result),
+        let reader = later.find(|(_, reader)| reader.operands.contains(&result));
+        let observed = match reader.map(|(_, reader)| reader) {
+            // The rows of a sum may never reach memory.
+            Some(reader) if matches!(reader.op, Op::Sum(_)) => Some(reader.results[0]),
+            reader if graph[result].is_state() => reader.map(|reader| reader.results[0]),
+            _ => Some(result),
         };
         values.extend(observed.filter(|value| !values.contains(value)));
     }
     values
+}
+
+/// Returns the segment that computes and exports `value`. A router's logits are finished only by the
+/// node that routes.
+fn exporting(graph: &Graph, value: Value) -> Segment {
+    let mut segment = Segment::exporting(graph, value);
+    let mut later = graph.nodes().iter().enumerate().skip(segment.nodes.end);
+    if let Some((index, node)) = later.find(|(_, node)| !node.op.is_leaf())
+        && matches!(node.op, Op::Route(_))
+    {
+        segment.nodes.end = index + 1;
+    }
+    segment
 }
 
 /// Tunes the kernels that run in one size of step.
@@ -198,7 +212,7 @@ impl Tuner<'_> {
     fn read_results(&mut self, key: usize) -> Result<Vec<Vec<f32>>> {
         let values = checked_values(self.program, self.gpu.tuning_keys[key].node);
         let read = |value| {
-            let segment = Segment::exporting(&self.program.graph, value);
+            let segment = exporting(&self.program.graph, value);
             self.gpu
                 .submit_segment(&self.step, &segment, Inbound::default())?;
             Ok(self
@@ -212,17 +226,18 @@ impl Tuner<'_> {
         values.into_iter().map(read).collect()
     }
 
-    /// Whether each candidate of a tuning key agrees with the last, which is the plainest.
+    /// Whether each candidate of a tuning key agrees with the plain one.
     fn check(&mut self, key: usize) -> Result<Vec<bool>> {
-        let last = self.gpu.tuning_keys[key].candidates.len() - 1;
-        self.gpu.table.chosen[key] = last;
-        let (expected, mut are_right) = (self.read_results(key)?, vec![true; last + 1]);
-        for (candidate, is_right) in are_right[..last].iter_mut().enumerate() {
+        let own = &self.gpu.tuning_keys[key];
+        let (plain, mut are_right) = (own.plain(), vec![true; own.candidates.len()]);
+        self.gpu.table.chosen[key] = plain;
+        let expected = self.read_results(key)?;
+        for (candidate, is_right) in are_right.iter_mut().enumerate().filter(|it| it.0 != plain) {
             self.gpu.table.chosen[key] = candidate;
             *is_right = (self.read_results(key)?.iter().zip(&expected)).all(|(a, b)| agrees(a, b));
         }
         // The plain candidate is restored, so that later kernels get a correct input.
-        self.gpu.table.chosen[key] = last;
+        self.gpu.table.chosen[key] = plain;
         Ok(are_right)
     }
 
@@ -244,7 +259,11 @@ impl Tuner<'_> {
         for round in 0..are_right.iter().map(Vec::len).max().unwrap_or(0) {
             for (&key, are_right) in tuning_keys.iter().zip(&are_right) {
                 let is_in = are_right.get(round) == Some(&true);
-                self.gpu.table.chosen[key] = if is_in { round } else { are_right.len() - 1 };
+                self.gpu.table.chosen[key] = if is_in {
+                    round
+                } else {
+                    self.gpu.tuning_keys[key].plain()
+                };
             }
             let started = Instant::now();
             for _ in (0..REPEATS.0).take_while(|&turn| turn < 2 || started.elapsed() < REPEATS.1) {

@@ -12,6 +12,7 @@
 use std::collections::HashSet;
 
 pub use kiln_shaders::Template;
+use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 
 /// A scope of declarations. It sees those of the scopes around it.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -92,6 +93,18 @@ impl WgslSource {
         }
         out
     }
+}
+
+/// Parses and validates a module, and drops what its entry point does not use.
+pub fn parse(
+    source: &str,
+    capabilities: Capabilities,
+) -> Result<(naga::Module, ModuleInfo), String> {
+    let mut module =
+        naga::front::wgsl::parse_str(source).map_err(|error| error.emit_to_string(source))?;
+    naga::compact::compact(&mut module, naga::compact::KeepUnused::No);
+    let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module);
+    Ok((module, info.map_err(|error| error.emit_to_string(source))?))
 }
 
 /// The items in scope, innermost first. A missing name is a bug in a template, and panics.

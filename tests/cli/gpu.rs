@@ -37,6 +37,28 @@ fn a_model_that_is_split_over_devices_gives_the_logits_of_transformers() {
 }
 
 #[test]
+fn two_gpus_take_a_prompt_in_micro_batches_with_the_same_result() {
+    if is_switched_off() {
+        return;
+    }
+    let reference = Reference::named("zoo", "llama");
+    let (one, two) = ("--device gpu:0", "--device gpu:0,gpu:0 -ts 1,1");
+    let logits = |device| {
+        let command = kiln("logits", &reference.model).flags("-c 1100 -ub 1024 --batch 1024");
+        command.flags(device).array(&reference.tokens.repeat(22))
+    };
+    let kl = logits(one).mean_kl(&logits(two));
+    assert!(kl <= reference.kl_limit, "KL {kl:.1e}");
+    let command =
+        kiln("bench", &reference.model).flags("--json -r 1 -p 1024 -ub 1024 -c 1024 -n 0");
+    let report: Value = serde_json::from_str(&command.flags(two).succeeds().0).unwrap();
+    assert!(
+        report["submits_per_token"].as_f64() > Some(2.0 / 1024.0),
+        "{report}"
+    );
+}
+
+#[test]
 fn a_long_prompt_streams_the_cpu_s_weights_with_the_same_result() {
     if is_switched_off() {
         return;

@@ -3,6 +3,7 @@
 
 mod cases;
 mod check;
+mod probe;
 mod random;
 
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use random::RandomTensors;
 
 pub use cases::{CaseSpec, all as cases, case, two_outputs};
 pub use check::Load;
+pub use probe::Probe;
 
 /// The number of rows in the embedding table that each case draws its input from.
 const VOCABULARY: u32 = 101;

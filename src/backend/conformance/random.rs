@@ -30,8 +30,8 @@ impl RandomTensors {
             let (_, bytes) = tensors.entry(name.clone()).or_insert((format, Vec::new()));
             // The name's first word says what range suits the tensor.
             let draw = |rng: &mut Rng, index: usize| match name.split('.').next() {
-                // Quantising a block of these values to int8 loses nothing.
-                Some("table") if index.is_multiple_of(BLOCK) => [-1.0, 1.0][rng.usize(..2)],
+                // Quantising a block of these values to int8, or half a block, loses nothing.
+                Some("table") if index.is_multiple_of(BLOCK / 2) => [-1.0, 1.0][rng.usize(..2)],
                 Some("table") => f32::from(rng.i8(-127..=127)) / 127.0,
                 Some("positive") => 0.5 + rng.f32(),
                 Some("negative") => -rng.f32(),

@@ -28,7 +28,7 @@ impl CheckArgs {
     pub fn list(&self) -> Result<Vec<AdapterInfo>> {
         let describe = |adapter: kiln_gpu::Adapter| {
             let adapter = adapter.with_cache(kiln_store::gpu_folder().as_deref());
-            Ok(adapter.vetted(self.gpu.gpu_features, None)?.info())
+            Ok(adapter.as_graded(self.gpu.gpu_features)?.info())
         };
         kiln_gpu::adapters().into_iter().map(describe).collect()
     }

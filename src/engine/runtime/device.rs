@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use kiln_backend::conformance::Probe;
 use kiln_base::progress::Progress;
 use kiln_base::{Cause, Result};
-use kiln_cpu::CpuDevice;
+use kiln_cpu::{CpuDevice, CpuOptions};
 
+use super::cpu_check;
 use super::gpus::Gpus;
 use super::options::{DeviceChoice, DeviceOptions, PlacementOptions};
 
@@ -22,8 +24,8 @@ pub struct DeviceSet {
 }
 
 impl DeviceSet {
-    /// Opens the devices. The first time that a GPU is used, this includes a short check of it.
-    pub fn open(options: &DeviceOptions, progress: &dyn Progress) -> Result<Self> {
+    /// Opens the devices, and checks that they run the kernels of `probe` rightly.
+    pub fn open(options: &DeviceOptions, probe: &Probe, progress: &dyn Progress) -> Result<Self> {
         let mut placement = options.placement.clone();
         let choice = match placement.gpu_layers {
             Some(0) => DeviceChoice::Cpu,
@@ -31,7 +33,7 @@ impl DeviceSet {
         };
         let is_open = placement.fits || !matches!(choice, DeviceChoice::Gpus(_));
         placement.fits = (is_open && placement.gpu_layers.is_none()) || placement.limit.is_some();
-        let gpus = Gpus::open(choice, options, progress)?;
+        let gpus = Gpus::open(choice, options, probe, progress)?;
         let (shares, count) = (placement.shares.len(), gpus.names().len());
         if count > 0
             && placement
@@ -47,14 +49,18 @@ impl DeviceSet {
             .into());
         }
         placement.shares.truncate(count);
+        let tier = cpu_check::vetted(options.cpu.tier, probe, progress)?;
         Ok(Self {
-            cpu: CpuDevice::new(options.cpu),
+            cpu: CpuDevice::new(CpuOptions {
+                tier,
+                ..options.cpu
+            }),
             gpus,
             placement,
         })
     }
 
-    pub fn cpu(options: kiln_cpu::CpuOptions) -> Self {
+    pub fn cpu(options: CpuOptions) -> Self {
         Self {
             cpu: CpuDevice::new(options),
             gpus: Gpus::default(),

@@ -1,5 +1,6 @@
 //! Finds the GPUs that the user asked for. `no_gpus.rs` stands in for this in a build without them.
 
+use kiln_backend::conformance::Probe;
 use kiln_base::progress::Progress;
 use kiln_base::{Cause, Error, Result};
 use kiln_gpu::{Adapter, GpuDevice};
@@ -17,18 +18,19 @@ impl Gpus {
     pub fn open(
         choice: DeviceChoice,
         options: &DeviceOptions,
+        probe: &Probe,
         progress: &dyn Progress,
     ) -> Result<Self> {
         let prefers_one = choice == DeviceChoice::Auto;
         let open = |adapter: Adapter| {
             let adapter = adapter.with_cache(options.gpu_cache.as_deref());
-            (adapter.vetted(options.gpu_features, Some(progress))).map(GpuDevice::new)
+            (adapter.vetted(options.gpu_features, probe, progress)).map(GpuDevice::new)
         };
-        let devices = choice
-            .adapters()?
-            .into_iter()
-            .map(open)
-            .collect::<Result<_>>()?;
+        let devices = right_ones(
+            choice.adapters()?.into_iter().map(open),
+            prefers_one,
+            progress,
+        )?;
         Ok(Self {
             devices,
             prefers_one,
@@ -40,6 +42,25 @@ impl Gpus {
         gpus.map(|gpu| format!("{} on {}", gpu.name, gpu.api))
             .collect()
     }
+}
+
+/// Collects the GPUs that opened. If the user asked for none in particular, those that give wrong
+/// results are left out, with a notice.
+fn right_ones<T>(
+    opened: impl Iterator<Item = Result<T>>,
+    are_optional: bool,
+    progress: &dyn Progress,
+) -> Result<Vec<T>> {
+    let is_kept = |gpu: &Result<T>| match gpu.as_ref().err().and_then(Error::cause) {
+        Some(cause @ Cause::GpuWrong { .. }) if are_optional => {
+            progress.notice(&format!(
+                "warning: {cause}, so it is not used; update its driver"
+            ));
+            false
+        }
+        _ => true,
+    };
+    opened.filter(is_kept).collect()
 }
 
 impl DeviceChoice {
@@ -82,4 +103,35 @@ fn numbered_gpus(indices: &[usize]) -> Result<Vec<Adapter>> {
         })
     };
     indices.iter().map(find).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use kiln_base::progress::Silent;
+
+    use super::*;
+
+    #[test]
+    fn a_gpu_that_is_wrong_is_left_out_unless_it_was_asked_for() {
+        let wrong = || {
+            Err(Cause::GpuWrong {
+                gpu: "a card".into(),
+                fault: "NaN".into(),
+            }
+            .into())
+        };
+        assert_eq!(
+            right_ones([wrong(), Ok(1)].into_iter(), true, &Silent).unwrap(),
+            [1]
+        );
+        assert!(right_ones([wrong(), Ok(1)].into_iter(), false, &Silent).is_err());
+        assert!(
+            right_ones(
+                [Err::<u8, _>(Cause::NoGpu.into())].into_iter(),
+                true,
+                &Silent
+            )
+            .is_err()
+        );
+    }
 }

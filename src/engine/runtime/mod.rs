@@ -1,5 +1,6 @@
 //! Runs steps of a loaded program, and keeps track of each sequence's pages and slot.
 
+mod cpu_check;
 mod device;
 #[cfg(feature = "gpu")]
 mod fit;

@@ -1,5 +1,6 @@
 //! Stands in for `gpus.rs` in a build for the CPU alone.
 
+use kiln_backend::conformance::Probe;
 use kiln_base::progress::Progress;
 use kiln_base::{Error, Result};
 
@@ -9,7 +10,12 @@ use super::options::{DeviceChoice, DeviceOptions};
 pub struct Gpus {}
 
 impl Gpus {
-    pub fn open(choice: DeviceChoice, _: &DeviceOptions, _: &dyn Progress) -> Result<Self> {
+    pub fn open(
+        choice: DeviceChoice,
+        _: &DeviceOptions,
+        _: &Probe,
+        _: &dyn Progress,
+    ) -> Result<Self> {
         match choice {
             DeviceChoice::Auto | DeviceChoice::Cpu => Ok(Self {}),
             DeviceChoice::Gpus(_) => Err(Error::Device(

@@ -51,8 +51,42 @@ pub fn all() -> Vec<CaseSpec> {
         %s0 = slot(width=1280)
         %y, %s1 = delta_rule(%x, decay=%decay, beta=%beta, slot=%s0,
             shape=(heads=2, key_heads=1, key_dim=128, value_dim=5), eps=1e-6)"#;
+    // The router is split along K, with a norm and a bias. The GEMVs of the experts round their
+    // results for the next, and the second also adds them up.
+    let mixture = r#"@gain = param("positive.gain", width=1056)
+        @router = weight("small.router", "f32", rows=5, cols=1056)
+        @bias = param("bias", width=5)
+        @up = weight("small.up", "q8_0", stack=5, rows=32, cols=1056)
+        @down = weight("small.down", "q4_0", stack=5, rows=96, cols=32)
+        @next_gain = param("next_gain", width=96)
+        @next = weight("small.next", "q5_1", rows=20, cols=96)
+        %residual = slice(%x, start=0, width=96)
+        %logits = matmul(%x, norm=(rms, eps=1e-5, gain=@gain), by=[([@router], then=(map=add($0, @bias)))])
+        %experts, %weights = route(%logits, top=3, gating=softmax)
+        %h = matmul(%x, stack=experts(%experts), by=[([@up], then=(map=tanh(mul($0, 0.1))))])
+        %each = matmul(%h, stack=experts(%experts), by=[([@down], then=(map=mul($0, %weights)))])
+        %sum = sum(%each, rows=3, then=(map=add(%residual, $0)))
+        %y = matmul(%sum, norm=(rms, eps=1e-5, gain=@next_gain), by=[([@next])])"#;
+    // The merge of attention, and a norm, round their results for the GEMVs after them.
+    let projected = r#"@o = weight("small.o", "q4_1", rows=96, cols=96)
+        @gain = param("gain", width=96)
+        @next = weight("small.next", "q4_1", rows=24, cols=96)
+        %k = slice(%x, start=0, width=48)
+        %k0 = cache(heads=1, dim=48)
+        %k1 = write(%k, to=%k0)
+        %a = attention(%x, %k1, %k1, value_dim=48, scale=0.3)
+        %o = matmul(%a, by=[([@o])])
+        %r = norm(%o, by=(rms, eps=1e-5), then=(map=add($0, %x)))
+        %y = matmul(%r, norm=(rms, eps=1e-5, gain=@gain), by=[([@next])])"#;
     let mut all = conformance::cases();
     all.extend([
+        case("linked-mixture", 1056, &[[1, 0], [3, 2], [9, 9]], mixture),
+        case(
+            "projected",
+            96,
+            &[[1, 0], [3, 2], [130, 0], [12, 0], [1, 1]],
+            projected,
+        ),
         case("split-blocks", 544, VARIANTS, SPLIT_BLOCKS),
         case("crowded", 32, VARIANTS, crowded),
         case("partial-rotation", 40, VARIANTS, partial),
@@ -81,7 +115,7 @@ pub fn oversized() -> Vec<(CaseSpec, u64)> {
         %y = sum(%both, rows=2)"#;
     let heads = r#"@w = weight("small.w", "f32", stack=3, rows=20, cols=30)
         %y = matmul(%x, stack=heads(), by=[([@w])])"#;
-    // The KV cache has eight pages, four to a shard.
+    // The KV cache has eight pages, at most five to a shard.
     let pages = r#"%angles = angles([1.0, 0.1])
         @sinks = param("sinks", width=2)
         %k = rope(%x, by=(%angles, head=8, pairs=halves))
@@ -105,8 +139,15 @@ pub fn oversized() -> Vec<(CaseSpec, u64)> {
         (case("tied", 64, VARIANTS, tied), 12 << 10),
         (case("experts", 128, VARIANTS, experts), 16 << 10),
         (case("heads", 90, VARIANTS, heads), 8 << 10),
-        (case("pages", 16, long, pages), 8 << 10),
+        (case("pages", 16, long, pages), 10 << 10),
     ]
+}
+
+/// Whether a case has weights that can be rounded to f16.
+fn multiplies(case: &CaseSpec) -> bool {
+    let fits_f16 =
+        |line: &str| line.contains("weight(") && !line.contains("f32") && !line.contains("bf16");
+    case.text.lines().any(fits_f16)
 }
 
 /// Returns the cases that a tier other than subgroups affects.
@@ -117,11 +158,43 @@ pub fn products() -> Vec<CaseSpec> {
         %product = matmul(%huge, by=[([@w])])
         %y = map(div(%product, 1048576.0))"#;
     let mut all = all();
-    let multiplies =
-        |line: &str| line.contains("weight(") && !line.contains("f32") && !line.contains("bf16");
-    all.retain(|case| case.text.lines().any(multiplies));
-    all.push(case("huge-activations", 64, VARIANTS, huge));
+    all.retain(multiplies);
+    all.extend([case("huge-activations", 64, VARIANTS, huge), tiles()]);
     all
+}
+
+/// Returns the cases of attention that have no matmul for a tier to affect.
+pub fn attention() -> Vec<CaseSpec> {
+    // Scores grow with the position, by several times what an f16 weight holds in every page, and
+    // the sinks are higher than the first of them.
+    let rising = r#"@sinks = param("sinks", width=2)
+        %at = input(float_positions)
+        %own = slice(%x, start=0, width=80)
+        %q = map(add(mul(%x, 0.125), 0.25))
+        %k = map(add(mul(%own, 0.5), mul(floor(div(%at, 8.0)), 0.125)))
+        %k0 = cache(heads=1, dim=80)
+        %v0 = cache(heads=1, dim=80)
+        %k1 = write(%k, to=%k0)
+        %v1 = write(%own, to=%v0)
+        %y = attention(%q, %k1, %v1, value_dim=80, scale=0.5, sinks=@sinks)"#;
+    let mut all = all();
+    all.retain(|case| case.text.contains("cache(") && !multiplies(case));
+    // The last step has too many tokens to be split, so a workgroup walks several pages.
+    all.push(case("rising-scores", 160, &[[20, 3], [600, 0]], rising));
+    all
+}
+
+/// Returns a case whose blocks of values have scales that are subnormal as f16.
+pub fn faint_values() -> CaseSpec {
+    // The scale is exactly 2⁻¹⁸.
+    let body = "%faint = map(mul(%x, 0.000484466552734375))
+        %k0 = cache(heads=1, dim=64)
+        %v0 = cache(heads=1, dim=64)
+        %k1 = write(%x, to=%k0)
+        %v1 = write(%faint, to=%v0)
+        %a = attention(%x, %k1, %v1, value_dim=64, scale=0.1)
+        %y = map(mul(%a, 2048.0))";
+    case("faint-values", 64, VARIANTS, body)
 }
 
 /// Returns cases that between them cover every kernel with more than one schedule.

@@ -27,7 +27,7 @@ pub struct Check {
 pub(super) enum CheckKind {
     /// Runs the case with and without fusion.
     Whole,
-    /// Runs it fused only, for a tier that changes nothing but matmuls.
+    /// Runs it fused only, for a tier that changes nothing but matmuls and attention.
     Products,
     /// Runs it under every schedule that tuning may choose.
     Candidates,
@@ -58,6 +58,11 @@ impl Check {
         {
             add(tiers, CheckKind::Whole, cases::all());
             add(tiers, CheckKind::TopK, cases::scores());
+            let types = CacheTypes {
+                keys: CacheType::Q8_0,
+                values: CacheType::Q8_0,
+            };
+            add(tiers, CheckKind::Cache(types), vec![cases::faint_values()]);
             for [keys, values] in [
                 [CacheType::Q8_0, CacheType::Q4_0],
                 [CacheType::Q4_0, CacheType::Q8_0],
@@ -73,6 +78,18 @@ impl Check {
         for tier in adapter.tiers.iter().filter(|&tier| tier != Tier::Subgroups) {
             let tiers = tier.with_needs().iter().chain(subgroups.clone()).collect();
             add(tiers, CheckKind::Products, cases::products());
+            if tier == Tier::Matrices {
+                add(tiers, CheckKind::Products, cases::attention());
+                let types = CacheTypes {
+                    keys: CacheType::Q8_0,
+                    values: CacheType::Q4_0,
+                };
+                add(
+                    tiers,
+                    CheckKind::Cache(types),
+                    vec![cases::quantized_cache(types)],
+                );
+            }
         }
         add(adapter.tiers, CheckKind::Candidates, cases::schedules());
         checks
@@ -137,7 +154,7 @@ impl Check {
         }
         let mut gpu = load(true)?;
         if self.kind == CheckKind::TopK {
-            return compare_top_k(&case, &mut gpu);
+            return compare_top_k(&case, case.spec.steps, &mut gpu);
         }
         // There are at least two rounds, so that one of them starts from stale state.
         let rounds = gpu.tuning_keys.iter().map(|key| key.candidates.len());
@@ -155,9 +172,9 @@ impl Check {
 }
 
 /// Compares the device's top k with the result of sorting the same step's whole rows on the host.
-fn compare_top_k(case: &ConformanceCase, gpu: &mut Gpu) -> Result<()> {
-    let mut counts = [1, 40, 256, 7].into_iter().cycle();
-    let outcome = case.try_feed(case.spec.steps, |step| {
+fn compare_top_k(case: &ConformanceCase, steps: &[[usize; 2]], gpu: &mut Gpu) -> Result<()> {
+    let mut counts = [40, 1, 256, 7].into_iter().cycle();
+    let outcome = case.try_feed(steps, |step| {
         let count = counts.next().unwrap_or(1);
         let Some(actual) = gpu.run_top_k(step, count)? else {
             return Err(Error::Device("it gave whole rows".into()));

@@ -1,15 +1,31 @@
-//! Lowers attention: one template under a decode and a prefill schedule, and the kernel that merges
-//! partial results.
+//! Lowers attention: a kernel for decode, one for prefill, and one that merges partial results.
 
-use kiln_ir::{Attention, Dim, PAGE, Value, Window};
+use kiln_formats::quant::BLOCK;
+use kiln_ir::{Attention, Dim, Op, PAGE, Type, Value, Window};
 
 use super::Lowering;
 use super::buffers::ScratchKind;
 use super::cache::{CHUNK, CacheShard};
-use super::kernel::KernelBuilder;
-use crate::blueprint::{BufferId, Launch, MOST_DECODE_TOKENS};
-use crate::schedule::{AttentionSchedule, SPLIT_ROWS, THREADS};
+use super::kernel::{KernelBuilder, OperandTile, View};
+use super::rounding::RoundedOutput;
+use crate::blueprint::{
+    BufferId, Launch, MAX_UNSPLIT_PAGES, MOST_DECODE_TOKENS, SplitRows, StepExtent,
+};
+use crate::schedule::{AttentionSchedule, AttentionShape, MAX_GEMV_TOKENS, THREADS};
+use crate::target::Matrices;
 use crate::wgsl::WgslSource;
+
+/// How one layer's attention is divided into parts. shaders/attention_parts.wgsl has the same rules.
+#[derive(Clone, Copy)]
+struct Parts {
+    buffer: BufferId,
+    value_dim: usize,
+    shards: usize,
+    /// A window has too few pages for more splits.
+    max_splits: usize,
+    /// Up to this many tokens the merge runs even for one part, since it also rounds the result.
+    rounded_rows: usize,
+}
 
 /// One dispatch of attention, over one shard of the KV cache.
 #[derive(Clone, Copy)]
@@ -17,24 +33,107 @@ struct AttentionPass<'a> {
     keys: &'a CacheShard,
     values: &'a CacheShard,
     shard: usize,
-    shards: usize,
     is_decode: bool,
-    /// The buffer for its partial results, if it may have to write any.
-    partials: Option<BufferId>,
+    parts: Parts,
+}
+
+impl Parts {
+    fn splits(self, step: &StepExtent) -> usize {
+        step.splits.min(self.max_splits)
+    }
+
+    fn is_merged(self, step: &StepExtent) -> bool {
+        self.splits(step) * self.shards > 1 || step.bounds.tokens <= self.rounded_rows
+    }
+
+    fn declare(self, kernel: &mut KernelBuilder, out: View) {
+        (kernel.source.int("VALUE_DIM", self.value_dim))
+            .int("SHARDS", self.shards)
+            .int("MAX_SPLITS", self.max_splits)
+            .int("ROUNDED_ROWS", self.rounded_rows)
+            .code(kernel.io.writer(out))
+            .include(kiln_shaders::ATTENTION_PARTS);
+    }
 }
 
 impl Lowering<'_> {
+    /// Returns the shape of a layer's attention, and the words of one token's partial results.
+    fn attention_shape(&self, op: &Attention) -> (AttentionShape, usize) {
+        let Type::Cache {
+            heads: kv_heads,
+            dim,
+            window,
+        } = self.graph[op.keys]
+        else {
+            unreachable!("the typing rules ask for a cache")
+        };
+        let heads = self.graph[op.q].width() / dim;
+        let shape = AttentionShape {
+            heads,
+            gqa_group: heads / kv_heads,
+            key_dim: dim,
+            value_dim: op.value_dim,
+        };
+        (
+            shape,
+            self.pools.shards(window) * heads * (4 + op.value_dim.next_multiple_of(4)),
+        )
+    }
+
+    /// Finds how far a step's attention is split, for the layer that has the fewest workgroups.
+    pub(super) fn plan_splits(&self) -> SplitRows {
+        let (mut rows, mut room) = (SplitRows::default(), usize::MAX);
+        let wanted = self.target.class.min_workgroups();
+        for (_, node) in self.program.nodes() {
+            let Op::Attention(op) = &node.op else {
+                continue;
+            };
+            let (shape, row_words) = self.attention_shape(op);
+            let decode = AttentionSchedule::decode(shape)
+                .tile_queries()
+                .min(shape.gqa_group);
+            // Rounding the splits down may lose up to half, and decode's workgroups are small.
+            rows.decode = rows.decode.max((4 * wanted * decode).div_ceil(shape.heads));
+            let prefill = (2 * wanted * AttentionSchedule::PREFILL_QUERIES).div_ceil(shape.heads);
+            rows.prefill = rows.prefill.max(prefill);
+            room = room.min(self.target.binding_bytes / (4 * row_words));
+        }
+        let most = room.min(self.capacity.step.tokens * self.capacity.context.div_ceil(PAGE));
+        SplitRows {
+            decode: rows.decode.min(most),
+            prefill: rows.prefill.min(most),
+        }
+    }
+
     pub(super) fn attention(&mut self, op: &Attention, result: Value) {
         let (keys, values) = (self.cache(op.keys), self.cache(op.values));
-        let (shards, heads) = (keys.len(), self.graph[op.q].width() / keys[0].dim);
-
-        let row_words = shards * heads * (op.value_dim + 2);
-        let split_rows = (self.target.binding_bytes / (4 * row_words)).min(SPLIT_ROWS);
-        self.split_rows = self.split_rows.min(split_rows);
-        let partials = self
-            .buffers
-            .at_least(ScratchKind::Partials, 4 * split_rows * row_words);
-        if shards > 1 {
+        let (shape, row_words) = self.attention_shape(op);
+        let gemv_rows = MAX_GEMV_TOKENS.min(self.capacity.step.tokens);
+        let can_round = op.value_dim.is_multiple_of(BLOCK / 2)
+            && 4 * gemv_rows * row_words <= self.target.binding_bytes;
+        let rounded = can_round
+            .then(|| self.rounded_output(result, gemv_rows))
+            .flatten();
+        let rounded_rows = rounded.map_or(0, |_| gemv_rows);
+        let rows = rounded_rows
+            .max(self.split_rows.decode)
+            .max(self.split_rows.prefill);
+        let parts = Parts {
+            buffer: self
+                .buffers
+                .at_least(ScratchKind::Partials, 4 * rows * row_words),
+            value_dim: op.value_dim,
+            shards: keys.len(),
+            max_splits: match keys[0].window {
+                Window::All => u32::MAX as usize,
+                Window::Sliding(size) | Window::Chunked(size) => match size.div_ceil(PAGE) {
+                    ..=MAX_UNSPLIT_PAGES => 1,
+                    pages => pages + 1,
+                },
+            },
+            rounded_rows,
+        };
+        if parts.shards > 1 {
             self.buffers
                 .rows(ScratchKind::Partials, Dim::TOKENS, row_words);
         }
@@ -43,53 +142,52 @@ impl Lowering<'_> {
         let has_prefill = self.capacity.step.tokens > MOST_DECODE_TOKENS;
         for is_decode in [true, false].into_iter().take(1 + usize::from(has_prefill)) {
             for (shard, (keys, values)) in keys.iter().zip(&values).enumerate() {
-                let partials = (is_decode || shards > 1).then_some(partials);
                 let pass = AttentionPass {
                     keys,
                     values,
                     shard,
-                    shards,
                     is_decode,
-                    partials,
+                    parts,
                 };
                 let (phase, candidates) = match is_decode {
-                    true => (
-                        "decode",
-                        vec![AttentionSchedule::decode(heads / keys.heads)],
-                    ),
-                    false => (
-                        "prefill",
-                        AttentionSchedule::prefill(op.value_dim.div_ceil(CHUNK)),
-                    ),
+                    true => ("decode", vec![AttentionSchedule::decode(shape)]),
+                    false => ("prefill", AttentionSchedule::prefill(self.target, shape)),
                 };
                 let name = format!("attention-{phase}-{}", keys.dim);
-                self.scheduled(&name, candidates, |this, schedule| {
-                    let kernel = KernelBuilder::with_reductions(
-                        &name,
-                        schedule.reduce_width * schedule.query_groups,
-                    );
-                    this.attend(kernel, op, result, pass, schedule);
+                // A schedule that was tuned with no matrices to choose from must not shut them out.
+                let key = match candidates[0] {
+                    AttentionSchedule::CoopMatrices { .. } => format!("{name}-matrices"),
+                    AttentionSchedule::Floats { .. } => name.clone(),
+                };
+                self.scheduled(&key, candidates, |this, schedule| {
+                    this.attend(&name, op, result, pass, schedule);
                 });
             }
         }
+        self.merge(parts, result, rounded);
+    }
 
+    fn merge(&mut self, parts: Parts, result: Value, rounded: Option<RoundedOutput>) {
+        /// The quads of a query's output that a workgroup takes, which are one line of a cache.
+        const SEGMENT: usize = 8;
         let out = self.view(result);
-        let mut kernel = KernelBuilder::new("attention-merge", THREADS);
+        let heads = out.width / parts.value_dim;
+        let mut kernel = KernelBuilder::with_reductions("attention-merge", THREADS, THREADS);
+        parts.declare(&mut kernel, out);
+        RoundedOutput::declare(rounded, &mut kernel);
         (kernel.source.int("HEADS", heads))
-            .int("VALUE_DIM", op.value_dim)
-            .int("SHARDS", shards)
-            .code(kernel.io.loader("load_partial", partials, "f32"))
-            .code(kernel.io.writer(out))
+            .int("SEGMENT", SEGMENT)
+            .code(kernel.io.loader("load_partial", parts.buffer, "vec4f"))
             .include(kiln_shaders::ATTENTION_MERGE);
-        self.dispatch(kernel, move |step| match step.splits * shards {
-            1 => Launch::default(),
-            _ => Launch::light((step.bounds.tokens * out.width).div_ceil(THREADS)),
+        let groups = heads * parts.value_dim.div_ceil(4 * SEGMENT);
+        self.dispatch(kernel, move |step| {
+            Launch::light(usize::from(parts.is_merged(step)) * step.bounds.tokens * groups)
         });
     }
 
     fn attend(
         &mut self,
-        mut kernel: KernelBuilder,
+        name: &str,
         op: &Attention,
         result: Value,
         pass: AttentionPass,
@@ -99,13 +197,26 @@ impl Lowering<'_> {
             keys,
             values,
             is_decode,
+            parts,
             ..
         } = pass;
-        let (q, out) = (self.view(op.q), self.view(result));
-        let (kv_heads, gqa_group) = (keys.heads, q.width / keys.dim / keys.heads);
-        let value_chunks = op.value_dim.div_ceil(CHUNK);
-        let value_threads = value_chunks.next_power_of_two().min(schedule.reduce_width);
+        let (q, out, (shape, _)) = (self.view(op.q), self.view(result), self.attention_shape(op));
+        let (kv_heads, gqa_group, tile) = (keys.heads, shape.gqa_group, schedule.tile_queries());
 
+        let mut kernel =
+            KernelBuilder::with_reductions(name, schedule.threads(), schedule.reduce_width());
+        parts.declare(&mut kernel, out);
+        match schedule {
+            AttentionSchedule::Floats {
+                reduce_width,
+                query_groups,
+            } => {
+                declare_floats(&mut kernel.source, shape, reduce_width, query_groups);
+            }
+            AttentionSchedule::CoopMatrices { matrices, .. } => {
+                declare_coop_matrices(&mut kernel, shape, tile, matrices);
+            }
+        }
         let (source, io) = (&mut kernel.source, &mut kernel.io);
         keys.declare_pages(source);
         declare_window(keys.window, op.bidirectional, source);
@@ -116,36 +227,25 @@ impl Lowering<'_> {
         if let Some(sinks) = op.sinks {
             source.code(io.vector_reader("sink", Some(self.vector(sinks)), 0.0));
         }
-        if let Some(partials) = pass.partials {
-            source.code(io.storer("store_partial", partials, "f32"));
-        }
         source
             .flag("HAS_SOFT_CAP", op.soft_cap.is_some())
             .flag("SINKS", op.sinks.is_some())
-            .flag("HAS_PARTIALS", pass.partials.is_some())
             .float("SCALE", op.scale)
+            .int("TILE", tile)
             .int("KV_HEADS", kv_heads)
             .int("GQA_GROUP", gqa_group)
             .int("KEY_CHUNKS", keys.chunks())
-            .int("VALUE_DIM", op.value_dim)
-            .int("VALUE_CHUNKS", value_chunks)
+            .int("VALUE_CHUNKS", op.value_dim.div_ceil(CHUNK))
             .int("CACHE_GROUP", keys.group)
             .int("SHARD", pass.shard)
-            .int("SHARDS", pass.shards)
-            .int("REDUCE_WIDTH", schedule.reduce_width)
-            .int("QUERY_GROUPS", schedule.query_groups)
-            .int("THREAD_KEYS", PAGE / schedule.reduce_width)
-            .int("VALUE_THREADS", value_threads)
-            .int("THREAD_CHUNKS", value_chunks.div_ceil(value_threads))
-            .code(io.writer(out))
-            .nest("q", io.quads(q, keys.dim, CHUNK))
+            .code(io.storer("store_partial", parts.buffer, "vec4f"))
+            .nest("queries", io.quads(q, keys.dim, CHUNK))
             .nest("keys", keys.reader(io))
             .nest("values", values.reader(io))
-            .include(kiln_shaders::ATTENTION);
+            .include(kiln_shaders::ATTENTION_TILE);
 
-        let tile = schedule.tile_queries();
-        let (window, shards) = (keys.window, pass.shards);
-        let position_work = kv_heads * gqa_group * (keys.dim + op.value_dim);
+        let window = keys.window;
+        let position_work = shape.heads * (keys.dim + op.value_dim);
         let position_bytes = match keys.buffer == values.buffer {
             true => keys.position_bytes(),
             false => keys.position_bytes() + values.position_bytes(),
@@ -155,17 +255,76 @@ impl Lowering<'_> {
                 return Launch::default();
             }
             let mut launch = Launch::default();
+            let visible = |at| window.behind(at).len().div_ceil(parts.shards);
             for sequence in step.sequences {
-                let (rows, visible) = (sequence.rows.len(), |at| {
-                    window.behind(at).len().div_ceil(shards)
-                });
-                launch.workgroups += (rows * gqa_group).div_ceil(tile) * kv_heads * step.splits;
+                let rows = sequence.rows.len();
+                launch.workgroups +=
+                    (rows * gqa_group).div_ceil(tile) * kv_heads * parts.splits(step);
                 launch.work += rows * visible(sequence.position + rows / 2) * position_work;
                 launch.bytes += visible(sequence.end() - 1) * position_bytes;
             }
             launch
         });
     }
+}
+
+fn declare_floats(
+    source: &mut WgslSource,
+    shape: AttentionShape,
+    reduce_width: usize,
+    query_groups: usize,
+) {
+    /// The chunks that a thread has in flight.
+    const LOADS: usize = 4;
+    let value_chunks = shape.value_dim.div_ceil(CHUNK);
+    let value_threads = value_chunks.next_power_of_two().min(reduce_width);
+    let (thread_keys, thread_chunks) = (PAGE / reduce_width, value_chunks.div_ceil(value_threads));
+    // The loop over a key's chunks has no remainder.
+    let key_unroll =
+        (LOADS / thread_keys).clamp(1, 1 << shape.key_dim.div_ceil(CHUNK).trailing_zeros());
+    let value_unroll =
+        (LOADS / thread_chunks.next_power_of_two()).clamp(1, thread_keys * value_threads);
+    (source.flag("HALF", false))
+        .int("REDUCE_WIDTH", reduce_width)
+        .int("QUERY_GROUPS", query_groups)
+        .int("THREAD_KEYS", thread_keys)
+        .int("VALUE_THREADS", value_threads)
+        .int("THREAD_CHUNKS", thread_chunks)
+        .int("KEY_UNROLL", key_unroll)
+        .int("VALUE_UNROLL", value_unroll)
+        .include(kiln_shaders::ATTENTION);
+}
+
+fn declare_coop_matrices(
+    kernel: &mut KernelBuilder,
+    shape: AttentionShape,
+    tile: usize,
+    matrices: Matrices,
+) {
+    const SLAB: usize = AttentionSchedule::SLAB;
+    let (threads, side) = (kernel.threads, AttentionSchedule::PATCH / matrices.size);
+    let operand = |is_left, lines, columns| {
+        OperandTile {
+            is_left,
+            lines,
+            columns,
+        }
+        .source(matrices)
+    };
+    kernel.enable("f16");
+    kernel.use_matrices(matrices);
+    (kernel.source.flag("HALF", true))
+        .int("PATCH_SIDE", side)
+        .int("PATCH_FRAGMENTS", side * side)
+        .int("THREAD_QUADS", tile * SLAB / 4 / threads)
+        .int("KEY_SLABS", shape.key_dim.div_ceil(SLAB))
+        .int("VALUE_SLABS", shape.value_dim.div_ceil(SLAB))
+        .int("KEY_COPIES", (PAGE * SLAB / CHUNK).div_ceil(threads))
+        .int("VALUE_COPIES", (PAGE * SLAB / CHUNK / 4).div_ceil(threads))
+        .nest("q", operand(true, tile, shape.padded_key_dim()))
+        .nest("p", operand(true, tile, PAGE))
+        .nest("kv", operand(false, PAGE, SLAB))
+        .include(kiln_shaders::ATTENTION_COOP_MATRICES);
 }
 
 /// Declares [`Window::behind`] or [`Window::around`] as distances to the left and right of the

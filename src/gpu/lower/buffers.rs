@@ -16,13 +16,15 @@ pub enum ScratchKind {
     Allocated(usize),
     /// The input of a GEMM, normalised and converted to the format that the GEMM multiplies.
     Prepared,
+    /// One of the two buffers for the input of a GEMV as int8.
+    Rounded(usize),
     /// The result of a branch, before a RoPE or a cache write that its kernel cannot fuse.
     Deferred(usize),
     /// The operands of a branch's map, packed side by side to save bindings.
     Operands(usize),
     /// The rows of an MoE layer, sorted by expert.
     Grouped,
-    /// The partial results of split-KV attention or of a split-K GEMM.
+    /// The partial results of split-KV attention or of a split-K matmul.
     Partials,
     /// The maximum of each group of the result, from the first pass of top-k.
     GroupMaxima,

@@ -43,6 +43,12 @@ fn page_bytes(heads: usize, dim: usize, ty: CacheType) -> usize {
 }
 
 impl PagePools {
+    /// The number of shards of each cache that has this window.
+    pub fn shards(&self, window: Window) -> usize {
+        let group = self.groups.iter().find(|group| group.0 == window);
+        group.expect("every window has a group").1.len()
+    }
+
     pub fn new(graph: &Graph, capacity: &Capacity, target: &GpuTarget) -> Result<Self> {
         let windows = graph.cache_groups();
         if windows.len() != capacity.pages.len() {

@@ -108,7 +108,7 @@ impl Lowering<'_> {
         let (kernels, grids): (Vec<_>, Vec<_>) =
             pending.into_iter().map(|w| (w.kernel, w.grid)).unzip();
         let bindings = || kernels.iter().flat_map(|kernel| &kernel.io.buffers);
-        let source = module_source(&kernels, self.target.subgroups.is_some());
+        let source = module_source(&kernels, self.target.subgroups);
         let module = *self.module_of.entry(source).or_insert_with_key(|source| {
             let names: Vec<_> = kernels.iter().map(|kernel| &kernel.name[..]).collect();
             self.modules.push(ShaderModule {
@@ -138,7 +138,8 @@ fn interleaved(mut grids: Vec<GridFn>) -> GridFn {
     })
 }
 
-fn module_source(kernels: &[KernelBuilder], has_subgroups: bool) -> WgslSource {
+fn module_source(kernels: &[KernelBuilder], subgroups: Option<usize>) -> WgslSource {
+    let threads = kernels[0].threads;
     let (mut source, mut slots) = (WgslSource::default(), 1..);
     let mut calls = String::new();
     for extension in kernels.iter().flat_map(|kernel| &kernel.extensions) {
@@ -146,6 +147,14 @@ fn module_source(kernels: &[KernelBuilder], has_subgroups: bool) -> WgslSource {
     }
     for (kernel, suffix) in kernels.iter().zip(KERNEL_SUFFIXES) {
         let mut own = kernel.source.clone();
+        if let Some(width) = kernel.reduce_width {
+            (own.flag(
+                "WITHIN_SUBGROUPS",
+                subgroups.is_some_and(|size| width <= size),
+            ))
+            .int("REDUCE_STEPS", width.ilog2() as usize)
+            .include(kiln_shaders::REDUCE);
+        }
         for (binding, slot) in kernel.io.buffers.iter().zip(&mut slots) {
             own.code(binding.declaration(slot));
         }
@@ -164,8 +173,10 @@ fn module_source(kernels: &[KernelBuilder], has_subgroups: bool) -> WgslSource {
         source.code(format!("fn run(group: u32, thread: u32) {{\n{calls}}}"));
     }
     let uses_subgroups = kernels.iter().any(|kernel| kernel.uses_subgroups);
-    (source.flag("SUBGROUPS", uses_subgroups && has_subgroups))
-        .int("THREADS", kernels[0].threads)
+    (source.flag("SUBGROUPS", uses_subgroups && subgroups.is_some()))
+        .int("SHUFFLE_WIDTH", subgroups.unwrap_or(1).min(threads))
+        .int("THREADS", threads)
+        .include(kiln_shaders::HALF)
         .include(kiln_shaders::ENTRY);
     source
 }

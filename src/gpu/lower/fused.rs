@@ -10,7 +10,7 @@ use super::Lowering;
 use super::epilogue::KernelEpilogue;
 use super::kernel::KernelBuilder;
 use crate::blueprint::{BufferId, Launch};
-use crate::matrix::{GpuMatrix, LANES, WeightShard};
+use crate::matrix::{Decoding, GpuMatrix, LANES, WeightShard};
 use crate::schedule::MatMulShape;
 use crate::wgsl::{Template, WgslSource};
 
@@ -35,15 +35,14 @@ pub struct FusedMatMul<'a> {
 
 /// How a kernel reads the weights.
 #[derive(Clone, Copy)]
-pub struct WeightReader {
-    /// The template that is included for each weight, if any.
-    pub weight: Option<Template>,
+pub struct WeightReader<'a> {
+    /// The templates that are included for each weight.
+    pub weight: &'a [Template],
     /// The template that is included for each branch.
     pub branch: Template,
     /// The function of that template that the kernel calls.
     pub function: BranchFn,
-    /// Whether levels stay int8, for packed dot products.
-    pub is_int8: bool,
+    pub decoding: Decoding,
 }
 
 /// A WGSL function that each branch defines, and that the kernel calls with the index of a unit.
@@ -62,7 +61,7 @@ const PREPARE: BranchFn = BranchFn {
 const EPILOGUE: BranchFn = BranchFn {
     name: "epilogue",
     parameters: "quad: u32, matrix: u32, row: u32, a: vec4f, b: vec4f",
-    returns: "",
+    returns: "vec4f",
 };
 
 /// The cost of a fused matmul. `weights` and `bytes` are those of one matrix of the stack.
@@ -126,13 +125,16 @@ impl Lowering<'_> {
             .int("MATRICES", matrices.len())
             .int("BY_HEAD", usize::from(fused.op.stack == Stack::Heads))
             .int("REPEATS", repeats)
+            .int("HEADS", self.graph[fused.op.x].width() / fused.cols())
             .include(kiln_shaders::MATH)
             .code(EPILOGUE.selector(&ends));
         if let Some(reader) = reader {
-            (kernel.source.flag("INT8", reader.is_int8))
-                .include(kiln_shaders::STRIPS)
-                .code(PREPARE.selector(&ends))
-                .code(reader.function.selector(&ends));
+            (kernel
+                .source
+                .flag("INT8", reader.decoding == Decoding::Int8))
+            .include(kiln_shaders::STRIPS)
+            .code(PREPARE.selector(&ends))
+            .code(reader.function.selector(&ends));
         }
         units
     }
@@ -154,15 +156,13 @@ impl BranchShard {
             return source;
         };
         for ((matrix, buffer), suffix) in self.weights.iter().zip(["a", "b"]) {
-            let array = kernel.io.reads("weights", *buffer, "vec4u");
-            let mut decoder = matrix.decoder(&array, reader.is_int8);
-            if let Some(template) = reader.weight {
-                // A run's bytes take no more registers than eight columns of floats.
-                let stage = if reader.is_int8 { matrix.group() } else { 8 };
-                (decoder.int("RUNS", BLOCK / matrix.group()))
-                    .int("RUN_STAGES", matrix.group() / stage)
-                    .int("STAGE_VECS", stage / 4)
-                    .include(template);
+            let array = kernel
+                .io
+                .reads("weights", *buffer, reader.decoding.element());
+            let mut decoder = matrix.decoder(&array, reader.decoding);
+            (decoder.int("RUNS", BLOCK / matrix.group())).int("RUN_OCTETS", matrix.group() / 8);
+            for &template in reader.weight {
+                decoder.include(template);
             }
             source.nest(suffix, decoder);
         }

@@ -8,9 +8,10 @@ use super::Lowering;
 use super::buffers::ScratchKind;
 use super::epilogue::{Destination, KernelEpilogue};
 use super::fused::{BranchFn, FusedMatMul, WeightReader};
-use super::kernel::{KernelBuilder, View};
+use super::kernel::{KernelBuilder, OperandTile, View};
 use super::rows::moments;
 use crate::blueprint::{BufferId, Launch};
+use crate::matrix::Decoding;
 use crate::schedule::{Arithmetic, GemmSchedule, MAX_THREADS, THREADS};
 use crate::target::Matrices;
 use crate::wgsl::WgslSource;
@@ -19,6 +20,11 @@ const DECODE_PAIR: BranchFn = BranchFn {
     name: "decode_pair",
     parameters: "tx: u32, matrix: u32, block: u32, col4: u32",
     returns: "array<Decoded, 2>",
+};
+const DECODE_ROW: BranchFn = BranchFn {
+    name: "decode_row",
+    parameters: "line: u32, matrix: u32, block: u32, half: u32",
+    returns: "mat4x4f",
 };
 
 /// The format in which a GEMM reads its activations.
@@ -109,21 +115,30 @@ impl InputFormat {
 impl Lowering<'_> {
     /// Lowers the variant for steps in which the result has more than `gemv_rows` rows.
     pub(super) fn gemm(&mut self, fused: FusedMatMul, gemv_rows: usize) {
-        let grouped = match fused.op.stack {
-            Stack::Experts(experts) => Some(self.group_by_expert(experts, gemv_rows)),
-            Stack::Single | Stack::Heads => None,
-        };
         let (name, shape) = (fused.name("gemm"), fused.matmul_shape());
         let candidates = GemmSchedule::candidates(self.target, shape);
         self.scheduled(&name, candidates, |this, schedule| {
+            let grouped = match fused.op.stack {
+                Stack::Experts(experts) => {
+                    Some(this.group_by_expert(experts, gemv_rows, schedule.tile_tokens()))
+                }
+                Stack::Single | Stack::Heads => None,
+            };
             let format = InputFormat::of(schedule.arithmetic);
             let x = this.prepared(fused, format, gemv_rows);
             let mut kernel = KernelBuilder::new(&name, schedule.threads());
+            let (branch, function, decoding) = match schedule.arithmetic {
+                Arithmetic::CoopMatrices(_) => {
+                    (kiln_shaders::GEMM_ROW, DECODE_ROW, Decoding::OneRow)
+                }
+                Arithmetic::Int8 => (kiln_shaders::GEMM_BRANCH, DECODE_PAIR, Decoding::Int8),
+                _ => (kiln_shaders::GEMM_BRANCH, DECODE_PAIR, Decoding::Floats),
+            };
             let reader = WeightReader {
-                weight: None,
-                branch: kiln_shaders::GEMM_BRANCH,
-                function: DECODE_PAIR,
-                is_int8: format == InputFormat::Int8,
+                weight: &[],
+                branch,
+                function,
+                decoding,
             };
             let tiling = Tiling {
                 count: fused.count(),
@@ -162,10 +177,9 @@ impl Lowering<'_> {
         schedule: GemmSchedule,
         reader: Option<WeightReader>,
     ) -> usize {
-        let heads = self.graph[fused.op.x].width() / fused.cols();
-        (kernel.source.int("THREADS_X", schedule.threads_x))
+        (kernel.source.flag("SUMS_EXPERTS", false))
+            .int("THREADS_X", schedule.threads_x)
             .int("TOKENS", schedule.tokens)
-            .int("HEADS", heads)
             .include(kiln_shaders::TILES);
         let unit_quads = 2 * schedule.threads_x / fused.weights_per_branch();
         self.declare(kernel, fused, unit_quads, reader)
@@ -200,7 +214,7 @@ impl Lowering<'_> {
         split: SplitK,
         partials: BufferId,
     ) {
-        let mut kernel = KernelBuilder::new(fused.name("join"), schedule.threads());
+        let mut kernel = KernelBuilder::new(fused.name("join"), schedule.tile_rows());
         self.declare_tiles(&mut kernel, fused, schedule, None);
         declare_split(Some(split), &mut kernel.source);
         (kernel.source)
@@ -234,7 +248,7 @@ impl Lowering<'_> {
         let is_needed = move |step: &super::StepExtent| count.at(step.bounds) > gemv_rows;
         if let (InputFormat::F32, Some(by)) = (format, norm) {
             let epilogue = KernelEpilogue::plain(shape, Destination::Rows(prepared));
-            let (kernel, grid) = self.normalize(raw, by, &epilogue);
+            let (kernel, grid) = self.normalize(raw, by, &epilogue, None);
             self.dispatch(kernel, move |step| match is_needed(step) {
                 true => grid(step),
                 false => Launch::default(),
@@ -247,16 +261,15 @@ impl Lowering<'_> {
             _ => ("f16", 2 * blocks),
         };
         let threads = items.next_power_of_two().clamp(THREADS, MAX_THREADS);
-        let mut kernel =
-            KernelBuilder::with_reductions(format!("stage-{name}-{}", fused.cols()), threads);
+        let mut kernel = KernelBuilder::with_reductions(
+            format!("stage-{name}-{}", fused.cols()),
+            threads,
+            threads,
+        );
         kernel.rows(shape.count);
         format.declare(&mut kernel, blocks);
         if let Some(by) = norm {
-            let [gain, bias] = [by.gain, by.bias].map(|vector| vector.map(|v| self.vector(v)));
-            (kernel
-                .source
-                .code(kernel.io.vector_quads("gain", gain, 1.0)))
-            .code(kernel.io.vector_quads("bias", bias, 0.0));
+            self.declare_gains(&mut kernel, Some(by));
             moments(by, fused.cols(), threads, &mut kernel.source);
         }
         if format == InputFormat::Int8 {
@@ -297,11 +310,17 @@ fn declare_multiplication(
     );
     format.declare(kernel, blocks);
     let (source, io) = (&mut kernel.source, &mut kernel.io);
-    match format {
-        InputFormat::F32 => source.nest("x", io.quads(x, fused.cols(), BLOCK)),
+    match schedule.arithmetic {
+        Arithmetic::F32 => source.nest("x", io.quads(x, fused.cols(), BLOCK)),
+        Arithmetic::CoopMatrices(_) => source.code(io.loader("staged_octet", x.buffer, "vec4u")),
         _ => source.code(io.loader("staged", x.buffer, format.staged(blocks).0)),
     };
-    let token_items = if format == InputFormat::Int8 { 3 } else { 8 };
+    // A token's block is copied in this many pieces.
+    let token_items = match schedule.arithmetic {
+        Arithmetic::F32 | Arithmetic::F16 => 8,
+        Arithmetic::Int8 => 3,
+        Arithmetic::CoopMatrices(_) => 4,
+    };
     let copies = (token_items * schedule.tile_tokens()).div_ceil(schedule.threads());
     source.int("COPIES", copies);
     match schedule.arithmetic {
@@ -316,23 +335,26 @@ fn declare_multiplication(
 }
 
 fn declare_coop_matrices(kernel: &mut KernelBuilder, schedule: GemmSchedule, shape: Matrices) {
-    let ([row_subgroups, token_subgroups], size) = (schedule.subgroup_grid(shape), shape.size);
-    kernel.enable("wgpu_cooperative_matrix");
-    kernel.uses_subgroups = true;
-    for (name, role) in [
-        ("FragmentA", "f16, A"),
-        ("FragmentB", "f16, B"),
-        ("Accumulator", "f32, C"),
-    ] {
-        (kernel.source).code(format!("alias {name} = coop_mat{size}x{size}<{role}>;"));
-    }
-    (kernel.source.int("SIZE", size))
-        .int("ROW_SUBGROUPS", row_subgroups)
+    let [row_subgroups, token_subgroups] = schedule.subgroup_grid(shape);
+    let row_fragments = schedule.tile_rows() / shape.size / row_subgroups;
+    let token_fragments = schedule.tile_tokens() / shape.size / token_subgroups;
+    let tile = |is_left, lines| {
+        OperandTile {
+            is_left,
+            lines,
+            columns: BLOCK,
+        }
+        .source(shape)
+    };
+    kernel.use_matrices(shape);
+    (kernel.source.int("ROW_SUBGROUPS", row_subgroups))
         .int("TOKEN_SUBGROUPS", token_subgroups)
-        .int("ROW_FRAGMENTS", schedule.tile_rows() / size / row_subgroups)
-        .int(
-            "TOKEN_FRAGMENTS",
-            schedule.tile_tokens() / size / token_subgroups,
-        )
+        .int("ROW_FRAGMENTS", row_fragments)
+        .int("TOKEN_FRAGMENTS", token_fragments)
+        .int("FRAGMENTS", row_fragments * token_fragments)
+        .int("BLOCK_FRAGMENTS", BLOCK / shape.size)
+        .nest("x", tile(true, schedule.tile_tokens()))
+        .nest("w", tile(false, schedule.tile_rows()))
+        .include(kiln_shaders::PREFETCH)
         .include(kiln_shaders::GEMM_COOP_MATRICES);
 }

@@ -6,6 +6,7 @@ use kiln_ir::{Dim, Symbol, Value};
 
 use crate::blueprint::{BufferId, Contents};
 use crate::records::FIRST_RECORD;
+use crate::target::Matrices;
 use crate::wgsl::WgslSource;
 
 /// Rows of `width` words in a buffer.
@@ -247,6 +248,8 @@ pub struct KernelBuilder {
     pub threads: usize,
     /// Whether its threads exchange values, so that it uses subgroups where the device has them.
     pub uses_subgroups: bool,
+    /// The most threads that reduce a value together, if it includes shaders/reduce.wgsl.
+    pub reduce_width: Option<usize>,
     /// The WGSL extensions that it enables.
     pub extensions: Vec<&'static str>,
     pub source: WgslSource,
@@ -259,18 +262,32 @@ impl KernelBuilder {
             name: name.into(),
             threads,
             uses_subgroups: false,
+            reduce_width: None,
             extensions: Vec::new(),
             source: WgslSource::default(),
             io: Bindings::default(),
         }
     }
 
-    /// A kernel that includes shaders/reduce.wgsl.
-    pub fn with_reductions(name: impl Into<String>, threads: usize) -> Self {
-        let mut kernel = Self::new(name, threads);
-        kernel.uses_subgroups = true;
-        (kernel.source.int("LOG2_THREADS", threads.ilog2() as usize)).include(kiln_shaders::REDUCE);
-        kernel
+    /// A kernel in which groups of up to `reduce_width` threads use shaders/reduce.wgsl.
+    pub fn with_reductions(name: impl Into<String>, threads: usize, reduce_width: usize) -> Self {
+        Self {
+            uses_subgroups: true,
+            reduce_width: Some(reduce_width.min(threads)),
+            ..Self::new(name, threads)
+        }
+    }
+
+    /// Declares `Accumulator`, and the constants of shaders/half_tile.wgsl that all tiles share.
+    pub fn use_matrices(&mut self, shape: Matrices) {
+        self.enable("wgpu_cooperative_matrix");
+        self.uses_subgroups = true;
+        let size = shape.size;
+        (self.source.int("SIZE", size))
+            .flag("VECTOR_TILES", shape.loads_vectors)
+            .code(format!(
+                "alias Accumulator = coop_mat{size}x{size}<f32, C>;"
+            ));
     }
 
     pub fn enable(&mut self, extension: &'static str) {
@@ -285,5 +302,28 @@ impl KernelBuilder {
         };
         let count = format!("{}u * step.{symbol}", count.factor);
         (self.source).code(format!("fn row_count() -> u32 {{ return {count}; }}"));
+    }
+}
+
+/// A tile of f16 from which cooperative matrices load one operand of a product.
+#[derive(Clone, Copy)]
+pub struct OperandTile {
+    pub is_left: bool,
+    pub lines: usize,
+    pub columns: usize,
+}
+
+impl OperandTile {
+    /// Instantiates shaders/half_tile.wgsl.
+    pub fn source(self, Matrices { size, .. }: Matrices) -> WgslSource {
+        let (mut source, role) = (WgslSource::default(), if self.is_left { "A" } else { "B" });
+        (source.flag("LEFT", self.is_left))
+            .int("LINES", self.lines)
+            .int("COLUMNS", self.columns)
+            .code(format!(
+                "alias Operand = coop_mat{size}x{size}<f16, {role}>;"
+            ))
+            .include(kiln_shaders::HALF_TILE);
+        source
     }
 }

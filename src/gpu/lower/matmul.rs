@@ -10,6 +10,7 @@ use kiln_ir::{Branch, MatMul, Stack, Type, Value};
 use super::Lowering;
 use super::epilogue::{DeferredStore, EpilogueSupport};
 use super::fused::{BRANCH_SUFFIXES, BranchShard, FusedMatMul};
+use super::gemv::GemvLinks;
 use crate::matrix::{GpuMatrix, RowOrder};
 use crate::schedule::{GemvSchedule, MAX_GEMV_TOKENS};
 
@@ -34,21 +35,63 @@ impl Lowering<'_> {
             }
             Stack::Single | Stack::Heads => (1, MAX_GEMV_TOKENS),
         };
+        let whole = match (&dispatches[..], &branches[..], &deferred[..]) {
+            (&[fused], [_], []) if self.graph[results[0]].rows().is_some() => Some(fused),
+            _ => None,
+        };
+        let links = self.links(dispatches[0], whole, results[0], batched.min(max_rows));
         for (tokens, rows) in [(1, 1..=single), (GemvSchedule::BATCH, single + 1..=batched)] {
             if !rows.is_empty() && *rows.start() <= max_rows {
-                (dispatches.iter()).for_each(|&fused| self.gemv(fused, tokens, rows.clone()));
+                (dispatches.iter())
+                    .for_each(|&fused| self.gemv(fused, &links, tokens, rows.clone()));
             }
         }
         if max_rows > batched {
             (dispatches.iter()).for_each(|&fused| self.gemm(fused, batched));
         }
         self.store_deferred(deferred);
+        self.summed_rows = links.sum.map_or(0, |sum| batched / sum.choices);
+        self.split_router = links.split;
         Ok(())
+    }
+
+    /// Links the GEMVs for up to `rows` rows of the result to their neighbours. Only a matmul that
+    /// is one `whole` shard of one branch can do anything for the kernel after it.
+    fn links(
+        &mut self,
+        first: FusedMatMul,
+        whole: Option<FusedMatMul>,
+        mut result: Value,
+        mut rows: usize,
+    ) -> GemvLinks {
+        let repeats = first.count().factor / self.shape(first.op.x).count.factor;
+        let input = self.rounded_input(first.op, first.cols(), rows.div_ceil(repeats));
+        let mut links = GemvLinks {
+            input,
+            ..GemvLinks::default()
+        };
+        let Some(fused) = whole else { return links };
+        let branch = &fused.branches[0];
+        let mut bindings = Self::common_bindings(fused.op) + branch.bindings();
+        links.split = self.split_router(fused, result);
+        links.sum = self.expert_sum(fused, result);
+        if let Some(sum) = &links.sum {
+            (result, rows) = (sum.result, rows / sum.choices);
+            bindings += sum.epilogue.row_operands() + 1;
+        }
+        if links.split.is_none()
+            && branch.epilogue.rope.is_none()
+            && fused.op.stack != Stack::Heads
+            && bindings < self.target.storage_buffers
+        {
+            links.output = self.rounded_output(result, rows);
+        }
+        links
     }
 
     /// Counts the bindings that all branches share: the input, the parameters, the step's inputs,
     /// and the chosen experts.
-    fn common_bindings(op: &MatMul) -> usize {
+    pub(super) fn common_bindings(op: &MatMul) -> usize {
         3 + usize::from(matches!(op.stack, Stack::Experts(_)))
     }
 

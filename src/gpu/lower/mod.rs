@@ -12,6 +12,7 @@ mod gemv;
 mod kernel;
 mod matmul;
 mod recurrent;
+mod rounding;
 mod rows;
 mod top_k;
 
@@ -19,14 +20,13 @@ use std::collections::HashMap;
 
 use kiln_backend::{Capacity, Program, Schedules};
 use kiln_base::{Error, Result};
-use kiln_ir::{Graph, Node, Op, Rows, Value};
+use kiln_ir::{Graph, Node, Op, OutputSet, Rows, Value};
 
 use super::blueprint::{
-    Blueprint, BufferId, Candidate, Dispatch, ShaderModule, Size, StepExtent, TuningKey,
+    Blueprint, BufferId, Candidate, Dispatch, ShaderModule, Size, SplitRows, StepExtent, TuningKey,
 };
 use super::matrix::{GpuMatrix, RowOrder};
 use super::records::RecordLayout;
-use super::schedule::SPLIT_ROWS;
 use super::target::GpuTarget;
 use super::wgsl::WgslSource;
 use buffers::{Buffers, ScratchKind};
@@ -65,6 +65,8 @@ pub fn lower(program: &Program, capacity: &Capacity, options: LowerOptions) -> R
         capacity,
         target,
         choice: options.choice,
+        streamed: options.streamed,
+        demand: graph.demand(),
         records,
         pools: PagePools::new(graph, capacity, target)?,
         buffers: Buffers::new(inputs),
@@ -77,10 +79,15 @@ pub fn lower(program: &Program, capacity: &Capacity, options: LowerOptions) -> R
         candidate: None,
         grouped: None,
         prepared: None,
-        split_rows: SPLIT_ROWS,
+        rounded: Default::default(),
+        last_rounding: None,
+        split_router: None,
+        summed_rows: 0,
+        split_rows: SplitRows::default(),
     };
+    lowering.split_rows = lowering.plan_splits();
     let is_streamed = |index| options.streamed.get(index) == Some(&true);
-    let (demand, first_output) = (graph.demand(), graph.outputs()[0].value);
+    let first_output = graph.outputs()[0].value;
     let mut top_k = None;
     for (index, node) in program.nodes().filter(|(_, node)| !node.op.is_leaf()) {
         // A dispatch cannot span a segment on another device, or an upload.
@@ -93,7 +100,7 @@ pub fn lower(program: &Program, capacity: &Capacity, options: LowerOptions) -> R
         }
         // A step may skip either node, so they share neither a dispatch nor a scratch buffer's
         // content.
-        if demand[index] != demand[lowering.node] {
+        if lowering.demand[index] != lowering.demand[lowering.node] {
             lowering.flush();
             lowering.grouped = None;
         }
@@ -123,6 +130,9 @@ struct Lowering<'a> {
     capacity: &'a Capacity,
     target: &'a GpuTarget,
     choice: ScheduleChoice<'a>,
+    streamed: &'a [bool],
+    /// For each node, the outputs that need it.
+    demand: Vec<OutputSet>,
     records: RecordLayout,
     pools: PagePools,
     buffers: Buffers,
@@ -134,15 +144,39 @@ struct Lowering<'a> {
     /// The index of the node that is being lowered.
     node: usize,
     candidate: Option<Candidate>,
-    /// The choice of experts that [`ScratchKind::Grouped`] is sorted by.
-    grouped: Option<Value>,
+    /// The choice of experts that [`ScratchKind::Grouped`] is sorted by, the size of its jobs, and
+    /// the candidate that sorted it.
+    grouped: Option<(Value, usize, Option<Candidate>)>,
     /// The node, the candidate and the format of the GEMM input that [`ScratchKind::Prepared`]
     /// holds.
     prepared: Option<(usize, Option<Candidate>, gemm::InputFormat)>,
-    split_rows: usize,
+    rounded: rounding::RoundedBuffers,
+    /// The node, the candidate and the batch size of the last GEMV whose input got a dispatch to
+    /// round it.
+    last_rounding: Option<(usize, Option<Candidate>, usize)>,
+    /// What the last matmul has left for the next node, a router, to finish.
+    split_router: Option<experts::SplitRouter>,
+    /// Up to how many rows the last matmul does the work of the next node, a sum.
+    summed_rows: usize,
+    split_rows: SplitRows,
 }
 
-impl Lowering<'_> {
+impl<'a> Lowering<'a> {
+    /// Whether a node runs on this device in steps of every size.
+    fn is_resident(&self, node: usize) -> bool {
+        self.program.has_node(node) && self.streamed.get(node) != Some(&true)
+    }
+
+    /// Returns the next node that is not a leaf, if it runs on this device whenever this one does.
+    fn next_node(&self) -> Option<&'a Node> {
+        let mut later = self.graph.nodes().iter().enumerate().skip(self.node + 1);
+        let (index, node) = later.find(|(_, node)| !node.op.is_leaf())?;
+        let goes_with = self.is_resident(self.node)
+            && self.is_resident(index)
+            && self.demand[index] == self.demand[self.node];
+        goes_with.then_some(node)
+    }
+
     fn node(&mut self, node: &Node) -> Result<()> {
         let result = node.results[0];
         match &node.op {

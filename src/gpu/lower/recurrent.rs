@@ -59,7 +59,8 @@ impl Lowering<'_> {
 
     pub(super) fn ssm_scan(&mut self, op: &SsmScan, result: Value) {
         let (x, (keys, values)) = (self.view(op.xbc), widths(&op.shape));
-        let mut kernel = KernelBuilder::with_reductions("ssm-scan", THREADS);
+        let mut kernel =
+            KernelBuilder::with_reductions("ssm-scan", THREADS, reduce_width(&op.shape));
         (kernel.source.flag("DELTA", false))
             .code(kernel.io.reader("dt", self.view(op.dt)))
             .code(
@@ -82,7 +83,8 @@ impl Lowering<'_> {
 
     pub(super) fn delta_rule(&mut self, op: &DeltaRule, result: Value) {
         let (x, (keys, values)) = (self.view(op.qkv), widths(&op.shape));
-        let mut kernel = KernelBuilder::with_reductions("delta-rule", THREADS);
+        let mut kernel =
+            KernelBuilder::with_reductions("delta-rule", THREADS, reduce_width(&op.shape));
         (kernel.source.flag("DELTA", true).float("EPS", op.eps))
             .code(kernel.io.reader("decay", self.view(op.decay)))
             .code(kernel.io.reader("beta", self.view(op.beta)));
@@ -102,9 +104,8 @@ impl Lowering<'_> {
         slot: Value,
         result: Value,
     ) {
-        let quads = shape.key_dim.div_ceil(4);
-        let reduce_width = quads.div_ceil(MAX_THREAD_QUADS).next_power_of_two();
-        let thread_quads = quads.div_ceil(reduce_width);
+        let reduce_width = reduce_width(shape);
+        let thread_quads = shape.key_dim.div_ceil(4 * reduce_width);
         let padded_dim = 4 * thread_quads * reduce_width;
         self.slots(&mut kernel, slot, v.width * padded_dim, "vec4f");
         (kernel.source.flag("CYCLIC", shape.cyclic))
@@ -125,6 +126,11 @@ impl Lowering<'_> {
             bytes: 4 * step.sequences.len() * v.width * padded_dim,
         });
     }
+}
+
+/// Returns the number of threads that share a column of the state.
+fn reduce_width(shape: &Recurrence) -> usize {
+    (shape.key_dim.div_ceil(4 * MAX_THREAD_QUADS)).next_power_of_two()
 }
 
 /// Returns the width of a token's keys, and that of its values.

@@ -9,9 +9,10 @@ use super::Lowering;
 use super::cache::CacheShard;
 use super::epilogue::{DeferredStore, Destination, EpilogueSupport, KernelEpilogue};
 use super::kernel::{Bindings, KernelBuilder, View};
+use super::rounding::RoundedOutput;
 use crate::blueprint::{GridFn, Launch, StepExtent};
-use crate::matrix::{LANES, RowOrder};
-use crate::schedule::{MAX_THREADS, THREADS};
+use crate::matrix::{Decoding, LANES, RowOrder};
+use crate::schedule::{MAX_GEMV_TOKENS, MAX_THREADS, THREADS};
 use crate::wgsl::WgslSource;
 
 impl EpilogueSupport {
@@ -58,23 +59,45 @@ pub fn moments(by: &Normalize, group: usize, reduce_width: usize, source: &mut W
         .include(kiln_shaders::MOMENTS);
 }
 
+/// Starts a kernel of shaders/map.wgsl. `raw` gives the body of the function of that name.
+fn map_kernel(name: &str, raw: impl FnOnce(&mut Bindings) -> String) -> KernelBuilder {
+    let mut kernel = KernelBuilder::new(name, THREADS);
+    let body = raw(&mut kernel.io);
+    (kernel.source)
+        .code(format!(
+            "fn raw(row: u32, col: u32) -> f32 {{\n    {body}\n}}"
+        ))
+        .include(kiln_shaders::MAP);
+    kernel
+}
+
 impl Lowering<'_> {
-    /// Dispatches a kernel with a thread for each pair of values.
-    fn for_each_pair(&mut self, mut kernel: KernelBuilder, epilogue: &KernelEpilogue) {
+    /// Dispatches a kernel with a thread for each pair of values, in steps with more than
+    /// `fused_rows` rows. In the others, an earlier kernel has done its work.
+    fn for_each_pair(
+        &mut self,
+        mut kernel: KernelBuilder,
+        epilogue: &KernelEpilogue,
+        fused_rows: usize,
+    ) {
         let (pairs, count) = (
             kernel.pairs(epilogue, epilogue.shape.width),
             epilogue.shape.count,
         );
-        let grid = move |step: &StepExtent| {
-            Launch::light((count.at(step.bounds) * pairs).div_ceil(THREADS))
+        let grid = move |step: &StepExtent| match count.at(step.bounds) {
+            rows if rows <= fused_rows => Launch::default(),
+            rows => Launch::light((rows * pairs).div_ceil(THREADS)),
         };
-        self.dispatch_mergeable(kernel, Box::new(grid));
+        match fused_rows {
+            0 => self.dispatch_mergeable(kernel, Box::new(grid)),
+            _ => self.dispatch(kernel, grid),
+        }
     }
 
     /// Dispatches shaders/quantize.wgsl.
     fn quantize(&mut self, from: View, epilogue: &KernelEpilogue, cache: &CacheShard) {
         let mut kernel =
-            KernelBuilder::with_reductions(format!("write-{}", cache.ty.name()), THREADS);
+            KernelBuilder::with_reductions(format!("write-{}", cache.ty.name()), THREADS, 8);
         (kernel.source.code(kernel.io.reader("raw", from))).include(kiln_shaders::QUANTIZE);
         kernel.declare_epilogue(epilogue);
         let threads = cache.heads * 8 * cache.scale_words();
@@ -84,21 +107,13 @@ impl Lowering<'_> {
         self.dispatch_mergeable(kernel, Box::new(grid));
     }
 
-    /// Dispatches shaders/map.wgsl. `raw` gives the body of the function of that name.
     fn elementwise(
         &mut self,
         name: &str,
         epilogue: &KernelEpilogue,
         raw: impl FnOnce(&mut Bindings) -> String,
     ) {
-        let mut kernel = KernelBuilder::new(name, THREADS);
-        let body = raw(&mut kernel.io);
-        (kernel.source)
-            .code(format!(
-                "fn raw(row: u32, col: u32) -> f32 {{\n    {body}\n}}"
-            ))
-            .include(kiln_shaders::MAP);
-        self.for_each_pair(kernel, epilogue);
+        self.for_each_pair(map_kernel(name, raw), epilogue, 0);
     }
 
     fn plain(&mut self, result: Value) -> KernelEpilogue {
@@ -162,7 +177,7 @@ impl Lowering<'_> {
             .code(kernel.io.index_reader("source_row", rows))
             .code("fn raw(row: u32, col: u32) -> f32 { return x(source_row(row), col); }")
             .include(kiln_shaders::MAP);
-        self.for_each_pair(kernel, &epilogue);
+        self.for_each_pair(kernel, &epilogue, 0);
     }
 
     pub(super) fn concat(&mut self, op: &Concat, result: Value) {
@@ -185,11 +200,13 @@ impl Lowering<'_> {
         let (x, rows) = (self.view(op.x), op.rows);
         let (epilogue, rest) =
             self.lower_epilogue(&op.epilogue, result, EpilogueSupport::small(true));
-        self.elementwise("sum", &epilogue, |io| {
+        let kernel = map_kernel("sum", |io| {
             let term = |i| io.number(x, &format!("(row * {rows}u + {i}u)"), "col");
             let terms: Vec<_> = (0..rows).map(term).collect();
             format!("return {};", terms.join("\n        + "))
         });
+        let fused_rows = std::mem::take(&mut self.summed_rows);
+        self.for_each_pair(kernel, &epilogue, fused_rows);
         self.store_deferred(rest);
     }
 
@@ -210,9 +227,9 @@ impl Lowering<'_> {
                 .int("STRIPS", shard.strips.len())
                 .code(kernel.io.index_reader("source_row", rows))
                 .include(kiln_shaders::STRIPS)
-                .nest("table", table.decoder(&weights, false))
+                .nest("table", table.decoder(&weights, Decoding::Floats))
                 .include(kiln_shaders::GATHER);
-            self.for_each_pair(kernel, &epilogue);
+            self.for_each_pair(kernel, &epilogue, 0);
         }
         self.store_deferred(rest);
         Ok(())
@@ -226,7 +243,17 @@ impl Lowering<'_> {
             && !matches!(self.graph[result], Type::Cache { dim, .. } if !is_in_group(dim));
         let (epilogue, rest) =
             self.lower_epilogue(&op.epilogue, result, EpilogueSupport::small(can_fuse_store));
-        let (kernel, grid) = self.normalize(x, &op.by, &epilogue);
+        let can_round = op.by.group.is_none_or(|group| group == x.width)
+            && op.epilogue.rope.is_none()
+            && op.epilogue.store.is_none()
+            && EpilogueSupport::small(true).bindings + epilogue.row_operands()
+                < self.target.storage_buffers;
+        let rows = MAX_GEMV_TOKENS.min(epilogue.shape.count.at(self.capacity.step));
+        let rounded = can_round
+            .then(|| self.rounded_output(result, rows))
+            .flatten();
+        let (mut kernel, grid) = self.normalize(x, &op.by, &epilogue, rounded);
+        kernel.source.int("ROUNDED_ROWS", rows);
         self.dispatch_mergeable(kernel, grid);
         self.store_deferred(rest);
     }
@@ -237,6 +264,7 @@ impl Lowering<'_> {
         x: View,
         by: &Normalize,
         epilogue: &KernelEpilogue,
+        rounded: Option<RoundedOutput>,
     ) -> (KernelBuilder, GridFn) {
         let group = by.group.unwrap_or(x.width);
         let reduce_width = group.div_ceil(8).next_power_of_two().min(MAX_THREADS);
@@ -247,7 +275,8 @@ impl Lowering<'_> {
         );
         let [gain, bias] = [by.gain, by.bias].map(|vector| vector.map(|value| self.vector(value)));
 
-        let mut kernel = KernelBuilder::with_reductions(format!("norm-{group}"), threads);
+        let mut kernel =
+            KernelBuilder::with_reductions(format!("norm-{group}"), threads, reduce_width);
         (kernel.source.int("GROUPS", groups))
             .code(kernel.io.reader("x", x))
             .code(kernel.io.vector_reader("gain", gain, 1.0))
@@ -256,6 +285,7 @@ impl Lowering<'_> {
             .include(kiln_shaders::NORM);
         moments(by, group, reduce_width, &mut kernel.source);
         kernel.pairs(epilogue, group);
+        RoundedOutput::declare(rounded, &mut kernel);
         let grid = move |step: &StepExtent| {
             Launch::light((count.at(step.bounds) * groups * reduce_width).div_ceil(threads))
         };

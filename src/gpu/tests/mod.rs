@@ -1,20 +1,22 @@
-//! Holds the backend to the interpreter, on the best adapter and with wgpu's runtime checks on.
+//! Holds the backend to the interpreter, on the best adapter.
 
+mod emulation;
 mod models;
 mod modules;
 mod steps;
+mod vetting;
 
 use std::sync::Mutex;
 
 use kiln_backend::conformance::ConformanceCase;
-use kiln_base::progress::Silent;
 use kiln_formats::quant::{Encoding, Format};
 
 use super::check::{self, Check, CheckKind};
 use super::lower::ScheduleChoice;
 use super::offline::kernels_for;
-use super::tiers::{Grade, Tier, TierChoice, Tiers};
+use super::tiers::{Tier, TierChoice, Tiers};
 use super::{Adapter, adapters};
+pub use emulation::Emulation;
 
 fn is_switched_off(variable: &str) -> bool {
     std::env::var_os(variable).is_some_and(|value| value == "1")
@@ -28,14 +30,11 @@ pub fn adapter() -> Option<Adapter> {
     let best = adapters().into_iter().next();
     let best = best.expect("no GPU: run scripts/test, or set KILN_SKIP_GPU_TESTS=1");
     // The other tiers change only products, and have tests of their own.
-    let best = best.switched("no-f16,no-int8".parse().unwrap()).unwrap();
-    Some(Adapter {
-        is_checked: true,
-        ..best
-    })
+    Some(best.switched("no-f16,no-int8".parse().unwrap()).unwrap())
 }
 
-/// With no optional tier, and no more than core WebGPU promises.
+/// As in a browser: with no optional tier, no more than core WebGPU promises, and wgpu's runtime
+/// checks. The other tests run kernels as a model does, since those checks hide a stray access.
 fn core(adapter: &Adapter) -> Adapter {
     let limits = wgpu::Limits {
         // Far less than is promised, so that small cases need grids of two dimensions.
@@ -45,6 +44,7 @@ fn core(adapter: &Adapter) -> Adapter {
     Adapter {
         limits,
         tiers: Tiers::default(),
+        is_checked: true,
         ..adapter.clone()
     }
 }
@@ -106,9 +106,21 @@ fn is_new_product(check: &Check) -> bool {
         Some(Encoding::Coded(scheme)) if check.adapter.tiers.has(Tier::Int8) => {
             scheme.bits == 1 || scheme.table.is_none()
         }
+        // Matrices load one row at a time, from each kind of word and scale.
+        Some(_) if check.adapter.tiers.has(Tier::Matrices) => {
+            let kinds = [
+                "f16", "q8_0", "q5_k", "q6_k", "q3_k", "q2_k", "iq4_xs", "iq2_xxs", "iq3_s",
+                "iq1_m", "nvfp4",
+            ];
+            kinds.contains(&check.name())
+        }
         Some(_) => !repeats_a_decoder(check),
-        // The cases of attention differ in attention, and not in their products.
-        None => !check.case.text.contains("cache(") || check.name() == "grouped",
+        // Without matrices, the cases of attention differ in nothing that the tier changes.
+        None => {
+            check.adapter.tiers.has(Tier::Matrices)
+                || !check.case.text.contains("cache(")
+                || ["grouped", "projected"].contains(&check.name())
+        }
     };
     check.kind == CheckKind::Products && is_new
 }
@@ -128,10 +140,7 @@ fn products_match_the_interpreter_on_matrix_units() {
         .find(|it| it.possible_tiers().has(Tier::Matrices));
     let found =
         found.expect("no GPU has matrix units: run scripts/test, or set KILN_SKIP_MATRIX_TESTS=1");
-    let adapter = Adapter {
-        is_checked: true,
-        ..found.switched(TierChoice::All).unwrap()
-    };
+    let adapter = found.switched(TierChoice::All).unwrap();
 
     let case = ConformanceCase::new(check::tiles());
     let program = case.program(true);
@@ -174,32 +183,58 @@ fn weights_experts_and_caches_over_the_binding_limit_are_sharded() {
     assert_right(checks.collect());
 }
 
-#[test]
-fn a_tier_that_was_found_wrong_stays_off_and_one_that_is_slow_comes_back_by_name() {
+/// Runs some cases with the subgroups and the matrices of a real card.
+fn emulate(subgroup: usize, widest: usize, tiers: &str, names: &[&str]) {
     let Some(adapter) = adapter() else { return };
-    let folder = tempfile::tempdir().unwrap();
-    let adapter = adapter
-        .switched(TierChoice::All)
-        .unwrap()
-        .with_cache(Some(folder.path()));
-    let has_f16 = |switches: &str| {
-        let vetted = adapter
-            .clone()
-            .vetted(switches.parse().unwrap(), Some(&Silent));
-        vetted.unwrap().tiers.has(Tier::F16)
+    let TierChoice::Only(tiers) = tiers.parse().unwrap() else {
+        panic!("a list of tiers")
     };
-    let cache = adapter.cache.as_ref().unwrap();
-    assert!(has_f16("f16"));
-    assert!(matches!(
-        cache.grade(Tier::F16),
-        Some(Grade::Good | Grade::Slow)
-    ));
-    for (grade, expected) in [
-        (Grade::Good, [true, true]),
-        (Grade::Slow, [false, true]),
-        (Grade::Wrong, [false, false]),
-    ] {
-        cache.set_grade(Tier::F16, grade);
-        assert_eq!(["no-matrices", "f16"].map(has_f16), expected);
+    let emulation = Some(Emulation {
+        subgroup,
+        widest,
+        fault: None,
+    });
+    let adapter = Adapter {
+        tiers,
+        emulation,
+        ..adapter
+    };
+    let mut checks = Check::all(&adapter);
+    checks.retain(|check| names.contains(&check.name()) && check.adapter.tiers != Tiers::default());
+    checks.sort_by_key(|check| check.name().to_owned());
+    checks.dedup_by_key(|check| check.name().to_owned());
+    assert_eq!(checks.len(), names.len());
+    for check in &mut checks {
+        check.adapter = adapter.clone();
+        if check.kind == CheckKind::Whole {
+            check.kind = CheckKind::Products;
+        }
     }
+    assert_right(checks);
+}
+
+#[test]
+fn subgroups_of_32_and_of_64_reduce_rightly() {
+    let names = [
+        "mixed-ffn",
+        "linked-mixture",
+        "sliding",
+        "tall-state",
+        "faint-values",
+    ];
+    emulate(32, 32, "subgroups,int8", &names);
+    emulate(64, 64, "subgroups", &["norms", "q6_k", "projected"]);
+}
+
+#[test]
+fn matrices_of_16_multiply_rightly_in_subgroups_of_32_and_of_64() {
+    emulate(32, 32, "matrices", &["split-blocks", "rising-scores"]);
+    emulate(
+        64,
+        64,
+        "matrices",
+        &["many-rows", "top-3-of-7", "projected"],
+    );
+    // AMD's drivers may choose the narrower of their two widths.
+    emulate(32, 64, "matrices", &["mixed-ffn", "odd-heads"]);
 }

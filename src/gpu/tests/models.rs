@@ -52,6 +52,17 @@ pub fn dense(layers: usize, steps: &'static [[usize; 2]]) -> CaseSpec {
     case("dense", 32, steps, &body)
 }
 
+pub fn attention(heads: usize, kv_heads: usize, dim: usize) -> String {
+    let body = format!(
+        "%k = slice(%x, start=0, width={})
+        %k0 = cache(heads={kv_heads}, dim={dim})
+        %k1 = write(%k, to=%k0)
+        %y = attention(%x, %k1, %k1, value_dim={dim}, scale=0.1)",
+        kv_heads * dim
+    );
+    case("attention", heads * dim, &[], &body).text
+}
+
 /// The largest tensors of DeepSeek V3 at their real sizes: latent attention, and 256 experts.
 pub fn giant(layers: usize) -> String {
     let mut text = r#"%tokens = input(tokens)

@@ -2,10 +2,11 @@
 
 use kiln_backend::{CacheType, CacheTypes, Capacity, Program, Schedules};
 use kiln_base::parallel;
-use kiln_ir::{Bounds, PAGE, passes};
+use kiln_ir::{Bounds, PAGE, Sequence, passes};
 use naga::back::{hlsl, msl};
 
 use super::models;
+use crate::blueprint::StepExtent;
 use crate::lower::{LowerOptions, ScheduleChoice};
 use crate::offline::{Shader, kernels, kernels_for};
 use crate::target::{Class, GpuTarget, Matrices};
@@ -56,13 +57,21 @@ fn check_module(kernel: &Shader, target: &GpuTarget) {
         bytes <= target.workgroup_bytes,
         "{name} shares {bytes} bytes"
     );
-    assert!(threads <= 256, "{name} has {threads} threads");
+    assert!(
+        threads as usize <= target.threads,
+        "{name} has {threads} threads"
+    );
 
     let options = msl::Options {
         lang_version: (2, 4),
         ..Default::default()
     };
-    msl::write_string(&module, &info, &options, &Default::default()).expect(name);
+    if target
+        .matrices
+        .is_none_or(|matrices| !matrices.loads_vectors)
+    {
+        msl::write_string(&module, &info, &options, &Default::default()).expect(name);
+    }
     // DirectX has no cooperative matrices, and its adapters do not offer them.
     if kernel.source.contains("wgpu_cooperative_matrix") {
         return;
@@ -74,6 +83,20 @@ fn check_module(kernel: &Shader, target: &GpuTarget) {
     let (mut text, pipeline) = (String::new(), Default::default());
     let mut writer = hlsl::Writer::new(&mut text, &options, &pipeline);
     writer.write(&module, &info, None).expect(name);
+    // naga names the function that makes a zero value after the type's structure, so an alias and
+    // its type can each define it.
+    let mut zeros: Vec<_> = text
+        .lines()
+        .filter(|line| line.contains(" ZeroValue") && line.ends_with("() {"))
+        .collect();
+    let count = zeros.len();
+    zeros.sort_unstable();
+    zeros.dedup();
+    assert_eq!(
+        zeros.len(),
+        count,
+        "{name} defines a function twice in HLSL"
+    );
 }
 
 fn check_modules(text: &str, cache_types: CacheTypes, target: GpuTarget, choice: ScheduleChoice) {
@@ -105,7 +128,11 @@ fn every_module_is_within_its_limits_and_translates_to_msl_and_hlsl() {
 #[test]
 fn every_candidate_schedule_is_valid_on_every_class_of_device_and_shape_of_matrix() {
     let with = |class, size, subgroup| GpuTarget {
-        matrices: Some(Matrices { size, subgroup }),
+        matrices: Some(Matrices {
+            size,
+            subgroup,
+            loads_vectors: class != Class::Apple,
+        }),
         ..GpuTarget::of(class)
     };
     let types = CacheTypes {
@@ -147,6 +174,96 @@ fn a_giant_model_fits_a_card_s_bindings_and_its_layers_share_modules() {
         .iter()
         .map(|buffer| buffer.size.at(capacity.step));
     assert!(sizes.max().unwrap() < 1 << 31);
+}
+
+/// Returns the names and the workgroups of the dispatches of one sequence's step.
+fn dispatches(text: &str, target: &GpuTarget, tokens: usize, depth: usize) -> Vec<(String, usize)> {
+    let (program, capacity) = compiled(text, 40_960);
+    let options = LowerOptions {
+        target,
+        choice: ScheduleChoice::Tuned(&Schedules::new()),
+        streamed: &[],
+    };
+    let blueprint = lower::lower(&program, &capacity, options).unwrap();
+    let sequences = [Sequence {
+        rows: 0..tokens,
+        position: depth,
+        slot: 0,
+        tables: 0,
+    }];
+    let step = StepExtent::new(
+        Bounds { tokens, outputs: 1 },
+        &sequences,
+        0,
+        blueprint.split_rows,
+    );
+    let all = blueprint.dispatches.iter().map(|it| {
+        (
+            blueprint.modules[it.module].name.clone(),
+            (it.grid)(&step).workgroups,
+        )
+    });
+    all.filter(|it| it.1 > 0).collect()
+}
+
+#[test]
+fn attention_at_depth_fills_a_discrete_card_in_steps_of_any_size() {
+    let discrete = GpuTarget::of(Class::Discrete);
+    // The heads of Llama 3 8B, Qwen 3 30B, Gemma 3 1B and Llama 2 7B.
+    for [heads, kv_heads, dim] in [[32, 8, 128], [32, 4, 128], [4, 1, 256], [32, 32, 128]] {
+        let text = models::attention(heads, kv_heads, dim);
+        for (target, tokens) in [discrete, discrete.with_usual_matrices()]
+            .iter()
+            .flat_map(|it| [1, 2, 8, 9, 16, 64, 300, 512].map(|n| (it, n)))
+        {
+            let all = dispatches(&text, target, tokens, 32_768);
+            let (_, workgroups) = all.iter().find(|it| it.0.starts_with("attention")).unwrap();
+            assert!(
+                *workgroups >= 256,
+                "{heads}/{kv_heads} heads, {tokens} tokens: {all:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_mixture_s_decode_splits_its_router_and_needs_no_dispatch_to_round_or_to_sum() {
+    let all = dispatches(&models::giant(2), &GpuTarget::of(Class::Discrete), 1, 1000);
+    let find = |name: &str| {
+        all.iter()
+            .filter(|it| it.0.starts_with(name))
+            .map(|it| it.1)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(find("gemv1-f32-256x"), [14 * 16; 2]);
+    let case = check::all_cases()
+        .into_iter()
+        .find(|case| case.name == "linked-mixture")
+        .unwrap();
+    let names = |tokens| {
+        let all = dispatches(&case.text, &GpuTarget::of(Class::Discrete), tokens, 0).into_iter();
+        all.map(|(name, _)| name.split('-').next().unwrap().to_owned())
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    assert_eq!(
+        names(1),
+        "gather slice gemv1 route gemv1 gemv1 gemv1 select"
+    );
+    assert!(names(64).contains(" sum "));
+}
+
+#[test]
+fn all_features_of_a_discrete_card_include_matrices_of_16_for_products_and_attention() {
+    let (program, capacity) = compiled(&models::dense(1, &[]).text, 4096);
+    let (all, _) = kernels(&program, &capacity, Class::Discrete, TierChoice::All).unwrap();
+    for name in ["gemm-q4_0", "attention-prefill"] {
+        let kernel = all
+            .iter()
+            .find(|kernel| kernel.name.contains(name))
+            .unwrap();
+        assert!(kernel.source.contains("coop_mat16x16"), "{name}");
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ use kiln_base::Result;
 use kiln_ir::{Sequence, Step};
 
 use super::{adapter, binding_at_most, core, models};
+use crate::blueprint::BufferId;
 use crate::check::case;
 use crate::{Adapter, Gpu, GpuDevice, GpuLoadOptions};
 
@@ -68,7 +69,7 @@ fn a_long_prefill_is_cut_into_submissions_with_the_same_result() {
     assert_eq!(counters[0].submits, 1);
 
     let uncut = counters[0].dispatches;
-    gpu.submission_work = 1;
+    gpu.pace.submission_work = 1;
     gpu.counters = Counters::default();
     let (cut, counters) = run(&mut gpu, &case);
     // Even dispatches are cut, down to single workgroups.
@@ -86,6 +87,27 @@ fn tied_embeddings_are_stored_once_and_weights_stay_quantised() {
     let layer = (5 * 32 + 16) * 18 + 16 * 34 + 32 * 4;
     let counters = load(&adapter, &dense()).unwrap().counters().unwrap();
     assert_eq!(counters.weight_bytes as usize, table + LAYERS * layer);
+}
+
+#[test]
+fn buffers_past_an_integrated_gpu_s_own_heap_are_of_a_kind_that_the_host_s_can_hold() {
+    let mut room = Some(1000);
+    let usages = [600, 600, 400].map(|bytes| crate::load::usage(BufferId(1), bytes, &mut room));
+    assert_eq!(
+        usages.map(|it| it.contains(wgpu::BufferUsages::MAP_WRITE)),
+        [false, true, false]
+    );
+
+    let Some(adapter) = adapter() else { return };
+    let adapter = Adapter {
+        uses_host_heap: true,
+        ..adapter
+    };
+    let device = crate::device::DeviceHandle::open(&adapter, String::new()).unwrap();
+    let buffer = device.buffer(600, usages[1]).unwrap();
+    device.queue.write_buffer(&buffer, 0, &[1; 600]);
+    device.queue.submit([]);
+    device.wait().unwrap();
 }
 
 #[test]

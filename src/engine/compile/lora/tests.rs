@@ -107,7 +107,8 @@ fn logits(model: &Compiled, device: DeviceChoice) -> Vec<f32> {
         cache_types: Default::default(),
     };
     let options = DeviceOptions::new(device, kiln_cpu::CpuOptions::with_threads(1));
-    let devices = DeviceSet::open(&options, &Silent).unwrap();
+    let probe = kiln_backend::conformance::Probe::new([&model.program.graph], sizes.cache_types);
+    let devices = DeviceSet::open(&options, &probe, &Silent).unwrap();
     let mut runtime = Runtime::load(model, &devices, &sizes, &Silent).unwrap();
     let (mut sequence, mut logits) = (runtime.begin().unwrap(), Vec::new());
     for tokens in [&Vec::from_iter((0..20).map(|n| n * 17))[..], &[5]] {
