@@ -3,7 +3,8 @@
     python3 benches/serve_load.py MODEL.gguf
 
 It fails unless every good request gets the text that it gets alone or is told to retry, every bad
-one gets a 4xx, no page stays in use, and memory stops growing.
+one gets a 4xx, no page stays in use, and memory stops growing. Among the requests are some that
+would hold up the others: slow grammars, crowds of choices, huge prompts and readers that stall.
 """
 
 import argparse
@@ -12,7 +13,8 @@ import random
 import socket
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from serving import Json, Server
@@ -28,6 +30,8 @@ BAD: list[Json] = [
     {"prompt": "a", "top_p": 7},
     {"prompt": "a", "grammar": "root ::= missing"},
 ]
+HUGE: Json = {"prompt": "1234567 " * (1 << 19)}
+AMBIGUOUS = 'root ::= list "#"\nlist ::= list " "? list | [a-zA-Z]+'
 
 
 def good_requests(count: int) -> list[Json]:
@@ -41,6 +45,8 @@ def good_requests(count: int) -> list[Json]:
             "ignore_eos": True,
             "seed": seed,
         }
+        | ({"grammar": AMBIGUOUS, "max_tokens": 24} if seed % 8 == 6 else {})
+        | ({"n": 24, "max_tokens": 8} if seed % 8 == 7 else {})
         for seed in range(count)
     ]
 
@@ -53,14 +59,31 @@ def abandon(server: Server, body: Json, draw: random.Random) -> None:
         time.sleep(draw.choice([0, 0.01, 0.1, 0.5]) * draw.random())
 
 
-def one(server: Server, known: list[tuple[Json, str]], seed: int) -> str:
+def stall(server: Server, body: Json) -> None:
+    """Asks for megabytes of log-probabilities, and reads none."""
+    with server.open(PATH, {**body, "n": 16, "max_tokens": 170, "logprobs": 100, "stream": True}):
+        time.sleep(2)
+
+
+def texts(chunks: Iterable[Json]) -> dict[int, str]:
+    """Each choice's text."""
+    found = defaultdict[int, str](str)
+    for choice in (choice for chunk in chunks for choice in chunk["choices"]):
+        found[choice["index"]] += choice["text"]
+    return found
+
+
+def one(server: Server, known: list[tuple[Json, dict[int, str]]], seed: int) -> str:
     draw = random.Random(seed)
     (body, expected), kind = draw.choice(known), draw.random()
+    if kind < 0.01:
+        stall(server, body)
+        return "stalled"
     if kind < 0.15:
         abandon(server, body, draw)
         return "abandoned"
     if kind < 0.30:
-        status = server.call(PATH, draw.choice(BAD)).status
+        status = server.call(PATH, HUGE if kind < 0.16 else draw.choice(BAD)).status
         return "refused" if 400 <= status < 500 else f"FAULT: a bad request got {status}"
     is_stream = draw.random() < 0.5
     reply = server.call(PATH, {**body, "stream": is_stream})
@@ -71,8 +94,7 @@ def one(server: Server, known: list[tuple[Json, str]], seed: int) -> str:
         return f"FAULT: a good request got {reply.status}"
     lines = [line[6:] for line in reply.text.split("\n") if line.startswith("data: {")]
     chunks = map(json.loads, lines if is_stream else [reply.text])
-    text = "".join(chunk["choices"][0]["text"] for chunk in chunks)
-    return "answered" if text == expected else "FAULT: the text differs from that given alone"
+    return "answered" if texts(chunks) == expected else "FAULT: the text differs from that given alone"
 
 
 def main() -> None:
@@ -86,7 +108,7 @@ def main() -> None:
     flags = f"--device cpu -c {CONTEXT} --kv-tokens 640 -np 8 --max-queue 40 --cache-ram 8".split()
     with Server(args.kiln, args.model, *flags) as server:
         known = [
-            (body, server.ok(PATH, {**body, "cache_prompt": False})["choices"][0]["text"])
+            (body, texts([server.ok(PATH, {**body, "cache_prompt": False})]))
             for body in good_requests(24)
         ]
         outcomes, memory = Counter[str](), []

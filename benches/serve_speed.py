@@ -12,6 +12,7 @@ import json
 import random
 import shlex
 import subprocess
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,6 +20,7 @@ from serving import Server
 
 PROMPT = 16
 PREFIX = 2000
+RESTARTED = 4000
 
 
 def tokens(count: int) -> list[int]:
@@ -43,6 +45,20 @@ def rate(server: Server, clients: int, count: int) -> float:
 def first_token(server: Server, prompt: list[int]) -> float:
     start = time.perf_counter()
     return arrivals(server, prompt, 1)[0] - start
+
+
+def restart(kiln: str, flags: list[str]) -> tuple[float, float]:
+    """The time to the first token of a new prompt, and of that prompt after a kill and a restart."""
+    body, runs = {"prompt": tokens(RESTARTED), "n_predict": 16, "ignore_eos": True, "seed": 1}, []
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(2):
+            with Server(kiln, *flags, "--cache-dir", folder) as server:
+                start = time.perf_counter()
+                events = [(time.perf_counter(), it) for it in server.events("/completion", body)]
+                runs.append((events[0][0] - start, [it["tokens"] for _, it in events]))
+    if runs[0][1] != runs[1][1]:
+        raise SystemExit("the text differs after the restart")
+    return runs[0][0], runs[1][0]
 
 
 def output(command: list[str]) -> str:
@@ -81,6 +97,8 @@ def main() -> None:
     if peer:
         print(f"The peer at 8: {peer:.1f} tokens/s; Kiln has {eight / peer:.2f} times that")
     print(f"First token: {cold:.2f} s, and {warm:.3f} s with the prefix cached ({warm / cold:.1%})")
+    cold, warm = restart(args.kiln, ours)
+    print(f"After a restart: {cold:.2f} s, and {warm:.3f} s from the disk ({warm / cold:.1%})")
 
 
 if __name__ == "__main__":

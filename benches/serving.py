@@ -97,7 +97,7 @@ class Server(Client):
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, stderr=log, env={**inherited, **env})
         try:
-            super().__init__(int(self.wait_for(r"listening on http://.*:(\d+)\n")[1]))
+            super().__init__(int(self.wait_for(r"listening on http://.*:(\d+)\S*\n")[1]))
             if wait:
                 self.wait_for(" ready\n")
         except BaseException:

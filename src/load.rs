@@ -10,7 +10,7 @@ use kiln_backend::CacheTypes;
 use kiln_backend::conformance::Probe;
 use kiln_base::progress::Progress;
 use kiln_base::{Cause, Result};
-use kiln_engine::compile::{Compiled, LoraAdapter};
+use kiln_engine::compile::{Compiled, LoraAdapter, Overrides};
 use kiln_engine::runtime::{DeviceOptions, DeviceSet};
 use kiln_engine::{Defaults, Engine, EngineSettings, OpenedModel, Prompter, plan};
 use kiln_formats::gguf::Metadata;
@@ -26,6 +26,7 @@ pub struct ModelSource {
     pub from_hub: bool,
     /// The files of LoRA adapters, each with its scale.
     pub adapters: Vec<(PathBuf, f32)>,
+    pub overrides: Overrides,
 }
 
 /// Everything that a front end can say about how a model is loaded and used.
@@ -148,7 +149,7 @@ impl ModelSource {
         let adapters = self.adapters.iter().map(open).collect::<Result<_>>()?;
         let path = self.path(progress)?;
         tracing::debug!(?path, "compiling a model");
-        plan::compile_or_open(&path, fuse, progress)?.with_adapters(adapters)
+        plan::compile_or_open(&path, fuse, &self.overrides, progress)?.with_adapters(adapters)
     }
 }
 

@@ -108,7 +108,7 @@ impl Model {
             let request = EmbedRequest {
                 inputs,
                 normalize: true,
-                truncate: false,
+                truncate: None,
                 dimensions: None,
             };
             let (sender, result) = mpsc::channel();

@@ -128,7 +128,9 @@ impl Stream {
             }
             kiln_engine::Event::Finished { finish, .. } => self.end = Some(Ok(finish)),
             kiln_engine::Event::Failed(cause) => self.end = Some(Err(Error::of(cause))),
-            kiln_engine::Event::Queued { .. } | kiln_engine::Event::Prefill { .. } => {}
+            kiln_engine::Event::Queued { .. }
+            | kiln_engine::Event::Prefill { .. }
+            | kiln_engine::Event::Scored { .. } => {}
         }
     }
 }

@@ -106,6 +106,8 @@ pub enum Cause {
     #[error("this model ranks texts and cannot generate any")]
     OnlyRanks,
 
+    #[error("{} was changed while its model was loaded", path.display())]
+    FileChanged { path: PathBuf },
     #[error("{} is a LoRA adapter, not a model", path.display())]
     AdapterAsModel { path: PathBuf },
     #[error("{} is not a prompt cache of Kiln's", path.display())]
@@ -185,6 +187,7 @@ impl Cause {
             | UnnamedPreTokenizer
             | UnusableTemplate { .. }
             | NoPairFormat
+            | FileChanged { .. }
             | AdapterAsModel { .. } => ErrorKind::Model,
         }
     }
@@ -253,6 +256,7 @@ impl Cause {
             NoPooling => "choose mean, cls or last pooling",
             EmbeddingsOff => "turn on embeddings when it is loaded",
             OnlyEmbeds | OnlyRanks => "use a model that generates text",
+            FileChanged { .. } => "load it again, and replace such a file by renaming another",
             AdapterAsModel { .. } => "give the model that it belongs to",
             NotAPromptCache { .. } | ForeignPromptCache { .. } => "give the cache another name",
             AlreadyQuantized { .. } => "start from F16 or BF16",

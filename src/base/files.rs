@@ -1,45 +1,100 @@
-//! Mapping and replacing files.
+//! Reading and replacing files.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use memmap2::Mmap;
+use tempfile::NamedTempFile;
 
 use crate::{Error, Result};
 
-/// Maps a regular file for reading.
-pub fn map(path: &Path) -> Result<Mmap> {
-    // Checked before opening, which would block for ever on a pipe.
-    let kind = path.metadata().map_err(Error::io("open", path))?;
-    if !kind.is_file() {
-        let source = io::Error::other("not a regular file");
-        return Err(Error::io("open", path)(source));
-    }
-    let file = File::open(path).map_err(Error::io("open", path))?;
-    // SAFETY: Kiln replaces files by renaming, so it never changes one that is mapped. Every reader
-    // of a mapping has to trust other programs not to either.
-    unsafe { Mmap::map(&file) }.map_err(Error::io("map", path))
+pub use crate::mapping::{Mapping, map, survive_truncation};
+
+/// How the name of a temporary file ends.
+pub const TEMPORARY_SUFFIX: &str = ".part";
+
+/// The temporary files that this process is writing.
+static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// What kind of file [`replace_as`] writes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum FileKind {
+    Ordinary,
+    /// Only its owner may read it. On Windows it inherits its folder's permissions.
+    Private,
+    /// A private file with a checksum that can be made again, so nothing waits for the disk.
+    PrivateCache,
 }
 
 /// Writes `path` whole or not at all: `fill` writes a temporary file, which is then renamed.
 pub fn replace(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    replace_as(FileKind::Ordinary, path, fill)
+}
+
+pub fn replace_as(
+    kind: FileKind,
+    path: &Path,
+    fill: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<()> {
     let failed = || Error::io("write", path);
     if path.metadata().is_ok_and(|kind| !kind.is_file()) {
         return Err(failed()(io::Error::other("not a regular file")));
     }
-    let temporary = tempfile::Builder::new()
-        .prefix(".kiln-")
-        .suffix(".part")
-        // Unlike tempfile's default, this gives the usual permissions.
-        .make_in(folder_of(path), |name| File::create_new(name))
-        .map_err(failed())?;
+    let (_listed, temporary) = temporary_in(folder_of(path), kind).map_err(failed())?;
     let mut writer = BufWriter::new(temporary.as_file());
     fill(&mut writer)?;
     writer.flush().map_err(failed())?;
     drop(writer);
-    temporary.as_file().sync_all().map_err(failed())?;
+    if kind != FileKind::PrivateCache {
+        temporary.as_file().sync_all().map_err(failed())?;
+    }
     temporary.persist(path).map_err(|e| failed()(e.error))?;
+    Ok(())
+}
+
+/// A temporary file's entry in [`UNFINISHED`].
+struct Listed(PathBuf);
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        unfinished().retain(|path| *path != self.0);
+    }
+}
+
+fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
+    UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn temporary_in(folder: &Path, kind: FileKind) -> io::Result<(Listed, NamedTempFile)> {
+    let (mut list, mut builder) = (unfinished(), tempfile::Builder::new());
+    builder.prefix(".kiln-").suffix(TEMPORARY_SUFFIX);
+    let temporary = match kind {
+        FileKind::Ordinary => builder.make_in(folder, |name| File::create_new(name))?,
+        FileKind::Private | FileKind::PrivateCache => builder.tempfile_in(folder)?,
+    };
+    list.push(temporary.path().into());
+    Ok((Listed(temporary.path().into()), temporary))
+}
+
+/// Deletes the temporary files of the writes in progress, and blocks any later write. Call it just
+/// before the process ends.
+pub fn abandon_writes() {
+    let list = unfinished();
+    for path in list.iter() {
+        let _ = std::fs::remove_file(path);
+    }
+    std::mem::forget(list);
+}
+
+/// Creates a folder that only its owner can enter, or makes an existing one so.
+pub fn create_private_folder(path: &Path) -> Result<()> {
+    std::fs::create_dir_all(path).map_err(Error::io("create", path))?;
+    #[cfg(unix)]
+    {
+        let owner_only = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+        std::fs::set_permissions(path, owner_only).map_err(Error::io("protect", path))?;
+    }
     Ok(())
 }
 

@@ -3,9 +3,11 @@
 //! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
 
 mod cause;
+mod deep_stack;
 pub mod encoding;
 mod error;
 pub mod files;
+mod mapping;
 pub mod parallel;
 pub mod progress;
 mod quote;

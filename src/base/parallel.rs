@@ -4,15 +4,15 @@
 //! embeds Kiln, ignores the user's thread count, and panics if the system refuses a thread.
 
 use std::collections::VecDeque;
+use std::iter;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::sync_channel;
-use std::{iter, thread};
 
 use rayon::iter::{ParallelBridge, ParallelIterator};
 use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 
 use crate::system::logical_cores;
-use crate::{Cause, Error, Result};
+use crate::{Cause, Result};
 
 /// How many items each thread of [`map`] may run ahead of the consumer.
 const LOOK_AHEAD: usize = 2;
@@ -90,29 +90,13 @@ fn with_pool<T>(threads: usize, work: impl FnOnce(&ThreadPool) -> T) -> Result<T
         })
 }
 
-/// Runs `work` on a thread with a very large stack. Some libraries recurse as deeply as their input
-/// is nested, and a stack overflow cannot be caught.
-pub fn on_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
-    /// Enough for the deepest list that a template's fuel can build. It is address space: only what
-    /// is touched becomes memory.
-    const STACK_BYTES: usize = 512 << 20;
-    thread::scope(|scope| {
-        let builder = thread::Builder::new().stack_size(STACK_BYTES);
-        let worker = builder.spawn_scoped(scope, work).map_err(|error| {
-            Error::Device(format!(
-                "a thread did not start ({error}); free some memory"
-            ))
-        })?;
-        Ok(worker
-            .join()
-            .unwrap_or_else(|fault| std::panic::resume_unwind(fault)))
-    })
-}
+pub use crate::deep_stack::on_deep_stack;
 
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;
     use std::sync::atomic::AtomicUsize;
+    use std::thread;
     use std::time::Duration;
 
     use super::*;

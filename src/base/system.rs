@@ -79,6 +79,26 @@ fn free_memory_from(read: impl Fn(&std::path::Path) -> String) -> Option<usize> 
     Some(free)
 }
 
+/// Returns the bytes of data or of address space to which the process is limited, if it is.
+pub fn data_limit() -> Option<usize> {
+    let limits = read_to_string("/proc/self/limits").ok()?;
+    let limit = |label| word_after(&limits, label)?.parse().ok();
+    ["Max data size", "Max address space"]
+        .into_iter()
+        .filter_map(limit)
+        .min()
+}
+
+/// Lets every ordinary thread go before the calling one, for the rest of its life. It does nothing
+/// except on Linux, where a nice value belongs to one thread.
+pub fn lower_thread_priority() {
+    #[cfg(target_os = "linux")]
+    // SAFETY: it takes no pointer. A failure leaves the priority as it was.
+    unsafe {
+        libc::nice(10);
+    }
+}
+
 fn word_after<'a>(text: &'a str, label: &str) -> Option<&'a str> {
     text.split_once(label)?.1.split_whitespace().next()
 }

@@ -5,6 +5,9 @@ use kiln_engine::models::Pooling;
 
 use super::options::between;
 
+/// A step scores about this many tokens of a prompt. Each takes a row of logits, of up to a megabyte.
+const SCORING_ROWS: usize = 32;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Batching")]
 pub struct BatchArgs {
@@ -50,6 +53,7 @@ impl BatchArgs {
         settings.sizes.sequences = self.parallel;
         settings.sizes.pool = self.kv_tokens;
         settings.queue = self.max_queue.unwrap_or(settings.queue);
+        settings.scoring_rows = SCORING_ROWS;
         settings.embeddings = self.embeddings;
         settings.pooling = self.pooling;
         settings

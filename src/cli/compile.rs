@@ -32,6 +32,7 @@ pub struct CompileCommand {
 impl CompileCommand {
     pub fn run(self) -> Outcome {
         self.model.adapters.refuse()?;
+        self.model.overrides.refuse()?;
         if !plan::is_plan(&self.output) {
             output::refuse_to_replace_a_model(&self.output)?;
         }

@@ -1,7 +1,7 @@
 //! The flags that say where a model runs, and at what sizes.
 
-use kiln_backend::{CacheType, CacheTypes};
-use kiln_engine::compile::Compiled;
+use kiln_backend::{CacheType, CacheTypes, DeviceId};
+use kiln_engine::compile::{Compiled, TensorOverride};
 use kiln_engine::runtime::{
     DEFAULT_BATCH, DeviceChoice, DeviceOptions, DeviceSet, PlacementOptions, Runtime, Sizes,
 };
@@ -70,6 +70,9 @@ struct PlacementArgs {
     /// The same for the first N layers (also -ncmoe)
     #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true)]
     n_cpu_moe: usize,
+    /// Put the weights whose names match on a device, as in exps=CPU or attn=gpu:1 (also -ot)
+    #[arg(long, value_name = "REGEX=DEVICE", value_parser = tensor_overrides)]
+    override_tensor: Vec<TensorOverrides>,
     /// Use no more of each GPU's memory, such as 6G or 500M; the rest goes to the CPU
     #[arg(long, value_name = "SIZE", value_parser = bytes)]
     vram_limit: Option<usize>,
@@ -90,6 +93,36 @@ enum GpuLayers {
 #[derive(Clone)]
 struct Proportions(Vec<f64>);
 
+#[derive(Clone)]
+struct TensorOverrides(Vec<TensorOverride>);
+
+/// Parses a list with commas between its items. A pattern may have commas of its own, and a device
+/// may have llama.cpp's name, such as `CUDA1`, whose number counts among the GPUs in use.
+fn tensor_overrides(mut text: &str) -> Result<TensorOverrides, &'static str> {
+    let mut overrides = Vec::new();
+    while !text.is_empty() {
+        let (pattern, rest) = text
+            .split_once('=')
+            .ok_or("use REGEX=DEVICE, as in exps=CPU")?;
+        let device;
+        (device, text) = rest.split_once(',').unwrap_or((rest, ""));
+        let device = device.trim().to_ascii_lowercase();
+        let kind = device.trim_end_matches(|c: char| c.is_ascii_digit());
+        let device = match kind {
+            _ if kind.starts_with("cpu") || kind.ends_with("_host") => DeviceId::Cpu,
+            "gpu" | "gpu:" | "cuda" | "vulkan" | "rocm" | "sycl" | "metal" | "mtl" => {
+                DeviceId::Gpu(device[kind.len()..].parse().unwrap_or(0))
+            }
+            _ => return Err("use CPU or gpu:N as the device"),
+        };
+        overrides.push(
+            TensorOverride::new(pattern, device)
+                .ok_or("the pattern is not a regular expression")?,
+        );
+    }
+    Ok(TensorOverrides(overrides))
+}
+
 fn gpu_layers(text: &str) -> Result<GpuLayers, &'static str> {
     match text {
         "auto" | "-1" => Ok(GpuLayers::Auto),
@@ -99,7 +132,7 @@ fn gpu_layers(text: &str) -> Result<GpuLayers, &'static str> {
 }
 
 /// Parses a size. A bare number is MiB, as in llama.cpp's flags for memory.
-fn bytes(text: &str) -> Result<usize, &'static str> {
+pub fn bytes(text: &str) -> Result<usize, &'static str> {
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let shift = match &text[number.len()..].to_ascii_lowercase()[..] {
         "k" | "kb" | "kib" => Some(10),
@@ -134,6 +167,11 @@ impl PlacementArgs {
             } else {
                 self.n_cpu_moe
             },
+            tensor_overrides: self
+                .override_tensor
+                .iter()
+                .flat_map(|it| it.0.clone())
+                .collect(),
             shares: self
                 .tensor_split
                 .clone()
@@ -168,6 +206,7 @@ impl DeviceArgs {
         let tokens = self.ubatch_size.unwrap_or(DEFAULT_BATCH);
         Sizes {
             context: self.ctx_size,
+            caps_context: true,
             step: Bounds {
                 tokens: tokens.min(self.batch_size.unwrap_or(tokens)),
                 outputs: 1,

@@ -72,8 +72,19 @@ impl EmbedCommand {
             };
             runtime.check(0, &passage.tokens).map_err(on_line)?;
         }
+        // Without pooling, the result has a row for each token.
+        let (width, is_pooled) = (runtime.width(), pooling != Pooling::None);
+        let shape = match (is_pooled, &self.prompt.file) {
+            (true, None) => vec![width],
+            (true, Some(_)) => vec![passages.len(), width],
+            (false, _) => vec![passages.iter().map(|it| it.tokens.len()).sum(), width],
+        };
+        let print = |result: &[f32]| match is_pooled {
+            true => print(result),
+            false => print(Vec::from_iter(result.chunks(width))),
+        };
         Ok(match &self.output {
-            Some(path) => self.save(path, &embedder, &mut runtime, &passages),
+            Some(path) => save(path, &shape, &embedder, &mut runtime, &passages),
             None => embedder.run(&mut runtime, &passages, print),
         }?)
     }
@@ -100,7 +111,7 @@ impl EmbedCommand {
             (Some(Pooling::Rank), None) if self.tokens.is_empty() => {
                 "a reranker scores texts against a query; give one with --query"
             }
-            (Some(Pooling::Mean | Pooling::Cls | Pooling::Last), Some(_)) => {
+            (Some(Pooling::None | Pooling::Mean | Pooling::Cls | Pooling::Last), Some(_)) => {
                 "--query is only for ranking; leave out --pooling"
             }
             (Some(pooling), _) => return Ok(pooling),
@@ -126,24 +137,22 @@ impl EmbedCommand {
         };
         Ok(texts.iter().map(encode).collect::<Result<_>>()?)
     }
+}
 
-    fn save(
-        &self,
-        path: &Path,
-        embedder: &Embedder,
-        runtime: &mut Runtime,
-        passages: &[Passage],
-    ) -> Result<()> {
-        let shape = [passages.len(), runtime.width()];
-        let shape = &shape[if self.prompt.file.is_some() { 0 } else { 1 }..];
-        files::replace(path, |file| {
-            let mut write = |bytes: &[u8]| file.write_all(bytes).map_err(Error::io("write", path));
-            write(&output::npy_header(shape))?;
-            embedder.run(runtime, passages, |row| {
-                write(bytemuck::cast_slice(row)).map(ControlFlow::Continue)
-            })
+fn save(
+    path: &Path,
+    shape: &[usize],
+    embedder: &Embedder,
+    runtime: &mut Runtime,
+    passages: &[Passage],
+) -> Result<()> {
+    files::replace(path, |file| {
+        let mut write = |bytes: &[u8]| file.write_all(bytes).map_err(Error::io("write", path));
+        write(&output::npy_header(shape))?;
+        embedder.run(runtime, passages, |row| {
+            write(bytemuck::cast_slice(row)).map(ControlFlow::Continue)
         })
-    }
+    })
 }
 
 fn single(tokens: Vec<u32>) -> Passage {
@@ -169,7 +178,7 @@ fn read_lines(path: &Path) -> Result<Vec<String>> {
     Ok(text.lines().map(str::to_owned).collect())
 }
 
-fn print(row: &[f32]) -> Result<ControlFlow<()>> {
+fn print(row: impl std::fmt::Debug) -> Result<ControlFlow<()>> {
     Ok(match output::stream(&format!("{row:?}\n"))? {
         true => ControlFlow::Continue(()),
         false => ControlFlow::Break(()),

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use kiln_engine::{Defaults, Engine, EngineSettings, Overflow};
+use kiln_engine::{Defaults, DiskCacheSettings, Engine, EngineSettings, Overflow};
 
 use super::device_args::DeviceArgs;
 use super::grammar_args::GrammarArgs;
@@ -50,6 +50,21 @@ pub struct EngineArgs {
     #[arg(long, value_name = "MIB", allow_negative_numbers = true)]
     #[arg(value_parser = clap::value_parser!(i64).range(-1..))]
     cache_ram: Option<i64>,
+    /// Compute every prompt from its start, and keep nothing of it
+    #[arg(long, hide_short_help = true, conflicts_with = "cache_dir")]
+    no_cache_prompt: bool,
+    /// Also keep earlier prompts' state in this folder, where it outlives the process
+    #[arg(long, value_name = "FOLDER")]
+    pub cache_dir: Option<PathBuf>,
+    /// The most that it takes there, such as 20G or 500M
+    #[arg(
+        long,
+        value_name = "SIZE",
+        default_value = "8G",
+        requires = "cache_dir"
+    )]
+    #[arg(value_parser = super::device_args::bytes)]
+    cache_dir_size: usize,
     #[command(flatten)]
     tokenizer: TokenizerArgs,
     #[command(flatten)]
@@ -73,6 +88,10 @@ impl EngineArgs {
             let mib = usize::try_from(mib).unwrap_or(usize::MAX);
             settings.host_cache = mib.saturating_mul(1 << 20);
         }
+        settings.disk_cache = self.cache_dir.clone().map(|folder| DiskCacheSettings {
+            folder,
+            limit: self.cache_dir_size as u64,
+        });
         Ok(LoadOptions {
             defaults: self.defaults()?,
             draft: self.speculation.draft()?,
@@ -108,6 +127,9 @@ impl EngineArgs {
             grammar,
             arguments: conversation.arguments,
             raw_reasoning: conversation.raw_reasoning,
+            no_cache: self.no_cache_prompt,
+            reasoning_budget: self.template.reasoning_budget(),
+            reasoning_budget_message: self.template.reasoning_budget_message.clone(),
         })
     }
 

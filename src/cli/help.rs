@@ -94,7 +94,10 @@ fn every_command_has_a_group_and_examples_that_parse() {
                     _ => vec![part],
                 });
             let arguments = ["kiln"].into_iter().chain(words).map(Into::into);
-            let arguments = super::compat::translate(arguments, &kiln).ok().expect(line);
+            let arguments = super::compat::translate(arguments, &kiln)
+                .ok()
+                .expect(line)
+                .arguments;
             let matches = kiln.clone().try_get_matches_from(arguments).expect(line);
             assert_eq!(matches.subcommand_name(), Some(command.get_name()));
         }

@@ -81,6 +81,7 @@ impl fmt::Display for Needs {
 impl InspectCommand {
     pub fn run(self) -> Outcome {
         self.model.adapters.refuse()?;
+        self.model.overrides.refuse()?;
         let path = self.model.path()?;
         if plan::is_plan(&path) {
             let plan = Plan::open(&path)?;

@@ -6,6 +6,7 @@ use std::fmt::{self, Write as _};
 use std::fs::File;
 use std::io::{self, Write as _};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use kiln_base::{Error, Result, files};
 use kiln_engine::plan;
@@ -18,6 +19,12 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::layer::{Layer, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
+
+use super::log_sink::LogSink;
+use super::output::harmless;
+
+static STDERR: OnceLock<LogSink> = OnceLock::new();
+static FILE: OnceLock<LogSink> = OnceLock::new();
 
 /// The target of the events that copy a [`note`] to the log file. Stderr already has its text.
 const NOTE_TARGET: &str = "kiln::note";
@@ -41,8 +48,17 @@ pub struct LogArgs {
 }
 
 impl LogArgs {
-    /// Installs the process's `tracing` subscriber.
-    pub fn install(&self) -> Result<()> {
+    /// Installs the process's `tracing` subscriber. With `must_not_block`, lines are dropped rather
+    /// than wait for a reader.
+    pub fn install(&self, must_not_block: bool) -> Result<()> {
+        let no_thread = |error| Error::Device(format!("cannot start the log's thread: {error}"));
+        let stderr = LogSink::new(io::stderr(), must_not_block).map_err(no_thread)?;
+        let stderr = STDERR.get_or_init(|| stderr);
+        let file = self.log_file.as_deref().map(open).transpose()?;
+        let file = file
+            .map(|file| LogSink::new(file, must_not_block).map_err(no_thread))
+            .transpose()?;
+        let file = file.map(|file| FILE.get_or_init(|| file));
         let (level, stderr_format) = match self.verbose {
             true => (LevelFilter::DEBUG, LineFormat::Detailed),
             false => (LevelFilter::INFO, LineFormat::Brief),
@@ -54,16 +70,19 @@ impl LogArgs {
         let layer = || tracing_subscriber::fmt::layer().log_internal_errors(false);
         let stderr = layer()
             .event_format(stderr_format)
-            .with_writer(io::stderr)
+            .with_writer(move || stderr)
             .with_filter(
                 own_crates
                     .clone()
                     .with_target(NOTE_TARGET, LevelFilter::OFF),
             )
             .boxed();
-        let file = self.log_file.as_deref().map(open).transpose()?.map(|file| {
+        let file = file.map(|file| {
             let layer = layer().event_format(LineFormat::Detailed);
-            layer.with_writer(file).with_filter(own_crates).boxed()
+            layer
+                .with_writer(move || file)
+                .with_filter(own_crates)
+                .boxed()
         });
         let layers: Vec<_> = [stderr].into_iter().chain(file).collect();
         // This fails only if the process already has a subscriber, which then gets the events.
@@ -89,12 +108,25 @@ fn open(path: &Path) -> Result<File> {
     file.map_err(Error::io("write the log to", path))
 }
 
-/// Writes `text` to stderr as it is, and copies its lines to the log file, unless the calling
-/// `module` shows conversations.
+/// Gives the queued lines a moment to be written, before the process ends.
+pub fn drain() {
+    [&STDERR, &FILE]
+        .into_iter()
+        .filter_map(OnceLock::get)
+        .for_each(LogSink::drain);
+}
+
+/// Writes `text` to stderr without its control characters, and copies its lines to the log file. A
+/// `module` that shows conversations cleans and styles its own text, and that is not logged.
 pub fn note(module: &str, text: &str) {
+    let is_conversation = CONVERSATION_MODULES.iter().any(|it| module.starts_with(it));
+    let line = format!("{}\n", harmless(text, !is_conversation));
     // `eprintln!` would panic on a closed pipe, which is no reason to stop the work.
-    let _ = writeln!(io::stderr(), "{text}");
-    if CONVERSATION_MODULES.iter().any(|it| module.starts_with(it)) {
+    let _ = match STDERR.get() {
+        Some(mut sink) => sink.write_all(line.as_bytes()),
+        None => io::stderr().write_all(line.as_bytes()),
+    };
+    if is_conversation {
         return;
     }
     for line in text.lines().filter(|line| !line.is_empty()) {

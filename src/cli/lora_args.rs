@@ -17,12 +17,17 @@ pub struct LoraArgs {
         hide_short_help = true
     )]
     lora_scaled: Vec<String>,
+    /// Load the adapters with a strength of 0, for requests to raise
+    #[arg(long, hide_short_help = true)]
+    lora_init_without_apply: bool,
 }
 
 /// Hides these flags from the help of a command that does not run its model.
 pub fn hide(command: clap::Command) -> clap::Command {
     let hide = |command: clap::Command, id| command.mut_arg(id, |flag| flag.hide(true));
-    ["lora", "lora_scaled"].into_iter().fold(command, hide)
+    ["lora", "lora_scaled", "lora_init_without_apply"]
+        .into_iter()
+        .fold(command, hide)
 }
 
 impl LoraArgs {
@@ -40,6 +45,9 @@ impl LoraArgs {
                     )
                 })?;
             adapters.push((path.into(), scale));
+        }
+        if self.lora_init_without_apply {
+            adapters.iter_mut().for_each(|(_, scale)| *scale = 0.0);
         }
         Ok(adapters)
     }

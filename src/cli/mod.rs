@@ -30,11 +30,13 @@ mod imatrix;
 mod inspect;
 mod ir;
 mod list;
+mod log_sink;
 mod logging;
 mod logits;
 mod lora_args;
 mod options;
 mod output;
+mod override_args;
 mod perplexity;
 mod profile;
 mod progress;
@@ -49,17 +51,21 @@ mod run;
 mod sampling_args;
 #[cfg(feature = "server")]
 mod serve;
+mod signals;
 mod speculation_args;
 mod template_args;
 mod tokenize;
 
+use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser};
 use kiln_base::{Error, one_line};
 
+use compat::Translated;
 use logging::LogArgs;
+use signals::OwnSignals;
 
 /// Runs GGUF language models on any GPU, or on the CPU.
 #[derive(Parser)]
@@ -122,10 +128,17 @@ impl From<Error> for Failure {
 
 /// The entry point of the binary, and no part of the library's API.
 pub fn main() -> ExitCode {
-    let (message, status) = match run() {
-        Ok(()) => return ExitCode::SUCCESS,
-        Err(Failure::Usage(message)) => (message, 2),
-        Err(Failure::Error(error)) => {
+    let status = run().map_or_else(report, |()| ExitCode::SUCCESS);
+    // The server may leave a thread in the middle of a download or a write.
+    kiln_base::files::abandon_writes();
+    logging::drain();
+    status
+}
+
+fn report(failure: Failure) -> ExitCode {
+    let (message, status) = match failure {
+        Failure::Usage(message) => (message, 2),
+        Failure::Error(error) => {
             // Only the devices can tell that this flag is wrong.
             let is_usage = matches!(error.cause(), Some(kiln_base::Cause::TooManyShares { .. }));
             (error.explain(remedy::with_flags), 1 + u8::from(is_usage))
@@ -137,28 +150,68 @@ pub fn main() -> ExitCode {
 }
 
 fn command() -> clap::Command {
-    let mut kiln = LogArgs::augment_args(Command::command());
+    let offline = clap::Arg::new("offline").long("offline").global(true);
+    let offline = offline
+        .action(clap::ArgAction::SetTrue)
+        .help("Download nothing");
+    let mut kiln = LogArgs::augment_args(Command::command().arg(offline));
     for name in ["compile", "inspect", "ir", "tokenize"] {
         kiln = kiln.mut_subcommand(name, lora_args::hide);
+    }
+    for name in ["compile", "inspect"] {
+        kiln = kiln.mut_subcommand(name, override_args::hide);
     }
     help::decorate(kiln)
 }
 
 fn run() -> Outcome {
-    let matches = parse()?;
-    let command = Command::from_arg_matches(&matches).map_err(usage_failure)?;
-    let log = LogArgs::from_arg_matches(&matches).map_err(usage_failure)?;
-    log.install()?;
+    let kiln = command();
+    let mut line = compat::translate(std::env::args_os(), &kiln)?;
+    let runs = bench::expand_lists(&line.arguments, line.command(), &kiln)?;
+    let parse = |arguments| {
+        kiln.clone()
+            .try_get_matches_from(arguments)
+            .map_err(usage_failure)
+    };
+    let mut runs = runs.into_iter().map(parse).collect::<Outcome<Vec<_>>>()?;
+    add_variables(&mut line, &kiln, &mut runs[0])?;
+    let (matches, name) = (&runs[0], runs[0].subcommand_name().unwrap_or_default());
+    signals::clean_up_on_signals(match name {
+        "serve" => OwnSignals::InterruptAndTerminate,
+        "chat" if std::io::stdin().is_terminal() => OwnSignals::Interrupt,
+        _ => OwnSignals::None,
+    });
+    let log = LogArgs::from_arg_matches(matches).map_err(usage_failure)?;
+    log.install(name == "serve")?;
     // The arguments are left out, because they may hold a prompt or a key.
-    let name = matches.subcommand_name().unwrap_or_default();
     tracing::debug!("kiln {} runs `{name}`", env!("CARGO_PKG_VERSION"));
-    command.run()
+    line.notices.iter().for_each(|notice| note!("{notice}"));
+    if matches.get_flag("offline") {
+        kiln_store::stay_offline();
+    }
+    let read = |matches| Command::from_arg_matches(matches).map_err(usage_failure);
+    let mut benches = Vec::new();
+    for command in runs.iter().map(read) {
+        match command? {
+            Command::Bench(bench) => benches.push(bench),
+            command => return command.run(),
+        }
+    }
+    bench::run_all(benches)
 }
 
-fn parse() -> Outcome<ArgMatches> {
-    let kiln = command();
-    let arguments = compat::translate(std::env::args_os(), &kiln)?;
-    kiln.try_get_matches_from(arguments).map_err(usage_failure)
+/// Parses the command line again if llama.cpp's variables add anything to it.
+fn add_variables(line: &mut Translated, kiln: &clap::Command, matches: &mut ArgMatches) -> Outcome {
+    if compat::add_variables(line, kiln, matches)? {
+        let parsed = kiln.clone().try_get_matches_from(&line.arguments);
+        *matches = parsed.map_err(|error| match usage_failure(error) {
+            Failure::Usage(fault) => {
+                Failure::Usage(format!("in the LLAMA_ARG_ variables: {fault}"))
+            }
+            failure => failure,
+        })?;
+    }
+    Ok(())
 }
 
 /// Shortens clap's report to one line. A request for help or the version exits here.
@@ -195,7 +248,7 @@ impl Command {
             Self::Devices(args) => args.run(),
             Self::Tokenize(args) => args.run(),
             Self::Logits(args) => args.run(),
-            Self::Bench(args) => args.run(),
+            Self::Bench(args) => bench::run_all(vec![args]),
             Self::Completions(args) => args.run(),
             Self::Ir(args) => args.run(),
         }

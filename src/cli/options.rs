@@ -11,6 +11,7 @@ use kiln_formats::gguf::{Gguf, Metadata};
 use kiln_text::Tokenizer;
 
 use super::lora_args::LoraArgs;
+use super::override_args::OverrideArgs;
 use super::progress::Bars;
 use super::{Failure, Outcome};
 use crate::load::{self, ModelSource};
@@ -36,6 +37,7 @@ pub fn one_of<T: Clone + Send + Sync + 'static>(
 
 pub fn pooling() -> impl TypedValueParser<Value = Pooling> {
     one_of([
+        ("none", Pooling::None),
         ("mean", Pooling::Mean),
         ("cls", Pooling::Cls),
         ("last", Pooling::Last),
@@ -60,6 +62,8 @@ pub struct ModelArg {
     hf_repo: Option<OsString>,
     #[command(flatten)]
     pub adapters: LoraArgs,
+    #[command(flatten)]
+    pub overrides: OverrideArgs,
 }
 
 impl ModelArg {
@@ -70,6 +74,7 @@ impl ModelArg {
             model: None,
             hf_repo: None,
             adapters: LoraArgs::default(),
+            overrides: OverrideArgs::default(),
         }
     }
 
@@ -85,6 +90,7 @@ impl ModelArg {
             name: self.name()?.into(),
             from_hub: self.hf_repo.is_some(),
             adapters: self.adapters.files()?,
+            overrides: self.overrides.overrides(),
         })
     }
 
@@ -106,10 +112,14 @@ impl ModelArg {
 
     pub fn metadata(&self) -> Outcome<Metadata> {
         let path = self.path()?;
-        Ok(match plan::is_plan(&path) {
+        let mut metadata = match plan::is_plan(&path) {
             true => std::sync::Arc::unwrap_or_clone(Plan::open(&path)?.model.metadata),
             false => Gguf::open(&path)?.metadata,
-        })
+        };
+        self.overrides
+            .overrides()
+            .set_keys(&mut metadata, &Bars::default())?;
+        Ok(metadata)
     }
 
     pub fn compile(&self, fuse: bool) -> Outcome<Compiled> {

@@ -1,6 +1,7 @@
 //! Writing results.
 
-use std::io::{self, ErrorKind, Write};
+use std::borrow::Cow;
+use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::Path;
 
 use kiln_base::{Error, files};
@@ -9,9 +10,10 @@ use kiln_formats::gguf;
 
 use super::Outcome;
 
-/// Writes to stdout, and says whether anyone is still reading.
+/// Writes to stdout, with no control characters if that is a terminal, and says whether anyone is still reading.
 pub fn stream(text: &str) -> Result<bool, Error> {
     let mut stdout = io::stdout().lock();
+    let text = harmless(text, stdout.is_terminal());
     match stdout
         .write_all(text.as_bytes())
         .and_then(|()| stdout.flush())
@@ -19,6 +21,19 @@ pub fn stream(text: &str) -> Result<bool, Error> {
         Ok(()) => Ok(true),
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
         Err(error) => Err(Error::io("write", Path::new("the output"))(error)),
+    }
+}
+
+/// Replaces control characters on a terminal, so that a model's text cannot move the cursor or
+/// change its settings.
+pub fn harmless(text: &str, is_terminal: bool) -> Cow<'_, str> {
+    let is_command = |c: char| c.is_control() && c != '\n' && c != '\t';
+    match is_terminal {
+        true => text
+            .replace('\r', "")
+            .replace(is_command, "\u{FFFD}")
+            .into(),
+        false => text.into(),
     }
 }
 
@@ -56,4 +71,11 @@ pub fn npy_header(shape: &[usize]) -> Vec<u8> {
 
 pub fn size(bytes: usize) -> String {
     indicatif::BinaryBytes(bytes as u64).to_string()
+}
+
+#[test]
+fn a_terminal_gets_no_commands_and_a_pipe_gets_every_byte() {
+    let text = "a\x1b]0;title\x07\tb\r\n";
+    assert_eq!(harmless(text, true), "a\u{FFFD}]0;title\u{FFFD}\tb\n");
+    assert_eq!(harmless(text, false), text);
 }

@@ -23,7 +23,7 @@ impl Progress for Bars {
         // indicatif hides the bar itself unless stderr is a terminal.
         let bar = ProgressBar::new(total_bytes)
             .with_style(style)
-            .with_message(task.to_owned());
+            .with_message(super::output::harmless(task, true).into_owned());
         bar.enable_steady_tick(REDRAW);
         self.current.replace(Some(bar));
     }

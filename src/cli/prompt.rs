@@ -16,7 +16,7 @@ pub struct PromptArgs {
     /// The same as TEXT
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<OsString>,
-    /// Read the text from a file
+    /// Read the text from a file, or from stdin for -
     #[arg(short, long)]
     pub file: Option<PathBuf>,
 }
@@ -42,15 +42,51 @@ impl PromptArgs {
         self.take_optional(model)?.ok_or_else(not_one_text)
     }
 
-    /// The text that was given, or else what is piped in.
+    /// The text that was given, or else what is piped in. `-f -` asks for both.
     pub fn take_or_piped(&mut self, model: &mut ModelArg) -> Outcome<String> {
+        let stdin = Path::new("-");
+        if self.file.take_if(|path| path == stdin).is_some() {
+            let given = self
+                .take_optional(model)?
+                .map(PromptInput::read)
+                .transpose()?;
+            let texts = [Some(read(stdin)?), given].into_iter().flatten();
+            return Ok(Vec::from_iter(texts.filter(|text| !text.is_empty())).join("\n\n"));
+        }
         match self.take_optional(model)? {
             Some(prompt) => prompt.read(),
             None if io::stdin().is_terminal() => Err(not_one_text()),
-            None => (Some(read(Path::new("-"))?).filter(|text| !text.is_empty()))
-                .ok_or_else(not_one_text),
+            None => (Some(read(stdin)?).filter(|text| !text.is_empty())).ok_or_else(not_one_text),
         }
     }
+}
+
+/// Says so if text is waiting on stdin, and returns whether it did. Nothing is read, because that
+/// would take the input of a shell's loop, or wait for a pipe that is never closed.
+pub fn mention_unread_stdin() -> bool {
+    let is_waiting = !io::stdin().is_terminal() && has_unread_stdin();
+    if is_waiting {
+        note!("The text on stdin is not part of the prompt; add `-f -` to put it there.");
+    }
+    is_waiting
+}
+
+#[cfg(unix)]
+fn has_unread_stdin() -> bool {
+    let mut count: std::ffi::c_int = 0;
+    // SAFETY: this request writes one int, the number of bytes that can be read at once.
+    unsafe { libc::ioctl(libc::STDIN_FILENO, libc::FIONREAD, &mut count) == 0 && count > 0 }
+}
+
+/// On Windows the size of a pipe is what is waiting in it.
+#[cfg(windows)]
+fn has_unread_stdin() -> bool {
+    use std::io::Seek;
+    let handle = std::os::windows::io::AsHandle::as_handle(&io::stdin()).try_clone_to_owned();
+    let unread = handle
+        .map(std::fs::File::from)
+        .and_then(|mut file| Ok(file.metadata()?.len() > file.stream_position().unwrap_or(0)));
+    unread.unwrap_or(false)
 }
 
 impl PromptInput {

@@ -52,6 +52,7 @@ pub fn with_flags(cause: &Cause) -> Option<String> {
         EmbeddingsOff => "load it with --embeddings to embed with it",
         OnlyEmbeds => "use `kiln embed`",
         OnlyRanks => "use `kiln embed --query`",
+        FileChanged { .. } => "try again, and replace such a file with `mv` rather than `cp`",
         AdapterAsModel { .. } => "give the model that it belongs to, and this file with --lora",
         NotAPromptCache { .. } | ForeignPromptCache { .. } => "give --prompt-cache another name",
         AlreadyQuantized { .. } => "start from F16 or BF16, or pass --allow-requantize",

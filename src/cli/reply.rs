@@ -8,7 +8,7 @@ use kiln_base::Result;
 use kiln_engine::{Finish, Reason};
 use kiln_text::Event;
 
-use super::output;
+use super::output::{self, harmless};
 
 #[derive(Default)]
 pub struct Printer {
@@ -30,7 +30,7 @@ impl Printer {
             Event::Text(text) if !text.is_empty() => {
                 self.end_reasoning();
                 self.is_mid_line = !text.ends_with('\n');
-                output::stream(&harmless(text, io::stdout().is_terminal()))
+                output::stream(text)
             }
             _ => Ok(true),
         }
@@ -40,19 +40,6 @@ impl Printer {
         if std::mem::take(&mut self.is_reasoning) {
             note!("\n");
         }
-    }
-}
-
-/// Replaces control characters on a terminal, so that a model's text cannot move the cursor or
-/// change its settings.
-pub fn harmless(text: &str, is_terminal: bool) -> Cow<'_, str> {
-    let is_command = |c: char| c.is_control() && c != '\n' && c != '\t';
-    match is_terminal {
-        true => text
-            .replace('\r', "")
-            .replace(is_command, "\u{FFFD}")
-            .into(),
-        false => text.into(),
     }
 }
 
@@ -115,11 +102,4 @@ pub fn speeds(Finish { usage, timings, .. }: &Finish) -> Vec<String> {
         ));
     }
     lines
-}
-
-#[test]
-fn a_terminal_gets_no_commands_and_a_pipe_gets_every_byte() {
-    let text = "a\x1b]0;title\x07\tb\r\n";
-    assert_eq!(harmless(text, true), "a\u{FFFD}]0;title\u{FFFD}\tb\n");
-    assert_eq!(harmless(text, false), text);
 }

@@ -61,13 +61,15 @@ impl RunCommand {
         let file = self.cache.restore(&engine)?;
         let request = Request {
             prompt,
-            no_cache: !self.cache.is_given(),
+            no_cache: !self.cache.is_given() && self.engine.cache_dir.is_none(),
             ..Request::default()
         };
         let stream = engine.stream(request).map_err(Error::from)?;
         announce(&engine);
-        let mut generated = Vec::new();
+        let (has_mentioned_stdin, mut generated) = (prompt::mention_unread_stdin(), Vec::new());
         let finish = show(&engine, stream, &mut generated)?;
+        // A slow program at the other end of the pipe may have written only by now.
+        let _ = has_mentioned_stdin || prompt::mention_unread_stdin();
 
         if let Some(file) = file {
             if self.cache.prompt_cache_all {
@@ -162,7 +164,7 @@ fn show(engine: &Engine, stream: Stream, generated: &mut Vec<u32>) -> Result<Opt
                 return Ok(output::stream(&rest)?.then_some(finish));
             }
             Event::Failed(error) => return Err(error),
-            Event::Queued { .. } | Event::Prefill { .. } => {}
+            Event::Queued { .. } | Event::Prefill { .. } | Event::Scored { .. } => {}
         }
         if !is_read {
             break;

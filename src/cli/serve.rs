@@ -15,6 +15,7 @@ use super::batch_args::BatchArgs;
 use super::engine_args::EngineArgs;
 use super::lora_args::LoraArgs;
 use super::options::between;
+use super::override_args::OverrideArgs;
 use super::progress::Bars;
 use super::{Failure, Outcome};
 use crate::load::{self, ModelSource};
@@ -27,6 +28,9 @@ pub struct ServeCommand {
     /// 0 takes any free port
     #[arg(long, default_value = "8080")]
     port: u16,
+    /// Start every path with this, such as /kiln
+    #[arg(long, value_name = "PATH", value_parser = path_prefix)]
+    api_prefix: Option<String>,
     /// Clients must send this key, or one of several with commas between [env: KILN_API_KEY]
     #[arg(
         long,
@@ -47,6 +51,14 @@ pub struct ServeCommand {
     /// Let clients download models, with /api/pull
     #[arg(long)]
     allow_pull: bool,
+    /// Let clients save and restore slots, as files in this folder
+    #[arg(long, value_name = "FOLDER")]
+    slot_save_path: Option<PathBuf>,
+    /// Do not list the slots at /slots
+    #[arg(long, overrides_with = "slots")]
+    no_slots: bool,
+    #[arg(long, hide = true)]
+    slots: bool,
     /// Serve no chat page
     #[arg(long, alias = "no-webui")]
     no_ui: bool,
@@ -98,6 +110,8 @@ struct Models {
     #[command(flatten)]
     lora: LoraArgs,
     #[command(flatten)]
+    overrides: OverrideArgs,
+    #[command(flatten)]
     batch: BatchArgs,
     #[command(flatten)]
     engine: EngineArgs,
@@ -113,7 +127,8 @@ const FLAGS: SettingNames = SettingNames {
     allow_pull: "--allow-pull",
     drain_timeout: "--drain-timeout",
     alias: "--alias",
-    lora: "--lora",
+    no_slots: "--no-slots",
+    slot_folder: "--slot-save-path",
     chat_template: "--chat-template-file",
 };
 
@@ -128,9 +143,37 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     }
 }
 
+fn path_prefix(text: &str) -> Result<String, &'static str> {
+    let is_plain = |part: &str| {
+        part.bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b"-._~".contains(&b))
+    };
+    let parts = text.split('/').filter(|part| !part.is_empty());
+    (parts
+        .map(|part| is_plain(part).then(|| format!("/{part}")))
+        .collect::<Option<_>>())
+    .ok_or("use letters, digits, slashes and -._~")
+}
+
+/// Once glibc has freed a large block, it keeps later ones of that size in each thread's arena. A few
+/// large requests would then hold their memory for good, many times over.
+fn return_large_blocks() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    for setting in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+        // SAFETY: it takes no pointer, and no other thread is allocating much yet.
+        unsafe { libc::mallopt(setting, 2 << 20) };
+    }
+}
+
 impl ServeCommand {
     pub fn run(self) -> Outcome {
         self.models.check()?;
+        if let Some(folder) = &self.slot_save_path {
+            folder.read_dir().map_err(Error::io("open", folder))?;
+        }
+        // The engine finds out that a file has changed, and fails only that model.
+        files::survive_truncation();
+        return_large_blocks();
         let options = ServerOptions {
             access: AccessOptions {
                 keys: self.keys()?,
@@ -139,6 +182,9 @@ impl ServeCommand {
             },
             host: self.host,
             port: self.port,
+            path_prefix: self.api_prefix.unwrap_or_default(),
+            lists_slots: !self.no_slots,
+            slot_folder: self.slot_save_path,
             models: RegistryOptions {
                 max_loaded: if self.models_max == 0 {
                     usize::MAX
@@ -249,6 +295,7 @@ impl ModelLoader for Models {
     fn open(&self, entry: &CatalogEntry, context: Option<usize>) -> Result<PendingModel<'_>> {
         let source = ModelSource {
             adapters: self.lora.files().map_err(into_error)?,
+            overrides: self.overrides.overrides(),
             ..ModelSource::new(&entry.source)
         };
         let mut options = self.engine.options(source).map_err(into_error)?;

@@ -2,20 +2,16 @@
 
 use std::path::PathBuf;
 
-use kiln_text::Conversation;
+use kiln_text::{ChatTemplate, Conversation};
 use serde_json::{Map, Value};
 
 use super::grammar_args::text_or_file;
 use super::{Failure, Outcome};
 
-const CHATML: &str = "\
-{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
-{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
-
 #[derive(clap::Args)]
 #[command(next_help_heading = "Chat template")]
 pub struct TemplateArgs {
-    /// A Jinja template to use in place of the model's, or `chatml`
+    /// A Jinja template to use in place of the model's, or a name such as chatml or llama3
     #[arg(long, value_name = "JINJA", conflicts_with = "chat_template_file")]
     chat_template: Option<String>,
     /// The same, from a file
@@ -30,9 +26,18 @@ pub struct TemplateArgs {
     /// How hard it thinks, if its template has the choice: low, medium, high...
     #[arg(long, value_name = "LEVEL")]
     reasoning_effort: Option<String>,
-    /// 0 is --reasoning off, and -1 sets no limit
-    #[arg(long, value_parser = ["0", "-1"], allow_hyphen_values = true, hide = true)]
-    reasoning_budget: Option<String>,
+    /// Close the reasoning after this many tokens; 0 is also --reasoning off [default: -1, no limit]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    #[arg(value_parser = clap::value_parser!(i64).range(-1..))]
+    reasoning_budget: Option<i64>,
+    /// What the model is made to write before such an end
+    #[arg(
+        long,
+        value_name = "TEXT",
+        allow_hyphen_values = true,
+        hide_short_help = true
+    )]
+    pub reasoning_budget_message: Option<String>,
     /// `none` leaves the reasoning in the text, with its tags
     #[arg(long, value_parser = ["auto", "deepseek", "none"], value_name = "FORMAT")]
     reasoning_format: Option<String>,
@@ -48,12 +53,20 @@ impl TemplateArgs {
     pub fn template(&self) -> Outcome<Option<String>> {
         match text_or_file(&self.chat_template, self.chat_template_file.as_deref())?.as_deref() {
             None => Ok(None),
-            Some("chatml") => Ok(Some(CHATML.into())),
             Some(source) if source.contains("{{") => Ok(Some(source.into())),
-            Some(_) => Err(Failure::Usage(
-                "the chat template is not Jinja; give its source, or `chatml`".into(),
-            )),
+            Some(name) => ChatTemplate::named(name.trim())
+                .map(|it| Some(it.into()))
+                .ok_or_else(|| {
+                    let names = Vec::from_iter(ChatTemplate::names()).join(", ");
+                    Failure::Usage(format!(
+                        "the chat template is not Jinja; give its source, or one of {names}"
+                    ))
+                }),
         }
+    }
+
+    pub fn reasoning_budget(&self) -> Option<usize> {
+        self.reasoning_budget?.try_into().ok()
     }
 
     /// Returns a conversation with the template's arguments and no messages.
@@ -64,8 +77,8 @@ impl TemplateArgs {
                 "give --chat-template-kwargs a JSON object: {error}"
             ))
         })?;
-        let thinks = match (self.reasoning.as_deref(), self.reasoning_budget.as_deref()) {
-            (Some("off"), _) | (_, Some("0")) => Some(false),
+        let thinks = match (self.reasoning.as_deref(), self.reasoning_budget) {
+            (Some("off"), _) | (_, Some(0)) => Some(false),
             (Some("on"), _) => Some(true),
             _ => None,
         };

@@ -33,6 +33,8 @@ pub struct Embedder {
 /// The rows that are pooled.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum PooledRows {
+    /// Nothing is pooled: a text's result is its tokens' rows, one after another.
+    Each,
     All,
     First,
     Last,
@@ -40,7 +42,8 @@ enum PooledRows {
 
 impl Embedder {
     /// Makes an embedder for `passages` on a model that gives [`Pooling::input`], with steps of
-    /// about `sizes.step`. Embeddings are L2-normalised if `normalize` is set; scores never are.
+    /// about `sizes.step`. Embeddings are L2-normalised if `normalize` is set; scores and rows that
+    /// are not pooled never are.
     pub fn new(
         model: &Compiled,
         pooling: Pooling,
@@ -52,7 +55,7 @@ impl Embedder {
         let longest = lengths.fold(1, usize::max);
         let sequences = (POSITIONS_AT_ONCE / longest).min(passages.len());
         Self {
-            normalize: normalize && pooling != Pooling::Rank,
+            normalize: normalize && pooling.normalizes(),
             ..Self::sized(model, pooling, sizes, longest, sequences)
         }
     }
@@ -84,6 +87,7 @@ impl Embedder {
     ) -> Self {
         let is_bidirectional = GraphLimits::of(&model.program.graph).is_bidirectional;
         let rows = match pooling {
+            Pooling::None => PooledRows::Each,
             Pooling::Mean => PooledRows::All,
             Pooling::Cls => PooledRows::First,
             Pooling::Rank if is_bidirectional => PooledRows::First,
@@ -142,10 +146,15 @@ impl Embedder {
     /// The number of rows to ask for. A runtime gives the rows of a sequence's last tokens, so
     /// getting the first row takes all of them.
     fn outputs(&self, passage: &Passage) -> usize {
-        match self.rows {
-            PooledRows::All | PooledRows::First => passage.tokens.len(),
-            PooledRows::Last => 1,
+        if self.wants_every_row() {
+            passage.tokens.len()
+        } else {
+            1
         }
+    }
+
+    pub fn wants_every_row(&self) -> bool {
+        self.rows != PooledRows::Last
     }
 
     fn feed<'a>(&self, sequence: &'a mut SequenceState, passage: &'a Passage) -> Feed<'a> {
@@ -218,7 +227,9 @@ impl Pooler {
     }
 
     fn add(&mut self, row: &[f32]) {
-        if self.rows == PooledRows::All || self.count == 0 {
+        if self.rows == PooledRows::Each && self.count > 0 {
+            self.sum.extend(row.iter().copied().map(f64::from));
+        } else if self.rows == PooledRows::All || self.count == 0 {
             (self.sum.iter_mut().zip(row)).for_each(|(sum, &x)| *sum += f64::from(x));
             self.count += 1;
         }

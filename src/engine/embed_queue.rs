@@ -5,8 +5,9 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
-use kiln_base::{Error, Result};
+use kiln_base::{Cause, Error, ErrorKind, Result};
 
 use super::embed::{Embedder, Passage, scale_to_unit};
 use super::link::{EngineStatus, QueueSlot};
@@ -37,7 +38,7 @@ pub struct EmbedTask {
     pub slot: QueueSlot,
     pub cancelled: Arc<AtomicBool>,
     pub passages: VecDeque<Passage>,
-    pub dimensions: usize,
+    pub dimensions: Option<usize>,
     pub normalize: bool,
     pub result: Embeddings,
     pub done: Box<dyn FnOnce(Result<Embeddings>) + Send>,
@@ -89,7 +90,7 @@ pub struct EmbedQueue {
 
 impl EmbedTask {
     fn take(&mut self, mut row: Vec<f32>) {
-        row.truncate(self.dimensions);
+        row.truncate(self.dimensions.unwrap_or(row.len()));
         if self.normalize {
             scale_to_unit(&mut row);
         }
@@ -144,18 +145,20 @@ impl EmbedQueue {
             counts.push(count);
             left -= count;
         }
-        let mut rows = Vec::new();
+        let (mut rows, started) = (Vec::new(), Instant::now());
         let outcome = self.embedder.run(runtime, &batch, |row| {
             rows.push(row.to_vec());
             Ok(ControlFlow::Continue(()))
         });
-        if outcome
-            .as_ref()
-            .is_err_and(|error| error.kind() == kiln_base::ErrorKind::Device)
-        {
+        let is_fatal = |error: &Error| {
+            error.kind() == ErrorKind::Device
+                || matches!(error.cause(), Some(Cause::FileChanged { .. }))
+        };
+        if outcome.as_ref().is_err_and(is_fatal) {
             return outcome;
         }
         self.status.stats().steps += 1;
+        self.status.stats().prefill_time += started.elapsed();
 
         let mut rows = rows.into_iter();
         let served: Vec<_> = self.tasks.drain(..counts.len()).collect();

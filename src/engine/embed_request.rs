@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use kiln_base::{Cause, Error, Result};
 use kiln_text::{EncodeOptions, PairFormat};
 
+use crate::caller::Caller;
 use crate::embed::Passage;
 use crate::embed_queue::{EmbedLimits, EmbedTask, Embeddings};
 use crate::handle::{Engine, check_tokens};
@@ -17,15 +18,25 @@ pub struct EmbedRequest {
     pub inputs: Vec<EmbedInput>,
     /// Whether to L2-normalise each embedding. Scores are never normalised.
     pub normalize: bool,
-    /// Whether to truncate an input that is too long, instead of refusing it.
-    pub truncate: bool,
+    /// How to cut an input that is too long, instead of refusing it.
+    pub truncate: Option<Truncation>,
     /// Keeps only this many leading dimensions of each embedding, before it is normalised.
     pub dimensions: Option<usize>,
+}
+
+/// By default, an input loses its end, and keeps as much as the model can take.
+#[derive(Clone, Copy, Default)]
+pub struct Truncation {
+    /// A lower limit on its tokens.
+    pub tokens: Option<usize>,
+    pub drops_start: bool,
 }
 
 impl EmbedRequest {
     /// The most inputs in a request, which bounds the size of its result.
     pub const MOST_INPUTS: usize = 16_384;
+    /// The most numbers in a result that is not pooled.
+    const MOST_NUMBERS: usize = 1 << 23;
 }
 
 pub enum EmbedInput {
@@ -52,29 +63,37 @@ impl Engine {
         if !(1..=width).contains(&dimensions) {
             let fault = format!("dimensions cannot be {dimensions}; use 1 to {width}");
             return Err(Refusal::invalid("dimensions", fault));
+        } else if dimensions < width && limits.pooling == Pooling::None {
+            let fault = "dimensions needs a model that pools; leave it out";
+            return Err(Refusal::invalid("dimensions", fault.into()));
         } else if !(1..=EmbedRequest::MOST_INPUTS).contains(&count) {
             let most = EmbedRequest::MOST_INPUTS;
             let fault = format!("there are {count} inputs; give 1 to {most}");
             return Err(Refusal::invalid("input", fault));
         }
-        let (mut slots, _) = self.0.status.slots(1)?;
+        let (mut slots, _) = self.0.status.slots(&Caller::default(), 1)?;
         let passages = request
             .inputs
             .into_iter()
             .enumerate()
             .map(|(index, input)| {
-                let passage = self.passage(input, limits, request.truncate)?;
+                let passage = self.passage(input, index, limits, request.truncate)?;
                 limits.check(&passage.tokens, index).map(|()| passage)
             });
         let passages = passages.collect::<Result<VecDeque<_>, _>>()?;
         let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();
+        let most = EmbedRequest::MOST_NUMBERS / width;
+        if limits.pooling == Pooling::None && tokens > most {
+            let fault = format!("without pooling, a request has at most {most} tokens; send fewer");
+            return Err(Refusal::invalid("input", fault));
+        }
         let ticket = Ticket::new(tokens);
         self.order(WorkerMessage::Embed(EmbedTask {
             slot: slots.remove(0),
             cancelled: ticket.cancelled.clone(),
             passages,
-            dimensions,
-            normalize: request.normalize && limits.pooling != Pooling::Rank,
+            dimensions: Some(dimensions).filter(|&count| count < width),
+            normalize: request.normalize && limits.pooling.normalizes(),
             result: Embeddings {
                 rows: Vec::new(),
                 tokens,
@@ -96,8 +115,9 @@ impl Engine {
     fn passage(
         &self,
         input: EmbedInput,
+        index: usize,
         limits: EmbedLimits,
-        truncate: bool,
+        truncate: Option<Truncation>,
     ) -> Result<Passage, Refusal> {
         let options = EncodeOptions {
             add_special: true,
@@ -105,24 +125,62 @@ impl Engine {
         };
         let (tokenizer, ranks) = (self.tokenizer(), limits.pooling == Pooling::Rank);
         let unsupported = |fault: &str| Err(Refusal::Unsupported(Error::Input(fault.into())));
+        let drops_start = truncate.is_some_and(|it| it.drops_start);
+        if drops_start && ranks {
+            let fault = "a pair starts with its query, so only its end can be cut";
+            return Err(Refusal::invalid("truncate", fault.into()));
+        }
+        // A huge text is refused or cut before it is tokenized.
+        let bounded = |mut text: String| match tokenizer.excess(&text, limits.longest) {
+            Some(excess) if truncate.is_none() => Err(Refusal::Overflow {
+                prompt: excess.tokens,
+                context: limits.longest,
+                index: Some(index),
+            }),
+            Some(excess) if drops_start => {
+                let end =
+                    |len: usize| &text[text.floor_char_boundary(text.len().saturating_sub(len))..];
+                let mut len = excess.prefix;
+                while len < text.len() && tokenizer.excess(end(len), limits.longest).is_none() {
+                    len *= 2;
+                }
+                Ok(end(len).into())
+            }
+            excess => {
+                text.truncate(excess.map_or(text.len(), |excess| excess.prefix));
+                Ok(text)
+            }
+        };
         let encoded = match input {
             EmbedInput::Tokens(tokens) => Ok((tokens, None)),
             EmbedInput::Text(_) if ranks => {
                 return unsupported("this model ranks texts against a query, and cannot embed");
             }
             EmbedInput::Text(text) => {
-                (tokenizer.encode(text.as_bytes(), options)).map(|tokens| (tokens, None))
+                (tokenizer.encode(bounded(text)?.as_bytes(), options)).map(|tokens| (tokens, None))
             }
-            EmbedInput::Pair { query, document } if ranks => PairFormat::of(self.metadata())
-                .and_then(|format| format.encode(tokenizer, &query, &document)),
+            EmbedInput::Pair { query, document } if ranks => {
+                let (query, document) = (bounded(query)?, bounded(document)?);
+                PairFormat::of(self.metadata())
+                    .and_then(|format| format.encode(tokenizer, &query, &document))
+            }
             EmbedInput::Pair { .. } => {
                 return unsupported("this model cannot rank; use a reranker");
             }
         };
         let (mut tokens, second_text) = encoded.map_err(Refusal::of("input"))?;
-        if truncate && tokens.len() > limits.longest {
-            // The last token stays, since it is a separator or the one that is pooled.
-            tokens.drain(limits.longest - 1..tokens.len() - 1);
+        let most = truncate.map(|it| {
+            it.tokens
+                .map_or(limits.longest, |most| most.clamp(1, limits.longest))
+        });
+        if let Some(excess @ 1..) = most.map(|most| tokens.len().saturating_sub(most)) {
+            // A BOS stays. So does the last token, since it is a separator or the one that is pooled.
+            let last_start = tokens.len() - 1 - excess;
+            let start = match drops_start {
+                true => usize::from(tokenizer.bos() == Some(tokens[0])).min(last_start),
+                false => last_start,
+            };
+            tokens.drain(start..start + excess);
         }
         Ok(Passage {
             second_text: second_text.filter(|&start| start < tokens.len()),

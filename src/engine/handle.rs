@@ -1,5 +1,6 @@
 //! The caller's side of the engine: it checks and prepares requests, and queues them.
 
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
@@ -8,13 +9,17 @@ use kiln_formats::gguf::Metadata;
 use kiln_text::sample::{Grammars, Sampler, Seed};
 use kiln_text::{ChatTemplate, Conversation, Tokenizer};
 
+use crate::compile::AdapterScales;
+use crate::disk_cache::DiskReader;
 use crate::embed_queue::EmbedLimits;
 use crate::event::{Event, Stats, Usage};
-use crate::job::{Clock, Job, JobRules};
+use crate::job::{Clock, Job, JobRules, JobSampler, ReasoningBudget};
 use crate::link::{Client, EngineStatus, Stream, Ticket};
 use crate::models::Pooling;
+use crate::prefix_cache::Prefix;
 use crate::prompter::{Defaults, Prompter};
 use crate::request::{Prompt, Refusal, Request};
+use crate::saved_state::Identity;
 use crate::scheduler::Scheduler;
 use crate::worker::WorkerMessage;
 
@@ -36,7 +41,10 @@ pub(crate) struct EngineState {
     pub prompter: Prompter,
     pub grammars: Grammars,
     pub metadata: Arc<Metadata>,
-    pub identity: String,
+    pub identity: Identity,
+    pub disk: Option<DiskReader>,
+    /// Whether the model's state cannot be rewound, so that it needs checkpoints.
+    pub forgets: bool,
     pub vocabulary: usize,
     pub embed_limits: Option<EmbedLimits>,
     pub info: EngineInfo,
@@ -56,6 +64,9 @@ pub struct EngineInfo {
     /// How it embeds or ranks, if it does.
     pub pooling: Option<Pooling>,
     pub embedding_width: usize,
+    /// The file of each LoRA adapter, and the scales that they were loaded with.
+    pub adapters: Vec<PathBuf>,
+    pub adapter_scales: AdapterScales,
 }
 
 impl Engine {
@@ -100,12 +111,20 @@ impl Engine {
 
     /// Tokenizes a prompt, without fitting it to the context.
     pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>, Refusal> {
-        self.0.prompter.encode(prompt)
+        (self.0.prompter.encode(prompt)).map_err(|it| it.in_context(self.info().context))
+    }
+
+    /// Refuses a text that is far too long for the context, without tokenizing all of it.
+    pub fn check_size(&self, text: &str) -> Result<(), Refusal> {
+        self.0.prompter.check_size(text, self.info().context)
     }
 
     /// The text that the chat template makes of a conversation.
     pub fn render(&self, conversation: Conversation) -> Result<String, Refusal> {
-        Ok(self.0.prompter.render(conversation, None)?.text)
+        let prepared = self.0.prompter.render(conversation, None);
+        Ok(prepared
+            .map_err(|it| it.in_context(self.info().context))?
+            .text)
     }
 
     /// The context that `request` runs in.
@@ -122,10 +141,12 @@ impl Engine {
     ) -> Result<Ticket, Refusal> {
         self.check(&request)?;
         let (defaults, context) = (self.defaults(), self.context_for(&request));
-        let (slots, ahead) = self.0.status.slots(request.choices.max(1))?;
+        let caller = request.caller.clone().unwrap_or_default();
+        let (slots, ahead) = self.0.status.slots(&caller, request.choices.max(1))?;
         let grammar = request.grammar.as_ref().or(defaults.grammar.as_ref());
         let overflow = request.overflow.unwrap_or(defaults.overflow);
-        let fitted = (self.0.prompter).fit(&request.prompt, grammar, overflow, context)?;
+        let fitted = (self.0.prompter).fit(&request.prompt, grammar, overflow, context);
+        let fitted = fitted.map_err(|refusal| refusal.in_context(context))?;
         let tokens = fitted.prepared.tokens;
         check_tokens("the prompt", &tokens, self.0.vocabulary).map_err(Refusal::of("prompt"))?;
 
@@ -140,33 +161,78 @@ impl Engine {
         let samplers =
             (samplers.collect::<Result<Vec<_>, _>>()).map_err(Refusal::of("sampling"))?;
 
-        let reply = (fitted.prepared.reply.with_stops(&defaults.stop)).with_stops(&request.stop);
-        let rules = JobRules {
+        let reply = fitted.prepared.reply;
+        let budget = request.reasoning_budget.or(defaults.reasoning_budget);
+        let budget = budget.filter(|&tokens| tokens < usize::MAX).map(|tokens| {
+            let message = request.reasoning_budget_message.as_ref();
+            let message = message.or(defaults.reasoning_budget_message.as_ref());
+            let message = self
+                .tokenizer()
+                .encode_fragment(message.map_or(&[], |it| it.as_bytes()))?;
+            Ok(ReasoningBudget::new(tokens, message, &reply))
+        });
+        let budget = budget
+            .transpose()
+            .map_err(Refusal::of("reasoning_budget_message"))?;
+        let (uses_cache, scales) = (
+            !request.no_cache && !defaults.no_cache,
+            &self.info().adapter_scales,
+        );
+        let needs_landmarks = uses_cache && self.0.forgets && fitted.dropped == 0;
+        let rules = Arc::new(JobRules {
             tokenizer: self.tokenizer().clone(),
             max_tokens: (request.max_tokens.or(defaults.max_tokens)).unwrap_or(usize::MAX),
+            min_tokens: request.min_tokens,
+            stops: [&defaults.stop[..], &request.stop].concat(),
+            end_tokens: [self.tokenizer().ends(), &request.stop_tokens].concat(),
+            top_logprobs: sampling.n_probs.unwrap_or(0),
+            adapter_scales: request.adapter_scales.unwrap_or_else(|| scales.clone()),
+            landmarks: needs_landmarks
+                .then(|| self.0.prompter.landmarks(&request.prompt, grammar, &tokens))
+                .flatten(),
+            slot: request.slot,
             context,
             shift: fitted.shift,
-            uses_cache: !request.no_cache,
+            uses_cache,
+            may_persist: uses_cache && !request.is_ephemeral,
             is_constrained: grammar.is_some()
                 || matches!(&request.prompt, Prompt::Chat(chat) if chat.format.is_some()),
-        };
+        });
+        let clock = Clock::start();
+        if let Some(disk) = self
+            .0
+            .disk
+            .as_ref()
+            .filter(|_| uses_cache && !request.scores_prompt)
+        {
+            let (scales, tokens) = (&rules.adapter_scales, &tokens[..tokens.len() - 1]);
+            disk.recall(self, Prefix { scales, tokens });
+        }
         let ticket = Ticket::new(tokens.len());
-        let client = Arc::new(Client::new(&ticket, slots.len(), sink));
+        let client = Arc::new(Client::new(caller, &ticket, slots.len(), sink));
         client.send(Event::Queued { ahead });
-        let job = |(choice, (slot, sampler))| Job {
+        let job = |(choice, (queue_slot, sampler))| Job {
             client: client.clone(),
-            slot,
+            queue_slot,
+            slot: None,
             choice,
             tokens: tokens.clone(),
-            sampler,
+            sampler: JobSampler::new(sampler),
             reply: reply.clone(),
+            budget: budget.clone(),
             rules: rules.clone(),
+            unscored: 0..if request.scores_prompt {
+                tokens.len() - 1
+            } else {
+                0
+            },
+            is_paused: false,
             usage: Usage {
                 prompt: tokens.len(),
                 dropped: fitted.dropped,
                 ..Usage::default()
             },
-            clock: Clock::start(),
+            clock,
             unsent: Default::default(),
         };
         let jobs = slots.into_iter().zip(samplers).enumerate().map(job);
@@ -192,7 +258,28 @@ impl Engine {
         } else if stops.len() > MAX_STOPS || stops.iter().any(|it| it.len() > MAX_STOP_BYTES) {
             let fault = format!("give at most {MAX_STOPS} stop strings of {MAX_STOP_BYTES} bytes");
             Err(Refusal::invalid("stop", fault))
+        } else if request.stop_tokens.len() > MAX_STOPS {
+            let fault = format!("give at most {MAX_STOPS} stop tokens");
+            Err(Refusal::invalid("stop_token_ids", fault))
+        } else if request
+            .max_tokens
+            .is_some_and(|most| request.min_tokens > most)
+        {
+            let fault = "min_tokens is more than the limit on tokens; lower it";
+            Err(Refusal::invalid("min_tokens", fault.into()))
+        } else if (request.reasoning_budget_message.as_ref())
+            .is_some_and(|it| it.len() > MAX_STOP_BYTES)
+        {
+            let fault = format!("give at most {MAX_STOP_BYTES} bytes");
+            Err(Refusal::invalid("reasoning_budget_message", fault))
+        } else if request.adapter_scales.as_ref().is_some_and(|scales| {
+            scales.len() != self.info().adapters.len() || !scales.iter().all(|it| it.is_finite())
+        }) {
+            let fault = "give a finite scale for each of the model's adapters";
+            Err(Refusal::invalid("lora", fault.into()))
         } else {
+            (self.tokenizer().check(&request.stop_tokens))
+                .map_err(Refusal::of("stop_token_ids"))?;
             request.sampling.check().map_err(Refusal::of("sampling"))
         }
     }
@@ -210,7 +297,9 @@ impl Engine {
     }
 
     pub(crate) fn order(&self, order: WorkerMessage) -> Result<(), Refusal> {
-        (self.0.orders.send(order)).map_err(|_| Refusal::Failed(self.0.status.cause()))
+        (self.0.orders.send(order)).map_err(|_| Refusal::Failed(self.0.status.cause()))?;
+        self.0.status.wake();
+        Ok(())
     }
 }
 
@@ -233,6 +322,7 @@ impl Drop for WorkerThread {
         // A callback may have dropped the last handle, and a thread cannot join itself.
         let is_other = |it: &mut JoinHandle<()>| it.thread().id() != thread::current().id();
         if let Some(thread) = self.0.take_if(is_other) {
+            thread.thread().unpark();
             let _ = thread.join();
         }
     }

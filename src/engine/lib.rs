@@ -6,7 +6,9 @@
 //!
 //! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
 
+mod caller;
 pub mod compile;
+mod disk_cache;
 mod embed;
 mod embed_queue;
 mod embed_request;
@@ -24,15 +26,19 @@ mod request;
 pub mod runtime;
 mod saved_state;
 mod scheduler;
+mod slot_files;
 mod speculate;
+mod state_format;
 mod step_logits;
 #[cfg(test)]
 mod tests;
 mod worker;
 
+pub use caller::Caller;
+pub use disk_cache::DiskCacheSettings;
 pub use embed::{Embedder, Passage};
 pub use embed_queue::Embeddings;
-pub use embed_request::{EmbedInput, EmbedRequest};
+pub use embed_request::{EmbedInput, EmbedRequest, Truncation};
 pub use event::{Event, Finish, Reason, Stats, Timings, Usage};
 pub use handle::{Engine, EngineInfo, MAX_CHOICES};
 pub use link::{Stream, Ticket};
@@ -40,4 +46,6 @@ pub use model::{EngineSettings, OpenedModel};
 pub use prompter::{Defaults, Prompter};
 pub use request::{Overflow, Prompt, Refusal, Request};
 pub use saved_state::{Restored, StateFile};
+pub use scheduler::SlotStatus;
+pub use slot_files::Transfer;
 pub use speculate::Speculation;

@@ -3,17 +3,20 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::thread::{self, JoinHandle, Thread};
 
-use kiln_base::Error;
+use kiln_base::{Cause, Error};
 
+use super::caller::Caller;
 use super::event::{Event, Stats};
 use super::request::Refusal;
 
 /// The engine's state, as any thread sees it.
 pub struct EngineStatus {
     stats: Mutex<Stats>,
-    /// The most jobs that may be waiting and running together.
+    /// The most jobs that may be waiting and running together; see [`Self::slots`].
     capacity: usize,
+    pub thread: OnceLock<Thread>,
     pub failure: OnceLock<Error>,
 }
 
@@ -21,6 +24,7 @@ pub struct EngineStatus {
 /// dropped.
 pub struct QueueSlot {
     status: Arc<EngineStatus>,
+    caller: Caller,
     is_running: bool,
 }
 
@@ -38,6 +42,7 @@ pub struct Stream {
 
 /// Where the events of all choices of a request go.
 pub struct Client {
+    pub caller: Caller,
     cancelled: Arc<AtomicBool>,
     sink: Mutex<Sink>,
 }
@@ -48,8 +53,16 @@ struct Sink {
 }
 
 /// Ignores poisoning, because a panic has to be reported through the statistics and the callbacks.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, Error> {
+    let thread = thread::Builder::new().name(name.into()).spawn(work);
+    thread.map_err(|error| {
+        let reason = error.to_string();
+        Cause::NoThread { reason }.into()
+    })
 }
 
 impl EngineStatus {
@@ -57,6 +70,7 @@ impl EngineStatus {
         Arc::new(Self {
             stats: Mutex::default(),
             capacity,
+            thread: OnceLock::new(),
             failure: OnceLock::new(),
         })
     }
@@ -65,20 +79,39 @@ impl EngineStatus {
         lock(&self.stats)
     }
 
-    /// Takes slots for `count` jobs, and returns them with the number of jobs that wait ahead. An
-    /// idle engine accepts any number.
-    pub fn slots(self: &Arc<Self>, count: usize) -> Result<(Vec<QueueSlot>, usize), Refusal> {
+    /// Makes the engine's thread look for work, if it sleeps.
+    pub fn wake(&self) {
+        self.thread.get().inspect(|thread| thread.unpark());
+    }
+
+    /// Takes slots for `count` jobs, and returns them with the number of jobs that wait ahead.
+    ///
+    /// A caller that is alone may have any number. And so that a few callers with many choices
+    /// cannot shut the others out, a caller's first job counts only against other callers.
+    pub fn slots(
+        self: &Arc<Self>,
+        caller: &Caller,
+        count: usize,
+    ) -> Result<(Vec<QueueSlot>, usize), Refusal> {
         if let Some(failure) = self.failure.get() {
             return Err(Refusal::Failed(failure.clone()));
         }
         let mut stats = self.stats();
         let (ahead, taken) = (stats.waiting, stats.waiting + stats.running);
-        if taken > 0 && taken + count > self.capacity {
+        let own = caller.jobs().load(Relaxed);
+        let load = if own + count == 1 {
+            stats.callers
+        } else {
+            taken
+        };
+        if taken > own && load + count > self.capacity {
             return Err(Refusal::QueueFull);
         }
         stats.waiting += count;
+        stats.callers += usize::from(caller.jobs().fetch_add(count, Relaxed) == 0);
         let slot = |_| QueueSlot {
             status: self.clone(),
+            caller: caller.clone(),
             is_running: false,
         };
         Ok(((0..count).map(slot).collect(), ahead))
@@ -96,13 +129,22 @@ impl QueueSlot {
         let mut stats = self.status.stats();
         *count_of(&mut stats, self.is_running) -= 1;
         *count_of(&mut stats, is_running) += 1;
+        self.caller
+            .running()
+            .fetch_sub(self.is_running.into(), Relaxed);
+        self.caller.running().fetch_add(is_running.into(), Relaxed);
         self.is_running = is_running;
     }
 }
 
 impl Drop for QueueSlot {
     fn drop(&mut self) {
-        *count_of(&mut self.status.stats(), self.is_running) -= 1;
+        let mut stats = self.status.stats();
+        *count_of(&mut stats, self.is_running) -= 1;
+        self.caller
+            .running()
+            .fetch_sub(self.is_running.into(), Relaxed);
+        stats.callers -= usize::from(self.caller.jobs().fetch_sub(1, Relaxed) == 1);
     }
 }
 
@@ -147,8 +189,14 @@ impl Iterator for Stream {
 }
 
 impl Client {
-    pub fn new(ticket: &Ticket, choices: usize, sink: impl FnMut(Event) + Send + 'static) -> Self {
+    pub fn new(
+        caller: Caller,
+        ticket: &Ticket,
+        choices: usize,
+        sink: impl FnMut(Event) + Send + 'static,
+    ) -> Self {
         Self {
+            caller,
             cancelled: ticket.cancelled.clone(),
             sink: Mutex::new(Sink {
                 send: Box::new(sink),
@@ -173,6 +221,7 @@ impl Client {
             }
             _ => {}
         }
+        self.caller.produce(&event);
         (sink.send)(event);
     }
 }

@@ -2,20 +2,21 @@
 
 use std::sync::{Arc, mpsc};
 
+use kiln_base::Result;
 use kiln_base::progress::{Progress, Silent};
-use kiln_base::{Cause, Error, Result};
 use kiln_text::sample::Grammars;
 
-use crate::compile::Compiled;
+use crate::compile::{Compiled, Signature};
+use crate::disk_cache;
 use crate::embed::Embedder;
 use crate::embed_queue::{EmbedLimits, EmbedQueue, EmbedRuntime};
 use crate::handle::{Engine, EngineInfo, EngineState, WorkerThread};
-use crate::link::EngineStatus;
+use crate::link::{EngineStatus, spawn};
 use crate::model::{EngineSettings, OpenedModel, draft_sizes};
 use crate::models::{self, Pooling};
 use crate::prefix_cache::PrefixCache;
 use crate::runtime::{DeviceSet, GraphLimits, Runtime, Sizes};
-use crate::saved_state;
+use crate::saved_state::Identity;
 use crate::scheduler::Scheduler;
 use crate::speculate::{Drafter, Speculator, check_vocabulary};
 use crate::worker::Worker;
@@ -38,7 +39,7 @@ impl Engine {
     /// Like [`Self::start`], but on backends that the caller makes: `load` is called for each
     /// graph.
     pub fn start_with(
-        model: OpenedModel,
+        mut model: OpenedModel,
         settings: EngineSettings,
         device: String,
         load: impl Fn(&Compiled, &Sizes, &dyn Progress) -> Result<Runtime> + Send + 'static,
@@ -54,19 +55,40 @@ impl Engine {
             generates: model.generates(),
             pooling,
             embedding_width: 0,
+            adapters: (model
+                .compiled
+                .adapters
+                .iter()
+                .map(|it| it.file().path().into()))
+            .collect(),
+            adapter_scales: model.compiled.adapter_scales(),
         };
         let status = EngineStatus::new(parallel.saturating_add(settings.queue));
-        let identity = saved_state::identity(&model.compiled);
+        let identity = Identity::of(&model.compiled);
         let vocabulary = GraphLimits::of(&model.compiled.program.graph).vocabulary;
         let metadata = model.compiled.metadata.clone();
 
-        let mut scheduler = None;
+        let (mut scheduler, mut disk, mut forgets) = (None, None, false);
         if info.generates {
             if let Some(draft) = &model.draft {
                 check_vocabulary(&metadata, &draft.metadata)?;
             }
+            let signature = Signature {
+                takes_adapter_scales: !info.adapters.is_empty(),
+                ..model.compiled.signature.clone()
+            };
+            model.compiled = model.compiled.with_signature(signature)?;
+            let folder = settings.disk_cache.as_ref();
+            let folder = folder
+                .map(|it| disk_cache::Folder::open(it, &model.compiled))
+                .transpose()?;
             let runtime = load(&model.compiled, &model.sizes(&settings), progress)?;
-            info.context = runtime.context();
+            (info.context, forgets) = (runtime.context(), runtime.forgets());
+            let writer;
+            (disk, writer) = folder
+                .map(|it| it.start(&runtime, &status))
+                .transpose()?
+                .unzip();
             let drafter = model.draft.as_ref().map(|draft| {
                 Drafter::new(load(
                     draft,
@@ -77,6 +99,7 @@ impl Engine {
             scheduler = Some(Scheduler::new(
                 runtime,
                 PrefixCache::new(settings.host_cache),
+                writer,
                 Speculator::new(settings.speculation, drafter.transpose()?),
                 parallel,
                 status.clone(),
@@ -110,13 +133,7 @@ impl Engine {
             status: status.clone(),
         };
         let (orders, inbox) = mpsc::channel();
-        let thread = std::thread::Builder::new().name("kiln-engine".into());
-        let no_thread = |error: std::io::Error| {
-            Error::from(Cause::NoThread {
-                reason: error.to_string(),
-            })
-        };
-        let thread = thread.spawn(|| worker.run(inbox)).map_err(no_thread)?;
+        let thread = spawn("kiln-engine", || worker.run(inbox))?;
         tracing::debug!(?info, "the engine has started");
         Ok(Self(Arc::new(EngineState {
             orders,
@@ -125,6 +142,8 @@ impl Engine {
             prompter: model.prompter,
             metadata,
             identity,
+            disk,
+            forgets,
             vocabulary,
             embed_limits,
             status,
@@ -144,7 +163,7 @@ fn load_embedder(
     let runtime = load(&model, &sizes, progress)?;
     let limits = EmbedLimits {
         pooling,
-        longest: runtime.longest_text(),
+        longest: runtime.longest_text(embedder.wants_every_row()),
         vocabulary: runtime.vocabulary(),
         width: runtime.width(),
     };

@@ -3,6 +3,7 @@
 use kiln_base::system::free_memory;
 use kiln_base::{Cause, Result};
 
+use super::disk_cache::DiskCacheSettings;
 use super::embed::Embedder;
 use super::embed_queue::INITIAL_TEXT_CAPACITY;
 use super::prompter::Prompter;
@@ -20,7 +21,7 @@ pub struct OpenedModel {
     pub prompter: Prompter,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct EngineSettings {
     /// `sizes.sequences` is the number of jobs that run at once. The engine sets the outputs of a
     /// step itself.
@@ -29,6 +30,10 @@ pub struct EngineSettings {
     pub queue: usize,
     /// The most bytes of the prefix cache in host memory.
     pub host_cache: usize,
+    pub disk_cache: Option<DiskCacheSettings>,
+    /// Further rows of logits in a step, for jobs that score their prompts. Without any, such a job
+    /// feeds one token a step.
+    pub scoring_rows: usize,
     /// Whether a model that generates also gets a graph that embeds, on the same weights.
     pub embeddings: bool,
     /// Overrides the model's own pooling.
@@ -47,6 +52,8 @@ impl EngineSettings {
             sizes,
             queue: Self::DEFAULT_QUEUE,
             host_cache: spare.min(MAX_DEFAULT_HOST_CACHE as usize),
+            disk_cache: None,
+            scoring_rows: 0,
             embeddings: false,
             pooling: None,
             speculation: Speculation::default(),
@@ -102,6 +109,7 @@ impl OpenedModel {
         let checked = if speculates { speculation.most + 1 } else { 1 };
         sizes.step.outputs = sizes.sequences.max(checked);
         sizes.step.tokens = sizes.step.tokens.max(sizes.step.outputs);
+        sizes.step.outputs = (sizes.step.outputs + settings.scoring_rows).min(sizes.step.tokens);
         sizes.pool = sizes.pool.or(Some(0));
         // A rejected draft is undone from a copy of the recurrent state, which takes one more slot.
         let is_recurrent = GraphLimits::of(&self.compiled.program.graph).is_recurrent;

@@ -8,6 +8,7 @@ use kiln_text::{
 };
 use serde_json::{Map, Value};
 
+use super::prefix_cache::common_prefix;
 use super::request::{Overflow, Prompt, Refusal};
 
 pub struct Prompter {
@@ -29,6 +30,20 @@ pub struct Defaults {
     /// The variables for the chat template.
     pub arguments: Map<String, Value>,
     pub raw_reasoning: bool,
+    /// If set, no request uses the prefix cache.
+    pub no_cache: bool,
+    pub reasoning_budget: Option<usize>,
+    pub reasoning_budget_message: Option<String>,
+}
+
+/// The lengths at which later prompts are likely to part from a conversation's.
+#[derive(Clone, Copy)]
+pub struct Landmarks {
+    /// The system message and the tools end here.
+    pub preamble: usize,
+    /// The length of the prompt that ended with the user's last message, and how much of that prompt
+    /// this one still has.
+    pub user_turn: (usize, usize),
 }
 
 /// How a context shift makes room in a full context.
@@ -50,14 +65,27 @@ pub struct Fitted {
 
 impl Prompter {
     pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>, Refusal> {
-        Ok(self.prepare(prompt, None)?.tokens)
+        Ok(self.prepare(prompt, None, None)?.tokens)
     }
 
-    fn prepare(&self, prompt: &Prompt, grammar: Option<&Grammar>) -> Result<Prepared, Refusal> {
+    /// A prompt that has far more than `limit` tokens is refused before all of it is tokenized.
+    pub(super) fn prepare(
+        &self,
+        prompt: &Prompt,
+        grammar: Option<&Grammar>,
+        limit: Option<usize>,
+    ) -> Result<Prepared, Refusal> {
         let tokens = match prompt {
-            Prompt::Chat(conversation) => return self.render(conversation.clone(), grammar),
+            Prompt::Chat(conversation) => {
+                let conversation = Conversation {
+                    token_limit: limit,
+                    ..conversation.clone()
+                };
+                return self.render(conversation, grammar);
+            }
             Prompt::Tokens(tokens) => tokens.clone(),
             Prompt::Text(text) => {
+                limit.map_or(Ok(()), |limit| self.check_size(text, limit))?;
                 let options = EncodeOptions {
                     add_special: true,
                     parse_special: true,
@@ -71,6 +99,18 @@ impl Prompter {
             grammar: grammar.cloned(),
             reply: Reply::plain(&self.tokenizer),
         })
+    }
+
+    pub(super) fn check_size(&self, text: &str, context: usize) -> Result<(), Refusal> {
+        self.tokenizer
+            .excess(text, context)
+            .map_or(Ok(()), |excess| {
+                Err(Refusal::Overflow {
+                    prompt: excess.tokens,
+                    context,
+                    index: None,
+                })
+            })
     }
 
     pub(super) fn render(
@@ -105,7 +145,8 @@ impl Prompter {
         overflow: Overflow,
         context: usize,
     ) -> Result<Fitted, Refusal> {
-        let mut prepared = self.prepare(prompt, grammar)?;
+        let limit = (overflow == Overflow::Stop).then_some(context);
+        let mut prepared = self.prepare(prompt, grammar, limit)?;
         let whole = prepared.tokens.len();
         let shift_for = |tokens: &[u32]| match overflow {
             Overflow::Shift { keep } | Overflow::Truncate { keep } => {
@@ -150,6 +191,31 @@ impl Prompter {
         })
     }
 
+    pub(super) fn landmarks(
+        &self,
+        prompt: &Prompt,
+        grammar: Option<&Grammar>,
+        tokens: &[u32],
+    ) -> Option<Landmarks> {
+        let Prompt::Chat(conversation) = prompt else {
+            return None;
+        };
+        let messages = &conversation.messages;
+        let user_turn = match messages.iter().rposition(|it| it.role == "user") {
+            Some(last) if last + 1 < messages.len() => {
+                let mut earlier = conversation.clone();
+                earlier.messages.truncate(last + 1);
+                let earlier = self.render(earlier, grammar).ok()?.tokens;
+                (earlier.len(), common_prefix(&earlier, tokens))
+            }
+            _ => (tokens.len(), tokens.len()),
+        };
+        Some(Landmarks {
+            preamble: self.preamble(prompt, grammar, tokens),
+            user_turn,
+        })
+    }
+
     /// How many of a chat's `tokens` come before the user's first word: the system message, the
     /// tools and the header of a turn.
     fn preamble(&self, prompt: &Prompt, grammar: Option<&Grammar>, tokens: &[u32]) -> usize {
@@ -163,7 +229,7 @@ impl Prompter {
             .render(bare, grammar)
             .map(|it| it.tokens)
             .unwrap_or_default();
-        (bare.iter().zip(tokens).take_while(|(a, b)| a == b)).count()
+        common_prefix(&bare, tokens)
     }
 
     /// Renders the conversation without its oldest turns. It drops as few as bring it down to

@@ -3,14 +3,25 @@
 use kiln_base::{Cause, Error};
 use kiln_text::{Conversation, Grammar, sample};
 
+use crate::caller::Caller;
+use crate::compile::AdapterScales;
+
 /// A request to generate. What is left unset comes from the model's [`Defaults`](super::Defaults).
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Prompt,
     pub sampling: sample::Settings,
     pub max_tokens: Option<usize>,
+    /// Until the reply has this many tokens, only a grammar or a limit can end it.
+    pub min_tokens: usize,
     /// Stop strings, in addition to the default ones.
     pub stop: Vec<String>,
+    /// These end the reply as the model's own end tokens do.
+    pub stop_tokens: Vec<u32>,
+    /// The reasoning is closed for the model after this many tokens of it.
+    pub reasoning_budget: Option<usize>,
+    /// What the model is made to write before such an end.
+    pub reasoning_budget_message: Option<String>,
     /// For a chat, the same as [`Conversation::format`].
     pub grammar: Option<Grammar>,
     /// The number of replies; 0 counts as 1. Each has the seed of the one before, plus one.
@@ -20,9 +31,23 @@ pub struct Request {
     pub context: Option<usize>,
     /// If set, the request neither reads nor fills the prefix cache.
     pub no_cache: bool,
+    /// If set, the request's state stays in memory: it goes neither to the disk nor into a slot.
+    pub is_ephemeral: bool,
+    /// Whether to report each prompt token's log-probability, with `sampling.n_probs` alternatives.
+    pub scores_prompt: bool,
+    /// A scale for each of the model's adapters, in place of the ones that it was loaded with.
+    pub adapter_scales: Option<AdapterScales>,
+    /// The [slot](crate::SlotStatus) that is to remember the sequence. Numbers wrap round.
+    pub slot: Option<usize>,
+    /// By default each request is a caller of its own.
+    pub caller: Option<Caller>,
 }
 
 #[derive(Clone, Debug)]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "a request has one, and most are chats"
+)]
 pub enum Prompt {
     Chat(Conversation),
     /// A text that is continued as it is. It gets the model's special tokens, and may spell control
@@ -85,6 +110,22 @@ impl Refusal {
     /// Returns a function for `map_err` that blames an error on `field`.
     pub(super) fn of(field: &'static str) -> impl Fn(Error) -> Self {
         move |error| Self::Invalid { field, error }
+    }
+
+    /// Turns a template's complaint that a conversation is too long, which knows no context, into
+    /// the usual overflow.
+    pub(super) fn in_context(self, context: usize) -> Self {
+        match &self {
+            Self::Invalid { error, .. } => match error.cause() {
+                Some(&Cause::PromptTooLong { tokens, .. }) => Self::Overflow {
+                    prompt: tokens.max(context + 1),
+                    context,
+                    index: None,
+                },
+                _ => self,
+            },
+            _ => self,
+        }
     }
 
     pub(super) fn invalid(field: &'static str, fault: String) -> Self {

@@ -2,7 +2,7 @@
 
 use kiln_backend::Readback;
 use kiln_base::{Error, Result};
-use kiln_text::sample::{Choice, Logits, Sampler, TokenLogit};
+use kiln_text::sample::TokenLogit;
 
 use crate::runtime::Runtime;
 
@@ -36,32 +36,22 @@ impl<'a> StepLogits<'a> {
         Ok(logits)
     }
 
-    pub fn sample(
-        &mut self,
-        row: usize,
-        sampler: &mut Sampler,
-        history: &[u32],
-        position: usize,
-    ) -> Result<Choice> {
+    /// The top k of a row, which is empty unless the backend has picked them.
+    pub fn top_k(&self, row: usize) -> &[TokenLogit] {
         let width = self.top_k.len() / self.count;
-        let top_k = Logits::TopK(&self.top_k[row * width..][..width]);
-        if width > 0
-            && let Some(choice) = sampler.sample(top_k, history, position)?
-        {
-            return Ok(choice);
-        }
+        &self.top_k[row * width..][..width]
+    }
+
+    pub fn whole(&mut self, row: usize) -> Result<&[f32]> {
         if let Some(runtime) = self.runtime.take() {
             self.whole = runtime.whole_rows()?;
         }
-        let width = self.whole.len() / self.count;
-        if width == 0 {
+        match self.whole.len() / self.count {
             // Fetching them failed for an earlier row.
-            return Err(Error::Device(
+            0 => Err(Error::Device(
                 "the device gave no scores; send the request again".into(),
-            ));
+            )),
+            width => Ok(&self.whole[row * width..][..width]),
         }
-        let all = Logits::All(&self.whole[row * width..][..width]);
-        let none = || Error::Input("no token can follow; loosen the grammar or the biases".into());
-        sampler.sample(all, history, position)?.ok_or_else(none)
     }
 }

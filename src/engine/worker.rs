@@ -3,6 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
+use std::thread;
+use std::time::Duration;
 
 use kiln_base::{Error, Result};
 
@@ -10,6 +12,10 @@ use super::embed_queue::{EmbedQueue, EmbedTask};
 use super::job::Job;
 use super::link::EngineStatus;
 use super::scheduler::Scheduler;
+
+/// While every job is blocked, the thread looks this often for one that has been cancelled, or whose
+/// caller has caught up. Neither wakes it.
+const BLOCKED_POLL: Duration = Duration::from_millis(10);
 
 pub enum WorkerMessage {
     Generate(Vec<Job>),
@@ -26,6 +32,7 @@ pub struct Worker {
 impl Worker {
     /// Runs the engine until the last handle is gone.
     pub fn run(mut self, messages: Receiver<WorkerMessage>) {
+        self.status.thread.get_or_init(thread::current);
         let failure = match catch_unwind(AssertUnwindSafe(|| self.work(&messages))) {
             Ok(outcome) => outcome.err(),
             Err(_) => Some(Error::Device(
@@ -36,6 +43,12 @@ impl Worker {
             self.status.failure.get_or_init(|| failure);
         }
         self.fail_all();
+        if let Some(scheduler) = &mut self.scheduler
+            && let Some(disk) = scheduler.disk.take()
+            && self.status.failure.get().is_none()
+        {
+            disk.finish(&mut scheduler.runtime, &scheduler.cache);
+        }
         // These messages were sent before their callers could know of the failure.
         for message in messages {
             self.take(message);
@@ -45,16 +58,30 @@ impl Worker {
 
     fn work(&mut self, messages: &Receiver<WorkerMessage>) -> Result<()> {
         loop {
-            let message = match self.is_idle() {
-                true => messages.recv().or(Err(TryRecvError::Disconnected)),
-                false => messages.try_recv(),
-            };
-            match message {
+            match messages.try_recv() {
                 Ok(message) => self.take(message),
                 Err(TryRecvError::Disconnected) => return Ok(()),
-                Err(TryRecvError::Empty) => self.step()?,
+                Err(TryRecvError::Empty) => match self.feed_disk() | self.step()? {
+                    true => {}
+                    false if self.is_idle() => thread::park(),
+                    false => thread::park_timeout(BLOCKED_POLL),
+                },
             }
         }
+    }
+
+    /// Gives the disk cache's thread the state that it waits for, and says whether it did wait.
+    fn feed_disk(&mut self) -> bool {
+        let Some(Scheduler {
+            disk: Some(disk),
+            runtime,
+            cache,
+            ..
+        }) = &mut self.scheduler
+        else {
+            return false;
+        };
+        disk.feed(runtime, cache)
     }
 
     fn take(&mut self, message: WorkerMessage) {
@@ -76,17 +103,20 @@ impl Worker {
             && (self.embeddings.as_ref()).is_none_or(|queue| queue.tasks.is_empty())
     }
 
-    fn step(&mut self) -> Result<()> {
-        if let Some(scheduler) = self.scheduler.as_mut().filter(|it| !it.is_idle())
-            && let Some(step) = scheduler.start_step()?
-        {
-            scheduler.finish_step(step)?;
+    /// Runs a step of each graph that has work, and says whether anything was done.
+    fn step(&mut self) -> Result<bool> {
+        let mut has_worked = false;
+        if let Some(scheduler) = self.scheduler.as_mut().filter(|it| !it.is_idle()) {
+            has_worked = match scheduler.start_step()? {
+                Some(step) => scheduler.finish_step(step).map(|()| true)?,
+                None => scheduler.may_admit() || scheduler.is_idle(),
+            };
         }
         let Some(queue) = self.embeddings.as_mut().filter(|it| !it.tasks.is_empty()) else {
-            return Ok(());
+            return Ok(has_worked);
         };
         self.scheduler.iter_mut().for_each(Scheduler::deliver);
-        queue.step()
+        queue.step().map(|()| true)
     }
 
     fn fail_all(&mut self) {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use kiln_base::Result;
-use kiln_text::samples::{FAMILIES, calling, family, question};
+use kiln_text::samples::{FAMILIES, calling, family, question, turn_with_call};
 use kiln_text::{Conversation, EncodeOptions, Ending, Message, Reply, Tokenizer, fixtures};
 use serde_json::json;
 
@@ -67,7 +67,7 @@ impl CallParser {
         Self {
             reply: prepare(&question()).reply,
             bytes: (0..=u8::MAX).map(token).collect(),
-            example: text.split("[assistant]").nth(1).expect("a turn").into(),
+            example: turn_with_call(&text, "get_weather").into(),
             tokenizer,
         }
     }

@@ -20,11 +20,16 @@ pub fn run(settings: u8, source: &[u8], reached: &mut Reached) -> Result<()> {
     // Most inputs end here, without the cost of the thread that compiling starts.
     grammar.alternatives(&TOKENIZER)?;
     *reached = Reached::Parsed;
+    follow(&grammar, settings, reached)
+}
+
+/// Compiles a grammar, and draws a few tokens under it.
+pub fn follow(grammar: &Grammar, seed: u8, reached: &mut Reached) -> Result<()> {
     let settings = Settings {
-        seed: Some(Seed(settings.into())),
+        seed: Some(Seed(seed.into())),
         ..Settings::default()
     };
-    let mut sampler = Sampler::new(&settings, &TOKENIZER, Some(GRAMMARS.compile(&grammar)?))?;
+    let mut sampler = Sampler::new(&settings, &TOKENIZER, Some(GRAMMARS.compile(grammar)?))?;
     let (logits, mut history) = (vec![0.0; TOKENIZER.len()], Vec::new());
     while history.len() < TOKENS && !history.last().is_some_and(|&it| TOKENIZER.is_end(it)) {
         let choice = sampler.sample(Logits::All(&logits), &history, history.len())?;

@@ -9,6 +9,7 @@ mod gguf;
 mod ir;
 mod mutate;
 mod plan;
+mod schema;
 mod state;
 mod steps;
 #[cfg(test)]
@@ -27,6 +28,7 @@ pub const PLAN: Target = Target::new("plan", plan::run, plan::seeds);
 pub const IR: Target = Target::new("ir", ir::run, ir::seeds);
 pub const STATE: Target = Target::new("state", state::run, state::seeds);
 pub const GBNF: Target = Target::new("gbnf", gbnf::run, gbnf::seeds);
+pub const SCHEMA: Target = Target::new("schema", schema::run, schema::seeds);
 pub const CALLS: Target = Target::new("calls", calls::run, calls::seeds);
 
 /// How far an input came.

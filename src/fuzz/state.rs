@@ -127,15 +127,24 @@ fn unseal(file: &[u8]) -> Option<Vec<u8>> {
         input.extend([FILL, &(len as u32).to_le_bytes()].concat());
         rest.split_off(..len).map(drop)
     }
+    fn state(rest: &mut &[u8], input: &mut Vec<u8>) -> Option<()> {
+        for _group in 0..count(rest, input)? {
+            let _first = count(rest, input)?;
+            for _page in 0..count(rest, input)? {
+                content(rest, input)?;
+            }
+        }
+        content(rest, input)
+    }
     let (_, mut rest) = split_at_state(file)?;
     let mut input = file[..file.len() - rest.len()].to_vec();
-    for _group in 0..count(&mut rest, &mut input)? {
-        let _first = count(&mut rest, &mut input)?;
-        for _page in 0..count(&mut rest, &mut input)? {
-            content(&mut rest, &mut input)?;
-        }
+    state(&mut rest, &mut input)?;
+    // After the state, version 1 has only its checksum.
+    for _checkpoint in 0..count(&mut rest, &mut input).unwrap_or(0) {
+        let _len = count(&mut rest, &mut input)?;
+        state(&mut rest, &mut input)?;
     }
-    content(&mut rest, &mut input).map(|()| input)
+    Some(input)
 }
 
 pub fn seeds(_: &[PathBuf]) -> Vec<(u8, Vec<u8>)> {
@@ -147,7 +156,12 @@ pub fn seeds(_: &[PathBuf]) -> Vec<(u8, Vec<u8>)> {
         );
         let (file, _) = StateFile::open(&engine, &path).expect("no file yet");
         cached(&engine, &tokens).expect("a reply");
-        file.save(&engine, tokens).expect("room on the disk");
+        // A slot's file also has the checkpoints of a long sequence.
+        let saved = match len > 64 {
+            true => engine.save_slot(0, &path).map(drop),
+            false => file.save(&engine, tokens),
+        };
+        saved.expect("room on the disk");
         let file = std::fs::read(path).expect("the state");
         (settings, unseal(&file).expect("a sound file"))
     };

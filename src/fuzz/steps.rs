@@ -25,6 +25,7 @@ pub fn sizes(settings: u8, context: usize) -> Sizes {
         },
         sequences: 2,
         pool: None,
+        caps_context: false,
         cache_types: CacheTypes {
             keys: cache,
             values: cache,

@@ -43,6 +43,11 @@ fn a_mutated_grammar_is_followed_or_refused() {
 }
 
 #[test]
+fn a_mutated_schema_is_followed_and_only_a_strict_one_is_refused() {
+    survives(&SCHEMA, 400, [40, 30]);
+}
+
+#[test]
 fn a_mutated_reply_reads_the_same_however_it_is_cut() {
     survives(&CALLS, 1000, [100, 50]);
 }

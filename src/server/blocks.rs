@@ -20,7 +20,7 @@ pub struct ContentBlock {
 
 #[derive(Clone, Copy)]
 pub enum BlockEvent<'a> {
-    PendingModel,
+    Opened,
     Delta(&'a str),
     Closed,
 }
@@ -51,7 +51,7 @@ impl BlockSplitter {
             self.count += 1;
             on(
                 self.open.insert(ContentBlock { index, kind, text }),
-                BlockEvent::PendingModel,
+                BlockEvent::Opened,
             );
         }
         if let Some(block) = self.open.as_mut().filter(|_| !delta.is_empty()) {

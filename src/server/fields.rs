@@ -6,20 +6,20 @@ use kiln_text::{Conversation, Grammar, Message, sample};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::http::{ApiError, ApiResult, JsonBody, TextOr};
-use super::logprobs;
+use super::http::{self, ApiError, ApiResult, JsonBody, TextOr};
+use super::{llama, logprobs};
 
 pub const TEXT_ONLY: &str = "Kiln runs text models only";
 
 /// The fields of llama.cpp and vLLM that Kiln cannot honour, each group with its remedy.
 #[rustfmt::skip]
 const REFUSED: &[(&str, &str)] = &[
-    ("n_indent t_max_predict_ms min_tokens stop_token_ids", "end a reply with max_tokens or stop"),
-    ("adaptive_target use_beam_search post_sampling_probs prompt_logprobs", "leave it out"),
+    ("n_indent t_max_predict_ms", "end a reply with max_tokens or stop"),
+    ("adaptive_target use_beam_search post_sampling_probs", "leave it out"),
+    ("prompt_logprobs", "use echo and logprobs, in /v1/completions"),
     ("grammar_lazy grammar_triggers", "give tools, or a grammar for the whole reply"),
     ("guided_json guided_regex guided_choice guided_grammar structured_outputs",
         "use response_format, json_schema or grammar"),
-    ("reasoning_budget_tokens thinking_budget_tokens", "use reasoning_effort"),
     ("image_data", TEXT_ONLY),
 ];
 
@@ -27,23 +27,13 @@ const REFUSED: &[(&str, &str)] = &[
 /// Anthropic's requests too, and clients rely on that.
 pub fn request(body: &JsonBody) -> ApiResult<Request> {
     body.refuse(REFUSED)?;
-    let remedy = format!(
-        "give adapters to the server, with {}",
-        body.setting_names.lora
-    );
-    body.refuse(&[("lora", &remedy)])?;
     let mut sampling: sample::Settings = body.parse()?;
     sampling.n_probs = logprobs::alternatives(body, "n_probs")?.filter(|&count| count > 0);
     sampling.repeat_penalty = sampling.repeat_penalty.or(body.get("repetition_penalty")?);
-    let mut max_tokens = None;
-    for name in [
-        "max_completion_tokens",
-        "max_output_tokens",
-        "max_tokens",
-        "n_predict",
-    ] {
-        max_tokens = max_tokens.or(token_limit(body, name)?);
-    }
+    let max_tokens = first_limit(
+        body,
+        "max_completion_tokens max_output_tokens max_tokens n_predict",
+    )?;
     let choices = body.get("n")?.or(body.get("n_cmpl")?).unwrap_or(1);
     if !(1..=MAX_CHOICES).contains(&choices) {
         return Err(ApiError::invalid(
@@ -55,11 +45,36 @@ pub fn request(body: &JsonBody) -> ApiResult<Request> {
         sampling,
         max_tokens,
         choices,
+        min_tokens: body.get("min_tokens")?.unwrap_or(0),
         stop: strings(body, "stop")?,
+        stop_tokens: body.get("stop_token_ids")?.unwrap_or_default(),
+        reasoning_budget: reasoning_budget(body)?,
+        reasoning_budget_message: body.get("reasoning_budget_message")?,
+        adapter_scales: (body.get::<Vec<_>>("lora")?.filter(|list| !list.is_empty()))
+            .map(|list| llama::adapter_scales(&list))
+            .transpose()?,
+        // -1 leaves the choice to the server.
+        slot: body
+            .get::<i64>("id_slot")?
+            .and_then(|id| id.try_into().ok()),
         grammar: grammar(body)?,
         no_cache: body.get("cache_prompt")? == Some(false),
         ..Request::default()
     })
+}
+
+/// Reads the limit in the first of the fields `names` that has one.
+fn first_limit(body: &JsonBody, names: &str) -> ApiResult<Option<usize>> {
+    (names.split(' ')).try_fold(None, |found, name| Ok(found.or(token_limit(body, name)?)))
+}
+
+/// Reads the limit on reasoning, under its names in llama.cpp, vLLM and Anthropic's API.
+fn reasoning_budget(body: &JsonBody) -> ApiResult<Option<usize>> {
+    let own = "reasoning_budget_tokens thinking_budget_tokens thinking_token_budget";
+    match first_limit(body, own)? {
+        None if body.at("thinking").is_object() => token_limit(body, "thinking.budget_tokens"),
+        budget => Ok(budget),
+    }
 }
 
 /// Reads a limit on generated tokens. -1 means no limit, and so does Ollama's -2.
@@ -112,7 +127,7 @@ fn grammar(body: &JsonBody) -> ApiResult<Option<Grammar>> {
         .filter(|text| !text.is_empty());
     let mut given = vec![
         gbnf.map(Grammar::Gbnf),
-        body.get("json_schema")?.map(Grammar::JsonSchema),
+        body.get("json_schema")?.map(Grammar::LenientJsonSchema),
     ];
     for field in FORMATS {
         given.push(format(body, field)?);
@@ -139,15 +154,22 @@ fn format(body: &JsonBody, field: &str) -> ApiResult<Option<Grammar>> {
     struct ResponseFormat {
         r#type: ResponseFormatType,
         schema: Option<Value>,
+        strict: Option<bool>,
         json_schema: Option<Map<String, Value>>,
     }
     let Some(format) = body.get::<ResponseFormat>(field)? else {
         return Ok(None);
     };
+    let inner_strict = format
+        .json_schema
+        .as_ref()
+        .and_then(|it| it.get("strict")?.as_bool());
+    let is_strict = inner_strict.or(format.strict) == Some(true);
     let wrapped = format.json_schema.and_then(|mut it| it.remove("schema"));
     match (format.r#type, wrapped.or(format.schema)) {
         (ResponseFormatType::Text, _) => Ok(None),
-        (_, Some(schema)) => Ok(Some(Grammar::JsonSchema(schema))),
+        (_, Some(schema)) if is_strict => Ok(Some(Grammar::JsonSchema(schema))),
+        (_, Some(schema)) => Ok(Some(Grammar::LenientJsonSchema(schema))),
         (ResponseFormatType::JsonObject, None) => Ok(Some(any_object())),
         (ResponseFormatType::JsonSchema, None) => Err(ApiError::invalid(
             field,
@@ -201,13 +223,22 @@ pub fn conversation(
     {
         normalize_billing_header(&mut message.content);
     }
+    // A call's arguments are JSON within JSON, so reading the body has not mended them.
+    for call in messages
+        .iter_mut()
+        .flat_map(|message| &mut message.tool_calls)
+    {
+        let mut json = std::mem::take(&mut call.arguments).into_bytes();
+        http::mend_surrogates(&mut json);
+        call.arguments = String::from_utf8_lossy(&json).into();
+    }
     let mut conversation = Conversation {
         messages,
         arguments: body.get("chat_template_kwargs")?.unwrap_or_default(),
         raw_reasoning: body.at("reasoning_format") == "none",
         ..Conversation::default()
     };
-    if body.at("reasoning_budget_tokens") == 0 {
+    if reasoning_budget(body)? == Some(0) {
         set_thinking(&mut conversation, false);
     }
     Ok(conversation)

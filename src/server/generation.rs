@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kiln_engine::{Engine, Event, Finish, Overflow, Request, Ticket};
+use kiln_engine::{Caller, Engine, Event, Finish, Overflow, Request, Ticket};
 use kiln_text::sample::Probabilities;
 use kiln_text::{Message, Tokenizer};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::http::{ApiError, ApiResult};
 use super::models::Lease;
-use super::{SharedState, blocking, logprobs};
+use super::{SharedState, blocking, lock, logprobs};
 
 /// With context shifting and no token limit, a reply ends after this many contexts, as in Ollama.
 const MAX_CONTEXTS: usize = 10;
@@ -18,9 +18,10 @@ const MAX_CONTEXTS: usize = 10;
 /// The work of one HTTP request, however many prompts and choices that has. Choices are numbered
 /// consecutively, prompt by prompt. Dropping it cancels the work.
 pub struct Generation {
-    /// The channel is unbounded because the engine cannot wait for a slow client. The length of the
-    /// replies limits what it holds.
+    /// The channel is unbounded because the engine cannot wait for a slow client. Instead it pauses
+    /// the replies of a `caller` that has too much left to read.
     events: UnboundedReceiver<Event>,
+    caller: Caller,
     tickets: Vec<Ticket>,
     choices: usize,
     unfinished: usize,
@@ -38,6 +39,8 @@ pub struct Completion {
     pub message: Message,
     pub tokens: Vec<u32>,
     pub logprobs: Vec<Probabilities>,
+    /// The scores of the prompt's tokens after the first, if they were asked for.
+    pub prompt_logprobs: Vec<Probabilities>,
     pub finish: Finish,
 }
 
@@ -56,8 +59,10 @@ impl Generation {
         let submit = move || {
             let (sender, events) = unbounded_channel();
             let (mut tickets, mut choices) = (Vec::new(), 0);
-            let mut logprobs_asked = 0;
+            let (caller, mut logprobs_asked) = (Caller::metered(), 0);
             for mut request in build(model.engine())? {
+                request.caller = Some(caller.clone());
+                complete_scales(&server, model.engine(), &mut request);
                 logprobs_asked += count_logprobs(model.engine(), &request);
                 limit_shifting(model.engine(), &mut request);
                 let (sender, first) = (sender.clone(), choices);
@@ -67,6 +72,7 @@ impl Generation {
             }
             Ok(Self {
                 events,
+                caller,
                 tickets,
                 choices,
                 unfinished: choices,
@@ -106,6 +112,7 @@ impl Generation {
             Some(Event::Failed(error)) => ApiError::from(error).with_remedy(self.server.remedies),
             None => ApiError::internal("the engine stopped before the reply was done"),
             Some(event) => {
+                self.caller.consume(&event);
                 self.record(&event);
                 return Ok(Some(event));
             }
@@ -120,7 +127,7 @@ impl Generation {
     /// has grown too large.
     async fn next_buffered(&mut self) -> ApiResult<Option<Event>> {
         let event = self.next().await?;
-        if let Some(Event::Output { logprobs, .. }) = &event {
+        if let Some(Event::Output { logprobs, .. } | Event::Scored { logprobs, .. }) = &event {
             self.logprobs_gathered += logprobs.iter().map(|it| it.top.len() + 1).sum::<usize>();
         }
         logprobs::check_gathered(self.logprobs_asked.max(self.logprobs_gathered))
@@ -152,7 +159,12 @@ impl Generation {
 
     /// Waits for every choice.
     pub async fn complete(&mut self) -> ApiResult<Vec<Completion>> {
-        let blank = (Message::new("assistant", ""), Vec::new(), Vec::new());
+        let blank = (
+            Message::new("assistant", ""),
+            Vec::new(),
+            Vec::new(),
+            Vec::new(),
+        );
         let (mut partials, mut done) = (vec![blank; self.choices], Vec::new());
         while let Some(event) = self.next_buffered().await? {
             match event {
@@ -167,14 +179,17 @@ impl Generation {
                     partial.1.extend(tokens);
                     partial.2.extend(logprobs);
                 }
+                Event::Scored { choice, logprobs } => partials[choice].3.extend(logprobs),
                 Event::Finished { choice, finish } => {
-                    let (message, tokens, logprobs) = std::mem::take(&mut partials[choice]);
+                    let (message, tokens, logprobs, prompt_logprobs) =
+                        std::mem::take(&mut partials[choice]);
                     done.push((
                         choice,
                         Completion {
                             message,
                             tokens,
                             logprobs,
+                            prompt_logprobs,
                             finish,
                         },
                     ));
@@ -215,6 +230,18 @@ fn count_logprobs(engine: &Engine, request: &Request) -> usize {
     request.choices.max(1) * tokens * each
 }
 
+/// As in llama.cpp, a request that lists some adapters turns the others off, and one that lists none
+/// gets the server's scales.
+fn complete_scales(server: &SharedState, engine: &Engine, request: &mut Request) {
+    let count = engine.info().adapters.len();
+    let scales = request.adapter_scales.take();
+    request.adapter_scales =
+        (scales.or_else(|| lock(&server.adapter_scales).clone())).map(|scales| {
+            let missing = std::iter::repeat_n(0.0, count.saturating_sub(scales.len()));
+            scales.iter().copied().chain(missing).collect()
+        });
+}
+
 /// Gives a token limit to a reply that shifts its context, because a full context does not end it
 /// and the model may never do so.
 fn limit_shifting(engine: &Engine, request: &mut Request) {
@@ -227,6 +254,7 @@ fn limit_shifting(engine: &Engine, request: &mut Request) {
 
 fn renumber(mut event: Event, first: usize) -> Event {
     if let Event::Prefill { choice, .. }
+    | Event::Scored { choice, .. }
     | Event::Output { choice, .. }
     | Event::Finished { choice, .. } = &mut event
     {

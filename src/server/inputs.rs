@@ -1,7 +1,6 @@
-//! The forms in which the APIs give text: strings, token ids, and the parts of a message.
+//! The forms in which the APIs give a prompt: strings and token ids.
 
-use kiln_base::quoted;
-use kiln_engine::{Engine, MAX_CHOICES, Prompt, Refusal, Request};
+use kiln_engine::{Engine, MAX_CHOICES, Overflow, Prompt, Refusal, Request};
 use kiln_text::{EncodeOptions, Infill};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
@@ -9,6 +8,7 @@ use serde_json::Value;
 
 use super::fields::TEXT_ONLY;
 use super::http::{ApiError, ApiResult, JsonBody, TextOr};
+use super::parts::TextPart;
 
 /// A prompt or an embedding input: a text, token ids, or a mix of the two.
 #[derive(Clone)]
@@ -23,9 +23,18 @@ enum PromptSegment {
 
 impl<'de> Deserialize<'de> for TextOrTokens {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self(
-            TextOr::deserialize(deserializer)?.into_list(PromptSegment::Text),
-        ))
+        let given = Value::deserialize(deserializer)?;
+        // llama.cpp wraps a text in an object, so that it can have media beside it.
+        let text = match (&given["prompt_string"], &given["content"]) {
+            _ if !given["multimodal_data"][0].is_null() => return Err(D::Error::custom(TEXT_ONLY)),
+            (Value::String(text), _) => TextOr::Text(text.clone()),
+            (_, parts @ Value::Array(_)) => {
+                let parts = Vec::<TextPart>::deserialize(parts).map_err(D::Error::custom)?;
+                TextOr::Text(parts.into_iter().map(|part| part.0).collect())
+            }
+            _ => TextOr::deserialize(given).map_err(D::Error::custom)?,
+        };
+        Ok(Self(text.into_list(PromptSegment::Text)))
     }
 }
 
@@ -53,14 +62,26 @@ impl TextOrTokens {
     }
 
     pub fn to_prompt(&self, engine: &Engine) -> ApiResult<Prompt> {
+        Ok(match self.as_text() {
+            Some(text) => Prompt::Text(text.into()),
+            None => Prompt::Tokens(self.to_tokens(engine)?),
+        })
+    }
+
+    /// Tokenizes a prompt, unless it is far too long for a context that will not be shifted.
+    pub fn to_tokens(&self, engine: &Engine) -> ApiResult<Vec<u32>> {
+        if engine.defaults().overflow == Overflow::Stop {
+            let texts = self.0.iter().filter_map(|piece| match piece {
+                PromptSegment::Text(text) => Some(text.as_str()),
+                PromptSegment::Token(_) => None,
+            });
+            engine.check_size(&String::from_iter(texts))?;
+        }
         let options = EncodeOptions {
             add_special: true,
             parse_special: true,
         };
-        Ok(match self.as_text() {
-            Some(text) => Prompt::Text(text.into()),
-            None => Prompt::Tokens(self.encode(engine, options)?),
-        })
+        self.encode(engine, options)
     }
 }
 
@@ -93,31 +114,4 @@ pub fn infill_request(engine: &Engine, mut infill: Infill, request: Request) -> 
         prompt: Prompt::Tokens(tokens),
         ..request
     })
-}
-
-/// The text of a content part in any API. A part of another kind is refused by name.
-pub struct TextPart(pub String);
-
-impl<'de> Deserialize<'de> for TextPart {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        struct ContentPart {
-            r#type: String,
-            #[serde(alias = "refusal", alias = "tool_name")]
-            text: Option<String>,
-        }
-        let part = ContentPart::deserialize(deserializer)?;
-        let fault = || {
-            format!(
-                "a part of the type {} has no text; {TEXT_ONLY}",
-                quoted(&part.r#type)
-            )
-        };
-        part.text.map(Self).ok_or_else(|| D::Error::custom(fault()))
-    }
-}
-
-pub fn join(content: TextOr<TextPart>) -> String {
-    let parts = content.into_list(TextPart).into_iter().map(|part| part.0);
-    parts.collect::<Vec<_>>().join("\n")
 }

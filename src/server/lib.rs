@@ -22,21 +22,25 @@ mod models;
 mod ollama;
 mod openai;
 mod page;
+mod parts;
 mod setting_names;
 mod stream;
 mod timings;
 
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::StatusCode;
 use axum::middleware::from_fn_with_state;
 use kiln_base::{Error, Remedies, Result};
+use kiln_engine::compile::AdapterScales;
 
 use http::{AccessControl, ApiError, BodyReader};
 use metrics::Metrics;
 use models::ModelRegistry;
+use openai::ResponseStore;
 
 pub use http::AccessOptions;
 pub use models::{CatalogEntry, KeepAlive, ModelLoader, PendingModel, RegistryOptions};
@@ -45,6 +49,8 @@ pub use setting_names::SettingNames;
 pub struct ServerOptions {
     pub host: String,
     pub port: u16,
+    /// What every path starts with: nothing, or a slash and more, with no slash at the end.
+    pub path_prefix: String,
     pub access: AccessOptions,
     pub models: RegistryOptions,
     /// How long to wait for a request's headers, for its body, or for a client to read on.
@@ -54,6 +60,10 @@ pub struct ServerOptions {
     /// How long running requests may go on after a signal.
     pub drain_timeout: Duration,
     pub allow_pull: bool,
+    /// Whether `/slots` lists the slots.
+    pub lists_slots: bool,
+    /// Where clients may save slots.
+    pub slot_folder: Option<PathBuf>,
     /// Whether to serve the chat page.
     pub page: bool,
     /// Completes each error that has a [`kiln_base::Cause`], in responses and in the log.
@@ -68,6 +78,11 @@ struct ServerState {
     bodies: BodyReader,
     ping_interval: Duration,
     allow_pull: bool,
+    lists_slots: bool,
+    slot_folder: Option<PathBuf>,
+    /// The scales that a client has set for every later request.
+    adapter_scales: Mutex<Option<AdapterScales>>,
+    responses: ResponseStore,
     remedies: Remedies,
     setting_names: &'static SettingNames,
 }
@@ -76,8 +91,9 @@ type SharedState = Arc<ServerState>;
 
 /// Handlers only wait and format, so the cores are better left to the engine.
 const ASYNC_THREADS: usize = 2;
-/// These threads render templates, tokenize, and compile grammars.
-const BLOCKING_THREADS: usize = 16;
+/// These threads render templates, tokenize, and compile grammars. There are more than the large
+/// bodies that can be held at once, so a small request always finds one.
+const BLOCKING_THREADS: usize = 256;
 
 /// Returns after SIGTERM or Ctrl-C, or if a model that was asked for cannot be loaded.
 pub fn serve(options: ServerOptions, loader: impl ModelLoader) -> Result<()> {
@@ -102,7 +118,7 @@ async fn run(options: ServerOptions, loader: Box<dyn ModelLoader>) -> Result<()>
         let setting = names.api_key;
         tracing::warn!("warning: anyone who can reach {address} can use it; set {setting}");
     }
-    tracing::info!("listening on http://{address}");
+    tracing::info!("listening on http://{address}{}", options.path_prefix);
 
     let access = AccessControl {
         options: options.access,
@@ -116,14 +132,26 @@ async fn run(options: ServerOptions, loader: Box<dyn ModelLoader>) -> Result<()>
         bodies: BodyReader::new(options.timeout, names),
         ping_interval: options.ping_interval,
         allow_pull: options.allow_pull,
+        lists_slots: options.lists_slots,
+        slot_folder: options.slot_folder,
+        adapter_scales: Mutex::default(),
+        responses: ResponseStore::default(),
         remedies: options.remedies,
         setting_names: names,
     });
-    let routes = routes(server, access, options.page);
+    let routes = http::under_prefix(options.path_prefix, routes(server, access, options.page));
     tokio::select! {
-        () = listener.serve(routes, options.timeout, options.drain_timeout) => Ok(()),
-        error = models.run() => Err(error),
+        () = listener.serve(routes, options.timeout, options.drain_timeout) => {}
+        error = models.clone().run() => return Err(error),
     }
+    let engines = models.each_loaded(|model| model.engine().clone());
+    let flush = blocking(move || {
+        engines
+            .iter()
+            .for_each(kiln_engine::Engine::flush_disk_cache)
+    });
+    let _ = tokio::time::timeout(options.drain_timeout, flush).await;
+    Ok(())
 }
 
 fn routes(server: SharedState, access: AccessControl, has_page: bool) -> Router {
@@ -163,10 +191,16 @@ async fn blocking<T: Send + 'static>(
     outcome.map_err(|_| ApiError::internal("the request met a bug in Kiln; please report it"))
 }
 
-/// Returns `prefix`, such as `msg_`, followed by 24 random letters and digits.
+/// Ignores poisoning, since a handler's panic fails only its own request.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Returns `prefix`, such as `msg_`, followed by 128 bits that cannot be guessed.
 fn new_id(prefix: &str) -> String {
-    let letters = std::iter::repeat_with(fastrand::alphanumeric).take(24);
-    prefix.chars().chain(letters).collect()
+    let mut bits = [0; 16];
+    getrandom::fill(&mut bits).expect("the system has random numbers");
+    format!("{prefix}{:032x}", u128::from_le_bytes(bits))
 }
 
 fn unix_time() -> i64 {

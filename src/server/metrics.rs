@@ -14,13 +14,14 @@ use axum::response::IntoResponse;
 use axum::routing::get;
 use kiln_engine::{Finish, Stats};
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 
 use super::SharedState;
+use super::generation::per_second;
 use super::http::{ApiError, ApiResult};
 
 /// A metric's name, its help text, and how to read it from an engine's statistics.
@@ -54,6 +55,34 @@ const ENGINE_METRICS: &[EngineMetric] = &[
         |s| s.pages_used as f64 / s.pages.max(1) as f64),
 ];
 
+/// llama.cpp's metrics, for its dashboards. They have no labels, so they are sums over all models,
+/// including those that have been unloaded.
+#[rustfmt::skip]
+const LLAMA_COUNTERS: &[EngineMetric] = &[
+    ("prompt_tokens_total", "Prompt tokens computed", |s| (s.prompt_tokens - s.cached_tokens) as f64),
+    ("prompt_tokens_cached_total", "Prompt tokens found in the cache", |s| s.cached_tokens as f64),
+    ("prompt_seconds_total", "Time spent on prompts", |s| s.prefill_time.as_secs_f64()),
+    ("tokens_predicted_total", "Tokens of replies", |s| s.generated_tokens as f64),
+    ("tokens_predicted_seconds_total", "Time spent on replies", |s| s.decode_time.as_secs_f64()),
+    ("n_decode_total", "Forward steps", |s| s.steps as f64),
+    ("n_tokens_max", "The longest sequence so far", |s| s.longest_sequence as f64),
+    ("spec_decode_num_drafts_total", "Drafts verified", |s| s.drafts as f64),
+    ("spec_decode_num_draft_tokens_total", "Tokens guessed", |s| s.drafted_tokens as f64),
+    ("spec_decode_num_accepted_tokens_total", "Draft tokens accepted", |s| s.accepted_tokens as f64),
+];
+
+#[rustfmt::skip]
+const LLAMA_GAUGES: &[EngineMetric] = &[
+    ("prompt_tokens_seconds", "The mean speed of prefill, in tokens a second",
+        |s| per_second((s.prompt_tokens - s.cached_tokens) as usize, s.prefill_time)),
+    ("predicted_tokens_seconds", "The mean speed of decoding, in tokens a second",
+        |s| per_second(s.generated_tokens as usize, s.decode_time)),
+    ("requests_processing", "Replies being computed", |s| s.running as f64),
+    ("requests_deferred", "Replies in the queue", |s| s.waiting as f64),
+    ("n_busy_slots_per_decode", "The mean number of sequences in a step",
+        |s| s.batched_sequences as f64 / s.steps.max(1) as f64),
+];
+
 /// The upper bounds of the latency histograms' buckets, in seconds.
 const BUCKETS: [f64; 16] = [
     0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 180.0, 600.0,
@@ -68,12 +97,15 @@ pub struct Metrics {
     responses: Family<Labels<2>, Gauge>,
     time_to_first_token: Family<Labels<1>, Histogram>,
     time_per_token: Family<Labels<1>, Histogram>,
+    /// When the server started, in Unix time.
+    started: i64,
 }
 
 impl Default for Metrics {
     fn default() -> Self {
         let histogram: fn() -> Histogram = || Histogram::new(BUCKETS);
         Self {
+            started: super::unix_time(),
             responses: Family::default(),
             time_to_first_token: Family::new_with_constructor(histogram),
             time_per_token: Family::new_with_constructor(histogram),
@@ -109,6 +141,15 @@ fn model_label(name: &str) -> Labels<1> {
 struct Scrape {
     server: Metrics,
     engines: Vec<(Labels<1>, Stats)>,
+    total: Stats,
+}
+
+/// Shell scripts compare counts as integers, so a count must not gain a `.0`.
+fn encode_sample(mut sample: MetricEncoder, value: f64) -> fmt::Result {
+    match value.fract() == 0.0 {
+        true => sample.encode_gauge(&(value as i64)),
+        false => sample.encode_gauge(&value),
+    }
 }
 
 impl Collector for Scrape {
@@ -121,12 +162,19 @@ impl Collector for Scrape {
             let (help, kind) = (format!("{help}."), type_of(name, MetricType::Gauge));
             let mut family = encoder.encode_descriptor(name, &help, None, kind)?;
             for (labels, stats) in &self.engines {
-                let (mut sample, value) = (family.encode_family(labels)?, read(stats));
-                // Shell scripts compare counts as integers, so a count must not gain a `.0`.
-                match value.fract() == 0.0 {
-                    true => sample.encode_gauge(&(value as i64))?,
-                    false => sample.encode_gauge(&value)?,
-                }
+                encode_sample(family.encode_family(labels)?, read(stats))?;
+            }
+        }
+        for (metrics, kind) in [
+            (LLAMA_COUNTERS, MetricType::Counter),
+            (LLAMA_GAUGES, MetricType::Gauge),
+        ] {
+            for (name, help, read) in metrics {
+                let (name, help) = (format!("llamacpp:{name}"), format!("{help}."));
+                encode_sample(
+                    encoder.encode_descriptor(&name, &help, None, kind)?,
+                    read(&self.total),
+                )?;
             }
         }
         let mut encode = |name, help, family: &dyn EncodeMetric| {
@@ -160,6 +208,7 @@ async fn scrape(State(server): State<SharedState>) -> ApiResult {
     registry.register_collector(Box::new(Scrape {
         server: server.metrics.clone(),
         engines,
+        total: server.models.total_stats(),
     }));
     // Unlike `text::encode`, this leaves out the `# EOF` that only OpenMetrics has.
     let mut body = String::new();
@@ -169,7 +218,11 @@ async fn scrape(State(server): State<SharedState>) -> ApiResult {
     // A model's name cannot contain the pattern, because its quotes are escaped.
     let body = body.replace(".0\",model_name=", "\",model_name=");
     let content_type = "text/plain; version=0.0.4; charset=utf-8";
-    Ok(([(header::CONTENT_TYPE, content_type)], body).into_response())
+    let started = [(
+        "process-start-time-unix",
+        server.metrics.started.to_string(),
+    )];
+    Ok(([(header::CONTENT_TYPE, content_type)], started, body).into_response())
 }
 
 pub fn routes() -> Router<SharedState> {

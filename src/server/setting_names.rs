@@ -11,6 +11,7 @@ pub struct SettingNames {
     pub drain_timeout: &'static str,
     /// The setting that gives a model the name by which clients choose it.
     pub alias: &'static str,
-    pub lora: &'static str,
+    pub no_slots: &'static str,
+    pub slot_folder: &'static str,
     pub chat_template: &'static str,
 }

@@ -9,8 +9,10 @@ use crate::generation::per_second;
 use crate::http::{ApiResult, JsonBody};
 
 pub fn to_json(usage: &Usage, timings: &Timings) -> Value {
-    let milliseconds =
-        |time: Duration, count: usize| 1e3 * time.as_secs_f64() / count.max(1) as f64;
+    let milliseconds = |time: Duration, count: usize| match count {
+        0 => 0.0,
+        _ => 1e3 * time.as_secs_f64() / count as f64,
+    };
     // The first token comes from prefill, so it is not a decode step.
     let (read, steps) = (
         usage.prompt - usage.cached,
@@ -39,7 +41,7 @@ pub struct StreamReports {
     has_progress: bool,
     has_timings: bool,
     usage: Usage,
-    started: Instant,
+    started: Option<Instant>,
     first_token: Option<Instant>,
 }
 
@@ -49,13 +51,14 @@ impl StreamReports {
             has_progress: body.flag("return_progress")?,
             has_timings: body.flag("timings_per_token")?,
             usage: Usage::default(),
-            started: Instant::now(),
+            started: None,
             first_token: None,
         })
     }
 
-    /// Returns the name and value of the field to add to the chunk that `event` produces.
-    pub fn follow(&mut self, event: &Event) -> Option<(&'static str, Value)> {
+    /// Returns the names and values of the fields to add to the chunk that `event` produces.
+    pub fn follow(&mut self, event: &Event) -> Vec<(&'static str, Value)> {
+        let (now, mut fields) = (Instant::now(), Vec::new());
         match *event {
             Event::Prefill {
                 choice: 0,
@@ -63,27 +66,34 @@ impl StreamReports {
                 cached,
                 total,
             } => {
-                (self.usage.prompt, self.usage.cached) = (total, cached);
-                let time = self.started.elapsed().as_millis() as u64;
+                (self.usage.prompt, self.usage.cached) = (done, cached);
+                let time = (now - *self.started.get_or_insert(now)).as_millis() as u64;
+                if !self.has_progress {
+                    return fields;
+                }
                 let progress =
                     json!({ "total": total, "cache": cached, "processed": done, "time_ms": time });
-                self.has_progress.then_some(("prompt_progress", progress))
+                fields.push(("prompt_progress", progress));
             }
             Event::Output {
                 choice: 0,
                 ref tokens,
                 ..
-            } if self.has_timings => {
-                let first = *self.first_token.get_or_insert_with(Instant::now);
+            } => {
+                self.first_token.get_or_insert(now);
                 self.usage.generated += tokens.len();
-                let so_far = Timings {
-                    prefill: first - self.started,
-                    decode: first.elapsed(),
-                    ..Timings::default()
-                };
-                Some(("timings", to_json(&self.usage, &so_far)))
             }
-            _ => None,
+            _ => return fields,
         }
+        if self.has_timings {
+            let first_token = self.first_token.unwrap_or(now);
+            let so_far = Timings {
+                prefill: first_token - self.started.unwrap_or(now),
+                decode: now - first_token,
+                ..Timings::default()
+            };
+            fields.push(("timings", to_json(&self.usage, &so_far)));
+        }
+        fields
     }
 }

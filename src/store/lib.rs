@@ -31,6 +31,7 @@ mod tests;
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use kiln_base::Result;
 use kiln_base::progress::Progress;
@@ -47,6 +48,13 @@ pub use export::export;
 pub use list::list;
 pub use presets::Presets;
 pub use remove::remove;
+
+static IS_OFFLINE: AtomicBool = AtomicBool::new(false);
+
+/// From now on, this process asks nothing of the hub.
+pub fn stay_offline() {
+    IS_OFFLINE.store(true, Ordering::Relaxed);
+}
 
 /// The file for the lines typed into `kiln chat`, if its folder can be made.
 pub fn chat_history() -> Option<PathBuf> {

@@ -12,11 +12,12 @@ mod template;
 mod tokenizer;
 
 pub use chat::{
-    ChatTemplate, Conversation, Ending, Event, Message, Prepared, Reply, Tool, ToolCall, ToolChoice,
+    ChatTemplate, Conversation, Ending, Event, Message, Prepared, Reply, Tool, ToolCall,
+    ToolChoice, media_note,
 };
 pub use grammar::Grammar;
 pub use infill::Infill;
 pub use pair::PairFormat;
-pub use tokenizer::{EncodeOptions, Tokenizer};
+pub use tokenizer::{EncodeOptions, Excess, Tokenizer};
 #[cfg(any(fuzzing, test, feature = "fixtures"))]
 pub use {chat::samples, tokenizer::fixtures};

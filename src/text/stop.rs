@@ -35,12 +35,14 @@ impl StopStrings {
         self.held.drain(..safe.unwrap_or(self.held.len())).collect()
     }
 
-    /// Handles a control token, and returns the text that was held back. A stop string may spell
-    /// the token, but cannot match across it.
-    pub fn interrupt(&mut self, spelling: &[u8]) -> String {
-        let spelt = (self.stops.iter()).position(|stop| stop.as_bytes() == spelling);
-        self.met = self.met.or(spelt);
-        self.release()
+    /// The index of the stop string that is a control token's spelling.
+    pub fn spelt_by(&self, spelling: &[u8]) -> Option<usize> {
+        (self.stops.iter()).position(|stop| stop.as_bytes() == spelling)
+    }
+
+    /// Ends the text at the stop string with this index, unless another has ended it.
+    pub fn meet(&mut self, index: usize) {
+        self.met.get_or_insert(index);
     }
 
     pub fn met(&self) -> Option<&str> {

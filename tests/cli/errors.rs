@@ -90,10 +90,6 @@ fn flags_of_llama_cpp_are_accepted_or_refused_with_the_alternative() {
     run()
         .flags("-fa hello -t -1 --top-k -1 -c 9 -c 99 --no-warmup")
         .succeeds();
-    run()
-        .flags("hello -devd cpu")
-        .fails(2, "-devd is not supported");
-    run().flags("hello -fa off").fails(2, "leave it out");
 }
 
 #[test]

@@ -377,11 +377,6 @@ fn each_mistake_has_its_kind_and_harms_nothing() {
         ),
         (load(tiny().threads(0)), Input, "threads cannot be 0"),
         (load(tiny().parallel(usize::MAX)), Input, "use 1 to 256"),
-        (
-            load(tiny().context(usize::MAX)),
-            Input,
-            "cannot have a context",
-        ),
         (load(tiny().chat_template("{% if")), Input, "template"),
         (
             generate(Request::text("ab ".repeat(999))),

@@ -127,7 +127,7 @@ def test_a_remedy_names_the_flag_or_the_field() -> None:
             ("/embedding", {"content": "a"}, {}, "; load it with --embeddings"),
             (CHAT, chat, {}, "; give one with --chat-template-file"),
             (CHAT, {**chat, "chat_template": "a"}, {}, "with --chat-template-file"),
-            (CHAT, {**chat, "lora": [{"id": 0}]}, {}, "with --lora"),
+            ("/slots/0?action=save", {"filename": "a"}, {}, "with --slot-save-path"),
             ("/api/pull", {}, {}, "with --allow-pull"),
             ("/health", None, {"Host": "other.test"}, "with --allow-host"),
             ("/health", None, {"Origin": "https://other.test"}, "with --cors-origins"),
@@ -165,7 +165,7 @@ def test_listening_everywhere_warns_without_a_key() -> None:
         (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
         (
             CHAT,
-            {"response_format": {"type": "json_schema", "schema": {"type": "x"}}},
+            {"response_format": {"type": "json_schema", "schema": {"type": "x"}, "strict": True}},
             "response_format",
         ),
         (CHAT, {"functions": [{"name": "old"}]}, "functions"),
@@ -181,7 +181,7 @@ def test_listening_everywhere_warns_without_a_key() -> None:
         ("/completion", {"response_fields": list(map(str, range(65)))}, "response_fields"),
         ("/v1/completions", {"best_of": 3}, "best_of"),
         ("/v1/completions", {"prompt": [10**8]}, "prompt"),
-        ("/v1/responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
+        ("/v1/responses", {"conversation": "conv_1"}, "conversation"),
         ("/v1/embeddings", {"encoding_format": "hex"}, "encoding_format"),
         ("/v1/messages", {"tool_choice": {"type": "tool"}}, "tool_choice"),
         ("/completion", {"grammar": "root ::= missing"}, "grammar"),
@@ -263,7 +263,6 @@ def test_a_url_or_a_path_in_a_request_is_never_opened(
 
     for path, fields in [
         (CHAT, {"messages": asking({"type": "image_url", "image_url": {"url": trap}})}),
-        (CHAT, {"messages": QUESTION, "json_schema": {"$ref": f"{trap}/schema.json"}}),
         ("/v1/responses", {"input": asking({"type": "input_image", "image_url": trap})}),
         (
             "/v1/messages",
@@ -272,6 +271,7 @@ def test_a_url_or_a_path_in_a_request_is_never_opened(
         ("/api/chat", {"messages": [{**QUESTION[0], "images": [trap]}]}),
     ]:
         assert real.call(path, fields).status == 400
+    real.ok(CHAT, {"messages": QUESTION, "max_tokens": 1, "json_schema": {"$ref": f"{trap}/a.json"}})
     for name in (trap, str(TINY)):
         assert several.call("/completion", {"model": name, "prompt": "a"}).status == 404
 

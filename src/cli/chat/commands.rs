@@ -8,7 +8,8 @@ use kiln_text::{Ending, sample};
 use serde_json::{Value, json};
 
 use super::{Chat, Session};
-use crate::cli::reply::{self, dim, harmless};
+use crate::cli::output::harmless;
+use crate::cli::reply::{self, dim};
 
 const HELP: &str = r#"/system [TEXT]     Show or set the system message; /system "" removes it
 /set [NAME VALUE]  Show or change a setting, such as temp, top_p, seed, max_tokens or think

@@ -134,6 +134,7 @@ mod tests {
             },
             sequences: 1,
             pool: None,
+            caps_context: false,
             cache_types: Default::default(),
         };
         let mut collector = Collector::load(&model, &sizes, 1).unwrap();

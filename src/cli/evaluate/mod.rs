@@ -25,6 +25,7 @@ const OUTPUTS: usize = 128;
 pub fn sizes(asked: Sizes) -> Sizes {
     Sizes {
         context: asked.context.or(Some(DEFAULT_CHUNK)),
+        caps_context: false,
         step: Bounds {
             outputs: OUTPUTS,
             ..asked.step

@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod invariance;
 mod lora;
+mod overrides;
 mod placement;
 #[cfg(test)]
 mod tests;
@@ -17,8 +18,9 @@ use kiln_ir::{Graph, passes};
 use crate::models::{self, INPUT_EMBEDDINGS, Output, Pooling};
 
 pub use kiln_backend::Footprint;
-pub use lora::LoraAdapter;
-pub use placement::{CpuOffload, GpuShares, LayerMap};
+pub use lora::{AdapterScales, LoraAdapter};
+pub use overrides::{Overrides, RopeOverrides};
+pub use placement::{CpuOffload, GpuShares, LayerMap, TensorOverride};
 
 /// A model that is ready to load onto a device, whether it came from a GGUF or from a plan.
 #[derive(Clone)]
@@ -33,8 +35,10 @@ pub struct Compiled {
     /// The inputs and outputs that `program` has.
     pub signature: Signature,
     pub program: Program,
-    /// The LoRA adapters that both `portable` and `program` include.
+    /// The LoRA adapters that `program` includes, and `portable` does not.
     pub adapters: Vec<LoraAdapter>,
+    /// How `metadata` differs from the file's.
+    pub overrides: Overrides,
 }
 
 /// The inputs, besides tokens and positions, and the outputs that one use of a model needs.
@@ -42,6 +46,9 @@ pub struct Compiled {
 pub struct Signature {
     /// Whether a step may give rows of [`INPUT_EMBEDDINGS`].
     pub takes_embeddings: bool,
+    /// Whether a step gives each token's scale for each adapter, in [`LoraAdapter::scale_input`].
+    /// Such rows count as embeddings in `Step::is_token`, so a graph cannot take both.
+    pub takes_adapter_scales: bool,
     pub outputs: Vec<Output>,
 }
 
@@ -49,6 +56,7 @@ impl From<Output> for Signature {
     fn from(output: Output) -> Self {
         Self {
             takes_embeddings: false,
+            takes_adapter_scales: false,
             outputs: vec![output],
         }
     }
@@ -95,6 +103,7 @@ impl Compiled {
             fuse,
             signature,
             adapters: Vec::new(),
+            overrides: Overrides::default(),
         })
     }
 
@@ -116,13 +125,7 @@ impl Compiled {
         for adapter in &adapters {
             adapter.check(&self.metadata, &self.gguf, &self.portable)?;
         }
-        let portable = lora::apply(&adapters, Arc::unwrap_or_clone(self.portable))?.into();
-        Self {
-            portable,
-            adapters,
-            ..self
-        }
-        .rescheduled()
+        Self { adapters, ..self }.rescheduled()
     }
 
     /// Compiles the program again, after a change to the portable graph, the signature or `fuse`.
@@ -133,12 +136,18 @@ impl Compiled {
 
     /// The graph that the program is fused from.
     pub fn unfused(&self) -> Result<Graph> {
-        (self.signature).cut(&self.portable, &self.metadata, &shapes(&self.gguf))
+        let graph = (self.signature).cut(&self.portable, &self.metadata, &shapes(&self.gguf))?;
+        lora::apply(&self.adapters, graph, self.signature.takes_adapter_scales)
     }
 
-    /// Returns a string that tells one set of adapters from another. It is empty without any.
-    pub fn adapter_key(&self) -> String {
-        self.adapters.iter().map(LoraAdapter::fingerprint).collect()
+    /// The scales that the adapters were loaded with.
+    pub fn adapter_scales(&self) -> AdapterScales {
+        self.adapters.iter().map(LoraAdapter::scale).collect()
+    }
+
+    /// The model's file and its adapters'.
+    pub fn files(&self) -> impl Iterator<Item = &Arc<Gguf>> {
+        std::iter::once(&self.gguf).chain(self.adapters.iter().map(LoraAdapter::file))
     }
 
     /// The model's default output, which its metadata and tensors decide.
@@ -160,11 +169,8 @@ impl Compiled {
     }
 
     pub fn weights(&self) -> Result<Weights> {
-        let (model, adapters) = (self.gguf.clone(), self.adapters.clone());
-        Weights::new(
-            Arc::new(lora::Adapted { model, adapters }),
-            &self.program.graph,
-        )
+        let tensors = lora::Adapted::new(self.gguf.clone(), self.adapters.clone());
+        Weights::new(Arc::new(tensors), &self.program.graph)
     }
 }
 

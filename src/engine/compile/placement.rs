@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 
 use kiln_backend::{Capacity, DeviceId, Footprint, Placement, Program};
 use kiln_ir::{Graph, Layer, Node, Op, Stack, Symbol, Value};
+use regex_automata::meta::Regex;
 
 /// Uploading a weight takes about as long as the CPU needs to multiply it by this many tokens.
 const BREAK_EVEN_TOKENS: usize = 16;
@@ -24,6 +25,38 @@ pub struct CpuOffload {
     pub experts: usize,
     /// How many of the first layers are wholly on the CPU.
     pub layers: usize,
+}
+
+/// The user's choice of a device for the weights whose names match a pattern.
+#[derive(Clone, Debug)]
+pub struct TensorOverride {
+    pub pattern: String,
+    regex: Regex,
+    pub device: DeviceId,
+}
+
+impl TensorOverride {
+    /// Returns `None` if `pattern` is not a regular expression.
+    pub fn new(pattern: &str, device: DeviceId) -> Option<Self> {
+        Some(Self {
+            regex: Regex::new(pattern).ok()?,
+            pattern: pattern.into(),
+            device,
+        })
+    }
+
+    /// Whether `node` reads a weight that matches.
+    pub fn applies_to(&self, graph: &Graph, node: &Node) -> bool {
+        node.operands.iter().any(|&value| {
+            matches!(graph.op_of(value), Op::Weight(weight) if self.regex.is_match(&weight.tensor))
+        })
+    }
+}
+
+impl PartialEq for TensorOverride {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.pattern, self.device) == (&other.pattern, other.device)
+    }
 }
 
 /// How the layers that stay on the GPUs are divided among them.
@@ -46,6 +79,8 @@ pub struct LayerMap<'a> {
 struct NodeRole {
     layer: usize,
     kind: NodeKind,
+    /// The device that a [`TensorOverride`] asks for.
+    pinned: Option<DeviceId>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -59,7 +94,8 @@ enum NodeKind {
 }
 
 impl<'a> LayerMap<'a> {
-    pub fn of(program: &'a Program) -> Self {
+    /// The first of `overrides` that applies to a node decides its device.
+    pub fn of(program: &'a Program, overrides: &[TensorOverride]) -> Self {
         let (graph, nodes) = (&program.graph, program.graph.nodes());
         let block = |node: &Node| match node.layer {
             Layer::Block(number) => Some(usize::from(number)),
@@ -78,7 +114,13 @@ impl<'a> LayerMap<'a> {
                 _ => block(node).unwrap_or(0),
             };
             let kind = kind(graph, node, &roles);
-            roles.push(NodeRole { layer, kind });
+            let pinned = overrides.iter().find(|it| it.applies_to(graph, node));
+            let pinned = pinned.map(|it| it.device);
+            roles.push(NodeRole {
+                layer,
+                kind,
+                pinned,
+            });
         }
         keep_states_together(graph, &mut roles);
         Self {
@@ -124,7 +166,11 @@ impl<'a> LayerMap<'a> {
         experts.map(|role| role.layer)
     }
 
-    fn is_on_cpu(role: NodeRole, offload: CpuOffload) -> bool {
+    fn is_on_cpu(&self, role: NodeRole, offload: CpuOffload) -> bool {
+        // The last offload has to leave nothing on the GPUs, whatever the user pinned there.
+        if let Some(device) = role.pinned.filter(|_| offload.layers <= self.count) {
+            return device == DeviceId::Cpu;
+        }
         role.layer < offload.layers
             || (role.kind == NodeKind::Table && offload.tables)
             || (role.kind == NodeKind::Expert && role.layer < offload.experts)
@@ -143,9 +189,11 @@ impl<'a> LayerMap<'a> {
             &self.program.graph,
             self.assign_gpus(offload, shares, capacity),
         );
-        let device = |&role: &NodeRole| match Self::is_on_cpu(role, offload) {
-            true => DeviceId::Cpu,
-            false => DeviceId::Gpu(gpus[role.layer]),
+        let (GpuShares::ByLayers(shares) | GpuShares::ByBytes(shares)) = shares;
+        let device = |&role: &NodeRole| match role.pinned {
+            _ if self.is_on_cpu(role, offload) => DeviceId::Cpu,
+            Some(DeviceId::Gpu(index)) if index < shares.len() => DeviceId::Gpu(index),
+            _ => DeviceId::Gpu(gpus[role.layer]),
         };
         let devices: Vec<_> = self.roles.iter().map(device).collect();
 
@@ -197,7 +245,7 @@ impl<'a> LayerMap<'a> {
         let (graph, mut sizes) = (&self.program.graph, vec![0.0; self.count + 1]);
         let kernels = graph.nodes().iter().zip(&self.roles);
         let kernels =
-            kernels.filter(|&(node, &role)| !node.op.is_leaf() && !Self::is_on_cpu(role, offload));
+            kernels.filter(|&(node, &role)| !node.op.is_leaf() && !self.is_on_cpu(role, offload));
         for (node, role) in kernels {
             let leaves = node
                 .operands
@@ -308,7 +356,7 @@ fn kind(graph: &Graph, node: &Node, earlier: &[NodeRole]) -> NodeKind {
 }
 
 /// State never crosses between devices, so all the nodes that touch one state take the role of the
-/// first of them.
+/// first of them, and the device of the first that is pinned.
 fn keep_states_together(graph: &Graph, roles: &mut [NodeRole]) {
     let mut parents: Vec<_> = (0..roles.len()).collect();
     let root = |parents: &[usize], mut node: usize| {
@@ -324,6 +372,10 @@ fn keep_states_together(graph: &Graph, roles: &mut [NodeRole]) {
             let [own, other] = [index, graph.producer(state)].map(|node| root(&parents, node));
             parents[own.max(other)] = own.min(other);
         }
+    }
+    for index in 0..roles.len() {
+        let (pinned, first) = (roles[index].pinned, &mut roles[root(&parents, index)]);
+        first.pinned = first.pinned.or(pinned);
     }
     for index in 0..roles.len() {
         roles[index] = roles[root(&parents, index)];

@@ -22,6 +22,8 @@ pub enum Output {
 /// How the rows of a text's tokens become one row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pooling {
+    /// Keeps every token's row.
+    None,
     Mean,
     /// Takes the first token's row.
     Cls,
@@ -85,6 +87,11 @@ impl Pooling {
             4 => Some(Self::Rank),
             other => return Err(source.bad_key("pooling_type", &format!("is {other}"))),
         })
+    }
+
+    /// Whether its result is one embedding, which is usually scaled to a length of 1.
+    pub fn normalizes(self) -> bool {
+        !matches!(self, Self::None | Self::Rank)
     }
 
     /// The graph output whose rows it pools.

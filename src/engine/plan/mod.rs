@@ -18,7 +18,7 @@ use kiln_formats::gguf::{Gguf, Metadata};
 use kiln_ir::{Allocation, Graph};
 use serde_json::{Value, json};
 
-use crate::compile::{self, Compiled};
+use crate::compile::{self, Compiled, Overrides};
 use container::{Section, Tag};
 use faults::damaged;
 use manifest::Manifest;
@@ -51,16 +51,30 @@ enum WeightSource {
 }
 
 /// Compiles the model in a GGUF file, or opens a plan.
-pub fn compile_or_open(path: &Path, fuse: bool, progress: &dyn Progress) -> Result<Compiled> {
+pub fn compile_or_open(
+    path: &Path,
+    fuse: bool,
+    overrides: &Overrides,
+    progress: &dyn Progress,
+) -> Result<Compiled> {
     if !is_plan(path) {
-        return Compiled::new(Gguf::open(path)?, fuse);
+        let mut gguf = Gguf::open(path)?;
+        if overrides.is_empty() {
+            return Compiled::new(gguf, fuse);
+        }
+        let metadata = std::mem::take(&mut gguf.metadata);
+        return overrides.compile(&metadata, gguf.into(), fuse, progress);
     }
     let Plan {
         mut model,
         was_rebuilt,
         ..
     } = Plan::open(path)?;
-    if model.fuse && !fuse {
+    if !overrides.is_empty() {
+        let tuning = model.program.tuning;
+        model = overrides.compile(&model.metadata, model.gguf, model.fuse && fuse, progress)?;
+        model.program.tuning = tuning;
+    } else if model.fuse && !fuse {
         model = Compiled { fuse, ..model }.rescheduled()?;
     } else if was_rebuilt {
         progress.notice(

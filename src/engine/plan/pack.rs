@@ -6,11 +6,11 @@ use std::path::Path;
 
 use crc32fast::Hasher;
 use kiln_backend::Tensors;
+use kiln_base::files::Mapping;
 use kiln_base::{Error, Result, files, parallel};
 use kiln_formats::gguf::{Embedded, Gguf, TensorInfo};
 use kiln_formats::quant::{Format, Striping};
 use kiln_ir::{Graph, Op};
-use memmap2::Mmap;
 use serde_json::{Value, json};
 
 use super::faults::{damaged, needs_newer};
@@ -161,7 +161,7 @@ fn sample(tensor: &[u8]) -> &[u8] {
 }
 
 /// Reads the tensors of a plan whose sections end at `sections_end`, and their checksum.
-pub fn read(table: &Value, map: Mmap, sections_end: usize, path: &Path) -> Result<(Gguf, u32)> {
+pub fn read(table: &Value, map: Mapping, sections_end: usize, path: &Path) -> Result<(Gguf, u32)> {
     let unsound = || damaged(path, "its table of tensors is unsound");
     let start = sections_end.next_multiple_of(PAGE_BYTES);
     let mut tensors = Vec::new();

@@ -21,6 +21,8 @@ pub struct Sizes {
     /// The context length. By default it is the trained length, up to a limit and as far as memory
     /// allows. 0 means the whole trained length.
     pub context: Option<usize>,
+    /// Whether a context that the model cannot have is cut down, with a notice, and not refused.
+    pub caps_context: bool,
     /// No sequence will grow longer than this, so the KV cache needs no more room for one.
     pub longest: Option<usize>,
     pub step: Bounds,
@@ -36,6 +38,7 @@ impl Default for Sizes {
     fn default() -> Self {
         Self {
             context: None,
+            caps_context: false,
             longest: None,
             step: Bounds {
                 tokens: DEFAULT_BATCH,
@@ -126,12 +129,8 @@ impl Sizes {
         resident: usize,
     ) -> Result<usize> {
         let most = limits.positions;
-        if let Some(context) = self.context.filter(|&context| context > most) {
-            return Err(Cause::ContextTooLong {
-                asked: context,
-                most,
-            }
-            .into());
+        if let Some(asked) = self.context.filter(|&it| it > most && !self.caps_context) {
+            return Err(Cause::ContextTooLong { asked, most }.into());
         }
         let (mut context, free) = (self.asked_context(model)?.min(most), free_memory());
         while self.can_shrink(context)

@@ -36,6 +36,12 @@ impl Runtime {
                 devices.cpu.load(program, &weights, capacity)?,
             )))
         })?;
+        if sizes.context > Some(runtime.limits.positions) {
+            let most = runtime.limits.positions;
+            progress.notice(&format!(
+                "This model cannot have a context of more than {most} tokens, so it gets that."
+            ));
+        }
         if let Some(warning) = runtime.backend.warning() {
             progress.warn(&warning);
         }
@@ -70,7 +76,7 @@ fn load_shrinking(
         tracing::debug!(?capacity, "loading a graph");
         match load(&capacity) {
             Ok(Some(backend)) => {
-                return Ok(Runtime::new(backend, &model.program, limits, &capacity));
+                return Ok(Runtime::new(backend, model, limits, &capacity));
             }
             Ok(None) => {}
             // The context also shrinks if a device had less memory than it reported.

@@ -2,6 +2,7 @@
 
 mod cpu_check;
 mod device;
+mod export;
 #[cfg(feature = "gpu")]
 mod fit;
 #[cfg_attr(not(feature = "gpu"), path = "no_gpus.rs")]
@@ -18,8 +19,9 @@ mod steps;
 mod tests;
 
 pub use device::DeviceSet;
+pub use export::Exported;
 pub use limits::{DEFAULT_BATCH, GraphLimits, Sizes, default_context};
 pub use options::{DeviceChoice, DeviceOptions, PlacementOptions};
 pub use pages::SequenceState;
-pub use snapshot::{Exported, GroupPages, ResumePoint, Snapshot};
+pub use snapshot::{GroupPages, ResumePoint, Snapshot};
 pub use steps::{Feed, Runtime, Wanted};

@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use kiln_cpu::CpuOptions;
 
+use crate::compile::TensorOverride;
+
 #[derive(Clone)]
 pub struct DeviceOptions {
     pub choice: DeviceChoice,
@@ -70,6 +72,7 @@ pub struct PlacementOptions {
     pub gpu_layers: Option<usize>,
     /// This many of the first layers have their experts on the CPU.
     pub cpu_experts: usize,
+    pub tensor_overrides: Vec<TensorOverride>,
     /// Each GPU's share of the layers. If empty, they share by their free memory.
     pub shares: Vec<f64>,
     /// Whether what does not fit is offloaded to the CPU, instead of being an error. Opening the

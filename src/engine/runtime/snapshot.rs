@@ -18,8 +18,8 @@ use super::steps::Runtime;
 pub struct Snapshot {
     /// The lengths from which it can be continued.
     pub reach: RangeInclusive<usize>,
-    groups: Vec<GroupPages<Kept>>,
-    slot: Option<Arc<HostCopy>>,
+    pub(super) groups: Vec<GroupPages<Kept>>,
+    pub(super) slot: Option<Arc<HostCopy>>,
 }
 
 /// The pages of one group, from entry `first` of its table on.
@@ -28,16 +28,9 @@ pub struct GroupPages<T> {
     pub pages: Vec<T>,
 }
 
-enum Kept {
+pub(super) enum Kept {
     Device(u32),
     Host(Arc<HostCopy>),
-}
-
-/// A snapshot outside any runtime, in the bytes of a [`Runtime::state_layout`].
-pub struct Exported {
-    pub groups: Vec<GroupPages<Vec<u8>>>,
-    /// The recurrent state, which is empty unless the model is recurrent.
-    pub slot: Vec<u8>,
 }
 
 /// A snapshot, and the length within its reach to go on from.
@@ -48,7 +41,7 @@ pub struct ResumePoint<'a> {
 }
 
 impl<T> GroupPages<T> {
-    fn entries(&self, range: Range<usize>) -> &[T] {
+    pub(super) fn entries(&self, range: Range<usize>) -> &[T] {
         &self.pages[range.start - self.first..range.end - self.first]
     }
 }
@@ -214,57 +207,7 @@ impl Runtime {
         })
     }
 
-    /// Runtimes of one model that give the same name here can import each other's snapshots.
-    pub fn state_layout(&self) -> String {
-        let rope = if self.has_long_rope { " long-rope" } else { "" };
-        format!("{} page-{PAGE}{rope}", self.backend.state_layout())
-    }
-
-    pub fn export(&mut self, ResumePoint { snapshot, len }: ResumePoint) -> Result<Exported> {
-        let mut groups = Vec::new();
-        for (group, held) in snapshot.groups.iter().enumerate() {
-            let first = held.first;
-            let pages = held.entries(first..len.div_ceil(PAGE)).iter();
-            let pages = pages.map(|kept| match kept {
-                &Kept::Device(page) => self.save(Place::Page { group, page }),
-                Kept::Host(copy) => Ok(copy.bytes.to_vec()),
-            });
-            let pages = pages.collect::<Result<_>>()?;
-            groups.push(GroupPages { first, pages });
-        }
-        let slot = snapshot.slot.as_ref().map(|copy| copy.bytes.to_vec());
-        let slot = slot.unwrap_or_default();
-        Ok(Exported { groups, slot })
-    }
-
-    /// Makes a snapshot of an exported state. Returns `None` if `state` does not have the shape of
-    /// this model's at `len`.
-    pub fn import(&self, state: Exported, len: usize) -> Option<Snapshot> {
-        let ends_at_len = |group: &GroupPages<_>| {
-            group.first.checked_add(group.pages.len()) == Some(len.div_ceil(PAGE))
-        };
-        if state.groups.len() != self.pools.len()
-            || !state.groups.iter().all(ends_at_len)
-            || state.slot.is_empty() == self.is_recurrent()
-        {
-            return None;
-        }
-        let reach = self.reach_without(state.groups.iter().map(|group| group.first), len);
-        let groups = state.groups.into_iter().map(|GroupPages { first, pages }| {
-            let pages = pages
-                .into_iter()
-                .map(|page| Kept::Host(self.host.hold(page)));
-            let pages = pages.collect();
-            GroupPages { first, pages }
-        });
-        (!reach.is_empty()).then(|| Snapshot {
-            reach,
-            groups: groups.collect(),
-            slot: self.is_recurrent().then(|| self.host.hold(state.slot)),
-        })
-    }
-
-    fn save(&mut self, place: Place) -> Result<Vec<u8>> {
+    pub(super) fn save(&mut self, place: Place) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.backend.save(place, &mut bytes)?;
         Ok(bytes)

@@ -1,20 +1,26 @@
 //! A loaded program, and the steps that feed it the next tokens of its sequences.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use kiln_backend::{Backend, Capacity, Counters, Footprint, Outputs, Peak, Program, Timing};
+use kiln_backend::{Backend, Capacity, Counters, Footprint, Outputs, Peak, Timing};
 use kiln_base::{Cause, Error, Result};
+use kiln_formats::gguf::Gguf;
 use kiln_ir::{Bounds, FloatRows, Op, OutputSet, PAGE, Position, Step, Value};
 
 use super::host::HostMemory;
 use super::limits::GraphLimits;
 use super::pages::{PagePool, SequenceState};
+use crate::compile::Compiled;
 
 pub struct Runtime {
     pub(super) backend: Box<dyn Backend>,
     pub(super) limits: GraphLimits,
     context: usize,
     first_output: Value,
+    float_inputs: Vec<String>,
+    /// The files that a step may read weights from.
+    files: Vec<Arc<Gguf>>,
     /// One for each cache group.
     pub(super) pools: Vec<PagePool>,
     pub(super) page_bytes: Vec<usize>,
@@ -23,6 +29,8 @@ pub struct Runtime {
     /// Whether the context is so long that LongRoPE's long factors apply, which changes the cached
     /// keys.
     pub(super) has_long_rope: bool,
+    /// A checksum of the user's changes to the model's metadata, if there are any.
+    pub(super) overrides: Option<u32>,
 }
 
 /// The next tokens of a sequence.
@@ -77,21 +85,26 @@ pub struct Wanted {
 impl Runtime {
     pub(super) fn new(
         backend: Box<dyn Backend>,
-        program: &Program,
+        model: &Compiled,
         limits: GraphLimits,
         capacity: &Capacity,
     ) -> Self {
-        let graph = &program.graph;
+        let (program, graph) = (&model.program, &model.program.graph);
         let groups = graph.cache_groups().into_iter().zip(&capacity.pages);
         Self {
             backend,
             limits,
             context: capacity.context,
             first_output: graph.outputs()[0].value,
+            float_inputs: graph.float_inputs().map(|it| it.name.clone()).collect(),
+            files: model.files().cloned().collect(),
             pools: groups.map(|(window, &pages)| PagePool::new(window, pages)).collect(),
             page_bytes: Footprint::page_bytes(program, capacity.cache_types),
             free_slots: (0..capacity.sequences).rev().collect(),
             host: HostMemory::default(),
+            overrides: Some(&model.overrides)
+                .filter(|overrides| !overrides.is_empty())
+                .map(|overrides| crc32fast::hash(format!("{overrides:?}").as_bytes())),
             has_long_rope: graph.nodes().iter().any(|node| {
                 matches!(&node.op, Op::Angles(op) if op.divisors_for(capacity.context) != op.divisors)
             }),
@@ -102,12 +115,17 @@ impl Runtime {
         self.context
     }
 
-    /// The most tokens of a text whose every row is wanted.
-    pub fn longest_text(&self) -> usize {
-        match self.limits.is_bidirectional {
-            true => self.context.min(self.bounds().outputs),
-            false => self.context,
+    /// The most tokens of a text, of which every row is wanted or only the last.
+    pub fn longest_text(&self, wants_every_row: bool) -> usize {
+        match (self.limits.is_bidirectional, wants_every_row) {
+            (true, true) => self.context.min(self.bounds().outputs),
+            (true, false) => self.context.min(self.bounds().tokens),
+            (false, _) => self.context,
         }
+    }
+
+    pub fn has_float_input(&self, name: &str) -> bool {
+        self.float_inputs.iter().any(|input| input == name)
     }
 
     pub fn vocabulary(&self) -> usize {
@@ -180,6 +198,7 @@ impl Runtime {
             top_k: wanted.top_k,
             ..Step::default()
         };
+        self.files.iter().try_for_each(|it| it.check_unchanged())?;
         let has_positions = feeds.iter().any(|feed| !feed.positions.is_empty());
         for feed in feeds.iter_mut() {
             feed.check_inputs()?;
@@ -198,7 +217,10 @@ impl Runtime {
 
     /// Finishes the step. Each output has the wanted rows of the feeds, in their order.
     pub fn wait(&mut self) -> Result<Outputs<'_>> {
-        self.backend.wait()
+        let outputs = self.backend.wait()?;
+        // The step may have read a mix of old and new weights.
+        self.files.iter().try_for_each(|it| it.check_unchanged())?;
+        Ok(outputs)
     }
 
     /// The whole rows of the last step's first output, for when their top k were not enough.

@@ -20,6 +20,7 @@ fn runtime(name: &str, sequences: usize) -> Runtime {
         },
         sequences,
         pool: None,
+        caps_context: false,
         cache_types: Default::default(),
     };
     let devices = DeviceSet::cpu(kiln_cpu::CpuOptions::with_threads(2));

@@ -1,68 +1,87 @@
 //! Which waiting jobs start, and from what state.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use kiln_base::Result;
 use kiln_ir::PAGE;
 
+use super::checkpoints::{self, Checkpoint, MIN_SHARED_PREFIX};
 use super::{RunningJob, Scheduler};
 use crate::job::Job;
-use crate::prefix_cache::{Found, common_prefix};
+use crate::prefix_cache::{Found, Prefix, Role};
 
 /// The tokens that each job is given room to grow by, so that one that has just started is not
 /// preempted at once.
 const HEADROOM: usize = PAGE / 2;
-/// A shorter shared prefix is not worth waiting for, nor worth a checkpoint.
-const MIN_SHARED_PREFIX: usize = PAGE;
-/// State that cannot be rewound gets a checkpoint this far before a prompt's end, where the next
-/// turn differs if the template rewrites the start of a reply.
-const BEFORE_REPLY: usize = 8;
-/// It gets another this far before the end, for a new question after the same instructions.
-const BEFORE_QUESTION: usize = 128;
-/// It also gets one at every multiple of this, for an edit anywhere in the prompt.
-const CHECKPOINT_STRIDE: usize = 2048;
 
 impl Scheduler {
     pub(super) fn admit(&mut self) -> Result<()> {
-        let mut index = 0;
-        while self.running.len() < self.parallel && index < self.waiting.len() {
-            if self.awaits_a_prefix(index) {
-                index += 1;
-                continue;
-            }
-            let found = self.find(&self.waiting[index]);
-            if !self.has_room(&self.waiting[index], found) {
+        while let Some(index) = self.next_in_line() {
+            let job = &self.waiting[index];
+            let found = self.cache.find(reusable(job));
+            if self.running.len() < self.slots.len() && self.has_room(job, found) {
+                if let Some(job) = self.waiting.remove(index) {
+                    self.start(job, found)?;
+                }
+            } else if let Some(victim) = self.gives_way_to(job) {
+                self.preempt(victim);
+            } else {
                 break;
-            }
-            if let Some(job) = self.waiting.remove(index) {
-                self.start(job, found)?;
             }
         }
         Ok(())
     }
 
-    fn find(&self, job: &Job) -> Found {
-        self.cache.find(reusable(job))
+    /// The waiting job to start next: the first of the caller that has the fewest running, and
+    /// among those the earliest turn.
+    fn next_in_line(&mut self) -> Option<usize> {
+        let ready = (0..self.waiting.len()).filter(|&index| !self.waiting[index].is_blocked());
+        let mut line: Vec<_> = ready.collect();
+        line.sort_by_key(|&index| {
+            let job = &self.waiting[index];
+            (share(job), job.client.caller.turn().load(Relaxed))
+        });
+        let is_full = self.running.len() == self.slots.len();
+        for index in line {
+            if is_full && self.gives_way_to(&self.waiting[index]).is_none() {
+                return None;
+            } else if !self.awaits_a_prefix(index) {
+                return Some(index);
+            }
+        }
+        None
+    }
+
+    /// The running job to preempt for `job`: a paused one, or else the youngest of the caller with
+    /// the largest share, if that would still not be the smaller one.
+    fn gives_way_to(&self, job: &Job) -> Option<usize> {
+        let jobs = self.running.iter().map(|it| &it.job).enumerate();
+        let (index, other) = jobs.max_by_key(|(_, other)| (other.is_paused, share(other)))?;
+        (other.is_paused || share(other) >= share(job) + 2).then_some(index)
     }
 
     /// Lets a waiting job share the prefix that a running one has in common with it. Returns true
     /// if that prefix has yet to be computed, so that the choices of a request prefill their prompt
     /// only once.
     fn awaits_a_prefix(&mut self, index: usize) -> bool {
-        let job = &self.waiting[index];
-        let others = (self.running.iter_mut()).filter(|other| other.job.rules.uses_cache);
-        let shared = others.map(|other| (common_prefix(&other.job.tokens, reusable(job)), other));
-        let Some((len, other)) = shared.rev().max_by_key(|&(len, _)| len) else {
+        let wanted = reusable(&self.waiting[index]);
+        let others = self.running.iter().map(|it| &it.job).enumerate();
+        let others = others.filter(|(_, other)| other.rules.uses_cache && !other.is_blocked());
+        let shared =
+            others.map(|(at, other)| (wanted.common(other.prefix(other.tokens.len())), at));
+        let Some((len, at)) = shared.rev().max_by_key(|&(len, _)| len) else {
             return false;
         };
-        if len < MIN_SHARED_PREFIX || len < self.cache.find(reusable(job)).len + MIN_SHARED_PREFIX {
+        if len < MIN_SHARED_PREFIX || len < self.cache.find(wanted).len + MIN_SHARED_PREFIX {
             return false;
         }
+        let (other, role) = (&mut self.running[at], Role::Fork);
         let is_ahead = other.sequence.len() < len;
-        if is_ahead && !other.checkpoints.contains(&len) {
-            other.checkpoints.push(len);
+        if is_ahead && !other.checkpoints.iter().any(|it| it.len == len) {
+            other.checkpoints.push(Checkpoint { len, role });
         } else if self.runtime.reach(&other.sequence).contains(&len) {
-            (self.cache).keep(&mut self.runtime, &other.sequence, &other.job.tokens);
+            self.keep(at, role);
         }
         is_ahead
     }
@@ -80,16 +99,18 @@ impl Scheduler {
             Some(sequence) => sequence,
             None => self.runtime.begin()?,
         };
-        job.slot.set_running(true);
+        job.queue_slot.set_running(true);
+        job.slot = Some(self.choose_slot(&job));
         if job.clock.started.is_none() {
             job.clock.started = Some(now);
             job.usage.cached = sequence.len();
+            job.report_prefill(sequence.len());
             let mut stats = self.status.stats();
             stats.prompt_tokens += job.usage.prompt as u64;
             stats.cached_tokens += job.usage.cached as u64;
         }
         let checkpoints = match job.rules.uses_cache && self.runtime.forgets() {
-            true => checkpoints(sequence.len(), found.shared, job.tokens.len()),
+            true => checkpoints::plan(&job, sequence.len(), found.shared),
             false => Vec::new(),
         };
         self.running.push(RunningJob {
@@ -101,21 +122,17 @@ impl Scheduler {
     }
 }
 
-/// Returns the tokens that may come from the prefix cache. The last token is always computed, for
-/// its logits.
-fn reusable(job: &Job) -> &[u32] {
-    match job.rules.uses_cache {
-        true => &job.tokens[..job.tokens.len() - 1],
-        false => &[],
-    }
+/// The number of jobs that this one's caller has running.
+fn share(job: &Job) -> usize {
+    job.client.caller.running().load(Relaxed)
 }
 
-/// Returns the checkpoints for a prompt that is prefilled from `start` to `end`, and diverges from
-/// an earlier one at `fork`.
-fn checkpoints(start: usize, fork: usize, end: usize) -> Vec<usize> {
-    let last = end.saturating_sub(BEFORE_REPLY);
-    let earlier = (CHECKPOINT_STRIDE..end).step_by(CHECKPOINT_STRIDE);
-    let earlier = earlier.chain([fork, end.saturating_sub(BEFORE_QUESTION)]);
-    let earlier = earlier.filter(|len| (start + MIN_SHARED_PREFIX..last).contains(len));
-    earlier.chain((last > start).then_some(last)).collect()
+/// Returns the tokens that may come from the prefix cache, which has no logits. So the last token is
+/// always computed, and so is each that has yet to score the next.
+fn reusable(job: &Job) -> Prefix<'_> {
+    job.prefix(match (job.rules.uses_cache, job.unscored.is_empty()) {
+        (false, _) => 0,
+        (true, true) => job.tokens.len() - 1,
+        (true, false) => job.unscored.start,
+    })
 }

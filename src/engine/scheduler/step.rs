@@ -3,18 +3,29 @@
 use std::time::{Duration, Instant};
 
 use kiln_base::{Cause, Result};
+use kiln_ir::FloatRows;
 
 use super::{RunningJob, Scheduler};
 use crate::Reason;
+use crate::compile::LoraAdapter;
 use crate::prefix_cache::common_prefix;
 use crate::runtime::{Feed, Wanted};
 use crate::step_logits::StepLogits;
+
+/// While other jobs run, the engine waits for a step's grammars for this share of the step's time,
+/// and at least for [`MIN_GRAMMAR_WAIT`].
+const GRAMMAR_WAIT_SHARE: f64 = 0.25;
+const MIN_GRAMMAR_WAIT: Duration = Duration::from_millis(1);
+/// For a job that runs alone it waits this long, which delays only a newcomer.
+const LONE_GRAMMAR_WAIT: Duration = Duration::from_millis(20);
 
 /// One job's part in a step.
 struct JobPart {
     /// How many of its own tokens it feeds.
     count: usize,
-    /// Whether those are the last of its tokens, so that it samples.
+    /// How many of those give logits that score the prompt token after them.
+    scores: usize,
+    /// Whether the last of them is the last of its tokens, so that it samples.
     samples: bool,
     /// The draft tokens, which are fed after its own.
     draft: Vec<u32>,
@@ -26,7 +37,7 @@ impl JobPart {
     }
 
     fn outputs(&self) -> usize {
-        usize::from(self.samples) + self.draft.len()
+        self.scores + usize::from(self.samples) + self.draft.len()
     }
 }
 
@@ -36,10 +47,34 @@ impl RunningJob {
     }
 
     /// The tokens that it wants to feed next: all that are unread, but none past its next
-    /// checkpoint.
-    fn wants(&self) -> usize {
-        let distances = self.checkpoints.iter().map(|at| at - self.sequence.len());
-        distances.fold(self.unread(), usize::min)
+    /// checkpoint. Every job may have one row of logits. A job that scores its prompt takes more out
+    /// of `spare_rows`, and feeds no more than those cover.
+    fn wants(&self, spare_rows: &mut usize) -> usize {
+        if self.job.is_blocked() {
+            return 0;
+        }
+        let distances = self
+            .checkpoints
+            .iter()
+            .map(|it| it.len - self.sequence.len());
+        let wanted = distances.fold(self.unread(), usize::min);
+        if self.job.unscored.is_empty() {
+            return wanted;
+        }
+        let with_one_row = wanted.min(self.job.unscored.start - self.sequence.len() + 1);
+        let more = (wanted - with_one_row).min(*spare_rows);
+        *spare_rows -= more;
+        with_one_row + more
+    }
+
+    fn part(&self, count: usize) -> JobPart {
+        let (end, unscored) = (self.sequence.len() + count, &self.job.unscored);
+        JobPart {
+            count,
+            scores: end.min(unscored.end).saturating_sub(unscored.start),
+            samples: count > 0 && count == self.unread(),
+            draft: Vec::new(),
+        }
     }
 }
 
@@ -53,12 +88,19 @@ pub struct InFlightStep {
 }
 
 impl Scheduler {
-    /// Plans a step for the running jobs and starts it, unless the cache cannot hold even one.
+    /// Plans a step for the running jobs and starts it, unless none of them can take part.
     pub(super) fn launch(&mut self) -> Result<Option<InFlightStep>> {
         let mut parts = self.plan();
         // Only a job that decodes alone speculates, since a batch already uses the spare arithmetic
         // that verifying a draft needs.
-        let speculates = matches!(&self.running[..], [alone] if alone.unread() == 1 && alone.job.usage.generated > 0);
+        let speculates = matches!(
+            parts[..],
+            [JobPart {
+                count: 1,
+                samples: true,
+                ..
+            }]
+        ) && self.running[0].job.usage.generated > 0;
         if speculates {
             if self.speculator.is_slow() {
                 self.deliver();
@@ -68,6 +110,8 @@ impl Scheduler {
         }
         if !self.reserve(&mut parts)? {
             self.retire(0, Err(Cause::CacheTooSmall.into()));
+            return Ok(None);
+        } else if parts.iter().all(|part| part.count == 0) {
             return Ok(None);
         }
         let started = Instant::now();
@@ -102,7 +146,9 @@ impl Scheduler {
             let sampled = &self.running[0].job.tokens[len..];
             (self.speculator).learn(sampled, step.parts[0].draft.len(), step.started.elapsed());
         }
-        self.pass_checkpoints();
+        for (index, part) in step.parts.iter().enumerate() {
+            self.pass_checkpoints(index, part.count);
+        }
         for (index, end) in ends.into_iter().rev() {
             self.retire(index, end);
         }
@@ -117,14 +163,10 @@ impl Scheduler {
                 running.checkpoints.clear();
             }
         }
-        let wants: Vec<_> = self.running.iter().map(RunningJob::wants).collect();
+        let mut spare_rows = self.runtime.bounds().outputs - self.running.len();
+        let wants: Vec<_> = (self.running.iter().map(|it| it.wants(&mut spare_rows))).collect();
         let shares = self.shares.divide(&wants).into_iter().zip(&self.running);
-        let part = |(count, running): (usize, &RunningJob)| JobPart {
-            count,
-            samples: count == running.unread(),
-            draft: Vec::new(),
-        };
-        shares.map(part).collect()
+        shares.map(|(count, running)| running.part(count)).collect()
     }
 
     /// Reserves the pages for `parts`, and removes the parts of the jobs that it has to preempt.
@@ -139,8 +181,11 @@ impl Scheduler {
                 if parts.len() == 1 {
                     return Ok(false);
                 }
-                self.preempt();
-                parts.pop();
+                let paused = self.running.iter().rposition(|it| it.job.is_paused);
+                let victim = paused.unwrap_or(parts.len() - 1);
+                self.preempt(victim);
+                parts.remove(victim);
+                index -= usize::from(victim < index);
             }
         }
         Ok(true)
@@ -156,20 +201,24 @@ impl Scheduler {
             }
             _ => Vec::new(),
         };
-        for (RunningJob { job, sequence, .. }, part) in self.running.iter_mut().zip(parts) {
-            if part.samples {
-                top_k = top_k.zip(job.sampler.top_k_len()).map(|(a, b)| a.max(b));
+        let scales = self.running.iter().zip(parts);
+        let scales: Vec<_> =
+            (scales.map(|(it, part)| self.scale_rows(it, part.tokens()))).collect();
+        for ((running, part), floats) in self.running.iter_mut().zip(parts).zip(&scales) {
+            let RunningJob { job, sequence, .. } = running;
+            if part.scores > 0 {
+                top_k = None;
+            } else if part.samples {
+                top_k = top_k.zip(job.sampler.top_k_len).map(|(a, b)| a.max(b));
             }
-            let own = &job.tokens[sequence.len()..][..part.count];
-            feeds.extend((part.count > 0).then_some(Feed::new(
-                sequence,
-                if part.draft.is_empty() {
-                    own
-                } else {
-                    &with_draft
-                },
-                part.outputs(),
-            )));
+            let tokens = match part.draft.is_empty() {
+                true => &job.tokens[sequence.len()..][..part.count],
+                false => &with_draft,
+            };
+            feeds.extend((part.count > 0).then_some(Feed {
+                floats,
+                ..Feed::new(sequence, tokens, part.outputs())
+            }));
         }
         let top_k = top_k.filter(|_| parts.iter().any(|part| part.outputs() > 0));
         let wanted = Wanted {
@@ -179,28 +228,55 @@ impl Scheduler {
         self.runtime.submit(&mut feeds, wanted).map(|()| wanted)
     }
 
+    /// The graph's inputs for the scales of a job's adapters, for `count` tokens.
+    fn scale_rows(&self, running: &RunningJob, count: usize) -> Vec<FloatRows> {
+        let scales = running.job.rules.adapter_scales.iter().enumerate();
+        let rows = scales.map(|(index, &scale)| FloatRows {
+            input: LoraAdapter::scale_input(index),
+            tokens: 0..count,
+            numbers: vec![scale; count],
+        });
+        (rows.filter(|rows| self.runtime.has_float_input(&rows.input))).collect()
+    }
+
     /// Waits for the logits and samples from them. Returns the jobs that have ended, by their
     /// indices.
     fn sample(&mut self, step: &InFlightStep) -> Result<Vec<(usize, Result<Reason>)>> {
         let (parts, asked_top_k) = (&step.parts, step.wanted.top_k.is_some());
         let count = parts.iter().map(JobPart::outputs).sum();
         let mut rows = StepLogits::wait(&mut self.runtime, count, asked_top_k)?;
+        let first_rows = parts.iter().scan(0, |row, part| {
+            Some(std::mem::replace(row, *row + part.outputs()))
+        });
 
-        let (mut ends, mut row, mut accepted_len) = (Vec::new(), 0, None);
-        for (index, (running, part)) in self.running.iter_mut().zip(parts).enumerate() {
-            let RunningJob { job, sequence, .. } = running;
+        for ((running, part), row) in self.running.iter_mut().zip(parts).zip(first_rows.clone()) {
+            if part.samples {
+                running.job.start_sampling(&mut rows, row + part.scores);
+            }
+        }
+        let deadline = Instant::now()
+            + match parts.len() {
+                1 => LONE_GRAMMAR_WAIT,
+                _ => (step.started.elapsed().mul_f64(GRAMMAR_WAIT_SHARE)).max(MIN_GRAMMAR_WAIT),
+            };
+
+        let (mut ends, mut accepted_len) = (Vec::new(), None);
+        let jobs = self.running.iter_mut().zip(parts).zip(first_rows);
+        for (index, ((RunningJob { job, sequence, .. }, part), row)) in jobs.enumerate() {
             let (len, generated) = (job.tokens.len(), job.usage.generated);
             if part.count > 0 {
                 job.report_prefill(sequence.len());
             }
-            if part.samples {
-                let end = job.advance(&mut rows, row, &part.draft).transpose();
-                ends.extend(end.map(|end| (index, end)));
-                row += part.outputs();
-            }
+            let end = job
+                .score(&mut rows, row, part.scores)
+                .and_then(|()| match part.samples {
+                    true => job.advance(&mut rows, row + part.scores, &part.draft, deadline),
+                    false => Ok(None),
+                });
+            ends.extend(end.transpose().map(|end| (index, end)));
             let accepted = common_prefix(&job.tokens[len..], &part.draft);
             if !part.draft.is_empty() {
-                // A job that goes on still has a token to feed, since the last one that it sampled
+                // A job that goes on will have a token to feed, since the last one that it samples
                 // is not from the draft.
                 accepted_len = Some(len + accepted);
             }
@@ -208,6 +284,8 @@ impl Scheduler {
             job.usage.accepted += accepted;
             let mut stats = self.status.stats();
             stats.generated_tokens += (job.usage.generated - generated) as u64;
+            stats.longest_sequence = stats.longest_sequence.max(job.tokens.len());
+            stats.drafts += u64::from(!part.draft.is_empty());
             stats.drafted_tokens += part.draft.len() as u64;
             stats.accepted_tokens += accepted as u64;
         }
@@ -225,19 +303,8 @@ impl Scheduler {
         let prefill = time.mul_f64(read as f64 / tokens as f64);
         let mut stats = self.status.stats();
         stats.steps += 1;
+        stats.batched_sequences += parts.iter().filter(|part| part.count > 0).count() as u64;
         stats.prefill_time += prefill;
         stats.decode_time += time.saturating_sub(prefill);
-    }
-
-    fn pass_checkpoints(&mut self) {
-        for running in &mut self.running {
-            let len = running.sequence.len();
-            if running.checkpoints.contains(&len) {
-                running.job.deliver();
-                (self.cache).keep(&mut self.runtime, &running.sequence, &running.job.tokens);
-            }
-            self.may_admit |= running.checkpoints.iter().any(|&at| at <= len);
-            running.checkpoints.retain(|&at| at > len);
-        }
     }
 }

@@ -1,13 +1,13 @@
 //! Drafts with a smaller model.
 
 use std::iter::repeat_n;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kiln_base::{Error, Result};
 use kiln_formats::gguf::{Metadata, MetadataValue};
 
 use super::acceptance::{AcceptanceRate, Costs, MovingAverageTime, verdicts};
-use crate::job::Job;
+use crate::job::{DrawRequest, Job};
 use crate::prefix_cache::common_prefix;
 use crate::runtime::{Feed, Runtime, SequenceState, Wanted};
 use crate::step_logits::StepLogits;
@@ -16,6 +16,8 @@ const PRIOR_ACCEPTANCE_RATE: f64 = 0.65;
 /// While drafting does not pay, a short draft after this many steps finds out if that has changed.
 const PROBE_EVERY: usize = 48;
 const PROBE_LEN: usize = 2;
+/// A draft ends at a token that its grammar takes longer over than this.
+const GRAMMAR_PATIENCE: Duration = Duration::from_millis(20);
 
 pub struct Drafter {
     runtime: Runtime,
@@ -61,11 +63,13 @@ impl Drafter {
     /// Drafts up to `len` tokens with a copy of the job's sampler. That has the same penalties,
     /// grammar and random numbers, so the two models agree wherever their probabilities are close.
     fn write(&mut self, job: &Job, len: usize) -> Result<()> {
+        let Some(mut sampler) = job.sampler.fork() else {
+            return Ok(());
+        };
         let kept = common_prefix(&self.read, &job.tokens).min(job.tokens.len() - 1);
         self.runtime.rewind(&mut self.sequence, kept);
         self.read.clone_from(&job.tokens);
-        let mut sampler = job.sampler.clone();
-        while self.draft.len() < len && !sampler.is_finished() {
+        while self.draft.len() < len && !sampler.grammar.is_finished {
             let (started, unread) = (Instant::now(), &self.read[self.sequence.len()..]);
             if self.runtime.check(self.sequence.len(), unread).is_err() {
                 break;
@@ -74,7 +78,7 @@ impl Drafter {
             let samples = tokens.len() == unread.len();
             let feed = Feed::new(&mut self.sequence, tokens, samples.into());
             let wanted = Wanted {
-                top_k: sampler.top_k_len().filter(|_| samples),
+                top_k: sampler.top_k_len.filter(|_| samples),
                 ..Wanted::default()
             };
             self.runtime.submit(&mut [feed], wanted)?;
@@ -84,17 +88,22 @@ impl Drafter {
                 continue;
             }
             let position = job.position() + self.draft.len();
-            let choice = rows.sample(0, &mut sampler, &self.read, position);
+            let request = || DrawRequest {
+                position,
+                ..DrawRequest::default()
+            };
+            let deadline = Instant::now() + GRAMMAR_PATIENCE;
+            let draw = sampler.sample(&mut rows, 0, &self.read, request, deadline);
             if tokens.len() <= 2 {
                 self.time.add(started.elapsed());
             }
             if self.draft.is_empty() {
                 self.runtime.mark(&mut self.sequence)?;
             }
-            match choice {
-                Ok(choice) if !job.rules.tokenizer.is_end(choice.token) => {
-                    self.read.push(choice.token);
-                    self.draft.push(choice.token);
+            match draw.ok().flatten().map(|draw| draw.choice.token) {
+                Some(token) if !job.rules.end_tokens.contains(&token) => {
+                    self.read.push(token);
+                    self.draft.push(token);
                 }
                 _ => break,
             }

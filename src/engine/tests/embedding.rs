@@ -5,7 +5,7 @@ fn embed(engine: &Engine, texts: &[Vec<u32>], truncate: bool) -> Result<Embeddin
     let request = EmbedRequest {
         inputs: texts.iter().cloned().map(EmbedInput::Tokens).collect(),
         normalize: true,
-        truncate,
+        truncate: truncate.then(Truncation::default),
         dimensions: Some(8),
     };
     let _ticket = engine.embed(request, move |it| sender.send(it).unwrap())?;
@@ -19,7 +19,7 @@ fn texts_in_a_batch_get_the_mean_of_their_own_rows() {
         (settings.embeddings, settings.pooling) = (true, Some(Pooling::Mean));
         settings.sizes.context = Some(64);
         let texts: Vec<_> = (1..=64).map(|len| random_tokens(len as u64, len)).collect();
-        let result = embed(&start(model(name), settings), &texts, false).unwrap();
+        let result = embed(&start(model(name), settings.clone()), &texts, false).unwrap();
         assert_eq!((result.rows.len(), result.tokens), (64, 64 * 65 / 2));
 
         (settings.sizes.step.tokens, settings.sizes.step.outputs) = (64, 64);
@@ -52,7 +52,7 @@ fn texts_in_a_batch_get_the_mean_of_their_own_rows() {
 fn an_overlong_text_is_named_by_its_index_or_cut_on_request() {
     let mut settings = settings(1);
     (settings.sizes.context, settings.pooling) = (Some(20), Some(Pooling::Cls));
-    let (engine, long) = (start(model("bert"), settings), random_tokens(1, 30));
+    let (engine, long) = (start(model("bert"), settings.clone()), random_tokens(1, 30));
     let texts = [[&long[..19], &long[29..]].concat(), long];
     assert!(matches!(
         embed(&engine, &texts, false),
@@ -95,7 +95,7 @@ fn beside_a_generator_the_cache_grows_with_the_texts_and_a_refusal_fails_one_req
         let request = EmbedRequest {
             inputs: vec![EmbedInput::Tokens(random_tokens(1, len))],
             normalize: false,
-            truncate: false,
+            truncate: None,
             dimensions: None,
         };
         let _ticket = engine.embed(request, move |it| sender.send(it).unwrap());

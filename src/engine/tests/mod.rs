@@ -3,9 +3,12 @@
 mod batching;
 mod embedding;
 mod faults;
+mod isolation;
 mod long;
+mod persistence;
 mod signatures;
 mod speculation;
+mod steering;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
@@ -39,9 +42,10 @@ const CONTEXT: usize = 512;
 type Text = Vec<(u32, Option<f32>)>;
 
 #[derive(Debug, Default)]
-struct Answer {
-    tokens: Text,
+pub struct Answer {
+    pub tokens: Text,
     text: String,
+    prompt_scores: Vec<f32>,
     finish: Option<Finish>,
 }
 
@@ -65,7 +69,7 @@ fn compiled(name: &str) -> Compiled {
     .unwrap()
 }
 
-fn model(name: &str) -> OpenedModel {
+pub fn model(name: &str) -> OpenedModel {
     let compiled = compiled(name);
     OpenedModel {
         prompter: Prompter {
@@ -78,7 +82,7 @@ fn model(name: &str) -> OpenedModel {
     }
 }
 
-fn settings(sequences: usize) -> EngineSettings {
+pub fn settings(sequences: usize) -> EngineSettings {
     EngineSettings::new(Sizes {
         context: Some(CONTEXT),
         longest: None,
@@ -88,6 +92,7 @@ fn settings(sequences: usize) -> EngineSettings {
         },
         sequences,
         pool: None,
+        caps_context: false,
         cache_types: Default::default(),
     })
 }
@@ -100,7 +105,7 @@ fn runtime(model: &Compiled, sizes: &Sizes) -> Result<Runtime, Error> {
     Runtime::load(model, &one_thread(), sizes, &Silent)
 }
 
-fn start(model: OpenedModel, settings: EngineSettings) -> Engine {
+pub fn start(model: OpenedModel, settings: EngineSettings) -> Engine {
     Engine::start(model, settings, one_thread(), &Silent).unwrap()
 }
 
@@ -109,7 +114,7 @@ fn random_tokens(seed: u64, len: usize) -> Vec<u32> {
     (0..len).map(|_| rng.u32(8..384)).collect()
 }
 
-fn request(prompt: &[u32], seed: u64, max_tokens: usize) -> Request {
+pub fn request(prompt: &[u32], seed: u64, max_tokens: usize) -> Request {
     Request {
         prompt: Prompt::Tokens(prompt.to_vec()),
         sampling: sample::Settings {
@@ -125,21 +130,24 @@ fn request(prompt: &[u32], seed: u64, max_tokens: usize) -> Request {
 }
 
 /// What requests should give: one token a step, with no scheduler, cache or draft.
-struct Oracle {
+pub struct Oracle {
     runtime: Runtime,
     tokenizer: Arc<Tokenizer>,
 }
 
 impl Oracle {
     fn new(name: &str) -> Self {
-        let model = model(name);
+        Self::of(model(name))
+    }
+
+    pub fn of(model: OpenedModel) -> Self {
         Self {
             runtime: runtime(&model.compiled, &settings(1).sizes).unwrap(),
             tokenizer: model.prompter.tokenizer,
         }
     }
 
-    fn answer(&mut self, request: &Request) -> Text {
+    pub fn answer(&mut self, request: &Request) -> Text {
         self.answer_editing(request, |_| false)
     }
 
@@ -201,6 +209,14 @@ fn collect(stream: Stream) -> Result<Vec<Answer>, Error> {
             Event::Finished { choice, finish } => {
                 answers.entry(choice).or_default().finish = Some(finish);
             }
+            Event::Scored { choice, logprobs } => {
+                let scores = logprobs.iter().map(|it| it.logprob);
+                answers
+                    .entry(choice)
+                    .or_default()
+                    .prompt_scores
+                    .extend(scores);
+            }
             Event::Failed(error) => return Err(error),
             Event::Queued { .. } | Event::Prefill { .. } => {}
         }
@@ -225,7 +241,7 @@ fn pause(engine: &Engine) -> mpsc::Sender<()> {
 }
 
 /// The requests arrive between the same two steps.
-fn ask_together(engine: &Engine, requests: &[Request]) -> Vec<Answer> {
+pub fn ask_together(engine: &Engine, requests: &[Request]) -> Vec<Answer> {
     let paused = pause(engine);
     let streams: Vec<_> = requests
         .iter()

@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use memmap2::Mmap;
+use kiln_base::files::Mapping;
 
 use super::{Gguf, MAX_DIMS, MAX_ENTRIES, MappedFile, Metadata, Tensor, TensorInfo};
 use crate::quant::Striping;
@@ -33,7 +33,7 @@ impl Embedded {
 impl Gguf {
     /// Presents tensors of another file as a model. Returns `None` unless their names are unique,
     /// and they lie inside the file in order and without overlap.
-    pub fn embedded(path: &Path, map: Mmap, tensors: Vec<Embedded>) -> Option<Self> {
+    pub fn embedded(path: &Path, map: Mapping, tensors: Vec<Embedded>) -> Option<Self> {
         let mut gguf = Self {
             metadata: Metadata::default(),
             tensors: Vec::new(),
@@ -62,7 +62,6 @@ impl Gguf {
             path: path.to_owned(),
             map,
             header_bytes: 0,
-            is_file: true,
         });
         Some(gguf)
     }

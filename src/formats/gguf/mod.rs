@@ -16,14 +16,14 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use kiln_base::{Error, Result, quoted};
-use memmap2::Mmap;
+use kiln_base::files::Mapping;
+use kiln_base::{Cause, Error, Result, quoted};
 
 use crate::quant::{Format, Striping};
 
 pub use embedded::Embedded;
 pub use metadata::Metadata;
-pub use value::{FromValue, MetadataValue, StringArray};
+pub use value::{FromValue, MetadataValue, NumberType, StringArray};
 pub use write::{TensorInfo, TensorSink, check_output, write};
 
 pub const MAGIC: &[u8; 4] = b"GGUF";
@@ -43,10 +43,8 @@ pub struct Gguf {
 
 struct MappedFile {
     path: PathBuf,
-    map: Mmap,
+    map: Mapping,
     header_bytes: usize,
-    #[cfg_attr(not(unix), expect(dead_code))]
-    is_file: bool,
 }
 
 /// A tensor whose bytes are known to lie inside its file.
@@ -143,17 +141,14 @@ impl Gguf {
     /// Drops the pages of `bytes`, a slice of [`Self::data`], from the process's resident memory.
     /// They are read again if they are touched.
     pub fn release(&self, bytes: &[u8]) {
-        #[cfg(unix)]
-        for MappedFile { map, .. } in self.parts.iter().filter(|part| part.is_file) {
-            let offset = bytes.as_ptr().addr().wrapping_sub(map.as_ptr().addr());
-            if offset < map.len() {
-                let advice = memmap2::UncheckedAdvice::DontNeed;
-                // SAFETY: the mapping is read-only and backed by the file, so its content stays.
-                // Failure only leaves the pages resident.
-                let _ = unsafe { map.unchecked_advise_range(advice, offset, bytes.len()) };
-            }
+        self.parts.iter().for_each(|part| part.map.release(bytes));
+    }
+
+    /// Fails if another program has written to one of the files since they were opened.
+    pub fn check_unchanged(&self) -> Result<()> {
+        match self.parts.iter().find(|part| part.map.has_changed()) {
+            Some(MappedFile { path, .. }) => Err(Cause::FileChanged { path: path.clone() }.into()),
+            None => Ok(()),
         }
-        #[cfg(not(unix))]
-        let _ = bytes;
     }
 }

@@ -39,7 +39,6 @@ pub(super) fn open(path: &Path, as_model: bool) -> Result<ParsedFile> {
         path: path.to_owned(),
         map,
         header_bytes,
-        is_file: true,
     };
     Ok(ParsedFile {
         part,

@@ -51,9 +51,8 @@ impl Gguf {
             }
             gguf.parts.push(MappedFile {
                 path: "random weights".into(),
-                map: map.make_read_only().map_err(no_memory)?,
+                map: map.make_read_only().map_err(no_memory)?.into(),
                 header_bytes: 0,
-                is_file: false,
             });
         }
         Ok(gguf)

@@ -2,11 +2,11 @@
 
 use kiln_text::{Conversation, Message, Tool, ToolCall, ToolChoice};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::fields;
 use crate::http::{ApiError, ApiResult, JsonBody, TextOr};
-use crate::inputs::{self, TextPart};
+use crate::parts::{self, ResultPart, TextPart};
 
 #[derive(Deserialize)]
 struct InputMessage {
@@ -31,13 +31,12 @@ enum InputBlock {
     ToolResult {
         tool_use_id: String,
         #[serde(default)]
-        content: TextOr<TextPart>,
+        content: TextOr<ResultPart>,
         is_error: Option<bool>,
     },
-    #[serde(alias = "image")]
-    Document {
-        source: Value,
-    },
+    Image {},
+    Document(Map<String, Value>),
+    SearchResult(Map<String, Value>),
     /// A block that only Anthropic can read, from a conversation that began there. It is dropped.
     #[serde(
         rename = "redacted_thinking",
@@ -67,7 +66,7 @@ enum AnthropicToolChoice {
 }
 
 pub fn conversation(body: &JsonBody) -> ApiResult<Conversation> {
-    let system = inputs::join(body.get("system")?.unwrap_or_default());
+    let system = parts::join::<TextPart>(body.get("system")?.unwrap_or_default());
     let mut messages = Vec::new();
     for (at, turn) in body
         .require::<Vec<InputMessage>>("messages")?
@@ -133,18 +132,14 @@ fn append_turn(messages: &mut Vec<Message>, turn: InputMessage) -> Result<(), St
                 };
                 messages.push(Message {
                     tool_call_id: Some(tool_use_id),
-                    ..Message::new("tool", format!("{prefix}{}", inputs::join(content)))
+                    ..Message::new("tool", format!("{prefix}{}", parts::join(content)))
                 });
             }
-            InputBlock::Document { source } => match source["data"].as_str() {
-                Some(text) if source["type"] == "text" => texts.push(text.into()),
-                _ => {
-                    return Err(format!(
-                        "an image or a file is not supported; {}",
-                        fields::TEXT_ONLY
-                    ));
-                }
-            },
+            InputBlock::Document(fields) => texts.push(source_text("document", fields)?),
+            InputBlock::SearchResult(fields) => texts.push(source_text("search_result", fields)?),
+            InputBlock::Image {} => {
+                return Err(format!("an image is not supported; {}", fields::TEXT_ONLY));
+            }
             InputBlock::Opaque {} => {}
         }
     }
@@ -153,6 +148,11 @@ fn append_turn(messages: &mut Vec<Message>, turn: InputMessage) -> Result<(), St
         messages.push(message);
     }
     Ok(())
+}
+
+fn source_text(kind: &str, mut fields: Map<String, Value>) -> Result<String, String> {
+    fields.insert("type".into(), kind.into());
+    parts::text_of(&fields.into())
 }
 
 fn tools(body: &JsonBody) -> ApiResult<Vec<Tool>> {

@@ -100,7 +100,7 @@ fn content(block: &ContentBlock) -> Value {
 fn describe(block: &ContentBlock, change: BlockEvent) -> Value {
     let index = block.index;
     match change {
-        BlockEvent::PendingModel => {
+        BlockEvent::Opened => {
             let block = content(block);
             json!({ "type": "content_block_start", "index": index, "content_block": block })
         }

@@ -31,8 +31,20 @@ pub struct AccessControl {
     pub setting_names: &'static SettingNames,
 }
 
+/// The hash of the API key that a request came with, which identifies its owner.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct KeyDigest([u8; 32]);
+
+impl KeyDigest {
+    pub fn of(key: &str) -> Self {
+        Self(Sha256::digest(key).into())
+    }
+}
+
 impl AccessControl {
-    fn has_key(&self, headers: &HeaderMap) -> bool {
+    /// Returns `None` unless the request has a key that is accepted. A server without keys accepts
+    /// any, or none.
+    fn key_of(&self, headers: &HeaderMap) -> Option<KeyDigest> {
         let authorization = text(headers, "authorization").and_then(|it| it.split_once(' '));
         let bearer = authorization.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
         let given = [
@@ -40,17 +52,19 @@ impl AccessControl {
             text(headers, "x-api-key"),
         ];
         // Digests are compared so that the time taken reveals nothing about the key.
-        let is_known = |given| {
-            (self.options.keys.iter()).any(|key| Sha256::digest(key) == Sha256::digest(given))
-        };
-        self.options.keys.is_empty() || given.into_iter().flatten().any(is_known)
+        let mut given = given.into_iter().flatten().map(KeyDigest::of);
+        match &self.options.keys[..] {
+            [] => given.next().or(Some(KeyDigest::of(""))),
+            keys => given.find(|&given| keys.iter().any(|key| KeyDigest::of(key) == given)),
+        }
     }
 
     /// Guards against DNS rebinding: a site that points its own name at 127.0.0.1 would otherwise
     /// pass as the same origin.
     fn allows_host(&self, host: &str) -> bool {
         let is_listed = |name: &str| {
-            (self.options.hosts.iter()).any(|it| it == "*" || it.eq_ignore_ascii_case(name))
+            (self.options.hosts.iter())
+                .any(|it| it.trim() == "*" || it.trim().eq_ignore_ascii_case(name))
         };
         let parsed = host.parse::<Authority>();
         !self.is_loopback || is_this_machine(host) || parsed.is_ok_and(|it| is_listed(it.host()))
@@ -60,7 +74,7 @@ impl AccessControl {
     /// would only admit other spellings, such as one with a path.
     fn allows_origin(&self, origin: &str, host: Option<&str>) -> bool {
         let site = (origin.strip_prefix("http://")).or(origin.strip_prefix("https://"));
-        let matches = |allowed: &String| match allowed.trim_end_matches('/') {
+        let matches = |allowed: &String| match allowed.trim().trim_end_matches('/') {
             "*" => true,
             "localhost" => site.is_some_and(is_this_machine),
             allowed => allowed.eq_ignore_ascii_case(origin),
@@ -99,10 +113,11 @@ fn refuse(request: Request, status: StatusCode, message: &str) -> Response {
 
 pub async fn require_key(
     State(access): State<Arc<AccessControl>>,
-    request: Request,
+    mut request: Request,
     next: Next,
 ) -> Response {
-    if access.has_key(request.headers()) {
+    if let Some(key) = access.key_of(request.headers()) {
+        request.extensions_mut().insert(key);
         return next.run(request).await;
     }
     let fault = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
@@ -152,7 +167,7 @@ fn preflight(headers: &HeaderMap) -> Response {
     let allowed = [
         (
             header::ACCESS_CONTROL_ALLOW_METHODS,
-            HeaderValue::from_static("GET, POST"),
+            HeaderValue::from_static("GET, POST, DELETE"),
         ),
         (
             header::ACCESS_CONTROL_ALLOW_HEADERS,

@@ -14,7 +14,7 @@ use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use super::{ApiError, ApiResult};
+use super::{ApiError, ApiResult, mend_surrogates};
 use crate::{SettingNames, SharedState};
 
 const MAX_BYTES: usize = 16 << 20;
@@ -39,6 +39,9 @@ pub struct JsonBody {
     _reservation: OwnedSemaphorePermit,
 }
 
+/// A request whose JSON is an array.
+pub struct JsonList<T>(pub Vec<T>);
+
 impl BodyReader {
     pub fn new(timeout: Duration, setting_names: &'static SettingNames) -> Self {
         let budget = Arc::new(Semaphore::new(MAX_TOTAL_BYTES));
@@ -49,7 +52,8 @@ impl BodyReader {
         }
     }
 
-    fn reserve(&self, bytes: usize) -> ApiResult<OwnedSemaphorePermit> {
+    /// Takes `bytes` out of the budget, until the result is dropped.
+    pub fn reserve(&self, bytes: usize) -> ApiResult<OwnedSemaphorePermit> {
         let permit = self.budget.clone().try_acquire_many_owned(bytes as u32);
         permit.map_err(|_| {
             ApiError::unavailable("too many large requests at once; try again shortly")
@@ -72,14 +76,38 @@ impl BodyReader {
             budget.merge(self.reserve(chunk.len())?);
             bytes.extend_from_slice(&chunk);
         }
-        let bytes = to_utf8(bytes)?;
-        let values = count_values(&bytes)?;
-        budget.merge(self.reserve(values * size_of::<Value>())?);
+        let mut bytes = to_utf8(bytes)?;
+        mend_surrogates(&mut bytes);
+        let (fields, tree) = self.parse(&bytes)?;
+        budget.merge(tree);
         Ok(JsonBody {
-            fields: parse(&bytes)?,
+            fields,
             setting_names: self.setting_names,
             _reservation: budget,
         })
+    }
+
+    /// Parses JSON within the limits, and returns it with the reservation for its tree.
+    pub fn parse(&self, json: &[u8]) -> ApiResult<(Value, OwnedSemaphorePermit)> {
+        let reservation = self.reserve(count_values(json)? * size_of::<Value>())?;
+        let value = serde_json::from_slice(json)
+            .map_err(|error| malformed(format!("is not JSON: {error}")))?;
+        Ok((value, reservation))
+    }
+
+    /// Reads any JSON value.
+    async fn receive(&self, request: Request) -> ApiResult<JsonBody> {
+        let mut chunks = request.into_body().into_data_stream();
+        let late = |_| {
+            ApiError::new(
+                StatusCode::REQUEST_TIMEOUT,
+                "the body took too long to arrive",
+            )
+        };
+        let body = timeout(self.timeout, self.read(&mut chunks))
+            .await
+            .map_err(late)?;
+        body.inspect_err(|_| discard(chunks))
     }
 }
 
@@ -87,22 +115,28 @@ impl FromRequest<SharedState> for JsonBody {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, server: &SharedState) -> ApiResult<Self> {
-        let (bodies, mut chunks) = (&server.bodies, request.into_body().into_data_stream());
-        let late = |_| {
-            ApiError::new(
-                StatusCode::REQUEST_TIMEOUT,
-                "the body took too long to arrive",
-            )
-        };
-        let body = timeout(bodies.timeout, bodies.read(&mut chunks))
-            .await
-            .map_err(late)?;
-        body.inspect_err(|_| discard(chunks))
+        let mut body = server.bodies.receive(request).await?;
+        let fields = body
+            .fields
+            .as_object_mut()
+            .ok_or_else(|| malformed("is not a JSON object"))?;
+        fields.retain(|_, value| !value.is_null());
+        Ok(body)
     }
 }
 
-/// Drains a refused body, because a client that is still sending when the socket closes sees a
-/// connection reset instead of the response.
+impl<T: DeserializeOwned> FromRequest<SharedState> for JsonList<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, server: &SharedState) -> ApiResult<Self> {
+        match server.bodies.receive(request).await? {
+            body if body.fields.is_array() => body.parse().map(Self),
+            _ => Err(malformed("is not a JSON array")),
+        }
+    }
+}
+
+/// Drains a refused body, so that its connection can be used again.
 pub fn discard(chunks: BodyDataStream) {
     let rest = chunks.take_while(|chunk| std::future::ready(chunk.is_ok()));
     tokio::spawn(timeout(DISCARD_TIME, rest.for_each(async |_| ())));
@@ -147,17 +181,6 @@ fn to_utf8(bytes: Vec<u8>) -> ApiResult<Vec<u8>> {
             Ok(text.into_bytes())
         }
         _ => Ok(bytes),
-    }
-}
-
-fn parse(bytes: &[u8]) -> ApiResult<Value> {
-    match serde_json::from_slice(bytes) {
-        Ok(Value::Object(mut fields)) => {
-            fields.retain(|_, value| !value.is_null());
-            Ok(fields.into())
-        }
-        Ok(_) => Err(malformed("is not a JSON object")),
-        Err(error) => Err(malformed(format!("is not JSON: {error}"))),
     }
 }
 
@@ -220,7 +243,8 @@ fn missing(field: &str) -> ApiError {
     ApiError::invalid(field, format!("{field} is required"))
 }
 
-fn read<T: DeserializeOwned>(root: &str, value: &Value) -> ApiResult<T> {
+/// Deserializes the value at the path `root`, and names the field at fault in an error.
+pub fn read<T: DeserializeOwned>(root: &str, value: &Value) -> ApiResult<T> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let join = |a: &str, b: &str| {
             let dot = if a.is_empty() || b.is_empty() || b.starts_with('[') {

@@ -44,8 +44,12 @@ impl Dialect {
         match request.uri().path() {
             path if is_anthropic || path.starts_with("/v1/messages") => Self::Anthropic,
             path if path.starts_with("/api/") => Self::Ollama,
-            "/chat/completions" | "/responses" => Self::OpenAi,
-            path if path.starts_with("/v1/") => Self::OpenAi,
+            path if ["/v1/", "/chat/", "/responses"]
+                .iter()
+                .any(|it| path.starts_with(it)) =>
+            {
+                Self::OpenAi
+            }
             _ => Self::Llama,
         }
     }
@@ -225,6 +229,7 @@ impl ApiError {
             403 => "permission_error",
             404 => "not_found_error",
             429 | 503 => "unavailable_error",
+            501 => "not_supported_error",
             500.. => "server_error",
             _ => "invalid_request_error",
         };
@@ -250,6 +255,15 @@ impl From<Refusal> for ApiError {
                 code: ErrorCode::Overflow { prompt, context },
                 ..error
             },
+            // The server is short of memory, whichever field it was reading.
+            Refusal::Invalid { error: cause, .. }
+                if cause.kind() == kiln_base::ErrorKind::Device =>
+            {
+                Self {
+                    status: StatusCode::SERVICE_UNAVAILABLE,
+                    ..error
+                }
+            }
             Refusal::Invalid { field, .. } => {
                 // The message may begin with the name of a more specific field.
                 let first = error.message.split([' ', ':']).next().unwrap_or_default();

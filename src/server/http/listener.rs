@@ -1,10 +1,8 @@
-//! Accepts connections, limits their number and their stalls, and shuts down gracefully.
+//! Accepts connections, limits their number, and shuts down gracefully.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::Router;
@@ -13,12 +11,12 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use kiln_base::{Error, Result};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::signal;
 use tokio::sync::Semaphore;
-use tokio::time::{Sleep, sleep};
+use tokio::time::sleep;
 
+use super::socket::ClientSocket;
 use crate::SettingNames;
 
 /// Further connections wait in the operating system's backlog.
@@ -71,6 +69,8 @@ impl Listener {
         );
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new())
+            // As llama.cpp and Ollama write them. Some of their clients compare names exactly.
+            .title_case_headers(true)
             .header_read_timeout(timeout)
             .max_buf_size(MAX_HEADER_BYTES);
         let accept = async {
@@ -81,14 +81,10 @@ impl Listener {
                 };
                 // Each token is a small write, which Nagle's algorithm would hold back.
                 let _ = stream.set_nodelay(true);
-                let io = TokioIo::new(WriteTimeoutStream {
-                    stream,
-                    timeout,
-                    stalled: None,
-                });
+                let io = TokioIo::new(ClientSocket::new(stream, permit, timeout));
                 let service = TowerToHyperService::new(routes.clone());
                 let connection = connections.watch(http.serve_connection(io, service));
-                tokio::spawn(async move { (connection.await, drop(permit)) });
+                tokio::spawn(connection);
             }
         };
         tokio::select! {
@@ -141,52 +137,5 @@ impl ShutdownSignals {
 
     async fn next(&mut self) {
         self.0.recv().await;
-    }
-}
-
-/// A socket whose writes time out. A client that has stopped reading would otherwise keep its model
-/// loaded for ever.
-struct WriteTimeoutStream {
-    stream: TcpStream,
-    timeout: Duration,
-    stalled: Option<Pin<Box<Sleep>>>,
-}
-
-impl AsyncWrite for WriteTimeoutStream {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let Self {
-            stream,
-            timeout,
-            stalled,
-        } = self.get_mut();
-        if let Poll::Ready(written) = Pin::new(stream).poll_write(cx, bytes) {
-            *stalled = None;
-            return Poll::Ready(written);
-        }
-        ready!(
-            stalled
-                .get_or_insert_with(|| Box::pin(sleep(*timeout)))
-                .as_mut()
-                .poll(cx)
-        );
-        Poll::Ready(Err(ErrorKind::TimedOut.into()))
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
-    }
-}
-
-impl AsyncRead for WriteTimeoutStream {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context,
-        into: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, into)
     }
 }

@@ -4,6 +4,9 @@ mod access;
 mod body;
 mod error;
 mod listener;
+mod prefix;
+mod socket;
+mod surrogates;
 
 use std::time::Instant;
 
@@ -15,10 +18,12 @@ use serde_json::Value;
 
 use super::SharedState;
 
-pub use access::{AccessControl, AccessOptions, check_origin, require_key};
-pub use body::{BodyReader, JsonBody, TextOr};
+pub use access::{AccessControl, AccessOptions, KeyDigest, check_origin, require_key};
+pub use body::{BodyReader, JsonBody, JsonList, TextOr, read};
 pub use error::{ApiError, ApiResult, Dialect};
 pub use listener::Listener;
+pub use prefix::under_prefix;
+pub use surrogates::mend_surrogates;
 
 pub fn json(value: impl ToString) -> Response {
     (

@@ -84,6 +84,7 @@ async fn respond(
         tokenizer: generation.tokenizer(),
         settings,
         reports,
+        has_new_line: vec![false; generation.choices()],
         response_fields,
     };
     if is_stream {
@@ -95,12 +96,13 @@ async fn respond(
             tokens,
             logprobs,
             finish,
+            ..
         } = completion;
         let mut result = results.partial_result(index, &message.content, &tokens, &logprobs);
         if !returns_tokens {
             result["tokens"] = json!([]);
         }
-        results.final_result(result, &finish)
+        results.final_result(result, &finish, message.content.contains('\n'))
     };
     let all: Vec<_> = generation
         .complete()
@@ -133,6 +135,8 @@ struct CompletionEncoder {
     tokenizer: Arc<Tokenizer>,
     settings: Value,
     reports: StreamReports,
+    /// Whether each choice of a stream has had a line break.
+    has_new_line: Vec<bool>,
     /// If this is not empty, the final result has only these fields. `a/b` names a nested field.
     response_fields: Vec<String>,
 }
@@ -154,7 +158,7 @@ impl CompletionEncoder {
         result
     }
 
-    fn final_result(&self, mut result: Value, finish: &Finish) -> Value {
+    fn final_result(&self, mut result: Value, finish: &Finish, has_new_line: bool) -> Value {
         let (kind, word) = match &finish.reason {
             Reason::EndOfTurn | Reason::ToolCalls => ("eos", ""),
             Reason::StopString(word) => ("word", word.as_str()),
@@ -163,6 +167,8 @@ impl CompletionEncoder {
         let usage = finish.usage;
         let ending = json!({
             "stop": true,
+            "id_slot": finish.slot.map_or(-1, |id| id as i64),
+            "has_new_line": has_new_line,
             "stop_type": kind,
             "stopping_word": word,
             "truncated": usage.dropped > 0 || finish.reason == Reason::ContextFull,
@@ -185,9 +191,9 @@ impl CompletionEncoder {
 
 impl StreamEncoder for CompletionEncoder {
     fn event(&mut self, event: Event, out: &mut Frames) {
-        let report = self.reports.follow(&event);
+        let reports = self.reports.follow(&event);
         let mut result = match event {
-            Event::Prefill { choice, .. } if report.is_some() => {
+            Event::Prefill { choice, .. } if !reports.is_empty() => {
                 self.partial_result(choice, "", &[], &[])
             }
             Event::Output {
@@ -195,13 +201,19 @@ impl StreamEncoder for CompletionEncoder {
                 parts,
                 tokens,
                 logprobs,
-            } => self.partial_result(choice, &generation::text_of(&parts), &tokens, &logprobs),
-            Event::Finished { choice, finish } => {
-                self.final_result(self.partial_result(choice, "", &[], &[]), &finish)
+            } => {
+                let text = generation::text_of(&parts);
+                self.has_new_line[choice] |= text.contains('\n');
+                self.partial_result(choice, &text, &tokens, &logprobs)
             }
+            Event::Finished { choice, finish } => self.final_result(
+                self.partial_result(choice, "", &[], &[]),
+                &finish,
+                self.has_new_line[choice],
+            ),
             _ => return,
         };
-        if let Some((name, report)) = report {
+        for (name, report) in reports {
             result[name] = report;
         }
         out.data(result);

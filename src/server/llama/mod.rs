@@ -1,7 +1,8 @@
 //! llama.cpp's own endpoints.
 
+mod adapters;
 mod completion;
-
+mod slots;
 mod tokens;
 
 use axum::Router;
@@ -12,8 +13,10 @@ use kiln_text::sample;
 use serde_json::{Value, json};
 
 use super::http::{self, ApiError, ApiResult, JsonBody};
-use super::models::LeaseRequest;
+use super::models::{Lease, LeaseRequest};
 use super::{SharedState, embedding, inputs};
+
+pub use adapters::adapter_scales;
 
 pub fn routes() -> Router<SharedState> {
     Router::new()
@@ -26,6 +29,18 @@ pub fn routes() -> Router<SharedState> {
         .route("/detokenize", post(tokens::detokenize))
         .route("/apply-template", post(tokens::apply_template))
         .route("/props", get(props))
+        .route("/slots", get(slots::list))
+        .route("/slots/{id}", post(slots::act))
+        .route("/lora-adapters", get(adapters::list).post(adapters::set))
+}
+
+/// Leases the model that a query's `model` parameter names.
+async fn lease(server: &SharedState, query: Option<&str>) -> ApiResult<Lease> {
+    let request = LeaseRequest {
+        name: query.and_then(|query| http::query_value(query, "model")),
+        ..LeaseRequest::default()
+    };
+    server.models.lease(request).await
 }
 
 /// These routes need no API key.
@@ -48,24 +63,28 @@ async fn embed(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
         "input"
     };
     let (inputs, normalize) = (inputs::list(&body, field)?, embedding::normalizes(&body)?);
-    let dimensions = body.get("dimensions")?;
+    let (dimensions, truncate) = (
+        body.get("dimensions")?,
+        embedding::truncation(&body, false)?,
+    );
     let model = server.models.lease_for(&body).await?;
     let build = move |engine: &Engine| {
         Ok(EmbedRequest {
             dimensions,
             normalize,
+            truncate,
             ..embedding::request(engine, &inputs)?
         })
     };
-    let rows = embedding::embed(&model, build)
-        .await?
-        .rows
-        .into_iter()
-        .enumerate();
-    Ok(http::json(
-        rows.map(|(index, row)| json!({ "index": index, "embedding": [row] }))
-            .collect::<Value>(),
-    ))
+    let results = embedding::embed(&model, build).await?.rows;
+    // Without pooling, a text has a row for each token. They are written one text at a time, since
+    // a JSON tree of them all would take many times their memory.
+    let width = model.engine().info().embedding_width;
+    let item = |(index, rows): (usize, Vec<f32>)| {
+        json!({ "index": index, "embedding": Vec::from_iter(rows.chunks(width)) }).to_string()
+    };
+    let items: Vec<_> = results.into_iter().enumerate().map(item).collect();
+    Ok(http::json(format!("[{}]", items.join(","))))
 }
 
 async fn props(State(server): State<SharedState>, RawQuery(query): RawQuery) -> ApiResult {
@@ -84,6 +103,7 @@ async fn props(State(server): State<SharedState>, RawQuery(query): RawQuery) -> 
         http::json(json!({
             "default_generation_settings": { "params": params, "n_ctx": info.context },
             "total_slots": info.parallel,
+            "endpoint_slots": server.lists_slots,
             "model_alias": entry.name,
             "model_ftype": card.quantisation,
             "model_path": entry.path.to_string_lossy(),
@@ -102,17 +122,7 @@ async fn props(State(server): State<SharedState>, RawQuery(query): RawQuery) -> 
             .with_engine(&entry.name, |engine| engine.map(describe))
             .ok_or_else(unloaded);
     }
-    let name = Some(entry.name.clone());
-    Ok(describe(
-        server
-            .models
-            .lease(LeaseRequest {
-                name,
-                ..LeaseRequest::default()
-            })
-            .await?
-            .engine(),
-    ))
+    Ok(describe(lease(&server, query.as_deref()).await?.engine()))
 }
 
 /// The settings that a request runs with, once the model's and Kiln's defaults are filled in.

@@ -12,7 +12,7 @@ use crate::{SharedState, blocking, openai};
 
 enum TokenizeInput {
     Text(TextOrTokens),
-    Chat(Prompt),
+    Chat(Box<Prompt>),
 }
 
 /// vLLM's clients and router send `prompt` or `messages`, and get the tokens that a completion
@@ -21,7 +21,7 @@ pub async fn tokenize(State(server): State<SharedState>, body: JsonBody) -> ApiR
     let is_vllm = body.at("content").is_null() && !body.at("prompt").is_null();
     let input = match body.at("messages").is_null() {
         true => TokenizeInput::Text(body.require(if is_vllm { "prompt" } else { "content" })?),
-        false => TokenizeInput::Chat(Prompt::Chat(openai::conversation(&body)?)),
+        false => TokenizeInput::Chat(Prompt::Chat(openai::conversation(&body)?).into()),
     };
     let add_special = body.get("add_special")?.or(body.get("add_special_tokens")?);
     let options = EncodeOptions {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use kiln_base::{Error, Result};
 
@@ -107,7 +107,7 @@ impl Catalog {
     }
 
     pub fn card(&self, entry: &CatalogEntry) -> Result<Arc<ModelCard>> {
-        let mut cards = self.cards.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cards = crate::lock(&self.cards);
         if let Some(card) = cards
             .get(&entry.path)
             .filter(|card| card.is_current(&entry.path))

@@ -1,7 +1,7 @@
 //! A model in memory, and the leases that keep it there.
 
 use std::ops::Deref;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use kiln_engine::Engine;
@@ -23,6 +23,33 @@ impl KeepAlive {
             0.0..1e9 => Self::For(Duration::from_secs_f64(seconds.abs())),
             _ => Self::Forever,
         }
+    }
+}
+
+/// How long a request waits for a busy model to make room: until a deadline, or until it is dropped
+/// because its client has left.
+pub struct Patience {
+    deadline: Instant,
+    waiter: Weak<()>,
+}
+
+impl Patience {
+    /// How often a wait checks that there is still a client.
+    const POLL: Duration = Duration::from_millis(50);
+
+    /// The request has to hold on to the second result.
+    pub fn until(deadline: Instant) -> (Self, Arc<()>) {
+        let held = Arc::new(());
+        let waiter = Arc::downgrade(&held);
+        (Self { deadline, waiter }, held)
+    }
+
+    pub fn none() -> Self {
+        Self::until(Instant::now()).0
+    }
+
+    fn lasts(&self) -> bool {
+        self.waiter.strong_count() > 0 && Instant::now() < self.deadline
     }
 }
 
@@ -84,7 +111,7 @@ impl LoadedModel {
     }
 
     fn state(&self) -> MutexGuard<'_, LeaseState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.state)
     }
 
     pub(super) fn lease(self: &Arc<Self>, released: &Arc<Notify>) -> Option<Lease> {
@@ -126,16 +153,15 @@ impl LoadedModel {
         }
     }
 
-    /// Stops giving out leases, and blocks until the existing ones have ended. If they have not by
-    /// `deadline`, the model goes back into service and this returns false.
-    pub(super) fn retire(&self, deadline: Instant) -> bool {
+    /// Stops giving out leases, and blocks until the existing ones have ended. If `patience` ends
+    /// first, the model goes back into service and this returns false.
+    pub(super) fn retire(&self, patience: &Patience) -> bool {
         let mut state = self.state();
         state.is_retired = true;
-        let time = deadline.saturating_duration_since(Instant::now());
-        let waited = self
-            .became_idle
-            .wait_timeout_while(state, time, |state| state.leases > 0);
-        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        while state.leases > 0 && patience.lasts() {
+            let waited = self.became_idle.wait_timeout(state, Patience::POLL);
+            (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        }
         state.is_retired = state.leases == 0;
         state.is_retired
     }

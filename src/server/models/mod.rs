@@ -6,19 +6,20 @@ mod card;
 mod catalog;
 mod loaded;
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 use kiln_base::system::free_memory;
-use kiln_base::{Error, Result};
-use kiln_engine::{Engine, Refusal};
+use kiln_base::{Cause, Error, Result};
+use kiln_engine::{Engine, Refusal, Stats};
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 
 use super::http::{ApiError, ApiResult, JsonBody};
-use super::{SettingNames, blocking};
+use super::{SettingNames, blocking, lock};
 use catalog::Catalog;
+use loaded::Patience;
 
 pub use card::ModelCard;
 pub use catalog::CatalogEntry;
@@ -69,6 +70,8 @@ pub struct ModelRegistry {
     /// Set once the server is ready.
     catalog: OnceLock<Catalog>,
     loaded: Mutex<Vec<Arc<LoadedModel>>>,
+    /// The totals of the models that have been unloaded. It is locked after `loaded`.
+    past_stats: Mutex<Stats>,
     /// Held to load or unload, so that two models never count on the same memory.
     load_lock: Arc<tokio::sync::Mutex<()>>,
     /// Limits the requests that hold `load_lock` or wait for it.
@@ -101,6 +104,7 @@ impl ModelRegistry {
             setting_names,
             catalog: OnceLock::new(),
             loaded: Mutex::default(),
+            past_stats: Mutex::default(),
             load_lock: Arc::default(),
             memory: free_memory().unwrap_or(usize::MAX),
             released: Arc::default(),
@@ -136,7 +140,7 @@ impl ModelRegistry {
             let (this, guard) = (self.clone(), self.load_lock.clone().lock_owned().await);
             let unload = move || {
                 let _guard = guard;
-                while this.evict(Instant::now(), is_expired) == Eviction::Done {}
+                while this.evict(&Patience::none(), is_expired) == Eviction::Done {}
             };
             let _ = blocking(unload).await;
         }
@@ -146,7 +150,7 @@ impl ModelRegistry {
         let catalog = Catalog::new(self.loader.given()?, self.setting_names)?;
         if let Some(entry) = catalog.only() {
             let keep_alive = self.options.keep_alive.unwrap_or(KeepAlive::Forever);
-            self.load(entry.clone(), None, keep_alive, Instant::now())?;
+            self.load(entry.clone(), None, keep_alive, &Patience::none())?;
         }
         self.catalog.get_or_init(|| catalog);
         Ok(())
@@ -163,7 +167,8 @@ impl ModelRegistry {
         failures
             .into_iter()
             .flatten()
-            .next()
+            // That is no fault of the server's, and the model's next request loads it again.
+            .find(|error| !matches!(error.cause(), Some(Cause::FileChanged { .. })))
             .map_or(Ok(()), |error| {
                 Err(ApiError::from_error(StatusCode::SERVICE_UNAVAILABLE, error))
             })
@@ -171,6 +176,16 @@ impl ModelRegistry {
 
     pub fn each_loaded<T>(&self, read: impl Fn(&LoadedModel) -> T) -> Vec<T> {
         self.loaded().iter().map(|model| read(model)).collect()
+    }
+
+    /// The sum of the statistics of every model that has ever been loaded.
+    pub fn total_stats(&self) -> Stats {
+        let loaded = self.loaded();
+        let mut total = lock(&self.past_stats).clone();
+        loaded
+            .iter()
+            .for_each(|model| total.absorb(&model.engine().stats()));
+        total
     }
 
     /// Reads the engine called `name`, if it is loaded, without counting as a use of it.
@@ -239,7 +254,7 @@ impl ModelRegistry {
         }
         let _permit = self.waiting.try_acquire().map_err(|_| Refusal::QueueFull)?;
         // The deadline starts before the queue, so that the waits of queued requests do not add up.
-        let deadline = Instant::now() + self.options.swap_timeout;
+        let (patience, _waiter) = Patience::until(Instant::now() + self.options.swap_timeout);
         // The lock moves into the task, which carries on even if this client disconnects.
         let (this, guard) = (self.clone(), self.load_lock.clone().lock_owned().await);
         let load = move || {
@@ -265,7 +280,7 @@ impl ModelRegistry {
                     "a busy model has the room that {name} needs; try again shortly"
                 ))
             };
-            let lease = this.load(entry, request.context, keep_alive, deadline);
+            let lease = this.load(entry, request.context, keep_alive, &patience);
             lease.map_err(failed)?.ok_or_else(busy)
         };
         blocking(load).await?
@@ -283,26 +298,26 @@ impl ModelRegistry {
     }
 
     fn loaded(&self) -> MutexGuard<'_, Vec<Arc<LoadedModel>>> {
-        self.loaded.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.loaded)
     }
 
     /// Blocks, and the caller must hold `load_lock`. Returns `None` if a model that has to be
-    /// unloaded is still busy at `deadline`.
+    /// unloaded is still busy when `patience` ends.
     fn load(
         &self,
         entry: CatalogEntry,
         context: Option<usize>,
         keep_alive: KeepAlive,
-        deadline: Instant,
+        patience: &Patience,
     ) -> Result<Option<Lease>> {
         let started = Instant::now();
         let mut opened = self.loader.open(&entry, context)?;
         tracing::debug!("{} needs {} MiB", entry.name, opened.memory >> 20);
-        if self.evict(deadline, |it| it.name() == entry.name) == Eviction::StillBusy {
+        if self.evict(patience, |it| it.name() == entry.name) == Eviction::StillBusy {
             return Ok(None);
         }
         while !self.has_room(opened.memory) {
-            match self.evict(deadline, |_| true) {
+            match self.evict(patience, |_| true) {
                 Eviction::Done => {}
                 Eviction::NoCandidate => break,
                 Eviction::StillBusy => return Ok(None),
@@ -312,7 +327,7 @@ impl ModelRegistry {
             match (opened.start)() {
                 // A GPU's free memory shows only in trying to load, so evict a model and retry.
                 Err(error) if error.kind() == kiln_base::ErrorKind::Device => {
-                    match self.evict(deadline, |_| true) {
+                    match self.evict(patience, |_| true) {
                         Eviction::Done => {}
                         Eviction::NoCandidate => return Err(error),
                         Eviction::StillBusy => return Ok(None),
@@ -348,8 +363,8 @@ impl ModelRegistry {
 
     /// Unloads one of the models that `is_candidate` accepts: an idle one before a busy one, and
     /// then the least recently used. A busy one takes no new requests, and is unloaded if its
-    /// running ones are done by `deadline`. Blocks, and the caller must hold `load_lock`.
-    fn evict(&self, deadline: Instant, is_candidate: impl Fn(&LoadedModel) -> bool) -> Eviction {
+    /// running ones are done before `patience` ends. Blocks, and the caller must hold `load_lock`.
+    fn evict(&self, patience: &Patience, is_candidate: impl Fn(&LoadedModel) -> bool) -> Eviction {
         let first = |all: &[Arc<LoadedModel>]| {
             let candidates = all.iter().filter(|it| is_candidate(it));
             candidates
@@ -359,10 +374,17 @@ impl ModelRegistry {
         let Some(model) = first(&self.loaded()) else {
             return Eviction::NoCandidate;
         };
-        if !model.retire(deadline) {
+        if !model.retire(patience) {
             return Eviction::StillBusy;
         }
-        self.loaded().retain(|other| !Arc::ptr_eq(other, &model));
+        let (mut loaded, stats) = (self.loaded(), model.engine().stats());
+        loaded.retain(|other| !Arc::ptr_eq(other, &model));
+        lock(&self.past_stats).absorb(&Stats {
+            waiting: 0,
+            running: 0,
+            ..stats
+        });
+        drop(loaded);
         tracing::info!("unloaded {}", model.name());
         Eviction::Done
     }

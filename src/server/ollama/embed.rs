@@ -49,13 +49,14 @@ fn request(body: &JsonBody, field: &str) -> ApiResult<EmbedRequest> {
         inputs: texts.into_iter().map(EmbedInput::Text).collect(),
         normalize: true,
         // Truncation is this API's documented default, which its clients rely on.
-        truncate: body.get("truncate")?.unwrap_or(true),
+        truncate: body.get("truncate")?.unwrap_or(true).then(Default::default),
         dimensions: body.get("dimensions")?.filter(|&count| count > 0),
     })
 }
 
 /// With no input, a request only loads the model.
 async fn run(model: &Lease, request: EmbedRequest) -> ApiResult<Embeddings> {
+    embedding::check_pooled(model)?;
     match request.inputs.is_empty() {
         true => Ok(Embeddings {
             rows: Vec::new(),

@@ -14,16 +14,20 @@ use crate::models::KeepAlive;
 use crate::{SharedState, fields, inputs, openai, stream};
 
 pub async fn chat(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
-    let messages: Vec<Message> = body.get("messages")?.unwrap_or_default();
+    let mut messages: Vec<Message> = body.get("messages")?.unwrap_or_default();
     if messages.is_empty() {
         return load_or_unload(&server, &body, OllamaEndpoint::Chat).await;
     }
-    let has_images = |&at: &usize| !body.at("messages")[at]["images"][0].is_null();
-    if let Some(at) = (0..messages.len()).find(has_images) {
-        return Err(ApiError::invalid(
-            format!("messages[{at}].images"),
-            fields::TEXT_ONLY,
-        ));
+    for (at, message) in messages.iter_mut().enumerate() {
+        if body.at("messages")[at]["images"][0].is_null() {
+            continue;
+        } else if message.role != "tool" {
+            return Err(ApiError::invalid(
+                format!("messages[{at}].images"),
+                fields::TEXT_ONLY,
+            ));
+        }
+        message.content += &format!("\n{}", kiln_text::media_note("image"));
     }
     let mut conversation = fields::conversation(&body, "messages", messages)?;
     conversation.tools = openai::tools(&body)?;

@@ -81,7 +81,7 @@ pub fn request(body: &JsonBody) -> ApiResult<Request> {
         Value::Null => None,
         Value::String(name) if name.is_empty() => None,
         Value::String(name) if name == "json" => Some(fields::any_object()),
-        schema @ Value::Object(_) => Some(Grammar::JsonSchema(schema.clone())),
+        schema @ Value::Object(_) => Some(Grammar::LenientJsonSchema(schema.clone())),
         _ => return Err(ApiError::invalid("format", "use \"json\" or a JSON schema")),
     };
     Ok(Request {

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use super::chunks::{self, ChoiceDelta, ChoiceFormat, ResponseOptions};
 use crate::generation::{Completion, Generation};
-use crate::http::{ApiError, ApiResult, JsonBody};
-use crate::{SharedState, fields, logprobs};
+use crate::http::{self, ApiError, ApiResult, JsonBody};
+use crate::{SharedState, blocking, fields, logprobs};
 
 const REFUSED: &[(&str, &str)] = &[
     ("functions function_call", "use tools and tool_choice"),
@@ -29,6 +29,15 @@ pub async fn create(State(server): State<SharedState>, body: JsonBody) -> ApiRes
     let generation = generation.map_err(|error| fields::name_grammar(&body, error))?;
     let messages = ChatChoices(generation.tokenizer());
     chunks::respond(generation, options, messages).await
+}
+
+pub async fn count_tokens(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
+    let prompt = Prompt::Chat(conversation(&body)?);
+    let model = server.models.lease_for(&body).await?;
+    let tokens = blocking(move || model.engine().encode(&prompt)).await??;
+    Ok(http::json(
+        json!({ "object": "response.input_tokens", "input_tokens": tokens.len() }),
+    ))
 }
 
 pub fn conversation(body: &JsonBody) -> ApiResult<Conversation> {

@@ -26,6 +26,7 @@ pub struct ChoiceDelta<'a> {
     pub parts: &'a [kiln_text::Event],
     pub tokens: &'a [u32],
     pub logprobs: &'a [Probabilities],
+    pub prompt_logprobs: &'a [Probabilities],
 }
 
 /// These are read before generation starts, so that an invalid one wastes no work.
@@ -144,10 +145,17 @@ impl<C: ChoiceFormat> StreamEncoder for ChunkEncoder<C> {
     }
 
     fn event(&mut self, event: Event, out: &mut Frames) {
-        let report = self.options.reports.follow(&event);
+        let reports = self.options.reports.follow(&event);
         let (index, delta, finish) = match &event {
-            Event::Prefill { choice, .. } if report.is_some() => {
+            Event::Prefill { choice, .. } if !reports.is_empty() => {
                 (*choice, ChoiceDelta::default(), None)
+            }
+            Event::Scored { choice, logprobs } => {
+                let delta = ChoiceDelta {
+                    prompt_logprobs: logprobs,
+                    ..ChoiceDelta::default()
+                };
+                (*choice, delta, None)
             }
             Event::Output {
                 parts, logprobs, ..
@@ -163,6 +171,7 @@ impl<C: ChoiceFormat> StreamEncoder for ChunkEncoder<C> {
                     parts,
                     tokens,
                     logprobs,
+                    prompt_logprobs: &[],
                 },
                 None,
             ),
@@ -171,7 +180,7 @@ impl<C: ChoiceFormat> StreamEncoder for ChunkEncoder<C> {
         };
         let fields = self.choices.chunk_fields(index, delta);
         let mut chunk = self.envelope(vec![choice(index, fields, finish)]);
-        if let Some((name, report)) = report {
+        for (name, report) in reports {
             chunk[name] = report;
         }
         if let Some(finish) = finish {

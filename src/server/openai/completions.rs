@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::State;
-use kiln_engine::Request;
+use kiln_engine::{Engine, Overflow, Prompt, Request};
 use kiln_text::sample::Probabilities;
 use kiln_text::{Infill, Tokenizer};
 use serde_json::{Map, Value, json};
@@ -12,7 +12,7 @@ use super::chunks::{self, ChoiceDelta, ChoiceFormat, ResponseOptions};
 use crate::generation::{self, Completion, Generation};
 use crate::http::{ApiError, ApiResult, JsonBody};
 use crate::inputs::{self, TextOrTokens};
-use crate::{SharedState, fields, logprobs};
+use crate::{SharedState, blocking, fields, logprobs};
 
 pub async fn create(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let mut request = fields::request(&body)?;
@@ -29,25 +29,40 @@ pub async fn create(State(server): State<SharedState>, body: JsonBody) -> ApiRes
         ));
     }
     let echo = body.flag("echo")?;
-    if echo && request.sampling.n_probs.is_some() {
-        return Err(ApiError::invalid(
-            "echo",
-            "a prompt's logprobs are not reported; use `kiln perplexity`",
-        ));
-    }
-    let mut echoes = Vec::new();
-    for prompt in &prompts {
-        let text = if echo { text_of(prompt, "echo")? } else { "" };
-        echoes.extend(std::iter::repeat_n(Arc::from(text), choices));
-    }
+    request.scores_prompt = echo && request.sampling.n_probs.is_some();
     let suffix = body
         .get::<String>("suffix")?
         .filter(|text| !text.is_empty());
     let options = ResponseOptions::new(&body, choices)?;
+    if request.scores_prompt && suffix.is_some() {
+        return Err(ApiError::invalid(
+            "suffix",
+            "a prompt with one cannot be scored; leave out echo",
+        ));
+    }
 
     let model = server.models.lease_for(&body).await?;
+    let (lease, is_scored) = (model.clone(), request.scores_prompt);
+    let (echoes, prompts) = blocking(move || {
+        let read = |prompt| match echo {
+            true => Echo::of(lease.engine(), prompt, is_scored).map(Arc::new),
+            false => Ok(Arc::default()),
+        };
+        let echoes = prompts.iter().map(read).collect::<ApiResult<Vec<_>>>();
+        echoes.map(|echoes| (echoes, prompts))
+    })
+    .await??;
+    let states = echoes
+        .iter()
+        .flat_map(|echo| std::iter::repeat_n(echo.clone(), choices));
+    let states = states
+        .map(|echo| ChoiceState {
+            echo,
+            ..ChoiceState::default()
+        })
+        .collect();
     let generation = Generation::start_with(&server, model, move |engine| {
-        let build = |prompt: &TextOrTokens| match suffix.clone() {
+        let build = |(prompt, echo): (&TextOrTokens, &Arc<Echo>)| match suffix.clone() {
             Some(suffix) => {
                 let prefix = text_of(prompt, "suffix")?.into();
                 inputs::infill_request(
@@ -60,20 +75,25 @@ pub async fn create(State(server): State<SharedState>, body: JsonBody) -> ApiRes
                     request.clone(),
                 )
             }
+            // Every token has to get its score, so none may be dropped.
+            None if is_scored => Ok(Request {
+                prompt: Prompt::Tokens(echo.tokens.clone()),
+                overflow: Some(Overflow::Stop),
+                ..request.clone()
+            }),
             None => Ok(Request {
                 prompt: prompt.to_prompt(engine)?,
                 ..request.clone()
             }),
         };
-        prompts.iter().map(build).collect()
+        prompts.iter().zip(&echoes).map(build).collect()
     });
     let generation = generation
         .await
         .map_err(|error| fields::name_grammar(&body, error))?;
     let texts = TextChoices {
         tokenizer: generation.tokenizer(),
-        offsets: vec![0; echoes.len()],
-        echoes,
+        states,
     };
     chunks::respond(generation, options, texts).await
 }
@@ -84,42 +104,107 @@ fn text_of<'a>(prompt: &'a TextOrTokens, needed_by: &str) -> ApiResult<&'a str> 
         .ok_or_else(|| ApiError::invalid(needed_by, "give the prompt as text"))
 }
 
+/// The prompt with which a choice begins, if that was asked for.
+#[derive(Default)]
+struct Echo {
+    text: String,
+    /// Its tokens, if they are to be scored.
+    tokens: Vec<u32>,
+    /// The characters that those spell before the text: a BOS, or a space that the tokenizer adds.
+    added: usize,
+}
+
+impl Echo {
+    fn of(engine: &Engine, prompt: &TextOrTokens, is_scored: bool) -> ApiResult<Self> {
+        let needs_tokens = is_scored || prompt.as_text().is_none();
+        let mut tokens = if needs_tokens {
+            prompt.to_tokens(engine)?
+        } else {
+            Vec::new()
+        };
+        let text = match prompt.as_text() {
+            Some(text) => text.into(),
+            None => (engine.tokenizer().decode(&tokens))
+                .map_err(|error| ApiError::from(error).in_field("prompt"))?,
+        };
+        tokens.retain(|_| is_scored);
+        let spelt = engine.tokenizer().decode(&tokens).unwrap_or_default();
+        let added = spelt
+            .strip_suffix(&text)
+            .map_or(0, |start| start.chars().count());
+        Ok(Self {
+            text,
+            tokens,
+            added,
+        })
+    }
+}
+
 struct TextChoices {
     tokenizer: Arc<Tokenizer>,
-    /// The echoed prompt with which each choice begins.
-    echoes: Vec<Arc<str>>,
-    /// The number of characters that each choice has so far.
-    offsets: Vec<usize>,
+    states: Vec<ChoiceState>,
+}
+
+#[derive(Default)]
+struct ChoiceState {
+    echo: Arc<Echo>,
+    /// How many of the echo's tokens have been reported.
+    reported: usize,
+    /// The number of characters in the tokens that have been reported.
+    offset: usize,
 }
 
 impl TextChoices {
     /// Formats log-probabilities in this endpoint's legacy shape, with an array for each property.
-    fn logprobs(
-        &mut self,
-        index: usize,
-        tokens: &[u32],
-        probabilities: &[Probabilities],
-    ) -> Option<Value> {
+    /// Those of the prompt come first, and its first token, which nothing predicts, has nulls.
+    fn logprobs(&mut self, index: usize, delta: &ChoiceDelta) -> Option<Value> {
+        let (state, mut scored) = (&mut self.states[index], Vec::new());
+        let first = (state.reported == 0).then_some(None);
+        let scores = first
+            .into_iter()
+            .chain(delta.prompt_logprobs.iter().map(Some));
+        scored.extend(
+            state.echo.tokens[state.reported..]
+                .iter()
+                .copied()
+                .zip(scores),
+        );
+        state.reported += scored.len();
+        scored.extend(
+            delta
+                .tokens
+                .iter()
+                .copied()
+                .zip(delta.logprobs.iter().map(Some)),
+        );
+
         let spell =
-            |&token: &u32| String::from_utf8_lossy(&self.tokenizer.token_bytes(token)).into_owned();
-        let texts: Vec<_> = tokens.iter().take(probabilities.len()).map(spell).collect();
-        let offset = &mut self.offsets[index];
-        let starts = texts
-            .iter()
-            .map(|text| std::mem::replace(offset, *offset + text.chars().count()));
-        // The sampled token is always there, even if it is not among the likeliest.
-        let top = |(&token, it): (&u32, &Probabilities)| {
-            let all = it.top.iter().copied().chain([(token, it.logprob)]);
-            Map::from_iter(all.map(|(id, logprob)| (spell(&id), logprobs::finite(logprob).into())))
+            |token| String::from_utf8_lossy(&self.tokenizer.token_bytes(token)).into_owned();
+        let texts: Vec<_> = scored.iter().map(|&(token, _)| spell(token)).collect();
+        let (offset, added) = (&mut state.offset, state.echo.added);
+        let starts = texts.iter().map(|text| {
+            std::mem::replace(offset, *offset + text.chars().count()).saturating_sub(added)
+        });
+        // The token itself is always there, even if it is not among the likeliest. Of tokens that
+        // are spelt alike, the likeliest stays, so that the highest value is the model's best.
+        let top = |&(token, score): &(u32, Option<&Probabilities>)| {
+            let mut top = Map::new();
+            for (id, logprob) in score?.top.iter().copied().chain([(token, score?.logprob)]) {
+                top.entry(spell(id))
+                    .or_insert(logprobs::finite(logprob).into());
+            }
+            Some(top)
         };
-        let sampled = probabilities.iter().map(|it| logprobs::finite(it.logprob));
+        let own = scored
+            .iter()
+            .map(|(_, score)| score.map(|it| logprobs::finite(it.logprob)));
         let fields = json!({
             "text_offset": starts.collect::<Value>(),
             "tokens": texts,
-            "token_logprobs": sampled.collect::<Value>(),
-            "top_logprobs": tokens.iter().zip(probabilities).map(top).collect::<Value>(),
+            "token_logprobs": own.collect::<Value>(),
+            "top_logprobs": scored.iter().map(top).collect::<Value>(),
         });
-        (!probabilities.is_empty()).then_some(fields)
+        (!scored.is_empty()).then_some(fields)
     }
 }
 
@@ -129,21 +214,27 @@ impl ChoiceFormat for TextChoices {
     const CHUNK_OBJECT: &str = Self::OBJECT;
 
     fn full_fields(&mut self, index: usize, completion: &Completion) -> Value {
+        let whole = ChoiceDelta {
+            parts: &[],
+            tokens: &completion.tokens,
+            logprobs: &completion.logprobs,
+            prompt_logprobs: &completion.prompt_logprobs,
+        };
         json!({
-            "text": format!("{}{}", self.echoes[index], completion.message.content),
-            "logprobs": self.logprobs(index, &completion.tokens, &completion.logprobs),
+            "text": format!("{}{}", self.states[index].echo.text, completion.message.content),
+            "logprobs": self.logprobs(index, &whole),
         })
     }
 
     fn first(&mut self, index: usize) -> Option<Value> {
-        let echo = &*self.echoes[index];
+        let echo = &self.states[index].echo.text;
         (!echo.is_empty()).then(|| json!({ "text": echo, "logprobs": null }))
     }
 
     fn chunk_fields(&mut self, index: usize, output: ChoiceDelta) -> Value {
         json!({
             "text": generation::text_of(output.parts),
-            "logprobs": self.logprobs(index, output.tokens, output.logprobs),
+            "logprobs": self.logprobs(index, &output),
         })
     }
 }

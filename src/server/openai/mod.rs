@@ -5,6 +5,7 @@ mod chunks;
 mod completions;
 mod embeddings;
 mod models;
+mod rerank;
 mod responses;
 
 use axum::Router;
@@ -13,19 +14,26 @@ use axum::routing::{get, post};
 use super::SharedState;
 
 pub use chat::{conversation, tools};
+pub use responses::ResponseStore;
 
 pub fn routes() -> Router<SharedState> {
     let common = Router::new()
         .route("/chat/completions", post(chat::create))
+        .route("/chat/completions/input_tokens", post(chat::count_tokens))
+        .route(
+            "/responses/{id}",
+            get(responses::retrieve).delete(responses::delete),
+        )
         .route("/responses", post(responses::create))
         .route("/responses/input_tokens", post(responses::count_tokens))
-        .route("/rerank", post(embeddings::rerank))
-        .route("/reranking", post(embeddings::rerank))
+        .route("/rerank", post(rerank::create))
+        .route("/reranking", post(rerank::create))
         .route("/models", get(models::list));
     // Without `/v1`, `/completions` and `/embeddings` are llama.cpp's own.
     let versioned = Router::new()
         .route("/completions", post(completions::create))
         .route("/embeddings", post(embeddings::create))
         .route("/models/{*name}", get(models::retrieve));
-    common.clone().nest("/v1", versioned.merge(common))
+    let routes = common.clone().nest("/v1", versioned.merge(common));
+    routes.route("/v2/rerank", post(rerank::cohere))
 }

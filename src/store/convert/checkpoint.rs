@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use kiln_base::files::Mapping;
 use kiln_base::{Error, Result, files, quoted};
 use kiln_formats::quant::{BF16, F16, F32, Format};
-use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::Deserialize;
 
@@ -154,7 +154,7 @@ pub struct SourceTensor<'a> {
 pub struct SafetensorsFiles(Vec<SafetensorsFile>);
 
 struct SafetensorsFile {
-    map: Mmap,
+    map: Mapping,
     header: safetensors::tensor::Metadata,
 }
 

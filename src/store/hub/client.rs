@@ -32,6 +32,10 @@ pub struct Hub {
 
 impl Hub {
     pub fn from_env() -> Result<Self> {
+        if crate::IS_OFFLINE.load(std::sync::atomic::Ordering::Relaxed) {
+            let fault = "the model is not on this computer, and Kiln was told to stay offline; pull it first";
+            return Err(Error::Hub(fault.into()));
+        }
         let var = |name| env::var(name).ok().filter(|text| !text.trim().is_empty());
         let seconds = var("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse().ok());
         let seconds = seconds.filter(|&seconds| seconds > 0);

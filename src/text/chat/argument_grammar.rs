@@ -1,236 +1,226 @@
 //! The grammar of a call's arguments, from the tool's schema and the format's notation.
+//!
+//! A notation with brackets is a [`Dialect`] of the schema's [`Writer`]. One without them spells
+//! the outermost [`members`] itself, and leaves the values inside to a writer.
 
-use std::collections::HashMap;
+use std::sync::Arc;
 
 use kiln_base::Result;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::lark::{ANY_TEXT, Lark, any_spelling, control, either, sequence, terminal};
-use super::pattern::{Marker, Pattern};
-use super::schema_variants::{SchemaVariant, variants};
+use super::element_grammar;
+use super::formats::Nested;
+use super::lark::{ANY_TEXT, Lark, NOTHING, control, either, sequence, terminal};
+use super::pattern::{Atom, Marker, Pattern, ReplyUnit};
+use super::python_grammar::{self, Python};
 use super::syntax::{Notation, Tags};
-use crate::grammar::{regex, schema};
+use crate::grammar::escaped;
+use crate::grammar::lark::literal;
+use crate::grammar::schema::{
+    self, Dialect, Json, KeyOrder, Regex, Schema, Spelling, StringSchema, Variant, Writer, members,
+};
 
-const ANY_KEY: &str = "/[A-Za-z0-9_$@.-]{1,64}/";
-/// A bound on a length or a count is ignored if it is larger than this.
-const MAX_BOUND: u64 = 1 << 16;
+/// A key that the schema does not list has at most this many characters, not counting the spaces
+/// between them. With the spaces, it is still within what the parser reads.
+const MAX_BARE_KEY_LEN: usize = 128;
 
 /// Defines the rule for arguments of the schema `root`, and returns its name.
 pub fn arguments(lark: &mut Lark, notation: &Notation, root: &Value) -> Result<String> {
-    let body = match notation {
-        Notation::Json => schema::lenient(root)?,
-        Notation::Tagged(tags) => tagged(lark, tags, root)?,
-        Notation::Quoted(quote) => Quoted::arguments(lark, quote, root)?,
-    };
-    Ok(lark.rule(&body))
+    Ok(schema::tool(lark, root, |lark, schema| match notation {
+        Notation::Json => bracketed(lark, schema, &Json::SPACED_OR_COMPACT),
+        Notation::IndentedJson => bracketed(lark, schema, &Json::INDENTED),
+        Notation::Python => python_grammar::arguments(lark, schema),
+        Notation::Tagged(tags) => match &tags.nested {
+            Nested::Json => tagged(lark, schema, tags, &Json::SPACED_OR_COMPACT),
+            Nested::Python => tagged(lark, schema, tags, &Python),
+            Nested::Elements(item) => element_grammar::arguments(lark, schema, tags, item),
+        },
+        Notation::Quoted(quote) => bracketed(lark, schema, &Quoted(quote)),
+    }))
 }
 
-/// An object's properties, the required ones first, and the number of required ones.
-fn properties(object: &Value) -> (Vec<(&String, &Value)>, usize) {
-    let names = object["required"].as_array();
-    let is_required = |name: &str| names.is_some_and(|names| names.iter().any(|n| n == name));
-    let all = object["properties"].as_object().into_iter().flatten();
-    let (required, optional): (Vec<_>, Vec<_>) = all.partition(|(name, _)| is_required(name));
-    let count = required.len();
-    ([required, optional].concat(), count)
+fn bracketed(lark: &mut Lark, schema: &Schema, dialect: &impl Dialect) -> String {
+    Writer::new(schema, dialect, KeyOrder::Any).value(lark, schema.root)
 }
 
-/// The schema of an object's values, if its keys are free.
-fn free_values(object: &Value) -> Option<&Value> {
-    let values = &object["additionalProperties"];
-    let is_listed = match object["properties"].as_object() {
-        Some(listed) => !listed.is_empty() || values.is_null(),
-        None => false,
-    };
-    (!is_listed && *values != false).then_some(values)
-}
-
-fn bound(schema: &Value, key: &str) -> Option<u64> {
-    schema[key].as_u64().filter(|&bound| bound <= MAX_BOUND)
-}
-
-fn repeats(least: u64, most: Option<u64>) -> String {
-    let most = most.map_or(String::new(), |most| most.max(least).to_string());
-    format!("{{{least},{most}}}")
-}
-
-/// Returns an expression for a string without quotes or escapes, and the marker that ends it.
-fn bare_string(lark: &mut Lark, schema: &Value, end: &Marker) -> String {
-    let mut constraints = Vec::from_iter(schema["pattern"].as_str().and_then(search));
-    let (least, most) = (bound(schema, "minLength"), bound(schema, "maxLength"));
-    if least.or(most).is_some() {
-        constraints.push(format!("/(?s:.{})/", repeats(least.unwrap_or(0), most)));
+fn tagged(lark: &mut Lark, schema: &Schema, tags: &Tags, dialect: &impl Dialect) -> String {
+    let start = sequence(&tags.key.0);
+    let after_key = tags.text.0.iter().chain(&tags.json.0);
+    let slash = tags.are_named().then_some('/');
+    let stops = String::from_iter(after_key.filter_map(first_letter).chain(slash));
+    let mut writer = Writer::new(schema, dialect, KeyOrder::Any);
+    let mut options = Vec::new();
+    for object in schema.objects() {
+        let members = members(
+            lark,
+            (schema, object),
+            |lark, name| format!("{} {}", lark.shared_rule(&start), literal(name)),
+            |lark, keys| Some(format!("{start} {}", bare_key(lark, keys, &stops)?)),
+            |lark, key, node| {
+                tagged_value(lark, &mut writer, schema.variants(node), &tags.of_key(key))
+            },
+        );
+        options.push(members.in_any_order(lark, ""));
     }
-    if !constraints.is_empty() {
-        let as_text = end
+    either(options)
+}
+
+/// Returns the rule for what follows a key: a marker, the value, and the marker that ends it.
+pub fn tagged_value(
+    lark: &mut Lark,
+    writer: &mut Writer<impl Dialect>,
+    variants: &[Variant],
+    tags: &Tags,
+) -> String {
+    let (mut texts, mut strings, mut scalars, mut nested) = (vec![], vec![], vec![], vec![]);
+    for variant in variants {
+        match variant {
+            Variant::Const(Value::String(text)) => texts.push(literal(text)),
+            Variant::String(string) => strings.push(string),
+            // Some templates print values as Python does, and their models learnt that.
+            Variant::Const(Value::Null) => scalars.push("/null|None/".into()),
+            Variant::Const(Value::Bool(true)) => scalars.push("/[Tt]rue/".into()),
+            Variant::Const(Value::Bool(false)) => scalars.push("/[Ff]alse/".into()),
+            Variant::Const(number) => scalars.push(Json::SPACED.constant(number)),
+            Variant::Number(number) if !number.is_bounded() => scalars.push(number.expression()),
+            _ => nested.push(variant),
+        }
+    }
+    // The lexer cannot backtrack, so where the markers do not tell a string from another value,
+    // the two must not begin alike. The parser reads a free string as JSON if that fits the schema.
+    let mut limit = String::new();
+    if tags.text.0[0] == tags.json.0[0] {
+        if strings.iter().any(|string| string.is_plain()) {
+            (texts, scalars, nested) = (vec![], vec![], vec![]);
+        } else if strings.iter().any(|string| string.fits_all_from(2)) {
+            // The shortest array or object has two characters.
+            nested.retain(|it| matches!(it, Variant::Number(_)));
+        } else if nested.iter().any(|it| !matches!(it, Variant::Number(_))) {
+            limit = r" & ~/[\[{](?s:.*)/".into();
+        }
+    }
+    let (text, json) = (sequence(&tags.text.0[0].0), sequence(&tags.json.0[0].0));
+    let mut options = Vec::new();
+    for string in strings {
+        options.push(format!(
+            "{text} {}",
+            bare_string(lark, string, &limit, &tags.end)
+        ));
+    }
+    for (marker, values) in [(&text, texts), (&json, scalars)] {
+        if !values.is_empty() {
+            options.push(format!("{marker} {}", through(lark, &values, &tags.end)));
+        }
+    }
+    if !nested.is_empty() {
+        let end = through(lark, &[NOTHING.into()], &tags.end);
+        options.push(format!("{json} {} {end}", writer.any_of(lark, nested)));
+    }
+    lark.shared_rule(&options.join(" | "))
+}
+
+/// Returns the rule for one of some terminals, and then a marker.
+pub fn through(lark: &mut Lark, values: &[String], end: &Marker) -> String {
+    let body = match values {
+        [only] => only.clone(),
+        _ => either(values.iter().cloned()),
+    };
+    lark.shared(&format!("through {body} {end:?}"), |lark| {
+        let expression = lark.through_any(&body, end);
+        lark.rule(&expression.unwrap_or(body))
+    })
+}
+
+/// Returns the rule for a string without quotes or escapes, and the marker that ends it. `limit`
+/// is a further term for the string's terminal.
+fn bare_string(lark: &mut Lark, string: &StringSchema, limit: &str, end: &Marker) -> String {
+    if string.is_plain() {
+        return through(lark, &[ANY_TEXT.into()], end);
+    }
+    let mut body = lark.terminal_with_fallback(&string.terminal(Spelling::Bare), ANY_TEXT) + limit;
+    for spelling in end.0.iter().filter(|it| is_text(&it.0)) {
+        body += &format!(" & ~({ANY_TEXT} {} {ANY_TEXT})", terminal(&spelling.0));
+    }
+    let options = end.0.iter().map(|spelling| {
+        // The parser takes the longest spelling, so what would complete one is not in the string.
+        let longer = end
             .0
             .iter()
-            .filter(|end| end.0.iter().all(|atom| control(atom).is_none()));
-        constraints
-            .extend(as_text.map(|end| format!("~({ANY_TEXT} {} {ANY_TEXT})", terminal(&end.0))));
-    }
-    let body = match constraints.is_empty() {
-        true => ANY_TEXT.into(),
-        false => format!("({})", constraints.join(" & ")),
-    };
-    lark.through_any(&body, end).unwrap_or_default()
+            .filter_map(|it| it.0.strip_suffix(&spelling.0[..]));
+        let leads = longer.filter(|lead| is_text(lead) && lead.iter().any(is_letter));
+        let limits = leads.map(|lead| format!(" & ~({ANY_TEXT} {})", terminal(lead)));
+        let body = format!("({body}{})", String::from_iter(limits));
+        through(lark, &[body], &Marker(vec![spelling.clone()]))
+    });
+    either(options)
 }
 
-/// Returns a terminal for the texts that contain a match of `pattern`, or `None` if the pattern has
-/// look-around assertions.
-fn search(pattern: &str) -> Option<String> {
-    let anchored = |rest: Option<_>, whole| rest.map_or((whole, ANY_TEXT), |rest| (rest, ""));
-    let (pattern, before) = anchored(pattern.strip_prefix('^'), pattern);
-    let (pattern, after) = anchored(pattern.strip_suffix('$'), pattern);
-    let parsed = regex_automata::util::syntax::parse(pattern).ok()?;
-    let is_plain = parsed.properties().look_set().is_empty();
-    is_plain.then(|| format!("({before} {} {after})", regex(pattern)))
+/// Returns the terminal for a class of keys without quotes, or `None` if none can be written so.
+/// Any of `stops` would end such a key.
+pub fn bare_key(lark: &mut Lark, keys: &StringSchema, stops: &str) -> Option<String> {
+    let letter = format!(
+        r"[^\s\x00-\x1f{}]",
+        String::from_iter(stops.chars().map(escaped))
+    );
+    let writable = format!("^{letter}( ?{letter}){{0,{}}}$", MAX_BARE_KEY_LEN - 1);
+    let is_free = !keys.has_demands();
+    let keys = keys.matching(&Arc::new(Regex::search(&writable).ok()?));
+    (is_free && keys.excluded.len() <= 1 || keys.is_empty() != Some(true))
+        .then(|| lark.terminal(&keys.terminal(Spelling::Bare)))
 }
 
-/// Returns an expression for a value that is written as JSON. References in it are to the tool's
-/// whole schema.
-fn json_value(variant: SchemaVariant, root: &Value) -> Result<String> {
-    let mut part = match variant {
-        SchemaVariant::Exactly(value) => json!({"const": value}),
-        SchemaVariant::Typed(name, Value::Object(keywords)) => {
-            let mut part = Value::from(keywords.clone());
-            part["type"] = name.into();
-            part
-        }
-        SchemaVariant::Typed(name, _) => json!({"type": name}),
-    };
-    if rebase(&mut part) {
-        let mut root = root.clone();
-        rebase(&mut root);
-        part["$defs"] = json!({"root": root});
-    }
-    schema::lenient(&part)
+fn first_letter(pattern: &Pattern) -> Option<char> {
+    pattern.0.iter().find_map(|atom| match atom {
+        Atom::Exactly(unit) => Some(unit.as_char()),
+        _ => None,
+    })?
 }
 
-/// Points references at `$defs/root`. Returns whether there are any.
-fn rebase(json: &mut Value) -> bool {
-    let mut has_any = false;
-    if let Some(Value::String(target)) = json.get_mut("$ref") {
-        (*target, has_any) = (target.replacen('#', "#/$defs/root", 1), true);
-    }
-    match json {
-        Value::Array(items) => items.iter_mut().for_each(|item| has_any |= rebase(item)),
-        Value::Object(map) => map.values_mut().for_each(|item| has_any |= rebase(item)),
-        _ => {}
-    }
-    has_any
+fn is_letter(atom: &Atom) -> bool {
+    matches!(atom, Atom::Exactly(ReplyUnit::Char(_)))
 }
 
-fn tagged(lark: &mut Lark, tags: &Tags, root: &Value) -> Result<String> {
-    let (key, end) = (sequence(&tags.key.0), any_spelling(&tags.end));
-    let (text, json) = (sequence(&tags.text.0[0].0), sequence(&tags.json.0[0].0));
-    let item = |lark: &mut Lark, name: &str, schema| {
-        let mut options = Vec::new();
-        for variant in variants(schema, root) {
-            options.push(match variant {
-                SchemaVariant::Exactly(Value::String(only)) => {
-                    format!("{text} {} {end}", terminal(&Pattern::literal(only).0))
-                }
-                SchemaVariant::Typed("string", schema) => {
-                    format!("{text} {}", bare_string(lark, schema, &tags.end))
-                }
-                SchemaVariant::Typed("boolean", _) => format!("{json} /[Tt]rue|[Ff]alse/ {end}"),
-                SchemaVariant::Typed("null", _) => format!("{json} /null|None/ {end}"),
-                _ => format!("{json} {} {end}", json_value(variant, root)?),
-            });
-        }
-        Result::<_>::Ok(lark.rule(&format!("{key} {name} {}", either(options))))
-    };
-    if let Some(values) = free_values(root) {
-        return Ok(item(lark, ANY_KEY, values)? + "*");
-    }
-    let (listed, required) = properties(root);
-    let named =
-        |(name, schema): (&String, _)| item(lark, &terminal(&Pattern::literal(name).0), schema);
-    let items = listed.into_iter().map(named).collect::<Result<Vec<_>>>()?;
-    Ok(lark.each_once(&items, required, ""))
+fn is_text(atoms: &[Atom]) -> bool {
+    atoms.iter().all(|atom| control(atom).is_none())
 }
 
-/// Gemma 4's notation, in which nested values are not JSON either.
-struct Quoted<'a> {
-    lark: &'a mut Lark,
-    quote: &'a Pattern,
-    root: &'a Value,
-    /// The rule of each schema, keyed by the schema's address so that a recursive schema
-    /// terminates.
-    rules: HashMap<*const Value, String>,
-    undefined: Vec<(&'a Value, String)>,
+/// Gemma 4's notation: keys are bare, and a string stands between two marks, with no escapes.
+struct Quoted<'a>(&'a Pattern);
+
+impl Quoted<'_> {
+    fn marker(&self) -> Marker {
+        Marker(vec![self.0.clone()])
+    }
 }
 
-impl<'a> Quoted<'a> {
-    fn arguments(lark: &'a mut Lark, quote: &'a Pattern, root: &'a Value) -> Result<String> {
-        let mut this = Self {
-            lark,
-            quote,
-            root,
-            rules: HashMap::new(),
-            undefined: Vec::new(),
-        };
-        let start = this.rule(root);
-        while let Some((schema, name)) = this.undefined.pop() {
-            let options = variants(schema, root)
-                .into_iter()
-                .map(|variant| this.value(variant));
-            let options = options.collect::<Result<Vec<_>>>()?;
-            this.lark.define(&name, &either(options));
-        }
-        Ok(start)
+impl Dialect for Quoted<'_> {
+    fn comma(&self) -> &str {
+        r#"",""#
     }
 
-    fn rule(&mut self, schema: &'a Value) -> String {
-        let rule = self.rules.entry(schema).or_insert_with(|| {
-            let name = self.lark.name();
-            self.undefined.push((schema, name.clone()));
-            name
-        });
-        rule.clone()
+    fn texts(&self, lark: &mut Lark, texts: &[&str]) -> String {
+        let texts = Vec::from_iter(texts.iter().copied().map(literal));
+        format!(
+            "{} {}",
+            sequence(&self.0.0),
+            through(lark, &texts, &self.marker())
+        )
     }
 
-    fn value(&mut self, variant: SchemaVariant<'a>) -> Result<String> {
-        let quote = sequence(&self.quote.0);
-        Ok(match variant {
-            SchemaVariant::Exactly(Value::String(only)) => {
-                format!(
-                    "{quote} {}",
-                    sequence(&Pattern::literal(only).then(self.quote).0)
-                )
-            }
-            SchemaVariant::Exactly(Value::Array(_) | Value::Object(_)) => self.rule(&Value::Null),
-            SchemaVariant::Typed("string", schema) => {
-                let end = Marker(vec![self.quote.clone()]);
-                format!("{quote} {}", bare_string(self.lark, schema, &end))
-            }
-            SchemaVariant::Typed("array", schema) => {
-                let (least, most) = (bound(schema, "minItems"), bound(schema, "maxItems"));
-                let item = self.rule(&schema["items"]);
-                let later = |count: u64| count.saturating_sub(1);
-                let more = repeats(least.map_or(0, later), most.map(later));
-                let optional = if least.unwrap_or(0) == 0 { "?" } else { "" };
-                format!(r#""[" ({item} ("," {item}){more}){optional} "]""#)
-            }
-            SchemaVariant::Typed("object", schema) => {
-                format!(r#""{{" {} "}}""#, self.members(schema))
-            }
-            _ => json_value(variant, self.root)?,
-        })
+    fn string(&self, lark: &mut Lark, string: &StringSchema) -> String {
+        format!(
+            "{} {}",
+            sequence(&self.0.0),
+            bare_string(lark, string, "", &self.marker())
+        )
     }
 
-    fn members(&mut self, object: &'a Value) -> String {
-        if let Some(values) = free_values(object) {
-            let member = format!(r#"{ANY_KEY} ":" {}"#, self.rule(values));
-            return format!(r#"({member} ("," {member})*)?"#);
-        }
-        let (listed, required) = properties(object);
-        let member = |(name, schema): (&String, _)| {
-            let key = terminal(&Pattern::literal(&format!("{name}:")).0);
-            format!("{key} {}", self.rule(schema))
-        };
-        let members = Vec::from_iter(listed.into_iter().map(member));
-        self.lark.each_once(&members, required, r#"",""#)
+    fn key(&self, name: &str) -> String {
+        format!(r#"{} ":""#, literal(name))
+    }
+
+    fn other_key(&self, lark: &mut Lark, keys: &StringSchema) -> Option<String> {
+        let stops = String::from_iter(":,{}".chars().chain(first_letter(self.0)));
+        Some(format!(r#"{} ":""#, bare_key(lark, keys, &stops)?))
     }
 }

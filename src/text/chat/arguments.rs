@@ -2,17 +2,23 @@
 
 use serde_json::Value;
 
-use super::pattern::{NeedMoreInput, Pattern, ReplyInput};
-use super::schema_variants::{property, variants};
+use super::elements::ElementReader;
+use super::formats::Nested;
+use super::pattern::{MAX_KEY_LEN, Marker, NeedMoreInput, Pattern, ReplyInput};
+use super::python_literal::{self, PythonReader, push_escaped};
+use super::schema_variants::ArgumentTypes;
 use super::syntax::{Notation, Tags};
-
-const MAX_KEY_LEN: usize = 256;
 
 #[derive(Clone, Default)]
 pub struct ArgumentParser {
     /// The brackets that are open.
     nesting: Vec<char>,
     state: ArgumentState,
+    types: ArgumentTypes,
+    /// The marker that ends the tagged value which is being read.
+    end: Marker,
+    python: PythonReader,
+    elements: ElementReader,
     pub is_done: bool,
 }
 
@@ -42,8 +48,20 @@ impl ArgumentParser {
         json: &mut String,
     ) -> Result<usize, NeedMoreInput> {
         match notation {
-            Notation::Json => Ok(self.json(input.char_at(0)?, json)),
-            Notation::Tagged(tags) => self.tagged(tags, schema, input, json),
+            Notation::Json | Notation::IndentedJson => Ok(self.json(input.char_at(0)?, json)),
+            Notation::Python => {
+                let letter = input.char_at(0)?;
+                self.is_done = letter.is_some_and(|it| self.python.push_argument(it, json));
+                Ok(1)
+            }
+            Notation::Tagged(tags) => match &tags.nested {
+                Nested::Elements(item) => {
+                    let length = self.elements.step((tags, item), schema, input, json)?;
+                    self.is_done = self.elements.is_done();
+                    Ok(length)
+                }
+                _ => self.tagged(tags, schema, input, json),
+            },
             Notation::Quoted(quote) => self.quoted(quote, input, json),
         }
     }
@@ -88,7 +106,7 @@ impl ArgumentParser {
         match (&self.state, input.char_at(0)?) {
             (ArgumentState::String, letter) => push_escaped(letter, json),
             (ArgumentState::Key, Some(letter)) if letter != '}' => {
-                let length = find(input, |rest| Ok(rest.char_at(0)? == Some(':')))?;
+                let length = key_length(input)?;
                 *json += &Value::from(input.text(length).trim()).to_string();
                 self.state = ArgumentState::Structure;
                 return Ok(length);
@@ -118,7 +136,7 @@ impl ArgumentParser {
         if matches!(self.state, ArgumentState::Structure) {
             return self.tagged_key(tags, schema, input, json);
         }
-        let Some(length) = tags.end.at(input)? else {
+        let Some(length) = self.end.at(input)? else {
             match &mut self.state {
                 ArgumentState::Value { text, .. } => text.extend(input.char_at(0)?),
                 _ => push_escaped(input.char_at(0)?, json),
@@ -126,12 +144,20 @@ impl ArgumentParser {
             return Ok(1);
         };
         match std::mem::take(&mut self.state) {
-            ArgumentState::Value { key, text } => {
-                *json += &typed(&text, property(schema, &key), schema)
-            }
+            ArgumentState::Value { key, text } => *json += &self.typed(tags, schema, &key, &text),
             _ => json.push('"'),
         }
         Ok(length)
+    }
+
+    fn typed(&mut self, tags: &Tags, schema: &Value, key: &str, text: &str) -> String {
+        let is_literal = tags.nested == Nested::Python && text.starts_with(['[', '{']);
+        let converted = is_literal.then(|| {
+            self.types
+                .typed(schema, key, &python_literal::to_json(text))
+        });
+        let converted = converted.filter(|json| !json.starts_with('"'));
+        converted.unwrap_or_else(|| self.types.typed(schema, key, text))
     }
 
     fn tagged_key(
@@ -141,24 +167,17 @@ impl ArgumentParser {
         input: ReplyInput,
         json: &mut String,
     ) -> Result<usize, NeedMoreInput> {
-        let Some(before) = tags.key.at(input)? else {
+        let Some(opening) = tags.opening(input)? else {
             *json += if self.nesting.is_empty() { "{}" } else { "}" };
             self.is_done = true;
             return Ok(0);
         };
-        let (input, opens) = (input.after(before), |at| {
-            Ok((tags.text.at(at)?, tags.json.at(at)?))
-        });
-        let length = find(input, |rest| {
-            Ok(tags.text.at(rest)?.or(tags.json.at(rest)?).is_some())
-        })?;
-        let (key, (as_text, as_json)) = (input.text(length), opens(input.after(length))?);
-
+        let key = opening.key;
+        self.end = tags.end.with_name(&key);
         *json += if self.nesting.is_empty() { "{" } else { ", " };
         *json += &format!("{}: ", Value::from(&*key));
         self.nesting = vec!['{'];
-        let variants = variants(property(schema, &key), schema);
-        self.state = match as_json.is_none() || variants.iter().all(|variant| variant.is_text()) {
+        self.state = match opening.is_text || self.types.is_text(schema, &key) {
             true => {
                 json.push('"');
                 ArgumentState::String
@@ -168,45 +187,19 @@ impl ArgumentParser {
                 ArgumentState::Value { key, text }
             }
         };
-        Ok(before + length + as_text.or(as_json).unwrap_or(0))
+        Ok(opening.length)
     }
 }
 
-/// Returns the length of the key at the start of `input`, which runs until `ends` holds.
-fn find(
-    input: ReplyInput,
-    ends: impl Fn(ReplyInput) -> Result<bool, NeedMoreInput>,
-) -> Result<usize, NeedMoreInput> {
+/// Returns the length of the unquoted key at the start of `input`.
+fn key_length(input: ReplyInput) -> Result<usize, NeedMoreInput> {
     let mut length = 0;
-    while length < MAX_KEY_LEN && input.get(length)?.is_some() && !ends(input.after(length))? {
+    while length < MAX_KEY_LEN
+        && input
+            .get(length)?
+            .is_some_and(|it| it.as_char() != Some(':'))
+    {
         length += 1;
     }
     Ok(length)
-}
-
-fn push_escaped(letter: Option<char>, json: &mut String) {
-    let quoted = Value::from(String::from_iter(letter)).to_string();
-    *json += &quoted[1..quoted.len() - 1];
-}
-
-/// Converts an unquoted value to JSON. It is kept as it is if the schema allows its type, and
-/// otherwise becomes a string.
-fn typed(text: &str, schema: &Value, root: &Value) -> String {
-    // Some templates print values as Python does, and their models learnt that.
-    let spelt = match text.trim() {
-        "True" => "true",
-        "False" => "false",
-        "None" => "null",
-        other => other,
-    };
-    let fits = |value: &Value| {
-        !value.is_string()
-            && variants(schema, root)
-                .iter()
-                .any(|variant| variant.fits(value))
-    };
-    match serde_json::from_str(spelt).ok().filter(fits) {
-        Some(_) => spelt.into(),
-        None => Value::from(text).to_string(),
-    }
 }

@@ -1,15 +1,19 @@
-//! How each family of models writes tool calls and reasoning. One table drives the parser, the
-//! grammar, and the calls that Kiln writes into a prompt. [`super::pattern`] has the notation.
+//! How a model writes tool calls and reasoning. One description drives the parser, the grammar, and
+//! the calls that Kiln writes into a prompt.
+//!
+//! The description is derived from what the model's template renders. The tables here hold only
+//! what no rendering shows, in the notation of [`super::pattern`].
+
+use super::pattern::from_notation;
 
 /// The alternative spellings of one marker, with the usual one first.
-pub type Spellings = &'static [&'static str];
+pub type Spellings = Vec<String>;
 
 /// The markers around tool calls. A sequence of calls reads: `first` NAME `after_name` ARGUMENTS
 /// `after_arguments`, then for each further call `next` NAME `after_name` ARGUMENTS
 /// `after_arguments`, and then `close`.
+#[derive(Clone, Debug, Default)]
 pub struct ToolCallFormat {
-    /// A template that contains all of these strings uses this format.
-    pub fingerprints: &'static [&'static str],
     pub first: Spellings,
     /// This is like `first`, but is recognised only at the start of an answer.
     pub leading: Spellings,
@@ -21,305 +25,278 @@ pub struct ToolCallFormat {
     pub close: Spellings,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Debug, Default)]
 pub enum Arguments {
+    #[default]
     Json,
-    /// Each argument is `key` NAME, then either `text` and an unquoted string or `json` and another
-    /// value, and then `end`.
-    Tagged {
-        key: &'static str,
-        text: Spellings,
-        json: Spellings,
-        end: Spellings,
-    },
+    /// JSON that may have each member on a line of its own.
+    IndentedJson,
+    Tagged(TagFormat),
     /// This is like JSON, but keys are unquoted, and a string stands between two of these
     /// delimiters with no escapes.
-    Quoted(&'static str),
+    Quoted(String),
+    /// Python's keyword arguments, with the parenthesis that closes them.
+    Python,
 }
 
-/// The format for templates that do not support tools, or whose format is not listed here.
-pub static GENERIC: ToolCallFormat = ToolCallFormat {
+/// Each argument is `key` NAME, then either `text` and an unquoted string or `json` and another
+/// value, and then `end`, which may repeat the name.
+#[derive(Clone, Debug)]
+pub struct TagFormat {
+    pub key: String,
+    pub text: Spellings,
+    pub json: Spellings,
+    pub end: Spellings,
+    pub nested: Nested,
+}
+
+/// How an array or an object is written as the value of a tagged argument.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Nested {
+    Json,
+    Python,
+    /// Its members are tagged like arguments, and an array's items have this name.
+    Elements(String),
+}
+
+/// The markers around reasoning and the answer. A reply reads `open` REASONING `close`, then
+/// `answer` TEXT, and may repeat this after `pause`. Every part is optional.
+#[derive(Clone, Debug, Default)]
+pub struct TurnFormat {
+    /// The tags are plain text. Both are empty for a model that does not reason.
+    pub open: String,
+    pub close: String,
+    pub answer: Spellings,
+    pub pause: Spellings,
+}
+
+impl TurnFormat {
+    pub fn can_reason(&self) -> bool {
+        !self.close.is_empty()
+    }
+
+    pub fn with_tags(mut self, (open, close): (&str, &str)) -> Self {
+        (self.open, self.close) = (open.into(), close.into());
+        self
+    }
+
+    /// Adds what the model of the template `source` is known to write, and the template is not.
+    pub fn complete(self, source: &str) -> Self {
+        let is_known = |known: &&KnownTurn| source.contains(known.fingerprint);
+        let Some(known) = KNOWN_TURNS.iter().find(is_known) else {
+            return self;
+        };
+        let mut format = match self.can_reason() {
+            true => self,
+            false => self.with_tags(known.tags),
+        };
+        add(&mut format.answer, known.answer);
+        add(&mut format.pause, known.pause);
+        format
+    }
+}
+
+impl ToolCallFormat {
+    /// The format for templates that say nothing about calls.
+    pub fn generic() -> Self {
+        GENERIC.added_to(Self::default())
+    }
+
+    /// The format of a template that mentions a known one, and renders no call that shows it.
+    pub fn mentioned_in(source: &str) -> Option<Self> {
+        let mut known = MENTIONED.iter();
+        let (_, known) = known.find(|(fingerprint, _)| source.contains(fingerprint))?;
+        Some(known.added_to(Self::default()))
+    }
+
+    /// Adds the spellings that models write besides their template's.
+    pub fn with_variants(mut self) -> Self {
+        let starts = self.first.iter().chain(&self.leading);
+        let starts = Vec::from_iter(starts.map(|start| super::pattern::written(start, 0, "")));
+        let has = |start: &str| starts.iter().any(|own| own.trim_start() == start);
+        match VARIANTS.iter().find(|(start, _)| has(start)) {
+            Some((start, known)) => {
+                // What is known to begin only an answer is text anywhere else.
+                let is_leading = known
+                    .leading
+                    .iter()
+                    .any(|it| it.trim_start().starts_with(start));
+                self.first.retain(|_| !is_leading);
+                known.added_to(self)
+            }
+            None => self,
+        }
+    }
+}
+
+fn add(spellings: &mut Spellings, more: &[&str]) {
+    for spelling in more.iter().map(|source| from_notation(source)) {
+        if !spellings.contains(&spelling) {
+            spellings.push(spelling);
+        }
+    }
+}
+
+/// Spellings of the markers of a [`ToolCallFormat`].
+struct KnownCalls {
+    first: &'static [&'static str],
+    leading: &'static [&'static str],
+    after_name: &'static [&'static str],
+    after_arguments: &'static [&'static str],
+    next: &'static [&'static str],
+    close: &'static [&'static str],
+}
+
+impl KnownCalls {
+    fn added_to(&self, mut format: ToolCallFormat) -> ToolCallFormat {
+        add(&mut format.first, self.first);
+        add(&mut format.leading, self.leading);
+        add(&mut format.after_name, self.after_name);
+        add(&mut format.after_arguments, self.after_arguments);
+        add(&mut format.next, self.next);
+        add(&mut format.close, self.close);
+        format
+    }
+}
+
+const NONE: KnownCalls = KnownCalls {
+    first: &[],
+    leading: &[],
+    after_name: &[],
+    after_arguments: &[],
+    next: &[],
+    close: &[],
+};
+
+const JSON: KnownCalls = KnownCalls {
+    after_name: &[r#""~, "arguments"~: "#],
+    after_arguments: &[""],
+    close: &[""],
+    ..NONE
+};
+
+const GENERIC: KnownCalls = KnownCalls {
     first: &[r#"{~"tool_call"~:^ {~"name"~: ""#],
     after_arguments: &["~}~}"],
     next: &["\n{~\"tool_call\"~: {~\"name\"~: \""],
     ..JSON
 };
 
-const JSON: ToolCallFormat = ToolCallFormat {
-    fingerprints: &[],
-    first: &[],
-    leading: &[],
-    after_name: &[r#""~, "arguments"~: "#],
-    arguments: Arguments::Json,
-    after_arguments: &[""],
-    next: &[],
-    close: &[""],
+/// gpt-oss puts the recipient after the channel or before it.
+const HARMONY: KnownCalls = KnownCalls {
+    leading: &[
+        "<|channel|>commentary to=functions.^",
+        "<|channel|>analysis to=functions.^",
+        " to=functions.^",
+    ],
+    after_name: &[
+        " <|constrain|>json<|message|>",
+        " json<|message|>",
+        " code<|message|>",
+        "~<|message|>",
+        "<|channel|>commentary <|constrain|>json<|message|>",
+        "<|channel|>commentary json<|message|>",
+        "<|channel|>commentary<|message|>",
+    ],
+    ..JSON
 };
 
+/// The formats of templates that render no call, or none with its name, each with a string that
+/// such a template contains.
+const MENTIONED: &[(&str, KnownCalls)] = &[
+    ("<|channel|>", HARMONY),
+    // Some of Kimi K2's templates print the call's id, and count on it to hold the name.
+    (
+        "<|tool_call_argument_begin|>",
+        KnownCalls {
+            first: &["<|tool_calls_section_begin|>^~<|tool_call_begin|>~functions."],
+            after_name: &[":#~<|tool_call_argument_begin|>~"],
+            after_arguments: &["~<|tool_call_end|>"],
+            next: &["~<|tool_call_begin|>~functions."],
+            close: &["~<|tool_calls_section_end|>"],
+            ..JSON
+        },
+    ),
+    (
+        "[TOOL_CALLS]",
+        KnownCalls {
+            first: &[r#"[TOOL_CALLS]^~[~{~"name"~: ""#],
+            ..JSON_LIST
+        },
+    ),
+    // Hermes' format, which SmolLM3 only describes in its system message.
+    (
+        "<tool_call>",
+        KnownCalls {
+            first: &["<tool_call>\n{^~\"name\"~: \""],
+            after_arguments: &["~}\n</tool_call>"],
+            next: &["\n<tool_call>\n{~\"name\"~: \""],
+            ..JSON
+        },
+    ),
+    // Granite 3
+    (
+        "<|tool_call|>",
+        KnownCalls {
+            first: &[r#"<|tool_call|>^~[~{~"name"~: ""#],
+            ..JSON_LIST
+        },
+    ),
+];
+
 /// The base of the formats whose calls are the items of one JSON array.
-const JSON_LIST: ToolCallFormat = ToolCallFormat {
+const JSON_LIST: KnownCalls = KnownCalls {
     after_arguments: &["~}", r##"~, "id"~: "#"~}"##],
     next: &[r#"~, {~"name"~: ""#],
     close: &["~]"],
     ..JSON
 };
 
-const DEEPSEEK_MARKUP: ToolCallFormat = ToolCallFormat {
-    after_name: &["\">"],
-    arguments: Arguments::Tagged {
-        key: "\n<｜DSML｜parameter name=\"",
-        text: &[r#"" string="true">"#],
-        json: &[r#"" string="false">"#],
-        end: &["</｜DSML｜parameter>"],
-    },
-    after_arguments: &["\n</｜DSML｜invoke>"],
-    next: &["\n<｜DSML｜invoke name=\""],
-    ..JSON
-};
-
-/// The known formats. The first that matches a template is used.
-static FORMATS: &[ToolCallFormat] = &[
-    // gpt-oss. The recipient comes after the channel or before it, and an end token ends the call.
-    ToolCallFormat {
-        fingerprints: &["<|channel|>", "<|message|>"],
-        leading: &[
-            "<|channel|>commentary to=functions.^",
-            "<|channel|>analysis to=functions.^",
-            " to=functions.^",
-        ],
-        after_name: &[
-            " <|constrain|>json<|message|>",
-            " json<|message|>",
-            " code<|message|>",
-            "~<|message|>",
-            "<|channel|>commentary <|constrain|>json<|message|>",
-            "<|channel|>commentary json<|message|>",
-            "<|channel|>commentary<|message|>",
-        ],
-        ..JSON
-    },
-    // Gemma 4
-    ToolCallFormat {
-        fingerprints: &["<|tool_call>"],
-        first: &["<|tool_call>^call:"],
-        after_name: &[""],
-        arguments: Arguments::Quoted("<|\"|>"),
-        after_arguments: &["<tool_call|>"],
-        next: &["~<|tool_call>call:"],
-        ..JSON
-    },
-    // DeepSeek V3.2
-    ToolCallFormat {
-        fingerprints: &["｜DSML｜", "function_calls>"],
-        first: &["<｜DSML｜function_calls>^\n<｜DSML｜invoke name=\""],
-        close: &["\n</｜DSML｜function_calls>"],
-        ..DEEPSEEK_MARKUP
-    },
-    // DeepSeek V4
-    ToolCallFormat {
-        fingerprints: &["｜DSML｜"],
-        first: &["<｜DSML｜tool_calls>^\n<｜DSML｜invoke name=\""],
-        close: &["\n</｜DSML｜tool_calls>"],
-        ..DEEPSEEK_MARKUP
-    },
-    // DeepSeek V3 and R1
-    ToolCallFormat {
-        fingerprints: &["<｜tool▁calls▁begin｜>", "```json"],
-        first: &["<｜tool▁calls▁begin｜>^~<｜tool▁call▁begin｜>function<｜tool▁sep｜>"],
-        after_name: &["\n```json\n"],
-        after_arguments: &["\n```~<｜tool▁call▁end｜>"],
-        next: &["\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>"],
-        close: &["~<｜tool▁calls▁end｜>"],
-        ..JSON
-    },
-    // DeepSeek V3.1
-    ToolCallFormat {
-        fingerprints: &["<｜tool▁calls▁begin｜>"],
-        first: &["<｜tool▁calls▁begin｜>^~<｜tool▁call▁begin｜>"],
-        after_name: &["<｜tool▁sep｜>"],
-        after_arguments: &["~<｜tool▁call▁end｜>"],
-        next: &["~<｜tool▁call▁begin｜>"],
-        close: &["~<｜tool▁calls▁end｜>"],
-        ..JSON
-    },
-    // Kimi K2
-    ToolCallFormat {
-        fingerprints: &["<|tool_call_argument_begin|>"],
-        first: &["<|tool_calls_section_begin|>^~<|tool_call_begin|>~functions."],
-        after_name: &[":#~<|tool_call_argument_begin|>~"],
-        after_arguments: &["~<|tool_call_end|>"],
-        next: &["~<|tool_call_begin|>~functions."],
-        close: &["~<|tool_calls_section_end|>"],
-        ..JSON
-    },
-    // Mistral Small 3.2 and later
-    ToolCallFormat {
-        fingerprints: &["[TOOL_CALLS]", "[ARGS]"],
-        first: &["[TOOL_CALLS]^"],
-        after_name: &["[ARGS]", "[CALL_ID]#[ARGS]"],
-        next: &["~[TOOL_CALLS]"],
-        ..JSON
-    },
-    // Mistral Nemo
-    ToolCallFormat {
-        fingerprints: &["[TOOL_CALLS]"],
-        first: &[r#"[TOOL_CALLS]^~[~{~"name"~: ""#],
-        ..JSON_LIST
-    },
-    // Seed-OSS
-    ToolCallFormat {
-        fingerprints: &["<seed:tool_call>"],
-        first: &["<seed:tool_call>^\n<function="],
-        after_name: &[">"],
-        arguments: Arguments::Tagged {
-            key: "\n<parameter=",
-            text: &[">"],
-            json: &[">"],
-            end: &["</parameter>"],
+/// What models write besides, by how their template begins a call.
+const VARIANTS: &[(&str, KnownCalls)] = &[
+    ("to=functions.", HARMONY),
+    ("<|channel|>commentary to=functions.", HARMONY),
+    // Qwen3-Coder and its kin sometimes leave out the outer tag.
+    (
+        "<tool_call>\n<function=",
+        KnownCalls {
+            first: &["<function="],
+            ..NONE
         },
-        after_arguments: &["\n</function>\n</seed:tool_call>"],
-        next: &["\n<seed:tool_call>\n<function="],
-        ..JSON
-    },
-    // GLM
-    ToolCallFormat {
-        fingerprints: &["<arg_key>"],
-        first: &["<tool_call>^"],
-        after_name: &[""],
-        arguments: Arguments::Tagged {
-            key: "\n<arg_key>",
-            text: &["</arg_key>\n<arg_value>"],
-            json: &["</arg_key>\n<arg_value>"],
-            end: &["</arg_value>"],
+    ),
+    // Llama 3
+    (
+        r#"{"name": ""#,
+        KnownCalls {
+            leading: &[
+                r#"{~"type"~: "function"~, "name"~: ""#,
+                r#"<|python_tag|>~{~"name"~: ""#,
+                r#"<|python_tag|>~{~"type"~: "function"~, "name"~: ""#,
+            ],
+            after_name: JSON.after_name,
+            ..NONE
         },
-        after_arguments: &["\n</tool_call>"],
-        next: &["\n<tool_call>"],
-        ..JSON
-    },
-    // Qwen3-Coder, Qwen 3.5, Nemotron and Step. They sometimes leave out the outer tag.
-    ToolCallFormat {
-        fingerprints: &["<tool_call>", "<function="],
-        first: &["<tool_call>\n<function=^", "<function=^"],
-        after_name: &[">"],
-        arguments: Arguments::Tagged {
-            key: "\n<parameter=",
-            text: &[">¶", ">"],
-            json: &[">¶", ">"],
-            end: &["¶</parameter>", "</parameter>"],
-        },
-        after_arguments: &["\n</function>\n</tool_call>"],
-        next: &["\n<tool_call>\n<function="],
-        ..JSON
-    },
-    // Apriel
-    ToolCallFormat {
-        fingerprints: &["<tool_calls>["],
-        first: &[r#"<tool_calls>~[^~{~"name"~: ""#],
-        close: &["~]~</tool_calls>"],
-        ..JSON_LIST
-    },
-    // Hermes, Qwen 2.5 and 3, and many more
-    ToolCallFormat {
-        fingerprints: &["<tool_call>"],
-        first: &["<tool_call>\n{^~\"name\"~: \""],
-        after_arguments: &["~}\n</tool_call>"],
-        next: &["\n<tool_call>\n{~\"name\"~: \""],
-        ..JSON
-    },
-    // Granite 3
-    ToolCallFormat {
-        fingerprints: &["<|tool_call|>"],
-        first: &[r#"<|tool_call|>^~[~{~"name"~: ""#],
-        ..JSON_LIST
-    },
-    // Command R7B and later
-    ToolCallFormat {
-        fingerprints: &["<|START_ACTION|>"],
-        first: &[r##"<|START_ACTION|>^~[~{~"tool_call_id"~: "#"~, "tool_name"~: ""##],
-        after_name: &[r#""~, "parameters"~: "#],
-        after_arguments: &["~}"],
-        next: &[r##"~, {~"tool_call_id"~: "#"~, "tool_name"~: ""##],
-        close: &["~]~<|END_ACTION|>"],
-        ..JSON
-    },
-    // Apertus
-    ToolCallFormat {
-        fingerprints: &["<|tools_prefix|>"],
-        first: &["<|tools_prefix|>^~[~{~\""],
-        after_name: &["\"~: "],
-        after_arguments: &["~}"],
-        next: &["~, {~\""],
-        close: &["~]~<|tools_suffix|>"],
-        ..JSON
-    },
-    // Functionary 3.1
-    ToolCallFormat {
-        fingerprints: &["<function="],
-        first: &["<function=^"],
-        after_name: &[">"],
-        after_arguments: &["~</function>"],
-        next: &["~<function="],
-        ..JSON
-    },
-    // Llama 3. No marker starts a call, so text counts as one only once it has named a tool and its
-    // parameters.
-    ToolCallFormat {
-        fingerprints: &["ipython", "\"parameters\": "],
-        leading: &[
-            r#"{~"name"~: ""#,
-            r#"{~"type"~: "function"~, "name"~: ""#,
-            r#"<|python_tag|>~{~"name"~: ""#,
-            r#"<|python_tag|>~{~"type"~: "function"~, "name"~: ""#,
-        ],
-        after_name: &[r#""~, "parameters"~: "#, r#""~, "arguments"~: "#],
-        after_arguments: &["~}"],
-        ..JSON
-    },
+    ),
 ];
 
-impl ToolCallFormat {
-    pub fn of(template: &str) -> Option<&'static Self> {
-        (FORMATS.iter()).find(|format| {
-            format
-                .fingerprints
-                .iter()
-                .all(|fingerprint| template.contains(fingerprint))
-        })
-    }
+pub const THINK: (&str, &str) = ("<think>", "</think>");
+
+struct KnownTurn {
+    /// A string that the template contains.
+    fingerprint: &'static str,
+    tags: (&'static str, &'static str),
+    answer: &'static [&'static str],
+    pause: &'static [&'static str],
 }
 
-/// The markers around reasoning. A reply reads `open` REASONING `close`, then `answer` TEXT, and
-/// may repeat this after `pause`. Every part is optional.
-pub struct ReasoningFormat {
-    /// A template that contains this string uses this format.
-    pub fingerprint: &'static str,
-    pub open: &'static str,
-    pub close: &'static str,
-    pub answer: Spellings,
-    pub pause: Spellings,
-}
-
-const fn tags(open: &'static str, close: &'static str) -> ReasoningFormat {
-    ReasoningFormat {
-        fingerprint: close,
-        open,
-        close,
-        answer: &[],
-        pause: &[],
-    }
-}
-
-pub const THINK: ReasoningFormat = ReasoningFormat {
-    fingerprint: "think>",
-    ..tags("<think>", "</think>")
-};
-
-static REASONING_FORMATS: &[ReasoningFormat] = &[
-    // gpt-oss
-    ReasoningFormat {
+const KNOWN_TURNS: &[KnownTurn] = &[
+    // gpt-oss has more channels than its template writes.
+    KnownTurn {
         fingerprint: "<|channel|>",
-        open: "<|channel|>analysis<|message|>",
-        close: "<|end|><|start|>assistant",
+        tags: (
+            "<|channel|>analysis<|message|>",
+            "<|end|><|start|>assistant",
+        ),
         answer: &[
             "<|channel|>final<|message|>",
             "<|channel|>final <|constrain|>#<|message|>",
@@ -327,28 +304,18 @@ static REASONING_FORMATS: &[ReasoningFormat] = &[
         ],
         pause: &["<|end|><|start|>assistant"],
     },
-    // Command R7B and later
-    ReasoningFormat {
-        answer: &["<|START_RESPONSE|>", "<|START_TEXT|>"],
-        pause: &["<|END_RESPONSE|>", "<|END_TEXT|>"],
-        ..tags("<|START_THINKING|>", "<|END_THINKING|>")
-    },
-    // Apriel
-    ReasoningFormat {
+    // Apriel 1.5 only describes its markers, in its system message.
+    KnownTurn {
+        fingerprint: "[BEGIN FINAL RESPONSE]",
+        tags: ("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
+        answer: &[],
         pause: &["[END FINAL RESPONSE]"],
-        ..tags("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]")
     },
-    tags("<|channel>thought", "<channel|>"),
-    tags("<seed:think>", "</seed:think>"),
-    tags("[THINK]", "[/THINK]"),
-    tags("<|inner_prefix|>", "<|inner_suffix|>"),
-    THINK,
+    // Apertus renders reasoning only from messages of a shape of its own.
+    KnownTurn {
+        fingerprint: "<|inner_suffix|>",
+        tags: ("<|inner_prefix|>", "<|inner_suffix|>"),
+        answer: &[],
+        pause: &[],
+    },
 ];
-
-impl ReasoningFormat {
-    pub fn of(template: &str) -> Option<&'static Self> {
-        REASONING_FORMATS
-            .iter()
-            .find(|style| template.contains(style.fingerprint))
-    }
-}

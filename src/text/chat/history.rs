@@ -1,311 +1,329 @@
 //! Adapts a conversation to the message format that one template expects.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use kiln_base::{Error, Result, quoted};
 use serde_json::{Value, json};
 
 use super::caps::TemplateCaps;
-use super::formats::ToolCallFormat;
+use super::mends::{Mend, Mends, MessageMend};
 use super::message::{Message, Tool, ToolCall};
 use super::parser::ID_LENGTH;
-use super::pattern::written;
-use crate::template::{ControlEscaper, dumps};
+use super::pattern::{is_placeholder, written};
+use super::turns::{can_join, is_system, join, rearranged};
+use super::writer::write_calls;
+use crate::template::{Bookmark, ControlEscaper, dumps};
 
-/// Only these roles are accepted, because templates build control tokens out of a role's name.
+/// How far before a call's name the marker that begins the call is sought.
+const MAX_MARKER_BYTES: usize = 512;
+
+/// Only these roles reach a template, because templates build control tokens out of a role's name.
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
-/// Where templates look for a message's reasoning.
-const REASONING_KEYS: [&str; 5] = [
-    "reasoning_content",
-    "thinking",
-    "reasoning",
-    "thought",
-    "tool_plan",
-];
+/// Replaces the names that other APIs and templates have for the roles.
+pub fn with_known_roles(messages: &[Message]) -> Result<Vec<Message>> {
+    let known = |message: &Message| {
+        let role = match &*message.role {
+            role if ROLES.contains(&role) => role,
+            "function" | "ipython" | "observation" => "tool",
+            "model" | "ai" => "assistant",
+            "human" => "user",
+            role => {
+                let (role, known) = (quoted(role), ROLES.join(", "));
+                return Err(Error::Input(format!(
+                    "the role {role} is not known; use one of: {known}"
+                )));
+            }
+        };
+        Ok(Message {
+            role: role.into(),
+            ..message.clone()
+        })
+    };
+    messages.iter().map(known).collect()
+}
 
 pub struct MessageAdapter<'a> {
     pub caps: &'a TemplateCaps,
+    pub mends: &'a Mends,
     /// The template's source.
     pub source: &'a str,
     pub escaper: ControlEscaper<'a>,
 }
 
+/// A conversation as its template gets it. All text that came from the user has its control tokens
+/// escaped.
+#[derive(PartialEq)]
+pub struct Adapted {
+    pub turns: Vec<Value>,
+    pub tools: Value,
+    /// Whether the tools are described in a turn.
+    pub has_offer: bool,
+    /// The texts that the template would drop from beside calls. The name of each one's first call
+    /// has a bookmark with its index.
+    pub detached: Vec<String>,
+}
+
+struct Entry {
+    message: Message,
+    mend: Option<MessageMend>,
+}
+
 impl MessageAdapter<'_> {
-    /// Builds the template's `messages` variable. All text that came from the user has its control
-    /// tokens escaped.
-    pub fn messages(&self, messages: &[Message], tools: &[Tool]) -> Result<Vec<Value>> {
-        let mut messages = messages.to_vec();
-        self.link_results(&mut messages);
+    /// `offer_end` is added to the description of the tools, if Kiln writes one.
+    pub fn adapt(&self, messages: &[Message], tools: &[Tool], offer_end: &str) -> Adapted {
+        let mut entries = self.entries(messages);
         if !self.caps.parallel_calls {
-            messages = one_call_a_turn(messages);
+            entries = one_call_a_turn(entries);
         }
-        let mut turns = Vec::<Value>::new();
-        for (index, message) in messages.iter().enumerate() {
+        let (mut turns, mut detached) = (Vec::<Value>::new(), Vec::new());
+        let mut follows_result = false;
+        for entry in entries {
             let is_late = turns.last().is_some_and(|last| !is_system(last));
-            let turn = self.turn(message, is_late)?;
-            // A tool result that was rewritten as a user message is joined with its neighbours.
-            let follows_result = index > 0 && messages[index - 1].role == "tool";
-            match turns.last_mut() {
-                Some(last) if follows_result && can_join(last, &turn) => join(last, &turn),
-                _ => turns.push(turn),
+            let is_result = entry.message.role == "tool";
+            for turn in self.turns(entry, is_late, &mut detached) {
+                // A tool result that was rewritten as a user message is joined with its neighbours.
+                match turns.last_mut() {
+                    Some(last) if follows_result && can_join(last, &turn) => join(last, &turn),
+                    _ => turns.push(turn),
+                }
             }
+            follows_result = is_result;
         }
-        if !tools.is_empty() && !self.caps.tools {
-            let offer = json!({"role": "system", "content": self.offer(tools)});
+        let are_native = self.caps.tools && !self.mends.has(Mend::ToolsAsText);
+        let has_offer = !tools.is_empty() && !are_native;
+        if has_offer {
+            let offer = json!({"role": "system", "content": self.offer(tools) + offer_end});
             match turns.first_mut().filter(|first| is_system(first)) {
                 Some(first) => join(first, &offer),
                 None => turns.insert(0, offer),
             }
         }
-        Ok(if self.caps.system {
-            turns
-        } else {
-            fold_system(turns)
-        })
-    }
-
-    /// Builds the template's `tools` variable.
-    pub fn tools(&self, tools: &[Tool]) -> Value {
-        match self.caps.tools && !tools.is_empty() {
-            true => self.escaper.json(&json!(tools)),
-            false => Value::Null,
+        Adapted {
+            turns: rearranged(turns, self.mends, self.caps.system),
+            tools: match are_native && !tools.is_empty() {
+                true => self.escaper.json(&json!(tools)),
+                false => Value::Null,
+            },
+            has_offer,
+            detached,
         }
     }
 
-    /// Gives every call an id, and every result the id and the name of its call.
-    fn link_results(&self, messages: &mut [Message]) {
+    /// Puts each detached text before its calls in `prompt`, where the model wrote it.
+    pub fn attach(&self, prompt: String, detached: &[String]) -> String {
+        let Some(start) = self
+            .caps
+            .format
+            .first
+            .first()
+            .filter(|_| !detached.is_empty())
+        else {
+            return prompt;
+        };
+        let mut pieces = start.split(|it: char| it.is_whitespace() || is_placeholder(it));
+        let opener = pieces.find(|piece| !piece.is_empty()).unwrap_or_default();
+        let turn = &self.caps.turn;
+        let (open, close) = match (turn.answer.first(), turn.pause.first()) {
+            (Some(open), Some(close)) => (written(open, 0, ""), written(close, 0, "")),
+            _ => (String::new(), "\n".into()),
+        };
+        let (prompt, bookmarks) = Bookmark::Text.take_from(&prompt);
+        let mut texts = Vec::from_iter(detached.iter().map(Some));
+        let (mut whole, mut done) = (String::new(), 0);
+        for (index, at) in bookmarks {
+            let text = texts.get_mut(index).and_then(Option::take);
+            let found = text.and_then(|_| prompt[done..at].rfind(opener));
+            let found = found.filter(|found| at - done - found <= MAX_MARKER_BYTES);
+            if let Some((text, found)) = text.zip(found) {
+                whole.extend([&prompt[done..done + found], &open, text, &close]);
+                done += found;
+            }
+            whole += &prompt[done..at];
+            done = at;
+        }
+        whole + &prompt[done..]
+    }
+
+    /// Gives every call an id, every result the id and the name of its call, and every message its
+    /// mend.
+    fn entries(&self, messages: &[Message]) -> Vec<Entry> {
         let needs_short_ids = self.source.contains("[TOOL_CALLS]");
-        let (mut unanswered, mut count) = (Vec::<(String, ToolCall)>::new(), 0);
-        for message in messages {
+        let (mut unanswered, mut count) = (VecDeque::<(String, String, String)>::new(), 0);
+        let mut entries = Vec::new();
+        for (index, message) in messages.iter().enumerate() {
+            let (mut message, mut mend) = (message.clone(), self.mends.of_message(index));
+            let mut as_text = self.mends.has(Mend::CallsAsText);
             if message.role == "tool" {
                 let given = message.tool_call_id.as_ref();
-                let index = (unanswered.iter().position(|(id, _)| Some(id) == given))
-                    .or_else(|| (!unanswered.is_empty()).then_some(0));
-                if let Some((_, call)) = index.map(|index| unanswered.remove(index)) {
-                    message.tool_call_id = Some(call.id);
-                    message.name.get_or_insert(call.name);
+                let index = unanswered.iter().position(|(id, ..)| Some(id) == given);
+                let call = unanswered.remove(index.unwrap_or(0));
+                as_text |= !self.caps.results;
+                as_text |= call.is_none() && self.mends.has(Mend::StrayResultsAsUser);
+                if let Some((_, id, name)) = call {
+                    message.tool_call_id = Some(id);
+                    message.name.get_or_insert(name);
                 }
             } else if message.role == "assistant" {
                 unanswered.clear();
+            } else {
+                // Templates look for calls only in the assistant's messages.
+                as_text = true;
             }
             for call in &mut message.tool_calls {
-                let (id, is_plain) = (
-                    call.id.clone(),
-                    call.id.bytes().all(|b| b.is_ascii_alphanumeric()),
-                );
-                if id.is_empty() || needs_short_ids && !(is_plain && id.len() == ID_LENGTH) {
-                    call.id = format!("call{count:05}");
+                let given = call.id.clone();
+                let is_short =
+                    given.len() == ID_LENGTH && given.bytes().all(|b| b.is_ascii_alphanumeric());
+                if given.is_empty() || needs_short_ids && !is_short {
+                    call.id = format!("call{:05}", count % 100_000);
                 }
-                unanswered.push((id, call.clone()));
+                unanswered.push_back((given, call.id.clone(), call.name.clone()));
                 count += 1;
             }
+            if as_text {
+                mend = Some(MessageMend::AsText);
+            } else if !self.caps.text_beside_calls {
+                mend.get_or_insert(MessageMend::DetachText);
+            }
+            entries.push(Entry { message, mend });
         }
+        entries
     }
 
-    fn role<'a>(&self, role: &'a str, is_late: bool) -> Result<&'a str> {
-        let names = |role| {
+    fn role<'a>(&self, role: &'a str, is_late: bool) -> &'a str {
+        let (caps, mends) = (self.caps, self.mends);
+        let is_named = || {
             ['\'', '"']
                 .iter()
                 .any(|q| self.source.contains(&format!("{q}{role}{q}")))
         };
+        let takes_late = caps.later_system
+            && caps.system
+            && !mends.has(Mend::LateSystemAsUser)
+            && !mends.has(Mend::FoldSystem);
         match role {
-            "system" | "developer" if is_late && !self.caps.later_system => Ok("user"),
-            "developer" if !names(role) => Ok("system"),
-            "tool" if !self.caps.results => Ok("user"),
-            _ if ROLES.contains(&role) => Ok(role),
-            _ => Err(Error::Input(format!(
-                "the role {} is not known; use one of: {}",
-                quoted(role),
-                ROLES.join(", ")
-            ))),
+            "system" | "developer" if is_late && !takes_late => "user",
+            "developer" if mends.has(Mend::DeveloperAsSystem) || !is_named() => "system",
+            _ => role,
         }
     }
 
-    fn turn(&self, message: &Message, is_late: bool) -> Result<Value> {
-        let (role, escaper) = (self.role(&message.role, is_late)?, &self.escaper);
-        let mut turn = json!({"role": role, "content": escaper.text(&message.content)});
-        if message.role == "tool" && role != "tool" {
+    /// The turn for a message, and before it one for its text, if that has to stand alone.
+    fn turns(&self, entry: Entry, is_late: bool, detached: &mut Vec<String>) -> Vec<Value> {
+        let (Entry { mut message, mend }, escaper) = (entry, &self.escaper);
+        let as_text = mend == Some(MessageMend::AsText);
+        if message.role == "tool" && as_text {
             let result = json!({"name": message.name, "content": message.content});
-            turn["content"] = dumps(&escaper.json(&json!({"tool_result": result}))).into();
-            return Ok(turn);
+            let content = dumps(&escaper.json(&json!({"tool_result": result})));
+            return vec![json!({"role": "user", "content": content})];
         }
-        let reasoning = message
+        let encoding = self
+            .caps
+            .calls
+            .filter(|_| !as_text && !message.tool_calls.is_empty());
+        let mut reasoning = message
             .reasoning_content
-            .as_ref()
+            .take()
             .filter(|text| !text.is_empty());
-        let reasoning_key = self.reasoning_key();
+        let (mut turns, mut bookmark) = (Vec::new(), String::new());
+        if encoding.is_some() && !message.content.trim().is_empty() {
+            if mend == Some(MessageMend::DetachText) {
+                let text = escaper.text(&std::mem::take(&mut message.content));
+                if self.caps.format.first.is_empty() {
+                    turns.push(json!({"role": "assistant", "content": text}));
+                } else {
+                    bookmark = Bookmark::Text.spelling(detached.len());
+                    detached.push(text);
+                }
+            } else if let Some(reasoning) = reasoning.take_if(|_| self.caps.text_excludes_reasoning)
+            {
+                message.content = format!("{reasoning}\n\n{}", message.content);
+            }
+        } else if encoding.is_some() && (self.caps.text_excludes_reasoning || mend.is_some()) {
+            message.content.clear();
+        }
+
+        let role = self.role(&message.role, is_late);
+        let mut turn = json!({"role": role, "content": escaper.text(&message.content)});
         let extras = [
-            (reasoning_key, reasoning),
-            ("tool_call_id", message.tool_call_id.as_ref()),
-            ("name", message.name.as_ref()),
+            (self.caps.reasoning_key, &reasoning),
+            ("tool_call_id", &message.tool_call_id),
+            ("name", &message.name),
         ];
         for (key, text) in extras {
             if let Some(text) = text {
                 turn[key] = escaper.text(text).into();
             }
         }
-        match (&message.tool_calls[..], self.caps.calls) {
-            ([], _) => {}
-            (calls, None) => {
-                let calls = calls
-                    .iter()
-                    .map(|c| (escaper.text(&c.name), dumps(&self.arguments(c))));
-                let text = write_calls(self.caps.format, calls);
-                join(&mut turn, &json!({"content": text}));
-            }
-            (calls, Some(encoding)) => {
-                let call = |call: &ToolCall| {
-                    let arguments = match self.arguments(call) {
-                        object if encoding.text_arguments => dumps(&object).into(),
-                        object => object,
-                    };
-                    let function =
-                        json!({"name": escaper.text(&call.name), "arguments": arguments});
-                    json!({"id": escaper.text(&call.id), "type": "function", "function": function})
+        let arguments = |call: &ToolCall| escaper.json(&call.parsed_arguments().into());
+        if let Some(encoding) = encoding {
+            let call = |call: &ToolCall| {
+                let arguments = match arguments(call) {
+                    object if encoding.text_arguments => dumps(&object).into(),
+                    object => object,
                 };
-                turn["tool_calls"] = calls.iter().map(call).collect();
-                if encoding.null_content {
-                    turn["content"] = Value::Null;
-                } else if reasoning.is_some() && self.source.contains("<|channel|>") {
-                    // gpt-oss renders either the content or the reasoning as the reasoning before a
-                    // call, and refuses a message that has both.
-                    turn["content"] = "".into();
-                }
+                let name = escaper.text(&call.name) + &std::mem::take(&mut bookmark);
+                let function = json!({"name": name, "arguments": arguments});
+                json!({"id": escaper.text(&call.id), "type": "function", "function": function})
+            };
+            turn["tool_calls"] = message.tool_calls.iter().map(call).collect();
+            if encoding.null_content {
+                turn["content"] = Value::Null;
             }
+        } else if !message.tool_calls.is_empty() {
+            let calls = message.tool_calls.iter();
+            let calls = Vec::from_iter(calls.map(|it| (escaper.text(&it.name), arguments(it))));
+            join(
+                &mut turn,
+                &json!({"content": write_calls(&self.caps.format, &calls)}),
+            );
         }
-        Ok(turn)
-    }
-
-    fn reasoning_key(&self) -> &'static str {
-        let is_read = |key: &&str| {
-            let uses = [
-                format!("message.{key}"),
-                format!("'{key}'"),
-                format!("\"{key}\""),
-            ];
-            uses.iter().any(|text| self.source.contains(text))
-        };
-        REASONING_KEYS
-            .into_iter()
-            .find(is_read)
-            .unwrap_or(REASONING_KEYS[0])
-    }
-
-    /// Parses a call's arguments leniently. A call that was cut short also comes back as history,
-    /// and must not make the conversation fail.
-    fn arguments(&self, call: &ToolCall) -> Value {
-        self.escaper
-            .json(&match serde_json::from_str(&call.arguments) {
-                Ok(Value::Object(object)) => object.into(),
-                _ if call.arguments.trim().is_empty() => json!({}),
-                _ => json!({"arguments": call.arguments}),
-            })
+        turns.push(turn);
+        turns
     }
 
     fn offer(&self, tools: &[Tool]) -> String {
         let line = |tool| dumps(&self.escaper.json(&json!(tool)["function"]));
-        let example = ("NAME".into(), r#"{"PARAMETER": VALUE}"#.into());
+        let example = [("NAME".into(), json!({"PARAMETER": "VALUE"}))];
+        // The value stands for one of any type, so it has no quotes.
+        let example = write_calls(&self.caps.format, &example).replace("\"VALUE\"", "VALUE");
         format!(
-            "You can call these functions:\n{}\n\nTo call one, write this and end your turn:\n{}\n\
-             Its result will come in the next message. If you need no function, just answer.",
+            "You can call these functions:\n{}\n\nTo call one, write this and end your turn:\n\
+             {example}\nIts result will come in the next message. If you need no function, just \
+             answer.",
             Vec::from_iter(tools.iter().map(line)).join("\n"),
-            write_calls(self.caps.format, [example].into_iter()),
         )
     }
 }
 
-/// Writes calls in `format`, given each call's name and its arguments as JSON.
-fn write_calls(format: &ToolCallFormat, calls: impl Iterator<Item = (String, String)>) -> String {
-    let first = if format.first.is_empty() {
-        format.leading
-    } else {
-        format.first
-    };
-    let mut text = String::new();
-    for (index, (name, arguments)) in calls.enumerate() {
-        let start = if index == 0 || format.next.is_empty() {
-            first
-        } else {
-            format.next
-        };
-        let [start, after_name, after_arguments] =
-            [start, format.after_name, format.after_arguments]
-                .map(|spellings| written(spellings, index));
-        text += &format!("{start}{name}{after_name}{arguments}{after_arguments}");
-    }
-    text + &written(format.close, 0)
-}
-
 /// Makes a turn of each call, followed by its result.
-fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
-    let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
-    while let Some(mut message) = messages.next() {
-        if message.tool_calls.len() < 2 {
-            turns.push(message);
+fn one_call_a_turn(entries: Vec<Entry>) -> Vec<Entry> {
+    let (mut turns, mut entries) = (Vec::new(), entries.into_iter().peekable());
+    while let Some(mut entry) = entries.next() {
+        if entry.message.tool_calls.len() < 2 {
+            turns.push(entry);
             continue;
         }
         let mut results = Vec::from_iter(std::iter::from_fn(|| {
-            messages.next_if(|next| next.role == "tool").map(Some)
+            entries
+                .next_if(|next| next.message.role == "tool")
+                .map(Some)
         }));
-        let ids = results
-            .iter()
-            .flatten()
-            .map(|result| result.tool_call_id.clone());
+        let ids = results.iter().flatten();
+        let ids = ids.map(|result| result.message.tool_call_id.clone());
         let places: HashMap<_, _> = ids.zip(0..).collect();
-        for call in std::mem::take(&mut message.tool_calls) {
+        for call in std::mem::take(&mut entry.message.tool_calls) {
             let result = places
                 .get(&Some(call.id.clone()))
                 .and_then(|&at: &usize| results[at].take());
-            message.tool_calls.push(call);
-            turns.push(std::mem::replace(
-                &mut message,
-                Message::new("assistant", ""),
-            ));
+            entry.message.tool_calls.push(call);
+            turns.push(Entry {
+                message: std::mem::replace(&mut entry.message, Message::new("assistant", "")),
+                mend: entry.mend,
+            });
             turns.extend(result);
         }
         turns.extend(results.into_iter().flatten());
     }
     turns
-}
-
-fn is_system(turn: &Value) -> bool {
-    turn["role"] == "system" || turn["role"] == "developer"
-}
-
-fn can_join(first: &Value, second: &Value) -> bool {
-    let has_calls = first
-        .get("tool_calls")
-        .or(second.get("tool_calls"))
-        .is_some();
-    first["role"] == second["role"] && first["role"] != "tool" && !has_calls
-}
-
-fn join(first: &mut Value, second: &Value) {
-    let addition = second["content"].as_str().unwrap_or_default();
-    if let Value::String(text) = &mut first["content"] {
-        if !text.is_empty() && !addition.is_empty() {
-            *text += "\n\n";
-        }
-        *text += addition;
-    }
-}
-
-/// Joins neighbouring turns of the same role, for templates that require the roles to alternate.
-pub fn join_neighbours(mut turns: Vec<Value>) -> Vec<Value> {
-    turns.dedup_by(|next, kept| can_join(kept, next).then(|| join(kept, next)).is_some());
-    turns
-}
-
-/// Moves the text of the system messages to the head of the first user turn.
-pub fn fold_system(turns: Vec<Value>) -> Vec<Value> {
-    let (mut parts, mut rest): (Vec<_>, Vec<_>) = turns.into_iter().partition(is_system);
-    if !parts.is_empty() {
-        let first_user = rest.iter().position(|turn| turn["role"] == "user");
-        parts.extend(first_user.map(|index| rest.remove(index)));
-        let mut folded = json!({"role": "user", "content": ""});
-        parts.iter().for_each(|part| join(&mut folded, part));
-        rest.insert(first_user.unwrap_or(0), folded);
-    }
-    rest
 }

@@ -1,34 +1,12 @@
 //! Builds Lark source out of patterns.
 
-use super::pattern::{Atom, MAX_RUN, Marker, Pattern, ReplyUnit};
+use super::pattern::{Atom, MAX_KEY_LEN, MAX_RUN, Marker, Pattern, ReplyUnit};
 use crate::grammar::escaped;
+pub use crate::grammar::lark::{Lark, NOTHING, either};
 
 pub const ANY_TEXT: &str = "/(?s:.*)/";
-pub const NOTHING: &str = "\"\"";
-
-#[derive(Default)]
-pub struct Lark {
-    pub source: String,
-    names: usize,
-}
 
 impl Lark {
-    /// Reserves a name for a rule that is defined later.
-    pub fn name(&mut self) -> String {
-        self.names += 1;
-        format!("r{}", self.names)
-    }
-
-    pub fn define(&mut self, name: &str, body: &str) {
-        self.source += &format!("{name}: {body}\n");
-    }
-
-    pub fn rule(&mut self, body: &str) -> String {
-        let name = self.name();
-        self.define(&name, body);
-        name
-    }
-
     /// Returns an expression for text that matches the terminal `body`, up to the first place where
     /// `pattern` is committed to, and then the rest of the pattern.
     pub fn through(&mut self, body: &str, pattern: &Pattern) -> String {
@@ -61,40 +39,6 @@ impl Lark {
         let options = Vec::from_iter(marker.0.iter().map(|pattern| self.through(body, pattern)));
         (!options.is_empty()).then(|| either(options))
     }
-
-    /// Returns an expression that allows each item at most once, in any order, with `comma` between
-    /// them. The first `required` items must all occur. The rule's parameter has one bit for each
-    /// item seen, so items after the 64th may repeat.
-    pub fn each_once(&mut self, items: &[String], required: usize, comma: &str) -> String {
-        const BITS: usize = 64;
-        if items.is_empty() {
-            return NOTHING.into();
-        }
-        let (first, later) = (self.name(), self.name());
-        for (name, comma) in [(&first, ""), (&later, comma)] {
-            let mut options = vec![match required.min(BITS) {
-                0 => NOTHING.into(),
-                count => format!("{NOTHING} %if is_ones([0:{count}])"),
-            }];
-            options.extend(
-                items
-                    .iter()
-                    .enumerate()
-                    .map(|(bit, item)| match bit < BITS {
-                        true => {
-                            format!("{comma} {item} {later}::set_bit({bit}) %if bit_clear({bit})")
-                        }
-                        false => format!("{comma} {item} {later}::_"),
-                    }),
-            );
-            self.define(&format!("{name}::_ "), &options.join(" | "));
-        }
-        format!("{first}::0x0")
-    }
-}
-
-pub fn either(options: impl IntoIterator<Item = String>) -> String {
-    format!("({})", Vec::from_iter(options).join(" | "))
 }
 
 pub fn any_spelling(marker: &Marker) -> String {
@@ -128,6 +72,7 @@ pub fn terminal(atoms: &[Atom]) -> String {
         Atom::Exactly(ReplyUnit::Char(letter)) => escaped(*letter),
         Atom::Whitespace => format!(r"[ \n\t]{{0,{MAX_RUN}}}"),
         Atom::Id => format!("[A-Za-z0-9_-]{{1,{MAX_RUN}}}"),
+        Atom::Name => format!(r"[^<\x2f>]{{1,{MAX_KEY_LEN}}}"),
         Atom::Commit | Atom::Exactly(ReplyUnit::Control(_)) => String::new(),
     }));
     match regex.is_empty() {

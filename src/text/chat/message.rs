@@ -22,6 +22,8 @@ pub struct Conversation {
     pub ending: Ending,
     /// Whether reasoning stays in the text, with its tags, instead of being reported separately.
     pub raw_reasoning: bool,
+    /// A prompt with far more tokens than this is refused before all of it has been tokenized.
+    pub token_limit: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -34,7 +36,7 @@ pub enum Ending {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "WireMessage")]
+#[serde(try_from = "WireMessage")]
 pub struct Message {
     /// The role is `system`, `developer`, `user`, `assistant` or `tool`.
     pub role: String,
@@ -56,6 +58,10 @@ impl Message {
             content: content.into(),
             ..Self::default()
         }
+    }
+
+    pub(super) fn is_instruction(&self) -> bool {
+        matches!(&*self.role, "system" | "developer")
     }
 
     /// Adds the next piece of a reply.
@@ -83,7 +89,7 @@ impl Message {
 struct WireMessage {
     role: String,
     #[serde(default, deserialize_with = "content")]
-    content: String,
+    content: Content,
     reasoning_content: Option<String>,
     reasoning: Option<String>,
     thinking: Option<String>,
@@ -93,37 +99,67 @@ struct WireMessage {
     tool_name: Option<String>,
 }
 
-impl From<WireMessage> for Message {
-    fn from(wire: WireMessage) -> Self {
-        Self {
+#[derive(Default)]
+struct Content {
+    /// The text, with a note in the place of each part that has none.
+    text: String,
+    /// The type of the first part that has no text.
+    media: Option<String>,
+}
+
+impl TryFrom<WireMessage> for Message {
+    type Error = String;
+
+    fn try_from(wire: WireMessage) -> Result<Self, String> {
+        // A user can send a message again without its picture. A tool's result stays in an agent's
+        // history, where refusing it would end the conversation.
+        if let Some(kind) = wire.content.media.filter(|_| wire.role != "tool") {
+            let kind = quoted(&kind);
+            return Err(format!(
+                "a part of type {kind} has no text, and Kiln reads text alone"
+            ));
+        }
+        Ok(Self {
             role: wire.role,
-            content: wire.content,
+            content: wire.content.text,
             reasoning_content: wire.reasoning_content.or(wire.reasoning).or(wire.thinking),
             tool_calls: wire.tool_calls.unwrap_or_default(),
             tool_call_id: wire.tool_call_id,
             name: wire.name.or(wire.tool_name),
-        }
+        })
     }
 }
 
+/// The note that stands for a part which a text model cannot read. `kind` is the part's type in any
+/// of the APIs, such as `image_url`, `input_audio` or `document`.
+pub fn media_note(kind: &str) -> String {
+    let known = ["image", "audio", "video"];
+    let noun = known.into_iter().find(|noun| kind.contains(noun));
+    let noun = noun.unwrap_or("file");
+    format!("[{noun} omitted: this model reads only text]")
+}
+
 /// Reads a string, or a list of content parts, which are joined by line breaks as in llama.cpp.
-fn content<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    fn text(part: &Value) -> Result<&str, String> {
+fn content<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Content, D::Error> {
+    let mut media = None;
+    let mut read = |part: &Value| {
         let text = part.as_str().or(part["text"].as_str());
-        text.or(part["refusal"].as_str()).ok_or_else(|| {
-            let kind = quoted(part["type"].as_str().unwrap_or_default());
-            format!("a part of type {kind} has no text, and Kiln reads text alone")
-        })
-    }
-    match Value::deserialize(deserializer)? {
-        Value::Null => Ok(String::new()),
-        Value::String(text) => Ok(text),
-        Value::Array(parts) => {
-            let texts = parts.iter().map(text).collect::<Result<Vec<_>, _>>();
-            Ok(texts.map_err(D::Error::custom)?.join("\n"))
+        let kind = part["type"].as_str().unwrap_or_default();
+        match text.or(part["refusal"].as_str()) {
+            Some(text) => text.into(),
+            None => {
+                media.get_or_insert_with(|| kind.into());
+                media_note(kind)
+            }
         }
-        _ => Err(D::Error::custom("expected a string or a list of parts")),
-    }
+    };
+    let text = match Value::deserialize(deserializer)? {
+        Value::Null => String::new(),
+        Value::String(text) => text,
+        Value::Array(parts) => Vec::from_iter(parts.iter().map(&mut read)).join("\n"),
+        _ => return Err(D::Error::custom("expected a string or a list of parts")),
+    };
+    Ok(Content { text, media })
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,6 +169,18 @@ pub struct ToolCall {
     pub name: String,
     /// A JSON object, as text.
     pub arguments: String,
+}
+
+impl ToolCall {
+    /// Parses the arguments leniently. A call that was cut short also comes back as history, and
+    /// must not make the conversation fail.
+    pub(super) fn parsed_arguments(&self) -> Map<String, Value> {
+        match serde_json::from_str(&self.arguments) {
+            Ok(Value::Object(object)) => object,
+            _ if self.arguments.trim().is_empty() => Map::new(),
+            _ => Map::from_iter([("arguments".into(), self.arguments.as_str().into())]),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -229,20 +277,50 @@ pub enum ToolChoice {
     None,
     Required,
     Named(String),
+    /// The model is shown all the tools, which keeps the prompt's prefix, and may call only these.
+    Allowed {
+        names: Vec<String>,
+        required: bool,
+    },
 }
 
 impl TryFrom<Value> for ToolChoice {
     type Error = &'static str;
 
     fn try_from(json: Value) -> Result<Self, Self::Error> {
-        let name = json["function"]["name"].as_str().or(json["name"].as_str());
-        match (json.as_str(), name) {
+        fn name(tool: &Value) -> Option<&str> {
+            tool["function"]["name"].as_str().or(tool["name"].as_str())
+        }
+        if json["type"] == "allowed_tools" {
+            // Chat Completions nests the fields, and Responses does not.
+            let allowed = json.get("allowed_tools").unwrap_or(&json);
+            let tools = allowed["tools"].as_array();
+            let tools = tools.ok_or("expected a list of tools in allowed_tools")?;
+            // A hosted tool, such as web search, has no name. It is never offered to the model.
+            let is_hosted = |tool: &Value| {
+                let kind = tool["type"].as_str();
+                kind.is_some_and(|kind| !matches!(kind, "function" | "custom"))
+            };
+            let names = tools.iter().filter(|tool| !is_hosted(tool));
+            let names = names.map(|tool| name(tool.get("custom").unwrap_or(tool)).map(Into::into));
+            let names = names.collect::<Option<_>>();
+            return Ok(Self::Allowed {
+                names: names.ok_or("expected a name for each function in allowed_tools")?,
+                required: match allowed["mode"].as_str() {
+                    Some("required") => true,
+                    Some("auto") => false,
+                    _ if allowed["mode"].is_null() => false,
+                    _ => return Err("expected auto or required as the mode of allowed_tools"),
+                },
+            });
+        }
+        match (json.as_str(), name(&json)) {
             _ if json.is_null() => Ok(Self::Auto),
             (Some("auto"), _) => Ok(Self::Auto),
             (Some("none"), _) => Ok(Self::None),
             (Some("required" | "any"), _) => Ok(Self::Required),
             (_, Some(name)) => Ok(Self::Named(name.into())),
-            _ => Err("expected auto, none, required, or a function with its name"),
+            _ => Err("expected auto, none, required, allowed_tools, or a function with its name"),
         }
     }
 }

@@ -3,14 +3,23 @@
 mod argument_grammar;
 mod arguments;
 mod caps;
+mod derive;
+mod draft;
+mod element_grammar;
+mod elements;
 mod event;
 mod formats;
 mod history;
 mod lark;
+mod mends;
 mod message;
+mod named;
 mod parser;
 mod pattern;
+mod probe;
 mod prompt;
+mod python_grammar;
+mod python_literal;
 mod reply;
 mod reply_grammar;
 #[cfg(any(fuzzing, test, feature = "fixtures"))]
@@ -19,6 +28,9 @@ mod schema_variants;
 mod syntax;
 #[cfg(test)]
 mod tests;
+mod turns;
+mod windows;
+mod writer;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -26,18 +38,16 @@ use std::sync::Arc;
 use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::Metadata;
 
-use super::grammar::schema;
 use super::template::Template;
 use super::{Grammar, Tokenizer};
 use caps::TemplateCaps;
-use formats::{ReasoningFormat, THINK};
-use parser::ReplyParser;
+use formats::THINK;
 use prompt::PromptRenderer;
 use reply_grammar::ReplyGrammar;
 use syntax::{Calls, ReplyStart, Syntax, is_in_name};
 
 pub use event::Event;
-pub use message::{Conversation, Ending, Message, Tool, ToolCall, ToolChoice};
+pub use message::{Conversation, Ending, Message, Tool, ToolCall, ToolChoice, media_note};
 pub use reply::Reply;
 
 const MAX_TOOLS: usize = 1024;
@@ -46,7 +56,6 @@ const MAX_NAME_LEN: usize = 128;
 pub struct ChatTemplate {
     template: Template,
     caps: TemplateCaps,
-    style: Option<&'static ReasoningFormat>,
 }
 
 pub struct Prepared {
@@ -69,9 +78,18 @@ impl ChatTemplate {
         let template = Template::compile(source)?;
         Ok(Self {
             caps: TemplateCaps::probe(&template),
-            style: ReasoningFormat::of(source),
             template,
         })
+    }
+
+    /// The Jinja source of the built-in template that llama.cpp knows by this name.
+    pub fn named(name: &str) -> Option<&'static str> {
+        named::source(name)
+    }
+
+    /// The names of the built-in templates, in alphabetical order.
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        named::names()
     }
 
     pub fn source(&self) -> &str {
@@ -79,7 +97,7 @@ impl ChatTemplate {
     }
 
     pub fn can_reason(&self) -> bool {
-        self.style.is_some()
+        self.caps.turn.can_reason()
     }
 
     /// Prepares the next reply to `chat`. Only the template can produce control tokens: their
@@ -90,21 +108,21 @@ impl ChatTemplate {
         // is checked for the tag.
         let has_tag = || {
             tokenizer
-                .encode_fragment(THINK.close.as_bytes())
+                .encode_fragment(THINK.1.as_bytes())
                 .is_ok_and(|t| t.len() == 1)
         };
-        let style = self.style.or_else(|| has_tag().then_some(&THINK));
-        let renderer = PromptRenderer {
-            owner: self,
-            tokenizer,
-            chat,
-            style,
-        };
+        let mut style = self.caps.turn.clone();
+        if !style.can_reason() && has_tag() {
+            style = style.with_tags(THINK);
+        }
+        let renderer = PromptRenderer::new(self, tokenizer, chat, &style);
         let prompt = renderer.prompt()?;
 
         let must_call = matches!(
             chat.tool_choice,
-            ToolChoice::Required | ToolChoice::Named(_)
+            ToolChoice::Required
+                | ToolChoice::Named(_)
+                | ToolChoice::Allowed { required: true, .. }
         );
         if prompt.opening == ReplyStart::Text && (must_call || chat.format.is_some()) {
             return Err(Error::Input(
@@ -113,24 +131,26 @@ impl ChatTemplate {
                     .into(),
             ));
         }
-        let format = self.caps.format;
-        let calls = (!callable.is_empty()).then(|| Calls::new(format, &callable, tokenizer));
-        let syntax = Syntax::new(style, calls, tokenizer);
+        let format = &self.caps.format;
+        let mut calls = (!callable.is_empty()).then(|| Calls::new(format, &callable, tokenizer));
+        let is_single = chat.parallel_tool_calls == Some(false)
+            || matches!(chat.tool_choice, ToolChoice::Named(_));
+        if let Some(calls) = calls.as_mut().filter(|_| is_single) {
+            calls.next.0.clear();
+        }
+        let syntax = Syntax::new(&style, calls, tokenizer);
         let rules = ReplyGrammar {
             syntax: &syntax,
             opening: prompt.opening,
             must_call,
-            may_call_several: chat.parallel_tool_calls != Some(false)
-                && !matches!(chat.tool_choice, ToolChoice::Named(_)),
             format: chat.format.as_ref(),
         };
         let grammar = rules.grammar(tokenizer)?;
-        let parser = ReplyParser::new(syntax, prompt.opening, chat.raw_reasoning, tokenizer);
         Ok(Prepared {
             tokens: prompt.tokens,
             text: prompt.text,
             grammar,
-            reply: Reply::new(parser, tokenizer),
+            reply: Reply::new(syntax, prompt.opening, chat.raw_reasoning, tokenizer),
         })
     }
 }
@@ -162,19 +182,26 @@ fn callable(chat: &Conversation) -> Result<Vec<&Tool>> {
                 "tools has no schema for the parameters of {name}; give an object"
             ));
         }
-        tool.parameters.iter().try_for_each(schema::check)?;
     }
-    let tools = chat.tools.iter();
-    match &chat.tool_choice {
-        ToolChoice::None => Ok(Vec::new()),
+    let chosen = match &chat.tool_choice {
+        ToolChoice::None => return Ok(Vec::new()),
         ToolChoice::Required if names.is_empty() => {
-            fault("tool_choice requires a call, and there are no tools; give some".into())
+            return fault("tool_choice requires a call, and there are no tools; give some".into());
         }
-        ToolChoice::Named(name) if !names.contains(name) => fault(format!(
+        ToolChoice::Auto | ToolChoice::Required => return Ok(chat.tools.iter().collect()),
+        ToolChoice::Allowed { names, required } if *required && names.is_empty() => {
+            return fault("tool_choice requires a call, and allows no tool; list some".into());
+        }
+        ToolChoice::Allowed { names, .. } => &names[..],
+        ToolChoice::Named(name) => std::slice::from_ref(name),
+    };
+    if let Some(name) = chosen.iter().find(|name| !names.contains(name)) {
+        return fault(format!(
             "tool_choice names {}, which is not among the tools; name one that is",
             quoted(name)
-        )),
-        ToolChoice::Named(name) => Ok(tools.filter(|tool| tool.name == *name).collect()),
-        ToolChoice::Auto | ToolChoice::Required => Ok(tools.collect()),
+        ));
     }
+    let chosen: HashSet<_> = chosen.iter().collect();
+    let tools = chat.tools.iter();
+    Ok(tools.filter(|tool| chosen.contains(&tool.name)).collect())
 }

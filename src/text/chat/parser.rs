@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::arguments::ArgumentParser;
+use super::draft::{Draft, Verdict};
 use super::event::Event;
 use super::pattern::{Marker, NeedMoreInput, ReplyInput, ReplyUnit};
 use super::syntax::{ReplyStart, Syntax};
@@ -22,7 +23,9 @@ enum ParserState {
         tool: usize,
         reader: ArgumentParser,
     },
-    AfterArguments,
+    AfterArguments {
+        tool: usize,
+    },
     BetweenCalls,
 }
 
@@ -30,25 +33,38 @@ enum ParserState {
 pub struct ReplyParser {
     syntax: Arc<Syntax>,
     tokenizer: Arc<Tokenizer>,
-    /// Whether reasoning and its tags are reported as ordinary text.
+    /// Whether the tags of reasoning are reported with it.
     is_raw: bool,
     state: ParserState,
     /// Whether a marker has just ended. Line breaks after one are only separators, and are dropped.
     is_after_marker: bool,
     held: Vec<ReplyUnit>,
     events: Vec<Event>,
-    pub calls: usize,
+    calls: usize,
+    /// The calls that may be ending the reasoning. Their text is the start of `held`.
+    draft: Option<Box<Draft>>,
+    /// How much of `held` has turned out to only mention a call.
+    mentioned: usize,
+}
+
+/// What a step has told about the calls in a [`Draft`].
+pub enum Progress {
+    Within,
+    /// The arguments of a call to this tool have ended, and its closing marker has followed them.
+    Closed(usize),
+    /// A marker is missing, or reasoning has begun again.
+    Broken,
 }
 
 impl ReplyParser {
     pub fn new(
-        syntax: Syntax,
+        syntax: Arc<Syntax>,
         opening: ReplyStart,
         is_raw: bool,
         tokenizer: &Arc<Tokenizer>,
     ) -> Self {
         Self {
-            syntax: Arc::new(syntax),
+            syntax,
             tokenizer: tokenizer.clone(),
             is_raw,
             state: match opening {
@@ -61,6 +77,8 @@ impl ReplyParser {
             held: Vec::new(),
             events: Vec::new(),
             calls: 0,
+            draft: None,
+            mentioned: 0,
         }
     }
 
@@ -76,6 +94,50 @@ impl ReplyParser {
             self.state,
             ParserState::Start | ParserState::Reasoning | ParserState::Text
         ))
+    }
+
+    /// Whether a stop string that spells the next control token would be in the answer.
+    pub fn is_in_answer(&self) -> bool {
+        !matches!(
+            self.state,
+            ParserState::Reasoning | ParserState::Arguments { .. }
+        )
+    }
+
+    /// A control token that is held back may begin the closing tag, which must not start over.
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self.state, ParserState::Reasoning)
+            && self.draft.is_none()
+            && self.held.iter().all(|unit| unit.as_char().is_some())
+    }
+
+    pub fn closing_tokens(&self) -> Vec<u32> {
+        self.syntax.close_tokens.clone()
+    }
+
+    /// Whether the last call has ended, with all its own markers.
+    pub fn is_after_calls(&self) -> bool {
+        matches!(
+            self.state,
+            ParserState::Start | ParserState::Text | ParserState::BetweenCalls
+        )
+    }
+
+    /// Takes one step through a [`Draft`], and returns its length, its events and what it has told.
+    pub fn try_step(
+        &mut self,
+        input: ReplyInput,
+    ) -> Result<(usize, Vec<Event>, Progress), NeedMoreInput> {
+        let (syntax, mut progress) = (self.syntax.clone(), Progress::Within);
+        if let (&ParserState::AfterArguments { tool }, Some(calls)) = (&self.state, &syntax.calls) {
+            let closer = calls.tools[tool].after_arguments.at(input)?;
+            progress = closer.map_or(Progress::Broken, |_| Progress::Closed(tool));
+        }
+        let length = self.step(&syntax, input)?;
+        if matches!(self.state, ParserState::Reasoning) {
+            progress = Progress::Broken;
+        }
+        Ok((length, std::mem::take(&mut self.events), progress))
     }
 
     fn advance(&mut self, is_final: bool) -> Vec<Event> {
@@ -103,6 +165,9 @@ impl ReplyParser {
             (ParserState::Start, calls) => {
                 if let Some(length) = syntax.open.at(input)? {
                     return Ok(self.pass_tag(input, length, ParserState::Reasoning));
+                } else if let Some(length) = syntax.close.at(input)? {
+                    // Some models say that they will not reason with the closing tag alone.
+                    return Ok(self.pass_tag(input, length, ParserState::Start));
                 } else if let Some(calls) = calls
                     && let Some(length) = self.begin_call(syntax, &calls.leading, input)?
                 {
@@ -112,11 +177,7 @@ impl ReplyParser {
                 self.state = ParserState::Text;
                 Ok(length)
             }
-            (ParserState::Reasoning, _) => match syntax.close.at(input)? {
-                Some(length) => Ok(self.pass_tag(input, length, ParserState::Start)),
-                None if self.is_raw => Ok(self.emit_char(input, Event::Text)),
-                None => Ok(self.emit_char(input, Event::Reasoning)),
-            },
+            (ParserState::Reasoning, _) => self.reason(syntax, input),
             (ParserState::Text, _) | (_, None) => {
                 if let Some(calls) = &syntax.calls
                     && let Some(length) = self.begin_call(syntax, &calls.first, input)?
@@ -126,20 +187,22 @@ impl ReplyParser {
                     self.state = ParserState::Start;
                     return Ok(length);
                 }
-                Ok(self.emit_char(input, Event::Text))
+                // A control token that is not a marker has no text.
+                self.emit(Event::Text(input.text(1)));
+                Ok(1)
             }
             (ParserState::Arguments { tool, reader }, Some(calls)) => {
                 let (schema, mut delta) = (&calls.tools[*tool].schema, String::new());
                 let length = reader.step(&calls.arguments, schema, input, &mut delta)?;
                 if reader.is_done {
-                    self.state = ParserState::AfterArguments;
+                    self.state = ParserState::AfterArguments { tool: *tool };
                 }
                 let index = self.calls - 1;
                 self.emit(Event::Arguments { index, delta });
                 Ok(length)
             }
-            (ParserState::AfterArguments, Some(calls)) => {
-                let length = calls.after_arguments.at(input)?.unwrap_or(0);
+            (ParserState::AfterArguments { tool }, Some(calls)) => {
+                let length = calls.tools[*tool].after_arguments.at(input)?.unwrap_or(0);
                 self.state = ParserState::BetweenCalls;
                 Ok(length)
             }
@@ -156,6 +219,47 @@ impl ReplyParser {
                 Ok(length.unwrap_or(0))
             }
         }
+    }
+
+    fn reason(&mut self, syntax: &Syntax, input: ReplyInput) -> Result<usize, NeedMoreInput> {
+        if let Some(draft) = &mut self.draft {
+            match draft.read(syntax, input)? {
+                Verdict::Mention { length } => self.mentioned = length,
+                Verdict::Calls(events) => {
+                    self.events.extend(events);
+                    (self.state, self.draft) = (ParserState::BetweenCalls, None);
+                    return Ok(input.units.len());
+                }
+            }
+            self.draft = None;
+        }
+        if let Some(length) = syntax.close.at(input)? {
+            self.mentioned = 0;
+            return Ok(self.pass_tag(input, length, ParserState::Start));
+        }
+        let calls = syntax.calls.as_ref();
+        if let Some(calls) = calls.filter(|_| self.mentioned == 0)
+            && let Some((length, _)) = calls.head(&calls.first, input)?
+        {
+            let mut parser = Self::new(
+                self.syntax.clone(),
+                ReplyStart::Text,
+                false,
+                &self.tokenizer,
+            );
+            parser.calls = self.calls;
+            parser.begin_call(syntax, &calls.first, input)?;
+            let events = std::mem::take(&mut parser.events);
+            self.draft = Some(Box::new(Draft::new(parser, length, events)));
+            return Ok(0);
+        }
+        self.mentioned = self.mentioned.saturating_sub(1);
+        let is_shown = match input.units[0] {
+            ReplyUnit::Char(_) => true,
+            ReplyUnit::Control(id) => calls.is_some_and(|it| it.control_tokens.contains(&id)),
+        };
+        self.spell_as_reasoning(&input.units[..usize::from(is_shown)]);
+        Ok(1)
     }
 
     fn begin_call(
@@ -181,31 +285,22 @@ impl ReplyParser {
 
     fn pass_tag(&mut self, input: ReplyInput, length: usize, next: ParserState) -> usize {
         (self.state, self.is_after_marker) = (next, !self.is_raw);
-        for unit in &input.units[..if self.is_raw { length } else { 0 }] {
-            self.emit(Event::Text(match *unit {
+        self.spell_as_reasoning(&input.units[..if self.is_raw { length } else { 0 }]);
+        length
+    }
+
+    fn spell_as_reasoning(&mut self, units: &[ReplyUnit]) {
+        for unit in units {
+            self.emit(Event::Reasoning(match *unit {
                 ReplyUnit::Char(letter) => letter.into(),
                 ReplyUnit::Control(id) => {
                     String::from_utf8_lossy(&self.tokenizer.token_bytes(id)).into()
                 }
             }));
         }
-        length
-    }
-
-    /// Emits the next character. A control token that is not a marker emits nothing.
-    fn emit_char(&mut self, input: ReplyInput, kind: fn(String) -> Event) -> usize {
-        self.emit(kind(input.text(1)));
-        1
     }
 
     fn emit(&mut self, event: Event) {
-        use Event::{Arguments, Reasoning, Text};
-        match (self.events.last_mut(), &event) {
-            (_, Text(new) | Reasoning(new) | Arguments { delta: new, .. }) if new.is_empty() => {}
-            (Some(Text(old)), Text(new))
-            | (Some(Reasoning(old)), Reasoning(new))
-            | (Some(Arguments { delta: old, .. }), Arguments { delta: new, .. }) => *old += new,
-            _ => self.events.push(event),
-        }
+        event.append_to(&mut self.events);
     }
 }

@@ -1,19 +1,31 @@
 //! The markers of a reply's format, as patterns that can be matched while the reply arrives.
 //!
-//! | In a pattern | Matches | Is written as |
-//! |---|---|---|
-//! | a space or a line break | optional blank space | itself |
-//! | `~` | optional blank space | nothing |
-//! | `¶` | one line break | a line break |
-//! | `#` | an id or a number | the call's number |
-//! | `^` | nothing: past it, the text has to be a call | nothing |
-//! | a control token's spelling | that token, and not its spelling as text | itself |
+//! A pattern's source is text with placeholders. These are Unicode noncharacters, so that a marker
+//! that was derived from a template can hold any sign. Kiln's own tables use a readable notation.
+//!
+//! | Placeholder | In tables | Matches | Is written as |
+//! |---|---|---|---|
+//! | a space or a line break | itself | optional blank space | itself |
+//! | [`BLANK`] | `~` | optional blank space | nothing |
+//! | [`LINE_BREAK`] | | one line break | a line break |
+//! | [`ID`] | `#` | an id or a number | the call's number |
+//! | [`NAME`] | | the name of the tool or the argument, once more | that name |
+//! | [`COMMIT`] | `^` | nothing: past it, the text has to be a call | nothing |
+//! | a control token's spelling | itself | that token, and not its spelling as text | itself |
 
 use crate::Tokenizer;
 use crate::tokenizer::TextOrToken;
 
 /// The most characters that a run of whitespace, or an id, may have.
 pub const MAX_RUN: usize = 24;
+/// The most characters that an argument's name may have.
+pub const MAX_KEY_LEN: usize = 256;
+
+pub const BLANK: char = '\u{FDE0}';
+pub const LINE_BREAK: char = '\u{FDE1}';
+pub const ID: char = '\u{FDE2}';
+pub const NAME: char = '\u{FDE3}';
+pub const COMMIT: char = '\u{FDE4}';
 
 /// One element of a reply: a character or a control token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,9 +76,9 @@ impl ReplyInput<'_> {
         (self.units[..count].iter().filter_map(|unit| unit.as_char())).collect()
     }
 
-    fn run(self, belongs: fn(char) -> bool) -> Result<usize, NeedMoreInput> {
+    fn run(self, most: usize, belongs: fn(char) -> bool) -> Result<usize, NeedMoreInput> {
         let mut length = 0;
-        while length < MAX_RUN && self.char_at(length)?.is_some_and(belongs) {
+        while length < most && self.char_at(length)?.is_some_and(belongs) {
             length += 1;
         }
         Ok(length)
@@ -78,6 +90,8 @@ pub enum Atom {
     Exactly(ReplyUnit),
     Whitespace,
     Id,
+    /// Any name, until [`Pattern::with_name`] says which.
+    Name,
     Commit,
 }
 
@@ -87,10 +101,11 @@ pub struct Pattern(pub Vec<Atom>);
 impl Pattern {
     pub fn new(source: &str, tokenizer: &Tokenizer) -> Self {
         let atom = |letter| match letter {
-            ' ' | '\n' | '~' => Atom::Whitespace,
-            '¶' => Atom::Exactly(ReplyUnit::Char('\n')),
-            '#' => Atom::Id,
-            '^' => Atom::Commit,
+            ' ' | '\n' | BLANK => Atom::Whitespace,
+            LINE_BREAK => Atom::Exactly(ReplyUnit::Char('\n')),
+            ID => Atom::Id,
+            NAME => Atom::Name,
+            COMMIT => Atom::Commit,
             _ => Atom::Exactly(ReplyUnit::Char(letter)),
         };
         let mut atoms = Vec::new();
@@ -119,6 +134,14 @@ impl Pattern {
         Self([&self.0[..], &next.0].concat())
     }
 
+    pub fn with_name(&self, name: &str) -> Self {
+        let atoms = |atom: &Atom| match atom {
+            Atom::Name => Self::literal(name).0,
+            other => vec![*other],
+        };
+        Self(self.0.iter().flat_map(atoms).collect())
+    }
+
     /// The length of a match at the start of `input`.
     pub fn at(&self, input: ReplyInput) -> PartialMatch<usize> {
         let mut length = 0;
@@ -127,8 +150,13 @@ impl Pattern {
             length += match atom {
                 Atom::Exactly(unit) if rest.get(0)? == Some(*unit) => 1,
                 Atom::Exactly(_) => return Ok(None),
-                Atom::Whitespace => rest.run(|letter| matches!(letter, ' ' | '\n' | '\t'))?,
-                Atom::Id => rest.run(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-')?,
+                Atom::Whitespace => {
+                    rest.run(MAX_RUN, |letter| matches!(letter, ' ' | '\n' | '\t'))?
+                }
+                Atom::Id => rest.run(MAX_RUN, |c| {
+                    c.is_ascii_alphanumeric() || c == '_' || c == '-'
+                })?,
+                Atom::Name => rest.run(MAX_KEY_LEN, |letter| !"</>".contains(letter))?,
                 Atom::Commit => 0,
             };
         }
@@ -141,14 +169,30 @@ impl Pattern {
 pub struct Marker(pub Vec<Pattern>);
 
 impl Marker {
-    pub fn new(sources: &[&str], tokenizer: &Tokenizer) -> Self {
+    pub fn new(sources: &[String], tokenizer: &Tokenizer) -> Self {
         Self((sources.iter().map(|source| Pattern::new(source, tokenizer))).collect())
     }
 
     /// Builds a marker that also matches the whitespace before it.
-    pub fn spaced(sources: &[&str], tokenizer: &Tokenizer) -> Self {
-        let spaced = |source| Pattern::new(&format!("~{source}"), tokenizer);
+    pub fn spaced(sources: &[String], tokenizer: &Tokenizer) -> Self {
+        let spaced = |source| Pattern::new(&format!("{BLANK}{source}"), tokenizer);
         Self(sources.iter().map(spaced).collect())
+    }
+
+    pub fn with_name(&self, name: &str) -> Self {
+        Self(self.0.iter().map(|it| it.with_name(name)).collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn control_tokens(&self) -> impl Iterator<Item = u32> {
+        let atoms = self.0.iter().flat_map(|pattern| &pattern.0);
+        atoms.filter_map(|atom| match atom {
+            Atom::Exactly(ReplyUnit::Control(id)) => Some(*id),
+            _ => None,
+        })
     }
 
     /// The length of the longest match at the start of `input`.
@@ -157,8 +201,25 @@ impl Marker {
     }
 }
 
-/// Spells a marker as a model would write it, in the call with this number.
-pub fn written(sources: &[&str], number: usize) -> String {
-    let source = sources.first().copied().unwrap_or_default();
-    (source.replace(['~', '^'], "").replace('¶', "\n")).replace('#', &number.to_string())
+/// Converts the notation of Kiln's tables to a pattern's source.
+pub fn from_notation(marker: &str) -> String {
+    let placeholder = |letter| match letter {
+        '~' => BLANK,
+        '#' => ID,
+        '^' => COMMIT,
+        other => other,
+    };
+    marker.chars().map(placeholder).collect()
+}
+
+pub fn is_placeholder(letter: char) -> bool {
+    (BLANK..=COMMIT).contains(&letter)
+}
+
+/// Spells a marker as a model would write it, in the call with this number and name.
+pub fn written(source: &str, number: usize, name: &str) -> String {
+    let text = source
+        .replace([BLANK, COMMIT], "")
+        .replace(LINE_BREAK, "\n");
+    text.replace(ID, &number.to_string()).replace(NAME, name)
 }

@@ -1,25 +1,41 @@
 //! Renders a conversation, and says where the reply will begin.
 
-use kiln_base::{Error, Result, quoted};
+use std::cell::Cell;
+
+use kiln_base::{Cause, Error, Result, quoted};
 use serde_json::{Value, json};
 
-use super::caps::TemplateCaps;
-use super::formats::ReasoningFormat;
-use super::history::{MessageAdapter, fold_system, join_neighbours};
+use super::formats::TurnFormat;
+use super::history::{Adapted, MessageAdapter, with_known_roles};
+use super::mends::{self, Attempt, Mends, Traced};
 use super::syntax::ReplyStart;
-use super::{ChatTemplate, Conversation, Ending, Message, ToolChoice};
+use super::windows::{self, WINDOW};
+use super::{ChatTemplate, Conversation, Ending, Message, Tool, ToolChoice};
 use crate::Tokenizer;
-use crate::template::{ControlEscaper, control_tokens, unescape};
+use crate::template::{
+    ControlEscaper, MAX_OUTPUT_BYTES, MAX_STEPS, control_tokens, is_too_costly, too_many_steps,
+    unescape,
+};
 use crate::tokenizer::TextOrToken;
 
 /// Marks the end of a message that is to be continued. It is a Unicode noncharacter.
 const CONTINUE_MARK: &str = "\u{FDD1}";
 
+/// No context holds more messages, and each is copied a few times on its way to the template.
+const MAX_MESSAGES: usize = 1 << 17;
+/// The budget for all the renderings of one prompt, with their windows and mends.
+const MAX_TOTAL_STEPS: u64 = 64 * MAX_STEPS;
+/// The usual length of a token, for a prompt that was never tokenized.
+const BYTES_PER_TOKEN: usize = 4;
+
 pub struct PromptRenderer<'a> {
-    pub owner: &'a ChatTemplate,
-    pub tokenizer: &'a Tokenizer,
-    pub chat: &'a Conversation,
-    pub style: Option<&'a ReasoningFormat>,
+    owner: &'a ChatTemplate,
+    tokenizer: &'a Tokenizer,
+    chat: &'a Conversation,
+    style: &'a TurnFormat,
+    steps: Cell<u64>,
+    /// Whether the whole conversation has proved too much for one rendering.
+    needs_windows: Cell<bool>,
 }
 
 pub struct RenderedPrompt {
@@ -28,22 +44,30 @@ pub struct RenderedPrompt {
     pub opening: ReplyStart,
 }
 
-impl PromptRenderer<'_> {
+impl<'r> PromptRenderer<'r> {
+    pub fn new(
+        owner: &'r ChatTemplate,
+        tokenizer: &'r Tokenizer,
+        chat: &'r Conversation,
+        style: &'r TurnFormat,
+    ) -> Self {
+        Self {
+            owner,
+            tokenizer,
+            chat,
+            style,
+            steps: Cell::new(0),
+            needs_windows: Cell::new(false),
+        }
+    }
+
     pub fn prompt(&self) -> Result<RenderedPrompt> {
         let tokenizer = self.tokenizer;
-        // A template may cut a word out of a message, or set two side by side, and so spell a
-        // control token that neither held. Strict escaping rules that out, but it also hides tags
-        // that templates look for, so its text is taken only where the control tokens differ.
-        let (usual, strict) = (
-            ControlEscaper::usual(tokenizer),
-            ControlEscaper::strict(tokenizer),
-        );
-        let (mut text, mut opening) = self.render(usual)?;
-        let (safe, safe_opening) = self.render(strict)?;
-        if control_tokens(tokenizer, &text) != control_tokens(tokenizer, &safe) {
-            (text, opening) = (safe, safe_opening);
+        let (bytes, parts) = self.size();
+        if parts > MAX_MESSAGES || bytes > 4 * MAX_OUTPUT_BYTES {
+            return Err(self.too_long());
         }
-
+        let (text, opening) = self.render().map_err(|error| self.blame(error))?;
         let pieces = unescape(tokenizer, &text);
         let mut shown = Vec::new();
         for piece in &pieces {
@@ -52,110 +76,235 @@ impl PromptRenderer<'_> {
                 TextOrToken::Text(text) => shown.extend(text),
             }
         }
+        let text = String::from_utf8_lossy(&shown).into_owned();
+        if let Some(excess) = (self.chat.token_limit).and_then(|most| tokenizer.excess(&text, most))
+        {
+            return Err(overflow(excess.tokens));
+        }
         let mut tokens = tokenizer.encode_pieces(pieces)?;
         tokenizer.start_with_one_bos(&mut tokens);
         Ok(RenderedPrompt {
             tokens,
-            text: String::from_utf8_lossy(&shown).into(),
+            text,
             opening,
         })
     }
 
-    fn render(&self, escaper: ControlEscaper) -> Result<(String, ReplyStart)> {
-        let (messages, add_generation_prompt) =
-            (&self.chat.messages[..], self.chat.ending == Ending::Reply);
+    /// A limit that a long conversation runs into is the conversation's fault, and not the
+    /// template's.
+    fn blame(&self, error: Error) -> Error {
+        let (bytes, parts) = self.size();
+        match is_too_costly(&error) && (parts > WINDOW || bytes > MAX_OUTPUT_BYTES / 16) {
+            true => self.too_long(),
+            false => error,
+        }
+    }
+
+    /// The bytes of the conversation's text, and the number of its messages and calls.
+    fn size(&self) -> (usize, usize) {
+        let (mut bytes, mut parts) = (0, 0);
+        for message in &self.chat.messages {
+            let calls = message.tool_calls.iter();
+            bytes += message.content.len() + calls.map(|it| it.arguments.len()).sum::<usize>();
+            bytes += message.reasoning_content.as_ref().map_or(0, String::len);
+            parts += 1 + message.tool_calls.len();
+        }
+        (bytes, parts)
+    }
+
+    fn too_long(&self) -> Error {
+        let (bytes, parts) = self.size();
+        overflow(bytes / BYTES_PER_TOKEN + parts * BYTES_PER_TOKEN)
+    }
+
+    fn render(&self) -> Result<(String, ReplyStart)> {
+        let mut messages = with_known_roles(&self.chat.messages)?;
+        let add_generation_prompt = self.chat.ending == Ending::Reply;
         let is_begun = |last: &Message| {
             add_generation_prompt && last.role == "assistant" && last.tool_calls.is_empty()
         };
         let Some((last, earlier)) = messages.split_last().filter(|(last, _)| is_begun(last)) else {
-            let text = self.render_messages(messages, add_generation_prompt, escaper)?;
-            let opening = self.opening(&text);
-            return Ok((text, opening));
+            let text = self.render_messages(&messages, add_generation_prompt)?;
+            return Ok(self.closed_if_off(text));
         };
 
-        let mut text = self.render_messages(earlier, true, escaper)?;
+        let escaper = ControlEscaper::strict(self.tokenizer);
+        let mut text = self.render_messages(earlier, true)?;
         let opening = self.opening(&text);
-        if let Some((open, reasoning)) = self.unfinished_reasoning(last) {
+        if let Some(reasoning) = self.unfinished_reasoning(last) {
             if opening != ReplyStart::Reasoning {
-                text += open;
+                text += &self.style.open;
             }
             return Ok((text + &escaper.text(reasoning), ReplyStart::Reasoning));
         } else if last.content.is_empty() {
-            return Ok((text, opening));
+            return Ok(self.closed_if_off(text));
         }
         // As in transformers, the message is rendered like any other, and cut where its text ends.
-        let mut marked = messages.to_vec();
-        marked[earlier.len()].content += CONTINUE_MARK;
-        let whole = self.render_messages(&marked, false, escaper)?;
+        let (begun, index) = (escaper.text(&last.content), earlier.len());
+        messages[index].content += CONTINUE_MARK;
+        let whole = self.render_messages(&messages, false)?;
         Ok(match whole.rsplit_once(CONTINUE_MARK) {
             Some((kept, _)) => (kept.into(), ReplyStart::Text),
-            None => (text + &escaper.text(&last.content), ReplyStart::Text),
+            None => (text + &begun, ReplyStart::Text),
         })
     }
 
-    /// The opening tag and the text, if the message ends within its reasoning.
-    fn unfinished_reasoning<'a>(&'a self, message: &'a Message) -> Option<(&'a str, &'a str)> {
-        let style = self.style?;
-        let reasoning = match message.content.strip_prefix(style.open) {
-            Some(rest) => (!rest.contains(style.close)).then_some(rest),
+    /// Some templates open the reasoning in every prompt. If it is turned off, it is closed at
+    /// once, as the templates with a switch do it.
+    fn closed_if_off(&self, mut prompt: String) -> (String, ReplyStart) {
+        let mut switches = ["enable_thinking", "thinking"].into_iter();
+        let switch = switches.find_map(|name| self.chat.arguments.get(name));
+        if self.opening(&prompt) == ReplyStart::Reasoning && switch.is_some_and(|it| *it == false) {
+            let close = &self.style.close;
+            prompt += &match prompt.ends_with('\n') {
+                true => format!("\n{close}\n\n"),
+                false => close.clone(),
+            };
+        }
+        let opening = self.opening(&prompt);
+        (prompt, opening)
+    }
+
+    /// The text of the reasoning, if the message ends within it.
+    fn unfinished_reasoning<'a>(&self, message: &'a Message) -> Option<&'a str> {
+        let style = Some(self.style).filter(|style| style.can_reason())?;
+        match message.content.strip_prefix(&style.open) {
+            Some(rest) => (!rest.contains(&style.close)).then_some(rest),
             None if message.content.is_empty() => message.reasoning_content.as_deref(),
             None => None,
-        };
-        Some((style.open, reasoning?))
+        }
     }
 
     fn opening(&self, prompt: &str) -> ReplyStart {
-        let ends_with = |tag| prompt.trim_end().ends_with(tag);
-        match self.style {
-            Some(style) if ends_with(style.open) => ReplyStart::Reasoning,
+        let style = self.style;
+        let ends_with = |tag| style.can_reason() && prompt.trim_end().ends_with(tag);
+        if ends_with(&style.open) {
+            ReplyStart::Reasoning
+        } else if ends_with(&style.close) && !style.pause.contains(&style.close) {
             // If the closing tag is also a pause, it ends every turn, and so does not show that
             // reasoning is over.
-            Some(style) if ends_with(style.close) && !style.pause.contains(&style.close) => {
-                ReplyStart::Answer
+            ReplyStart::Answer
+        } else {
+            ReplyStart::Any
+        }
+    }
+
+    fn render_messages(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
+        let tokenizer = self.tokenizer;
+        // If every form is refused, the template gives its reason for the conversation as it came.
+        let mends = self
+            .settle(messages, add_generation_prompt)?
+            .unwrap_or_default();
+        let [usual, strict] = [ControlEscaper::usual, ControlEscaper::strict]
+            .map(|escaper| self.adapter(&mends, escaper(tokenizer)));
+        let adapted = usual.adapt(messages, self.tools(), "");
+        let text = self.render_adapted(&usual, &adapted, add_generation_prompt)?;
+        // A template may cut a word out of a message, or set two side by side, and so spell a
+        // control token that neither held. Strict escaping rules that out, but it also hides tags
+        // that templates look for, so its text is taken only where the control tokens differ.
+        let escaped = strict.adapt(messages, self.tools(), "");
+        if escaped == adapted
+            && !self
+                .chat
+                .arguments
+                .values()
+                .any(|it| usual.escaper.json(it) != strict.escaper.json(it))
+        {
+            return Ok(text);
+        }
+        let safe = self.render_adapted(&strict, &escaped, add_generation_prompt)?;
+        let is_same = control_tokens(tokenizer, &text) == control_tokens(tokenizer, &safe);
+        Ok(if is_same { text } else { safe })
+    }
+
+    /// Finds the mends with which the template renders every message.
+    fn settle(&self, messages: &[Message], add_generation_prompt: bool) -> Result<Option<Mends>> {
+        let caps = &self.owner.caps;
+        let (traced, mut previous) = (Traced::new(messages), None);
+        let mut attempt = |mends: &Mends| {
+            let adapter = self.adapter(mends, ControlEscaper::usual(self.tokenizer));
+            let adapted = adapter.adapt(&traced.messages, self.tools(), &traced.offer);
+            if previous.as_ref() == Some(&adapted) {
+                return Ok(Attempt::Unchanged);
             }
-            _ => ReplyStart::Any,
+            let adapted = previous.insert(adapted);
+            match self.render_adapted(&adapter, adapted, add_generation_prompt) {
+                Ok(_) if !caps.messages => Ok(Attempt::Accepted),
+                Ok(prompt) => Ok(Attempt::Rendered {
+                    prompt,
+                    has_offer: adapted.has_offer,
+                }),
+                Err(error) if is_too_costly(&error) => Err(error),
+                Err(_) => Ok(Attempt::Refused),
+            }
+        };
+        match mends::settle(&traced, false, &mut attempt)? {
+            // A template that walks schemas may fail on one that its author did not foresee.
+            None if caps.tools && !self.tools().is_empty() => mends::settle(&traced, true, attempt),
+            mends => Ok(mends),
         }
     }
 
-    fn render_messages(
-        &self,
-        messages: &[Message],
-        add_generation_prompt: bool,
-        escaper: ControlEscaper,
-    ) -> Result<String> {
-        let mut caps = self.owner.caps;
-        let rendered = self.render_with(&caps, messages, add_generation_prompt, escaper);
-        if rendered.is_ok() || !caps.tools || self.chat.tools.is_empty() {
-            return rendered;
+    fn tools(&self) -> &[Tool] {
+        match self.chat.tool_choice {
+            ToolChoice::None => &[],
+            _ => &self.chat.tools,
         }
-        // A template that walks schemas may fail on one that its author did not foresee, so the
-        // tools are then offered as plain text.
-        caps.tools = false;
-        self.render_with(&caps, messages, add_generation_prompt, escaper)
-            .or(rendered)
     }
 
-    fn render_with(
-        &self,
-        caps: &TemplateCaps,
-        messages: &[Message],
-        add_generation_prompt: bool,
-        escaper: ControlEscaper,
-    ) -> Result<String> {
-        let (template, chat) = (&self.owner.template, self.chat);
-        let history = MessageAdapter {
-            caps,
-            source: template.source(),
+    fn adapter<'a>(&'a self, mends: &'a Mends, escaper: ControlEscaper<'a>) -> MessageAdapter<'a> {
+        MessageAdapter {
+            caps: &self.owner.caps,
+            mends,
+            source: self.owner.template.source(),
             escaper,
+        }
+    }
+
+    fn render_adapted(
+        &self,
+        adapter: &MessageAdapter,
+        adapted: &Adapted,
+        add_generation_prompt: bool,
+    ) -> Result<String> {
+        let variables = self.variables(adapted, add_generation_prompt, adapter.escaper)?;
+        let render = |turns: Vec<Value>| {
+            let mut variables = variables.clone();
+            variables["messages"] = turns.into();
+            if self.steps.get() > MAX_TOTAL_STEPS {
+                return Err(too_many_steps());
+            }
+            let rendered = self
+                .owner
+                .caps
+                .needs
+                .render(&self.owner.template, variables)?;
+            self.steps.set(self.steps.get() + rendered.steps);
+            Ok(rendered.text)
         };
-        let tools = match chat.tool_choice {
-            ToolChoice::None => &[][..],
-            _ => &chat.tools,
+        let prompt = match (!self.needs_windows.get()).then(|| render(adapted.turns.clone())) {
+            Some(whole)
+                if !whole.as_ref().is_err_and(is_too_costly) || adapted.turns.len() <= WINDOW =>
+            {
+                whole
+            }
+            _ => {
+                self.needs_windows.set(true);
+                windows::render(&adapted.turns, render)
+            }
         };
+        Ok(adapter.attach(prompt?, &adapted.detached))
+    }
+
+    /// The template's variables, with no messages yet.
+    fn variables(
+        &self,
+        adapted: &Adapted,
+        add_generation_prompt: bool,
+        escaper: ControlEscaper,
+    ) -> Result<Value> {
         let mut variables = json!({
-            "messages": history.messages(messages, tools)?,
-            "tools": history.tools(tools),
-            "add_generation_prompt": add_generation_prompt,
+            "messages": [], "tools": adapted.tools, "add_generation_prompt": add_generation_prompt,
         });
         for (name, token) in self.tokenizer.named_tokens() {
             // A missing token is empty rather than undefined, because templates concatenate these
@@ -163,7 +312,7 @@ impl PromptRenderer<'_> {
             let spelling = token.and_then(|token| self.tokenizer.spelling(token));
             variables[name] = String::from_utf8_lossy(spelling.unwrap_or_default()).into();
         }
-        for (name, value) in &chat.arguments {
+        for (name, value) in &self.chat.arguments {
             if variables.get(name).is_some() {
                 let name = quoted(name);
                 return Err(Error::Input(format!(
@@ -173,35 +322,22 @@ impl PromptRenderer<'_> {
             variables[name] = escaper.json(value);
         }
         // DeepSeek's templates call this variable `thinking`.
-        if !template.source().contains("enable_thinking")
+        if !self.owner.template.source().contains("enable_thinking")
             && variables.get("thinking").is_none()
             && let Some(thinks) = variables.get("enable_thinking").cloned()
         {
             variables["thinking"] = thinks;
         }
-
-        let mut rendered = template.render(&variables);
-        // Firefunction's template fails without these two variables. They can be placeholders,
-        // because its tools are already in the system message.
-        if rendered.is_err() && template.source().contains("functions") {
-            let today = chrono::Local::now().format("%b %d %Y").to_string();
-            for (name, value) in [("functions", ""), ("datetime", &today)] {
-                if variables.get(name).is_none() {
-                    variables[name] = value.into();
-                }
-            }
-            rendered = template.render(&variables);
-        }
-        // A template may refuse two turns in a row of one role, or a system message in this
-        // position.
-        for mend in [join_neighbours, |turns| join_neighbours(fold_system(turns))] {
-            if let (Err(_), Value::Array(turns)) = (&rendered, &mut variables["messages"]) {
-                let mended = mend(turns.clone());
-                if mended != std::mem::replace(turns, mended.clone()) {
-                    rendered = template.render(&variables).or(rendered);
-                }
-            }
-        }
-        rendered
+        Ok(variables)
     }
+}
+
+/// The number of tokens is an estimate, and the size of the context is for the caller to add.
+fn overflow(tokens: usize) -> Error {
+    Error::from(Cause::PromptTooLong {
+        tokens,
+        context: 0,
+        input: None,
+        can_grow: false,
+    })
 }

@@ -37,6 +37,26 @@ pub fn question() -> Conversation {
     }
 }
 
+/// A conversation with a message for each letter of `order`, and the words that have to reach its
+/// prompt. A letter is a role's first, or `c` for an assistant's message with a call.
+pub fn lettered(order: &str) -> (Conversation, Vec<String>) {
+    let (mut messages, mut words) = (Vec::new(), Vec::new());
+    for (index, letter) in order.chars().enumerate() {
+        let mut roles = ["system", "developer", "user", "tool"].into_iter();
+        let role = roles.find(|role| role.starts_with(letter));
+        let (text, city) = (format!("_text{index}_"), format!("_city{index}_"));
+        let mut message = json!({"role": role.unwrap_or("assistant"), "content": text});
+        words.push(text);
+        if letter == 'c' {
+            let function = json!({"name": "get_weather", "arguments": {"city": city}});
+            message["tool_calls"] = json!([{"id": format!("call_{index}"), "function": function}]);
+            words.push(city);
+        }
+        messages.push(message);
+    }
+    (chat(messages.into()), words)
+}
+
 /// Puts `assistant`, which renders the message `m`, into a plain frame.
 pub fn template(assistant: &str) -> ChatTemplate {
     let source = format!(
@@ -49,30 +69,32 @@ pub fn template(assistant: &str) -> ChatTemplate {
 }
 
 /// A family's special tokens, and how its template writes an assistant's message. `N` is a call's
-/// name, `A` its arguments as JSON, and `V` the value of the argument `k`.
+/// name, `A` its arguments as JSON, and `V` the value of the argument `k`. What stands between `⟦`
+/// and `⟧` is written only if there are calls.
 #[rustfmt::skip]
-pub const FAMILIES: [(&str, &str); 13] = [
+pub const FAMILIES: [(&str, &str); 20] = [
     ("<tool_call> </tool_call> <think> </think>",
      "<think>\nR\n</think>\n\nT{% for c in calls %}¶<tool_call>\n{\"name\": \"N\", \
       \"arguments\": A}\n</tool_call>{% endfor %}"),
     ("<tool_call> </tool_call>",
      "T¶{% for c in calls %}¶<tool_call>\n<function=N>\nEACH<parameter={{ k }}>\nV\n</parameter>\n\
       {% endfor %}</function>\n</tool_call>{% endfor %}"),
-    ("<|python_tag|>", "{# ipython #}{\"name\": \"{{ calls[0].function.name }}\", \"parameters\": \
-      {{ calls[0].function.arguments | tojson }}}"),
-    ("[TOOL_CALLS]", "[TOOL_CALLS][{% for c in calls %}{\"name\": \"N\", \"arguments\": A, \
-      \"id\": \"{{ c.id }}\"}{{ ', ' if not loop.last }}{% endfor %}]"),
+    ("<|python_tag|>", "{% for c in calls[:1] %}{\"name\": \"N\", \"parameters\": A}{% else %}T\
+      {% endfor %}"),
+    ("[TOOL_CALLS]", "T⟦[TOOL_CALLS][{% for c in calls %}{\"name\": \"N\", \"arguments\": A, \
+      \"id\": \"{{ c.id }}\"}{{ ', ' if not loop.last }}{% endfor %}]⟧"),
     ("[TOOL_CALLS] [ARGS] [CALL_ID] [THINK] [/THINK]",
      "[THINK]R[/THINK]T{% for c in calls %}[TOOL_CALLS]N[CALL_ID]{{ c.id }}[ARGS]A{% endfor %}"),
-    (DEEPSEEK, "T<｜tool▁calls▁begin｜>{% for c in calls %}<｜tool▁call▁begin｜>function<｜tool▁sep｜>N\n\
+    (DEEPSEEK, "T⟦<｜tool▁calls▁begin｜>{% for c in calls %}<｜tool▁call▁begin｜>function\
+      <｜tool▁sep｜>N\n\
       ```json\n{{ '' + c.function.arguments }}\n```<｜tool▁call▁end｜>{% endfor %}\
-      <｜tool▁calls▁end｜>"),
-    (DEEPSEEK, "T<｜tool▁calls▁begin｜>{% for c in calls %}<｜tool▁call▁begin｜>N<｜tool▁sep｜>A\
-      <｜tool▁call▁end｜>{% endfor %}<｜tool▁calls▁end｜>"),
-    ("｜DSML｜", "T\n\n<｜DSML｜tool_calls>\n{% for c in calls %}<｜DSML｜invoke name=\"N\">\nEACH\
+      <｜tool▁calls▁end｜>⟧"),
+    (DEEPSEEK, "T⟦<｜tool▁calls▁begin｜>{% for c in calls %}<｜tool▁call▁begin｜>N<｜tool▁sep｜>A\
+      <｜tool▁call▁end｜>{% endfor %}<｜tool▁calls▁end｜>⟧"),
+    ("｜DSML｜", "T⟦¶¶<｜DSML｜tool_calls>\n{% for c in calls %}<｜DSML｜invoke name=\"N\">\nEACH\
       <｜DSML｜parameter name=\"{{ k }}\" string=\"{{ (v is string) | tojson }}\">V\
       </｜DSML｜parameter>\n\
-      {% endfor %}</｜DSML｜invoke>\n{% endfor %}</｜DSML｜tool_calls>"),
+      {% endfor %}</｜DSML｜invoke>\n{% endfor %}</｜DSML｜tool_calls>⟧"),
     ("<tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>",
      "\n<think>R</think>\nT{% for c in calls %}¶<tool_call>N\nEACH<arg_key>{{ k }}</arg_key>\n\
       <arg_value>V</arg_value>\n{% endfor %}</tool_call>{% endfor %}"),
@@ -85,11 +107,36 @@ pub const FAMILIES: [(&str, &str); 13] = [
       {% endfor %}"),
     ("<|channel|> <|message|> <|start|> <|end|> <|return|> <|constrain|>",
      "<|channel|>analysis<|message|>R<|end|><|start|>assistant{% for c in calls[:1] %} \
-      to=functions.N<|channel|>commentary json<|message|>A{% endfor %}"),
+      to=functions.N<|channel|>commentary json<|message|>A{% else %}\
+      <|channel|>final<|message|>T{% endfor %}"),
     ("<|channel|> <|message|> <|start|> <|end|> <|return|> <|constrain|>",
-     "<|channel|>commentary<|message|>{{ 'Let me look.' }}<|end|><|start|>assistant\
+     "{% if m.content %}<|channel|>{{ 'commentary' if calls else 'final' }}<|message|>T\
+      {{ '<|end|><|start|>assistant' if calls }}{% endif %}\
       {% for c in calls[:1] %}<|channel|>commentary to=functions.N <|constrain|>json<|message|>A\
       {% endfor %}"),
+    // No table knows the notations from here on.
+    ("‡ <ponder> </ponder>",
+     "{% macro put(k, v) %}‡<{{ k }}>{% if v is mapping %}{% for k, x in v | items %}\
+      {{ put(k, x) }}{% endfor %}{% elif v is string %}{{ v }}{% elif v is sequence %}\
+      {% for x in v %}{{ put('li', x) }}{% endfor %}{% else %}{{ v | tojson }}{% endif %}\
+      ‡</{{ k }}>{% endmacro %}<ponder>R</ponder>T⟦‡<acts>{% for c in calls %}‡<act of=\"N\">\
+      EACH{{ put(k, v) }}{% endfor %}‡</act>{% endfor %}‡</acts>⟧"),
+    ("<|run|> <|ran|>", "T⟦<|run|>[{% for c in calls %}N(EACH{{ k }}={{ ([v] | string)[1:-1] }}\
+      {{ ', ' if not loop.last }}{% endfor %}){{ ', ' if not loop.last }}{% endfor %}]<|ran|>⟧"),
+    ("<|use|>", "T{% for c in calls %}<|use|><do name=\"N\">\
+      EACH<with name=\"{{ k }}\">{{ v }}</with>\
+      {% endfor %}</do>{% endfor %}"),
+    ("<|use|>", "T{% for c in calls %}<|use|><N>\
+      EACH<{{ k }}>V</{{ k }}>{% endfor %}</N>{% endfor %}"),
+    ("<|mind|> <|mouth|> <|hand|> <|with|>",
+     "<|mind|>R<|mouth|>T{% for c in calls %}<|hand|>N<|with|>\
+      {\"tool\": \"N\", \"input\": A}{% endfor %}"),
+    ("<|go|> <|is|> <|ok|>",
+     "T{% for c in calls %}<|go|>N #{{ loop.index }}<|ok|>EACH<|is|>{{ k }} as \
+      {{ 'text' if v is string else 'count' if v is number else 'data' }}<|ok|>V<|ok|>;{% endfor %}\
+      <|go|><|ok|>{% endfor %}"),
+    ("<|none|>", "T{% for c in calls %}¶>> use: N\nwith: \
+      {{ c.function.arguments | tojson(indent=2) }}{% endfor %}"),
     // This template does not support calls, so they are written in the generic format.
     ("<|none|>", "T"),
 ];
@@ -105,6 +152,8 @@ pub fn family(short: &str) -> ChatTemplate {
         let is_capital = |at| letters.get(at).is_some_and(char::is_ascii_uppercase);
         let same = letter.to_string();
         source += match letter {
+            '⟦' => "{% if calls %}",
+            '⟧' => "{% endif %}",
             '¶' => "{{ '\\n' }}",
             _ if is_capital(index + 1) || is_capital(index.wrapping_sub(1)) => &same,
             'R' => "{{ m.reasoning_content }}",
@@ -116,6 +165,12 @@ pub fn family(short: &str) -> ChatTemplate {
         };
     }
     template(&source)
+}
+
+/// The first of the assistant's turns that calls `tool`, in a prompt from a [`template`].
+pub fn turn_with_call<'a>(prompt: &'a str, tool: &str) -> &'a str {
+    let mut turns = prompt.split("[assistant]").skip(1);
+    turns.find(|turn| turn.contains(tool)).unwrap()
 }
 
 pub fn calling(arguments: &Value) -> Message {

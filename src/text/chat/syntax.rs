@@ -1,11 +1,15 @@
 //! The markers that one reply may hold, in terms of the model's vocabulary.
 
+use std::collections::BTreeSet;
+use std::slice;
+
 use serde_json::Value;
 
-use super::formats::{Arguments, ReasoningFormat, ToolCallFormat};
+use super::formats::{Arguments, Nested, ToolCallFormat, TurnFormat};
 use super::message::Tool;
-use super::pattern::{Marker, PartialMatch, Pattern, ReplyInput};
+use super::pattern::{Atom, MAX_KEY_LEN, Marker, PartialMatch, Pattern, ReplyInput};
 use crate::Tokenizer;
+use crate::tokenizer::TextOrToken;
 
 /// What a reply begins with, which follows from how its prompt ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,27 +29,31 @@ pub enum ReplyStart {
 pub struct Syntax {
     pub open: Marker,
     pub close: Marker,
+    /// The tokens of the closing tag, as a model would write it.
+    pub close_tokens: Vec<u32>,
     pub answer: Marker,
     pub pause: Marker,
     pub calls: Option<Calls>,
 }
 
 impl Syntax {
-    pub fn new(
-        style: Option<&ReasoningFormat>,
-        calls: Option<Calls>,
-        tokenizer: &Tokenizer,
-    ) -> Self {
-        let marked = style.map(|style| Self {
-            open: Marker::spaced(&[style.open], tokenizer),
-            close: Marker::spaced(&[style.close], tokenizer),
-            answer: Marker::spaced(style.answer, tokenizer),
-            pause: Marker::new(style.pause, tokenizer),
-            calls: None,
-        });
+    pub fn new(turn: &TurnFormat, calls: Option<Calls>, tokenizer: &Tokenizer) -> Self {
+        let tag = |tag| match turn.can_reason() {
+            true => Marker::spaced(slice::from_ref(tag), tokenizer),
+            false => Marker::default(),
+        };
+        let encode = |piece| match piece {
+            TextOrToken::Token(id) => vec![id],
+            TextOrToken::Text(text) => tokenizer.encode_fragment(text).unwrap_or_default(),
+        };
+        let close = tokenizer.split_at_control(turn.close.as_bytes());
         Self {
+            close_tokens: close.into_iter().flat_map(encode).collect(),
+            open: tag(&turn.open),
+            close: tag(&turn.close),
+            answer: Marker::spaced(&turn.answer, tokenizer),
+            pause: Marker::new(&turn.pause, tokenizer),
             calls,
-            ..marked.unwrap_or_default()
         }
     }
 }
@@ -54,30 +62,85 @@ impl Syntax {
 pub struct Calls {
     pub first: Marker,
     pub leading: Marker,
-    pub after_name: Marker,
     pub arguments: Notation,
-    pub after_arguments: Marker,
     pub next: Marker,
     pub close: Marker,
     pub tools: Vec<CallableTool>,
+    /// The control tokens in all the markers of a call.
+    pub control_tokens: BTreeSet<u32>,
 }
 
 pub enum Notation {
     Json,
+    IndentedJson,
     Tagged(Tags),
     Quoted(Pattern),
+    Python,
 }
 
+#[derive(Clone)]
 pub struct Tags {
     pub key: Pattern,
     pub text: Marker,
     pub json: Marker,
     pub end: Marker,
+    pub nested: Nested,
+}
+
+/// All that stands before the value of a tagged argument.
+pub struct Opening {
+    pub key: String,
+    pub length: usize,
+    /// Whether the markers show that the value is a string.
+    pub is_text: bool,
+}
+
+impl Tags {
+    /// The tags of the argument with this name, which its closing tag may repeat.
+    pub fn of_key(&self, key: Option<&str>) -> Self {
+        let end = key.map_or_else(|| self.end.clone(), |key| self.end.with_name(key));
+        Self {
+            end,
+            ..self.clone()
+        }
+    }
+
+    /// Whether an argument's name is also the name of its tag, as in `<city>Oslo</city>`.
+    pub fn are_named(&self) -> bool {
+        self.end.0.iter().any(|end| end.0.contains(&Atom::Name))
+    }
+
+    pub fn opening(&self, input: ReplyInput) -> PartialMatch<Opening> {
+        let Some(before) = self.key.at(input)? else {
+            return Ok(None);
+        };
+        let input = input.after(before);
+        if self.are_named() && input.char_at(0)? == Some('/') {
+            return Ok(None);
+        }
+        for length in 0..=MAX_KEY_LEN {
+            let rest = input.after(length);
+            let (as_text, as_json) = (self.text.at(rest)?, self.json.at(rest)?);
+            if let Some(marker) = as_text.or(as_json) {
+                return Ok(Some(Opening {
+                    key: input.text(length),
+                    length: before + length + marker,
+                    is_text: as_text.is_some()
+                        && (as_text > as_json || self.text.0[0] != self.json.0[0]),
+                }));
+            } else if rest.get(0)?.is_none() {
+                break;
+            }
+        }
+        Ok(None)
+    }
 }
 
 pub struct CallableTool {
     pub name: String,
-    pub pattern: Pattern,
+    /// The name and the marker after it.
+    pub head: Marker,
+    pub after_arguments: Marker,
     pub schema: Value,
 }
 
@@ -88,35 +151,58 @@ pub fn is_in_name(letter: char) -> bool {
 impl Calls {
     pub fn new(format: &ToolCallFormat, tools: &[&Tool], tokenizer: &Tokenizer) -> Self {
         let marker = |sources| Marker::new(sources, tokenizer);
-        let callable = |tool: &&Tool| CallableTool {
-            name: tool.name.clone(),
-            pattern: Pattern::literal(&tool.name),
-            schema: tool.schema(),
+        let (after_name, after_arguments) =
+            (marker(&format.after_name), marker(&format.after_arguments));
+        let callable = |Tool { name, .. }: &Tool, schema| {
+            let head = |after: &Pattern| Pattern::literal(name).then(&after.with_name(name));
+            CallableTool {
+                name: name.clone(),
+                head: Marker(after_name.0.iter().map(head).collect()),
+                after_arguments: after_arguments.with_name(name),
+                schema,
+            }
         };
-        Self {
-            first: Marker::spaced(format.first, tokenizer),
-            leading: Marker::spaced(format.leading, tokenizer),
-            after_name: marker(format.after_name),
-            arguments: match format.arguments {
+        let mut calls = Self {
+            first: Marker::spaced(&format.first, tokenizer),
+            leading: Marker::spaced(&format.leading, tokenizer),
+            arguments: match &format.arguments {
                 Arguments::Json => Notation::Json,
+                Arguments::IndentedJson => Notation::IndentedJson,
+                Arguments::Python => Notation::Python,
                 Arguments::Quoted(quote) => Notation::Quoted(Pattern::new(quote, tokenizer)),
-                Arguments::Tagged {
-                    key,
-                    text,
-                    json,
-                    end,
-                } => Notation::Tagged(Tags {
-                    key: Pattern::new(key, tokenizer),
-                    text: marker(text),
-                    json: marker(json),
-                    end: marker(end),
+                Arguments::Tagged(tags) => Notation::Tagged(Tags {
+                    key: Pattern::new(&tags.key, tokenizer),
+                    text: marker(&tags.text),
+                    json: marker(&tags.json),
+                    end: marker(&tags.end),
+                    nested: tags.nested.clone(),
                 }),
             },
-            after_arguments: marker(format.after_arguments),
-            next: marker(format.next),
-            close: marker(format.close),
-            tools: tools.iter().map(callable).collect(),
-        }
+            next: marker(&format.next),
+            close: marker(&format.close),
+            tools: tools.iter().map(|it| callable(it, it.schema())).collect(),
+            control_tokens: BTreeSet::new(),
+        };
+        let inner = Marker(match &calls.arguments {
+            Notation::Json | Notation::IndentedJson | Notation::Python => Vec::new(),
+            Notation::Quoted(quote) => vec![quote.clone()],
+            Notation::Tagged(it) => {
+                [slice::from_ref(&it.key), &it.text.0, &it.json.0, &it.end.0].concat()
+            }
+        });
+        let markers = [
+            &calls.first,
+            &after_name,
+            &inner,
+            &after_arguments,
+            &calls.next,
+            &calls.close,
+        ];
+        calls.control_tokens = markers
+            .into_iter()
+            .flat_map(Marker::control_tokens)
+            .collect();
+        calls
     }
 
     /// Matches `start`, a tool's name and the marker after the name. Returns their total length and
@@ -125,13 +211,14 @@ impl Calls {
         let Some(before) = start.at(input)? else {
             return Ok(None);
         };
+        let input = input.after(before);
         for (index, tool) in self.tools.iter().enumerate() {
-            if let Some(name) = tool.pattern.at(input.after(before))?
-                && let rest = input.after(before + name)
-                && let Some(after_name) = self.after_name.at(rest)?
-                && (after_name > 0 || !rest.char_at(0)?.is_some_and(is_in_name))
+            // Where no marker follows the name, it could be the beginning of a longer one.
+            if let Some(length) = tool.head.at(input)?
+                && (length > tool.name.chars().count()
+                    || !input.char_at(length)?.is_some_and(is_in_name))
             {
-                return Ok(Some((before + name + after_name, index)));
+                return Ok(Some((before + length, index)));
             }
         }
         Ok(None)

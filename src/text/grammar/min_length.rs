@@ -8,7 +8,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-const MAX_CHARS: u64 = 100_000;
+pub const MAX_CHARS: u64 = 100_000;
 
 /// One alternative of a rule.
 #[derive(Clone, Default)]
@@ -69,7 +69,7 @@ pub fn fault(
 
 /// Computes each rule's minimum length with Knuth's generalisation of Dijkstra's algorithm (1977).
 /// A rule that never ends has `None`.
-fn lengths(rules: &[Vec<Alternative>]) -> Vec<Option<u64>> {
+pub fn lengths(rules: &[Vec<Alternative>]) -> Vec<Option<u64>> {
     let mut users = vec![Vec::new(); rules.len()];
     // For each alternative, this holds its rule, its length so far, and the number of its
     // references whose length is not yet known.

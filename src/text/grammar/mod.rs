@@ -1,10 +1,13 @@
 //! Grammars for constrained decoding, and their translation into llguidance's dialect of Lark.
 
-mod bounds;
+pub(super) mod fallback;
 mod gbnf;
+pub(super) mod lark;
+mod members;
 mod min_length;
+#[cfg(test)]
+pub(super) mod oracle;
 pub(super) mod schema;
-mod validate;
 
 use kiln_base::{Error, Result};
 use serde_json::Value;
@@ -15,7 +18,10 @@ const MAX_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Grammar {
+    /// A schema that is refused if a part of it cannot be enforced.
     JsonSchema(Value),
+    /// A schema whose parts that cannot be enforced are passed over, each with a line in the log.
+    LenientJsonSchema(Value),
     /// llama.cpp's notation.
     Gbnf(String),
     /// A regular expression that must match the whole text.
@@ -34,7 +40,8 @@ impl Grammar {
                 let fault = "the grammar is longer than 1 MiB; shorten it";
                 return Err(Error::Input(fault.into()));
             }
-            Self::JsonSchema(schema) => format!("start: {}", schema::strict(schema)?),
+            Self::JsonSchema(schema) => schema::strict(schema)?,
+            Self::LenientJsonSchema(schema) => schema::lenient(schema)?,
             Self::Gbnf(source) => gbnf::to_lark(source, tokenizer)?,
             Self::Regex(pattern) => format!("start: {}", checked_regex(pattern)?),
             Self::Lark(source) => source.clone(),
@@ -47,7 +54,7 @@ impl Grammar {
 }
 
 /// Writes a regular expression as a Lark terminal. `\d` and `\w` are ASCII, as in JSON Schema.
-pub(super) fn regex(pattern: &str) -> String {
+fn regex(pattern: &str) -> String {
     format!("/(?:{})/", llguidance::regex_to_lark(pattern, "dw"))
 }
 

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
 use kiln_base::parallel::on_deep_stack;
-use kiln_base::{Error, Result, one_line};
-use llguidance::api::TopLevelGrammar;
+use kiln_base::{Error, Result};
+use llguidance::ParserFactory;
 use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
-use llguidance::{Matcher, ParserFactory};
 
+use super::matcher::Matcher;
 use crate::{Grammar, Tokenizer};
 
 /// llguidance's trie cannot hold a much longer token. No published vocabulary has one.
@@ -17,7 +17,7 @@ const MAX_TOKEN_BYTES: usize = 1000;
 /// Compiles grammars for one vocabulary.
 pub struct Grammars {
     tokenizer: Arc<Tokenizer>,
-    factory: OnceLock<Result<ParserFactory, String>>,
+    factory: OnceLock<Result<Arc<ParserFactory>, String>>,
 }
 
 impl Grammars {
@@ -33,14 +33,11 @@ impl Grammars {
                 "this model cannot follow a grammar: {cause}; use another model"
             ))
         })?;
-        let start = |source| {
-            let parser = factory.create_parser(TopLevelGrammar::from_lark(source));
-            Ok(Matcher::new(Ok(parser.map_err(unusable)?)))
-        };
         // Both compilers recurse from a rule to the rules that it names.
         let matchers = on_deep_stack(|| {
             let sources = grammar.alternatives(&self.tokenizer)?;
-            sources.into_iter().map(start).collect::<Result<_>>()
+            let matchers = sources.iter().map(|it| Matcher::new(factory, it));
+            matchers.collect::<Result<_>>()
         })?;
         let mut constraint = Constraint {
             matchers: matchers?,
@@ -55,7 +52,7 @@ impl Grammars {
     }
 }
 
-fn factory(tokenizer: &Arc<Tokenizer>) -> Result<ParserFactory, String> {
+fn factory(tokenizer: &Arc<Tokenizer>) -> Result<Arc<ParserFactory>, String> {
     let ends = tokenizer.ends();
     let &end = ends.first().ok_or("it has no end token")?;
     let word = |token| match tokenizer.token_bytes(token) {
@@ -79,7 +76,9 @@ fn factory(tokenizer: &Arc<Tokenizer>) -> Result<ParserFactory, String> {
     // A recursive GBNF grammar is parsed by the character, which takes many more items.
     (limits.max_items_in_row, limits.step_max_items) = (20_000, 5_000_000);
     limits.step_lexer_fuel = 2_000_000;
-    Ok(factory)
+    // One lexer has the patterns of all the tools.
+    limits.initial_lexer_fuel = 4_000_000;
+    Ok(factory.into())
 }
 
 struct GuidanceEnv {
@@ -133,7 +132,7 @@ impl Constraint {
     }
 
     pub(super) fn allows(&mut self, token: u32) -> bool {
-        (self.matchers.iter_mut()).any(|matcher| takes(matcher, token))
+        (self.matchers.iter_mut()).any(|matcher| matcher.allows(token))
     }
 
     pub(super) fn mask(&mut self) -> Result<SimpleVob> {
@@ -146,7 +145,8 @@ impl Constraint {
     pub(super) fn precompute_mask(&mut self) {
         if self.used_mask[1] && self.precomputed.is_none() && self.forced_token().is_none() {
             // A failure stops a matcher for good, and this mask may never be needed.
-            self.precomputed = union_mask(&mut self.matchers.clone()).ok();
+            let mut trials = Vec::from_iter(self.matchers.iter().map(Matcher::trial));
+            self.precomputed = union_mask(&mut trials).ok();
         }
     }
 
@@ -158,10 +158,10 @@ impl Constraint {
             return Ok(());
         }
         if self.matchers.len() > 1 {
-            self.matchers.retain_mut(|matcher| takes(matcher, token));
+            self.matchers.retain_mut(|matcher| matcher.allows(token));
         }
         for matcher in self.matchers.iter_mut().filter(|m| !m.is_stopped()) {
-            matcher.consume_token(token).map_err(failed)?;
+            matcher.consume(token)?;
         }
         self.look_ahead()
     }
@@ -174,79 +174,25 @@ impl Constraint {
         if let [matcher] = &mut self.matchers[..]
             && !matcher.is_stopped()
         {
-            self.forced = matcher.consume_ff_tokens().into();
+            self.forced = matcher.consume_forced().into();
         }
         self.is_complete = false;
         for matcher in &mut self.matchers {
-            self.is_complete |= matcher.is_accepting().map_err(failed)?;
+            self.is_complete |= matcher.is_accepting()?;
         }
         Ok(())
     }
 }
 
 fn union_mask(matchers: &mut [Matcher]) -> Result<SimpleVob> {
-    let mut union = matchers[0].compute_mask_or_eos().map_err(failed)?;
+    let mut union = matchers[0].mask()?;
     for matcher in &mut matchers[1..] {
-        union.or(&matcher.compute_mask_or_eos().map_err(failed)?);
+        union.or(&matcher.mask()?);
     }
     Ok(union)
 }
 
-fn takes(matcher: &mut Matcher, token: u32) -> bool {
-    if matcher.is_stopped() {
-        return (matcher.tok_env()).is_ok_and(|env| env.tok_trie().eos_tokens().contains(&token));
-    }
-    matches!(matcher.validate_tokens(&[token]), Ok(1))
-}
-
-fn unusable(error: impl ToString) -> Error {
-    let cause = cause(&error.to_string());
-    let cause = match cause.split_once("Unimplemented keys: ") {
-        Some((_, keys)) => {
-            let keys = keys.trim_matches(['[', ']']);
-            return Error::Input(format!(
-                "the JSON schema uses {keys}, which cannot be enforced; leave it out"
-            ));
-        }
-        None if cause.contains("oneOf constraints") => {
-            "\"oneOf\" needs alternatives that cannot overlap, unlike \"anyOf\""
-        }
-        None => &cause,
-    };
-    Error::Input(format!(
-        "the grammar or schema cannot be used: {cause}; change it"
-    ))
-}
-
-fn failed(error: impl ToString) -> Error {
-    let cause = match cause(&error.to_string()) {
-        cause if cause.starts_with("NoExtension") => "no token fits it here".into(),
-        cause if cause.contains("Too many items") => "it takes too much work for one token".into(),
-        cause => cause,
-    };
-    Error::Input(format!(
-        "the grammar cannot be followed: {cause}; simplify it"
-    ))
-}
-
-/// Strips the listing and the position from llguidance's message, because they refer to generated
-/// source.
-fn cause(message: &str) -> String {
-    let is_listing = |line: &str| {
-        let number = line.split_once(" | ").map(|(number, _)| number.trim());
-        number.is_some_and(|number| number.parse::<u32>().is_ok()) || line == "<non-verbose/>"
-    };
-    let lines = Vec::from_iter(message.lines().take_while(|line| !is_listing(line)));
-    let text = one_line(&lines.join(" "));
-    let after_position = text
-        .strip_prefix("at ")
-        .and_then(|rest| rest.split_once("): "));
-    let text = after_position.map_or(&*text, |(_, rest)| rest);
-    let text = text.trim_start_matches("failed to compile JSON schema: ");
-    text.chars().take(300).collect()
-}
-
-#[cfg(test)]
+#[cfg(any(test, feature = "fixtures"))]
 impl Constraint {
     /// Whether the grammar accepts the text of `tokens`. Forced text may be tokenized differently.
     pub fn spells(mut self, tokens: &[u32], tokenizer: &Tokenizer) -> bool {
@@ -277,5 +223,23 @@ impl Constraint {
                 _ => return false,
             };
         }
+    }
+}
+
+#[cfg(test)]
+impl Constraint {
+    /// Chooses among the allowed tokens at random. Returns `None` if the text has not ended after
+    /// `most` of them, and panics if the grammar leads to a dead end.
+    pub fn random_text(mut self, rng: &mut fastrand::Rng, most: usize) -> Option<Vec<u32>> {
+        let mut tokens = Vec::new();
+        while tokens.len() < most && !self.is_complete() {
+            let token = self.forced_token().unwrap_or_else(|| {
+                let allowed = self.mask().unwrap().to_list();
+                rng.choice(allowed).unwrap()
+            });
+            self.accept(token).unwrap();
+            tokens.push(token);
+        }
+        self.is_complete().then_some(tokens)
     }
 }

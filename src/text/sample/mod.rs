@@ -6,6 +6,7 @@ mod chain;
 mod constraint;
 mod draw;
 mod logits;
+mod matcher;
 mod mirostat;
 mod order;
 mod prefilter;
@@ -55,6 +56,14 @@ pub struct Probabilities {
     pub top: Vec<(u32, f32)>,
 }
 
+/// What the engine imposes on one choice, within the grammar.
+#[derive(Clone, Copy, Default)]
+pub struct Steering<'a> {
+    /// The token to choose, if the grammar allows it.
+    pub forced: Option<u32>,
+    pub banned: &'a [u32],
+}
+
 impl Sampler {
     pub fn new(
         settings: &Settings,
@@ -73,6 +82,11 @@ impl Sampler {
 
     pub fn seed(&self) -> u64 {
         self.chain.seed
+    }
+
+    /// Whether it follows a grammar, and may therefore take any time over a token.
+    pub fn is_constrained(&self) -> bool {
+        self.constraint.is_some()
     }
 
     /// Returns a length of top-k list that is nearly always enough, or `None` if the sampler needs
@@ -100,6 +114,16 @@ impl Sampler {
         history: &[u32],
         position: usize,
     ) -> Result<Option<Choice>> {
+        self.sample_steered(scores, history, position, Steering::default())
+    }
+
+    pub fn sample_steered(
+        &mut self,
+        scores: Logits,
+        history: &[u32],
+        position: usize,
+        steering: Steering,
+    ) -> Result<Option<Choice>> {
         let row = match (scores, self.top_logprobs) {
             (Logits::All(logits), _) => self.chain.unpadded(logits),
             (Logits::TopK(_), None) => &[],
@@ -110,9 +134,14 @@ impl Sampler {
             position,
             mu: self.mu,
         };
-        let token = match self.constraint.as_ref().and_then(Constraint::forced_token) {
+        let forced = match &mut self.constraint {
+            Some(constraint) => (constraint.forced_token())
+                .or_else(|| steering.forced.filter(|&token| constraint.allows(token))),
+            None => steering.forced,
+        };
+        let token = match forced {
             Some(token) => token,
-            None => match self.pick(scores, context)? {
+            None => match self.pick(scores, context, steering.banned)? {
                 Pick::Token { token, surprise } => {
                     let settings = &self.chain.settings;
                     self.mu -= settings.mirostat_eta * (surprise - settings.mirostat_tau);
@@ -146,9 +175,12 @@ impl Sampler {
 
     /// As in llama.cpp, this samples without the grammar first, and applies the grammar only if it
     /// rejects that token.
-    fn pick(&mut self, scores: Logits, context: SampleContext) -> Result<Pick> {
-        let chain = &self.chain;
-        let free = chain.pick(scores, context, |_| true)?;
+    fn pick(&mut self, scores: Logits, context: SampleContext, banned: &[u32]) -> Result<Pick> {
+        let (chain, is_free) = (&self.chain, |token| !banned.contains(&token));
+        let free = match banned {
+            [] => chain.pick(scores, context, |_| true)?,
+            _ => chain.pick(scores, context, is_free)?,
+        };
         let (Some(constraint), &Pick::Token { token, .. }) = (&mut self.constraint, &free) else {
             return Ok(free);
         };
@@ -156,7 +188,9 @@ impl Sampler {
             return Ok(free);
         }
         let Logits::All(logits) = scores else {
-            return chain.pick(scores, context, |token| constraint.allows(token));
+            return chain.pick(scores, context, |token| {
+                is_free(token) && constraint.allows(token)
+            });
         };
         // A mask is slowest to compute when many tokens are allowed, which is exactly when a top-k
         // list holds enough of them.
@@ -165,14 +199,16 @@ impl Sampler {
         {
             list.sort();
             match chain.pick(Logits::TopK(&list), context, |token| {
-                constraint.allows(token)
+                is_free(token) && constraint.allows(token)
             })? {
                 Pick::Unknown => {}
                 pick => return Ok(pick),
             }
         }
         let mask = constraint.mask()?;
-        chain.pick(scores, context, |token| mask.is_allowed(token))
+        chain.pick(scores, context, |token| {
+            is_free(token) && mask.is_allowed(token)
+        })
     }
 
     /// Returns up to `most` tokens that the grammar forces next, and advances past them.
@@ -196,7 +232,8 @@ impl Sampler {
 }
 
 impl Probabilities {
-    fn of(token: u32, logits: &[f32], count: usize) -> Option<Self> {
+    /// Scores `token` and the `count` likeliest. Returns `None` if the logits are not numbers.
+    pub fn of(token: u32, logits: &[f32], count: usize) -> Option<Self> {
         let mut best = Candidates::select(logits, count, |_| true)?;
         best.sort();
         let highest = best.first()?.logit;

@@ -69,6 +69,45 @@ impl<'a> ControlEscaper<'a> {
     }
 }
 
+/// A numbered place in a message, which can be found again in the rendered prompt. Users' text
+/// cannot spell one, since its marks are doubled.
+#[derive(Clone, Copy)]
+pub enum Bookmark {
+    /// Text has to be put back near here.
+    Text,
+    /// The prompt has to be cut here.
+    Cut,
+}
+
+impl Bookmark {
+    fn letter(self) -> char {
+        match self {
+            Self::Text => 't',
+            Self::Cut => 'c',
+        }
+    }
+
+    pub fn spelling(self, number: usize) -> String {
+        format!("{MARK}{}{number}{MARK}", self.letter())
+    }
+
+    /// Returns `prompt` without bookmarks of this kind, and the number and the offset of each.
+    pub fn take_from(self, prompt: &str) -> (String, Vec<(usize, usize)>) {
+        let (mut text, mut places) = (String::with_capacity(prompt.len()), Vec::new());
+        for (index, part) in prompt.split(MARK).enumerate() {
+            let number = part
+                .strip_prefix(self.letter())
+                .and_then(|it| it.parse().ok());
+            match (index % 2 == 1, number) {
+                (false, _) => text += part,
+                (true, Some(number)) => places.push((number, text.len())),
+                (true, None) => text += &format!("{MARK}{part}{MARK}"),
+            }
+        }
+        (text, places)
+    }
+}
+
 /// The control tokens that a template wrote.
 pub fn control_tokens(tokenizer: &Tokenizer, prompt: &str) -> Vec<u32> {
     let id = |piece| match piece {

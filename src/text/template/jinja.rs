@@ -14,7 +14,7 @@ use super::namespace::namespace;
 use super::{MAX_OUTPUT_BYTES, python, source};
 
 /// One unit pays for an instruction, or for 64 bytes of data, so this bounds time and memory.
-const FUEL: u64 = 8_000_000;
+pub const MAX_STEPS: u64 = 8_000_000;
 
 /// The name has no extension, so minijinja escapes nothing.
 const NAME: &str = "template";
@@ -22,6 +22,11 @@ const NAME: &str = "template";
 pub struct Template {
     environment: Environment<'static>,
     source: String,
+}
+
+pub struct Rendered {
+    pub text: String,
+    pub steps: u64,
 }
 
 /// The error of `raise_exception`. It distinguishes a template's deliberate refusal from a bug in
@@ -39,7 +44,7 @@ impl Template {
         let mut environment = Environment::new();
         environment.set_syntax(syntax.build().map_err(explain)?);
         environment.set_debug(false);
-        environment.set_fuel(Some(FUEL));
+        environment.set_fuel(Some(MAX_STEPS));
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         // transformers defines this variable even when there are no documents.
@@ -70,16 +75,18 @@ impl Template {
         &self.source
     }
 
-    pub fn render(&self, variables: &serde_json::Value) -> Result<String> {
+    pub fn render(&self, variables: &serde_json::Value) -> Result<Rendered> {
         let variables = Value::from(Serde(variables));
         let template = self.environment.get_template(NAME).map_err(explain)?;
         let mut output = BoundedOutput(Vec::new());
+        let mut steps = 0;
         on_deep_stack(|| {
-            template
-                .render_captured_to(variables, &mut output)
-                .map(drop)
+            let captured = template.render_captured_to(variables, &mut output)?;
+            steps = captured.state().fuel_levels().map_or(0, |(used, _)| used);
+            Ok(())
         })?;
-        Ok(String::from_utf8_lossy(&output.0).into_owned())
+        let text = String::from_utf8_lossy(&output.0).into_owned();
+        Ok(Rendered { text, steps })
     }
 }
 
@@ -135,12 +142,25 @@ fn explain(error: minijinja::Error) -> Error {
             "the chat template refuses this conversation ({message}); change the messages"
         ));
     }
-    let too_much = |problem| Error::from(Cause::TemplateTooCostly { problem });
     match error.kind() {
-        ErrorKind::OutOfFuel => too_much("takes too many steps"),
-        ErrorKind::WriteFailure => too_much("writes more than 16 MiB"),
+        ErrorKind::OutOfFuel => too_many_steps(),
+        ErrorKind::WriteFailure => too_much_output(),
         _ => unusable(&one_line(&error.to_string())),
     }
+}
+
+pub fn too_many_steps() -> Error {
+    let problem = "takes too many steps";
+    Cause::TemplateTooCostly { problem }.into()
+}
+
+pub fn too_much_output() -> Error {
+    let problem = "writes more than 16 MiB";
+    Cause::TemplateTooCostly { problem }.into()
+}
+
+pub fn is_too_costly(error: &Error) -> bool {
+    matches!(error.cause(), Some(Cause::TemplateTooCostly { .. }))
 }
 
 fn unusable(reason: &str) -> Error {

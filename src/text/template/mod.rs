@@ -9,9 +9,9 @@ mod source;
 #[cfg(test)]
 mod tests;
 
-pub use escape::{ControlEscaper, control_tokens, unescape};
-pub use jinja::Template;
+pub use escape::{Bookmark, ControlEscaper, control_tokens, unescape};
+pub use jinja::{MAX_STEPS, Rendered, Template, is_too_costly, too_many_steps, too_much_output};
 pub use json::dumps;
 
 /// The most text that a template may render.
-const MAX_OUTPUT_BYTES: usize = 16 << 20;
+pub const MAX_OUTPUT_BYTES: usize = 16 << 20;

@@ -244,6 +244,26 @@ fn a_template_is_bounded_and_reads_no_file() {
 }
 
 #[test]
+fn a_long_table_compiles() {
+    let table = String::from_iter((0..3000).map(|n| format!("'k{n}': {n}, ")));
+    assert_eq!(
+        text_of(
+            &format!("{{% set t = {{{table}}} %}}{{{{ t.k2999 }}}}"),
+            &[]
+        ),
+        "2999"
+    );
+}
+
+#[test]
+fn a_list_in_a_namespace_can_be_a_queue() {
+    let source = "{% set q = namespace(ids=[]) %}{% for n in range(3) %}\
+        {%- set _ = q.ids.append(n * (1 + 1)) -%}{% endfor %}{% set first = q.ids.pop(0) %}\
+        {{ first }} {{ q.ids }}";
+    assert_eq!(text_of(source, &[]), "0 [2, 4]");
+}
+
+#[test]
 fn a_namespace_can_be_assigned_to_in_every_way_and_may_hold_itself() {
     let start = "{% set a = namespace(n=1) %}{% set b = namespace({'a': a}) %}";
     let text = |rest: &str| text_of(&format!("{start}{rest}"), &[]);

@@ -26,20 +26,19 @@ impl ByteBpe {
 
 impl TokenizerModel for ByteBpe {
     fn encode(&self, text: &[u8], ids: &mut Vec<u32>) -> Result<()> {
-        let mut spelt = String::new();
-        for chunk in text.utf8_chunks() {
-            let words = self.splitter.split(chunk.valid());
-            for word in words
-                .iter()
-                .map(|word| word.as_bytes())
-                .chain([chunk.invalid()])
-            {
+        let (mut spelt, mut outcome) = (String::new(), Ok(()));
+        let mut encode = |word: &[u8]| {
+            if outcome.is_ok() {
                 spelt.clear();
                 spelt.extend(word.iter().map(|&byte| BYTES_TO_UNICODE[usize::from(byte)]));
-                encode_word(&self.bpe, &spelt, ids)?;
+                outcome = encode_word(&self.bpe, &spelt, ids);
             }
+        };
+        for chunk in text.utf8_chunks() {
+            (self.splitter).split(chunk.valid(), &mut |word| encode(word.as_bytes()));
+            encode(chunk.invalid());
         }
-        Ok(())
+        outcome
     }
 
     fn decode(&self, token: &[u8], bytes: &mut Vec<u8>) {

@@ -8,6 +8,7 @@ mod bpe;
 mod charsmap;
 #[cfg(any(fuzzing, test, feature = "fixtures"))]
 pub mod fixtures;
+mod overflow;
 mod pre;
 mod sentencepiece;
 mod special;
@@ -33,6 +34,7 @@ use unigram::Unigram;
 use vocabulary::{TokenType, Vocabulary};
 use wordpiece::WordPiece;
 
+pub use overflow::Excess;
 pub(super) use special::TextOrToken;
 pub(super) use stream::StreamDecoder;
 
@@ -276,11 +278,17 @@ impl Tokenizer {
         &self,
         pieces: impl IntoIterator<Item = TextOrToken<T>>,
     ) -> Result<Vec<u32>> {
+        /// Tokenizing can take twenty times a text's size in memory, so larger ones take turns.
+        const LARGE_BYTES: usize = 1 << 20;
+        static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
         let mut ids = Vec::new();
         for piece in pieces {
             match piece {
                 TextOrToken::Token(id) => ids.push(id),
-                TextOrToken::Text(text) => self.encode_text(text.as_ref(), &mut ids)?,
+                TextOrToken::Text(text) => {
+                    let _turn = (text.as_ref().len() > LARGE_BYTES).then(|| TURN.lock());
+                    self.encode_text(text.as_ref(), &mut ids)?
+                }
             }
         }
         Ok(ids)

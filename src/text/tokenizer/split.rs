@@ -30,15 +30,16 @@ impl Splitter {
         Self(rules.iter().copied().map(SplitPass::new).collect())
     }
 
-    pub fn split<'a>(&self, text: &'a str) -> Vec<&'a str> {
-        self.0.iter().fold(vec![text], |words, pass| {
-            let mut finer = Vec::with_capacity(words.len());
-            for word in words {
-                pass.split(word, &mut finer);
+    /// Passes on each word as it is found, so a long text takes no memory for its words.
+    pub fn split<'a>(&self, text: &'a str, each: &mut dyn FnMut(&'a str)) {
+        fn refine<'a>(passes: &[SplitPass], word: &'a str, each: &mut dyn FnMut(&'a str)) {
+            match passes {
+                _ if word.is_empty() => {}
+                [] => each(word),
+                [pass, later @ ..] => pass.split(word, &mut |part| refine(later, part, each)),
             }
-            finer.retain(|word| !word.is_empty());
-            finer
-        })
+        }
+        refine(&self.0, text, each);
     }
 }
 
@@ -55,7 +56,7 @@ impl SplitPass {
         Self { rule, regex }
     }
 
-    fn split<'a>(&self, text: &'a str, words: &mut Vec<&'a str>) {
+    fn split<'a>(&self, text: &'a str, each: &mut impl FnMut(&'a str)) {
         let mut done = 0;
         while let Some(found) = self.regex.search(&Input::new(text).range(done..)) {
             let mut word = &text[found.range()];
@@ -63,23 +64,22 @@ impl SplitPass {
                 let last = word.floor_char_boundary(word.len() - 1);
                 word = if last > 0 { &word[..last] } else { word };
             }
-            words.push(&text[done..found.start()]);
+            each(&text[done..found.start()]);
             done = found.start() + word.len();
             match self.rule {
-                SplitRule::Thousands(_) => push_thousands(word, words),
-                SplitRule::Isolate(_) | SplitRule::Words(_) => words.push(word),
+                SplitRule::Thousands(_) => split_thousands(word, each),
+                SplitRule::Isolate(_) | SplitRule::Words(_) => each(word),
             }
         }
-        words.push(&text[done..]);
+        each(&text[done..]);
     }
 }
 
-fn push_thousands<'a>(mut digits: &'a str, words: &mut Vec<&'a str>) {
-    let first = words.len();
-    while let Some((start, _)) = digits.char_indices().nth_back(2) {
-        words.push(&digits[start..]);
-        digits = &digits[..start];
+fn split_thousands<'a>(digits: &'a str, each: &mut impl FnMut(&'a str)) {
+    let starts = digits.char_indices().map(|(start, _)| start);
+    let mut done = 0;
+    for end in starts.skip(digits.chars().count() % 3).step_by(3) {
+        each(&digits[std::mem::replace(&mut done, end)..end]);
     }
-    words.push(digits);
-    words[first..].reverse();
+    each(&digits[done..]);
 }

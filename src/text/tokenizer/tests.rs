@@ -50,12 +50,18 @@ fn a_converted_model_gives_the_ids_of_transformers() {
     assert_eq!(ids, read::<Vec<u32>>(&model["tokens"]));
 }
 
+fn words_of<'a>(splitter: &Splitter, text: &'a str) -> Vec<&'a str> {
+    let mut words = Vec::new();
+    splitter.split(text, &mut |word| words.push(word));
+    words
+}
+
 #[test]
 fn words_are_those_of_the_patterns_that_look_ahead() {
     let texts: Vec<String> = read(&FIXTURE["texts"]);
     for (name, expected) in FIXTURE["words"].as_object().unwrap() {
         let splitter = Splitter::new(PreType::named(name).unwrap().rules);
-        let words: Vec<_> = texts.iter().map(|text| splitter.split(text)).collect();
+        let words: Vec<_> = texts.iter().map(|text| words_of(&splitter, text)).collect();
         assert_eq!(words, read::<Vec<Vec<String>>>(expected), "{name}");
     }
 }
@@ -64,7 +70,7 @@ fn words_are_those_of_the_patterns_that_look_ahead() {
 fn every_pre_tokenizer_compiles_and_loses_no_text() {
     let text = read::<Vec<String>>(&FIXTURE["texts"]).concat();
     for pre in pre::TABLE {
-        assert_eq!(Splitter::new(pre.rules).split(&text).concat(), text);
+        assert_eq!(words_of(&Splitter::new(pre.rules), &text).concat(), text);
     }
 }
 

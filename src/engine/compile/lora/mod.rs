@@ -1,7 +1,9 @@
 //! LoRA (Hu et al., 2021), from adapters as llama.cpp's converter writes them.
 //!
 //! Each product `W x` with an adapted weight becomes `W x + scale * B (A x)`. The weights stay as
-//! they are, and the graph gains only ordinary operations, so every backend runs it.
+//! they are, and the graph gains only ordinary operations, so every backend runs it. The scale is a
+//! constant, or an input with a row for each token, so that requests with different scales share a
+//! step.
 
 #[cfg(test)]
 mod tests;
@@ -13,12 +15,17 @@ use std::sync::Arc;
 use kiln_backend::{TensorData, Tensors};
 use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::{Gguf, Metadata, Tensor};
-use kiln_ir::{Graph, Op, Value, Weight, passes};
+use kiln_formats::quant::F32;
+use kiln_ir::{Expr, FloatInput, Graph, MatMul, Op, Stack, Symbol, Value, Weight, passes};
 
 use crate::models;
 
 const EMBEDDINGS: &str = "token_embd.weight";
 const OUTPUT: &str = "output.weight";
+
+/// A scale for each of a model's adapters. A prompt's state holds only for the scales that it was
+/// computed with.
+pub type AdapterScales = Arc<[f32]>;
 
 #[derive(Clone)]
 pub struct LoraAdapter {
@@ -115,18 +122,31 @@ impl LoraAdapter {
         Ok(())
     }
 
-    /// Returns a string that differs between adapters, and between scales of one adapter.
-    pub fn fingerprint(&self) -> String {
+    pub fn file(&self) -> &Arc<Gguf> {
+        &self.file
+    }
+
+    pub fn scale(&self) -> f32 {
+        self.scale
+    }
+
+    /// The name of the graph's input for the scale of the adapter with this index.
+    pub fn scale_input(index: usize) -> String {
+        format!("adapter_scale_{index}")
+    }
+
+    pub fn checksum(&self) -> u32 {
         let mut sum = crc32fast::Hasher::new();
         self.file.headers().for_each(|header| sum.update(header));
         (self.file.tensors().iter()).for_each(|tensor| sum.update(self.file.data(tensor)));
-        format!("{:08x}*{};", sum.finalize(), self.scale)
+        sum.finalize()
     }
 
     /// Adds this adapter's part to `result`, which `op` gave. `index` is its place among several.
     fn add_to(
         &self,
         index: usize,
+        takes_scale: bool,
         graph: &mut Graph,
         op: &Op,
         result: Value,
@@ -182,23 +202,61 @@ impl LoraAdapter {
         } else {
             self.alpha / rank as f32
         };
-        graph.map(change * (self.scale * strength) + result)
+        let scale = match takes_scale {
+            true => scale_column(index, graph, op, base.stack, result)? * strength,
+            false => Expr::from(self.scale * strength),
+        };
+        graph.map(change * scale + result)
     }
+}
+
+/// Returns an adapter's scale for each row of `result`, which `op` gave from `stack` matrices.
+fn scale_column(
+    index: usize,
+    graph: &mut Graph,
+    op: &Op,
+    stack: usize,
+    result: Value,
+) -> kiln_ir::Result<Value> {
+    let name = LoraAdapter::scale_input(index);
+    let mut scales = graph.add(FloatInput { name, width: 1 })?;
+    if (graph[result].rows()).is_some_and(|rows| rows.count.symbol != Symbol::Tokens) {
+        scales = graph.select_outputs(scales)?;
+    }
+    let Op::MatMul(MatMul {
+        stack: experts @ Stack::Experts(_),
+        ..
+    }) = op
+    else {
+        return Ok(scales);
+    };
+    // A token has a row for each of its experts. A product with ones repeats its scale for each.
+    let ones = graph.add(Weight {
+        tensor: format!("{ONES}{stack}"),
+        format: F32.name.into(),
+        stack,
+        rows: 1,
+        cols: 1,
+        view: None,
+    })?;
+    graph.matmul(scales, ones, *experts)
 }
 
 /// An adapter's tensor is named in the graph by this prefix, the adapter's index and the tensor's
 /// own name.
 const PREFIX: &str = "adapter.";
+/// This prefix and a count name a tensor of that many ones.
+const ONES: &str = "ones.";
 
 /// Adds the adapters to an unfused graph.
-pub fn apply(adapters: &[LoraAdapter], graph: Graph) -> Result<Graph> {
+pub fn apply(adapters: &[LoraAdapter], graph: Graph, takes_scales: bool) -> Result<Graph> {
     if adapters.is_empty() {
         return Ok(graph);
     }
     let graph = passes::amend(&graph, |graph, op, result| {
         let mut adapters = adapters.iter().enumerate();
         adapters.try_fold(result, |sum, (index, adapter)| {
-            adapter.add_to(index, graph, op, sum)
+            adapter.add_to(index, takes_scales, graph, op, sum)
         })
     })?;
     // The parts of a fused weight share their `A x`.
@@ -210,12 +268,29 @@ pub fn apply(adapters: &[LoraAdapter], graph: Graph) -> Result<Graph> {
 
 /// A model's tensors and those of its adapters.
 pub struct Adapted {
-    pub model: Arc<Gguf>,
-    pub adapters: Vec<LoraAdapter>,
+    model: Arc<Gguf>,
+    adapters: Vec<LoraAdapter>,
+    ones: Vec<f32>,
+}
+
+impl Adapted {
+    pub fn new(model: Arc<Gguf>, adapters: Vec<LoraAdapter>) -> Self {
+        let factors = adapters.iter().flat_map(|it| it.factors.values());
+        let most_experts = factors.map(|[a, _]| a.dims[2]).max().unwrap_or(0);
+        Self {
+            ones: vec![1.0; most_experts],
+            model,
+            adapters,
+        }
+    }
 }
 
 impl Tensors for Adapted {
     fn get(&self, name: &str) -> Option<TensorData<'_>> {
+        if let Some(count) = name.strip_prefix(ONES) {
+            let ones = self.ones.get(..count.parse().ok()?)?;
+            return Some(TensorData::blocks(&F32, bytemuck::cast_slice(ones)));
+        }
         match name
             .strip_prefix(PREFIX)
             .and_then(|rest| rest.split_once('.'))

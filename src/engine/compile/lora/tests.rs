@@ -104,6 +104,7 @@ fn logits(model: &Compiled, device: DeviceChoice) -> Vec<f32> {
         },
         sequences: 1,
         pool: None,
+        caps_context: false,
         cache_types: Default::default(),
     };
     let options = DeviceOptions::new(device, kiln_cpu::CpuOptions::with_threads(1));
@@ -161,6 +162,51 @@ fn adapters_give_the_logits_of_the_merged_weights() {
         {
             let error = distance(&logits(&adapted, device.clone()), &expected);
             assert!(error < 2e-3, "{name} on {device:?}: {error}");
+        }
+    }
+}
+
+#[test]
+fn requests_in_one_step_each_get_their_own_scales() {
+    use crate::tests::{Oracle, ask_together, model, request, settings, start};
+    for name in ["llama", "mixtral"] {
+        let (folder, gguf) = (tempfile::tempdir().unwrap(), zoo(name));
+        let adapters =
+            [4, 2].map(|rank| train(&gguf, &mut decoded(&gguf), rank, 1.0, folder.path()));
+        let with = |scales: [f32; 2]| {
+            let scaled = adapters.iter().zip(scales).map(|(it, scale)| LoraAdapter {
+                scale,
+                ..it.clone()
+            });
+            let mut model = model(name);
+            model.compiled = model.compiled.with_adapters(scaled.collect()).unwrap();
+            model
+        };
+        let (all, prompt) = (
+            [[1.0, 0.5], [0.0, 0.0], [0.0, -2.0]],
+            Vec::from_iter(10..110),
+        );
+        let requests = all.map(|scales| crate::Request {
+            adapter_scales: Some(scales.into()).filter(|_| scales != all[0]),
+            ..request(&prompt, 1, 6)
+        });
+        let engine = start(with(all[0]), settings(3));
+        // The second round finds the first's state in the cache, for the right scales only.
+        for answers in [(); 2].map(|()| ask_together(&engine, &requests)) {
+            assert!(
+                answers[0].tokens != answers[1].tokens && answers[1].tokens != answers[2].tokens
+            );
+            for (answer, scales) in answers.iter().zip(all) {
+                let expected = Oracle::of(with(scales)).answer(&requests[0]);
+                type Scored = (u32, Option<f32>);
+                let is_close = |(a, b): (&Scored, &Scored)| {
+                    a.0 == b.0 && (a.1.unwrap() - b.1.unwrap()).abs() < 2e-3
+                };
+                assert!(
+                    answer.tokens.iter().zip(&expected).all(is_close),
+                    "{name} at {scales:?}"
+                );
+            }
         }
     }
 }

@@ -38,6 +38,8 @@ struct Scaling {
     /// Pairs up to the first index keep their frequency, and those from the second on are divided
     /// by the whole factor.
     ramp: [f64; 2],
+    /// The share of their frequency that those first pairs do keep.
+    extrapolation: f64,
     magnitude: f64,
 }
 
@@ -71,12 +73,14 @@ impl Scaling {
     const NONE: Self = Self {
         factor: 1.0,
         ramp: [-1.0, 0.0],
+        extrapolation: 1.0,
         magnitude: 1.0,
     };
 
     fn slowdown(&self, pair: usize) -> f64 {
         let [first, last] = self.ramp;
         let slowed = ((pair as f64 - first) / (last - first).max(1e-3)).clamp(0.0, 1.0);
+        let slowed = slowed + (1.0 - slowed) * (1.0 - self.extrapolation);
         1.0 - slowed + slowed / self.factor
     }
 }
@@ -189,6 +193,7 @@ impl Net<'_> {
                 Scaling {
                     factor,
                     ramp: [ramp[0].max(0.0), ramp[1].min(dims as f64 - 1.0)],
+                    extrapolation: self.yarn_extrapolation()?,
                     magnitude: self.yarn_magnitude(how, factor)?,
                 }
             }
@@ -206,12 +211,15 @@ impl Net<'_> {
         Ok(scaling)
     }
 
-    fn yarn_magnitude(&self, how: Rotary, factor: f64) -> Result<f64> {
+    fn yarn_extrapolation(&self) -> Result<f64> {
         let key = "rope.scaling.yarn_ext_factor";
-        if self.source.get(key)?.is_some_and(|mix: f32| mix != 1.0) {
-            let fault = "YaRN with an extrapolation factor is not supported; use another model";
-            return Err(Error::Unsupported(fault.into()));
+        match self.source.get::<f32>(key)?.unwrap_or(1.0) {
+            mix if mix > 0.0 && mix <= 1.0 => Ok(mix.into()),
+            _ => Err(self.source.bad_key(key, "is not over 0 and up to 1")),
         }
+    }
+
+    fn yarn_magnitude(&self, how: Rotary, factor: f64) -> Result<f64> {
         let temperature = |strength: f64| 1.0 + 0.1 * strength * factor.max(1.0).ln();
         let cancelled = self.rope_number("scaling.yarn_log_multiplier")?;
         Ok(match self.rope_number("scaling.yarn_attn_factor")? {

@@ -53,12 +53,19 @@ impl<'a> Fit<'a> {
             lowered: RefCell::default(),
         };
         let gpus = devices.gpus();
-        let may_use_one =
-            devices.gpus.prefers_one && gpus.len() > 1 && devices.placement.shares.is_empty();
+        let mut pinned = devices.placement.tensor_overrides.iter();
+        let may_use_one = devices.gpus.prefers_one
+            && gpus.len() > 1
+            && devices.placement.shares.is_empty()
+            && !pinned.any(|it| matches!(it.device, DeviceId::Gpu(1..)));
         let alone = may_use_one
             .then(|| on(&gpus[..1]))
             .filter(Self::holds_everything);
         alone.unwrap_or_else(|| on(gpus))
+    }
+
+    fn layers(&self) -> LayerMap<'a> {
+        LayerMap::of(self.program, &self.options.tensor_overrides)
     }
 
     /// The bytes that each GPU may be given.
@@ -160,7 +167,7 @@ impl<'a> Fit<'a> {
 
     /// Whether nothing more than the user asked for has to go to the CPU.
     pub fn holds_everything(&self) -> bool {
-        let (layers, budgets) = (LayerMap::of(self.program), self.budgets());
+        let (layers, budgets) = (self.layers(), self.budgets());
         self.is_within(
             &self.place(&layers, self.least(&layers), &budgets, true),
             &budgets,
@@ -199,13 +206,25 @@ impl<'a> Fit<'a> {
         {
             self.progress.warn(&Cause::TunedElsewhere);
         }
+        let graph = &self.program.graph;
+        for pinned in &self.options.tensor_overrides {
+            let fault = match pinned.device {
+                DeviceId::Gpu(index) if index >= self.gpus.len() => {
+                    "names a GPU that is not in use"
+                }
+                _ if graph.nodes().iter().any(|it| pinned.applies_to(graph, it)) => continue,
+                _ => "matches no weight",
+            };
+            let pattern = kiln_base::quoted(&pinned.pattern);
+            (self.progress).notice(&format!("warning: the override for {pattern} {fault}"));
+        }
         self.load_with(|placement| self.backend(placement))
     }
 
     /// Loads the chosen placement. A driver's memory budget is only an estimate, so after running
     /// out of memory this tries again with less on that GPU.
     fn load_with<T>(&self, mut load: impl FnMut(&Placement) -> Result<T>) -> Result<T> {
-        let (layers, mut budgets) = (LayerMap::of(self.program), self.budgets());
+        let (layers, mut budgets) = (self.layers(), self.budgets());
         for failures in 1.. {
             let placement = self.choose(&layers, &budgets);
             let needs = self.needs(&placement)?;

@@ -9,7 +9,7 @@ use kiln_formats::gguf::Gguf;
 use kiln_ir::{Bounds, Op};
 
 use super::{Fit, PlacementOptions};
-use crate::compile::{Compiled, LayerMap};
+use crate::compile::Compiled;
 
 /// A mixture of three layers, on `gpus` of the test's adapter.
 fn with_fit(gpus: usize, options: PlacementOptions, test: impl FnOnce(Fit)) {
@@ -72,7 +72,7 @@ fn the_table_leaves_first_then_experts_and_only_then_attention() {
             .unwrap();
             assert!(bytes_on_gpu(&fit, &placement) < limit);
             limit = bytes_on_gpu(&fit, &placement);
-            on_cpu.push(LayerMap::of(fit.program).describe(&placement, DeviceId::Cpu));
+            on_cpu.push(fit.layers().describe(&placement, DeviceId::Cpu));
         }
         let expected = [
             "",
@@ -201,7 +201,7 @@ fn weights_stream_to_a_gpu_that_has_a_share_and_never_push_attention_off_it() {
             .unwrap()[1]
                 .total(),
         );
-        let layers = LayerMap::of(fit.program);
+        let layers = fit.layers();
         assert_eq!(
             layers.on_gpus(&place(PlacementOptions { limit, ..fitting() })),
             4

@@ -6,10 +6,15 @@ use kiln_base::quoted;
 use kiln_text::{Conversation, Message, Tool, ToolCall, ToolChoice};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
 
+use super::store::Session;
 use crate::fields;
-use crate::http::{ApiError, ApiResult, JsonBody, TextOr};
-use crate::inputs::{self, TextPart};
+use crate::http::{self, ApiError, ApiResult, JsonBody, TextOr};
+use crate::parts::{self, ResultPart, TextPart};
+
+/// More tools than a template accepts. Reading stops here, which bounds its work.
+const MAX_DECLARED: usize = 2048;
 
 /// This is not a tagged enum, because a message may omit its type.
 #[derive(Default, Deserialize)]
@@ -24,7 +29,8 @@ struct InputItem {
     name: Option<String>,
     arguments: Option<String>,
     input: Option<String>,
-    output: TextOr<TextPart>,
+    output: TextOr<ResultPart>,
+    tools: Vec<ResponsesTool>,
 }
 
 #[derive(Deserialize)]
@@ -50,41 +56,115 @@ pub struct DeclaredTool {
     pub is_custom: bool,
 }
 
-pub fn conversation(body: &JsonBody) -> ApiResult<(Conversation, DeclaredTools)> {
+/// The items of a conversation, as clients send them.
+pub struct InputItems {
+    pub all: Vec<Value>,
+    /// This many at the start come from the previous response.
+    inherited: usize,
+    _reservations: Vec<OwnedSemaphorePermit>,
+}
+
+impl InputItems {
+    /// Reads the input, after the items of `previous_response_id`, and with its references looked up.
+    pub fn read(body: &JsonBody, session: &Session) -> ApiResult<Self> {
+        const PREVIOUS: &str = "previous_response_id";
+        let mut reservations = Vec::new();
+        let mut look_up = |id: &str, of_response, field: &str| {
+            let (items, reservation) = session
+                .items(id, of_response)
+                .map_err(|it| it.in_field(field))?;
+            reservations.push(reservation);
+            ApiResult::Ok(items)
+        };
+        let (mut all, given) = match body.get::<String>(PREVIOUS)? {
+            None => (Vec::new(), body.require::<TextOr<Value>>("input")?),
+            Some(id) => (
+                look_up(&id, true, PREVIOUS)?,
+                body.get("input")?.unwrap_or_default(),
+            ),
+        };
+        let inherited = all.len();
+        let given = given.into_list(|text| json!({ "role": "user", "content": text }));
+        for (at, item) in given.into_iter().enumerate() {
+            let is_reference = match item["type"].as_str() {
+                Some(kind) => kind == "item_reference",
+                None => item["role"].is_null(),
+            };
+            match item["id"].as_str().filter(|_| is_reference) {
+                Some(id) => all.extend(look_up(id, false, &format!("input[{at}]"))?),
+                None => all.push(item),
+            }
+        }
+        Ok(Self {
+            all,
+            inherited,
+            _reservations: reservations,
+        })
+    }
+}
+
+pub fn conversation(
+    body: &JsonBody,
+    items: &InputItems,
+) -> ApiResult<(Conversation, DeclaredTools)> {
     let instructions = body
         .get::<String>("instructions")?
         .filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(instructions.map(|text| Message::new("system", text)));
-    let items = body
-        .require::<TextOr<InputItem>>("input")?
-        .into_list(|text| InputItem {
-            role: Some("user".into()),
-            content: TextOr::Text(text),
-            ..InputItem::default()
-        });
-    for (at, item) in items.into_iter().enumerate() {
-        append_item(&mut messages, item)
-            .map_err(|fault| ApiError::invalid(format!("input[{at}]"), fault))?;
+    let mut declarations = body.get::<Vec<ResponsesTool>>("tools")?.unwrap_or_default();
+    let listed = declarations.len();
+    for (at, item) in items.all.iter().enumerate() {
+        let field = match at.checked_sub(items.inherited) {
+            Some(at) => format!("input[{at}]"),
+            None => "previous_response_id".into(),
+        };
+        let item: InputItem = http::read(&field, item)?;
+        match item.r#type.as_deref() {
+            Some("additional_tools") => declarations.extend(item.tools),
+            _ => {
+                append_item(&mut messages, item).map_err(|fault| ApiError::invalid(field, fault))?
+            }
+        }
     }
     let (mut conversation, mut declared) = (
         fields::conversation(body, "input", messages)?,
         DeclaredTools::new(),
     );
-    for declaration in body.get::<Vec<ResponsesTool>>("tools")?.unwrap_or_default() {
-        declare(declaration, None, &mut conversation.tools, &mut declared)?;
+    for (at, declaration) in declarations.into_iter().enumerate() {
+        let mut tools = Vec::new();
+        declare(declaration, None, &mut tools, &mut declared)?;
+        // An item may declare a tool again, since it stays in the conversation. The last one holds.
+        if at >= listed {
+            (conversation.tools).retain(|old| tools.iter().all(|new| new.name != old.name));
+        }
+        conversation.tools.extend(tools);
+        if conversation.tools.len() > MAX_DECLARED {
+            return Err(ApiError::invalid("tools", "there are too many; give fewer"));
+        }
     }
-    conversation.tool_choice = match &body.at("tool_choice")["name"] {
-        Value::String(name) => ToolChoice::Named(name.clone()),
-        _ => body.get("tool_choice")?.unwrap_or_default(),
-    };
+    conversation.tool_choice = tool_choice(body)?;
     conversation.parallel_tool_calls = body.get("parallel_tool_calls")?;
     fields::set_effort(&mut conversation, body.get("reasoning.effort")?);
     Ok((conversation, declared))
 }
 
+/// Reads `tool_choice`, in which a tool of a namespace has that beside its name.
+fn tool_choice(body: &JsonBody) -> ApiResult<ToolChoice> {
+    let qualify = |tool: &mut Value| {
+        if let Some(name) = tool["name"].as_str() {
+            tool["name"] = qualified(tool["namespace"].as_str(), name).into();
+        }
+    };
+    let mut choice = body.at("tool_choice").clone();
+    qualify(&mut choice);
+    let allowed = choice.get_mut("tools").and_then(Value::as_array_mut);
+    allowed.into_iter().flatten().for_each(qualify);
+    http::read("tool_choice", &choice)
+}
+
 fn append_item(messages: &mut Vec<Message>, item: InputItem) -> Result<(), String> {
     let require = |field: Option<String>, name| field.ok_or_else(|| format!("{name} is required"));
-    let content = inputs::join(item.content);
+    let content = parts::join(item.content);
     match item.r#type.as_deref().unwrap_or("message") {
         "message" => match require(item.role, "role")?.as_str() {
             "assistant" => assistant_message(messages).content += &content,
@@ -92,7 +172,7 @@ fn append_item(messages: &mut Vec<Message>, item: InputItem) -> Result<(), Strin
         },
         "reasoning" => {
             let text = if content.is_empty() {
-                inputs::join(item.summary)
+                parts::join(item.summary)
             } else {
                 content
             };
@@ -112,7 +192,7 @@ fn append_item(messages: &mut Vec<Message>, item: InputItem) -> Result<(), Strin
         }
         "function_call_output" | "custom_tool_call_output" => messages.push(Message {
             tool_call_id: Some(require(item.call_id, "call_id")?),
-            ..Message::new("tool", inputs::join(item.output))
+            ..Message::new("tool", parts::join(item.output))
         }),
         // These record a hosted search, in a conversation that began with another provider.
         hosted @ ("web_search_call" | "file_search_call") => fields::skip_hosted_tool(hosted),

@@ -7,10 +7,12 @@ use kiln_text::Tokenizer;
 use serde_json::{Value, json};
 
 use super::input::DeclaredTools;
+use super::store::PendingRecord;
 use crate::blocks::{BlockEvent, BlockSplitter, ContentBlock, ContentKind};
 use crate::generation::Generation;
 use crate::http::{ApiError, Dialect, JsonBody};
 use crate::stream::{Frames, StreamEncoder};
+use crate::timings::{self, StreamReports};
 use crate::{logprobs, new_id, unix_time};
 
 type EmitEvent<'a> = &'a mut dyn FnMut(Value);
@@ -23,6 +25,8 @@ pub struct ResponseBuilder {
     reasoning_tokens: usize,
     /// The next event's sequence number.
     sequence_number: usize,
+    to_store: Option<PendingRecord>,
+    reports: StreamReports,
 }
 
 /// Turns content blocks into output items.
@@ -40,7 +44,13 @@ struct OutputItems {
 }
 
 impl ResponseBuilder {
-    pub fn new(body: &JsonBody, generation: &Generation, tools: DeclaredTools) -> Self {
+    pub fn new(
+        body: &JsonBody,
+        generation: &Generation,
+        tools: DeclaredTools,
+        to_store: Option<PendingRecord>,
+        reports: StreamReports,
+    ) -> Self {
         let mut object = json!({
             "id": new_id("resp_"),
             "object": "response",
@@ -51,13 +61,13 @@ impl ResponseBuilder {
             "error": null,
             "incomplete_details": null,
             "usage": null,
-            "store": false,
+            "store": to_store.is_some(),
             "tools": [],
             "tool_choice": "auto",
             "parallel_tool_calls": true,
         });
         let echoed = "tools tool_choice parallel_tool_calls instructions metadata temperature \
-                      top_p max_output_tokens text reasoning truncation";
+                      top_p max_output_tokens text reasoning truncation previous_response_id";
         for name in echoed
             .split_whitespace()
             .filter(|name| !body.at(name).is_null())
@@ -78,6 +88,8 @@ impl ResponseBuilder {
             tokenizer: generation.tokenizer(),
             reasoning_tokens: 0,
             sequence_number: 0,
+            to_store,
+            reports,
         }
     }
 
@@ -124,7 +136,12 @@ impl ResponseBuilder {
             "output_tokens_details": { "reasoning_tokens": self.reasoning_tokens },
             "total_tokens": usage.prompt + usage.generated,
         });
-        emit(self.state(status));
+        if let Some(record) = self.to_store.take() {
+            self.object["store"] = record.finish(&self.object).into();
+        }
+        let mut last = self.state(status);
+        last["timings"] = timings::to_json(&usage, &finish.timings);
+        emit(last);
     }
 
     fn state(&self, name: &str) -> Value {
@@ -140,7 +157,7 @@ impl ResponseBuilder {
 
 impl OutputItems {
     fn change(&mut self, block: &ContentBlock, change: BlockEvent, emit: EmitEvent) {
-        if let BlockEvent::PendingModel = change {
+        if let BlockEvent::Opened = change {
             self.logprobs.clear();
             self.id = new_id(match block.kind {
                 ContentKind::Reasoning => "rs_",
@@ -166,7 +183,7 @@ impl OutputItems {
         };
         let (text, is_custom) = (&block.text, self.is_custom(block));
         match (change, &block.kind) {
-            (BlockEvent::PendingModel, kind) => {
+            (BlockEvent::Opened, kind) => {
                 send(
                     "output_item.added",
                     json!({ "item": self.item(block, None) }),
@@ -276,8 +293,16 @@ impl StreamEncoder for ResponseBuilder {
     }
 
     fn event(&mut self, event: Event, out: &mut Frames) {
-        let mut events = Vec::new();
+        let (mut events, reports) = (Vec::new(), self.reports.follow(&event));
+        if matches!(event, Event::Prefill { .. }) && !reports.is_empty() {
+            events.push(self.state("in_progress"));
+        }
         self.absorb(event, &mut |event| events.push(event));
+        if let Some(last) = events.last_mut() {
+            reports
+                .into_iter()
+                .for_each(|(name, value)| last[name] = value);
+        }
         events.into_iter().for_each(|event| self.send(event, out));
     }
 

@@ -1,10 +1,13 @@
+use std::sync::LazyLock;
+
 use super::*;
 
-fn prepare(template: &ChatTemplate, chat: &Conversation) -> Result<Prepared> {
-    template.prepare(&Arc::new(with_control(&[])), chat)
+pub fn prepare(template: &ChatTemplate, chat: &Conversation) -> Result<Prepared> {
+    static TOKENIZER: LazyLock<Arc<Tokenizer>> = LazyLock::new(|| Arc::new(with_control(&[])));
+    template.prepare(&TOKENIZER, chat)
 }
 
-fn text(template: &ChatTemplate, chat: &Conversation) -> String {
+pub fn text(template: &ChatTemplate, chat: &Conversation) -> String {
     prepare(template, chat).unwrap().text
 }
 
@@ -39,10 +42,12 @@ fn a_replayed_call_has_the_shape_that_its_template_wants() {
                 .any(|&token| with_control(&[]).is_end(token))
         );
     }
-    let one_call = "{# [TOOL_CALLS] #}{{ calls[0].id }}{{ calls[0].function.arguments.x }}";
+    let one_call = "{# [TOOL_CALLS] #}{% for c in calls[:1] %}{{ c.id }}\
+        {{ c.function.arguments.values() | join }}{% endfor %}";
     assert_eq!(
         text(&template(one_call), &replay()),
-        "[user]A\nB[assistant]call00000<|im_end|>[tool]1[assistant]call00001[tool]2[assistant]"
+        "[user]A\nB[assistant]call00000<|im_end|>[tool]1\
+         [assistant]call00001{\"cut[tool]2[assistant]"
     );
 }
 
@@ -68,6 +73,16 @@ fn a_template_that_needs_functions_and_a_date_gets_them() {
     let source = "{{ 'Use ' + functions + datetime }}{{ messages[0].content }}";
     let text = text(&ChatTemplate::new(source).unwrap(), &question());
     assert!(text.contains("get_weather"), "{text}");
+}
+
+#[test]
+fn a_template_that_needs_a_field_for_reasoning_gets_one() {
+    let source =
+        "{{ raise_exception('No field') if m.reasoning_content is undefined }}{{ m.content }}";
+    assert_eq!(
+        text(&template(source), &lettered("uau").0),
+        "[user]_text0_[assistant]_text1_[user]_text2_[assistant]"
+    );
 }
 
 #[test]

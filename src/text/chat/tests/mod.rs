@@ -1,4 +1,6 @@
 mod history;
+mod messages;
+mod reasoning;
 mod replies;
 
 use serde_json::{Value, from_value, json};

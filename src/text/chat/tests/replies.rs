@@ -1,13 +1,15 @@
+mod arguments;
+
 use super::*;
 
-struct TestModel {
-    template: ChatTemplate,
-    tokenizer: Arc<Tokenizer>,
-    grammars: Grammars,
+pub struct TestModel {
+    pub template: ChatTemplate,
+    pub tokenizer: Arc<Tokenizer>,
+    pub grammars: Grammars,
 }
 
 impl TestModel {
-    fn new(template: ChatTemplate, tokenizer: Tokenizer) -> Self {
+    pub fn new(template: ChatTemplate, tokenizer: Tokenizer) -> Self {
         let tokenizer = Arc::new(tokenizer);
         Self {
             template,
@@ -18,7 +20,7 @@ impl TestModel {
 
     /// Builds a family three times: with its markers as control tokens, as added tokens, and as
     /// plain text.
-    fn of((special, short): (&str, &str)) -> [Self; 3] {
+    pub fn of((special, short): (&str, &str)) -> [Self; 3] {
         let special = Vec::from_iter(special.split(' '));
         let tokenizers = [
             with_control(&special),
@@ -28,22 +30,22 @@ impl TestModel {
         tokenizers.map(|tokenizer| Self::new(family(short), tokenizer))
     }
 
-    fn prepare(&self, chat: &Conversation) -> Prepared {
+    pub fn prepare(&self, chat: &Conversation) -> Prepared {
         self.template.prepare(&self.tokenizer, chat).unwrap()
     }
 
     /// What the model would have written for `message`.
-    fn write(&self, message: &Message) -> String {
+    pub fn write(&self, message: &Message) -> String {
         let mut chat = question();
         chat.messages.push(message.clone());
         chat.ending = Ending::Closed;
         let text = self.prepare(&chat).text;
-        text.split("[assistant]").nth(1).unwrap().into()
+        turn_with_call(&text, &message.tool_calls[0].name).into()
     }
 
     /// Checks that it makes no difference whether the text comes as tokens or byte by byte.
     #[track_caller]
-    fn read(&self, chat: &Conversation, text: &str) -> Message {
+    pub fn read(&self, chat: &Conversation, text: &str) -> Message {
         let (tokenizer, reply) = (&self.tokenizer, self.prepare(chat).reply);
         let tokens = parsed(tokenizer, text);
         let bytes = tokens
@@ -72,7 +74,7 @@ impl TestModel {
         whole
     }
 
-    fn allows(&self, chat: &Conversation, text: &str) -> bool {
+    pub fn allows(&self, chat: &Conversation, text: &str) -> bool {
         let constraint = self.grammars.compile(&self.prepare(chat).grammar.unwrap());
         constraint
             .unwrap()
@@ -119,7 +121,7 @@ fn arguments_are_held_to_the_schema_and_prose_is_free() {
     let wrong = json!([
         {"days": 1}, {"city": "", "days": 0}, {"city": "", "unit": "K"}, {"city": "", "more": 1},
         {"city": "", "code": "x"}, {"city": "", "code": "12345"},
-        {"city": "", "stops": [{"at": 1}]},
+        {"city": "", "stops": [1]},
     ]);
     for model in FAMILIES
         .into_iter()
@@ -266,4 +268,23 @@ fn a_stop_string_may_spell_a_control_token() {
             .for_each(|event| message.absorb(event));
     }
     assert_eq!((&*message.content, reply.stopped_at()), ("12", Some("<b>")));
+}
+
+#[test]
+fn a_garbled_reply_reads_the_same_however_it_is_cut() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    let message = calling(&json!({"city": "x", "days": 3, "stops": [{"at": "y"}, {}]}));
+    for family in FAMILIES {
+        let [control, _, plain] = TestModel::of(family);
+        for model in [control, plain] {
+            let letters = Vec::from_iter(model.write(&message).chars());
+            for _ in 0..5 {
+                let piece = |_| {
+                    let start = rng.usize(..letters.len()) * usize::from(rng.bool());
+                    &letters[start..rng.usize(start..=letters.len())]
+                };
+                model.read(&question(), &String::from_iter((0..3).flat_map(piece)));
+            }
+        }
+    }
 }

@@ -1,14 +1,14 @@
 use super::*;
 use crate::Grammar;
 
-static GRAMMARS: LazyLock<Grammars> = LazyLock::new(|| Grammars::new(TOKENIZER.clone()));
+pub static GRAMMARS: LazyLock<Grammars> = LazyLock::new(|| Grammars::new(TOKENIZER.clone()));
 
 fn gbnf(source: &str) -> Grammar {
     Grammar::Gbnf(source.into())
 }
 
 #[track_caller]
-fn assert_language(grammar: Grammar, members: &[&str], others: &[&str]) {
+pub fn assert_language(grammar: Grammar, members: &[&str], others: &[&str]) {
     let constraint = GRAMMARS.compile(&grammar).unwrap();
     for text in members.iter().chain(others) {
         let fits = constraint
@@ -187,7 +187,7 @@ fn a_fault_is_reported_with_its_place_or_its_keyword() {
 }
 
 /// Generates from a model of random logits. Returns the text, and the steps that it took.
-fn generate(grammar: &Grammar, seed: u64, takes_shortcuts: bool) -> (String, usize) {
+pub fn generate(grammar: &Grammar, seed: u64, takes_shortcuts: bool) -> (String, usize) {
     let (settings, constraint) = (settings(&json!({"seed": seed})), GRAMMARS.compile(grammar));
     let mut sampler = Sampler::new(&settings, &TOKENIZER, constraint.ok()).unwrap();
     let (mut tokens, mut steps) = (Vec::new(), 0);

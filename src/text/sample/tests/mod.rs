@@ -1,6 +1,7 @@
 //! Expected values are worked out by hand, or by the plain method that the code avoids.
 
 mod grammars;
+mod schemas;
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;

@@ -47,10 +47,14 @@ impl Side {
 
 /// Narrows bounds that are too large for llguidance. Generated schemas often give the limits of a
 /// machine type.
-pub fn narrow(schema: &mut Map<String, Value>) {
+pub fn narrow(schema: &mut Map<String, Value>, is_integer: bool) {
     for (side, opposite) in [(SIDES[0], SIDES[1]), (SIDES[1], SIDES[0])] {
         let is_far_out = (opposite.bounds(schema)).any(|n| -n * side.inward > USUAL_LARGEST / 10.0);
-        let limit = if is_far_out { LARGEST } else { USUAL_LARGEST };
+        let limit = if is_far_out || is_integer {
+            LARGEST
+        } else {
+            USUAL_LARGEST
+        };
         for key in [side.inclusive, side.exclusive] {
             let Some(Value::Number(written)) = schema.get(key) else {
                 continue;
@@ -67,15 +71,12 @@ pub fn narrow(schema: &mut Map<String, Value>) {
 }
 
 /// Moves an exclusive integer bound just inside the range. llguidance wrongly accepts such a bound
-/// itself if the opposite one is less than 1 away. `fractions` has the fractional bounds of the
-/// whole schema, because the two bounds may come from different subschemas.
-pub fn step_inside(schema: &mut Map<String, Value>, fractions: &[f64]) {
+/// itself if the opposite one is less than 1 away.
+pub fn step_inside(schema: &mut Map<String, Value>) {
+    let all = SIDES.iter().flat_map(|side| side.bounds(schema));
+    let fractions = Vec::from_iter(all.filter(|bound| bound.fract() != 0.0));
     for side in SIDES {
-        let bound = match schema.get(side.exclusive) {
-            // In draft 4, the keyword is a flag on the inclusive bound.
-            Some(Value::Bool(true)) => schema.get(side.inclusive),
-            bound => bound,
-        };
+        let bound = schema.get(side.exclusive);
         let Some(bound) = bound.and_then(Value::as_f64).filter(|n| n.fract() == 0.0) else {
             continue;
         };

@@ -1,0 +1,274 @@
+//! A tool's arguments under its schema, in every notation.
+
+use super::*;
+use crate::grammar::oracle::{is_valid, random_object, random_value};
+use crate::sample::Constraint;
+
+/// One family for each notation of arguments, with its markers as control tokens and as text.
+fn models() -> impl Iterator<Item = TestModel> {
+    [0, 1, 7, 8, 9, 13, 14].into_iter().flat_map(|index| {
+        let [control, _, plain] = TestModel::of(FAMILIES[index]);
+        [control, plain]
+    })
+}
+
+/// A model that must call a tool, and is offered one named `put`.
+struct Offer<'a> {
+    model: &'a TestModel,
+    chat: Conversation,
+    constraint: Constraint,
+}
+
+impl<'a> Offer<'a> {
+    fn new(model: &'a TestModel, parameters: &Value) -> Self {
+        Self::among(model, parameters, Vec::new())
+    }
+
+    fn among(model: &'a TestModel, parameters: &Value, others: Vec<Value>) -> Self {
+        let names = (0..others.len())
+            .map(|n| format!("t{n}"))
+            .chain(["put".into()]);
+        let tools = names.zip(others.iter().chain([parameters]));
+        let tools = tools.map(|(name, it)| json!({"function": {"name": name, "parameters": it}}));
+        let chat = Conversation {
+            tools: from_value(tools.collect()).unwrap(),
+            tool_choice: ToolChoice::Required,
+            ..question()
+        };
+        let grammar = model.prepare(&chat).grammar.unwrap();
+        let constraint = model.grammars.compile(&grammar).unwrap();
+        Self {
+            model,
+            chat,
+            constraint,
+        }
+    }
+
+    fn write(&self, arguments: &Value) -> String {
+        let call = json!({"function": {"name": "put", "arguments": arguments}});
+        let message = json!({"role": "assistant", "content": "", "tool_calls": [call]});
+        self.model.write(&from_value(message).unwrap())
+    }
+
+    /// The arguments that a client gets if the model writes `text`, unless the grammar refuses it.
+    fn receive(&self, text: &str) -> Option<Value> {
+        let tokenizer = &self.model.tokenizer;
+        let is_allowed = (self.constraint.clone()).spells(&parsed(tokenizer, text), tokenizer);
+        let message = is_allowed.then(|| self.model.read(&self.chat, text))?;
+        Some(message.tool_calls[0].arguments.parse().unwrap())
+    }
+
+    #[track_caller]
+    fn assert(&self, right: &Value, wrong: &Value) {
+        for (values, is_right) in [(right, true), (wrong, false)] {
+            for arguments in values.as_array().unwrap() {
+                let text = self.write(arguments);
+                let expected = is_right.then_some(arguments);
+                assert_eq!(self.receive(&text).as_ref(), expected, "{text}");
+            }
+        }
+    }
+}
+
+/// Checks cases of a schema, the arguments that arrive unchanged, and those that are refused.
+#[track_caller]
+fn assert_cases(cases: &Value) {
+    for model in models() {
+        for case in cases.as_array().unwrap() {
+            Offer::new(&model, &case[0]).assert(&case[1], &case[2]);
+        }
+    }
+}
+
+#[test]
+fn keys_come_in_any_order_at_any_depth_and_required_ones_must_come() {
+    let number = json!({"type": "integer"});
+    let span =
+        json!({"type": "object", "properties": {"to": number, "from": number}, "required": ["to"]});
+    let schema = json!({
+        "properties": {
+            "path": {"type": "string"}, "offset": number, "limit": number,
+            "spans": {"type": "array", "items": span},
+        },
+        "required": ["path"],
+    });
+    assert_cases(&json!([[
+        schema,
+        [
+            {"path": "a", "limit": 2, "offset": 1},
+            {"spans": [{"from": 1, "to": 2}, {"to": 3, "from": 4}], "limit": 2, "path": "1"},
+        ],
+        [{"limit": 2, "offset": 1}, {"path": "a", "spans": [{"from": 1}]}, {}],
+    ]]));
+    for model in models() {
+        let offer = Offer::new(&model, &schema);
+        let text = offer.write(&json!({"path": "a", "limit": 2, "offset": 1}));
+        assert_eq!(offer.receive(&text.replace("offset", "limit")), None);
+    }
+}
+
+#[test]
+fn every_key_that_the_schema_allows_can_be_written() {
+    let (text, number) = (json!({"type": "string"}), json!({"type": "integer"}));
+    assert_cases(&json!([
+        [{"properties": {"a": text}, "required": ["a"], "additionalProperties": true},
+         [{"b": "y", "a": "1", "ab": [1, {"c": null}], "größe in cm": 2}], [{"b": "y"}]],
+        [{"properties": {"a": text}, "additionalProperties": number},
+         [{"b": 1, "a": "x"}], [{"b": "x"}]],
+        [{"patternProperties": {"^s_": text, "^n_": number}, "additionalProperties": false},
+         [{"s_1": "1", "n_1": 1}], [{"n_1": "x"}, {"z": 1}]],
+        [{"allOf": [{"properties": {"a": text}}, {"properties": {"b": number}, "required": ["a"]}]},
+         [{"b": 1, "a": "2"}], [{"b": 1}]],
+        [{"anyOf": [{"properties": {"a": text}, "required": ["a"]}, {"properties": {"b": number}}]},
+         [{"a": "1"}, {"b": 1}], [{"b": "x"}]],
+        [{"$ref": "#/$defs/it",
+          "$defs": {"it": {"properties": {"a": text}, "required": ["a", "b"]}}},
+         [{"b": 1, "a": "1"}], [{"a": "1"}]],
+        [{"properties": {"env": {"type": "object", "properties": {}}}},
+         [{"env": {"B": 1, "A": "x"}}], []],
+        [{"propertyNames": {"enum": ["red", "blue"]}}, [{"blue": 1, "red": 2}], [{"green": 1}]],
+    ]));
+}
+
+#[test]
+fn a_value_of_several_types_keeps_its_own() {
+    let of = |options: Value| json!({"properties": {"v": {"anyOf": options}}});
+    let word = json!({"type": "string", "minLength": 1});
+    let short = json!({"type": "string", "maxLength": 2});
+    assert_cases(&json!([
+        [of(json!([word, {"type": "array"}])), [{"v": "[draft] x"}, {"v": [1]}], [{"v": ""}]],
+        [of(json!([short, {"type": "integer", "minimum": 1}, {"type": "null"}])),
+         [{"v": 12345}, {"v": null}, {"v": "ab"}], [{"v": "abc"}]],
+    ]));
+}
+
+#[test]
+fn a_rich_schema_never_fails_a_tool() {
+    let address = json!({"type": "string", "pattern": "^(?!\\.)[a-z.]+@[a-z.]+$"});
+    let properties = json!({
+        "to": address, "copy": {"type": "array", "items": address, "uniqueItems": true},
+        "file": {"type": "string", "format": "path"}, "part": {"$ref": "#/$defs/gone"},
+        "never": {"type": "integer", "minimum": 2, "maximum": 1}, "odd": "string",
+        "day": {"type": "string", "format": "date"},
+    });
+    let endless = json!({"properties": {"a": {"$ref": "#"}}, "required": ["a"]});
+    assert_cases(&json!([
+        [{"properties": properties, "required": ["to", "never"]},
+         [{"copy": ["a@b"], "to": "a@b", "file": "/", "part": [1], "never": 3, "odd": "x",
+           "day": "2024-02-29"}],
+         [{"never": 3}, {"to": "a@b", "never": 3, "day": "today"}]],
+        [endless, [{}], []],
+        [{"enum": [1]}, [{"a": 1}], []],
+        [{"properties": [], "required": true}, [{"a": 1}], []],
+    ]));
+}
+
+#[test]
+fn elements_python_and_indented_json_keep_types_at_any_depth() {
+    let node = json!({"properties": {
+        "id": {"type": "string"}, "on": {"type": ["boolean", "null"]},
+        "kids": {"type": "array", "items": {"$ref": "#"}, "maxItems": 2},
+        "pair": {"type": "array", "prefixItems": [{"type": "integer"}, {"enum": ["a", "b"]}]},
+    }, "required": ["id"], "type": "object"});
+    let tree =
+        json!({"kids": [{"on": null, "id": "2", "kids": []}], "id": "it's </b>", "pair": [1, "b"]});
+    let leaf = json!({"id": ""});
+    let cases = json!([
+        [node, [tree, {"id": "true", "on": true}],
+         [{"id": "", "kids": [{}]}, {"id": "", "kids": [leaf, leaf, leaf]},
+          {"id": "", "pair": ["a"]}]],
+        [{"additionalProperties": true}, [{"a": {"b": {"a": [1, "x", false]}}, "c": "y z"}], []],
+    ]);
+    for index in [12, 13, 14, 18] {
+        let [control, _, plain] = TestModel::of(FAMILIES[index]);
+        for model in [control, plain] {
+            for case in cases.as_array().unwrap() {
+                Offer::new(&model, &case[0]).assert(&case[1], &case[2]);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_hundred_keys_come_in_any_order() {
+    let names = Vec::from_iter((0..100).map(|n| format!("k{n}")));
+    let object = |names: &[String], value: Value| -> Value {
+        (names.iter().map(|it| (it.clone(), value.clone()))).collect()
+    };
+    let properties = object(&names, json!({"type": "integer"}));
+    let reversed = Vec::from_iter(names.iter().rev().cloned());
+    let (all, few) = (
+        object(&reversed, json!(1)),
+        object(&reversed[..2], json!(1)),
+    );
+    let all_but_one = object(&reversed[1..], json!(1));
+    for model in [0, 1].map(|index| TestModel::of(FAMILIES[index]).into_iter().next().unwrap()) {
+        let offer = |required| {
+            Offer::new(
+                &model,
+                &json!({"properties": properties, "required": required}),
+            )
+        };
+        offer(&names[99..]).assert(&json!([few]), &json!([{"k98": 1}]));
+        offer(&names[..]).assert(&json!([all]), &json!([all_but_one]));
+    }
+}
+
+#[test]
+fn a_tool_keeps_its_schema_among_many_others() {
+    let other = |n| json!({"properties": {"n": {"type": "integer", "maximum": n}}});
+    let schema = json!({"properties": {"n": {"type": "integer", "minimum": 5}}});
+    let [model, ..] = TestModel::of(FAMILIES[0]);
+    let offer = Offer::among(&model, &schema, (0..300).map(other).collect());
+    offer.assert(&json!([{"n": 5}]), &json!([{"n": 4}]));
+}
+
+#[test]
+fn valid_arguments_arrive_unchanged_and_no_invalid_ones_arrive() {
+    let (mut rng, mut seen) = (fastrand::Rng::with_seed(1), [0; 2]);
+    for model in models() {
+        for _ in 0..4 {
+            let schema = random_object(&mut rng, 2);
+            let offer = Offer::new(&model, &schema);
+            for arguments in (0..8).map(|_| random_value(&mut rng, &schema)) {
+                if !arguments.is_object() {
+                    continue;
+                }
+                let (text, is_right) = (offer.write(&arguments), is_valid(&schema, &arguments));
+                let received = offer.receive(&text);
+                seen[usize::from(is_right)] += 1;
+                // Without quotes, a value of the wrong type may read as a string.
+                let is_sound = match is_right {
+                    true => received == Some(arguments),
+                    false => received.as_ref().is_none_or(|it| is_valid(&schema, it)),
+                };
+                assert!(is_sound, "{text} gave {received:?} under {schema}");
+            }
+        }
+    }
+    assert!(seen.iter().all(|&count| count > 40), "{seen:?}");
+}
+
+#[test]
+fn a_model_that_writes_at_random_still_makes_valid_calls() {
+    let (mut rng, mut calls) = (fastrand::Rng::with_seed(2), 0);
+    for model in models() {
+        for _ in 0..3 {
+            let schema = random_object(&mut rng, 1);
+            let offer = Offer::new(&model, &schema);
+            // A text that strays into free reasoning does not end.
+            let texts = (0..3).map(|_| offer.constraint.clone().random_text(&mut rng, 150));
+            for tokens in texts.flatten() {
+                let (mut reply, mut message) =
+                    (model.prepare(&offer.chat).reply, Message::default());
+                let events = Vec::from_iter(tokens.iter().flat_map(|&token| reply.push(token)));
+                (events.iter().chain(&reply.finish())).for_each(|event| message.absorb(event));
+                let arguments = &message.tool_calls[0].arguments;
+                let is_right = arguments.parse().is_ok_and(|it| is_valid(&schema, &it));
+                assert!(is_right, "{arguments} under {schema}");
+                calls += 1;
+            }
+        }
+    }
+    assert!(calls > 30, "{calls}");
+}
