@@ -261,6 +261,7 @@ const VARIANTS: &[(&str, KnownCalls)] = &[
         "<tool_call>\n<function=",
         KnownCalls {
             first: &["<function="],
+            after_arguments: &["~</function>"],
             ..NONE
         },
     ),

@@ -136,7 +136,7 @@ impl ChatTemplate {
         let is_single = chat.parallel_tool_calls == Some(false)
             || matches!(chat.tool_choice, ToolChoice::Named(_));
         if let Some(calls) = calls.as_mut().filter(|_| is_single) {
-            calls.next.0.clear();
+            calls.is_single = true;
         }
         let syntax = Syntax::new(&style, calls, tokenizer);
         let rules = ReplyGrammar {

@@ -13,6 +13,10 @@ use crate::Tokenizer;
 /// The length of a generated call id. Mistral's templates take no other length.
 pub const ID_LENGTH: usize = 9;
 
+/// How many characters of drafted calls a reasoning budget overlooks in one reply. This is enough
+/// to finish a usual call.
+const DRAFT_GRACE: usize = 512;
+
 #[derive(Clone)]
 enum ParserState {
     /// Reasoning, an answer or a call may begin here.
@@ -45,6 +49,8 @@ pub struct ReplyParser {
     draft: Option<Box<Draft>>,
     /// How much of `held` has turned out to only mention a call.
     mentioned: usize,
+    /// What is left of [`DRAFT_GRACE`].
+    grace: usize,
 }
 
 /// What a step has told about the calls in a [`Draft`].
@@ -79,6 +85,7 @@ impl ReplyParser {
             calls: 0,
             draft: None,
             mentioned: 0,
+            grace: DRAFT_GRACE,
         }
     }
 
@@ -106,9 +113,16 @@ impl ReplyParser {
 
     /// A control token that is held back may begin the closing tag, which must not start over.
     pub fn is_reasoning(&self) -> bool {
+        let held = match &self.draft {
+            Some(draft) => draft.closable_part(&self.held),
+            None => Some(&self.held[..]),
+        };
         matches!(self.state, ParserState::Reasoning)
-            && self.draft.is_none()
-            && self.held.iter().all(|unit| unit.as_char().is_some())
+            && held.is_some_and(|held| held.iter().all(|unit| unit.as_char().is_some()))
+    }
+
+    pub fn is_in_arguments(&self) -> bool {
+        matches!(self.state, ParserState::Arguments { .. })
     }
 
     pub fn closing_tokens(&self) -> Vec<u32> {
@@ -180,8 +194,10 @@ impl ReplyParser {
             (ParserState::Reasoning, _) => self.reason(syntax, input),
             (ParserState::Text, _) | (_, None) => {
                 if let Some(calls) = &syntax.calls
-                    && let Some(length) = self.begin_call(syntax, &calls.first, input)?
+                    && let Some((length, _)) = calls.head(&calls.first, input)?
+                    && !calls.is_mention(input, length)?
                 {
+                    self.begin_call(syntax, &calls.first, input)?;
                     return Ok(length);
                 } else if let Some(length) = syntax.pause.at(input)? {
                     self.state = ParserState::Start;
@@ -222,9 +238,12 @@ impl ReplyParser {
     }
 
     fn reason(&mut self, syntax: &Syntax, input: ReplyInput) -> Result<usize, NeedMoreInput> {
-        if let Some(draft) = &mut self.draft {
-            match draft.read(syntax, input)? {
-                Verdict::Mention { length } => self.mentioned = length,
+        let calls = syntax.calls.as_ref();
+        if let Some((draft, calls)) = self.draft.as_mut().zip(calls) {
+            match draft.read(syntax, calls, input)? {
+                Verdict::Mention { length } => {
+                    (self.mentioned, self.grace) = (length, self.grace.saturating_sub(length))
+                }
                 Verdict::Calls(events) => {
                     self.events.extend(events);
                     (self.state, self.draft) = (ParserState::BetweenCalls, None);
@@ -237,9 +256,8 @@ impl ReplyParser {
             self.mentioned = 0;
             return Ok(self.pass_tag(input, length, ParserState::Start));
         }
-        let calls = syntax.calls.as_ref();
         if let Some(calls) = calls.filter(|_| self.mentioned == 0)
-            && let Some((length, _)) = calls.head(&calls.first, input)?
+            && let Some((length, _)) = calls.head(&calls.in_reasoning, input)?
         {
             let mut parser = Self::new(
                 self.syntax.clone(),
@@ -248,9 +266,9 @@ impl ReplyParser {
                 &self.tokenizer,
             );
             parser.calls = self.calls;
-            parser.begin_call(syntax, &calls.first, input)?;
+            parser.begin_call(syntax, &calls.in_reasoning, input)?;
             let events = std::mem::take(&mut parser.events);
-            self.draft = Some(Box::new(Draft::new(parser, length, events)));
+            self.draft = Some(Box::new(Draft::new(parser, length, events, self.grace)));
             return Ok(0);
         }
         self.mentioned = self.mentioned.saturating_sub(1);

@@ -76,6 +76,11 @@ impl ReplyInput<'_> {
         (self.units[..count].iter().filter_map(|unit| unit.as_char())).collect()
     }
 
+    /// The length of the blank space at the start.
+    pub fn blank(self) -> Result<usize, NeedMoreInput> {
+        self.run(MAX_RUN, |letter| matches!(letter, ' ' | '\n' | '\t'))
+    }
+
     fn run(self, most: usize, belongs: fn(char) -> bool) -> Result<usize, NeedMoreInput> {
         let mut length = 0;
         while length < most && self.char_at(length)?.is_some_and(belongs) {
@@ -142,6 +147,28 @@ impl Pattern {
         Self(self.0.iter().flat_map(atoms).collect())
     }
 
+    /// The characters and control tokens that every match holds.
+    pub fn units(&self) -> impl DoubleEndedIterator<Item = ReplyUnit> {
+        self.0.iter().filter_map(|atom| match atom {
+            Atom::Exactly(unit) => Some(*unit),
+            _ => None,
+        })
+    }
+
+    /// What every match begins with, after any blank space.
+    pub fn first_unit(&self) -> Option<ReplyUnit> {
+        let mut atoms = self.0.iter();
+        match atoms.find(|atom| !matches!(atom, Atom::Whitespace | Atom::Commit))? {
+            Atom::Exactly(unit) => Some(*unit),
+            _ => None,
+        }
+    }
+
+    /// Whether the pattern has no control token.
+    pub fn is_text(&self) -> bool {
+        self.units().all(|unit| unit.as_char().is_some())
+    }
+
     /// The length of a match at the start of `input`.
     pub fn at(&self, input: ReplyInput) -> PartialMatch<usize> {
         let mut length = 0;
@@ -150,9 +177,7 @@ impl Pattern {
             length += match atom {
                 Atom::Exactly(unit) if rest.get(0)? == Some(*unit) => 1,
                 Atom::Exactly(_) => return Ok(None),
-                Atom::Whitespace => {
-                    rest.run(MAX_RUN, |letter| matches!(letter, ' ' | '\n' | '\t'))?
-                }
+                Atom::Whitespace => rest.blank()?,
                 Atom::Id => rest.run(MAX_RUN, |c| {
                     c.is_ascii_alphanumeric() || c == '_' || c == '-'
                 })?,

@@ -112,8 +112,8 @@ impl Reply {
     }
 
     /// Whether the tokens so far end inside reasoning, at a place where it can be closed. That is
-    /// not so within a character, the closing tag, or what may be a call, after which this can
-    /// become true again.
+    /// not so within a character, the closing tag, or the beginning of what may be a call, after
+    /// which this can become true again.
     pub fn is_reasoning(&self) -> bool {
         self.parser.is_reasoning() && self.decoder.clone().finish().is_empty()
     }

@@ -1,21 +1,21 @@
 //! The grammar of a whole reply. It constrains tool calls and a formatted answer, and leaves
 //! reasoning and prose free.
 
-use std::collections::BTreeSet;
-
 use kiln_base::Result;
 
 use super::argument_grammar;
-use super::lark::{ANY_TEXT, Lark, NOTHING, any_spelling, either, terminal};
-use super::pattern::{Atom, MAX_RUN, Marker, Pattern, ReplyUnit};
+use super::lark::{ANY_TEXT, Lark, NOTHING, any_spelling, control, either, sequence, terminal};
+use super::pattern::{Atom, MAX_RUN, Pattern, ReplyUnit};
 use super::syntax::{Calls, ReplyStart, Syntax};
+use crate::grammar::escaped;
+use crate::grammar::lark::literal;
 use crate::{Grammar, Tokenizer};
 
 /// The line breaks after the reasoning, which the parser drops.
 const GAP: &str = r"/\n{0,4}/";
 
-/// What follows a marker in prose, and can begin no tool's name.
-const AFTER_MENTION: &str = r#"/[ `'",;)!?*]|[.:][ \n]/"#;
+/// The inside of a character class that holds every character of a tool's name.
+const NAME_CLASS: &str = r"A-Za-z0-9_.:\x2f\-\x{80}-\x{10FFFF}";
 
 pub struct ReplyGrammar<'a> {
     pub syntax: &'a Syntax,
@@ -46,16 +46,17 @@ impl ReplyGrammar<'_> {
         !self.must_call && self.format.is_none()
     }
 
-    /// Whether the reply may end in reasoning that looks as if it ended in a call. The parser then
-    /// decides, so that a model which only quotes a call is not made to finish it.
+    /// Whether any call may stand in reasoning as free text. The parser then decides, so that a
+    /// model which only quotes a call is not made to finish it.
     fn allows_drafts(&self, calls: &Calls) -> bool {
-        self.is_free() && !calls.first.is_empty() && !self.shares_tokens_with_close(calls)
+        self.is_free() && self.mentionable().count() == calls.control_tokens.len()
     }
 
-    /// If reasoning could hold a control token of its own closing tag, the grammar could not tell
-    /// whether it has ended.
-    fn shares_tokens_with_close(&self, calls: &Calls) -> bool {
-        (self.syntax.close.control_tokens()).any(|id| calls.control_tokens.contains(&id))
+    /// The control tokens of calls that reasoning may hold. If it could hold one of its own closing
+    /// tag, the grammar could not tell whether it has ended.
+    fn mentionable(&self) -> impl Iterator<Item = u32> {
+        let tokens = self.syntax.calls.iter().flat_map(|it| &it.control_tokens);
+        (tokens.copied()).filter(|&id| self.syntax.close.control_tokens().all(|it| it != id))
     }
 
     /// The tag with which this reply may begin to reason, unless the prompt has written it.
@@ -69,14 +70,10 @@ impl ReplyGrammar<'_> {
 
     /// Reasoning up to its last run of text. It may mention the control tokens of calls.
     fn mentions(&self) -> String {
-        match &self.syntax.calls {
-            Some(calls)
-                if !calls.control_tokens.is_empty() && !self.shares_tokens_with_close(calls) =>
-            {
-                let tokens = calls.control_tokens.iter().map(|id| format!("<[{id}]>"));
-                format!("({ANY_TEXT} {})*", either(tokens))
-            }
-            _ => String::new(),
+        let tokens = Vec::from_iter(self.mentionable().map(|id| format!("<[{id}]>")));
+        match tokens.is_empty() {
+            true => String::new(),
+            false => format!("({ANY_TEXT} {})*", either(tokens)),
         }
     }
 
@@ -90,32 +87,10 @@ impl ReplyGrammar<'_> {
         })
     }
 
-    /// Reasoning that is left open, and ends as a call does.
-    fn draft(&self, lark: &mut Lark, calls: &Calls, opening: ReplyStart) -> Option<String> {
-        let open = self
-            .open(lark, opening)
-            .filter(|_| self.allows_drafts(calls))?;
-        if !calls.control_tokens.is_empty() {
-            return Some(format!("{open} {} {ANY_TEXT}", self.mentions()));
-        }
-        let spellings = |marker: &Marker| {
-            marker
-                .0
-                .iter()
-                .map(|it| terminal(&it.0))
-                .collect::<Vec<_>>()
-        };
-        let closers = calls
-            .tools
-            .iter()
-            .flat_map(|tool| spellings(&tool.after_arguments));
-        let (closers, close) = (BTreeSet::from_iter(closers), spellings(&calls.close));
-        let text = format!(
-            r"{ANY_TEXT} {} {} /\s{{0,{MAX_RUN}}}/",
-            either(closers),
-            either(close)
-        );
-        Some(format!("{open} {}", lark.terminal(&text)))
+    /// Reasoning that is left open until the reply ends.
+    fn unclosed(&self, lark: &mut Lark, opening: ReplyStart) -> Option<String> {
+        let open = self.open(lark, opening).filter(|_| self.is_free())?;
+        Some(format!("{open} {} {ANY_TEXT}", self.mentions()))
     }
 
     /// The grammar of a reply whose calls end reasoning that was left open. It is an alternative of
@@ -123,7 +98,7 @@ impl ReplyGrammar<'_> {
     fn with_open_reasoning(&self, calls: &Calls) -> Result<Option<String>> {
         let mut lark = Lark::default();
         let open = self.open(&mut lark, self.opening);
-        let Some(open) = open.filter(|_| !calls.first.is_empty()) else {
+        let Some(open) = open.filter(|_| !calls.in_reasoning.is_empty()) else {
             return Ok(None);
         };
         let mut body = String::from(ANY_TEXT);
@@ -132,9 +107,37 @@ impl ReplyGrammar<'_> {
                 body = format!("({body} & ~({ANY_TEXT} {} {ANY_TEXT}))", terminal(&close.0));
             }
         }
-        let options = CallRules::new(&mut lark, calls)?.within(&mut lark, &body, None);
-        lark.define("start", &format!("{open} {}", either(options)));
+        let rules = CallRules::new(&mut lark, calls)?;
+        let starts = &calls.in_reasoning.0;
+        let option = |start| rules.or_mention(&mut lark, &body, start, Prose::Reasoning);
+        let mut options = Vec::from_iter(starts.iter().map(option));
+        let begins_call = |id| (starts.iter()).any(|it| it.0.iter().find_map(control) == Some(id));
+        for id in self.mentionable().filter(|&id| !begins_call(id)) {
+            options.push(format!("{} <[{id}]> text", lark.terminal(&body)));
+        }
+        lark.define("text", &either(options));
+        lark.define("start", &format!("{open} text"));
         Ok(Some(lark.source))
+    }
+
+    /// Returns the alternatives for an answer's text and the marker that ends it.
+    fn pauses(&self, lark: &mut Lark) -> Vec<String> {
+        let (pauses, mut options) = (&self.syntax.pause.0, Vec::new());
+        for pause in pauses {
+            let text = lark.through(ANY_TEXT, pause);
+            // The lexer stops at the shortest spelling, and the parser takes the longest.
+            let rests = pauses
+                .iter()
+                .filter_map(|it| it.0.strip_prefix(&pause.0[..]));
+            for rest in rests.filter(|rest| pause.is_text() && !rest.is_empty()) {
+                options.push(format!(
+                    "{text} {}",
+                    lark.through(NOTHING, &Pattern(rest.into()))
+                ));
+            }
+            options.push(text);
+        }
+        options
     }
 
     fn with_format(&self, source: String) -> Vec<String> {
@@ -158,15 +161,16 @@ impl ReplyGrammar<'_> {
         let run = CallRules::new(&mut lark, calls)?;
 
         let mut answers = run.leading(&mut lark);
+        let starts = calls.first.0.iter();
         let text = match is_free {
             true => {
-                let mut text = run.within(&mut lark, ANY_TEXT, Some("text"));
+                let option = |start| run.or_mention(&mut lark, ANY_TEXT, start, Prose::Answer);
+                let mut text = Vec::from_iter(starts.map(option));
                 text.push(ANY_TEXT.into());
-                let pause = lark.through_any(ANY_TEXT, &self.syntax.pause);
-                text.extend(pause.map(|pause| format!("{pause} any")));
+                text.extend(self.pauses(&mut lark).into_iter().map(|it| it + " any"));
                 text
             }
-            false => run.within(&mut lark, NOTHING, None),
+            false => Vec::from_iter(starts.map(|start| run.after(&mut lark, NOTHING, start))),
         };
         if !text.is_empty() {
             lark.define("text", &either(text));
@@ -188,7 +192,7 @@ impl ReplyGrammar<'_> {
             let reasoned = self.reasoning(lark, opening).map(|it| it + " answer");
             let direct = (opening != ReplyStart::Reasoning).then(|| "answer".into());
             either(
-                [reasoned, self.draft(lark, calls, opening), direct]
+                [reasoned, self.unclosed(lark, opening), direct]
                     .into_iter()
                     .flatten(),
             )
@@ -203,6 +207,15 @@ impl ReplyGrammar<'_> {
         lark.define("start", &start);
         Ok(lark.source)
     }
+}
+
+/// Where a call may be only mentioned. The rule `text` goes on after such a mention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Prose {
+    /// The reply may end here, and a control token commits to a call.
+    Answer,
+    /// A call still has to follow.
+    Reasoning,
 }
 
 /// The Lark rules for a sequence of tool calls.
@@ -230,7 +243,7 @@ impl<'a> CallRules<'a> {
             bodies.push(body);
         }
         let call = lark.rule(&either(options));
-        let more = match calls.next.is_empty() {
+        let more = match calls.is_single {
             true => String::new(),
             false => format!("({} {call})*", any_spelling(&calls.next)),
         };
@@ -248,51 +261,115 @@ impl<'a> CallRules<'a> {
         let mut options = Vec::new();
         for start in &self.calls.leading.0 {
             match start.0.contains(&Atom::Commit) {
-                true => options.push(format!(
-                    "{} {} {}",
-                    lark.through(NOTHING, start),
-                    self.call,
-                    self.rest
-                )),
-                false => options.extend(self.once_named(lark, start)),
+                true => options.push(self.after(lark, NOTHING, start)),
+                false => options.extend(self.once_named(lark, start, None)),
             }
         }
         options
     }
 
-    /// Returns the alternatives for text that fits `body`, and then calls. If their marker turns
-    /// out to be only mentioned, the rule `prose` goes on.
-    fn within(&self, lark: &mut Lark, body: &str, prose: Option<&str>) -> Vec<String> {
-        let (call, rest) = (&self.call, &self.rest);
-        let option = |start: &Pattern| {
-            let is_text = !start
-                .0
-                .iter()
-                .any(|it| matches!(it, Atom::Exactly(ReplyUnit::Control(_))));
-            let after = match prose {
-                Some(prose) if !start.0.contains(&Atom::Commit) => {
-                    let named = self.once_named(lark, &Pattern::default());
-                    either(named.into_iter().chain([prose.into()]))
-                }
-                Some(prose) if is_text && start.0.last() == Some(&Atom::Commit) => {
-                    format!("({call} {rest} | {AFTER_MENTION} {prose})")
-                }
-                _ => format!("{call} {rest}"),
+    /// Returns an expression for text that fits `body`, and then calls that begin with `start`.
+    fn after(&self, lark: &mut Lark, body: &str, start: &Pattern) -> String {
+        format!("{} {} {}", lark.through(body, start), self.call, self.rest)
+    }
+
+    /// Does what [`Self::after`] does, and lets `start` turn out to be only mentioned.
+    fn or_mention(&self, lark: &mut Lark, body: &str, start: &Pattern, prose: Prose) -> String {
+        let commits = start.0.contains(&Atom::Commit);
+        let prose = Some(prose).filter(|&it| it == Prose::Reasoning || start.is_text());
+        let has_gap = start.0.last() == Some(&Atom::Whitespace);
+        if commits && (prose.is_none() || has_gap && !self.calls.has_delimited_names()) {
+            return self.after(lark, body, start);
+        }
+        // Blank space before the name is matched together with it, or prose would take it.
+        let (start, gap) = start.0.split_at(start.0.len() - usize::from(has_gap));
+        let ends_lead = |atom: &Atom| *atom == Atom::Commit || control(atom).is_some();
+        let end = start.iter().position(ends_lead).filter(|_| commits);
+        let (lead, rest) = start.split_at(end.map_or(start.len(), |end| end + 1));
+        let [start, lead, rest, gap] = [start, lead, rest, gap].map(|it| Pattern(it.into()));
+
+        // After more of a call than a tag, a wrong name is a slip that the grammar corrects.
+        let ends_in_tag = matches!(
+            start.units().next_back(),
+            Some(ReplyUnit::Char('>' | ']') | ReplyUnit::Control(_))
+        );
+        let needs_name = commits && !ends_in_tag && !has_gap;
+        let name = lark.shared(&format!("name {needs_name} {has_gap} {prose:?}"), |lark| {
+            let options = match !needs_name && self.calls.has_delimited_names() {
+                true => [self.once_named(lark, &gap, prose), vec!["text".into()]].concat(),
+                false => self.name_or_prose(lark, needs_name, prose),
             };
-            format!("{} {after}", lark.through(body, start))
-        };
-        self.calls.first.0.iter().map(option).collect()
+            lark.rule(&either(options))
+        });
+        match prose.zip(rest.first_unit()) {
+            Some((prose, unit)) => {
+                let (lead, mention) = (lark.through(body, &lead), unless(lark, &[unit], prose));
+                format!("{lead} ({} {name} | {mention})", sequence(&rest.0))
+            }
+            None => format!("{} {name}", lark.through(body, &start)),
+        }
+    }
+
+    /// Returns the alternatives for calls from their first name on, and for prose in their place.
+    /// With `needs_name`, that prose cannot begin with a word that is no tool's name.
+    fn name_or_prose(
+        &self,
+        lark: &mut Lark,
+        needs_name: bool,
+        prose: Option<Prose>,
+    ) -> Vec<String> {
+        let tools = &self.calls.tools;
+        let mut options = vec![
+            format!("{} {}", self.call, self.rest),
+            format!("/[^{NAME_CLASS}]/ text"),
+        ];
+        for head in tools.iter().flat_map(|tool| &tool.head.0) {
+            let mention = self.after_mention(lark, head, prose);
+            options.extend(mention.map(|it| format!("{} {it}", sequence(&head.0))));
+        }
+        if !needs_name {
+            // A name may be the beginning of a longer word, so it cannot be matched lazily.
+            let names = either(tools.iter().map(|tool| literal(&tool.name)));
+            options.push(lark.terminal(&format!("/[{NAME_CLASS}]+/ & ~{names}")) + " text");
+        }
+        options.extend((prose == Some(Prose::Answer)).then(|| NOTHING.into()));
+        options
     }
 
     /// Returns the alternatives for calls that count as such only once they have named a tool.
-    fn once_named(&self, lark: &mut Lark, start: &Pattern) -> Vec<String> {
+    fn once_named(&self, lark: &mut Lark, start: &Pattern, prose: Option<Prose>) -> Vec<String> {
         let mut options = Vec::new();
         for (tool, body) in self.calls.tools.iter().zip(&self.bodies) {
             for head in &tool.head.0 {
-                let head = lark.through(NOTHING, &start.then(head));
-                options.push(format!("{head} {body} {}", self.rest));
+                let name = lark.through(NOTHING, &start.then(head));
+                options.push(format!("{name} {body} {}", self.rest));
+                let mention = self.after_mention(lark, head, prose);
+                options.extend(mention.map(|it| format!("{name} {it}")));
             }
         }
         options
     }
+
+    /// Returns the rule for prose that follows `head` in the place of arguments, if any may. This
+    /// mirrors [`Calls::is_mention`].
+    fn after_mention(
+        &self,
+        lark: &mut Lark,
+        head: &Pattern,
+        prose: Option<Prose>,
+    ) -> Option<String> {
+        let openers = &self.calls.openers;
+        let prose = prose.filter(|_| head.is_text() && !openers.is_empty())?;
+        Some(unless(lark, openers, prose))
+    }
+}
+
+/// Returns the rule for prose that begins, after any blank space, with none of `units`.
+fn unless(lark: &mut Lark, units: &[ReplyUnit], prose: Prose) -> String {
+    let letters = String::from_iter(units.iter().filter_map(|it| it.as_char()).map(escaped));
+    let text = format!(r"/[ \n\t]{{0,{MAX_RUN}}}[^ \n\t{letters}]/ text");
+    lark.shared_rule(&match prose {
+        Prose::Answer => format!(r"({text} | /[ \n\t]{{1,{MAX_RUN}}}/)?"),
+        Prose::Reasoning => text,
+    })
 }

@@ -7,7 +7,9 @@ use serde_json::Value;
 
 use super::formats::{Arguments, Nested, ToolCallFormat, TurnFormat};
 use super::message::Tool;
-use super::pattern::{Atom, MAX_KEY_LEN, Marker, PartialMatch, Pattern, ReplyInput};
+use super::pattern::{
+    Atom, MAX_KEY_LEN, Marker, NeedMoreInput, PartialMatch, Pattern, ReplyInput, ReplyUnit,
+};
 use crate::Tokenizer;
 use crate::tokenizer::TextOrToken;
 
@@ -62,10 +64,17 @@ impl Syntax {
 pub struct Calls {
     pub first: Marker,
     pub leading: Marker,
+    /// The spellings of `first` and `leading` that can be found within reasoning.
+    pub in_reasoning: Marker,
     pub arguments: Notation,
     pub next: Marker,
     pub close: Marker,
     pub tools: Vec<CallableTool>,
+    /// Whether a reply may hold only one call.
+    pub is_single: bool,
+    /// What follows a tool's name and its marker in a call, and not in a mention of one. This is
+    /// empty if the notation does not tell the two apart.
+    pub openers: Vec<ReplyUnit>,
     /// The control tokens in all the markers of a call.
     pub control_tokens: BTreeSet<u32>,
 }
@@ -76,6 +85,21 @@ pub enum Notation {
     Tagged(Tags),
     Quoted(Pattern),
     Python,
+}
+
+impl Notation {
+    fn openers(&self, after_arguments: &Marker) -> Vec<ReplyUnit> {
+        match self {
+            // Small models put the arguments into a string, which the grammar has to correct.
+            Self::Json | Self::IndentedJson => ['{', '"'].map(ReplyUnit::Char).into(),
+            Self::Quoted(_) => vec![ReplyUnit::Char('{')],
+            Self::Python => Vec::new(),
+            Self::Tagged(tags) => {
+                let markers = after_arguments.0.iter().chain([&tags.key]);
+                Option::from_iter(markers.map(Pattern::first_unit)).unwrap_or_default()
+            }
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -181,8 +205,15 @@ impl Calls {
             next: marker(&format.next),
             close: marker(&format.close),
             tools: tools.iter().map(|it| callable(it, it.schema())).collect(),
+            in_reasoning: Marker::default(),
+            is_single: format.next.is_empty(),
+            openers: Vec::new(),
             control_tokens: BTreeSet::new(),
         };
+        let starts = calls.first.0.iter().chain(&calls.leading.0);
+        let starts = starts.filter(|start| start.units().next().is_some());
+        calls.in_reasoning = Marker(starts.cloned().collect());
+        calls.openers = calls.arguments.openers(&after_arguments);
         let inner = Marker(match &calls.arguments {
             Notation::Json | Notation::IndentedJson | Notation::Python => Vec::new(),
             Notation::Quoted(quote) => vec![quote.clone()],
@@ -191,7 +222,7 @@ impl Calls {
             }
         });
         let markers = [
-            &calls.first,
+            &calls.in_reasoning,
             &after_name,
             &inner,
             &after_arguments,
@@ -203,6 +234,28 @@ impl Calls {
             .flat_map(Marker::control_tokens)
             .collect();
         calls
+    }
+
+    /// Whether a marker shows where a tool's name ends.
+    pub fn has_delimited_names(&self) -> bool {
+        self.tools.iter().all(|tool| {
+            (tool.head.0.iter()).all(|head| head.units().count() > tool.name.chars().count())
+        })
+    }
+
+    /// Whether the [`Self::head`] of this length is only prose, because it has no control token and
+    /// no arguments follow it.
+    pub fn is_mention(&self, input: ReplyInput, length: usize) -> Result<bool, NeedMoreInput> {
+        if self.openers.is_empty()
+            || input.units[..length]
+                .iter()
+                .any(|it| it.as_char().is_none())
+        {
+            return Ok(false);
+        }
+        let rest = input.after(length);
+        let next = rest.get(rest.blank()?)?;
+        Ok(next.is_none_or(|unit| !self.openers.contains(&unit)))
     }
 
     /// Matches `start`, a tool's name and the marker after the name. Returns their total length and

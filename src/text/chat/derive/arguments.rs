@@ -97,6 +97,10 @@ fn tagged(
 
     let with_value = |value: Value| render(json!({KEYS[0]: value})).unwrap_or_default();
     let (number, array) = (with_value(NUMBER.into()), with_value(json!([VALUES[0]])));
+    // Quotes around a string would have been taken for parts of the markers. A number has none.
+    if after(&number, &NUMBER.to_string()).is_some_and(|it| skip(&generalized(it), end).is_none()) {
+        return None;
+    }
     let to_item = before(&array, VALUES[0]).unwrap_or_default();
     let item = skip(to_item, to_value).and_then(|rest| skip_back(skip(rest, key)?, to_value));
     let to_array = to_item

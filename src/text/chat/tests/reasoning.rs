@@ -17,6 +17,13 @@ fn models() -> [TestModel; 2] {
         .map(|tokenizer| TestModel::new(ChatTemplate::new(&source).unwrap(), tokenizer))
 }
 
+fn required() -> Conversation {
+    Conversation {
+        tool_choice: ToolChoice::Required,
+        ..question()
+    }
+}
+
 fn parts(message: Message) -> (String, String, Vec<String>) {
     let calls = message.tool_calls.into_iter().map(|call| call.arguments);
     (
@@ -100,7 +107,7 @@ fn what_reasoning_only_mentions_stays_reasoning() {
         );
         assert!(model.allows(&question(), &text));
 
-        let cut_short = CALL.strip_suffix("</tool_call>").unwrap();
+        let cut_short = CALL.strip_suffix("</function>\n</tool_call>").unwrap();
         for text in [
             cut_short,
             &CALL.replace("city", "days"),
@@ -112,10 +119,166 @@ fn what_reasoning_only_mentions_stays_reasoning() {
 }
 
 #[test]
+fn a_reply_can_end_in_open_reasoning_unless_a_call_is_required() {
+    for model in models() {
+        for text in ["thinking", &format!("t\n{CALL}\nDone.")] {
+            assert_eq!(parts(model.read(&question(), text)), expected(text, "", 0));
+            assert!(model.allows(&question(), text), "{text}");
+            assert!(!model.allows(&required(), text), "{text}");
+        }
+    }
+}
+
+#[test]
+fn a_call_counts_without_its_outer_tags_or_before_an_empty_answer() {
+    let bare = CALL
+        .replace("<tool_call>\n", "")
+        .replace("\n</tool_call>", "");
+    for model in models() {
+        for rest in [
+            &bare,
+            &format!("{CALL}\n</think>"),
+            &format!("{CALL}</think>\n\n"),
+        ] {
+            let text = format!("hm\n{rest}");
+            assert_eq!(parts(model.read(&question(), &text)), expected("hm", "", 1));
+            assert!(model.allows(&question(), &text), "{text}");
+        }
+    }
+}
+
+#[test]
+fn a_call_that_was_only_begun_does_not_swallow_the_real_one() {
+    let hermes = r#"<tool_call>{"name": "get_weather", "arguments": {"city": "Oslo"}}</tool_call>"#;
+    let glm =
+        "<tool_call>get_weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>";
+    let check = |model: TestModel, open, thought: &str, call| {
+        let text = format!("{open}{thought}\n{call}");
+        assert_eq!(
+            parts(model.read(&question(), &text)),
+            expected(thought, "", 1)
+        );
+        assert!(model.allows(&question(), &text), "{text}");
+    };
+    for model in models() {
+        check(
+            model,
+            "",
+            "As <function=get_weather>\n<parameter=city>\n and so on.",
+            CALL,
+        );
+    }
+    for (family, thought, call) in [
+        (
+            0,
+            r#"Like <tool_call>{"name": "get", "arguments": { etc. Go"#,
+            hermes,
+        ),
+        (8, "Like <tool_call>get_weather<arg_key> etc.", glm),
+    ] {
+        for model in TestModel::of(FAMILIES[family]) {
+            check(model, "<think>", thought, call);
+        }
+    }
+}
+
+#[test]
+fn a_required_call_may_follow_a_mention_in_open_reasoning() {
+    for model in models() {
+        for thought in [
+            "use <tool_call> now",
+            "a </tool_call>, <function=get> or <function=x>",
+        ] {
+            let text = format!("{thought}\n{CALL}");
+            assert_eq!(
+                parts(model.read(&required(), &text)),
+                expected(thought, "", 1)
+            );
+            assert!(model.allows(&required(), &text), "{text}");
+            assert!(!model.allows(&required(), thought), "{thought}");
+        }
+    }
+}
+
+#[test]
+fn a_call_in_open_reasoning_may_quote_the_closing_tag() {
+    let [_, model] = models();
+    let text = format!("hm\n{}", CALL.replace("Oslo", "a</think>b"));
+    let call = r#"{"city": "a</think>b"}"#.into();
+    assert_eq!(
+        parts(model.read(&question(), &text)),
+        ("hm".into(), "".into(), vec![call])
+    );
+    assert!(model.allows(&question(), &text));
+}
+
+#[test]
+fn the_first_call_counts_where_only_one_is_allowed() {
+    let chat = Conversation {
+        parallel_tool_calls: Some(false),
+        ..question()
+    };
+    let text = format!("hm\n{CALL}\n{}", CALL.replace("Oslo", "Rome"));
+    for model in models() {
+        assert_eq!(parts(model.read(&chat, &text)), expected("hm", "", 1));
+    }
+}
+
+#[test]
+fn a_call_on_another_channel_ends_open_reasoning() {
+    let text = "<|channel|>analysis<|message|>hm<|channel|>commentary to=functions.get_weather \
+        <|constrain|>json<|message|>{\"city\": \"Oslo\"}";
+    for model in TestModel::of(FAMILIES[10]) {
+        for chat in [question(), required()] {
+            assert_eq!(parts(model.read(&chat, text)), expected("hm", "", 1));
+            assert!(model.allows(&chat, text));
+        }
+    }
+}
+
+#[test]
+fn a_budget_can_close_a_draft_that_goes_on_and_on() {
+    let begun = "<tool_call>\n<function=get_weather>\n<parameter=city>\n";
+    for model in models() {
+        for text in [format!("{begun}{}", "b ".repeat(300)), begun.repeat(15)] {
+            let (mut reply, mut message) = (model.prepare(&question()).reply, Message::default());
+            let mut push = |reply: &mut Reply, tokens: Vec<u32>| {
+                let events = tokens.into_iter().flat_map(|token| reply.push(token));
+                events.for_each(|event| message.absorb(&event));
+            };
+            push(&mut reply, parsed(&model.tokenizer, &text));
+            assert!(reply.is_reasoning(), "{text}");
+            let end = reply.reasoning_end();
+            push(&mut reply, end);
+            push(&mut reply, parsed(&model.tokenizer, "Yes."));
+            assert!(!reply.is_reasoning());
+            assert_eq!(parts(message), expected(text.trim_end(), "Yes.", 0));
+        }
+    }
+}
+
+#[test]
 fn an_answer_may_mention_a_marker() {
     for (family, text) in [
+        (0, "Write <tool_call>{...}</tool_call> there."),
+        (
+            0,
+            r#"Write <tool_call>{"name": "get", "arguments": ...} there."#,
+        ),
         (1, "Write <function=x> there."),
+        (1, "Use <function=get> here, or <function=get>"),
+        (
+            1,
+            "Use <tool_call>\n<function=get> or <tool_call>\n<function=*> here.",
+        ),
+        (4, "Use [TOOL_CALLS]get or [TOOL_CALLS] here."),
         (8, "Write `<tool_call>` there."),
+        (18, "Write >> use: and then a name."),
+        (8, "Write <tool_call></tool_call> around it"),
+        (
+            8,
+            "The <tool_call>-tag, <tool_call>getter and <tool_call>get are <tool_call>",
+        ),
     ] {
         let [_, added, plain] = TestModel::of(FAMILIES[family]);
         for model in [added, plain] {

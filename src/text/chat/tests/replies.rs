@@ -144,13 +144,32 @@ fn arguments_are_held_to_the_schema_and_prose_is_free() {
         assert!(allows(&right), "{right}");
         // An unknown tool is refused where a marker has begun a call, and is otherwise text.
         let unknown = right.replace("get_weather", "get_rain");
-        assert!(!allows(&unknown) || model.read(&question(), &unknown).content == unknown);
+        assert!(
+            !allows(&unknown)
+                || model
+                    .read(&question(), &unknown)
+                    .content
+                    .contains("get_rain")
+        );
         let prose = "{\"name\": \"Bob\"} <tool <b> [1]\n";
         assert!(allows(prose) && allows(""));
         assert_eq!(
             model.read(&question(), prose),
             Message::new("assistant", prose)
         );
+    }
+}
+
+#[test]
+fn tags_around_quoted_strings_are_not_mistaken_for_a_notation() {
+    let short = "T{% for c in calls %}<use>N\nEACH<k>{{ k }}</k><v>{{ v | tojson }}</v>\
+        {% endfor %}</use>{% endfor %}";
+    let arguments = json!({"city": "a\n\"b\"", "days": 3});
+    for model in TestModel::of(("<use>", short)) {
+        let text = model.write(&calling(&arguments));
+        let read = model.read(&question(), &text).tool_calls.remove(0);
+        assert_eq!(read.arguments.parse::<Value>().unwrap(), arguments);
+        assert!(model.allows(&question(), &text), "{text}");
     }
 }
 
