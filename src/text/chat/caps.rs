@@ -36,6 +36,8 @@ pub struct TemplateCaps {
     pub text_excludes_reasoning: bool,
     pub results: bool,
     pub reasoning_key: &'static str,
+    /// Whether its generation prompt ends with the tag that opens the reasoning.
+    pub opens_reasoning: bool,
     pub format: ToolCallFormat,
     pub turn: TurnFormat,
 }
@@ -101,6 +103,8 @@ impl TemplateCaps {
         let before_result = calls.map_or_else(|| plain.clone(), |encoding| encoding.message(1));
         let question = bare.render(std::slice::from_ref(&user), true);
         let shows_system = bare.shows(&[system.clone(), user.clone()], TEXT);
+        let opens_reasoning = !turn.open.is_empty()
+            && (question.as_ref()).is_some_and(|it| it.trim_end().ends_with(&turn.open));
         Self {
             messages: shows_system || question.as_ref().is_some_and(|it| it.contains(QUESTION)),
             system: shows_system || question.is_none_or(|it| it.is_empty()),
@@ -113,6 +117,7 @@ impl TemplateCaps {
                 && with_both.is_some_and(|it| replay(it).is_none()),
             results: native.is_some() && replays(before_result, "proberesult"),
             reasoning_key,
+            opens_reasoning,
             format: native.unwrap_or_else(ToolCallFormat::generic),
             turn,
             needs: bare.needs,

@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 
 use super::caps::TemplateCaps;
 use super::mends::{Mend, Mends, MessageMend};
-use super::message::{Message, Tool, ToolCall};
+use super::message::{Message, Tool, ToolCall, usual_role};
 use super::parser::ID_LENGTH;
 use super::pattern::{is_placeholder, written};
 use super::turns::{can_join, is_system, join, rearranged};
 use super::writer::write_calls;
-use crate::template::{Bookmark, ControlEscaper, dumps};
+use crate::template::{Bookmark, ControlEscaper, dumps, separator};
 
 /// How far before a call's name the marker that begins the call is sought.
 const MAX_MARKER_BYTES: usize = 512;
@@ -20,14 +20,11 @@ const MAX_MARKER_BYTES: usize = 512;
 /// Only these roles reach a template, because templates build control tokens out of a role's name.
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
-/// Replaces the names that other APIs and templates have for the roles.
+/// Gives each role its usual name, and refuses an unknown one.
 pub fn with_known_roles(messages: &[Message]) -> Result<Vec<Message>> {
     let known = |message: &Message| {
-        let role = match &*message.role {
+        let role = match usual_role(&message.role) {
             role if ROLES.contains(&role) => role,
-            "function" | "ipython" | "observation" => "tool",
-            "model" | "ai" => "assistant",
-            "human" => "user",
             role => {
                 let (role, known) = (quoted(role), ROLES.join(", "));
                 return Err(Error::Input(format!(
@@ -244,7 +241,7 @@ impl MessageAdapter<'_> {
         }
 
         let role = self.role(&message.role, is_late);
-        let mut turn = json!({"role": role, "content": escaper.text(&message.content)});
+        let mut turn = json!({"role": role, "content": self.content(&message)});
         let extras = [
             (self.caps.reasoning_key, &reasoning),
             ("tool_call_id", &message.tool_call_id),
@@ -280,6 +277,38 @@ impl MessageAdapter<'_> {
         }
         turns.push(turn);
         turns
+    }
+
+    fn content(&self, message: &Message) -> String {
+        let (mut text, close) = (self.escaper.text(&message.content), &self.caps.turn.close);
+        // Templates take all before a closing tag for reasoning, and drop it from earlier turns.
+        if message.role == "assistant" && self.caps.turn.can_reason() {
+            let (reasoning, answer) = text.split_at(self.reasoning_length(&text));
+            let cut = close.chars().next().map_or(0, char::len_utf8);
+            let hidden = [&close[..cut], &separator(), &close[cut..]].concat();
+            text = reasoning.to_owned() + &answer.replace(close, &hidden);
+        }
+        if self.mends.has(Mend::MarkEnds) && !text.trim().is_empty() {
+            text += &separator();
+        }
+        text
+    }
+
+    /// How much of an assistant's text is plainly reasoning, with its tags.
+    fn reasoning_length(&self, text: &str) -> usize {
+        let turn = &self.caps.turn;
+        let Some((before, after)) = text.split_once(&turn.close) else {
+            return 0;
+        };
+        let is_opened = !turn.open.is_empty() && before.trim_start().starts_with(turn.open.trim());
+        // If the prompt opens the reasoning, a reply that keeps its tags has only the closing one.
+        let is_raw_reply = self.caps.opens_reasoning
+            && !after.trim().is_empty()
+            && !before.ends_with([' ', '`', '"', '\'', '(']);
+        match is_opened || is_raw_reply || before.trim().is_empty() {
+            true => text.len() - after.len(),
+            false => 0,
+        }
     }
 
     fn offer(&self, tools: &[Tool]) -> String {

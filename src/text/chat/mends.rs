@@ -36,6 +36,9 @@ pub enum Mend {
     /// The whole conversation becomes one message of the user's.
     Transcript,
     TranscriptAsSystem,
+    /// Each text ends in a separator, where the traced copy has its number. This is for a template
+    /// that accepts the copy and refuses the original, because of how a text ends.
+    MarkEnds,
 }
 
 use Mend::*;
@@ -85,6 +88,11 @@ pub struct Mends {
 impl Mends {
     pub fn has(&self, mend: Mend) -> bool {
         self.whole.contains(&mend)
+    }
+
+    pub fn with(mut self, mend: Mend) -> Self {
+        self.whole.insert(mend);
+        self
     }
 
     pub fn of_message(&self, index: usize) -> Option<MessageMend> {

@@ -83,6 +83,16 @@ impl Message {
     }
 }
 
+/// Replaces the names that other APIs and templates have for the roles.
+pub(super) fn usual_role(role: &str) -> &str {
+    match role {
+        "function" | "ipython" | "observation" => "tool",
+        "model" | "ai" => "assistant",
+        "human" => "user",
+        role => role,
+    }
+}
+
 /// A message as clients send it. Clients have several names for some fields, and may send more than
 /// one.
 #[derive(Deserialize)]
@@ -90,10 +100,13 @@ struct WireMessage {
     role: String,
     #[serde(default, deserialize_with = "content")]
     content: Content,
+    refusal: Option<String>,
     reasoning_content: Option<String>,
     reasoning: Option<String>,
     thinking: Option<String>,
     tool_calls: Option<Vec<ToolCall>>,
+    /// The single call of OpenAI's older API.
+    function_call: Option<WireCall>,
     tool_call_id: Option<String>,
     name: Option<String>,
     tool_name: Option<String>,
@@ -113,17 +126,28 @@ impl TryFrom<WireMessage> for Message {
     fn try_from(wire: WireMessage) -> Result<Self, String> {
         // A user can send a message again without its picture. A tool's result stays in an agent's
         // history, where refusing it would end the conversation.
-        if let Some(kind) = wire.content.media.filter(|_| wire.role != "tool") {
+        if let Some(kind) = wire
+            .content
+            .media
+            .filter(|_| usual_role(&wire.role) != "tool")
+        {
             let kind = quoted(&kind);
             return Err(format!(
                 "a part of type {kind} has no text, and Kiln reads text alone"
             ));
         }
+        let texts = [wire.content.text, wire.refusal.unwrap_or_default()];
+        let texts = Vec::from_iter(texts.into_iter().filter(|text| !text.is_empty()));
+        let mut tool_calls = wire.tool_calls.unwrap_or_default();
+        // Some clients repeat the first of `tool_calls` in the older field.
+        if let Some(function) = wire.function_call.filter(|_| tool_calls.is_empty()) {
+            tool_calls.push(Wrapped { id: None, function }.into());
+        }
         Ok(Self {
             role: wire.role,
-            content: wire.content.text,
+            content: texts.join("\n"),
             reasoning_content: wire.reasoning_content.or(wire.reasoning).or(wire.thinking),
-            tool_calls: wire.tool_calls.unwrap_or_default(),
+            tool_calls,
             tool_call_id: wire.tool_call_id,
             name: wire.name.or(wire.tool_name),
         })

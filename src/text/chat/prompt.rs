@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::formats::TurnFormat;
 use super::history::{Adapted, MessageAdapter, with_known_roles};
-use super::mends::{self, Attempt, Mends, Traced};
+use super::mends::{self, Attempt, Mend, Mends, Traced};
 use super::syntax::ReplyStart;
 use super::windows::{self, WINDOW};
 use super::{ChatTemplate, Conversation, Ending, Message, Tool, ToolChoice};
@@ -190,13 +190,26 @@ impl<'r> PromptRenderer<'r> {
     }
 
     fn render_messages(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
-        let tokenizer = self.tokenizer;
+        let render = |mends: &Mends| self.render_mended(messages, mends, add_generation_prompt);
         // If every form is refused, the template gives its reason for the conversation as it came.
-        let mends = self
-            .settle(messages, add_generation_prompt)?
-            .unwrap_or_default();
+        let Some(mends) = self.settle(messages, add_generation_prompt)? else {
+            return render(&Mends::default());
+        };
+        match render(&mends) {
+            Err(error) if !is_too_costly(&error) => render(&mends.with(Mend::MarkEnds)),
+            result => result,
+        }
+    }
+
+    fn render_mended(
+        &self,
+        messages: &[Message],
+        mends: &Mends,
+        add_generation_prompt: bool,
+    ) -> Result<String> {
+        let tokenizer = self.tokenizer;
         let [usual, strict] = [ControlEscaper::usual, ControlEscaper::strict]
-            .map(|escaper| self.adapter(&mends, escaper(tokenizer)));
+            .map(|escaper| self.adapter(mends, escaper(tokenizer)));
         let adapted = usual.adapt(messages, self.tools(), "");
         let text = self.render_adapted(&usual, &adapted, add_generation_prompt)?;
         // A template may cut a word out of a message, or set two side by side, and so spell a

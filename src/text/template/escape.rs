@@ -13,6 +13,11 @@ pub const MARK: char = '\u{FDD0}';
 /// Between two marks, this is an empty separator that is removed again after rendering.
 const SEPARATOR: &str = "x";
 
+/// Text that a template sees, and that is gone from the prompt.
+pub fn separator() -> String {
+    format!("{MARK}{SEPARATOR}{MARK}")
+}
+
 #[derive(Clone, Copy)]
 pub struct ControlEscaper<'a> {
     tokenizer: &'a Tokenizer,
@@ -36,7 +41,7 @@ impl<'a> ControlEscaper<'a> {
 
     pub fn text(self, text: &str) -> String {
         let mut hidden = String::with_capacity(text.len());
-        let separator = format!("{MARK}{SEPARATOR}{MARK}");
+        let separator = separator();
         for piece in self.tokenizer.split_at_control(text.as_bytes()) {
             let text = match piece {
                 TextOrToken::Text(text) => String::from_utf8_lossy(text),

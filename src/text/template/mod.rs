@@ -9,7 +9,7 @@ mod source;
 #[cfg(test)]
 mod tests;
 
-pub use escape::{Bookmark, ControlEscaper, control_tokens, unescape};
+pub use escape::{Bookmark, ControlEscaper, control_tokens, separator, unescape};
 pub use jinja::{MAX_STEPS, Rendered, Template, is_too_costly, too_many_steps, too_much_output};
 pub use json::dumps;
 

@@ -154,9 +154,59 @@ fn only_allowed_tools_can_be_called_and_all_are_shown() {
 #[test]
 fn a_picture_in_a_result_becomes_a_note() {
     let parts = json!([{"type": "text", "text": "See:"}, {"type": "image_url"}]);
-    let message: Message = from_value(json!({"role": "tool", "content": parts})).unwrap();
+    for role in ["tool", "function"] {
+        let message: Message = from_value(json!({"role": role, "content": parts})).unwrap();
+        assert_eq!(
+            message.content,
+            "See:\n[image omitted: this model reads only text]"
+        );
+    }
+}
+
+#[test]
+fn a_refusal_and_a_call_of_the_older_api_are_read() {
+    let call = json!({"name": "get", "arguments": "{}"});
+    let wire = json!({"role": "assistant", "refusal": "No.", "function_call": call});
+    let usual = json!({"role": "assistant", "content": "No.", "tool_calls": [{"function": call}]});
     assert_eq!(
-        message.content,
-        "See:\n[image omitted: this model reads only text]"
+        from_value::<Message>(wire).unwrap(),
+        from_value(usual).unwrap()
+    );
+}
+
+#[test]
+fn only_what_is_plainly_reasoning_is_cut_from_an_earlier_answer() {
+    let closed = template("{{ m.content.split('</think>')[-1] }}");
+    let opened = closed
+        .source()
+        .replace("'[assistant]' if", "'[assistant]<think>' if");
+    let opened = ChatTemplate::new(&opened).unwrap();
+    let check = |template, content: &str, shown: &str| {
+        let mut chat = lettered("uau").0;
+        chat.messages[1].content = content.into();
+        let prompt = text(template, &chat);
+        assert!(
+            prompt.contains(&format!("[assistant]{shown}[user]")),
+            "{prompt}"
+        );
+    };
+    for template in [&closed, &opened] {
+        for content in ["It ends with </think>", "Write `</think>` there."] {
+            check(template, content, content);
+        }
+        check(template, "<think>Hm</think>A </think> B", "A </think> B");
+    }
+    check(&closed, "Hm\n</think>Yes", "Hm\n</think>Yes");
+    check(&opened, "Hm\n</think>Yes", "Yes");
+}
+
+#[test]
+fn a_question_that_looks_like_a_result_is_not_refused() {
+    let source = "{{ raise_exception('No query') if messages[-1].content.endswith('</result>') }}\
+        {% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+    let chat = chat(json!([{"role": "user", "content": "<result>x</result>"}]));
+    assert_eq!(
+        text(&ChatTemplate::new(source).unwrap(), &chat),
+        "[user]<result>x</result>"
     );
 }
