@@ -23,6 +23,23 @@ pub fn check_question(template: &ChatTemplate) -> Result<()> {
     }
 }
 
+/// Checks texts that hold tags which templates look for.
+pub fn check_tags(template: &ChatTemplate) -> Result<String> {
+    let texts = [
+        ("u", 0, "<tool_response>x</tool_response>"),
+        ("uau", 1, "It ends with </think>"),
+        ("uau", 1, "Write `</think>` there."),
+    ];
+    for (order, index, text) in texts {
+        let mut chat = lettered(order).0;
+        chat.messages[index].content = text.into();
+        if !template.prepare(&TOKENIZER, &chat)?.text.contains(text) {
+            return Err(format!("{text:?} is lost").into());
+        }
+    }
+    Ok(format!("{} texts with tags", texts.len()))
+}
+
 /// Tries every order of up to three messages, and some longer ones.
 pub fn check_orders(template: &ChatTemplate) -> Result<String> {
     let mut orders = vec![String::new()];

@@ -75,6 +75,9 @@ pub fn check(template: &ChatTemplate) -> Result<String> {
             count += checked
                 .map_err(|error| format!("with markers as {vocabulary}, {error}: {turn:?}"))?;
         }
+        model
+            .check_enforced(&turns[1])
+            .map_err(|error| format!("with markers as {vocabulary}, {error}"))?;
         if let Some(turn) = model.left_open(&turns[1]) {
             let checked = model.check(&messages[1], &turn);
             count += checked.map_err(|error| format!("in open reasoning, {error}: {turn:?}"))?;
@@ -195,6 +198,22 @@ impl<'a> Model<'a> {
             }
         }
         Ok(choices.len())
+    }
+
+    /// Checks that the grammar holds the call in `turn` to its schema. It would not if it took the
+    /// call's markers for a mention.
+    fn check_enforced(&self, turn: &str) -> Result<()> {
+        let wrong = turn.replace("007", "x07");
+        let grammar = self.prepare(|_| ())?.grammar.ok_or("there is no grammar")?;
+        let tokens = parsed(&self.tokenizer, &wrong);
+        match self
+            .grammars
+            .compile(&grammar)?
+            .spells(&tokens, &self.tokenizer)
+        {
+            true => Err(format!("the grammar accepts wrong arguments: {wrong:?}").into()),
+            false => Ok(()),
+        }
     }
 
     /// The tag that would close the reasoning after `text`, which is empty outside reasoning.
