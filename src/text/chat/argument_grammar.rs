@@ -16,8 +16,10 @@ use super::python_grammar::{self, Python};
 use super::syntax::{Notation, Tags};
 use crate::grammar::escaped;
 use crate::grammar::lark::literal;
+use crate::grammar::members::{MAX_SET_LEN, until_required};
 use crate::grammar::schema::{
-    self, Dialect, Json, KeyOrder, Regex, Schema, Spelling, StringSchema, Variant, Writer, members,
+    self, BLANK, Dialect, Json, KeyOrder, ObjectSchema, Regex, Schema, Spelling, StringSchema,
+    Variant, Writer, members,
 };
 
 /// A key that the schema does not list has at most this many characters, not counting the spaces
@@ -27,16 +29,33 @@ const MAX_BARE_KEY_LEN: usize = 128;
 /// Defines the rule for arguments of the schema `root`, and returns its name.
 pub fn arguments(lark: &mut Lark, notation: &Notation, root: &Value) -> Result<String> {
     Ok(schema::tool(lark, root, |lark, schema| match notation {
-        Notation::Json => bracketed(lark, schema, &Json::SPACED_OR_COMPACT),
-        Notation::IndentedJson => bracketed(lark, schema, &Json::INDENTED),
+        Notation::Json | Notation::IndentedJson => {
+            format!(
+                "{} {}",
+                blank(lark),
+                bracketed(lark, schema, &Json::Flexible)
+            )
+        }
         Notation::Python => python_grammar::arguments(lark, schema),
         Notation::Tagged(tags) => match &tags.nested {
-            Nested::Json => tagged(lark, schema, tags, &Json::SPACED_OR_COMPACT),
+            Nested::Json => tagged(lark, schema, tags, &Json::Flexible),
             Nested::Python => tagged(lark, schema, tags, &Python),
             Nested::Elements(item) => element_grammar::arguments(lark, schema, tags, item),
         },
         Notation::Quoted(quote) => bracketed(lark, schema, &Quoted(quote)),
     }))
+}
+
+/// Returns the rule for optional blank space.
+pub fn blank(lark: &mut Lark) -> String {
+    lark.shared_rule(&format!("/{BLANK}/"))
+}
+
+/// Returns the terminal for a key without quotes and the sign after it. They are one lexeme because
+/// a space may stand within the key or after it.
+pub fn signed_key(lark: &mut Lark, key: &str, sign: char) -> String {
+    let sign = lark.terminal(&format!("/ ?{sign}{BLANK}/"));
+    lark.terminal(&format!("{key} {sign}"))
 }
 
 fn bracketed(lark: &mut Lark, schema: &Schema, dialect: &impl Dialect) -> String {
@@ -48,21 +67,77 @@ fn tagged(lark: &mut Lark, schema: &Schema, tags: &Tags, dialect: &impl Dialect)
     let after_key = tags.text.0.iter().chain(&tags.json.0);
     let slash = tags.are_named().then_some('/');
     let stops = String::from_iter(after_key.filter_map(first_letter).chain(slash));
+    // The lexer cannot give back a space that it took for a part of a key.
+    let is_spaced = tags.text.0[0].0.first() == Some(&Atom::Whitespace);
+    let opening = |lark: &mut Lark, key: String| {
+        let key = match is_spaced {
+            true => lark.terminal(&format!(r#"{key} " "?"#)),
+            false => key,
+        };
+        format!("{} {key}", lark.shared_rule(&start))
+    };
     let mut writer = Writer::new(schema, dialect, KeyOrder::Any);
     let mut options = Vec::new();
     for object in schema.objects() {
         let members = members(
             lark,
             (schema, object),
-            |lark, name| format!("{} {}", lark.shared_rule(&start), literal(name)),
-            |lark, keys| Some(format!("{start} {}", bare_key(lark, keys, &stops)?)),
+            |lark, name| opening(lark, literal(name)),
+            |lark, keys| bare_key(lark, keys, &stops).map(|key| opening(lark, key)),
             |lark, key, node| {
-                tagged_value(lark, &mut writer, schema.variants(node), &tags.of_key(key))
+                let tags = tags.of_key(key);
+                let value = tagged_value(lark, &mut writer, schema.variants(node), &tags);
+                match key.filter(|_| tags.hide_types()) {
+                    Some(key) => among_rivals(lark, (schema, object), key, value, &tags),
+                    None => value,
+                }
             },
         );
         options.push(members.in_any_order(lark, ""));
     }
     either(options)
+}
+
+/// Widens the `value` of a key that may be a string in another variant of the root. The lexer takes
+/// such a string in one piece, so until a discriminator has ruled that variant out, a value of
+/// several lexemes has to be one piece too, and only its start is checked.
+fn among_rivals(
+    lark: &mut Lark,
+    (schema, object): (&Schema, &ObjectSchema),
+    key: &str,
+    value: String,
+    tags: &Tags,
+) -> String {
+    let variants = |object: &ObjectSchema| schema.variants(object.value(key)).iter();
+    let starts = String::from_iter(variants(object).map(|variant| match variant {
+        Variant::Array(_) => r"\[",
+        Variant::Object(_) => r"\{",
+        Variant::Number(number) if number.has_multiples() => r"\-0-9",
+        _ => "",
+    }));
+    if starts.is_empty() {
+        return value;
+    }
+    let others = schema.objects().filter(|it| !std::ptr::eq(*it, object));
+    let rivals = others.filter(|it| variants(it).any(|it| matches!(it, Variant::String(_))));
+    let rivals = Vec::from_iter(rivals);
+    if rivals.is_empty() {
+        return value;
+    }
+    let whole = through(
+        lark,
+        &[format!("/{BLANK}[{starts}]/ {ANY_TEXT}")],
+        &tags.end,
+    );
+    let whole = format!("{} {whole}", sequence(&tags.json.0[0].0));
+    let discriminator = object.required().take(MAX_SET_LEN).position(|it| {
+        let is_shared = |own| (rivals.iter()).any(|rival| schema.fits(rival.value(&it.name), own));
+        (schema.constants(it.value)).is_some_and(|own| !own.into_iter().any(is_shared))
+    });
+    match discriminator {
+        Some(index) => until_required(lark, index, &whole, &value),
+        None => either([value, whole]),
+    }
 }
 
 /// Returns the rule for what follows a key: a marker, the value, and the marker that ends it.
@@ -81,15 +156,17 @@ pub fn tagged_value(
             Variant::Const(Value::Null) => scalars.push("/null|None/".into()),
             Variant::Const(Value::Bool(true)) => scalars.push("/[Tt]rue/".into()),
             Variant::Const(Value::Bool(false)) => scalars.push("/[Ff]alse/".into()),
-            Variant::Const(number) => scalars.push(Json::SPACED.constant(number)),
-            Variant::Number(number) if !number.is_bounded() => scalars.push(number.expression()),
+            Variant::Const(number) => scalars.push(Json::Fixed.constant(number)),
+            Variant::Number(number) if !number.has_multiples() => {
+                scalars.push(number.in_any_spelling(lark))
+            }
             _ => nested.push(variant),
         }
     }
     // The lexer cannot backtrack, so where the markers do not tell a string from another value,
     // the two must not begin alike. The parser reads a free string as JSON if that fits the schema.
     let mut limit = String::new();
-    if tags.text.0[0] == tags.json.0[0] {
+    if tags.hide_types() {
         if strings.iter().any(|string| string.is_plain()) {
             (texts, scalars, nested) = (vec![], vec![], vec![]);
         } else if strings.iter().any(|string| string.fits_all_from(2)) {
@@ -100,6 +177,14 @@ pub fn tagged_value(
         }
     }
     let (text, json) = (sequence(&tags.text.0[0].0), sequence(&tags.json.0[0].0));
+    // Blank space around a value is padding, unless it could be a part of a string.
+    let (mut lead, mut padding) = (String::new(), String::from(NOTHING));
+    if !tags.hide_types() || strings.is_empty() {
+        (lead, padding) = (blank(lark), lark.terminal(&format!("/{BLANK}/")));
+        if !scalars.is_empty() {
+            scalars = vec![format!("{padding} {} {padding}", either(scalars))];
+        }
+    }
     let mut options = Vec::new();
     for string in strings {
         options.push(format!(
@@ -113,8 +198,11 @@ pub fn tagged_value(
         }
     }
     if !nested.is_empty() {
-        let end = through(lark, &[NOTHING.into()], &tags.end);
-        options.push(format!("{json} {} {end}", writer.any_of(lark, nested)));
+        let end = through(lark, &[padding], &tags.end);
+        options.push(format!(
+            "{json} {lead} {} {end}",
+            writer.any_of(lark, nested)
+        ));
     }
     lark.shared_rule(&options.join(" | "))
 }
@@ -162,11 +250,13 @@ pub fn bare_key(lark: &mut Lark, keys: &StringSchema, stops: &str) -> Option<Str
         r"[^\s\x00-\x1f{}]",
         String::from_iter(stops.chars().map(escaped))
     );
-    let writable = format!("^{letter}( ?{letter}){{0,{}}}$", MAX_BARE_KEY_LEN - 1);
-    let is_free = !keys.has_demands();
-    let keys = keys.matching(&Arc::new(Regex::search(&writable).ok()?));
-    (is_free && keys.excluded.len() <= 1 || keys.is_empty() != Some(true))
-        .then(|| lark.terminal(&keys.terminal(Spelling::Bare)))
+    let writable = format!("{letter}( ?{letter}){{0,{}}}", MAX_BARE_KEY_LEN - 1);
+    if !keys.has_demands() && keys.excluded.len() <= 1 {
+        let writable = lark.terminal(&format!("/{writable}/"));
+        return Some(lark.terminal(&(writable + &keys.exclusions(Spelling::Bare))));
+    }
+    let keys = keys.matching(&Arc::new(Regex::search(&format!("^{writable}$")).ok()?));
+    (keys.is_empty() != Some(true)).then(|| lark.terminal(&keys.terminal(Spelling::Bare)))
 }
 
 fn first_letter(pattern: &Pattern) -> Option<char> {
@@ -194,8 +284,12 @@ impl Quoted<'_> {
 }
 
 impl Dialect for Quoted<'_> {
-    fn comma(&self) -> &str {
-        r#"",""#
+    fn comma(&self, lark: &mut Lark) -> String {
+        Json::Flexible.comma(lark)
+    }
+
+    fn brackets(&self, lark: &mut Lark, pair: [&str; 2]) -> [String; 2] {
+        Json::Flexible.brackets(lark, pair)
     }
 
     fn texts(&self, lark: &mut Lark, texts: &[&str]) -> String {
@@ -215,12 +309,12 @@ impl Dialect for Quoted<'_> {
         )
     }
 
-    fn key(&self, name: &str) -> String {
-        format!(r#"{} ":""#, literal(name))
+    fn key(&self, lark: &mut Lark, name: &str) -> String {
+        signed_key(lark, &literal(name), ':')
     }
 
     fn other_key(&self, lark: &mut Lark, keys: &StringSchema) -> Option<String> {
         let stops = String::from_iter(":,{}".chars().chain(first_letter(self.0)));
-        Some(format!(r#"{} ":""#, bare_key(lark, keys, &stops)?))
+        bare_key(lark, keys, &stops).map(|key| signed_key(lark, &key, ':'))
     }
 }

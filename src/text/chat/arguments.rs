@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::elements::ElementReader;
 use super::formats::Nested;
-use super::pattern::{MAX_KEY_LEN, Marker, NeedMoreInput, Pattern, ReplyInput};
+use super::pattern::{MAX_KEY_LEN, Marker, NeedMoreInput, Pattern, ReplyInput, ReplyUnit};
 use super::python_literal::{self, PythonReader, push_escaped};
 use super::schema_variants::ArgumentTypes;
 use super::syntax::{Notation, Tags};
@@ -14,7 +14,10 @@ pub struct ArgumentParser {
     /// The brackets that are open.
     nesting: Vec<char>,
     state: ArgumentState,
-    types: ArgumentTypes,
+    /// The schema is read when it is first needed.
+    types: Option<ArgumentTypes>,
+    /// The text and the JSON so far, where the types are known only once the call is whole.
+    held: (Vec<ReplyUnit>, String),
     /// The marker that ends the tagged value which is being read.
     end: Marker,
     python: PythonReader,
@@ -54,16 +57,54 @@ impl ArgumentParser {
                 self.is_done = letter.is_some_and(|it| self.python.push_argument(it, json));
                 Ok(1)
             }
-            Notation::Tagged(tags) => match &tags.nested {
-                Nested::Elements(item) => {
-                    let length = self.elements.step((tags, item), schema, input, json)?;
-                    self.is_done = self.elements.is_done();
-                    Ok(length)
+            Notation::Tagged(tags) => {
+                let types = self
+                    .types
+                    .get_or_insert_with(|| ArgumentTypes::new(schema))
+                    .clone();
+                match types.is_union() && tags.hide_types() {
+                    true => self.union(tags, &types, input, json),
+                    false => self.tagged(tags, &types, input, json),
                 }
-                _ => self.tagged(tags, schema, input, json),
-            },
+            }
             Notation::Quoted(quote) => self.quoted(quote, input, json),
         }
+    }
+
+    /// Holds back a call whose schema has several variants, since any argument may be the one that
+    /// decides the types of the others.
+    fn union(
+        &mut self,
+        tags: &Tags,
+        types: &ArgumentTypes,
+        input: ReplyInput,
+        json: &mut String,
+    ) -> Result<usize, NeedMoreInput> {
+        let mut delta = String::new();
+        let length = self.tagged(tags, types, input, &mut delta)?;
+        let (units, first) = &mut self.held;
+        units.extend(input.units.iter().take(length));
+        *first += &delta;
+        if self.is_done {
+            let best = types.best_reading(first, |types| Self::read_whole(tags, &types, units));
+            *json += best.as_ref().unwrap_or(first);
+        }
+        Ok(length)
+    }
+
+    fn read_whole(tags: &Tags, types: &ArgumentTypes, units: &[ReplyUnit]) -> String {
+        let (mut parser, mut json, mut done) = (Self::default(), String::new(), 0);
+        let whole = ReplyInput {
+            units,
+            is_final: true,
+        };
+        while !parser.is_done
+            && done <= units.len()
+            && let Ok(length) = parser.tagged(tags, types, whole.after(done), &mut json)
+        {
+            done += length;
+        }
+        json
     }
 
     fn json(&mut self, letter: Option<char>, json: &mut String) -> usize {
@@ -105,6 +146,7 @@ impl ArgumentParser {
         }
         match (&self.state, input.char_at(0)?) {
             (ArgumentState::String, letter) => push_escaped(letter, json),
+            (ArgumentState::Key, Some(letter)) if letter.is_whitespace() => {}
             (ArgumentState::Key, Some(letter)) if letter != '}' => {
                 let length = key_length(input)?;
                 *json += &Value::from(input.text(length).trim()).to_string();
@@ -129,12 +171,16 @@ impl ArgumentParser {
     fn tagged(
         &mut self,
         tags: &Tags,
-        schema: &Value,
+        types: &ArgumentTypes,
         input: ReplyInput,
         json: &mut String,
     ) -> Result<usize, NeedMoreInput> {
-        if matches!(self.state, ArgumentState::Structure) {
-            return self.tagged_key(tags, schema, input, json);
+        if let Nested::Elements(item) = &tags.nested {
+            let length = self.elements.step((tags, item), types, input, json)?;
+            self.is_done = self.elements.is_done();
+            return Ok(length);
+        } else if matches!(self.state, ArgumentState::Structure) {
+            return self.tagged_key(tags, types, input, json);
         }
         let Some(length) = self.end.at(input)? else {
             match &mut self.state {
@@ -144,26 +190,16 @@ impl ArgumentParser {
             return Ok(1);
         };
         match std::mem::take(&mut self.state) {
-            ArgumentState::Value { key, text } => *json += &self.typed(tags, schema, &key, &text),
+            ArgumentState::Value { key, text } => *json += &typed(tags, types, &key, &text),
             _ => json.push('"'),
         }
         Ok(length)
     }
 
-    fn typed(&mut self, tags: &Tags, schema: &Value, key: &str, text: &str) -> String {
-        let is_literal = tags.nested == Nested::Python && text.starts_with(['[', '{']);
-        let converted = is_literal.then(|| {
-            self.types
-                .typed(schema, key, &python_literal::to_json(text))
-        });
-        let converted = converted.filter(|json| !json.starts_with('"'));
-        converted.unwrap_or_else(|| self.types.typed(schema, key, text))
-    }
-
     fn tagged_key(
         &mut self,
         tags: &Tags,
-        schema: &Value,
+        types: &ArgumentTypes,
         input: ReplyInput,
         json: &mut String,
     ) -> Result<usize, NeedMoreInput> {
@@ -177,7 +213,7 @@ impl ArgumentParser {
         *json += if self.nesting.is_empty() { "{" } else { ", " };
         *json += &format!("{}: ", Value::from(&*key));
         self.nesting = vec!['{'];
-        self.state = match opening.is_text || self.types.is_text(schema, &key) {
+        self.state = match opening.is_text || types.is_text(&key) {
             true => {
                 json.push('"');
                 ArgumentState::String
@@ -189,6 +225,13 @@ impl ArgumentParser {
         };
         Ok(opening.length)
     }
+}
+
+fn typed(tags: &Tags, types: &ArgumentTypes, key: &str, text: &str) -> String {
+    let is_literal = tags.nested == Nested::Python && text.trim_start().starts_with(['[', '{']);
+    let converted = is_literal.then(|| types.typed(key, &python_literal::to_json(text)));
+    let converted = converted.filter(|json| !json.starts_with('"'));
+    converted.unwrap_or_else(|| types.typed(key, text))
 }
 
 /// Returns the length of the unquoted key at the start of `input`.

@@ -7,7 +7,7 @@ use super::lark::{ANY_TEXT, Lark, NOTHING, control, either, sequence, terminal};
 use super::syntax::Tags;
 use crate::grammar::lark::literal;
 use crate::grammar::schema::{
-    ArraySchema, Json, KeyOrder, NodeId, ObjectSchema, Schema, Variant, Writer, members,
+    ANY, ArraySchema, Json, KeyOrder, NodeId, ObjectSchema, Schema, Variant, Writer, members,
 };
 
 /// Returns an expression for the arguments. `item` is the name of an array's items.
@@ -45,12 +45,21 @@ struct Elements<'a> {
 
 impl Elements<'_> {
     fn rule(&mut self, lark: &mut Lark, name: Option<&str>, node: NodeId) -> String {
-        let rule = self.rules.entry((name.map(Into::into), node));
-        let rule = rule.or_insert_with_key(|element| {
+        let element = (name.map(String::from), node);
+        if let Some(rule) = self.rules.get(&element) {
+            return rule.clone();
+        }
+        let mut postpone = |lark: &mut Lark| {
             self.undefined.push(element.clone());
             lark.name()
-        });
-        rule.clone()
+        };
+        // Most tools allow further keys with free values, so those rules are shared.
+        let rule = match node {
+            ANY => lark.shared(&format!("element {name:?}"), postpone),
+            _ => postpone(lark),
+        };
+        self.rules.insert(element, rule.clone());
+        rule
     }
 
     fn value(&mut self, lark: &mut Lark, name: Option<&str>, node: NodeId) -> String {
@@ -66,13 +75,17 @@ impl Elements<'_> {
         let (open, mut options) = (sequence(&tags.json.0[0].0), Vec::new());
         let is_free = |it: &Variant| matches!(it, Variant::String(string) if string.is_plain());
         let is_text = tags.key.0.iter().all(|atom| control(atom).is_none());
-        if !containers.is_empty() && is_text && scalars.iter().any(is_free) {
+        // Another variant of the root may give this name an array or an object.
+        let mut rivals = schema.objects().filter_map(|it| it.listed(name?));
+        let may_have_members = !containers.is_empty()
+            || rivals.any(|it| schema.variants(it).iter().any(Variant::is_container));
+        if may_have_members && is_text && scalars.iter().any(is_free) {
             // The lexer cannot backtrack, so a string must not begin as a member does.
             let member = format!(r"{} /[^\x2f]/ {ANY_TEXT}", terminal(&tags.key.0));
             let text = through(lark, &[format!("({ANY_TEXT} & ~({member}))")], &tags.end);
             options.push(format!("{open} {text}"));
         } else if !scalars.is_empty() {
-            let mut writer = Writer::new(schema, &Json::SPACED, KeyOrder::Any);
+            let mut writer = Writer::new(schema, &Json::Fixed, KeyOrder::Any);
             options.push(tagged_value(lark, &mut writer, &scalars, &tags));
         }
         if !containers.is_empty() {

@@ -1,21 +1,19 @@
 //! Converts arguments that are nested elements, as in XML, to JSON while they are streamed. An
 //! element does not show its type, so the tool's schema decides.
 
-use std::sync::Arc;
-
 use serde_json::Value;
 
 use super::pattern::{Marker, NeedMoreInput, ReplyInput};
 use super::python_literal::{self, push_escaped};
+use super::schema_variants::ArgumentTypes;
 use super::syntax::{Opening, Tags};
-use crate::grammar::schema::{self, ANY, NodeId, Schema, Variant};
+use crate::grammar::schema::{ANY, NodeId, Schema, Variant};
 
 /// Deeper elements are read as text, since no client could parse their JSON.
 const MAX_DEPTH: usize = 100;
 
 #[derive(Clone, Default)]
 pub struct ElementReader {
-    schema: Option<Arc<Schema>>,
     /// The elements that are open. The first stands for all the arguments.
     open: Vec<Element>,
 }
@@ -50,16 +48,16 @@ impl ElementReader {
     pub fn step(
         &mut self,
         (tags, item): (&Tags, &str),
-        parameters: &Value,
+        types: &ArgumentTypes,
         input: ReplyInput,
         json: &mut String,
     ) -> Result<usize, NeedMoreInput> {
-        let schema = (self.schema).get_or_insert_with(|| Arc::new(schema::of_tool(parameters)));
+        let schema = &*types.schema;
         let depth = self.open.len();
         let Some(element) = self.open.last_mut() else {
             json.push('{');
             self.open.push(Element {
-                nodes: vec![schema.root],
+                nodes: vec![types.root],
                 end: Marker::default(),
                 content: Content::Members {
                     is_array: false,
@@ -144,17 +142,20 @@ impl Element {
         opening: &Opening,
         index: Option<usize>,
     ) -> Self {
-        let (mut nodes, mut is_listed) = (Vec::new(), index.is_some());
+        let (mut listed, mut others) = (Vec::new(), Vec::new());
         for variant in self.variants(schema) {
             match (variant, index) {
-                (Variant::Array(array), Some(index)) => nodes.push(array.item(index)),
-                (Variant::Object(object), None) => {
-                    is_listed |= object.properties.iter().any(|it| it.name == opening.key);
-                    nodes.push(object.value(&opening.key));
-                }
+                (Variant::Array(array), Some(index)) => listed.push(array.item(index)),
+                (Variant::Object(object), None) => match object.listed(&opening.key) {
+                    Some(node) => listed.push(node),
+                    None => others.push(object.value(&opening.key)),
+                },
                 _ => {}
             }
         }
+        // A variant that lists the key says more about its type than one that only allows it.
+        let is_listed = index.is_some() || !listed.is_empty();
+        let mut nodes = if is_listed { listed } else { others };
         nodes.retain(|&node| !schema.is_empty(node));
         nodes.sort_unstable();
         nodes.dedup();

@@ -38,6 +38,7 @@ use std::sync::Arc;
 use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::Metadata;
 
+use super::grammar::schema::warn_once;
 use super::template::Template;
 use super::{Grammar, Tokenizer};
 use caps::TemplateCaps;
@@ -173,13 +174,9 @@ fn callable(chat: &Conversation) -> Result<Vec<&Tool>> {
             ));
         } else if !names.insert(&tool.name) {
             return fault(format!("tools has the name {name} twice; rename one"));
-        } else if tool
-            .parameters
-            .as_ref()
-            .is_some_and(|schema| !schema.is_object())
-        {
-            return fault(format!(
-                "tools has no schema for the parameters of {name}; give an object"
+        } else if tool.parameters.as_ref().is_some_and(|it| !it.is_object()) {
+            warn_once(&format!(
+                "the schema of the tool {name} is not an object, so its arguments are free"
             ));
         }
     }

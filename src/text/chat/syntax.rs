@@ -134,6 +134,11 @@ impl Tags {
         self.end.0.iter().any(|end| end.0.contains(&Atom::Name))
     }
 
+    /// Whether a string has the same markers as any other value.
+    pub fn hide_types(&self) -> bool {
+        self.text.0[0] == self.json.0[0]
+    }
+
     pub fn opening(&self, input: ReplyInput) -> PartialMatch<Opening> {
         let Some(before) = self.key.at(input)? else {
             return Ok(None);
@@ -149,8 +154,7 @@ impl Tags {
                 return Ok(Some(Opening {
                     key: input.text(length),
                     length: before + length + marker,
-                    is_text: as_text.is_some()
-                        && (as_text > as_json || self.text.0[0] != self.json.0[0]),
+                    is_text: as_text.is_some() && (as_text > as_json || !self.hide_types()),
                 }));
             } else if rest.get(0)?.is_none() {
                 break;

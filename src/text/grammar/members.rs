@@ -187,6 +187,14 @@ impl Members {
     }
 }
 
+/// Returns an expression for use within a member of [`Members::in_any_order`]. It is `usual`, or
+/// also `early` until the required member with this index among the required ones has come.
+pub fn until_required(lark: &mut Lark, index: usize, early: &str, usual: &str) -> String {
+    let name = lark.name() + "::_ ";
+    lark.define(&name, &format!("{usual} | {early} %if bit_clear({index})"));
+    name
+}
+
 /// The number of bits that hold `number`.
 fn width(number: u64) -> usize {
     (u64::BITS - number.leading_zeros()) as usize

@@ -3,7 +3,7 @@
 pub(super) mod fallback;
 mod gbnf;
 pub(super) mod lark;
-mod members;
+pub(super) mod members;
 mod min_length;
 #[cfg(test)]
 pub(super) mod oracle;

@@ -119,7 +119,7 @@ fn a_call_survives_its_template_and_parser_when_split_at_every_byte() {
 #[test]
 fn arguments_are_held_to_the_schema_and_prose_is_free() {
     let wrong = json!([
-        {"days": 1}, {"city": "", "days": 0}, {"city": "", "unit": "K"}, {"city": "", "more": 1},
+        {"days": 1}, {"city": "", "days": 0}, {"city": "", "unit": "K"},
         {"city": "", "code": "x"}, {"city": "", "code": "12345"},
         {"city": "", "stops": [1]},
     ]);

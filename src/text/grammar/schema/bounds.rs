@@ -70,6 +70,11 @@ pub fn narrow(schema: &mut Map<String, Value>, is_integer: bool) {
     }
 }
 
+/// Removes the bounds that are too large for llguidance, where no valid number may be refused.
+pub fn drop_large(schema: &mut Map<String, Value>) {
+    schema.retain(|_, bound| bound.as_f64().is_some_and(|n| n.abs() <= USUAL_LARGEST));
+}
+
 /// Moves an exclusive integer bound just inside the range. llguidance wrongly accepts such a bound
 /// itself if the opposite one is less than 1 away.
 pub fn step_inside(schema: &mut Map<String, Value>) {

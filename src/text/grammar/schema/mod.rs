@@ -9,6 +9,7 @@ mod bounds;
 mod formats;
 mod json;
 mod normal_form;
+mod number_spellings;
 mod numbers;
 mod objects;
 mod omissions;
@@ -27,7 +28,7 @@ use serde_json::Value;
 use super::lark::Lark;
 use reader::{Mode, Reader};
 
-pub use json::Json;
+pub use json::{BLANK, ESCAPE, Json};
 pub use normal_form::{ANY, ArraySchema, NodeId, ObjectSchema, Schema, Variant};
 pub use omissions::warn_once;
 pub use pattern::{Regex, Spelling};
@@ -111,7 +112,7 @@ fn best_effort(
 }
 
 fn in_listed_order(lark: &mut Lark, schema: &Schema) -> String {
-    Writer::new(schema, &Json::SPACED, KeyOrder::Listed).value(lark, schema.root)
+    Writer::new(schema, &Json::Fixed, KeyOrder::Listed).value(lark, schema.root)
 }
 
 fn check_is_schema(json: &Value) -> Result<()> {

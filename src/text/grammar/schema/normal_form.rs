@@ -1,5 +1,7 @@
 //! A schema without references and combinators: each node is a union of variants of one type each.
 
+use std::ops::Range;
+
 use serde_json::Value;
 
 use super::numbers::NumberSchema;
@@ -91,10 +93,30 @@ impl Schema {
 
     /// The variants of the root that are objects.
     pub fn objects(&self) -> impl Iterator<Item = &ObjectSchema> {
-        (self.nodes[self.root].iter()).filter_map(|variant| match variant {
+        self.objects_of(self.root)
+    }
+
+    pub fn objects_of(&self, node: NodeId) -> impl Iterator<Item = &ObjectSchema> {
+        (self.nodes[node].iter()).filter_map(|variant| match variant {
             Variant::Object(object) => Some(object),
             _ => None,
         })
+    }
+
+    /// Gives each variant of the root a node of its own, and returns those.
+    pub fn split_root(&mut self) -> Range<NodeId> {
+        let (first, variants) = (self.nodes.len(), self.nodes[self.root].clone());
+        self.nodes.extend(variants.into_iter().map(|it| vec![it]));
+        first..self.nodes.len()
+    }
+
+    /// The values of a node, if they are all scalar constants.
+    pub fn constants(&self, node: NodeId) -> Option<Vec<&Value>> {
+        let values = self.nodes[node].iter().map(|variant| match variant {
+            Variant::Const(value) => Some(value),
+            _ => None,
+        });
+        values.collect()
     }
 
     pub fn fits(&self, node: NodeId, value: &Value) -> bool {
@@ -155,6 +177,10 @@ impl Variant {
         matches!(self, Self::String(_) | Self::Const(Value::String(_)))
     }
 
+    pub fn is_container(&self) -> bool {
+        matches!(self, Self::Array(_) | Self::Object(_))
+    }
+
     pub(super) fn fits_scalar(&self, value: &Value) -> bool {
         match (self, value) {
             (Self::Const(Value::Number(a)), Value::Number(b)) => a.as_f64() == b.as_f64(),
@@ -177,9 +203,14 @@ impl ObjectSchema {
         self.properties.iter().filter(|it| it.is_required)
     }
 
+    pub fn listed(&self, key: &str) -> Option<NodeId> {
+        let property = self.properties.iter().find(|it| it.name == key);
+        property.map(|it| it.value)
+    }
+
     pub fn value(&self, key: &str) -> NodeId {
-        let listed = self.properties.iter().find(|it| it.name == key);
         let other = || self.others.iter().find(|(keys, _)| keys.fits(key));
-        (listed.map(|it| it.value)).unwrap_or_else(|| other().map_or(NEVER, |it| it.1))
+        self.listed(key)
+            .unwrap_or_else(|| other().map_or(NEVER, |it| it.1))
     }
 }

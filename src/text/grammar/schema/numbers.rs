@@ -7,7 +7,9 @@ use llguidance::panic_utils::catch_unwind;
 use serde_json::{Map, Value, json};
 
 use super::bounds::{self, LARGEST, SIDES};
+use super::number_spellings;
 use super::reader::{Conjunction, Reader};
+use crate::grammar::lark::Lark;
 
 /// llguidance keeps a remainder in 32 bits, and multiplies it by powers of ten.
 const MAX_MULTIPLE_DIGITS: usize = 9;
@@ -27,18 +29,25 @@ impl NumberSchema {
         !self.bounds.is_empty() || !self.multiples.is_empty()
     }
 
+    pub fn has_multiples(&self) -> bool {
+        !self.multiples.is_empty()
+    }
+
     pub fn fits(&self, number: f64) -> bool {
-        let is_multiple = |step: &Value| {
-            let quotient = number / step.as_f64().unwrap_or(1.0);
-            (quotient - quotient.round()).abs() <= 4.0 * f64::EPSILON * quotient.abs()
-        };
         let gap = |key, inward| Some((number - self.bounds.get(key)?.as_f64()?) * inward);
-        (!self.is_integer || number.fract() == 0.0)
-            && self.multiples.iter().all(is_multiple)
+        self.is_multiple(number)
             && SIDES.iter().all(|side| {
                 gap(side.inclusive, side.inward).is_none_or(|gap: f64| gap >= 0.0)
                     && gap(side.exclusive, side.inward).is_none_or(|gap| gap > 0.0)
             })
+    }
+
+    fn is_multiple(&self, number: f64) -> bool {
+        let divides = |step: &Value| {
+            let quotient = number / step.as_f64().unwrap_or(1.0);
+            (quotient - quotient.round()).abs() <= 4.0 * f64::EPSILON * quotient.abs()
+        };
+        (!self.is_integer || number.fract() == 0.0) && self.multiples.iter().all(divides)
     }
 
     /// Whether every number of this range is less than every number of `other`.
@@ -57,6 +66,37 @@ impl NumberSchema {
             (false, true) => "/-?(0|[1-9][0-9]*)/".into(),
             (false, false) => r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/".into(),
         }
+    }
+
+    /// Does what [`Self::expression`] does, for a model that spells a number as it likes. The
+    /// expression is a terminal unless the schema has multiples.
+    pub fn in_any_spelling(&self, lark: &mut Lark) -> String {
+        let mut range = number_spellings::unbounded(lark, self.is_integer);
+        for side in SIDES {
+            for (key, is_inclusive) in [(side.inclusive, true), (side.exclusive, false)] {
+                if let Some(bound) = self.bounds.get(key) {
+                    let term = number_spellings::within(lark, side, bound, is_inclusive);
+                    range += &format!(" & {term}");
+                }
+            }
+        }
+        if !self.has_multiples() {
+            return lark.terminal(&range);
+        }
+        let mut plain = self.clone();
+        bounds::drop_large(&mut plain.bounds);
+        plain.is_integer |=
+            (self.multiples.iter()).any(|it| it.as_f64().is_some_and(|n| n.fract() == 0.0));
+        let mut expression = lark.shared_rule(&plain.expression());
+        if plain.is_integer {
+            expression += r" /\.0+/?";
+        }
+        let most = MAX_MULTIPLE_DIGITS as i32;
+        if let Some(power) = (-most..=most).find(|&it| self.is_multiple(10f64.powi(it))) {
+            let round = number_spellings::multiples_of_power(power);
+            expression += &format!(" | {}", lark.terminal(&format!("{range} & {round}")));
+        }
+        expression
     }
 
     fn for_llguidance(&self) -> Value {

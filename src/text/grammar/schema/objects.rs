@@ -151,19 +151,32 @@ impl<'a> Reader<'a> {
 
     /// Whether the object may have keys besides the `named` ones. JSON Schema allows them unless it
     /// says otherwise, but authors seldom mean that, and small models then invent keys. So, as in
-    /// llama.cpp, one list of properties is taken as complete unless the schema speaks of others.
+    /// llama.cpp, a response format's one list of properties is taken as complete unless the schema
+    /// speaks of others. A model has seen a tool's schema, and means the keys that it writes.
     fn is_open(&self, all: &Conjunction<'a>, named: usize) -> bool {
+        if self.mode == Mode::Tool {
+            // These can evaluate keys that are not named.
+            let evaluating = [
+                "additionalProperties",
+                "patternProperties",
+                "dependentSchemas",
+                "anyOf",
+                "if",
+            ];
+            return all.is_partial
+                || !all.values("unevaluatedProperties").any(|it| it == false)
+                || evaluating
+                    .iter()
+                    .any(|key| all.values(key).next().is_some());
+        }
         let lists = Vec::from_iter(all.values("properties").filter_map(Value::as_object));
         let others = ["additionalProperties", "patternProperties", "propertyNames"];
         let mut mentions = others
             .iter()
             .chain(&CONDITIONAL)
             .flat_map(|key| all.values(key));
-        // Within a tool's arguments, an empty list is how generators write a free dictionary.
-        let is_dictionary = self.mode == Mode::Tool && !self.is_at_root && named == 0;
         let is_closed = lists.len() == 1
             && !all.is_partial
-            && !is_dictionary
             && mentions.all(|it| it == false)
             && all
                 .values("minProperties")

@@ -28,6 +28,8 @@ pub enum Spelling {
 pub struct Regex {
     hir: Hir,
     bare: String,
+    /// Whether it lists texts in ASCII without a `/`, which in JSON only `\u00..` can disguise.
+    pub is_ascii_list: bool,
     matcher: OnceLock<Option<Mutex<derivre::Regex>>>,
 }
 
@@ -58,6 +60,7 @@ impl Regex {
         let mut this = Self {
             hir,
             bare: String::new(),
+            is_ascii_list: false,
             matcher: OnceLock::new(),
         };
         if let Some(fault) = min_length::excess(this.min_len().unwrap_or(0) as u64) {
@@ -73,11 +76,18 @@ impl Regex {
 
     /// The expression that matches just these texts.
     pub fn one_of<'a>(texts: impl IntoIterator<Item = &'a str>) -> Self {
-        let literals = texts.into_iter().map(|text| Hir::literal(text.as_bytes()));
+        let texts = Vec::from_iter(texts);
+        let is_ascii_list = texts.iter().all(|it| it.is_ascii() && !it.contains('/'));
+        let literals = texts.iter().map(|text| Hir::literal(text.as_bytes()));
         let (hir, mut bare) = (Hir::alternation(literals.collect()), String::new());
         print(&hir, Spelling::Bare, &mut bare);
         let matcher = OnceLock::new();
-        Self { hir, bare, matcher }
+        Self {
+            hir,
+            bare,
+            is_ascii_list,
+            matcher,
+        }
     }
 
     /// The length of the shortest match in bytes, if there is a match.

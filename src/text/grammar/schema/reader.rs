@@ -74,7 +74,6 @@ pub struct Reader<'a> {
     pub branches: Vec<Vec<Vec<(usize, usize)>>>,
     /// Whether keywords that contradict each other are passed over, and do not just match nothing.
     pub is_relaxed: bool,
-    pub is_at_root: bool,
     pub regexes: HashMap<&'a str, Result<Arc<Regex>, String>>,
     ids: HashMap<Vec<(usize, bool)>, NodeId>,
     references: References<'a>,
@@ -97,7 +96,6 @@ impl<'a> Reader<'a> {
             parts: vec![Vec::new(); NEVER + 1],
             branches: vec![Vec::new(); NEVER + 1],
             is_relaxed: false,
-            is_at_root: false,
             regexes: HashMap::new(),
             ids: HashMap::from([(Vec::new(), ANY)]),
             references: References::of(json, draft),
@@ -155,7 +153,7 @@ impl<'a> Reader<'a> {
     fn expand(&mut self, node: NodeId) {
         // No node may take all the fuel, so that the rest of the schema is still enforced.
         let reserve = self.fuel / 2;
-        (self.fuel, self.is_at_root) = (self.fuel - reserve, node == self.schema.root);
+        self.fuel -= reserve;
         let parts = self.parts[node].clone();
         let mut found = self.union(&parts);
         // One subschema that nothing fits is its author's mistake. Several that exclude each other

@@ -15,7 +15,7 @@ const MAX_SEARCH_COST: u64 = 50_000;
 /// What such a search costs in the reader's fuel, if it ends and if it is given up.
 const SEARCH_FUEL: [usize; 2] = [10, 4000];
 /// One character of a JSON string, in the only spelling that [`Spelling::Json`] gives it.
-const JSON_LETTER: &str = r#"[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f])"#;
+pub const JSON_LETTER: &str = r#"[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f])"#;
 
 #[derive(Clone, Default)]
 pub struct StringSchema {
@@ -111,8 +111,13 @@ impl StringSchema {
             };
             terms.push(format!("/(?:{letter}){}/", self.length.repeats()));
         }
-        terms.extend((self.excluded.iter()).map(|it| format!("~{}", it.terminal(spelling))));
-        format!("({})", terms.join(" & "))
+        format!("({}{})", terms.join(" & "), self.exclusions(spelling))
+    }
+
+    /// The terms to append to a terminal, so that it matches no excluded string.
+    pub fn exclusions(&self, spelling: Spelling) -> String {
+        let term = |it: &Arc<Regex>| format!(" & ~{}", it.terminal(spelling));
+        self.excluded.iter().map(term).collect()
     }
 }
 

@@ -15,18 +15,17 @@ use crate::grammar::members::{Count, Members};
 pub enum KeyOrder {
     /// Keys come as the schema lists them, so that most are forced tokens.
     Listed,
+    /// Keys come as the model likes, and so do the spellings of numbers.
     Any,
 }
 
 /// How a notation with JSON's brackets writes what is between them. Each method returns a Lark
 /// expression.
 pub trait Dialect {
-    fn comma(&self) -> &str;
+    fn comma(&self, lark: &mut Lark) -> String;
 
     /// The opening and the closing bracket, of `[]` or `{}`.
-    fn brackets(&self, pair: [&str; 2]) -> [String; 2] {
-        pair.map(literal)
-    }
+    fn brackets(&self, lark: &mut Lark, pair: [&str; 2]) -> [String; 2];
 
     /// One of these strings.
     fn texts(&self, lark: &mut Lark, texts: &[&str]) -> String;
@@ -34,7 +33,7 @@ pub trait Dialect {
     fn string(&self, lark: &mut Lark, string: &StringSchema) -> String;
 
     /// A key, and what stands between it and its value.
-    fn key(&self, name: &str) -> String;
+    fn key(&self, lark: &mut Lark, name: &str) -> String;
 
     /// Does what [`Self::key`] does for a class of keys. Returns `None` if none can be written.
     fn other_key(&self, lark: &mut Lark, keys: &StringSchema) -> Option<String>;
@@ -98,7 +97,6 @@ impl<'a, D: Dialect> Writer<'a, D> {
             return rule.clone();
         }
         let variants = self.schema.variants(node);
-        let is_container = |it: &Variant| matches!(it, Variant::Array(_) | Variant::Object(_));
         let mut postpone = |lark: &mut Lark| {
             self.undefined.push(node);
             lark.name()
@@ -106,7 +104,7 @@ impl<'a, D: Dialect> Writer<'a, D> {
         // Many tools have the same free values and scalars, so those rules are shared.
         let rule = if node == ANY {
             lark.shared(std::any::type_name::<D>(), postpone)
-        } else if variants.iter().any(is_container) {
+        } else if variants.iter().any(Variant::is_container) {
             postpone(lark)
         } else {
             let body = self.union(lark, variants);
@@ -126,7 +124,13 @@ impl<'a, D: Dialect> Writer<'a, D> {
             match variant {
                 Variant::Const(Value::String(text)) => texts.push(text.as_str()),
                 Variant::Const(value) => constants.push(self.dialect.constant(value)),
-                Variant::Number(number) => options.push(lark.shared_rule(&number.expression())),
+                Variant::Number(number) => {
+                    let expression = match self.order {
+                        KeyOrder::Listed => number.expression(),
+                        KeyOrder::Any => number.in_any_spelling(lark),
+                    };
+                    options.push(lark.shared_rule(&expression));
+                }
                 Variant::String(string) => options.push(self.dialect.string(lark, string)),
                 Variant::Array(array) => options.push(self.array(lark, array)),
                 Variant::Object(object) => options.push(self.object(lark, object)),
@@ -138,8 +142,8 @@ impl<'a, D: Dialect> Writer<'a, D> {
     }
 
     fn array(&mut self, lark: &mut Lark, array: &ArraySchema) -> String {
-        let (comma, Count { min, max }) = (self.dialect.comma(), array.count);
-        let [open, close] = self.dialect.brackets(["[", "]"]);
+        let (comma, Count { min, max }) = (&self.dialect.comma(lark), array.count);
+        let [open, close] = self.dialect.brackets(lark, ["[", "]"]);
         if array.unique.is_some() {
             let choices = self.schema.variants(array.items).iter();
             let members = Members {
@@ -177,14 +181,15 @@ impl<'a, D: Dialect> Writer<'a, D> {
         let members = members(
             lark,
             (schema, object),
-            |_, name| dialect.key(name),
+            |lark, name| dialect.key(lark, name),
             |lark, keys| dialect.other_key(lark, keys),
             |lark, _, value| self.rule(lark, value),
         );
-        let [open, close] = dialect.brackets(["{", "}"]);
+        let [open, close] = dialect.brackets(lark, ["{", "}"]);
+        let comma = dialect.comma(lark);
         let rest = match self.order {
-            KeyOrder::Listed => members.in_order(lark, dialect.comma(), &close),
-            KeyOrder::Any => members.in_any_order(lark, dialect.comma()) + " " + &close,
+            KeyOrder::Listed => members.in_order(lark, &comma, &close),
+            KeyOrder::Any => members.in_any_order(lark, &comma) + " " + &close,
         };
         format!("{open} {rest}")
     }

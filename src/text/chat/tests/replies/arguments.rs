@@ -120,7 +120,7 @@ fn every_key_that_the_schema_allows_can_be_written() {
         [{"allOf": [{"properties": {"a": text}}, {"properties": {"b": number}, "required": ["a"]}]},
          [{"b": 1, "a": "2"}], [{"b": 1}]],
         [{"anyOf": [{"properties": {"a": text}, "required": ["a"]}, {"properties": {"b": number}}]},
-         [{"a": "1"}, {"b": 1}], [{"b": "x"}]],
+         [{"a": "1"}, {"b": 1}, {"b": 1, "a": "1"}], [{"b": "x"}]],
         [{"$ref": "#/$defs/it",
           "$defs": {"it": {"properties": {"a": text}, "required": ["a", "b"]}}},
          [{"b": 1, "a": "1"}], [{"a": "1"}]],
@@ -128,6 +128,169 @@ fn every_key_that_the_schema_allows_can_be_written() {
          [{"env": {"B": 1, "A": "x"}}], []],
         [{"propertyNames": {"enum": ["red", "blue"]}}, [{"blue": 1, "red": 2}], [{"green": 1}]],
     ]));
+}
+
+#[test]
+fn only_the_schema_closes_an_object() {
+    let (text, number) = (json!({"type": "string"}), json!({"type": "integer"}));
+    let open = json!({"type": "object", "properties": {"a": text, "n": number}, "required": ["a"]});
+    let cases = json!([
+        [open, [{"a": "x", "b": "y"}, {"nn": [1], "a": "1"}], [{"a": "x", "n": "y"}, {"b": "y"}]],
+        [{"properties": {"v": open}}, [{"v": {"b": "y", "a": "x"}}], [{"v": {"a": "x", "n": "y"}}]],
+        [{"properties": {"v": {"anyOf": [open, {"type": "object", "properties": {"b": number}}]}}},
+         [{"v": {"b": 1, "a": "1"}}], [{"v": {"b": "y"}}]],
+        [{"properties": {}}, [{"b": 1}], []],
+        [{"properties": {"a": text}, "additionalProperties": false}, [{"a": "x"}], [{"b": 1}]],
+        [{"allOf": [open, {"properties": {"b": number}}], "unevaluatedProperties": false},
+         [{"b": 1, "a": "x"}], [{"a": "x", "c": 1}]],
+        [true, [{"b": 1}], []],
+        [[], [{"b": 1}], []],
+    ]);
+    assert_cases(&cases);
+}
+
+/// Checks what arrives if the model spells the arguments `{"v": 777}` with other text in place of
+/// `part`. Null stands for a refusal.
+#[track_caller]
+fn assert_spellings(family: usize, schema: &Value, part: &str, cases: &[(&str, Value)]) {
+    let [control, _, plain] = TestModel::of(FAMILIES[family]);
+    for model in [control, plain] {
+        let offer = Offer::new(&model, schema);
+        let usual = offer.write(&json!({"v": 777}));
+        assert!(usual.contains(part), "{usual}");
+        for (spelling, expected) in cases {
+            let text = usual.replace(part, spelling);
+            assert_eq!(
+                &offer.receive(&text).unwrap_or_default(),
+                expected,
+                "{text}"
+            );
+        }
+    }
+}
+
+#[test]
+fn blank_space_and_escapes_are_free_but_bounded() {
+    let item = json!({"type": "object", "properties": {"a": {"type": "integer"}}});
+    let schema = json!({"properties": {
+        "v": {"type": "array", "items": item}, "s": {"type": "string"}, "e": {"enum": ["é"]},
+    }});
+    let value = json!({"v": [{"a": 1, "b": 2}, {}]});
+    let endless = format!("[{}]", " ".repeat(500));
+    let values = [
+        (
+            "[\n  {\n    \"a\": 1,\r\n\t\"b\": 2\n  },\n  { }\n]",
+            value.clone(),
+        ),
+        (r#" [ {"a" : 1 , "b" :2} ,{}] "#, value.clone()),
+        (r#"[{"a":1,"b":2},{}]"#, value.clone()),
+        (
+            r#"[{"\u00e9\/": "\ud83e\uDD80\/"}]"#,
+            json!({"v": [{"é/": "🦀/"}]}),
+        ),
+        (r#"[{"\u0061": "x"}]"#, Value::Null),
+        (r#"[{"a": 1, "a": 2}]"#, Value::Null),
+        (&endless, Value::Null),
+    ];
+    for family in [0, 1, 4, 7, 8, 13, 14, 18] {
+        assert_spellings(family, &schema, "777", &values);
+    }
+    let both = json!({"s": "é", "e": "é"});
+    let json = [
+        (
+            "{\n\t\"s\" : \"\\u00E9\",\n\t\"e\": \"\\u00e9\"\n}",
+            both.clone(),
+        ),
+        (" { }", json!({})),
+    ];
+    for family in [0, 2, 4, 10] {
+        assert_spellings(family, &schema, r#"{"v": 777}"#, &json);
+    }
+    let python = [
+        ("\n  s = '\\u00e9',\n  e='é',\n", both),
+        ("v=[ { 'a' : 1,\n'b': 2, }, {} ] ", value.clone()),
+    ];
+    assert_spellings(13, &schema, "v=777", &python);
+    let quoted = [("{\n v : [ { a: 1,\n b :2 }, { } ]\n}", value)];
+    assert_spellings(9, &schema, "{v:777}", &quoted);
+}
+
+#[test]
+fn a_number_in_range_arrives_in_any_spelling() {
+    let cases = [
+        (
+            json!({"type": "number", "minimum": 0, "maximum": 1}),
+            "1e-07 1E0 0.5e-3 10e-1 0e0 -0.0 1.0 9.99e-1 0.25",
+            "1.1e0 1e1 -1e-9 11e-1 1.01 2 2000e0",
+        ),
+        (
+            json!({"type": "number", "minimum": 0}),
+            "1e+21 12345.6e7 0",
+            "-1e+21 -0.1",
+        ),
+        (
+            json!({"type": "number", "exclusiveMinimum": 2.5e-7, "exclusiveMaximum": 1250}),
+            "2.51e-07 0.0000003 1.249e3 1249.99 1e-6",
+            "2.5e-7 0.00000025 1.25e3 1250.0 0 1e10 -1",
+        ),
+        (
+            json!({"type": "number", "minimum": -1e300, "exclusiveMaximum": 0}),
+            "-1e300 -9e299 -1e-300 -12345678901234567890",
+            "-1.1e300 -1e301 0 -0 1",
+        ),
+        (
+            json!({"type": "integer", "minimum": 0, "maximum": u64::MAX}),
+            "18446744073709551615 1e19 1.5e3 5.0",
+            "18446744073709551616 2e19 1.5 1.55e1 -1",
+        ),
+        (
+            json!({"type": "integer", "minimum": i64::MIN, "maximum": -19}),
+            "-9223372036854775808 -19 -2e1",
+            "-9223372036854775809 -18 -1e1 19",
+        ),
+        (json!({"type": "integer"}), "1e+21 -3.0", "1e-1 0.5"),
+        (
+            json!({"type": "number", "multipleOf": 5, "maximum": u64::MAX}),
+            "18446744073709551615 15 15.0 1e3",
+            "7 7e0 15.5",
+        ),
+        (
+            json!({"type": "number", "multipleOf": 0.25, "minimum": 0.25, "maximum": 0.75}),
+            "0.25 0.50 0.75",
+            "0.3 1e0",
+        ),
+    ];
+    for (number, right, wrong) in cases {
+        let right = (right.split(' ')).map(|it| (it, json!({"v": it.parse::<Value>().unwrap()})));
+        let all = Vec::from_iter(right.chain(wrong.split(' ').map(|it| (it, Value::Null))));
+        for family in [0, 1, 9, 12, 13] {
+            assert_spellings(family, &json!({"properties": {"v": number}}), "777", &all);
+        }
+    }
+}
+
+#[test]
+fn a_discriminator_types_the_arguments_before_it_too() {
+    let variant = |tag: &str, value: Value| json!({"properties": {"k": {"const": tag}, "v": value}, "required": ["k", "v"]});
+    let schema = json!({"oneOf": [
+        variant("s", json!({"type": "string"})),
+        variant("n", json!({"type": "integer", "minimum": 1})),
+        variant("l", json!({"type": "array", "items": {"type": "integer"}})),
+        {"properties": {"k": {"const": "none"}}, "required": ["k"]},
+    ]});
+    let right = json!([
+        {"v": "12", "k": "s"}, {"v": 12, "k": "n"}, {"v": [1], "k": "l"}, {"v": "[1]", "k": "s"},
+        {"v": "[draft", "k": "s"}, {"k": "s", "v": "12"}, {"k": "l", "v": [1]},
+        {"v": true, "k": "none"},
+    ]);
+    let wrong = json!([
+        {"v": "x", "k": "n"}, {"v": 0, "k": "n"}, {"v": 1, "k": "l"}, {"k": "l", "v": ["x"]},
+    ]);
+    for family in [0, 1, 7, 8, 12, 14, 15] {
+        for model in TestModel::of(FAMILIES[family]) {
+            Offer::new(&model, &schema).assert(&right, &wrong);
+        }
+    }
 }
 
 #[test]
