@@ -1,5 +1,7 @@
 //! Parses a tool call's arguments as they are streamed, and converts them to JSON.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::elements::ElementReader;
@@ -15,9 +17,9 @@ pub struct ArgumentParser {
     nesting: Vec<char>,
     state: ArgumentState,
     /// The schema is read when it is first needed.
-    types: Option<ArgumentTypes>,
+    types: Option<Arc<ArgumentTypes>>,
     /// The text and the JSON so far, where the types are known only once the call is whole.
-    held: (Vec<ReplyUnit>, String),
+    held: Box<(Vec<ReplyUnit>, String)>,
     /// The marker that ends the tagged value which is being read.
     end: Marker,
     python: PythonReader,
@@ -60,7 +62,7 @@ impl ArgumentParser {
             Notation::Tagged(tags) => {
                 let types = self
                     .types
-                    .get_or_insert_with(|| ArgumentTypes::new(schema))
+                    .get_or_insert_with(|| Arc::new(ArgumentTypes::new(schema)))
                     .clone();
                 match types.is_union() && tags.hide_types() {
                     true => self.union(tags, &types, input, json),
@@ -82,7 +84,7 @@ impl ArgumentParser {
     ) -> Result<usize, NeedMoreInput> {
         let mut delta = String::new();
         let length = self.tagged(tags, types, input, &mut delta)?;
-        let (units, first) = &mut self.held;
+        let (units, first) = &mut *self.held;
         units.extend(input.units.iter().take(length));
         *first += &delta;
         if self.is_done {
