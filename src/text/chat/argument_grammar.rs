@@ -29,7 +29,7 @@ const MAX_BARE_KEY_LEN: usize = 128;
 /// Defines the rule for arguments of the schema `root`, and returns its name.
 pub fn arguments(lark: &mut Lark, notation: &Notation, root: &Value) -> Result<String> {
     Ok(schema::tool(lark, root, |lark, schema| match notation {
-        Notation::Json | Notation::IndentedJson => {
+        Notation::Json => {
             format!(
                 "{} {}",
                 blank(lark),

@@ -53,7 +53,7 @@ impl ArgumentParser {
         json: &mut String,
     ) -> Result<usize, NeedMoreInput> {
         match notation {
-            Notation::Json | Notation::IndentedJson => Ok(self.json(input.char_at(0)?, json)),
+            Notation::Json => Ok(self.json(input.char_at(0)?, json)),
             Notation::Python => {
                 let letter = input.char_at(0)?;
                 self.is_done = letter.is_some_and(|it| self.python.push_argument(it, json));

@@ -29,8 +29,6 @@ pub struct ToolCallFormat {
 pub enum Arguments {
     #[default]
     Json,
-    /// JSON that may have each member on a line of its own.
-    IndentedJson,
     Tagged(TagFormat),
     /// This is like JSON, but keys are unquoted, and a string stands between two of these
     /// delimiters with no escapes.

@@ -81,7 +81,6 @@ pub struct Calls {
 
 pub enum Notation {
     Json,
-    IndentedJson,
     Tagged(Tags),
     Quoted(Pattern),
     Python,
@@ -91,7 +90,7 @@ impl Notation {
     fn openers(&self, after_arguments: &Marker) -> Vec<ReplyUnit> {
         match self {
             // Small models put the arguments into a string, which the grammar has to correct.
-            Self::Json | Self::IndentedJson => ['{', '"'].map(ReplyUnit::Char).into(),
+            Self::Json => ['{', '"'].map(ReplyUnit::Char).into(),
             Self::Quoted(_) => vec![ReplyUnit::Char('{')],
             Self::Python => Vec::new(),
             Self::Tagged(tags) => {
@@ -195,7 +194,6 @@ impl Calls {
             leading: Marker::spaced(&format.leading, tokenizer),
             arguments: match &format.arguments {
                 Arguments::Json => Notation::Json,
-                Arguments::IndentedJson => Notation::IndentedJson,
                 Arguments::Python => Notation::Python,
                 Arguments::Quoted(quote) => Notation::Quoted(Pattern::new(quote, tokenizer)),
                 Arguments::Tagged(tags) => Notation::Tagged(Tags {
@@ -219,7 +217,7 @@ impl Calls {
         calls.in_reasoning = Marker(starts.cloned().collect());
         calls.openers = calls.arguments.openers(&after_arguments);
         let inner = Marker(match &calls.arguments {
-            Notation::Json | Notation::IndentedJson | Notation::Python => Vec::new(),
+            Notation::Json | Notation::Python => Vec::new(),
             Notation::Quoted(quote) => vec![quote.clone()],
             Notation::Tagged(it) => {
                 [slice::from_ref(&it.key), &it.text.0, &it.json.0, &it.end.0].concat()

@@ -19,7 +19,7 @@ pub fn write_calls(format: &ToolCallFormat, calls: &[(String, Value)]) -> String
         ]
         .map(|marker| written(marker.map_or("", |it| it), index, name));
         let arguments = match &format.arguments {
-            Arguments::Json | Arguments::IndentedJson => dumps(arguments),
+            Arguments::Json => dumps(arguments),
             Arguments::Tagged(tags) => tagged(tags, arguments),
             Arguments::Quoted(quote) => quoted(quote, arguments),
             Arguments::Python => {

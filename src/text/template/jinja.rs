@@ -10,7 +10,7 @@ use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, Value};
 
 use super::json::tojson;
-use super::namespace::namespace;
+use super::namespace::{namespace, with_editable_messages};
 use super::{MAX_OUTPUT_BYTES, python, source};
 
 /// One unit pays for an instruction, or for 64 bytes of data, so this bounds time and memory.
@@ -22,6 +22,7 @@ const NAME: &str = "template";
 pub struct Template {
     environment: Environment<'static>,
     source: String,
+    edits_messages: bool,
 }
 
 pub struct Rendered {
@@ -64,10 +65,10 @@ impl Template {
         environment.add_test("iterable", is_iterable);
         environment.add_test("sequence", is_sequence);
         on_deep_stack(|| environment.add_template_owned(NAME, prepared))?;
-        let source = source.into();
         Ok(Self {
             environment,
-            source,
+            source: source.into(),
+            edits_messages: source.contains("set message."),
         })
     }
 
@@ -76,7 +77,10 @@ impl Template {
     }
 
     pub fn render(&self, variables: &serde_json::Value) -> Result<Rendered> {
-        let variables = Value::from(Serde(variables));
+        let mut variables = Value::from(Serde(variables));
+        if self.edits_messages {
+            variables = with_editable_messages(variables).map_err(explain)?;
+        }
         let template = self.environment.get_template(NAME).map_err(explain)?;
         let mut output = BoundedOutput(Vec::new());
         let mut steps = 0;

@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::{Arc, LazyLock};
 
 use minijinja::value::{Object, ObjectRepr, ValueOrKwargs};
-use minijinja::{Error, Value};
+use minijinja::{Error, Value, context};
 
 /// The text that replaces the dot of `ns.name` in an assignment, to reach the wrapped namespace.
 pub static INNER_ACCESSOR: LazyLock<String> =
@@ -19,6 +19,15 @@ struct Namespace(Value);
 
 pub fn namespace(defaults: Option<ValueOrKwargs>) -> Result<Value, Error> {
     minijinja::functions::namespace(defaults).map(|inner| Value::from_object(Namespace(inner)))
+}
+
+/// Turns each message into a namespace. Some templates that were written for llama.cpp assign to a
+/// message's fields, which Jinja2 does not allow.
+pub fn with_editable_messages(variables: Value) -> Result<Value, Error> {
+    let messages = variables.get_attr("messages")?.try_iter()?;
+    let messages = messages.map(|message| namespace(Some(message.into())));
+    let messages = messages.collect::<Result<Vec<_>, _>>()?;
+    Ok(context! { messages, ..variables })
 }
 
 impl Object for Namespace {

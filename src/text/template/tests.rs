@@ -264,6 +264,14 @@ fn a_list_in_a_namespace_can_be_a_queue() {
 }
 
 #[test]
+fn a_template_may_edit_the_messages() {
+    let source = "{% for message in messages %}{% set message.role = message.role | upper %}\
+        {% endfor %}{% for it in messages %}{{ it.role }}:{{ it['content'] }} {% endfor %}";
+    let turns = [("user", "a"), ("assistant", "b"), ("user", "c")];
+    assert_eq!(text_of(source, &turns), "USER:a ASSISTANT:b USER:c ");
+}
+
+#[test]
 fn a_namespace_can_be_assigned_to_in_every_way_and_may_hold_itself() {
     let start = "{% set a = namespace(n=1) %}{% set b = namespace({'a': a}) %}";
     let text = |rest: &str| text_of(&format!("{start}{rest}"), &[]);

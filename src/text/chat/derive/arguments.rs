@@ -40,11 +40,8 @@ pub fn arguments(turns: &Turns, encoding: CallEncoding, call: &str) -> Option<De
     };
     let json = || {
         let after_name = skip_back(to_key.strip_suffix('"')?, "{")?;
-        let arguments = match to_key.rsplit('{').next()?.contains('\n') {
-            true => Arguments::IndentedJson,
-            false => Arguments::Json,
-        };
-        (to_value.replace(' ', "") == "\":\"").then(|| found(after_name, arguments, &["\"", "}"]))
+        (to_value.replace(' ', "") == "\":\"")
+            .then(|| found(after_name, Arguments::Json, &["\"", "}"]))
     };
     let quoted = || {
         let (after_name, quote) = (skip_back(&to_key, "{")?, skip(to_value, ":")?.trim());

@@ -16,10 +16,7 @@ pub fn calls(turns: &mut Turns, encoding: CallEncoding) -> Option<ToolCallFormat
     let one = turns.render(encoding.message(1))?;
     let (lead, rest) = one.split_once(NAMES[0])?;
     let derived = arguments(turns, encoding, rest)?;
-    let is_json = matches!(
-        derived.arguments,
-        Arguments::Json | Arguments::IndentedJson | Arguments::Python
-    );
+    let is_json = matches!(derived.arguments, Arguments::Json | Arguments::Python);
     let spaced = |text: &str| match text.trim() {
         "" => String::new(),
         bare if bare.len() < text.trim_end().len() => loosened(text.trim_end(), is_json),
