@@ -27,14 +27,17 @@ use crate::grammar::schema::{
 const MAX_BARE_KEY_LEN: usize = 128;
 
 /// Defines the rule for arguments of the schema `root`, and returns its name.
-pub fn arguments(lark: &mut Lark, notation: &Notation, root: &Value) -> Result<String> {
-    Ok(schema::tool(lark, root, |lark, schema| match notation {
+pub fn arguments(
+    lark: &mut Lark,
+    notation: &Notation,
+    root: &Value,
+    keys: schema::UnlistedKeys,
+) -> Result<String> {
+    let write = |lark: &mut Lark, schema: &Schema| match notation {
         Notation::Json => {
-            format!(
-                "{} {}",
-                blank(lark),
-                bracketed(lark, schema, &Json::Flexible)
-            )
+            // Any other blank space before the brace would make the parser see a mention.
+            let gap = lark.shared_rule(&terminal(&[Atom::Whitespace]));
+            format!("{gap} {}", bracketed(lark, schema, &Json::Flexible))
         }
         Notation::Python => python_grammar::arguments(lark, schema),
         Notation::Tagged(tags) => match &tags.nested {
@@ -43,7 +46,8 @@ pub fn arguments(lark: &mut Lark, notation: &Notation, root: &Value) -> Result<S
             Nested::Elements(item) => element_grammar::arguments(lark, schema, tags, item),
         },
         Notation::Quoted(quote) => bracketed(lark, schema, &Quoted(quote)),
-    }))
+    };
+    Ok(schema::tool(lark, root, keys, write))
 }
 
 /// Returns the rule for optional blank space.

@@ -38,6 +38,8 @@ pub struct TemplateCaps {
     pub reasoning_key: &'static str,
     /// Whether its generation prompt ends with the tag that opens the reasoning.
     pub opens_reasoning: bool,
+    /// Whether `format` is the model's own, and not the generic one.
+    pub has_notation: bool,
     pub format: ToolCallFormat,
     pub turn: TurnFormat,
 }
@@ -118,6 +120,7 @@ impl TemplateCaps {
             results: native.is_some() && replays(before_result, "proberesult"),
             reasoning_key,
             opens_reasoning,
+            has_notation: native.is_some(),
             format: native.unwrap_or_else(ToolCallFormat::generic),
             turn,
             needs: bare.needs,

@@ -38,6 +38,7 @@ use std::sync::Arc;
 use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::Metadata;
 
+use super::grammar::schema::UnlistedKeys;
 use super::grammar::schema::warn_once;
 use super::template::Template;
 use super::{Grammar, Tokenizer};
@@ -140,7 +141,14 @@ impl ChatTemplate {
             calls.is_single = true;
         }
         let syntax = Syntax::new(&style, calls, tokenizer);
+        // A model means the keys of a call that it chose to make, in the notation that it learnt.
+        // Otherwise a small one invents keys until its reply runs out.
+        let keys = match self.caps.has_notation && !must_call {
+            true => UnlistedKeys::Allowed,
+            false => UnlistedKeys::IfMentioned,
+        };
         let rules = ReplyGrammar {
+            keys,
             syntax: &syntax,
             opening: prompt.opening,
             must_call,

@@ -9,6 +9,7 @@ use super::pattern::{Atom, MAX_RUN, Pattern, ReplyUnit};
 use super::syntax::{Calls, ReplyStart, Syntax};
 use crate::grammar::escaped;
 use crate::grammar::lark::literal;
+use crate::grammar::schema::UnlistedKeys;
 use crate::{Grammar, Tokenizer};
 
 /// The line breaks after the reasoning, which the parser drops.
@@ -21,6 +22,7 @@ pub struct ReplyGrammar<'a> {
     pub syntax: &'a Syntax,
     pub opening: ReplyStart,
     pub must_call: bool,
+    pub keys: UnlistedKeys,
     pub format: Option<&'a Grammar>,
 }
 
@@ -107,7 +109,7 @@ impl ReplyGrammar<'_> {
                 body = format!("({body} & ~({ANY_TEXT} {} {ANY_TEXT}))", terminal(&close.0));
             }
         }
-        let rules = CallRules::new(&mut lark, calls)?;
+        let rules = CallRules::new(&mut lark, calls, self.keys)?;
         let starts = &calls.in_reasoning.0;
         let option = |start| rules.or_mention(&mut lark, &body, start, Prose::Reasoning);
         let mut options = Vec::from_iter(starts.iter().map(option));
@@ -158,7 +160,7 @@ impl ReplyGrammar<'_> {
 
     fn with_calls(&self, calls: &Calls) -> Result<String> {
         let (mut lark, is_free) = (Lark::default(), self.is_free());
-        let run = CallRules::new(&mut lark, calls)?;
+        let run = CallRules::new(&mut lark, calls, self.keys)?;
 
         let mut answers = run.leading(&mut lark);
         let starts = calls.first.0.iter();
@@ -230,11 +232,12 @@ struct CallRules<'a> {
 }
 
 impl<'a> CallRules<'a> {
-    fn new(lark: &mut Lark, calls: &'a Calls) -> Result<Self> {
+    fn new(lark: &mut Lark, calls: &'a Calls, keys: UnlistedKeys) -> Result<Self> {
         let (mut bodies, mut options) = (Vec::new(), Vec::new());
         for tool in &calls.tools {
             lark.subject = Some(format!("the tool {}", kiln_base::quoted(&tool.name)));
-            let arguments = argument_grammar::arguments(lark, &calls.arguments, &tool.schema)?;
+            let arguments =
+                argument_grammar::arguments(lark, &calls.arguments, &tool.schema, keys)?;
             let body = format!(
                 "{arguments} {}",
                 lark.shared_rule(&any_spelling(&tool.after_arguments))

@@ -32,6 +32,7 @@ pub use json::{BLANK, ESCAPE, Json};
 pub use normal_form::{ANY, ArraySchema, NodeId, ObjectSchema, Schema, Variant};
 pub use omissions::warn_once;
 pub use pattern::{Regex, Spelling};
+pub use reader::UnlistedKeys;
 pub use strings::StringSchema;
 pub use writer::{Dialect, KeyOrder, Writer, members};
 
@@ -76,14 +77,19 @@ pub fn lenient(json: &Value) -> Result<String> {
 
 /// Defines the rule for a tool's arguments with `write`, and returns its name. This cannot fail:
 /// clients send tools that they did not write, and one odd schema must not fail every request.
-pub fn tool(lark: &mut Lark, json: &Value, write: impl Fn(&mut Lark, &Schema) -> String) -> String {
-    let read = Reader::read(json, Mode::Tool);
+pub fn tool(
+    lark: &mut Lark,
+    json: &Value,
+    keys: UnlistedKeys,
+    write: impl Fn(&mut Lark, &Schema) -> String,
+) -> String {
+    let read = Reader::read(json, Mode::Tool(keys));
     best_effort(lark, json, read, KeyOrder::Any, write)
 }
 
-/// The schema of a tool's arguments, as [`tool`] enforces it. Its root has only objects.
+/// The schema of a tool's arguments, as [`tool`] enforces it at its widest. Its root has only objects.
 pub fn of_tool(json: &Value) -> Schema {
-    Reader::read(json, Mode::Tool).0
+    Reader::read(json, Mode::Tool(UnlistedKeys::Allowed)).0
 }
 
 fn best_effort(

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::list;
 use super::normal_form::{NEVER, NodeId, ObjectSchema, Property, Variant};
 use super::pattern::Regex;
-use super::reader::{Conjunction, Mode, Part, Reader, TOO_COMPLEX};
+use super::reader::{Conjunction, Mode, Part, Reader, TOO_COMPLEX, UnlistedKeys};
 use super::strings::StringSchema;
 use crate::grammar::members::Count;
 
@@ -151,10 +151,10 @@ impl<'a> Reader<'a> {
 
     /// Whether the object may have keys besides the `named` ones. JSON Schema allows them unless it
     /// says otherwise, but authors seldom mean that, and small models then invent keys. So, as in
-    /// llama.cpp, a response format's one list of properties is taken as complete unless the schema
-    /// speaks of others. A model has seen a tool's schema, and means the keys that it writes.
+    /// llama.cpp, one list of properties is taken as complete unless the schema speaks of others or
+    /// the mode allows them.
     fn is_open(&self, all: &Conjunction<'a>, named: usize) -> bool {
-        if self.mode == Mode::Tool {
+        if self.mode == Mode::Tool(UnlistedKeys::Allowed) {
             // These can evaluate keys that are not named.
             let evaluating = [
                 "additionalProperties",
@@ -175,7 +175,10 @@ impl<'a> Reader<'a> {
             .iter()
             .chain(&CONDITIONAL)
             .flat_map(|key| all.values(key));
+        // Within a tool's arguments, an empty list is how generators write a free dictionary.
+        let is_dictionary = matches!(self.mode, Mode::Tool(_)) && !self.is_at_root && named == 0;
         let is_closed = lists.len() == 1
+            && !is_dictionary
             && !all.is_partial
             && mentions.all(|it| it == false)
             && all

@@ -32,7 +32,7 @@ impl Reader<'_> {
                 self.fit_counts(node, index);
             }
         }
-        if self.mode == Mode::Tool {
+        if matches!(self.mode, Mode::Tool(_)) {
             self.keep_objects();
         }
     }

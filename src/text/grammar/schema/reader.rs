@@ -44,7 +44,16 @@ pub enum Mode {
     Strict,
     Lenient,
     /// This is lenient, and the root is an object.
-    Tool,
+    Tool(UnlistedKeys),
+}
+
+/// When a tool's object may have keys that its `properties` do not list.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum UnlistedKeys {
+    /// Unless the schema forbids them, which is JSON Schema's rule.
+    Allowed,
+    /// Only if the schema speaks of them, as in a response format.
+    IfMentioned,
 }
 
 /// One of the things that a node's value must be.
@@ -74,6 +83,7 @@ pub struct Reader<'a> {
     pub branches: Vec<Vec<Vec<(usize, usize)>>>,
     /// Whether keywords that contradict each other are passed over, and do not just match nothing.
     pub is_relaxed: bool,
+    pub is_at_root: bool,
     pub regexes: HashMap<&'a str, Result<Arc<Regex>, String>>,
     ids: HashMap<Vec<(usize, bool)>, NodeId>,
     references: References<'a>,
@@ -96,6 +106,7 @@ impl<'a> Reader<'a> {
             parts: vec![Vec::new(); NEVER + 1],
             branches: vec![Vec::new(); NEVER + 1],
             is_relaxed: false,
+            is_at_root: false,
             regexes: HashMap::new(),
             ids: HashMap::from([(Vec::new(), ANY)]),
             references: References::of(json, draft),
@@ -153,7 +164,7 @@ impl<'a> Reader<'a> {
     fn expand(&mut self, node: NodeId) {
         // No node may take all the fuel, so that the rest of the schema is still enforced.
         let reserve = self.fuel / 2;
-        self.fuel -= reserve;
+        (self.fuel, self.is_at_root) = (self.fuel - reserve, node == self.schema.root);
         let parts = self.parts[node].clone();
         let mut found = self.union(&parts);
         // One subschema that nothing fits is its author's mistake. Several that exclude each other

@@ -1,6 +1,7 @@
 //! A tool's arguments under its schema, in every notation.
 
 use super::*;
+use crate::fixtures::decode;
 use crate::grammar::oracle::{is_valid, random_object, random_value};
 use crate::sample::Constraint;
 
@@ -21,10 +22,19 @@ struct Offer<'a> {
 
 impl<'a> Offer<'a> {
     fn new(model: &'a TestModel, parameters: &Value) -> Self {
-        Self::among(model, parameters, Vec::new())
+        Self::among(model, parameters, Vec::new(), ToolChoice::Auto)
     }
 
-    fn among(model: &'a TestModel, parameters: &Value, others: Vec<Value>) -> Self {
+    fn forced(model: &'a TestModel, parameters: &Value) -> Self {
+        Self::among(model, parameters, Vec::new(), ToolChoice::Required)
+    }
+
+    fn among(
+        model: &'a TestModel,
+        parameters: &Value,
+        others: Vec<Value>,
+        tool_choice: ToolChoice,
+    ) -> Self {
         let names = (0..others.len())
             .map(|n| format!("t{n}"))
             .chain(["put".into()]);
@@ -32,7 +42,7 @@ impl<'a> Offer<'a> {
         let tools = tools.map(|(name, it)| json!({"function": {"name": name, "parameters": it}}));
         let chat = Conversation {
             tools: from_value(tools.collect()).unwrap(),
-            tool_choice: ToolChoice::Required,
+            tool_choice,
             ..question()
         };
         let grammar = model.prepare(&chat).grammar.unwrap();
@@ -55,7 +65,7 @@ impl<'a> Offer<'a> {
         let tokenizer = &self.model.tokenizer;
         let is_allowed = (self.constraint.clone()).spells(&parsed(tokenizer, text), tokenizer);
         let message = is_allowed.then(|| self.model.read(&self.chat, text))?;
-        Some(message.tool_calls[0].arguments.parse().unwrap())
+        Some(message.tool_calls.first()?.arguments.parse().unwrap())
     }
 
     #[track_caller]
@@ -166,6 +176,21 @@ fn assert_spellings(family: usize, schema: &Value, part: &str, cases: &[(&str, V
                 "{text}"
             );
         }
+    }
+}
+
+#[test]
+fn a_forced_call_has_unlisted_keys_only_where_the_schema_speaks_of_them() {
+    let (text, free) = (
+        json!({"type": "string"}),
+        json!({"type": "object", "properties": {}}),
+    );
+    let listed = json!({"properties": {"a": text, "free": free}});
+    let open = json!({"properties": {"a": text}, "additionalProperties": true});
+    let unlisted = json!([{"a": "x", "b": "y"}]);
+    for model in models() {
+        Offer::forced(&model, &listed).assert(&json!([{"free": {"b": "y"}}]), &unlisted);
+        Offer::forced(&model, &open).assert(&unlisted, &json!([]));
     }
 }
 
@@ -382,7 +407,12 @@ fn a_tool_keeps_its_schema_among_many_others() {
     let other = |n| json!({"properties": {"n": {"type": "integer", "maximum": n}}});
     let schema = json!({"properties": {"n": {"type": "integer", "minimum": 5}}});
     let [model, ..] = TestModel::of(FAMILIES[0]);
-    let offer = Offer::among(&model, &schema, (0..300).map(other).collect());
+    let offer = Offer::among(
+        &model,
+        &schema,
+        (0..300).map(other).collect(),
+        ToolChoice::Auto,
+    );
     offer.assert(&json!([{"n": 5}]), &json!([{"n": 4}]));
 }
 
@@ -418,7 +448,7 @@ fn a_model_that_writes_at_random_still_makes_valid_calls() {
     for model in models() {
         for _ in 0..3 {
             let schema = random_object(&mut rng, 1);
-            let offer = Offer::new(&model, &schema);
+            let offer = Offer::forced(&model, &schema);
             // A text that strays into free reasoning does not end.
             let texts = (0..3).map(|_| offer.constraint.clone().random_text(&mut rng, 150));
             for tokens in texts.flatten() {
@@ -426,9 +456,13 @@ fn a_model_that_writes_at_random_still_makes_valid_calls() {
                     (model.prepare(&offer.chat).reply, Message::default());
                 let events = Vec::from_iter(tokens.iter().flat_map(|&token| reply.push(token)));
                 (events.iter().chain(&reply.finish())).for_each(|event| message.absorb(event));
-                let arguments = &message.tool_calls[0].arguments;
-                let is_right = arguments.parse().is_ok_and(|it| is_valid(&schema, &it));
-                assert!(is_right, "{arguments} under {schema}");
+                let arguments =
+                    (message.tool_calls.first()).and_then(|it| it.arguments.parse().ok());
+                let text = decode(&model.tokenizer, &tokens);
+                assert!(
+                    arguments.is_some_and(|it| is_valid(&schema, &it)),
+                    "{text:?} under {schema}"
+                );
                 calls += 1;
             }
         }
