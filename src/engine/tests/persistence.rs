@@ -243,7 +243,7 @@ fn a_slot_comes_back_in_another_engine_with_its_checkpoints() {
 #[test]
 fn a_restored_window_rewinds_as_far_as_the_live_one() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, prompt) = (folder.path().join("slot"), random_tokens(1, 156));
+    let (path, prompt) = (folder.path().join("slot"), random_tokens(1, 152));
     let [live, restored] = [(); 2].map(|()| start(model("gemma3"), settings(2)));
     let first = Request {
         slot: Some(0),

@@ -377,6 +377,8 @@ impl ModelRegistry {
         if !model.retire(patience) {
             return Eviction::StillBusy;
         }
+        // A shutdown waits only for the models that are listed.
+        model.engine().flush_disk_cache();
         let (mut loaded, stats) = (self.loaded(), model.engine().stats());
         loaded.retain(|other| !Arc::ptr_eq(other, &model));
         lock(&self.past_stats).absorb(&Stats {
