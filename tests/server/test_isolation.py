@@ -59,14 +59,17 @@ def test_a_reader_that_stalls_pauses_only_its_own_replies() -> None:
 
 
 def test_a_swap_that_its_client_has_left_frees_the_loaded_model() -> None:
-    with serve(RECURRENT, TINY, flags="--models-max 1 --timeout 3600 -c 1000000") as server:
-        with server.open("/completion", {**ENDLESS, "model": "mamba2", "stream": True}):
-            data = json.dumps({**SHORT, "model": "llama"})
-            with socket.create_connection(("127.0.0.1", server.port), timeout=1) as link:
-                link.sendall(f"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode())
-                # A model that is being unloaded gives no new leases.
-                wait_until(lambda: not answers(server.port, "/props?model=mamba2"))
-            server.ok("/completion", {**SHORT, "model": "mamba2"})
+    with (
+        serve(RECURRENT, TINY, flags="--models-max 1 --timeout 3600 -c 1000000") as server,
+        server.open("/completion", {**ENDLESS, "model": "mamba2", "stream": True}),
+    ):
+        data = json.dumps({**SHORT, "model": "llama"})
+        head = f"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        with socket.create_connection(("127.0.0.1", server.port), timeout=1) as link:
+            link.sendall((head + data).encode())
+            # A model that is being unloaded gives no new leases.
+            wait_until(lambda: not answers(server.port, "/props?model=mamba2"))
+        server.ok("/completion", {**SHORT, "model": "mamba2"})
 
 
 def answers(port: int, path: str) -> bool:
