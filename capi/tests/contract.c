@@ -311,10 +311,10 @@ static void tools(const char *generator) {
   const char *schema =
       "{\"type\": \"object\", \"properties\": {\"on\": {\"const\": true}},"
       " \"required\": [\"on\"], \"additionalProperties\": false}";
-  // The template fails on the user's word "check", and shows the call and its result as it does.
+  // The template fails on the user's word "check", and shows the result and its call as it does.
   const char *template =
       "{% if messages[-1].content == 'check' %}"
-      "{{ raise_exception(messages[-4].content ~ messages[-3].content) }}{% endif %}"
+      "{{ raise_exception(messages[-3].content ~ messages[-4].content) }}{% endif %}"
       "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:";
   kiln_builder *builder;
   kiln_model *model;

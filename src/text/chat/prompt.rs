@@ -195,8 +195,16 @@ impl<'r> PromptRenderer<'r> {
         let Some(mends) = self.settle(messages, add_generation_prompt)? else {
             return render(&Mends::default());
         };
+        // A template may take a question in tags for a tool's result, and then find no question.
+        // Any other refusal of the messages' text stands.
+        let is_in_tags = |message: &Message| {
+            let text = message.content.trim();
+            message.role == "user" && text.starts_with('<') && text.ends_with('>')
+        };
         match render(&mends) {
-            Err(error) if !is_too_costly(&error) => render(&mends.with(Mend::MarkEnds)),
+            Err(error) if !is_too_costly(&error) && messages.iter().any(is_in_tags) => {
+                render(&mends.with(Mend::MarkEnds))
+            }
             result => result,
         }
     }
