@@ -98,7 +98,7 @@ fn flags_for_a_gpu_that_make_no_sense_are_refused() {
     run("--tensor-split 0,0").fails(2, "such as 3,1");
     run("--gpu-features f64").fails(2, "subgroups, f16, int8");
     run("--device gpu:0,cpu").fails(2, "gpu:0,gpu:1");
-    run("-ctk q5_1").fails(2, "f16, q8_0 or q4_0");
+    run("-ctk q9_9").fails(2, "f16, q8_0 or q4_0");
     if !is_switched_off() {
         run("--device gpu -ts 1,1").fails(2, "--device gpu:0,gpu:1");
     }

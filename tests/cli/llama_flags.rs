@@ -122,7 +122,7 @@ fn a_model_s_control_characters_do_not_reach_a_notice() {
 #[cfg(unix)]
 #[test]
 fn a_signal_leaves_no_temporary_file() {
-    use std::os::unix::process::ExitStatusExt;
+    use std::os::unix::process::{CommandExt, ExitStatusExt};
     for signal in [libc::SIGTERM, libc::SIGHUP] {
         let folder = tempfile::tempdir().unwrap();
         // Writing these embeddings takes far longer than the test waits.
@@ -131,6 +131,14 @@ fn a_signal_leaves_no_temporary_file() {
         embed = embed
             .arg(folder.path().join("out.npy"))
             .input(format!("{}\n", "a ".repeat(60)).repeat(20_000));
+        // The child would inherit a signal that is ignored, as under `nohup`.
+        // SAFETY: `signal` is async-signal-safe.
+        unsafe {
+            embed.0.pre_exec(move || {
+                libc::signal(signal, libc::SIG_DFL);
+                Ok(())
+            })
+        };
         let mut child = embed.0.spawn().unwrap();
         while folder.path().read_dir().unwrap().count() == 0 {
             assert_eq!(child.try_wait().unwrap(), None);
