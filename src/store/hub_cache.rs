@@ -1,11 +1,10 @@
-//! Reads the cache of Hugging Face's own clients.
+//! Reads the cache of Hugging Face's own clients, and llama.cpp's, which has the same layout.
 //!
 //! ```text
 //! models--OWNER--REPO/refs/main               the newest commit that was seen
 //! models--OWNER--REPO/snapshots/COMMIT/PATH   a link to a blob, made once the blob is whole
 //! ```
 
-use std::env;
 use std::path::PathBuf;
 
 use kiln_base::files;
@@ -13,13 +12,13 @@ use kiln_base::files;
 use super::listed_model::{ListedModel, ModelLocation};
 use super::name::HubName;
 use super::tags::GgufIndex;
-use super::{DEFAULT_TAG, folders};
+use super::{DEFAULT_TAG, folders, hub_env};
 use crate::convert;
 
 /// Repositories keep their GGUFs at the top, or in a folder for each quantisation.
 const MAX_DEPTH: usize = 3;
 
-pub struct HubCache(Option<PathBuf>);
+pub struct HubCache(Vec<PathBuf>);
 
 /// The files of one commit that happen to have been downloaded.
 pub struct HubSnapshot {
@@ -29,19 +28,12 @@ pub struct HubSnapshot {
 }
 
 impl HubCache {
-    /// huggingface_hub looks in the same places on every platform.
     pub fn from_env() -> Self {
-        let caches =
-            || folders::from_env("XDG_CACHE_HOME").or(Some(env::home_dir()?.join(".cache")));
-        let home = || folders::from_env("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
-        let named = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]
-            .into_iter()
-            .find_map(folders::from_env);
-        Self(named.or_else(|| Some(home()?.join("hub"))))
+        let roots = [hub_env::cache(), folders::from_env("LLAMA_CACHE")];
+        Self(roots.into_iter().flatten().collect())
     }
 
-    /// Finds the GGUF for `name`. The cache may hold only some of a repository's models, so a name
-    /// without a tag matches only the default tag.
+    /// Finds the GGUF for `name`, where no tag means the default tag.
     pub fn gguf(&self, name: &HubName) -> Option<PathBuf> {
         let tag = name.tag.as_deref().unwrap_or(DEFAULT_TAG);
         let snapshots = self.snapshots(Some(&name.repo));
@@ -50,14 +42,25 @@ impl HubCache {
         snapshots.iter().find_map(in_snapshot)
     }
 
+    /// The repository's GGUF, if just one of them has been downloaded.
+    pub fn only_gguf(&self, repo: &str) -> Option<ListedModel> {
+        let mut ggufs = self.models(Some(repo));
+        ggufs.retain(|model| model.path.is_file());
+        ggufs.pop().filter(|_| ggufs.is_empty())
+    }
+
     pub fn checkpoint(&self, repo: &str) -> Option<HubSnapshot> {
         let mut snapshots = self.snapshots(Some(repo)).into_iter();
         snapshots.find(|snapshot| convert::is_convertible(&snapshot.folder))
     }
 
     pub fn list(&self) -> Vec<ListedModel> {
+        self.models(None)
+    }
+
+    fn models(&self, only: Option<&str>) -> Vec<ListedModel> {
         let mut listed: Vec<_> = self
-            .snapshots(None)
+            .snapshots(only)
             .iter()
             .flat_map(HubSnapshot::list)
             .collect();
@@ -71,11 +74,13 @@ impl HubCache {
     /// Lists the snapshots of the repository `only`, or of all. Each repository's current commit
     /// comes first.
     fn snapshots(&self, only: Option<&str>) -> Vec<HubSnapshot> {
-        let Some(root) = &self.0 else {
-            return Vec::new();
-        };
         let mut snapshots = Vec::new();
-        for name in folders::descendants(root, 1) {
+        let entries = |root| {
+            folders::descendants(root, 1)
+                .into_iter()
+                .map(move |name| (root, name))
+        };
+        for (root, name) in self.0.iter().map(PathBuf::as_path).flat_map(entries) {
             let repo = name
                 .strip_prefix("models--")
                 .map(|rest| rest.replacen("--", "/", 1));

@@ -12,6 +12,7 @@ mod folders;
 #[cfg(feature = "hub")]
 mod hub;
 mod hub_cache;
+mod hub_env;
 mod layout;
 mod list;
 mod listed_model;
@@ -110,6 +111,15 @@ fn obtain(store: &Store, name: &HubName, progress: &dyn Progress) -> Result<Path
     let cache = HubCache::from_env();
     if let Some(model) = store.find(name).or_else(|| cache.gguf(name)) {
         return Ok(model);
+    }
+    if name.tag.is_none()
+        && let Some(only) = cache.only_gguf(&name.repo)
+    {
+        progress.notice(&format!(
+            "using {}, which is already on this computer",
+            only.name
+        ));
+        return Ok(only.path);
     }
     let recipe = Recipe::from_name(name.tag.as_deref().unwrap_or(DEFAULT_CONVERSION));
     match (cache.checkpoint(&name.repo), recipe) {

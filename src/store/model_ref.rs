@@ -6,7 +6,7 @@ use std::path::Path;
 
 use kiln_base::{Cause, Error, Result, quoted};
 
-use super::name::HubName;
+use super::name::{HubName, on_site};
 
 #[derive(Debug, PartialEq)]
 pub enum ModelRef<'a> {
@@ -19,7 +19,7 @@ impl<'a> ModelRef<'a> {
     pub fn new(model: &'a OsStr, from_hub: bool) -> Result<Self> {
         let (text, path) = (model.to_string_lossy(), Path::new(model));
         let name = HubName::parse(&text);
-        if from_hub {
+        if from_hub || on_site(&text).is_some() && !path.exists() {
             return name.map(Self::Hub).ok_or_else(|| {
                 let hint = hub_form(&text);
                 Error::Input(format!("{} is not a hub name; give {hint}", quoted(&text)))
@@ -67,6 +67,9 @@ fn is_library_name(text: &str) -> bool {
 /// No rule leads from Ollama's name for a model to its repository, so this points to a search.
 fn hub_form(text: &str) -> String {
     let form = "a Hugging Face model as owner/repo[:QUANT]";
+    if on_site(text).is_some() {
+        return format!("{form}, or the address of its page or of a GGUF on its main branch");
+    }
     match text.split(':').next().filter(|_| is_library_name(text)) {
         Some(model) => {
             format!("{form}, from https://huggingface.co/models?library=gguf&search={model}")

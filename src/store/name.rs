@@ -1,4 +1,6 @@
-//! Parses the name of a model on the hub, `owner/repo[:TAG]`.
+//! Parses the name of a model on the hub, `owner/repo[:TAG]`, or the address of its page.
+
+use super::tags;
 
 /// The hub's own limit for a repository's name.
 const MAX_PART: usize = 96;
@@ -14,8 +16,28 @@ pub struct HubName {
 
 impl HubName {
     pub fn parse(text: &str) -> Option<Self> {
+        match on_site(text) {
+            Some(path) => Self::of_page(path),
+            None => Self::of_name(text),
+        }
+    }
+
+    /// Reads the path of a repository's page, or of one of its GGUFs, whose name becomes the tag.
+    fn of_page(path: &str) -> Option<Self> {
+        let path = path.split(['?', '#']).next()?.trim_end_matches('/');
+        match Vec::from_iter(path.split('/'))[..] {
+            [owner, repo] | [owner, repo, "tree", "main"] => {
+                Self::of_name(&format!("{owner}/{repo}"))
+            }
+            [owner, repo, "blob" | "resolve", "main", .., file] => {
+                Self::of_name(&format!("{owner}/{repo}:{}", tags::model_name(file)?))
+            }
+            _ => None,
+        }
+    }
+
+    fn of_name(text: &str) -> Option<Self> {
         // Ollama spells the hub's models `hf.co/owner/repo:latest`.
-        let text = text.strip_prefix("hf.co/").unwrap_or(text);
         let text = text.strip_suffix(":latest").unwrap_or(text);
         let (repo, tag) = match text.split_once(':') {
             Some((repo, tag)) => (repo, Some(tag)),
@@ -31,6 +53,12 @@ impl HubName {
                 tag: tag.map(str::to_ascii_uppercase),
             })
     }
+}
+
+/// What follows the host, if `text` is an address on the hub's site.
+pub fn on_site(text: &str) -> Option<&str> {
+    let text = text.strip_prefix("https://").unwrap_or(text);
+    (text.strip_prefix("hf.co/")).or(text.strip_prefix("huggingface.co/"))
 }
 
 fn is_part(text: &str) -> bool {

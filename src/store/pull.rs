@@ -46,13 +46,13 @@ pub fn pull(store: &Store, hub: &Hub, name: &HubName, progress: &dyn Progress) -
     };
     match choice {
         PullSource::Gguf(parts) => pull.gguf(&parts, origin),
-        PullSource::Checkpoint(weights, recipe) => {
+        PullSource::Checkpoint(weights, recipe) => pull.converting(|| {
             let converter = pull.configuration(weights)?;
             let metadata =
                 pull.checkpoint(weights, &converter, Some(converter.estimate(recipe)?))?;
             pull.lock
                 .convert(&converter, metadata, recipe, origin, progress)
-        }
+        }),
     }
 }
 
@@ -67,10 +67,12 @@ pub fn export(
 ) -> Result<()> {
     let weights = WeightFiles::among(&repository.paths(), repository.name)?;
     let pull = Pull::begin(store, repository, EXPORT_TAG, progress)?;
-    let converter = pull.configuration(weights)?;
-    files::require_space(files::folder_of(output), converter.estimate(recipe)?)?;
-    let metadata = pull.checkpoint(weights, &converter, None)?;
-    converter.write(metadata, recipe, output, progress)?;
+    pull.converting(|| {
+        let converter = pull.configuration(weights)?;
+        files::require_space(files::folder_of(output), converter.estimate(recipe)?)?;
+        let metadata = pull.checkpoint(weights, &converter, None)?;
+        converter.write(metadata, recipe, output, progress)
+    })?;
     pull.lock.empty()
 }
 
@@ -154,6 +156,16 @@ impl<'a> Pull<'a> {
             )));
         }
         self.lock.keep(&names, origin)
+    }
+
+    /// Runs a conversion, and deletes its downloads if their content is refused. After any other
+    /// failure they stay, for the next attempt.
+    fn converting<T>(&self, convert: impl FnOnce() -> Result<T>) -> Result<T> {
+        let outcome = convert();
+        if let Err(Error::Unsupported(_) | Error::Corrupt(_)) = outcome {
+            self.lock.discard_downloads()?;
+        }
+        outcome
     }
 
     /// Fetches just enough of a checkpoint to know its architecture and its size.

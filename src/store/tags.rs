@@ -50,8 +50,9 @@ impl<'a> GgufIndex<'a> {
             .0
             .iter()
             .filter(|(key, _)| has_tag(key, tag) || (tag == "F16" && has_tag(key, "FP16")));
-        // The shortest is the plain one: `Q4_K_M` rather than `UD-Q4_K_M`.
-        let (_, model) = matches.min_by_key(|(key, _)| key.len())?;
+        // A whole name wins, and then the shortest, which is the plain one: `Q4_K_M` rather than `UD-Q4_K_M`.
+        let is_named = |key: &str| key.rsplit('/').next() == Some(tag);
+        let (_, model) = matches.min_by_key(|(key, _)| (!is_named(key), key.len()))?;
         Some(match model.split {
             None => vec![model.path.into()],
             Some((stem, count)) => {
@@ -60,6 +61,12 @@ impl<'a> GgufIndex<'a> {
             }
         })
     }
+}
+
+/// The name of a GGUF file without its extension and its part's number.
+pub fn model_name(file: &str) -> Option<&str> {
+    let stem = file.strip_suffix(".gguf")?;
+    Some(split(stem).map_or(stem, |(stem, _)| stem))
 }
 
 /// Takes `STEM-00001-of-00003` apart into the stem and the count.

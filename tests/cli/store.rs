@@ -36,6 +36,9 @@ impl Home {
             .env("OLLAMA_MODELS", self.path("ollama"))
             .env("HF_ENDPOINT", "none")
             .env("HF_TOKEN", "")
+            .env("HF_HOME", self.path("hf"))
+            .env("HF_HUB_OFFLINE", "0")
+            .env("LLAMA_CACHE", self.path("llama"))
             .env("NO_PROXY", "127.0.0.1")
             .env("no_proxy", "127.0.0.1")
             .flags(arguments)
@@ -145,6 +148,18 @@ fn whole_models_in_the_hugging_face_cache_run_in_place_and_are_not_deleted() {
     let path = home.kiln("pull Owner/Tiny-GGUF").stdout();
     assert!(Path::new(path.trim()).ends_with("new/m-Q4_K_M.gguf"));
     assert!(home.list() == names && !home.path("kiln").exists());
+}
+
+#[test]
+fn a_repositorys_only_download_needs_no_tag_also_in_llama_cpps_cache() {
+    let (home, snapshot) = (Home::new(), "llama/models--Owner--Tiny-GGUF/snapshots/abc");
+    home.write(&format!("{snapshot}/m-MXFP4.gguf"), model());
+    home.write(&format!("{snapshot}/mmproj-F16.gguf"), "a projector");
+    let (path, notes) = home.kiln("pull Owner/Tiny-GGUF").succeeds();
+    assert!(path.trim().ends_with("m-MXFP4.gguf") && notes.contains("Owner/Tiny-GGUF:MXFP4"));
+    // Of two, only the hub knows which is the default.
+    home.write(&format!("{snapshot}/m-F16.gguf"), model());
+    assert!(!home.kiln("pull Owner/Tiny-GGUF").output().status.success());
 }
 
 #[test]
@@ -278,8 +293,10 @@ mod mock;
 /// What takes a whole process to test. The other faults are in the library's tests.
 #[cfg(feature = "hub")]
 mod hub {
+    use std::io::{self, Read, Write};
+    use std::net::{TcpListener, TcpStream};
     use std::process::Stdio;
-    use std::thread::sleep;
+    use std::thread::{sleep, spawn};
     use std::time::Duration;
 
     use super::mock::{Fault, Mock};
@@ -287,6 +304,76 @@ mod hub {
 
     fn pull(home: &Home, mock: &Mock) -> Kiln {
         home.kiln("pull Owner/Repo").env("HF_ENDPOINT", &mock.url)
+    }
+
+    #[test]
+    fn the_saved_login_is_sent_unless_another_token_is_given_or_the_user_is_offline() {
+        let mock = Mock::start([("m-Q4_K_M.gguf", model())]);
+        for (variable, value, token) in [
+            ("HF_TOKEN", "", Some("hf_saved")),
+            ("HF_TOKEN", "hf_given", Some("hf_given")),
+            ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1", None),
+        ] {
+            let home = Home::new();
+            home.write("hf/token", "\u{feff}hf_saved\r\n");
+            let offline = || pull(&home, &mock).env("HF_HUB_OFFLINE", "True");
+            offline().fails(1, "HF_HUB_OFFLINE");
+            assert!(mock.state().requests.is_empty());
+            pull(&home, &mock).env(variable, value).succeeds();
+            let request = mock.state().requests.pop().unwrap();
+            let sent = (request.lines()).find_map(|it| it.strip_prefix("authorization: bearer "));
+            assert_eq!(sent, token);
+            offline().succeeds();
+        }
+    }
+
+    /// Starts a SOCKS5 proxy that leads to `mock` whatever it is asked for, and returns its URL.
+    fn socks_to(mock: &Mock) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("socks5h://{}", listener.local_addr().unwrap());
+        let hub = mock.url.replace("http://", "");
+        let relay = move |mut client: TcpStream| -> io::Result<u64> {
+            // The methods of authentication, and then the request, each come in one piece.
+            for reply in [&[5, 0][..], &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]] {
+                assert!(client.read(&mut [0; 512])? > 0);
+                client.write_all(reply)?;
+            }
+            let mut hub = TcpStream::connect(&hub)?;
+            let (mut from, mut to) = (client.try_clone()?, hub.try_clone()?);
+            spawn(move || io::copy(&mut from, &mut to));
+            io::copy(&mut hub, &mut client)
+        };
+        spawn(move || listener.incoming().flatten().for_each(|it| drop(relay(it))));
+        url
+    }
+
+    #[test]
+    fn a_proxy_is_chosen_by_scheme_and_never_bypassed() {
+        let [direct, proxied] =
+            ["GGUF direct", "GGUF proxied"].map(|it| Mock::start([("m.gguf", it)]));
+        let socks = socks_to(&proxied);
+        let pull_with = |home: &Home, variable: &str, value: &str| {
+            let mut kiln = pull(home, &direct);
+            for name in ["no_proxy", "all_proxy", "http_proxy", "https_proxy"] {
+                kiln.0.env_remove(name).env_remove(name.to_uppercase());
+            }
+            kiln.env(variable, value)
+        };
+        for (variable, content) in [
+            ("ALL_PROXY", "GGUF proxied"),
+            ("http_proxy", "GGUF proxied"),
+            ("HTTPS_PROXY", "GGUF direct"),
+        ] {
+            let home = Home::new();
+            let path = pull_with(&home, variable, &socks).stdout();
+            assert_eq!(
+                fs::read_to_string(path.trim()).unwrap(),
+                content,
+                "{variable}"
+            );
+        }
+        pull_with(&Home::new(), "ALL_PROXY", "socks6://127.0.0.1")
+            .fails(1, "not a proxy's address");
     }
 
     #[test]

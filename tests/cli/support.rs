@@ -42,6 +42,7 @@ pub fn kiln(subcommand: &str, model: impl AsRef<OsStr>) -> Kiln {
     let mut command = Command::new(env!("CARGO_BIN_EXE_kiln"));
     command.env("KILN_HOME", &home);
     command.env("HF_HUB_CACHE", home.join("no-hub-cache"));
+    command.env_remove("LLAMA_CACHE");
     command.env("OLLAMA_MODELS", home.join("no-ollama"));
     command.arg(subcommand).arg(model);
     Kiln(command)

@@ -13,6 +13,7 @@ mod lfs;
 mod mapping;
 mod pooling;
 mod rope;
+mod sampling;
 #[cfg(test)]
 mod tests;
 mod text_file;
@@ -107,6 +108,7 @@ impl<'a> Converter<'a> {
                 pooling,
             );
         }
+        sampling::describe(self.folder, &mut metadata)?;
         tokenizer::describe(self.folder, &self.config, &mut metadata)?;
         Ok(metadata)
     }

@@ -238,6 +238,16 @@ fn sentencepiece_scores_follow_the_order_of_the_merges() {
 }
 
 #[test]
+fn the_makers_sampling_defaults_are_kept() {
+    let settings = json!({"temperature": 0.5, "top_k": 20, "repetition_penalty": 1, "top_p": null});
+    let gguf = converted(|c| c.json["generation_config"] = settings.clone());
+    let float = |name| key::<f32>(&gguf, &format!("general.sampling.{name}"));
+    assert_eq!(["temp", "penalty_repeat"].map(float), [0.5, 1.0]);
+    assert_eq!(key::<u32>(&gguf, "general.sampling.top_k"), 20);
+    assert!(gguf.metadata.value("general.sampling.top_p").is_none());
+}
+
+#[test]
 fn every_end_token_is_kept_with_the_tokenizers_own_first() {
     let gguf = converted(|c| c.json["generation_config"] = json!({"eos_token_id": [5, 4, -1, 99]}));
     let id = |role| key::<u32>(&gguf, &format!("tokenizer.ggml.{role}_token_id"));

@@ -1,8 +1,8 @@
 //! Requests to the hub: the connection, the token, redirects, and what a refusal means.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, io};
 
 use kiln_base::progress::Progress;
 use kiln_base::{Error, Result};
@@ -12,7 +12,9 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 use url::{Position, Url};
 
+use super::proxy::Proxies;
 use super::retry::{self, RequestFailure};
+use crate::hub_env::{self, is_on, var};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
@@ -26,6 +28,7 @@ pub struct Hub {
     /// password, and ureq would send it without decoding it.
     authority: Authority,
     authorization: Option<HeaderValue>,
+    proxies: Proxies,
     /// The wait before the first retry.
     pub(super) pause: Duration,
 }
@@ -36,14 +39,18 @@ impl Hub {
             let fault = "the model is not on this computer, and Kiln was told to stay offline; pull it first";
             return Err(Error::Hub(fault.into()));
         }
-        let var = |name| env::var(name).ok().filter(|text| !text.trim().is_empty());
-        let seconds = var("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse().ok());
+        if is_on(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]) {
+            let fault =
+                "the model is not on this computer; to download it, set HF_HUB_OFFLINE to 0";
+            return Err(Error::Hub(fault.into()));
+        }
+        let seconds = var(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|text| text.parse().ok());
         let seconds = seconds.filter(|&seconds| seconds > 0);
         Self::new(
-            var("HF_ENDPOINT").as_deref().unwrap_or(DEFAULT_ENDPOINT),
-            var("HF_TOKEN").as_deref(),
+            var(&["HF_ENDPOINT"]).as_deref().unwrap_or(DEFAULT_ENDPOINT),
+            hub_env::token()?.as_deref(),
             Duration::from_secs(seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS).into()),
-            ureq::Proxy::try_from_env(),
+            Proxies::from_env(),
         )
     }
 
@@ -52,7 +59,7 @@ impl Hub {
         endpoint: &str,
         token: Option<&str>,
         timeout: Duration,
-        proxy: Option<ureq::Proxy>,
+        proxies: Proxies,
     ) -> Result<Self> {
         let endpoint = endpoint.trim();
         let url = Url::parse(endpoint).ok().filter(is_http);
@@ -62,7 +69,10 @@ impl Hub {
         })?;
         let authorization = token.map(|token| format!("Bearer {}", token.trim()).try_into());
         let authorization = authorization.transpose().map_err(|_| {
-            Error::Input("HF_TOKEN has characters that no token has; copy it again".into())
+            Error::Input(
+                "HF_TOKEN or the saved login has characters that no token has; copy it again"
+                    .into(),
+            )
         })?;
         // rustls prefers aws-lc for its post-quantum key exchange, but that is a large C build.
         #[allow(deprecated)]
@@ -72,7 +82,6 @@ impl Hub {
             .unversioned_rustls_crypto_provider(cryptography);
         let config = Agent::config_builder()
             .tls_config(tls.build())
-            .proxy(proxy)
             .user_agent(concat!("kiln/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .max_redirects(0)
@@ -86,6 +95,7 @@ impl Hub {
             endpoint,
             authority,
             authorization,
+            proxies,
             pause: FIRST_PAUSE,
         })
     }
@@ -132,6 +142,7 @@ impl Hub {
             if offset > 0 {
                 request = request.header(header::RANGE, format!("bytes={offset}-"));
             }
+            let request = request.config().proxy(self.proxies.for_url(&url)?).build();
             let response = request.call().map_err(|error| unreachable(&url, error))?;
             if response.status().is_success() {
                 return Ok(response);
@@ -157,12 +168,18 @@ impl Hub {
     fn refusal(&self, repo: &str, response: &Response<Body>) -> RequestFailure {
         let status = response.status();
         let token = match self.authorization {
-            Some(_) => "check that HF_TOKEN is valid and has access",
-            None => "set HF_TOKEN to a token that has access",
+            Some(_) => {
+                "check that HF_TOKEN, or the token of `hf auth login`, is valid and has access"
+            }
+            None => "set HF_TOKEN to a token that has access, or run `hf auth login`",
         };
         RequestFailure::fatal(match (status.as_u16(), text(response, "x-error-code")) {
             (408 | 429 | 500.., _) => {
-                return RequestFailure::Transient(format!("the hub answered {status} for {repo}"));
+                let cause = format!("the hub answered {status} for {repo}");
+                return match named_wait(response) {
+                    Some(seconds) => RequestFailure::Postponed(cause, seconds),
+                    None => RequestFailure::Transient(cause),
+                };
             }
             (_, Some("GatedRepo")) => {
                 format!("{repo} is gated; accept its terms on its hub page, and {token}")
@@ -184,6 +201,17 @@ impl Hub {
 
 pub(super) fn text<'a>(response: &'a Response<Body>, header: &str) -> Option<&'a str> {
     response.headers().get(header)?.to_str().ok()
+}
+
+/// The seconds for which a refusal tells the client to wait. The hub writes its limit as
+/// `RateLimit: "api";r=0;t=55`, where `r` requests remain for the next `t` seconds.
+fn named_wait(response: &Response<Body>) -> Option<u64> {
+    let parameter = |name: &str| {
+        let mut parameters = text(response, "ratelimit")?.split([';', ',']);
+        parameters.find_map(|it| it.trim().strip_prefix(name)?.parse().ok())
+    };
+    let reset = parameter("t=").filter(|_| parameter("r=") == Some(0));
+    reset.or_else(|| text(response, "retry-after")?.trim().parse().ok())
 }
 
 fn is_http(url: &Url) -> bool {
@@ -215,7 +243,7 @@ mod tests {
     use super::*;
 
     fn hub(endpoint: &str) -> Result<Hub> {
-        Hub::new(endpoint, None, Duration::from_secs(20), None)
+        Hub::new(endpoint, None, Duration::from_secs(20), Proxies::default())
     }
 
     #[test]

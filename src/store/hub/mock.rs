@@ -47,6 +47,8 @@ pub enum Detail {
 pub enum Fault {
     /// Answers with this status, and this value of the hub's `x-error-code` header.
     Refuse(u16, &'static str),
+    /// Answers 429, with this header.
+    Limit(&'static str),
     /// Redirects to the same path after this prefix.
     Redirect(String),
     DropAfter(usize),
@@ -149,6 +151,7 @@ impl MockState {
             Some(Fault::Refuse(status, code)) => {
                 return (reply(*status, &format!("x-error-code: {code}"), b""), false);
             }
+            Some(Fault::Limit(header)) => return (reply(429, header, b""), false),
             Some(Fault::Redirect(prefix)) => {
                 return (reply(302, &format!("location: {prefix}{path}"), b""), false);
             }

@@ -5,6 +5,7 @@ mod download;
 mod listing;
 #[cfg(test)]
 pub mod mock;
+mod proxy;
 mod retry;
 
 pub use client::Hub;
@@ -13,7 +14,7 @@ pub use listing::{RemoteFile, Repository};
 #[cfg(test)]
 impl mock::Mock {
     pub fn client(&self, timeout: std::time::Duration) -> Hub {
-        let mut hub = Hub::new(&self.url, Some(mock::TOKEN), timeout, None).unwrap();
+        let mut hub = Hub::new(&self.url, Some(mock::TOKEN), timeout, Default::default()).unwrap();
         hub.pause = std::time::Duration::ZERO;
         hub
     }

@@ -8,11 +8,15 @@ use kiln_base::{Error, Result};
 
 /// The most retries in a row that may make no progress.
 const RETRIES: u32 = 4;
+/// The hub counts requests in windows of this many seconds. A longer wait is left to the user.
+const MAX_WAIT_SECONDS: u64 = 300;
 
 pub(super) enum RequestFailure {
     Fatal(Error),
     /// A failure that may pass. The text gives the cause, without a remedy.
     Transient(String),
+    /// A failure that the server says will pass after this many seconds.
+    Postponed(String, u64),
     /// A transfer broke after making progress, so the count of retries starts again: a large file
     /// gets through a connection that drops any number of times.
     Interrupted(String),
@@ -31,7 +35,7 @@ impl From<Error> for RequestFailure {
 }
 
 /// Repeats `attempt` until it succeeds or the retries run out. The wait starts at `pause` and
-/// doubles.
+/// doubles, on top of any that the server names.
 pub(super) fn with_backoff<T>(
     pause: Duration,
     progress: &dyn Progress,
@@ -39,10 +43,20 @@ pub(super) fn with_backoff<T>(
 ) -> Result<T> {
     let mut retries = 0;
     loop {
+        let mut wait = 0;
         let cause = match attempt() {
             Ok(value) => return Ok(value),
             Err(RequestFailure::Fatal(error)) => return Err(error),
             Err(RequestFailure::Transient(cause)) => cause,
+            Err(RequestFailure::Postponed(cause, seconds)) if seconds > MAX_WAIT_SECONDS => {
+                return Err(Error::Hub(format!(
+                    "{cause}; run this again in {seconds} s"
+                )));
+            }
+            Err(RequestFailure::Postponed(cause, seconds)) => {
+                wait = seconds;
+                cause
+            }
             Err(RequestFailure::Interrupted(cause)) => {
                 retries = 0;
                 cause
@@ -52,10 +66,12 @@ pub(super) fn with_backoff<T>(
             return Err(Error::Hub(format!(
                 "{cause}; check the network, the proxy and HF_ENDPOINT, then run this again"
             )));
+        } else if wait > 0 {
+            progress.notice(&format!("{cause}; retrying in {wait} s"));
         } else if retries == 0 {
             progress.notice(&format!("{cause}; retrying"));
         }
-        thread::sleep(pause * (1 << retries));
+        thread::sleep(Duration::from_secs(wait) + pause * (1 << retries));
         retries += 1;
     }
 }

@@ -128,6 +128,29 @@ fn a_hub_name_may_have_a_tag_and_cannot_leave_the_store() {
         request("hf.co/A/b:latest", false).unwrap(),
         name("A/b", None)
     );
+    for (page, tag) in [
+        ("", None),
+        ("/", None),
+        (":q8_0", Some("Q8_0")),
+        ("/tree/main#top", None),
+        ("/blob/main/b-Q8_0.gguf", Some("B-Q8_0")),
+        (
+            "/resolve/main/x/b-00002-of-00003.gguf?download=true",
+            Some("B"),
+        ),
+    ] {
+        let address = format!("https://huggingface.co/A/b{page}");
+        assert_eq!(request(&address, false).unwrap(), name("A/b", tag));
+    }
+    for page in [
+        "",
+        "/b/tree/old",
+        "/b/blob/main/README.md",
+        "/b/blob/main/...gguf",
+    ] {
+        let address = format!("https://huggingface.co/A{page}");
+        assert_error_contains(request(&address, false), "on its main branch");
+    }
     for text in [
         "../b", "a/..", "a/b:..", "a/b:", "a/b:c/d", "/b", r"a/b\c", "a/b?c", "b",
     ] {

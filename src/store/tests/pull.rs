@@ -78,6 +78,34 @@ fn a_name_without_a_tag_means_q4_k_m_or_the_only_model() {
 }
 
 #[test]
+fn a_files_address_gives_that_file() {
+    let mock = holding(&[
+        "m-Q4_K_M.gguf",
+        "sub/m-UD-Q4_K_M.gguf",
+        "m-UD-Q4_K_M-old.gguf",
+    ]);
+    let address = format!("https://huggingface.co/{REPO}/resolve/main/sub/m-UD-Q4_K_M.gguf");
+    let tag = HubName::parse(&address).unwrap().tag.unwrap();
+    assert_eq!(
+        Home::new().pulled(&mock, &format!(":{tag}")),
+        b"GGUF sub/m-UD-Q4_K_M.gguf"
+    );
+}
+
+#[test]
+fn the_wait_that_a_refusal_names_is_kept_unless_it_is_long() {
+    let (home, start) = (Home::new(), std::time::Instant::now());
+    let mock = one_gguf([Fault::Limit(r#"ratelimit: "resolvers";r=0;t=1"#)]);
+    assert_eq!(home.pulled(&mock, ""), CONTENT);
+    assert!(start.elapsed() >= Duration::from_secs(1));
+    assert!(home.notices.take()[1].ends_with("retrying in 1 s"));
+
+    let mock = one_gguf([Fault::Limit("retry-after: 3600")]);
+    assert_error_contains(Home::new().pull(&mock, ""), "run this again in 3600 s");
+    assert_eq!(mock.state().requests.len(), 1);
+}
+
+#[test]
 fn a_split_model_comes_whole_or_not_at_all() {
     let parts = ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"];
     let home = Home::new();
@@ -126,8 +154,10 @@ fn a_checkpoint_that_cannot_be_converted_is_refused_before_its_weights_are_fetch
         let mut checkpoint = Checkpoint::tiny();
         checkpoint.json[file][key] = value;
         let mock = Mock::start(checkpoint.files());
-        assert_error_contains(Home::new().pull(&mock, ""), cause);
+        let home = Home::new();
+        assert_error_contains(home.pull(&mock, ""), cause);
         assert!(!mock.state().requests.concat().contains("safetensors"));
+        assert!(crate::list::own(&home.store).is_empty(), "{cause}");
     }
 }
 
@@ -140,7 +170,7 @@ fn a_checkpoint_with_nan_weights_or_a_stray_shard_leaves_no_model() {
     for (checkpoint, cause) in [(nan, "NaN"), (stray, "not a file of its own folder")] {
         let home = Home::new();
         assert_error_contains(home.pull(&Mock::start(checkpoint.files()), ""), cause);
-        assert!(home.files().iter().all(|file| file.contains("/downloads/")));
+        assert_eq!(home.files(), [""; 0], "{cause}");
     }
 }
 
