@@ -4,6 +4,7 @@ The tests need cooperative matrices, which the lavapipe of most distributions is
 """
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -19,3 +20,5 @@ async def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     asyncio.run(main(Path(sys.argv[1]).resolve()))
+    # One of rattler's threads may still hold the GIL, which aborts an interpreter that is finalising.
+    os._exit(0)
