@@ -86,7 +86,7 @@ impl QuantizeCommand {
             return Err(Error::Input(fault).into());
         }
         if !self.allow_requantize && kiln_store::is_untagged_hub_name(&self.input) {
-            let name = self.input.display();
+            let name = kiln_store::plain_name(&self.input.to_string_lossy());
             let fault = format!("{name} alone means a quantised file; give {name}:F16, or :BF16");
             return Err(Error::Input(fault).into());
         }

@@ -46,7 +46,9 @@ impl HubCache {
     pub fn only_gguf(&self, repo: &str) -> Option<ListedModel> {
         let mut ggufs = self.models(Some(repo));
         ggufs.retain(|model| model.path.is_file());
-        ggufs.pop().filter(|_| ggufs.is_empty())
+        let has_several = |it: &HubSnapshot| GgufIndex::among(&it.paths()).count() > 1;
+        let is_only = ggufs.len() == 1 && !self.snapshots(Some(repo)).iter().any(has_several);
+        ggufs.pop().filter(|_| is_only)
     }
 
     pub fn checkpoint(&self, repo: &str) -> Option<HubSnapshot> {

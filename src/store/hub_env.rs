@@ -19,8 +19,9 @@ pub fn cache() -> Option<PathBuf> {
 /// The first of these variables that is not blank.
 #[cfg(feature = "hub")]
 pub fn var(names: &[&str]) -> Option<String> {
-    let mut values = names.iter().filter_map(|name| env::var(name).ok());
-    values.find(|text| !text.trim().is_empty())
+    let mut values =
+        (names.iter().filter_map(env::var_os)).map(|it| it.to_string_lossy().into_owned());
+    values.find(|text: &String| !text.trim().is_empty())
 }
 
 #[cfg(feature = "hub")]
@@ -28,21 +29,16 @@ pub fn is_on(names: &[&str]) -> bool {
     var(names).is_some_and(|it| matches!(&*it.trim().to_lowercase(), "1" | "on" | "yes" | "true"))
 }
 
-/// The token in the environment, or else the one that `hf auth login` has saved.
+/// The token in the environment, or else the one that `hf auth login` has saved. A login that cannot
+/// be read, such as another user's in a shared folder, must not stop a public download.
 #[cfg(feature = "hub")]
-pub fn token() -> kiln_base::Result<Option<String>> {
+pub fn token() -> Option<String> {
     let given = var(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]);
     if given.is_some() || is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]) {
-        return Ok(given);
+        return given;
     }
-    let path = folders::from_env("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")));
-    let Some(path) = path.filter(|path| path.is_file()) else {
-        return Ok(None);
-    };
-    let saved = kiln_base::files::read_text(&path)?;
-    let saved = kiln_base::encoding::decode(&saved).ok_or_else(|| {
-        let path = path.display();
-        kiln_base::Error::Input(format!("{path} is not a token; run `hf auth login` again"))
-    })?;
-    Ok((!saved.trim().is_empty()).then(|| saved.into()))
+    let path = folders::from_env("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))?;
+    let saved = kiln_base::files::map(&path).ok()?;
+    let token = kiln_base::encoding::decode(&saved)?.trim().to_owned();
+    (!token.is_empty() && token.bytes().all(|it| it.is_ascii_graphic())).then_some(token)
 }

@@ -47,6 +47,7 @@ use ollama::Ollama;
 
 pub use export::export;
 pub use list::list;
+pub use name::plain_name;
 pub use presets::Presets;
 pub use remove::remove;
 
@@ -112,7 +113,9 @@ fn obtain(store: &Store, name: &HubName, progress: &dyn Progress) -> Result<Path
     if let Some(model) = store.find(name).or_else(|| cache.gguf(name)) {
         return Ok(model);
     }
+    let checkpoint = cache.checkpoint(&name.repo);
     if name.tag.is_none()
+        && checkpoint.is_none()
         && let Some(only) = cache.only_gguf(&name.repo)
     {
         progress.notice(&format!(
@@ -122,7 +125,7 @@ fn obtain(store: &Store, name: &HubName, progress: &dyn Progress) -> Result<Path
         return Ok(only.path);
     }
     let recipe = Recipe::from_name(name.tag.as_deref().unwrap_or(DEFAULT_CONVERSION));
-    match (cache.checkpoint(&name.repo), recipe) {
+    match (checkpoint, recipe) {
         (Some(snapshot), Ok(recipe)) => {
             local::convert_snapshot(store, &snapshot, name, recipe, progress)
         }

@@ -22,16 +22,17 @@ impl HubName {
         }
     }
 
-    /// Reads the path of a repository's page, or of one of its GGUFs, whose name becomes the tag.
+    /// Reads the path of a repository's page, or of one of its GGUFs, whose path becomes the tag.
     fn of_page(path: &str) -> Option<Self> {
         let path = path.split(['?', '#']).next()?.trim_end_matches('/');
         match Vec::from_iter(path.split('/'))[..] {
             [owner, repo] | [owner, repo, "tree", "main"] => {
                 Self::of_name(&format!("{owner}/{repo}"))
             }
-            [owner, repo, "blob" | "resolve", "main", .., file] => {
-                Self::of_name(&format!("{owner}/{repo}:{}", tags::model_name(file)?))
-            }
+            [owner, repo, "blob" | "resolve", "main", ref file @ ..] => Self::of_name(&format!(
+                "{owner}/{repo}:{}",
+                tags::of_path(&file.join("/"))?
+            )),
             _ => None,
         }
     }
@@ -57,8 +58,24 @@ impl HubName {
 
 /// What follows the host, if `text` is an address on the hub's site.
 pub fn on_site(text: &str) -> Option<&str> {
-    let text = text.strip_prefix("https://").unwrap_or(text);
-    (text.strip_prefix("hf.co/")).or(text.strip_prefix("huggingface.co/"))
+    let text = (text
+        .strip_prefix("https://")
+        .or(text.strip_prefix("http://")))
+    .unwrap_or(text);
+    let mut hosts = ["hf.co/", "huggingface.co/", "www.huggingface.co/"].into_iter();
+    hosts.find_map(|host| text.strip_prefix(host))
+}
+
+/// Turns an address on the hub's site into `owner/repo[:TAG]`, and leaves any other text as it is.
+pub fn plain_name(text: &str) -> String {
+    match on_site(text).and_then(HubName::of_page) {
+        Some(HubName {
+            repo,
+            tag: Some(tag),
+        }) => format!("{repo}:{tag}"),
+        Some(HubName { repo, tag: None }) => repo,
+        None => text.into(),
+    }
 }
 
 fn is_part(text: &str) -> bool {

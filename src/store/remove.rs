@@ -47,7 +47,7 @@ pub fn remove(name: &OsStr, progress: &dyn Progress) -> Result<ListedModel> {
 
 /// Whether `text` is the model's name, with or without its tag.
 fn is_named(model: &ListedModel, text: &str) -> bool {
-    let short = text.strip_prefix("hf.co/").unwrap_or(text);
+    let short = &*super::plain_name(text);
     let texts = [text, short.strip_suffix(":latest").unwrap_or(short)];
     let untagged = model.name.rsplit_once(':').map(|(untagged, _)| untagged);
     let is_path = Path::new(&model.name).is_absolute();

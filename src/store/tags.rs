@@ -8,6 +8,9 @@ const FORMAT_PREFIXES: [&str; 8] = ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP", "N
 /// The prefixes of the file names of draft models for speculative decoding.
 const DRAFT_MODEL_PREFIXES: [&str; 4] = ["MTP-", "EAGLE3-", "DFLASH-", "DSPARK-"];
 
+/// Stands for `/` in a tag, which names a folder of the store.
+const FOLDER_SEPARATOR: &str = "--";
+
 /// A repository's GGUF models, by their upper-case paths without part numbers or extension.
 pub struct GgufIndex<'a>(BTreeMap<String, GgufModel<'a>>);
 
@@ -35,6 +38,11 @@ impl<'a> GgufIndex<'a> {
         Self(models.collect())
     }
 
+    /// The number of models, of which several may share a tag.
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
     /// The tags to offer: for each model, the format in its name, or else the last word.
     pub fn tags(&self) -> BTreeSet<&str> {
         let tags = self
@@ -50,9 +58,9 @@ impl<'a> GgufIndex<'a> {
             .0
             .iter()
             .filter(|(key, _)| has_tag(key, tag) || (tag == "F16" && has_tag(key, "FP16")));
-        // A whole name wins, and then the shortest, which is the plain one: `Q4_K_M` rather than `UD-Q4_K_M`.
-        let is_named = |key: &str| key.rsplit('/').next() == Some(tag);
-        let (_, model) = matches.min_by_key(|(key, _)| (!is_named(key), key.len()))?;
+        let exact = (self.0.iter()).find(|(key, _)| key.replace('/', FOLDER_SEPARATOR) == tag);
+        // The shortest is the plain one: `Q4_K_M` rather than `UD-Q4_K_M`.
+        let (_, model) = exact.or_else(|| matches.min_by_key(|(key, _)| key.len()))?;
         Some(match model.split {
             None => vec![model.path.into()],
             Some((stem, count)) => {
@@ -63,10 +71,11 @@ impl<'a> GgufIndex<'a> {
     }
 }
 
-/// The name of a GGUF file without its extension and its part's number.
-pub fn model_name(file: &str) -> Option<&str> {
-    let stem = file.strip_suffix(".gguf")?;
-    Some(split(stem).map_or(stem, |(stem, _)| stem))
+/// The tag that selects the GGUF at this path and no other.
+pub fn of_path(path: &str) -> Option<String> {
+    let stem = path.strip_suffix(".gguf")?;
+    let stem = split(stem).map_or(stem, |(stem, _)| stem);
+    Some(stem.replace('/', FOLDER_SEPARATOR))
 }
 
 /// Takes `STEM-00001-of-00003` apart into the stem and the count.

@@ -327,6 +327,20 @@ mod hub {
         }
     }
 
+    #[test]
+    fn a_pasted_address_is_pulled_kept_and_removed() {
+        let (home, mock) = (Home::new(), Mock::start([("a/m.gguf", model())]));
+        let address = "https://huggingface.co/Owner/Repo/resolve/main/a/m.gguf?download=true";
+        let pull = || home.kiln("pull").arg(address);
+        assert_eq!(
+            pull().env("HF_ENDPOINT", &mock.url).stdout(),
+            pull().stdout()
+        );
+        assert_eq!(home.list(), ["Owner/Repo:A--M kiln"]);
+        home.kiln("rm").arg(address).succeeds();
+        assert!(home.list().is_empty());
+    }
+
     /// Starts a SOCKS5 proxy that leads to `mock` whatever it is asked for, and returns its URL.
     fn socks_to(mock: &Mock) -> String {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -362,7 +376,7 @@ mod hub {
         for (variable, content) in [
             ("ALL_PROXY", "GGUF proxied"),
             ("http_proxy", "GGUF proxied"),
-            ("HTTPS_PROXY", "GGUF direct"),
+            ("HTTPS_PROXY", "GGUF proxied"),
         ] {
             let home = Home::new();
             let path = pull_with(&home, variable, &socks).stdout();
@@ -372,6 +386,9 @@ mod hub {
                 "{variable}"
             );
         }
+        let home = Home::new();
+        let path = pull_with(&home, "HTTPS_PROXY", &proxied.url).stdout();
+        assert_eq!(fs::read(path.trim()).unwrap(), b"GGUF direct");
         pull_with(&Home::new(), "ALL_PROXY", "socks6://127.0.0.1")
             .fails(1, "not a proxy's address");
     }

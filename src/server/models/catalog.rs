@@ -126,8 +126,9 @@ impl Catalog {
     }
 }
 
-/// Lowers a name's case, and removes the prefix and the tag that Ollama's clients add.
+/// Lowers a name's case, reads a pasted address, and removes what Ollama's clients add.
 fn normalize_name(name: &str) -> String {
+    let name = &*kiln_store::plain_name(name);
     let name = name.strip_prefix("hf.co/").unwrap_or(name);
     name.strip_suffix(":latest")
         .unwrap_or(name)

@@ -48,7 +48,7 @@ impl Hub {
         let seconds = seconds.filter(|&seconds| seconds > 0);
         Self::new(
             var(&["HF_ENDPOINT"]).as_deref().unwrap_or(DEFAULT_ENDPOINT),
-            hub_env::token()?.as_deref(),
+            hub_env::token().as_deref(),
             Duration::from_secs(seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS).into()),
             Proxies::from_env(),
         )
@@ -69,10 +69,7 @@ impl Hub {
         })?;
         let authorization = token.map(|token| format!("Bearer {}", token.trim()).try_into());
         let authorization = authorization.transpose().map_err(|_| {
-            Error::Input(
-                "HF_TOKEN or the saved login has characters that no token has; copy it again"
-                    .into(),
-            )
+            Error::Input("HF_TOKEN has characters that no token has; copy it again".into())
         })?;
         // rustls prefers aws-lc for its post-quantum key exchange, but that is a large C build.
         #[allow(deprecated)]

@@ -1,4 +1,4 @@
-//! Chooses a request's proxy from the environment, by the rules of curl and of Python.
+//! Chooses a request's proxy from the environment, by the scheme of its address.
 
 use kiln_base::{Error, Result};
 use ureq::Proxy;
@@ -26,19 +26,21 @@ impl Proxies {
     /// A setting that cannot be read is an error, since the user may rely on never connecting
     /// directly. The message leaves the setting out, which may hold a password.
     pub fn for_url(&self, url: &Url) -> Result<Option<Proxy>> {
-        let (setting, variable) = match url.scheme() {
-            "https" => (&self.https, "HTTPS_PROXY"),
-            _ => (&self.http, "HTTP_PROXY"),
+        let is_socks = |it: &&String| it.trim().to_lowercase().starts_with("socks");
+        let (http, https) = (self.http.as_ref(), self.https.as_ref());
+        // Many set only `HTTP_PROXY`, and whoever names a SOCKS proxy wants nothing to go around it.
+        let setting = match url.scheme() {
+            "https" => https.or(http),
+            _ => http.or(https.filter(is_socks)),
         };
         let host = url.host_str().unwrap_or_default();
-        let Some(setting) = setting.as_ref().filter(|_| !self.is_exempt(host)) else {
+        let Some(setting) = setting.filter(|_| !self.is_exempt(host)) else {
             return Ok(None);
         };
         Proxy::new(setting.trim()).map(Some).map_err(|_| {
-            Error::Input(format!(
-                "{variable} or ALL_PROXY is not a proxy's address; \
-                 give one such as http://host:3128 or socks5h://host:1080"
-            ))
+            let fault = "HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is not a proxy's address; \
+                give one such as http://host:3128 or socks5h://host:1080";
+            Error::Input(fault.into())
         })
     }
 
@@ -80,5 +82,26 @@ fn the_scheme_chooses_the_proxy_unless_the_host_is_exempt() {
         "[::1]",
     ] {
         assert_eq!(port(&format!("https://{host}")), None, "{host}");
+    }
+}
+
+#[test]
+fn a_lone_proxy_serves_both_schemes_unless_it_is_an_http_proxy_for_https() {
+    let some = |setting: &str| Some(setting.into());
+    for (http, https, expected) in [
+        (some("proxy.test"), None, [true, true]),
+        (None, some("SOCKS5://proxy.test"), [true, true]),
+        (None, some("http://proxy.test"), [false, true]),
+    ] {
+        let proxies = Proxies {
+            http,
+            https,
+            exempt: String::new(),
+        };
+        let is_proxied = |url: &str| proxies.for_url(&url.parse().unwrap()).unwrap().is_some();
+        assert_eq!(
+            ["http://hub.test", "https://hub.test"].map(is_proxied),
+            expected
+        );
     }
 }

@@ -136,7 +136,7 @@ fn a_hub_name_may_have_a_tag_and_cannot_leave_the_store() {
         ("/blob/main/b-Q8_0.gguf", Some("B-Q8_0")),
         (
             "/resolve/main/x/b-00002-of-00003.gguf?download=true",
-            Some("B"),
+            Some("X--B"),
         ),
     ] {
         let address = format!("https://huggingface.co/A/b{page}");

@@ -79,17 +79,16 @@ fn a_name_without_a_tag_means_q4_k_m_or_the_only_model() {
 
 #[test]
 fn a_files_address_gives_that_file() {
-    let mock = holding(&[
-        "m-Q4_K_M.gguf",
-        "sub/m-UD-Q4_K_M.gguf",
-        "m-UD-Q4_K_M-old.gguf",
-    ]);
-    let address = format!("https://huggingface.co/{REPO}/resolve/main/sub/m-UD-Q4_K_M.gguf");
-    let tag = HubName::parse(&address).unwrap().tag.unwrap();
-    assert_eq!(
-        Home::new().pulled(&mock, &format!(":{tag}")),
-        b"GGUF sub/m-UD-Q4_K_M.gguf"
-    );
+    let paths = ["m-Q8_0.gguf", "m.gguf", "Q4_K_M/m.gguf", "Q8_0/m.gguf"];
+    let (home, mock) = (Home::new(), holding(&paths));
+    for path in paths {
+        let address = format!("https://huggingface.co/{REPO}/resolve/main/{path}");
+        let tag = HubName::parse(&address).unwrap().tag.unwrap();
+        assert_eq!(
+            home.pulled(&mock, &format!(":{tag}")),
+            format!("GGUF {path}").as_bytes()
+        );
+    }
 }
 
 #[test]
