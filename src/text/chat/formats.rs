@@ -263,6 +263,14 @@ const VARIANTS: &[(&str, KnownCalls)] = &[
             ..NONE
         },
     ),
+    // FunctionGemma ends its calls with the token that begins a result.
+    (
+        "<start_function_call>call:",
+        KnownCalls {
+            close: &["<start_function_response>"],
+            ..NONE
+        },
+    ),
     // Llama 3
     (
         r#"{"name": ""#,

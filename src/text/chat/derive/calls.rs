@@ -35,7 +35,9 @@ pub fn calls(turns: &mut Turns, encoding: CallEncoding) -> Option<ToolCallFormat
     format.after_arguments = with_optional_id(spaced(shared));
     format.next = Vec::from_iter(gap.map(|gap| {
         let next = &gap[shared.len()..];
-        spaced(next) + &next[next.trim_end().len()..]
+        // A model may put a space after the comma between calls, though its template has none.
+        let blank = String::from_iter(next.ends_with(',').then_some(BLANK));
+        spaced(next) + &next[next.trim_end().len()..] + &blank
     }));
     format.close = vec![spaced(&own[shared.len()..])];
     // A template does not show which of the turn's last tags ends generation.
