@@ -13,7 +13,7 @@ mod tokenizer;
 
 pub use chat::{
     ChatTemplate, Conversation, Ending, Event, Message, Prepared, Reply, Tool, ToolCall,
-    ToolChoice, media_note,
+    ToolChoice, families, media_note,
 };
 pub use grammar::Grammar;
 pub use infill::Infill;

@@ -8,6 +8,7 @@ mod draft;
 mod element_grammar;
 mod elements;
 mod event;
+pub mod families;
 mod formats;
 mod history;
 mod lark;
