@@ -7,6 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tempfile::NamedTempFile;
 
+use crate::progress::Progress;
 use crate::{Error, Result};
 
 pub use crate::mapping::{Mapping, map, survive_truncation};
@@ -102,6 +103,27 @@ pub fn create_private_folder(path: &Path) -> Result<()> {
 pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     replace(path, |out| {
         out.write_all(bytes).map_err(Error::io("write", path))
+    })
+}
+
+/// Gives the content of `source` a new name: by a hard link, or else, as on another disk, by a copy.
+pub fn link_or_copy(source: &Path, target: &Path, progress: &dyn Progress) -> Result<()> {
+    // A link to a symbolic link would not keep the content.
+    let real = source.canonicalize().map_err(Error::io("open", source))?;
+    if std::fs::hard_link(&real, target).is_ok() {
+        return Ok(());
+    }
+    let mut file = File::open(&real).map_err(Error::io("open", source))?;
+    let size = file.metadata().map_err(Error::io("open", source))?.len();
+    require_space(folder_of(target), size)?;
+    let (shown, size) = (source.display(), indicatif::DecimalBytes(size));
+    progress.notice(&format!(
+        "copying {shown}, of {size}, which cannot be linked"
+    ));
+    replace(target, |out| {
+        io::copy(&mut file, out)
+            .map(drop)
+            .map_err(Error::io("copy", source))
     })
 }
 

@@ -1,13 +1,17 @@
 //! The cores and the memory that the system lets this process use.
 
+mod performance_cores;
+
 use std::collections::HashSet;
 use std::fs::read_to_string;
 
 /// Returns one thread for each physical core that the process may run on, within its container's
 /// quota. A core's second hardware thread shares its multipliers and its memory bandwidth, so it
-/// adds little.
+/// adds little. Where the system tells performance cores from efficiency cores, only the former
+/// count, as in llama.cpp: a step ends only when a slow core has finished its last piece.
 pub fn default_threads() -> usize {
-    let cores = allowed_cores().unwrap_or_else(num_cpus::get_physical);
+    let cores = allowed_cores().or_else(performance_cores::count);
+    let cores = cores.unwrap_or_else(num_cpus::get_physical);
     cores.clamp(1, logical_cores())
 }
 
@@ -33,16 +37,18 @@ fn count_cores(status: &str, siblings: impl Fn(usize) -> Option<String>) -> Opti
     Some(cores.len()).filter(|&count| count > 0)
 }
 
-/// Returns the total memory. These systems report little of it as free, since they compress or page
-/// out the rest on demand, and too low a figure would make Kiln repack a model at every step.
+/// The bytes that this process can still use without swapping, if the system reports them.
 #[cfg(any(windows, target_os = "macos"))]
 pub fn free_memory() -> Option<usize> {
     let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    Some(system.total_memory() as usize).filter(|&bytes| bytes > 0)
+    system.refresh_memory_specifics(sysinfo::MemoryRefreshKind::nothing().with_ram());
+    // On macOS, the crate's "available" memory includes pages that programs are using. What is
+    // "used" is their memory, the wired and the compressed, as in Activity Monitor.
+    let free = system.total_memory().saturating_sub(system.used_memory());
+    Some(free as usize).filter(|_| system.total_memory() > 0)
 }
 
-/// The bytes that this process can still use, swap included, if the system reports them.
+/// The bytes that this process can still use without swapping, if the system reports them.
 #[cfg(not(any(windows, target_os = "macos")))]
 pub fn free_memory() -> Option<usize> {
     free_memory_from(|path| read_to_string(path).unwrap_or_default())
@@ -55,7 +61,7 @@ fn free_memory_from(read: impl Fn(&std::path::Path) -> String) -> Option<usize> 
     let number = |text: &str, label: &str| word_after(text, label)?.parse::<usize>().ok();
     let [memory, status, limits, groups] = ["meminfo", "self/status", "self/limits", "self/cgroup"]
         .map(|name| read(&Path::new("/proc").join(name)));
-    let mut free = 1024 * (number(&memory, "MemAvailable:")? + number(&memory, "SwapFree:")?);
+    let mut free = 1024 * number(&memory, "MemAvailable:")?;
     let mut within = |limit: Option<usize>, used: &str| {
         let used = 1024 * number(&status, used).unwrap_or(0);
         free = free.min(limit.map_or(free, |limit| limit.saturating_sub(used)));
@@ -130,7 +136,7 @@ mod tests {
                 },
             )
         };
-        assert_eq!(free("unlimited", "max"), Some(102_400));
+        assert_eq!(free("unlimited", "max"), Some(92_160));
         assert_eq!(free("50000", "max"), Some(47_952));
         assert_eq!(free("50000", "9000"), Some(7_976));
     }

@@ -6,6 +6,7 @@ use kiln_cpu::{CpuOptions, InstructionSet};
 use kiln_engine::plan::{self, Packing, Plan};
 
 use super::options::ModelArg;
+use super::progress::Bars;
 use super::{Outcome, inspect, output};
 
 #[derive(clap::Args)]
@@ -36,7 +37,11 @@ impl CompileCommand {
         if !plan::is_plan(&self.output) {
             output::refuse_to_replace_a_model(&self.output)?;
         }
-        let model = self.model.compile(!self.no_fuse)?;
+        let (source, bars) = (self.model.source()?, Bars::default());
+        // A model's own adapters stay out of the graph, and are applied as the plan is opened.
+        let stored = source.locate(&bars)?;
+        let model =
+            plan::compile_or_open(&stored.files.path, !self.no_fuse, &source.overrides, &bars)?;
         model.weights()?;
         #[cfg(feature = "gpu")]
         let (model, tuned) = self.tuning.apply(model)?;
@@ -53,7 +58,7 @@ impl CompileCommand {
             lanes: tier.strip_rows(),
             threads: CpuOptions::default_threads(),
         });
-        plan::write(&model, packing, &self.output)?;
+        plan::write_with(&model, stored.attachments().as_ref(), packing, &self.output)?;
         let (plan, gguf) = (self.output.display(), model.gguf.path().display());
         let mut summary = format!("plan         {plan}\nmodel        {gguf}\n");
         if is_packed {

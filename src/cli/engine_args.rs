@@ -130,6 +130,7 @@ impl EngineArgs {
             no_cache: self.no_cache_prompt,
             reasoning_budget: self.template.reasoning_budget(),
             reasoning_budget_message: self.template.reasoning_budget_message.clone(),
+            ..Defaults::default()
         })
     }
 

@@ -14,15 +14,18 @@ const GROUPS: &[(&str, &[CommandExamples])] = &[
             r#"run model.gguf -f review.txt -sys "Is this praise?" --regex "Yes|No""#,
         ]),
         ("chat", &["chat model.gguf", r#"chat model.gguf -sys "Answer in French." -c 8192"#]),
-        ("serve", &["serve model.gguf", "serve --port 11434", "serve model.gguf -np 16 --api-key secret"]),
+        ("serve", &["serve model.gguf", "serve --ollama --allow-pull", "serve model.gguf -np 16 --api-key secret"]),
         ("embed", &[
             r#"embed sentence-transformers/all-MiniLM-L6-v2 -p "A sentence""#,
             "embed sentence-transformers/all-MiniLM-L6-v2 -f lines.txt -o vectors.npy",
         ]),
     ]),
     ("Get models", &[
-        ("pull", &["pull HuggingFaceTB/SmolLM2-135M-Instruct:Q4_K_M"]),
+        ("pull", &["pull HuggingFaceTB/SmolLM2-135M-Instruct:Q4_K_M", "pull llama3.2"]),
         ("list", &["list --json"]),
+        ("create", &["create pirate -f Modelfile"]),
+        ("cp", &["cp llama3.2 assistant"]),
+        ("show", &["show llama3.2", "show llama3.2 --modelfile"]),
         ("rm", &["rm HuggingFaceTB/SmolLM2-135M-Instruct:Q4_K_M"]),
     ]),
     ("Prepare a model", &[

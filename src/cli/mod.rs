@@ -16,7 +16,9 @@ mod compile;
 mod completions;
 mod convert;
 mod corpus;
+mod cp;
 mod cpu_args;
+mod create;
 mod device_args;
 mod devices;
 mod embed;
@@ -51,6 +53,7 @@ mod run;
 mod sampling_args;
 #[cfg(feature = "server")]
 mod serve;
+mod show;
 mod signals;
 mod speculation_args;
 mod template_args;
@@ -60,10 +63,10 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::error::{ContextKind, ErrorKind};
-use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser};
+use clap::{Args, CommandFactory, FromArgMatches, Parser};
 use kiln_base::{Error, one_line};
 
-use compat::Translated;
+use compat::CommandLine;
 use logging::LogArgs;
 use signals::OwnSignals;
 
@@ -80,10 +83,16 @@ enum Command {
     Serve(Box<serve::ServeCommand>),
     /// Turn texts into vectors, or rank them against a query
     Embed(embed::EmbedCommand),
-    /// Download a model from Hugging Face into the store
+    /// Download a model from Hugging Face or Ollama's registry into the store
     Pull(pull::PullCommand),
     /// List the models on this computer
     List(list::ListCommand),
+    /// Make a named model with its own settings, from a Modelfile
+    Create(create::CreateCommand),
+    /// Give a model another name in the store
+    Cp(cp::CpCommand),
+    /// Show a model's template, system message and parameters
+    Show(show::ShowCommand),
     /// Delete models from the store
     Rm(rm::RmCommand),
     /// Convert a safetensors checkpoint to GGUF
@@ -166,7 +175,7 @@ fn command() -> clap::Command {
 
 fn run() -> Outcome {
     let kiln = command();
-    let mut line = compat::translate(std::env::args_os(), &kiln)?;
+    let line = compat::translate(std::env::args_os(), &kiln)?;
     let runs = bench::expand_lists(&line.arguments, line.command(), &kiln)?;
     let parse = |arguments| {
         kiln.clone()
@@ -174,7 +183,9 @@ fn run() -> Outcome {
             .map_err(usage_failure)
     };
     let mut runs = runs.into_iter().map(parse).collect::<Outcome<Vec<_>>>()?;
-    add_variables(&mut line, &kiln, &mut runs[0])?;
+    let mut line = CommandLine::new(&kiln, line, runs[0].clone());
+    add_variables(&mut line)?;
+    runs[0] = line.matches.clone();
     let (matches, name) = (&runs[0], runs[0].subcommand_name().unwrap_or_default());
     signals::clean_up_on_signals(match name {
         "serve" => OwnSignals::InterruptAndTerminate,
@@ -194,24 +205,21 @@ fn run() -> Outcome {
     for command in runs.iter().map(read) {
         match command? {
             Command::Bench(bench) => benches.push(bench),
-            command => return command.run(),
+            command => return command.run(&line),
         }
     }
     bench::run_all(benches)
 }
 
-/// Parses the command line again if llama.cpp's variables add anything to it.
-fn add_variables(line: &mut Translated, kiln: &clap::Command, matches: &mut ArgMatches) -> Outcome {
-    if compat::add_variables(line, kiln, matches)? {
-        let parsed = kiln.clone().try_get_matches_from(&line.arguments);
-        *matches = parsed.map_err(|error| match usage_failure(error) {
-            Failure::Usage(fault) => {
-                Failure::Usage(format!("in the LLAMA_ARG_ variables: {fault}"))
-            }
-            failure => failure,
-        })?;
+/// Lets variables stand for the flags that were not given. Ollama's come first, since they are read
+/// only on request.
+fn add_variables(line: &mut CommandLine) -> Outcome {
+    #[cfg(feature = "server")]
+    {
+        let variables = serve::ollama_variables::settings(line)?;
+        line.add_variables("OLLAMA_", &variables)?;
     }
-    Ok(())
+    line.add_variables("LLAMA_ARG_", &line.llama_variables())
 }
 
 /// Shortens clap's report to one line. A request for help or the version exits here.
@@ -229,15 +237,19 @@ fn usage_failure(mut error: clap::Error) -> Failure {
 }
 
 impl Command {
-    fn run(self) -> Outcome {
+    #[cfg_attr(not(feature = "server"), expect(unused_variables))]
+    fn run(self, line: &CommandLine) -> Outcome {
         match self {
             Self::Run(args) => args.run(),
             Self::Chat(args) => args.run(),
             #[cfg(feature = "server")]
-            Self::Serve(args) => args.run(),
+            Self::Serve(args) => args.run(line),
             Self::Embed(args) => args.run(),
             Self::Pull(args) => args.run(),
             Self::List(args) => args.run(),
+            Self::Create(args) => args.run(),
+            Self::Cp(args) => args.run(),
+            Self::Show(args) => args.run(),
             Self::Rm(args) => args.run(),
             Self::Convert(args) => args.run(),
             Self::Compile(args) => args.run(),

@@ -45,9 +45,8 @@ impl Printer {
 
 /// Dims a text for stderr, if that is a terminal that allows colour.
 pub fn dim(text: &str) -> Cow<'_, str> {
-    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-    let is_dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
-    match io::stderr().is_terminal() && !is_set("NO_COLOR") && !is_dumb {
+    // On Windows, asking also turns on the console's escape sequences.
+    match console::colors_enabled_stderr() {
         true => format!("\x1b[2m{text}\x1b[0m").into(),
         false => text.into(),
     }

@@ -18,10 +18,11 @@ impl RmCommand {
     pub fn run(self) -> Outcome {
         self.names.iter().try_for_each(|name| {
             let model = kiln_store::remove(name, &Bars::default())?;
-            let size = DecimalBytes(model.bytes);
+            let (name, size) = (model.name, DecimalBytes(model.bytes));
+            // A named model may share its files with others.
+            let bound = if model.id.is_some() { "up to " } else { "" };
             output::print(format!(
-                "removed {} from the store, freeing {size}",
-                model.name
+                "removed {name} from the store, freeing {bound}{size}"
             ))
         })
     }

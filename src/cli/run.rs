@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use kiln_base::{Error, Result};
 use kiln_engine::{Engine, Event, Finish, Prompt, Prompter, Request, Stream};
 use kiln_text::sample::Probabilities;
-use kiln_text::{Conversation, Message, Tokenizer, Tool, ToolChoice};
+use kiln_text::{ChatTemplate, Conversation, Message, Tokenizer, Tool, ToolChoice};
 use serde_json::{Value, json};
 
 use super::engine_args::{EngineArgs, announce};
@@ -90,15 +90,22 @@ impl RunCommand {
 
     fn prompt(&self, text: String, prompter: &Prompter) -> Result<Prompt> {
         let is_missing = |fault: &Error| fault.cause() == Some(&kiln_base::Cause::NoChatTemplate);
+        let defaults = &prompter.defaults;
+        let wants_chat =
+            defaults.system.is_some() || !defaults.messages.is_empty() || self.tools.is_some();
         match &prompter.template {
             _ if self.raw => Ok(Prompt::Text(text)),
             Err(fault) if !is_missing(fault) || self.tools.is_some() => Err(fault.clone()),
-            Err(_) if prompter.defaults.system.is_none() => Ok(Prompt::Text(text)),
-            Err(_) => Err(Error::Input(
+            Err(_) if wants_chat => Err(Error::Input(
                 "the model has no chat template; use --raw, with the system message in the prompt"
                     .into(),
             )),
-            Ok(_) => Ok(Prompt::Chat(Conversation {
+            // Its family's format would only confuse a base model.
+            template if !wants_chat && template.as_ref().map_or(true, ChatTemplate::is_assumed) => {
+                note!("The model has no chat template, so the text is continued as it is.");
+                Ok(Prompt::Text(text))
+            }
+            _ => Ok(Prompt::Chat(Conversation {
                 messages: vec![Message::new("user", text)],
                 tools: self.tools()?,
                 tool_choice: match self.tool_choice.as_deref() {

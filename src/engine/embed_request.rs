@@ -87,7 +87,7 @@ impl Engine {
             let fault = format!("without pooling, a request has at most {most} tokens; send fewer");
             return Err(Refusal::invalid("input", fault));
         }
-        let ticket = Ticket::new(tokens);
+        let ticket = Ticket::new(&[]);
         self.order(WorkerMessage::Embed(EmbedTask {
             slot: slots.remove(0),
             cancelled: ticket.cancelled.clone(),

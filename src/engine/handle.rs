@@ -183,7 +183,10 @@ impl Engine {
             tokenizer: self.tokenizer().clone(),
             max_tokens: (request.max_tokens.or(defaults.max_tokens)).unwrap_or(usize::MAX),
             min_tokens: request.min_tokens,
-            stops: [&defaults.stop[..], &request.stop].concat(),
+            stops: match &request.stop[..] {
+                [] => [&defaults.stop[..], &defaults.stored_stop].concat(),
+                own => [&defaults.stop[..], own].concat(),
+            },
             end_tokens: [self.tokenizer().ends(), &request.stop_tokens].concat(),
             top_logprobs: sampling.n_probs.unwrap_or(0),
             adapter_scales: request.adapter_scales.unwrap_or_else(|| scales.clone()),
@@ -208,7 +211,7 @@ impl Engine {
             let (scales, tokens) = (&rules.adapter_scales, &tokens[..tokens.len() - 1]);
             disk.recall(self, Prefix { scales, tokens });
         }
-        let ticket = Ticket::new(tokens.len());
+        let ticket = Ticket::new(&tokens);
         let client = Arc::new(Client::new(caller, &ticket, slots.len(), sink));
         client.send(Event::Queued { ahead });
         let job = |(choice, (queue_slot, sampler))| Job {

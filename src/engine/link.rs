@@ -30,7 +30,8 @@ pub struct QueueSlot {
 
 /// A handle to a queued request. Dropping it cancels the request.
 pub struct Ticket {
-    pub prompt_tokens: usize,
+    /// The prompt as the model reads it, for a request that generates.
+    pub prompt: Vec<u32>,
     pub(super) cancelled: Arc<AtomicBool>,
 }
 
@@ -156,9 +157,9 @@ fn count_of(stats: &mut Stats, is_running: bool) -> &mut usize {
 }
 
 impl Ticket {
-    pub(super) fn new(prompt_tokens: usize) -> Self {
+    pub(super) fn new(prompt: &[u32]) -> Self {
         Self {
-            prompt_tokens,
+            prompt: prompt.into(),
             cancelled: Arc::default(),
         }
     }

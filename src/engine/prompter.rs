@@ -24,7 +24,13 @@ pub struct Defaults {
     pub sampling: sample::Settings,
     pub max_tokens: Option<usize>,
     pub stop: Vec<String>,
+    /// The stop strings that are stored with the model. As in Ollama, a request's own replace them.
+    pub stored_stop: Vec<String>,
     pub system: Option<String>,
+    /// The turns that every conversation begins with.
+    pub messages: Vec<Message>,
+    /// The tokens to keep, for a request that asks for a context shift and does not say.
+    pub keep: usize,
     pub overflow: Overflow,
     pub grammar: Option<Grammar>,
     /// The variables for the chat template.
@@ -118,12 +124,20 @@ impl Prompter {
         mut conversation: Conversation,
         grammar: Option<&Grammar>,
     ) -> Result<Prepared, Refusal> {
-        let template =
-            (self.template.as_ref().map_err(Error::clone)).map_err(Refusal::of("messages"))?;
-        if let Some(system) = &self.defaults.system
-            && !conversation.messages.iter().any(is_instruction)
-        {
-            (conversation.messages).insert(0, Message::new("system", system));
+        let own = conversation.template.clone();
+        let template = own.as_deref().map_or(self.template.as_ref(), Ok);
+        let template = template
+            .map_err(Error::clone)
+            .map_err(Refusal::of("messages"))?;
+        if !conversation.is_complete {
+            let has_system = conversation
+                .messages
+                .first()
+                .is_some_and(Message::is_instruction);
+            let system = self.defaults.system.iter().filter(|_| !has_system);
+            let system = system.map(|text| Message::new("system", text));
+            (conversation.messages)
+                .splice(..0, system.chain(self.defaults.messages.iter().cloned()));
         }
         for (name, value) in &self.defaults.arguments {
             (conversation.arguments.entry(name)).or_insert_with(|| value.clone());
@@ -223,7 +237,7 @@ impl Prompter {
             return 0;
         };
         let mut bare = conversation.clone();
-        bare.messages.retain(is_instruction);
+        bare.messages.retain(Message::is_instruction);
         bare.messages.push(Message::new("user", "?"));
         let bare = self
             .render(bare, grammar)
@@ -242,7 +256,7 @@ impl Prompter {
     ) -> Result<Prepared, Refusal> {
         let messages = &conversation.messages;
         let from = |start: usize| {
-            let instructions = messages[..start].iter().filter(|it| is_instruction(it));
+            let instructions = messages[..start].iter().filter(|it| it.is_instruction());
             let shorter = Conversation {
                 messages: instructions.chain(&messages[start..]).cloned().collect(),
                 ..conversation.clone()
@@ -255,8 +269,4 @@ impl Prompter {
         let first = turns.get(turns.partition_point(is_too_long));
         from(first.or(turns.last()).copied().unwrap_or(0))
     }
-}
-
-fn is_instruction(message: &Message) -> bool {
-    message.role == "system" || message.role == "developer"
 }

@@ -10,6 +10,7 @@ mod ir;
 mod mutate;
 mod plan;
 mod schema;
+mod settings;
 mod state;
 mod steps;
 #[cfg(test)]
@@ -29,6 +30,7 @@ pub const IR: Target = Target::new("ir", ir::run, ir::seeds);
 pub const STATE: Target = Target::new("state", state::run, state::seeds);
 pub const GBNF: Target = Target::new("gbnf", gbnf::run, gbnf::seeds);
 pub const SCHEMA: Target = Target::new("schema", schema::run, schema::seeds);
+pub const SETTINGS: Target = Target::new("settings", settings::run, settings::seeds);
 pub const CALLS: Target = Target::new("calls", calls::run, calls::seeds);
 
 /// How far an input came.

@@ -51,3 +51,8 @@ fn a_mutated_schema_is_followed_and_only_a_strict_one_is_refused() {
 fn a_mutated_reply_reads_the_same_however_it_is_cut() {
     survives(&CALLS, 1000, [100, 50]);
 }
+
+#[test]
+fn a_mutated_modelfile_renders_or_is_refused() {
+    survives(&SETTINGS, 400, [40, 15]);
+}

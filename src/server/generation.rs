@@ -88,7 +88,12 @@ impl Generation {
     }
 
     pub fn prompt_tokens(&self) -> usize {
-        self.tickets.iter().map(|ticket| ticket.prompt_tokens).sum()
+        self.tickets.iter().map(|ticket| ticket.prompt.len()).sum()
+    }
+
+    /// The tokens of the first prompt.
+    pub fn prompt(&self) -> &[u32] {
+        self.tickets.first().map_or(&[], |ticket| &ticket.prompt)
     }
 
     pub fn choices(&self) -> usize {
@@ -148,6 +153,12 @@ impl Generation {
             let Finish { usage, timings, .. } = finish;
             let (wait, speed) = (timings.queued + timings.prefill, decode_speed(finish));
             metrics.time_reply(model, finish);
+            if usage.dropped > 0 {
+                tracing::warn!(
+                    "{model}: {} tokens were dropped to fit the context",
+                    usage.dropped
+                );
+            }
             tracing::info!(
                 "{model}: {} prompt tokens ({} cached) in {wait:.2?}, {} generated at {speed:.1}/s",
                 usage.prompt,
@@ -248,6 +259,7 @@ fn limit_shifting(engine: &Engine, request: &mut Request) {
     let defaults = engine.defaults();
     if let Overflow::Shift { .. } = request.overflow.unwrap_or(defaults.overflow) {
         let limit = request.max_tokens.or(defaults.max_tokens);
+        let limit = limit.filter(|&count| count < usize::MAX);
         request.max_tokens = limit.or(Some(MAX_CONTEXTS * engine.context_for(request)));
     }
 }

@@ -106,6 +106,19 @@ pub fn prompts(body: &JsonBody, request: &Request) -> ApiResult<Vec<TextOrTokens
 
 /// Gives `request` a fill-in-the-middle prompt, short enough to leave room for the reply.
 pub fn infill_request(engine: &Engine, mut infill: Infill, request: Request) -> ApiResult<Request> {
+    let template = engine.template().filter(|it| it.has_suffix());
+    // Like Ollama, this uses the template only for a suffix, and it has no place for other files.
+    if let Some(template) =
+        template.filter(|_| !infill.suffix.is_empty() && infill.extra.is_empty())
+    {
+        let tokens = template.fill_in(
+            engine.tokenizer(),
+            &(infill.prefix + &infill.middle),
+            &infill.suffix,
+        )?;
+        let prompt = Prompt::Tokens(tokens);
+        return Ok(Request { prompt, ..request });
+    }
     let context = engine.info().context;
     infill.budget = context - request.max_tokens.unwrap_or(usize::MAX).min(context / 4);
     let tokens = engine.tokenizer().infill(&infill);

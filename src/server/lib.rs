@@ -43,7 +43,10 @@ use models::ModelRegistry;
 use openai::ResponseStore;
 
 pub use http::AccessOptions;
-pub use models::{CatalogEntry, KeepAlive, ModelLoader, PendingModel, RegistryOptions};
+pub use models::{
+    CatalogEntry, KeepAlive, ModelLoader, PendingModel, RegistryOptions, ServedModel,
+};
+pub use ollama::{OllamaOptions, parse_duration};
 pub use setting_names::SettingNames;
 
 pub struct ServerOptions {
@@ -59,7 +62,7 @@ pub struct ServerOptions {
     pub ping_interval: Duration,
     /// How long running requests may go on after a signal.
     pub drain_timeout: Duration,
-    pub allow_pull: bool,
+    pub ollama: OllamaOptions,
     /// Whether `/slots` lists the slots.
     pub lists_slots: bool,
     /// Where clients may save slots.
@@ -77,7 +80,7 @@ struct ServerState {
     metrics: Metrics,
     bodies: BodyReader,
     ping_interval: Duration,
-    allow_pull: bool,
+    ollama: OllamaOptions,
     lists_slots: bool,
     slot_folder: Option<PathBuf>,
     /// The scales that a client has set for every later request.
@@ -103,13 +106,13 @@ pub fn serve(options: ServerOptions, loader: impl ModelLoader) -> Result<()> {
         .enable_all()
         .build()
         .map_err(|error| Error::Device(format!("cannot start the server's threads: {error}")))?;
-    let outcome = runtime.block_on(run(options, Box::new(loader)));
+    let outcome = runtime.block_on(run(options, Arc::new(loader)));
     // A download or a load may still be running, and cannot be interrupted.
     runtime.shutdown_background();
     outcome
 }
 
-async fn run(options: ServerOptions, loader: Box<dyn ModelLoader>) -> Result<()> {
+async fn run(options: ServerOptions, loader: Arc<dyn ModelLoader>) -> Result<()> {
     let names = options.setting_names;
     let listener = http::Listener::bind(&options.host, options.port, names).await?;
     let address = listener.address;
@@ -120,18 +123,14 @@ async fn run(options: ServerOptions, loader: Box<dyn ModelLoader>) -> Result<()>
     }
     tracing::info!("listening on http://{address}{}", options.path_prefix);
 
-    let access = AccessControl {
-        options: options.access,
-        is_loopback,
-        setting_names: names,
-    };
+    let access = AccessControl::new(options.access, is_loopback, names);
     let models = ModelRegistry::new(options.models, loader, names);
     let server = Arc::new(ServerState {
         models: models.clone(),
         metrics: Metrics::default(),
         bodies: BodyReader::new(options.timeout, names),
         ping_interval: options.ping_interval,
-        allow_pull: options.allow_pull,
+        ollama: options.ollama,
         lists_slots: options.lists_slots,
         slot_folder: options.slot_folder,
         adapter_scales: Mutex::default(),
@@ -162,15 +161,15 @@ fn routes(server: SharedState, access: AccessControl, has_page: bool) -> Router 
         .merge(anthropic::routes())
         .merge(llama::routes())
         .merge(ollama::routes())
+        .merge(ollama::store_routes().route_layer(from_fn_with_state(
+            access.clone(),
+            http::require_named_origin,
+        )))
         .merge(metrics::routes())
         .route_layer(from_fn_with_state(access.clone(), http::require_key));
     guarded
         .merge(llama::health_routes())
-        .merge(if has_page {
-            page::routes()
-        } else {
-            Router::new()
-        })
+        .merge(page::routes(has_page, server.ollama.is_stand_in))
         .fallback(async move || ApiError::new(StatusCode::NOT_FOUND, no_route))
         .method_not_allowed_fallback(async || {
             ApiError::new(

@@ -1,10 +1,12 @@
 //! The chat page's files, which are part of the binary.
 
 use axum::Router;
-use axum::http::header;
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 
 use super::SharedState;
+use super::http::ApiError;
 
 /// The content security policy allows nothing inline and nothing from another origin. With Trusted
 /// Types required and no policy for them, a browser also refuses to turn any string into markup.
@@ -15,13 +17,27 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
 macro_rules! files {
     ($($type:literal: $($name:literal)*;)*) => {
         [
-            ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
             $($((concat!("/page/", $name), $type, include_str!(concat!("page/", $name))),)*)*
         ]
     };
 }
 
-pub fn routes() -> Router<SharedState> {
+/// Ollama's command line asks for the root before anything else, and some of its apps look for this
+/// text there.
+const HEARTBEAT: &str = "Ollama is running";
+
+pub fn routes(has_page: bool, is_stand_in: bool) -> Router<SharedState> {
+    let root = async move |method: Method, request: HeaderMap| {
+        let accepted = request.get(header::ACCEPT).and_then(|it| it.to_str().ok());
+        let is_browser = accepted.is_some_and(|it| it.contains("text/html"));
+        if has_page && (is_browser || !is_stand_in) {
+            file("text/html; charset=utf-8", include_str!("page/index.html"))
+        } else if is_stand_in || method == Method::HEAD {
+            file("text/plain; charset=utf-8", HEARTBEAT)
+        } else {
+            ApiError::new(StatusCode::NOT_FOUND, "this server has no chat page").into_response()
+        }
+    };
     let files = files! {
         "image/svg+xml": "icon.svg";
         "text/css; charset=utf-8": "base.css" "frame.css" "thread.css";
@@ -29,16 +45,19 @@ pub fn routes() -> Router<SharedState> {
             "api.js" "app.js" "conversation.js" "dom.js" "highlight.js" "inline.js" "markdown.js"
             "models.js" "settings.js" "sidebar.js" "store.js" "thread.js";
     };
-    files
-        .into_iter()
-        .fold(Router::new(), |routes, (path, kind, text)| {
-            let headers = [
-                (header::CONTENT_TYPE, kind),
-                (header::CONTENT_SECURITY_POLICY, POLICY),
-                (header::REFERRER_POLICY, "same-origin"),
-                // After an upgrade, old and new modules must not mix.
-                (header::CACHE_CONTROL, "no-cache"),
-            ];
-            routes.route(path, get((headers, text)))
-        })
+    let routes = Router::new().route("/", get(root));
+    (files.into_iter().filter(|_| has_page)).fold(routes, |routes, (path, kind, text)| {
+        routes.route(path, get(async move || file(kind, text)))
+    })
+}
+
+fn file(kind: &'static str, text: &'static str) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, kind),
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::REFERRER_POLICY, "same-origin"),
+        // After an upgrade, old and new modules must not mix.
+        (header::CACHE_CONTROL, "no-cache"),
+    ];
+    (headers, text).into_response()
 }

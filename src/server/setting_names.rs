@@ -8,6 +8,8 @@ pub struct SettingNames {
     pub allowed_origins: &'static str,
     pub allowed_hosts: &'static str,
     pub allow_pull: &'static str,
+    pub allow_manage: &'static str,
+    pub upload_limit: &'static str,
     pub drain_timeout: &'static str,
     /// The setting that gives a model the name by which clients choose it.
     pub alias: &'static str,

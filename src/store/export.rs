@@ -38,6 +38,10 @@ pub fn export(
             "{} is a file; give a checkpoint's folder, or use `kiln quantize` for a GGUF",
             path.display()
         ))),
+        ModelRef::Registry(name) => Err(Error::Input(format!(
+            "cannot open {}: no such folder; give a checkpoint's folder, or owner/repo on the hub",
+            name.model
+        ))),
         ModelRef::Hub(name) if name.tag.is_some() => Err(Cause::TaggedCheckpoint {
             repo: name.repo.to_string(),
         }
@@ -51,7 +55,7 @@ pub fn export(
                 super::pull::export(&store, &repository, recipe, output, progress)
             }
             #[cfg(not(feature = "hub"))]
-            None => Err(super::cannot_download(&name)),
+            None => Err(super::cannot_download(&name.repo)),
         },
     }
 }

@@ -123,6 +123,7 @@ impl HubSnapshot {
             name,
             bytes: folders::size_of(&self.folder, files),
             place: ModelLocation::HubCache,
+            id: None,
             path,
         };
         let mut all = Vec::new();

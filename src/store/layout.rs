@@ -1,10 +1,12 @@
 //! Where things are in the store.
 //!
 //! ```text
-//! models/hub/OWNER/REPO/TAG/     a model from the hub: its GGUF files and entry.json
-//! models/local/NAME-HASH/TAG/    a model converted from a folder
-//! work/...                       the same paths, for unfinished work and its lock
-//! gpus/HASH/                     what was learnt about a GPU; safe to delete
+//! models/hub/OWNER/REPO/TAG/               a model from the hub: its GGUF files and entry.json
+//! models/local/NAME-HASH/TAG/              a model converted from a folder
+//! models/named/HOST/NAMESPACE/MODEL/TAG/   a model from a registry, or one that the user created
+//! work/...                                 the same paths, for unfinished work and its lock
+//! work/uploads/                            what clients of the server have uploaded
+//! gpus/HASH/                               what was learnt about a GPU; safe to delete
 //! ```
 
 use std::collections::BTreeSet;
@@ -17,6 +19,7 @@ use sha2::{Digest, Sha256};
 use super::entry::{ModelOrigin, StoreEntry};
 use super::folders;
 use super::name::HubName;
+use super::named::OllamaName;
 
 pub struct Store {
     pub root: PathBuf,
@@ -64,6 +67,14 @@ impl Store {
         self.slot(format!("local/{name:.48}-{hash:.12x}/{tag}"))
     }
 
+    pub fn named_slot(&self, name: &OllamaName) -> StoreSlot {
+        self.slot(name.key())
+    }
+
+    pub fn uploads(&self) -> PathBuf {
+        self.root.join("work").join("uploads")
+    }
+
     fn slot(&self, key: String) -> StoreSlot {
         let under = |area: &str| {
             key.split('/')
@@ -80,7 +91,7 @@ impl Store {
     pub fn slots(&self) -> Vec<StoreSlot> {
         let mut keys = BTreeSet::new();
         for area in ["models", "work"] {
-            for (kind, depth) in [("hub", 3), ("local", 2)] {
+            for (kind, depth) in [("hub", 3), ("local", 2), ("named", 4)] {
                 let found = folders::descendants(&self.root.join(area).join(kind), depth);
                 keys.extend(found.iter().map(|rest| format!("{kind}/{rest}")));
             }

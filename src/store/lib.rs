@@ -1,5 +1,5 @@
 //! Turns what the user calls a model into a file: from Kiln's own store, from those of other
-//! programs, which it only reads, or from the hub.
+//! programs, which it only reads, or from the hub or a registry.
 //!
 //! The layout on disk is a promise to users. `docs/getting-models.md` describes it.
 //!
@@ -17,14 +17,19 @@ mod layout;
 mod list;
 mod listed_model;
 mod local;
+mod located;
 mod model_ref;
 mod name;
-mod ollama;
-mod presets;
+mod named;
+#[cfg(feature = "hub")]
+mod net;
 #[cfg(feature = "hub")]
 mod pull;
 pub mod quantize;
+#[cfg(feature = "hub")]
+mod registry;
 mod remove;
+mod router;
 mod slot_lock;
 mod tags;
 #[cfg(test)]
@@ -36,26 +41,36 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use kiln_base::Result;
 use kiln_base::progress::Progress;
-use serde::de::DeserializeOwned;
 
 use crate::quantize::Recipe;
+use entry::StoreEntry;
 use hub_cache::HubCache;
 use layout::Store;
 use model_ref::ModelRef;
 use name::HubName;
-use ollama::Ollama;
+use named::Ollama;
 
 pub use export::export;
 pub use list::list;
+pub use listed_model::{ListedModel, ModelLocation};
+pub use located::{LocatedModel, ModelRecord};
 pub use name::plain_name;
-pub use presets::Presets;
-pub use remove::remove;
+pub use named::{
+    Blueprint, Digest, Input, ModelSettings, Modelfile, OllamaName, copy, create, has_upload,
+    receive_upload,
+};
+pub use remove::{remove, remove_listed};
+pub use router::{Presets, models_in};
 
 static IS_OFFLINE: AtomicBool = AtomicBool::new(false);
 
-/// From now on, this process asks nothing of the hub.
+/// From now on, this process asks nothing of the hub or of a registry.
 pub fn stay_offline() {
     IS_OFFLINE.store(true, Ordering::Relaxed);
+}
+
+fn is_offline() -> bool {
+    IS_OFFLINE.load(Ordering::Relaxed)
 }
 
 /// The file for the lines typed into `kiln chat`, if its folder can be made.
@@ -75,36 +90,91 @@ const DEFAULT_TAG: &str = "Q4_K_M";
 /// What a checkpoint is converted to without a tag.
 const DEFAULT_CONVERSION: &str = "Q8_0";
 
-/// Returns the file to open for `model`: a file itself, a safetensors folder, one of Ollama's
-/// names, or `owner/repo[:TAG]`. With `from_hub`, only the hub name is accepted. A split model
-/// gives its first part.
+/// Finds `model`, and downloads or converts it if need be. It is a file, a safetensors folder, a
+/// named model, or `owner/repo[:TAG]`. With `from_hub`, only the last is accepted.
+pub fn locate(model: &OsStr, from_hub: bool, progress: &dyn Progress) -> Result<LocatedModel> {
+    if let Some(named) = as_name(model, from_hub)
+        .map(find_named)
+        .transpose()?
+        .flatten()
+    {
+        return Ok(named);
+    }
+    let path = match ModelRef::new(model, from_hub)? {
+        ModelRef::File(path) => path.to_owned(),
+        ModelRef::Folder(folder) => local::convert_folder(&Store::from_env()?, folder, progress)?,
+        ModelRef::Hub(name) => obtain(&Store::from_env()?, &name, progress)?,
+        ModelRef::Registry(name) => return from_registry(&name, true, progress),
+    };
+    Ok(path.into())
+}
+
+/// Returns the file to open for a model that [`locate`] takes.
 pub fn resolve(model: &OsStr, from_hub: bool, progress: &dyn Progress) -> Result<PathBuf> {
-    if let Some(manifest) = in_ollama(model, from_hub) {
-        return manifest.model();
+    Ok(locate(model, from_hub, progress)?.path)
+}
+
+/// Finds a named model in Kiln's store, or else in Ollama's. The name is never tried as a path.
+pub fn find_named(name: &str) -> Result<Option<LocatedModel>> {
+    let parsed = OllamaName::parse(name);
+    let slot = parsed
+        .as_ref()
+        .zip(Store::from_env().ok())
+        .map(|(name, store)| store.named_slot(name));
+    if let Some(model) = slot.and_then(|slot| StoreEntry::locate(&slot.folder)) {
+        return Ok(Some(model));
     }
-    match ModelRef::new(model, from_hub)? {
-        ModelRef::File(path) => Ok(path.to_owned()),
-        ModelRef::Folder(folder) => local::convert_folder(&Store::from_env()?, folder, progress),
-        ModelRef::Hub(name) => obtain(&Store::from_env()?, &name, progress),
-    }
+    let name = parsed.map_or(name.into(), |name| name.to_string());
+    Ollama::from_env()
+        .find(&name)
+        .map(|it| it.model())
+        .transpose()
+}
+
+/// Brings a model from the hub or a registry into Kiln's store. A registry's tags move, so its model
+/// is brought up to date. The name is never tried as a path, and unless `may_choose_host`, it leads
+/// to no registry but the configured one.
+pub fn pull(name: &str, may_choose_host: bool, progress: &dyn Progress) -> Result<LocatedModel> {
+    let Some(name) = OllamaName::parse(name) else {
+        return locate(name.as_ref(), true, progress);
+    };
+    let stored = StoreEntry::locate(&Store::from_env()?.named_slot(&name).folder);
+    stored
+        .filter(|_| is_offline())
+        .map_or_else(|| from_registry(&name, may_choose_host, progress), Ok)
 }
 
 /// Whether `model` is `owner/repo`, which stands for the repository's default quantisation.
 pub fn is_untagged_hub_name(model: &OsStr) -> bool {
     let is_untagged =
         matches!(ModelRef::new(model, false), Ok(ModelRef::Hub(name)) if name.tag.is_none());
-    is_untagged && in_ollama(model, false).is_none()
+    is_untagged && as_name(model, false).is_none_or(|it| Ollama::from_env().find(it).is_none())
 }
 
-/// The settings that are stored with `model`, which only Ollama's models have.
-pub fn presets<S: DeserializeOwned + Default>(model: &OsStr, from_hub: bool) -> Result<Presets<S>> {
-    in_ollama(model, from_hub).map_or(Ok(Presets::default()), |manifest| manifest.presets())
-}
-
-fn in_ollama(model: &OsStr, from_hub: bool) -> Option<ollama::OllamaManifest> {
+/// Returns `model` if it can be the name of a named model.
+fn as_name(model: &OsStr, from_hub: bool) -> Option<&str> {
     let is_path = std::path::Path::new(model).exists();
-    let name = model.to_str().filter(|_| !from_hub && !is_path)?;
-    Ollama::from_env().find(name)
+    model.to_str().filter(|_| !from_hub && !is_path)
+}
+
+#[cfg(feature = "hub")]
+fn from_registry(
+    name: &OllamaName,
+    may_choose_host: bool,
+    progress: &dyn Progress,
+) -> Result<LocatedModel> {
+    let registry = registry::Registry::from_env(name, may_choose_host)?;
+    registry::pull(
+        &Store::from_env()?,
+        &Ollama::from_env(),
+        &registry,
+        progress,
+    )
+}
+
+#[cfg(not(feature = "hub"))]
+fn from_registry(name: &OllamaName, _: bool, _: &dyn Progress) -> Result<LocatedModel> {
+    Err(cannot_download(&name.to_string()))
 }
 
 /// Gets the model from the cheapest source: Kiln's store, the Hugging Face cache, or a download.
@@ -132,14 +202,13 @@ fn obtain(store: &Store, name: &HubName, progress: &dyn Progress) -> Result<Path
         #[cfg(feature = "hub")]
         _ => pull::pull(store, &crate::hub::Hub::from_env()?, name, progress),
         #[cfg(not(feature = "hub"))]
-        _ => Err(cannot_download(name)),
+        _ => Err(cannot_download(&name.repo)),
     }
 }
 
 #[cfg(not(feature = "hub"))]
-fn cannot_download(name: &HubName) -> kiln_base::Error {
+fn cannot_download(name: &str) -> kiln_base::Error {
     kiln_base::Error::Unsupported(format!(
-        "{} is not on this computer, and this build cannot download; build with the `hub` feature",
-        name.repo
+        "{name} is not on this computer, and this build cannot download; build with the `hub` feature"
     ))
 }

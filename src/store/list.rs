@@ -7,7 +7,7 @@ use super::folders;
 use super::hub_cache::HubCache;
 use super::layout::{Store, StoreSlot};
 use super::listed_model::{ListedModel, ModelLocation};
-use super::ollama::Ollama;
+use super::named::{Ollama, OllamaName};
 
 pub fn list() -> Result<Vec<ListedModel>> {
     let own = own(&Store::from_env()?).into_iter();
@@ -34,18 +34,26 @@ fn describe(slot: &StoreSlot) -> Option<ListedModel> {
         let folders = [&slot.folder, &slot.downloads(), &slot.staging()].map(|f| folders::size(f));
         let bytes = folders.into_iter().sum();
         return (bytes > 0).then(|| ListedModel {
-            name: format!("{}:{tag}", key.strip_prefix("hub/").unwrap_or(key)),
+            name: match OllamaName::from_key(&slot.key) {
+                Some(name) => name.to_string(),
+                None => format!("{}:{tag}", key.strip_prefix("hub/").unwrap_or(key)),
+            },
+            id: None,
             bytes,
             place: ModelLocation::Unfinished,
             path: slot.work.clone(),
         });
     };
+    let bytes = entry.all_files().map(|(_, size)| size).sum();
+    let (name, id) = match entry.origin {
+        ModelOrigin::Hub { repo, .. } => (format!("{repo}:{tag}"), None),
+        ModelOrigin::Folder { path, .. } => (path, None),
+        ModelOrigin::Registry { name, id } | ModelOrigin::Created { name, id } => (name, Some(id)),
+    };
     Some(ListedModel {
-        name: match entry.origin {
-            ModelOrigin::Hub { repo, .. } => format!("{repo}:{tag}"),
-            ModelOrigin::Folder { path, .. } => path,
-        },
-        bytes: entry.files.values().sum(),
+        name,
+        id,
+        bytes,
         place: ModelLocation::Kiln,
         path,
     })

@@ -10,6 +10,8 @@ pub struct ListedModel {
     pub bytes: u64,
     pub place: ModelLocation,
     pub path: PathBuf,
+    /// The id of a model that has settings of its own.
+    pub id: Option<String>,
 }
 
 impl ListedModel {
@@ -18,8 +20,8 @@ impl ListedModel {
     pub fn source(&self) -> Option<std::ffi::OsString> {
         match self.place {
             ModelLocation::Unfinished => None,
-            ModelLocation::Ollama => Some(self.name.clone().into()),
-            ModelLocation::Kiln | ModelLocation::HubCache => Some(self.path.clone().into()),
+            _ if self.id.is_some() => Some(self.name.clone().into()),
+            _ => Some(self.path.clone().into()),
         }
     }
 }

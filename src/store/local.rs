@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
 
 use kiln_base::progress::Progress;
 use kiln_base::{Error, Result};
@@ -85,17 +84,6 @@ impl Conversion<'_> {
 }
 
 fn stamps(folder: &Path) -> Result<BTreeMap<String, FileStamp>> {
-    let stamp = |name: String| {
-        let path = folder.join(&name);
-        let file = path.metadata().map_err(Error::io("open", &path))?;
-        let modified = file.modified().map_err(Error::io("open", &path))?;
-        let stamp = FileStamp {
-            size: file.len(),
-            modified_ns: modified
-                .duration_since(UNIX_EPOCH)
-                .map_or(0, |age| age.as_nanos() as u64),
-        };
-        Ok((name, stamp))
-    };
+    let stamp = |name: String| FileStamp::of(&folder.join(&name)).map(|stamp| (name, stamp));
     convert::inputs(folder)?.into_iter().map(stamp).collect()
 }

@@ -1,4 +1,4 @@
-//! Decides whether the user's name for a model is a path or a name on the hub.
+//! Decides whether the user's name for a model is a path, or a name on the hub or in a registry.
 
 use std::ffi::OsStr;
 use std::io::ErrorKind;
@@ -7,12 +7,14 @@ use std::path::Path;
 use kiln_base::{Cause, Error, Result, quoted};
 
 use super::name::{HubName, on_site};
+use super::named::OllamaName;
 
 #[derive(Debug, PartialEq)]
 pub enum ModelRef<'a> {
     File(&'a Path),
     Folder(&'a Path),
     Hub(HubName),
+    Registry(OllamaName),
 }
 
 impl<'a> ModelRef<'a> {
@@ -42,14 +44,20 @@ impl<'a> ModelRef<'a> {
             }
             .into()),
             Some(name) => Ok(Self::Hub(name)),
-            None if is_absent && is_library_name(&text) => Err(Error::Input(format!(
-                "cannot open {text}: no such file, and not in Ollama's store; \
-                 see `kiln list`, or give {}",
-                hub_form(&text)
-            ))),
-            None => Err(Error::io("open", path)(error)),
+            None => match OllamaName::parse(&text) {
+                Some(name) if is_absent && !looks_like_a_path(path) => Ok(Self::Registry(name)),
+                _ => Err(Error::io("open", path)(error)),
+            },
         }
     }
+}
+
+/// Whether it starts with a folder that exists, or ends in an extension such as `.txt`. The names of
+/// Ollama's models have a version after any dot, as in `llama3.2` and `glm-4.7-flash`.
+fn looks_like_a_path(path: &Path) -> bool {
+    let is_word = |it: &OsStr| it.as_encoded_bytes().iter().all(u8::is_ascii_alphabetic);
+    let first = path.iter().next().map(Path::new);
+    first.is_some_and(Path::is_dir) || path.extension().is_some_and(is_word)
 }
 
 fn has_model_extension(path: &Path) -> bool {
@@ -58,22 +66,10 @@ fn has_model_extension(path: &Path) -> bool {
     known.any(|known| extension.eq_ignore_ascii_case(known))
 }
 
-/// Whether `text` is spelt like a model of Ollama's library: `llama3.2:1b`.
-fn is_library_name(text: &str) -> bool {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
-    !text.is_empty() && text.bytes().all(is_plain)
-}
-
-/// No rule leads from Ollama's name for a model to its repository, so this points to a search.
 fn hub_form(text: &str) -> String {
     let form = "a Hugging Face model as owner/repo[:QUANT]";
-    if on_site(text).is_some() {
-        return format!("{form}, or the address of its page or of a GGUF on its main branch");
-    }
-    match text.split(':').next().filter(|_| is_library_name(text)) {
-        Some(model) => {
-            format!("{form}, from https://huggingface.co/models?library=gguf&search={model}")
-        }
+    match on_site(text) {
+        Some(_) => format!("{form}, or the address of its page or of a GGUF on its main branch"),
         None => form.into(),
     }
 }

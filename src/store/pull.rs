@@ -15,7 +15,8 @@ use super::slot_lock::SlotLock;
 use super::tags::GgufIndex;
 use super::{DEFAULT_CONVERSION, DEFAULT_TAG, folders};
 use crate::convert::{CONFIG, Converter, DESCRIPTION_FILES, WeightFiles};
-use crate::hub::{Hub, RemoteFile, Repository};
+use crate::hub::{Hub, Repository};
+use crate::net::RemoteFile;
 use crate::quantize::Recipe;
 
 /// The slot for the downloads of an [`export`]. No model's tag can have a `+`.

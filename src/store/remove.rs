@@ -10,26 +10,34 @@ use super::layout::{Store, StoreSlot};
 use super::list;
 use super::listed_model::{ListedModel, ModelLocation};
 use super::name::HubName;
+use super::named::OllamaName;
 use super::slot_lock::SlotLock;
 
 /// Deletes the stored model `name`, and returns what it was. `name` is only compared with those
 /// that `list` gives: it never becomes part of a path.
 pub fn remove(name: &OsStr, progress: &dyn Progress) -> Result<ListedModel> {
-    let (store, text) = (Store::from_env()?, name.to_string_lossy());
     // A converted folder is listed by its full path, and may be gone by now.
     let folder = Path::new(name)
         .canonicalize()
         .or_else(|_| path::absolute(name));
-    let is_folder =
-        |model: &ListedModel| folder.as_ref().is_ok_and(|f| f == Path::new(&model.name));
+    remove_listed(&name.to_string_lossy(), folder.ok().as_deref(), progress)
+}
+
+/// Like [`remove`], for a name that must not be tried as a path. `folder` is the path that it means.
+pub fn remove_listed(
+    text: &str,
+    folder: Option<&Path>,
+    progress: &dyn Progress,
+) -> Result<ListedModel> {
+    let store = Store::from_env()?;
     let mut found = list::own(&store);
-    found.retain(|(model, _)| is_named(model, &text) || is_folder(model));
-    let default = HubName::parse(&text).and_then(|name| store.find(&name));
+    found.retain(|(model, _)| is_named(model, text) || folder == Some(Path::new(&model.name)));
+    let default = HubName::parse(text).and_then(|name| store.find(&name));
     let meant = found
         .iter()
         .position(|(model, _)| Some(&model.path) == default.as_ref());
     let (model, slot) = match (found.len(), meant) {
-        (0, _) => return Err(not_in_store(&text)),
+        (0, _) => return Err(not_in_store(text)),
         (1, _) => found.remove(0),
         (_, Some(index)) => found.remove(index),
         (_, None) => {
@@ -45,8 +53,12 @@ pub fn remove(name: &OsStr, progress: &dyn Progress) -> Result<ListedModel> {
     Ok(model)
 }
 
-/// Whether `text` is the model's name, with or without its tag.
+/// Whether `text` is the model's name. The tag of one from the hub may be left out, whereas one of
+/// Ollama's names then means `latest`.
 fn is_named(model: &ListedModel, text: &str) -> bool {
+    if let Some(name) = OllamaName::parse(text) {
+        return name.to_string().eq_ignore_ascii_case(&model.name);
+    }
     let short = &*super::plain_name(text);
     let texts = [text, short.strip_suffix(":latest").unwrap_or(short)];
     let untagged = model.name.rsplit_once(':').map(|(untagged, _)| untagged);

@@ -9,12 +9,14 @@ use kiln_base::progress::Progress;
 use kiln_base::{Error, Result, files};
 use kiln_formats::gguf::Metadata;
 
-use super::entry::{ModelOrigin, StoreEntry};
+use super::entry::{FileSizes, FileStamp, ModelOrigin, StoreEntry};
 use super::layout::StoreSlot;
+use crate::LocatedModel;
 use crate::convert::Converter;
+use crate::named::ModelSettings;
 use crate::quantize::Recipe;
 
-const CONVERTED: &str = "model.gguf";
+const MODEL: &str = "model.gguf";
 
 /// An exclusive lock on a slot, through which the slot is filled or emptied. The system releases
 /// the lock when its process ends, however it ends.
@@ -69,8 +71,11 @@ impl SlotLock {
         origin: ModelOrigin,
         progress: &dyn Progress,
     ) -> Result<PathBuf> {
-        converter.write(metadata, recipe, &self.staging.join(CONVERTED), progress)?;
-        self.publish(&[CONVERTED], origin, Some(env!("CARGO_PKG_VERSION")))
+        converter.write(metadata, recipe, &self.staging.join(MODEL), progress)?;
+        self.publish(StoreEntry {
+            converted_by: Some(env!("CARGO_PKG_VERSION").into()),
+            ..StoreEntry::new(origin, self.sizes(&[MODEL])?)
+        })
     }
 
     /// Fills the slot with these downloads.
@@ -79,7 +84,7 @@ impl SlotLock {
         for name in names {
             rename(&self.downloads.join(name), &self.staging.join(name))?;
         }
-        self.publish(names, origin, None)
+        self.publish(StoreEntry::new(origin, self.sizes(names)?))
     }
 
     pub fn discard_downloads(&self) -> Result<()> {
@@ -95,33 +100,75 @@ impl SlotLock {
         remove(&self.downloads)
     }
 
-    fn publish(
-        &self,
-        names: &[&str],
-        origin: ModelOrigin,
-        converted_by: Option<&str>,
-    ) -> Result<PathBuf> {
-        let mut files = BTreeMap::new();
-        for &name in names {
-            let path = self.staging.join(name);
-            files.insert(
-                name.into(),
-                path.metadata().map_err(Error::io("read", &path))?.len(),
-            );
-        }
-        let entry = StoreEntry {
-            origin,
-            converted_by: converted_by.map(str::to_owned),
-            files,
+    /// Fills the slot with a named model, whose files it shares with where they are.
+    pub fn share(&self, content: NamedContent, progress: &dyn Progress) -> Result<LocatedModel> {
+        let mut digests = BTreeMap::new();
+        let mut stage = |sources: &[PathBuf], name: &dyn Fn(usize) -> String| {
+            let mut names = Vec::new();
+            for (source, name) in sources.iter().zip((1..).map(name)) {
+                files::link_or_copy(source, &self.staging.join(&name), progress)?;
+                digests.extend(
+                    content
+                        .model
+                        .digests
+                        .get(source)
+                        .map(|it| (name.clone(), it.to_string())),
+                );
+                names.push(name);
+            }
+            self.sizes(&names)
         };
-        entry.write(&self.staging)?;
-
+        let (model, count) = (&content.model, content.parts.len());
+        let files = stage(&content.parts, &|number| match count {
+            1 => MODEL.into(),
+            _ => format!("model-{number:05}-of-{count:05}.gguf"),
+        })?;
+        let entry = StoreEntry {
+            adapters: stage(&model.adapters, &|number| {
+                format!("adapter-{number:03}.gguf")
+            })?,
+            projectors: stage(&model.projectors, &|number| {
+                format!("projector-{number:03}.gguf")
+            })?,
+            drafts: stage(&model.drafts, &|number| format!("draft-{number:03}.gguf"))?,
+            digests,
+            settings: Some(content.settings),
+            ..StoreEntry::new(content.origin, files)
+        };
+        self.publish(entry)?;
         let folder = &self.slot.folder;
-        create(files::folder_of(folder))?;
-        self.empty()?;
-        rename(&self.staging, folder)?;
-        Ok(folder.join(names[0]))
+        StoreEntry::locate(folder)
+            .ok_or_else(|| Error::io("read", folder)(io::ErrorKind::NotFound.into()))
     }
+
+    fn sizes(&self, names: &[impl AsRef<str>]) -> Result<FileSizes> {
+        let size = |name: &str| Ok((name.into(), FileStamp::of(&self.staging.join(name))?.size));
+        names.iter().map(|name| size(name.as_ref())).collect()
+    }
+
+    /// Returns the file to open.
+    fn publish(&self, entry: StoreEntry) -> Result<PathBuf> {
+        entry.write(&self.staging)?;
+        let (folder, old) = (&self.slot.folder, self.downloads.join(".replaced"));
+        create(files::folder_of(folder))?;
+        // Deleting takes time, so the old model is only moved aside until the new one is in place.
+        if folder.symlink_metadata().is_ok() {
+            remove(&old)?;
+            rename(folder, &old)?;
+        }
+        rename(&self.staging, folder)?;
+        self.discard_downloads()?;
+        Ok(folder.join(entry.files.into_keys().next().unwrap_or_default()))
+    }
+}
+
+/// A named model whose files are still elsewhere.
+pub struct NamedContent {
+    pub origin: ModelOrigin,
+    pub model: LocatedModel,
+    /// The model's own files, in order.
+    pub parts: Vec<PathBuf>,
+    pub settings: ModelSettings,
 }
 
 impl Drop for SlotLock {

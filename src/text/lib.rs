@@ -12,8 +12,8 @@ mod template;
 mod tokenizer;
 
 pub use chat::{
-    ChatTemplate, Conversation, Ending, Event, Message, Prepared, Reply, Tool, ToolCall,
-    ToolChoice, families, media_note,
+    ChatTemplate, Conversation, Ending, Event, Message, Prepared, Reply, StoredTemplate, Tool,
+    ToolCall, ToolChoice, media_note,
 };
 pub use grammar::Grammar;
 pub use infill::Infill;

@@ -1,6 +1,6 @@
 //! The Rust API, against the command and the references.
 
-mod adapter;
+pub mod adapter;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};

@@ -12,6 +12,7 @@ mod library;
 mod llama_flags;
 mod logging;
 mod logits;
+mod named;
 mod overrides;
 mod packed;
 mod plans;

@@ -11,23 +11,23 @@ use crate::convert::{checkpoint, copy};
 use crate::support::{Kiln, data};
 
 /// A home folder with nothing in it, and no hub within reach.
-struct Home(TempDir);
+pub struct Home(TempDir);
 
 impl Home {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
 
-    fn path(&self, path: &str) -> PathBuf {
+    pub fn path(&self, path: &str) -> PathBuf {
         self.0.path().join(path)
     }
 
-    fn write(&self, path: &str, bytes: impl AsRef<[u8]>) {
+    pub fn write(&self, path: &str, bytes: impl AsRef<[u8]>) {
         fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
         fs::write(self.path(path), bytes).unwrap();
     }
 
-    fn kiln(&self, arguments: &str) -> Kiln {
+    pub fn kiln(&self, arguments: &str) -> Kiln {
         let mut command = Command::new(env!("CARGO_BIN_EXE_kiln"));
         command.current_dir(self.0.path());
         Kiln(command)
@@ -35,6 +35,7 @@ impl Home {
             .env("HF_HUB_CACHE", self.path("hub"))
             .env("OLLAMA_MODELS", self.path("ollama"))
             .env("HF_ENDPOINT", "none")
+            .env("OLLAMA_REGISTRY", "no://registry")
             .env("HF_TOKEN", "")
             .env("HF_HOME", self.path("hf"))
             .env("HF_HUB_OFFLINE", "0")
@@ -45,7 +46,7 @@ impl Home {
     }
 
     /// The name and the store of each model.
-    fn list(&self) -> Vec<String> {
+    pub fn list(&self) -> Vec<String> {
         let models: Vec<Value> = serde_json::from_str(&self.kiln("list --json").stdout()).unwrap();
         let line = |model: &Value| {
             ["name", "store"]
@@ -55,7 +56,7 @@ impl Home {
         models.iter().map(line).collect()
     }
 
-    fn add_to_ollama(&self, key: &str, layers: &[(&str, &[u8])]) {
+    pub fn add_to_ollama(&self, key: &str, layers: &[(&str, &[u8])]) {
         let layer = |&(kind, bytes): &(&str, &[u8])| {
             let digest = format!("{:x}", <sha2::Sha256 as sha2::Digest>::digest(bytes));
             self.write(&format!("ollama/blobs/sha256-{digest}"), bytes);
@@ -69,7 +70,7 @@ impl Home {
 }
 
 /// A small model with a chat template.
-fn model() -> Vec<u8> {
+pub fn model() -> Vec<u8> {
     fs::read(data("store/models/hub/owner/repo/Q8_0/model.gguf")).unwrap()
 }
 
@@ -223,8 +224,6 @@ fn ollamas_models_go_by_their_own_names_and_are_not_deleted() {
 fn an_ollama_model_that_is_absent_or_cannot_run_is_named() {
     let (home, library) = (Home::new(), "registry.ollama.ai/library");
     home.add_to_ollama(&format!("{library}/tiny/cloud"), &[]);
-    let tuned: [(_, &[u8]); 2] = [("model", &model()), ("adapter", b"GGUF")];
-    home.add_to_ollama(&format!("{library}/tiny/tuned"), &tuned);
     home.write("secret.gguf", model());
     let layer =
         json!({"mediaType": "application/vnd.ollama.image.model", "digest": "../../secret.gguf"});
@@ -233,14 +232,12 @@ fn an_ollama_model_that_is_absent_or_cannot_run_is_named() {
     home.write(&format!("ollama/manifests/{library}/tiny/torn"), "{");
     for (name, cause) in [
         ("tiny:cloud", "has no GGUF"),
-        ("tiny:tuned", "LoRA"),
-        ("tiny:stray", "cannot read the model layer"),
+        ("tiny:stray", "cannot read the digests"),
         ("tiny:torn", "cannot read the manifest"),
-        ("llama3.2:1b", "owner/repo[:QUANT]"),
+        ("llama3.2:1b", "OLLAMA_REGISTRY"),
     ] {
         home.kiln("run -p a").arg(name).fails(1, cause);
     }
-    home.kiln("pull llama3.2:1b").fails(1, "owner/repo[:QUANT]");
 }
 
 #[test]
@@ -257,8 +254,15 @@ fn ollamas_parameters_and_system_prompt_apply_unless_a_flag_overrides_them() {
         home.add_to_ollama("registry.ollama.ai/library/tiny/latest", &layers);
     };
     let run = |flags: &str| {
+        // Ollama's defaults differ in these.
+        let defaults = if flags.starts_with("plain") {
+            "--top-p 0.9 --min-p 0"
+        } else {
+            ""
+        };
         home.kiln("run -p pots --device cpu")
             .flags(flags)
+            .flags(defaults)
             .succeeds()
     };
     store(json!({
@@ -266,7 +270,7 @@ fn ollamas_parameters_and_system_prompt_apply_unless_a_flag_overrides_them() {
     }));
     let (stored, notes) = run("tiny");
     assert!(
-        notes.contains("context 60") && notes.contains("stored tfs_z"),
+        notes.contains("context 60") && notes.contains("stored `tfs_z`"),
         "{notes}"
     );
     assert_eq!(

@@ -44,6 +44,7 @@ pub fn kiln(subcommand: &str, model: impl AsRef<OsStr>) -> Kiln {
     command.env("HF_HUB_CACHE", home.join("no-hub-cache"));
     command.env_remove("LLAMA_CACHE");
     command.env("OLLAMA_MODELS", home.join("no-ollama"));
+    command.env("OLLAMA_REGISTRY", "no://registry");
     command.arg(subcommand).arg(model);
     Kiln(command)
 }

@@ -45,6 +45,7 @@ ENVIRONMENT = {
     "KILN_HOME": str(HOME),
     "HF_HUB_CACHE": str(HOME / "no-hub-cache"),
     "OLLAMA_MODELS": str(HOME / "no-ollama"),
+    "OLLAMA_REGISTRY": "no://registry",
 }
 
 

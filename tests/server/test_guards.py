@@ -1,6 +1,7 @@
 """Keys, origins, limits and bad requests."""
 
 import json
+import re
 import socket
 import subprocess
 from pathlib import Path
@@ -81,7 +82,8 @@ def test_foreign_origins_and_hosts_are_refused_unless_allowed() -> None:
             "https://other.test",
             "https://app.test.other.test",
             "null",
-            "http://127.0.0.1:1",
+            "http://localhost.other.test",
+            "chrome-extension://a",
         ):
             assert status(Origin=origin) == 403
         for host in ("other.test", "localhost.other.test", "127.0.0.1.other.test"):
@@ -95,6 +97,18 @@ def test_foreign_origins_and_hosts_are_refused_unless_allowed() -> None:
         assert (
             server.call(CHAT, {}, asks).headers["Access-Control-Allow-Origin"] == "https://app.test"
         )
+
+
+def test_local_apps_get_in_and_a_pattern_that_cannot_match_is_reported() -> None:
+    with serve(TINY, "--cors-origins", "moz-extension://* https://a.test/app, b.test") as server:
+        for origin in ("http://127.0.0.1:1", "https://[::1]", "tauri://a", "moz-extension://a"):
+            assert server.call("/tokenize", TOKENIZE, {"Origin": origin}).status == 200
+        for host in ("host.docker.internal:1", "host.containers.internal", socket.gethostname()):
+            assert server.call("/tokenize", TOKENIZE, {"Host": host}).status == 200
+        assert re.findall(r"`(\S+)` in --cors-origins can never", server.log) == [
+            "https://a.test/app",
+            "b.test",
+        ]
 
 
 def test_only_canonical_spellings_name_this_machine() -> None:

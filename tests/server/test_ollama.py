@@ -117,11 +117,12 @@ def test_a_model_is_described(real: Server) -> None:
     assert listed.model == "smol" and listed.details
     assert (listed.details.parameter_size, listed.details.quantization_level) == ("135M", "Q8_0")
     shown = client(real).show("smol")
-    assert (shown.modelinfo or {})["llama.context_length"] == 8192
+    assert (shown.modelinfo or {})["llama.context_length"] == 2048
     assert shown.capabilities == ["completion", "tools"]
     [running] = client(real).ps().models
     assert (running.context_length, running.size_vram) == (2048, 0)
-    assert real.ok("/api/version")["version"].count(".") == 2
+    # Clients refuse to work with an older one.
+    assert [*map(int, real.ok("/api/version")["version"].split("."))] >= [0, 17, 6]
 
 
 def test_keep_alive_loads_and_unloads() -> None:
@@ -135,7 +136,7 @@ def test_keep_alive_loads_and_unloads() -> None:
         wait_until(lambda: not client(server).ps().models)
 
 
-def test_pulling_needs_its_flag_and_takes_only_hub_names(real: Server, trap: str) -> None:
+def test_pulling_needs_its_flag_and_takes_no_path_or_address(real: Server, trap: str) -> None:
     with pytest.raises(ollama.ResponseError, match="--allow-pull"):
         client(real).pull(REAL_MODEL)
     with serve(flags="--allow-pull", env={"HF_ENDPOINT": trap}) as server:
@@ -144,7 +145,7 @@ def test_pulling_needs_its_flag_and_takes_only_hub_names(real: Server, trap: str
             -1
         ] == "success"
         for name in (str(TINY), f"{trap}/owner/repo"):
-            with pytest.raises(ollama.ResponseError, match="not a hub name"):
+            with pytest.raises(ollama.ResponseError, match="not a hub name|not this server's"):
                 client(server).pull(name)
         assert (
             client(server).chat(REAL_MODEL, QUESTION, options=SEVEN["options"]).message.content

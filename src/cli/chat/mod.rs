@@ -75,6 +75,9 @@ impl ChatCommand {
                 );
             }
             Err(fault) => return Err(fault.clone().into()),
+            Ok(template) if template.is_assumed() => {
+                note!("The model has no chat template, so it gets its family's.")
+            }
             Ok(_) => {}
         }
         // The system message moves into the conversation, where /system can change it.
@@ -155,8 +158,10 @@ impl Session {
     }
 
     fn prompt(&self, ending: Ending) -> Prompt {
+        let (system, turns) = self.chat.messages.split_at(self.chat.system().iter().len());
         Prompt::Chat(Conversation {
-            messages: self.chat.messages.clone(),
+            messages: [system, &self.engine.defaults().messages, turns].concat(),
+            is_complete: true,
             arguments: self.chat.template_arguments.clone(),
             ending,
             ..Conversation::default()

@@ -11,7 +11,9 @@ use std::iter::Peekable;
 use super::{Failure, Outcome};
 use tables::{Arity, CACHE_TYPES, HARMLESS, IMPLIED, OFF, ON, REFUSED, SPELLINGS, look_up};
 
-pub use variables::add_variables;
+pub use variables::CommandLine;
+#[cfg(feature = "server")]
+pub use variables::{Setting, flag_for_key};
 
 /// A command line that clap can read.
 #[derive(Default)]

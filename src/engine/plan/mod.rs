@@ -2,6 +2,7 @@
 //!
 //! A plan is untrusted. Its graphs go through the parser and the verifier, and it holds no code.
 
+mod attachments;
 mod container;
 mod faults;
 mod layouts;
@@ -23,6 +24,7 @@ use container::{Section, Tag};
 use faults::damaged;
 use manifest::Manifest;
 
+pub use attachments::Attachments;
 pub use container::is_plan;
 pub use manifest::fingerprint;
 pub use pack::Packing;
@@ -35,6 +37,9 @@ const PACKED: Tag = *b"PACK";
 const OPTIONS: Tag = *b"OPTS";
 /// The fused graph, its buffers and its tuning. Another version of Kiln makes them again.
 const TARGET: Tag = *b"TRGT";
+/// Only the plan of a named model has [`Attachments`].
+const SETTINGS: Tag = *b"SETS";
+const KNOWN: [Tag; 7] = [METADATA, GRAPH, WEIGHTS, PACKED, OPTIONS, TARGET, SETTINGS];
 
 const TARGET_KEY: &str = concat!("kiln ", env!("CARGO_PKG_VERSION"));
 
@@ -85,6 +90,15 @@ pub fn compile_or_open(
 }
 
 pub fn write(model: &Compiled, packing: Option<Packing>, path: &Path) -> Result<()> {
+    write_with(model, None, packing, path)
+}
+
+pub fn write_with(
+    model: &Compiled,
+    attachments: Option<&Attachments>,
+    packing: Option<Packing>,
+    path: &Path,
+) -> Result<()> {
     let target = json!({
         "key": TARGET_KEY,
         "graph": model.program.graph.to_string(),
@@ -105,13 +119,15 @@ pub fn write(model: &Compiled, packing: Option<Packing>, path: &Path) -> Result<
         json!({ "fuse": model.fuse }).to_string(),
         target.to_string(),
     );
-    let sections = [
+    let attachments = attachments.map(|it| it.write(path)).transpose()?;
+    let mut sections = vec![
         Section::required(METADATA, &metadata),
         Section::required(GRAPH, graph.as_bytes()),
         Section::required(weights_tag, weights.as_bytes()),
         Section::required(OPTIONS, options.as_bytes()),
         Section::skippable(TARGET, target.as_bytes()),
     ];
+    sections.extend((attachments.iter()).map(|it| Section::required(SETTINGS, it.as_bytes())));
     let sections = container::encode(&sections);
     match packer {
         Some(packer) => packer.write(&sections, path),
@@ -122,8 +138,7 @@ pub fn write(model: &Compiled, packing: Option<Packing>, path: &Path) -> Result<
 impl Plan {
     pub fn open(path: &Path) -> Result<Self> {
         let bytes = files::map(path)?;
-        let known = [METADATA, GRAPH, WEIGHTS, PACKED, OPTIONS, TARGET];
-        let (version, sections, end) = container::decode(&bytes, &known, path)?;
+        let (version, sections, end) = container::decode(&bytes, &KNOWN, path)?;
         let find = |tag| sections.iter().find(|s| s.tag == tag).map(|s| s.payload);
         let section = |tag| find(tag).ok_or_else(|| damaged(path, "a section is missing"));
         let json = |bytes| serde_json::from_slice::<Value>(bytes).map_err(|e| damaged(path, e));

@@ -4,6 +4,7 @@
 use kiln_backend::{CacheTypes, Capacity};
 use kiln_base::system::free_memory;
 use kiln_base::{Cause, Result};
+use kiln_formats::gguf::Metadata;
 use kiln_ir::{Bounds, Graph, Input, Op, PAGE, Type, Window};
 
 use crate::compile::{Compiled, Footprint};
@@ -94,20 +95,23 @@ impl GraphLimits {
 
 /// The context of a model that is run without a given context length, if there is enough memory.
 pub fn default_context(model: &Compiled) -> Result<usize> {
-    Ok(models::trained_context(&model.metadata)?.min(MAX_DEFAULT_CONTEXT))
+    Sizes::default().asked_context(&model.metadata)
 }
 
 impl Sizes {
     /// The context that these sizes ask for, if there is enough memory.
     pub fn wanted_context(&self, model: &Compiled) -> usize {
-        let asked = self.asked_context(model).unwrap_or(MAX_DEFAULT_CONTEXT);
+        let asked = self
+            .asked_context(&model.metadata)
+            .unwrap_or(MAX_DEFAULT_CONTEXT);
         (asked.min(GraphLimits::of(&model.program.graph).positions)).max(1)
     }
 
-    fn asked_context(&self, model: &Compiled) -> Result<usize> {
+    /// The same, before the model's graph is known to have positions for all of it.
+    pub fn asked_context(&self, metadata: &Metadata) -> Result<usize> {
         match self.context {
-            None => default_context(model),
-            Some(0) => models::trained_context(&model.metadata),
+            None => Ok(models::trained_context(metadata)?.min(MAX_DEFAULT_CONTEXT)),
+            Some(0) => models::trained_context(metadata),
             Some(context) => Ok(context),
         }
     }
@@ -132,7 +136,10 @@ impl Sizes {
         if let Some(asked) = self.context.filter(|&it| it > most && !self.caps_context) {
             return Err(Cause::ContextTooLong { asked, most }.into());
         }
-        let (mut context, free) = (self.asked_context(model)?.min(most), free_memory());
+        let (mut context, free) = (
+            self.asked_context(&model.metadata)?.min(most),
+            free_memory(),
+        );
         while self.can_shrink(context)
             && free.is_some_and(|free| {
                 self.memory_at(model, context).total() > free.saturating_add(resident)

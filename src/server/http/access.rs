@@ -7,17 +7,18 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use kiln_base::quoted;
 use sha2::{Digest, Sha256};
-use url::Host;
 
+use super::origins::{self, OriginPattern};
 use super::{ApiError, body};
 use crate::SettingNames;
 
 pub struct AccessOptions {
     /// A client has to send one of these API keys. If there are none, it needs no key.
     pub keys: Vec<String>,
-    /// The other origins whose pages may call the server. `*` allows all, and `localhost` allows
-    /// every port of this machine.
+    /// The origins whose pages may call the server, besides the apps of this machine. `*` stands for
+    /// any text, and `localhost` for every port of this machine.
     pub origins: Vec<String>,
     /// The host names that a server on loopback answers to, besides this machine's own.
     pub hosts: Vec<String>,
@@ -25,11 +26,18 @@ pub struct AccessOptions {
 
 /// The state of the middleware that enforces [`AccessOptions`].
 pub struct AccessControl {
-    pub options: AccessOptions,
+    keys: Vec<String>,
+    origins: Vec<OriginPattern>,
+    hosts: Vec<String>,
     /// Whether the server listens on a loopback address.
-    pub is_loopback: bool,
-    pub setting_names: &'static SettingNames,
+    is_loopback: bool,
+    setting_names: &'static SettingNames,
 }
+
+/// Marks a request whose origin is let in only as an app of this machine. Any page that is being
+/// developed or previewed here has such an origin, so it is not trusted with the store.
+#[derive(Clone, Copy)]
+struct UnnamedOrigin;
 
 /// The hash of the API key that a request came with, which identifies its owner.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -42,6 +50,29 @@ impl KeyDigest {
 }
 
 impl AccessControl {
+    pub fn new(
+        options: AccessOptions,
+        is_loopback: bool,
+        setting_names: &'static SettingNames,
+    ) -> Self {
+        let entries = options.origins.iter().flat_map(|it| it.split_whitespace());
+        let pattern = |entry| {
+            let pattern = OriginPattern::new(entry);
+            if let Some(fault) = pattern.fault() {
+                let (entry, setting) = (quoted(entry), setting_names.allowed_origins);
+                tracing::warn!("warning: {entry} in {setting} can never match: {fault}");
+            }
+            pattern
+        };
+        Self {
+            origins: entries.map(pattern).collect(),
+            keys: options.keys,
+            hosts: [options.hosts, origins::own_names()].concat(),
+            is_loopback,
+            setting_names,
+        }
+    }
+
     /// Returns `None` unless the request has a key that is accepted. A server without keys accepts
     /// any, or none.
     fn key_of(&self, headers: &HeaderMap) -> Option<KeyDigest> {
@@ -53,7 +84,7 @@ impl AccessControl {
         ];
         // Digests are compared so that the time taken reveals nothing about the key.
         let mut given = given.into_iter().flatten().map(KeyDigest::of);
-        match &self.options.keys[..] {
+        match &self.keys[..] {
             [] => given.next().or(Some(KeyDigest::of(""))),
             keys => given.find(|&given| keys.iter().any(|key| KeyDigest::of(key) == given)),
         }
@@ -63,39 +94,19 @@ impl AccessControl {
     /// pass as the same origin.
     fn allows_host(&self, host: &str) -> bool {
         let is_listed = |name: &str| {
-            (self.options.hosts.iter())
-                .any(|it| it.trim() == "*" || it.trim().eq_ignore_ascii_case(name))
+            (self.hosts.iter()).any(|it| it.trim() == "*" || it.trim().eq_ignore_ascii_case(name))
         };
         let parsed = host.parse::<Authority>();
-        !self.is_loopback || is_this_machine(host) || parsed.is_ok_and(|it| is_listed(it.host()))
+        !self.is_loopback
+            || origins::is_loopback(host)
+            || parsed.is_ok_and(|it| is_listed(it.host()))
     }
 
-    /// Origins are compared as text. Browsers send them in canonical form, and parsing them as URLs
-    /// would only admit other spellings, such as one with a path.
-    fn allows_origin(&self, origin: &str, host: Option<&str>) -> bool {
-        let site = (origin.strip_prefix("http://")).or(origin.strip_prefix("https://"));
-        let matches = |allowed: &String| match allowed.trim().trim_end_matches('/') {
-            "*" => true,
-            "localhost" => site.is_some_and(is_this_machine),
-            allowed => allowed.eq_ignore_ascii_case(origin),
-        };
-        site.zip(host)
-            .is_some_and(|(site, host)| site.eq_ignore_ascii_case(host))
-            || self.options.origins.iter().any(matches)
-    }
-}
-
-fn is_this_machine(authority: &str) -> bool {
-    let Ok(authority) = authority.parse::<Authority>() else {
-        return false;
-    };
-    let name = authority.host().to_ascii_lowercase();
-    match Host::parse(&name) {
-        // The URL standard also reads `127.1` and `0x7f000001` as addresses, but no browser sends
-        // those spellings.
-        Ok(Host::Ipv4(ip)) => ip.to_string() == name && (ip.is_loopback() || ip.is_unspecified()),
-        Ok(Host::Ipv6(ip)) => ip.to_canonical().is_loopback() || ip.is_unspecified(),
-        _ => name == "localhost" || name.ends_with(".localhost"),
+    /// Whether the origin is the server's own, or one that the user has allowed.
+    fn names_origin(&self, origin: &str, host: Option<&str>) -> bool {
+        let is_own = |(site, host): (&str, &str)| site.eq_ignore_ascii_case(host);
+        origins::site(origin).zip(host).is_some_and(is_own)
+            || self.origins.iter().any(|it| it.matches(origin))
     }
 }
 
@@ -124,21 +135,36 @@ pub async fn require_key(
     refuse(request, StatusCode::UNAUTHORIZED, fault)
 }
 
-/// Refuses foreign hosts and origins, and answers CORS requests from allowed ones. A page on any
-/// site can make a browser post here, so CORS headers alone would not stop the work.
-pub async fn check_origin(
+/// Guards the routes that change the store.
+pub async fn require_named_origin(
     State(access): State<Arc<AccessControl>>,
     request: Request,
     next: Next,
 ) -> Response {
+    if request.extensions().get::<UnnamedOrigin>().is_none() {
+        return next.run(request).await;
+    }
+    let setting = access.setting_names.allowed_origins;
+    let fault = format!("this origin may not pull or manage models; allow it with {setting}");
+    refuse(request, StatusCode::FORBIDDEN, &fault)
+}
+
+/// Refuses foreign hosts and origins, and answers CORS requests from allowed ones. A page on any
+/// site can make a browser post here, so CORS headers alone would not stop the work.
+pub async fn check_origin(
+    State(access): State<Arc<AccessControl>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let headers = request.headers();
     let (host, origin) = (text(headers, "host"), text(headers, "origin"));
+    let unnamed = origin.filter(|origin| !access.names_origin(origin, host));
     if host.is_some_and(|host| !access.allows_host(host)) {
         let setting = access.setting_names.allowed_hosts;
         let fault =
             format!("the Host header does not name this machine; allow the name with {setting}");
         return refuse(request, StatusCode::FORBIDDEN, &fault);
-    } else if origin.is_some_and(|origin| !access.allows_origin(origin, host)) {
+    } else if unnamed.is_some_and(|origin| !origins::is_local_app(origin)) {
         let setting = access.setting_names.allowed_origins;
         let fault = format!("the Origin header names another site; allow it with {setting}");
         return refuse(request, StatusCode::FORBIDDEN, &fault);
@@ -148,7 +174,12 @@ pub async fn check_origin(
     };
     let mut response = match *request.method() {
         Method::OPTIONS => preflight(headers),
-        _ => next.run(request).await,
+        _ => {
+            if unnamed.is_some() {
+                request.extensions_mut().insert(UnnamedOrigin);
+            }
+            next.run(request).await
+        }
     };
     response.headers_mut().extend([
         (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin),

@@ -26,7 +26,7 @@ const MAX_TOTAL_BYTES: usize = 16 * MAX_BYTES;
 const DISCARD_TIME: Duration = Duration::from_secs(5);
 
 pub struct BodyReader {
-    timeout: Duration,
+    pub timeout: Duration,
     budget: Arc<Semaphore>,
     setting_names: &'static SettingNames,
 }
@@ -121,6 +121,12 @@ impl FromRequest<SharedState> for JsonBody {
             .as_object_mut()
             .ok_or_else(|| malformed("is not a JSON object"))?;
         fields.retain(|_, value| !value.is_null());
+        fields.values_mut().for_each(make_whole);
+        let options = fields.get_mut("options").and_then(Value::as_object_mut);
+        options
+            .into_iter()
+            .flat_map(|it| it.values_mut())
+            .for_each(make_whole);
         Ok(body)
     }
 }
@@ -133,6 +139,14 @@ impl<T: DeserializeOwned> FromRequest<SharedState> for JsonList<T> {
             body if body.fields.is_array() => body.parse().map(Self),
             _ => Err(malformed("is not a JSON array")),
         }
+    }
+}
+
+/// Clients in languages with one type of number write `512.0` for a count.
+fn make_whole(value: &mut Value) {
+    let float = value.as_f64().filter(|_| value.is_f64());
+    if let Some(number) = float.filter(|&it| it as i64 as f64 == it) {
+        *value = (number as i64).into();
     }
 }
 

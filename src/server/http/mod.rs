@@ -4,6 +4,7 @@ mod access;
 mod body;
 mod error;
 mod listener;
+mod origins;
 mod prefix;
 mod socket;
 mod surrogates;
@@ -18,8 +19,10 @@ use serde_json::Value;
 
 use super::SharedState;
 
-pub use access::{AccessControl, AccessOptions, KeyDigest, check_origin, require_key};
-pub use body::{BodyReader, JsonBody, JsonList, TextOr, read};
+pub use access::{
+    AccessControl, AccessOptions, KeyDigest, check_origin, require_key, require_named_origin,
+};
+pub use body::{BodyReader, JsonBody, JsonList, TextOr, discard, read};
 pub use error::{ApiError, ApiResult, Dialect};
 pub use listener::Listener;
 pub use prefix::under_prefix;

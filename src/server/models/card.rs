@@ -8,11 +8,13 @@ use kiln_base::Result;
 use kiln_engine::Engine;
 use kiln_engine::models::{self, Output};
 use kiln_engine::plan::{self, Plan};
-use kiln_formats::gguf::{Gguf, Metadata, Tensor};
+use kiln_formats::gguf::{Gguf, Metadata, Tensor, TensorInfo};
 use kiln_store::quantize::Recipe;
 use kiln_text::ChatTemplate;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
+
+use super::{CatalogEntry, ModelLoader, ServedModel};
 
 pub struct ModelCard {
     pub architecture: String,
@@ -22,26 +24,35 @@ pub struct ModelCard {
     pub quantisation: &'static str,
     pub trained_context: usize,
     pub modified: DateTime<Utc>,
-    /// The SHA-256 of the header alone, because hashing the weights would take seconds.
+    file_modified: DateTime<Utc>,
+    /// A named model's id. For any other it is the SHA-256 of the header alone, because hashing the
+    /// weights would take seconds.
     pub digest: String,
-    pub template: String,
+    pub served: ServedModel,
+    pub tensors: Vec<TensorInfo>,
     /// The metadata, without the vocabulary.
     pub keys: Map<String, Value>,
     output: Option<Output>,
-    can_reason: bool,
 }
 
 impl ModelCard {
-    pub fn read(path: &Path) -> Result<Self> {
+    pub fn read(entry: &CatalogEntry, loader: &dyn ModelLoader) -> Result<Self> {
+        let path = &entry.path;
         if plan::is_plan(path) {
             let model = Plan::open(path)?.model;
-            return Ok(Self::new(path, &model.metadata, &model.gguf));
+            let served = loader.describe(entry, &model.metadata)?;
+            return Ok(Self::new(path, &model.metadata, &model.gguf, served));
         }
         let gguf = Gguf::open(path)?;
-        Ok(Self::new(path, &gguf.metadata, &gguf))
+        Ok(Self::new(
+            path,
+            &gguf.metadata,
+            &gguf,
+            loader.describe(entry, &gguf.metadata)?,
+        ))
     }
 
-    fn new(path: &Path, metadata: &Metadata, gguf: &Gguf) -> Self {
+    fn new(path: &Path, metadata: &Metadata, gguf: &Gguf, served: ServedModel) -> Self {
         let (tensors, mut digest) = (gguf.tensors(), Sha256::new());
         gguf.headers().for_each(|header| digest.update(header));
         let recipe = metadata
@@ -49,7 +60,10 @@ impl ModelCard {
             .ok()
             .and_then(Recipe::from_file_type);
         let largest = tensors.iter().max_by_key(|tensor| tensor.bytes());
-        let template = ChatTemplate::from_metadata(metadata).ok().flatten();
+        let (record, infos) = (
+            served.files.record.as_ref(),
+            Vec::from_iter(tensors.iter().map(Tensor::info)),
+        );
         let is_brief = |(key, value): &(&str, &kiln_formats::gguf::MetadataValue)| {
             value.array_len().is_none() && !key.starts_with("tokenizer.chat_template")
         };
@@ -64,46 +78,40 @@ impl ModelCard {
                 .or(largest.map(|it| it.format.name))
                 .unwrap_or_default(),
             trained_context: models::trained_context(metadata).unwrap_or_default(),
-            modified: modified(path),
-            digest: digest
-                .finalize()
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect(),
+            modified: record.map_or_else(|| modified(path), |it| it.modified.into()),
+            file_modified: modified(path),
+            digest: record.map_or_else(|| format!("{:x}", digest.finalize()), |it| it.id.clone()),
             keys: metadata
                 .iter()
                 .filter(is_brief)
                 .map(|(key, value)| (key.into(), value.to_json()))
                 .collect(),
-            output: Output::of(metadata, &Vec::from_iter(tensors.iter().map(Tensor::info))).ok(),
-            can_reason: template.as_ref().is_some_and(ChatTemplate::can_reason),
-            template: template
-                .map(|it| it.source().to_owned())
-                .unwrap_or_default(),
+            output: Output::of(metadata, &infos).ok(),
+            tensors: infos,
+            served,
         }
     }
 
-    pub(super) fn is_current(&self, path: &Path) -> bool {
-        self.modified == modified(path)
+    /// The context that the model has if it is loaded, and else the one that it would get.
+    pub fn context(&self, loaded: Option<&Engine>) -> usize {
+        loaded.map_or(self.served.context, |engine| engine.info().context)
     }
 
-    /// The capabilities under Ollama's names. A loaded engine takes precedence over the file, since
-    /// settings can add a template or embeddings.
+    pub(super) fn is_current(&self, path: &Path) -> bool {
+        self.file_modified == modified(path)
+    }
+
+    /// The capabilities under Ollama's names. A loaded engine may have more than its file shows.
     pub fn capabilities(&self, loaded: Option<&Engine>) -> Vec<&'static str> {
         let generates = self.output == Some(Output::Logits);
-        let template = loaded.and_then(Engine::template);
+        let template = self.served.template.as_ref();
         let embeds_too = generates && loaded.is_some_and(|it| it.info().pooling.is_some());
-        let fills_in = loaded.is_some_and(|it| it.tokenizer().supports_infill());
+        let fills_in = loaded.is_some_and(|it| it.tokenizer().supports_infill())
+            || template.is_some_and(ChatTemplate::has_suffix);
         let all = [
             ("completion", generates),
-            (
-                "tools",
-                generates && (template.is_some() || !self.template.is_empty()),
-            ),
-            (
-                "thinking",
-                template.map_or(self.can_reason, ChatTemplate::can_reason),
-            ),
+            ("tools", generates && template.is_some()),
+            ("thinking", template.is_some_and(ChatTemplate::can_reason)),
             (
                 "insert",
                 fills_in || self.keys.contains_key("tokenizer.ggml.fim_pre_token_id"),

@@ -1,34 +1,48 @@
 //! The names that a request can choose from.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use kiln_base::{Error, Result};
+use kiln_store::LocatedModel;
 
+use super::ModelLoader;
 use super::card::ModelCard;
 use crate::SettingNames;
 use crate::http::{ApiError, ApiResult};
 
-#[derive(Clone)]
+/// The cards of deleted models would otherwise pile up.
+const MAX_CARDS: usize = 1024;
+
+#[derive(Clone, PartialEq)]
 pub struct CatalogEntry {
     /// The name by which clients choose the model.
     pub name: String,
-    /// The path or hub name by which the loader opens it.
+    /// The path or name by which the loader opens it.
     pub source: OsString,
     pub path: PathBuf,
+    /// The id of a named model in a store.
+    pub id: Option<String>,
 }
 
 pub struct Catalog {
-    /// The models that the server was started with. If there are none, the store is listed anew for
-    /// each request.
+    loader: Arc<dyn ModelLoader>,
+    /// The models that the server was started with.
     given: Vec<CatalogEntry>,
-    cards: Mutex<HashMap<PathBuf, Arc<ModelCard>>>,
+    /// Whether it also has the loader's list and the store, which are read anew for each request.
+    is_open: bool,
+    cards: Mutex<HashMap<String, (CatalogEntry, Arc<ModelCard>)>>,
 }
 
 impl Catalog {
-    pub fn new(given: Vec<CatalogEntry>, setting_names: &SettingNames) -> Result<Self> {
+    pub fn new(
+        loader: Arc<dyn ModelLoader>,
+        lists_store: bool,
+        setting_names: &SettingNames,
+    ) -> Result<Self> {
+        let given = loader.given()?;
         for (at, entry) in given.iter().enumerate() {
             if given[..at]
                 .iter()
@@ -40,11 +54,15 @@ impl Catalog {
                 )));
             }
         }
-        let cards = Mutex::default();
-        let catalog = Self { given, cards };
+        let catalog = Self {
+            loader,
+            is_open: lists_store || given.is_empty(),
+            given,
+            cards: Mutex::default(),
+        };
         // A file that is not a model should stop the server at startup, rather than fail a later
         // request.
-        if catalog.only().is_none() {
+        if catalog.fallback().is_none() {
             catalog
                 .given
                 .iter()
@@ -53,49 +71,89 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// The model that every name means, if the server was given just one.
-    pub fn only(&self) -> Option<&CatalogEntry> {
+    /// The model that an unknown name means, if the server was given just one.
+    pub fn fallback(&self) -> Option<&CatalogEntry> {
         self.given.first().filter(|_| self.given.len() == 1)
     }
 
+    /// The model that every name means.
+    pub fn only(&self) -> Option<&CatalogEntry> {
+        self.fallback().filter(|_| !self.is_open)
+    }
+
+    /// The models that do not come from the store, and hide any of the same name there.
+    fn own_entries(&self) -> Vec<CatalogEntry> {
+        let listed = self.is_open.then(|| self.loader.listed());
+        [self.given.clone(), listed.unwrap_or_default()].concat()
+    }
+
     fn entries(&self) -> Result<Vec<CatalogEntry>> {
-        if !self.given.is_empty() {
-            return Ok(self.given.clone());
+        let mut entries = self.own_entries();
+        if self.is_open {
+            entries.extend(kiln_store::list()?.into_iter().filter_map(|listed| {
+                Some(CatalogEntry {
+                    source: listed.source()?,
+                    name: listed.name,
+                    path: listed.path,
+                    id: listed.id,
+                })
+            }));
         }
-        let entries = kiln_store::list()?.into_iter().filter_map(|listed| {
-            Some(CatalogEntry {
-                source: listed.source()?,
-                name: listed.name,
-                path: listed.path,
-            })
-        });
-        Ok(entries.collect())
+        let mut names = HashSet::new();
+        entries.retain(|entry| names.insert(entry.name.to_ascii_lowercase()));
+        Ok(entries)
+    }
+
+    /// Finds the model that a request is for.
+    pub fn find(&self, name: Option<&str>) -> ApiResult<CatalogEntry> {
+        let name = name.filter(|name| !name.is_empty());
+        let found = name
+            .map(|name| self.find_by_name(name))
+            .transpose()?
+            .flatten();
+        match (found.or_else(|| self.fallback().cloned()), name) {
+            (Some(entry), _) => Ok(entry),
+            (None, Some(name)) => Err(ApiError::unknown_model(name)),
+            (None, None) => {
+                let fault = "model is required; /v1/models lists those of this server";
+                let only = <[_; 1]>::try_from(self.entries()?).map(|[only]| only);
+                only.map_err(|_| ApiError::invalid("model", fault))
+            }
+        }
     }
 
     /// Finds a model by name, ignoring case. The tag may be left out if only one model matches.
-    pub fn find(&self, name: Option<&str>) -> ApiResult<CatalogEntry> {
-        let entries = self.entries()?;
-        let Some(name) = name.filter(|name| !name.is_empty() && self.only().is_none()) else {
-            let fault = "model is required; /v1/models lists those of this server";
-            return <[_; 1]>::try_from(entries)
-                .map(|[only]| only)
-                .map_err(|_| ApiError::invalid("model", fault));
-        };
+    pub fn find_by_name(&self, name: &str) -> ApiResult<Option<CatalogEntry>> {
         let wanted = normalize_name(name);
-        let exact = entries
-            .iter()
-            .find(|entry| normalize_name(&entry.name) == wanted);
+        let is_exact = |entry: &CatalogEntry| normalize_name(&entry.name) == wanted;
+        if let Some(entry) = self.own_entries().into_iter().find(is_exact) {
+            return Ok(Some(entry));
+        }
+        // This spares most requests a listing of every store.
+        if self.is_open
+            && let Some(LocatedModel {
+                path,
+                record: Some(record),
+                ..
+            }) = kiln_store::find_named(name)?
+        {
+            return Ok(Some(CatalogEntry {
+                source: record.name.clone().into(),
+                name: record.name,
+                path,
+                id: Some(record.id),
+            }));
+        }
+        let entries = self.entries()?;
         let is_tagged = |entry: &&CatalogEntry| {
             normalize_name(&entry.name)
                 .rsplit_once(':')
                 .is_some_and(|(it, _)| it == wanted)
         };
-        match (
-            exact,
-            &entries.iter().filter(is_tagged).collect::<Vec<_>>()[..],
-        ) {
-            (Some(entry), _) | (None, &[entry]) => Ok(entry.clone()),
-            (None, []) => Err(ApiError::unknown_model(name)),
+        let tagged = Vec::from_iter(entries.iter().filter(is_tagged));
+        match (entries.iter().find(|it| is_exact(it)), &tagged[..]) {
+            (Some(entry), _) | (None, &[entry]) => Ok(Some(entry.clone())),
+            (None, []) => Ok(None),
             (None, tagged) => {
                 let names: Vec<_> = tagged.iter().map(|entry| entry.name.as_str()).collect();
                 Err(ApiError::invalid(
@@ -108,14 +166,17 @@ impl Catalog {
 
     pub fn card(&self, entry: &CatalogEntry) -> Result<Arc<ModelCard>> {
         let mut cards = crate::lock(&self.cards);
-        if let Some(card) = cards
-            .get(&entry.path)
-            .filter(|card| card.is_current(&entry.path))
+        if let Some((known, card)) = cards.get(&entry.name)
+            && known == entry
+            && card.is_current(&entry.path)
         {
             return Ok(card.clone());
         }
-        let card = Arc::new(ModelCard::read(&entry.path)?);
-        cards.insert(entry.path.clone(), card.clone());
+        let card = Arc::new(ModelCard::read(entry, &*self.loader)?);
+        if cards.len() == MAX_CARDS {
+            cards.clear();
+        }
+        cards.insert(entry.name.clone(), (entry.clone(), card.clone()));
         Ok(card)
     }
 

@@ -5,6 +5,7 @@
 mod card;
 mod catalog;
 mod loaded;
+mod loader;
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
@@ -24,31 +25,15 @@ use loaded::Patience;
 pub use card::ModelCard;
 pub use catalog::CatalogEntry;
 pub use loaded::{KeepAlive, Lease, LoadedModel};
-
-/// Finds and opens models. The front end implements it, since it holds the load options.
-pub trait ModelLoader: Send + Sync + 'static {
-    /// The models that the server was started with, downloaded if need be. If there are none, it
-    /// serves the store.
-    fn given(&self) -> Result<Vec<CatalogEntry>>;
-
-    /// Opens a model without loading its weights, with a context of at least `context` if the
-    /// settings allow.
-    fn open(&self, entry: &CatalogEntry, context: Option<usize>) -> Result<PendingModel<'_>>;
-}
-
-pub struct PendingModel<'a> {
-    /// The bytes that the model will take once it is started.
-    pub memory: usize,
-    pub start: Box<dyn FnOnce() -> Result<Engine> + 'a>,
-}
+pub use loader::{ModelLoader, PendingModel, ServedModel};
 
 pub struct RegistryOptions {
     pub max_loaded: usize,
     /// How long an idle model stays loaded: by default five minutes, or for ever if it is the only
     /// one.
     pub keep_alive: Option<KeepAlive>,
-    /// Whether the user set the context length, in which case no request can raise it.
-    pub is_context_fixed: bool,
+    /// Whether the store's models are served beside any that the server was started with.
+    pub lists_store: bool,
     /// The most requests that wait for a model to load.
     pub max_waiting: usize,
     /// How long a request waits for a busy model to be unloaded to make room.
@@ -64,7 +49,7 @@ pub struct LeaseRequest {
 }
 
 pub struct ModelRegistry {
-    loader: Box<dyn ModelLoader>,
+    pub loader: Arc<dyn ModelLoader>,
     options: RegistryOptions,
     setting_names: &'static SettingNames,
     /// Set once the server is ready.
@@ -94,7 +79,7 @@ const DEFAULT_KEEP_ALIVE: Duration = Duration::from_secs(5 * 60);
 impl ModelRegistry {
     pub fn new(
         options: RegistryOptions,
-        loader: Box<dyn ModelLoader>,
+        loader: Arc<dyn ModelLoader>,
         setting_names: &'static SettingNames,
     ) -> Arc<Self> {
         Arc::new(Self {
@@ -146,9 +131,21 @@ impl ModelRegistry {
         }
     }
 
+    /// Unloads a model now, or else when its running requests have ended.
+    pub async fn unload(self: &Arc<Self>, name: &str) {
+        self.each_loaded(|it| {
+            (it.name() == name).then(|| it.keep_alive(KeepAlive::For(Duration::ZERO)))
+        });
+        self.unload_expired().await;
+    }
+
     fn initialize(&self) -> Result<()> {
-        let catalog = Catalog::new(self.loader.given()?, self.setting_names)?;
-        if let Some(entry) = catalog.only() {
+        let catalog = Catalog::new(
+            self.loader.clone(),
+            self.options.lists_store,
+            self.setting_names,
+        )?;
+        if let Some(entry) = catalog.fallback() {
             let keep_alive = self.options.keep_alive.unwrap_or(KeepAlive::Forever);
             self.load(entry.clone(), None, keep_alive, &Patience::none())?;
         }
@@ -211,7 +208,9 @@ impl ModelRegistry {
         if let Some(entry) = self.catalog()?.only() {
             return Ok(entry.clone());
         }
-        let is_named = |it: &&Arc<LoadedModel>| Some(it.name()) == name.as_deref();
+        // A model with an id can be replaced under its name, so that is looked up each time.
+        let is_named =
+            |it: &&Arc<LoadedModel>| Some(it.name()) == name.as_deref() && it.entry.id.is_none();
         let loaded = self
             .loaded()
             .iter()
@@ -248,7 +247,9 @@ impl ModelRegistry {
     /// Leases a model, loading it first if need be.
     pub async fn lease(self: &Arc<Self>, mut request: LeaseRequest) -> ApiResult<Lease> {
         let entry = self.find(request.name.take()).await?;
-        request.context = request.context.filter(|_| !self.options.is_context_fixed);
+        request.context = request
+            .context
+            .filter(|_| !self.loader.fixes_context(&entry));
         if let Some(lease) = self.lease_loaded(&entry, &request) {
             return Ok(lease);
         }
@@ -262,7 +263,11 @@ impl ModelRegistry {
             if let Some(lease) = this.lease_loaded(&entry, &request) {
                 return Ok(lease);
             }
-            let default = match this.catalog()?.only() {
+            let default = match this
+                .catalog()?
+                .fallback()
+                .filter(|it| it.name == entry.name)
+            {
                 Some(_) => KeepAlive::Forever,
                 None => KeepAlive::For(DEFAULT_KEEP_ALIVE),
             };
@@ -287,11 +292,13 @@ impl ModelRegistry {
     }
 
     /// Returns `None` if the model is not loaded, or has to be loaded again because its context is
-    /// too short or its engine has failed.
+    /// too short, its engine has failed, or its name now means another.
     pub fn lease_loaded(&self, entry: &CatalogEntry, request: &LeaseRequest) -> Option<Lease> {
         let loaded = self.loaded();
         let model = loaded.iter().find(|it| it.name() == entry.name)?;
-        let serves = model.has_context(request.context) && model.engine().failure().is_none();
+        let serves = model.entry == *entry
+            && model.has_context(request.context)
+            && model.engine().failure().is_none();
         let lease = model.lease(&self.released).filter(|_| serves)?;
         request.keep_alive.inspect(|&time| model.keep_alive(time));
         Some(lease)

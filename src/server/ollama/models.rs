@@ -3,11 +3,15 @@
 use std::time::{Duration, Instant};
 
 use axum::extract::State;
+use kiln_formats::gguf::TensorInfo;
+use kiln_store::Modelfile;
+use kiln_text::ChatTemplate;
 use serde_json::{Value, json};
 
+use super::options::model_name;
 use crate::SharedState;
 use crate::http::{self, ApiResult, JsonBody};
-use crate::models::ModelCard;
+use crate::models::{ModelCard, ServedModel};
 
 /// The format has no "never", so Ollama too gives a far date.
 const FAR_FUTURE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -25,27 +29,68 @@ pub async fn tags(State(server): State<SharedState>) -> ApiResult {
 }
 
 pub async fn show(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
-    let (entry, card) = server
-        .models
-        .card(body.get("model")?.or(body.get("name")?))
-        .await?;
-    let mut info = card.keys.clone();
+    let (entry, card) = server.models.card(model_name(&body)?).await?;
+    let read = |engine: Option<&_>| (card.capabilities(engine), card.context(engine));
+    let (capabilities, context) = server.models.with_engine(&entry.name, read);
+    let ServedModel {
+        files,
+        settings,
+        template,
+        ..
+    } = &card.served;
+
+    // Clients learn how long a prompt may be from one of these two places.
+    let (mut info, mut served) = (card.keys.clone(), settings.clone());
+    info.insert(
+        format!("{}.context_length", card.architecture),
+        context.into(),
+    );
+    served.parameters.insert("num_ctx".into(), context.into());
     info.insert("general.parameter_count".into(), card.parameters.into());
+    let parameters = served
+        .parameter_values()
+        .map(|(name, value)| format!("{name:30} {value}"));
+    let license = match &settings.license[..] {
+        [] => card
+            .keys
+            .get("general.license")
+            .and_then(Value::as_str)
+            .unwrap_or_default()
+            .into(),
+        texts => texts.join("\n"),
+    };
     let mut shown = json!({
         "modified_at": card.modified.to_rfc3339(),
-        "template": card.template,
-        "license": card.keys.get("general.license").and_then(Value::as_str).unwrap_or_default(),
+        "modelfile": Modelfile::of(files, settings.clone()).to_string(),
+        "parameters": Vec::from_iter(parameters).join("\n"),
+        "template": template.as_ref().map_or("", ChatTemplate::source),
+        "license": license,
         "details": details(&card),
         "model_info": info,
+        "capabilities": capabilities,
     });
-    server.models.with_engine(&entry.name, |engine| {
-        shown["capabilities"] = card.capabilities(engine).into();
-        // A client learns from this how long a prompt may be.
-        shown["parameters"] = engine
-            .map(|it| format!("num_ctx {}", it.info().context))
-            .unwrap_or_default()
-            .into();
-    });
+    let optional = [
+        ("system", json!(settings.system)),
+        ("renderer", json!(settings.renderer)),
+        ("parser", json!(settings.parser)),
+        ("requires", json!(settings.requires)),
+        (
+            "messages",
+            json!(Some(&settings.messages).filter(|it| !it.is_empty())),
+        ),
+    ];
+    http::merge(
+        &mut shown,
+        optional
+            .into_iter()
+            .filter(|(_, it)| !it.is_null())
+            .collect(),
+    );
+    if body.flag("verbose")? {
+        let tensor =
+            |it: &TensorInfo| json!({ "name": it.name, "type": it.format.name, "shape": it.dims });
+        shown["tensors"] = card.tensors.iter().map(tensor).collect();
+    }
     Ok(http::json(shown))
 }
 
@@ -93,7 +138,7 @@ fn details(card: &ModelCard) -> Value {
         count => format!("{:.0}K", count / 1e3),
     };
     json!({
-        "parent_model": "",
+        "parent_model": card.served.settings.parent.as_deref().unwrap_or_default(),
         "format": "gguf",
         "family": card.architecture,
         "families": [card.architecture],

@@ -1,6 +1,6 @@
 //! The fields that Ollama's requests share.
 
-use kiln_engine::{Overflow, Request};
+use kiln_engine::{Defaults, Overflow, Request};
 use kiln_text::sample::Settings;
 use kiln_text::{Conversation, Grammar};
 use serde_json::Value;
@@ -9,18 +9,24 @@ use crate::http::{ApiError, ApiResult, JsonBody};
 use crate::models::{KeepAlive, LeaseRequest};
 use crate::{fields, logprobs};
 
+/// Go's clients send both the field and its older name, one of them empty.
+pub fn model_name(body: &JsonBody) -> ApiResult<Option<String>> {
+    let names: [Option<String>; 2] = [body.get("model")?, body.get("name")?];
+    Ok(names.into_iter().flatten().find(|name| !name.is_empty()))
+}
+
 pub fn lease_request(body: &JsonBody) -> ApiResult<LeaseRequest> {
     let keep_alive = match body.at("keep_alive") {
         Value::Null => None,
         given => {
-            let seconds = given.as_f64().or_else(|| duration(given.as_str()?));
+            let seconds = given.as_f64().or_else(|| parse_duration(given.as_str()?));
             let invalid =
                 || ApiError::invalid("keep_alive", "use seconds, or a time such as 5m or 1h30m");
             Some(KeepAlive::from_seconds(seconds.ok_or_else(invalid)?))
         }
     };
     Ok(LeaseRequest {
-        name: body.get("model")?,
+        name: model_name(body)?,
         context: context(body)?,
         keep_alive,
     })
@@ -34,7 +40,7 @@ fn context(body: &JsonBody) -> ApiResult<Option<usize>> {
 }
 
 /// Parses a duration in Go's syntax, or a bare number, into seconds.
-fn duration(text: &str) -> Option<f64> {
+pub fn parse_duration(text: &str) -> Option<f64> {
     const UNITS: [(&str, f64); 7] = [
         ("ns", 1e-9),
         ("us", 1e-6),
@@ -62,21 +68,11 @@ fn duration(text: &str) -> Option<f64> {
     }
 }
 
-/// Reads all of a request but its prompt. Options for threads and devices are ignored, because they
+/// Reads all of a request but its prompt and its [`Shifting`]. Options for threads and devices are ignored, because they
 /// belong to the server and do not change the answer.
 pub fn request(body: &JsonBody) -> ApiResult<Request> {
     let mut sampling: Settings = body.get("options")?.unwrap_or_default();
     sampling.n_probs = logprobs::requested(body)?;
-    let keep = body
-        .get::<i64>("options.num_keep")?
-        .map_or(Some(0), |count| count.try_into().ok());
-    let shift = body.get::<bool>("shift")?;
-    let overflow = match body.get("truncate")?.or(shift) {
-        Some(true) if shift == Some(false) => Some(Overflow::Truncate { keep }),
-        Some(true) => Some(Overflow::Shift { keep }),
-        Some(false) => Some(Overflow::Stop),
-        None => None,
-    };
     let grammar = match body.at("format") {
         Value::Null => None,
         Value::String(name) if name.is_empty() => None,
@@ -86,14 +82,47 @@ pub fn request(body: &JsonBody) -> ApiResult<Request> {
     };
     Ok(Request {
         sampling,
-        // 0 is Go's value for a number that was never set.
-        max_tokens: fields::token_limit(body, "options.num_predict")?.filter(|&count| count > 0),
+        max_tokens: match fields::token_limit(body, "options.num_predict")? {
+            // 0 is Go's value for a number that was never set.
+            Some(0) => None,
+            // A negative number lifts the model's own limit too.
+            None if !body.at("options.num_predict").is_null() => Some(usize::MAX),
+            limit => limit,
+        },
         stop: fields::strings(body, "options.stop")?,
         context: context(body)?,
         grammar,
-        overflow,
         ..Request::default()
     })
+}
+
+/// What a request wants done when its context is too short.
+pub struct Shifting {
+    truncate: Option<bool>,
+    shift: Option<bool>,
+    keep: Option<i64>,
+}
+
+impl Shifting {
+    /// With `is_default`, both the prompt and the reply may lose their oldest tokens, as in Ollama.
+    pub fn read(body: &JsonBody, is_default: bool) -> ApiResult<Self> {
+        Ok(Self {
+            truncate: body.get("truncate")?.or(is_default.then_some(true)),
+            shift: body.get("shift")?,
+            keep: body.get("options.num_keep")?,
+        })
+    }
+
+    pub fn overflow(&self, defaults: &Defaults) -> Option<Overflow> {
+        let keep = self
+            .keep
+            .map_or(Some(defaults.keep), |count| count.try_into().ok());
+        Some(match self.truncate.or(self.shift)? {
+            true if self.shift == Some(false) => Overflow::Truncate { keep },
+            true => Overflow::Shift { keep },
+            false => Overflow::Stop,
+        })
+    }
 }
 
 pub fn set_thinking(body: &JsonBody, conversation: &mut Conversation) -> ApiResult<()> {
@@ -122,9 +151,9 @@ fn durations_are_read_as_go_writes_them() {
         ("0", 0.0),
     ];
     for (text, seconds) in valid {
-        assert_eq!(duration(text), Some(seconds), "{text}");
+        assert_eq!(parse_duration(text), Some(seconds), "{text}");
     }
     for text in ["", "-", "m", "5 m", "5d", "1h30", "NaN", "1..2s"] {
-        assert_eq!(duration(text), None, "{text}");
+        assert_eq!(parse_duration(text), None, "{text}");
     }
 }

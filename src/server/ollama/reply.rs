@@ -63,6 +63,8 @@ pub struct ReplyBuilder {
     calls: usize,
     pending: PendingOutput,
     finish: Option<Finish>,
+    /// The prompt's tokens and the reply's, if the client may send them back to go on from there.
+    context: Option<(Vec<u32>, Vec<u32>)>,
 }
 
 impl ReplyBuilder {
@@ -77,7 +79,39 @@ impl ReplyBuilder {
             calls: 0,
             pending: PendingOutput::default(),
             finish: None,
+            context: None,
         }
+    }
+
+    pub fn report_context(&mut self, prompt: &[u32]) {
+        self.context = Some((self.tokenizer.without_added_bos(prompt).into(), Vec::new()));
+    }
+
+    /// The tokens of the prompt, and of the reply up to whatever ended it.
+    fn take_context(&mut self, reason: &Reason) -> Option<Vec<u32>> {
+        let (tokenizer, (prompt, mut reply)) = (&self.tokenizer, self.context.take()?);
+        reply.pop_if(|last| tokenizer.is_end(*last));
+        if let Reason::StopString(stop) = reason {
+            let mut tail = Vec::new();
+            let find = |tail: &[u8]| {
+                tail.windows(stop.len().max(1))
+                    .position(|it| it == stop.as_bytes())
+            };
+            let mut kept = reply.len();
+            while kept > 0 && find(&tail).is_none() {
+                kept -= 1;
+                tail.splice(..0, tokenizer.token_bytes(reply[kept]));
+            }
+            if let Some(start) = find(&tail) {
+                reply.truncate(kept);
+                reply.extend(
+                    tokenizer
+                        .encode_fragment(&tail[..start])
+                        .unwrap_or_default(),
+                );
+            }
+        }
+        Some([prompt, reply].concat())
     }
 
     pub fn absorb(&mut self, event: Event) {
@@ -89,6 +123,9 @@ impl ReplyBuilder {
             pending
                 .logprobs
                 .extend(logprobs::entries(&self.tokenizer, tokens, logprobs));
+            self.context
+                .iter_mut()
+                .for_each(|(_, reply)| reply.extend(tokens));
         }
         let mut on = |block: &ContentBlock, change: BlockEvent| match (&block.kind, change) {
             (ContentKind::Text, BlockEvent::Delta(text)) => pending.text += text,
@@ -131,7 +168,7 @@ impl ReplyBuilder {
             usage,
             timings,
             ..
-        }) = &self.finish
+        }) = self.finish.take()
         {
             let is_cut_off = matches!(reason, Reason::Limit | Reason::ContextFull);
             let ending = json!({
@@ -145,6 +182,9 @@ impl ReplyBuilder {
                 "eval_duration": nanoseconds(timings.decode),
             });
             http::merge(&mut line, ending);
+            if let Some(context) = self.take_context(&reason) {
+                line["context"] = context.into();
+            }
         }
         line
     }

@@ -38,7 +38,7 @@ pub async fn retrieve(
 
 fn describe(server: &SharedState, name: &str, card: &ModelCard) -> Value {
     server.models.with_engine(name, |engine| {
-        let context = engine.map(|engine| engine.info().context);
+        let context = card.context(engine);
         json!({
             "id": name,
             "object": "model",

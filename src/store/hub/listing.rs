@@ -1,6 +1,7 @@
 //! The files of a repository at one commit, with their sizes and hashes.
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use kiln_base::progress::Progress;
 use kiln_base::{Error, Result, files, quoted};
@@ -9,7 +10,7 @@ use serde::de::DeserializeOwned;
 use url::Url;
 
 use super::Hub;
-use super::retry::RequestFailure;
+use crate::net::{Hash, RemoteFile, RequestFailure};
 
 const MAX_LISTING_BYTES: u64 = 32 << 20;
 
@@ -20,20 +21,6 @@ pub struct Repository<'a> {
     /// Every file comes from this commit, even if the repository changes meanwhile.
     pub revision: String,
     listed: Vec<RepoFile>,
-}
-
-/// A file whose path is safe and whose size is known.
-pub struct RemoteFile {
-    pub path: String,
-    pub size: u64,
-    pub(super) hash: Option<Hash>,
-}
-
-/// A file's hash, in lower-case hexadecimal.
-pub(super) enum Hash {
-    Sha256(String),
-    /// Git's id for the content, which is all that the hub has for a small file.
-    GitBlob(String),
 }
 
 #[derive(Deserialize)]
@@ -65,15 +52,17 @@ impl Hub {
         name: &'a str,
         progress: &dyn Progress,
     ) -> Result<Repository<'a>> {
-        let url = self.url(&format!("api/models/{name}"), Some("blobs=true"));
-        let info: RepoInfo = self.retry(progress, || self.json(name, &url))?;
+        let url = self
+            .client
+            .url(&format!("api/models/{name}"), Some("blobs=true"));
+        let info: RepoInfo = self.client.retry(progress, || self.json(name, &url))?;
         let revision = hex(info.sha.as_ref(), 40).unwrap_or("main".into());
         let mut listed = info.siblings;
         // Some mirrors give bare names here, and the details only in the tree. The tree is only the
         // fallback because it is paginated.
         if listed.iter().any(|file| file.size.is_none()) {
             let path = format!("api/models/{name}/tree/{revision}");
-            let url = self.url(&path, Some("recursive=true"));
+            let url = self.client.url(&path, Some("recursive=true"));
             let tree: Vec<RepoFile> = self.json(name, &url).unwrap_or_default();
             let mut tree: HashMap<_, _> = tree
                 .into_iter()
@@ -94,7 +83,7 @@ impl Hub {
         let body = self.get(repo, url, 0)?.into_body().into_with_config();
         let bytes = body.limit(MAX_LISTING_BYTES).read_to_vec();
         let bytes =
-            bytes.map_err(|e| RequestFailure::Transient(format!("cannot list {repo}: {e}")))?;
+            bytes.map_err(|e| RequestFailure::transient(format!("cannot list {repo}: {e}")))?;
         serde_json::from_slice(&bytes).map_err(|_| {
             RequestFailure::fatal(format!(
                 "the answer for {repo} is not a list of files; check HF_ENDPOINT and the proxy"
@@ -131,6 +120,7 @@ impl Repository<'_> {
             Some(size) => size,
             None => self
                 .hub
+                .client
                 .retry(progress, ask)?
                 .ok_or_else(|| fault("has no size"))?,
         };
@@ -145,16 +135,22 @@ impl Repository<'_> {
         Ok(RemoteFile { path, size, hash })
     }
 
-    pub(super) fn file_url(&self, path: &str) -> Url {
-        let path = format!("{}/resolve/{}/{path}", self.name, self.revision);
-        self.hub.url(&path, None)
+    pub fn download(
+        &self,
+        file: &RemoteFile,
+        folder: &Path,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let url = self.file_url(&file.path);
+        let get = |offset| self.hub.get(self.name, &url, offset);
+        self.hub
+            .client
+            .download(self.name, file, folder, get, progress)
     }
-}
 
-impl RemoteFile {
-    /// The name without the folders that it has on the hub.
-    pub fn name(&self) -> &str {
-        self.path.rsplit('/').next().unwrap_or_default()
+    fn file_url(&self, path: &str) -> Url {
+        let path = format!("{}/resolve/{}/{path}", self.name, self.revision);
+        self.hub.client.url(&path, None)
     }
 }
 

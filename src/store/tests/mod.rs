@@ -107,7 +107,8 @@ fn a_mistyped_path_is_not_a_hub_name() {
         "convert/absent",
         "./a/b",
         "a/b/c",
-        "x",
+        "notes.txt",
+        "convert/a.b/c",
         "",
     ] {
         assert_error_contains(request(path, false), "cannot open");

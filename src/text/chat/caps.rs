@@ -76,7 +76,9 @@ impl TemplateCaps {
                     .iter()
                     .any(|end| text.contains(&format!("{}{end}", VALUES[0])))
             };
-            let native = ToolCallFormat::mentioned_in(template.source());
+            let has_go_tools = template.as_go().is_some_and(|it| it.mentions("tools"));
+            let native = ToolCallFormat::mentioned_in(template.source())
+                .or_else(|| has_go_tools.then(ToolCallFormat::bare_json));
             let calls = shown
                 .iter()
                 .copied()

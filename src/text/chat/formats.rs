@@ -100,6 +100,11 @@ impl ToolCallFormat {
         GENERIC.added_to(Self::default())
     }
 
+    /// The format that Ollama looks for where a template offers tools and shows no call.
+    pub fn bare_json() -> Self {
+        BARE_JSON.added_to(Self::default())
+    }
+
     /// The format of a template that mentions a known one, and renders no call that shows it.
     pub fn mentioned_in(source: &str) -> Option<Self> {
         let mut known = MENTIONED.iter();
@@ -177,6 +182,13 @@ const GENERIC: KnownCalls = KnownCalls {
     first: &[r#"{~"tool_call"~:^ {~"name"~: ""#],
     after_arguments: &["~}~}"],
     next: &["\n{~\"tool_call\"~: {~\"name\"~: \""],
+    ..JSON
+};
+
+const BARE_JSON: KnownCalls = KnownCalls {
+    leading: &[r#"{~"name"~: ""#],
+    after_name: &[r#""~, "arguments"~: "#, r#""~, "parameters"~: "#],
+    after_arguments: &["~}"],
     ..JSON
 };
 

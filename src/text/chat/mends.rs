@@ -172,6 +172,17 @@ impl Traced {
         }
     }
 
+    /// Says what kind of part is the first that `prompt` lacks.
+    pub fn describe_loss(&self, prompt: &str) -> Option<String> {
+        Some(match *self.lost_from(prompt, false).first()? {
+            Part::Text(at) => format!(
+                "the text of a message with the role {}",
+                self.messages[at].role
+            ),
+            Part::Call(_) | Part::Offer => "a tool call".into(),
+        })
+    }
+
     fn lost_from(&self, prompt: &str, has_offer: bool) -> Vec<Part> {
         let number = |rest: &str| rest.get(..TRACER_DIGITS)?.parse().ok();
         let found: HashSet<usize> = prompt.split(TRACER).skip(1).filter_map(number).collect();

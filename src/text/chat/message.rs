@@ -1,10 +1,13 @@
 //! A conversation, which serde reads and writes in OpenAI's shape.
 
+use std::sync::Arc;
+
 use kiln_base::quoted;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::ChatTemplate;
 use super::event::Event;
 use crate::Grammar;
 
@@ -24,6 +27,22 @@ pub struct Conversation {
     pub raw_reasoning: bool,
     /// A prompt with far more tokens than this is refused before all of it has been tokenized.
     pub token_limit: Option<usize>,
+    /// A template for this conversation alone, in place of the model's.
+    pub template: Option<Arc<ChatTemplate>>,
+    /// Whether the model's default system message and opening messages are not to be added.
+    pub is_complete: bool,
+    /// The tokens of earlier turns, which go before the rendered messages.
+    pub earlier_tokens: Vec<u32>,
+}
+
+impl Conversation {
+    /// The tools that the model is shown.
+    pub(super) fn offered(&self) -> &[Tool] {
+        match self.tool_choice {
+            ToolChoice::None => &[],
+            _ => &self.tools,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,7 +79,7 @@ impl Message {
         }
     }
 
-    pub(super) fn is_instruction(&self) -> bool {
+    pub fn is_instruction(&self) -> bool {
         matches!(&*self.role, "system" | "developer")
     }
 

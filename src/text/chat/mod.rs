@@ -3,12 +3,13 @@
 mod argument_grammar;
 mod arguments;
 mod caps;
+mod choice;
 mod derive;
 mod draft;
 mod element_grammar;
 mod elements;
 mod event;
-pub mod families;
+mod families;
 mod formats;
 mod history;
 mod lark;
@@ -30,6 +31,7 @@ mod syntax;
 #[cfg(test)]
 mod tests;
 mod turns;
+mod verbatim;
 mod windows;
 mod writer;
 
@@ -37,11 +39,11 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use kiln_base::{Error, Result, quoted};
-use kiln_formats::gguf::Metadata;
+use serde_json::json;
 
 use super::grammar::schema::UnlistedKeys;
 use super::grammar::schema::warn_once;
-use super::template::Template;
+use super::template::{ControlEscaper, GoTemplate, Template, unescape};
 use super::{Grammar, Tokenizer};
 use caps::TemplateCaps;
 use formats::THINK;
@@ -49,6 +51,7 @@ use prompt::PromptRenderer;
 use reply_grammar::ReplyGrammar;
 use syntax::{Calls, ReplyStart, Syntax, is_in_name};
 
+pub use choice::StoredTemplate;
 pub use event::Event;
 pub use message::{Conversation, Ending, Message, Tool, ToolCall, ToolChoice, media_note};
 pub use reply::Reply;
@@ -59,6 +62,17 @@ const MAX_NAME_LEN: usize = 128;
 pub struct ChatTemplate {
     template: Template,
     caps: TemplateCaps,
+    /// The model's other template, for conversations with tools.
+    for_tools: Option<Box<Result<ChatTemplate>>>,
+    is_assumed: bool,
+    /// Whether earlier answers lose the reasoning in their text before a Go template sees them.
+    drops_old_reasoning: bool,
+}
+
+impl std::fmt::Debug for ChatTemplate {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.source().fmt(formatter)
+    }
 }
 
 pub struct Prepared {
@@ -70,19 +84,26 @@ pub struct Prepared {
 }
 
 impl ChatTemplate {
-    /// Returns `None` for a model without a template.
-    pub fn from_metadata(metadata: &Metadata) -> Result<Option<Self>> {
-        let source = metadata.get::<&str>("tokenizer.chat_template")?;
-        let source = source.filter(|source| !source.trim().is_empty());
-        source.map(Self::new).transpose()
+    /// Compiles a Jinja template.
+    pub fn new(source: &str) -> Result<Self> {
+        Template::compile(source).map(Self::probed)
     }
 
-    pub fn new(source: &str) -> Result<Self> {
-        let template = Template::compile(source)?;
-        Ok(Self {
+    /// Compiles a Go template, as Ollama's models have.
+    pub fn go(source: &str) -> Result<Self> {
+        Ok(Self::probed(Template::Go(
+            GoTemplate::compile(source)?.into(),
+        )))
+    }
+
+    fn probed(template: Template) -> Self {
+        Self {
             caps: TemplateCaps::probe(&template),
             template,
-        })
+            for_tools: None,
+            is_assumed: false,
+            drops_old_reasoning: false,
+        }
     }
 
     /// The Jinja source of the built-in template that llama.cpp knows by this name.
@@ -103,9 +124,49 @@ impl ChatTemplate {
         self.caps.turn.can_reason()
     }
 
+    /// Whether the model has no template, and this one is its family's, although it seems to be a
+    /// base model that was never trained to chat.
+    pub fn is_assumed(&self) -> bool {
+        self.is_assumed
+    }
+
+    /// Whether it is Ollama's template for a model that has no format, `{{ .Prompt }}`.
+    pub fn is_passthrough(&self) -> bool {
+        let source = self.template.as_go().map(GoTemplate::source);
+        let action = source.and_then(|it| it.strip_prefix("{{")?.strip_suffix("}}"));
+        action.is_some_and(|it| it.trim_matches([' ', '-']) == ".Prompt")
+    }
+
+    /// Whether [`Self::fill_in`] can be used.
+    pub fn has_suffix(&self) -> bool {
+        self.template
+            .as_go()
+            .is_some_and(|it| it.mentions("suffix"))
+    }
+
+    /// The prompt for the text between `prefix` and `suffix`.
+    pub fn fill_in(&self, tokenizer: &Tokenizer, prefix: &str, suffix: &str) -> Result<Vec<u32>> {
+        let escaper = ControlEscaper::strict(tokenizer);
+        let variables = json!({"prompt": escaper.text(prefix), "suffix": escaper.text(suffix)});
+        let text = self.template.render(&variables)?.text;
+        let mut tokens = tokenizer.encode_pieces(unescape(tokenizer, &text))?;
+        tokenizer.start_with_one_bos(&mut tokens);
+        Ok(tokens)
+    }
+
     /// Prepares the next reply to `chat`. Only the template can produce control tokens: their
     /// spellings in the conversation stay plain text.
     pub fn prepare(&self, tokenizer: &Arc<Tokenizer>, chat: &Conversation) -> Result<Prepared> {
+        if let Some(template) = self
+            .for_tools
+            .as_deref()
+            .filter(|_| !chat.offered().is_empty())
+        {
+            return template
+                .as_ref()
+                .map_err(Error::clone)?
+                .prepare(tokenizer, chat);
+        }
         let callable = callable(chat)?;
         // Some reasoning models have a template that does not mention reasoning, so the vocabulary
         // is checked for the tag.

@@ -10,8 +10,9 @@ use super::history::{Adapted, MessageAdapter, with_known_roles};
 use super::mends::{self, Attempt, Mend, Mends, Traced};
 use super::syntax::ReplyStart;
 use super::windows::{self, WINDOW};
-use super::{ChatTemplate, Conversation, Ending, Message, Tool, ToolChoice};
+use super::{ChatTemplate, Conversation, Ending, Message, verbatim};
 use crate::Tokenizer;
+use crate::grammar::schema::warn_once;
 use crate::template::{
     ControlEscaper, MAX_OUTPUT_BYTES, MAX_STEPS, control_tokens, is_too_costly, too_many_steps,
     unescape,
@@ -76,12 +77,19 @@ impl<'r> PromptRenderer<'r> {
                 TextOrToken::Text(text) => shown.extend(text),
             }
         }
-        let text = String::from_utf8_lossy(&shown).into_owned();
+        let mut text = String::from_utf8_lossy(&shown).into_owned();
         if let Some(excess) = (self.chat.token_limit).and_then(|most| tokenizer.excess(&text, most))
         {
             return Err(overflow(excess.tokens));
         }
         let mut tokens = tokenizer.encode_pieces(pieces)?;
+        if !self.chat.earlier_tokens.is_empty() {
+            let earlier = &self.chat.earlier_tokens;
+            let repeated =
+                usize::from(tokens.first().copied() == tokenizer.bos() && !tokens.is_empty());
+            tokens.splice(..repeated, earlier.iter().copied());
+            text.insert_str(0, &tokenizer.decode(earlier)?);
+        }
         tokenizer.start_with_one_bos(&mut tokens);
         Ok(RenderedPrompt {
             tokens,
@@ -128,6 +136,9 @@ impl<'r> PromptRenderer<'r> {
             return Ok(self.closed_if_off(text));
         };
 
+        if self.is_verbatim() {
+            return self.render_as_begun(&messages, last);
+        }
         let escaper = ControlEscaper::strict(self.tokenizer);
         let mut text = self.render_messages(earlier, true)?;
         let opening = self.opening(&text);
@@ -146,6 +157,26 @@ impl<'r> PromptRenderer<'r> {
         Ok(match whole.rsplit_once(CONTINUE_MARK) {
             Some((kept, _)) => (kept.into(), ReplyStart::Text),
             None => (text + &begun, ReplyStart::Text),
+        })
+    }
+
+    /// A Go template decides for itself whether the assistant's last message is continued.
+    fn render_as_begun(
+        &self,
+        messages: &[Message],
+        last: &Message,
+    ) -> Result<(String, ReplyStart)> {
+        let text = self.render_messages(messages, true)?;
+        let escapers = [ControlEscaper::usual, ControlEscaper::strict];
+        let mut spellings = escapers
+            .iter()
+            .map(|it| it(self.tokenizer).text(&last.content));
+        if last.content.is_empty() || !spellings.any(|begun| text.ends_with(&begun)) {
+            return Ok(self.closed_if_off(text));
+        }
+        Ok(match self.unfinished_reasoning(last) {
+            Some(_) => (text, ReplyStart::Reasoning),
+            None => (text, ReplyStart::Text),
         })
     }
 
@@ -218,12 +249,12 @@ impl<'r> PromptRenderer<'r> {
         let tokenizer = self.tokenizer;
         let [usual, strict] = [ControlEscaper::usual, ControlEscaper::strict]
             .map(|escaper| self.adapter(mends, escaper(tokenizer)));
-        let adapted = usual.adapt(messages, self.tools(), "");
+        let adapted = self.adapt(&usual, messages, "");
         let text = self.render_adapted(&usual, &adapted, add_generation_prompt)?;
         // A template may cut a word out of a message, or set two side by side, and so spell a
         // control token that neither held. Strict escaping rules that out, but it also hides tags
         // that templates look for, so its text is taken only where the control tokens differ.
-        let escaped = strict.adapt(messages, self.tools(), "");
+        let escaped = self.adapt(&strict, messages, "");
         if escaped == adapted
             && !self
                 .chat
@@ -244,7 +275,7 @@ impl<'r> PromptRenderer<'r> {
         let (traced, mut previous) = (Traced::new(messages), None);
         let mut attempt = |mends: &Mends| {
             let adapter = self.adapter(mends, ControlEscaper::usual(self.tokenizer));
-            let adapted = adapter.adapt(&traced.messages, self.tools(), &traced.offer);
+            let adapted = self.adapt(&adapter, &traced.messages, &traced.offer);
             if previous.as_ref() == Some(&adapted) {
                 return Ok(Attempt::Unchanged);
             }
@@ -259,17 +290,45 @@ impl<'r> PromptRenderer<'r> {
                 Err(_) => Ok(Attempt::Refused),
             }
         };
+        // The author of a Go template has decided what it shows, and the model was used that way.
+        if self.is_verbatim() {
+            if let Attempt::Rendered { prompt, .. } = attempt(&Mends::default())?
+                && let Some(part) = traced.describe_loss(&prompt)
+            {
+                warn_once(&format!(
+                    "the model's template leaves out {part}, as it does in Ollama"
+                ));
+            }
+            return Ok(Some(Mends::default()));
+        }
         match mends::settle(&traced, false, &mut attempt)? {
             // A template that walks schemas may fail on one that its author did not foresee.
-            None if caps.tools && !self.tools().is_empty() => mends::settle(&traced, true, attempt),
+            None if caps.tools && !self.chat.offered().is_empty() => {
+                mends::settle(&traced, true, attempt)
+            }
             mends => Ok(mends),
         }
     }
 
-    fn tools(&self) -> &[Tool] {
-        match self.chat.tool_choice {
-            ToolChoice::None => &[],
-            _ => &self.chat.tools,
+    /// Whether the template is one of Ollama's, and can have the conversation as Ollama gives it.
+    /// Where Ollama would refuse tools, they are written into the text as for any other template.
+    fn is_verbatim(&self) -> bool {
+        let has_calls = |it: &Message| it.role == "tool" || !it.tool_calls.is_empty();
+        let has_tools = !self.chat.offered().is_empty() || self.chat.messages.iter().any(has_calls);
+        let template = self.owner.template.as_go();
+        template.is_some_and(|it| !has_tools || it.mentions("tools") && it.mentions("messages"))
+    }
+
+    fn adapt(&self, adapter: &MessageAdapter, messages: &[Message], offer_end: &str) -> Adapted {
+        let tools = self.chat.offered();
+        match self.is_verbatim() {
+            true => verbatim::adapt(
+                messages,
+                tools,
+                self.owner.drops_old_reasoning,
+                adapter.escaper,
+            ),
+            false => adapter.adapt(messages, tools, offer_end),
         }
     }
 

@@ -4,30 +4,23 @@
 use std::fmt::Write as _;
 use std::io;
 
-use kiln_base::{Cause, Error, Result, parallel};
+use kiln_base::{Error, Result, parallel};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, Value};
 
+use super::faults::{one_line, too_many_steps, too_much_output, unusable};
 use super::json::tojson;
 use super::namespace::{namespace, with_editable_messages};
-use super::{MAX_OUTPUT_BYTES, python, source};
-
-/// One unit pays for an instruction, or for 64 bytes of data, so this bounds time and memory.
-pub const MAX_STEPS: u64 = 8_000_000;
+use super::{MAX_OUTPUT_BYTES, MAX_STEPS, Rendered, python, source};
 
 /// The name has no extension, so minijinja escapes nothing.
 const NAME: &str = "template";
 
-pub struct Template {
+pub struct JinjaTemplate {
     environment: Environment<'static>,
     source: String,
     edits_messages: bool,
-}
-
-pub struct Rendered {
-    pub text: String,
-    pub steps: u64,
 }
 
 /// The error of `raise_exception`. It distinguishes a template's deliberate refusal from a bug in
@@ -36,7 +29,7 @@ pub struct Rendered {
 #[error("{0}")]
 struct Raised(String);
 
-impl Template {
+impl JinjaTemplate {
     pub fn compile(source: &str) -> Result<Self> {
         let prepared = source::prepare(source).map_err(unusable)?;
         let mut syntax = SyntaxConfig::builder();
@@ -151,32 +144,4 @@ fn explain(error: minijinja::Error) -> Error {
         ErrorKind::WriteFailure => too_much_output(),
         _ => unusable(&one_line(&error.to_string())),
     }
-}
-
-pub fn too_many_steps() -> Error {
-    let problem = "takes too many steps";
-    Cause::TemplateTooCostly { problem }.into()
-}
-
-pub fn too_much_output() -> Error {
-    let problem = "writes more than 16 MiB";
-    Cause::TemplateTooCostly { problem }.into()
-}
-
-pub fn is_too_costly(error: &Error) -> bool {
-    matches!(error.cause(), Some(Cause::TemplateTooCostly { .. }))
-}
-
-fn unusable(reason: &str) -> Error {
-    Cause::UnusableTemplate {
-        reason: reason.into(),
-    }
-    .into()
-}
-
-/// Makes a message one line, of a length that is enough for the explanations that published
-/// templates raise.
-fn one_line(message: &str) -> String {
-    let printable = |letter: char| if letter.is_control() { ' ' } else { letter };
-    message.chars().take(300).map(printable).collect()
 }

@@ -7,7 +7,6 @@ use minijinja::syntax::SyntaxConfig;
 
 use super::namespace::INNER_ACCESSOR;
 
-const MAX_BYTES: usize = 1 << 20;
 /// Fuel does not cover compiling, which takes quadratic time in the length of an expression.
 const MAX_TOKENS: usize = 1 << 16;
 /// The items of a list or a dictionary do not count, since they add no depth.
@@ -15,7 +14,7 @@ const MAX_OPERATORS_IN_A_TAG: usize = 1 << 10;
 
 /// Returns the rewritten source. The error names the limit that `source` exceeds.
 pub fn prepare(source: &str) -> Result<String, &'static str> {
-    if source.len() > MAX_BYTES {
+    if source.len() > super::MAX_SOURCE_BYTES {
         return Err("it is longer than 1 MiB");
     }
     let source = source.replace("\r\n", "\n");

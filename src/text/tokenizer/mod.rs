@@ -332,6 +332,11 @@ impl Tokenizer {
         ids.splice(..written, if written > 0 { bos } else { self.first });
     }
 
+    /// A prompt without the BOS that every encoding puts before it.
+    pub fn without_added_bos<'a>(&self, ids: &'a [u32]) -> &'a [u32] {
+        ids.strip_prefix(self.first.as_slice()).unwrap_or(ids)
+    }
+
     /// The token as the vocabulary spells it.
     pub(super) fn spelling(&self, token: u32) -> Option<&[u8]> {
         self.vocabulary.get(token).map(|token| token.text)

@@ -120,6 +120,24 @@ pub fn for_model(metadata: &Metadata) -> Option<String> {
     }
 }
 
+/// Whether a model's file shows that it was trained to chat: by its name, or by ending its text with
+/// the token that ends a turn. A base model has its family's vocabulary too.
+pub fn is_chat_model(metadata: &Metadata) -> bool {
+    const TURN_ENDS: &str = "<|im_end|> <|eot_id|> <|eot|> <end_of_turn> <turn|> <|end|> <|return|> \
+                             <|END_OF_TURN_TOKEN|>";
+    let names = ["general.name", "general.finetune"].map(|key| text(metadata, key));
+    let words = names
+        .into_iter()
+        .flatten()
+        .flat_map(|it| it.split([' ', '-', '_', '/']));
+    let words = Vec::from_iter(words.map(str::to_ascii_lowercase));
+    let has = |word: &str| words.iter().any(|it| it == word);
+    let end = metadata.get("tokenizer.ggml.eos_token_id").ok().flatten();
+    let end = end.and_then(|id| tokens(metadata).nth(id));
+    let ends_turns = TURN_ENDS.split(' ').any(|it| Some(it.as_bytes()) == end);
+    ["instruct", "chat", "it"].into_iter().any(has) || ends_turns && !has("base")
+}
+
 fn with_settings(parts: &str, settings: &Value) -> String {
     let settings = settings.as_object().into_iter().flatten();
     let lines = settings.map(|(name, value)| format!("{{%- set {name} = {value} %}}\n"));

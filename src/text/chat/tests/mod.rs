@@ -1,3 +1,4 @@
+mod choice;
 mod history;
 mod messages;
 mod reasoning;

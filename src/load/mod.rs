@@ -2,6 +2,8 @@
 //!
 //! The command, the server and the library each fill in a [`LoadOptions`], and call [`open`].
 
+mod stored;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,8 +16,9 @@ use kiln_engine::compile::{Compiled, LoraAdapter, Overrides};
 use kiln_engine::runtime::{DeviceOptions, DeviceSet};
 use kiln_engine::{Defaults, Engine, EngineSettings, OpenedModel, Prompter, plan};
 use kiln_formats::gguf::Metadata;
-use kiln_store::Presets;
-use kiln_text::{ChatTemplate, Tokenizer, sample};
+use kiln_text::{ChatTemplate, Tokenizer};
+
+pub use stored::{StoredModel, check_settings};
 
 /// Where a model's weights come from.
 #[derive(Clone, Default)]
@@ -43,6 +46,8 @@ pub struct LoadOptions {
     /// its metadata. An empty system message means none, and `usize::MAX` tokens mean no limit.
     pub defaults: Defaults,
     pub settings: EngineSettings,
+    /// The context of a model for which neither `settings` nor the model itself has one.
+    pub fallback_context: Option<usize>,
     pub devices: DeviceOptions,
 }
 
@@ -64,6 +69,7 @@ impl LoadOptions {
             template: None,
             defaults: Defaults::default(),
             settings,
+            fallback_context: None,
             devices,
         }
     }
@@ -71,30 +77,21 @@ impl LoadOptions {
 
 /// Finds the model, downloads or converts it if need be, and compiles it.
 pub fn open(options: LoadOptions, progress: &dyn Progress) -> Result<PendingEngine> {
-    let LoadOptions {
-        model: source,
-        draft,
-        fuse,
-        mut settings,
-        devices,
-        ..
-    } = options;
     let template = options
         .template
         .as_deref()
         .map(ChatTemplate::new)
         .transpose()?;
-    let compiled = source.compile(fuse, progress)?;
-    let draft = draft.map(|draft| draft.compile(fuse, progress)?.generative());
+    let (compiled, stored) = options.model.compile_stored(options.fuse, progress)?;
+    let draft =
+        (options.draft.as_ref()).map(|draft| draft.compile(options.fuse, progress)?.generative());
     let metadata = &compiled.metadata;
-
-    let presets = kiln_store::presets(&source.name, source.from_hub)?;
-    if let Some(warning) = presets.warning() {
-        progress.notice(&format!("warning: {warning}"));
-    }
-    settings.sizes.context = settings.sizes.context.or(presets.num_ctx);
-    let own_template =
-        || ChatTemplate::from_metadata(metadata)?.ok_or(Cause::NoChatTemplate.into());
+    let options = stored.complete(options, metadata, progress)?;
+    let own_template = || {
+        stored
+            .template(metadata, progress)?
+            .ok_or(Cause::NoChatTemplate.into())
+    };
     let prompter = Prompter {
         tokenizer: Arc::new(tokenizer(
             metadata,
@@ -102,7 +99,7 @@ pub fn open(options: LoadOptions, progress: &dyn Progress) -> Result<PendingEngi
             progress,
         )?),
         template: template.map_or_else(own_template, Ok),
-        defaults: complete(options.defaults, presets, metadata),
+        defaults: options.defaults,
     };
     let model = OpenedModel {
         draft: draft.transpose()?,
@@ -111,8 +108,8 @@ pub fn open(options: LoadOptions, progress: &dyn Progress) -> Result<PendingEngi
     };
     Ok(PendingEngine {
         model,
-        settings,
-        devices,
+        settings: options.settings,
+        devices: options.devices,
     })
 }
 
@@ -143,13 +140,32 @@ impl ModelSource {
         kiln_store::resolve(&self.name, self.from_hub, progress)
     }
 
+    /// The same, with all that is stored beside the model.
+    pub fn locate(&self, progress: &dyn Progress) -> Result<StoredModel> {
+        StoredModel::new(kiln_store::locate(&self.name, self.from_hub, progress)?)
+    }
+
     pub fn compile(&self, fuse: bool, progress: &dyn Progress) -> Result<Compiled> {
+        Ok(self.compile_stored(fuse, progress)?.0)
+    }
+
+    fn compile_stored(
+        &self,
+        fuse: bool,
+        progress: &dyn Progress,
+    ) -> Result<(Compiled, StoredModel)> {
         // The adapters are opened first, so that a wrong one is reported before a long download.
         let open = |(path, scale): &(PathBuf, f32)| LoraAdapter::open(path, *scale);
-        let adapters = self.adapters.iter().map(open).collect::<Result<_>>()?;
-        let path = self.path(progress)?;
+        let mut adapters: Vec<_> = self.adapters.iter().map(open).collect::<Result<_>>()?;
+        let stored = self.locate(progress)?;
+        // The model's own come last, so that the others keep the numbers by which requests scale them.
+        for path in &stored.files.adapters {
+            adapters.push(LoraAdapter::open(path, 1.0)?);
+        }
+        let path = &stored.files.path;
         tracing::debug!(?path, "compiling a model");
-        plan::compile_or_open(&path, fuse, &self.overrides, progress)?.with_adapters(adapters)
+        let model = plan::compile_or_open(path, fuse, &self.overrides, progress)?;
+        Ok((model.with_adapters(adapters)?, stored))
     }
 }
 
@@ -176,19 +192,4 @@ pub fn tokenizer(
         progress.warn(cause);
     }
     Ok(tokenizer)
-}
-
-fn complete(given: Defaults, stored: Presets<sample::Settings>, metadata: &Metadata) -> Defaults {
-    let stored_limit = stored.num_predict.and_then(|count| count.try_into().ok());
-    Defaults {
-        sampling: (given.sampling.or(&stored.sampling))
-            .or(&sample::Settings::from_metadata(metadata)),
-        max_tokens: (given.max_tokens.or(stored_limit)).filter(|&count| count < usize::MAX),
-        stop: [given.stop, stored.stop].concat(),
-        system: given
-            .system
-            .or(stored.system)
-            .filter(|text| !text.is_empty()),
-        ..given
-    }
 }

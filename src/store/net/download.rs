@@ -7,21 +7,45 @@ use std::path::{Path, PathBuf};
 use kiln_base::progress::Progress;
 use kiln_base::{Error, Result, quoted};
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+use ureq::Body;
+use ureq::http::Response;
 
-use super::client::text;
-use super::listing::Hash;
+use super::client::{Client, header_text};
 use super::retry::RequestFailure;
-use super::{RemoteFile, Repository};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
-impl Repository<'_> {
-    /// Puts `file` in `folder`, which no other process may be using, resuming from whatever an
-    /// earlier run left there. In total, `progress` advances by the file's size.
+/// A file whose path is safe and whose size is known.
+pub struct RemoteFile {
+    pub path: String,
+    pub size: u64,
+    pub hash: Option<Hash>,
+}
+
+/// A file's hash, in lower-case hexadecimal.
+pub enum Hash {
+    Sha256(String),
+    /// Git's id for the content, which is all that the hub has for a small file.
+    GitBlob(String),
+}
+
+impl RemoteFile {
+    /// The name without the folders that it has on the hub.
+    pub fn name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+}
+
+impl Client {
+    /// Puts `file` of the model `name` in `folder`, which no other process may be using, resuming
+    /// from whatever an earlier run left there. `get` requests it from an offset on. In total,
+    /// `progress` advances by the file's size.
     pub fn download(
         &self,
+        name: &str,
         file: &RemoteFile,
         folder: &Path,
+        get: impl Fn(u64) -> Result<Response<Body>, RequestFailure>,
         progress: &dyn Progress,
     ) -> Result<()> {
         let whole = folder.join(file.name());
@@ -33,64 +57,67 @@ impl Repository<'_> {
         let mut partial = PartialDownload::open(path, file, progress)?;
         let mut inherited = partial.len > 0;
         loop {
-            self.hub.retry(progress, || self.fetch_rest(&mut partial))?;
+            self.retry(progress, || fetch_rest(name, &mut partial, &get))?;
             if partial.is_intact() {
                 return partial.finish(&whole);
             }
             partial.clear()?;
             if !std::mem::take(&mut inherited) {
-                return Err(self.mismatch(file, "hash"));
+                return Err(mismatch(name, file, "hash"));
             }
         }
     }
+}
 
-    fn fetch_rest(&self, partial: &mut PartialDownload) -> Result<(), RequestFailure> {
-        let (file, start) = (partial.remote, partial.len);
-        if start == file.size {
-            return Ok(());
-        }
-        let response = self.hub.get(self.name, &self.file_url(&file.path), start)?;
-        // A server may ignore the range, and send bytes that are here already.
-        let first = text(&response, "content-range")
-            .and_then(first_byte)
-            .unwrap_or(0);
-        let end = response
-            .body()
-            .content_length()
-            .map(|len| len.saturating_add(first));
-        if first > start || end.is_some_and(|end| end != file.size) {
-            return Err(self.mismatch(file, "size").into());
-        }
-        let broken = |error: io::Error, len: u64| {
-            let cause = format!("the download of {} broke off: {error}", quoted(&file.path));
-            match len > start {
-                true => RequestFailure::Interrupted(cause),
-                false => RequestFailure::Transient(cause),
-            }
-        };
-        let mut body = response.into_body().into_reader();
-        let repeated = &mut body.by_ref().take(start - first);
-        io::copy(repeated, &mut io::sink()).map_err(|error| broken(error, start))?;
-
-        let mut body = body.take(file.size - start);
-        let mut buffer = vec![0; BUFFER_BYTES];
-        while partial.len < file.size {
-            match body.read(&mut buffer) {
-                Ok(0) => return Err(broken(io::ErrorKind::UnexpectedEof.into(), partial.len)),
-                Ok(len) => partial.append(&buffer[..len])?,
-                Err(error) => return Err(broken(error, partial.len)),
-            }
-        }
-        Ok(())
+fn fetch_rest(
+    name: &str,
+    partial: &mut PartialDownload,
+    get: impl Fn(u64) -> Result<Response<Body>, RequestFailure>,
+) -> Result<(), RequestFailure> {
+    let (file, start) = (partial.remote, partial.len);
+    if start == file.size {
+        return Ok(());
     }
-
-    fn mismatch(&self, file: &RemoteFile, what: &str) -> Error {
-        Error::Hub(format!(
-            "{} of {} arrived with the wrong {what}; try again, and check any proxy or mirror",
-            quoted(&file.path),
-            self.name
-        ))
+    let response = get(start)?;
+    // A server may ignore the range, and send bytes that are here already.
+    let first = header_text(&response, "content-range")
+        .and_then(first_byte)
+        .unwrap_or(0);
+    let end = response
+        .body()
+        .content_length()
+        .map(|len| len.saturating_add(first));
+    if first > start || end.is_some_and(|end| end != file.size) {
+        return Err(mismatch(name, file, "size").into());
     }
+    let broken = |error: io::Error, len: u64| {
+        let cause = format!("the download of {} broke off: {error}", quoted(&file.path));
+        match len > start {
+            true => RequestFailure::Interrupted(cause),
+            false => RequestFailure::transient(cause),
+        }
+    };
+    let mut body = response.into_body().into_reader();
+    let repeated = &mut body.by_ref().take(start - first);
+    io::copy(repeated, &mut io::sink()).map_err(|error| broken(error, start))?;
+
+    let mut body = body.take(file.size - start);
+    let mut buffer = vec![0; BUFFER_BYTES];
+    while partial.len < file.size {
+        match body.read(&mut buffer) {
+            Ok(0) => return Err(broken(io::ErrorKind::UnexpectedEof.into(), partial.len)),
+            Ok(len) => partial.append(&buffer[..len])?,
+            Err(error) => return Err(broken(error, partial.len)),
+        }
+    }
+    Ok(())
+}
+
+fn mismatch(name: &str, file: &RemoteFile, what: &str) -> Error {
+    Error::Hub(format!(
+        "{} of {name} arrived with the wrong {what}; try again, and check any proxy or mirror",
+        quoted(&file.path),
+    ))
 }
 
 /// Parses the first offset of a `Content-Range` header, `bytes FIRST-LAST/SIZE`.

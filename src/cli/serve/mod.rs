@@ -1,33 +1,33 @@
 //! `kiln serve`
 
-use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+mod loader;
+pub mod ollama_variables;
+mod presets;
+
+use std::path::PathBuf;
 use std::time::Duration;
 
 use kiln_base::{Error, Result, files};
-use kiln_engine::models;
 use kiln_server::{
-    AccessOptions, CatalogEntry, KeepAlive, ModelLoader, PendingModel, RegistryOptions,
-    ServerOptions, SettingNames,
+    AccessOptions, KeepAlive, OllamaOptions, RegistryOptions, ServerOptions, SettingNames,
 };
 
-use super::batch_args::BatchArgs;
-use super::engine_args::EngineArgs;
-use super::lora_args::LoraArgs;
+use super::compat::CommandLine;
 use super::options::between;
-use super::override_args::OverrideArgs;
-use super::progress::Bars;
 use super::{Failure, Outcome};
-use crate::load::{self, ModelSource};
+use loader::{Loader, Models};
 
 #[derive(clap::Args)]
 pub struct ServeCommand {
     /// The address to listen on; 0.0.0.0 is every interface
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
-    /// 0 takes any free port
-    #[arg(long, default_value = "8080")]
-    port: u16,
+    /// 0 takes any free port [default: 8080, or 11434 with --ollama]
+    #[arg(long)]
+    port: Option<u16>,
+    /// Stand in for Ollama: take its port, read its OLLAMA_ variables, and cut long chats as it does
+    #[arg(long)]
+    ollama: bool,
     /// Start every path with this, such as /kiln
     #[arg(long, value_name = "PATH", value_parser = path_prefix)]
     api_prefix: Option<String>,
@@ -42,7 +42,7 @@ pub struct ServeCommand {
     /// The same from a file, with a key on each line
     #[arg(long, value_name = "FILE")]
     api_key_file: Option<PathBuf>,
-    /// Sites whose pages may call the server: origins such as https://example.com, localhost, or *
+    /// Sites whose pages may call the server: origins such as https://example.com or chrome-extension://*
     #[arg(long, value_name = "ORIGINS", value_delimiter = ',')]
     cors_origins: Vec<String>,
     /// Other names for a server on loopback, such as a proxy's, or *
@@ -51,6 +51,18 @@ pub struct ServeCommand {
     /// Let clients download models, with /api/pull
     #[arg(long)]
     allow_pull: bool,
+    /// Let clients create, copy and delete models, as with `ollama create`, `cp` and `rm`
+    #[arg(long)]
+    allow_manage: bool,
+    /// The most that uploads may take while they wait to become models
+    #[arg(
+        long,
+        value_name = "SIZE",
+        default_value = "256G",
+        hide_short_help = true
+    )]
+    #[arg(value_parser = super::device_args::bytes)]
+    upload_limit: usize,
     /// Let clients save and restore slots, as files in this folder
     #[arg(long, value_name = "FOLDER")]
     slot_save_path: Option<PathBuf>,
@@ -93,30 +105,6 @@ pub struct ServeCommand {
     models: Models,
 }
 
-#[derive(clap::Args)]
-struct Models {
-    /// GGUF files, plans, safetensors folders, owner/repo[:QUANT], or Ollama's names [default: all of `kiln list`]
-    #[arg(value_name = "MODEL")]
-    positional: Vec<OsString>,
-    /// The same as MODEL
-    #[arg(short, long, value_name = "MODEL")]
-    model: Vec<OsString>,
-    /// A model on Hugging Face, even if a file has that name (also -hf)
-    #[arg(long, value_name = "OWNER/REPO")]
-    hf_repo: Vec<OsString>,
-    /// What clients call each model, in order [default: its name, or its file's]
-    #[arg(short, long, value_name = "NAME", value_delimiter = ',')]
-    alias: Vec<String>,
-    #[command(flatten)]
-    lora: LoraArgs,
-    #[command(flatten)]
-    overrides: OverrideArgs,
-    #[command(flatten)]
-    batch: BatchArgs,
-    #[command(flatten)]
-    engine: EngineArgs,
-}
-
 /// What the server's messages call its settings.
 const FLAGS: SettingNames = SettingNames {
     host: "--host",
@@ -125,6 +113,8 @@ const FLAGS: SettingNames = SettingNames {
     allowed_origins: "--cors-origins",
     allowed_hosts: "--allow-host",
     allow_pull: "--allow-pull",
+    allow_manage: "--allow-manage",
+    upload_limit: "--upload-limit",
     drain_timeout: "--drain-timeout",
     alias: "--alias",
     no_slots: "--no-slots",
@@ -166,8 +156,11 @@ fn return_large_blocks() {
 }
 
 impl ServeCommand {
-    pub fn run(self) -> Outcome {
-        self.models.check()?;
+    pub fn run(self, line: &CommandLine) -> Outcome {
+        let (keys, lists_store) = (self.keys()?, self.allow_manage || self.models.is_router());
+        let max_waiting = self.models.flags.batch.most_requests();
+        let fallback_context = self.ollama.then(ollama_variables::context).transpose()?;
+        let loader = Loader::new(self.models, line, fallback_context.flatten())?;
         if let Some(folder) = &self.slot_save_path {
             folder.read_dir().map_err(Error::io("open", folder))?;
         }
@@ -176,12 +169,16 @@ impl ServeCommand {
         return_large_blocks();
         let options = ServerOptions {
             access: AccessOptions {
-                keys: self.keys()?,
+                keys,
                 origins: self.cors_origins,
                 hosts: self.allow_host,
             },
             host: self.host,
-            port: self.port,
+            port: self.port.unwrap_or(if self.ollama {
+                ollama_variables::PORT
+            } else {
+                8080
+            }),
             path_prefix: self.api_prefix.unwrap_or_default(),
             lists_slots: !self.no_slots,
             slot_folder: self.slot_save_path,
@@ -192,19 +189,24 @@ impl ServeCommand {
                     self.models_max
                 },
                 keep_alive: self.sleep_idle_seconds.map(KeepAlive::from_seconds),
-                is_context_fixed: self.models.engine.fixes_context(),
-                max_waiting: self.models.batch.most_requests(),
+                lists_store,
+                max_waiting,
                 swap_timeout: self.timeout,
             },
             timeout: self.timeout,
             ping_interval: self.sse_ping_interval,
             drain_timeout: self.drain_timeout,
-            allow_pull: self.allow_pull,
+            ollama: OllamaOptions {
+                allow_pull: self.allow_pull,
+                allow_manage: self.allow_manage,
+                upload_limit: self.upload_limit as u64,
+                is_stand_in: self.ollama,
+            },
             page: !self.no_ui,
             remedies: super::remedy::with_flags,
             setting_names: &FLAGS,
         };
-        Ok(kiln_server::serve(options, self.models)?)
+        Ok(kiln_server::serve(options, loader)?)
     }
 
     /// Collects the API keys. An empty key or key file is an error, so that it cannot leave the
@@ -243,93 +245,5 @@ impl ServeCommand {
             )),
         };
         keys.iter().map(check).collect()
-    }
-}
-
-impl Models {
-    /// Yields each model's name, with whether it can only be on the hub.
-    fn sources(&self) -> impl Iterator<Item = (&OsString, bool)> {
-        let anywhere = self
-            .positional
-            .iter()
-            .chain(&self.model)
-            .map(|name| (name, false));
-        anywhere.chain(self.hf_repo.iter().map(|name| (name, true)))
-    }
-
-    /// Checks the flags whose errors would otherwise show only when a model is first asked for.
-    fn check(&self) -> Outcome {
-        let count = self.sources().count();
-        // A single model may have several aliases, as in llama.cpp, since any name selects it
-        // anyway.
-        if count != 1 && self.alias.len() > count {
-            return Err(Failure::Usage(
-                "there are more aliases than models; give one for each".into(),
-            ));
-        }
-        self.engine.options(ModelSource::default()).map(drop)
-    }
-}
-
-impl ModelLoader for Models {
-    fn given(&self) -> Result<Vec<CatalogEntry>> {
-        let entry = |(at, (name, from_hub)): (usize, (&OsString, bool))| {
-            let path = kiln_store::resolve(name, from_hub, &Bars::default())?;
-            Ok(CatalogEntry {
-                name: self
-                    .alias
-                    .get(at)
-                    .cloned()
-                    .unwrap_or_else(|| usual_name(name, from_hub)),
-                source: if from_hub {
-                    path.clone().into()
-                } else {
-                    name.clone()
-                },
-                path,
-            })
-        };
-        self.sources().enumerate().map(entry).collect()
-    }
-
-    fn open(&self, entry: &CatalogEntry, context: Option<usize>) -> Result<PendingModel<'_>> {
-        let source = ModelSource {
-            adapters: self.lora.files().map_err(into_error)?,
-            overrides: self.overrides.overrides(),
-            ..ModelSource::new(&entry.source)
-        };
-        let mut options = self.engine.options(source).map_err(into_error)?;
-        options.settings = self.batch.apply(options.settings);
-        let mut pending = load::open(options, &Bars::default())?;
-        let (compiled, sizes) = (&pending.model.compiled, &mut pending.settings.sizes);
-        if let Some(wanted) = context {
-            let wanted = wanted.min(models::trained_context(&compiled.metadata)?);
-            if wanted > sizes.wanted_context(compiled) {
-                sizes.context = Some(wanted);
-            }
-        }
-        Ok(PendingModel {
-            memory: pending.model.memory(&pending.settings),
-            start: Box::new(move || pending.start(&Bars::default())),
-        })
-    }
-}
-
-/// A file is known by its name, without its folder, its extension or the number of its part.
-fn usual_name(source: &OsStr, from_hub: bool) -> String {
-    let path = Path::new(source);
-    let name = match (from_hub || !path.exists(), path.is_dir()) {
-        (true, _) => source,
-        (_, true) => path.file_name().unwrap_or(source),
-        (_, false) => path.file_stem().unwrap_or(source),
-    };
-    let name = name.to_string_lossy();
-    name.split("-00001-of-").next().unwrap_or_default().into()
-}
-
-fn into_error(failure: Failure) -> Error {
-    match failure {
-        Failure::Usage(message) => Error::Input(message),
-        Failure::Error(error) => error,
     }
 }

@@ -11,12 +11,14 @@ const RETRIES: u32 = 4;
 /// The hub counts requests in windows of this many seconds. A longer wait is left to the user.
 const MAX_WAIT_SECONDS: u64 = 300;
 
-pub(super) enum RequestFailure {
+pub enum RequestFailure {
     Fatal(Error),
-    /// A failure that may pass. The text gives the cause, without a remedy.
-    Transient(String),
-    /// A failure that the server says will pass after this many seconds.
-    Postponed(String, u64),
+    /// A failure that may pass, at once or after the wait that the server names. The cause comes
+    /// without a remedy.
+    Transient {
+        cause: String,
+        wait_seconds: u64,
+    },
     /// A transfer broke after making progress, so the count of retries starts again: a large file
     /// gets through a connection that drops any number of times.
     Interrupted(String),
@@ -25,6 +27,13 @@ pub(super) enum RequestFailure {
 impl RequestFailure {
     pub fn fatal(message: String) -> Self {
         Self::Fatal(Error::Hub(message))
+    }
+
+    pub fn transient(cause: String) -> Self {
+        Self::Transient {
+            cause,
+            wait_seconds: 0,
+        }
     }
 }
 
@@ -35,9 +44,10 @@ impl From<Error> for RequestFailure {
 }
 
 /// Repeats `attempt` until it succeeds or the retries run out. The wait starts at `pause` and
-/// doubles, on top of any that the server names.
+/// doubles, on top of any that the server names. `variable` chooses the server.
 pub(super) fn with_backoff<T>(
     pause: Duration,
+    variable: &str,
     progress: &dyn Progress,
     mut attempt: impl FnMut() -> Result<T, RequestFailure>,
 ) -> Result<T> {
@@ -47,13 +57,18 @@ pub(super) fn with_backoff<T>(
         let cause = match attempt() {
             Ok(value) => return Ok(value),
             Err(RequestFailure::Fatal(error)) => return Err(error),
-            Err(RequestFailure::Transient(cause)) => cause,
-            Err(RequestFailure::Postponed(cause, seconds)) if seconds > MAX_WAIT_SECONDS => {
+            Err(RequestFailure::Transient {
+                cause,
+                wait_seconds: seconds,
+            }) if seconds > MAX_WAIT_SECONDS => {
                 return Err(Error::Hub(format!(
                     "{cause}; run this again in {seconds} s"
                 )));
             }
-            Err(RequestFailure::Postponed(cause, seconds)) => {
+            Err(RequestFailure::Transient {
+                cause,
+                wait_seconds: seconds,
+            }) => {
                 wait = seconds;
                 cause
             }
@@ -64,7 +79,7 @@ pub(super) fn with_backoff<T>(
         };
         if retries == RETRIES {
             return Err(Error::Hub(format!(
-                "{cause}; check the network, the proxy and HF_ENDPOINT, then run this again"
+                "{cause}; check the network, the proxy and {variable}, then run this again"
             )));
         } else if wait > 0 {
             progress.notice(&format!("{cause}; retrying in {wait} s"));
