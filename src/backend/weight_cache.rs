@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use kiln_base::lock;
 use kiln_ir::{Graph, Op, Weight};
 
 use crate::weights::{WeightId, Weights};
@@ -31,7 +32,7 @@ impl<Form, T> Default for WeightCache<Form, T> {
 
 impl<Form: Eq + Hash, T> WeightCache<Form, T> {
     fn entries(&self) -> MutexGuard<'_, Entries<Form, T>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn get(&self, weights: &Weights, weight: &Weight, form: Form) -> Option<Arc<Resident<T>>> {

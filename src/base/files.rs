@@ -3,12 +3,12 @@
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use tempfile::NamedTempFile;
 
 use crate::progress::Progress;
-use crate::{Error, Result};
+use crate::{Error, Result, lock};
 
 pub use crate::mapping::{Mapping, map, survive_truncation};
 
@@ -64,7 +64,7 @@ impl Drop for Listed {
 }
 
 fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
-    UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&UNFINISHED)
 }
 
 fn temporary_in(folder: &Path, kind: FileKind) -> io::Result<(Listed, NamedTempFile)> {

@@ -7,6 +7,7 @@ mod deep_stack;
 pub mod encoding;
 mod error;
 pub mod files;
+mod lock;
 mod mapping;
 pub mod parallel;
 pub mod progress;
@@ -15,4 +16,5 @@ pub mod system;
 
 pub use cause::{BufferUse, Cause, ErrorKind, Remedies};
 pub use error::{Error, Result};
+pub use lock::lock;
 pub use quote::{one_line, quoted};

@@ -1,13 +1,13 @@
 //! A program that is loaded on the CPU.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use kiln_backend::{
     Backend, Capacity, CheckedStep, Inbound, Outputs, Peak, Place, Program, Readback, Segment,
     StepLimits, Strips, Timing, Weights,
 };
-use kiln_base::{Cause, Result};
+use kiln_base::{Cause, Result, lock};
 use kiln_ir::{Graph, OutputSet, Value, Weight};
 
 use crate::kernels::{self, Kernel, KernelLoader, ProgramMemory, StepContext};
@@ -44,11 +44,6 @@ pub struct NodeKernel {
     /// A step that wants none of these outputs skips it.
     pub demand: OutputSet,
     pub kernel: Box<dyn Kernel>,
-}
-
-/// Ignores poisoning, since the pool reports a kernel's panic itself, on every later use.
-fn lock(pool: &Mutex<ThreadPool>) -> MutexGuard<'_, ThreadPool> {
-    pool.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Cpu {

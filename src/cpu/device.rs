@@ -1,9 +1,10 @@
 //! The threads and the repacked weights that all the graphs on the CPU share.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use kiln_backend::{Capacity, Program, Weights};
 use kiln_base::Result;
+use kiln_base::lock;
 use kiln_ir::Graph;
 
 use crate::backend::Cpu;
@@ -50,7 +51,7 @@ impl CpuDevice {
     }
 
     fn pool(&self) -> Result<Arc<Mutex<ThreadPool>>> {
-        let mut known = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = lock(&self.pool);
         if let Some(pool) = known.upgrade() {
             return Ok(pool);
         }

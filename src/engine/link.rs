@@ -2,10 +2,10 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, mpsc};
 use std::thread::{self, JoinHandle, Thread};
 
-use kiln_base::{Cause, Error};
+use kiln_base::{Cause, Error, lock};
 
 use super::caller::Caller;
 use super::event::{Event, Stats};
@@ -51,11 +51,6 @@ pub struct Client {
 struct Sink {
     send: Box<dyn FnMut(Event) + Send>,
     unfinished: usize,
-}
-
-/// Ignores poisoning, because a panic has to be reported through the statistics and the callbacks.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, Error> {

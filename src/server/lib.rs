@@ -28,13 +28,13 @@ mod stream;
 mod timings;
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::StatusCode;
 use axum::middleware::from_fn_with_state;
-use kiln_base::{Error, Remedies, Result};
+use kiln_base::{Error, Remedies, Result, lock};
 use kiln_engine::compile::AdapterScales;
 
 use http::{AccessControl, ApiError, BodyReader};
@@ -188,11 +188,6 @@ async fn blocking<T: Send + 'static>(
 ) -> http::ApiResult<T> {
     let outcome = tokio::task::spawn_blocking(work).await;
     outcome.map_err(|_| ApiError::internal("the request met a bug in Kiln; please report it"))
-}
-
-/// Ignores poisoning, since a handler's panic fails only its own request.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Returns `prefix`, such as `msg_`, followed by 128 bits that cannot be guessed.

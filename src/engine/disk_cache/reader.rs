@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex};
 
 use kiln_base::files;
+use kiln_base::lock;
 use kiln_ir::PAGE;
 
 use super::{Folder, Names};
 use crate::Engine;
-use crate::link::lock;
 use crate::prefix_cache::Prefix;
 use crate::runtime::Exported;
 use crate::state_format::Saved;

@@ -10,10 +10,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use kiln_base::system::lower_thread_priority;
-use kiln_base::{Error, Result};
+use kiln_base::{Error, Result, lock};
 use kiln_text::sample::{Choice, Logits, Sampler, Steering};
 
-use crate::link::{lock, spawn};
+use crate::link::spawn;
 use crate::step_logits::StepLogits;
 
 /// After a task that takes this long, a grammar gets only the time that the steps leave. A step waits

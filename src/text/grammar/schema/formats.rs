@@ -1,7 +1,9 @@
 //! The values of `format` that are enforced, as patterns.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
+
+use kiln_base::lock;
 
 use super::pattern::Regex;
 
@@ -16,7 +18,7 @@ const URI_LETTERS: &str = "A-Za-z0-9._~!$&'()*+,;=\\-";
 /// Returns the expression for the strings of a format, which is compiled once for all requests.
 pub fn regex(format: &str) -> Option<Arc<Regex>> {
     static COMPILED: Mutex<BTreeMap<String, Arc<Regex>>> = Mutex::new(BTreeMap::new());
-    let mut compiled = COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut compiled = lock(&COMPILED);
     if !compiled.contains_key(format) {
         compiled.insert(format.into(), Regex::search(&pattern(format)?).ok()?.into());
     }

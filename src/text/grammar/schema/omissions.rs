@@ -2,8 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex};
 
+use kiln_base::lock;
 use kiln_base::quoted;
 use serde_json::Value;
 
@@ -79,7 +80,7 @@ fn locate(json: &Value, pointer: &mut String, pointers: &mut HashMap<usize, Stri
 /// Logs a warning unless it was logged before, because an agent sends its tools with every turn.
 pub fn warn_once(line: &str) {
     static LOGGED: LazyLock<Mutex<HashSet<u64, RandomState>>> = LazyLock::new(Mutex::default);
-    let mut logged = LOGGED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut logged = lock(&LOGGED);
     if logged.len() >= MAX_REMEMBERED {
         logged.clear();
     }

@@ -1,7 +1,8 @@
 //! The regular expressions of `pattern`, `patternProperties` and `format`.
 
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
+use kiln_base::lock;
 use llguidance::derivre::{self, RegexBuilder};
 use regex_syntax::hir::{
     Class, ClassUnicode, ClassUnicodeRange, Dot, Hir, HirKind, Look, Repetition,
@@ -111,7 +112,7 @@ impl Regex {
             .get_or_init(build)
             .as_ref()
             .is_some_and(|matcher| {
-                let mut matcher = matcher.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut matcher = lock(matcher);
                 matcher.is_match(text)
             })
     }
