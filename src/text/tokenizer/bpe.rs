@@ -10,14 +10,20 @@ use super::vocabulary::{TokenType, Vocabulary};
 use super::{TokenizerModel, damaged, encode_word};
 
 pub struct ByteBpe {
+    pre: &'static PreType,
     splitter: Splitter,
     bpe: BPE,
 }
 
 impl ByteBpe {
-    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary, pre: &PreType) -> Result<Self> {
+    pub fn new(
+        metadata: &Metadata,
+        vocabulary: &Vocabulary,
+        pre: &'static PreType,
+    ) -> Result<Self> {
         let builder = builder(metadata, vocabulary)?.ignore_merges(pre.ignore_merges);
         Ok(Self {
+            pre,
             splitter: Splitter::new(pre.rules),
             bpe: builder.build().map_err(damaged)?,
         })
@@ -35,7 +41,8 @@ impl TokenizerModel for ByteBpe {
             }
         };
         for chunk in text.utf8_chunks() {
-            (self.splitter).split(chunk.valid(), &mut |word| encode(word.as_bytes()));
+            let text = (self.pre.normalize)(chunk.valid());
+            (self.splitter).split(&text, &mut |word| encode(word.as_bytes()));
             encode(chunk.invalid());
         }
         outcome
@@ -68,7 +75,7 @@ const BYTES_TO_UNICODE: [char; 256] = {
 
 fn builder(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<BpeBuilder> {
     let mut words = Vocab::with_capacity(vocabulary.len());
-    for token in vocabulary.iter() {
+    for token in vocabulary.in_rising_precedence() {
         if let Ok(text) = str::from_utf8(token.text)
             && (token.is_text() || token.kind == TokenType::Byte)
         {

@@ -9,7 +9,7 @@ use std::ffi::CStr;
 use kiln_base::Result;
 use kiln_formats::gguf::{Metadata, MetadataValue};
 
-use super::damaged;
+use super::{damaged, ollama};
 
 /// Bounds the work for each character. NFKC's longest replacement has 33 bytes.
 const MAX_RULE_BYTES: usize = 64;
@@ -50,6 +50,9 @@ impl Charsmap {
         let parsed = match metadata.value("tokenizer.ggml.precompiled_charsmap") {
             Some(MetadataValue::Numbers(_, blob)) if !blob.is_empty() => Self::parse(blob),
             Some(MetadataValue::Numbers(..)) | None => Some(Self::default()),
+            Some(MetadataValue::StringArray(letters)) => {
+                ollama::charsmap(letters).and_then(|blob| Self::parse(&blob))
+            }
             Some(_) => None,
         };
         parsed.ok_or_else(|| damaged("precompiled_charsmap"))

@@ -5,9 +5,11 @@
 //! one.
 
 mod bpe;
+mod characters;
 mod charsmap;
 #[cfg(any(fuzzing, test, feature = "fixtures"))]
 pub mod fixtures;
+mod ollama;
 mod overflow;
 mod pre;
 mod sentencepiece;
@@ -27,7 +29,8 @@ use kiln_formats::gguf::Metadata;
 use tokenizers::NormalizedString;
 
 use bpe::ByteBpe;
-use pre::PreType;
+use characters::CharacterBpe;
+use pre::{Alphabet, PreType};
 use sentencepiece::{SentencePiece, SpacePrefix};
 use special::SpecialTokenMatcher;
 use unigram::Unigram;
@@ -99,22 +102,35 @@ impl ModelWithDefaults {
     fn read(metadata: &Metadata, vocabulary: &Vocabulary, pre: Option<&str>) -> Result<Self> {
         let kind: &str = metadata.require("tokenizer.ggml.model")?;
         Ok(match (kind, pre) {
-            ("gemma4", _) | ("gpt2" | "llama", Some("gemma4")) => Self {
-                space_prefix: SpacePrefix::read(metadata, false)?,
+            ("gemma4", _) | ("gpt2" | "llama", Some("gemma4" | "granite-embed-multi-311m")) => {
+                Self {
+                    space_prefix: SpacePrefix::read(metadata, false)?,
+                    add_bos: true,
+                    ..Self::of(SentencePiece::ranked(metadata, vocabulary)?)
+                }
+            }
+            ("gpt2", _) if ollama::is_sentencepiece_as_gpt2(metadata)? => Self {
+                space_prefix: SpacePrefix::read(metadata, ollama::adds_space_prefix(metadata)?)?,
                 add_bos: true,
                 ..Self::of(SentencePiece::ranked(metadata, vocabulary)?)
             },
             ("gpt2", _) => {
                 let known = PreType::named(pre.unwrap_or("default"))?;
-
+                let model = match known.alphabet {
+                    Alphabet::Bytes => Self::of(ByteBpe::new(metadata, vocabulary, known)?),
+                    Alphabet::Characters => Self {
+                        space_prefix: SpacePrefix::read(metadata, false)?,
+                        ..Self::of(CharacterBpe::new(metadata, vocabulary, known)?)
+                    },
+                };
                 Self {
                     add_bos: known.add_bos,
                     warning: pre.is_none().then_some(Cause::UnnamedPreTokenizer),
-                    ..Self::of(ByteBpe::new(metadata, vocabulary, known)?)
+                    ..model
                 }
             }
             ("llama", _) => Self {
-                space_prefix: SpacePrefix::read(metadata, true)?,
+                space_prefix: SpacePrefix::read(metadata, ollama::adds_space_prefix(metadata)?)?,
                 add_bos: true,
                 ..Self::of(SentencePiece::new(metadata, vocabulary)?)
             },
@@ -139,18 +155,10 @@ impl ModelWithDefaults {
 }
 
 impl Tokenizer {
-    /// `pre_override` takes the place of `tokenizer.ggml.pre`, which only byte-level BPE reads.
+    /// `pre_override` takes the place of `tokenizer.ggml.pre`, which only BPE with merges reads.
     pub fn new(metadata: &Metadata, pre_override: Option<&str>) -> Result<Self> {
         let vocabulary = Vocabulary::read(metadata)?;
-        let named = metadata.get::<&str>("tokenizer.ggml.pre")?;
-        let named = match (metadata.get("general.architecture")?, named) {
-            // Ollama's files of these families do not name their pre-tokenizer.
-            (Some("gptoss"), _) => Some("gpt-4o"),
-            (Some("mistral3"), None | Some("" | "default")) => Some("tekken"),
-            (Some("lfm2"), None | Some("" | "default")) => Some("lfm2"),
-            _ => named.filter(|name| !name.is_empty()),
-        };
-        let pre = pre_override.or(named);
+        let pre = pre_override.or(ollama::pre_tokenizer(metadata)?);
         let defaults = ModelWithDefaults::read(metadata, &vocabulary, pre)?;
 
         let flag = |key, default| Ok::<_, Error>(metadata.get(key)?.unwrap_or(default));
@@ -163,10 +171,14 @@ impl Tokenizer {
             "bert" => (add_bos, add_eos) = (true, true),
             _ => {}
         }
+        let bos = vocabulary.bos.and_then(|id| vocabulary.get(id));
+        add_bos |= bos.is_some_and(|bos| ollama::needs_bos(metadata, bos));
+        let mut added = SpecialTokenMatcher::new(&vocabulary, TokenType::Added)?;
+        added.prefer_ordinary_twins(&vocabulary, &*defaults.model);
         Ok(Self {
             model: defaults.model,
             control: SpecialTokenMatcher::new(&vocabulary, TokenType::Control)?,
-            added: SpecialTokenMatcher::new(&vocabulary, TokenType::Added)?,
+            added,
             nfc: flag("tokenizer.ggml.normalizer.nfc", false)?,
             space_prefix: defaults.space_prefix,
             first: vocabulary.bos.filter(|_| add_bos),

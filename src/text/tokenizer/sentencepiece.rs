@@ -76,7 +76,7 @@ impl SentencePiece {
         let scores = vocabulary.scores(metadata)?;
         let mut pieces = HashMap::with_capacity(vocabulary.len());
         let mut before_space = [false; 256];
-        for Token { id, text, .. } in vocabulary.iter().filter(Token::is_text) {
+        for Token { id, text, .. } in vocabulary.in_rising_precedence().filter(Token::is_text) {
             for at in (1..text.len()).filter(|&at| text[at..].starts_with(SPACE.as_bytes())) {
                 before_space[usize::from(text[at - 1])] = true;
             }
@@ -113,7 +113,8 @@ impl SentencePiece {
         (SHORTEST..text.len()).find(is_border).unwrap_or(text.len())
     }
 
-    fn append(&self, text: &[u8], ids: &mut Vec<u32>) {
+    /// Appends the ids of `text`, whose spaces are spelt as in the vocabulary.
+    pub fn append(&self, text: &[u8], ids: &mut Vec<u32>) {
         let symbols = self.merge(text);
         let mut start = 0;
         while let Some(end) = symbols.end(start) {

@@ -1,12 +1,12 @@
 //! Finds the control and added tokens, which are matched by their spelling before any merging.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 use kiln_base::Result;
 
-use super::damaged;
 use super::vocabulary::{Token, TokenType, Vocabulary};
+use super::{TokenizerModel, damaged};
 
 pub enum TextOrToken<T> {
     Text(T),
@@ -43,6 +43,26 @@ impl SpecialTokenMatcher {
             ids,
             edges,
         })
+    }
+
+    /// Where an ordinary token has the same spelling and the same text as one of these, gives that
+    /// token, as the `tokenizers` library does. It is the one that the model was trained on.
+    pub fn prefer_ordinary_twins(&mut self, vocabulary: &Vocabulary, model: &dyn TokenizerModel) {
+        let spelling = |id: u32| vocabulary.get(id).map(|token| token.text);
+        let spellings = self.ids.iter().filter_map(|&id| spelling(id));
+        let mut twins: HashMap<_, _> = spellings.map(|text| (text, None)).collect();
+        for token in vocabulary.iter() {
+            if token.kind == TokenType::Normal
+                && let Some(twin @ None) = twins.get_mut(token.text)
+            {
+                let mut text = Vec::new();
+                model.decode(token.text, &mut text);
+                *twin = (text == token.text).then_some(token.id);
+            }
+        }
+        for id in &mut self.ids {
+            *id = spelling(*id).and_then(|text| twins[text]).unwrap_or(*id);
+        }
     }
 
     /// Splits `text` at the tokens. No fragment of text is empty.

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use kiln_formats::gguf::{Gguf, MetadataValue};
+use kiln_formats::gguf::{Gguf, MetadataValue, StringArray};
 use serde_json::Value as Json;
 
 use super::fixtures::*;
@@ -66,12 +66,128 @@ fn words_are_those_of_the_patterns_that_look_ahead() {
     }
 }
 
+/// The expected words come from `scripts/make_word_splits.py`.
 #[test]
-fn every_pre_tokenizer_compiles_and_loses_no_text() {
-    let text = read::<Vec<String>>(&FIXTURE["texts"]).concat();
-    for pre in pre::TABLE {
-        assert_eq!(words_of(&Splitter::new(pre.rules), &text).concat(), text);
+fn every_pre_tokenizer_of_llama_cpp_cuts_as_its_patterns_do() {
+    let fixture = include_str!("../../../tests/data/text/words.json");
+    let fixture: Json = serde_json::from_str(fixture).unwrap();
+    for expected in fixture["types"].as_array().unwrap() {
+        for name in read::<Vec<String>>(&expected["names"]) {
+            let pre = PreType::named(&name).unwrap();
+            let text = (pre.normalize)(fixture["text"].as_str().unwrap());
+            let words = words_of(&Splitter::new(pre.rules), &text);
+            assert_eq!(words, read::<Vec<String>>(&expected["words"]), "{name}");
+            assert_eq!(pre.ignore_merges, expected["ignore_merges"], "{name}");
+            assert_eq!(pre.add_bos, expected["add_bos"], "{name}");
+        }
     }
+}
+
+#[test]
+fn a_long_run_of_whitespace_is_cut_into_at_most_512() {
+    let text = " ".repeat(1100) + "a";
+    let words = words_of(
+        &Splitter::new(PreType::named("jais-2").unwrap().rules),
+        &text,
+    );
+    let lengths = Vec::from_iter(words.iter().map(|word| word.len()));
+    assert_eq!(lengths, [512, 512, 64, 8, 2, 1, 2]);
+}
+
+#[track_caller]
+fn gives_the_ids_of(kind: &str, metadata: &Metadata) {
+    let (tokenizer, texts) = (load(metadata), read::<Vec<String>>(&FIXTURE["texts"]));
+    let ids = Vec::from_iter(texts.iter().map(|text| plain(&tokenizer, text)));
+    assert_eq!(ids, read::<Vec<Vec<u32>>>(&FIXTURE[kind]["ids"]), "{kind}");
+}
+
+#[test]
+fn a_pre_tokenizer_may_ask_for_merges_of_characters() {
+    for name in ["sarvam-moe", "granite-embed-multi-311m"] {
+        let mut metadata = metadata("gemma4");
+        metadata.set("tokenizer.ggml.model", "gpt2");
+        metadata.set("tokenizer.ggml.pre", name);
+        gives_the_ids_of("gemma4", &metadata);
+    }
+}
+
+#[test]
+fn of_two_tokens_with_one_spelling_the_merges_make_the_first() {
+    for kind in KINDS {
+        let mut metadata = metadata(kind);
+        let vocabulary = Vocabulary::read(&metadata).unwrap();
+        for token in vocabulary.iter().filter(|it| it.kind == TokenType::Normal) {
+            add_token(&mut metadata, token.text, NORMAL);
+        }
+        gives_the_ids_of(kind, &metadata);
+    }
+}
+
+#[test]
+fn an_added_token_gives_way_to_an_ordinary_one_of_the_same_text() {
+    let expected = plain(&load(&metadata("gpt2")), "a!");
+    // This added token is a letter, and the ordinary one with its spelling is half of another.
+    let mut metadata = metadata("gpt2");
+    let letter = add_token(&mut metadata, "Ã", ADDED);
+    add_token(&mut metadata, "!", ADDED);
+    let tokenizer = load(&metadata);
+    assert_eq!(plain(&tokenizer, "a!"), expected);
+    assert_eq!(plain(&tokenizer, "Ã"), [letter]);
+    assert_eq!(decode(&tokenizer, &plain(&tokenizer, "ü")), "ü");
+}
+
+#[test]
+fn a_llama_3_vocabulary_marked_default_splits_as_llama_3() {
+    let mut metadata = metadata("gpt2");
+    let key = "tokenizer.ggml.tokens";
+    let mut tokens = metadata.require::<&StringArray>(key).unwrap().clone();
+    (tokens.len()..128_009).for_each(|_| tokens.push(b""));
+    tokens.push(b"<|eot_id|>");
+    metadata.set(key, tokens);
+    let mut kinds: Vec<i32> = metadata.require("tokenizer.ggml.token_type").unwrap();
+    kinds.resize(128_010, CONTROL);
+    metadata.set("tokenizer.ggml.token_type", &kinds[..]);
+    for name in ["default", ""] {
+        metadata.set("tokenizer.ggml.pre", name);
+        gives_the_ids_of("gpt2", &metadata);
+    }
+}
+
+#[test]
+fn a_charsmap_may_be_base64() {
+    use base64::Engine;
+    let (mut metadata, key) = (metadata("t5"), "tokenizer.ggml.precompiled_charsmap");
+    let blob: Vec<u8> = metadata.require(key).unwrap();
+    let text = base64::engine::general_purpose::STANDARD.encode(blob);
+    metadata.set(key, StringArray::from_iter(text.as_bytes().chunks(1)));
+    gives_the_ids_of("t5", &metadata);
+    metadata.set(key, StringArray::from_iter(["?"]));
+    assert!(error_of(&metadata).contains("charsmap"));
+}
+
+#[test]
+fn tokens_that_ollamas_converter_mistypes_get_their_types_back() {
+    let mut metadata = metadata("llama");
+    metadata.set("general.architecture", "gemma3");
+    let turn = add_token(&mut metadata, "<start_of_turn>", NORMAL);
+    let table = add_token(&mut metadata, "<table>", NORMAL);
+    let padding = add_token(&mut metadata, "[PAD0]", ADDED);
+    let tokenizer = load(&metadata);
+    assert_eq!(parsed(&tokenizer, "<start_of_turn><table>"), [turn, table]);
+    assert!(tokenizer.is_control(turn) && !tokenizer.is_control(table));
+    assert!(!plain(&tokenizer, "[PAD0]").contains(&padding));
+}
+
+#[test]
+fn generation_ends_at_every_listed_end_token() {
+    let mut metadata = metadata("gpt2");
+    let [user, other] = ["<|user|>", "<|other|>"].map(|it| add_token(&mut metadata, it, CONTROL));
+    let listed = [-1, user as i32, user as i32, i32::MAX];
+    let mut expected = load(&metadata).ends().to_vec();
+    expected.push(user);
+    metadata.set("tokenizer.ggml.eos_token_ids", &listed[..]);
+    assert_eq!(load(&metadata).ends(), expected);
+    assert!(!load(&metadata).is_end(other));
 }
 
 #[test]

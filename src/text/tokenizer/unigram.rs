@@ -45,9 +45,10 @@ impl Unigram {
     pub fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
         let mut pieces: HashMap<Box<str>, _> = HashMap::with_capacity(vocabulary.len());
         let mut worst = 0f64;
-        for (token, score) in vocabulary.iter().zip(vocabulary.scores(metadata)?) {
+        let scores = vocabulary.scores(metadata)?;
+        for token in vocabulary.in_rising_precedence() {
             if let Some(word) = token.as_word().filter(|word| word.len() <= MAX_TOKEN_BYTES) {
-                let (id, score) = (token.id, f64::from(score));
+                let (id, score) = (token.id, f64::from(scores[token.id as usize]));
                 pieces.insert(word.into(), ScoredPiece { id, score });
                 worst = worst.min(score);
             }

@@ -1,13 +1,17 @@
 //! The tokens of a model, and which of them are special.
 
+use std::collections::HashSet;
+
 use kiln_base::{Error, Result};
 use kiln_formats::gguf::{FromValue, Metadata, StringArray};
+
+use super::ollama;
 
 /// Both limits are several times what the largest published vocabularies need.
 const MAX_TOKENS: usize = 1 << 21;
 const MAX_TEXT_BYTES: usize = 16 << 20;
 
-/// A file names at most three end tokens, and often leaves out the one that ends a turn or marks
+/// A file often leaves the token that ends a turn out of its end tokens, or marks
 /// it as ordinary text. These spellings come from llama.cpp's list.
 const END_TOKENS: &[&str] = &[
     "<|endoftext|>",
@@ -115,6 +119,8 @@ impl Vocabulary {
     pub fn read(metadata: &Metadata) -> Result<Self> {
         let texts = read_texts(metadata)?;
         let types = per_token(metadata, "tokenizer.ggml.token_type", texts.len(), 1)?;
+        let mut kinds = Vec::from_iter(types.into_iter().map(TokenType::from_id));
+        ollama::retype(metadata, &mut kinds)?;
         let id = |name: &str, default: Option<u32>| -> Result<_> {
             // Converters write -1 for a token that the model lacks.
             let id = metadata.get::<i128>(&format!("tokenizer.ggml.{name}_token_id"))?;
@@ -131,7 +137,7 @@ impl Vocabulary {
         let mut eos = id("eos", eos)?;
         if model == "bert" {
             // The misspelling is the format's.
-            eos = id("seperator", eos)?;
+            eos = id("seperator", id("separator", eos)?)?;
         }
         let declared_ends = [eos, id("eot", None)?, id("eom", None)?];
         let tags = (0..)
@@ -144,7 +150,7 @@ impl Vocabulary {
         }
         let mut vocabulary = Self {
             texts: texts.clone(),
-            kinds: types.into_iter().map(TokenType::from_id).collect(),
+            kinds,
             bos: id("bos", bos)?,
             eos,
             unk: id("unknown", unk)?,
@@ -161,7 +167,18 @@ impl Vocabulary {
             .map(|tag| tag.0);
         let after_gap = [id("fim_pad", pad)?, infill[3], infill[4]];
         vocabulary.ends.extend(after_gap.into_iter().flatten());
+        vocabulary.add_listed_ends(metadata)?;
         Ok(vocabulary)
+    }
+
+    /// Adds the end tokens of the checkpoint's generation config, which Ollama's files list.
+    fn add_listed_ends(&mut self, metadata: &Metadata) -> Result<()> {
+        let listed = metadata.get::<Vec<i32>>("tokenizer.ggml.eos_token_ids")?;
+        let listed = listed.into_iter().flatten().flat_map(u32::try_from);
+        let len = self.len();
+        let mut seen = HashSet::<u32>::from_iter(self.ends.iter().copied());
+        (self.ends).extend(listed.filter(|&id| (id as usize) < len && seen.insert(id)));
+        Ok(())
     }
 
     fn find_ends(&mut self) {
@@ -195,6 +212,15 @@ impl Vocabulary {
 
     pub fn iter(&self) -> impl Iterator<Item = Token<'_>> {
         (0..self.len() as u32).filter_map(|id| self.get(id))
+    }
+
+    /// The tokens in the order in which to fill a map by spelling. Of two with one spelling, the
+    /// one that the merges make comes last, and so stays: an ordinary token, and the first of
+    /// those.
+    pub fn in_rising_precedence(&self) -> impl Iterator<Item = Token<'_>> {
+        let backwards = || (0..self.len() as u32).rev().filter_map(|id| self.get(id));
+        let is_normal = |token: &Token| token.kind == TokenType::Normal;
+        (backwards().filter(move |token| !is_normal(token))).chain(backwards().filter(is_normal))
     }
 
     pub fn scores(&self, metadata: &Metadata) -> Result<Vec<f32>> {

@@ -29,7 +29,7 @@ impl WordPiece {
             Some(beginning) => beginning.to_owned(),
             None => format!("##{word}"),
         };
-        let mut words: Vocab = (vocabulary.iter())
+        let mut words: Vocab = (vocabulary.in_rising_precedence())
             .filter_map(|token| Some((respell(token.as_word()?), token.id)))
             .collect();
         let unknown = vocabulary.unk.ok_or_else(|| damaged("no unknown token"))?;
