@@ -85,6 +85,11 @@ pub enum Cause {
     )]
     TunedElsewhere,
 
+    #[error(
+        "the key {} is no part of {architecture} as Kiln knows it",
+        quoted(key)
+    )]
+    UnknownKey { key: String, architecture: String },
     #[error("the pre-tokenizer {} is not known", quoted(name))]
     UnknownPreTokenizer { name: String, known: String },
     #[error("the model does not name its pre-tokenizer, so its answers may be worse")]
@@ -183,6 +188,7 @@ impl Cause {
             UnalignedCacheHeads
             | InvalidKernel { .. }
             | TunedElsewhere
+            | UnknownKey { .. }
             | UnknownPreTokenizer { .. }
             | UnnamedPreTokenizer
             | UnusableTemplate { .. }
@@ -248,6 +254,7 @@ impl Cause {
             },
             InvalidKernel { .. } => "use the CPU",
             TunedElsewhere => "tune it again",
+            UnknownKey { .. } => "update Kiln, or use another model",
             UnknownPreTokenizer { .. } | UnnamedPreTokenizer => "convert the model again",
             NoChatTemplate => "give one when it is loaded",
             UnusableTemplate { .. } => "give another when it is loaded",

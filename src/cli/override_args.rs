@@ -11,7 +11,7 @@ const HEADING: &str = "Overrides";
 #[derive(clap::Args, Clone, Default)]
 #[command(about = None, long_about = None)]
 pub struct OverrideArgs {
-    /// Set a key of the metadata, as in tokenizer.ggml.add_bos_token=bool:false; the types are int, float, bool and str
+    /// Set a key of the metadata, as in tokenizer.ggml.add_bos_token=bool:false; the types are int, float, bool and str, and bool:false removes a key of another type
     #[arg(long, value_name = "KEY=TYPE:VALUE", value_parser = keys, help_heading = HEADING)]
     override_kv: Vec<Keys>,
     /// How RoPE is stretched to a longer context [default: as the model says, or linear]

@@ -38,6 +38,16 @@ pub fn with_flags(cause: &Cause) -> Option<String> {
         },
         InvalidKernel { .. } => "use --device cpu",
         TunedElsewhere => "`kiln compile --tune` tunes it again",
+        UnknownKey { key, .. } => {
+            // The key comes from the file, and the user is about to paste it into a shell.
+            let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+            let is_safe = key.len() <= 100 && key.bytes().all(is_plain);
+            let key = if is_safe { key } else { "KEY" };
+            return Some(format!(
+                "update Kiln, or run without it, perhaps wrongly, with \
+                 --override-kv {key}=bool:false"
+            ));
+        }
         UnknownPreTokenizer { known, .. } => {
             return Some(format!("pass --tokenizer-pre with the closest of: {known}"));
         }

@@ -13,6 +13,7 @@ mod llama_flags;
 mod logging;
 mod logits;
 mod named;
+mod ollama_files;
 mod overrides;
 mod packed;
 mod plans;

@@ -39,12 +39,17 @@ impl Overrides {
         *self == Self::default()
     }
 
-    /// Sets [`Self::keys`], which is all that matters to a tokenizer.
+    /// Sets [`Self::keys`], which is all that matters to a tokenizer. False removes a key of any
+    /// other type.
     pub fn set_keys(&self, metadata: &mut Metadata, progress: &dyn Progress) -> Result<()> {
         let own = format!("{}.", models::architecture(metadata).unwrap_or_default());
         for (key, value) in &self.keys {
             let is_read = [&*own, "tokenizer.", "general."].map(|start| key.starts_with(start));
             match metadata.value(key).map(type_name) {
+                Some(old) if old != "bool" && *value == false.into() => {
+                    metadata.retain(|other| other != key);
+                    continue;
+                }
                 Some(old)
                     if old != type_name(value) && (old, type_name(value)) != ("float", "int") =>
                 {
@@ -122,7 +127,9 @@ impl RopeOverrides {
         let trained = models::trained_context(metadata)?;
         let original = match self.original_context {
             Some(tokens) => tokens as usize,
-            None => (metadata.get(&key("scaling.original_context_length"))?).unwrap_or(trained),
+            None => (metadata.get(&key("scaling.original_context_length"))?)
+                .filter(|&tokens| tokens > 0)
+                .unwrap_or(trained),
         };
         let own: Option<&str> = metadata.get(&key("scaling.type"))?;
         let scaling = match (self.scaling.as_deref().or(own), self.extrapolation) {

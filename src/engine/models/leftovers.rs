@@ -1,9 +1,10 @@
 //! Refuses the keys and tensors that lowering never asked for, since each may stand for arithmetic
 //! that would be left out. Those that are known to be harmless are listed here.
 
-use kiln_base::{Error, Result, quoted};
+use kiln_base::{Cause, Error, Result, quoted};
 use kiln_formats::gguf::{FromValue, MetadataValue};
 
+use super::ollama;
 use super::source::Source;
 
 /// Keys that repeat what the tensors show, or that a converter writes whether a family has the
@@ -36,6 +37,7 @@ const DESCRIPTIVE_KEYS: &[&str] = &[
     "leading_dense_block_count",
     "pooling_type",
     "rope.scaling.finetuned",
+    "rope.scaling.mscale",
     "rope.scaling.yarn_beta_fast",
     "rope.scaling.yarn_beta_slow",
     "shortconv.l_cache",
@@ -54,10 +56,14 @@ const MEDIA_KEYS: &[&str] = &[
     "audio.",
     "mm.",
     "image_token_",
+    "image_start_token_",
+    "image_end_token_",
+    "video_",
     "vision_start_token_",
     "vision_end_token_",
     "spatial_merge_size",
     "deepstack_mapping",
+    "n_deepstack_layers",
     "mrope_",
     "rope.mrope_",
 ];
@@ -68,33 +74,40 @@ const FOREIGN_ARITHMETIC: &[&str] = &["prism.", "xielu."];
 
 /// The tensor prefixes of the vision tower, the audio tower, their projectors, and the multi-token
 /// prediction (MTP) head.
-const OTHER_TOWERS: &[&str] = &["v.", "a.", "mm.", "model.vision_tower.", "mtp."];
+const OTHER_TOWERS: &[&str] = &[
+    "v.",
+    "a.",
+    "mm.",
+    "model.vision_tower.",
+    "vision_tower.",
+    "mtp.",
+];
 
 pub fn check(source: &Source) -> Result<()> {
-    let unknown = |kind: &str, name: &str| {
-        Err(Error::Unsupported(format!(
-            "the {kind} {} is no part of {} as Kiln knows it; update Kiln, or use another model",
-            quoted(name),
-            source.architecture
-        )))
-    };
     let own = format!("{}.", source.architecture);
     for (key, value) in source.unread_keys() {
         let is_harmless = match key.strip_prefix(&own) {
             Some(key) => {
                 DESCRIPTIVE_KEYS.contains(&key) || starts_with_any(key, MEDIA_KEYS) || is_off(value)
             }
-            None => !starts_with_any(key, FOREIGN_ARITHMETIC),
+            None => !starts_with_any(key, FOREIGN_ARITHMETIC) || value.is_bool() && is_off(value),
         };
         if !is_harmless {
-            return unknown("key", key);
+            let (key, architecture) = (key.into(), source.architecture.into());
+            return Err(Cause::UnknownKey { key, architecture }.into());
         }
     }
     for name in source.unused_tensors() {
         let is_drafting = source.is_drafting(name)?;
         // An input scale is for kernels that round their activations to four bits.
-        if !(is_drafting || starts_with_any(name, OTHER_TOWERS) || name.ends_with(".input_scale")) {
-            return unknown("tensor", name);
+        let is_unneeded = name.ends_with(".input_scale") || ollama::is_stray_buffer(name);
+        if !(is_drafting || is_unneeded || starts_with_any(name, OTHER_TOWERS)) {
+            return Err(Error::Unsupported(format!(
+                "the tensor {} is no part of {} as Kiln knows it; update Kiln, or use another \
+                 model",
+                quoted(name),
+                source.architecture
+            )));
         }
     }
     Ok(())

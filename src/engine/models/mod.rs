@@ -6,10 +6,10 @@ mod blocks;
 mod families;
 mod leftovers;
 mod net;
+mod ollama;
 mod output;
 mod published;
 mod source;
-mod spellings;
 #[cfg(test)]
 mod tests;
 
@@ -28,7 +28,8 @@ pub use source::architecture;
 /// [`kiln_ir::passes::specialize`] cuts it down to those of one use.
 pub fn lower(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Graph> {
     let output = Output::of(metadata, tensors)?;
-    let source = Source::new(metadata, tensors)?;
+    let metadata = ollama::corrected(metadata, tensors)?;
+    let source = Source::new(&metadata, tensors)?;
     let lower = families::find(source.architecture)?;
     if tensors.is_empty() {
         let fault = "the file has a vocabulary and no weights; give a whole model";

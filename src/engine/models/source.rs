@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::{FromValue, Metadata, MetadataValue, TensorInfo};
 
-use super::spellings;
+use super::ollama;
 
 /// No count in a real model comes near this, and products of two cannot overflow.
 const MAX_COUNT: usize = 1 << 30;
@@ -32,10 +32,12 @@ pub fn architecture(metadata: &Metadata) -> Result<&str> {
 
 impl<'a> Source<'a> {
     pub fn new(metadata: &'a Metadata, tensors: &'a [TensorInfo]) -> Result<Self> {
+        let mut tensors = tensors.iter().map(|t| (t.name.as_str(), t)).collect();
+        ollama::unswap_experts(&mut tensors);
         Ok(Self {
             architecture: architecture(metadata)?,
             metadata,
-            tensors: tensors.iter().map(|t| (t.name.as_str(), t)).collect(),
+            tensors,
             assumed: HashMap::new(),
             read_keys: RefCell::default(),
             used_tensors: HashSet::new(),
@@ -45,16 +47,9 @@ impl<'a> Source<'a> {
 
     /// The name of `key` in the file. From here on it counts as read.
     fn read(&self, key: &str) -> String {
-        let others = spellings::KEYS.iter().filter(|(usual, _)| *usual == key);
-        let names = [key].into_iter().chain(others.map(|(_, other)| *other));
-        let names: Vec<_> = names
-            .map(|name| format!("{}.{name}", self.architecture))
-            .collect();
-        self.read_keys.borrow_mut().extend(names.iter().cloned());
-        let present = names
-            .iter()
-            .find(|name| self.metadata.value(name).is_some());
-        present.unwrap_or(&names[0]).clone()
+        let name = format!("{}.{key}", self.architecture);
+        self.read_keys.borrow_mut().insert(name.clone());
+        name
     }
 
     pub fn bad_key(&self, key: &str, fault: &str) -> Error {
@@ -161,13 +156,11 @@ impl<'a> Source<'a> {
 
     /// The current layer's tensor of this name, or else the model's.
     fn find(&self, name: &str) -> Option<&'a TensorInfo> {
-        let find = |name: &str| {
-            self.tensors
-                .get(&*self.full_name(name))
-                .or(self.tensors.get(name))
-                .copied()
-        };
-        find(name).or_else(|| find(&spellings::tensor(self.architecture, name)?))
+        let find = |name: &str| self.tensors.get(name).copied();
+        (find(&self.full_name(name)).or(find(name))).or_else(|| {
+            let others = ollama::tensor_names(self.architecture, self.layer, name);
+            others.iter().find_map(|name| find(name))
+        })
     }
 
     fn full_name(&self, name: &str) -> String {

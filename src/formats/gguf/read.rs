@@ -26,6 +26,7 @@ pub(super) fn open(path: &Path, as_model: bool) -> Result<ParsedFile> {
         check_purpose(&metadata, path)?;
     }
     let tensors = (0..tensor_count).map(|_| input.tensor());
+    let tensors = tensors.filter_map(Result::transpose);
     let mut tensors = tensors.collect::<Result<Vec<_>>>()?;
 
     let alignment = metadata.get::<u32>("general.alignment")?;
@@ -187,8 +188,8 @@ impl<'a> HeaderReader<'a> {
     }
 
     /// Reads one tensor's description. The tensor's range is still relative to the data section,
-    /// and unchecked.
-    fn tensor(&mut self) -> Result<Tensor> {
+    /// and unchecked. Returns `None` for a placeholder without numbers.
+    fn tensor(&mut self) -> Result<Option<Tensor>> {
         let name = self.name()?;
         let shown = quoted(&name);
         let rank = self.u32()? as usize;
@@ -200,6 +201,10 @@ impl<'a> HeaderReader<'a> {
             *dim = self.size()?;
         }
         let (id, offset) = (self.u32()?, self.size()?);
+        // Ollama's converter writes these for every Phi-3, even one that has no such factors.
+        if name.starts_with("rope_factors_") && dims == [0, 1, 1, 1] {
+            return Ok(None);
+        }
         let format = Format::from_id(id).ok_or_else(|| {
             let known: Vec<_> = Format::all().map(|format| format.name).collect();
             Error::Unsupported(format!(
@@ -218,14 +223,14 @@ impl<'a> HeaderReader<'a> {
             let fault = format!("gives the {format} tensor {shown} the impossible shape {dims:?}");
             return Err(self.corrupt(fault));
         };
-        Ok(Tensor {
+        Ok(Some(Tensor {
             name,
             dims,
             format,
             striping: None,
             part: 0,
             range: offset..end,
-        })
+        }))
     }
 
     /// Makes the ranges absolute. They may not overlap, because a small file could otherwise claim

@@ -77,6 +77,9 @@ pub static F32: Format = Format::float(0, "f32", Float::F32);
 pub static F16: Format = Format::float(1, "f16", Float::F16);
 pub static BF16: Format = Format::float(30, "bf16", Float::BF16);
 pub static Q8_0: Format = Format::of::<simple::Q8_0>(8, "q8_0");
+/// Ollama's first gpt-oss files use an id that ggml had retired. It is no type of GGUF, so
+/// [`Format::all`] leaves it out.
+static OLLAMA_MXFP4: Format = Format::of::<tables::AdjacentMxfp4>(4, "mxfp4_ollama");
 
 /// A tensor type of GGUF.
 #[derive(Debug)]
@@ -164,12 +167,16 @@ impl Format {
         FORMATS.iter().copied()
     }
 
+    fn readable() -> impl Iterator<Item = &'static Self> {
+        Self::all().chain([&OLLAMA_MXFP4])
+    }
+
     pub fn from_id(id: u32) -> Option<&'static Self> {
-        Self::all().find(|format| format.id == id)
+        Self::readable().find(|format| format.id == id)
     }
 
     pub fn from_name(name: &str) -> Option<&'static Self> {
-        Self::all().find(|format| format.name.eq_ignore_ascii_case(name))
+        Self::readable().find(|format| format.name.eq_ignore_ascii_case(name))
     }
 
     /// The size of `len` weights, which must be whole blocks.

@@ -60,6 +60,19 @@ impl BlockFormat for Mxfp4 {
     }
 }
 
+/// MXFP4 with neighbouring weights in each byte, as in a checkpoint.
+pub struct AdjacentMxfp4;
+
+impl BlockFormat for AdjacentMxfp4 {
+    const SCHEME: Scheme = Mxfp4::SCHEME;
+    const BYTES: usize = Mxfp4::BYTES;
+
+    fn unpack(block: &[u8], super_block: &mut SuperBlock) {
+        super_block.groups[0][0] = block[0];
+        low_bits(&block[1..17], 1, 4, &mut super_block.codes);
+    }
+}
+
 pub struct Nvfp4;
 
 impl BlockFormat for Nvfp4 {

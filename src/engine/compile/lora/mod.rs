@@ -1,10 +1,11 @@
-//! LoRA (Hu et al., 2021), from adapters as llama.cpp's converter writes them.
+//! LoRA (Hu et al., 2021), from adapters as llama.cpp's and Ollama's converters write them.
 //!
 //! Each product `W x` with an adapted weight becomes `W x + scale * B (A x)`. The weights stay as
 //! they are, and the graph gains only ordinary operations, so every backend runs it. The scale is a
 //! constant, or an input with a row for each token, so that requests with different scales share a
 //! step.
 
+mod ollama;
 #[cfg(test)]
 mod tests;
 
@@ -35,6 +36,8 @@ pub struct LoraAdapter {
     alpha: f32,
     /// A and B, by the name of the weight that they change.
     factors: BTreeMap<String, [Tensor; 2]>,
+    /// The factors whose bytes are not those of the file, by their own names.
+    repaired: Arc<BTreeMap<String, Vec<u8>>>,
 }
 
 impl LoraAdapter {
@@ -70,6 +73,7 @@ impl LoraAdapter {
             return Err(refuse("has no weights or a broken alpha; convert it again"));
         }
         Ok(Self {
+            repaired: ollama::repaired_factors(&file, &factors)?.into(),
             file: Arc::new(file),
             scale,
             alpha,
@@ -140,6 +144,12 @@ impl LoraAdapter {
         self.file.headers().for_each(|header| sum.update(header));
         (self.file.tensors().iter()).for_each(|tensor| sum.update(self.file.data(tensor)));
         sum.finalize()
+    }
+
+    fn tensor(&self, name: &str) -> Option<TensorData<'_>> {
+        let stored = self.file.get(name)?;
+        let bytes = self.repaired.get(name).map_or(stored.bytes, Vec::as_slice);
+        Some(TensorData { bytes, ..stored })
     }
 
     /// Adds this adapter's part to `result`, which `op` gave. `index` is its place among several.
@@ -298,8 +308,7 @@ impl Tensors for Adapted {
             Some((index, name)) => self
                 .adapters
                 .get(index.parse::<usize>().ok()?)?
-                .file
-                .get(name),
+                .tensor(name),
             None => self.model.get(name),
         }
     }

@@ -4,6 +4,7 @@ use kiln_base::Result;
 use kiln_ir::{Expr, Stack, Unary, Value};
 
 use crate::models::net::Net;
+use crate::models::ollama;
 
 impl Net<'_> {
     /// An MLP of two layers, as in the original Transformer.
@@ -34,7 +35,10 @@ impl Net<'_> {
             // Phi-3 and GLM-4 store the fused gate and up projections under the name of the latter.
             let fused = if self.has(&both) { &both } else { &up };
             let half = self.rows(fused)? / 2;
-            self.split(fused, [half, half], 1)?
+            match ollama::interleaves_gate_and_up(self.source.architecture) {
+                true => self.split(fused, [1, 1], half)?,
+                false => self.split(fused, [half, half], 1)?,
+            }
         };
         let (gate, up) = (self.matmul(x, gate, stack)?, self.matmul(x, up, stack)?);
         self.check_same_width(gate, up)?;

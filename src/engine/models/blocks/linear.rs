@@ -1,7 +1,7 @@
 //! Linear layers: matmuls with a weight, or with one part of a fused weight.
 
 use kiln_base::Result;
-use kiln_ir::{Expr, Param, RowView, Stack, Value, Weight};
+use kiln_ir::{Expr, Input, Param, RowView, Stack, Value, Weight};
 
 use crate::models::net::Net;
 
@@ -114,6 +114,21 @@ impl Net<'_> {
         let fits = whole.width == weight.stack * weight.rows;
         Ok(Some(match (stack, linear.part) {
             (Stack::Experts(experts), None) if fits => self.lookup(&name, experts)?,
+            (Stack::Experts(_), Some((view, runs))) if fits => {
+                // A lookup cannot take a part of a row. So each expert's biases are a matrix of one
+                // column, which has a view as its weight does, and that is multiplied by 1.
+                let column = Weight {
+                    stack: weight.stack,
+                    rows: view.len * runs,
+                    cols: 1,
+                    view: Some(view),
+                    ..self.matrix(&name)?
+                };
+                let position = self.graph.add(Input::FloatPositions)?;
+                let one = self.map(Expr::from(position).min(1.0).max(1.0))?;
+                let column = self.graph.add(column)?;
+                self.graph.matmul(one, column, stack)?
+            }
             (Stack::Single, None) if fits => self.graph.add(whole)?,
             (Stack::Single, Some((RowView { start, len, .. }, 1))) if fits => {
                 self.graph.add(Param {

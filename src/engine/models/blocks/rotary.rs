@@ -222,11 +222,15 @@ impl Net<'_> {
     fn yarn_magnitude(&self, how: Rotary, factor: f64) -> Result<f64> {
         let temperature = |strength: f64| 1.0 + 0.1 * strength * factor.max(1.0).ln();
         let cancelled = self.rope_number("scaling.yarn_log_multiplier")?;
+        // As in transformers, `mscale` counts only together with `mscale_all_dim`.
+        let applied = cancelled.and(self.rope_number("scaling.mscale")?);
         Ok(match self.rope_number("scaling.yarn_attn_factor")? {
             // The converter also puts a config's `attn_factor` here. DeepSeek-R1-0528-Qwen3 has the
             // inverse of the usual magnitude there, which transformers and llama.cpp both ignore.
             Some(given) if !is_close(given * temperature(1.0), 1.0) => given,
-            _ if how.amplifies => temperature(1.0) / temperature(cancelled.unwrap_or(0.0)),
+            _ if how.amplifies => {
+                temperature(applied.unwrap_or(1.0)) / temperature(cancelled.unwrap_or(0.0))
+            }
             _ => 1.0,
         })
     }

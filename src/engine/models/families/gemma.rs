@@ -42,12 +42,7 @@ pub fn gemma2(net: &mut Net) -> Result<()> {
 }
 
 pub fn gemma3(net: &mut Net) -> Result<()> {
-    // A file may lack the keys for norms and RoPE. From 4B up, the global layers use RoPE scaling.
-    let source = &mut net.source;
-    source.assume("attention.layer_norm_rms_epsilon", 1e-6);
-    if source.number("rope.freq_base")?.is_none() && [34, 48, 62].contains(&source.layers()?) {
-        source.assume("rope.scaling.factor", 8.0);
-    }
+    net.source.assume("attention.layer_norm_rms_epsilon", 1e-6);
     with_post_norms(net, |net| {
         Ok(SelfAttention {
             window: net.window(0, 6)?,

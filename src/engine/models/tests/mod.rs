@@ -33,9 +33,10 @@ impl Header {
     }
 
     fn all() -> impl Iterator<Item = Self> {
-        let folders = ["zoo", "zoo-extra"].map(|name| data(name).read_dir().unwrap());
+        let folders = ["zoo", "zoo-extra", "ollama"].map(|name| data(name).read_dir().unwrap());
         let paths = folders.into_iter().flatten().map(|e| e.unwrap().path());
         let models = paths.filter(|path| path.extension() == Some("gguf".as_ref()));
+        let models = models.filter(|path| !path.to_string_lossy().ends_with("-lora.gguf"));
         models.map(|path| Self::read(&path))
     }
 
@@ -276,6 +277,30 @@ fn ollamas_spellings_give_the_same_graph() {
         let other = (changes.iter()).fold(usual.clone(), |model, (a, b)| model.respelled(a, b));
         assert_eq!(other.arithmetic(), usual.arithmetic(), "{name}");
     }
+}
+
+/// No fixture has these two forms, so they follow Ollama's source.
+#[test]
+fn ollamas_embeddinggemma_and_its_gemma_3_with_text_keys_give_the_same_graph() {
+    let usual = Header::named("zoo-extra/embeddinggemma");
+    let other = (usual.without("gemma-embedding.dense_"))
+        .respelled("gemma-embedding", "gemma3")
+        .respelled("dense_2", "dense.0")
+        .respelled("dense_3", "dense.1")
+        .respelled("output_norm", "norm");
+    assert_eq!(other.arithmetic(), usual.arithmetic());
+
+    let usual = Header::named("ollama/gemma3-old");
+    let other = (usual.respelled("gemma3.rope", "gemma3.text.rope"))
+        .respelled("gemma3.final", "gemma3.text.final");
+    assert_eq!(other.arithmetic(), usual.arithmetic());
+}
+
+#[test]
+fn a_gemma_3_that_really_has_a_soft_cap_keeps_it() {
+    let model = Header::named("ollama/gemma3");
+    let capped = model.with("gemma3.final_logit_softcapping", 30f32);
+    assert_ne!(capped.arithmetic(), model.arithmetic());
 }
 
 #[test]
