@@ -54,6 +54,7 @@ impl RunCommand {
         let prompter = &mut pending.model.prompter;
         prompter.defaults.sampling.n_probs = self.n_probs;
         let prompt = self.prompt(text, prompter)?;
+        let is_continued = !self.raw && matches!(prompt, Prompt::Text(_));
         let mut tokens = prompter.encode(&prompt).map_err(Error::from)?;
         let max_tokens = prompter.defaults.max_tokens;
         pending.settings.sizes.longest = max_tokens.map(|count| tokens.len().saturating_add(count));
@@ -66,6 +67,9 @@ impl RunCommand {
         };
         let stream = engine.stream(request).map_err(Error::from)?;
         announce(&engine);
+        if is_continued {
+            note!("The model has no chat template, so the text is continued as it is.");
+        }
         let (has_mentioned_stdin, mut generated) = (prompt::mention_unread_stdin(), Vec::new());
         let finish = show(&engine, stream, &mut generated)?;
         // A slow program at the other end of the pipe may have written only by now.
@@ -102,7 +106,6 @@ impl RunCommand {
             )),
             // Its family's format would only confuse a base model.
             template if !wants_chat && template.as_ref().map_or(true, ChatTemplate::is_assumed) => {
-                note!("The model has no chat template, so the text is continued as it is.");
                 Ok(Prompt::Text(text))
             }
             _ => Ok(Prompt::Chat(Conversation {

@@ -121,5 +121,5 @@ fn a_script_stops_at_a_bad_command_and_no_other_file_is_replaced() {
         assert!(notes.lines().last().unwrap().contains(expected), "{notes}");
     }
     assert_eq!(fs::read(folder.path().join("notes")).unwrap(), b"mine");
-    kiln("chat", data("zoo/llama.gguf")).fails(1, "no chat template");
+    kiln("chat", data("zoo/gpt2.gguf")).fails(1, "no chat template");
 }

@@ -24,6 +24,13 @@ fn reply(model: &Model, request: Request) -> Reply {
     model.generate(request).unwrap().finish().unwrap()
 }
 
+/// GPT-2's family has no chat format to fall back on.
+fn chat_without_template() -> kiln::Error {
+    let builder = Model::builder(data("zoo/gpt2.gguf")).device(Device::Cpu);
+    let request = Request::chat([Message::user("a")]);
+    builder.load().unwrap().generate(request).unwrap_err()
+}
+
 fn endless(prompt: &str) -> Request {
     Request::text(prompt).sampler("ignore_eos", true)
 }
@@ -342,7 +349,7 @@ fn a_remedy_names_the_builder_s_method_and_never_a_flag() {
         (generate(Request::text("ab ".repeat(999))), "`context`"),
         (load(tiny().context(usize::MAX)), "`context`"),
         (
-            generate(Request::chat([Message::user("a")])),
+            chat_without_template(),
             "give one when it is loaded, or give a text",
         ),
         (load(tiny().chat_template("{% if")), "`chat_template`"),
@@ -386,7 +393,7 @@ fn each_mistake_has_its_kind_and_harms_nothing() {
         (generate(Request::tokens([9999])), Input, "9999"),
         (generate(Request::tokens([])), Input, "empty"),
         (
-            generate(Request::chat([Message::user("a")])),
+            chat_without_template(),
             Input,
             "no chat template",
         ),

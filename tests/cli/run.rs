@@ -26,7 +26,7 @@ fn a_prompt_may_be_piped_in() {
 #[test]
 fn a_closed_pipe_ends_an_endless_text_quietly() {
     let mut command = run("llama")
-        .flags("hello -n -1 -c 32 --context-shift --ignore-eos")
+        .flags("hello --raw -n -1 -c 32 --context-shift --ignore-eos")
         .0;
     let mut child = command
         .stdout(Stdio::piped())

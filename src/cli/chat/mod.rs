@@ -67,7 +67,7 @@ impl ChatCommand {
         let mut pending = self.engine.open(&self.model)?;
         pending.model.compiled = pending.model.compiled.generative()?;
         let prompter = &mut pending.model.prompter;
-        match &prompter.template {
+        let is_assumed = match &prompter.template {
             Err(fault) if fault.cause() == Some(&kiln_base::Cause::NoChatTemplate) => {
                 let fault = fault.explain(super::remedy::with_flags);
                 return Err(
@@ -75,16 +75,16 @@ impl ChatCommand {
                 );
             }
             Err(fault) => return Err(fault.clone().into()),
-            Ok(template) if template.is_assumed() => {
-                note!("The model has no chat template, so it gets its family's.")
-            }
-            Ok(_) => {}
-        }
+            Ok(template) => template.is_assumed(),
+        };
         // The system message moves into the conversation, where /system can change it.
         let system = prompter.defaults.system.take();
         let engine = pending.start(&super::progress::Bars::default())?;
         let file = self.cache.restore(&engine)?;
         announce(&engine);
+        if is_assumed {
+            note!("The model has no chat template, so it gets its family's.");
+        }
 
         let mut session = Session {
             engine,
