@@ -2,7 +2,7 @@
 
 use kiln_base::{Error, Result};
 
-use crate::MAX_FILE_BYTES;
+use crate::{MAX_FILE_BYTES, id3};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
@@ -88,7 +88,7 @@ impl Container {
 
     fn supported(bytes: &[u8]) -> Option<Self> {
         let at = |offset, magic: &[u8]| has(bytes, offset, magic);
-        let audio = skip_id3(bytes);
+        let audio = id3::skip(bytes);
         // Two letters alone would match text, so the size of the header has to be a known one.
         let bmp_header = |size| at(14, &[size, 0, 0, 0]);
         Some(if at(0, b"\xff\xd8\xff") {
@@ -110,7 +110,7 @@ impl Container {
         } else if match mpeg_layer(audio) {
             Some(layer) => layer == MpegLayer::Three,
             // A stream that was cut and then tagged starts in the middle of a frame.
-            None => at(0, b"ID3") && audio.len() < bytes.len(),
+            None => audio.len() < bytes.len(),
         } {
             Self::Mp3
         } else {
@@ -122,18 +122,6 @@ impl Container {
 /// Goes by content, never by name. The error names a format that cannot be read.
 pub fn identify(bytes: &[u8]) -> Result<Format> {
     Container::of(bytes).map(Container::format)
-}
-
-/// What follows any ID3v2 tags and their padding.
-pub fn skip_id3(mut bytes: &[u8]) -> &[u8] {
-    while let [b'I', b'D', b'3', 2..=4, _, flags, a, b, c, d, ref rest @ ..] = *bytes {
-        let digit = |size, byte: u8| size << 7 | usize::from(byte & 0x7f);
-        let size = [a, b, c, d].into_iter().fold(0, digit);
-        let footer = if flags & 0x10 == 0 { 0 } else { 10 };
-        bytes = rest.get(size + footer..).unwrap_or_default();
-        bytes = &bytes[bytes.iter().take_while(|&&byte| byte == 0).count()..];
-    }
-    bytes
 }
 
 fn has(bytes: &[u8], offset: usize, magic: &[u8]) -> bool {
@@ -222,7 +210,7 @@ fn foreign(bytes: &[u8]) -> Option<Foreign> {
     } else if at(0, b"#!AMR") {
         sound("AMR")
     } else {
-        match mpeg_layer(skip_id3(bytes))? {
+        match mpeg_layer(id3::skip(bytes))? {
             MpegLayer::Aac => sound("AAC"),
             _ => sound("MP2"),
         }

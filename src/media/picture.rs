@@ -32,15 +32,12 @@ impl Picture {
     /// first frame. Like Pillow, it ignores colour profiles.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         let container = Container::expect(bytes, Format::Picture)?;
-        contain_panic(container, || {
-            let file = Cursor::new(bytes);
-            match container {
-                Container::Jpeg => jpeg(bytes),
-                Container::Png => png(bytes),
-                Container::WebP => webp(bytes),
-                Container::Gif => read(container, GifDecoder::new(file)),
-                _ => read(container, BmpDecoder::new(file)),
-            }
+        contain_panic(container, || match container {
+            Container::Jpeg => jpeg(bytes),
+            Container::Png => png(bytes),
+            Container::WebP => webp(bytes),
+            Container::Gif => read(container, GifDecoder::new(Cursor::new(bytes))),
+            _ => bmp(bytes),
         })
     }
 
@@ -121,6 +118,18 @@ fn webp(bytes: &[u8]) -> Result<Picture> {
     }
     let exif = chunks::riff(bytes, b"EXIF").and_then(|chunk| chunk.content());
     Ok(read(Container::WebP, WebPDecoder::new(Cursor::new(bytes)))?.upright(exif))
+}
+
+fn bmp(bytes: &[u8]) -> Result<Picture> {
+    // The decoder reports a very long side as damage. Only the oldest header has sides of 16 bits.
+    if let [header, width, height, ..] = bytes[14..].as_chunks().0
+        && u32::from_le_bytes(*header) >= 40
+    {
+        // A negative height means that the rows run from the top.
+        let side = |side: &[u8; 4]| i32::from_le_bytes(*side).unsigned_abs() as usize;
+        check_size(Container::Bmp, side(width), side(height))?;
+    }
+    read(Container::Bmp, BmpDecoder::new(Cursor::new(bytes)))
 }
 
 fn limits(bytes: u64) -> Limits {

@@ -57,11 +57,11 @@ impl Resampler {
         resampler
     }
 
-    pub fn push(&mut self, samples: impl Iterator<Item = f32>) {
+    pub fn push(&mut self, samples: &[f32]) {
         let Some(sinc) = &mut self.sinc else {
-            return self.output.extend(samples);
+            return self.output.extend_from_slice(samples);
         };
-        self.pending.extend(samples);
+        self.pending.extend_from_slice(samples);
         let (chunks, rest) = self.pending.as_chunks::<CHUNK>();
         for chunk in chunks {
             let (start, room) = (self.output.len(), sinc.output_frames_next());
@@ -77,11 +77,11 @@ impl Resampler {
         self.pending.drain(..consumed);
     }
 
-    /// What the first `frames` inputs became. The length is rounded up, as librosa's is.
+    /// `frames` is the number of inputs. The length is rounded up, as librosa's is.
     pub fn finish(mut self, frames: u64) -> Vec<f32> {
         let len = (frames * SAMPLE_RATE as u64).div_ceil(self.rate as u64) as usize;
         while self.output.len() < self.delay + len {
-            self.push(std::iter::repeat_n(0.0, CHUNK));
+            self.push(&[0.0; CHUNK]);
         }
         self.output.truncate(self.delay + len);
         self.output.drain(..self.delay);
