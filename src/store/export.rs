@@ -1,7 +1,7 @@
 //! Converts a checkpoint, from wherever it is, to a file that the user names.
 
 use std::ffi::OsStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use kiln_base::progress::Progress;
 use kiln_base::{Cause, Error, Result};
@@ -12,12 +12,13 @@ use super::model_ref::ModelRef;
 use crate::convert::{self, Converter};
 use crate::quantize::Recipe;
 
+/// Returns the path of the projector that it wrote beside `output`, if the model has one.
 pub fn export(
     source: &OsStr,
     recipe: Recipe,
     output: &Path,
     progress: &dyn Progress,
-) -> Result<()> {
+) -> Result<Option<PathBuf>> {
     gguf::check_output(output)?;
     let convert = |folder: &Path, name: &str| {
         // This comes first because its error says what the folder holds, which is more useful than

@@ -23,6 +23,7 @@ mod name;
 mod named;
 #[cfg(feature = "hub")]
 mod net;
+mod projectors;
 #[cfg(feature = "hub")]
 mod pull;
 pub mod quantize;
@@ -59,6 +60,7 @@ pub use named::{
     Blueprint, Digest, Input, ModelSettings, Modelfile, OllamaName, copy, create, has_upload,
     receive_upload,
 };
+pub use projectors::Projectors;
 pub use remove::{remove, remove_listed};
 pub use router::{Presets, models_in};
 
@@ -93,6 +95,29 @@ const DEFAULT_CONVERSION: &str = "Q8_0";
 /// Finds `model`, and downloads or converts it if need be. It is a file, a safetensors folder, a
 /// named model, or `owner/repo[:TAG]`. With `from_hub`, only the last is accepted.
 pub fn locate(model: &OsStr, from_hub: bool, progress: &dyn Progress) -> Result<LocatedModel> {
+    locate_with(model, from_hub, Projectors::Include, progress)
+}
+
+/// Like [`locate`]. A projector that is skipped is neither downloaded nor returned.
+pub fn locate_with(
+    model: &OsStr,
+    from_hub: bool,
+    projectors: Projectors,
+    progress: &dyn Progress,
+) -> Result<LocatedModel> {
+    let mut located = find_or_obtain(model, from_hub, projectors, progress)?;
+    if projectors == Projectors::Skip {
+        located.projectors.clear();
+    }
+    Ok(located)
+}
+
+fn find_or_obtain(
+    model: &OsStr,
+    from_hub: bool,
+    projectors: Projectors,
+    progress: &dyn Progress,
+) -> Result<LocatedModel> {
     if let Some(named) = as_name(model, from_hub)
         .map(find_named)
         .transpose()?
@@ -103,10 +128,13 @@ pub fn locate(model: &OsStr, from_hub: bool, progress: &dyn Progress) -> Result<
     let path = match ModelRef::new(model, from_hub)? {
         ModelRef::File(path) => path.to_owned(),
         ModelRef::Folder(folder) => local::convert_folder(&Store::from_env()?, folder, progress)?,
-        ModelRef::Hub(name) => obtain(&Store::from_env()?, &name, progress)?,
-        ModelRef::Registry(name) => return from_registry(&name, true, progress),
+        ModelRef::Hub(name) => obtain(&Store::from_env()?, &name, projectors, progress)?,
+        ModelRef::Registry(name) => return from_registry(&name, true, projectors, progress),
     };
-    Ok(path.into())
+    Ok(LocatedModel {
+        projectors: projectors::of_file(&path),
+        ..path.into()
+    })
 }
 
 /// Returns the file to open for a model that [`locate`] takes.
@@ -135,13 +163,32 @@ pub fn find_named(name: &str) -> Result<Option<LocatedModel>> {
 /// is brought up to date. The name is never tried as a path, and unless `may_choose_host`, it leads
 /// to no registry but the configured one.
 pub fn pull(name: &str, may_choose_host: bool, progress: &dyn Progress) -> Result<LocatedModel> {
+    pull_with(name, may_choose_host, Projectors::Include, progress)
+}
+
+/// Like [`pull`]. A stored model that came without its projector gets it now, unless it is skipped.
+pub fn pull_with(
+    name: &str,
+    may_choose_host: bool,
+    projectors: Projectors,
+    progress: &dyn Progress,
+) -> Result<LocatedModel> {
     let Some(name) = OllamaName::parse(name) else {
-        return locate(name.as_ref(), true, progress);
+        #[cfg(feature = "hub")]
+        if let Some(name) = HubName::parse(name)
+            && projectors == Projectors::Include
+            && !is_offline()
+            && let Ok(hub) = hub::Hub::from_env()
+        {
+            pull::missing_projector(&Store::from_env()?, &hub, &name, progress)?;
+        }
+        return locate_with(name.as_ref(), true, projectors, progress);
     };
     let stored = StoreEntry::locate(&Store::from_env()?.named_slot(&name).folder);
-    stored
-        .filter(|_| is_offline())
-        .map_or_else(|| from_registry(&name, may_choose_host, progress), Ok)
+    stored.filter(|_| is_offline()).map_or_else(
+        || from_registry(&name, may_choose_host, projectors, progress),
+        Ok,
+    )
 }
 
 /// Whether `model` is `owner/repo`, which stands for the repository's default quantisation.
@@ -161,6 +208,7 @@ fn as_name(model: &OsStr, from_hub: bool) -> Option<&str> {
 fn from_registry(
     name: &OllamaName,
     may_choose_host: bool,
+    projectors: Projectors,
     progress: &dyn Progress,
 ) -> Result<LocatedModel> {
     let registry = registry::Registry::from_env(name, may_choose_host)?;
@@ -168,17 +216,29 @@ fn from_registry(
         &Store::from_env()?,
         &Ollama::from_env(),
         &registry,
+        projectors,
         progress,
     )
 }
 
 #[cfg(not(feature = "hub"))]
-fn from_registry(name: &OllamaName, _: bool, _: &dyn Progress) -> Result<LocatedModel> {
+fn from_registry(
+    name: &OllamaName,
+    _: bool,
+    _: Projectors,
+    _: &dyn Progress,
+) -> Result<LocatedModel> {
     Err(cannot_download(&name.to_string()))
 }
 
 /// Gets the model from the cheapest source: Kiln's store, the Hugging Face cache, or a download.
-fn obtain(store: &Store, name: &HubName, progress: &dyn Progress) -> Result<PathBuf> {
+#[cfg_attr(not(feature = "hub"), expect(unused_variables))]
+fn obtain(
+    store: &Store,
+    name: &HubName,
+    projectors: Projectors,
+    progress: &dyn Progress,
+) -> Result<PathBuf> {
     let cache = HubCache::from_env();
     if let Some(model) = store.find(name).or_else(|| cache.gguf(name)) {
         return Ok(model);
@@ -200,7 +260,13 @@ fn obtain(store: &Store, name: &HubName, progress: &dyn Progress) -> Result<Path
             local::convert_snapshot(store, &snapshot, name, recipe, progress)
         }
         #[cfg(feature = "hub")]
-        _ => pull::pull(store, &crate::hub::Hub::from_env()?, name, progress),
+        _ => pull::pull(
+            store,
+            &crate::hub::Hub::from_env()?,
+            name,
+            projectors,
+            progress,
+        ),
         #[cfg(not(feature = "hub"))]
         _ => Err(cannot_download(&name.repo)),
     }

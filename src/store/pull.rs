@@ -8,9 +8,10 @@ use kiln_base::progress::{Progress, Silent};
 use kiln_base::{Error, Result, files, quoted};
 use kiln_formats::gguf::{MAGIC, Metadata};
 
-use super::entry::ModelOrigin;
+use super::entry::{ModelOrigin, StoreEntry};
 use super::layout::Store;
 use super::name::HubName;
+use super::projectors::{self, Projectors};
 use super::slot_lock::SlotLock;
 use super::tags::GgufIndex;
 use super::{DEFAULT_CONVERSION, DEFAULT_TAG, folders};
@@ -28,7 +29,13 @@ enum PullSource {
     Checkpoint(WeightFiles, Recipe),
 }
 
-pub fn pull(store: &Store, hub: &Hub, name: &HubName, progress: &dyn Progress) -> Result<PathBuf> {
+pub fn pull(
+    store: &Store,
+    hub: &Hub,
+    name: &HubName,
+    wanted: Projectors,
+    progress: &dyn Progress,
+) -> Result<PathBuf> {
     let repository = hub.repository(&name.repo, progress)?;
     let paths = repository.paths();
     let ggufs = GgufIndex::among(&paths);
@@ -46,7 +53,15 @@ pub fn pull(store: &Store, hub: &Hub, name: &HubName, progress: &dyn Progress) -
         default: tag == default,
     };
     match choice {
-        PullSource::Gguf(parts) => pull.gguf(&parts, origin),
+        PullSource::Gguf(parts) => {
+            let projector = projectors::in_repository(&paths, &parts[0]);
+            let projector = projector.filter(|_| wanted == Projectors::Include);
+            let wanted = parts.iter().map(String::as_str).chain(projector);
+            let files = pull.ggufs(wanted)?;
+            let names = Vec::from_iter(files.iter().map(RemoteFile::name));
+            let (parts, projectors) = names.split_at(parts.len());
+            pull.lock.keep(parts, projectors, origin)
+        }
         PullSource::Checkpoint(weights, recipe) => pull.converting(|| {
             let converter = pull.configuration(weights)?;
             let metadata =
@@ -57,24 +72,71 @@ pub fn pull(store: &Store, hub: &Hub, name: &HubName, progress: &dyn Progress) -
     }
 }
 
+/// Fetches the projector of a GGUF that was stored without it, if the repository has one.
+pub fn missing_projector(
+    store: &Store,
+    hub: &Hub,
+    name: &HubName,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let lacks_one = |it: &StoreEntry| it.projectors.is_empty() && it.converted_by.is_none();
+    let Some(tag) = store.find(name).and_then(|model| {
+        let folder = files::folder_of(&model);
+        StoreEntry::read(folder).filter(|(entry, _)| lacks_one(entry))?;
+        Some(folder.file_name()?.to_str()?.to_owned())
+    }) else {
+        return Ok(());
+    };
+    // The stored model is of use without the network, so this is no reason to fail.
+    let Some(repository) = hub.try_repository(&name.repo) else {
+        let repo = &name.repo;
+        progress.notice(&format!(
+            "cannot ask the hub whether {repo} has a projector"
+        ));
+        return Ok(());
+    };
+    let paths = repository.paths();
+    let Some(parts) = GgufIndex::among(&paths).find(&tag) else {
+        return Ok(());
+    };
+    let Some(projector) = projectors::in_repository(&paths, &parts[0]) else {
+        return Ok(());
+    };
+    let pull = Pull::begin(store, &repository, &tag, progress)?;
+    let Some((entry, _)) = pull.lock.stored().filter(|(entry, _)| lacks_one(entry)) else {
+        return Ok(());
+    };
+    let is_stored = |file: &RemoteFile| entry.files.get(file.name()) == Some(&file.size);
+    if !pull.look_up(&parts)?.iter().all(is_stored) {
+        return Err(Error::Hub(format!(
+            "{} has changed on the hub, so its projector may not fit the stored model; \
+             remove that, and pull it again",
+            pull.label
+        )));
+    }
+    let files = pull.ggufs([projector])?;
+    pull.lock.add_projector(entry, files[0].name())
+}
+
 /// Converts the repository's checkpoint to `output`. The store holds the downloads only until that
-/// is done.
+/// is done. Returns the projector's path, if there is one.
 pub fn export(
     store: &Store,
     repository: &Repository,
     recipe: Recipe,
     output: &Path,
     progress: &dyn Progress,
-) -> Result<()> {
+) -> Result<Option<PathBuf>> {
     let weights = WeightFiles::among(&repository.paths(), repository.name)?;
     let pull = Pull::begin(store, repository, EXPORT_TAG, progress)?;
-    pull.converting(|| {
+    let projector = pull.converting(|| {
         let converter = pull.configuration(weights)?;
         files::require_space(files::folder_of(output), converter.estimate(recipe)?)?;
         let metadata = pull.checkpoint(weights, &converter, None)?;
         converter.write(metadata, recipe, output, progress)
     })?;
-    pull.lock.empty()
+    pull.lock.empty()?;
+    Ok(projector)
 }
 
 fn default_tag(ggufs: &GgufIndex) -> String {
@@ -139,8 +201,9 @@ impl<'a> Pull<'a> {
         })
     }
 
-    fn gguf(&self, parts: &[String], origin: ModelOrigin) -> Result<PathBuf> {
-        let files = self.look_up(parts)?;
+    /// Downloads these files, and checks that each is a GGUF.
+    fn ggufs<'p>(&self, paths: impl IntoIterator<Item = &'p str>) -> Result<Vec<RemoteFile>> {
+        let files = self.look_up(paths)?;
         let download = |file| {
             self.repository
                 .download(file, &self.lock.downloads, self.progress)
@@ -156,7 +219,7 @@ impl<'a> Pull<'a> {
                 self.repository.name
             )));
         }
-        self.lock.keep(&names, origin)
+        Ok(files)
     }
 
     /// Runs a conversion, and deletes its downloads if their content is refused. After any other

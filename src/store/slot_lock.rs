@@ -71,8 +71,10 @@ impl SlotLock {
         origin: ModelOrigin,
         progress: &dyn Progress,
     ) -> Result<PathBuf> {
-        converter.write(metadata, recipe, &self.staging.join(MODEL), progress)?;
+        let projector = converter.write(metadata, recipe, &self.staging.join(MODEL), progress)?;
+        let projector = projector.as_deref().and_then(|it| it.file_name()?.to_str());
         self.publish(StoreEntry {
+            projectors: self.sizes(projector.as_slice())?,
             converted_by: Some(env!("CARGO_PKG_VERSION").into()),
             ..StoreEntry::new(origin, self.sizes(&[MODEL])?)
         })
@@ -80,11 +82,30 @@ impl SlotLock {
 
     /// Fills the slot with these downloads.
     #[cfg(feature = "hub")]
-    pub fn keep(&self, names: &[&str], origin: ModelOrigin) -> Result<PathBuf> {
-        for name in names {
+    pub fn keep(
+        &self,
+        parts: &[&str],
+        projectors: &[&str],
+        origin: ModelOrigin,
+    ) -> Result<PathBuf> {
+        for name in parts.iter().chain(projectors) {
             rename(&self.downloads.join(name), &self.staging.join(name))?;
         }
-        self.publish(StoreEntry::new(origin, self.sizes(names)?))
+        self.publish(StoreEntry {
+            projectors: self.sizes(projectors)?,
+            ..StoreEntry::new(origin, self.sizes(parts)?)
+        })
+    }
+
+    /// Adds a download to the stored model, whose weights may be in use and stay where they are. The
+    /// projector counts only once the entry that names it has replaced the old one.
+    #[cfg(feature = "hub")]
+    pub fn add_projector(&self, mut entry: StoreEntry, name: &str) -> Result<()> {
+        let path = self.slot.folder.join(name);
+        rename(&self.downloads.join(name), &path)?;
+        let size = FileStamp::of(&path)?.size;
+        entry.projectors.insert(name.into(), size);
+        entry.write(&self.slot.folder)
     }
 
     pub fn discard_downloads(&self) -> Result<()> {

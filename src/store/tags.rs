@@ -43,6 +43,11 @@ impl<'a> GgufIndex<'a> {
         self.0.len()
     }
 
+    /// The path of one file of each model.
+    pub fn paths(&self) -> impl Iterator<Item = &'a str> {
+        self.0.values().map(|model| model.path)
+    }
+
     /// The tags to offer: for each model, the format in its name, or else the last word.
     pub fn tags(&self) -> BTreeSet<&str> {
         let tags = self
@@ -98,17 +103,19 @@ fn words(key: &str) -> impl DoubleEndedIterator<Item = &str> {
     key.split(|c| !in_word(c)).filter(|word| !word.is_empty())
 }
 
+/// Whether the upper-case `text` starts as the name of a weight format does.
+pub fn is_format(text: &str) -> bool {
+    let mut rests = FORMAT_PREFIXES
+        .iter()
+        .filter_map(|prefix| text.strip_prefix(prefix));
+    rests.any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+}
+
 /// The last format that `key` names. An underscore may come before it, as in `MODEL_Q4_0`.
 fn format(key: &str) -> Option<&str> {
-    let is_format = |text: &&str| {
-        let mut rests = FORMAT_PREFIXES
-            .iter()
-            .filter_map(|prefix| text.strip_prefix(prefix));
-        rests.any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
-    };
     words(key).rev().find_map(|word| {
         let tails = word.match_indices('_').map(|(at, _)| &word[at + 1..]);
-        [word].into_iter().chain(tails).find(is_format)
+        [word].into_iter().chain(tails).find(|it| is_format(it))
     })
 }
 

@@ -21,11 +21,14 @@ pub const SENTENCEPIECE: &str = "tokenizer.model";
 pub const WORDPIECE: &str = "vocab.txt";
 pub const ADDED_TOKENS: &str = "added_tokens.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+pub const PROCESSOR: &str = "processor_config.json";
+pub const IMAGE_PROCESSOR: &str = "preprocessor_config.json";
 pub const MODULES: &str = "modules.json";
 pub const POOLING: &str = "1_Pooling/config.json";
 
 /// Every file that the converter may read, apart from those that hold the weights.
-pub const DESCRIPTION_FILES: [&str; 11] = [
+pub const DESCRIPTION_FILES: [&str; 14] = [
     CONFIG,
     GENERATION_CONFIG,
     TOKENIZER,
@@ -35,6 +38,9 @@ pub const DESCRIPTION_FILES: [&str; 11] = [
     WORDPIECE,
     ADDED_TOKENS,
     CHAT_TEMPLATE,
+    PROCESSOR_TEMPLATE,
+    PROCESSOR,
+    IMAGE_PROCESSOR,
     MODULES,
     POOLING,
 ];
@@ -142,6 +148,7 @@ pub fn refuse_quantised(config: &Config) -> Result<()> {
 }
 
 /// A float tensor of the checkpoint.
+#[derive(Clone)]
 pub struct SourceTensor<'a> {
     pub name: String,
     /// The dimensions, outermost first as in PyTorch.

@@ -13,6 +13,7 @@ const MAX_COUNT: usize = 1 << 24;
 /// Keeps a model within GGUF's limit on tensors.
 const MAX_LAYERS: usize = 2048;
 
+#[derive(Clone)]
 pub struct Config {
     path: PathBuf,
     values: Map<String, Value>,
@@ -74,6 +75,11 @@ impl Config {
             Some(count @ 1..=MAX_COUNT) => Ok(count),
             _ => Err(self.invalid(key)),
         }
+    }
+
+    /// An absent setting is false.
+    pub fn flag(&self, key: &str) -> Result<bool> {
+        Ok(self.get(key)?.unwrap_or(false))
     }
 
     pub fn layers(&self) -> Result<usize> {

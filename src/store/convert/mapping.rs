@@ -1,77 +1,146 @@
 //! Matches a checkpoint's tensors with its family's table, and refuses any that is missing, has the
 //! wrong shape or is left over.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::TensorInfo;
-use kiln_formats::quant::F32;
+use kiln_formats::quant::{F16, F32};
 
 use super::checkpoint::{SafetensorsFiles, SourceTensor};
 use super::config::Config;
 use super::experts;
-use super::families::{DimSpec, Family, Storage, TensorSpec};
+use super::families::{DimSpec, Network, Storage, TensorKind, TensorSpec};
+use super::projector;
 use super::transcode::{TranscodeJob, Transform};
 
 /// This is far above any real tensor, and low enough that the sizes of a model add up without
 /// overflow.
 const MAX_WEIGHTS: u64 = 1 << 40;
 
-/// A module that `config.json` implies. The names lack `.weight` and `.bias`.
+/// The bounds that a clipped linear module may have.
+const BOUNDS: [&str; 4] = ["input_min", "input_max", "output_min", "output_max"];
+
+/// A module that `config.json` implies. The names are as in its [`TensorSpec`].
 pub struct ExpectedModule {
+    spec: &'static TensorSpec,
     from: String,
     to: String,
     /// The dimensions, outermost first.
     shape: Vec<usize>,
-    storage: Storage,
+    source_shape: Vec<usize>,
+    transform: Transform,
+    is_f16: bool,
     pub optional: bool,
 }
 
 /// Lists the modules that `config` implies, with the layers in the order of a forward pass.
-pub fn modules(family: &Family, config: &Config) -> Result<Vec<ExpectedModule>> {
+pub fn modules(network: &Network, config: &Config) -> Result<Vec<ExpectedModule>> {
     let mut modules = Vec::new();
-    for tensor in family.tensors() {
-        modules.push(ExpectedModule::new(tensor, "", "", config)?);
+    for tensor in network.tensors() {
+        modules.extend(ExpectedModule::new(network, tensor, ["", ""], config)?);
     }
-    for layer in 0..config.layers()? {
-        let (from, to) = (
-            format!("{}.{layer}.", family.layers),
-            format!("blk.{layer}."),
-        );
-        for tensor in family.layer_tensors() {
-            modules.push(ExpectedModule::new(tensor, &from, &to, config)?);
+    let mut settings = config.clone();
+    for (layer, number) in (network.layer_numbers)(config)?.into_iter().enumerate() {
+        network.select_layer(config, layer, &mut settings)?;
+        let [from, to] = network.layers;
+        let (from, to) = (format!("{from}.{layer}."), format!("{to}.{number}."));
+        for tensor in network.layer_tensors() {
+            modules.extend(ExpectedModule::new(
+                network,
+                tensor,
+                [&from, &to],
+                &settings,
+            )?);
         }
     }
     Ok(modules)
 }
 
 impl ExpectedModule {
-    fn new(tensor: &TensorSpec, from: &str, to: &str, config: &Config) -> Result<Self> {
-        let size = |dim: &DimSpec| dim.iter().map(|key| config.count(key)).product();
-        let shape: Vec<usize> = tensor.shape.iter().map(size).collect::<Result<_>>()?;
-        let from = format!("{from}{}", tensor.from);
-        let weights = (shape.iter()).fold(1u64, |all, &len| all.saturating_mul(len as u64));
-        if weights > MAX_WEIGHTS {
+    /// Returns `None` if the model has no such module. `from` and `to` start its names.
+    fn new(
+        network: &Network,
+        spec: &'static TensorSpec,
+        [from, to]: [&str; 2],
+        config: &Config,
+    ) -> Result<Option<Self>> {
+        if !spec.only_if.map_or(Ok(true), |key| config.flag(key))? {
+            return Ok(None);
+        }
+        let sizes = |dims: &[DimSpec]| -> Result<Vec<usize>> {
+            dims.iter().map(|dim| size(dim, config)).collect()
+        };
+        let shape = sizes(spec.shape)?;
+        let from = format!("{from}{}", spec.from);
+        let weights = product(&shape);
+        let transform = match spec.storage {
+            Storage::Same | Storage::PerExpert => Some(Transform::None),
+            Storage::SplitHeads => Some(Transform::Interleave(config.count("head_dim")?)),
+            Storage::Transposed => Some(Transform::Transpose),
+            Storage::Swapped {
+                skip,
+                outer,
+                inner,
+                run,
+            } => {
+                let (skip, run) = (size(skip, config)?, size(run, config)?);
+                let (outer, inner) = (size(outer, config)?, size(inner, config)?);
+                let is_tiled = |rest: usize| rest.is_multiple_of(product(&[outer, inner, run]));
+                (weights.checked_sub(skip).is_some_and(is_tiled)).then_some(Transform::Swap {
+                    skip,
+                    outer,
+                    inner,
+                    run,
+                })
+            }
+            Storage::Frame(index) => Some(Transform::Frame {
+                index,
+                run: product(&shape[2..]),
+            }),
+        };
+        let Some(transform) = transform.filter(|_| weights as u64 <= MAX_WEIGHTS) else {
             let fault = format!("config.json gives `{from}` the impossible shape {shape:?}");
             return Err(Error::Corrupt(fault));
-        }
-        let optional = tensor.optional_if.map(|setting| config.get(setting));
-        Ok(Self {
+        };
+        Ok(Some(Self {
+            spec,
             from,
-            to: format!("{to}{}", tensor.to),
+            to: format!("{to}{}", spec.to),
+            source_shape: sizes(spec.source_shape.unwrap_or(spec.shape))?,
+            transform,
+            is_f16: network.architecture == projector::ARCHITECTURE
+                && shape.len() > 1
+                && !spec.is_f32,
             shape,
-            storage: tensor.storage,
-            optional: optional.transpose()?.flatten().unwrap_or(false),
-        })
+            optional: spec.optional_if.map_or(Ok(false), |key| config.flag(key))?,
+        }))
     }
 
     pub fn weight(&self) -> TensorInfo {
-        info(format!("{}.weight", self.to), &self.shape)
+        let name = match self.spec.kind {
+            TensorKind::Parameter => self.to.clone(),
+            _ => format!("{}.weight", self.to),
+        };
+        TensorInfo {
+            format: if self.is_f16 { &F16 } else { &F32 },
+            ..info(name, &self.shape)
+        }
     }
 }
 
-/// Describes a tensor to write. Every tensor starts as F32, and stays so unless the recipe chooses
-/// otherwise.
+fn size(dim: DimSpec, config: &Config) -> Result<usize> {
+    let factors = dim
+        .iter()
+        .map(|key| key.parse().or_else(|_| config.count(key)));
+    Ok(product(&factors.collect::<Result<Vec<_>>>()?))
+}
+
+fn product(factors: &[usize]) -> usize {
+    factors.iter().copied().fold(1, usize::saturating_mul)
+}
+
+/// Describes a tensor to write. It starts as F32, and stays so unless the recipe chooses otherwise.
 pub fn info(name: String, shape: &[usize]) -> TensorInfo {
     TensorInfo {
         name,
@@ -80,63 +149,93 @@ pub fn info(name: String, shape: &[usize]) -> TensorInfo {
     }
 }
 
-/// The tensors to write, and how to make each.
+/// The tensors to write, and how to make each. `is_own` tells the network's tensors from the others.
 pub fn jobs<'a>(
-    family: &Family,
+    network: &Network,
     config: &Config,
     shards: &'a SafetensorsFiles,
+    is_own: impl Fn(&str) -> bool,
 ) -> Result<Vec<(TensorInfo, TranscodeJob<'a>)>> {
-    let mut unclaimed = Unclaimed(shards.tensors(|name| family.canonical_name(name))?);
-    experts::unstack(&mut unclaimed.0);
+    let mut sources = Sources {
+        tensors: shards.tensors(|name| network.canonical_name(name).filter(|_| is_own(name)))?,
+        claimed: BTreeSet::new(),
+    };
+    if (network.layer_tensors()).any(|spec| spec.storage == Storage::PerExpert) {
+        experts::unstack(&mut sources.tensors);
+    }
     let mut jobs = Vec::new();
-    for module in modules(family, config)? {
-        let transform = match module.storage {
-            Storage::Same | Storage::PerExpert => Transform::None,
-            Storage::SplitHeads => Transform::Interleave(config.count("head_dim")?),
-            Storage::Transposed => Transform::Transpose,
-            Storage::MinusOne => Transform::AddOne,
+    for module in modules(network, config)? {
+        let (from, to) = (&module.from, &module.to);
+        let job = |sources| TranscodeJob {
+            sources,
+            transform: module.transform,
+            map: module.spec.map,
         };
-        if let Some(sources) = unclaimed.weight(&module)? {
-            jobs.push((module.weight(), TranscodeJob { sources, transform }));
+        if let Some(weights) = sources.weight(&module)? {
+            jobs.push((module.weight(), job(weights)));
         }
-        let (from, shape) = (format!("{}.bias", module.from), &module.shape[..1]);
-        if unclaimed.0.contains_key(&from) {
-            let sources = vec![unclaimed.take(&from, shape)?];
-            let info = info(format!("{}.bias", module.to), shape);
-            jobs.push((info, TranscodeJob { sources, transform }));
+        let (bias, shape) = (format!("{from}.bias"), &module.shape[..1]);
+        // The transforms of a matrix that are given in weights, and not in rows, fit no bias.
+        let takes_bias = !matches!(module.transform, Transform::Swap { .. });
+        if takes_bias && sources.tensors.contains_key(&bias) {
+            let bias = vec![sources.take(&bias, shape)?];
+            jobs.push((info(format!("{to}.bias"), shape), job(bias)));
+        }
+        if module.spec.kind == TensorKind::Clipped && config.flag("use_clipped_linears")? {
+            for bound in BOUNDS {
+                let job = TranscodeJob {
+                    // An infinite bound means none, and so does the largest finite one.
+                    map: Some(|bound| bound.clamp(f32::MIN, f32::MAX)),
+                    ..job(vec![sources.take(&format!("{from}.{bound}"), &[])?])
+                };
+                jobs.push((info(format!("{to}.{bound}"), &[1]), job));
+            }
         }
     }
-    match unclaimed.0.values().next() {
+    let mut tensors = sources.tensors.iter();
+    match tensors.find(|(name, _)| !sources.claimed.contains(*name)) {
         None => Ok(jobs),
-        Some(source) => Err(Error::Unsupported(format!(
+        Some((_, source)) => Err(Error::Unsupported(format!(
             "the checkpoint's tensor {} has no place in the {} model that config.json describes; \
              use a GGUF of the model",
             quoted(&source.name),
-            family.architecture
+            network.architecture
         ))),
     }
 }
 
-struct Unclaimed<'a>(BTreeMap<String, SourceTensor<'a>>);
+struct Sources<'a> {
+    tensors: BTreeMap<String, SourceTensor<'a>>,
+    claimed: BTreeSet<String>,
+}
 
-impl<'a> Unclaimed<'a> {
+impl<'a> Sources<'a> {
     fn weight(&mut self, module: &ExpectedModule) -> Result<Option<Vec<SourceTensor<'a>>>> {
-        let name = format!("{}.weight", module.from);
-        if module.optional && !self.0.contains_key(&name) {
+        let name = match module.spec.kind {
+            TensorKind::Module => format!("{}.weight", module.from),
+            TensorKind::Parameter => module.from.clone(),
+            TensorKind::Clipped => format!("{}.linear.weight", module.from),
+        };
+        if module.optional && !self.tensors.contains_key(&name) {
             return Ok(None);
         }
-        Ok(Some(match (module.storage, &module.shape[..]) {
-            (Storage::PerExpert, [experts, matrix @ ..]) => (0..*experts)
-                .map(|expert| self.take(&name.replace('*', &expert.to_string()), matrix))
-                .collect::<Result<_>>()?,
-            (Storage::Transposed, &[rows, columns]) => vec![self.take(&name, &[columns, rows])?],
-            (_, shape) => vec![self.take(&name, shape)?],
-        }))
+        Ok(Some(
+            match (module.spec.storage, &module.source_shape[..]) {
+                (Storage::PerExpert, [experts, matrix @ ..]) => (0..*experts)
+                    .map(|expert| self.take(&name.replace('*', &expert.to_string()), matrix))
+                    .collect::<Result<_>>()?,
+                (Storage::Transposed, &[rows, columns]) => {
+                    vec![self.take(&name, &[columns, rows])?]
+                }
+                (_, shape) => vec![self.take(&name, shape)?],
+            },
+        ))
     }
 
     fn take(&mut self, name: &str, shape: &[usize]) -> Result<SourceTensor<'a>> {
-        let fault = match self.0.remove(name) {
-            Some(source) if source.shape == shape => return Ok(source),
+        self.claimed.insert(name.into());
+        let fault = match self.tensors.get(name) {
+            Some(source) if source.shape == shape => return Ok(source.clone()),
             Some(source) => format!(
                 "{} has the shape {:?}, and config.json implies {shape:?}",
                 quoted(&source.name),

@@ -11,7 +11,10 @@ mod families;
 pub mod fixture;
 mod lfs;
 mod mapping;
+#[cfg(test)]
+mod media_tests;
 mod pooling;
+mod projector;
 mod rope;
 mod sampling;
 #[cfg(test)]
@@ -20,16 +23,18 @@ mod text_file;
 mod tokenizer;
 mod transcode;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use kiln_base::progress::Progress;
-use kiln_base::{Result, files};
+use kiln_base::{Error, Result, files};
 use kiln_formats::gguf::{self, Metadata, TensorInfo};
 
+use crate::projectors;
 use crate::quantize::Recipe;
 use checkpoint::SafetensorsFiles;
 use config::Config;
 use families::{Family, Positions};
+use projector::Projector;
 use rope::RopeConfig;
 use transcode::TranscodeJob;
 
@@ -61,9 +66,12 @@ impl<'a> Converter<'a> {
         let mut config = Config::read(&folder.join(checkpoint::CONFIG))?;
         checkpoint::refuse_quantised(&config)?;
         let family = Family::of(&config)?;
-        family.complete(&mut config)?;
+        // A multimodal checkpoint may tie its embeddings outside the text model's section.
+        let is_tied = config.flag("tie_word_embeddings")?;
+        config.lift("text_config")?;
+        family.network().complete(&mut config)?;
         // A model for embeddings has no output matrix, whatever its settings say.
-        if pooling::read(folder)?.is_some() || Family::is_headless(&config)? {
+        if pooling::read(folder)?.is_some() || is_tied || Family::is_headless(&config)? {
             config.set("tie_word_embeddings", true.into());
         }
         let rope = match family.positions {
@@ -72,7 +80,7 @@ impl<'a> Converter<'a> {
         };
         let mut architecture = Metadata::default();
         architecture.set("general.architecture", family.architecture);
-        family.describe(&config, &mut architecture)?;
+        family.network().describe(&config, &mut architecture)?;
         if let Some(rope) = &rope {
             rope.describe(family.architecture, &mut architecture);
         }
@@ -90,10 +98,17 @@ impl<'a> Converter<'a> {
     pub fn estimate(&self, recipe: Recipe) -> Result<u64> {
         /// The typical size of a token's text, its type, and its score or merge.
         const TOKEN_BYTES: u64 = 36;
-        let modules = mapping::modules(self.family, &self.config)?;
+        let modules = mapping::modules(&self.family.network(), &self.config)?;
         let required = modules.iter().filter(|module| !module.optional);
         let mut tensors: Vec<_> = required.map(mapping::ExpectedModule::weight).collect();
         recipe.apply(&mut self.architecture.clone(), &mut tensors);
+        let projector = Projector::new(self.family, &self.config).ok().flatten();
+        tensors.extend(
+            projector
+                .and_then(|it| it.weights().ok())
+                .into_iter()
+                .flatten(),
+        );
         Ok(bytes_of(&tensors) + TOKEN_BYTES * self.config.count("vocab_size")? as u64)
     }
 
@@ -113,30 +128,90 @@ impl<'a> Converter<'a> {
         Ok(metadata)
     }
 
-    /// Writes `output` whole or not at all.
+    /// Writes `output`, and beside it the projector if there is one, whose path it returns. Each
+    /// file appears whole or not at all.
     pub fn write(
         &self,
         mut metadata: Metadata,
         recipe: Recipe,
         output: &Path,
         progress: &dyn Progress,
-    ) -> Result<()> {
+    ) -> Result<Option<PathBuf>> {
         let shards = SafetensorsFiles::open(self.folder)?;
-        let mut jobs = mapping::jobs(self.family, &self.config, &shards)?;
+        let is_text = |name: &str| !self.family.towers.iter().any(|tower| tower.has(name));
+        let mut jobs = mapping::jobs(&self.family.network(), &self.config, &shards, is_text)?;
         for (name, divisors) in self.rope.iter().flat_map(|rope| &rope.divisors) {
             let info = mapping::info((*name).into(), &[divisors.len()]);
             jobs.push((info, TranscodeJob::of_floats(name, divisors)));
         }
         let (mut tensors, jobs): (Vec<_>, Vec<_>) = jobs.into_iter().unzip();
         let notices = recipe.apply(&mut metadata, &mut tensors);
-        let bytes = bytes_of(&tensors) + metadata.encode().len() as u64;
+        let projector = self.projector(&shards, metadata.get("general.name")?, progress)?;
+        let model = PlannedFile {
+            metadata,
+            tensors,
+            jobs,
+        };
+
+        let path = projectors::path_for(output);
+        if projector.is_some() {
+            gguf::check_output(&path)?;
+        }
+        let bytes = model.bytes() + projector.as_ref().map_or(0, PlannedFile::bytes);
         files::require_space(files::folder_of(output), bytes)?;
         notices.iter().for_each(|notice| progress.notice(notice));
+        model.write(
+            output,
+            &format!("converting to {}", recipe.name()),
+            progress,
+        )?;
+        if let Some(projector) = projector {
+            projector.write(&path, "converting the projector", progress)?;
+            return Ok(Some(path));
+        } else if path.exists() {
+            let path = path.display();
+            progress.notice(&format!(
+                "{path} is not this model's, but will be taken for it; delete or rename it"
+            ));
+        }
+        Ok(None)
+    }
 
-        let total = jobs.iter().map(TranscodeJob::source_bytes).sum();
-        progress.during(&format!("converting to {}", recipe.name()), total, || {
-            gguf::write(output, &metadata, &tensors, |index, sink| {
-                jobs[index].run(&tensors[index], sink, progress)
+    /// The text model is of use alone, so towers that do not convert cost only a notice.
+    fn projector<'s>(
+        &self,
+        shards: &'s SafetensorsFiles,
+        name: Option<&str>,
+        progress: &dyn Progress,
+    ) -> Result<Option<PlannedFile<'s>>> {
+        let plan = |projector: Projector| projector.plan(self.folder, shards, name);
+        match Projector::new(self.family, &self.config).and_then(|it| it.map(plan).transpose()) {
+            Err(error @ (Error::Unsupported(_) | Error::Corrupt(_))) => {
+                progress.notice(&format!("the model will take only text: {error}"));
+                Ok(None)
+            }
+            outcome => outcome,
+        }
+    }
+}
+
+/// A GGUF that is ready to be written. Each tensor has the job of the same index.
+struct PlannedFile<'a> {
+    metadata: Metadata,
+    tensors: Vec<TensorInfo>,
+    jobs: Vec<TranscodeJob<'a>>,
+}
+
+impl PlannedFile<'_> {
+    fn bytes(&self) -> u64 {
+        bytes_of(&self.tensors) + self.metadata.encode().len() as u64
+    }
+
+    fn write(&self, path: &Path, label: &str, progress: &dyn Progress) -> Result<()> {
+        let total = self.jobs.iter().map(TranscodeJob::source_bytes).sum();
+        progress.during(label, total, || {
+            gguf::write(path, &self.metadata, &self.tensors, |index, sink| {
+                self.jobs[index].run(&self.tensors[index], sink, progress)
             })
         })
     }

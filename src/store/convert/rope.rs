@@ -7,6 +7,9 @@ use kiln_formats::gguf::{Metadata, MetadataValue};
 
 use super::config::Config;
 
+/// The divisor that stops a pair from rotating.
+const UNROTATED: f32 = 1e30;
+
 pub struct RopeConfig {
     /// GGUF's keys under `rope`.
     keys: Vec<(&'static str, MetadataValue)>,
@@ -63,6 +66,18 @@ impl RopeConfig {
                 rope.divisors
                     .push(("rope_freqs.weight", divisors.collect()));
             }
+            // Gemma 4 rotates the first pairs at the frequencies that they have in a whole head.
+            ("proportional", true) => {
+                let share = section.positive("partial_rotary_factor")?.unwrap_or(1.0);
+                let factor = section.positive("factor")?.unwrap_or(1.0);
+                let rotated = (share * width as f32 / 2.0) as usize;
+                let divisors = (0..width / 2).map(|pair| match pair < rotated {
+                    true => factor.to_le_bytes(),
+                    false => UNROTATED.to_le_bytes(),
+                });
+                rope.divisors
+                    .push(("rope_freqs.weight", divisors.collect()));
+            }
             ("longrope" | "su", true) => rope.add_longrope(&section, config, width)?,
             _ => {
                 return Err(Error::Unsupported(format!(
@@ -104,6 +119,11 @@ impl RopeConfig {
     }
 }
 
+/// Returns the settings of RoPE, under either of their names.
+pub fn settings(config: &Config) -> Result<Option<Config>> {
+    Ok(config.section("rope_scaling")?.or(parameters(config)?))
+}
+
 /// Returns the `rope_parameters` section. If each kind of layer has its own, GGUF's main keys
 /// describe the layers with full attention.
 fn parameters(config: &Config) -> Result<Option<Config>> {
@@ -114,12 +134,16 @@ fn parameters(config: &Config) -> Result<Option<Config>> {
 }
 
 /// Returns how many dimensions of a head are rotated: all of them, unless the family derives a
-/// `rotary_dim`.
+/// `rotary_dim`. The layers with full attention may have heads of their own size.
 fn rotated_width(config: &Config) -> Result<usize> {
-    let head = config.count("head_dim")?;
+    let head_key = match config.has("global_head_dim") {
+        true => "global_head_dim",
+        false => "head_dim",
+    };
+    let head = config.count(head_key)?;
     let key = match config.has("rotary_dim") {
         true => "rotary_dim",
-        false => "head_dim",
+        false => head_key,
     };
     let width = config.count(key)?;
     let fits = width.is_multiple_of(2) && width <= head && head.is_multiple_of(2);

@@ -28,7 +28,7 @@ fn attempt(
         &Silent,
     );
     assert_eq!(output.exists(), outcome.is_ok());
-    outcome.and_then(|()| Gguf::open(&output))
+    outcome.and_then(|_| Gguf::open(&output))
 }
 
 fn converted(modify: impl FnOnce(&mut Checkpoint)) -> Gguf {

@@ -20,6 +20,8 @@ pub struct TranscodeJob<'a> {
     /// has just one.
     pub sources: Vec<SourceTensor<'a>>,
     pub transform: Transform,
+    /// Is applied to each weight.
+    pub map: Option<fn(f32) -> f32>,
 }
 
 #[derive(Clone, Copy)]
@@ -28,7 +30,29 @@ pub enum Transform {
     /// Interleaves the two halves of each head, which has this many rows.
     Interleave(usize),
     Transpose,
-    AddOne,
+    /// After the first `skip` weights, turns each block `[outer, inner, run]` into
+    /// `[inner, outer, run]`.
+    Swap {
+        skip: usize,
+        outer: usize,
+        inner: usize,
+        run: usize,
+    },
+    /// Takes one of each two runs of this many weights.
+    Frame {
+        index: usize,
+        run: usize,
+    },
+}
+
+impl Transform {
+    /// The number of the source's weights for each one that is written.
+    fn stride(self) -> usize {
+        match self {
+            Self::Frame { .. } => 2,
+            _ => 1,
+        }
+    }
 }
 
 impl<'a> TranscodeJob<'a> {
@@ -43,12 +67,13 @@ impl<'a> TranscodeJob<'a> {
         Self {
             sources: vec![source],
             transform: Transform::None,
+            map: None,
         }
     }
 
     pub fn source_bytes(&self) -> u64 {
         let sizes = self.sources.iter().map(|source| source.bytes.len() as u64);
-        sizes.sum()
+        sizes.sum::<u64>() / self.transform.stride() as u64
     }
 
     pub fn run(
@@ -67,8 +92,9 @@ impl<'a> TranscodeJob<'a> {
             let rows = RowTranscoder {
                 source,
                 transform: self.transform,
+                map: self.map,
                 encoder,
-                count: source.shape.iter().product::<usize>() / row_len,
+                count: source.shape.iter().product::<usize>() / self.transform.stride() / row_len,
                 len: row_len,
             };
             rows.write(sink, progress)
@@ -80,6 +106,7 @@ impl<'a> TranscodeJob<'a> {
 struct RowTranscoder<'a> {
     source: &'a SourceTensor<'a>,
     transform: Transform,
+    map: Option<fn(f32) -> f32>,
     encoder: &'static Encoder,
     count: usize,
     len: usize,
@@ -113,6 +140,9 @@ impl RowTranscoder<'_> {
         for (row, weights) in rows.zip(weights.chunks_exact_mut(self.len)) {
             self.read(row, weights);
         }
+        if let Some(map) = self.map {
+            weights.iter_mut().for_each(|weight| *weight = map(*weight));
+        }
         self.encoder.check(&weights).map_err(|fault| {
             let name = quoted(&self.source.name);
             Error::Unsupported(format!("the checkpoint's tensor {name} has {fault}"))
@@ -142,9 +172,28 @@ impl RowTranscoder<'_> {
                     decode(column * self.count + row, weight);
                 }
             }
-            Transform::AddOne => {
-                decode(row * self.len, weights);
-                weights.iter_mut().for_each(|weight| *weight += 1.0);
+            Transform::Swap {
+                skip,
+                outer,
+                inner,
+                run,
+            } => {
+                // A run is either whole rows or an even part of one.
+                let piece = run.min(self.len);
+                for (at, weights) in (row * self.len..)
+                    .step_by(piece)
+                    .zip(weights.chunks_mut(piece))
+                {
+                    let from = at.checked_sub(skip).map_or(at, |past| {
+                        let within = past / run % (outer * inner);
+                        at - within * run + (within % outer * inner + within / outer) * run
+                    });
+                    decode(from, weights);
+                }
+            }
+            Transform::Frame { index, run } => {
+                let at = row * self.len;
+                decode((at / run * 2 + index) * run + at % run, weights);
             }
         }
     }

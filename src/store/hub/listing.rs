@@ -52,10 +52,21 @@ impl Hub {
         name: &'a str,
         progress: &dyn Progress,
     ) -> Result<Repository<'a>> {
-        let url = self
-            .client
-            .url(&format!("api/models/{name}"), Some("blobs=true"));
-        let info: RepoInfo = self.client.retry(progress, || self.json(name, &url))?;
+        let info = self.client.retry(progress, || self.info(name))?;
+        Ok(self.repository_of(name, info))
+    }
+
+    /// Asks just once, for a caller that can do without the answer.
+    pub fn try_repository<'a>(&'a self, name: &'a str) -> Option<Repository<'a>> {
+        Some(self.repository_of(name, self.info(name).ok()?))
+    }
+
+    fn info(&self, name: &str) -> Result<RepoInfo, RequestFailure> {
+        let path = format!("api/models/{name}");
+        self.json(name, &self.client.url(&path, Some("blobs=true")))
+    }
+
+    fn repository_of<'a>(&'a self, name: &'a str, info: RepoInfo) -> Repository<'a> {
         let revision = hex(info.sha.as_ref(), 40).unwrap_or("main".into());
         let mut listed = info.siblings;
         // Some mirrors give bare names here, and the details only in the tree. The tree is only the
@@ -71,12 +82,12 @@ impl Hub {
             let detailed = |file: RepoFile| tree.remove(&file.path).unwrap_or(file);
             listed = listed.into_iter().map(detailed).collect();
         }
-        Ok(Repository {
+        Repository {
             hub: self,
             name,
             revision,
             listed,
-        })
+        }
     }
 
     fn json<T: DeserializeOwned>(&self, repo: &str, url: &Url) -> Result<T, RequestFailure> {

@@ -133,6 +133,7 @@ impl Builder<'_> {
         if has_model {
             require_gguf(&model.path, "a model")?;
         }
+        let mut projectors = Vec::new();
         for path in self.gather(blueprint.inputs, "model")? {
             let path = match path.is_dir() {
                 true => self.convert(&path, recipe.take())?,
@@ -142,7 +143,7 @@ impl Builder<'_> {
             if metadata.get("general.type")? == Some("adapter") {
                 model.adapters.push(path);
             } else if is_projector(&metadata)? {
-                model.projectors.push(path);
+                projectors.push(path);
             } else if metadata.get::<usize>("split.no")? > Some(0) && has_model {
                 // The first part brings the others along.
             } else if std::mem::replace(&mut has_model, true) {
@@ -150,6 +151,7 @@ impl Builder<'_> {
                     "FROM has more than one model; name one".into(),
                 ));
             } else {
+                model.projectors = crate::projectors::of_file(&path);
                 model.path = path;
             }
         }
@@ -157,6 +159,10 @@ impl Builder<'_> {
             return Err(Error::Input(
                 "FROM has no language model; name a GGUF file, a checkpoint or a model".into(),
             ));
+        }
+        // A projector that is named replaces the one that the model came with.
+        if !projectors.is_empty() {
+            model.projectors = projectors;
         }
         for path in self.gather(blueprint.adapters, "adapter")? {
             if require_gguf(&path, "an adapter")?.get("general.type")? != Some("adapter") {

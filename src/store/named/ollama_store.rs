@@ -55,8 +55,9 @@ impl Ollama {
             let manifest = stored.read().ok()?;
             let model = manifest.of_kind(Kind::Model).next()?;
             let path = blob(&stored.root, &model.digest);
+            let projectors = manifest.of_kind(Kind::Projector).map(|it| it.size);
             Some(ListedModel {
-                bytes: path.metadata().ok()?.len(),
+                bytes: projectors.fold(path.metadata().ok()?.len(), u64::saturating_add),
                 place: ModelLocation::Ollama,
                 path,
                 id: Some(manifest.id.hex().into()),

@@ -121,3 +121,27 @@ fn a_folder_of_models_has_one_name_for_each() {
     assert_eq!(names, ["a", "b", "c", "e", "f"]);
     assert!(paths[2].ends_with("c/x-00001-of-00002.gguf"));
 }
+
+#[test]
+fn a_created_model_keeps_its_sources_projector_unless_another_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store {
+        root: folder.path().join("kiln"),
+    };
+    let create = |name, inputs: &[&std::path::Path]| {
+        let blueprint = Blueprint {
+            inputs: Vec::from_iter(inputs.iter().map(|it| Input::Path(it.into()))),
+            ..Blueprint::default()
+        };
+        let name = OllamaName::parse(name).unwrap();
+        create::create_in(&store, &name, blueprint, None, &kiln_base::progress::Silent).unwrap()
+    };
+    let projectors = |model: &crate::LocatedModel| {
+        Vec::from_iter(model.projectors.iter().map(|it| std::fs::read(it).unwrap()))
+    };
+    let a = create("a", &["../../tests/data/checkpoints/idefics3".as_ref()]);
+    let b = create("b", &["../../tests/data/checkpoints/qwen35".as_ref()]);
+    assert_eq!((a.projectors.len(), b.projectors.len()), (1, 1));
+    assert!(projectors(&create("c", &[&a.path])) == projectors(&a));
+    assert!(projectors(&create("d", &[&b.projectors[0], &a.path])) == projectors(&b));
+}

@@ -15,19 +15,23 @@ use sha2::{Digest as _, Sha256};
 use super::Registry;
 use crate::entry::ModelOrigin;
 use crate::layout::Store;
-use crate::named::manifest::{Blob, Manifest};
+use crate::named::manifest::{Blob, Kind, Manifest};
 use crate::named::{Digest, Ollama, sharing};
 use crate::slot_lock::{NamedContent, SlotLock};
-use crate::{LocatedModel, folders};
+use crate::{LocatedModel, Projectors, folders};
 
 /// Stores the model that the name means now, in place of any that it meant before.
 pub fn pull(
     store: &Store,
     ollama: &Ollama,
     registry: &Registry,
+    projectors: Projectors,
     progress: &dyn Progress,
 ) -> Result<LocatedModel> {
-    let manifest = registry.manifest(progress)?;
+    let mut manifest = registry.manifest(progress)?;
+    if projectors == Projectors::Skip {
+        manifest.blobs.retain(|blob| blob.kind != Kind::Projector);
+    }
     let (slot, name) = (store.named_slot(&registry.name), &manifest.name);
     let folder = slot.folder.clone();
     let lock = SlotLock::acquire(slot, name, progress)?;
@@ -35,6 +39,7 @@ pub fn pull(
         it.record
             .as_ref()
             .is_some_and(|it| it.id == manifest.id.hex())
+            && it.projectors.len() >= manifest.of_kind(Kind::Projector).count()
     };
     if let Some(model) = crate::entry::StoreEntry::locate(&folder).filter(is_current) {
         return Ok(model);

@@ -220,3 +220,24 @@ fn a_folder_that_is_not_a_checkpoint_is_named() {
         assert_error_contains(home.convert(home.folder.path()), cause);
     }
 }
+
+#[test]
+fn a_file_is_located_with_the_projector_beside_it_or_above_its_quantisations_folder() {
+    let home = Home::new();
+    let path = |name| home.folder.path().join(name);
+    fs::create_dir(path("BF16")).unwrap();
+    for name in ["a-Q4_0.gguf", "BF16/a-BF16.gguf", "mmproj-F16.gguf"] {
+        fs::write(path(name), "").unwrap();
+    }
+    let found = |name, wanted| {
+        locate_with(path(name).as_ref(), false, wanted, &home)
+            .unwrap()
+            .projectors
+    };
+    for name in ["a-Q4_0.gguf", "BF16/a-BF16.gguf"] {
+        assert_eq!(found(name, Projectors::Include), [path("mmproj-F16.gguf")]);
+        assert!(found(name, Projectors::Skip).is_empty());
+    }
+    fs::write(path("BF16/b-BF16.gguf"), "").unwrap();
+    assert!(found("a-Q4_0.gguf", Projectors::Include).is_empty());
+}

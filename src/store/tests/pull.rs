@@ -29,7 +29,13 @@ fn holding(paths: &[&str]) -> Mock {
 
 impl Home {
     fn pull(&self, mock: &Mock, tag: &str) -> Result<PathBuf> {
-        let model = pull(&self.store, &mock.client(LONG_TIMEOUT), &name(tag), self)?;
+        let model = pull(
+            &self.store,
+            &mock.client(LONG_TIMEOUT),
+            &name(tag),
+            Projectors::Include,
+            self,
+        )?;
         assert_eq!(self.bytes_left.get(), 0);
         assert_eq!(self.store.find(&name(tag)).as_ref(), Some(&model));
         Ok(model)
@@ -254,6 +260,7 @@ fn a_stalled_download_times_out_and_resumes() {
         &home.store,
         &mock.client(Duration::from_millis(300)),
         &name(""),
+        Projectors::Include,
         &home,
     );
     assert_eq!(fs::read(model.unwrap()).unwrap(), CONTENT);
@@ -354,10 +361,86 @@ fn pulls_at_the_same_time_download_once() {
     thread::scope(|scope| {
         for _ in 0..4 {
             scope.spawn(|| {
-                let model = pull(store, &mock.client(LONG_TIMEOUT), &name(""), &Silent);
+                let model = pull(
+                    store,
+                    &mock.client(LONG_TIMEOUT),
+                    &name(""),
+                    Projectors::Include,
+                    &Silent,
+                );
                 assert_eq!(fs::read(model.unwrap()).unwrap(), CONTENT);
             });
         }
     });
     assert_eq!(mock.state().requests.len(), 1);
+}
+
+const WITH_PROJECTORS: [&str; 3] = ["m-Q4_K_M.gguf", "mmproj-BF16.gguf", "mmproj-F16.gguf"];
+
+impl Home {
+    fn pull_without_projector(&self, mock: &Mock) -> PathBuf {
+        let hub = mock.client(LONG_TIMEOUT);
+        pull(&self.store, &hub, &name(""), Projectors::Skip, self).unwrap()
+    }
+
+    fn pull_projector(&self, mock: &Mock) -> Result<()> {
+        crate::pull::missing_projector(&self.store, &mock.client(LONG_TIMEOUT), &name(""), self)
+    }
+}
+
+#[test]
+fn a_projector_is_stored_and_listed_with_its_model_but_not_among_its_files() {
+    let home = Home::new();
+    let model = home.pull(&holding(&WITH_PROJECTORS), "").unwrap();
+    let entry = fs::read(model.with_file_name("entry.json")).unwrap();
+    let entry: Value = serde_json::from_slice(&entry).unwrap();
+    assert_eq!(entry["files"], json!({"m-Q4_K_M.gguf": 18}));
+    assert_eq!(entry["projectors"], json!({"mmproj-F16.gguf": 20}));
+    assert_eq!(
+        projectors::of_file(&model),
+        [model.with_file_name("mmproj-F16.gguf")]
+    );
+    assert_eq!(list::own(&home.store)[0].0.bytes, 38);
+}
+
+#[test]
+fn a_skipped_projector_comes_later_without_the_weights() {
+    let (home, mock) = (Home::new(), holding(&WITH_PROJECTORS));
+    let model = home.pull_without_projector(&mock);
+    assert_eq!(home.files().len(), 2);
+
+    mock.state().requests.clear();
+    mock.state().faults.push_back(Fault::Refuse(403, ""));
+    assert_error_contains(home.pull_projector(&mock), "denies access");
+    assert_eq!(home.store.find(&name("")).as_ref(), Some(&model));
+    mock.state().faults.push_back(Fault::DropAfter(7));
+    home.pull_projector(&mock).unwrap();
+    home.pull_projector(&mock).unwrap();
+    let projector = fs::read(&projectors::of_file(&model)[0]).unwrap();
+    assert_eq!(projector, b"GGUF mmproj-F16.gguf");
+    let requests = mock.state().requests.clone();
+    assert!(requests.len() == 3 && requests.iter().all(|it| it.contains("mmproj-f16")));
+    assert_eq!(home.files().len(), 3);
+}
+
+#[test]
+fn a_projector_is_not_added_to_weights_that_the_hub_has_replaced() {
+    let (home, mock) = (Home::new(), holding(&WITH_PROJECTORS));
+    home.pull_without_projector(&mock);
+    (mock.state().files).insert("m-Q4_K_M.gguf".into(), CONTENT.into());
+    assert_error_contains(home.pull_projector(&mock), "has changed on the hub");
+}
+
+#[test]
+fn a_checkpoint_with_a_tower_is_stored_with_its_projector() {
+    let folder = Path::new("../../tests/data/checkpoints/qwen35");
+    let read = |name: String| (name.clone(), fs::read(folder.join(name)).unwrap());
+    let mock = Mock::start(folders::descendants(folder, 1).into_iter().map(read));
+    let home = Home::new();
+    let model = home.pull(&mock, "").unwrap();
+    assert_eq!(
+        projectors::of_file(&model),
+        [model.with_file_name("mmproj-model.gguf")]
+    );
+    assert_eq!(home.files().len(), 3);
 }

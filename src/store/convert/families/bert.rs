@@ -14,6 +14,7 @@ pub static BERT: Family = Family {
     architecture: "bert",
     positions: Positions::Learned,
     layers: "encoder.layer",
+    towers: &[],
     components: &[&ENCODER, &NO_HEADS],
 };
 
@@ -79,4 +80,5 @@ static ENCODER: Component = Component {
         TensorSpec::new("output.dense",               "ffn_down",          &[N_EMBD, N_FF]),
         TensorSpec::new("output.LayerNorm",           "layer_output_norm", &[N_EMBD]),
     ],
+    ..Component::EMPTY
 };

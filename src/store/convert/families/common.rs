@@ -1,10 +1,13 @@
 //! The components that several families share.
 
+use kiln_base::Result;
+use kiln_formats::gguf::{MetadataValue, NumberType};
 use serde_json::json;
 
 use super::table::Setting::{Count, CountIfSet, Number};
 use super::table::Storage::PerExpert;
 use super::table::{Component, DimSpec, TensorSpec};
+use crate::convert::config::Config;
 
 pub const N_VOCAB: DimSpec = &["vocab_size"];
 pub const N_EMBD: DimSpec = &["hidden_size"];
@@ -12,8 +15,8 @@ pub const N_FF: DimSpec = &["intermediate_size"];
 pub const HEAD_DIM: DimSpec = &["head_dim"];
 pub const Q_DIM: DimSpec = &["num_attention_heads", "head_dim"];
 pub const KV_DIM: DimSpec = &["num_key_value_heads", "head_dim"];
-const N_EXPERT: DimSpec = &["num_experts"];
-const N_FF_EXP: DimSpec = &["moe_intermediate_size"];
+pub const N_EXPERT: DimSpec = &["num_experts"];
+pub const N_FF_EXP: DimSpec = &["moe_intermediate_size"];
 
 /// The hyperparameters and the token embedding of a Llama-style decoder.
 #[rustfmt::skip]
@@ -110,4 +113,27 @@ pub static EXPERTS: Component = Component {
 };
 
 const INTO_EXPERTS: &[DimSpec] = &[N_EXPERT, N_FF_EXP, N_EMBD];
-const FROM_EXPERTS: &[DimSpec] = &[N_EXPERT, N_EMBD, N_FF_EXP];
+pub const FROM_EXPERTS: &[DimSpec] = &[N_EXPERT, N_EMBD, N_FF_EXP];
+
+/// A norm whose weight the checkpoint stores minus one.
+pub const fn gain(from: &'static str, to: &'static str, shape: &'static [DimSpec]) -> TensorSpec {
+    TensorSpec::new(from, to, shape).mapped(|weight| weight + 1.0)
+}
+
+/// Says for each layer whether `layer_types` gives it the kind `kind`, and not full attention.
+/// Without that setting, every `period`th layer has full attention.
+pub fn layers_of_kind(config: &Config, kind: &str, period: usize) -> Result<Vec<bool>> {
+    const KEY: &str = "layer_types";
+    let layers = config.layers()?;
+    let Some(kinds) = config.get::<Vec<String>>(KEY)? else {
+        return Ok((1..=layers).map(|layer| layer % period != 0).collect());
+    };
+    if kinds.len() != layers || kinds.iter().any(|it| it != kind && it != "full_attention") {
+        return Err(config.invalid(KEY));
+    }
+    Ok(kinds.iter().map(|it| it == kind).collect())
+}
+
+pub fn flags(flags: impl IntoIterator<Item = bool>) -> MetadataValue {
+    MetadataValue::Numbers(NumberType::Bool, flags.into_iter().map(u8::from).collect())
+}

@@ -1,12 +1,12 @@
-//! Gemma 1 to 3, and the text model inside a multimodal Gemma 3.
+//! Gemma 1 to 3, which has a vision tower in all but its smallest sizes.
 
 use kiln_base::Result;
 use serde_json::{Value, json};
 
 use super::common::*;
+use super::siglip;
 use super::table::Setting::{Number, NumberIfSet};
-use super::table::Storage::MinusOne;
-use super::table::{Component, DimSpec, Family, Positions, TensorSpec};
+use super::table::{Component, Family, Positions, TensorSpec};
 use crate::convert::config::Config;
 
 #[rustfmt::skip]
@@ -15,6 +15,7 @@ pub static GEMMA: Family = Family {
     architecture: "gemma",
     positions: Positions::Rotary(&["linear"]),
     layers: "layers",
+    towers: &[],
     components: &[
         &Component {
             layer_tensors: &[norm("post_attention_layernorm", "ffn_norm")],
@@ -47,6 +48,7 @@ pub static GEMMA2: Family = Family {
 pub static GEMMA3: Family = Family {
     classes: &["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"],
     architecture: "gemma3",
+    towers: &[&siglip::GEMMA3],
     components: &[
         &Component {
             // The multimodal checkpoints leave out every setting that has its default value.
@@ -61,7 +63,6 @@ pub static GEMMA3: Family = Family {
                 ("final_logit_softcapping", NumberIfSet("final_logit_softcapping")),
             ],
             renames: &[("language_model.", "")],
-            ignored: &["vision_tower.", "multi_modal_projector."],
             layer_tensors: &[
                 gain("self_attn.q_norm", "attn_q_norm", &[HEAD_DIM]),
                 gain("self_attn.k_norm", "attn_k_norm", &[HEAD_DIM]),
@@ -104,10 +105,6 @@ static TIED: Component = Component {
     ..Component::EMPTY
 };
 
-const fn gain(from: &'static str, to: &'static str, shape: &'static [DimSpec]) -> TensorSpec {
-    TensorSpec::new(from, to, shape).stored(MinusOne)
-}
-
 const fn norm(from: &'static str, to: &'static str) -> TensorSpec {
     gain(from, to, &[N_EMBD])
 }
@@ -131,7 +128,7 @@ fn implied(config: &Config, period: usize, layers_of_27b: usize) -> Result<Value
     }))
 }
 
-fn local_rope_base(config: &Config) -> Result<Value> {
+pub fn local_rope_base(config: &Config) -> Result<Value> {
     let parameters: Value = config.get("rope_parameters")?.unwrap_or_default();
     let base = parameters["sliding_attention"]["rope_theta"].as_f64();
     Ok(base.unwrap_or(1e4).into())

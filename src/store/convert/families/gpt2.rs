@@ -14,6 +14,7 @@ pub static GPT2: Family = Family {
     architecture: "gpt2",
     positions: Positions::Learned,
     layers: "h",
+    towers: &[],
     components: &[&BODY, &OUTPUT],
 };
 
@@ -56,4 +57,5 @@ static BODY: Component = Component {
         TensorSpec::new("mlp.c_fc",    "ffn_up",      &[N_FF, N_EMBD]).stored(Transposed),
         TensorSpec::new("mlp.c_proj",  "ffn_down",    &[N_EMBD, N_FF]).stored(Transposed),
     ],
+    ..Component::EMPTY
 };

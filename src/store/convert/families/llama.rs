@@ -1,8 +1,9 @@
-//! Llama, Mistral and Mixtral, all of which have the architecture `llama` in GGUF.
+//! Llama, Mistral, Mixtral and SmolVLM, all of which have the architecture `llama` in GGUF.
 
 use serde_json::json;
 
 use super::common::*;
+use super::siglip;
 use super::table::Storage::SplitHeads;
 use super::table::{Component, Family, Positions, TensorSpec};
 
@@ -12,10 +13,28 @@ pub static LLAMA: Family = Family {
     architecture: "llama",
     positions: Positions::Rotary(&["linear", "yarn", "llama3"]),
     layers: "layers",
+    towers: &[],
     components: &[
         &Component { defaults: || json!({"max_position_embeddings": 2048}), ..Component::EMPTY },
         &DECODER, &NORMS, &LLAMA_ATTENTION, &FEED_FORWARD, &SILU, &OUTPUT,
     ],
+};
+
+#[rustfmt::skip]
+pub static IDEFICS3: Family = Family {
+    classes: &["Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration"],
+    towers: &[&siglip::IDEFICS3],
+    components: &[
+        &Component {
+            defaults: || json!({"max_position_embeddings": 2048, "num_attention_heads": 32}),
+            // If the text model does not name its type, this is still the whole model's.
+            allowed: |_| Ok(json!({"model_type": ["llama", "idefics3", "smolvlm"]})),
+            renames: &[("text_model.", "")],
+            ..Component::EMPTY
+        },
+        &DECODER, &NORMS, &LLAMA_ATTENTION, &FEED_FORWARD, &SILU, &OUTPUT,
+    ],
+    ..LLAMA
 };
 
 #[rustfmt::skip]

@@ -4,11 +4,17 @@
 mod bert;
 mod common;
 mod gemma;
+mod gemma4;
+mod gemma4_towers;
 mod gpt2;
 mod llama;
 mod phi3;
 mod qwen;
+mod qwen35;
+mod qwen_vision;
+mod siglip;
 mod table;
+mod towers;
 
 use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::Metadata;
@@ -17,19 +23,24 @@ use serde_json::Value;
 use super::config::Config;
 use table::{Component, Setting};
 
-pub use table::{DimSpec, Family, Positions, Storage, TensorSpec};
+pub use table::{DimSpec, Family, Network, Positions, Storage, TensorKind, TensorSpec, Tower};
 
 static FAMILIES: &[&Family] = &[
     &llama::LLAMA,
+    &llama::IDEFICS3,
     &llama::MISTRAL,
     &llama::MIXTRAL,
     &qwen::QWEN2,
     &qwen::QWEN2_MOE,
     &qwen::QWEN3,
     &qwen::QWEN3_MOE,
+    &qwen::QWEN3_VL,
+    &qwen35::QWEN35,
+    &qwen35::QWEN35_MOE,
     &gemma::GEMMA,
     &gemma::GEMMA2,
     &gemma::GEMMA3,
+    &gemma4::GEMMA4,
     &phi3::PHI3,
     &gpt2::GPT2,
     &bert::BERT,
@@ -61,9 +72,25 @@ impl Family {
             .any(|class| class.ends_with("Model") && !class.ends_with("LMHeadModel")))
     }
 
+    pub fn network(&self) -> Network {
+        Network {
+            architecture: self.architecture,
+            layers: [self.layers, "blk"],
+            layer_numbers: table::every_layer,
+            components: self.components,
+        }
+    }
+}
+
+impl Tower {
+    pub fn has(&self, tensor: &str) -> bool {
+        self.owns.iter().any(|piece| tensor.contains(piece))
+    }
+}
+
+impl Network {
     /// Fills in the settings that `config` omits, and refuses a variant that GGUF cannot describe.
     pub fn complete(&self, config: &mut Config) -> Result<()> {
-        config.lift("text_config")?;
         for component in self.components {
             for (key, value) in entries((component.defaults)()) {
                 config.set_if_absent(&key, value);
@@ -112,13 +139,18 @@ impl Family {
                     metadata.set(key, config.positive(name)?.ok_or(config.invalid(name))?);
                 }
                 Setting::Flag(flag) => metadata.set(key, flag),
+                Setting::Text(text) => metadata.set(key, text),
+                Setting::Computed(compute) => {
+                    if let Some(value) = compute(config)? {
+                        metadata.set(key, value);
+                    }
+                }
             }
         }
         Ok(())
     }
 
-    /// Returns a tensor's name as the tables spell it, or `None` if it is not a weight of the text
-    /// model.
+    /// Returns a tensor's name as the tables spell it, or `None` if they ignore it.
     pub fn canonical_name(&self, name: &str) -> Option<String> {
         let mut ignored = self.all(|component| component.ignored);
         let rename = |name: String, (from, to): &(&str, &str)| name.replacen(from, to, 1);
@@ -126,6 +158,16 @@ impl Family {
             self.all(|component| component.renames)
                 .fold(name.into(), rename)
         })
+    }
+
+    /// Makes `settings`, a copy of `config`, describe the given layer.
+    pub fn select_layer(&self, config: &Config, layer: usize, settings: &mut Config) -> Result<()> {
+        for component in self.components {
+            for (key, value) in entries((component.per_layer)(config, layer)?) {
+                settings.set(&key, value);
+            }
+        }
+        Ok(())
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = &'static TensorSpec> {

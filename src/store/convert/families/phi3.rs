@@ -14,6 +14,7 @@ pub static PHI3: Family = Family {
     architecture: "phi3",
     positions: Positions::Rotary(&["longrope", "su"]),
     layers: "layers",
+    towers: &[],
     components: &[
         &Component {
             defaults: || json!({"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}),

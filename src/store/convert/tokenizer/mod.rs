@@ -92,6 +92,17 @@ struct AddedToken {
     special: bool,
 }
 
+/// The markers of Gemma 4's reasoning and tool calls, which llama.cpp parses in a reply's text.
+const GEMMA4_MARKERS: [&str; 7] = [
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    "<|\"|>",
+];
+
 type TokenizerReader = fn(&Path, &Config) -> Result<TokenizerJson>;
 
 /// The files that can hold a vocabulary, best first.
@@ -132,6 +143,15 @@ pub fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) -> Resu
     } else {
         describe_bpe(&tokenizer, &vocabulary, &settings, metadata)?;
         special::describe(folder, &vocabulary, &settings, config, metadata)?;
+    }
+    let is_gemma4 = metadata.get("general.architecture")? == Some("gemma4");
+    if is_gemma4 && model.byte_fallback && !model.merges.is_empty() {
+        // Gemma 4's GGUFs rank the pairs by their merges, and not by the scores of their tokens.
+        let merges = model.merges.iter().map(|merge| merge.joined_by(" "));
+        metadata.set("tokenizer.ggml.model", "gemma4");
+        metadata.set("tokenizer.ggml.merges", merges.collect::<StringArray>());
+        metadata.retain(|key| key != "tokenizer.ggml.pre");
+        vocabulary.keep_visible(&GEMMA4_MARKERS);
     }
     vocabulary.describe(metadata);
     template::describe(folder, &settings, metadata)

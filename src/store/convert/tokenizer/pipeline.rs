@@ -31,6 +31,10 @@ const QWEN2: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+const QWEN35: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 const TEKKEN: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
@@ -69,6 +73,7 @@ pub(super) fn name(tokenizer: &TokenizerJson) -> Result<&'static str> {
         [Pattern(LLAMA3)] if tokenizer.model.ignore_merges => "llama-bpe",
         [Pattern(LLAMA3)] => "smaug-bpe",
         [Pattern(QWEN2)] => "qwen2",
+        [Pattern(QWEN35)] => "qwen35",
         [Pattern(TEKKEN)] => "tekken",
         [Pattern(GPT4O)] => "gpt-4o",
         _ => {

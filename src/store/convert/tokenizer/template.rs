@@ -6,7 +6,7 @@ use kiln_base::Result;
 use kiln_formats::gguf::{Metadata, StringArray};
 use serde::Deserialize;
 
-use crate::convert::checkpoint::CHAT_TEMPLATE;
+use crate::convert::checkpoint::{CHAT_TEMPLATE, PROCESSOR_TEMPLATE};
 use crate::convert::config::Config;
 use crate::convert::text_file;
 
@@ -27,11 +27,15 @@ struct NamedTemplate {
 
 pub fn describe(folder: &Path, settings: &Config, metadata: &mut Metadata) -> Result<()> {
     let file = folder.join(CHAT_TEMPLATE);
-    // As in transformers, the file wins over the setting.
+    // As in transformers, the files win over the setting.
     let templates = if file.exists() {
         Some(Templates::One(text_file::read(&file)?))
     } else {
-        settings.get("chat_template")?
+        let processor = Config::read_optional(&folder.join(PROCESSOR_TEMPLATE))?;
+        match processor.get("chat_template")? {
+            None => settings.get("chat_template")?,
+            templates => templates,
+        }
     };
     match templates {
         None => {}

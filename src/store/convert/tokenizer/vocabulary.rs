@@ -110,6 +110,13 @@ impl GgufVocab {
         }
     }
 
+    /// Makes these tokens print as their text, which control tokens do not.
+    pub fn keep_visible(&mut self, texts: &[&str]) {
+        for &id in texts.iter().filter_map(|text| self.ids.get(*text)) {
+            self.tokens[id].1 = GgufTokenType::UserDefined;
+        }
+    }
+
     pub fn describe(&self, metadata: &mut Metadata) {
         let texts: StringArray = self.tokens.iter().map(|(text, _)| text).collect();
         let kinds: Vec<_> = self.tokens.iter().map(|&(_, kind)| kind as i32).collect();

@@ -1,0 +1,200 @@
+//! Finds the projector that belongs to a model, by the names of the files alone.
+//!
+//! A wrong projector of the right width would run and describe another picture, so none is taken
+//! where the names leave a doubt.
+
+use std::path::{Path, PathBuf};
+
+use kiln_base::files;
+
+use super::entry::StoreEntry;
+use super::folders;
+use super::tags::{self, GgufIndex};
+
+const MARK: &str = "MMPROJ";
+const PREFIX: &str = "mmproj-";
+
+/// The precisions, best first. F32 is twice the size of F16, and its results are no better.
+const PRECISIONS: [&[&str]; 4] = [&["F16", "FP16"], &["BF16"], &["Q8"], &["F32", "FP32"]];
+
+/// The words that tell no model from another.
+const FILLERS: [&str; 7] = [MARK, "MODEL", "GGUF", "UD", "I1", "IMAT", "IMATRIX"];
+
+/// The words that continue the name of a format, as in `Q4_K_M` and `Q4_0_4_8`.
+const FORMAT_SUFFIXES: [&str; 13] = [
+    "0", "1", "4", "8", "K", "XXS", "XS", "S", "M", "L", "XL", "NL", "MOE",
+];
+
+/// Whether a model's projector is wanted.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Projectors {
+    Include,
+    Skip,
+}
+
+/// The name that [`of_file`] looks for beside `model`.
+pub fn path_for(model: &Path) -> PathBuf {
+    let mut name = std::ffi::OsString::from(PREFIX);
+    name.push(model.file_name().unwrap_or_default());
+    model.with_file_name(name)
+}
+
+/// The projectors of the GGUF at `model`: those that the store records for it, or else the best one
+/// beside it.
+pub fn of_file(model: &Path) -> Vec<PathBuf> {
+    let folder = files::folder_of(model);
+    match StoreEntry::read(folder) {
+        Some((entry, stored)) if stored.file_name() == model.file_name() => {
+            Vec::from_iter(entry.projectors.keys().map(|name| folder.join(name)))
+        }
+        _ => Vec::from_iter(beside(model)),
+    }
+}
+
+fn beside(model: &Path) -> Option<PathBuf> {
+    let (folder, name) = (files::folder_of(model), model.file_name()?.to_str()?);
+    // A repository keeps a large quantisation in a folder of its own, and the projector above it.
+    let (root, model) = match folder.file_name().and_then(|it| it.to_str()) {
+        Some(own) if is_quantisation(own) => (files::folder_of(folder), format!("{own}/{name}")),
+        _ => (folder, name.to_owned()),
+    };
+    let mut paths = folders::descendants(root, 1);
+    let subfolders = Vec::from_iter(paths.iter().filter(|it| is_quantisation(it)).cloned());
+    for subfolder in subfolders {
+        let names = folders::descendants(&root.join(&subfolder), 1);
+        paths.extend(names.iter().map(|name| format!("{subfolder}/{name}")));
+    }
+    paths.retain(|path| !is_projector(path) || root.join(path).is_file());
+    let paths = Vec::from_iter(paths.iter().map(String::as_str));
+    Some(root.join(choose(&paths, &model, false)?))
+}
+
+/// The projector of `model` among all the paths of a repository.
+#[cfg(feature = "hub")]
+pub fn in_repository<'a>(paths: &[&'a str], model: &str) -> Option<&'a str> {
+    choose(paths, model, true)
+}
+
+/// Looks in the model's folder, and then in each one above it. The files of a repository were
+/// published together, so there less evidence will do.
+fn choose<'a>(paths: &[&'a str], model: &str, is_repository: bool) -> Option<&'a str> {
+    if !model.ends_with(".gguf") || is_projector(model) {
+        return None;
+    }
+    let stem = stem_of(model);
+    let ends = model.rmatch_indices('/').map(|(at, _)| at + 1).chain([0]);
+    ends.map(|end| &model[..end]).find_map(|folder| {
+        let is_within = |path: &&str| path.starts_with(folder) && !name_of(path).starts_with('.');
+        let within = Vec::from_iter(paths.iter().copied().filter(is_within));
+        let is_candidate = |path: &&str| is_projector(path) && !path[folder.len()..].contains('/');
+        let candidates = within.iter().copied().filter(is_candidate);
+        let best = |stem: &[String]| {
+            let matching = candidates.clone().filter(|path| stem_of(path) == stem);
+            matching.min_by_key(|path| (precision_rank(path), *path))
+        };
+        let first = stem_of(candidates.clone().next()?);
+        let is_one_projector = candidates.clone().all(|path| stem_of(path) == first);
+        let is_one_model = (GgufIndex::among(&within).paths()).all(|path| stem_of(path) == stem);
+        // Without a stem of its own, the model would match every projector that has none.
+        let is_twin = |path: &&str| name_of(path).strip_prefix(PREFIX) == Some(name_of(model));
+        let named = match stem.is_empty() {
+            true => candidates.clone().find(is_twin),
+            false => best(&stem),
+        };
+        named
+            .or_else(|| best(&[]).filter(|_| is_one_model || is_repository && is_one_projector))
+            .or_else(|| best(&first).filter(|_| is_repository && is_one_model && is_one_projector))
+    })
+}
+
+fn name_of(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+fn is_projector(path: &str) -> bool {
+    path.ends_with(".gguf") && name_of(path).to_ascii_uppercase().contains(MARK)
+}
+
+fn is_quantisation(folder: &str) -> bool {
+    !folder.contains('.')
+        && words(folder).any(|word| tags::is_format(&word))
+        && stem_of(folder).is_empty()
+}
+
+fn words(name: &str) -> impl Iterator<Item = String> {
+    let words = name.split(|c: char| !c.is_alphanumeric());
+    words.filter(|it| !it.is_empty()).map(str::to_uppercase)
+}
+
+/// The words of a file's name that say which model it is, without its format and its part's number.
+fn stem_of(path: &str) -> Vec<String> {
+    let name = name_of(path);
+    let mut is_in_format = false;
+    let is_telling = |word: &String| {
+        is_in_format = tags::is_format(word) || is_in_format && FORMAT_SUFFIXES.contains(&&**word);
+        !is_in_format && !FILLERS.contains(&&**word)
+    };
+    let name = tags::of_path(name).unwrap_or_else(|| name.into());
+    words(&name).filter(is_telling).collect()
+}
+
+fn precision_rank(path: &str) -> usize {
+    let is_named = |names: &&[&str]| words(name_of(path)).any(|word| names.contains(&&*word));
+    let rank = PRECISIONS.iter().position(is_named);
+    rank.unwrap_or(PRECISIONS.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The first of the names is the model's.
+    fn chosen(names: &str, is_repository: bool) -> &str {
+        let paths = Vec::from_iter(names.split(' ').map(|name| name.trim_start_matches('+')));
+        choose(&paths, paths[0], is_repository).unwrap_or_default()
+    }
+
+    /// The name that starts with `+`.
+    fn marked(names: &str) -> &str {
+        let mut names = names.split(' ');
+        names.find_map(|it| it.strip_prefix('+')).unwrap_or("")
+    }
+
+    #[test]
+    fn a_projector_is_taken_only_if_it_plainly_belongs_to_the_model() {
+        for names in [
+            "gemma3.gguf gemma4.gguf +gemma3.mmproj.gguf gemma4.mmproj.gguf",
+            "gemma4.gguf gemma4-audio.gguf gemma4-audio.mmproj.gguf",
+            "gemma-3-4b-it-UD-Q4_K_XL.gguf b.gguf +mmproj-Gemma-3-4B-it-f16.gguf",
+            "gemma-3-4b-it-Q4_0.gguf mmproj-gemma-3-12b-it-f16.gguf",
+            "smolvlm256-f16.gguf smolvlm500-f16.gguf +smolvlm256-mmproj-f16.gguf",
+            "a_q4_0_tuned.gguf mmproj-a.gguf",
+            "a-Q8_0-00001-of-00002.gguf a.i1-IQ4_XS.gguf imatrix.gguf +mmproj-model-f16.gguf",
+            "a-Q8_0.gguf b-Q8_0.gguf mmproj-F16.gguf",
+            "model.gguf b.gguf mmproj-F16.gguf",
+            "model.gguf b.gguf +mmproj-model.gguf",
+            "a.gguf mmproj-F16.gguf +mmproj-a-F32.gguf",
+            "a.gguf ._mmproj-a.gguf mmproj-a.gguf.part",
+            "mmproj-a-F32.gguf mmproj-a-F16.gguf",
+            "a.kiln mmproj-a.gguf",
+            "a.gguf mmproj-BF16.gguf +mmproj-F16.gguf mmproj-F32.gguf",
+            "a.gguf +mmproj-bf16.gguf mmproj-Q8_0.gguf",
+            "a.gguf mmproj-F32.gguf +mmproj-Q8_0.gguf",
+        ] {
+            assert_eq!(chosen(names, false), marked(names), "{names}");
+        }
+    }
+
+    #[test]
+    fn a_repository_vouches_for_its_only_projector() {
+        for names in [
+            "moon-text-f16.gguf +moon-mmproj-f16.gguf",
+            "ggml-model-Q4_0.gguf Model-7B-F16.gguf +mmproj-model-f16.gguf",
+            "BF16/a-00001-of-00002.gguf a-Q8_0.gguf +mmproj-F16.gguf",
+            "4b/m.gguf +4b/mmproj.gguf 12b/m.gguf 12b/mmproj.gguf",
+            "a-4b.gguf a-12b.gguf mmproj-a-12b.gguf",
+        ] {
+            assert_eq!(chosen(names, true), marked(names), "{names}");
+        }
+    }
+}
