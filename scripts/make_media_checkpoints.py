@@ -192,7 +192,8 @@ CASES: dict[str, tuple[str, Family, Settings]] = {
         "Gemma3ForConditionalGeneration",
         GEMMA3,
         {
-            "text_config": text.GEMMA3 | DECODER,
+            # llama.cpp drops the rows that this family has beyond its tokens, and Kiln keeps them.
+            "text_config": text.GEMMA3 | DECODER | {"vocab_size": 308},
             "vision_config": SIGLIP | {"vision_use_head": False},
             "mm_tokens_per_image": 4,
         },

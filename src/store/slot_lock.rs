@@ -97,8 +97,8 @@ impl SlotLock {
         })
     }
 
-    /// Adds a download to the stored model, whose weights may be in use and stay where they are. The
-    /// projector counts only once the entry that names it has replaced the old one.
+    /// Adds a download to the stored model, whose weights may be in use and stay where they are.
+    /// The projector counts only once the entry that names it has replaced the old one.
     #[cfg(feature = "hub")]
     pub fn add_projector(&self, mut entry: StoreEntry, name: &str) -> Result<()> {
         let path = self.slot.folder.join(name);

@@ -149,7 +149,7 @@ pub fn info(name: String, shape: &[usize]) -> TensorInfo {
     }
 }
 
-/// The tensors to write, and how to make each. `is_own` tells the network's tensors from the others.
+/// The tensors to write, and how to make each. `is_own` picks out the network's tensors.
 pub fn jobs<'a>(
     network: &Network,
     config: &Config,

@@ -15,6 +15,7 @@ const CHANNELS_0: DimSpec = &["channels_0"];
 const CHANNELS_1: DimSpec = &["channels_1"];
 const OUTPUT_DIM: DimSpec = &["output_proj_dims"];
 const KERNEL: DimSpec = &["conv_kernel_size"];
+const SUBSAMPLED: DimSpec = &["subsampled_bins", "channels_1"];
 const THREE: DimSpec = &["3"];
 
 pub static VISION: Tower = Tower {
@@ -129,7 +130,7 @@ static CONFORMER: Component = Component {
             .in_f32(),
         TensorSpec::new("layer1.norm", "a.conv1d.1.norm", &[CHANNELS_1]),
         TensorSpec::new(
-            "input_proj_linear", "a.input_projection", &[N_EMBD, &["subsampled_bins", "channels_1"]],
+            "input_proj_linear", "a.input_projection", &[N_EMBD, SUBSAMPLED],
         ).in_f32(),
         TensorSpec::new("output_proj", "a.pre_encode.out", &[OUTPUT_DIM, N_EMBD]),
         TensorSpec::new(

@@ -108,7 +108,7 @@ pub static SHARED_EXPERT: Component = Component {
     ..Component::EMPTY
 };
 
-/// The number of pairs that M-RoPE rotates by each of time, height and width. GGUF has a fourth axis.
+/// The number of pairs that M-RoPE rotates by time, height and width. GGUF has a fourth axis.
 pub fn rope_sections(config: &Config, default: [u16; 3]) -> Result<Option<MetadataValue>> {
     let sections = rope::settings(config)?.map(|rope| rope.get("mrope_section"));
     let [time, height, width] = sections.transpose()?.flatten().unwrap_or(default);

@@ -70,7 +70,6 @@ static HYBRID: Component = Component {
         full("self_attn.v_proj", "attn_v",      &[KV_DIM, N_EMBD]),
         full("self_attn.o_proj", "attn_output", &[N_EMBD, Q_DIM]),
     ],
-    ..Component::EMPTY
 };
 
 #[rustfmt::skip]

@@ -143,8 +143,8 @@ pub enum Storage {
     /// of a head with the second, and the GGUF pairs neighbours.
     SplitHeads,
     Transposed,
-    /// After the first `skip` weights, the checkpoint has blocks of the shape `[outer, inner, run]`,
-    /// and the GGUF has each as `[inner, outer, run]`.
+    /// After the first `skip` weights, the checkpoint has blocks of the shape
+    /// `[outer, inner, run]`, and the GGUF has each as `[inner, outer, run]`.
     Swapped {
         skip: DimSpec,
         outer: DimSpec,
