@@ -41,9 +41,30 @@ fn find_queries(tile: Tile, offsets: vec4u) -> Queries {
 #if CHUNKED
     return Queries(rows, heads, at - at % WINDOW, min(at - at % WINDOW + WINDOW, end));
 #else
+#if SPANS
+    return with_spans(Queries(rows, heads, at - min(at, vec4u(WINDOW_LEFT)), end));
+#else
     return Queries(rows, heads, at - min(at, vec4u(WINDOW_LEFT)), end);
 #endif
+#endif
 }
+#if SPANS
+
+// Returns the first position of each row's span, or with a `field` of 1 the one after its last.
+fn span(rows: vec4u, field: u32) -> vec4u {
+    let at = FIRST_SPAN + rows * RECORD + field;
+    return vec4u(inputs[at.x], inputs[at.y], inputs[at.z], inputs[at.w]);
+}
+
+// This must agree with `Attention::visible` in ir/src/op.rs.
+fn with_spans(q: Queries) -> Queries {
+#if BIDIRECTIONAL
+    return Queries(q.rows, q.heads, max(q.first, span(q.rows, 0u)), min(q.end, span(q.rows, 1u)));
+#else
+    return Queries(q.rows, q.heads, q.first, span(q.rows, 1u));
+#endif
+}
+#endif
 
 fn find_tile(group: u32) -> Tile {
     var index = group / splits() / KV_HEADS;

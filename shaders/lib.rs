@@ -97,5 +97,6 @@ templates! {
     TILES = "tiles";
     TOP_K = "top_k";
     TOP_K_GROUPS = "top_k_groups";
+    UNFOLD = "unfold";
     WEIGHTS = "weights";
 }

@@ -52,6 +52,8 @@ pub struct Graph {
 struct Definition {
     ty: Type,
     node: usize,
+    /// For a state, its declaration. Any other value is its own origin.
+    origin: Value,
 }
 
 impl Graph {
@@ -79,14 +81,18 @@ impl Graph {
         }
 
         let (first, node) = (self.values.len() as u32, self.nodes.len());
-        let results = (first..).take(types.len()).map(Value).collect();
-        (self.values).extend(types.into_iter().map(|ty| Definition { ty, node }));
+        let results: Vec<_> = (first..).take(types.len()).map(Value).collect();
+        let definition = |(&origin, ty)| Definition { ty, node, origin };
+        (self.values).extend(results.iter().zip(types).map(definition));
         self.nodes.push(Node {
             op,
             operands,
             results,
             layer: self.layer,
         });
+        for (old, new) in self.nodes[node].updates(self) {
+            self.values[new.index()].origin = self.state_origin(old);
+        }
         Ok(&self.nodes[node].results)
     }
 
@@ -124,10 +130,7 @@ impl Graph {
 
     /// The declaration that a state value is an update of. Updates are in place.
     pub fn state_origin(&self, state: Value) -> Value {
-        // A verified graph updates a state at most once.
-        let updates = self.nodes[self.producer(state)].updates(self);
-        let update = updates.into_iter().find(|&(_, new)| new == state);
-        update.map_or(state, |(old, _)| old)
+        self.values[state.index()].origin
     }
 
     /// An error that names a node by its first result and by the tensor that it reads.

@@ -10,8 +10,10 @@ const MAX_WIDTH: usize = 1 << 24;
 const MAX_ROW: usize = 1 << 21;
 /// The most numbers in a head of attention or of a recurrence.
 const MAX_HEAD: usize = 1024;
-/// The most rows for one token.
+/// The most rows of experts for one token.
 const MAX_FACTOR: usize = 64;
+/// The same for what is unfolded, which may be the positions of a spectrogram under one token.
+const MAX_UNFOLDED_FACTOR: usize = 1024;
 
 macro_rules! require {
     ($condition:expr, $($fault:tt)*) => {
@@ -39,6 +41,7 @@ pub(crate) fn result_types(graph: &Graph, op: &Op) -> Typed<Vec<Type>> {
         Op::Select(op) => vec![rules.select(op)?],
         Op::Slice(op) => vec![rules.slice(op)?],
         Op::Concat(op) => vec![rules.concat(op)?],
+        Op::Unfold(op) => vec![rules.unfold(op)?],
         Op::Map(op) => vec![rules.map(op)?],
         Op::Norm(op) => vec![rules.norm(op)?],
         Op::Rope(op) => vec![Type::Rows(rules.rope(rules.floats(op.x)?, &op.by)?)],
@@ -93,6 +96,10 @@ fn input_type(input: Input) -> Type {
     Type::Rows(match input {
         Input::Tokens | Input::Positions | Input::Segments => indices(Dim::TOKENS),
         Input::FloatPositions | Input::IsToken => floats(Dim::TOKENS, 1),
+        Input::Spans => Rows {
+            width: 2,
+            ..indices(Dim::TOKENS)
+        },
         Input::Outputs => indices(Dim::OUTPUTS),
     })
 }
@@ -258,6 +265,23 @@ impl TypingRules<'_> {
         Ok(Type::Rows(floats(left.count, left.width + right.width)))
     }
 
+    fn unfold(&self, op: &Unfold) -> Typed<Type> {
+        let (x, indices) = (self.floats(op.x)?, self.floats(op.indices)?);
+        let (channels, taps) = (op.channels, op.taps);
+        require!(
+            divides(channels, x.width) && divides(taps, indices.width),
+            "the operands are not made of {channels} channels and {taps} taps"
+        );
+        let factor = indices.count.factor.saturating_mul(indices.width / taps);
+        let width = taps.saturating_mul(channels);
+        require!(
+            factor <= MAX_UNFOLDED_FACTOR && factor.saturating_mul(width) <= MAX_ROW,
+            "{factor} rows of {width} are too much for one token"
+        );
+        let symbol = indices.count.symbol;
+        Ok(Type::Rows(floats(Dim { symbol, factor }, width)))
+    }
+
     fn map(&self, op: &Map) -> Typed<Type> {
         require!(op.expr.is_within_limits(), "the expression is too large");
         let types: Vec<_> = op.expr.values().iter().map(|&v| self.0[v]).collect();
@@ -364,6 +388,11 @@ impl TypingRules<'_> {
             numbers.iter().all(|x| x.is_normal()),
             "the scale or the cap is impossible"
         );
+        let is_spans = |spans| *self.0.op_of(spans) == Op::Input(Input::Spans);
+        require!(
+            (op.spans).is_none_or(|spans| is_spans(spans) && !matches!(window, Window::Chunked(_))),
+            "its spans are not the step's, or its window is chunked"
+        );
         (op.sinks.iter()).try_for_each(|&sinks| self.vector(sinks, width / dim))?;
         Ok(Type::Rows(floats(Dim::TOKENS, width / dim * op.value_dim)))
     }
@@ -400,7 +429,7 @@ impl TypingRules<'_> {
     fn sum(&self, op: &Sum) -> Typed<Type> {
         let mut x = self.floats(op.x)?;
         require!(
-            divides(op.rows, x.count.factor),
+            divides(op.rows, x.count.factor) && op.rows <= MAX_FACTOR,
             "{} does not divide {}",
             op.rows,
             x.count

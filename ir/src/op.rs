@@ -3,6 +3,8 @@
 //! Fusion adds no operation: it fills in a matrix product's `norm` and `branches`, and the
 //! `epilogue` of whatever computes a value.
 
+use std::ops::Range;
+
 use crate::{Expr, Position, Value, Window};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -19,6 +21,7 @@ pub enum Op {
     Select(Select),
     Slice(Slice),
     Concat(Concat),
+    Unfold(Unfold),
     Map(Map),
     Norm(Norm),
     Rope(Rope),
@@ -70,8 +73,12 @@ pub enum Input {
     FloatPositions,
     /// The token type: 1 for a token in the second of a pair of texts, and 0 for any other.
     Segments,
-    /// 0.0 for a token that the step gives a row of [`FloatInput`] for, and 1.0 for any other.
+    /// 0.0 for a token that the step gives a row of [`FloatInput::EMBEDDINGS`] for, and 1.0 for any
+    /// other.
     IsToken,
+    /// Two columns: the first index of the token's [span](crate::Step::spans) in its sequence, and
+    /// the index after its last. A token in no span counts as a span of one.
+    Spans,
     /// The index of each token whose outputs are wanted.
     Outputs,
 }
@@ -82,6 +89,12 @@ pub enum Input {
 pub struct FloatInput {
     pub name: String,
     pub width: usize,
+}
+
+impl FloatInput {
+    /// The name of the rows that stand in for tokens. They enter a model where transformers'
+    /// `inputs_embeds` do.
+    pub const EMBEDDINGS: &str = "embeddings";
 }
 
 /// For each token, the cosines and then the sines of its position times each frequency, all times
@@ -238,6 +251,32 @@ pub struct Concat {
     pub heads: usize,
 }
 
+/// Gathers activations by index, which covers im2col, pixel shuffle and the windows of pooling.
+///
+/// `x` is read as one list of vectors of `channels` numbers. Each run of `taps` numbers in `indices`
+/// names the vectors that make one row of the result. A negative index, or one past the end, is
+/// padding and gives zeros.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unfold {
+    pub x: Value,
+    pub indices: Value,
+    pub channels: usize,
+    pub taps: usize,
+    /// Whether a row has all the taps of each channel in turn, as a convolution's kernel does,
+    /// instead of one vector after another.
+    pub interleaved: bool,
+}
+
+impl Unfold {
+    /// Returns the tap and the channel of a column of the result.
+    pub fn source(&self, column: usize) -> (usize, usize) {
+        match self.interleaved {
+            true => (column % self.taps, column / self.taps),
+            false => (column / self.channels, column % self.channels),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Map {
     pub expr: Expr,
@@ -274,7 +313,8 @@ pub struct Rope {
     pub by: Rotation,
 }
 
-/// Stores each row at its token's position. The result is the updated cache.
+/// Stores each row at its token's position. The result is the updated cache. An encoder, whose
+/// sequences come in one step, may write that again in its next layer, and so needs only one cache.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Write {
     pub x: Value,
@@ -331,6 +371,29 @@ pub struct Attention {
     pub sinks: Option<Value>,
     /// Whether queries see later positions too, in which case a sequence must come in one step.
     pub bidirectional: bool,
+    /// [`Input::Spans`]. A causal query then also sees the rest of its span, as the tokens of a
+    /// picture do in Gemma. A bidirectional one sees nothing outside its span.
+    pub spans: Option<Value>,
+}
+
+impl Attention {
+    /// The positions that the query at `position` sees, in a sequence of `len`. `span` is its row of
+    /// [`Self::spans`]. Both ends only grow with the position, which kernels rely on.
+    pub fn visible(
+        &self,
+        window: Window,
+        position: usize,
+        len: usize,
+        span: Option<Range<usize>>,
+    ) -> Range<usize> {
+        let (behind, around) = (window.behind(position), window.around(position, len));
+        match (self.bidirectional, span) {
+            (false, None) => behind,
+            (false, Some(span)) => behind.start..span.end,
+            (true, None) => around,
+            (true, Some(span)) => around.start.max(span.start)..around.end.min(span.end),
+        }
+    }
 }
 
 /// The MoE router. It chooses `top` experts for each row, best first, with ties going to the lower

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Bounds, OutputSet};
+use crate::{Bounds, FloatInput, OutputSet};
 
 /// The number of positions in a page of the KV cache.
 pub const PAGE: usize = 64;
@@ -21,9 +21,12 @@ pub struct Step {
     pub outputs: Vec<u32>,
     /// The parts of `tokens` that are the second of a pair of texts.
     pub second_texts: Vec<Range<usize>>,
+    /// The runs of `tokens` whose tokens attend to each other both ways: see
+    /// [`Attention::spans`](crate::Attention::spans). They are in order, each within one sequence.
+    pub spans: Vec<Range<usize>>,
     /// Every page table of this step, one after another.
     pub pages: Vec<u32>,
-    /// The rows of the graph's [`FloatInput`](crate::FloatInput) inputs.
+    /// The rows of the graph's [`FloatInput`] inputs.
     pub floats: Vec<FloatRows>,
     /// A position for each token. If it is empty, a token's position is its index in its sequence.
     pub positions: Vec<Position>,
@@ -34,7 +37,7 @@ pub struct Step {
     pub top_k: Option<usize>,
 }
 
-/// The rows of one [`FloatInput`](crate::FloatInput) input, for some consecutive tokens.
+/// The rows of one [`FloatInput`] input, for some consecutive tokens.
 #[derive(Clone, Debug)]
 pub struct FloatRows {
     pub input: String,
@@ -127,12 +130,24 @@ impl Step {
 
     /// The [`Input::IsToken`](crate::Input::IsToken) of each token.
     pub fn is_token(&self) -> impl Iterator<Item = f32> {
-        let has_row = |row| self.floats.iter().any(|rows| rows.tokens.contains(&row));
+        let given = (self.floats.iter()).filter(|rows| rows.input == FloatInput::EMBEDDINGS);
+        let has_row = move |row| given.clone().any(|rows| rows.tokens.contains(&row));
         (0..self.tokens.len()).map(move |row| f32::from(!has_row(row)))
     }
 
+    /// The [`Input::Spans`](crate::Input::Spans) of each token.
+    pub fn each_span(&self) -> impl Iterator<Item = [u32; 2]> {
+        let tokens = self.sequences.iter().flat_map(Sequence::tokens);
+        tokens.map(|(row, index)| {
+            let next = self.spans.partition_point(|span| span.end <= row);
+            let span = self.spans.get(next).filter(|span| span.contains(&row));
+            let (before, from) = span.map_or((0, 1), |span| (row - span.start, span.end - row));
+            [(index - before) as u32, (index + from) as u32]
+        })
+    }
+
     /// Writes a row of `input` for each token at the start of `out`.
-    pub fn fill_floats(&self, input: &crate::FloatInput, out: &mut [f32]) {
+    pub fn fill_floats(&self, input: &FloatInput, out: &mut [f32]) {
         out[..self.tokens.len() * input.width].fill(0.0);
         for rows in self.floats.iter().filter(|rows| rows.input == input.name) {
             out[rows.tokens.start * input.width..][..rows.numbers.len()]

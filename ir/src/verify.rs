@@ -1,6 +1,6 @@
 //! The rules that span nodes. Those of a single node are in `infer`, and hold by construction.
 
-use crate::{Error, Graph, Op, Result};
+use crate::{Error, Graph, Op, Result, Type};
 
 impl Graph {
     /// Checks that there is an output, and that updating state in place is safe:
@@ -28,8 +28,9 @@ impl Graph {
                 return invalid(format!("the state %{} was already updated", stale.0));
             }
             for (old, _) in node.updates(self) {
-                if !self.op_of(old).is_leaf() || std::mem::replace(&mut updated[old.index()], true)
-                {
+                // A slot belongs to the one kernel that updates it, and a cache to none.
+                let is_second = !self.op_of(old).is_leaf() && matches!(self[old], Type::Slot(_));
+                if is_second || std::mem::replace(&mut updated[old.index()], true) {
                     return invalid(format!("the state %{} is updated twice", old.0));
                 }
             }

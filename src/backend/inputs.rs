@@ -51,6 +51,11 @@ impl HostInput {
             InputKind::Column(Input::Segments) => {
                 (out.iter_mut().zip(step.segments())).for_each(|(out, segment)| *out = segment);
             }
+            InputKind::Column(Input::Spans) => {
+                let rows = out.as_chunks_mut().0.iter_mut();
+                rows.zip(step.each_span())
+                    .for_each(|(out, span)| *out = span);
+            }
             InputKind::Column(Input::Outputs) => {
                 out[..step.outputs.len()].copy_from_slice(&step.outputs);
             }

@@ -48,6 +48,9 @@ pub fn cut(step: &Step, rows: Range<usize>, groups: usize) -> Step {
         second_texts: (step.second_texts.iter())
             .filter_map(|text| within(text, &rows))
             .collect(),
+        spans: (step.spans.iter())
+            .filter_map(|span| within(span, &rows))
+            .collect(),
         floats: (step.floats.iter())
             .filter_map(|floats| floats.within(rows.clone(), 0))
             .collect(),

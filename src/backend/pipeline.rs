@@ -107,7 +107,7 @@ impl Pipeline {
     /// Divides a step into micro-batches of at least `size` tokens, but for the last.
     fn divide(&self, step: &Step, size: usize) -> Vec<Range<usize>> {
         let tokens = step.tokens.len();
-        if self.is_causal && size >= TILE {
+        if self.is_causal && step.spans.is_empty() && size >= TILE {
             let size = size.next_multiple_of(TILE);
             let starts = (0..tokens).step_by(size);
             return starts.map(|at| at..tokens.min(at + size)).collect();

@@ -3,7 +3,7 @@
 //! The CPU's threads write pages and slots through shared pointers, and GPU kernels run without
 //! bounds checks. Both are sound only for a step that has passed [`StepLimits::check`].
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use kiln_base::{Error, Result};
@@ -64,6 +64,19 @@ fn malformed(fault: &str) -> Error {
     Error::Input(format!("a step is malformed: {fault}; build it anew"))
 }
 
+/// Attention reads the positions of a span, which only its own sequence has pages for.
+fn check_spans(step: &Step) -> Checked {
+    let is_in_one_sequence = |span: &Range<usize>| {
+        let next = (step.sequences).partition_point(|it| it.rows.end <= span.start);
+        !span.is_empty() && (step.sequences.get(next)).is_some_and(|it| span.end <= it.rows.end)
+    };
+    require(
+        step.spans.iter().all(is_in_one_sequence)
+            && step.spans.is_sorted_by(|a, b| a.end <= b.start),
+        "its spans overlap, or reach out of their sequences",
+    )
+}
+
 impl StepLimits {
     pub fn new(graph: &Graph, capacity: &Capacity) -> Self {
         let pages = capacity.pages.iter().copied().chain(std::iter::repeat(0));
@@ -84,7 +97,8 @@ impl StepLimits {
         let checked = (self.check_size(&step))
             .and_then(|()| self.contract.check_sequences(&step))
             .and_then(|()| self.contract.check_pages(&step))
-            .and_then(|()| self.contract.check_inputs(&step));
+            .and_then(|()| self.contract.check_inputs(&step))
+            .and_then(|()| check_spans(&step));
         checked.map_err(malformed)?;
         Ok(CheckedStep(Arc::new((step, self.contract.clone()))))
     }
@@ -257,7 +271,10 @@ mod tests {
     #[test]
     fn a_step_that_aliases_or_points_outside_is_refused() {
         type Change = fn(&mut Step);
-        let faults: [(Change, &str); 17] = [
+        let faults: [(Change, &str); 20] = [
+            (|step| step.spans.push(0..2), "out of their sequences"),
+            (|step| step.spans.push(2..4), "out of their sequences"),
+            (|step| step.spans.extend([1..3, 2..3]), "spans overlap"),
             (|step| step.pages[5] = 2, "in use twice"),
             (|step| step.pages[5] = 3, "in use twice"),
             (|step| step.pages[2] = 1, "in use twice"),

@@ -5,6 +5,7 @@
 
 use std::path::PathBuf;
 
+use crate::media::MediaKind;
 use crate::quote::quoted;
 
 /// Why something failed, or will work less well. Its text states the cause, without a remedy.
@@ -110,6 +111,10 @@ pub enum Cause {
     OnlyEmbeds,
     #[error("this model ranks texts and cannot generate any")]
     OnlyRanks,
+    #[error("this model has no projector for {}", kind.plural())]
+    NoProjector { kind: MediaKind },
+    #[error("a picture takes at least {least} tokens in this model")]
+    TooFewImageTokens { least: usize },
 
     #[error("{} was changed while its model was loaded", path.display())]
     FileChanged { path: PathBuf },
@@ -168,6 +173,8 @@ impl Cause {
             | EmbeddingsOff
             | OnlyEmbeds
             | OnlyRanks
+            | NoProjector { .. }
+            | TooFewImageTokens { .. }
             | NotAPromptCache { .. }
             | ForeignPromptCache { .. }
             | AlreadyQuantized { .. }
@@ -263,6 +270,8 @@ impl Cause {
             NoPooling => "choose mean, cls or last pooling",
             EmbeddingsOff => "turn on embeddings when it is loaded",
             OnlyEmbeds | OnlyRanks => "use a model that generates text",
+            NoProjector { .. } => "use a model that has one, or give only text",
+            TooFewImageTokens { .. } => "raise the limit",
             FileChanged { .. } => "load it again, and replace such a file by renaming another",
             AdapterAsModel { .. } => "give the model that it belongs to",
             NotAPromptCache { .. } | ForeignPromptCache { .. } => "give the cache another name",

@@ -186,15 +186,29 @@ pub fn read_text(path: &Path) -> Result<Vec<u8>> {
 /// Does what [`read_text`] does for a stream, which error messages call `path`.
 pub fn read_text_from(source: impl Read, path: &Path) -> Result<Vec<u8>> {
     const LIMIT: usize = 64 << 20;
-    let mut bytes = Vec::new();
-    let read = source.take(LIMIT as u64 + 1).read_to_end(&mut bytes);
-    match read.map_err(Error::io("read", path))? {
+    let bytes = take(source, LIMIT + 1, path)?;
+    match bytes.len() {
         ..=LIMIT => Ok(bytes),
         _ => Err(Error::Input(format!(
             "{} is over 64 MiB; give a shorter text",
             path.display()
         ))),
     }
+}
+
+/// Reads the first `limit` bytes of a file, which may be a pipe.
+pub fn read_at_most(path: &Path, limit: usize) -> Result<Vec<u8>> {
+    take(
+        File::open(path).map_err(Error::io("read", path))?,
+        limit,
+        path,
+    )
+}
+
+fn take(source: impl Read, limit: usize, path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = source.take(limit as u64).read_to_end(&mut bytes);
+    read.map(|_| bytes).map_err(Error::io("read", path))
 }
 
 /// Whether `path` is a regular file that starts with `magic`.

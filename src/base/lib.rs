@@ -9,6 +9,7 @@ mod error;
 pub mod files;
 mod lock;
 mod mapping;
+pub mod media;
 pub mod parallel;
 pub mod progress;
 mod quote;

@@ -29,12 +29,17 @@ pub struct ConvertCommand {
 
 impl ConvertCommand {
     pub fn run(self) -> Outcome {
-        kiln_store::export(&self.source, self.recipe, &self.output, &Bars::default())?;
-        let file = self
-            .output
-            .metadata()
-            .map_err(Error::io("read", &self.output))?;
-        let (path, size) = (self.output.display(), output::size(file.len() as usize));
-        output::print(format!("{path}: {}, {size}", self.recipe.name()))
+        let projector =
+            kiln_store::export(&self.source, self.recipe, &self.output, &Bars::default())?;
+        let files = [(&self.output, self.recipe.name())].into_iter();
+        for (path, kind) in files.chain(projector.iter().map(|path| (path, "projector"))) {
+            let size = path.metadata().map_err(Error::io("read", path))?.len();
+            output::print(format!(
+                "{}: {kind}, {}",
+                path.display(),
+                output::size(size as usize)
+            ))?;
+        }
+        Ok(())
     }
 }

@@ -2,6 +2,8 @@
 
 use kiln_backend::{CacheType, CacheTypes, DeviceId};
 use kiln_engine::compile::{Compiled, TensorOverride};
+use kiln_engine::media::Encoder;
+use kiln_engine::models::projectors::Projector;
 use kiln_engine::runtime::{
     DEFAULT_BATCH, DeviceChoice, DeviceOptions, DeviceSet, PlacementOptions, Runtime, Sizes,
 };
@@ -82,6 +84,9 @@ struct PlacementArgs {
     /// Do not stream the CPU's weights to the GPU for a long prompt
     #[arg(long)]
     no_op_offload: bool,
+    /// Keep the projector on the CPU
+    #[arg(long, hide_short_help = true)]
+    no_mmproj_offload: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -179,6 +184,7 @@ impl PlacementArgs {
             fits: self.gpu_layers == Some(GpuLayers::Auto),
             limit: self.vram_limit,
             never_streams: self.no_op_offload,
+            cpu_projector: self.no_mmproj_offload,
         }
     }
 }
@@ -229,9 +235,19 @@ impl DeviceArgs {
         Ok(crate::load::open_devices(
             self.options(),
             models,
+            None,
             self.cache.types(),
             &Bars::default(),
         )?)
+    }
+
+    /// Opens the devices for a model and its projector, with room left for the latter.
+    pub fn open_with(&self, model: &Compiled, projector: Option<&Projector>) -> Outcome<DeviceSet> {
+        let (options, types) = (self.options(), self.cache.types());
+        let mut devices =
+            crate::load::open_devices(options, [model], projector, types, &Bars::default())?;
+        devices.reserved = projector.map_or(0, Encoder::memory);
+        Ok(devices)
     }
 
     /// Loads a graph directly, for the commands that run one without the engine.

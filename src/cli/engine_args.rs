@@ -6,6 +6,7 @@ use kiln_engine::{Defaults, DiskCacheSettings, Engine, EngineSettings, Overflow}
 
 use super::device_args::DeviceArgs;
 use super::grammar_args::GrammarArgs;
+use super::media_args::ProjectorArgs;
 use super::options::{ModelArg, TokenizerArgs};
 use super::progress::Bars;
 use super::sampling_args::SamplingArgs;
@@ -76,12 +77,15 @@ pub struct EngineArgs {
     #[command(flatten)]
     speculation: SpeculationArgs,
     #[command(flatten)]
+    projector: ProjectorArgs,
+    #[command(flatten)]
     device: DeviceArgs,
 }
 
 impl EngineArgs {
     /// The options for one sequence at a time. Building them finds any wrong flag.
-    pub fn options(&self, model: ModelSource) -> Outcome<LoadOptions> {
+    pub fn options(&self, mut model: ModelSource) -> Outcome<LoadOptions> {
+        model.media = self.projector.options();
         let mut settings = EngineSettings::new(self.device.sizes());
         settings.speculation = self.speculation.settings();
         if let Some(mib) = self.cache_ram {

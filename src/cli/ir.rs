@@ -4,16 +4,19 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::PossibleValuesParser;
 use kiln_backend::Program;
-use kiln_base::{Error, Result, files};
-use kiln_engine::compile;
+use kiln_base::media::MediaKind;
+use kiln_base::{Cause, Error, Result, files};
 use kiln_engine::plan::{self, Plan};
+use kiln_engine::{compile, models};
 use kiln_formats::gguf::Gguf;
 use kiln_ir::{Graph, passes};
 
 use super::Outcome;
 use super::inspect::DEFAULT_STEP;
-use super::options::ModelArg;
+use super::media_args::ProjectorArgs;
+use super::options::{ModelArg, one_of};
 use super::output::{self, size};
+use super::progress::Bars;
 
 /// The stage before any pass.
 const LOWER: &str = "lower";
@@ -25,12 +28,18 @@ pub struct IrCommand {
     /// Stop after this pass [default: the last]
     #[arg(long, value_name = "PASS", value_parser = stages())]
     after: Option<String>,
+    /// Show the projector's graph for these, in place of the text model's; MODEL may be an mmproj file
+    #[arg(long, value_name = "MEDIA")]
+    #[arg(value_parser = one_of([("image", MediaKind::Image), ("audio", MediaKind::Audio)]))]
+    tower: Option<MediaKind>,
     /// What to show
     #[arg(long, value_enum, default_value_t = Emit::Text)]
     emit: Emit,
     /// Write to a file; for wgsl, to a folder with a file for each kernel
     #[arg(short, long, value_name = "PATH")]
     output: Option<PathBuf>,
+    #[command(flatten)]
+    projector: ProjectorArgs,
     #[cfg(feature = "gpu")]
     #[command(flatten)]
     shaders: super::gpu::ShaderArgs,
@@ -57,7 +66,10 @@ fn stages() -> PossibleValuesParser {
 impl IrCommand {
     pub fn run(self) -> Outcome {
         self.model.adapters.refuse()?;
-        let program = self.program(&self.model.path()?)?;
+        let program = match self.tower {
+            Some(kind) => self.tower(kind)?,
+            None => self.program(&self.model.path()?)?,
+        };
         let text = match self.emit {
             Emit::Text => program.graph.to_string(),
             Emit::Dot => program.graph.to_dot(),
@@ -72,8 +84,26 @@ impl IrCommand {
         Ok(files::write(path, text.as_bytes())?)
     }
 
+    fn tower(&self, kind: MediaKind) -> Outcome<Program> {
+        let mut source = self.model.source()?;
+        source.media = self.projector.options();
+        let mut files = source.locate(&Bars::default())?.files;
+        let is_projector = |file: Gguf| matches!(models::architecture(&file.metadata), Ok("clip"));
+        if Gguf::open_any(&files.path).is_ok_and(is_projector) {
+            files.projectors = vec![files.path.clone()];
+        }
+        let projector = source.media.open(&files, true)?;
+        let tower = projector.as_ref().and_then(|it| it.tower(kind));
+        let tower = tower.ok_or(Error::from(Cause::NoProjector { kind }))?;
+        if self.after.is_none() {
+            return Ok(tower.program.clone());
+        }
+        note!("A tower's graph has already been through the passes up to `narrow`.");
+        self.run_passes(tower.portable.clone())
+    }
+
     fn program(&self, path: &Path) -> Outcome<Program> {
-        let mut graph = if plan::is_plan(path) {
+        let graph = if plan::is_plan(path) {
             let model = Plan::open(path)?.model;
             if self.after.is_none() {
                 return Ok(model.program);
@@ -87,6 +117,10 @@ impl IrCommand {
         } else {
             compile::lower(&Gguf::open(path)?)?
         };
+        self.run_passes(graph)
+    }
+
+    fn run_passes(&self, mut graph: Graph) -> Outcome<Program> {
         let mut stage = LOWER;
         for pass in passes::SIMPLIFY.iter().chain(passes::FUSE) {
             if self.after.as_deref() == Some(stage) {

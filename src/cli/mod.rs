@@ -36,6 +36,7 @@ mod log_sink;
 mod logging;
 mod logits;
 mod lora_args;
+mod media_args;
 mod options;
 mod output;
 mod override_args;

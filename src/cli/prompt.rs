@@ -42,6 +42,15 @@ impl PromptArgs {
         self.take_optional(model)?.ok_or_else(not_one_text)
     }
 
+    /// The same as [`Self::take_or_piped`], where there need be no text.
+    pub fn take_if_any(&mut self, model: &mut ModelArg) -> Outcome<String> {
+        if self.file.as_deref() == Some(Path::new("-")) {
+            return self.take_or_piped(model);
+        }
+        self.take_optional(model)?
+            .map_or(Ok(String::new()), PromptInput::read)
+    }
+
     /// The text that was given, or else what is piped in. `-f -` asks for both.
     pub fn take_or_piped(&mut self, model: &mut ModelArg) -> Outcome<String> {
         let stdin = Path::new("-");

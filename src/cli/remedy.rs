@@ -62,6 +62,8 @@ pub fn with_flags(cause: &Cause) -> Option<String> {
         EmbeddingsOff => "load it with --embeddings to embed with it",
         OnlyEmbeds => "use `kiln embed`",
         OnlyRanks => "use `kiln embed --query`",
+        NoProjector { .. } => "give its mmproj file with --mmproj, or use a model that has one",
+        TooFewImageTokens { .. } => "raise --image-max-tokens",
         FileChanged { .. } => "try again, and replace such a file with `mv` rather than `cp`",
         AdapterAsModel { .. } => "give the model that it belongs to, and this file with --lora",
         NotAPromptCache { .. } | ForeignPromptCache { .. } => "give --prompt-cache another name",

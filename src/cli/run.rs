@@ -2,18 +2,23 @@
 
 use std::path::PathBuf;
 
+use kiln_base::media::Media;
 use kiln_base::{Error, Result};
 use kiln_engine::{Engine, Event, Finish, Prompt, Prompter, Request, Stream};
 use kiln_text::sample::Probabilities;
-use kiln_text::{ChatTemplate, Conversation, Message, Tokenizer, Tool, ToolChoice};
+use kiln_text::{
+    Attachment, ChatTemplate, Conversation, Message, Part, Tokenizer, Tool, ToolChoice,
+};
 use serde_json::{Value, json};
 
 use super::engine_args::{EngineArgs, announce};
+use super::media_args::MediaArgs;
 use super::options::ModelArg;
 use super::prompt::{self, PromptArgs};
 use super::prompt_cache::PromptCacheArgs;
 use super::reply::{self, Printer};
 use super::{Outcome, output};
+use crate::load;
 
 #[derive(clap::Args)]
 pub struct RunCommand {
@@ -35,6 +40,8 @@ pub struct RunCommand {
     #[arg(long, alias = "logprobs", value_name = "N")]
     n_probs: Option<usize>,
     #[command(flatten)]
+    media: MediaArgs,
+    #[command(flatten)]
     cache: PromptCacheArgs,
     #[command(flatten)]
     engine: EngineArgs,
@@ -42,19 +49,25 @@ pub struct RunCommand {
 
 impl RunCommand {
     pub fn run(mut self) -> Outcome {
-        let text = self.prompt.take_or_piped(&mut self.model)?;
-        if text.is_empty() && !self.raw {
+        let media = self.media.read()?;
+        let text = match media.is_empty() {
+            true => self.prompt.take_or_piped(&mut self.model)?,
+            false => self.prompt.take_if_any(&mut self.model)?,
+        };
+        if text.is_empty() && media.is_empty() && !self.raw {
             return Err(Error::Input("the prompt is empty; give some text".into()).into());
         }
         if self.raw {
             self.engine.template.ignore();
         }
-        let mut pending = self.engine.open(&self.model)?;
+        let mut options = self.engine.options(self.model.source()?)?;
+        options.model.media.is_unused = media.is_empty();
+        let mut pending = load::open(options, &super::progress::Bars::default())?;
         pending.model.compiled = pending.model.compiled.generative()?;
         let prompter = &mut pending.model.prompter;
         prompter.defaults.sampling.n_probs = self.n_probs;
-        let prompt = self.prompt(text, prompter)?;
-        let is_continued = !self.raw && matches!(prompt, Prompt::Text(_));
+        let prompt = self.prompt(text, media, prompter)?;
+        let is_continued = !self.raw && !matches!(prompt, Prompt::Chat(_));
         let mut tokens = prompter.encode(&prompt).map_err(Error::from)?;
         let max_tokens = prompter.defaults.max_tokens;
         pending.settings.sizes.longest = max_tokens.map(|count| tokens.len().saturating_add(count));
@@ -92,13 +105,17 @@ impl RunCommand {
         Ok(())
     }
 
-    fn prompt(&self, text: String, prompter: &Prompter) -> Result<Prompt> {
+    fn prompt(&self, text: String, media: Vec<Media>, prompter: &Prompter) -> Result<Prompt> {
+        let plain = |text: String, media: Vec<Media>| match media.is_empty() {
+            true => Ok(Prompt::Text(text)),
+            false => Part::list(&text, media).map(Prompt::Parts),
+        };
         let is_missing = |fault: &Error| fault.cause() == Some(&kiln_base::Cause::NoChatTemplate);
         let defaults = &prompter.defaults;
         let wants_chat =
             defaults.system.is_some() || !defaults.messages.is_empty() || self.tools.is_some();
         match &prompter.template {
-            _ if self.raw => Ok(Prompt::Text(text)),
+            _ if self.raw => plain(text, media),
             Err(fault) if !is_missing(fault) || self.tools.is_some() => Err(fault.clone()),
             Err(_) if wants_chat => Err(Error::Input(
                 "the model has no chat template; use --raw, with the system message in the prompt"
@@ -106,10 +123,15 @@ impl RunCommand {
             )),
             // Its family's format would only confuse a base model.
             template if !wants_chat && template.as_ref().map_or(true, ChatTemplate::is_assumed) => {
-                Ok(Prompt::Text(text))
+                plain(text, media)
             }
             _ => Ok(Prompt::Chat(Conversation {
-                messages: vec![Message::new("user", text)],
+                messages: vec![Message {
+                    media: Vec::from_iter(
+                        media.into_iter().map(|media| Attachment { at: 0, media }),
+                    ),
+                    ..Message::new("user", text)
+                }],
                 tools: self.tools()?,
                 tool_choice: match self.tool_choice.as_deref() {
                     None | Some("auto") => ToolChoice::Auto,

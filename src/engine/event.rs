@@ -120,6 +120,8 @@ pub struct Stats {
     pub failed: u64,
     pub preemptions: u64,
     pub steps: u64,
+    /// The steps of the projector: one for each tile of a picture, say.
+    pub encoder_passes: u64,
     /// The sum over the steps of the sequences in each.
     pub batched_sequences: u64,
     /// The most tokens that a sequence has had.

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
-use kiln_base::Error;
+use kiln_base::media::MediaKind;
+use kiln_base::{Cause, Error};
 use kiln_formats::gguf::Metadata;
 use kiln_text::sample::{Grammars, Sampler, Seed};
 use kiln_text::{ChatTemplate, Conversation, Tokenizer};
@@ -15,7 +16,9 @@ use crate::embed_queue::EmbedLimits;
 use crate::event::{Event, Stats, Usage};
 use crate::job::{Clock, Job, JobRules, JobSampler, ReasoningBudget};
 use crate::link::{Client, EngineStatus, Stream, Ticket};
+use crate::media::{PromptMedia, is_media};
 use crate::models::Pooling;
+use crate::models::projectors::Tower;
 use crate::prefix_cache::Prefix;
 use crate::prompter::{Defaults, Prompter};
 use crate::request::{Prompt, Refusal, Request};
@@ -46,6 +49,8 @@ pub(crate) struct EngineState {
     /// Whether the model's state cannot be rewound, so that it needs checkpoints.
     pub forgets: bool,
     pub vocabulary: usize,
+    /// The most tokens that one job can have in a step while all the others decode.
+    pub longest_span: usize,
     pub embed_limits: Option<EmbedLimits>,
     pub info: EngineInfo,
 }
@@ -87,6 +92,11 @@ impl Engine {
         self.0.prompter.template.as_ref().err()
     }
 
+    /// The tower that reads such media, or why the model cannot.
+    pub fn tower(&self, kind: MediaKind) -> Result<&Tower, Error> {
+        self.0.prompter.media.tower(kind)
+    }
+
     pub fn metadata(&self) -> &Metadata {
         &self.0.metadata
     }
@@ -124,6 +134,7 @@ impl Engine {
         let prepared = self.0.prompter.render(conversation, None);
         Ok(prepared
             .map_err(|it| it.in_context(self.info().context))?
+            .0
             .text)
     }
 
@@ -148,7 +159,8 @@ impl Engine {
         let fitted = (self.0.prompter).fit(&request.prompt, grammar, overflow, context);
         let fitted = fitted.map_err(|refusal| refusal.in_context(context))?;
         let tokens = fitted.prepared.tokens;
-        check_tokens("the prompt", &tokens, self.0.vocabulary).map_err(Refusal::of("prompt"))?;
+        self.check_prompt(&request, &tokens, &fitted.media)
+            .map_err(Refusal::of("prompt"))?;
 
         let constraint = (fitted.prepared.grammar.as_ref()).map(|it| self.0.grammars.compile(it));
         let constraint = constraint.transpose().map_err(Refusal::of("grammar"))?;
@@ -220,6 +232,7 @@ impl Engine {
             slot: None,
             choice,
             tokens: tokens.clone(),
+            media: fitted.media.clone(),
             sampler: JobSampler::new(sampler),
             reply: reply.clone(),
             budget: budget.clone(),
@@ -248,6 +261,27 @@ impl Engine {
         // A failed send is ignored, since dropping the stream has cancelled the request.
         let ticket = self.generate(request, move |event| drop(sender.send(event)))?;
         Ok(Stream { ticket, events })
+    }
+
+    fn check_prompt(
+        &self,
+        request: &Request,
+        tokens: &[u32],
+        media: &PromptMedia,
+    ) -> Result<(), Error> {
+        if media.is_empty() {
+            return check_tokens("the prompt", tokens, self.0.vocabulary);
+        } else if request.scores_prompt {
+            let fault =
+                "a picture or a sound has no tokens to score; ask for the reply's scores alone";
+            return Err(Error::Input(fault.into()));
+        } else if let Some(span) = media.spans().find(|span| span.len() > self.0.longest_span) {
+            return Err(Cause::StepTooSmall { tokens: span.len() }.into());
+        }
+        let text = tokens
+            .iter()
+            .map(|&token| if is_media(token) { 0 } else { token });
+        check_tokens("the prompt", &Vec::from_iter(text), self.0.vocabulary)
     }
 
     fn check(&self, request: &Request) -> Result<(), Refusal> {

@@ -17,6 +17,7 @@ mod handle;
 mod job;
 mod link;
 mod load;
+pub mod media;
 mod model;
 pub mod models;
 pub mod plan;

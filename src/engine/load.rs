@@ -12,6 +12,7 @@ use crate::embed::Embedder;
 use crate::embed_queue::{EmbedLimits, EmbedQueue, EmbedRuntime};
 use crate::handle::{Engine, EngineInfo, EngineState, WorkerThread};
 use crate::link::{EngineStatus, spawn};
+use crate::media::{Encoder, MediaReader};
 use crate::model::{EngineSettings, OpenedModel, draft_sizes};
 use crate::models::{self, Pooling};
 use crate::prefix_cache::PrefixCache;
@@ -26,22 +27,37 @@ impl Engine {
     pub fn start(
         model: OpenedModel,
         settings: EngineSettings,
-        devices: DeviceSet,
+        mut devices: DeviceSet,
         progress: &dyn Progress,
     ) -> Result<Self> {
-        let name = devices.to_string();
+        let (name, projector) = (devices.to_string(), model.prompter.media.projector());
+        devices.reserved = projector.map_or(0, |it| Encoder::memory(it));
+        let devices = Arc::new(devices);
+        let encoder = projector.map(|it| Encoder::new(it.clone(), devices.clone()));
         let load = move |model: &_, sizes: &_, progress: &dyn Progress| {
             Runtime::load(model, &devices, sizes, progress)
         };
-        Self::start_with(model, settings, name, load, progress)
+        Self::launch(model, settings, name, encoder, load, progress)
     }
 
     /// Like [`Self::start`], but on backends that the caller makes: `load` is called for each
-    /// graph.
+    /// graph. The model then reads only text.
     pub fn start_with(
         mut model: OpenedModel,
         settings: EngineSettings,
         device: String,
+        load: impl Fn(&Compiled, &Sizes, &dyn Progress) -> Result<Runtime> + Send + 'static,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        model.prompter.media = MediaReader::default();
+        Self::launch(model, settings, device, None, load, progress)
+    }
+
+    fn launch(
+        mut model: OpenedModel,
+        settings: EngineSettings,
+        device: String,
+        encoder: Option<Encoder>,
         load: impl Fn(&Compiled, &Sizes, &dyn Progress) -> Result<Runtime> + Send + 'static,
         progress: &dyn Progress,
     ) -> Result<Self> {
@@ -69,6 +85,7 @@ impl Engine {
         let metadata = model.compiled.metadata.clone();
 
         let (mut scheduler, mut disk, mut forgets) = (None, None, false);
+        let mut longest_span = 0;
         if info.generates {
             if let Some(draft) = &model.draft {
                 check_vocabulary(&metadata, &draft.metadata)?;
@@ -84,6 +101,7 @@ impl Engine {
                 .transpose()?;
             let runtime = load(&model.compiled, &model.sizes(&settings), progress)?;
             (info.context, forgets) = (runtime.context(), runtime.forgets());
+            longest_span = (runtime.bounds().tokens + 1).saturating_sub(parallel);
             let writer;
             (disk, writer) = folder
                 .map(|it| it.start(&runtime, &status))
@@ -101,6 +119,7 @@ impl Engine {
                 PrefixCache::new(settings.host_cache),
                 writer,
                 Speculator::new(settings.speculation, drafter.transpose()?),
+                encoder,
                 parallel,
                 status.clone(),
             ));
@@ -145,6 +164,7 @@ impl Engine {
             disk,
             forgets,
             vocabulary,
+            longest_span,
             embed_limits,
             status,
             info,

@@ -6,6 +6,7 @@ use kiln_base::{Cause, Result};
 use super::disk_cache::DiskCacheSettings;
 use super::embed::Embedder;
 use super::embed_queue::INITIAL_TEXT_CAPACITY;
+use super::media::Encoder;
 use super::prompter::Prompter;
 use super::speculate::Speculation;
 use crate::compile::{Compiled, Footprint};
@@ -78,7 +79,14 @@ impl OpenedModel {
             let weights = if self.generates() { 0 } else { bytes.weights };
             Footprint { weights, ..bytes }.total()
         });
-        let parts = [generator, draft, embedder].into_iter().flatten();
+        let projector = self
+            .prompter
+            .media
+            .projector()
+            .map(|it| Encoder::memory(it));
+        let parts = [generator, draft, embedder, projector]
+            .into_iter()
+            .flatten();
         parts.fold(0, usize::saturating_add)
     }
 
@@ -108,7 +116,13 @@ impl OpenedModel {
         let speculates = speculation.lookup || self.draft.is_some();
         let checked = if speculates { speculation.most + 1 } else { 1 };
         sizes.step.outputs = sizes.sequences.max(checked);
-        sizes.step.tokens = sizes.step.tokens.max(sizes.step.outputs);
+        let span = self
+            .prompter
+            .media
+            .projector()
+            .map_or(0, |it| it.longest_span());
+        sizes.step.tokens =
+            (sizes.step.tokens.max(sizes.step.outputs)).max(span + sizes.sequences - 1);
         sizes.step.outputs = (sizes.step.outputs + settings.scoring_rows).min(sizes.step.tokens);
         sizes.pool = sizes.pool.or(Some(0));
         // A rejected draft is undone from a copy of the recurrent state, which takes one more slot.

@@ -11,6 +11,7 @@
 //! each entry has a [`Role`], and a conversation keeps the newest entry in each role fresh.
 
 use crate::compile::AdapterScales;
+use crate::media::is_media;
 use crate::runtime::{ResumePoint, Runtime, SequenceState, Snapshot};
 
 /// The most entries, which bounds the time of a search.
@@ -88,9 +89,20 @@ pub fn common_prefix(a: &[u32], b: &[u32]) -> usize {
 impl Prefix<'_> {
     /// The number of tokens at the start for which both have the same state.
     pub fn common(self, other: Prefix) -> usize {
-        match self.scales == other.scales {
-            true => common_prefix(self.tokens, other.tokens),
-            false => 0,
+        if self.scales != other.scales {
+            return 0;
+        }
+        let len = common_prefix(self.tokens, other.tokens);
+        // Two files that part here have shared their first pseudo-tokens only by chance.
+        let is_row = |it: Prefix| it.tokens.get(len).is_some_and(|&token| is_media(token));
+        let rows = self.tokens[..len]
+            .iter()
+            .rev()
+            .take_while(|&&token| is_media(token));
+        len - if is_row(self) && is_row(other) {
+            rows.count()
+        } else {
+            0
         }
     }
 

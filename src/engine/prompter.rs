@@ -4,18 +4,24 @@ use std::sync::Arc;
 
 use kiln_base::Error;
 use kiln_text::{
-    ChatTemplate, Conversation, EncodeOptions, Grammar, Message, Prepared, Reply, Tokenizer, sample,
+    ChatTemplate, Conversation, EncodeOptions, Grammar, Message, Part, Prepared, Reply, Tokenizer,
+    sample,
 };
 use serde_json::{Map, Value};
 
+use super::media::{MediaReader, PromptMedia};
 use super::prefix_cache::common_prefix;
 use super::request::{Overflow, Prompt, Refusal};
+
+/// A prompt that is yet to be cut down may have this many rows of media, which bounds its memory.
+const MAX_UNFITTED_ROWS: usize = 1 << 18;
 
 pub struct Prompter {
     pub tokenizer: Arc<Tokenizer>,
     /// A model whose template is missing or broken can still continue a text.
     pub template: Result<ChatTemplate, Error>,
     pub defaults: Defaults,
+    pub media: MediaReader,
 }
 
 /// The settings that a request gets where it leaves them unset.
@@ -64,6 +70,7 @@ pub struct Shift {
 /// A prompt that is ready to run.
 pub struct Fitted {
     pub prepared: Prepared,
+    pub media: PromptMedia,
     pub shift: Option<Shift>,
     /// The number of its tokens that were dropped to fit the context.
     pub dropped: usize,
@@ -71,7 +78,7 @@ pub struct Fitted {
 
 impl Prompter {
     pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>, Refusal> {
-        Ok(self.prepare(prompt, None, None)?.tokens)
+        Ok(self.prepare(prompt, None, None)?.0.tokens)
     }
 
     /// A prompt that has far more than `limit` tokens is refused before all of it is tokenized.
@@ -80,7 +87,9 @@ impl Prompter {
         prompt: &Prompt,
         grammar: Option<&Grammar>,
         limit: Option<usize>,
-    ) -> Result<Prepared, Refusal> {
+    ) -> Result<(Prepared, PromptMedia), Refusal> {
+        let reading = self.media.reading(limit.unwrap_or(MAX_UNFITTED_ROWS));
+        let check_size = |text| limit.map_or(Ok(()), |limit| self.check_size(text, limit));
         let tokens = match prompt {
             Prompt::Chat(conversation) => {
                 let conversation = Conversation {
@@ -90,8 +99,16 @@ impl Prompter {
                 return self.render(conversation, grammar);
             }
             Prompt::Tokens(tokens) => tokens.clone(),
+            Prompt::Parts(parts) => {
+                for part in parts {
+                    if let Part::Markup(text) | Part::Text(text) = part {
+                        check_size(text)?;
+                    }
+                }
+                (self.tokenizer.encode_parts(parts, &reading)).map_err(Refusal::of("prompt"))?
+            }
             Prompt::Text(text) => {
-                limit.map_or(Ok(()), |limit| self.check_size(text, limit))?;
+                check_size(text)?;
                 let options = EncodeOptions {
                     add_special: true,
                     parse_special: true,
@@ -99,12 +116,14 @@ impl Prompter {
                 (self.tokenizer.encode(text.as_bytes(), options)).map_err(Refusal::of("prompt"))?
             }
         };
-        Ok(Prepared {
+        let media = reading.finish(&tokens);
+        let prepared = Prepared {
             tokens,
             text: String::new(),
             grammar: grammar.cloned(),
             reply: Reply::plain(&self.tokenizer),
-        })
+        };
+        Ok((prepared, media))
     }
 
     pub(super) fn check_size(&self, text: &str, context: usize) -> Result<(), Refusal> {
@@ -123,7 +142,7 @@ impl Prompter {
         &self,
         mut conversation: Conversation,
         grammar: Option<&Grammar>,
-    ) -> Result<Prepared, Refusal> {
+    ) -> Result<(Prepared, PromptMedia), Refusal> {
         let own = conversation.template.clone();
         let template = own.as_deref().map_or(self.template.as_ref(), Ok);
         let template = template
@@ -144,12 +163,15 @@ impl Prompter {
         }
         conversation.raw_reasoning |= self.defaults.raw_reasoning;
         conversation.format = conversation.format.or_else(|| grammar.cloned());
-        let prepared = template.prepare(&self.tokenizer, &conversation);
+        let reading = (self.media).reading(conversation.token_limit.unwrap_or(MAX_UNFITTED_ROWS));
+        let prepared = template.prepare_with(&self.tokenizer, &conversation, &reading);
         // The format becomes part of the reply's grammar there, so the fault may be its own.
         if let (Err(_), Some(format)) = (&prepared, &conversation.format) {
             (format.alternatives(&self.tokenizer)).map_err(Refusal::of("grammar"))?;
         }
-        prepared.map_err(Refusal::of("messages"))
+        let prepared = prepared.map_err(Refusal::of("messages"))?;
+        let media = reading.finish(&prepared.tokens);
+        Ok((prepared, media))
     }
 
     pub(super) fn fit(
@@ -160,7 +182,7 @@ impl Prompter {
         context: usize,
     ) -> Result<Fitted, Refusal> {
         let limit = (overflow == Overflow::Stop).then_some(context);
-        let mut prepared = self.prepare(prompt, grammar, limit)?;
+        let (mut prepared, mut media) = self.prepare(prompt, grammar, limit)?;
         let whole = prepared.tokens.len();
         let shift_for = |tokens: &[u32]| match overflow {
             Overflow::Shift { keep } | Overflow::Truncate { keep } => {
@@ -174,12 +196,13 @@ impl Prompter {
         };
         let mut shift = shift_for(&prepared.tokens);
         if whole > context {
+            let too_long = Refusal::Overflow {
+                prompt: whole,
+                context,
+                index: None,
+            };
             let Some(mut fitting) = shift else {
-                return Err(Refusal::Overflow {
-                    prompt: whole,
-                    context,
-                    index: None,
-                });
+                return Err(too_long);
             };
             // Whole strides are dropped, so that the next turns start with the same tokens and hit
             // the prefix cache.
@@ -188,19 +211,24 @@ impl Prompter {
             };
             if let Prompt::Chat(conversation) = prompt {
                 let most = whole - excess(whole, fitting);
-                prepared = self.without_old_turns(conversation, grammar, most)?;
+                (prepared, media) = self.without_old_turns(conversation, grammar, most)?;
                 // Some templates put the system message into the last turn.
                 shift = shift_for(&prepared.tokens);
                 fitting = shift.unwrap_or(fitting);
             }
             let cut = excess(prepared.tokens.len(), fitting);
             if cut > 0 {
-                prepared.tokens.drain(fitting.keep..fitting.keep + cut);
+                // What is left is the last turn, and an answer to it without its picture is none.
+                let (cut, false) = media.forget(fitting.keep..fitting.keep + cut) else {
+                    return Err(too_long);
+                };
+                prepared.tokens.drain(cut);
             }
         }
         Ok(Fitted {
             dropped: whole.saturating_sub(prepared.tokens.len()),
             prepared,
+            media,
             shift: shift.filter(|_| matches!(overflow, Overflow::Shift { .. })),
         })
     }
@@ -219,7 +247,7 @@ impl Prompter {
             Some(last) if last + 1 < messages.len() => {
                 let mut earlier = conversation.clone();
                 earlier.messages.truncate(last + 1);
-                let earlier = self.render(earlier, grammar).ok()?.tokens;
+                let earlier = self.render(earlier, grammar).ok()?.0.tokens;
                 (earlier.len(), common_prefix(&earlier, tokens))
             }
             _ => (tokens.len(), tokens.len()),
@@ -241,7 +269,7 @@ impl Prompter {
         bare.messages.push(Message::new("user", "?"));
         let bare = self
             .render(bare, grammar)
-            .map(|it| it.tokens)
+            .map(|it| it.0.tokens)
             .unwrap_or_default();
         common_prefix(&bare, tokens)
     }
@@ -253,7 +281,7 @@ impl Prompter {
         conversation: &Conversation,
         grammar: Option<&Grammar>,
         most: usize,
-    ) -> Result<Prepared, Refusal> {
+    ) -> Result<(Prepared, PromptMedia), Refusal> {
         let messages = &conversation.messages;
         let from = |start: usize| {
             let instructions = messages[..start].iter().filter(|it| it.is_instruction());
@@ -265,7 +293,7 @@ impl Prompter {
         };
         let turns = (0..messages.len()).filter(|&at| messages[at].role == "user");
         let turns: Vec<_> = turns.collect();
-        let is_too_long = |&start: &usize| from(start).is_ok_and(|it| it.tokens.len() > most);
+        let is_too_long = |&start: &usize| from(start).is_ok_and(|it| it.0.tokens.len() > most);
         let first = turns.get(turns.partition_point(is_too_long));
         from(first.or(turns.last()).copied().unwrap_or(0))
     }

@@ -1,7 +1,7 @@
 //! Requests to generate, and the reasons for refusing one.
 
 use kiln_base::{Cause, Error};
-use kiln_text::{Conversation, Grammar, sample};
+use kiln_text::{Conversation, Grammar, Part, sample};
 
 use crate::caller::Caller;
 use crate::compile::AdapterScales;
@@ -53,6 +53,8 @@ pub enum Prompt {
     /// A text that is continued as it is. It gets the model's special tokens, and may spell control
     /// tokens.
     Text(String),
+    /// The same, with pictures or sounds in it.
+    Parts(Vec<Part>),
     Tokens(Vec<u32>),
 }
 

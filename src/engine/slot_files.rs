@@ -76,6 +76,17 @@ impl Engine {
     }
 
     fn compute(&self, id: usize, prefix: OwnedPrefix) -> Result<()> {
+        if prefix
+            .tokens
+            .iter()
+            .any(|&token| crate::media::is_media(token))
+        {
+            return Err(Error::Input(
+                "the slot's state would have to be computed again, and its pictures or sounds are \
+                 not kept; send its prompt again"
+                    .into(),
+            ));
+        }
         let mut events = self.stream(Request {
             prompt: Prompt::Tokens(prefix.tokens),
             adapter_scales: Some(prefix.scales),

@@ -51,6 +51,7 @@ fn engine(settings: u8) -> Engine {
         compiled: compiled.clone(),
         draft: None,
         prompter: Prompter {
+            media: Default::default(),
             tokenizer: tokenizer.clone(),
             template: Err(kiln_base::Cause::NoChatTemplate.into()),
             defaults: Defaults::default(),

@@ -62,6 +62,11 @@ impl Default for GpuLoadOptions<'_> {
 impl Lowered {
     /// The memory that it takes on the device, including weights that another graph has there
     /// already.
+    /// The largest step, which the device's limit on a binding may have lowered.
+    pub fn bounds(&self) -> kiln_ir::Bounds {
+        self.capacity.step
+    }
+
     pub fn footprint(&self) -> Footprint {
         self.blueprint.footprint()
     }

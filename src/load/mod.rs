@@ -2,6 +2,7 @@
 //!
 //! The command, the server and the library each fill in a [`LoadOptions`], and call [`open`].
 
+mod projector;
 mod stored;
 
 use std::ffi::OsString;
@@ -13,11 +14,14 @@ use kiln_backend::conformance::Probe;
 use kiln_base::progress::Progress;
 use kiln_base::{Cause, Result};
 use kiln_engine::compile::{Compiled, LoraAdapter, Overrides};
+use kiln_engine::models::projectors::Projector;
 use kiln_engine::runtime::{DeviceOptions, DeviceSet};
 use kiln_engine::{Defaults, Engine, EngineSettings, OpenedModel, Prompter, plan};
 use kiln_formats::gguf::Metadata;
+use kiln_store::{LocatedModel, Projectors};
 use kiln_text::{ChatTemplate, Tokenizer};
 
+pub use projector::{MediaOptions, ProjectorChoice};
 pub use stored::{StoredModel, check_settings};
 
 /// Where a model's weights come from.
@@ -30,6 +34,7 @@ pub struct ModelSource {
     /// The files of LoRA adapters, each with its scale.
     pub adapters: Vec<(PathBuf, f32)>,
     pub overrides: Overrides,
+    pub media: MediaOptions,
 }
 
 /// Everything that a front end can say about how a model is loaded and used.
@@ -82,7 +87,8 @@ pub fn open(options: LoadOptions, progress: &dyn Progress) -> Result<PendingEngi
         .as_deref()
         .map(ChatTemplate::new)
         .transpose()?;
-    let (compiled, stored) = options.model.compile_stored(options.fuse, progress)?;
+    let (mut compiled, stored) = options.model.compile_stored(options.fuse, progress)?;
+    let media = (options.model.media).join(&mut compiled, &stored.files, progress)?;
     let draft =
         (options.draft.as_ref()).map(|draft| draft.compile(options.fuse, progress)?.generative());
     let metadata = &compiled.metadata;
@@ -100,6 +106,7 @@ pub fn open(options: LoadOptions, progress: &dyn Progress) -> Result<PendingEngi
         )?),
         template: template.map_or_else(own_template, Ok),
         defaults: options.defaults,
+        media,
     };
     let model = OpenedModel {
         draft: draft.transpose()?,
@@ -120,6 +127,7 @@ impl PendingEngine {
         let devices = open_devices(
             self.devices,
             models,
+            self.model.prompter.media.projector().map(|it| &**it),
             self.settings.sizes.cache_types,
             progress,
         )?;
@@ -137,19 +145,27 @@ impl ModelSource {
 
     /// Downloads or converts the model if need be.
     pub fn path(&self, progress: &dyn Progress) -> Result<PathBuf> {
-        kiln_store::resolve(&self.name, self.from_hub, progress)
+        Ok(self.files(progress)?.path)
     }
 
     /// The same, with all that is stored beside the model.
     pub fn locate(&self, progress: &dyn Progress) -> Result<StoredModel> {
-        StoredModel::new(kiln_store::locate(&self.name, self.from_hub, progress)?)
+        StoredModel::new(self.files(progress)?)
+    }
+
+    fn files(&self, progress: &dyn Progress) -> Result<LocatedModel> {
+        let projectors = match self.media.projector {
+            ProjectorChoice::Own => Projectors::Include,
+            ProjectorChoice::None | ProjectorChoice::File(_) => Projectors::Skip,
+        };
+        kiln_store::locate_with(&self.name, self.from_hub, projectors, progress)
     }
 
     pub fn compile(&self, fuse: bool, progress: &dyn Progress) -> Result<Compiled> {
         Ok(self.compile_stored(fuse, progress)?.0)
     }
 
-    fn compile_stored(
+    pub fn compile_stored(
         &self,
         fuse: bool,
         progress: &dyn Progress,
@@ -174,11 +190,14 @@ impl ModelSource {
 pub fn open_devices<'a>(
     mut options: DeviceOptions,
     models: impl IntoIterator<Item = &'a Compiled>,
+    projector: Option<&'a Projector>,
     cache_types: CacheTypes,
     progress: &dyn Progress,
 ) -> Result<DeviceSet> {
     options.gpu_cache = kiln_store::gpu_folder();
-    let graphs = models.into_iter().map(|model| &model.program.graph);
+    let towers = projector.into_iter().flat_map(|it| &it.towers);
+    let programs = (models.into_iter().map(|it| &it.program)).chain(towers.map(|it| &it.program));
+    let graphs = programs.map(|program| &program.graph);
     DeviceSet::open(&options, &Probe::new(graphs, cache_types), progress)
 }
 

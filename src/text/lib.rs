@@ -5,6 +5,7 @@
 mod chat;
 mod grammar;
 mod infill;
+mod media;
 mod pair;
 pub mod sample;
 mod stop;
@@ -12,11 +13,12 @@ mod template;
 mod tokenizer;
 
 pub use chat::{
-    ChatTemplate, Conversation, Ending, Event, Message, Prepared, Reply, StoredTemplate, Tool,
-    ToolCall, ToolChoice, media_note,
+    Attachment, ChatTemplate, Conversation, Ending, Event, Message, Prepared, Reply,
+    StoredTemplate, Tool, ToolCall, ToolChoice, media_note,
 };
 pub use grammar::Grammar;
 pub use infill::Infill;
+pub use media::{MEDIA_MARKER, MediaLayouts, MediaPiece, Part, TextOnly};
 pub use pair::PairFormat;
 pub use tokenizer::{EncodeOptions, Excess, Tokenizer};
 #[cfg(any(fuzzing, test, feature = "fixtures"))]

@@ -392,11 +392,7 @@ fn each_mistake_has_its_kind_and_harms_nothing() {
         ),
         (generate(Request::tokens([9999])), Input, "9999"),
         (generate(Request::tokens([])), Input, "empty"),
-        (
-            chat_without_template(),
-            Input,
-            "no chat template",
-        ),
+        (chat_without_template(), Input, "no chat template"),
         (generate(text().temperature(f32::NAN)), Input, "temperature"),
         (generate(text().sampler("top_q", 1).seed(1)), Input, "top_q"),
         (generate(text().json_schema("{")), Input, "not JSON"),

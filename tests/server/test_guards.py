@@ -128,7 +128,8 @@ def test_only_canonical_spellings_name_this_machine() -> None:
 
 def test_a_remedy_names_the_flag_or_the_field() -> None:
     long, chat = "word " * 300, {"messages": QUESTION}
-    with serve(TINY, flags="-c 128") as server:
+    # GPT-2's family has no chat template to fall back on.
+    with serve(TINY.with_name("gpt2.gguf"), flags="-c 128") as server:
         for path, body, headers, remedy in [
             ("/completion", {"prompt": long}, {}, "; shorten it or raise -c"),
             ("/api/generate", {"prompt": long}, {}, "; shorten it or raise -c"),
@@ -203,7 +204,7 @@ def test_listening_everywhere_warns_without_a_key() -> None:
         ("/detokenize", {"tokens": [10**8]}, "tokens"),
         ("/api/chat", {"keep_alive": "soon"}, "keep_alive"),
         ("/api/chat", {"options": {"top_k": "all"}}, "options.top_k"),
-        ("/api/generate", {"context": [1]}, "context"),
+        ("/api/generate", {"context": [1 << 30]}, "context"),
     ],
 )
 def test_a_bad_field_is_named(real: Server, path: str, fields: Json, name: str) -> None:

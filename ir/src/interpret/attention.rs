@@ -12,10 +12,9 @@ impl Interpreter<'_> {
         let mut result = Array::new();
         for sequence in &step.sequences {
             for (row, position) in sequence.tokens() {
-                let seen = match op.bidirectional {
-                    true => window.around(position, sequence.end()),
-                    false => window.behind(position),
-                };
+                let span = op.spans.map(|spans| &self.array(spans)[row]);
+                let span = span.map(|span| span[0] as usize..span[1] as usize);
+                let seen = op.visible(window, position, sequence.end(), span);
                 let entries = |cache, head: usize| {
                     let dim = self.graph[cache].width() / heads;
                     let entry = move |at| &self.state[&self.entry(cache, step, sequence, at)];

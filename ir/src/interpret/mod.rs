@@ -95,6 +95,7 @@ impl<'a> Interpreter<'a> {
                 (self.array(op.x).iter().map(slice).collect(), plain)
             }
             Op::Concat(op) => (self.concat(op), plain),
+            Op::Unfold(op) => (self.unfold(op), plain),
             Op::Map(op) => {
                 let shape = self.graph[node.results[0]]
                     .rows()
@@ -149,6 +150,23 @@ impl<'a> Interpreter<'a> {
             .zip(self.array(op.right))
             .map(join)
             .collect()
+    }
+
+    fn unfold(&self, op: &Unfold) -> Array {
+        let x = self.array(op.x).concat();
+        let vectors: Vec<_> = x.chunks(op.channels).collect();
+        let row = |indices: &[f32]| {
+            let number = |column| {
+                let (tap, channel) = op.source(column);
+                match vectors.get(indices[tap] as usize) {
+                    Some(vector) if indices[tap] >= 0.0 => vector[channel],
+                    _ => 0.0,
+                }
+            };
+            (0..op.taps * op.channels).map(number).collect()
+        };
+        let indices = self.array(op.indices).concat();
+        indices.chunks(op.taps).map(row).collect()
     }
 
     fn epilogue(&mut self, epilogue: &Epilogue, mut raws: Vec<Array>, step: &Step) -> Array {
@@ -302,6 +320,7 @@ fn column(input: Input, step: &Step) -> Array {
         Input::Tokens => step.tokens.iter().map(|&t| vec![t as f32]).collect(),
         Input::Segments => step.segments().map(|s| vec![s as f32]).collect(),
         Input::IsToken => step.is_token().map(|flag| vec![flag]).collect(),
+        Input::Spans => (step.each_span().map(|span| span.map(|at| at as f32).into())).collect(),
         Input::Outputs => step.outputs.iter().map(|&r| vec![r as f32]).collect(),
         Input::Positions | Input::FloatPositions => {
             step.each_position().map(|p| vec![p[0] as f32]).collect()

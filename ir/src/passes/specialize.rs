@@ -5,11 +5,11 @@
 
 use super::Rebuild;
 use super::simplify::{fold, remove_dead};
-use crate::{Error, Expr, Graph, Input, Map, Op, Result};
+use crate::{Error, Expr, FloatInput, Graph, Input, Map, Op, Result};
 
-/// Keeps the [`FloatInput`](crate::FloatInput) inputs and the outputs with these names. The outputs
+/// Keeps the [`FloatInput`] inputs and the outputs with these names. The outputs
 /// come in the given order. Any other input of floats becomes zero, as in a step that leaves it
-/// out.
+/// out. Without [`FloatInput::EMBEDDINGS`] there are no media, so a decoder loses its spans.
 pub fn specialize(graph: &Graph, floats: &[&str], outputs: &[&str]) -> Result<Graph> {
     let missing = |kind: &str, name: &str| Error::Invalid {
         node: "the graph".into(),
@@ -19,15 +19,19 @@ pub fn specialize(graph: &Graph, floats: &[&str], outputs: &[&str]) -> Result<Gr
     if let Some(name) = floats.iter().find(|name| !is_input(name)) {
         return Err(missing("input", name));
     }
+    let has_only_tokens = !floats.contains(&FloatInput::EMBEDDINGS);
     let constant = |op: &Op| match op {
         Op::FloatInput(input) if !floats.contains(&&*input.name) => Some(0.0),
-        Op::Input(Input::IsToken) if floats.is_empty() => Some(1.0),
+        Op::Input(Input::IsToken) if has_only_tokens => Some(1.0),
         _ => None,
     };
     let mut out = Rebuild::new(graph);
     for node in graph.nodes() {
         out.new.enter(node.layer);
         let mut op = out.rename(&node.op)?;
+        if let Op::Attention(op) = &mut op {
+            op.spans.take_if(|_| has_only_tokens && !op.bidirectional);
+        }
         if let Op::Map(Map { expr }) = &mut op
             && node
                 .operands

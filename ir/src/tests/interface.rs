@@ -8,7 +8,7 @@ const TWO_HEADS: &str = r#"%tokens = input(tokens)
     @table = weight("0", "f32", rows=8, cols=8)
     %looked_up = gather(@table, %tokens)
     %is_token = input(is_token)
-    %given = floats("given", width=8)
+    %given = floats("embeddings", width=8)
     %x = map(add(mul(%looked_up, %is_token), %given))
     layer 0
     %cache = cache(heads=1, dim=8)
@@ -31,7 +31,7 @@ fn a_row_of_floats_stands_in_for_a_token() {
     let graph: Graph = TWO_HEADS.parse().unwrap();
     let with_row = Step {
         floats: vec![FloatRows {
-            input: "given".into(),
+            input: "embeddings".into(),
             tokens: 1..2,
             numbers: tensor("0")[5 * 8..][..8].to_vec(),
         }],
@@ -106,7 +106,7 @@ fn a_wrong_declaration_is_refused() {
         ("layer 0", "layer 70000", "number of a layer"),
         (
             "layer 0",
-            r#"%again = floats("given", width=4)"#,
+            r#"%again = floats("embeddings", width=4)"#,
             "two widths",
         ),
     ] {

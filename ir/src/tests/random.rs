@@ -114,6 +114,7 @@ impl Maker {
                     soft_cap: None,
                     sinks: None,
                     bidirectional: false,
+                    spans: None,
                 })
             }
             _ => {

@@ -49,6 +49,9 @@ records! {
     Select { x: "", rows: "" };
     Slice { x: "", start: "start", width: "width" };
     Concat { left: "", right: "", heads: "heads" or 1 };
+    Unfold {
+        x: "", indices: "", channels: "channels", taps: "taps", interleaved: "interleaved"
+    };
     Map { expr: "" };
     Norm { x: "", by: "by", epilogue: "then" };
     Normalize { kind: "", eps: "eps", group: "group", gain: "gain", bias: "bias" };
@@ -58,7 +61,7 @@ records! {
     Branch { weights: "", epilogue: "then" };
     Attention {
         q: "", keys: "", values: "", value_dim: "value_dim", scale: "scale", soft_cap: "soft_cap",
-        sinks: "sinks", bidirectional: "bidirectional"
+        sinks: "sinks", bidirectional: "bidirectional", spans: "spans"
     };
     Route {
         logits: "", top: "top", gating: "gating", bias: "bias", groups: "groups",
@@ -102,7 +105,7 @@ macro_rules! keywords {
 keywords! {
     Input {
         Tokens: "tokens", Positions: "positions", FloatPositions: "float_positions",
-        Segments: "segments", IsToken: "is_token", Outputs: "outputs"
+        Segments: "segments", IsToken: "is_token", Spans: "spans", Outputs: "outputs"
     }
     Pairs { Adjacent: "adjacent", Halves: "halves" }
     NormKind { Rms: "rms", Layer: "layer" }
@@ -154,7 +157,8 @@ macro_rules! operations {
 operations! {
     Input: "input", FloatInput: "floats",
     Angles: "angles", Weight: "weight", Param: "param", Cache: "cache",
-    Slot: "slot", Gather: "gather", Select: "select", Slice: "slice", Concat: "concat", Map: "map",
+    Slot: "slot", Gather: "gather", Select: "select", Slice: "slice", Concat: "concat",
+    Unfold: "unfold", Map: "map",
     Norm: "norm", Rope: "rope", Write: "write", MatMul: "matmul", Attention: "attention",
     Route: "route", Sum: "sum", Conv: "conv", SsmScan: "ssm_scan", DeltaRule: "delta_rule"
 }

@@ -2,7 +2,7 @@
 
 use kiln_formats::quant::Format;
 
-use super::{LONG, SHORT, VOCABULARY};
+use super::{AROUND_SPANS, LONG, SHORT, VOCABULARY};
 
 #[derive(Clone)]
 pub struct CaseSpec {
@@ -81,7 +81,7 @@ fn formats() -> Vec<CaseSpec> {
 fn inputs() -> Vec<CaseSpec> {
     let body = linear("product", "given", "f32", 21, 36);
     let body = format!(
-        r#"%given = floats("given", width=36)
+        r#"%given = floats("embeddings", width=36)
         %is_token = input(is_token)
         %at = input(float_positions)
         %mixed = map(add(mul(%x, %is_token), add(%given, mul(%at, 0.1))))
@@ -91,7 +91,20 @@ fn inputs() -> Vec<CaseSpec> {
         %both = concat(%product, %normed)
         %y = concat(%turned, %both)"#
     );
-    vec![case("inputs", 36, SHORT, &body)]
+    // The indices reach before the first vector, across all the tokens, and past the last.
+    let unfold = r#"%numbers = slice(%x, start=0, width=12)
+        %indices = map(floor(add(mul(%numbers, 400.0), 300.0)))
+        %patches = unfold(%x, %indices, channels=3, taps=4, interleaved=true)
+        %runs = unfold(%x, %indices, channels=3, taps=4)
+        %both = concat(%patches, %runs)
+        "#
+    .to_owned()
+        + &linear("product", "both", "f32", 21, 24)
+        + "%y = sum(%product, rows=3)";
+    vec![
+        case("inputs", 36, SHORT, &body),
+        case("unfold", 36, &[[45, 0]], &unfold),
+    ]
 }
 
 /// A graph whose second output is ready before the attention, and whose last matmul only the first
@@ -189,6 +202,12 @@ fn matmuls() -> Vec<CaseSpec> {
 }
 
 fn attention() -> Vec<CaseSpec> {
+    let one_cache = "%c0 = cache(heads=2, dim=20)
+        %c1 = write(%x, to=%c0)
+        %first = attention(%x, %c1, %c1, value_dim=20, scale=0.2, bidirectional=true)
+        %mixed = map(sub(%x, %first))
+        %c2 = write(%mixed, to=%c1)
+        %y = attention(%x, %c2, %c2, value_dim=20, scale=0.2, bidirectional=true)";
     // The sizes are the query heads, the KV heads, and the head sizes of keys and of values.
     let layer = |name, steps, sizes: [usize; 4], pairs: &str, window: &str, options: &str| {
         let [heads, kv_heads, dim, value_dim] = sizes;
@@ -208,8 +227,13 @@ fn attention() -> Vec<CaseSpec> {
                 %v0 = cache(heads={kv_heads}, dim={value_dim}, window={window})
                 %k1 = write(%kr, to=%k0)
                 %v1 = write(%v, to=%v0)
-                %y = attention(%qr, %k1, %v1, value_dim={value_dim}, scale=0.3{options})"#,
-                keys = kv_heads * dim
+                {spans}%y = attention(%qr, %k1, %v1, value_dim={value_dim}, scale=0.3{options})"#,
+                keys = kv_heads * dim,
+                spans = if options.contains("%spans") {
+                    "%spans = input(spans) "
+                } else {
+                    ""
+                }
             ),
         ];
         case(name, 40, steps, &body.concat())
@@ -268,6 +292,23 @@ fn attention() -> Vec<CaseSpec> {
             "sliding(10)",
             ", bidirectional=true",
         ),
+        layer(
+            "picture-spans",
+            AROUND_SPANS,
+            [4, 2, 16, 16],
+            "halves",
+            "sliding(30)",
+            ", spans=%spans",
+        ),
+        layer(
+            "window-encoder",
+            &[[150, 97]],
+            [2, 2, 24, 24],
+            "halves",
+            "all()",
+            ", bidirectional=true, spans=%spans",
+        ),
+        case("one-cache-encoder", 40, whole, one_cache),
         case("latent", 40, SHORT, &latent),
     ]
 }

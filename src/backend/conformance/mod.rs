@@ -6,12 +6,13 @@ mod check;
 mod probe;
 mod random;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use kiln_base::{Error, Result};
 use kiln_formats::quant::{Encoding, Format};
 use kiln_ir::{
-    Bounds, FloatRows, Graph, Interpreter, Node, Op, PAGE, Sequence, Step, Value, passes,
+    Bounds, FloatRows, Graph, Input, Interpreter, Node, Op, PAGE, Sequence, Step, Value, passes,
 };
 
 use crate::{Backend, Capacity, Program, Readback, TopEntry, Weights};
@@ -28,6 +29,11 @@ const VOCABULARY: u32 = 101;
 /// that start and end inside pages.
 pub const SHORT: &[[usize; 2]] = &[[1, 0], [2, 1], [0, 5], [37, 34], [1, 1], [4, 3]];
 pub const LONG: &[[usize; 2]] = &[[70, 3], [1, 1], [200, 61], [290, 2], [0, 1], [1, 0], [3, 2]];
+
+/// The spans of each sequence, for a case that has any: within a page, across two, and side by side.
+const SPANS: [Range<usize>; 4] = [2..7, 20..90, 90..93, 101..140];
+/// Steps that cut none of them.
+const AROUND_SPANS: &[[usize; 2]] = &[[1, 2], [8, 5], [84, 0], [1, 83], [56, 3], [1, 1]];
 
 /// Runs a step from start to end, for checks that have nothing to do meanwhile.
 pub trait RunStep {
@@ -161,10 +167,34 @@ impl ConformanceCase {
         Ok(results)
     }
 
+    fn has_spans(&self) -> bool {
+        (self.graph.nodes().iter()).any(|node| node.op == Op::Input(Input::Spans))
+    }
+
+    /// Whether a step may end anywhere in a sequence without changing the results.
+    pub fn can_be_cut(&self) -> bool {
+        let looks_ahead = |node: &Node| match &node.op {
+            Op::Attention(op) => op.bidirectional,
+            op => matches!(op, Op::Unfold(_)),
+        };
+        !self.has_spans() && !self.graph.nodes().iter().any(looks_ahead)
+    }
+
     /// Gives rows to every other token, and three positions to each if the graph can tell them
     /// apart. Both follow from the token and its index alone, so they are the same however steps
-    /// are cut.
+    /// are cut. So do [`SPANS`], as long as no step cuts one.
     fn add_inputs(&self, step: &mut Step) {
+        if self.has_spans() {
+            for sequence in &step.sequences {
+                let row = |index: usize| index + sequence.rows.start - sequence.position;
+                let is_here = |span: &&Range<usize>| {
+                    (sequence.position..sequence.end()).contains(&span.start)
+                };
+                let here = SPANS.iter().filter(is_here);
+                let rows = here.map(|span| row(span.start)..row(span.end.min(sequence.end())));
+                step.spans.extend(rows);
+            }
+        }
         let indices: Vec<_> = step.each_position().map(|position| position[0]).collect();
         for input in self.graph.float_inputs() {
             for (row, index) in indices

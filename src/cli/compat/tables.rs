@@ -25,6 +25,7 @@ pub const SPELLINGS: &[(&str, &str)] = &[
     ("-sysf", "--system-prompt-file"),
     ("-md -hfd -hfrd --spec-draft-hf", "--model-draft"),
     ("-cram", "--cache-ram"),
+    ("-mm", "--mmproj"),
     ("-np", "--parallel"),
     ("-to", "--timeout"),
     ("-cb", "--cont-batching"),
@@ -35,7 +36,7 @@ pub const SPELLINGS: &[(&str, &str)] = &[
 /// Flags for what Kiln does anyway. They are dropped, unless a command has a use for one.
 pub const IMPLIED: &str = "--jinja -st --single-turn --no-display-prompt --no-warmup --mmap --metrics \
     --no-context-shift --no-escape --ids --simple-io --no-perf --perf -kvo --kv-offload --repack \
-    --op-offload --no-mmproj --no-mmproj-auto --prefill-assistant --models-autoload --cont-batching \
+    --op-offload --mmproj-auto --mmproj-offload --no-mmproj --no-mmproj-auto --prefill-assistant --models-autoload --cont-batching \
     --kv-unified --show-timings";
 
 /// Flags that cannot change an answer. They are dropped with a notice, each group with its reason.
@@ -89,9 +90,7 @@ pub const HARMLESS: &[(&str, &str)] = &[
       --multiline-input",
         "a reply is printed as plain text"),
     ("--no-jinja", "the template is always Jinja"),
-    ("--mmproj-auto --mmproj-offload --no-mmproj-offload -mmdev= --mmproj-device= \
-      --image-min-tokens= --image-max-tokens=",
-        "Kiln runs text models only"),
+    ("-mmdev= --mmproj-device=", "a projector runs on the first GPU, unless --no-mmproj-offload"),
     ("--props --tags= --reuse-port --cors-methods= --cors-headers= --cors-credentials \
       --no-cors-credentials --ui-config= --webui-config= --ui-config-file= --webui-config-file= \
       --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent --models-memory-margin=",
@@ -109,7 +108,7 @@ pub const REFUSED: &[(&str, &str)] = &[
     ("--adaptive-target= --adaptive-decay=", "use --min-p or --mirostat"),
     ("--kl-divergence --kl-divergence-base=", "give the reference model itself, with --kl-against"),
     ("--keep-split", "`kiln quantize` joins the parts into one file; leave it out"),
-    ("-mm= --mmproj= -mmu= --mmproj-url=", "Kiln runs text models only"),
+    ("-mmu= --mmproj-url=", "download the file and give it with --mmproj"),
     ("--ssl-key-file= --ssl-cert-file=", "put the server behind a proxy that has TLS"),
 ];
 

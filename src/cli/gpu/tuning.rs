@@ -46,8 +46,13 @@ impl TuningArgs {
             gpu_features: self.gpu.gpu_features,
             ..DeviceOptions::new(choice, kiln_cpu::CpuOptions::with_threads(1))
         };
-        let device =
-            crate::load::open_devices(options, [&model], Default::default(), &Bars::default())?;
+        let device = crate::load::open_devices(
+            options,
+            [&model],
+            None,
+            Default::default(),
+            &Bars::default(),
+        )?;
         if device.gpus().is_empty() {
             let fault = "--tune is for a GPU; name one with --device gpu:N, or leave it out";
             return Err(Failure::Usage(fault.into()));

@@ -67,12 +67,13 @@ impl<S: Simd> AttentionKernel<S> {
     }
 
     /// The positions that a query attends to.
-    fn visible(&self, sequence: &Sequence, query: usize) -> Range<usize> {
-        let position = sequence.position + query / self.gqa_group;
-        match self.op.bidirectional {
-            true => self.window.around(position, sequence.end()),
-            false => self.window.behind(position),
-        }
+    fn visible(&self, cx: &StepContext, sequence: &Sequence, query: usize) -> Range<usize> {
+        let token = query / self.gqa_group;
+        let span = self.op.spans.map(|spans| {
+            let span = &cx.values.all::<u32>(spans)[2 * (sequence.rows.start + token)..];
+            span[0] as usize..span[1] as usize
+        });
+        (self.op).visible(self.window, sequence.position + token, sequence.end(), span)
     }
 
     /// The row and the query head of each of a tile's queries.
@@ -101,8 +102,8 @@ impl<S: Simd> AttentionKernel<S> {
                 for first in (0..count).step_by(TILE_QUERIES) {
                     let queries = first..count.min(first + TILE_QUERIES);
                     let (start, end) = (
-                        self.visible(sequence, first).start,
-                        self.visible(sequence, queries.end - 1).end,
+                        self.visible(cx, sequence, first).start,
+                        self.visible(cx, sequence, queries.end - 1).end,
                     );
                     let segments = start / SEGMENT..end.div_ceil(SEGMENT);
                     self.tiles.push(QueryTile {
@@ -148,7 +149,7 @@ impl<S: Simd> AttentionKernel<S> {
         for (i, (row, head)) in self.rows_and_heads(cx, tile).enumerate() {
             let q = &cx.values.row(self.op.q, row)[head * dim..][..dim];
             (scaled[i * dim..].iter_mut().zip(q)).for_each(|(out, q)| *out = q * self.op.scale);
-            visible[i] = self.visible(sequence, tile.queries.start + i);
+            visible[i] = self.visible(cx, sequence, tile.queries.start + i);
         }
         let queries = Queries {
             scaled,
@@ -255,7 +256,7 @@ impl<S: Simd> Kernel for AttentionKernel<S> {
         }
         let mut work = Work::default();
         for sequence in &cx.step.sequences {
-            let visible = |token| self.visible(sequence, token * self.gqa_group);
+            let visible = |token| self.visible(cx, sequence, token * self.gqa_group);
             let pairs: usize = (0..sequence.rows.len()).map(|t| visible(t).len()).sum();
             work.bytes += (sequence.end() - visible(0).start) * self.keys.heads * bytes;
             work.multiply_adds +=

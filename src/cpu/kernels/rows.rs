@@ -29,6 +29,8 @@ enum RowSource {
     },
     Select(ir::Select),
     Concat(ir::Concat),
+    /// With the number of rows in its input.
+    Unfold(ir::Unfold, Dim),
     Norm {
         x: Value,
         by: ir::Normalize,
@@ -85,6 +87,10 @@ impl<S: Simd> RowWiseKernel<S> {
             Op::Slice(ir::Slice { x, start, .. }) => RowSource::Columns { x, start },
             Op::Select(op) => RowSource::Select(op),
             Op::Concat(op) => RowSource::Concat(op),
+            Op::Unfold(op) => {
+                let rows = loader.rows(op.x);
+                RowSource::Unfold(op, rows)
+            }
             op => unreachable!("{} has a kernel of its own", op.name()),
         };
         let out = RowWriter::new(s, loader, &epilogue, result);
@@ -115,6 +121,20 @@ impl<S: Simd> RowWiseKernel<S> {
                 for (out, (left, right)) in joined.zip(heads(op.left).zip(heads(op.right))) {
                     out[..left.len()].copy_from_slice(left);
                     out[left.len()..].copy_from_slice(right);
+                }
+            }
+            RowSource::Unfold(op, rows) => {
+                let x = &values.all::<f32>(op.x)[..rows.at(cx.step.bounds()) * values.width(op.x)];
+                let indices = &values.all::<f32>(op.indices)[row * op.taps..][..op.taps];
+                out.fill(0.0);
+                for (tap, &index) in indices.iter().enumerate().filter(|it| *it.1 >= 0.0) {
+                    let vector = x.chunks_exact(op.channels).nth(index as usize);
+                    let (first, stride) = match op.interleaved {
+                        true => (tap, op.taps),
+                        false => (tap * op.channels, 1),
+                    };
+                    let columns = out[first..].iter_mut().step_by(stride);
+                    (columns.zip(vector.unwrap_or_default())).for_each(|(out, x)| *out = *x);
                 }
             }
             RowSource::Norm { x, by } => {

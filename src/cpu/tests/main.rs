@@ -65,7 +65,7 @@ fn assert_invariant(case: &ConformanceCase) {
     let steps = case.spec.steps;
     let [first, second] = [0, 1].map(|s| steps.iter().map(|step| step[s]).sum::<usize>());
     let mut one_by_one = [vec![[1, 0]; first], vec![[0, 1]; second]].concat();
-    if case.spec.text.contains("bidirectional") {
+    if !case.can_be_cut() {
         one_by_one = vec![[first, 0], [0, second]];
     }
     let results =

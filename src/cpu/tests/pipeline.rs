@@ -160,7 +160,7 @@ fn model(layers: &[&str]) -> ConformanceCase {
     let mut text = format!(
         r#"%tokens = input(tokens) %outputs = input(outputs)
         %is_token = input(is_token) %segments = input(segments)
-        %given = floats("given", width=32)
+        %given = floats("embeddings", width=32)
         %angles = angles([1.0, 0.5, 0.3, 0.1], axes=[0, 1, 2, 1])
         @table = weight("table", "q8_0", rows={VOCABULARY}, cols=32)
         @types = weight("types", "f32", rows=2, cols=32)
@@ -381,7 +381,7 @@ fn rows_of_floats_positions_and_second_texts_follow_their_tokens() {
     let mut step = rig.step(&[9, 300]);
     for tokens in [2..5, 50..270] {
         step.floats.push(FloatRows {
-            input: "given".into(),
+            input: "embeddings".into(),
             numbers: (0..32 * tokens.len()).map(|at| (at as f32).sin()).collect(),
             tokens,
         });

@@ -15,7 +15,8 @@ use kiln_base::{Cause, Result};
 use kiln_formats::gguf::{Gguf, Metadata, TensorInfo};
 use kiln_ir::{Graph, passes};
 
-use crate::models::{self, INPUT_EMBEDDINGS, Output, Pooling};
+use crate::models::projectors::Projector;
+use crate::models::{self, DEEPSTACK_KEY, Output, Pooling};
 
 pub use kiln_backend::Footprint;
 pub use lora::{AdapterScales, LoraAdapter};
@@ -44,10 +45,9 @@ pub struct Compiled {
 /// The inputs, besides tokens and positions, and the outputs that one use of a model needs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Signature {
-    /// Whether a step may give rows of [`INPUT_EMBEDDINGS`].
+    /// Whether a step may give the rows of media, through all the inputs that the model has for them.
     pub takes_embeddings: bool,
     /// Whether a step gives each token's scale for each adapter, in [`LoraAdapter::scale_input`].
-    /// Such rows count as embeddings in `Step::is_token`, so a graph cannot take both.
     pub takes_adapter_scales: bool,
     pub outputs: Vec<Output>,
 }
@@ -69,9 +69,10 @@ impl Signature {
         if let Some(output) = self.outputs.iter().find(is_missing) {
             return Err(output.why_missing(metadata, tensors)?);
         }
-        let inputs = self.takes_embeddings.then_some(INPUT_EMBEDDINGS);
+        let inputs = graph.float_inputs().filter(|_| self.takes_embeddings);
+        let inputs: Vec<_> = inputs.map(|input| input.name.as_str()).collect();
         let outputs: Vec<_> = self.outputs.iter().map(|output| output.name()).collect();
-        Ok(passes::specialize(graph, inputs.as_slice(), &outputs)?)
+        Ok(passes::specialize(graph, &inputs, &outputs)?)
     }
 }
 
@@ -117,6 +118,21 @@ impl Compiled {
         }
     }
 
+    /// The same model, with a program that takes the rows of `projector`. It is lowered again, because
+    /// only the projector knows which layers get rows, and an older plan's graph has no spans.
+    pub fn for_projector(&self, projector: &Projector) -> Result<Self> {
+        let mut metadata = self.metadata.clone();
+        if let layers @ 1.. = projector.deepstack_layers() {
+            let key = format!("{}.{DEEPSTACK_KEY}", models::architecture(&metadata)?);
+            Arc::make_mut(&mut metadata).set(key, layers as u32);
+        }
+        let portable = lower_portable(&metadata, &self.gguf)?;
+        projector.check(&portable)?;
+        let mut model = self.clone();
+        (model.portable, model.signature.takes_embeddings) = (portable.into(), true);
+        model.rescheduled()
+    }
+
     /// Applies LoRA adapters to a model that has none yet.
     pub fn with_adapters(self, adapters: Vec<LoraAdapter>) -> Result<Self> {
         if adapters.is_empty() {
@@ -130,7 +146,9 @@ impl Compiled {
 
     /// Compiles the program again, after a change to the portable graph, the signature or `fuse`.
     pub fn rescheduled(self) -> Result<Self> {
-        let program = schedule(&self.unfused()?, self.fuse)?;
+        let mut program = schedule(&self.unfused()?, self.fuse)?;
+        // A tuning names kernels by their shapes, so it holds for any cut of the model.
+        program.tuning.clone_from(&self.program.tuning);
         Ok(Self { program, ..self })
     }
 

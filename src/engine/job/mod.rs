@@ -15,6 +15,7 @@ use kiln_text::{Reply, Tokenizer};
 use crate::compile::AdapterScales;
 use crate::event::{Event, Finish, Reason, Timings, Usage};
 use crate::link::{Client, QueueSlot};
+use crate::media::PromptMedia;
 use crate::prefix_cache::Prefix;
 use crate::prompter::{Landmarks, Shift};
 use crate::step_logits::StepLogits;
@@ -33,6 +34,7 @@ pub struct Job {
     /// prompt tokens, tokens that a grammar forced, or tokens lost to preemption or a context
     /// shift.
     pub tokens: Vec<u32>,
+    pub media: PromptMedia,
     pub sampler: JobSampler,
     pub reply: Reply,
     pub budget: Option<ReasoningBudget>,
@@ -123,9 +125,9 @@ impl Job {
     pub fn shift(&mut self) -> Option<usize> {
         let is_full = self.tokens.len() > self.rules.context;
         let Shift { keep, stride } = self.rules.shift.filter(|_| is_full)?;
-        self.tokens.drain(keep..keep + stride);
-        self.usage.dropped += stride;
-        Some(keep)
+        let (forgotten, _) = self.media.forget(keep..keep + stride);
+        self.usage.dropped += self.tokens.drain(forgotten.clone()).len();
+        Some(forgotten.start)
     }
 
     pub fn report_prefill(&self, done: usize) {

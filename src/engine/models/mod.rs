@@ -8,6 +8,7 @@ mod leftovers;
 mod net;
 mod ollama;
 mod output;
+pub mod projectors;
 mod published;
 mod source;
 #[cfg(test)]
@@ -20,7 +21,7 @@ use kiln_ir::Graph;
 use net::Net;
 use source::Source;
 
-pub use output::{INPUT_EMBEDDINGS, Output, Pooling};
+pub use output::{DEEPSTACK_KEY, INPUT_EMBEDDINGS, Output, Pooling};
 pub use published::Published;
 pub use source::architecture;
 

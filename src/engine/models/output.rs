@@ -5,9 +5,15 @@ use kiln_formats::gguf::{Metadata, TensorInfo};
 
 use super::source::Source;
 
-/// The input of rows that stand in for tokens, such as the embeddings of a picture. They enter
-/// where transformers' `inputs_embeds` do.
-pub const INPUT_EMBEDDINGS: &str = "embeddings";
+/// The input of rows that stand in for tokens, such as the embeddings of a picture.
+pub const INPUT_EMBEDDINGS: &str = kiln_ir::FloatInput::EMBEDDINGS;
+/// How many of a model's first layers have a [`deepstack_input`].
+pub const DEEPSTACK_KEY: &str = "n_deepstack_layers";
+
+/// The input of a picture's rows that are added after this layer.
+pub(super) fn deepstack_input(layer: usize) -> String {
+    format!("deepstack_{layer}")
+}
 
 /// What a graph gives for each token whose result is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -16,8 +16,11 @@ const MAX_LAYERS: usize = 1024;
 const ENCODERS: [&str; 3] = ["bert", "gemma-embedding", "nomic-bert"];
 
 pub struct Source<'a> {
+    /// What its keys start with.
     pub architecture: &'a str,
-    metadata: &'a Metadata,
+    /// What the tensors of its layers start with.
+    blocks: &'static str,
+    pub metadata: &'a Metadata,
     tensors: BTreeMap<&'a str, &'a TensorInfo>,
     assumed: HashMap<&'static str, f32>,
     read_keys: RefCell<HashSet<String>>,
@@ -34,15 +37,46 @@ impl<'a> Source<'a> {
     pub fn new(metadata: &'a Metadata, tensors: &'a [TensorInfo]) -> Result<Self> {
         let mut tensors = tensors.iter().map(|t| (t.name.as_str(), t)).collect();
         ollama::unswap_experts(&mut tensors);
-        Ok(Self {
-            architecture: architecture(metadata)?,
+        Ok(Self::with_prefixes(
+            metadata,
+            tensors,
+            architecture(metadata)?,
+            "blk",
+        ))
+    }
+
+    /// One tower of a projector, whose keys and whose layers' tensors start with these prefixes.
+    pub fn of_tower(
+        metadata: &'a Metadata,
+        tensors: &'a [TensorInfo],
+        keys: &'static str,
+        blocks: &'static str,
+    ) -> Result<Self> {
+        let tensors = tensors.iter().map(|t| (t.name.as_str(), t)).collect();
+        let mut source = Self::with_prefixes(metadata, tensors, keys, blocks);
+        // A tower has one key for both kinds of norm.
+        if let Some(eps) = source.any_number("attention.layer_norm_epsilon")? {
+            source.assume("attention.layer_norm_rms_epsilon", eps);
+        }
+        Ok(source)
+    }
+
+    fn with_prefixes(
+        metadata: &'a Metadata,
+        tensors: BTreeMap<&'a str, &'a TensorInfo>,
+        architecture: &'a str,
+        blocks: &'static str,
+    ) -> Self {
+        Self {
+            architecture,
+            blocks,
             metadata,
             tensors,
             assumed: HashMap::new(),
             read_keys: RefCell::default(),
             used_tensors: HashSet::new(),
             layer: None,
-        })
+        }
     }
 
     /// The name of `key` in the file. From here on it counts as read.
@@ -164,7 +198,9 @@ impl<'a> Source<'a> {
     }
 
     fn full_name(&self, name: &str) -> String {
-        (self.layer).map_or(name.into(), |layer| format!("blk.{layer}.{name}"))
+        (self.layer).map_or(name.into(), |layer| {
+            format!("{}.{layer}.{name}", self.blocks)
+        })
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -63,7 +63,7 @@ impl Manifest {
 
     /// Looks for the GGUF at its relative path from the plan, then beside the plan, then at its
     /// absolute path.
-    pub fn find(&self, plan: &Path) -> Result<Gguf> {
+    pub fn find_with(&self, plan: &Path, open: fn(&Path) -> Result<Gguf>) -> Result<Gguf> {
         let name = self.relative.rsplit('/').next().unwrap_or_default();
         let real = plan.canonicalize().map_err(Error::io("open", plan))?;
         let folder = folder_of(&real);
@@ -74,7 +74,7 @@ impl Manifest {
         ];
         let mut first_fault = None;
         for place in places.iter().filter(|place| place.exists()) {
-            match Gguf::open(place) {
+            match open(place) {
                 Ok(gguf) if fingerprint(&gguf) == self.fingerprint => return Ok(gguf),
                 Ok(gguf) => first_fault.get_or_insert(changed(&gguf)),
                 Err(error) => first_fault.get_or_insert(error),

@@ -8,6 +8,7 @@ mod faults;
 mod layouts;
 mod manifest;
 mod pack;
+mod projector;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use kiln_ir::{Allocation, Graph};
 use serde_json::{Value, json};
 
 use crate::compile::{self, Compiled, Overrides};
+use crate::models::projectors::Projector;
 use container::{Section, Tag};
 use faults::damaged;
 use manifest::Manifest;
@@ -28,6 +30,7 @@ pub use attachments::Attachments;
 pub use container::is_plan;
 pub use manifest::fingerprint;
 pub use pack::Packing;
+pub use projector::open_projector;
 
 const METADATA: Tag = *b"META";
 const GRAPH: Tag = *b"GRPH";
@@ -39,7 +42,11 @@ const OPTIONS: Tag = *b"OPTS";
 const TARGET: Tag = *b"TRGT";
 /// Only the plan of a named model has [`Attachments`].
 const SETTINGS: Tag = *b"SETS";
-const KNOWN: [Tag; 7] = [METADATA, GRAPH, WEIGHTS, PACKED, OPTIONS, TARGET, SETTINGS];
+/// A Kiln that skips this still runs the model on text.
+const PROJECTOR: Tag = *b"PROJ";
+const KNOWN: [Tag; 8] = [
+    METADATA, GRAPH, WEIGHTS, PACKED, OPTIONS, TARGET, SETTINGS, PROJECTOR,
+];
 
 const TARGET_KEY: &str = concat!("kiln ", env!("CARGO_PKG_VERSION"));
 
@@ -90,23 +97,20 @@ pub fn compile_or_open(
 }
 
 pub fn write(model: &Compiled, packing: Option<Packing>, path: &Path) -> Result<()> {
-    write_with(model, None, packing, path)
+    write_with(model, None, None, packing, path)
 }
 
 pub fn write_with(
     model: &Compiled,
     attachments: Option<&Attachments>,
+    projector: Option<&Projector>,
     packing: Option<Packing>,
     path: &Path,
 ) -> Result<()> {
-    let target = json!({
-        "key": TARGET_KEY,
-        "graph": model.program.graph.to_string(),
-        "buffers": model.program.allocation.assignment(),
-        "tuning": model.program.tuning.as_ref().map(|tuning| {
-            json!({ "adapter": tuning.adapter, "schedules": tuning.schedules })
-        }),
-    });
+    let target = write_target(&model.program);
+    let projector = projector
+        .map(|it| projector::write(it, packing.is_some(), path))
+        .transpose()?;
     let (metadata, graph) = (model.metadata.encode(), model.portable.to_string());
     let packer =
         packing.map(|packing| pack::PackWriter::new(&model.gguf, &model.portable, packing));
@@ -128,6 +132,7 @@ pub fn write_with(
         Section::skippable(TARGET, target.as_bytes()),
     ];
     sections.extend((attachments.iter()).map(|it| Section::required(SETTINGS, it.as_bytes())));
+    sections.extend((projector.iter()).map(|it| Section::skippable(PROJECTOR, it.as_bytes())));
     let sections = container::encode(&sections);
     match packer {
         Some(packer) => packer.write(&sections, path),
@@ -161,7 +166,10 @@ impl Plan {
         } else {
             let manifest = Manifest::from_json(&json(section(WEIGHTS)?)?);
             let manifest = manifest.ok_or_else(|| damaged(path, "it does not name its weights"))?;
-            (manifest.find(path)?, WeightSource::Gguf(manifest))
+            (
+                manifest.find_with(path, Gguf::open)?,
+                WeightSource::Gguf(manifest),
+            )
         };
         let gguf = Arc::new(gguf);
         for graph in [&portable]
@@ -206,6 +214,17 @@ fn migrate_version_1(
     let mut model = Compiled::from_portable(metadata, gguf, portable, fuse, None)?;
     model.program.tuning = old.and_then(|old| old.tuning);
     Ok(model)
+}
+
+fn write_target(program: &Program) -> Value {
+    json!({
+        "key": TARGET_KEY,
+        "graph": program.graph.to_string(),
+        "buffers": program.allocation.assignment(),
+        "tuning": program.tuning.as_ref().map(|tuning| {
+            json!({ "adapter": tuning.adapter, "schedules": tuning.schedules })
+        }),
+    })
 }
 
 fn read_target(target: &Value) -> Result<Program, Box<dyn std::error::Error>> {

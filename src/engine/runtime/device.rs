@@ -21,6 +21,8 @@ pub struct DeviceSet {
         expect(dead_code, reason = "without GPUs there is nothing to place")
     )]
     pub(super) placement: PlacementOptions,
+    /// The bytes that the other graphs leave free for a projector, which is loaded after them.
+    pub reserved: usize,
 }
 
 impl DeviceSet {
@@ -57,6 +59,7 @@ impl DeviceSet {
             }),
             gpus,
             placement,
+            reserved: 0,
         })
     }
 
@@ -65,6 +68,7 @@ impl DeviceSet {
             cpu: CpuDevice::new(options),
             gpus: Gpus::default(),
             placement: PlacementOptions::default(),
+            reserved: 0,
         }
     }
 

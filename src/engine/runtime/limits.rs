@@ -2,7 +2,6 @@
 //! fits.
 
 use kiln_backend::{CacheTypes, Capacity};
-use kiln_base::system::free_memory;
 use kiln_base::{Cause, Result};
 use kiln_formats::gguf::Metadata;
 use kiln_ir::{Bounds, Graph, Input, Op, PAGE, Type, Window};
@@ -125,25 +124,20 @@ impl Sizes {
         Footprint::at(&model.program, &self.capacity(model, context))
     }
 
-    /// The context to try first. `resident` bytes of the weights are in host memory already.
+    /// The context to try first, given the `free` bytes of host memory.
     pub(super) fn context(
         &self,
         model: &Compiled,
         limits: &GraphLimits,
-        resident: usize,
+        free: Option<usize>,
     ) -> Result<usize> {
         let most = limits.positions;
         if let Some(asked) = self.context.filter(|&it| it > most && !self.caps_context) {
             return Err(Cause::ContextTooLong { asked, most }.into());
         }
-        let (mut context, free) = (
-            self.asked_context(&model.metadata)?.min(most),
-            free_memory(),
-        );
+        let mut context = self.asked_context(&model.metadata)?.min(most);
         while self.can_shrink(context)
-            && free.is_some_and(|free| {
-                self.memory_at(model, context).total() > free.saturating_add(resident)
-            })
+            && free.is_some_and(|free| self.memory_at(model, context).total() > free)
         {
             context /= 2;
         }

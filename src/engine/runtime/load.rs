@@ -2,6 +2,7 @@
 
 use kiln_backend::{Backend, Capacity, Program, Weights};
 use kiln_base::progress::Progress;
+use kiln_base::system::free_memory;
 use kiln_base::{ErrorKind, Result};
 
 use super::device::DeviceSet;
@@ -18,7 +19,9 @@ impl Runtime {
     ) -> Result<Self> {
         let (program, weights) = (&model.program, model.weights()?);
         let resident = devices.cpu.resident_bytes(&weights, &program.graph);
-        let runtime = load_shrinking(model, sizes, resident, |capacity| {
+        let free =
+            free_memory().map(|it| it.saturating_add(resident).saturating_sub(devices.reserved));
+        let runtime = load_shrinking(model, sizes, free, |capacity| {
             #[cfg(feature = "gpu")]
             if !devices.gpus().is_empty() {
                 /// A default context is halved down to this length before any weights are offloaded
@@ -55,22 +58,38 @@ impl Runtime {
         load: impl Fn(&Program, &Weights, &Capacity) -> Result<Box<dyn Backend>>,
     ) -> Result<Self> {
         let weights = model.weights()?;
-        load_shrinking(model, sizes, 0, |capacity| {
+        load_shrinking(model, sizes, free_memory(), |capacity| {
             load(&model.program, &weights, capacity).map(Some)
         })
     }
 }
 
+impl DeviceSet {
+    /// Loads a projector's tower whole: on the first GPU if that has room, and else on the CPU.
+    pub fn load_tower(
+        &self,
+        program: &Program,
+        weights: &Weights,
+        capacity: &Capacity,
+    ) -> Result<Box<dyn Backend>> {
+        #[cfg(feature = "gpu")]
+        if let Some(backend) = super::fit::load_tower(self, program, weights, capacity)? {
+            return Ok(backend);
+        }
+        Ok(Box::new(self.cpu.load(program, weights, capacity)?))
+    }
+}
+
 /// Loads a runtime, halving the context until it fits. `load` returns `None` to ask for half the
-/// context. `resident` is the bytes of the weights that are in host memory already.
+/// context. `free` is the host memory that it may take.
 fn load_shrinking(
     model: &Compiled,
     sizes: &Sizes,
-    resident: usize,
+    free: Option<usize>,
     load: impl Fn(&Capacity) -> Result<Option<Box<dyn Backend>>>,
 ) -> Result<Runtime> {
     let limits = GraphLimits::of(&model.program.graph);
-    let mut context = sizes.context(model, &limits, resident)?;
+    let mut context = sizes.context(model, &limits, free)?;
     loop {
         let capacity = sizes.capacity(model, context);
         tracing::debug!(?capacity, "loading a graph");

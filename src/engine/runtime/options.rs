@@ -82,4 +82,6 @@ pub struct PlacementOptions {
     pub limit: Option<usize>,
     /// Keeps a long prompt from streaming the CPU's weights to the GPU.
     pub never_streams: bool,
+    /// Keeps the projector on the CPU.
+    pub cpu_projector: bool,
 }

@@ -1,5 +1,6 @@
 //! A loaded program, and the steps that feed it the next tokens of its sequences.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -43,6 +44,8 @@ pub struct Feed<'a> {
     pub floats: &'a [FloatRows],
     /// A position for each token. If it is empty, a token's position is its index in the sequence.
     pub positions: &'a [Position],
+    /// See [`Step::spans`]. These are indices in `tokens`.
+    pub spans: &'a [Range<usize>],
 }
 
 impl<'a> Feed<'a> {
@@ -54,6 +57,7 @@ impl<'a> Feed<'a> {
             outputs,
             floats: &[],
             positions: &[],
+            spans: &[],
         }
     }
 
@@ -238,6 +242,7 @@ impl Runtime {
             outputs,
             floats,
             positions,
+            spans,
         } = feed;
         self.check(sequence.len, tokens)?;
         let (bounds, width) = (self.bounds(), self.width());
@@ -252,14 +257,25 @@ impl Runtime {
         let mut done = 0;
         while done < tokens.len() {
             let unwanted = (tokens.len() - done).saturating_sub(outputs);
-            let len = (tokens.len() - done)
+            let mut len = (tokens.len() - done)
                 .min(bounds.tokens)
                 .min(unwanted + bounds.outputs);
+            if let Some(cut) = spans
+                .iter()
+                .find(|it| it.start < done + len && done + len < it.end)
+            {
+                let too_small = Cause::StepTooSmall { tokens: cut.len() };
+                len = Some(cut.start - done)
+                    .filter(|&len| len > 0)
+                    .ok_or(too_small)?;
+            }
             let window = done..done + len;
             let floats = floats
                 .iter()
                 .filter_map(|rows| rows.within(window.clone(), 0));
+            let spans = spans.iter().filter(|span| window.contains(&span.start));
             let chunk = Feed {
+                spans: &Vec::from_iter(spans.map(|span| span.start - done..span.end - done)),
                 floats: &floats.collect::<Vec<_>>(),
                 positions: positions.get(window.clone()).unwrap_or_default(),
                 ..Feed::new(sequence, &tokens[window], len.saturating_sub(unwanted))
@@ -282,6 +298,11 @@ fn append(step: &mut Step, feed: &Feed, has_positions: bool) {
         feed.floats
             .iter()
             .filter_map(|it| it.within(0..len, rows.start)),
+    );
+    (step.spans).extend(
+        feed.spans
+            .iter()
+            .map(|it| rows.start + it.start..rows.start + it.end),
     );
     step.positions.extend(feed.positions);
     if has_positions && feed.positions.is_empty() {

@@ -40,6 +40,8 @@ pub fn plan(job: &Job, start: usize, fork: usize) -> Vec<Checkpoint> {
     let spares = spares.chain([end.saturating_sub(BEFORE_QUESTION)]);
     let early = spares
         .map(|len| (len, Role::Spare))
+        // The next question is likely to be about the same picture.
+        .chain([(job.media.end().min(last.saturating_sub(1)), Role::Fork)])
         .chain([(fork, Role::Fork), (preamble, Role::Preamble)])
         .filter(|(len, _)| (start + MIN_SHARED_PREFIX..last).contains(len));
     let late = [(user_turn, Role::UserTurn), (last, Role::PromptEnd)];

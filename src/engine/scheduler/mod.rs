@@ -6,6 +6,7 @@
 
 mod admit;
 mod checkpoints;
+mod media;
 mod shares;
 mod slots;
 mod step;
@@ -20,10 +21,12 @@ use super::Reason;
 use super::disk_cache::DiskWriter;
 use super::job::Job;
 use super::link::EngineStatus;
+use super::media::Encoder;
 use super::prefix_cache::{PrefixCache, Role};
 use super::speculate::Speculator;
 use crate::runtime::{Runtime, SequenceState};
 use checkpoints::Checkpoint;
+use media::MediaQueue;
 use shares::TokenBudget;
 use slots::Slot;
 use step::InFlightStep;
@@ -35,6 +38,7 @@ pub struct Scheduler {
     pub cache: PrefixCache,
     pub disk: Option<DiskWriter>,
     speculator: Speculator,
+    media: Option<MediaQueue>,
     status: Arc<EngineStatus>,
     /// One for each job that can run at once.
     slots: Vec<Slot>,
@@ -61,6 +65,7 @@ impl Scheduler {
         cache: PrefixCache,
         disk: Option<DiskWriter>,
         speculator: Speculator,
+        encoder: Option<Encoder>,
         parallel: usize,
         status: Arc<EngineStatus>,
     ) -> Self {
@@ -71,6 +76,7 @@ impl Scheduler {
             cache,
             disk,
             speculator,
+            media: encoder.map(MediaQueue::new),
             status,
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -111,6 +117,7 @@ impl Scheduler {
             self.deliver();
             self.admit()?;
         }
+        self.encode_media();
         let step = self.launch()?;
         match &step {
             Some(step) => self.overlap(step),

@@ -43,6 +43,31 @@ impl TokenBudget {
         shares
     }
 
+    /// The same where some jobs want a span, which they can only take whole. Such a job waits until
+    /// it is the oldest prompt, and then shares its step only with the jobs that decode.
+    pub fn divide_around(&self, wants: &[usize], is_whole: impl Fn(usize) -> bool) -> Vec<usize> {
+        let jobs = 0..wants.len();
+        let cuttable = Vec::from_iter(
+            jobs.clone()
+                .map(|job| if is_whole(job) { 0 } else { wants[job] }),
+        );
+        let oldest = jobs
+            .clone()
+            .find(|&job| wants[job] > usize::from(!is_whole(job)));
+        match oldest.filter(|&job| is_whole(job)) {
+            Some(oldest) => jobs
+                .map(|job| {
+                    if job == oldest {
+                        wants[job]
+                    } else {
+                        usize::from(cuttable[job] == 1)
+                    }
+                })
+                .collect(),
+            None => self.divide(&cuttable),
+        }
+    }
+
     /// Takes note of the time that a step took.
     pub fn learn(&mut self, tokens: usize, time: Duration) {
         if tokens >= MIN_CHUNK {
@@ -60,4 +85,12 @@ fn a_long_prompt_holds_up_neither_streams_nor_short_prompts() {
     shares.learn(512, CHUNK_TIME * 4);
     assert_eq!(shares.divide(&[1, 9000, 1, 20]), [1, 108, 1, 20]);
     assert_eq!(TokenBudget::new(2).divide(&[1, 9000, 1]), [1, 0, 1]);
+}
+
+#[test]
+fn a_span_is_fed_whole_or_not_at_all() {
+    let shares = TokenBudget::new(300);
+    let divide = |wants: &[usize]| shares.divide_around(wants, |job| wants[job] == 280);
+    assert_eq!(divide(&[1, 280, 50, 280, 1]), [1, 280, 0, 0, 1]);
+    assert_eq!(divide(&[1, 50, 280]), [1, 50, 0]);
 }

@@ -1,5 +1,6 @@
 //! One forward pass for the running jobs, and what follows from it.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use kiln_base::{Cause, Result};
@@ -8,8 +9,9 @@ use kiln_ir::FloatRows;
 use super::{RunningJob, Scheduler};
 use crate::Reason;
 use crate::compile::LoraAdapter;
+use crate::job::Job;
 use crate::prefix_cache::common_prefix;
-use crate::runtime::{Feed, Wanted};
+use crate::runtime::{Runtime, Wanted};
 use crate::step_logits::StepLogits;
 
 /// While other jobs run, the engine waits for a step's grammars for this share of the step's time,
@@ -46,17 +48,29 @@ impl RunningJob {
         self.job.tokens.len() - self.sequence.len()
     }
 
+    /// What is unread of its next span, counted from its first unread token.
+    fn next_span(&self) -> Option<Range<usize>> {
+        let len = self.sequence.len();
+        let span = self.job.media.spans().find(|span| span.end > len)?;
+        Some(span.start.saturating_sub(len)..span.end - len)
+    }
+
     /// The tokens that it wants to feed next: all that are unread, but none past its next
-    /// checkpoint. Every job may have one row of logits. A job that scores its prompt takes more out
+    /// checkpoint or into a span. Every job may have one row of logits. A job that scores its prompt takes more out
     /// of `spare_rows`, and feeds no more than those cover.
     fn wants(&self, spare_rows: &mut usize) -> usize {
-        if self.job.is_blocked() {
+        if self.job.is_blocked() || self.awaits_media() {
             return 0;
+        }
+        let span = self.next_span();
+        if let Some(span) = span.as_ref().filter(|span| span.start == 0) {
+            return span.end;
         }
         let distances = self
             .checkpoints
             .iter()
             .map(|it| it.len - self.sequence.len());
+        let distances = distances.chain(span.map(|span| span.start));
         let wanted = distances.fold(self.unread(), usize::min);
         if self.job.unscored.is_empty() {
             return wanted;
@@ -165,7 +179,16 @@ impl Scheduler {
         }
         let mut spare_rows = self.runtime.bounds().outputs - self.running.len();
         let wants: Vec<_> = (self.running.iter().map(|it| it.wants(&mut spare_rows))).collect();
-        let shares = self.shares.divide(&wants).into_iter().zip(&self.running);
+        let is_whole = |job: usize| {
+            self.running[job]
+                .next_span()
+                .is_some_and(|it| it.start == 0)
+        };
+        let shares = self
+            .shares
+            .divide_around(&wants, is_whole)
+            .into_iter()
+            .zip(&self.running);
         shares.map(|(count, running)| running.part(count)).collect()
     }
 
@@ -192,51 +215,34 @@ impl Scheduler {
     }
 
     fn submit_parts(&mut self, parts: &[JobPart]) -> Result<Wanted> {
-        let (mut feeds, mut top_k) = (Vec::new(), Some(1));
-        let with_draft: Vec<_> = match parts {
-            [JobPart { draft, .. }] if !draft.is_empty() => {
-                let RunningJob { job, sequence, .. } = &mut self.running[0];
-                self.runtime.mark(sequence)?;
-                [&job.tokens[sequence.len()..], draft].concat()
-            }
-            _ => Vec::new(),
-        };
-        let scales = self.running.iter().zip(parts);
-        let scales: Vec<_> =
-            (scales.map(|(it, part)| self.scale_rows(it, part.tokens()))).collect();
-        for ((running, part), floats) in self.running.iter_mut().zip(parts).zip(&scales) {
+        let (mut inputs, mut top_k) = (Vec::new(), Some(1));
+        for (running, part) in self.running.iter_mut().zip(parts) {
             let RunningJob { job, sequence, .. } = running;
             if part.scores > 0 {
                 top_k = None;
             } else if part.samples {
                 top_k = top_k.zip(job.sampler.top_k_len).map(|(a, b)| a.max(b));
             }
-            let tokens = match part.draft.is_empty() {
-                true => &job.tokens[sequence.len()..][..part.count],
-                false => &with_draft,
-            };
-            feeds.extend((part.count > 0).then_some(Feed {
-                floats,
-                ..Feed::new(sequence, tokens, part.outputs())
-            }));
+            if !part.draft.is_empty() {
+                self.runtime.mark(sequence)?;
+            }
+            let tokens = [&job.tokens[sequence.len()..][..part.count], &part.draft].concat();
+            let mut input = job.media.feed(&tokens, sequence.len());
+            input
+                .floats
+                .extend(scale_rows(job, tokens.len(), &self.runtime));
+            inputs.push(input);
         }
+        let jobs = self.running.iter_mut().zip(parts).zip(&inputs);
+        let mut feeds: Vec<_> = (jobs.filter(|((_, part), _)| part.count > 0))
+            .map(|((running, part), input)| input.to(&mut running.sequence, part.outputs()))
+            .collect();
         let top_k = top_k.filter(|_| parts.iter().any(|part| part.outputs() > 0));
         let wanted = Wanted {
             top_k,
             ..Wanted::default()
         };
         self.runtime.submit(&mut feeds, wanted).map(|()| wanted)
-    }
-
-    /// The graph's inputs for the scales of a job's adapters, for `count` tokens.
-    fn scale_rows(&self, running: &RunningJob, count: usize) -> Vec<FloatRows> {
-        let scales = running.job.rules.adapter_scales.iter().enumerate();
-        let rows = scales.map(|(index, &scale)| FloatRows {
-            input: LoraAdapter::scale_input(index),
-            tokens: 0..count,
-            numbers: vec![scale; count],
-        });
-        (rows.filter(|rows| self.runtime.has_float_input(&rows.input))).collect()
     }
 
     /// Waits for the logits and samples from them. Returns the jobs that have ended, by their
@@ -307,4 +313,15 @@ impl Scheduler {
         stats.prefill_time += prefill;
         stats.decode_time += time.saturating_sub(prefill);
     }
+}
+
+/// The graph's inputs for the scales of a job's adapters, for `count` tokens.
+fn scale_rows(job: &Job, count: usize, runtime: &Runtime) -> Vec<FloatRows> {
+    let scales = job.rules.adapter_scales.iter().enumerate();
+    let rows = scales.map(|(index, &scale)| FloatRows {
+        input: LoraAdapter::scale_input(index),
+        tokens: 0..count,
+        numbers: vec![scale; count],
+    });
+    (rows.filter(|rows| runtime.has_float_input(&rows.input))).collect()
 }

@@ -8,6 +8,7 @@ use kiln_formats::gguf::{Metadata, MetadataValue};
 
 use super::acceptance::{AcceptanceRate, Costs, MovingAverageTime, verdicts};
 use crate::job::{DrawRequest, Job};
+use crate::media::is_media;
 use crate::prefix_cache::common_prefix;
 use crate::runtime::{Feed, Runtime, SequenceState, Wanted};
 use crate::step_logits::StepLogits;
@@ -66,9 +67,11 @@ impl Drafter {
         let Some(mut sampler) = job.sampler.fork() else {
             return Ok(());
         };
-        let kept = common_prefix(&self.read, &job.tokens).min(job.tokens.len() - 1);
+        // The draft model has no projector, so it guesses from the text alone.
+        let text = Vec::from_iter(job.tokens.iter().copied().filter(|&it| !is_media(it)));
+        let kept = common_prefix(&self.read, &text).min(text.len() - 1);
         self.runtime.rewind(&mut self.sequence, kept);
-        self.read.clone_from(&job.tokens);
+        self.read = text;
         while self.draft.len() < len && !sampler.grammar.is_finished {
             let (started, unread) = (Instant::now(), &self.read[self.sequence.len()..]);
             if self.runtime.check(self.sequence.len(), unread).is_err() {

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::iter::successors;
 
 use super::acceptance::{AcceptanceRate, Costs, verdicts};
+use crate::media::is_media;
 use crate::prefix_cache::common_prefix;
 
 /// Only this many of the latest occurrences of the last two tokens are compared.
@@ -51,7 +52,10 @@ impl Lookup {
             .map_or_else(Default::default, |(at, len)| {
                 // A match near the end runs into its own continuation.
                 let following = tokens[at..].iter().cycle().take(most);
-                (following.copied().collect(), len)
+                (
+                    following.copied().take_while(|&it| !is_media(it)).collect(),
+                    len,
+                )
             });
         let (guess, matched) = &self.guess;
         let chances = (0..guess.len()).map(|index| self.chances[class(matched + index)].get());

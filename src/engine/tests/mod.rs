@@ -73,6 +73,7 @@ pub fn model(name: &str) -> OpenedModel {
     let compiled = compiled(name);
     OpenedModel {
         prompter: Prompter {
+            media: Default::default(),
             tokenizer: Arc::new(Tokenizer::new(&compiled.metadata, None).unwrap()),
             template: Err(kiln_base::Cause::NoChatTemplate.into()),
             defaults: Defaults::default(),

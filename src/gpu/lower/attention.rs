@@ -203,6 +203,8 @@ impl Lowering<'_> {
         let (q, out, (shape, _)) = (self.view(op.q), self.view(result), self.attention_shape(op));
         let (kv_heads, gqa_group, tile) = (keys.heads, shape.gqa_group, schedule.tile_queries());
 
+        let spans = op.spans.and_then(|spans| self.records.start(spans));
+
         let mut kernel =
             KernelBuilder::with_reductions(name, schedule.threads(), schedule.reduce_width());
         parts.declare(&mut kernel, out);
@@ -221,6 +223,9 @@ impl Lowering<'_> {
         keys.declare_pages(source);
         declare_window(keys.window, op.bidirectional, source);
         io.sequences(self.records.stride, source);
+        if let Some(start) = spans {
+            (source.int("FIRST_SPAN", start)).flag("BIDIRECTIONAL", op.bidirectional);
+        }
         if let Some(cap) = op.soft_cap {
             source.float("SOFT_CAP", cap);
         }
@@ -229,6 +234,7 @@ impl Lowering<'_> {
         }
         source
             .flag("HAS_SOFT_CAP", op.soft_cap.is_some())
+            .flag("SPANS", spans.is_some())
             .flag("SINKS", op.sinks.is_some())
             .float("SCALE", op.scale)
             .int("TILE", tile)
@@ -244,7 +250,7 @@ impl Lowering<'_> {
             .nest("values", values.reader(io))
             .include(kiln_shaders::ATTENTION_TILE);
 
-        let window = keys.window;
+        let (window, op) = (keys.window, op.clone());
         let position_work = shape.heads * (keys.dim + op.value_dim);
         let position_bytes = match keys.buffer == values.buffer {
             true => keys.position_bytes(),
@@ -255,8 +261,9 @@ impl Lowering<'_> {
                 return Launch::default();
             }
             let mut launch = Launch::default();
-            let visible = |at| window.behind(at).len().div_ceil(parts.shards);
             for sequence in step.sequences {
+                let visible = |at| op.visible(window, at, sequence.end(), None).len();
+                let visible = |at| visible(at).div_ceil(parts.shards);
                 let rows = sequence.rows.len();
                 launch.workgroups +=
                     (rows * gqa_group).div_ceil(tile) * kv_heads * parts.splits(step);

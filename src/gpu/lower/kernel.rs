@@ -296,12 +296,17 @@ impl KernelBuilder {
 
     /// Declares `row_count()`.
     pub fn rows(&mut self, count: Dim) {
+        self.declare_count("row_count", count);
+    }
+
+    /// Declares `fn name() -> u32`, which gives `count` in this step.
+    pub fn declare_count(&mut self, name: &str, count: Dim) {
         let symbol = match count.symbol {
             Symbol::Tokens => "tokens",
             Symbol::Outputs => "outputs",
         };
         let count = format!("{}u * step.{symbol}", count.factor);
-        (self.source).code(format!("fn row_count() -> u32 {{ return {count}; }}"));
+        (self.source).code(format!("fn {name}() -> u32 {{ return {count}; }}"));
     }
 }
 

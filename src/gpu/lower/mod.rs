@@ -186,6 +186,7 @@ impl<'a> Lowering<'a> {
             Op::Select(op) => self.select(op, result),
             Op::Slice(op) => self.slice(op, result),
             Op::Concat(op) => self.concat(op, result),
+            Op::Unfold(op) => self.unfold(op, result),
             Op::Map(op) => self.map(op, result),
             Op::Norm(op) => self.norm(op, result),
             Op::Rope(op) => self.rope(op, result),

@@ -2,7 +2,8 @@
 
 use kiln_base::Result;
 use kiln_ir::{
-    Concat, Gather, Map, Norm, NormKind, Normalize, Rope, Select, Slice, Sum, Type, Value, Write,
+    Concat, Gather, Map, Norm, NormKind, Normalize, Rope, Select, Slice, Sum, Type, Unfold, Value,
+    Write,
 };
 
 use super::Lowering;
@@ -194,6 +195,22 @@ impl Lowering<'_> {
             ];
             lines.join("\n    ")
         });
+    }
+
+    pub(super) fn unfold(&mut self, op: &Unfold, result: Value) {
+        let (x, indices, epilogue) = (self.view(op.x), self.view(op.indices), self.plain(result));
+        let mut kernel = KernelBuilder::new("unfold", THREADS);
+        kernel.declare_count("x_rows", self.shape(op.x).count);
+        (kernel.source.flag("INTERLEAVED", op.interleaved))
+            .int("CHANNELS", op.channels)
+            .int("TAPS", op.taps)
+            .int("ROW_VECTORS", x.width / op.channels)
+            .int("ROW_INDICES", indices.width)
+            .code(kernel.io.reader("x", x))
+            .code(kernel.io.reader("source_index", indices))
+            .include(kiln_shaders::UNFOLD)
+            .include(kiln_shaders::MAP);
+        self.for_each_pair(kernel, &epilogue, 0);
     }
 
     pub(super) fn sum(&mut self, op: &Sum, result: Value) {

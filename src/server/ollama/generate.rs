@@ -180,6 +180,10 @@ fn render(engine: &Engine, prompt: Prompt) -> ApiResult<String> {
     Ok(match prompt {
         Prompt::Chat(conversation) => engine.render(conversation)?,
         Prompt::Text(text) => text,
+        Prompt::Parts(parts) => String::from_iter(parts.iter().map(|part| match part {
+            kiln_text::Part::Markup(text) | kiln_text::Part::Text(text) => text,
+            kiln_text::Part::Media(_) => kiln_text::MEDIA_MARKER,
+        })),
         Prompt::Tokens(tokens) => tokenizer.decode(tokenizer.without_added_bos(&tokens))?,
     })
 }

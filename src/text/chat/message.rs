@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use kiln_base::media::Media;
 use kiln_base::quoted;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -60,6 +61,9 @@ pub struct Message {
     /// The role is `system`, `developer`, `user`, `assistant` or `tool`.
     pub role: String,
     pub content: String,
+    /// Its pictures and sounds, in the order of their places.
+    #[serde(skip)]
+    pub media: Vec<Attachment>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_content: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -70,6 +74,13 @@ pub struct Message {
     pub name: Option<String>,
 }
 
+/// A picture or a sound, and the byte of its message's text that it comes before.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attachment {
+    pub at: usize,
+    pub media: Media,
+}
+
 impl Message {
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
         Self {
@@ -77,6 +88,12 @@ impl Message {
             content: content.into(),
             ..Self::default()
         }
+    }
+
+    /// Puts a picture or a sound before the text, after any that are there.
+    pub fn attach(&mut self, media: Media) {
+        let index = self.media.partition_point(|it| it.at == 0);
+        self.media.insert(index, Attachment { at: 0, media });
     }
 
     pub fn is_instruction(&self) -> bool {
@@ -165,6 +182,7 @@ impl TryFrom<WireMessage> for Message {
         Ok(Self {
             role: wire.role,
             content: texts.join("\n"),
+            media: Vec::new(),
             reasoning_content: wire.reasoning_content.or(wire.reasoning).or(wire.thinking),
             tool_calls,
             tool_call_id: wire.tool_call_id,

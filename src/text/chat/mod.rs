@@ -13,6 +13,7 @@ mod families;
 mod formats;
 mod history;
 mod lark;
+mod media;
 mod mends;
 mod message;
 mod named;
@@ -43,6 +44,7 @@ use serde_json::json;
 
 use super::grammar::schema::UnlistedKeys;
 use super::grammar::schema::warn_once;
+use super::media::{MediaLayouts, TextOnly};
 use super::template::{ControlEscaper, GoTemplate, Template, unescape};
 use super::{Grammar, Tokenizer};
 use caps::TemplateCaps;
@@ -53,7 +55,9 @@ use syntax::{Calls, ReplyStart, Syntax, is_in_name};
 
 pub use choice::StoredTemplate;
 pub use event::Event;
-pub use message::{Conversation, Ending, Message, Tool, ToolCall, ToolChoice, media_note};
+pub use message::{
+    Attachment, Conversation, Ending, Message, Tool, ToolCall, ToolChoice, media_note,
+};
 pub use reply::Reply;
 
 const MAX_TOOLS: usize = 1024;
@@ -157,6 +161,16 @@ impl ChatTemplate {
     /// Prepares the next reply to `chat`. Only the template can produce control tokens: their
     /// spellings in the conversation stay plain text.
     pub fn prepare(&self, tokenizer: &Arc<Tokenizer>, chat: &Conversation) -> Result<Prepared> {
+        self.prepare_with(tokenizer, chat, &TextOnly)
+    }
+
+    /// The same for a model that may read pictures or sound.
+    pub fn prepare_with(
+        &self,
+        tokenizer: &Arc<Tokenizer>,
+        chat: &Conversation,
+        layouts: &dyn MediaLayouts,
+    ) -> Result<Prepared> {
         if let Some(template) = self
             .for_tools
             .as_deref()
@@ -165,7 +179,7 @@ impl ChatTemplate {
             return template
                 .as_ref()
                 .map_err(Error::clone)?
-                .prepare(tokenizer, chat);
+                .prepare_with(tokenizer, chat, layouts);
         }
         let callable = callable(chat)?;
         // Some reasoning models have a template that does not mention reasoning, so the vocabulary
@@ -179,7 +193,7 @@ impl ChatTemplate {
         if !style.can_reason() && has_tag() {
             style = style.with_tags(THINK);
         }
-        let renderer = PromptRenderer::new(self, tokenizer, chat, &style);
+        let renderer = PromptRenderer::new(self, tokenizer, chat, &style, layouts)?;
         let prompt = renderer.prompt()?;
 
         let must_call = matches!(

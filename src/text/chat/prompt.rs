@@ -7,12 +7,14 @@ use serde_json::{Value, json};
 
 use super::formats::TurnFormat;
 use super::history::{Adapted, MessageAdapter, with_known_roles};
+use super::media::MediaMarks;
 use super::mends::{self, Attempt, Mend, Mends, Traced};
 use super::syntax::ReplyStart;
 use super::windows::{self, WINDOW};
 use super::{ChatTemplate, Conversation, Ending, Message, verbatim};
 use crate::Tokenizer;
 use crate::grammar::schema::warn_once;
+use crate::media::MediaLayouts;
 use crate::template::{
     ControlEscaper, MAX_OUTPUT_BYTES, MAX_STEPS, control_tokens, is_too_costly, too_many_steps,
     unescape,
@@ -33,6 +35,9 @@ pub struct PromptRenderer<'a> {
     owner: &'a ChatTemplate,
     tokenizer: &'a Tokenizer,
     chat: &'a Conversation,
+    /// Those of `chat`, with the usual names of their roles, and with marks for their media.
+    messages: Vec<Message>,
+    marks: MediaMarks<'a>,
     style: &'a TurnFormat,
     steps: Cell<u64>,
     /// Whether the whole conversation has proved too much for one rendering.
@@ -51,23 +56,27 @@ impl<'r> PromptRenderer<'r> {
         tokenizer: &'r Tokenizer,
         chat: &'r Conversation,
         style: &'r TurnFormat,
-    ) -> Self {
-        Self {
+        layouts: &'r dyn MediaLayouts,
+    ) -> Result<Self> {
+        let (bytes, parts) = size(chat);
+        if parts > MAX_MESSAGES || bytes > 4 * MAX_OUTPUT_BYTES {
+            return Err(too_long(chat));
+        }
+        let mut messages = with_known_roles(&chat.messages)?;
+        Ok(Self {
             owner,
             tokenizer,
             chat,
+            marks: MediaMarks::new(&mut messages, layouts)?,
+            messages,
             style,
             steps: Cell::new(0),
             needs_windows: Cell::new(false),
-        }
+        })
     }
 
     pub fn prompt(&self) -> Result<RenderedPrompt> {
         let tokenizer = self.tokenizer;
-        let (bytes, parts) = self.size();
-        if parts > MAX_MESSAGES || bytes > 4 * MAX_OUTPUT_BYTES {
-            return Err(self.too_long());
-        }
         let (text, opening) = self.render().map_err(|error| self.blame(error))?;
         let pieces = unescape(tokenizer, &text);
         let mut shown = Vec::new();
@@ -77,12 +86,12 @@ impl<'r> PromptRenderer<'r> {
                 TextOrToken::Text(text) => shown.extend(text),
             }
         }
-        let mut text = String::from_utf8_lossy(&shown).into_owned();
+        let mut text = self.marks.shown(String::from_utf8_lossy(&shown).into());
         if let Some(excess) = (self.chat.token_limit).and_then(|most| tokenizer.excess(&text, most))
         {
             return Err(overflow(excess.tokens));
         }
-        let mut tokens = tokenizer.encode_pieces(pieces)?;
+        let mut tokens = self.marks.encode(tokenizer, pieces)?;
         if !self.chat.earlier_tokens.is_empty() {
             let earlier = &self.chat.earlier_tokens;
             let repeated =
@@ -101,43 +110,26 @@ impl<'r> PromptRenderer<'r> {
     /// A limit that a long conversation runs into is the conversation's fault, and not the
     /// template's.
     fn blame(&self, error: Error) -> Error {
-        let (bytes, parts) = self.size();
+        let (bytes, parts) = size(self.chat);
         match is_too_costly(&error) && (parts > WINDOW || bytes > MAX_OUTPUT_BYTES / 16) {
-            true => self.too_long(),
+            true => too_long(self.chat),
             false => error,
         }
     }
 
-    /// The bytes of the conversation's text, and the number of its messages and calls.
-    fn size(&self) -> (usize, usize) {
-        let (mut bytes, mut parts) = (0, 0);
-        for message in &self.chat.messages {
-            let calls = message.tool_calls.iter();
-            bytes += message.content.len() + calls.map(|it| it.arguments.len()).sum::<usize>();
-            bytes += message.reasoning_content.as_ref().map_or(0, String::len);
-            parts += 1 + message.tool_calls.len();
-        }
-        (bytes, parts)
-    }
-
-    fn too_long(&self) -> Error {
-        let (bytes, parts) = self.size();
-        overflow(bytes / BYTES_PER_TOKEN + parts * BYTES_PER_TOKEN)
-    }
-
     fn render(&self) -> Result<(String, ReplyStart)> {
-        let mut messages = with_known_roles(&self.chat.messages)?;
+        let messages = &self.messages;
         let add_generation_prompt = self.chat.ending == Ending::Reply;
         let is_begun = |last: &Message| {
             add_generation_prompt && last.role == "assistant" && last.tool_calls.is_empty()
         };
         let Some((last, earlier)) = messages.split_last().filter(|(last, _)| is_begun(last)) else {
-            let text = self.render_messages(&messages, add_generation_prompt)?;
+            let text = self.render_messages(messages, add_generation_prompt)?;
             return Ok(self.closed_if_off(text));
         };
 
         if self.is_verbatim() {
-            return self.render_as_begun(&messages, last);
+            return self.render_as_begun(messages, last);
         }
         let escaper = ControlEscaper::strict(self.tokenizer);
         let mut text = self.render_messages(earlier, true)?;
@@ -152,6 +144,7 @@ impl<'r> PromptRenderer<'r> {
         }
         // As in transformers, the message is rendered like any other, and cut where its text ends.
         let (begun, index) = (escaper.text(&last.content), earlier.len());
+        let mut messages = messages.clone();
         messages[index].content += CONTINUE_MARK;
         let whole = self.render_messages(&messages, false)?;
         Ok(match whole.rsplit_once(CONTINUE_MARK) {
@@ -362,6 +355,11 @@ impl<'r> PromptRenderer<'r> {
             self.steps.set(self.steps.get() + rendered.steps);
             Ok(rendered.text)
         };
+        // A Go template takes only text, and Ollama puts a picture into that too.
+        let render = |turns| match self.owner.template.as_go() {
+            Some(_) => render(turns),
+            None => self.marks.render(turns, render),
+        };
         let prompt = match (!self.needs_windows.get()).then(|| render(adapted.turns.clone())) {
             Some(whole)
                 if !whole.as_ref().is_err_and(is_too_costly) || adapted.turns.len() <= WINDOW =>
@@ -410,6 +408,23 @@ impl<'r> PromptRenderer<'r> {
         }
         Ok(variables)
     }
+}
+
+/// The bytes of a conversation's text, and the number of its messages, calls and media.
+fn size(chat: &Conversation) -> (usize, usize) {
+    let (mut bytes, mut parts) = (0, 0);
+    for message in &chat.messages {
+        let calls = message.tool_calls.iter();
+        bytes += message.content.len() + calls.map(|it| it.arguments.len()).sum::<usize>();
+        bytes += message.reasoning_content.as_ref().map_or(0, String::len);
+        parts += 1 + message.tool_calls.len() + message.media.len();
+    }
+    (bytes, parts)
+}
+
+fn too_long(chat: &Conversation) -> Error {
+    let (bytes, parts) = size(chat);
+    overflow(bytes / BYTES_PER_TOKEN + parts * BYTES_PER_TOKEN)
 }
 
 /// The number of tokens is an estimate, and the size of the context is for the caller to add.

@@ -259,9 +259,13 @@ impl Tokenizer {
             false => self.encode_pieces([TextOrToken::Text(text)])?,
         };
         Ok(match options.add_special {
-            true => self.first.into_iter().chain(ids).chain(self.last).collect(),
+            true => self.with_special(ids),
             false => ids,
         })
+    }
+
+    pub(super) fn with_special(&self, ids: Vec<u32>) -> Vec<u32> {
+        self.first.into_iter().chain(ids).chain(self.last).collect()
     }
 
     /// Detokenizes with the control tokens spelt out, and U+FFFD for what is not UTF-8.

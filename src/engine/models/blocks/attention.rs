@@ -22,6 +22,8 @@ pub struct SelfAttention {
     /// Whether values are RMS-normalised. If they then have no projection of their own, they come
     /// from that of the keys.
     pub normed_values: bool,
+    /// Whether the tokens of a picture attend to each other both ways.
+    pub spans: bool,
 }
 
 /// The norm that is applied to queries and keys.
@@ -112,7 +114,11 @@ impl Net<'_> {
         let scale = config
             .scale
             .unwrap_or((heads.key_dim as f32).sqrt().recip());
-        let mut attended = self.attend(q, [keys, values], heads.value_dim, scale)?;
+        let mut attention = self.attend(q, [keys, values], heads.value_dim, scale)?;
+        if config.spans && !attention.bidirectional {
+            attention.spans = Some(self.graph.add(Input::Spans)?);
+        }
+        let mut attended = self.graph.add(attention)?;
         if let Some(gate) = gate {
             self.check_same_width(attended, gate)?;
             attended = self.map(attended * gate.apply(Unary::Sigmoid))?;
@@ -120,15 +126,15 @@ impl Net<'_> {
         self.linear(attended, "attn_output")
     }
 
-    /// Scaled dot-product attention over the caches. The file's metadata can override `scale`.
+    /// Describes scaled dot-product attention over the caches. The metadata can override `scale`.
     pub(super) fn attend(
         &mut self,
         q: Value,
         [keys, values]: [Value; 2],
         value_dim: usize,
         scale: f32,
-    ) -> Result<Value> {
-        let attention = Attention {
+    ) -> Result<Attention> {
+        Ok(Attention {
             q,
             keys,
             values,
@@ -137,8 +143,8 @@ impl Net<'_> {
             soft_cap: self.source.number("attn_logit_softcapping")?,
             sinks: self.optional_param("attn_sinks.weight")?,
             bidirectional: !self.source.is_causal()?,
-        };
-        Ok(self.graph.add(attention)?)
+            spans: None,
+        })
     }
 
     /// Reads the size at `key`, which `KEY_swa` overrides in layers with a sliding window.
@@ -218,7 +224,7 @@ impl Net<'_> {
         }
     }
 
-    fn rms_norm_heads(&mut self, x: Value, head: usize) -> Result<Value> {
+    pub(super) fn rms_norm_heads(&mut self, x: Value, head: usize) -> Result<Value> {
         let (group, whole) = (Some(head), self.plain_norm(NormKind::Rms)?);
         Ok(self.graph.norm(x, Normalize { group, ..whole })?)
     }

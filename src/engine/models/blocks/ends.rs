@@ -1,10 +1,10 @@
 //! The two ends of a model: the token embeddings, and the output heads.
 
 use kiln_base::Result;
-use kiln_ir::{FloatInput, Input, Unary, Value};
+use kiln_ir::{Input, Unary, Value};
 
 use crate::models::net::Net;
-use crate::models::output::{INPUT_EMBEDDINGS, Output};
+use crate::models::output::{DEEPSTACK_KEY, INPUT_EMBEDDINGS, Output, deepstack_input};
 
 /// The linear layers that sentence-transformers puts after pooling. Pooling is linear too, so here
 /// they come before it.
@@ -27,10 +27,18 @@ impl Net<'_> {
     /// Replaces the rows of `x` with those that a step gives. One of the two terms is always zero,
     /// so the sum is exact.
     fn or_given_rows(&mut self, x: Value) -> Result<Value> {
-        let (name, width) = (INPUT_EMBEDDINGS.into(), self.width(x));
-        let given = self.graph.add(FloatInput { name, width })?;
+        let given = self.input(INPUT_EMBEDDINGS, self.width(x))?;
         let is_token = self.graph.add(Input::IsToken)?;
         self.map(x * is_token + given)
+    }
+
+    /// Adds a picture's rows for this layer, if it is one that has any.
+    pub fn add_deepstack(&mut self, x: Value) -> Result<Value> {
+        if self.layer() >= self.source.count_or(DEEPSTACK_KEY, 0)? {
+            return Ok(x);
+        }
+        let given = self.input(&deepstack_input(self.layer()), self.width(x))?;
+        self.add(x, given)
     }
 
     /// Adds the rows of a learned table of position or token type embeddings.

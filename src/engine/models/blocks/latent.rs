@@ -66,7 +66,8 @@ impl Net<'_> {
             let q = self.concat(q_latent, q_rope, heads)?;
             let entry = self.concat(latent, k_rope, 1)?;
             let cache = self.graph.cached(entry, 1, Window::All)?;
-            let attended = self.attend(q, [cache, cache], rank, scale)?;
+            let attention = self.attend(q, [cache, cache], rank, scale)?;
+            let attended = self.graph.add(attention)?;
             self.matmul(attended, "attn_v_b".into(), Stack::Heads)?
         } else {
             // Absorbing needs the key projection transposed, which a quantised weight cannot be.
@@ -78,7 +79,8 @@ impl Net<'_> {
             let q = self.concat(q_nope, q_rope, heads)?;
             let keys = self.graph.cached(k, heads, Window::All)?;
             let values = self.graph.cached(v, heads, Window::All)?;
-            self.attend(q, [keys, values], value_dim, scale)?
+            let attention = self.attend(q, [keys, values], value_dim, scale)?;
+            self.graph.add(attention)?
         };
         self.linear(attended, "attn_output")
     }

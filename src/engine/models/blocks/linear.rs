@@ -67,9 +67,12 @@ impl Net<'_> {
 
     pub fn matmul(&mut self, x: Value, linear: Linear, stack: Stack) -> Result<Value> {
         let mut weight = self.matrix(&format!("{}.weight", linear.name))?;
+        let input_range = self.range_of(linear, "input")?;
+        let x = self.clip(x, input_range)?;
         // A map is fused into the last of its operands, so the matmul has to be added last.
         let scale = self.scale_of(linear, &weight, stack)?;
         let bias = self.bias_of(linear, &weight, stack)?;
+        let output_range = self.range_of(linear, "output")?;
         if let Some((view, runs)) = linear.part {
             (weight.view, weight.rows) = (Some(view), view.len * runs);
         }
@@ -78,7 +81,21 @@ impl Net<'_> {
         if let Some(scale) = scale {
             y = self.map(Expr::from(y) * scale)?;
         }
-        bias.map_or(Ok(y), |bias| self.add(y, bias))
+        let y = bias.map_or(Ok(y), |bias| self.add(y, bias))?;
+        self.clip(y, output_range)
+    }
+
+    /// The least and the most of a layer's input or output, if it clips them, as in Gemma 4's towers.
+    fn range_of(&mut self, linear: Linear, side: &str) -> Result<Option<[Value; 2]>> {
+        let [min, max] = ["min", "max"].map(|end| format!("{}.{side}_{end}", linear.name));
+        let min = self.optional_param(&min)?;
+        min.map(|min| Ok([min, self.param(&max)?])).transpose()
+    }
+
+    fn clip(&mut self, x: Value, range: Option<[Value; 2]>) -> Result<Value> {
+        range.map_or(Ok(x), |[min, max]| {
+            self.map(Expr::from(x).max(min).min(max))
+        })
     }
 
     /// The scale of each matrix, if any: NVFP4's per-tensor scale, or Gemma 4's scale of each

@@ -5,6 +5,7 @@
 //! it.
 
 mod attention;
+mod encoder;
 mod ends;
 mod experts;
 mod feed_forward;
@@ -14,6 +15,7 @@ mod recurrent;
 mod rotary;
 
 pub use attention::{QkNorm, SelfAttention, Temperature};
+pub use encoder::{AxialRope, EncoderLayer, GROUPS};
 pub use experts::MoeConfig;
 pub use recurrent::HeadOrder;
 pub use rotary::Rotary;

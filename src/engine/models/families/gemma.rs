@@ -47,6 +47,7 @@ pub fn gemma3(net: &mut Net) -> Result<()> {
         Ok(SelfAttention {
             window: net.window(0, 6)?,
             qk_norm: QkNorm::Heads(NormKind::Rms),
+            spans: true,
             ..SelfAttention::with(TWO_BASES)
         })
     })

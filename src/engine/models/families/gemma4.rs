@@ -5,7 +5,7 @@
 use std::f32::consts::FRAC_1_SQRT_2;
 
 use kiln_base::Result;
-use kiln_ir::{Input, NormKind, Normalize, Slice, Stack, Unary, Value};
+use kiln_ir::{Input, NormKind, Normalize, Slice, Stack, Unary, Value, Window};
 
 use super::gemma;
 use crate::models::blocks::{MoeConfig, QkNorm, SelfAttention};
@@ -23,8 +23,10 @@ pub fn gemma4(net: &mut Net) -> Result<()> {
         width => Some((layer_inputs(net, x, width)?, width)),
     };
     let x = net.layers(x, |net, x| {
+        let window = net.window(0, 6)?;
         let attention = SelfAttention {
-            window: net.window(0, 6)?,
+            window,
+            spans: window != Window::All,
             qk_norm: QkNorm::Heads(NormKind::Rms),
             scale: Some(1.0),
             normed_values: true,

@@ -38,7 +38,8 @@ fn decoder(net: &mut Net, rotary: Rotary, qk_norm: QkNorm, moe: MoeConfig) -> Re
 
         let h = net.rms_norm(x, "ffn_norm")?;
         let h = net.dense_or_experts(h, moe)?;
-        net.add(x, h)
+        let x = net.add(x, h)?;
+        net.add_deepstack(x)
     })?;
     let x = net.rms_norm(x, "output_norm")?;
     net.finish(x)

@@ -25,6 +25,8 @@ pub struct Fit<'a> {
     cpu: &'a CpuDevice,
     gpus: &'a [GpuDevice],
     options: &'a PlacementOptions,
+    /// See [`DeviceSet::reserved`].
+    reserved: usize,
     program: &'a Program,
     weights: &'a Weights,
     capacity: &'a Capacity,
@@ -32,6 +34,53 @@ pub struct Fit<'a> {
     /// The placement that was measured last, with each GPU's share of it. If that one is loaded, as
     /// it is whenever the model fits, the program is lowered just once.
     lowered: RefCell<Option<(Placement, Vec<Option<Lowered>>)>>,
+}
+
+/// Loads a tower onto the first GPU. Returns `None` if it belongs on the CPU, or does not fit.
+pub fn load_tower(
+    devices: &DeviceSet,
+    program: &Program,
+    weights: &Weights,
+    capacity: &Capacity,
+) -> Result<Option<Box<dyn Backend>>> {
+    let options = &devices.placement;
+    let Some(gpu) = devices.gpus().first().filter(|_| !options.cpu_projector) else {
+        return Ok(None);
+    };
+    let loaded = gpu
+        .lower(program.clone(), capacity, GpuLoadOptions::default())
+        .and_then(|lowered| {
+            let (total, free) = (lowered.footprint().total(), free_bytes(gpu));
+            let has_room = free.is_none_or(|free| {
+                total - gpu.shared_bytes(&lowered, weights) + MARGIN / 2 <= free
+            }) && options
+                .limit
+                .is_none_or(|limit| total <= devices.reserved && devices.reserved <= limit / 2);
+            let fits = lowered.bounds() == capacity.step && (has_room || !options.fits);
+            fits.then(|| gpu.load(lowered, weights, GpuLoadOptions::default()))
+                .transpose()
+        });
+    match loaded {
+        Ok(Some(backend)) => return Ok(Some(Box::new(backend))),
+        Ok(None) => {}
+        Err(Error::Setting(cause))
+            if matches!(
+                *cause,
+                Cause::GpuOutOfMemory { .. } | Cause::GpuBufferTooLarge { .. }
+            ) => {}
+        Err(error) => return Err(error),
+    }
+    tracing::warn!(
+        "{} has no room for the projector, which runs on the CPU",
+        gpu.adapter().name()
+    );
+    Ok(None)
+}
+
+/// Unified memory is limited by the host's free memory.
+fn free_bytes(gpu: &GpuDevice) -> Option<usize> {
+    let host = free_memory().filter(|_| !gpu.adapter().is_discrete());
+    gpu.adapter().free_bytes().into_iter().chain(host).min()
 }
 
 impl<'a> Fit<'a> {
@@ -46,6 +95,11 @@ impl<'a> Fit<'a> {
             cpu: &devices.cpu,
             gpus,
             options: &devices.placement,
+            reserved: if devices.placement.cpu_projector {
+                0
+            } else {
+                devices.reserved
+            },
             program,
             weights,
             capacity,
@@ -70,12 +124,19 @@ impl<'a> Fit<'a> {
 
     /// The bytes that each GPU may be given.
     fn budgets(&self) -> Vec<usize> {
+        let mut budgets = self.free();
+        // A projector that would crowd the model out stays on the CPU.
+        if self.reserved <= budgets[0] / 2 {
+            budgets[0] -= self.reserved;
+        }
+        budgets
+    }
+
+    /// The bytes that each GPU has free, within the user's limit.
+    fn free(&self) -> Vec<usize> {
         let budget = |gpu: &GpuDevice| {
-            // Unified memory is limited by the host's free memory. Adapters that share memory, such
-            // as a GPU that is named twice, divide it among them.
-            let adapter = gpu.adapter();
-            let host = free_memory().filter(|_| !adapter.is_discrete());
-            let free = adapter.free_bytes().into_iter().chain(host).min();
+            // Adapters that share memory, such as a GPU that is named twice, divide it among them.
+            let (adapter, free) = (gpu.adapter(), free_bytes(gpu));
             let sharers = self
                 .gpus
                 .iter()
@@ -153,11 +214,18 @@ impl<'a> Fit<'a> {
         };
         // Weights that another graph has uploaded take no free memory, but they count toward the
         // user's limit, so that both graphs come to the same placement.
+        let limit = (self.options.limit).map(|it| {
+            it - if self.reserved <= it / 2 {
+                self.reserved
+            } else {
+                0
+            }
+        });
         let fits = |((share, gpu), &budget): ((&Option<Lowered>, &GpuDevice), &usize)| {
             share.as_ref().is_none_or(|share| {
                 let total = share.footprint().total();
                 total - gpu.shared_bytes(share, self.weights) <= budget
-                    && self.options.limit.is_none_or(|limit| total <= limit)
+                    && limit.is_none_or(|limit| total <= limit)
             })
         };
         let is_within = lowered.iter().zip(self.gpus).zip(budgets).all(fits);
