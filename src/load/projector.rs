@@ -9,6 +9,7 @@ use kiln_engine::media::MediaReader;
 use kiln_engine::models::Output;
 use kiln_engine::models::projectors::{self, Projector, TokenLimits};
 use kiln_engine::plan;
+use kiln_formats::gguf::Gguf;
 use kiln_store::LocatedModel;
 
 #[derive(Clone, Default)]
@@ -32,6 +33,18 @@ pub enum ProjectorChoice {
 impl MediaOptions {
     /// Lowers the projector. None of its weights is read.
     pub fn open(&self, files: &LocatedModel, fuse: bool) -> Result<Option<Projector>> {
+        let has_towers = |gguf: Gguf| projectors::has_towers(&gguf.metadata, &gguf);
+        self.open_with(files, fuse, || {
+            Gguf::open(&files.path).is_ok_and(has_towers)
+        })
+    }
+
+    fn open_with(
+        &self,
+        files: &LocatedModel,
+        fuse: bool,
+        has_towers: impl FnOnce() -> bool,
+    ) -> Result<Option<Projector>> {
         if (self.limits.least.zip(self.limits.most)).is_some_and(|(least, most)| least > most) {
             let fault = "the least tokens of a picture are more than the most; lower the least";
             return Err(Error::Input(fault.into()));
@@ -40,8 +53,7 @@ impl MediaOptions {
             ProjectorChoice::None => None,
             ProjectorChoice::File(path) => Some(path),
             ProjectorChoice::Own => match plan::open_projector(&files.path, self.limits, fuse)? {
-                None => (files.projectors.first())
-                    .or_else(|| projectors::has_towers(&files.path).then_some(&files.path)),
+                None => (files.projectors.first()).or_else(|| has_towers().then_some(&files.path)),
                 kept => return Ok(kept),
             },
         };
@@ -61,10 +73,14 @@ impl MediaOptions {
         if !is_named && (self.is_unused || model.output()? != Output::Logits) {
             return Ok(MediaReader::default());
         }
-        let Some(projector) = self.open(files, model.fuse).transpose() else {
+        // A plan has the towers that it was compiled with, and no others.
+        let has_towers =
+            || projectors::has_towers(&model.metadata, &model.gguf) && !plan::is_plan(&files.path);
+        let Some(projector) = self.open_with(files, model.fuse, has_towers).transpose() else {
             return Ok(MediaReader::default());
         };
         let projector = projector.and_then(|projector| {
+            projector.complete_text_keys(&mut model.metadata)?;
             *model = model.for_projector(&projector)?;
             Ok(projector)
         });

@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 
 use kiln_backend::{TensorData, Tensors};
 use kiln_base::{Error, Result, quoted};
-use kiln_formats::gguf::{Gguf, Metadata, Tensor, TensorInfo};
+use kiln_formats::gguf::{Gguf, Metadata, MetadataValue, Tensor, TensorInfo};
 use kiln_formats::quant::{F32, Format};
 
 pub struct ProjectorFile {
@@ -58,6 +58,13 @@ impl ProjectorFile {
             format: tensor.format,
         };
         self.tensors.iter().map(info).collect()
+    }
+
+    /// Gives a key this value, unless the file has one.
+    pub fn assume(&mut self, key: &str, value: impl Into<MetadataValue>) {
+        if self.metadata.value(key).is_none() {
+            self.metadata.set(key, value);
+        }
     }
 
     pub fn tensor(&self, name: &str) -> Result<TowerTensor> {

@@ -38,10 +38,12 @@ fn lower(net: &mut Net, file: &ProjectorFile) -> Result<Processor> {
         .source
         .count_or("preproc_max_tiles", MAX_TILES)?
         .min(MAX_TILES);
+    // Only Ollama's files have these two keys.
+    let tokens = |key| net.source.optional_count(key);
     vision.sizing = Sizing::Grid {
         area: Area {
-            least: 64 * vision.unit().pow(2),
-            most: 256 * vision.unit().pow(2),
+            least: tokens("min_image_tokens")?.unwrap_or(64) * vision.unit().pow(2),
+            most: tokens("max_image_tokens")?.unwrap_or(256) * vision.unit().pow(2),
         },
         side: net.side_or("preproc_tile_size", 512)?,
         count: [net.source.count_or("preproc_min_tiles", 2)?.min(most), most],
