@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use kiln_base::{Result, files};
+use kiln_base::Result;
 use kiln_formats::gguf::Metadata;
 use kiln_text::EncodeOptions;
 
@@ -46,7 +46,7 @@ fn chunk_count(text: &str) -> Result<usize, &'static str> {
 
 impl CorpusArgs {
     pub fn load(&self, metadata: &Metadata) -> Outcome<Corpus> {
-        let text = kiln_base::encoding::decode_user_file(&files::read_text(&self.file)?)?;
+        let text = super::prompt::read_file(&self.file)?;
         // llama.cpp drops the final newline too, and the two have to see the same tokens.
         let text = text.strip_suffix('\n').unwrap_or(&text);
         let tokenizer = self.tokenizer.load(metadata)?;

@@ -164,7 +164,7 @@ fn single(tokens: Vec<u32>) -> Passage {
 
 /// A blank line is a text too, so that row `n` of the result is line `n` of the file.
 fn read_lines(path: &Path) -> Result<Vec<String>> {
-    let text = kiln_base::encoding::decode_user_file(&files::read_text(path)?)?;
+    let text = super::prompt::read_file(path)?;
     if text.is_empty() {
         let fault = format!("{} is empty; put one text on each line", path.display());
         return Err(Error::Input(fault));

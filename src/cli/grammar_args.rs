@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use kiln_base::{Error, Result, files};
+use kiln_base::{Error, Result};
 use kiln_text::Grammar;
 
 use super::Outcome;
@@ -44,7 +44,7 @@ impl GrammarArgs {
 /// Returns the value of a flag, or the content of the file that its `-file` variant names.
 pub fn text_or_file(text: &Option<String>, file: Option<&Path>) -> Result<Option<String>> {
     match file {
-        Some(path) => kiln_base::encoding::decode_user_file(&files::read_text(path)?).map(Some),
+        Some(path) => super::prompt::read_file(path).map(Some),
         None => Ok(text.clone()),
     }
 }

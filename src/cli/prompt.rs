@@ -114,8 +114,21 @@ pub fn read(path: &Path) -> Result<String, Error> {
         true => files::read_text_from(io::stdin(), Path::new("the piped text"))?,
         false => files::read_text(path)?,
     };
-    let text = kiln_base::encoding::decode_user_file(&bytes)?;
+    let text = decode(&bytes, path)?;
     Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
+}
+
+/// Reads a text file as it is, but for its encoding and its line ends.
+pub fn read_file(path: &Path) -> Result<String, Error> {
+    decode(&files::read_text(path)?, path)
+}
+
+/// A command may read several files, so the error says which.
+fn decode(bytes: &[u8], path: &Path) -> Result<String, Error> {
+    kiln_base::encoding::decode_user_file(bytes).map_err(|error| match path == "-" {
+        true => error,
+        false => Error::Input(format!("{}: {error}", path.display())),
+    })
 }
 
 fn not_one_text() -> Failure {
