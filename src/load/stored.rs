@@ -4,6 +4,7 @@
 use kiln_base::progress::Progress;
 use kiln_base::{Error, Result, quoted};
 use kiln_cpu::CpuOptions;
+use kiln_engine::models;
 use kiln_engine::plan::Attachments;
 use kiln_engine::runtime::{DEFAULT_BATCH, DeviceChoice};
 use kiln_engine::{Defaults, Overflow, Speculation};
@@ -82,6 +83,8 @@ impl StoredModel {
         metadata: &Metadata,
         progress: &dyn Progress,
     ) -> Result<LoadOptions> {
+        // Only the front end's own context may exceed this, as with rescaled positions.
+        let trained = models::trained_context(metadata).unwrap_or(usize::MAX);
         let recommended = match &self.settings {
             Some(settings) => {
                 let unknown = Vec::from_iter(settings.unknown_parameters().into_iter().map(quoted));
@@ -93,7 +96,9 @@ impl StoredModel {
                 }
                 complete_defaults(&mut options.defaults, settings)?;
                 complete_resources(&mut options, settings);
-                sampling(settings)?
+                let context = &mut options.settings.sizes.context;
+                *context = context.or_else(|| stored_context(settings, trained, progress));
+                sampling(settings, progress)
             }
             None => sample::Settings::from_metadata(metadata),
         };
@@ -101,12 +106,13 @@ impl StoredModel {
         defaults.sampling = std::mem::take(&mut defaults.sampling).or(&recommended);
         defaults.max_tokens.take_if(|count| *count == usize::MAX);
         defaults.system.take_if(|text| text.is_empty());
-        sizes.context = sizes.context.or(options.fallback_context);
+        let fallback = options.fallback_context.map(|it| it.min(trained));
+        sizes.context = sizes.context.or(fallback);
         Ok(options)
     }
 }
 
-/// Finds what would keep a model with these settings from being used.
+/// Finds what is wrong with the settings for a new model.
 pub fn check_settings(settings: &ModelSettings) -> Result<()> {
     if let Some(Err(error)) = settings.template.as_deref().map(ChatTemplate::go) {
         let fault = error
@@ -117,10 +123,28 @@ pub fn check_settings(settings: &ModelSettings) -> Result<()> {
         )));
     }
     messages(settings)?;
-    sampling(settings).map(drop)
+    settings.sampling().try_for_each(|(name, value)| {
+        let outcome = sample::Settings::default().set(name, &value.to_string());
+        outcome.map_err(|error| Error::Input(format!("the model's parameter {error}")))
+    })
 }
 
-fn sampling(settings: &ModelSettings) -> Result<sample::Settings> {
+fn stored_context(
+    settings: &ModelSettings,
+    trained: usize,
+    progress: &dyn Progress,
+) -> Option<usize> {
+    let stored = settings.count("num_ctx").filter(|&count| count > 0)?;
+    if stored > trained {
+        progress.notice(&format!(
+            "warning: the model's stored num_ctx of {stored} is over its trained length, so Kiln takes {trained}"
+        ));
+    }
+    Some(stored.min(trained))
+}
+
+/// Ollama stores any number and runs with it, so none of them may keep a model from loading.
+fn sampling(settings: &ModelSettings, progress: &dyn Progress) -> sample::Settings {
     // Ollama's defaults are llama.cpp's, but for these.
     let mut sampling = sample::Settings {
         top_p: Some(0.9),
@@ -128,10 +152,26 @@ fn sampling(settings: &ModelSettings) -> Result<sample::Settings> {
         ..sample::Settings::default()
     };
     for (name, value) in settings.sampling() {
-        let fault = |error| Error::Input(format!("the model's parameter {error}"));
-        sampling.set(name, &value.to_string()).map_err(fault)?;
+        let number = value.as_f64().unwrap_or_default();
+        // Ollama does not pass this value on, so it means off, and not the least that can be kept.
+        if (name, number) == ("typical_p", 0.0) || sampling.set(name, &value.to_string()).is_ok() {
+            continue;
+        }
+        // Ollama's runner clamps these.
+        let nearest = match name {
+            "top_p" | "min_p" => Some(number.clamp(0.0, 1.0)),
+            "temperature" => Some(number.max(0.0)),
+            _ => None,
+        };
+        let outcome = match nearest.filter(|it| sampling.set(name, &it.to_string()).is_ok()) {
+            Some(nearest) => format!("counts as {nearest}"),
+            None => "is ignored".into(),
+        };
+        progress.notice(&format!(
+            "warning: the model's stored {name} of {value} is out of range, and {outcome}"
+        ));
     }
-    Ok(sampling)
+    sampling
 }
 
 fn messages(settings: &ModelSettings) -> Result<Vec<Message>> {
@@ -169,7 +209,6 @@ fn complete_defaults(defaults: &mut Defaults, settings: &ModelSettings) -> Resul
 fn complete_resources(options: &mut LoadOptions, settings: &ModelSettings) {
     let count = |name| settings.count(name).filter(|&count| count > 0);
     let (sizes, devices) = (&mut options.settings.sizes, &mut options.devices);
-    sizes.context = sizes.context.or(count("num_ctx"));
     if let Some(tokens) = count("num_batch").filter(|_| sizes.step.tokens == DEFAULT_BATCH) {
         sizes.step.tokens = tokens.min(MAX_BATCH);
     }
