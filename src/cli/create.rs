@@ -31,6 +31,11 @@ impl CreateCommand {
         for parameter in &modelfile.deprecated {
             note!("warning: like Ollama, Kiln leaves out the parameter {parameter}");
         }
+        for line in &modelfile.curly_lines {
+            note!(
+                "warning: the curly quotes on line {line} are a part of the value; to quote it, use \""
+            );
+        }
         let path = |text: &String| self.path(text);
         let mut blueprint = Blueprint {
             adapters: modelfile
@@ -45,15 +50,25 @@ impl CreateCommand {
             ..Blueprint::default()
         };
         for from in &modelfile.from {
-            // A file that only the working folder has is reported as missing beside the Modelfile.
-            let is_path =
-                path(from).exists() || Path::new(from).exists() || blueprint.base.is_some();
-            match is_path {
-                true => blueprint.inputs.push(Input::Path(path(from))),
-                false => blueprint.base = Some(kiln_store::locate(from.as_ref(), false, &bars)?),
+            let base = if blueprint.base.is_some() || Input::has_weights(&path(from)) {
+                None
+            } else if path(from).exists() || Path::new(from).exists() {
+                // A file's name is sent nowhere. One that only the working folder has is reported
+                // as missing beside the Modelfile.
+                kiln_store::find_stored(from)?
+            } else {
+                Some(kiln_store::locate(from.as_ref(), false, &bars)?)
+            };
+            match base {
+                Some(_) => blueprint.base = base,
+                None => blueprint.inputs.push(Input::Path(path(from))),
             }
         }
         kiln_store::create(&name, blueprint, &bars)?;
+        if kiln_store::is_model(self.name.as_ref()) && self.name != name.to_string() {
+            let given = &self.name;
+            note!("warning: here {given} means the model at that path; call the new one {name}");
+        }
         output::print(format!("created {name}"))
     }
 

@@ -9,6 +9,7 @@ use kiln_formats::gguf::{Gguf, TensorInfo};
 use kiln_formats::quant::{Encoder, Format};
 use kiln_store::quantize::imatrix::Imatrix;
 use kiln_store::quantize::{Adjustments, QuantizeOptions, Quantizer, Recipe};
+use kiln_store::{LocatedModel, ModelSettings};
 use regex_automata::meta::Regex;
 
 use super::options::between;
@@ -79,7 +80,7 @@ fn pattern_and_encoder(text: &str) -> Result<(Regex, &'static Encoder), String> 
 
 impl QuantizeCommand {
     pub fn run(self) -> Outcome {
-        if Path::new(&self.input).is_dir() {
+        if Path::new(&self.input).is_dir() && kiln_store::means_path(&self.input) {
             let folder = self.input.display();
             let fault =
                 format!("{folder} is a folder; `kiln convert --type` quantises a checkpoint");
@@ -101,8 +102,10 @@ impl QuantizeCommand {
             allow_requantize: self.allow_requantize,
         };
         let bars = Bars::default();
-        let model = Gguf::open(&kiln_store::resolve(&self.input, false, &bars)?)?;
+        let located = kiln_store::locate(&self.input, false, &bars)?;
+        let model = Gguf::open(&located.path)?;
         let quantizer = Quantizer::new(&model, &options, &bars)?;
+        mention_what_is_left_out(&located);
         if !self.dry_run {
             let threads = self.threads.or(self.positional_threads);
             quantizer.write(
@@ -135,6 +138,31 @@ impl QuantizeCommand {
             calibrated: self.imatrix.is_some(),
             overrides: named.chain(patterns).collect(),
         }
+    }
+}
+
+/// A GGUF holds only the weights of a named model.
+fn mention_what_is_left_out(model: &LocatedModel) {
+    let Some(record) = &model.record else {
+        return;
+    };
+    let none = ModelSettings {
+        parent: record.settings.parent.clone(),
+        ..ModelSettings::default()
+    };
+    let parts = [
+        ("settings", record.settings != none),
+        ("adapter", !model.adapters.is_empty()),
+        ("projector", !model.projectors.is_empty()),
+        ("draft model", !model.drafts.is_empty()),
+    ];
+    let parts = Vec::from_iter(parts.iter().filter(|(_, has)| *has).map(|(part, _)| *part));
+    if !parts.is_empty() {
+        let (name, parts) = (&record.name, parts.join(" and "));
+        note!(
+            "warning: the GGUF gets the weights of {name}, without its {parts}; to keep everything, \
+             use `kiln create -q` with FROM {name}"
+        );
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use kiln_engine::models;
 use kiln_formats::gguf::Metadata;
-use kiln_store::{ModelSettings, Modelfile};
+use kiln_store::{DamagedModel, ModelSettings, Modelfile};
 use kiln_text::ChatTemplate;
 
 use super::options::ModelArg;
@@ -41,13 +41,18 @@ pub struct ShowCommand {
 impl ShowCommand {
     pub fn run(self) -> Outcome {
         let (model, bars) = (ModelArg::named(&self.model), Bars::default());
-        let (stored, metadata) = (model.source()?.locate(&bars)?, model.metadata()?);
+        let (stored, metadata) = match self.damaged() {
+            Some(stored) => (stored, None),
+            None => (model.source()?.locate(&bars)?, Some(model.metadata()?)),
+        };
         let settings = stored.settings.clone().unwrap_or_default();
         output::print(if self.modelfile {
             Modelfile::of(&stored.files, settings).to_string()
-        } else if self.template {
-            let template = stored.template(&metadata, &bars)?;
+        } else if let Some(metadata) = metadata.as_ref().filter(|_| self.template) {
+            let template = stored.template(metadata, &bars)?;
             template.as_ref().map_or("", ChatTemplate::source).into()
+        } else if self.template {
+            settings.template.unwrap_or_default()
         } else if self.system {
             settings.system.unwrap_or_default()
         } else if self.parameters {
@@ -55,7 +60,18 @@ impl ShowCommand {
         } else if self.license {
             settings.license.join("\n")
         } else {
-            summary(&stored, &settings, &metadata)
+            summary(&stored, &settings, metadata.as_ref())
+        })
+    }
+
+    /// A model whose weights have changed is still shown, so that it can be created again.
+    fn damaged(&self) -> Option<StoredModel> {
+        let name = (self.model.to_str()).filter(|it| !kiln_store::is_model(it.as_ref()))?;
+        let DamagedModel { model, error } = DamagedModel::find(name)?;
+        note!("warning: {error}");
+        Some(StoredModel {
+            settings: model.record.as_ref().map(|it| it.settings.clone()),
+            files: model,
         })
     }
 }
@@ -67,19 +83,21 @@ fn parameters(settings: &ModelSettings) -> Vec<String> {
         .collect()
 }
 
-fn summary(stored: &StoredModel, settings: &ModelSettings, metadata: &Metadata) -> String {
+fn summary(stored: &StoredModel, settings: &ModelSettings, metadata: Option<&Metadata>) -> String {
     let (files, record) = (&stored.files, stored.files.record.as_ref());
     let renderer = settings.renderer.as_ref();
-    let template = match stored.template(metadata, &Bars::default()) {
-        Ok(None) => "none",
-        Ok(Some(it)) if it.is_assumed() => "none; a chat gets its family's",
-        Ok(Some(it)) if Some(it.source()) == settings.template.as_deref() => "its Go template",
-        Ok(Some(_)) if renderer.is_some_and(|it| ChatTemplate::has_renderer(it, metadata)) => {
-            "built in"
-        }
-        Ok(Some(_)) => "Jinja, from its file or for its family",
-        Err(_) => "one that cannot be used",
-    };
+    let template = metadata.map(
+        |metadata| match stored.template(metadata, &Bars::default()) {
+            Ok(None) => "none",
+            Ok(Some(it)) if it.is_assumed() => "none; a chat gets its family's",
+            Ok(Some(it)) if Some(it.source()) == settings.template.as_deref() => "its Go template",
+            Ok(Some(_)) if renderer.is_some_and(|it| ChatTemplate::has_renderer(it, metadata)) => {
+                "built in"
+            }
+            Ok(Some(_)) => "Jinja, from its file or for its family",
+            Err(_) => "one that cannot be used",
+        },
+    );
     let count = |files: &[_]| (!files.is_empty()).then(|| files.len().to_string());
     let facts = [
         ("name", record.map(|it| it.name.clone())),
@@ -87,15 +105,17 @@ fn summary(stored: &StoredModel, settings: &ModelSettings, metadata: &Metadata) 
         ("made from", settings.parent.clone()),
         (
             "architecture",
-            models::architecture(metadata).ok().map(String::from),
+            metadata
+                .and_then(|it| models::architecture(it).ok())
+                .map(String::from),
         ),
         (
             "trained context",
-            models::trained_context(metadata)
-                .ok()
+            metadata
+                .and_then(|it| models::trained_context(it).ok())
                 .map(|it| it.to_string()),
         ),
-        ("template", Some(template.into())),
+        ("template", template.map(String::from)),
         ("renderer", renderer.cloned()),
         ("adapters", count(&files.adapters)),
         ("projectors", count(&files.projectors)),

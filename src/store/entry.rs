@@ -54,7 +54,13 @@ pub enum ModelOrigin {
     /// It was pulled from a registry. The id is its manifest's SHA-256.
     Registry { name: String, id: String },
     /// The user has created or copied it.
-    Created { name: String, id: String },
+    Created {
+        name: String,
+        id: String,
+        /// Whether it is Ollama's model of the same name, which a pull may replace as it does there.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        migrated: bool,
+    },
 }
 
 /// The size and the time of a file, which show whether it has changed.
@@ -99,25 +105,30 @@ impl StoreEntry {
 
     /// Reads the named model in `folder`.
     pub fn locate(folder: &Path) -> Option<LocatedModel> {
-        let (entry, path) = Self::read(folder)?;
-        let (ModelOrigin::Registry { name, id } | ModelOrigin::Created { name, id }) = entry.origin
+        Self::read(folder)?.0.into_named(folder)
+    }
+
+    /// The named model that this entry describes, whatever has become of its files.
+    pub fn into_named(self, folder: &Path) -> Option<LocatedModel> {
+        let (ModelOrigin::Registry { name, id } | ModelOrigin::Created { name, id, .. }) =
+            self.origin
         else {
             return None;
         };
         let paths = |files: FileSizes| files.keys().map(|name| folder.join(name)).collect();
         Some(LocatedModel {
-            path,
-            adapters: paths(entry.adapters),
-            projectors: paths(entry.projectors),
-            drafts: paths(entry.drafts),
-            digests: (entry.digests.iter())
+            path: folder.join(self.files.keys().next()?),
+            adapters: paths(self.adapters),
+            projectors: paths(self.projectors),
+            drafts: paths(self.drafts),
+            digests: (self.digests.iter())
                 .filter_map(|(name, it)| Some((folder.join(name), Digest::parse(it).ok()?)))
                 .collect(),
             record: Some(ModelRecord {
                 name,
                 id,
                 modified: folder.join(FILE).metadata().ok()?.modified().ok()?,
-                settings: entry.settings.unwrap_or_default(),
+                settings: self.settings.unwrap_or_default(),
             }),
         })
     }
@@ -125,13 +136,35 @@ impl StoreEntry {
     /// Returns the entry in `folder` and the file to open, or `None` if anything is missing or
     /// damaged.
     pub fn read(folder: &Path) -> Option<(Self, PathBuf)> {
-        let entry: Self = serde_json::from_slice(&files::map(&folder.join(FILE)).ok()?).ok()?;
-        let whole = entry.all_files().all(|(name, &size)| {
-            files::is_plain_name(name)
-                && folder.join(name).metadata().is_ok_and(|m| m.len() == size)
-        });
+        let entry = Self::read_unchecked(folder).ok()??;
         let model = folder.join(entry.files.keys().next()?);
-        whole.then_some((entry, model))
+        let is_whole = entry.changed_file(folder).is_none();
+        is_whole.then_some((entry, model))
+    }
+
+    /// Returns the entry in `folder`, if there is one, without looking at the files that it names.
+    pub fn read_unchecked(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(FILE);
+        if !path.exists() {
+            return Ok(None);
+        }
+        let entry = serde_json::from_slice::<Self>(&files::map(&path)?).ok();
+        let is_valid = |entry: &Self| {
+            !entry.files.is_empty() && entry.all_files().all(|(it, _)| files::is_plain_name(it))
+        };
+        entry.filter(is_valid).map(Some).ok_or_else(|| {
+            let path = path.display();
+            Error::Input(format!(
+                "{path} is damaged; mend it, or delete the model with `kiln rm`"
+            ))
+        })
+    }
+
+    /// The first file that is missing, or has another size than when it was stored.
+    pub fn changed_file(&self, folder: &Path) -> Option<PathBuf> {
+        let mut files = self.all_files().map(|(it, size)| (folder.join(it), *size));
+        let changed = files.find(|(path, size)| !path.metadata().is_ok_and(|it| it.len() == *size));
+        changed.map(|(path, _)| path)
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {

@@ -37,7 +37,7 @@ mod tags;
 mod tests;
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use kiln_base::Result;
@@ -55,14 +55,15 @@ pub use export::export;
 pub use list::list;
 pub use listed_model::{ListedModel, ModelLocation};
 pub use located::{LocatedModel, ModelRecord};
+pub use model_ref::is_model;
 pub use name::plain_name;
 pub use named::{
-    Blueprint, Digest, Input, ModelSettings, Modelfile, OllamaName, copy, create, has_upload,
-    receive_upload,
+    Blueprint, DamagedModel, Digest, Input, ModelSettings, Modelfile, OllamaName, copy, create,
+    expire_uploads, has_upload, receive_upload,
 };
 pub use projectors::Projectors;
 pub use remove::{remove, remove_listed};
-pub use router::{Presets, models_in};
+pub use router::{Presets, models_in, projector_in};
 
 static IS_OFFLINE: AtomicBool = AtomicBool::new(false);
 
@@ -118,12 +119,15 @@ fn find_or_obtain(
     projectors: Projectors,
     progress: &dyn Progress,
 ) -> Result<LocatedModel> {
-    if let Some(named) = as_name(model, from_hub)
-        .map(find_named)
-        .transpose()?
-        .flatten()
-    {
-        return Ok(named);
+    if let Some(name) = as_name(model, from_hub) {
+        // Below, a file or a folder of this name would be opened, although it is no model.
+        let stored = match Path::new(name).exists() {
+            true => find_stored(name)?,
+            false => find_named(name)?,
+        };
+        if let Some(stored) = stored {
+            return Ok(stored);
+        }
     }
     let path = match ModelRef::new(model, from_hub)? {
         ModelRef::File(path) => path.to_owned(),
@@ -131,15 +135,25 @@ fn find_or_obtain(
         ModelRef::Hub(name) => obtain(&Store::from_env()?, &name, projectors, progress)?,
         ModelRef::Registry(name) => return from_registry(&name, true, projectors, progress),
     };
-    Ok(LocatedModel {
-        projectors: projectors::of_file(&path),
-        ..path.into()
-    })
+    Ok(with_projectors(path))
 }
 
-/// Returns the file to open for a model that [`locate`] takes.
-pub fn resolve(model: &OsStr, from_hub: bool, progress: &dyn Progress) -> Result<PathBuf> {
-    Ok(locate(model, from_hub, progress)?.path)
+fn with_projectors(path: PathBuf) -> LocatedModel {
+    LocatedModel {
+        projectors: projectors::of_file(&path),
+        ..path.into()
+    }
+}
+
+/// Finds a named model, or one from the hub that is on this computer. The name is never tried as a
+/// path, and is sent nowhere.
+pub fn find_stored(name: &str) -> Result<Option<LocatedModel>> {
+    let from_hub = || {
+        let name = HubName::parse(name)?;
+        let own = Store::from_env().ok().and_then(|store| store.find(&name));
+        own.or_else(|| HubCache::from_env().gguf(&name))
+    };
+    Ok(find_named(name)?.or_else(|| from_hub().map(with_projectors)))
 }
 
 /// Finds a named model in Kiln's store, or else in Ollama's. The name is never tried as a path.
@@ -149,8 +163,14 @@ pub fn find_named(name: &str) -> Result<Option<LocatedModel>> {
         .as_ref()
         .zip(Store::from_env().ok())
         .map(|(name, store)| store.named_slot(name));
-    if let Some(model) = slot.and_then(|slot| StoreEntry::locate(&slot.folder)) {
-        return Ok(Some(model));
+    if let Some(slot) = slot {
+        if let Some(model) = StoreEntry::locate(&slot.folder) {
+            return Ok(Some(model));
+        } else if let Some(damaged) = DamagedModel::in_folder(&slot.folder) {
+            return Err(damaged.error);
+        }
+        // An entry that cannot be read may be that of a created model too.
+        StoreEntry::read_unchecked(&slot.folder)?;
     }
     let name = parsed.map_or(name.into(), |name| name.to_string());
     Ollama::from_env()
@@ -198,10 +218,17 @@ pub fn is_untagged_hub_name(model: &OsStr) -> bool {
     is_untagged && as_name(model, false).is_none_or(|it| Ollama::from_env().find(it).is_none())
 }
 
-/// Returns `model` if it can be the name of a named model.
+/// Whether [`locate`] would open the file or the folder `model`, and not a stored model of that name.
+pub fn means_path(model: &OsStr) -> bool {
+    let is_stored = |name| !matches!(find_stored(name), Ok(None));
+    Path::new(model).exists() && !as_name(model, false).is_some_and(is_stored)
+}
+
+/// Returns `model` if it can be the name of a stored model. A path comes first only if it is a model.
 fn as_name(model: &OsStr, from_hub: bool) -> Option<&str> {
-    let is_path = std::path::Path::new(model).exists();
-    model.to_str().filter(|_| !from_hub && !is_path)
+    model
+        .to_str()
+        .filter(|_| !from_hub && !is_model(model.as_ref()))
 }
 
 #[cfg(feature = "hub")]

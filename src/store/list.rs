@@ -7,9 +7,10 @@ use super::folders;
 use super::hub_cache::HubCache;
 use super::layout::{Store, StoreSlot};
 use super::listed_model::{ListedModel, ModelLocation};
-use super::named::{Ollama, OllamaName};
+use super::named::{DamagedModel, Ollama, OllamaName, expire_uploads};
 
 pub fn list() -> Result<Vec<ListedModel>> {
+    expire_uploads();
     let own = own(&Store::from_env()?).into_iter();
     Ok(own.map(|(model, _)| model).chain(foreign()).collect())
 }
@@ -31,6 +32,16 @@ pub fn foreign() -> Vec<ListedModel> {
 fn describe(slot: &StoreSlot) -> Option<ListedModel> {
     let (key, tag) = slot.key.rsplit_once('/')?;
     let Some((entry, path)) = StoreEntry::read(&slot.folder) else {
+        if let Some(DamagedModel { model, .. }) = DamagedModel::in_folder(&slot.folder) {
+            let record = model.record?;
+            return Some(ListedModel {
+                name: record.name,
+                id: Some(record.id),
+                bytes: folders::size(&slot.folder),
+                place: ModelLocation::Damaged,
+                path: model.path,
+            });
+        }
         let folders = [&slot.folder, &slot.downloads(), &slot.staging()].map(|f| folders::size(f));
         let bytes = folders.into_iter().sum();
         return (bytes > 0).then(|| ListedModel {
@@ -48,7 +59,9 @@ fn describe(slot: &StoreSlot) -> Option<ListedModel> {
     let (name, id) = match entry.origin {
         ModelOrigin::Hub { repo, .. } => (format!("{repo}:{tag}"), None),
         ModelOrigin::Folder { path, .. } => (path, None),
-        ModelOrigin::Registry { name, id } | ModelOrigin::Created { name, id } => (name, Some(id)),
+        ModelOrigin::Registry { name, id } | ModelOrigin::Created { name, id, .. } => {
+            (name, Some(id))
+        }
     };
     Some(ListedModel {
         name,

@@ -15,11 +15,11 @@ pub struct ListedModel {
 }
 
 impl ListedModel {
-    /// Returns the argument for `resolve` that gives this model with its stored settings and
-    /// without a download, or `None` if the model is unfinished.
+    /// Returns the argument for `locate` that gives this model with its stored settings and
+    /// without a download, or `None` if the model is unfinished or damaged.
     pub fn source(&self) -> Option<std::ffi::OsString> {
         match self.place {
-            ModelLocation::Unfinished => None,
+            ModelLocation::Unfinished | ModelLocation::Damaged => None,
             _ if self.id.is_some() => Some(self.name.clone().into()),
             _ => Some(self.path.clone().into()),
         }
@@ -32,6 +32,8 @@ pub enum ModelLocation {
     Kiln,
     /// The model is in Kiln's store, but its download or conversion is incomplete.
     Unfinished,
+    /// The model was created in Kiln's store, and its files have changed since.
+    Damaged,
     HubCache,
     Ollama,
 }
@@ -41,6 +43,7 @@ impl ModelLocation {
         match self {
             Self::Kiln => "Kiln",
             Self::Unfinished => "Kiln, unfinished",
+            Self::Damaged => "Kiln, damaged",
             Self::HubCache => "Hugging Face cache",
             Self::Ollama => "Ollama",
         }

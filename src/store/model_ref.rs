@@ -4,10 +4,15 @@ use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use kiln_base::{Cause, Error, Result, quoted};
+use kiln_base::{Cause, Error, Result, files, quoted};
+use kiln_formats::gguf;
 
+use super::convert;
 use super::name::{HubName, on_site};
 use super::named::OllamaName;
+
+/// How a plan begins. The rest of its format is the engine's business.
+const PLAN_MAGIC: &[u8; 8] = b"KILNPLAN";
 
 #[derive(Debug, PartialEq)]
 pub enum ModelRef<'a> {
@@ -50,6 +55,13 @@ impl<'a> ModelRef<'a> {
             },
         }
     }
+}
+
+/// Whether `path` is a GGUF, a plan or a checkpoint's folder.
+pub fn is_model(path: &Path) -> bool {
+    files::starts_with(path, gguf::MAGIC)
+        || files::starts_with(path, PLAN_MAGIC)
+        || path.is_dir() && convert::inputs(path).is_ok()
 }
 
 /// Whether it starts with a folder that exists, or ends in an extension such as `.txt`. The names of

@@ -69,8 +69,7 @@ fn beside(model: &Path) -> Option<PathBuf> {
     Some(root.join(choose(&paths, &model, false)?))
 }
 
-/// The projector of `model` among all the paths of a repository.
-#[cfg(feature = "hub")]
+/// The projector of `model` among all the paths of a repository, or of a folder that is its own.
 pub fn in_repository<'a>(paths: &[&'a str], model: &str) -> Option<&'a str> {
     choose(paths, model, true)
 }

@@ -10,7 +10,7 @@ use super::layout::{Store, StoreSlot};
 use super::list;
 use super::listed_model::{ListedModel, ModelLocation};
 use super::name::HubName;
-use super::named::OllamaName;
+use super::named::{OllamaName, expire_uploads};
 use super::slot_lock::SlotLock;
 
 /// Deletes the stored model `name`, and returns what it was. `name` is only compared with those
@@ -29,6 +29,7 @@ pub fn remove_listed(
     folder: Option<&Path>,
     progress: &dyn Progress,
 ) -> Result<ListedModel> {
+    expire_uploads();
     let store = Store::from_env()?;
     let mut found = list::own(&store);
     found.retain(|(model, _)| is_named(model, text) || folder == Some(Path::new(&model.name)));

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use kiln_base::{Error, Result, quoted};
+use kiln_base::{Error, Result, files, quoted};
 
-use crate::folders;
+use crate::{folders, projectors};
 
 /// Lists the models in a folder by their names. A model is a file, or a subfolder with the parts of
 /// one and its projector. A subfolder with several models gives each its file's name.
@@ -23,6 +23,19 @@ pub fn models_in(folder: &Path) -> Vec<(String, PathBuf)> {
         }
     }
     models
+}
+
+/// The projector of a model that [`models_in`] lists, if only the layout tells: as in llama.cpp, the
+/// one in a model's own subfolder belongs to it whatever its name.
+pub fn projector_in(folder: &Path, model: &Path) -> Option<PathBuf> {
+    let subfolder = files::folder_of(model);
+    if subfolder.parent() != Some(folder) || !projectors::of_file(model).is_empty() {
+        return None;
+    }
+    let names = folders::descendants(subfolder, 1);
+    let names = Vec::from_iter(names.iter().map(String::as_str));
+    let name = projectors::in_repository(&names, model.file_name()?.to_str()?)?;
+    Some(subfolder.join(name))
 }
 
 /// A file's name without its extension and its part's number, if a model begins with the file.

@@ -8,7 +8,7 @@ use kiln_base::progress::Progress;
 use kiln_base::{Cause, Error, Result, files, quoted, system};
 use kiln_formats::gguf::{Gguf, MAGIC, Metadata};
 
-use super::{Digest, ModelSettings, OllamaName, uploads};
+use super::{Digest, ModelSettings, Ollama, OllamaName, uploads};
 use crate::convert::{self, Converter};
 use crate::entry::{FileStamp, ModelOrigin};
 use crate::layout::Store;
@@ -39,6 +39,20 @@ pub enum Input {
     Upload { name: String, digest: Digest },
 }
 
+impl Input {
+    /// Whether `path` has something to make a model of. Unlike elsewhere, a folder of GGUFs will do.
+    pub fn has_weights(path: &Path) -> bool {
+        crate::is_model(path) || !ggufs_in(path).is_empty()
+    }
+}
+
+/// What a copy keeps of the model that it is a copy of.
+pub(super) struct Original {
+    id: String,
+    /// Whether Ollama's store has it under the copy's name.
+    is_migrated: bool,
+}
+
 /// Replaces any model of that name in Kiln's store.
 pub fn create(
     name: &OllamaName,
@@ -54,19 +68,29 @@ pub fn copy(
     name: &OllamaName,
     progress: &dyn Progress,
 ) -> Result<LocatedModel> {
-    let id = source.record.as_ref().map(|record| record.id.clone());
+    let store = Store::from_env()?;
+    // A copy onto itself would only forget where the model came from.
+    if source.record.is_some() && files::folder_of(&source.path) == store.named_slot(name).folder {
+        return Ok(source);
+    }
+    let namesake = Ollama::from_env().find(&name.to_string());
+    let namesake = namesake.and_then(|it| it.model().ok()?.record);
+    let original = source.record.as_ref().map(|record| Original {
+        id: record.id.clone(),
+        is_migrated: namesake.is_some_and(|it| it.id == record.id),
+    });
     let blueprint = Blueprint {
         base: Some(source),
         ..Blueprint::default()
     };
-    create_in(&Store::from_env()?, name, blueprint, id, progress)
+    create_in(&store, name, blueprint, original, progress)
 }
 
 pub(super) fn create_in(
     store: &Store,
     name: &OllamaName,
     blueprint: Blueprint,
-    id: Option<String>,
+    original: Option<Original>,
     progress: &dyn Progress,
 ) -> Result<LocatedModel> {
     let lock = SlotLock::acquire(store.named_slot(name), &name.to_string(), progress)?;
@@ -79,11 +103,13 @@ pub(super) fn create_in(
     };
     builder.clear_scratch();
     let (model, settings) = builder.assemble(blueprint)?;
-    let id = id.map_or_else(|| id_of(&model, &settings), Ok)?;
+    let migrated = original.as_ref().is_some_and(|it| it.is_migrated);
+    let id = original.map_or_else(|| id_of(&model, &settings), |it| Ok(it.id))?;
     let content = NamedContent {
         origin: ModelOrigin::Created {
             name: name.to_string(),
             id,
+            migrated,
         },
         parts: Gguf::open(&model.path)?
             .paths()
@@ -130,8 +156,11 @@ impl Builder<'_> {
             ..record.settings
         });
         let (mut recipe, mut has_model) = (blueprint.quantize, model.path != Path::new(""));
-        if has_model {
-            require_gguf(&model.path, "a model")?;
+        if has_model && is_projector(&require_gguf(&model.path, "a model")?)? {
+            return Err(Error::Input(format!(
+                "{} is a projector; give the model that it belongs to",
+                shown(&model.path)
+            )));
         }
         let mut projectors = Vec::new();
         for path in self.gather(blueprint.inputs, "model")? {
@@ -198,10 +227,7 @@ impl Builder<'_> {
         }
         paths.extend(folder.exists().then_some(folder));
         let expand = |path: PathBuf| {
-            let within = folders::descendants(&path, 1)
-                .into_iter()
-                .map(|it| path.join(it));
-            let ggufs = Vec::from_iter(within.filter(|it| files::starts_with(it, MAGIC)));
+            let ggufs = ggufs_in(&path);
             match ggufs.is_empty() || convert::inputs(&path).is_ok() {
                 true => vec![path],
                 false => ggufs,
@@ -264,6 +290,12 @@ impl Builder<'_> {
         quantizer.write(&output, system::default_threads(), self.progress)?;
         Ok(output)
     }
+}
+
+fn ggufs_in(folder: &Path) -> Vec<PathBuf> {
+    let names = folders::descendants(folder, 1).into_iter();
+    let paths = names.map(|name| folder.join(name));
+    paths.filter(|it| files::starts_with(it, MAGIC)).collect()
 }
 
 /// A hash of the settings and the files. A file without a known digest counts by its size and

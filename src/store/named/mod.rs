@@ -2,6 +2,7 @@
 //! pulled from its registry, and those that the user creates.
 
 mod create;
+mod damaged;
 mod digest;
 pub(crate) mod manifest;
 mod modelfile;
@@ -15,6 +16,7 @@ mod tests;
 mod uploads;
 
 pub use create::{Blueprint, Input, copy, create};
+pub use damaged::DamagedModel;
 pub use digest::Digest;
 pub use modelfile::Modelfile;
 #[cfg(feature = "hub")]
@@ -22,4 +24,4 @@ pub(crate) use name::DEFAULT_HOST;
 pub use name::OllamaName;
 pub(crate) use ollama_store::Ollama;
 pub use settings::ModelSettings;
-pub use uploads::{has_upload, receive_upload};
+pub use uploads::{expire_uploads, has_upload, receive_upload};

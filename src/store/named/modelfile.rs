@@ -12,6 +12,9 @@ use super::parameters;
 use super::settings::ModelSettings;
 use crate::LocatedModel;
 
+/// What word processors and web pages put in the place of an opening `"`.
+const CURLY_QUOTES: [char; 4] = ['“', '”', '„', '‘'];
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Modelfile {
     /// The model, by its path or its name, and any projectors.
@@ -21,18 +24,25 @@ pub struct Modelfile {
     pub settings: ModelSettings,
     /// The parameters that were left out, because Ollama no longer has them.
     pub deprecated: Vec<String>,
+    /// The lines whose value opens with a curly quote. As in Ollama, that is a part of the value.
+    pub curly_lines: Vec<usize>,
 }
 
 impl Modelfile {
     pub fn parse(text: &str) -> Result<Self> {
         let (mut modelfile, mut rest) = (Self::default(), text.trim_start());
+        let (mut line, mut counted) = (1, 0);
         while !rest.is_empty() {
-            let before = &text[..text.len() - rest.len()];
+            let start = text.len() - rest.len();
+            line += text[counted..start].matches('\n').count();
+            counted = start;
+            if opens_with_curly_quote(rest) {
+                modelfile.curly_lines.push(line);
+            }
             modelfile.instruction(&mut rest).map_err(|error| {
-                Error::Input(format!(
-                    "line {}: {error}",
-                    before.matches('\n').count() + 1
-                ))
+                let hint = (modelfile.curly_lines.last())
+                    .map(|it| format!(" (line {it} has a curly quote where \" is needed)"));
+                Error::Input(format!("line {line}: {error}{}", hint.unwrap_or_default()))
             })?;
             rest = rest.trim_start();
         }
@@ -52,9 +62,9 @@ impl Modelfile {
         }
         let (settings, name) = (&mut self.settings, word(rest));
         match &*name.to_ascii_uppercase() {
-            "FROM" => self.from.push(value(rest)?),
-            "ADAPTER" => self.adapters.push(value(rest)?),
-            "DRAFT" => self.drafts.push(value(rest)?),
+            "FROM" => self.from.push(path(name, rest)?),
+            "ADAPTER" => self.adapters.push(path(name, rest)?),
+            "DRAFT" => self.drafts.push(path(name, rest)?),
             "LICENSE" => settings.license.push(value(rest)?),
             "TEMPLATE" => settings.template = Some(value(rest)?),
             "SYSTEM" => settings.system = Some(value(rest)?),
@@ -105,7 +115,7 @@ impl Modelfile {
             adapters: model.adapters.iter().map(text).collect(),
             drafts: model.drafts.iter().map(text).collect(),
             settings,
-            deprecated: Vec::new(),
+            ..Self::default()
         }
     }
 }
@@ -120,6 +130,24 @@ fn word<'a>(rest: &mut &'a str) -> &'a str {
     let (word, after) = rest.split_at(rest.find(char::is_whitespace).unwrap_or(rest.len()));
     *rest = after.trim_start_matches(|it: char| it.is_whitespace() && !"\r\n".contains(it));
     word
+}
+
+fn opens_with_curly_quote(mut instruction: &str) -> bool {
+    let name = word(&mut instruction).to_ascii_uppercase();
+    if name == "MESSAGE" || name == "PARAMETER" {
+        word(&mut instruction);
+    }
+    !name.starts_with('#') && instruction.starts_with(CURLY_QUOTES)
+}
+
+/// An empty path would mean the Modelfile's folder, and so whatever lies in it.
+fn path(instruction: &str, rest: &mut &str) -> Result<String> {
+    let path = Some(value(rest)?).filter(|it| !it.trim().is_empty());
+    path.ok_or_else(|| {
+        Error::Input(format!(
+            "{instruction} has no value; give it one on the same line"
+        ))
+    })
 }
 
 fn value(rest: &mut &str) -> Result<String> {
@@ -143,7 +171,11 @@ impl fmt::Display for Modelfile {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let mut line = |head: &str, value: &str| {
             let is_bare = value == value.trim() && !value.contains(['\n', '\r']);
-            match is_bare && !value.is_empty() && !value.starts_with('"') {
+            match is_bare
+                && !value.is_empty()
+                && !value.starts_with('"')
+                && !value.starts_with(CURLY_QUOTES)
+            {
                 true => writeln!(formatter, "{head} {value}"),
                 false => writeln!(formatter, "{head} \"\"\"{value}\"\"\""),
             }

@@ -53,6 +53,41 @@ fn a_value_ends_with_its_line_unless_a_quote_is_open() {
 }
 
 #[test]
+fn a_path_cannot_be_empty() {
+    for line in [
+        "FROM",
+        "from  \nSYSTEM a",
+        "ADAPTER \"\"",
+        "DRAFT \"\"\" \"\"\"",
+    ] {
+        let error = Modelfile::parse(&format!("FROM m\n{line}"))
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.starts_with("line 2") && error.contains("has no value"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn curly_quotes_are_noticed_and_kept() {
+    let text =
+        "FROM m\n# “a”\nSYSTEM “a”\nLICENSE \"\n“a”\"\nPARAMETER stop ‘a’\nMESSAGE user a “b”";
+    let modelfile = Modelfile::parse(text).unwrap();
+    assert_eq!(modelfile.curly_lines, [3, 6]);
+    assert_eq!(modelfile.settings.system.as_deref(), Some("“a”"));
+    assert!(
+        Modelfile::parse(&modelfile.to_string())
+            .unwrap()
+            .curly_lines
+            .is_empty()
+    );
+    let error = Modelfile::parse("FROM m\nSYSTEM “““a\nb”””").unwrap_err();
+    assert!(error.to_string().contains("line 2 has a curly quote"));
+}
+
+#[test]
 fn parameters_have_their_types_and_only_stops_add_up() {
     let lines = [
         "stop 1",

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use indicatif::DecimalBytes;
@@ -48,7 +48,7 @@ pub(super) fn receive(
 ) -> Result<()> {
     let (folder, path) = (store.uploads(), path(store, digest));
     fs::create_dir_all(&folder).map_err(Error::io("create", &folder))?;
-    expire(&folder);
+    expire(store);
     files::replace(&path, |out| {
         let (mut hasher, mut buffer) = (Sha256::new(), vec![0; BUFFER_BYTES]);
         let mut allowance = 0;
@@ -79,7 +79,21 @@ pub(super) fn receive(
     })
 }
 
-fn expire(folder: &Path) {
+/// Deletes the uploads that no model was made of in time, as after a `create` that failed.
+pub fn expire_uploads() {
+    if let Ok(store) = Store::from_env() {
+        expire(&store);
+    }
+}
+
+fn expire(store: &Store) {
+    let (Ok(folder), Ok(root)) = (store.uploads().canonicalize(), store.root.canonicalize()) else {
+        return;
+    };
+    // Nothing is deleted outside the store, even through a link.
+    if !folder.starts_with(root) {
+        return;
+    }
     for entry in folder.read_dir().into_iter().flatten().flatten() {
         let modified = entry.metadata().and_then(|file| file.modified());
         if modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > LIFETIME)) {

@@ -13,7 +13,7 @@ use kiln_formats::gguf::MAGIC;
 use sha2::{Digest as _, Sha256};
 
 use super::Registry;
-use crate::entry::ModelOrigin;
+use crate::entry::{ModelOrigin, StoreEntry};
 use crate::layout::Store;
 use crate::named::manifest::{Blob, Kind, Manifest};
 use crate::named::{Digest, Ollama, sharing};
@@ -41,10 +41,12 @@ pub fn pull(
             .is_some_and(|it| it.id == manifest.id.hex())
             && it.projectors.len() >= manifest.of_kind(Kind::Projector).count()
     };
-    if let Some(model) = crate::entry::StoreEntry::locate(&folder).filter(is_current) {
+    if let Some(model) = StoreEntry::locate(&folder).filter(is_current) {
         return Ok(model);
-    } else if let Some((entry, _)) = lock.stored()
-        && let ModelOrigin::Created { .. } = entry.origin
+    } else if let Some(entry) = StoreEntry::read_unchecked(&folder)?
+        && let ModelOrigin::Created {
+            migrated: false, ..
+        } = entry.origin
     {
         return Err(Error::Input(format!(
             "{name} was created on this computer, and the registry has another model of that name; \

@@ -86,7 +86,9 @@ fn request(model: &str, from_hub: bool) -> Result<ModelRef<'_>> {
 #[test]
 fn what_exists_is_a_path_unless_the_hub_is_asked_for() {
     assert_eq!(
-        resolve("convert/mod.rs".as_ref(), false, &Home::new()).unwrap(),
+        locate("convert/mod.rs".as_ref(), false, &Home::new())
+            .unwrap()
+            .path,
         Path::new("convert/mod.rs")
     );
     assert!(matches!(
