@@ -1,8 +1,12 @@
 """Ollama's own command line against Kiln, and what a client may do to the store."""
 
+import base64
 import hashlib
+import json
+import os
 import shutil
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -136,6 +140,20 @@ def test_an_upload_is_bounded_and_checked(home: Home) -> None:
         assert kiln.call(path, method="HEAD").status == 200
 
 
+def test_an_unused_upload_goes_after_a_day(home: Home) -> None:
+    def start() -> None:
+        with serve(TINY, env=home.variables):
+            pass
+
+    (uploads := home.folder / "kiln/work/uploads").mkdir(parents=True)
+    for action in (start, lambda: home.kiln("list"), lambda: home.kiln("rm", "a", check=False)):
+        for hours in (23, 25):
+            (path := uploads / f"sha256-{hours}").write_text("a")
+            os.utime(path, (time.time() - hours * 3600,) * 2)
+        action()
+        assert list(home.files("kiln")) == ["work/uploads/sha256-23"]
+
+
 def test_ollamas_variables_are_read_only_on_request(home: Home) -> None:
     home.kiln("create", "stored")
     home.kiln("cp", TINY, "bare")
@@ -160,6 +178,8 @@ def test_ollamas_variables_are_read_only_on_request(home: Home) -> None:
         long = kiln.ok("/api/generate", {"model": "stored", "prompt": "a " * 500, "stream": False})
         assert long["prompt_eval_count"] <= 96
         wait_until(lambda: not names(kiln, "/api/ps"))
+    with home.serve("--ollama", **variables | {"OLLAMA_CONTEXT_LENGTH": "100000"}) as kiln:
+        assert context(kiln, "bare") == 256, "the length that the model was trained for"
     # The port is taken, so the error shows which one the variable chose.
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
@@ -192,3 +212,55 @@ def test_a_folder_and_presets_give_each_model_its_own_flags(home: Home) -> None:
     for text, fault in (("[a]\nc = 8", "is for no model"), ("[pirate]\nc = x", "in `pirate`")):
         presets.write_text(text)
         assert fault in home.kiln("serve", "--models-preset", presets, check=False).stderr
+
+
+def test_no_model_is_made_that_would_be_hidden_or_lose_a_preset(home: Home) -> None:
+    models, presets = home.folder / "models", home.folder / "presets.ini"
+    models.mkdir()
+    (models / "plain.gguf").symlink_to(TINY)
+    presets.write_text(f"[*]\nc = 64\n[writer]\nmodel = {TINY}\ntemp = 1.1\n[alias]\nmodel = {TINY}")
+    flags = f"--models-dir {models} --models-preset {presets} --allow-manage --allow-pull"
+    with home.serve(flags) as kiln:
+
+        def refusal(*arguments: str) -> str:
+            return home.ollama(kiln, *arguments, check=False).stderr
+
+        for name in ("plain", "Writer:latest"):
+            for command in (["create"], ["cp", "alias"], ["pull"]):
+                assert "would hide the new one" in refusal(*command, name)
+        assert "settings from --models-preset" in refusal("cp", "writer", "w3")
+        reply = kiln.call("/api/create", {"model": "w3", "from": "writer", "stream": False})
+        assert reply.status == 400 and "settings from --models-preset" in reply.text
+        home.ollama(kiln, "cp", "alias", "plain:v2")
+        assert names(kiln) == ["alias", "plain", "plain:v2", "writer"]
+
+
+def test_a_folder_and_presets_give_each_model_its_projector(home: Home) -> None:
+    media, models, presets = DATA / "media", home.folder / "models", home.folder / "presets.ini"
+    model, projector = media / "qwen3vl.gguf", media / "qwen3vl.mmproj.gguf"
+    for path in ("flat.gguf", "bare.gguf", "usual/m-Q8_0.gguf", "odd/m.gguf"):
+        (models / path).parent.mkdir(parents=True, exist_ok=True)
+        (models / path).symlink_to(model)
+    for path in ("mmproj-flat.gguf", "usual/mmproj-F16.gguf", "odd/mmproj-other-name.gguf"):
+        (models / path).symlink_to(projector)
+    picture = base64.b64encode((media / "large-a.png").read_bytes()).decode()
+
+    def tokens(server: Client, name: str) -> int | None:
+        body = {"model": name, "prompt": "hi", "images": [picture], "stream": False}
+        reply = server.call("/api/generate", body | {"options": {"num_predict": 1}})
+        assert reply.status == 200 or "projector" in reply.text, reply.text
+        return int(json.loads(reply.text)["prompt_eval_count"]) if reply.status == 200 else None
+
+    with home.serve(f"--models-dir {models} --allow-manage") as kiln:
+        assert names(kiln) == ["bare", "flat", "odd", "usual"]
+        home.ollama(kiln, "cp", "odd", "copy")
+        whole = tokens(kiln, "flat")
+        assert whole and [tokens(kiln, it) for it in ("usual", "odd", "copy")] == [whole] * 3
+        assert not tokens(kiln, "bare")
+    presets.write_text(
+        f"[*]\nno-mmproj = true\n[bare]\nmmproj = {projector}\n"
+        "[usual]\nno-mmproj = false\nimage-max-tokens = 4\n"
+    )
+    with home.serve(f"--models-dir {models} --models-preset {presets}") as kiln:
+        assert [tokens(kiln, it) for it in ("bare", "flat", "odd")] == [whole, None, None]
+        assert 0 < (tokens(kiln, "usual") or 0) < whole

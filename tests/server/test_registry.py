@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from mock_registry import Registry
 from real_ollama import Home
 from serving import Json, wait_until
-from support import KILN, TINY
+from support import DATA, KILN, TINY
 
 WEIGHTS = TINY.read_bytes()
 SLOT = "models/named/registry.ollama.ai/library/tiny/latest"
@@ -80,6 +81,72 @@ def test_a_pull_does_not_replace_what_the_user_created(home: Home) -> None:
     home.kiln("create", "tiny")
     assert "was created on this computer" in refusal(home, "pull", "tiny")
     assert home.kiln("show", "tiny", "--system").stdout == "Mine\n"
+
+
+def test_nothing_replaces_a_created_model_whose_weights_were_overwritten(
+    home: Home, registry: Registry
+) -> None:
+    (home.folder / "ft.gguf").write_bytes(WEIGHTS)
+    (home.folder / "Modelfile").write_text("FROM ./ft.gguf\nSYSTEM Mine")
+    home.kiln("create", "tiny")
+    (home.folder / "ft.gguf").write_bytes(WEIGHTS + bytes(32))
+    before, fault = home.files("kiln"), "its weights were overwritten; run `kiln create` again"
+    assert fault in home.kiln("show", "tiny").stderr and fault in refusal(home, "run", "tiny", "Hi")
+    assert not registry.requests
+    assert "was created on this computer" in refusal(home, "pull", "tiny")
+    with home.serve("--allow-pull --allow-manage") as kiln:
+        assert fault in home.ollama(kiln, "run", "tiny", "Hi", check=False).stderr
+        assert home.files("kiln") == before
+        home.ollama(kiln, "rm", "tiny")
+    assert not home.files("kiln")
+
+
+def test_a_model_that_was_moved_from_ollamas_store_can_be_updated(
+    home: Home, registry: Registry
+) -> None:
+    name, other = f"{registry.host}/library/tiny", f"{registry.host}/library/other"
+    with home.serve_ollama() as ollama:
+        home.ollama(ollama, "pull", "--insecure", name)
+    home.kiln("cp", name, name)
+    home.kiln("cp", name, other)
+    shutil.rmtree(home.folder / "ollama")
+    for system in ("Be bold.", "Be kind."):
+        home.kiln("cp", name, name)
+        registry.publish("library/tiny:latest", layers(registry, system.encode()))
+        home.kiln("pull", name)
+        assert home.kiln("show", name, "--system").stdout == f"{system}\n"
+    registry.publish("library/other:latest", layers(registry, b"Be bold."))
+    assert "was created on this computer" in refusal(home, "pull", other)
+
+
+def test_a_projector_is_pulled_unless_it_is_declined_and_can_follow_later(
+    home: Home, registry: Registry
+) -> None:
+    media = DATA / "media"
+    weights, projector = ((media / f"gemma3{it}.gguf").read_bytes() for it in ("", ".mmproj"))
+    parts = [registry.layer("model", weights), registry.layer("projector", projector)]
+    registry.publish("library/eyes:latest", parts)
+    look = ("--image", media / "a.png", "hi", "-n", 4, "--temp", 0, "--device", "cpu")
+
+    def downloads() -> list[int]:
+        paths = [path for server, path, _ in registry.requests if server == "storage"]
+        return [paths.count("/" + part["digest"]) for part in parts]
+
+    with home.serve("eyes --no-mmproj"):
+        home.kiln("pull", "eyes", "--no-mmproj")
+    assert "projector" in refusal(home, "run", "eyes", *look)
+    assert downloads() == [1, 0]
+    home.kiln("pull", "eyes")
+    home.kiln("pull", "eyes", "--no-mmproj")
+    assert downloads() == [1, 1]
+    expected = home.kiln("run", media / "gemma3.gguf", *look).stdout
+    assert home.kiln("run", "eyes", *look).stdout == expected
+
+    for flags, counts in ((["--no-mmproj"], [2, 1]), ([], [3, 2])):
+        home.kiln("rm", "eyes")
+        home.kiln("pull", "eyes", *flags)
+        assert downloads() == counts
+    assert home.kiln("run", "eyes", *look).stdout == expected
 
 
 def test_a_download_resumes_after_a_kill_and_after_a_broken_connection(

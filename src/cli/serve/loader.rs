@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use kiln_base::progress::Silent;
+use kiln_base::progress::{Progress, Silent};
 use kiln_base::{Error, Result};
 use kiln_engine::models;
 use kiln_formats::gguf::Metadata;
 use kiln_server::{CatalogEntry, ModelLoader, PendingModel, ServedModel};
-use kiln_store::ModelSettings;
+use kiln_store::{LocatedModel, ModelSettings};
 use kiln_text::ChatTemplate;
 use serde_json::{Map, Value};
 
@@ -21,7 +21,7 @@ use crate::cli::lora_args::LoraArgs;
 use crate::cli::override_args::OverrideArgs;
 use crate::cli::progress::Bars;
 use crate::cli::{Failure, Outcome};
-use crate::load::{self, LoadOptions, ModelSource};
+use crate::load::{self, LoadOptions, ModelSource, ProjectorChoice};
 
 #[derive(clap::Args)]
 pub struct Models {
@@ -86,6 +86,14 @@ impl ModelFlags {
         })?;
         options.settings = self.batch.apply(options.settings);
         Ok(options)
+    }
+
+    /// The same for a model whose flags have been checked.
+    fn checked_options(&self, model: &OsStr) -> Result<LoadOptions> {
+        self.options(model).map_err(|failure| match failure {
+            Failure::Usage(message) => Error::Input(message),
+            Failure::Error(error) => error,
+        })
     }
 
     /// Finds the errors that would otherwise show only when a model is first asked for.
@@ -164,27 +172,33 @@ impl Loader {
         };
         if let Some((source, from_hub)) = source {
             self.preset_entries
-                .push(entry(preset.name.clone(), source, from_hub)?);
+                .push(entry(preset.name.clone(), source, from_hub, &preset.flags)?);
         }
         self.presets.insert(name, preset);
         Ok(())
     }
 
-    fn flags(&self, entry: &CatalogEntry) -> &ModelFlags {
-        let preset = self.presets.get(&key(&entry.name));
+    fn flags(&self, name: &str) -> &ModelFlags {
+        let preset = self.presets.get(&key(name));
         preset.map_or(&self.models.flags, |preset| &preset.flags)
     }
 
     fn options(&self, entry: &CatalogEntry) -> Result<LoadOptions> {
-        let options = self.flags(entry).options(&entry.source);
-        let options = options.map_err(|failure| match failure {
-            Failure::Usage(message) => Error::Input(message),
-            Failure::Error(error) => error,
-        })?;
+        let mut options = self.flags(&entry.name).checked_options(&entry.source)?;
+        let projector = &mut options.model.media.projector;
+        if *projector == ProjectorChoice::Own
+            && let Some(path) = self.projector_in_subfolder(entry)
+        {
+            *projector = ProjectorChoice::File(path);
+        }
         Ok(LoadOptions {
             fallback_context: self.fallback_context,
             ..options
         })
+    }
+
+    fn projector_in_subfolder(&self, entry: &CatalogEntry) -> Option<PathBuf> {
+        kiln_store::projector_in(self.models.models_dir.as_ref()?, &entry.path)
     }
 }
 
@@ -194,9 +208,13 @@ fn key(name: &str) -> String {
         .to_ascii_lowercase()
 }
 
-/// Downloads the model if need be.
-fn entry(name: String, source: &OsStr, from_hub: bool) -> Result<CatalogEntry> {
-    let model = kiln_store::locate(source, from_hub, &Bars::default())?;
+/// Downloads the model if need be, with its projector unless the flags do without it.
+fn entry(name: String, source: &OsStr, from_hub: bool, flags: &ModelFlags) -> Result<CatalogEntry> {
+    let model = ModelSource {
+        from_hub,
+        ..flags.checked_options(source)?.model
+    };
+    let model = model.locate(&Bars::default())?.files;
     Ok(CatalogEntry {
         name,
         source: if from_hub {
@@ -213,11 +231,9 @@ impl ModelLoader for Loader {
     fn given(&self) -> Result<Vec<CatalogEntry>> {
         let named = |(at, (source, from_hub)): (usize, (&OsString, bool))| {
             let alias = self.models.alias.get(at).cloned();
-            entry(
-                alias.unwrap_or_else(|| usual_name(source, from_hub)),
-                source,
-                from_hub,
-            )
+            let name = alias.unwrap_or_else(|| usual_name(source, from_hub));
+            let flags = self.flags(&name);
+            entry(name, source, from_hub, flags)
         };
         self.models.sources().enumerate().map(named).collect()
     }
@@ -259,7 +275,7 @@ impl ModelLoader for Loader {
     }
 
     fn fixes_context(&self, entry: &CatalogEntry) -> bool {
-        self.flags(entry).engine.fixes_context()
+        self.flags(&entry.name).engine.fixes_context()
     }
 
     fn open(&self, entry: &CatalogEntry, context: Option<usize>) -> Result<PendingModel<'_>> {
@@ -275,6 +291,23 @@ impl ModelLoader for Loader {
             memory: pending.model.memory(&pending.settings),
             start: Box::new(move || pending.start(&Bars::default())),
         })
+    }
+
+    fn locate_for_copy(
+        &self,
+        entry: &CatalogEntry,
+        progress: &dyn Progress,
+    ) -> Result<LocatedModel> {
+        // Most flags cannot be stored, and `[*]` would overrule those that can.
+        if (self.presets.get(&key(&entry.name))).is_some_and(|it| it.has_own_flags) {
+            return Err(Error::Input(format!(
+                "{} has settings from --models-preset, which a new model would lose; add a section for it to that file",
+                entry.name
+            )));
+        }
+        let mut model = kiln_store::locate(&entry.source, false, progress)?;
+        model.projectors.extend(self.projector_in_subfolder(entry));
+        Ok(model)
     }
 
     fn check(&self, settings: &ModelSettings) -> Result<()> {
@@ -324,7 +357,7 @@ fn with_flags(mut settings: ModelSettings, options: &LoadOptions) -> ModelSettin
 /// A file is known by its name, without its folder, its extension or the number of its part.
 fn usual_name(source: &OsStr, from_hub: bool) -> String {
     let path = Path::new(source);
-    let name = match (from_hub || !path.exists(), path.is_dir()) {
+    let name = match (from_hub || !kiln_store::means_path(source), path.is_dir()) {
         (true, _) => source,
         (_, true) => path.file_name().unwrap_or(source),
         (_, false) => path.file_stem().unwrap_or(source),

@@ -164,6 +164,7 @@ impl ServeCommand {
         if let Some(folder) = &self.slot_save_path {
             folder.read_dir().map_err(Error::io("open", folder))?;
         }
+        kiln_store::expire_uploads();
         // The engine finds out that a file has changed, and fails only that model.
         files::survive_truncation();
         return_large_blocks();
@@ -214,7 +215,7 @@ impl ServeCommand {
     fn keys(&self) -> Outcome<Vec<String>> {
         let mut keys = self.api_key.clone();
         if let Some(path) = &self.api_key_file {
-            let text = kiln_base::encoding::decode_user_file(&files::read_text(path)?)?;
+            let text = super::prompt::read_file(path)?;
             let lines = text.lines().map(str::trim);
             keys.extend(
                 lines

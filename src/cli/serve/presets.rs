@@ -16,6 +16,8 @@ pub struct Preset {
     /// The model that it names, and whether that can only be on the hub.
     pub source: Option<(OsString, bool)>,
     pub flags: ModelFlags,
+    /// Whether the section sets any flag itself, apart from the model.
+    pub has_own_flags: bool,
 }
 
 /// Returns the flags for a model without a section, and the sections. The command line overrules a
@@ -27,8 +29,7 @@ pub fn read(path: &Path, line: &CommandLine) -> Outcome<(ModelFlags, Vec<Preset>
         presets.map_err(|it| Error::Input(format!("{shown}, {it}")))?;
     let mut notices = Vec::new();
     let mut section = |name: &str, keys: &[(String, String)]| {
-        let keys = shared.iter().chain(keys);
-        section(name, keys, line, &mut notices).map_err(|failure| match failure {
+        section(name, &shared, keys, line, &mut notices).map_err(|failure| match failure {
             Failure::Usage(fault) => {
                 Error::Input(format!("{shown}, in {}: {fault}", quoted(name))).into()
             }
@@ -44,14 +45,52 @@ pub fn read(path: &Path, line: &CommandLine) -> Outcome<(ModelFlags, Vec<Preset>
     Ok((others, sections))
 }
 
-fn section<'a>(
+fn section(
     name: &str,
-    keys: impl Iterator<Item = &'a (String, String)>,
+    shared: &[(String, String)],
+    own: &[(String, String)],
     line: &CommandLine,
     notices: &mut Vec<String>,
 ) -> Outcome<Preset> {
+    let mut source = None;
+    let mut rest = settings(shared, &mut source, line, notices);
+    let own = settings(own, &mut source, line, notices);
+    rest.retain(|shared| own.iter().all(|it| it.flag != shared.flag));
+    let has_own_flags = !own.is_empty();
+    let mut line = line.clone();
+    line.notices.clear();
+    // Added first, the section's keys also overrule those that conflict with them, as `mmproj` does
+    // `no-mmproj`. That fails if one of them requires a key of `[*]`, and then all go in together.
+    let mut with_own = line.clone();
+    match with_own.add_settings(&own) {
+        Ok(_) => line = with_own,
+        Err(_) => rest.extend(own),
+    }
+    line.add_settings(&rest)?;
+    notices.append(&mut line.notices);
+    let (_, matches) = line
+        .matches
+        .subcommand()
+        .expect("it is a command line of `serve`");
+    let flags = ModelFlags::from_arg_matches(matches).map_err(crate::cli::usage_failure)?;
+    flags.check()?;
+    Ok(Preset {
+        name: name.into(),
+        source,
+        flags,
+        has_own_flags,
+    })
+}
+
+/// The flags that the keys stand for. A key that names a model goes into `source`.
+fn settings(
+    keys: &[(String, String)],
+    source: &mut Option<(OsString, bool)>,
+    line: &CommandLine,
+    notices: &mut Vec<String>,
+) -> Vec<Setting> {
     let per_model = ModelFlags::augment_args(clap::Command::new("serve"));
-    let (mut settings, mut source) = (Vec::<Setting>::new(), None);
+    let mut settings = Vec::<Setting>::new();
     for (key, value) in keys {
         let (label, flag) = (
             format!("the preset's {}", quoted(key)),
@@ -59,8 +98,8 @@ fn section<'a>(
         );
         match &*flag {
             "--version" => {}
-            "-m" | "--model" => source = Some((value.into(), false)),
-            "--hf-repo" => source = Some((value.into(), true)),
+            "-m" | "--model" => *source = Some((value.into(), false)),
+            "--hf-repo" => *source = Some((value.into(), true)),
             "--load-on-startup" | "--stop-timeout" => notices.push(format!(
                 "Ignoring {label}: a model is loaded by its first request."
             )),
@@ -79,19 +118,5 @@ fn section<'a>(
             }
         }
     }
-    let mut line = line.clone();
-    line.notices.clear();
-    line.add_settings(&settings)?;
-    notices.append(&mut line.notices);
-    let (_, matches) = line
-        .matches
-        .subcommand()
-        .expect("it is a command line of `serve`");
-    let flags = ModelFlags::from_arg_matches(matches).map_err(crate::cli::usage_failure)?;
-    flags.check()?;
-    Ok(Preset {
-        name: name.into(),
-        source,
-        flags,
-    })
+    settings
 }

@@ -27,6 +27,18 @@ pub struct CatalogEntry {
     pub id: Option<String>,
 }
 
+impl CatalogEntry {
+    pub(crate) fn of_named(model: LocatedModel) -> Option<Self> {
+        let record = model.record?;
+        Some(Self {
+            source: record.name.clone().into(),
+            name: record.name,
+            path: model.path,
+            id: Some(record.id),
+        })
+    }
+}
+
 pub struct Catalog {
     loader: Arc<dyn ModelLoader>,
     /// The models that the server was started with.
@@ -87,6 +99,12 @@ impl Catalog {
         [self.given.clone(), listed.unwrap_or_default()].concat()
     }
 
+    /// The one of those that has this name.
+    pub fn own_entry(&self, name: &str) -> Option<CatalogEntry> {
+        let wanted = normalize_name(name);
+        (self.own_entries().into_iter()).find(|entry| normalize_name(&entry.name) == wanted)
+    }
+
     fn entries(&self) -> Result<Vec<CatalogEntry>> {
         let mut entries = self.own_entries();
         if self.is_open {
@@ -126,23 +144,14 @@ impl Catalog {
     pub fn find_by_name(&self, name: &str) -> ApiResult<Option<CatalogEntry>> {
         let wanted = normalize_name(name);
         let is_exact = |entry: &CatalogEntry| normalize_name(&entry.name) == wanted;
-        if let Some(entry) = self.own_entries().into_iter().find(is_exact) {
+        if let Some(entry) = self.own_entry(name) {
             return Ok(Some(entry));
         }
         // This spares most requests a listing of every store.
         if self.is_open
-            && let Some(LocatedModel {
-                path,
-                record: Some(record),
-                ..
-            }) = kiln_store::find_named(name)?
+            && let Some(entry) = kiln_store::find_named(name)?.and_then(CatalogEntry::of_named)
         {
-            return Ok(Some(CatalogEntry {
-                source: record.name.clone().into(),
-                name: record.name,
-                path,
-                id: Some(record.id),
-            }));
+            return Ok(Some(entry));
         }
         let entries = self.entries()?;
         let is_tagged = |entry: &&CatalogEntry| {

@@ -1,6 +1,7 @@
 //! What the server needs of its front end, which holds the load options.
 
 use kiln_base::Result;
+use kiln_base::progress::Progress;
 use kiln_engine::Engine;
 use kiln_formats::gguf::Metadata;
 use kiln_store::{LocatedModel, ModelSettings};
@@ -24,6 +25,13 @@ pub trait ModelLoader: Send + Sync + 'static {
 
     /// Opens a model without loading its weights, with a context of at least `context`.
     fn open(&self, entry: &CatalogEntry, context: Option<usize>) -> Result<PendingModel<'_>>;
+
+    /// Finds a model to make another of. It fails if the new one would not be served alike.
+    fn locate_for_copy(
+        &self,
+        entry: &CatalogEntry,
+        progress: &dyn Progress,
+    ) -> Result<LocatedModel>;
 
     /// Checks the settings of a model that a client wants to create.
     fn check(&self, settings: &ModelSettings) -> Result<()>;

@@ -10,12 +10,12 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use kiln_base::progress::Progress;
 use kiln_store::quantize::Recipe;
-use kiln_store::{Blueprint, Digest, Input, LocatedModel, ModelSettings, OllamaName};
+use kiln_store::{Blueprint, DamagedModel, Digest, Input, LocatedModel, ModelSettings, OllamaName};
 
 use super::options::model_name;
 use super::task;
 use crate::http::{ApiError, ApiResult, JsonBody};
-use crate::{SharedState, fields};
+use crate::{CatalogEntry, SharedState, fields};
 
 fn require_pull(server: &SharedState) -> ApiResult<()> {
     server.ollama.allow_pull.then_some(()).ok_or_else(|| {
@@ -43,9 +43,29 @@ fn required_name(body: &JsonBody) -> ApiResult<String> {
 pub async fn pull(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     require_pull(&server)?;
     let (name, is_stream) = (required_name(&body)?, body.get("stream")?.unwrap_or(true));
-    let work =
-        move |progress: &dyn Progress| Ok(kiln_store::pull(&name, false, progress).map(drop)?);
-    task::run("pulling manifest", is_stream, server.remedies, work).await
+    let remedies = server.remedies;
+    let work = move |progress: &dyn Progress| {
+        // The server may have been started with the very model that is pulled.
+        let hider = server.models.catalog()?.own_entry(&name);
+        if OllamaName::parse(&name).is_some() && hider.is_some_and(|it| it.id.is_none()) {
+            return Err(hidden(&name, "model"));
+        }
+        Ok(kiln_store::pull(&name, false, progress).map(drop)?)
+    };
+    task::run("pulling manifest", is_stream, remedies, work).await
+}
+
+/// Refuses a name that would go on meaning one of the server's own models. Blocks.
+fn refuse_hidden(server: &SharedState, name: &OllamaName, field: &str) -> ApiResult<()> {
+    let hider = server.models.catalog()?.own_entry(&name.to_string());
+    hider.map_or(Ok(()), |entry| Err(hidden(&entry.name, field)))
+}
+
+fn hidden(name: &str, field: &str) -> ApiError {
+    let fault = format!(
+        "the server was started with a model called {name}, which would hide the new one; choose another name"
+    );
+    ApiError::invalid(field, fault)
 }
 
 #[rustfmt::skip]
@@ -89,6 +109,7 @@ pub async fn create(State(server): State<SharedState>, body: JsonBody) -> ApiRes
     }
     let (is_stream, remedies) = (body.get("stream")?.unwrap_or(true), server.remedies);
     let work = move |progress: &dyn Progress| {
+        refuse_hidden(&server, &name, "model")?;
         server.models.loader.check(&blueprint.settings)?;
         if let Some(from) = from {
             blueprint.base = Some(match find(&server, &from, progress)? {
@@ -119,7 +140,7 @@ fn find(
 ) -> ApiResult<Option<LocatedModel>> {
     let entry = server.models.catalog()?.find_by_name(name)?;
     Ok(entry
-        .map(|it| kiln_store::locate(&it.source, false, progress))
+        .map(|it| server.models.loader.locate_for_copy(&it, progress))
         .transpose()?)
 }
 
@@ -129,6 +150,7 @@ pub async fn copy(State(server): State<SharedState>, body: JsonBody) -> ApiResul
     let name = OllamaName::for_new_model(&body.require::<String>("destination")?)?;
     let remedies = server.remedies;
     let work = move |progress: &dyn Progress| {
+        refuse_hidden(&server, &name, "destination")?;
         let model =
             find(&server, &source, progress)?.ok_or_else(|| ApiError::unknown_model(&source))?;
         Ok(kiln_store::copy(model, &name, progress).map(drop)?)
@@ -142,7 +164,13 @@ pub async fn delete(State(server): State<SharedState>, body: JsonBody) -> ApiRes
     let wanted = name.clone();
     let found = server
         .models
-        .with_catalog(move |it| it.find_by_name(&wanted))
+        .with_catalog(move |catalog| {
+            // The catalog refuses a damaged model, which can still be deleted.
+            let damaged =
+                DamagedModel::find(&wanted).filter(|_| catalog.own_entry(&wanted).is_none());
+            let entry = damaged.and_then(|it| CatalogEntry::of_named(it.model));
+            entry.map_or_else(|| catalog.find_by_name(&wanted), |it| Ok(Some(it)))
+        })
         .await?;
     // Requests may leave out a tag that only one model has. To delete it, they have to give it.
     let exact = OllamaName::parse(&name).map(|it| it.to_string());
