@@ -6,6 +6,7 @@ use clap::builder::PossibleValuesParser;
 use kiln_backend::Program;
 use kiln_base::media::MediaKind;
 use kiln_base::{Cause, Error, Result, files};
+use kiln_engine::models::projectors::Projector;
 use kiln_engine::plan::{self, Plan};
 use kiln_engine::{compile, models};
 use kiln_formats::gguf::Gguf;
@@ -17,6 +18,7 @@ use super::media_args::ProjectorArgs;
 use super::options::{ModelArg, one_of};
 use super::output::{self, size};
 use super::progress::Bars;
+use crate::load::ProjectorChoice;
 
 /// The stage before any pass.
 const LOWER: &str = "lower";
@@ -66,9 +68,22 @@ fn stages() -> PossibleValuesParser {
 impl IrCommand {
     pub fn run(self) -> Outcome {
         self.model.adapters.refuse()?;
-        let program = match self.tower {
-            Some(kind) => self.tower(kind)?,
-            None => self.program(&self.model.path()?)?,
+        let mut source = self.model.source()?;
+        source.media = self.projector.options();
+        let mut files = source.locate(&Bars::default())?.files;
+        let is_projector = |file: Gguf| matches!(models::architecture(&file.metadata), Ok("clip"));
+        let is_projector = Gguf::open_any(&files.path).is_ok_and(is_projector);
+        if is_projector {
+            files.projectors = vec![files.path.clone()];
+        }
+        let program = if is_projector || self.tower.is_some() {
+            self.tower(source.media.open(&files, true)?.as_ref())?
+        } else if matches!(source.media.projector, ProjectorChoice::File(_)) {
+            let mut model = source.compile(true, &Bars::default())?;
+            source.media.join(&mut model, &files, &Bars::default())?;
+            self.run_passes(model.unfused()?)?
+        } else {
+            self.program(&files.path)?
         };
         let text = match self.emit {
             Emit::Text => program.graph.to_string(),
@@ -84,16 +99,10 @@ impl IrCommand {
         Ok(files::write(path, text.as_bytes())?)
     }
 
-    fn tower(&self, kind: MediaKind) -> Outcome<Program> {
-        let mut source = self.model.source()?;
-        source.media = self.projector.options();
-        let mut files = source.locate(&Bars::default())?.files;
-        let is_projector = |file: Gguf| matches!(models::architecture(&file.metadata), Ok("clip"));
-        if Gguf::open_any(&files.path).is_ok_and(is_projector) {
-            files.projectors = vec![files.path.clone()];
-        }
-        let projector = source.media.open(&files, true)?;
-        let tower = projector.as_ref().and_then(|it| it.tower(kind));
+    fn tower(&self, projector: Option<&Projector>) -> Outcome<Program> {
+        let kind = self.tower.or(projector.map(|it| it.towers[0].kind()));
+        let kind = kind.unwrap_or(MediaKind::Image);
+        let tower = projector.and_then(|it| it.tower(kind));
         let tower = tower.ok_or(Error::from(Cause::NoProjector { kind }))?;
         if self.after.is_none() {
             return Ok(tower.program.clone());

@@ -53,7 +53,7 @@ impl LogitsCommand {
         let (files, bars) = (self.media.read()?, Bars::default());
         let mut source = self.model.source()?;
         source.media = self.projector.options();
-        source.media.is_unused = files.is_empty();
+        source.media.is_needed = Some(!files.is_empty());
         let (model, stored) = source.compile_stored(!self.device.no_fuse, &bars)?;
         let mut model = model.generative()?;
         let reader = source.media.join(&mut model, &stored.files, &bars)?;

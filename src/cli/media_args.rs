@@ -53,7 +53,7 @@ impl ProjectorArgs {
                 least: self.image_min_tokens,
                 most: self.image_max_tokens,
             },
-            is_unused: false,
+            is_needed: None,
         }
     }
 }

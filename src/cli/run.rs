@@ -61,7 +61,7 @@ impl RunCommand {
             self.engine.template.ignore();
         }
         let mut options = self.engine.options(self.model.source()?)?;
-        options.model.media.is_unused = media.is_empty();
+        options.model.media.is_needed = Some(!media.is_empty());
         let mut pending = load::open(options, &super::progress::Bars::default())?;
         pending.model.compiled = pending.model.compiled.generative()?;
         let prompter = &mut pending.model.prompter;

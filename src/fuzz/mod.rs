@@ -7,6 +7,7 @@ mod calls;
 mod gbnf;
 mod gguf;
 mod ir;
+mod media;
 mod mutate;
 mod plan;
 mod schema;
@@ -31,6 +32,9 @@ pub const STATE: Target = Target::new("state", state::run, state::seeds);
 pub const GBNF: Target = Target::new("gbnf", gbnf::run, gbnf::seeds);
 pub const SCHEMA: Target = Target::new("schema", schema::run, schema::seeds);
 pub const SETTINGS: Target = Target::new("settings", settings::run, settings::seeds);
+pub const MEDIA: Target = Target::new("media", media::run_file, media::file_seeds);
+pub const PROJECTOR: Target =
+    Target::new("projector", media::run_projector, media::projector_seeds);
 pub const CALLS: Target = Target::new("calls", calls::run, calls::seeds);
 
 /// How far an input came.

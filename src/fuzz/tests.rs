@@ -1,3 +1,5 @@
+use kiln_formats::gguf::Metadata;
+
 use super::*;
 
 /// Runs `count` mutants, of which at least the given percentages have to be parsed and used.
@@ -55,4 +57,35 @@ fn a_mutated_reply_reads_the_same_however_it_is_cut() {
 #[test]
 fn a_mutated_modelfile_renders_or_is_refused() {
     survives(&SETTINGS, 400, [40, 15]);
+}
+
+#[test]
+fn a_mutated_picture_or_sound_is_read_or_refused() {
+    survives(&MEDIA, 200, [60, 5]);
+}
+
+#[test]
+fn a_mutated_projector_runs_or_is_refused() {
+    survives(&PROJECTOR, 400, [4, 3]);
+}
+
+#[test]
+fn a_projector_with_any_count_at_an_extreme_runs_or_is_refused() {
+    let mut outcomes = Vec::new();
+    for seed in PROJECTOR.seeds(&[]).iter().filter(|seed| seed[0] != 0) {
+        let keys = Metadata::decode(&seed[1..], Path::new("seed")).unwrap();
+        let counts = keys
+            .iter()
+            .filter(|(key, _)| matches!(keys.get::<u32>(key), Ok(Some(_))));
+        for (key, _) in
+            counts.filter(|(key, _)| key.starts_with("clip.") && !key.ends_with("_length"))
+        {
+            for count in [0, 7, 1 << 14] {
+                let mut changed = keys.clone();
+                changed.set(key, count as u32);
+                outcomes.push(PROJECTOR.run(&[&seed[..1], &changed.encode()].concat()));
+            }
+        }
+    }
+    assert!(outcomes.contains(&Reached::Used) && outcomes.contains(&Reached::Nothing));
 }

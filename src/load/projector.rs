@@ -17,8 +17,9 @@ pub struct MediaOptions {
     pub projector: ProjectorChoice,
     /// The bounds on the tokens of one picture.
     pub limits: TokenLimits,
-    /// Whether the model is known to get only text, so that its own projector is not even opened.
-    pub is_unused: bool,
+    /// Whether the model will be given any media, if that is known. Without any, its own projector is
+    /// not even opened.
+    pub is_needed: Option<bool>,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -61,8 +62,8 @@ impl MediaOptions {
             .transpose()
     }
 
-    /// Gives `model` the inputs that its projector feeds. A fault in one that the user did not name is
-    /// only a warning here, since the model still reads text.
+    /// Gives `model` the inputs that its projector feeds. A fault in one that may never be needed, and
+    /// that the user did not name, is only a warning here.
     pub fn join(
         &self,
         model: &mut Compiled,
@@ -70,7 +71,7 @@ impl MediaOptions {
         progress: &dyn Progress,
     ) -> Result<MediaReader> {
         let is_named = matches!(self.projector, ProjectorChoice::File(_));
-        if !is_named && (self.is_unused || model.output()? != Output::Logits) {
+        if !is_named && (self.is_needed == Some(false) || model.output()? != Output::Logits) {
             return Ok(MediaReader::default());
         }
         // A plan has the towers that it was compiled with, and no others.
@@ -80,12 +81,12 @@ impl MediaOptions {
             return Ok(MediaReader::default());
         };
         let projector = projector.and_then(|projector| {
-            projector.complete_text_keys(&mut model.metadata)?;
             *model = model.for_projector(&projector)?;
             Ok(projector)
         });
+        let is_fatal = is_named || self.is_needed == Some(true);
         match &projector {
-            Err(error) if is_named || error.kind() == kiln_base::ErrorKind::Input => {
+            Err(error) if is_fatal || error.kind() == kiln_base::ErrorKind::Input => {
                 Err(error.clone())
             }
             Err(error) => {

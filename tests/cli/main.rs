@@ -12,6 +12,7 @@ mod library;
 mod llama_flags;
 mod logging;
 mod logits;
+mod media;
 mod named;
 mod ollama_files;
 mod overrides;

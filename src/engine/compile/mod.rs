@@ -127,7 +127,7 @@ impl Compiled {
             Arc::make_mut(&mut metadata).set(key, layers as u32);
         }
         let portable = lower_portable(&metadata, &self.gguf)?;
-        projector.check(&portable)?;
+        projector.check(&portable, &metadata)?;
         let mut model = self.clone();
         (model.portable, model.signature.takes_embeddings) = (portable.into(), true);
         model.rescheduled()

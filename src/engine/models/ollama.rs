@@ -159,6 +159,9 @@ pub fn corrected(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Metadata
         "nomic-bert" => keys.set_if_absent("rope.freq_base", 1000f32),
         "olmo2" | "olmo3" => keys.correct_olmo(),
         "phi3" => keys.correct_phi3(tensors),
+        // The converter loses these sections of M-RoPE, which only a picture would show.
+        "qwen25vl" => keys.assume_sections(&[16, 24, 24]),
+        "qwen3vl" | "qwen3vlmoe" => keys.assume_sections(&[24, 20, 20]),
         "qwen35" | "qwen35moe" => keys.correct_qwen3_next(tensors),
         _ => {}
     }
@@ -177,6 +180,12 @@ struct Keys<'a>(BTreeMap<&'a str, MetadataValue>);
 impl<'a> Keys<'a> {
     fn has(&self, key: &str) -> bool {
         self.0.contains_key(key)
+    }
+
+    fn assume_sections(&mut self, published: &[u32]) {
+        if !self.has("rope.dimension_sections") {
+            self.set_if_absent("rope.mrope_section", published);
+        }
     }
 
     /// A value of the wrong type counts as absent here, and is refused when a family reads it.

@@ -5,6 +5,7 @@ mod embedding;
 mod faults;
 mod isolation;
 mod long;
+mod media;
 mod persistence;
 mod signatures;
 mod speculation;

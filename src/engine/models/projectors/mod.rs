@@ -17,7 +17,7 @@ use std::sync::Arc;
 use kiln_backend::{Program, Weights};
 use kiln_base::media::MediaKind;
 use kiln_base::{Error, Result, quoted};
-use kiln_formats::gguf::{Gguf, Metadata};
+use kiln_formats::gguf::{Gguf, Metadata, MetadataValue};
 use kiln_ir::{FloatInput, Graph, Step, passes};
 
 use super::net::Net;
@@ -125,17 +125,24 @@ impl Projector {
         self.towers.iter().map(span).fold(0, usize::max)
     }
 
-    /// Refuses a text model whose graph does not take what the towers give.
-    pub fn check(&self, text: &Graph) -> Result<()> {
+    /// Refuses a text model whose graph does not take what the towers give, or whose vocabulary lacks
+    /// their markers.
+    pub fn check(&self, text: &Graph, metadata: &Metadata) -> Result<()> {
+        let has_token = |spelling: &str| match metadata.value("tokenizer.ggml.tokens") {
+            Some(MetadataValue::StringArray(tokens)) => {
+                tokens.iter().any(|it| it == spelling.as_bytes())
+            }
+            _ => true,
+        };
         for tower in &self.towers {
             let graph = &tower.program.graph;
             for output in graph.outputs() {
                 let width = graph[output.value].width();
                 let fits = |input: &FloatInput| input.name == output.name && input.width == width;
-                if !text.float_inputs().any(fits) {
+                if !text.float_inputs().any(fits) || !has_token(tower.telltale()) {
                     let path = self.gguf().path().display();
                     return Err(Error::Unsupported(format!(
-                        "{path} is the projector of another model; use the one that came with this one"
+                        "the projector in {path} does not fit this model; use the two files that came together"
                     )));
                 }
             }
@@ -197,6 +204,14 @@ impl Tower {
         match &self.processor {
             Processor::Vision(vision) => vision.markers.placeholder,
             Processor::Audio(audio) => audio.markers.placeholder,
+        }
+    }
+
+    /// One token of its markers.
+    fn telltale(&self) -> &'static str {
+        match &self.processor {
+            Processor::Vision(vision) => vision.markers.close.trim(),
+            Processor::Audio(audio) => audio.markers.open,
         }
     }
 

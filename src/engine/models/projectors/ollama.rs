@@ -4,12 +4,10 @@
 //! `model/models/`. What the converter does not record gets the published models' value.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use kiln_base::Result;
 use kiln_formats::gguf::{FromValue, Gguf, Metadata};
 
-use super::Projector;
 use super::file::{ProjectorFile, TowerTensor, bad_tensor};
 use crate::models::architecture;
 
@@ -262,26 +260,6 @@ impl EmbeddedTower {
                 file.tensors.insert(name, tensor.clone());
             }
         }
-    }
-}
-
-impl Projector {
-    /// Gives a text model the sections of its M-RoPE, if this is one of Qwen's towers and they are
-    /// missing. The converter loses Qwen3-VL's, which makes no difference until a picture comes.
-    pub fn complete_text_keys(&self, text: &mut Arc<Metadata>) -> Result<()> {
-        let architecture = architecture(text)?;
-        let sections: &[u32] = match architecture {
-            "qwen25vl" => &[16, 24, 24],
-            "qwen3vl" | "qwen3vlmoe" => &[24, 20, 20],
-            _ => return Ok(()),
-        };
-        let keys = ["dimension_sections", "mrope_section"];
-        let keys = keys.map(|key| format!("{architecture}.rope.{key}"));
-        let is_missing = |key: &String| text.value(key).is_none_or(|it| it.array_len() == Some(0));
-        if keys.iter().all(is_missing) {
-            Arc::make_mut(text).set(&keys[0], sections);
-        }
-        Ok(())
     }
 }
 

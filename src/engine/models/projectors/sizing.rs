@@ -102,17 +102,17 @@ impl Sizing {
     /// Cuts a picture by this rule, or by the largest smaller one that gives at most `most` tokens.
     /// If none does, it uses the smallest.
     pub fn cut_within(mut self, size: Size, unit: usize, most: usize) -> Cut {
+        let largest_view = self.largest_view(unit) * unit * unit;
         loop {
             let cut = self.cut(size, unit);
-            let is_too_large = cut.tokens(unit) > most
-                || cut.whole[0] * cut.whole[1] / unit.pow(2) > self.largest_view(unit);
-            match self.smaller(unit).filter(|_| is_too_large) {
-                Some(smaller) => self = smaller,
-                None if cut.tokens(unit) > most && !self.has_fixed_views() => {
-                    return Cut::whole([unit; 2]);
-                }
-                None => return cut,
+            if cut.tokens(unit) <= most && cut.whole[0] * cut.whole[1] <= largest_view {
+                return cut;
             }
+            self = match self.smaller(unit) {
+                Some(smaller) => smaller,
+                None if self.has_fixed_views() => return cut,
+                None => return Cut::whole([unit; 2]),
+            };
         }
     }
 
@@ -243,4 +243,67 @@ fn nearest_grid([width, height]: Size, side: usize, [least, most]: [usize; 2]) -
         }
     }
     best
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The rules of `scripts/make_picture_sizes.py`, each with its unit.
+    fn published() -> [(Sizing, usize); 5] {
+        let area = |least: usize, most: usize, unit: usize| Area {
+            least: least * unit * unit,
+            most: most * unit * unit,
+        };
+        let grid = Sizing::Grid {
+            area: area(64, 256, 32),
+            side: 512,
+            count: [2, 10],
+            tolerance: 2.0,
+        };
+        let (side, edge) = (512, 2048);
+        [
+            (Sizing::Area(area(4, 16_384, 28)), 28),
+            (Sizing::Fill(280 * 48 * 48), 48),
+            (Sizing::Shrink(1540), 28),
+            (Sizing::Tiles { side, edge }, 64),
+            (grid, 32),
+        ]
+    }
+
+    #[test]
+    fn every_rule_gives_the_sizes_of_transformers() {
+        let table = include_str!("../../../../tests/data/media-files/sizes.json");
+        let table: Vec<Vec<Vec<usize>>> = serde_json::from_str(table).unwrap();
+        assert!(table.len() > 100);
+        for row in table {
+            for ((rule, unit), expected) in published().into_iter().zip(&row[1..]) {
+                let cut = rule.cut_within([row[0][0], row[0][1]], unit, usize::MAX);
+                let actual = [cut.first.unwrap_or(cut.whole), cut.grid].concat();
+                assert_eq!(actual, *expected, "{rule:?} of {:?}", row[0]);
+            }
+        }
+    }
+
+    #[test]
+    fn no_shape_of_picture_gets_past_a_limit() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let size = [(); 2].map(|()| 1 + rng.usize(..65_535) / (1 << rng.usize(..16)));
+            let most = rng.usize(64..700);
+            for (rule, unit) in published() {
+                let limits = TokenLimits {
+                    least: rng.bool().then(|| rng.usize(1..=most)),
+                    most: Some(most),
+                };
+                let rule = rule.with_limits(limits, unit);
+                let cut = rule.cut_within(size, unit, most);
+                let is_whole = cut.whole.iter().all(|side| side.is_multiple_of(unit));
+                let view = cut.whole[0] * cut.whole[1] / unit.pow(2);
+                let fits =
+                    (1..=most).contains(&cut.tokens(unit)) && view <= rule.largest_view(unit);
+                assert!(is_whole && fits, "{rule:?} of {size:?}: {cut:?}");
+            }
+        }
+    }
 }

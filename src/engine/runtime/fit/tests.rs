@@ -23,6 +23,7 @@ fn with_fit(gpus: usize, options: PlacementOptions, test: impl FnOnce(Fit)) {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/zoo/mixtral.gguf");
     let model = Compiled::new(Gguf::open(&path).unwrap(), true).unwrap();
     test(Fit {
+        reserved: 0,
         cpu: &kiln_cpu::CpuDevice::new(kiln_cpu::CpuOptions::with_threads(1)),
         gpus: &Vec::from_iter((0..gpus).map(|_| kiln_gpu::GpuDevice::new(adapter.clone()))),
         progress: &Silent,

@@ -1,5 +1,6 @@
 mod choice;
 mod history;
+mod media;
 mod messages;
 mod reasoning;
 mod replies;
