@@ -75,9 +75,9 @@ impl<'r> PromptRenderer<'r> {
         })
     }
 
-    pub fn prompt(&self) -> Result<RenderedPrompt> {
-        let tokenizer = self.tokenizer;
-        let (text, opening) = self.render().map_err(|error| self.blame(error))?;
+    pub fn prompt(mut self) -> Result<RenderedPrompt> {
+        let (tokenizer, messages) = (self.tokenizer, std::mem::take(&mut self.messages));
+        let (text, opening) = self.render(messages).map_err(|error| self.blame(error))?;
         let pieces = unescape(tokenizer, &text);
         let mut shown = Vec::new();
         for piece in &pieces {
@@ -117,19 +117,18 @@ impl<'r> PromptRenderer<'r> {
         }
     }
 
-    fn render(&self) -> Result<(String, ReplyStart)> {
-        let messages = &self.messages;
+    fn render(&self, mut messages: Vec<Message>) -> Result<(String, ReplyStart)> {
         let add_generation_prompt = self.chat.ending == Ending::Reply;
         let is_begun = |last: &Message| {
             add_generation_prompt && last.role == "assistant" && last.tool_calls.is_empty()
         };
         let Some((last, earlier)) = messages.split_last().filter(|(last, _)| is_begun(last)) else {
-            let text = self.render_messages(messages, add_generation_prompt)?;
+            let text = self.render_messages(&messages, add_generation_prompt)?;
             return Ok(self.closed_if_off(text));
         };
 
         if self.is_verbatim() {
-            return self.render_as_begun(messages, last);
+            return self.render_as_begun(&messages, last);
         }
         let escaper = ControlEscaper::strict(self.tokenizer);
         let mut text = self.render_messages(earlier, true)?;
@@ -144,7 +143,6 @@ impl<'r> PromptRenderer<'r> {
         }
         // As in transformers, the message is rendered like any other, and cut where its text ends.
         let (begun, index) = (escaper.text(&last.content), earlier.len());
-        let mut messages = messages.clone();
         messages[index].content += CONTINUE_MARK;
         let whole = self.render_messages(&messages, false)?;
         Ok(match whole.rsplit_once(CONTINUE_MARK) {
