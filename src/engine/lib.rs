@@ -33,6 +33,7 @@ mod state_format;
 mod step_logits;
 #[cfg(test)]
 mod tests;
+pub mod transcription;
 mod worker;
 
 pub use caller::Caller;

@@ -76,7 +76,7 @@ impl Container {
         Ok(container)
     }
 
-    fn of(bytes: &[u8]) -> Result<Self> {
+    pub fn of(bytes: &[u8]) -> Result<Self> {
         if bytes.len() > MAX_FILE_BYTES {
             return Err(Error::Input(format!(
                 "the file is larger than the limit of {} MiB; compress, shrink or split it",

@@ -18,7 +18,7 @@ mod tests;
 mod wav;
 
 pub use filter::Filter;
-pub use identify::{Format, identify};
+pub use identify::{Container, Format, identify};
 pub use picture::Picture;
 pub use sound::Sound;
 pub use spectrogram::Spectrogram;

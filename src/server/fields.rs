@@ -9,8 +9,6 @@ use serde_json::{Map, Value, json};
 use super::http::{self, ApiError, ApiResult, JsonBody, TextOr};
 use super::{llama, logprobs};
 
-pub const TEXT_ONLY: &str = "Kiln runs text models only";
-
 /// The fields of llama.cpp and vLLM that Kiln cannot honour, each group with its remedy.
 #[rustfmt::skip]
 const REFUSED: &[(&str, &str)] = &[
@@ -20,7 +18,7 @@ const REFUSED: &[(&str, &str)] = &[
     ("grammar_lazy grammar_triggers", "give tools, or a grammar for the whole reply"),
     ("guided_json guided_regex guided_choice guided_grammar structured_outputs",
         "use response_format, json_schema or grammar"),
-    ("image_data", TEXT_ONLY),
+    ("image_data", "give the prompt as an object, with prompt_string and multimodal_data"),
 ];
 
 /// Reads all of a request but its prompt. llama.cpp takes its own fields in OpenAI's and

@@ -1,14 +1,13 @@
-//! The forms in which the APIs give a prompt: strings and token ids.
+//! The forms in which the APIs give a prompt: strings, token ids, and llama.cpp's object with media.
 
 use kiln_engine::{Engine, MAX_CHOICES, Overflow, Prompt, Refusal, Request};
-use kiln_text::{EncodeOptions, Infill};
+use kiln_text::{EncodeOptions, Infill, Part};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use super::fields::TEXT_ONLY;
 use super::http::{ApiError, ApiResult, JsonBody, TextOr};
-use super::parts::TextPart;
+use super::parts::{InlineMedia, TextPart};
 
 /// A prompt or an embedding input: a text, token ids, or a mix of the two.
 #[derive(Clone)]
@@ -19,14 +18,26 @@ pub struct TextOrTokens(Vec<PromptSegment>);
 enum PromptSegment {
     Token(u32),
     Text(String),
+    /// A text with pictures or sounds in it, which is always the only segment.
+    #[serde(skip)]
+    Parts(Vec<Part>),
 }
 
 impl<'de> Deserialize<'de> for TextOrTokens {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let given = Value::deserialize(deserializer)?;
         // llama.cpp wraps a text in an object, so that it can have media beside it.
+        let files = Option::<Vec<InlineMedia>>::deserialize(&given["multimodal_data"]);
+        let files = files.map_err(|fault| D::Error::custom(format!("multimodal_data: {fault}")))?;
+        let files = Vec::from_iter(files.into_iter().flatten().map(|file| file.0));
         let text = match (&given["prompt_string"], &given["content"]) {
-            _ if !given["multimodal_data"][0].is_null() => return Err(D::Error::custom(TEXT_ONLY)),
+            (text, _) if !files.is_empty() => {
+                let text = text
+                    .as_str()
+                    .ok_or(D::Error::missing_field("prompt_string"))?;
+                let parts = Part::list(text, files).map_err(D::Error::custom)?;
+                TextOr::List(vec![PromptSegment::Parts(parts)])
+            }
             (Value::String(text), _) => TextOr::Text(text.clone()),
             (_, parts @ Value::Array(_)) => {
                 let parts = Vec::<TextPart>::deserialize(parts).map_err(D::Error::custom)?;
@@ -55,6 +66,11 @@ impl TextOrTokens {
                 PromptSegment::Text(text) => {
                     tokens.extend(engine.tokenizer().encode(text.as_bytes(), options)?)
                 }
+                PromptSegment::Parts(_) => {
+                    let fault = "a picture or a sound has no tokens to embed, score or return; \
+                                 send only text";
+                    return Err(ApiError::invalid("multimodal_data", fault));
+                }
             }
             options.add_special = false;
         }
@@ -62,9 +78,10 @@ impl TextOrTokens {
     }
 
     pub fn to_prompt(&self, engine: &Engine) -> ApiResult<Prompt> {
-        Ok(match self.as_text() {
-            Some(text) => Prompt::Text(text.into()),
-            None => Prompt::Tokens(self.to_tokens(engine)?),
+        Ok(match &self.0[..] {
+            [PromptSegment::Text(text)] => Prompt::Text(text.clone()),
+            [PromptSegment::Parts(parts)] => Prompt::Parts(parts.clone()),
+            _ => Prompt::Tokens(self.to_tokens(engine)?),
         })
     }
 
@@ -73,7 +90,7 @@ impl TextOrTokens {
         if engine.defaults().overflow == Overflow::Stop {
             let texts = self.0.iter().filter_map(|piece| match piece {
                 PromptSegment::Text(text) => Some(text.as_str()),
-                PromptSegment::Token(_) => None,
+                PromptSegment::Token(_) | PromptSegment::Parts(_) => None,
             });
             engine.check_size(&String::from_iter(texts))?;
         }

@@ -41,6 +41,7 @@ const ENGINE_METRICS: &[EngineMetric] = &[
     ("kiln_requests_failed_total", "Replies that failed", |s| s.failed as f64),
     ("kiln_preemptions_total", "Replies paused for want of pages", |s| s.preemptions as f64),
     ("kiln_steps_total", "Forward steps", |s| s.steps as f64),
+    ("kiln_encoder_passes_total", "Steps of the projector", |s| s.encoder_passes as f64),
     ("kiln_prompt_tokens_total", "Tokens of prompts", |s| s.prompt_tokens as f64),
     ("kiln_cached_tokens_total", "Prompt tokens found in the cache", |s| s.cached_tokens as f64),
     ("kiln_generated_tokens_total", "Tokens of replies", |s| s.generated_tokens as f64),

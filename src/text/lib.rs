@@ -13,8 +13,8 @@ mod template;
 mod tokenizer;
 
 pub use chat::{
-    Attachment, ChatTemplate, Conversation, Ending, Event, Message, Prepared, Reply,
-    StoredTemplate, Tool, ToolCall, ToolChoice, media_note,
+    Attachment, ChatTemplate, Content, Conversation, Ending, Event, Message, Prepared, Reply,
+    StoredTemplate, Tool, ToolCall, ToolChoice, decode_media, is_media_field, media_in_part,
 };
 pub use grammar::Grammar;
 pub use infill::Infill;

@@ -12,7 +12,7 @@ from support import ANSWER, CITIES, EMBEDDER, QUESTION, TINY, WEATHER, serve
 CHAT = "/v1/chat/completions"
 FUNCTION = {"type": "function", **WEATHER}
 CALL = {"type": "function_call", "call_id": "c", "name": "weather", "arguments": "{}"}
-IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/gif", "data": "R0lGODlh"}}
 
 
 def count(server: Server, **body: Json) -> int:
@@ -67,7 +67,7 @@ def test_a_picture_in_a_result_becomes_a_note_and_a_search_result_keeps_its_sour
     assert size(found) == size({"type": "text", "text": "Title: France\nSource: atlas\nParis"})
     real.ok("/v1/messages/count_tokens", {"messages": [{"role": "user", "content": [found]}]})
     output = {"type": "function_call_output", "call_id": "c"}
-    picture = [{"type": "input_image", "image_url": "data:image/png;base64,AAAA"}]
+    picture = [{"type": "input_image", "image_url": "data:image/gif;base64,R0lGODlh"}]
     sizes = {count(real, input=[*QUESTION, CALL, {**output, "output": it}]) for it in (picture, note)}
     assert len(sizes) == 1
 
@@ -170,7 +170,7 @@ def test_a_context_that_a_model_cannot_have_is_capped() -> None:
 
 @pytest.mark.parametrize(("path", "status"), [(CHAT, b"413"), ("/missing", b"404")])
 def test_an_early_error_reaches_a_client_that_is_still_uploading(real: Server, path: str, status: bytes) -> None:
-    size = 40 << 20
+    size = 130 << 20
     with socket.create_connection(("127.0.0.1", real.port)) as link:
         link.sendall(f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size}\r\n\r\n".encode())
         link.sendall(b" " * size)

@@ -227,7 +227,7 @@ def test_a_bad_field_is_named(real: Server, path: str, fields: Json, name: str) 
         (b"[]", 400, "not a JSON object"),
         (b'{"a": ' + b"[" * 64 + b"]" * 64 + b"}", 400, "64 deep"),
         (b'{"a": [' + b"0," * (1 << 21) + b"0]}", 400, "values"),
-        (b" " * (16 * 2**20 + 1), 413, "16 MiB"),
+        (b'{"a": "' + b" " * (16 << 20) + b'"}', 413, "16 MiB"),
     ],
     ids=["empty", "latin-1", "array", "deep", "wide", "large"],
 )

@@ -75,6 +75,15 @@ impl Models {
             .map(|name| (name, false));
         anywhere.chain(self.hf_repo.iter().map(|name| (name, true)))
     }
+
+    /// The same, each after the name that clients call it by.
+    fn named(&self) -> impl Iterator<Item = (String, &OsString, bool)> {
+        self.sources().enumerate().map(|(at, (source, from_hub))| {
+            let alias = self.alias.get(at).cloned();
+            let name = alias.unwrap_or_else(|| usual_name(source, from_hub));
+            (name, source, from_hub)
+        })
+    }
 }
 
 impl ModelFlags {
@@ -131,6 +140,12 @@ impl Loader {
         if let Some(path) = &models.models_preset {
             (models.flags, sections) = presets::read(path, line)?;
         }
+        let projector = models.flags.options(OsStr::new(""))?.model.media.projector;
+        if matches!(projector, ProjectorChoice::File(_)) && (count != 1 || models.is_router()) {
+            let fault = "--mmproj is for one model; put each projector beside its model, or name \
+                         it in that model's section of --models-preset";
+            return Err(Failure::Usage(fault.into()));
+        }
         let mut loader = Self {
             models,
             presets: BTreeMap::new(),
@@ -186,6 +201,13 @@ impl Loader {
     fn options(&self, entry: &CatalogEntry) -> Result<LoadOptions> {
         let mut options = self.flags(&entry.name).checked_options(&entry.source)?;
         let projector = &mut options.model.media.projector;
+        // The store's models may be served beside the one that --mmproj is for.
+        if matches!(projector, ProjectorChoice::File(_))
+            && !self.models.is_router()
+            && self.models.named().all(|(name, ..)| name != entry.name)
+        {
+            *projector = ProjectorChoice::Own;
+        }
         if *projector == ProjectorChoice::Own
             && let Some(path) = self.projector_in_subfolder(entry)
         {
@@ -229,13 +251,11 @@ fn entry(name: String, source: &OsStr, from_hub: bool, flags: &ModelFlags) -> Re
 
 impl ModelLoader for Loader {
     fn given(&self) -> Result<Vec<CatalogEntry>> {
-        let named = |(at, (source, from_hub)): (usize, (&OsString, bool))| {
-            let alias = self.models.alias.get(at).cloned();
-            let name = alias.unwrap_or_else(|| usual_name(source, from_hub));
+        let locate = |(name, source, from_hub): (String, &OsString, bool)| {
             let flags = self.flags(&name);
             entry(name, source, from_hub, flags)
         };
-        self.models.sources().enumerate().map(named).collect()
+        self.models.named().map(locate).collect()
     }
 
     fn listed(&self) -> Vec<CatalogEntry> {
@@ -261,6 +281,9 @@ impl ModelLoader for Loader {
             None => stored.template(metadata, &Silent).ok().flatten(),
         };
         let settings = with_flags(stored.settings.clone().unwrap_or_default(), &options);
+        let projector = options.model.media.open(&stored.files, false);
+        let towers = projector.iter().flatten().flat_map(|it| &it.towers);
+        let media = towers.map(|tower| tower.kind()).collect();
         // A model whose settings are wrong is still listed, and its first request gets the error.
         let sizes = options.settings.sizes;
         let sizes = stored
@@ -270,6 +293,7 @@ impl ModelLoader for Loader {
             files: stored.files,
             settings,
             template,
+            media,
             context: sizes.asked_context(metadata).unwrap_or_default(),
         })
     }

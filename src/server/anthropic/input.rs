@@ -1,12 +1,12 @@
 //! Converts Anthropic's messages and their content blocks to a conversation.
 
-use kiln_text::{Conversation, Message, Tool, ToolCall, ToolChoice};
+use kiln_text::{Content, Conversation, Message, Tool, ToolCall, ToolChoice};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::fields;
 use crate::http::{ApiError, ApiResult, JsonBody, TextOr};
-use crate::parts::{self, ResultPart, TextPart};
+use crate::parts::{self, ResultPart};
 
 #[derive(Deserialize)]
 struct InputMessage {
@@ -34,7 +34,7 @@ enum InputBlock {
         content: TextOr<ResultPart>,
         is_error: Option<bool>,
     },
-    Image {},
+    Image(Map<String, Value>),
     Document(Map<String, Value>),
     SearchResult(Map<String, Value>),
     /// A block that only Anthropic can read, from a conversation that began there. It is dropped.
@@ -66,7 +66,7 @@ enum AnthropicToolChoice {
 }
 
 pub fn conversation(body: &JsonBody) -> ApiResult<Conversation> {
-    let system = parts::join::<TextPart>(body.get("system")?.unwrap_or_default());
+    let system = parts::join_texts(body.get("system")?.unwrap_or_default());
     let mut messages = Vec::new();
     for (at, turn) in body
         .require::<Vec<InputMessage>>("messages")?
@@ -103,11 +103,11 @@ pub fn conversation(body: &JsonBody) -> ApiResult<Conversation> {
 
 /// Appends a turn. The tool results in it become messages of their own, ahead of its text.
 fn append_turn(messages: &mut Vec<Message>, turn: InputMessage) -> Result<(), String> {
-    let (mut message, mut texts, before) =
+    let (mut message, mut contents, before) =
         (Message::new(&turn.role, ""), Vec::new(), messages.len());
     for block in turn.content.into_list(|text| InputBlock::Text { text }) {
         match block {
-            InputBlock::Text { text } => texts.push(text),
+            InputBlock::Text { text } => contents.push(text.into()),
             InputBlock::Thinking { thinking } => {
                 *message.reasoning_content.get_or_insert_default() += &thinking
             }
@@ -130,29 +130,27 @@ fn append_turn(messages: &mut Vec<Message>, turn: InputMessage) -> Result<(), St
                 } else {
                     ""
                 };
-                messages.push(Message {
-                    tool_call_id: Some(tool_use_id),
-                    ..Message::new("tool", format!("{prefix}{}", parts::join(content)))
-                });
+                let mut result = Message::new("tool", prefix);
+                result.tool_call_id = Some(tool_use_id);
+                parts::join(content).append_to(&mut result);
+                messages.push(result);
             }
-            InputBlock::Document(fields) => texts.push(source_text("document", fields)?),
-            InputBlock::SearchResult(fields) => texts.push(source_text("search_result", fields)?),
-            InputBlock::Image {} => {
-                return Err(format!("an image is not supported; {}", fields::TEXT_ONLY));
-            }
+            InputBlock::Document(fields) => contents.push(read_block("document", fields)?),
+            InputBlock::SearchResult(fields) => contents.push(read_block("search_result", fields)?),
+            InputBlock::Image(fields) => contents.push(read_block("image", fields)?),
             InputBlock::Opaque {} => {}
         }
     }
-    if messages.len() == before || !texts.is_empty() {
-        message.content = texts.join("\n");
+    if messages.len() == before || !contents.is_empty() {
+        Content::from_iter(contents).append_to(&mut message);
         messages.push(message);
     }
     Ok(())
 }
 
-fn source_text(kind: &str, mut fields: Map<String, Value>) -> Result<String, String> {
+fn read_block(kind: &str, mut fields: Map<String, Value>) -> Result<Content, String> {
     fields.insert("type".into(), kind.into());
-    parts::text_of(&fields.into())
+    parts::read(&fields.into())?.complete()
 }
 
 fn tools(body: &JsonBody) -> ApiResult<Vec<Tool>> {

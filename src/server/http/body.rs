@@ -12,17 +12,23 @@ use futures_util::StreamExt;
 use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, SeqAccess};
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::block_in_place;
 use tokio::time::timeout;
 
 use super::{ApiError, ApiResult, mend_surrogates};
 use crate::{SettingNames, SharedState};
 
-const MAX_BYTES: usize = 16 << 20;
+/// This holds a dozen of a phone's photos in base64, or an hour of speech as WAV.
+const MAX_BYTES: usize = 128 << 20;
+/// Text costs far more than its size once it is tokenized, so it has a lower limit.
+const MAX_TEXT_BYTES: usize = 16 << 20;
+/// A longer body takes so long to parse that other connections would notice.
+const QUICK_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 64;
 /// A parsed value takes tens of bytes, however short its text was.
 const MAX_VALUES: usize = 1 << 21;
 /// The memory budget for all the bodies that are held at one time.
-const MAX_TOTAL_BYTES: usize = 16 * MAX_BYTES;
+const MAX_TOTAL_BYTES: usize = 4 * MAX_BYTES;
 const DISCARD_TIME: Duration = Duration::from_secs(5);
 
 pub struct BodyReader {
@@ -60,12 +66,15 @@ impl BodyReader {
         })
     }
 
-    async fn read(&self, chunks: &mut BodyDataStream) -> ApiResult<JsonBody> {
+    async fn read(
+        &self,
+        chunks: &mut BodyDataStream,
+    ) -> ApiResult<(Vec<u8>, OwnedSemaphorePermit)> {
         let check = |size: u64| match size > MAX_BYTES as u64 {
-            true => Err(ApiError::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                "the body is over 16 MiB; send less",
-            )),
+            true => Err(too_large(format!(
+                "is over {} MiB; send fewer or smaller files",
+                MAX_BYTES >> 20
+            ))),
             false => Ok(()),
         };
         check(HttpBody::size_hint(chunks).lower())?;
@@ -76,9 +85,19 @@ impl BodyReader {
             budget.merge(self.reserve(chunk.len())?);
             bytes.extend_from_slice(&chunk);
         }
+        Ok((bytes, budget))
+    }
+
+    fn to_json(&self, bytes: Vec<u8>, mut budget: OwnedSemaphorePermit) -> ApiResult<JsonBody> {
         let mut bytes = to_utf8(bytes)?;
         mend_surrogates(&mut bytes);
         let (fields, tree) = self.parse(&bytes)?;
+        if bytes.len() > MAX_TEXT_BYTES && text_bytes(&fields) > MAX_TEXT_BYTES {
+            let limit = MAX_TEXT_BYTES >> 20;
+            return Err(too_large(format!(
+                "has over {limit} MiB of text; send less"
+            )));
+        }
         budget.merge(tree);
         Ok(JsonBody {
             fields,
@@ -97,6 +116,17 @@ impl BodyReader {
 
     /// Reads any JSON value.
     async fn receive(&self, request: Request) -> ApiResult<JsonBody> {
+        match self.receive_bytes(request).await? {
+            (bytes, budget) if bytes.len() <= QUICK_BYTES => self.to_json(bytes, budget),
+            (bytes, budget) => block_in_place(|| self.to_json(bytes, budget)),
+        }
+    }
+
+    /// Reads a body whole, and returns it with its reservation.
+    pub(super) async fn receive_bytes(
+        &self,
+        request: Request,
+    ) -> ApiResult<(Vec<u8>, OwnedSemaphorePermit)> {
         let mut chunks = request.into_body().into_data_stream();
         let late = |_| {
             ApiError::new(
@@ -156,8 +186,39 @@ pub fn discard(chunks: BodyDataStream) {
     tokio::spawn(timeout(DISCARD_TIME, rest.for_each(async |_| ())));
 }
 
-fn malformed(fault: impl fmt::Display) -> ApiError {
+pub(super) fn malformed(fault: impl fmt::Display) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, format!("the body {fault}"))
+}
+
+fn too_large(fault: String) -> ApiError {
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body {fault}"))
+}
+
+/// The bytes of all the strings, apart from those in the places where the APIs have files.
+fn text_bytes(body: &Value) -> usize {
+    fn count(value: &Value, may_have_files: bool, is_file: bool) -> usize {
+        let field = |(name, value): (&String, _)| {
+            let is_file = may_have_files && kiln_text::is_media_field(name);
+            name.len() + count(value, may_have_files, is_file)
+        };
+        match value {
+            Value::String(text) if !is_file => text.len(),
+            Value::Array(items) => items
+                .iter()
+                .map(|it| count(it, may_have_files, is_file))
+                .sum(),
+            Value::Object(fields) => fields.iter().map(field).sum(),
+            _ => 0,
+        }
+    }
+    let field = |(name, value): (&String, _)| {
+        let may_have_files = ["messages", "input", "prompt"].contains(&&**name);
+        name.len() + count(value, may_have_files, name == "images")
+    };
+    match body {
+        Value::Object(fields) => fields.iter().map(field).sum(),
+        _ => count(body, false, false),
+    }
 }
 
 /// Counts the values, and checks their number and depth before the parser allocates anything.

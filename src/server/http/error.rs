@@ -44,7 +44,7 @@ impl Dialect {
         match request.uri().path() {
             path if is_anthropic || path.starts_with("/v1/messages") => Self::Anthropic,
             path if path.starts_with("/api/") => Self::Ollama,
-            path if ["/v1/", "/chat/", "/responses"]
+            path if ["/v1/", "/chat/", "/responses", "/audio/"]
                 .iter()
                 .any(|it| path.starts_with(it)) =>
             {

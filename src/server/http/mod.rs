@@ -3,6 +3,7 @@
 mod access;
 mod body;
 mod error;
+mod form;
 mod listener;
 mod origins;
 mod prefix;
@@ -24,6 +25,7 @@ pub use access::{
 };
 pub use body::{BodyReader, JsonBody, JsonList, TextOr, discard, read};
 pub use error::{ApiError, ApiResult, Dialect};
+pub use form::Form;
 pub use listener::Listener;
 pub use prefix::under_prefix;
 pub use surrogates::mend_surrogates;

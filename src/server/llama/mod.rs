@@ -8,6 +8,7 @@ mod tokens;
 use axum::Router;
 use axum::extract::{RawQuery, State};
 use axum::routing::{get, post};
+use kiln_base::media::MediaKind;
 use kiln_engine::{EmbedRequest, Engine};
 use kiln_text::sample;
 use serde_json::{Value, json};
@@ -107,7 +108,12 @@ async fn props(State(server): State<SharedState>, RawQuery(query): RawQuery) -> 
             "model_alias": entry.name,
             "model_ftype": card.quantisation,
             "model_path": entry.path.to_string_lossy(),
-            "modalities": { "vision": false, "audio": false, "video": false },
+            "modalities": {
+                "vision": engine.tower(MediaKind::Image).is_ok(),
+                "audio": engine.tower(MediaKind::Audio).is_ok(),
+                "video": false,
+            },
+            "media_marker": kiln_text::MEDIA_MARKER,
             "chat_template": engine.template().map_or("", |template| template.source()),
             "bos_token": spell("tokenizer.ggml.bos_token_id"),
             "eos_token": spell("tokenizer.ggml.eos_token_id"),

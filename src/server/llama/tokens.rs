@@ -2,8 +2,10 @@
 
 use axum::extract::State;
 use axum::http::StatusCode;
-use kiln_engine::Prompt;
-use kiln_text::EncodeOptions;
+use kiln_base::media::MediaKind;
+use kiln_engine::media::is_media;
+use kiln_engine::{Engine, Prompt};
+use kiln_text::{Conversation, EncodeOptions, MEDIA_MARKER};
 use serde_json::{Value, json};
 
 use crate::http::{self, ApiError, ApiResult, JsonBody};
@@ -34,7 +36,14 @@ pub async fn tokenize(State(server): State<SharedState>, body: JsonBody) -> ApiR
         let (engine, tokenizer) = (model.engine(), model.engine().tokenizer());
         let tokens = match input {
             TokenizeInput::Text(text) => text.encode(engine, options)?,
-            TokenizeInput::Chat(prompt) => engine.encode(&prompt)?,
+            TokenizeInput::Chat(prompt) => match engine.encode(&prompt)? {
+                tokens if tokens.iter().copied().any(is_media) => {
+                    let fault = "a picture or a sound has no token ids; count its tokens with \
+                                 /v1/chat/completions/input_tokens";
+                    return Err(ApiError::invalid("messages", fault));
+                }
+                tokens => tokens,
+            },
         };
         (tokenizer.check(&tokens)).map_err(|error| {
             ApiError::from_error(StatusCode::BAD_REQUEST, error).in_field("content")
@@ -72,6 +81,17 @@ pub async fn detokenize(State(server): State<SharedState>, body: JsonBody) -> Ap
 pub async fn apply_template(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let conversation = openai::conversation(&body)?;
     let model = server.models.lease_for(&body).await?;
-    let prompt = blocking(move || model.engine().render(conversation)).await??;
+    let prompt = blocking(move || render(model.engine(), conversation)).await??;
     Ok(http::json(Value::from_iter([("prompt", prompt)])))
+}
+
+/// The prompt has a marker for each file, so that `/completion` takes it with the same files.
+fn render(engine: &Engine, conversation: Conversation) -> ApiResult<String> {
+    let files = conversation.messages.iter().flat_map(|it| &it.media);
+    let has = |kind: &MediaKind| files.clone().any(|it| it.media.kind == *kind);
+    let kinds = Vec::from_iter([MediaKind::Image, MediaKind::Audio].into_iter().filter(has));
+    let towers = kinds.into_iter().filter_map(|kind| engine.tower(kind).ok());
+    Ok(towers.fold(engine.render(conversation)?, |prompt, tower| {
+        prompt.replace(tower.placeholder(), MEDIA_MARKER)
+    }))
 }

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use chrono::{DateTime, Utc};
 use kiln_base::Result;
+use kiln_base::media::MediaKind;
 use kiln_engine::Engine;
 use kiln_engine::models::{self, Output};
 use kiln_engine::plan::{self, Plan};
@@ -101,6 +102,16 @@ impl ModelCard {
         self.file_modified == modified(path)
     }
 
+    /// What it reads besides text.
+    pub fn media(&self, loaded: Option<&Engine>) -> Vec<MediaKind> {
+        let reads = |kind: &MediaKind| match loaded {
+            Some(engine) => engine.tower(*kind).is_ok(),
+            None => self.output == Some(Output::Logits) && self.served.media.contains(kind),
+        };
+        let kinds = [MediaKind::Image, MediaKind::Audio];
+        kinds.into_iter().filter(reads).collect()
+    }
+
     /// The capabilities under Ollama's names. A loaded engine may have more than its file shows.
     pub fn capabilities(&self, loaded: Option<&Engine>) -> Vec<&'static str> {
         let generates = self.output == Some(Output::Logits);
@@ -108,8 +119,11 @@ impl ModelCard {
         let embeds_too = generates && loaded.is_some_and(|it| it.info().pooling.is_some());
         let fills_in = loaded.is_some_and(|it| it.tokenizer().supports_infill())
             || template.is_some_and(ChatTemplate::has_suffix);
+        let media = self.media(loaded);
         let all = [
             ("completion", generates),
+            ("vision", media.contains(&MediaKind::Image)),
+            ("audio", media.contains(&MediaKind::Audio)),
             ("tools", generates && template.is_some()),
             ("thinking", template.is_some_and(ChatTemplate::can_reason)),
             (

@@ -1,6 +1,7 @@
 //! What the server needs of its front end, which holds the load options.
 
 use kiln_base::Result;
+use kiln_base::media::MediaKind;
 use kiln_base::progress::Progress;
 use kiln_engine::Engine;
 use kiln_formats::gguf::Metadata;
@@ -42,6 +43,8 @@ pub struct ServedModel {
     /// The stored settings, with the server's own in their place where it has any.
     pub settings: ModelSettings,
     pub template: Option<ChatTemplate>,
+    /// What its projector reads, if it has one.
+    pub media: Vec<MediaKind>,
     /// The context that it gets if there is enough memory.
     pub context: usize,
 }

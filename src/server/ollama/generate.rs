@@ -6,7 +6,7 @@ use std::time::Instant;
 use axum::extract::State;
 use kiln_base::Error;
 use kiln_engine::{Engine, Prompt, Request};
-use kiln_text::{ChatTemplate, Conversation, Infill, Message};
+use kiln_text::{ChatTemplate, Conversation, Infill, MEDIA_MARKER, Message, Part};
 use serde_json::json;
 
 use super::options;
@@ -14,23 +14,13 @@ use super::reply::{OllamaEndpoint, ReplyBuilder};
 use crate::generation::Generation;
 use crate::http::{self, ApiError, ApiResult, JsonBody};
 use crate::models::KeepAlive;
+use crate::parts::InlineMedia;
 use crate::{SharedState, blocking, fields, inputs, openai, stream};
 
 pub async fn chat(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
-    let mut messages: Vec<Message> = body.get("messages")?.unwrap_or_default();
+    let messages: Vec<Message> = body.get("messages")?.unwrap_or_default();
     if messages.is_empty() {
         return load_or_unload(&server, &body, OllamaEndpoint::Chat).await;
-    }
-    for (at, message) in messages.iter_mut().enumerate() {
-        if body.at("messages")[at]["images"][0].is_null() {
-            continue;
-        } else if message.role != "tool" {
-            return Err(ApiError::invalid(
-                format!("messages[{at}].images"),
-                fields::TEXT_ONLY,
-            ));
-        }
-        message.content += &format!("\n{}", kiln_text::media_note("image"));
     }
     let mut conversation = fields::conversation(&body, "messages", messages)?;
     conversation.tools = openai::tools(&body)?;
@@ -43,21 +33,22 @@ pub async fn chat(State(server): State<SharedState>, body: JsonBody) -> ApiResul
 }
 
 pub async fn generate(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
-    body.refuse(&[("images", fields::TEXT_ONLY)])?;
     let text = |field| body.get::<String>(field).map(Option::unwrap_or_default);
+    let images: Vec<InlineMedia> = body.get("images")?.unwrap_or_default();
+    let (mut message, has_images) = (Message::new("user", text("prompt")?), !images.is_empty());
+    message.place_images(images.into_iter().map(|image| image.0).collect());
     let mut fields = GenerateFields {
         suffix: text("suffix")?,
         system: text("system")?,
         template: text("template")?,
         context: body.get("context")?,
         is_raw: body.flag("raw")?,
-        conversation: fields::conversation(
-            &body,
-            "prompt",
-            vec![Message::new("user", text("prompt")?)],
-        )?,
+        conversation: fields::conversation(&body, "prompt", vec![message])?,
     };
-    if fields.prompt().is_empty() && fields.suffix.is_empty() {
+    if has_images {
+        body.refuse(&[("suffix", "send either it or images")])?;
+    }
+    if fields.message().content.is_empty() && fields.suffix.is_empty() && !has_images {
         return load_or_unload(&server, &body, OllamaEndpoint::Generate).await;
     } else if fields.is_raw {
         let no_place = "a raw prompt has no place for it";
@@ -65,7 +56,9 @@ pub async fn generate(State(server): State<SharedState>, body: JsonBody) -> ApiR
     }
     options::set_thinking(&body, &mut fields.conversation)?;
     let build = |engine: &Engine, request| fields.into_request(engine, request);
-    respond(&server, &body, OllamaEndpoint::Generate, build).await
+    let field = if has_images { "images" } else { "prompt" };
+    let response = respond(&server, &body, OllamaEndpoint::Generate, build).await;
+    response.map_err(|error| error.renaming("messages", field))
 }
 
 struct GenerateFields {
@@ -80,12 +73,12 @@ struct GenerateFields {
 }
 
 impl GenerateFields {
-    fn prompt(&self) -> &str {
-        &self.conversation.messages[0].content
+    fn message(&self) -> &Message {
+        &self.conversation.messages[0]
     }
 
     fn into_request(self, engine: &Engine, request: Request) -> ApiResult<Request> {
-        let (tokenizer, text) = (engine.tokenizer(), self.prompt().to_owned());
+        let (tokenizer, text) = (engine.tokenizer(), self.message().content.clone());
         let invalid = |field| move |error| ApiError::invalid(field, fault_of(error));
         let own = (!self.template.is_empty()).then(|| ChatTemplate::go(&self.template));
         let own = own.transpose().map_err(invalid("template"))?;
@@ -93,7 +86,7 @@ impl GenerateFields {
         tokenizer.check(&earlier).map_err(invalid("context"))?;
 
         let defaults = engine.defaults();
-        let system = Some(self.system).filter(|it| !it.is_empty());
+        let system = Some(self.system.clone()).filter(|it| !it.is_empty());
         let template = own.as_ref().or(engine.template());
         // Without a format of its own, the model continues the text.
         let has_format = template.is_some_and(|it| !it.is_assumed() && !it.is_passthrough());
@@ -111,7 +104,12 @@ impl GenerateFields {
                 };
                 return inputs::infill_request(engine, infill, request);
             }
-            _ if self.is_raw || !is_chat => Prompt::Text(tokenizer.decode(&earlier)? + &text),
+            _ if self.is_raw || !is_chat => match (tokenizer.decode(&earlier)?, self.message()) {
+                (earlier, message) if message.media.is_empty() => Prompt::Text(earlier + &text),
+                (earlier, message) => Prompt::Parts(
+                    [vec![Part::Markup(earlier)], message.parts(Part::Markup)].concat(),
+                ),
+            },
             own => {
                 let system = system.or_else(|| defaults.system.clone());
                 let mut messages = Vec::from_iter(system.map(|it| Message::new("system", it)));
@@ -181,8 +179,8 @@ fn render(engine: &Engine, prompt: Prompt) -> ApiResult<String> {
         Prompt::Chat(conversation) => engine.render(conversation)?,
         Prompt::Text(text) => text,
         Prompt::Parts(parts) => String::from_iter(parts.iter().map(|part| match part {
-            kiln_text::Part::Markup(text) | kiln_text::Part::Text(text) => text,
-            kiln_text::Part::Media(_) => kiln_text::MEDIA_MARKER,
+            Part::Markup(text) | Part::Text(text) => text,
+            Part::Media(_) => MEDIA_MARKER,
         })),
         Prompt::Tokens(tokens) => tokenizer.decode(tokenizer.without_added_bos(&tokens))?,
     })

@@ -23,7 +23,12 @@ pub async fn tags(State(server): State<SharedState>) -> ApiResult {
         .await?;
     let models: Value = cards
         .iter()
-        .map(|(name, card)| summary(name, card))
+        .map(|(name, card)| {
+            let mut model = summary(name, card);
+            let capabilities = server.models.with_engine(name, |it| card.capabilities(it));
+            model["capabilities"] = capabilities.into();
+            model
+        })
         .collect();
     Ok(http::json(json!({ "models": models })))
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kiln_engine::media::is_media;
 use kiln_engine::{Event, Finish, Reason};
 use kiln_text::Tokenizer;
 use serde_json::{Value, json};
@@ -83,8 +84,10 @@ impl ReplyBuilder {
         }
     }
 
+    /// As in Ollama, the context keeps the text of a prompt and not its pictures.
     pub fn report_context(&mut self, prompt: &[u32]) {
-        self.context = Some((self.tokenizer.without_added_bos(prompt).into(), Vec::new()));
+        let prompt = self.tokenizer.without_added_bos(prompt).iter().copied();
+        self.context = Some((prompt.filter(|&it| !is_media(it)).collect(), Vec::new()));
     }
 
     /// The tokens of the prompt, and of the reply up to whatever ended it.

@@ -13,9 +13,11 @@ use crate::generation::{Completion, Generation};
 use crate::http::{self, ApiError, ApiResult, JsonBody};
 use crate::{SharedState, blocking, fields, logprobs};
 
+const WRITES_TEXT: &str = "Kiln answers only in text, so ask for that alone";
+
 const REFUSED: &[(&str, &str)] = &[
     ("functions function_call", "use tools and tool_choice"),
-    ("audio", fields::TEXT_ONLY),
+    ("audio", WRITES_TEXT),
     ("echo", "leave it out"),
 ];
 
@@ -51,7 +53,7 @@ pub fn conversation(body: &JsonBody) -> ApiResult<Conversation> {
         .iter()
         .any(|kind| kind != "text")
     {
-        return Err(ApiError::invalid("modalities", fields::TEXT_ONLY));
+        return Err(ApiError::invalid("modalities", WRITES_TEXT));
     }
     if !body.at("web_search_options").is_null() {
         fields::skip_hosted_tool("web_search");

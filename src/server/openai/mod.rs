@@ -7,6 +7,7 @@ mod embeddings;
 mod models;
 mod rerank;
 mod responses;
+mod transcriptions;
 
 use axum::Router;
 use axum::routing::{get, post};
@@ -26,6 +27,7 @@ pub fn routes() -> Router<SharedState> {
         )
         .route("/responses", post(responses::create))
         .route("/responses/input_tokens", post(responses::count_tokens))
+        .route("/audio/transcriptions", post(transcriptions::create))
         .route("/rerank", post(rerank::create))
         .route("/reranking", post(rerank::create))
         .route("/models", get(models::list));

@@ -2,6 +2,7 @@
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
+use kiln_base::media::MediaKind;
 use serde_json::{Value, json};
 
 use crate::SharedState;
@@ -39,6 +40,8 @@ pub async fn retrieve(
 fn describe(server: &SharedState, name: &str, card: &ModelCard) -> Value {
     server.models.with_engine(name, |engine| {
         let context = card.context(engine);
+        let media = card.media(engine).into_iter().map(MediaKind::name);
+        let inputs = Vec::from_iter(["text"].into_iter().chain(media));
         json!({
             "id": name,
             "object": "model",
@@ -58,6 +61,7 @@ fn describe(server: &SharedState, name: &str, card: &ModelCard) -> Value {
                 "size": card.bytes,
                 "capabilities": card.capabilities(engine),
             },
+            "architecture": { "input_modalities": inputs, "output_modalities": ["text"] },
             "status": { "value": if engine.is_some() { "loaded" } else { "unloaded" } },
         })
     })

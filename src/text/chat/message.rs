@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use kiln_base::media::Media;
-use kiln_base::quoted;
 use serde::de::Error as _;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
 use super::ChatTemplate;
+use super::content::Content;
 use super::event::Event;
-use crate::Grammar;
+use super::inline_media::{decode_media, media_in_part, part_for};
+use crate::{Grammar, Part};
 
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
@@ -55,22 +56,17 @@ pub enum Ending {
     Closed,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "WireMessage")]
 pub struct Message {
     /// The role is `system`, `developer`, `user`, `assistant` or `tool`.
     pub role: String,
     pub content: String,
     /// Its pictures and sounds, in the order of their places.
-    #[serde(skip)]
     pub media: Vec<Attachment>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_content: Option<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tool_calls: Vec<ToolCall>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
 }
 
@@ -136,6 +132,8 @@ struct WireMessage {
     role: String,
     #[serde(default, deserialize_with = "content")]
     content: Content,
+    /// Ollama's field for pictures, in which it takes sound too.
+    images: Option<Vec<String>>,
     refusal: Option<String>,
     reasoning_content: Option<String>,
     reasoning: Option<String>,
@@ -148,79 +146,98 @@ struct WireMessage {
     tool_name: Option<String>,
 }
 
-#[derive(Default)]
-struct Content {
-    /// The text, with a note in the place of each part that has none.
-    text: String,
-    /// The type of the first part that has no text.
-    media: Option<String>,
-}
-
 impl TryFrom<WireMessage> for Message {
     type Error = String;
 
     fn try_from(wire: WireMessage) -> Result<Self, String> {
-        // A user can send a message again without its picture. A tool's result stays in an agent's
-        // history, where refusing it would end the conversation.
-        if let Some(kind) = wire
-            .content
-            .media
-            .filter(|_| usual_role(&wire.role) != "tool")
-        {
-            let kind = quoted(&kind);
-            return Err(format!(
-                "a part of type {kind} has no text, and Kiln reads text alone"
-            ));
+        let refusal = Content::from(wire.refusal.unwrap_or_default());
+        let parts = [wire.content, refusal].into_iter();
+        let mut content = Content::from_iter(parts.filter(|part| !part.is_empty()));
+        let mut images = Vec::new();
+        for (at, data) in wire.images.iter().flatten().enumerate() {
+            match decode_media(data) {
+                Ok(media) => images.push(media),
+                Err(fault) => {
+                    let fault = format!("images[{at}]: {fault}");
+                    content.push(Content::unreadable("image", fault));
+                }
+            }
         }
-        let texts = [wire.content.text, wire.refusal.unwrap_or_default()];
-        let texts = Vec::from_iter(texts.into_iter().filter(|text| !text.is_empty()));
+        if usual_role(&wire.role) != "tool" {
+            content = content.complete()?;
+        }
+        let mut message = content.into_message(wire.role);
+        message.place_images(images);
         let mut tool_calls = wire.tool_calls.unwrap_or_default();
         // Some clients repeat the first of `tool_calls` in the older field.
         if let Some(function) = wire.function_call.filter(|_| tool_calls.is_empty()) {
             tool_calls.push(Wrapped { id: None, function }.into());
         }
         Ok(Self {
-            role: wire.role,
-            content: texts.join("\n"),
-            media: Vec::new(),
             reasoning_content: wire.reasoning_content.or(wire.reasoning).or(wire.thinking),
             tool_calls,
             tool_call_id: wire.tool_call_id,
             name: wire.name.or(wire.tool_name),
+            ..message
         })
     }
 }
 
-/// The note that stands for a part which a text model cannot read. `kind` is the part's type in any
-/// of the APIs, such as `image_url`, `input_audio` or `document`.
-pub fn media_note(kind: &str) -> String {
-    let known = ["image", "audio", "video"];
-    let noun = known.into_iter().find(|noun| kind.contains(noun));
-    let noun = noun.unwrap_or("file");
-    format!("[{noun} omitted: this model reads only text]")
+impl Serialize for Message {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let part = |part| match part {
+            Part::Text(text) | Part::Markup(text) => json!({"type": "text", "text": text}),
+            Part::Media(media) => part_for(&media),
+        };
+        let content: Value = match self.media.is_empty() {
+            true => self.content.as_str().into(),
+            false => self.parts(Part::Text).into_iter().map(part).collect(),
+        };
+        let calls = Some(&self.tool_calls).filter(|calls| !calls.is_empty());
+        let fields = [
+            ("role", json!(self.role)),
+            ("content", content),
+            ("reasoning_content", json!(self.reasoning_content)),
+            ("tool_calls", json!(calls)),
+            ("tool_call_id", json!(self.tool_call_id)),
+            ("name", json!(self.name)),
+        ];
+        serializer.collect_map(fields.into_iter().filter(|(_, value)| !value.is_null()))
+    }
 }
 
-/// Reads a string, or a list of content parts, which are joined by line breaks as in llama.cpp.
+/// The note that stands for a picture or a sound which the model cannot read.
+pub(super) fn media_note(kind: &str) -> String {
+    omission(kind, "this model reads only text")
+}
+
+/// The note that stands for a part which is left out. `kind` is the part's type in any of the APIs,
+/// such as `image_url`, `input_audio` or `document`.
+pub(super) fn omission(kind: &str, reason: &str) -> String {
+    let known = ["image", "audio", "video"];
+    let noun = known.into_iter().find(|noun| kind.contains(noun));
+    format!("[{} omitted: {reason}]", noun.unwrap_or("file"))
+}
+
+/// Reads a string, or a list of content parts.
 fn content<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Content, D::Error> {
-    let mut media = None;
-    let mut read = |part: &Value| {
+    let read = |(at, part): (usize, &Value)| {
         let text = part.as_str().or(part["text"].as_str());
         let kind = part["type"].as_str().unwrap_or_default();
         match text.or(part["refusal"].as_str()) {
-            Some(text) => text.into(),
-            None => {
-                media.get_or_insert_with(|| kind.into());
-                media_note(kind)
-            }
+            Some(text) => text.to_owned().into(),
+            None => media_in_part(part).map_or_else(
+                |fault| Content::unreadable(kind, format!("content[{at}]: {fault}")),
+                Content::from,
+            ),
         }
     };
-    let text = match Value::deserialize(deserializer)? {
-        Value::Null => String::new(),
-        Value::String(text) => text,
-        Value::Array(parts) => Vec::from_iter(parts.iter().map(&mut read)).join("\n"),
-        _ => return Err(D::Error::custom("expected a string or a list of parts")),
-    };
-    Ok(Content { text, media })
+    match Value::deserialize(deserializer)? {
+        Value::Null => Ok(Content::default()),
+        Value::String(text) => Ok(text.into()),
+        Value::Array(parts) => Ok(parts.iter().enumerate().map(read).collect()),
+        _ => Err(D::Error::custom("expected a string or a list of parts")),
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

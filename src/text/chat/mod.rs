@@ -4,6 +4,7 @@ mod argument_grammar;
 mod arguments;
 mod caps;
 mod choice;
+mod content;
 mod derive;
 mod draft;
 mod element_grammar;
@@ -12,6 +13,7 @@ mod event;
 mod families;
 mod formats;
 mod history;
+mod inline_media;
 mod lark;
 mod media;
 mod mends;
@@ -54,10 +56,10 @@ use reply_grammar::ReplyGrammar;
 use syntax::{Calls, ReplyStart, Syntax, is_in_name};
 
 pub use choice::StoredTemplate;
+pub use content::Content;
 pub use event::Event;
-pub use message::{
-    Attachment, Conversation, Ending, Message, Tool, ToolCall, ToolChoice, media_note,
-};
+pub use inline_media::{decode_media, is_media_field, media_in_part};
+pub use message::{Attachment, Conversation, Ending, Message, Tool, ToolCall, ToolChoice};
 pub use reply::Reply;
 
 const MAX_TOOLS: usize = 1024;

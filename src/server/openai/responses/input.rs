@@ -11,7 +11,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::store::Session;
 use crate::fields;
 use crate::http::{self, ApiError, ApiResult, JsonBody, TextOr};
-use crate::parts::{self, ResultPart, TextPart};
+use crate::parts::{self, MessagePart, ResultPart, TextPart};
 
 /// More tools than a template accepts. Reading stops here, which bounds its work.
 const MAX_DECLARED: usize = 2048;
@@ -22,7 +22,7 @@ const MAX_DECLARED: usize = 2048;
 struct InputItem {
     r#type: Option<String>,
     role: Option<String>,
-    content: TextOr<TextPart>,
+    content: TextOr<MessagePart>,
     summary: TextOr<TextPart>,
     call_id: Option<String>,
     namespace: Option<String>,
@@ -167,14 +167,14 @@ fn append_item(messages: &mut Vec<Message>, item: InputItem) -> Result<(), Strin
     let content = parts::join(item.content);
     match item.r#type.as_deref().unwrap_or("message") {
         "message" => match require(item.role, "role")?.as_str() {
-            "assistant" => assistant_message(messages).content += &content,
-            role => messages.push(Message::new(role, content)),
+            "assistant" => content.append_to(assistant_message(messages)),
+            role => messages.push(content.into_message(role)),
         },
         "reasoning" => {
             let text = if content.is_empty() {
-                parts::join(item.summary)
+                parts::join_texts(item.summary)
             } else {
-                content
+                content.into_text()?
             };
             *assistant_message(messages)
                 .reasoning_content
@@ -192,7 +192,7 @@ fn append_item(messages: &mut Vec<Message>, item: InputItem) -> Result<(), Strin
         }
         "function_call_output" | "custom_tool_call_output" => messages.push(Message {
             tool_call_id: Some(require(item.call_id, "call_id")?),
-            ..Message::new("tool", parts::join(item.output))
+            ..parts::join(item.output).into_message("tool")
         }),
         // These record a hosted search, in a conversation that began with another provider.
         hosted @ ("web_search_call" | "file_search_call") => fields::skip_hosted_tool(hosted),

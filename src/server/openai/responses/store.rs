@@ -16,8 +16,8 @@ use crate::http::{ApiError, ApiResult, KeyDigest};
 use crate::{SharedState, lock};
 
 const MAX_BYTES: usize = 64 << 20;
-/// This is as much as one request could send.
-const MAX_RECORD_BYTES: usize = 16 << 20;
+/// This holds a few of a phone's photos, and leaves room for the turn before.
+const MAX_RECORD_BYTES: usize = MAX_BYTES / 2;
 /// What a record counts for besides its text. It also bounds the number of records to search.
 const RECORD_BYTES: usize = 4096;
 

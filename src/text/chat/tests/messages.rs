@@ -152,14 +152,60 @@ fn only_allowed_tools_can_be_called_and_all_are_shown() {
 }
 
 #[test]
-fn a_picture_in_a_result_becomes_a_note() {
+fn a_part_of_a_result_that_cannot_be_read_becomes_a_note() {
     let parts = json!([{"type": "text", "text": "See:"}, {"type": "image_url"}]);
     for role in ["tool", "function"] {
         let message: Message = from_value(json!({"role": role, "content": parts})).unwrap();
-        assert_eq!(
-            message.content,
-            "See:\n[image omitted: this model reads only text]"
-        );
+        assert!(message.content.starts_with("See:\n[image omitted: "));
+    }
+}
+
+/// The base64 of `GIF89a` and of `fLaC`, which is all that it takes to tell their kinds.
+const GIF: &str = "R0lGODlh";
+const FLAC: &str = "ZkxhQw==";
+
+fn places(message: &Message) -> Vec<(usize, &str)> {
+    let media = message.media.iter();
+    media.map(|it| (it.at, it.media.kind.name())).collect()
+}
+
+#[test]
+fn media_keep_their_places_among_the_texts_and_are_written_back() {
+    let text = |text| json!({"type": "text", "text": text});
+    let url = format!("data:image/gif;base64,{GIF}");
+    let picture = json!({"type": "image_url", "image_url": {"url": url}});
+    let sound = json!({"type": "input_audio", "input_audio": {"data": FLAC, "format": "flac"}});
+    let parts = json!([text("a"), text("é"), picture, sound, text("c"), picture]);
+    let message: Message = from_value(json!({"role": "user", "content": parts})).unwrap();
+    assert_eq!(message.content, "a\néc");
+    assert_eq!(places(&message), [(4, "image"), (4, "audio"), (5, "image")]);
+    let parts = json!([text("a\né"), picture, sound, text("c"), picture]);
+    assert_eq!(json!(message), json!({"role": "user", "content": parts}));
+}
+
+#[test]
+fn ollamas_images_take_the_places_of_their_tags_or_come_first() {
+    let read = |text| {
+        let wire = json!({"role": "user", "content": text, "images": [GIF, FLAC]});
+        let message: Message = from_value(wire).unwrap();
+        (message.content.clone(), json!(places(&message)))
+    };
+    for (given, text, expected) in [
+        ("ab", "ab", json!([[0, "image"], [0, "audio"]])),
+        ("a[img]b", "ab", json!([[0, "audio"], [1, "image"]])),
+        ("[img-1]a[img]", "a", json!([[0, "audio"], [1, "image"]])),
+        (
+            "[img][img][img]",
+            "[img]",
+            json!([[0, "image"], [0, "audio"]]),
+        ),
+        (
+            "[img-2][imgs",
+            "[img-2][imgs",
+            json!([[0, "image"], [0, "audio"]]),
+        ),
+    ] {
+        assert_eq!(read(given), (text.into(), expected), "{given}");
     }
 }
 
