@@ -102,16 +102,21 @@ fn a_loaded_conversation_gets_the_system_message_and_may_outgrow_the_context() {
 #[test]
 fn a_script_stops_at_a_bad_command_and_no_other_file_is_replaced() {
     let folder = tempfile::tempdir().unwrap();
-    let newer = json!({"format": "kiln-conversation", "version": 2});
+    let newer = json!({"format": "kiln-conversation", "version": 3});
     fs::write(folder.path().join("newer"), newer.to_string()).unwrap();
     fs::write(folder.path().join("notes"), "mine").unwrap();
     let long = "word ".repeat(300);
+    let picture = format!("/image {}", data("media/a.png").display());
     for (script, expected) in [
         ("/save notes", "notes is some other file"),
         ("/load notes", "not a conversation"),
         ("/load newer", "needs a newer Kiln"),
         ("/set top_p 7", "top_p"),
         ("/retry", "nothing to answer"),
+        ("/undo", "nothing to take back"),
+        ("/image my photo.png", "my photo.png"),
+        ("/audio notes", "no known format"),
+        (&picture, "no projector for pictures"),
         ("/frobnicate", "/help lists them"),
         (&long, "the context holds 256"),
     ] {
@@ -122,4 +127,58 @@ fn a_script_stops_at_a_bad_command_and_no_other_file_is_replaced() {
     }
     assert_eq!(fs::read(folder.path().join("notes")).unwrap(), b"mine");
     kiln("chat", data("zoo/gpt2.gguf")).fails(1, "no chat template");
+}
+
+fn with_media(command: &str, folder: &Path) -> Kiln {
+    let mut command = kiln(command, data("media/gemma4-audio.gguf"))
+        .flags("--device cpu -t 1 -c 1024 -n 8 --temp 0 -sys Look.");
+    command.0.current_dir(folder);
+    command
+}
+
+#[test]
+fn files_go_with_the_next_message_however_their_paths_are_typed() {
+    let folder = tempfile::tempdir().unwrap();
+    let (folder, sound) = (folder.path(), data("media/short.wav"));
+    fs::copy(data("media/a.png"), folder.join("it's a.png")).unwrap();
+    fs::copy(data("media/b.png"), folder.join("b.png")).unwrap();
+    let asked = |command, picture| {
+        let command = with_media(command, folder).arg("--image").arg(picture);
+        command
+            .arg("--audio")
+            .arg(&sound)
+            .flags("-p What?")
+            .stdout()
+    };
+    let answer = asked("run", "it's a.png");
+    assert_ne!(answer, asked("run", "b.png"));
+    assert_eq!(answer, asked("chat", "it's a.png"));
+
+    let mut paths = vec!["it's a.png".into(), "\"it's a.png\"".into()];
+    if cfg!(unix) {
+        let url = format!("file://{}/it%27s%20a.png", folder.display());
+        paths
+            .extend([r"it\'s\ a.png ", r"'it'\''s a.png'", "~/it's a.png", &url].map(String::from));
+    }
+    let sound = sound.display();
+    let turn = |path: &String| format!("/undo\n/image {path}\n/audio {sound}\nWhat?\n");
+    let script = format!(
+        "/image b.png\n{}/retry\n/save saved\n/clear\n/load saved\n/retry\n/image b.png b.png\n",
+        String::from_iter(paths.iter().map(turn))
+    );
+    let chat = with_media("chat", folder).env("HOME", folder);
+    let (answers, notes) = chat.input(script).succeeds();
+    assert_eq!(answers, answer.repeat(paths.len() + 2));
+    assert!(notes.contains("> [image] [audio] What?"), "{notes}");
+    assert_eq!(notes.matches("b.png is not sent").count(), 2, "{notes}");
+}
+
+#[test]
+fn a_conversation_of_version_2_keeps_its_picture_and_its_sound() {
+    let (folder, fixture) = (tempfile::tempdir().unwrap(), data("chat/version-2.json"));
+    let chat = with_media("chat", folder.path())
+        .arg("--load")
+        .arg(&fixture);
+    chat.input("/save copy\n/retry\n").succeeds();
+    assert_eq!(saved(&folder.path().join("copy")), saved(&fixture));
 }

@@ -1,19 +1,24 @@
 //! The commands that start with a slash.
 
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
 
+use kiln_base::media::{Media, MediaKind};
 use kiln_base::{Error, Result, quoted};
-use kiln_text::{Ending, sample};
+use kiln_engine::{Prompt, media};
+use kiln_text::{Ending, Part, sample};
 use serde_json::{Value, json};
 
+use super::paths::{self, path, unquote};
 use super::{Chat, Session};
 use crate::cli::output::harmless;
 use crate::cli::reply::{self, dim};
 
 const HELP: &str = r#"/system [TEXT]     Show or set the system message; /system "" removes it
 /set [NAME VALUE]  Show or change a setting, such as temp, top_p, seed, max_tokens or think
+/image FILE        Attach a picture to the next message; dropping a file here types its path
+/audio FILE        The same for a sound
 /retry             Answer the last message again
+/undo              Take back the last file attached, or else the last message and its answer
 /clear             Start over, with the same system message and settings
 /save FILE         Save the conversation and its settings
 /load FILE         Go on with a saved conversation
@@ -41,14 +46,22 @@ impl Session {
             }
             ("set", "") => self.show_settings(),
             ("set", setting) => self.set(setting)?,
+            ("image" | "audio", "") => return fault(format!("give a file, as in /{name} FILE")),
+            ("image" | "audio", files) => {
+                let files = paths::existing(files).into_iter();
+                self.attach(files.map(|it| media::read(&it)).collect::<Result<_>>()?)?;
+            }
             ("retry" | "regen", "") => self.retry()?,
+            ("undo", "") => self.undo()?,
             ("clear", "") => {
                 self.chat.messages.truncate(self.chat.system().iter().len());
+                self.attached.clear();
                 confirm("The conversation is cleared.");
             }
             ("save", file) if !file.is_empty() => {
                 self.chat.save(&path(file))?;
                 confirm(&format!("Saved as {}.", path(file).display()));
+                self.mention_unsent("saved");
             }
             ("load", file) if !file.is_empty() => {
                 self.adopt(Chat::load(&path(file))?);
@@ -56,10 +69,47 @@ impl Session {
             }
             ("stats", "") => self.show_stats(),
             ("save" | "load", _) => return fault(format!("give a file, as in /{name} chat.json")),
-            ("exit" | "quit" | "bye" | "retry" | "regen" | "clear" | "stats", _) => {
+            ("exit" | "quit" | "bye" | "retry" | "regen" | "undo" | "clear" | "stats", _) => {
                 return fault(format!("/{name} takes nothing after it"));
             }
             _ => return fault(format!("there is no command /{name}; /help lists them")),
+        }
+        Ok(())
+    }
+
+    /// Keeps files for the next message. They are decoded now, so that a bad one does not cost the
+    /// user that message.
+    pub(super) fn attach(&mut self, files: Vec<Media>) -> Result<()> {
+        let parts = self.attached.iter().chain(&files).cloned().map(Part::Media);
+        if !files.is_empty() {
+            self.engine.encode(&Prompt::Parts(parts.collect()))?;
+        }
+        for file in files {
+            confirm(&format!("{} goes with the next message.", label(&file)));
+            self.attached.push(file);
+        }
+        Ok(())
+    }
+
+    pub(super) fn mention_unsent(&self, undone: &str) {
+        for file in &self.attached {
+            note!(
+                "{} is not {undone}, as no message came after it.",
+                label(file)
+            );
+        }
+    }
+
+    fn undo(&mut self) -> Result<()> {
+        let messages = &mut self.chat.messages;
+        let question = messages.iter().rposition(|message| message.role == "user");
+        match (self.attached.pop(), question) {
+            (Some(file), _) => confirm(&format!("{} is taken back.", label(&file))),
+            (None, Some(question)) => {
+                messages.truncate(question);
+                confirm("The last message is taken back.");
+            }
+            (None, None) => return fault("there is nothing to take back; type a message".into()),
         }
         Ok(())
     }
@@ -149,11 +199,24 @@ impl Session {
         ));
         for message in &said[said.len().saturating_sub(RECAP)..] {
             let mark = if message.role == "user" { "> " } else { "" };
-            note!(
-                "{mark}{}",
-                harmless(&message.content, io::stderr().is_terminal())
-            );
+            let text = message
+                .parts(Part::Text)
+                .into_iter()
+                .map(|part| match part {
+                    Part::Text(text) | Part::Markup(text) => text,
+                    Part::Media(media) => format!("[{}] ", media.kind.name()),
+                });
+            let text = String::from_iter(text);
+            note!("{mark}{}", harmless(&text, io::stderr().is_terminal()));
         }
+    }
+}
+
+fn label(file: &Media) -> String {
+    let name = file.name.as_deref().unwrap_or_default();
+    match file.kind {
+        MediaKind::Image => format!("The picture {name}"),
+        MediaKind::Audio => format!("The sound {name}"),
     }
 }
 
@@ -163,21 +226,4 @@ fn confirm(text: &str) {
 
 fn fault(text: String) -> Result<()> {
     Err(Error::Input(text))
-}
-
-fn unquote(text: &str) -> &str {
-    let inner = |quote: char| {
-        let inner = text.strip_prefix(quote)?.strip_suffix(quote)?;
-        (!inner.contains(quote)).then_some(inner)
-    };
-    inner('"').or_else(|| inner('\'')).unwrap_or(text)
-}
-
-/// Reads a path as a shell would: without its quotes, and with `~/` expanded.
-fn path(typed: &str) -> PathBuf {
-    let typed = unquote(typed);
-    match (typed.strip_prefix("~/"), std::env::home_dir()) {
-        (Some(rest), Some(home)) => home.join(rest),
-        _ => typed.into(),
-    }
 }

@@ -2,6 +2,7 @@
 
 mod commands;
 mod input;
+mod paths;
 mod saved;
 
 use std::io::{self, IsTerminal, Write};
@@ -9,12 +10,14 @@ use std::path::PathBuf;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
+use kiln_base::media::Media;
 use kiln_base::{Error, Result};
 use kiln_engine::{Engine, Event, Finish, Prompt, Reason, Refusal, Request, Stream};
 use kiln_text::sample::Seed;
 use kiln_text::{Conversation, Ending, Message};
 
 use super::engine_args::{EngineArgs, announce};
+use super::media_args::MediaArgs;
 use super::options::ModelArg;
 use super::prompt::PromptArgs;
 use super::prompt_cache::PromptCacheArgs;
@@ -41,6 +44,8 @@ pub struct ChatCommand {
     #[arg(long)]
     no_history: bool,
     #[command(flatten)]
+    media: MediaArgs,
+    #[command(flatten)]
     cache: PromptCacheArgs,
     #[command(flatten)]
     engine: EngineArgs,
@@ -50,6 +55,8 @@ struct Session {
     engine: Engine,
     input: LineReader,
     chat: Chat,
+    /// The pictures and sounds for the next message.
+    attached: Vec<Media>,
     /// The system message from the flags or the model, for a conversation that has none.
     system: Option<String>,
     last: Option<Finish>,
@@ -64,9 +71,13 @@ impl ChatCommand {
         let first = self.first.take_optional(&mut self.model)?;
         let first = first.map(|prompt| prompt.read()).transpose()?;
         let loaded = self.load.as_deref().map(Chat::load).transpose()?;
+        let files = self.media.read()?;
         let mut pending = self.engine.open(&self.model)?;
         pending.model.compiled = pending.model.compiled.generative()?;
         let prompter = &mut pending.model.prompter;
+        for file in &files {
+            prompter.media.tower(file.kind)?;
+        }
         let is_assumed = match &prompter.template {
             Err(fault) if fault.cause() == Some(&kiln_base::Cause::NoChatTemplate) => {
                 let fault = fault.explain(super::remedy::with_flags);
@@ -90,6 +101,7 @@ impl ChatCommand {
             engine,
             input: LineReader::open(!self.no_history)?,
             chat: Chat::default(),
+            attached: Vec::new(),
             system,
             last: None,
             retries: 0,
@@ -103,7 +115,9 @@ impl ChatCommand {
             );
             session.recap();
         }
+        session.attach(files)?;
         session.converse(first)?;
+        session.mention_unsent("sent");
         if let Some(file) = file
             && let Ok(tokens) = session.engine.encode(&session.prompt(Ending::Closed))
         {
@@ -152,9 +166,13 @@ impl Session {
 
     fn say(&mut self, text: String) -> Result<()> {
         self.retries = 0;
-        self.chat.messages.push(Message::new("user", text));
+        let mut message = Message::new("user", text);
+        (self.attached.iter()).for_each(|file| message.attach(file.clone()));
+        self.chat.messages.push(message);
         self.answer()
-            .inspect_err(|_| drop(self.chat.messages.pop()))
+            .inspect_err(|_| drop(self.chat.messages.pop()))?;
+        self.attached.clear();
+        Ok(())
     }
 
     fn prompt(&self, ending: Ending) -> Prompt {

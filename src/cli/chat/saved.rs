@@ -8,7 +8,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 const FORMAT: &str = "kiln-conversation";
-const VERSION: u64 = 1;
+/// Version 2 adds pictures and sounds. A conversation without any is still written as version 1, which
+/// an earlier Kiln opens.
+const VERSION: u64 = 2;
+/// This holds the largest picture or sound, in base64.
+const MAX_BYTES: usize = 512 << 20;
 
 /// A conversation. Its settings are those that `/set` changed, and take precedence over the flags.
 #[derive(Clone, Default)]
@@ -22,7 +26,7 @@ pub struct Chat {
 /// The file's form. Messages are in OpenAI's form, and sampling settings have the names of a
 /// request's fields.
 #[derive(Serialize, Deserialize)]
-struct Version1 {
+struct SavedChat {
     #[serde(default)]
     format: String,
     #[serde(default)]
@@ -70,7 +74,7 @@ impl Chat {
                     .map_err(|fault| refuse(format!("has a bad setting: {fault}")))?;
             }
         }
-        let file: Version1 = serde_json::from_value(json).map_err(other)?;
+        let file: SavedChat = serde_json::from_value(json).map_err(other)?;
         Ok(Self {
             messages: file.messages,
             sampling,
@@ -91,23 +95,38 @@ impl Chat {
                 "{path} is some other file; choose another name"
             )));
         }
-        let file = Version1 {
+        let has_media = self.messages.iter().any(|it| !it.media.is_empty());
+        let file = SavedChat {
             format: FORMAT.into(),
-            version: VERSION,
+            version: if has_media { VERSION } else { 1 },
             messages: self.messages.clone(),
             sampling: self.sampling.clone(),
             max_tokens: self.max_tokens.map(|count| count.try_into().unwrap_or(-1)),
             chat_template_kwargs: self.template_arguments.clone(),
         };
+        let json = serde_json::to_string_pretty(&file);
+        let json = json.map_err(|error| Error::io("write", path)(error.into()))? + "\n";
+        if json.len() > MAX_BYTES {
+            let limit = MAX_BYTES >> 20;
+            return Err(Error::Input(format!(
+                "the conversation takes over {limit} MiB, too much to load again; /undo a large file"
+            )));
+        }
         files::replace(path, |out| {
-            let written = serde_json::to_writer_pretty(&mut *out, &file).map_err(Into::into);
-            (written.and_then(|()| writeln!(out))).map_err(Error::io("write", path))
+            (out.write_all(json.as_bytes())).map_err(Error::io("write", path))
         })
     }
 }
 
 fn read(path: &Path) -> Result<String> {
-    kiln_base::encoding::decode_user_file(&files::read_text(path)?)
+    match files::read_at_most(path, MAX_BYTES + 1)? {
+        bytes if bytes.len() <= MAX_BYTES => kiln_base::encoding::decode_user_file(&bytes),
+        _ => Err(Error::Input(format!(
+            "{} is over {} MiB; give a conversation from /save",
+            path.display(),
+            MAX_BYTES >> 20
+        ))),
+    }
 }
 
 #[test]
