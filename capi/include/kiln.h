@@ -93,6 +93,12 @@ enum kiln_status kiln_builder_new(const char *name, struct kiln_builder **builde
 //   prompt_lookup   true speculates with drafts that are copied from earlier in the context
 //   cache_type_k    how the KV cache stores keys: f16 (the default), q8_0 or q4_0
 //   cache_type_v    the same for values
+//
+// and for pictures and sound:
+//
+//   mmproj            the projector's file; by default the one stored with the model, or beside it
+//   use_mmproj        false neither downloads nor uses a projector
+//   image_max_tokens  a picture is scaled down to at most this many tokens
 enum kiln_status kiln_builder_set(struct kiln_builder *builder,
                                   const char *name,
                                   const char *value);
@@ -112,6 +118,12 @@ void kiln_model_free(struct kiln_model *model);
 
 // The most tokens of a prompt and its reply together.
 enum kiln_status kiln_model_context(const struct kiln_model *model, size_t *tokens);
+
+// Whether it reads pictures.
+enum kiln_status kiln_model_supports_images(const struct kiln_model *model, bool *supports);
+
+// Whether it reads sound.
+enum kiln_status kiln_model_supports_audio(const struct kiln_model *model, bool *supports);
 
 // The tokens of a text, with those that the model puts around it.
 enum kiln_status kiln_tokenize(const struct kiln_model *model,
@@ -191,6 +203,17 @@ enum kiln_status kiln_request_text(const char *prompt, struct kiln_request **req
 enum kiln_status kiln_request_add(struct kiln_request *request,
                                   const char *role,
                                   const char *content);
+
+// Attaches a picture to a chat's last message, before its text: the `length` bytes of a JPEG, PNG,
+// WebP, GIF or BMP file. Generating reports a bad file, or a model that cannot see.
+enum kiln_status kiln_request_add_image(struct kiln_request *request,
+                                        const void *file,
+                                        size_t length);
+
+// The same for a sound: a WAV, MP3, FLAC or Ogg Vorbis file.
+enum kiln_status kiln_request_add_audio(struct kiln_request *request,
+                                        const void *file,
+                                        size_t length);
 
 // Appends a reply to a chat as the assistant's turn, with its reasoning and its tool calls.
 enum kiln_status kiln_request_add_reply(struct kiln_request *request,

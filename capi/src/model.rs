@@ -25,6 +25,9 @@ impl BuilderHandle {
             "embeddings" => builder.embeddings(parsed(name, value, "true or false")?),
             "pooling" => builder.pooling(pooling(value)?),
             "chat_template" => builder.chat_template(value),
+            "mmproj" => builder.mmproj(value),
+            "use_mmproj" => builder.use_mmproj(parsed(name, value, "true or false")?),
+            "image_max_tokens" => builder.image_max_tokens(count()?),
             "draft_model" => builder.draft_model(value),
             "prompt_lookup" => builder.prompt_lookup(parsed(name, value, "true or false")?),
             "cache_type_k" => builder.cache_type_k(cache_type(name, value)?),
@@ -107,6 +110,12 @@ pub unsafe extern "C" fn kiln_builder_new(
 ///   prompt_lookup   true speculates with drafts that are copied from earlier in the context
 ///   cache_type_k    how the KV cache stores keys: f16 (the default), q8_0 or q4_0
 ///   cache_type_v    the same for values
+///
+/// and for pictures and sound:
+///
+///   mmproj            the projector's file; by default the one stored with the model, or beside it
+///   use_mmproj        false neither downloads nor uses a projector
+///   image_max_tokens  a picture is scaled down to at most this many tokens
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kiln_builder_set(
     builder: Option<&mut BuilderHandle>,
@@ -168,6 +177,38 @@ pub unsafe extern "C" fn kiln_model_context(
 ) -> Status {
     // SAFETY: the contract of the header.
     guarded(|| unsafe { put("tokens", tokens, given("model", model)?.0.context()) })
+}
+
+/// Whether it reads pictures.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kiln_model_supports_images(
+    model: Option<&ModelHandle>,
+    supports: *mut bool,
+) -> Status {
+    // SAFETY: the contract of the header.
+    guarded(|| unsafe {
+        put(
+            "supports",
+            supports,
+            given("model", model)?.0.supports_images(),
+        )
+    })
+}
+
+/// Whether it reads sound.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kiln_model_supports_audio(
+    model: Option<&ModelHandle>,
+    supports: *mut bool,
+) -> Status {
+    // SAFETY: the contract of the header.
+    guarded(|| unsafe {
+        put(
+            "supports",
+            supports,
+            given("model", model)?.0.supports_audio(),
+        )
+    })
 }
 
 /// The tokens of a text, with those that the model puts around it.

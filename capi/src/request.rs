@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use kiln::{Canceller, Event, Message, Stream};
 
-use crate::arguments::{create, free, given, parsed, put, text};
+use crate::arguments::{array, create, free, given, parsed, put, text};
 use crate::model::ModelHandle;
 use crate::reply::ReplyHandle;
 use crate::status::{CallError, CallResult, Status, guarded};
@@ -97,6 +97,13 @@ impl RequestState {
         self.change_chat("messages")?;
         self.messages.push(message);
         Ok(())
+    }
+
+    fn attach(&mut self, change: impl FnOnce(Message) -> Message) -> CallResult {
+        self.change_chat("pictures or sounds")?;
+        let fault = || CallError::input("the chat has no message yet; add one first".into());
+        let last = self.messages.pop().ok_or_else(fault)?;
+        self.push(change(last))
     }
 
     fn offer(&mut self, tool: OfferedTool) -> CallResult {
@@ -266,6 +273,39 @@ pub unsafe extern "C" fn kiln_request_add(
         given("request", request.as_ref())?
             .state()
             .add(text("role", role)?, text("content", content)?)
+    })
+}
+
+/// Attaches a picture to a chat's last message, before its text: the `length` bytes of a JPEG, PNG,
+/// WebP, GIF or BMP file. Generating reports a bad file, or a model that cannot see.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kiln_request_add_image(
+    request: *mut RequestHandle,
+    file: *const c_void,
+    length: usize,
+) -> Status {
+    // SAFETY: the contract of the header.
+    guarded(|| unsafe {
+        let file = array("file", file.cast::<u8>(), length)?;
+        given("request", request.as_ref())?
+            .state()
+            .attach(|message| message.image(file))
+    })
+}
+
+/// The same for a sound: a WAV, MP3, FLAC or Ogg Vorbis file.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kiln_request_add_audio(
+    request: *mut RequestHandle,
+    file: *const c_void,
+    length: usize,
+) -> Status {
+    // SAFETY: the contract of the header.
+    guarded(|| unsafe {
+        let file = array("file", file.cast::<u8>(), length)?;
+        given("request", request.as_ref())?
+            .state()
+            .attach(|message| message.audio(file))
     })
 }
 

@@ -115,6 +115,7 @@ mod programs {
         crate::adapter::write(&adapter, models[0].as_ref(), "blk.0.attn_v.weight");
         let mut contract = build("tests/contract.c", false);
         contract.env("ADAPTER", adapter);
+        contract.env("MEDIA", "../tests/data/media");
         contract.env(
             "RERANKER",
             "../tests/data/zoo-extra/xlm-roberta-reranker.gguf",

@@ -1,5 +1,6 @@
 // Calls every function of the header, rightly and wrongly: contract GENERATOR EMBEDDER
 // The variables ADAPTER and RERANKER name a LoRA adapter for the generator, and a reranker.
+// MEDIA names the folder of the models that see and hear.
 // It stands for a program written against the first release, so it only ever grows.
 
 #include <math.h>
@@ -405,6 +406,70 @@ static void ranking(const char *embedder) {
   kiln_model_free(model);
 }
 
+static const char *media_path(const char *name) {
+  static char path[4096];
+  snprintf(path, sizeof path, "%s/%s", getenv("MEDIA"), name);
+  return path;
+}
+
+typedef kiln_status Attach(kiln_request *, const void *, size_t);
+
+static kiln_status ask_about(kiln_model *model, Attach *attach, const char *name, Heard *heard) {
+  static char bytes[1 << 20];
+  FILE *file = fopen(media_path(name), "rb");
+  CHECK(file);
+  size_t length = fread(bytes, 1, sizeof bytes, file);
+  fclose(file);
+
+  kiln_request *request;
+  kiln_finish finish;
+  OK(kiln_request_chat(&request));
+  FAILS(attach(request, bytes, length), INPUT, "no message yet");
+  OK(kiln_request_add(request, "user", "What is it?"));
+  NULLS(attach(NULL, bytes, length));
+  NULLS(attach(request, NULL, length));
+  OK(attach(request, bytes, length));
+  memset(bytes, 0, length);
+  OK(kiln_request_set(request, "temperature", "0"));
+  OK(kiln_request_set(request, "max_tokens", "8"));
+  *heard = (Heard){0};
+  kiln_status status = kiln_generate(model, request, hear, heard, &finish);
+  kiln_request_free(request);
+  return status;
+}
+
+static void pictures_and_sound(void) {
+  Heard a, b;
+  bool supports;
+  kiln_model *model = load(media_path("gemma4-audio.gguf"), "1024");
+  OK(kiln_model_supports_images(model, &supports));
+  CHECK(supports);
+  OK(kiln_model_supports_audio(model, &supports));
+  CHECK(supports);
+  NULLS(kiln_model_supports_images(NULL, &supports));
+  NULLS(kiln_model_supports_audio(model, NULL));
+  OK(ask_about(model, kiln_request_add_image, "a.png", &a));
+  OK(ask_about(model, kiln_request_add_audio, "short.wav", &b));
+  CHECK(strcmp(a.text, b.text) != 0);
+  FAILS(ask_about(model, kiln_request_add_image, "short.wav", &b), INPUT, "not a picture");
+  kiln_model_free(model);
+
+  kiln_builder *builder;
+  OK(kiln_builder_new(media_path("gemma4-audio.gguf"), &builder));
+  OK(kiln_builder_set(builder, "device", "cpu"));
+  OK(kiln_builder_set(builder, "use_mmproj", "false"));
+  OK(kiln_model_load(builder, &model));
+  OK(kiln_model_supports_images(model, &supports));
+  CHECK(!supports);
+  FAILS(ask_about(model, kiln_request_add_image, "a.png", &a), INPUT, "`mmproj`");
+  kiln_model_free(model);
+  OK(kiln_builder_set(builder, "mmproj", "missing.gguf"));
+  FAILS(kiln_model_load(builder, &model), IO, "missing.gguf");
+  OK(kiln_builder_set(builder, "image_max_tokens", "0"));
+  FAILS(kiln_model_load(builder, &model), INPUT, "image_max_tokens cannot be 0");
+  kiln_builder_free(builder);
+}
+
 int main(int argc, char **argv) {
   CHECK(argc == 3 && *kiln_last_error() == 0);
   loading(argv[1], argv[0]);
@@ -414,6 +479,7 @@ int main(int argc, char **argv) {
   replies(argv[1]);
   tools(argv[1]);
   ranking(argv[2]);
+  pictures_and_sound();
   kiln_reply_free(NULL);
   kiln_builder_free(NULL);
   kiln_model_free(NULL);

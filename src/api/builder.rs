@@ -12,7 +12,7 @@ use kiln_engine::{EngineSettings, models};
 
 use super::error::remedy;
 use super::{Error, Model};
-use crate::load::{self, LoadOptions, ModelSource};
+use crate::load::{self, LoadOptions, ModelSource, ProjectorChoice};
 
 /// What a model runs on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -196,6 +196,32 @@ impl ModelBuilder {
         self
     }
 
+    /// The file of the projector that reads pictures or sound for the model (`--mmproj`). By default
+    /// it is the one that is stored with the model, or beside it.
+    pub fn mmproj(mut self, path: impl AsRef<Path>) -> Self {
+        self.options.model.media.projector = ProjectorChoice::File(path.as_ref().into());
+        self
+    }
+
+    /// With `false`, no projector is downloaded or used, and the model reads only text
+    /// (`--no-mmproj`).
+    pub fn use_mmproj(mut self, wanted: bool) -> Self {
+        let projector = &mut self.options.model.media.projector;
+        if !wanted {
+            *projector = ProjectorChoice::None;
+        } else if *projector == ProjectorChoice::None {
+            *projector = ProjectorChoice::Own;
+        }
+        self
+    }
+
+    /// Scales a picture down to at most this many tokens, from 1 to 1,048,576
+    /// (`--image-max-tokens`). By default, the model's own limit holds.
+    pub fn image_max_tokens(mut self, count: usize) -> Self {
+        self.options.model.media.limits.most = Some(count);
+        self
+    }
+
     /// Decodes speculatively: a smaller model with the same vocabulary drafts the next tokens, and
     /// this one checks several in a step (`-md`). It is named as for [`Model::builder`].
     pub fn draft_model(mut self, model: impl AsRef<Path>) -> Self {
@@ -242,6 +268,9 @@ impl ModelBuilder {
             options.settings.sizes.sequences,
             EngineSettings::MOST_PARALLEL,
         )?;
+        if let Some(count) = options.model.media.limits.most {
+            within("image_max_tokens", count, 1 << 20)?;
+        }
         for (path, scale) in &options.model.adapters {
             if !scale.is_finite() {
                 return Err(Error::input(format!(

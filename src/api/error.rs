@@ -96,6 +96,10 @@ pub(super) fn remedy(cause: &Cause) -> Option<String> {
         NoPairFormat => "use another reranker",
         NoPooling => "set the builder's `pooling` to mean, cls or last",
         EmbeddingsOff => "turn on the builder's `embeddings` to embed with it",
+        NoProjector { .. } => {
+            "give its file as the builder's `mmproj`, or use a model that has one"
+        }
+        TooFewImageTokens { .. } => "raise the builder's `image_max_tokens`",
         AdapterAsModel { .. } => {
             "give the model that it belongs to, and add this file as the builder's `lora`"
         }

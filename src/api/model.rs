@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::mpsc;
 
 use kiln_base::Cause;
+use kiln_base::media::MediaKind;
 use kiln_engine::models::Pooling;
 use kiln_engine::{EmbedInput, EmbedRequest, Engine, Prompt};
 
@@ -36,7 +37,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// Starts a reply, and returns at once.
+    /// Starts a reply, and returns as soon as its pictures and sounds, if any, are decoded.
     pub fn generate(&self, request: Request) -> Result<Stream, Error> {
         let request = request.checked()?;
         if let (Prompt::Chat(_), Some(fault)) = (&request.prompt, self.engine.template_fault())
@@ -141,6 +142,16 @@ impl Model {
     /// The most tokens of a prompt and its reply together.
     pub fn context(&self) -> usize {
         self.engine.info().context
+    }
+
+    /// Whether it reads the pictures of [`Message::image`](crate::Message::image).
+    pub fn supports_images(&self) -> bool {
+        self.engine.tower(MediaKind::Image).is_ok()
+    }
+
+    /// Whether it reads the sounds of [`Message::audio`](crate::Message::audio).
+    pub fn supports_audio(&self) -> bool {
+        self.engine.tower(MediaKind::Audio).is_ok()
     }
 
     /// What it runs on, in words for a person.

@@ -494,3 +494,42 @@ fn a_lent_device_with_core_limits_is_shared_and_keeps_its_handler() {
     assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Device);
     assert_eq!(errors.load(Relaxed), 1);
 }
+
+#[test]
+fn a_message_with_a_picture_and_a_sound_is_answered_as_by_the_command() {
+    let [path, picture, sound] =
+        ["gemma4-audio.gguf", "a.png", "short.wav"].map(|name| data("media").join(name));
+    let builder = || Model::builder(&path).device(Device::Cpu).context(1024);
+    let read = |path| std::fs::read(path).unwrap();
+    let question = Message::user("What?")
+        .image(read(&picture))
+        .audio(read(&sound));
+    let request = || Request::chat([Message::system("Look."), question.clone()]);
+    let answer = |builder: ModelBuilder| {
+        let request = request().temperature(0.0).max_tokens(8);
+        reply(&builder.load().unwrap(), request).text + "\n"
+    };
+    let run = |flags| {
+        let run = kiln("run", &path).flags("--device cpu -n 8 --temp 0 -sys Look. -p What?");
+        let run = run.arg("--image").arg(&picture).arg("--audio").arg(&sound);
+        run.flags(flags).stdout()
+    };
+    let [whole, small] = ["", "--image-max-tokens 4"].map(run);
+    assert_ne!(whole, small);
+    assert_eq!(answer(builder().use_mmproj(false).use_mmproj(true)), whole);
+    assert_eq!(answer(builder().image_max_tokens(4)), small);
+
+    let senses = |model: &Model| (model.supports_images(), model.supports_audio());
+    assert_eq!(senses(&builder().load().unwrap()), (true, true));
+    let sees = Model::builder(data("media/gemma3.gguf")).device(Device::Cpu);
+    assert_eq!(senses(&sees.load().unwrap()), (true, false));
+    let blind = builder().use_mmproj(false).load().unwrap();
+    assert_eq!(senses(&blind), (false, false));
+    let error = blind.generate(request()).unwrap_err();
+    assert!(error.kind() == ErrorKind::Input && error.to_string().contains("`mmproj`"));
+    let error = builder()
+        .mmproj(data("media/missing.gguf"))
+        .load()
+        .unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Io);
+}
