@@ -35,7 +35,7 @@ def test_huge_and_simultaneous_chats_fit_under_a_limit_on_memory() -> None:
 
     # There is room for one template's thread at a time, whose stack counts as 512 MiB.
     limits = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(resource.RLIMIT_DATA, (950 << 20, limits[1]))
+    resource.setrlimit(resource.RLIMIT_DATA, (900 << 20, limits[1]))
     try:
         server = serve(TINY, flags="--chat-template chatml -t 1")
     finally:
