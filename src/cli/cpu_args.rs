@@ -30,6 +30,7 @@ impl CpuArgs {
             threads,
             batch_threads: given(self.threads_batch).unwrap_or(threads),
             may_copy: !self.no_repack,
+            allows_int16: false,
         }
     }
 }

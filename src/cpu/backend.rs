@@ -54,15 +54,12 @@ impl Cpu {
         weights: &Weights,
         capacity: &Capacity,
     ) -> Result<Self> {
-        let (graph, packing) = (
-            &program.graph,
-            (options.tier.strip_rows(), options.may_copy),
-        );
+        let graph = &program.graph;
         let mut threads = lock(&pool);
         threads.limit(usize::MAX);
         let mut memory = ProgramMemory {
             values: Values::new(program, weights, capacity)?,
-            packed: Packed::new(program, weights, packing, cache, &mut threads),
+            packed: Packed::new(program, weights, options, cache, &mut threads),
             state: StateMemory::new(program, capacity),
         };
         drop(threads);

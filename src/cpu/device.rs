@@ -35,9 +35,33 @@ impl CpuDevice {
 
     /// Loads a program. It repacks only those weights that no graph on this device has yet.
     pub fn load(&self, program: &Program, weights: &Weights, capacity: &Capacity) -> Result<Cpu> {
+        self.load_with(self.options, program, weights, capacity)
+    }
+
+    /// The same for a projector's tower, which [allows int16](CpuOptions::allows_int16).
+    pub fn load_tower(
+        &self,
+        program: &Program,
+        weights: &Weights,
+        capacity: &Capacity,
+    ) -> Result<Cpu> {
+        let options = CpuOptions {
+            allows_int16: true,
+            ..self.options
+        };
+        self.load_with(options, program, weights, capacity)
+    }
+
+    fn load_with(
+        &self,
+        options: CpuOptions,
+        program: &Program,
+        weights: &Weights,
+        capacity: &Capacity,
+    ) -> Result<Cpu> {
         program.verify()?;
         Cpu::load(
-            self.options,
+            options,
             (self.pool()?, &self.weights),
             program,
             weights,

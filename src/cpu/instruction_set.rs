@@ -15,6 +15,7 @@ use super::simd::{self, Simd};
 pub struct InstructionSet {
     name: &'static str,
     pub(super) lanes: usize,
+    has_int16_dot: bool,
     /// Makes the kernel of a node.
     pub(super) kernel: fn(&mut KernelLoader, &Node) -> Result<Box<dyn Kernel>>,
     /// Measures the bytes that a pool can read, and the multiply-adds that it can do, in a second.
@@ -26,6 +27,7 @@ macro_rules! tier {
         <$simd>::detect().map(|_| InstructionSet {
             name: $name,
             lanes: <$simd>::LANES,
+            has_int16_dot: <$simd>::HAS_INT16_DOT,
             kernel: |loader, node| loader.kernel(<$simd>::detect().expect("found before"), node),
             measure: |pool| {
                 let s = <$simd>::detect().expect("found before");
@@ -64,6 +66,10 @@ impl InstructionSet {
     /// The rows in a strip of the weights that it reads.
     pub fn strip_rows(self) -> usize {
         simd::R * self.lanes
+    }
+
+    pub fn has_int16_dot(self) -> bool {
+        self.has_int16_dot
     }
 
     pub fn name(self) -> &'static str {

@@ -12,6 +12,7 @@ mod backend;
 mod cache;
 mod device;
 mod instruction_set;
+mod int16;
 mod kernels;
 mod memory;
 mod options;

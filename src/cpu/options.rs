@@ -14,6 +14,9 @@ pub struct CpuOptions {
     pub batch_threads: usize,
     /// Whether the weights may be copied into memory, given enough of it.
     pub may_copy: bool,
+    /// Whether f16 and bf16 weights, and their inputs, may be multiplied as int16 where that is faster.
+    /// It loses less than rounding the inputs to f16 would.
+    pub allows_int16: bool,
 }
 
 impl CpuOptions {
@@ -29,6 +32,7 @@ impl CpuOptions {
             threads,
             batch_threads: threads,
             may_copy: true,
+            allows_int16: false,
         }
     }
 }

@@ -9,10 +9,12 @@ use std::sync::Arc;
 
 use kiln_backend::{Program, Resident, Stored, Strips, WeightCache, Weights};
 use kiln_base::system::free_memory;
-use kiln_formats::quant::{Layout, Row};
+use kiln_formats::quant::{Encoding, Float, Layout, Row};
 use kiln_ir::{Op, Value, Weight};
 
+use super::int16;
 use super::memory::Region;
+use super::options::CpuOptions;
 use super::pool::ThreadPool;
 
 /// A repacked copy has to leave this much memory for activations and the first pages of the KV
@@ -27,8 +29,8 @@ pub struct PackedCopy {
     start: usize,
 }
 
-/// One device has one width of strip, so a weight has a single form there.
-pub type PackedCache = WeightCache<(), PackedCopy>;
+/// One device has one width of strip, so a weight's form there is only whether it is int16.
+pub type PackedCache = WeightCache<bool, PackedCopy>;
 
 pub struct Packed {
     weights: Weights,
@@ -39,6 +41,8 @@ pub struct Packed {
 #[derive(Clone)]
 pub struct PackedMatrix {
     pub layout: Layout,
+    /// Whether its strips are those of [`int16`], in place of the layout's.
+    pub is_int16: bool,
     strip_bytes: usize,
     weight: Weight,
     /// The strips in one matrix of the stack.
@@ -64,11 +68,12 @@ impl Packed {
     pub fn new(
         program: &Program,
         weights: &Weights,
-        (lanes, may_copy): (usize, bool),
+        options: CpuOptions,
         cache: &PackedCache,
         pool: &mut ThreadPool,
     ) -> Self {
         let (graph, nodes) = (&program.graph, program.nodes().map(|(_, node)| node));
+        let lanes = options.tier.strip_rows();
         let products = nodes.filter(|node| matches!(node.op, Op::MatMul(_)));
         let (mut matrices, mut order, mut end) = (HashMap::new(), Vec::new(), 0usize);
         for &value in products.flat_map(|node| &node.operands) {
@@ -77,12 +82,21 @@ impl Packed {
                 let stored = weights.matrix(weight);
                 let encoding = stored.format.encoding;
                 let layout = Layout { encoding, lanes };
+                let is_int16 = options.allows_int16
+                    && options.tier.has_int16_dot()
+                    && matches!(encoding, Encoding::Float(Float::F16 | Float::BF16))
+                    && weight.cols >= int16::RUN
+                    && stored.strips(lanes).is_none();
                 let matrix = PackedMatrix {
                     layout,
-                    strip_bytes: layout.strip_bytes(weight.cols),
+                    is_int16,
+                    strip_bytes: match is_int16 {
+                        true => int16::strip_bytes(weight.cols, lanes),
+                        false => layout.strip_bytes(weight.cols),
+                    },
                     weight: weight.clone(),
                     strips: weight.rows.div_ceil(lanes),
-                    resident: cache.get(weights, weight, ()),
+                    resident: cache.get(weights, weight, is_int16),
                 };
                 if matrix.resident.is_none() && stored.strips(lanes).is_none() {
                     let start = end.next_multiple_of(64);
@@ -94,7 +108,7 @@ impl Packed {
         }
         // With overcommit, the system would grant too large a region, and then kill the process as
         // it fills it.
-        let fits = may_copy && free_memory().is_none_or(|free| end + HEADROOM <= free);
+        let fits = options.may_copy && free_memory().is_none_or(|free| end + HEADROOM <= free);
         let region = fits.then(|| Region::new(end, "weights").ok()).flatten();
         if let Some(region) = region.map(Arc::new) {
             for (value, start) in order {
@@ -107,7 +121,8 @@ impl Packed {
                     start,
                 };
                 let bytes = matrix.weight.stack * matrix.bytes();
-                matrix.resident = Some(cache.insert(weights, &matrix.weight, (), copy, bytes));
+                matrix.resident =
+                    Some(cache.insert(weights, &matrix.weight, matrix.is_int16, copy, bytes));
             }
         }
         Self {
@@ -134,7 +149,10 @@ impl Packed {
     }
 
     pub fn strips(&self, weight: &Weight) -> Option<Strips<'_>> {
-        let matrix = self.matrices.values().find(|it| it.weight == *weight)?;
+        let matrix = self
+            .matrices
+            .values()
+            .find(|it| it.weight == *weight && !it.is_int16)?;
         let bytes = match self.source(matrix).from {
             StripOrigin::Copy(bytes) => bytes,
             StripOrigin::Mapping(bytes) if matrix.weight.view.is_none() => bytes,
@@ -157,7 +175,7 @@ impl Packed {
             Some(StripSource {
                 matrix,
                 from: StripOrigin::Copy(bytes),
-            }) => matrix.layout.row(bytes, table.cols, row),
+            }) if !matrix.is_int16 => matrix.layout.row(bytes, table.cols, row),
             _ => self.weights.matrix(table).row(0, row),
         }
     }
@@ -171,7 +189,11 @@ impl PackedMatrix {
 
     fn pack(&self, stored: &Stored, index: usize, strip: usize, zeroed: &mut [u8]) {
         let rows = (strip * self.layout.lanes..self.weight.rows).map(|row| stored.row(index, row));
-        self.layout.pack_strip(stored.format, rows, zeroed);
+        let shape = [self.weight.cols, self.layout.lanes];
+        match self.is_int16 {
+            true => int16::pack_strip(stored.format, rows, shape, zeroed),
+            false => self.layout.pack_strip(stored.format, rows, zeroed),
+        }
     }
 
     fn copy(&self, weights: &Weights, to: &Region, start: usize, pool: &mut ThreadPool) {

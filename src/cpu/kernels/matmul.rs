@@ -13,6 +13,7 @@ use super::norm::normalize;
 use super::panel::{self, FloatBlock, PANEL};
 use super::strip::{self, Panel, StripKernel, StripOutput, strip_rows};
 use super::{Kernel, KernelLoader, StepContext, Work};
+use crate::int16::{Int16Run, RUN};
 use crate::memory::{CACHE_LINE, Scratch, SharedSlice};
 use crate::packed::PackedMatrix;
 use crate::pool::ThreadPool;
@@ -44,6 +45,7 @@ pub struct MatMulKernel<S> {
     quantized_blocks: usize,
     widened_blocks: usize,
     float_blocks: usize,
+    runs: usize,
     batch: RowBatch,
 }
 
@@ -71,6 +73,7 @@ struct PackedInput<'a> {
     quantized: &'a mut [Int8Block],
     widened: &'a mut [Int16Block],
     floats: &'a mut [FloatBlock],
+    runs: &'a mut [Int16Run],
 }
 
 impl<S: Simd> MatMulKernel<S> {
@@ -84,7 +87,11 @@ impl<S: Simd> MatMulKernel<S> {
             let whole_heads = |cols: &usize| cols.is_multiple_of(epilogue.granularity());
             let weight = |&weight: &Value| {
                 let matrix = loader.model.packed.matrix(weight).expect("multiplied");
-                (matrix.clone(), strip::kernel(&matrix.layout.encoding))
+                let kernel = match matrix.is_int16 {
+                    true => strip::int16_kernel(),
+                    false => strip::kernel(&matrix.layout.encoding),
+                };
+                (matrix.clone(), kernel)
             };
             let step = strip_rows::<S>().max(MAX_LANES);
             MatMulBranch {
@@ -99,9 +106,14 @@ impl<S: Simd> MatMulKernel<S> {
             }
         };
         let branches: Vec<_> = op.branches.iter().zip(results).map(branch).collect();
+        let weights = || {
+            branches
+                .iter()
+                .flat_map(|branch| &branch.weights)
+                .map(|it| &it.0)
+        };
         let has = |is_wanted: fn(&Encoding) -> bool| {
-            let mut weights = branches.iter().flat_map(|branch| &branch.weights);
-            usize::from(weights.any(|(weight, _)| is_wanted(&weight.layout.encoding)))
+            usize::from(weights().any(|it| !it.is_int16 && is_wanted(&it.layout.encoding)))
         };
         let (stack, _, cols) = shape(&op.branches[0]);
         let is_cut = |b: &MatMulBranch<S>| !b.rows.is_multiple_of(b.epilogue.store_granularity());
@@ -117,6 +129,7 @@ impl<S: Simd> MatMulKernel<S> {
             quantized_blocks: has(|e| matches!(e, Encoding::Coded(_))) * cols / BLOCK,
             widened_blocks: has(strip::needs_widening::<S>) * cols / BLOCK,
             float_blocks: has(|e| matches!(e, Encoding::Float(_))) * cols.div_ceil(FLOAT_STEP),
+            runs: usize::from(weights().any(|it| it.is_int16)) * cols.div_ceil(RUN),
             branches,
             batch: RowBatch::default(),
         })
@@ -193,11 +206,12 @@ impl<S: Simd> MatMulKernel<S> {
     }
 
     /// The size in bytes of each field of [`PackedInput`].
-    fn prepared_bytes(&self, rows: usize) -> [usize; 3] {
+    fn prepared_bytes(&self, rows: usize) -> [usize; 4] {
         [
             rows * self.quantized_blocks * size_of::<Int8Block>(),
             rows * self.widened_blocks * size_of::<Int16Block>(),
             rows * self.float_blocks * size_of::<FloatBlock>(),
+            rows * self.runs * size_of::<Int16Run>(),
         ]
     }
 
@@ -208,16 +222,19 @@ impl<S: Simd> MatMulKernel<S> {
         staging: &'a mut Scratch,
     ) -> PackedInput<'a> {
         let RowBatch { rows, panels } = &self.batch;
-        let [quantized, widened, floats] = staging.split::<u8, 3>(self.prepared_bytes(rows.len()));
+        let [quantized, widened, floats, runs] =
+            staging.split::<u8, 4>(self.prepared_bytes(rows.len()));
         let prepared = PackedInput {
             quantized: bytemuck::cast_slice_mut(quantized),
             widened: bytemuck::cast_slice_mut(widened),
             floats: bytemuck::cast_slice_mut(floats),
+            runs: bytemuck::cast_slice_mut(runs),
         };
-        let (quantized, widened, floats) = (
+        let (quantized, widened, floats, runs) = (
             SharedSlice::new(prepared.quantized),
             SharedSlice::new(prepared.widened),
             SharedSlice::new(prepared.floats),
+            SharedSlice::new(prepared.runs),
         );
         let repeats = self.counts.1.factor / self.counts.0.factor;
         pool.run(rows.len().div_ceil(PREPARED_ROWS), &|item, scratch| {
@@ -255,6 +272,13 @@ impl<S: Simd> MatMulKernel<S> {
                             let out = unsafe { floats.part(place(self.float_blocks, block), 1) };
                             out[0] = panel::float_block(x);
                         }
+                        if const { S::HAS_INT16_DOT } {
+                            for (run, x) in (0..self.runs).zip(x.chunks(RUN)) {
+                                // SAFETY: as above.
+                                let out = unsafe { runs.part(place(self.runs, run), 1) };
+                                out[0] = Int16Run::new(x);
+                            }
+                        }
                     },
                 );
             }
@@ -288,6 +312,7 @@ impl<S: Simd> MatMulKernel<S> {
                     quantized: &prepared.quantized[part(self.quantized_blocks)],
                     widened: &prepared.widened[part(self.widened_blocks)],
                     floats: &prepared.floats[part(self.float_blocks)],
+                    runs: &prepared.runs[part(self.runs)],
                 };
 
                 let streams = strip::streams::<S>(panel.rows);

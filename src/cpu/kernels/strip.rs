@@ -11,6 +11,8 @@ use kiln_formats::quant::{BLOCK, ConstScheme, Encoding, FLOAT_STEP, Float, Speci
 
 use super::panel::{FloatBlock, PANEL};
 use super::unpack::{SuperBlockReader, UnpackedBlock, floats};
+use crate::int16::{Int16Run, PAIRS};
+use crate::memory::CACHE_LINE;
 use crate::simd::{BlockPart, Floats, Int8Block, Int16Block, Ints, Levels, R, Simd};
 
 /// The number of weight rows in a strip.
@@ -24,6 +26,7 @@ pub struct Panel<'a> {
     pub quantized: &'a [Int8Block],
     pub widened: &'a [Int16Block],
     pub floats: &'a [FloatBlock],
+    pub runs: &'a [Int16Run],
 }
 
 /// Where the products go. The panel's rows are `stride` elements apart, and the strips `spacing`.
@@ -64,6 +67,18 @@ pub fn kernel<S: Simd>(encoding: &Encoding) -> StripKernel<S> {
         Encoding::Float(Float::F16) => multiply::<S, FloatStrip<{ Float::F16 as u8 }>>,
         Encoding::Float(Float::BF16) => multiply::<S, FloatStrip<{ Float::BF16 as u8 }>>,
         Encoding::Coded(scheme) => scheme.specialize(KernelSelector(PhantomData)),
+    }
+}
+
+/// The microkernel for strips of [`Int16Run`].
+pub fn int16_kernel<S: Simd>() -> StripKernel<S> {
+    // Conditions that are `const` on their own keep the other branches from being compiled.
+    if const { !S::HAS_INT16_DOT } {
+        unreachable!("weights become int16 only where they can be multiplied")
+    } else if const { S::HAS_32_REGISTERS } {
+        in_tiles::<S, Int16Strip, 8, PANEL>
+    } else {
+        in_tiles::<S, Int16Strip, 4, PANEL>
     }
 }
 
@@ -275,5 +290,65 @@ fn add_floats<S: Simd, const N: usize>(
     }
     for (sum, &term) in sums.as_flattened_mut().iter_mut().zip(terms.as_flattened()) {
         *sum = *sum + term;
+    }
+}
+
+struct Int16Strip;
+
+impl Strip for Int16Strip {
+    #[inline(always)]
+    fn add<S: Simd, const T: usize>(
+        s: S,
+        strips: &[&[u8]],
+        (x, rows): (&Panel, usize),
+        sums: &mut [RowSums<S>],
+    ) {
+        let size = size_of::<Int16Run>() * strip_rows::<S>();
+        for (index, x) in x.runs.chunks_exact(rows).enumerate() {
+            for (stream, strip) in strips.iter().enumerate() {
+                let (weights, sums) = (
+                    &strip[index * size..][..size],
+                    &mut sums[stream * rows..][..rows],
+                );
+                // Each tile fetches its share of the next run.
+                let (mut ahead, share) = (size, size.div_ceil(rows));
+                for_rows!(x, sums => {
+                    for line in (0..share * x.len()).step_by(CACHE_LINE) {
+                        s.prefetch(weights, ahead + line);
+                    }
+                    ahead += share * x.len();
+                    add_runs(s, weights, x, sums)
+                });
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn add_runs<S: Simd, const N: usize>(
+    s: S,
+    weights: &[u8],
+    x: &[Int16Run; N],
+    sums: &mut [RowSums<S>; N],
+) {
+    let (words, scales) = weights.split_at(4 * PAIRS * strip_rows::<S>());
+    let mut dots = [[s.splat_int(0); R]; N];
+    for (pair, words) in (0..PAIRS).zip(words.chunks_exact(4 * strip_rows::<S>())) {
+        let mut pairs = [s.splat_int(0); R];
+        for r in 0..R {
+            pairs[r] = s.load_words(&words[4 * r * S::LANES..]);
+        }
+        for t in 0..N {
+            let x = s.splat_int(x[t].pairs[pair]);
+            for r in 0..R {
+                dots[t][r] = s.add_pairs(dots[t][r], pairs[r], x);
+            }
+        }
+    }
+    for r in 0..R {
+        let scales = s.load_words(&scales[4 * r * S::LANES..]).bits_as_floats();
+        for t in 0..N {
+            sums[t][r] = (dots[t][r].to_floats() * scales).mul_add(s.splat(x[t].scale), sums[t][r]);
+        }
     }
 }

@@ -28,6 +28,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const HAS_32_REGISTERS: bool = false;
     const SUMS_IN_I16: bool = !VNNI;
+    const HAS_INT16_DOT: bool = true;
     const DOT_TOKENS: usize = 4;
     // Tuned on Zen 3, where four streams bring a third more from memory than one.
     const PREFETCH: usize = 512;
@@ -65,6 +66,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn load_f16(self, from: &[u8]) -> F { F(_mm256_cvtph_ps(_mm_loadu_si128(first(from, 16)))) }
         fn load_i8(self, from: &[u8]) -> I {
             I(_mm256_cvtepi8_epi32(_mm_loadu_si64(first(from, 8))))
+        }
+        fn add_pairs(self, sum: I, a: I, b: I) -> I {
+            I(match VNNI {
+                true => _mm256_dpwssd_avx_epi32(sum.0, a.0, b.0),
+                false => _mm256_add_epi32(sum.0, _mm256_madd_epi16(a.0, b.0)),
+            })
         }
         fn quantize_block(self, x: &[f32; BLOCK], factor: F) -> [i32; BLOCK / 4] {
             let mut ints = [_mm256_setzero_si256(); 4];

@@ -28,6 +28,7 @@ impl Avx512 {
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const HAS_32_REGISTERS: bool = true;
+    const HAS_INT16_DOT: bool = true;
     const DOT_TOKENS: usize = 4;
     type F = F;
     type I = I;
@@ -54,6 +55,7 @@ impl Simd for Avx512 {
         fn load_i8(self, from: &[u8]) -> I {
             I(_mm512_cvtepi8_epi32(_mm_loadu_si128(first(from, 16))))
         }
+        fn add_pairs(self, sum: I, a: I, b: I) -> I { I(dpwssd(sum.0, a.0, b.0)) }
         fn load_u16(self, from: &[u8]) -> I {
             I(_mm512_cvtepu16_epi32(_mm256_loadu_si256(first(from, 32))))
         }
@@ -70,6 +72,19 @@ impl Simd for Avx512 {
         let add = |sum: I, levels: I, x: I| I(unsafe { _mm512_dpbusd_epi32(sum.0, levels.0, x.0) });
         chained_dots::<Self, K, T>(self, levels, x, part, add)
     }
+}
+
+/// The compiler would split the intrinsic into a multiplication and an addition, for a latency that
+/// many independent sums hide anyway.
+#[target_feature(enable = "avx512f,avx512vnni")]
+#[inline]
+fn dpwssd(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags));
+    }
+    sum
 }
 
 operators!(F: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps,

@@ -38,6 +38,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Whether [`Simd::dot`] accumulates in the two 16-bit halves of each lane, as `vpmaddubsw`
     /// does.
     const SUMS_IN_I16: bool = false;
+    /// Whether it has [`Simd::add_pairs`].
+    const HAS_INT16_DOT: bool = false;
     /// The number of tokens for which [`Simd::dot`] is fastest: 1 or 4.
     const DOT_TOKENS: usize;
     /// The prefetch distance for a stream of weights, in bytes. It was tuned on Zen 5.
@@ -87,6 +89,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
         _: &[Int16Block; T],
     ) -> [[Self::I; R]; T] {
         unreachable!("only for pairs")
+    }
+
+    /// Adds to each lane of `sum` the dot product of the two `i16` in that lane of `a` and of `b`.
+    fn add_pairs(self, _sum: Self::I, _a: Self::I, _b: Self::I) -> Self::I {
+        unreachable!("only with an int16 dot product")
     }
 
     /// Prefetches the cache line at `offset`, which may lie past the end of `data`.

@@ -4,7 +4,9 @@ mod pipeline;
 mod pool;
 mod state;
 
-use kiln_backend::conformance::{CaseSpec, ConformanceCase, RunStep, Tolerance, cases};
+use kiln_backend::conformance::{
+    CaseSpec, ConformanceCase, RunStep, SHORT, Tolerance, case, cases,
+};
 use kiln_backend::{Backend, Capacity, Program, Weights};
 use kiln_cpu::{CpuDevice, CpuOptions, InstructionSet};
 
@@ -47,6 +49,52 @@ fn assert_kernels_match_the_interpreter(tiers: &[InstructionSet]) {
 #[test]
 fn every_kernel_matches_the_interpreter_on_every_instruction_set() {
     assert_kernels_match_the_interpreter(InstructionSet::available().split_last().unwrap().1);
+}
+
+#[test]
+fn int16_products_are_as_close_as_f16_and_the_same_on_every_instruction_set() {
+    // A row times itself is the largest sum that two runs can have. The last run is not whole.
+    let body = r#"@w = weight("w", "f16", rows=45, cols=300)
+        @b = weight("b", "bf16", rows=37, cols=300)
+        %rows = gather(@w, %tokens)
+        %own = matmul(%rows, by=[([@w])])
+        %other = matmul(%x, by=[([@b])])
+        %y = concat(%own, %other)"#;
+    let case = ConformanceCase::new(case("int16", 300, SHORT, body));
+    let load = |tier, allows_int16, may_copy| {
+        move |program: &Program, weights: &Weights, capacity: &Capacity| -> Box<dyn Backend> {
+            let options = CpuOptions {
+                tier,
+                allows_int16,
+                may_copy,
+                ..CpuOptions::with_threads(2)
+            };
+            Box::new(
+                CpuDevice::new(options)
+                    .load(program, weights, capacity)
+                    .unwrap(),
+            )
+        }
+    };
+    let results = |tier, allows_int16, may_copy| {
+        let mut cpu = case.load(true, &load(tier, allows_int16, may_copy));
+        case.feed(SHORT, |step| cpu.run(step).unwrap())
+    };
+    let (expected, best) = (case.expected(), InstructionSet::available()[0]);
+    let tolerance = Tolerance {
+        float: 5e-4,
+        quantised: 0.0,
+    };
+    for tier in InstructionSet::available() {
+        case.check(&expected, &tolerance, &load(tier, true, true));
+        let rounded = results(tier, true, false);
+        assert_eq!(rounded != results(tier, false, true), tier.has_int16_dot());
+        assert!(
+            !tier.has_int16_dot() || rounded == results(best, true, true),
+            "{}",
+            tier.name()
+        );
+    }
 }
 
 #[test]

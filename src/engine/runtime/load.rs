@@ -76,7 +76,7 @@ impl DeviceSet {
         if let Some(backend) = super::fit::load_tower(self, program, weights, capacity)? {
             return Ok(backend);
         }
-        Ok(Box::new(self.cpu.load(program, weights, capacity)?))
+        Ok(Box::new(self.cpu.load_tower(program, weights, capacity)?))
     }
 }
 
