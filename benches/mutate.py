@@ -1,6 +1,6 @@
-"""Gives mutated models and plans to `kiln`, and demands a result or a one-line error of each.
+"""Gives mutated models, plans and projectors to `kiln`, and demands a result or a one-line error of each.
 
-    python3 benches/mutate.py [--kiln BINARY] [--count 10000] [NUMBER...]    (Linux)
+    python3 benches/mutate.py [--kiln BINARY] [--count 10000] [--projectors] [NUMBER...]    (Linux)
 
 Each mutant is the same in every run, and meets two commands, each capped at 2 GB of address space
 and 10 seconds. Checksums are made right again, so that mutations reach the code behind them.
@@ -12,6 +12,7 @@ import math
 import os
 import re
 import resource
+import shlex
 import struct
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import tempfile
 import time
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -27,6 +29,8 @@ from typing import Any
 
 DATA = Path(__file__).resolve().parent.parent / "tests/data"
 MODELS = sorted(p for d in ("zoo", "zoo-extra", "formats") for p in (DATA / d).glob("*.gguf"))
+PROJECTORS = sorted((DATA / "media").glob("*.mmproj.gguf"))
+MUTANT = "mutant"
 MEMORY, SECONDS = 2 * 10**9, 10
 
 # GGUF's types of value, by their numbers. A text and an array have no code.
@@ -118,7 +122,8 @@ def mutate_keys(rng: Random, keys: list[Key]) -> None:
     key = rng.choice([key for key in keys if key.items])
     at, how = rng.randrange(len(key.items)), rng.randrange(10)
     # Another model has names and values that mean something.
-    donors = read_keys(Reader(rng.choice(MODELS).read_bytes(), 16))
+    others = PROJECTORS if architecture(keys) == b"clip" else MODELS
+    donors = read_keys(Reader(rng.choice(others).read_bytes(), 16))
     if how == 0:
         keys.remove(key)
     elif how == 1:
@@ -284,7 +289,7 @@ class Kiln:
 
     def judge(self, command: str, model: Path) -> str:
         """`result`, `error`, or what went wrong."""
-        name, *flags = command.split()
+        name, *flags = shlex.split(command)
         environment = {**os.environ, "KILN_HOME": str(self.folder)}
         try:
             done = subprocess.run(
@@ -308,6 +313,15 @@ class Kiln:
         return f"status {done.returncode}: {' '.join(log.split())[:400]}"
 
 
+@dataclass
+class Trial:
+    source: Path
+    kind: str
+    mutant: bytes
+    # Each with the file that it takes as its model.
+    commands: list[tuple[str, Path]]
+
+
 @cache
 def original(kiln: Kiln, model: Path, kind: str) -> bytes:
     if kind == "gguf":
@@ -323,11 +337,35 @@ def running_commands(kiln: Kiln, model: Path) -> list[str]:
     return [it for it in GENERATING + EMBEDDING if kiln.judge(it, model) == "result"] or GENERATING
 
 
+def model_trial(rng: Random, kiln: Kiln) -> Trial:
+    model, kind = rng.choice(MODELS), rng.choice(["gguf", "gguf", "plan", "packed"])
+    mutant = changed(rng, original(kiln, model, kind), mutate_gguf if kind == "gguf" else mutate_plan)
+    commands = rng.choice(running_commands(kiln, model)), rng.choice(READING)
+    return Trial(model, kind, mutant, [(command, Path(MUTANT)) for command in commands])
+
+
+def projector_trial(rng: Random) -> Trial:
+    projector = rng.choice(PROJECTORS)
+    model, sound = Path(str(projector).replace(".mmproj", "")), projector.read_bytes()
+    files = {b"clip.vision.block_count": "a.png", b"clip.audio.block_count": "short.wav"}
+    file = projector.with_name(rng.choice([name for key, name in files.items() if key in sound]))
+    run = f"run --mmproj {MUTANT} --media {shlex.quote(str(file))} -p Hello -n 2 -c 2048 {CPU}"
+    commands = [(run, model), ("ir --emit wgsl", Path(MUTANT))]
+    return Trial(projector, "projector", changed(rng, sound, mutate_gguf), commands)
+
+
+def changed(rng: Random, sound: bytes, mutate: Callable[[Random, bytes], bytes]) -> bytes:
+    while (mutant := mutate(rng, sound)) == sound:
+        pass
+    return mutant
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("numbers", nargs="*", type=int, help="run only these mutants")
     parser.add_argument("--kiln", type=Path, default="target/release/kiln")
     parser.add_argument("--count", type=int, default=10_000)
+    parser.add_argument("--projectors", action="store_true", help="mutate those, and not models")
     parser.add_argument("--keep", type=Path, default="target/mutants", help="for those that fail")
     args = parser.parse_args()
 
@@ -337,22 +375,18 @@ def main() -> None:
         kiln = Kiln(args.kiln.resolve(), Path(folder))
         for index in numbers:
             rng = Random(index)
-            model, kind = rng.choice(MODELS), rng.choice(["gguf", "gguf", "plan", "packed"])
-            mutate = mutate_gguf if kind == "gguf" else mutate_plan
-            mutant = sound = original(kiln, model, kind)
-            while mutant == sound:
-                mutant = mutate(rng, sound)
-            path = kiln.folder / "mutant"
-            path.write_bytes(mutant)
-            for command in rng.choice(running_commands(kiln, model)), rng.choice(READING):
-                outcome = kiln.judge(command, path)
+            trial = projector_trial(rng) if args.projectors else model_trial(rng, kiln)
+            kind, mutant = trial.kind, trial.mutant
+            (kiln.folder / MUTANT).write_bytes(mutant)
+            for command, model in trial.commands:
+                outcome = kiln.judge(command, model)
                 if outcome not in ("result", "error"):
-                    print(f"{index} ({kind} of {model.name}), `{command}`: {outcome}", flush=True)
+                    print(f"{index} ({kind} of {trial.source.name}), `{command}`: {outcome}", flush=True)
                     args.keep.mkdir(parents=True, exist_ok=True)
                     (args.keep / f"{index}.{kind}").write_bytes(mutant)
                     outcome = "fault"
                 tally[kind, outcome] += 1
-    for kind in "gguf", "plan", "packed":
+    for kind in sorted({kind for kind, _ in tally}):
         print(kind, *(f"{tally[kind, it]} {it}s" for it in ("result", "error", "fault")), sep="\t")
     print(f"{len(numbers)} mutants in {time.monotonic() - started:.0f} seconds")
     sys.exit(any(outcome == "fault" for _, outcome in tally))
