@@ -140,7 +140,7 @@ impl ConformanceCase {
         };
         let pools: Vec<_> = self.capacity.pages.iter().map(shuffled).collect();
         let (mut done, mut results) = ([0; 2], [Vec::new(), Vec::new()]);
-        for counts in steps {
+        for counts in steps.iter().filter(|counts| **counts != [0, 0]) {
             let mut step = Step::default();
             for s in (0..2).filter(|&s| counts[s] > 0) {
                 let sequence = Sequence {
