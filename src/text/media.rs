@@ -19,6 +19,11 @@ pub trait MediaLayouts {
 
     /// What stands for a file in the prompt. This is called once for each, in the prompt's order.
     fn layout(&self, media: &Media) -> Result<Vec<MediaPiece>>;
+
+    /// What is wrong with a file, if it cannot be decoded. Asking does not put it in the prompt.
+    fn damage(&self, _: &Media) -> Result<Option<String>> {
+        Ok(None)
+    }
 }
 
 pub enum MediaPiece {

@@ -206,6 +206,17 @@ def test_a_tools_picture_is_seen_and_a_bad_one_becomes_a_note(server: Server, tr
     turns = [*question, called, {"role": "tool", "tool_call_id": "c", "content": [picture(trap)]}]
     prompt = server.ok("/apply-template", {"messages": turns})["prompt"]
     assert "[image omitted: " in prompt and "never fetched" in prompt
+    turns[-1]["content"] = [picture(base64.b64encode(A.read_bytes()[:200]).decode())]
+    assert "[image omitted: the PNG file is damaged" in server.ok("/apply-template", {"messages": turns})["prompt"]
+    assert passes(CHAT, {"messages": turns}) == 0
+
+
+def test_a_tools_sound_becomes_a_note_for_a_model_that_only_sees(others: Server) -> None:
+    called = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "hear", "arguments": "{}"}}]}
+    heard = {"type": "input_audio", "input_audio": {"data": data(SHORT), "format": "wav"}}
+    turns = [*asking(text("What?")), called, {"role": "tool", "tool_call_id": "c", "content": [heard]}]
+    prompt = others.ok("/apply-template", {"model": "gemma3", "messages": turns})["prompt"]
+    assert "[audio omitted: this model reads only text and pictures]" in prompt
 
 
 def test_ollamas_context_can_be_sent_back_after_a_picture(server: Server) -> None:

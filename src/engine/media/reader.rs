@@ -1,6 +1,6 @@
 //! Decodes the media of prompts, and remembers the latest, with their rows.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
@@ -38,6 +38,8 @@ pub struct Reading<'a> {
     reader: &'a MediaReader,
     items: RefCell<Vec<Arc<MediaItem>>>,
     most_rows: usize,
+    /// The rows of the files that were checked for damage, which `most_rows` bounds too.
+    checked_rows: Cell<usize>,
 }
 
 impl MediaReader {
@@ -71,6 +73,7 @@ impl MediaReader {
             reader: self,
             items: RefCell::default(),
             most_rows,
+            checked_rows: Cell::new(0),
         }
     }
 
@@ -125,6 +128,19 @@ impl Reading<'_> {
     pub fn finish(self, tokens: &[u32]) -> PromptMedia {
         PromptMedia::new(tokens, self.items.into_inner())
     }
+
+    /// Decodes a file, if its rows fit after the `earlier` ones.
+    fn item_after(&self, earlier: usize, media: &Media) -> Result<Arc<MediaItem>> {
+        self.reader.item(media, &|rows| match earlier + rows {
+            tokens if tokens > self.most_rows => Err(Error::from(Cause::PromptTooLong {
+                tokens,
+                context: self.most_rows,
+                input: None,
+                can_grow: true,
+            })),
+            _ => Ok(()),
+        })
+    }
 }
 
 impl MediaLayouts for Reading<'_> {
@@ -138,19 +154,9 @@ impl MediaLayouts for Reading<'_> {
             let fault = format!("the prompt has over {MAX_FILES} pictures and sounds; give fewer");
             return Err(Error::Input(fault));
         }
-        let earlier: usize = items.iter().map(|item| item.len).sum();
-        let admit = |rows: usize| match earlier + rows {
-            tokens if tokens > self.most_rows => Err(Error::from(Cause::PromptTooLong {
-                tokens,
-                context: self.most_rows,
-                input: None,
-                can_grow: true,
-            })),
-            _ => Ok(()),
-        };
+        let earlier = items.iter().map(|item| item.len).sum();
         let item = self
-            .reader
-            .item(media, &admit)
+            .item_after(earlier, media)
             .map_err(|error| match (error, &media.name) {
                 (Error::Input(fault), Some(name)) => Error::Input(format!("{name}: {fault}")),
                 (Error::Input(fault), None) => {
@@ -160,5 +166,14 @@ impl MediaLayouts for Reading<'_> {
             })?;
         items.push(item.clone());
         Ok(item.pieces())
+    }
+
+    fn damage(&self, media: &Media) -> Result<Option<String>> {
+        match self.item_after(self.checked_rows.get(), media) {
+            Ok(item) => self.checked_rows.update(|rows| rows + item.len),
+            Err(Error::Input(fault)) => return Ok(Some(fault)),
+            Err(error) => return Err(error),
+        }
+        Ok(None)
     }
 }

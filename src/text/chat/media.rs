@@ -6,11 +6,11 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use kiln_base::media::Media;
+use kiln_base::media::{Media, MediaKind};
 use kiln_base::{Error, Result};
 use serde_json::{Value, json};
 
-use super::message::{Message, media_note};
+use super::message::{Message, omission};
 use crate::Tokenizer;
 use crate::media::{MediaLayouts, Pieces};
 use crate::tokenizer::TextOrToken;
@@ -43,20 +43,22 @@ impl<'a> MediaMarks<'a> {
             for attachment in std::mem::take(&mut message.media) {
                 let at = message.content.floor_char_boundary(attachment.at).max(done);
                 marked += &message.content[std::mem::replace(&mut done, at)..at];
-                let kind = attachment.media.kind;
-                match layouts.placeholder(kind) {
-                    Ok(_) => {
-                        marked += &marks.mark(marks.files.len());
-                        marks.files.push(attachment.media);
-                    }
-                    // A user can send a message again without its picture. A tool's result stays in
-                    // an agent's history, where refusing it would end the conversation.
-                    Err(_) if message.role == "tool" => {
-                        let [before, after] = [!marked.is_empty(), done < message.content.len()]
-                            .map(|has_text| if has_text { "\n" } else { "" });
-                        marked.extend([before, &media_note(kind.name()), after]);
-                    }
+                let (media, is_result) = (attachment.media, message.role == "tool");
+                // A user can send a message again without its picture. A tool's result stays in an
+                // agent's history, where refusing it would end the conversation.
+                let obstacle = match layouts.placeholder(media.kind) {
+                    Ok(_) if is_result => layouts.damage(&media)?,
+                    Ok(_) => None,
+                    Err(_) if is_result => Some(what_is_read(layouts)),
                     Err(error) => return Err(error),
+                };
+                if let Some(reason) = obstacle {
+                    let [before, after] = [!marked.is_empty(), done < message.content.len()]
+                        .map(|has_text| if has_text { "\n" } else { "" });
+                    marked.extend([before, &omission(media.kind.name(), &reason), after]);
+                } else {
+                    marked += &marks.mark(marks.files.len());
+                    marks.files.push(media);
                 }
             }
             message.content = marked + &message.content[done..];
@@ -195,5 +197,13 @@ impl<'a> MediaMarks<'a> {
             )),
             false => pieces.encode(),
         }
+    }
+}
+
+fn what_is_read(layouts: &dyn MediaLayouts) -> String {
+    let is_read = |kind: &MediaKind| layouts.placeholder(*kind).is_ok();
+    match [MediaKind::Image, MediaKind::Audio].into_iter().find(is_read) {
+        Some(kind) => format!("this model reads only text and {}", kind.plural()),
+        None => "this model reads only text".into(),
     }
 }

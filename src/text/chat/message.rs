@@ -206,11 +206,6 @@ impl Serialize for Message {
     }
 }
 
-/// The note that stands for a picture or a sound which the model cannot read.
-pub(super) fn media_note(kind: &str) -> String {
-    omission(kind, "this model reads only text")
-}
-
 /// The note that stands for a part which is left out. `kind` is the part's type in any of the APIs,
 /// such as `image_url`, `input_audio` or `document`.
 pub(super) fn omission(kind: &str, reason: &str) -> String {
