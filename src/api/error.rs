@@ -75,6 +75,9 @@ impl Error {
 pub(super) fn remedy(cause: &Cause) -> Option<String> {
     use Cause::*;
     let fixed = match cause {
+        PromptTooLong { pictures: 1.., .. } => {
+            "shorten it, lower the builder's `image_max_tokens` or raise its `context`"
+        }
         PromptTooLong { can_grow: true, .. } => "shorten it or raise the builder's `context`",
         ContextTooLong { most, .. } => {
             return Some(format!("set the builder's `context` to {most} or less"));

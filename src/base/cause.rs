@@ -12,11 +12,14 @@ use crate::quote::quoted;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Cause {
     #[error(
-        "{} has {tokens} tokens, and the context holds {context}",
-        input.map_or("the prompt".into(), |index| format!("input {index}"))
+        "{} has {tokens} tokens{}, and the context holds {context}",
+        input.map_or("the prompt".into(), |index| format!("input {index}")),
+        if *pictures > 0 { format!(" ({pictures} for pictures)") } else { String::new() }
     )]
     PromptTooLong {
         tokens: usize,
+        /// How many of those are rows of pictures.
+        pictures: usize,
         context: usize,
         /// Which input of an embedding request it is.
         input: Option<usize>,
@@ -233,6 +236,7 @@ impl Cause {
     pub fn general_remedy(&self) -> String {
         use Cause::*;
         let fixed = match self {
+            PromptTooLong { pictures: 1.., .. } => "use smaller pictures, or raise the context",
             PromptTooLong { can_grow: true, .. } => "shorten it or raise the context",
             PromptTooLong { .. } => "shorten it",
             ContextTooLong { most, .. } => return format!("use {most} or less"),

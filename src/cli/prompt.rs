@@ -42,31 +42,24 @@ impl PromptArgs {
         self.take_optional(model)?.ok_or_else(not_one_text)
     }
 
-    /// The same as [`Self::take_or_piped`], where there need be no text.
-    pub fn take_if_any(&mut self, model: &mut ModelArg) -> Outcome<String> {
-        if self.file.as_deref() == Some(Path::new("-")) {
-            return self.take_or_piped(model);
-        }
-        self.take_optional(model)?
-            .map_or(Ok(String::new()), PromptInput::read)
-    }
-
     /// The text that was given, or else what is piped in. `-f -` asks for both.
     pub fn take_or_piped(&mut self, model: &mut ModelArg) -> Outcome<String> {
+        self.take_if_any(model)?.ok_or_else(not_one_text)
+    }
+
+    /// The same, where there need be no text.
+    pub fn take_if_any(&mut self, model: &mut ModelArg) -> Outcome<Option<String>> {
         let stdin = Path::new("-");
-        if self.file.take_if(|path| path == stdin).is_some() {
-            let given = self
-                .take_optional(model)?
-                .map(PromptInput::read)
-                .transpose()?;
-            let texts = [Some(read(stdin)?), given].into_iter().flatten();
-            return Ok(Vec::from_iter(texts.filter(|text| !text.is_empty())).join("\n\n"));
-        }
-        match self.take_optional(model)? {
-            Some(prompt) => prompt.read(),
-            None if io::stdin().is_terminal() => Err(not_one_text()),
-            None => (Some(read(stdin)?).filter(|text| !text.is_empty())).ok_or_else(not_one_text),
-        }
+        let wants_both = self.file.take_if(|path| path == stdin).is_some();
+        let given = self.take_optional(model)?.map(PromptInput::read);
+        Ok(match given.transpose()? {
+            given if wants_both => {
+                let texts = [Some(read(stdin)?), given].into_iter().flatten();
+                Some(Vec::from_iter(texts.filter(|text| !text.is_empty())).join("\n\n"))
+            }
+            None if !io::stdin().is_terminal() => Some(read(stdin)?).filter(|it| !it.is_empty()),
+            given => given,
+        })
     }
 }
 

@@ -6,6 +6,7 @@ use kiln_base::{BufferUse, Cause};
 pub fn with_flags(cause: &Cause) -> Option<String> {
     use Cause::*;
     let fixed = match cause {
+        PromptTooLong { pictures: 1.., .. } => "shorten it, lower --image-max-tokens or raise -c",
         PromptTooLong { can_grow: true, .. } => "shorten it or raise -c",
         PromptTooLong { .. } => return None,
         ContextTooLong { most, .. } => return Some(format!("use -c {most} or less")),

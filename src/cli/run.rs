@@ -6,9 +6,7 @@ use kiln_base::media::Media;
 use kiln_base::{Error, Result};
 use kiln_engine::{Engine, Event, Finish, Prompt, Prompter, Request, Stream};
 use kiln_text::sample::Probabilities;
-use kiln_text::{
-    Attachment, ChatTemplate, Conversation, Message, Part, Tokenizer, Tool, ToolChoice,
-};
+use kiln_text::{ChatTemplate, Content, Conversation, Message, Part, Tokenizer, Tool, ToolChoice};
 use serde_json::{Value, json};
 
 use super::engine_args::{EngineArgs, announce};
@@ -52,7 +50,10 @@ impl RunCommand {
         let media = self.media.read()?;
         let text = match media.is_empty() {
             true => self.prompt.take_or_piped(&mut self.model)?,
-            false => self.prompt.take_if_any(&mut self.model)?,
+            false => self
+                .prompt
+                .take_if_any(&mut self.model)?
+                .unwrap_or_default(),
         };
         if text.is_empty() && media.is_empty() && !self.raw {
             return Err(Error::Input("the prompt is empty; give some text".into()).into());
@@ -126,12 +127,7 @@ impl RunCommand {
                 plain(text, media)
             }
             _ => Ok(Prompt::Chat(Conversation {
-                messages: vec![Message {
-                    media: Vec::from_iter(
-                        media.into_iter().map(|media| Attachment { at: 0, media }),
-                    ),
-                    ..Message::new("user", text)
-                }],
+                messages: vec![user_turn(text, media)?],
                 tools: self.tools()?,
                 tool_choice: match self.tool_choice.as_deref() {
                     None | Some("auto") => ToolChoice::Auto,
@@ -155,6 +151,19 @@ impl RunCommand {
             ))
         })
     }
+}
+
+fn user_turn(text: String, media: Vec<Media>) -> Result<Message> {
+    if media.is_empty() {
+        return Ok(Message::new("user", text));
+    }
+    let content = Part::list(&text, media)?
+        .into_iter()
+        .map(|part| match part {
+            Part::Markup(text) | Part::Text(text) => Content::from(text),
+            Part::Media(media) => media.into(),
+        });
+    Ok(Content::from_iter(content).into_message("user"))
 }
 
 /// Prints the reply, and adds its tokens to `generated`. Returns `None` if the reader went away.

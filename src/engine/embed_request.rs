@@ -134,6 +134,7 @@ impl Engine {
         let bounded = |mut text: String| match tokenizer.excess(&text, limits.longest) {
             Some(excess) if truncate.is_none() => Err(Refusal::Overflow {
                 prompt: excess.tokens,
+                pictures: 0,
                 context: limits.longest,
                 index: Some(index),
             }),
@@ -194,6 +195,7 @@ impl EmbedLimits {
         if tokens.len() > self.longest {
             return Err(Refusal::Overflow {
                 prompt: tokens.len(),
+                pictures: 0,
                 context: self.longest,
                 index: Some(index),
             });

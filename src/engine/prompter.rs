@@ -9,12 +9,14 @@ use kiln_text::{
 };
 use serde_json::{Map, Value};
 
-use super::media::{MediaReader, PromptMedia};
+use super::media::{MediaReader, PromptMedia, Reading};
 use super::prefix_cache::common_prefix;
 use super::request::{Overflow, Prompt, Refusal};
 
 /// A prompt that is yet to be cut down may have this many rows of media, which bounds its memory.
-const MAX_UNFITTED_ROWS: usize = 1 << 18;
+const MAX_UNFITTED_ROWS: usize = 1 << 22;
+/// Media that pass the context by no more than this are laid out, so that the refusal has the true length.
+const COUNTED_EXCESS: usize = 1 << 14;
 
 pub struct Prompter {
     pub tokenizer: Arc<Tokenizer>,
@@ -88,7 +90,7 @@ impl Prompter {
         grammar: Option<&Grammar>,
         limit: Option<usize>,
     ) -> Result<(Prepared, PromptMedia), Refusal> {
-        let reading = self.media.reading(limit.unwrap_or(MAX_UNFITTED_ROWS));
+        let reading = self.reading(limit);
         let check_size = |text| limit.map_or(Ok(()), |limit| self.check_size(text, limit));
         let tokens = match prompt {
             Prompt::Chat(conversation) => {
@@ -126,12 +128,17 @@ impl Prompter {
         Ok((prepared, media))
     }
 
+    fn reading(&self, limit: Option<usize>) -> Reading<'_> {
+        (self.media).reading(limit.map_or(MAX_UNFITTED_ROWS, |limit| limit + COUNTED_EXCESS))
+    }
+
     pub(super) fn check_size(&self, text: &str, context: usize) -> Result<(), Refusal> {
         self.tokenizer
             .excess(text, context)
             .map_or(Ok(()), |excess| {
                 Err(Refusal::Overflow {
                     prompt: excess.tokens,
+                    pictures: 0,
                     context,
                     index: None,
                 })
@@ -163,7 +170,7 @@ impl Prompter {
         }
         conversation.raw_reasoning |= self.defaults.raw_reasoning;
         conversation.format = conversation.format.or_else(|| grammar.cloned());
-        let reading = (self.media).reading(conversation.token_limit.unwrap_or(MAX_UNFITTED_ROWS));
+        let reading = self.reading(conversation.token_limit);
         let prepared = template.prepare_with(&self.tokenizer, &conversation, &reading);
         // The format becomes part of the reply's grammar there, so the fault may be its own.
         if let (Err(_), Some(format)) = (&prepared, &conversation.format) {
@@ -198,6 +205,7 @@ impl Prompter {
         if whole > context {
             let too_long = Refusal::Overflow {
                 prompt: whole,
+                pictures: media.picture_rows(),
                 context,
                 index: None,
             };

@@ -82,6 +82,8 @@ pub enum Overflow {
 pub enum Refusal {
     Overflow {
         prompt: usize,
+        /// How many of its tokens are rows of pictures.
+        pictures: usize,
         context: usize,
         /// Which input of an embedding request is too long.
         index: Option<usize>,
@@ -119,7 +121,10 @@ impl Refusal {
     pub(super) fn in_context(self, context: usize) -> Self {
         match &self {
             Self::Invalid { error, .. } => match error.cause() {
-                Some(&Cause::PromptTooLong { tokens, .. }) => Self::Overflow {
+                Some(&Cause::PromptTooLong {
+                    tokens, pictures, ..
+                }) => Self::Overflow {
+                    pictures,
                     prompt: tokens.max(context + 1),
                     context,
                     index: None,
@@ -140,10 +145,12 @@ impl From<Refusal> for Error {
         match refusal {
             Refusal::Overflow {
                 prompt,
+                pictures,
                 context,
                 index,
             } => Self::from(Cause::PromptTooLong {
                 tokens: prompt,
+                pictures,
                 context,
                 input: index,
                 can_grow: true,

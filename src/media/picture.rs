@@ -85,6 +85,11 @@ fn jpeg(bytes: &[u8]) -> Result<Picture> {
     decoder.decode_headers().map_err(fault)?;
     let (width, height) = decoder.dimensions().unwrap_or_default();
     check_size(Container::Jpeg, width, height)?;
+    // Each block takes at least a bit, and there is at least one for each 128 pixels. A progressive
+    // file that is shorter would fail only after all its coefficients were allocated.
+    if bytes.len() < width * height / 1024 {
+        return Err(damaged(Container::Jpeg));
+    }
     decoder.set_options(options.set_strict_mode(true));
     let mut rgb = vec![0; width * height * 3];
     decoder.decode_into(&mut rgb).map_err(fault)?;

@@ -18,7 +18,7 @@ const REFUSED: &[(&str, &str)] = &[
     ("grammar_lazy grammar_triggers", "give tools, or a grammar for the whole reply"),
     ("guided_json guided_regex guided_choice guided_grammar structured_outputs",
         "use response_format, json_schema or grammar"),
-    ("image_data", "give the prompt as an object, with prompt_string and multimodal_data"),
+    ("image_data multimodal_data", "give the prompt as an object, with prompt_string and multimodal_data"),
 ];
 
 /// Reads all of a request but its prompt. llama.cpp takes its own fields in OpenAI's and

@@ -88,10 +88,8 @@ pub fn read(part: &Value) -> Result<Content, String> {
         _ => {
             let mut texts = ["text", "refusal", "tool_name"].into_iter();
             return match texts.find_map(|name| part[name].as_str()) {
-                Some(text) => Ok(text.to_owned().into()),
                 None if kind.ends_with("text") => Err("text is required".into()),
-                None => Ok(kiln_text::media_in_part(part)
-                    .map_or_else(|fault| Content::unreadable(kind, fault), Content::from)),
+                text => Ok(Content::of_part(part, text, "")),
             };
         }
     };

@@ -14,7 +14,7 @@ mod tokenizer;
 
 pub use chat::{
     Attachment, ChatTemplate, Content, Conversation, Ending, Event, Message, Prepared, Reply,
-    StoredTemplate, Tool, ToolCall, ToolChoice, decode_media, is_media_field, media_in_part,
+    StoredTemplate, Tool, ToolCall, ToolChoice, decode_media, is_media_field,
 };
 pub use grammar::Grammar;
 pub use infill::Infill;

@@ -133,6 +133,9 @@ fn a_limit_on_tokens_bounds_every_picture_or_is_refused() {
         // The text and the markers are the rest.
         assert!(bound < 36 && free > 60, "{name}: {bound} and {free}");
     }
+    let gemma = |flags| after(&model("gemma4"), &data("media/small.png"), flags).shape[0];
+    assert_eq!(gemma("--image-max-tokens 400"), gemma(""));
+    assert!(gemma("--image-min-tokens 400") > gemma(""));
     let command = kiln("run", model("gemma3")).arg("--image").arg(&picture);
     command.flags("hi --image-max-tokens 15").fails(
         1,
@@ -207,6 +210,21 @@ fn a_picture_changes_the_answer_and_its_rotation_in_the_file_does_not() {
     assert_ne!(answer(&rotated), answer(&data("media/a.png")));
 }
 
+#[test]
+fn the_question_may_be_piped_in_and_may_say_where_the_picture_goes() {
+    let ask = || {
+        let command = kiln("run", model("gemma3")).flags("-sys Look -n 4 --temp 0 --n-probs 1");
+        command
+            .flags("--device cpu --image")
+            .arg(data("media/a.png"))
+    };
+    let given = ask().arg("What?").stdout();
+    assert_eq!(ask().input("What?\n").stdout(), given);
+    assert_eq!(ask().arg("<__media__>What?").stdout(), given);
+    assert_ne!(ask().arg("What?<__media__>").stdout(), given);
+    assert_ne!(ask().input("").stdout(), given);
+}
+
 /// A BMP file of 24 bits, with the oldest and shortest header.
 fn bitmap(width: u16, rgb: &[u8]) -> Vec<u8> {
     let lines = rgb.chunks(3 * usize::from(width)).rev();
@@ -260,8 +278,8 @@ fn each_mistake_with_media_is_one_line() {
         .flags("--no-mmproj")
         .fails(1, "no projector for pictures");
     seeing("--image", &picture)
-        .flags("-c 100")
-        .fails(1, "the context holds 100");
+        .flags("-c 64")
+        .fails(1, "131 tokens (112 for pictures), and the context holds 64; shorten it, lower --image-max-tokens");
     run(data("zoo/llama.gguf"), "--image", &picture).fails(1, "give its mmproj file with --mmproj");
     run(model("idefics3"), "--mmproj", &model("gemma3")).fails(1, "is not a projector");
     run(model("gemma3"), "--mmproj", &model("qwen3vl.mmproj")).fails(1, "does not fit this model");

@@ -366,3 +366,20 @@ def test_a_transcript_that_fills_the_context_is_an_error(server: Server) -> None
         pytest.raises(openai.BadRequestError, match="context was full"),
     ):
         client(small).audio.transcriptions.create(model="any", file=SHORT)
+
+
+def test_no_picture_is_dropped_for_being_in_an_odd_place(server: Server, answers: dict[Path, str]) -> None:
+    assert chat(server, {**picture(url(A)), "text": ""}, text("What?")) == answers[A]
+    assert chat(server, {**picture(url(A)), "text": "What?"}) == answers[A]
+    shot = {"type": "input_image", "image_url": url(A), "text": ""}
+    assert server.ok("/v1/responses", {"input": asking(shot)})["usage"]["input_tokens"] > 50
+    assert server.call("/completion", {"prompt": "<__media__>", "multimodal_data": [data(A)]}).status == 400
+    assert server.call("/api/chat", {"messages": asking(text("What?")), "images": [data(A)]}).status == 400
+    prompt = server.ok("/apply-template", {"messages": asking(picture(url(A)), text("<|image|>"))})["prompt"]
+    assert prompt.count("<__media__>") == 1
+
+
+def test_old_pictures_are_dropped_from_a_long_conversation(server: Server) -> None:
+    turn = [{"role": "user", "content": "", "images": [data(MEDIA / "small.png")]}, {"role": "assistant", "content": "a"}]
+    body = {"messages": (turn * 300)[:-1], "stream": False, "truncate": True}
+    assert server.ok("/api/chat", body)["prompt_eval_count"] < 1024

@@ -206,9 +206,11 @@ impl Session {
             .engine
             .stream(request)
             .map_err(|refusal| match refusal {
-                Refusal::Overflow {
-                    prompt, context, ..
-                } => Error::Input(format!(
+                Refusal::Overflow { prompt, pictures: pictures @ 1.., context, .. } => Error::Input(format!(
+                    "the conversation would have {prompt} tokens ({pictures} for pictures), and the context \
+                     holds {context}; /save it and start with a lower --image-max-tokens or a larger -c"
+                )),
+                Refusal::Overflow { prompt, context, .. } => Error::Input(format!(
                     "the conversation would have {prompt} tokens, and the context holds {context}; \
                  /clear it, or /save it and start with a larger -c or with --context-shift"
                 )),

@@ -8,7 +8,7 @@ use kiln_base::media::MediaKind;
 use kiln_base::{Cause, Error, Result};
 use kiln_ir::{Bounds, OutputSet, PAGE, Step};
 
-use super::item::{MediaItem, Rows};
+use super::item::{PromptFile, Rows};
 use super::prompt::PromptMedia;
 use crate::models::projectors::{Projector, Tower};
 use crate::runtime::DeviceSet;
@@ -55,14 +55,14 @@ impl Encoder {
 
     /// Encodes all of a prompt's files.
     pub fn encode(&mut self, media: &PromptMedia) -> Result<()> {
-        while let Some(item) = media.unencoded(0) {
-            self.advance(item)?;
+        while let Some(file) = media.unencoded(0) {
+            self.advance(file)?;
         }
         Ok(())
     }
 
     /// Runs the next pass of a file: one tile, say.
-    pub(crate) fn advance(&mut self, item: &MediaItem) -> Result<()> {
+    pub(crate) fn advance(&mut self, PromptFile { item, bytes }: &PromptFile) -> Result<()> {
         let (projector, kind) = (self.projector.clone(), item.kind);
         let tower = projector.tower(kind).ok_or(Cause::NoProjector { kind })?;
         let graph = &tower.program.graph;
@@ -70,7 +70,8 @@ impl Encoder {
             wanted: OutputSet::all(graph.outputs().len()),
             ..Step::first(vec![0; tokens], 0, graph.cache_groups().len())
         };
-        item.advance(|pass| {
+        let decode = || tower.process(bytes, &|_| Ok(()));
+        item.advance(decode, |pass| {
             let mut step = pass(&blank);
             step.floats
                 .retain(|rows| graph.float_inputs().any(|it| it.name == rows.input));

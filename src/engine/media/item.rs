@@ -1,10 +1,11 @@
 //! One picture or sound, from when it has been decoded until its rows are no longer wanted.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, OnceLock};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use kiln_base::lock;
 use kiln_base::media::MediaKind;
+use kiln_base::{Result, lock};
 use kiln_text::MediaPiece;
 use sha2::{Digest, Sha256};
 
@@ -23,10 +24,19 @@ pub struct MediaItem {
     pub len: usize,
     pub grid_columns: Option<usize>,
     pub is_span: bool,
-    layout: Vec<Piece>,
-    /// The passes that have yet to run, and the rows of those that have.
-    progress: Mutex<(VecDeque<Pass>, Rows)>,
+    layout: Arc<[Piece]>,
+    /// The passes that have yet to run, unless they were shed, and the rows of those that have.
+    progress: Mutex<(Option<VecDeque<Pass>>, Rows)>,
+    /// What the passes hold. The lock above is held for a whole pass, which is too long to wait.
+    input_bytes: AtomicUsize,
     pub rows: OnceLock<Rows>,
+}
+
+/// A prompt's file. It keeps the bytes, so that the item may shed what it made of them.
+#[derive(Clone)]
+pub struct PromptFile {
+    pub item: Arc<MediaItem>,
+    pub bytes: Arc<[u8]>,
 }
 
 /// Whether an id in a prompt stands for a row of a picture or a sound.
@@ -46,10 +56,39 @@ impl MediaItem {
             len: processed.layout.iter().map(rows).sum(),
             grid_columns: processed.grid_columns,
             is_span: processed.is_span,
-            layout: processed.layout,
-            progress: Mutex::new((processed.passes.into(), Rows::new())),
+            layout: processed.layout.into(),
+            progress: Mutex::new((Some(processed.passes.into()), Rows::new())),
+            input_bytes: processed.bytes.into(),
             rows: OnceLock::new(),
         }
+    }
+
+    /// The size of its rows, or else of its passes.
+    pub fn bytes(&self) -> usize {
+        match self.rows.get() {
+            Some(rows) => rows.iter().map(|it| size_of_val(&it.1[..])).sum(),
+            None => self.input_bytes.load(Relaxed),
+        }
+    }
+
+    /// Gives up its passes if none has run. Returns an item that has only the layout, which is all
+    /// that a prompt needs where the prefix cache has the rest.
+    pub fn shed(self: &Arc<Self>) -> Arc<Self> {
+        if let Ok(mut progress) = self.progress.try_lock()
+            && progress.1.is_empty()
+            && self.rows.get().is_none()
+        {
+            progress.0 = None;
+            self.input_bytes.store(0, Relaxed);
+            return self.clone();
+        }
+        Arc::new(Self {
+            layout: self.layout.clone(),
+            progress: Mutex::default(),
+            input_bytes: 0.into(),
+            rows: OnceLock::new(),
+            ..**self
+        })
     }
 
     pub fn pieces(&self) -> Vec<MediaPiece> {
@@ -69,8 +108,21 @@ impl MediaItem {
     }
 
     /// Gives the next pass to `run`, and keeps its rows. After an error the pass is still to come.
-    pub fn advance<E>(&self, run: impl FnOnce(&Pass) -> Result<Rows, E>) -> Result<(), E> {
+    /// `decode` is for passes that were shed.
+    pub fn advance(
+        &self,
+        decode: impl FnOnce() -> Result<Processed>,
+        run: impl FnOnce(&Pass) -> Result<Rows>,
+    ) -> Result<()> {
         let (passes, done) = &mut *lock(&self.progress);
+        let passes = match passes {
+            Some(passes) => passes,
+            None => {
+                let processed = decode()?;
+                self.input_bytes.store(processed.bytes, Relaxed);
+                passes.insert(processed.passes.into())
+            }
+        };
         if let Some(pass) = passes.front() {
             let rows = run(pass)?;
             match done.is_empty() {

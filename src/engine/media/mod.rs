@@ -9,6 +9,7 @@ mod encoder;
 mod item;
 mod prompt;
 mod reader;
+mod recent;
 
 use std::path::Path;
 
@@ -19,7 +20,12 @@ use kiln_media::{Format, MAX_FILE_BYTES};
 pub use encoder::Encoder;
 pub use item::is_media;
 pub use prompt::{MediaFeed, PromptMedia};
-pub use reader::{MAX_FILES, MediaReader, Reading};
+pub use reader::{MediaReader, Reading};
+#[cfg(test)]
+pub(crate) use recent::RecentFiles;
+
+/// The most files in one prompt, before any old turn is dropped.
+const MAX_FILES: usize = 4096;
 
 /// Takes bytes for the kind of media that they are.
 pub fn identify(bytes: Vec<u8>) -> Result<Media> {

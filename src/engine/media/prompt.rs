@@ -1,11 +1,11 @@
 //! Where a sequence's media lie among its tokens, and what a step has to be told of them.
 
 use std::ops::Range;
-use std::sync::Arc;
 
+use kiln_base::media::MediaKind;
 use kiln_ir::{FloatRows, Position};
 
-use super::item::{MediaItem, is_media};
+use super::item::{PromptFile, is_media};
 use crate::runtime::{Feed, SequenceState};
 
 /// What a step gets in the place of a pseudo-token. It is Gemma's padding, whose per-layer embeddings
@@ -17,7 +17,7 @@ pub struct PromptMedia(Vec<Placed>);
 
 #[derive(Clone)]
 struct Placed {
-    item: Arc<MediaItem>,
+    file: PromptFile,
     /// The tokens that stand for its rows, in at least one run. Markers lie between the runs.
     runs: Vec<Range<usize>>,
 }
@@ -49,29 +49,34 @@ impl Placed {
 
     /// How many fewer positions it takes than tokens: a grid takes only as many as its longer side.
     fn saving(&self) -> usize {
-        let len = self.item.len;
-        (self.item.grid_columns).map_or(0, |columns| len - columns.max(len / columns))
+        let len = self.file.item.len;
+        (self.file.item.grid_columns).map_or(0, |columns| len - columns.max(len / columns))
     }
 }
 
 impl PromptMedia {
-    pub(super) fn new(tokens: &[u32], items: Vec<Arc<MediaItem>>) -> Self {
+    pub(super) fn new(tokens: &[u32], files: Vec<PromptFile>) -> Self {
         let mut rows = (0..tokens.len()).filter(|&index| is_media(tokens[index]));
-        let place = |item: Arc<MediaItem>| {
+        let place = |file: PromptFile| {
             let mut runs = Vec::<Range<usize>>::new();
-            for index in rows.by_ref().take(item.len) {
+            for index in rows.by_ref().take(file.item.len) {
                 match runs.last_mut() {
                     Some(run) if run.end == index => run.end += 1,
                     _ => runs.push(index..index + 1),
                 }
             }
-            (!runs.is_empty()).then_some(Placed { item, runs })
+            (!runs.is_empty()).then_some(Placed { file, runs })
         };
-        Self(items.into_iter().filter_map(place).collect())
+        Self(files.into_iter().filter_map(place).collect())
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// The rows of all its pictures.
+    pub fn picture_rows(&self) -> usize {
+        picture_rows(self.0.iter().map(|placed| &placed.file))
     }
 
     /// Where the last file's rows end.
@@ -80,14 +85,14 @@ impl PromptMedia {
     }
 
     /// The first file that has rows from token `start` on, and has yet to be encoded.
-    pub(crate) fn unencoded(&self, start: usize) -> Option<&Arc<MediaItem>> {
-        let is_due = |it: &&Placed| it.extent().end > start && it.item.rows.get().is_none();
-        self.0.iter().find(is_due).map(|placed| &placed.item)
+    pub(crate) fn unencoded(&self, start: usize) -> Option<&PromptFile> {
+        let is_due = |it: &&Placed| it.extent().end > start && it.file.item.rows.get().is_none();
+        self.0.iter().find(is_due).map(|placed| &placed.file)
     }
 
     /// The runs of tokens inside which no step may end.
     pub fn spans(&self) -> impl Iterator<Item = Range<usize>> {
-        let spans = self.0.iter().filter(|placed| placed.item.is_span);
+        let spans = self.0.iter().filter(|placed| placed.file.item.is_span);
         spans.flat_map(|placed| placed.runs.iter().cloned())
     }
 
@@ -115,8 +120,8 @@ impl PromptMedia {
             tokens: tokens.into(),
             ..MediaFeed::default()
         };
-        for Placed { item, runs } in &self.0 {
-            let mut first_row = 0;
+        for Placed { file, runs } in &self.0 {
+            let (item, mut first_row) = (&file.item, 0);
             for run in runs {
                 let here = run.start.max(window.start)..run.end.min(window.end);
                 if !here.is_empty() {
@@ -139,7 +144,7 @@ impl PromptMedia {
         if self
             .0
             .iter()
-            .any(|placed| placed.item.grid_columns.is_some())
+            .any(|placed| placed.file.item.grid_columns.is_some())
         {
             feed.positions = window.map(|index| self.position(index)).collect();
         }
@@ -151,7 +156,7 @@ impl PromptMedia {
         let mut saved = 0;
         for placed in self.0.iter().take_while(|it| it.extent().start <= index) {
             let extent = placed.extent();
-            if let Some(columns) = placed.item.grid_columns.filter(|_| index < extent.end) {
+            if let Some(columns) = placed.file.item.grid_columns.filter(|_| index < extent.end) {
                 let (time, row) = (extent.start - saved, index - extent.start);
                 return [time, time + row / columns, time + row % columns].map(|it| it as u32);
             }
@@ -159,4 +164,9 @@ impl PromptMedia {
         }
         [(index - saved) as u32; 3]
     }
+}
+
+pub(super) fn picture_rows<'a>(files: impl Iterator<Item = &'a PromptFile>) -> usize {
+    let pictures = files.filter(|file| file.item.kind == MediaKind::Image);
+    pictures.map(|file| file.item.len).sum()
 }

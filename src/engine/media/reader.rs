@@ -1,7 +1,6 @@
-//! Decodes the media of prompts, and remembers the latest, with their rows.
+//! Decodes the media of prompts, and lays them out.
 
-use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::cell::RefCell;
 use std::sync::{Arc, Mutex};
 
 use kiln_base::media::{Media, MediaKind};
@@ -9,15 +8,12 @@ use kiln_base::{Cause, Error, Result, lock};
 use kiln_text::{MediaLayouts, MediaPiece};
 use sha2::{Digest, Sha256};
 
-use super::item::MediaItem;
-use super::prompt::PromptMedia;
+use super::MAX_FILES;
+use super::item::{MediaItem, PromptFile};
+use super::prompt::{PromptMedia, picture_rows};
+use super::recent::{Decoded, RecentFiles};
 use crate::models::projectors::{Projector, TokenLimits, Tower};
 use crate::plan;
-
-/// The most files in one prompt.
-pub const MAX_FILES: usize = 256;
-/// The rows of the latest files are kept up to this size. An older one is usually in the prefix cache.
-const CACHE_BYTES: usize = 256 << 20;
 
 /// By default it reads no media.
 #[derive(Default)]
@@ -27,8 +23,7 @@ pub struct MediaReader {
     projector: Option<Result<Arc<Projector>>>,
     /// A hash of what rows depend on besides their file.
     seed: Sha256,
-    /// The least recently used comes first.
-    recent: Mutex<VecDeque<(Arc<MediaItem>, usize)>>,
+    pub(crate) recent: Mutex<RecentFiles>,
     /// A small file may decode to hundreds of megabytes, so files take turns.
     turn: Mutex<()>,
 }
@@ -36,10 +31,16 @@ pub struct MediaReader {
 /// The media of one prompt, as they are laid out.
 pub struct Reading<'a> {
     reader: &'a MediaReader,
-    items: RefCell<Vec<Arc<MediaItem>>>,
     most_rows: usize,
-    /// The rows of the files that were checked for damage, which `most_rows` bounds too.
-    checked_rows: Cell<usize>,
+    laid_out: RefCell<Tally>,
+    /// The files that were only checked for damage have the same bounds.
+    checked: RefCell<Tally>,
+}
+
+#[derive(Default)]
+struct Tally {
+    files: Vec<PromptFile>,
+    damaged: usize,
 }
 
 impl MediaReader {
@@ -71,75 +72,66 @@ impl MediaReader {
     pub fn reading(&self, most_rows: usize) -> Reading<'_> {
         Reading {
             reader: self,
-            items: RefCell::default(),
             most_rows,
-            checked_rows: Cell::new(0),
+            laid_out: RefCell::default(),
+            checked: RefCell::default(),
         }
     }
 
-    fn recall(&self, digest: [u8; 32]) -> Option<Arc<MediaItem>> {
-        let mut recent = lock(&self.recent);
-        let index = recent.iter().position(|(item, _)| item.digest == digest)?;
-        let entry = recent.remove(index)?;
-        recent.push_back(entry.clone());
-        Some(entry.0)
-    }
-
-    fn item(&self, media: &Media, admit: &dyn Fn(usize) -> Result<()>) -> Result<Arc<MediaItem>> {
+    fn decode(&self, media: &Media, admit: &dyn Fn(usize) -> Result<()>) -> Result<Decoded> {
         let tower = self.tower(media.kind)?;
         let hash = self.seed.clone().chain_update(media.kind.name());
         let digest = hash.chain_update(&media.bytes).finalize().into();
-        let recall = || {
-            self.recall(digest)
-                .map(|item| admit(item.len).map(|()| item))
-        };
-        if let Some(item) = recall() {
-            return item;
+        if let Some(decoded) = lock(&self.recent).recall(digest) {
+            return Ok(decoded);
         }
         let _turn = lock(&self.turn);
-        if let Some(item) = recall() {
-            return item;
+        if let Some(decoded) = lock(&self.recent).recall(digest) {
+            return Ok(decoded);
         }
-        let item = Arc::new(MediaItem::new(
-            media.kind,
-            digest,
-            tower.process(&media.bytes, admit)?,
-        ));
-
-        let graph = &tower.program.graph;
-        let width: usize = graph
-            .outputs()
-            .iter()
-            .map(|it| graph[it.value].width())
-            .sum();
-        let mut recent = lock(&self.recent);
-        recent.push_back((item.clone(), 4 * width * item.len));
-        while recent.len() > MAX_FILES
-            || recent.len() > 1 && recent.iter().map(|it| it.1).sum::<usize>() > CACHE_BYTES
-        {
-            recent.pop_front();
-        }
-        Ok(item)
+        let decoded = match tower.process(&media.bytes, admit) {
+            Ok(processed) => Ok(Arc::new(MediaItem::new(media.kind, digest, processed))),
+            Err(Error::Input(fault)) => Err(fault),
+            Err(error) => return Err(error),
+        };
+        Ok(lock(&self.recent).keep(digest, decoded))
     }
 }
 
 impl Reading<'_> {
     /// Finds the files' rows in the prompt that they were laid out for.
     pub fn finish(self, tokens: &[u32]) -> PromptMedia {
-        PromptMedia::new(tokens, self.items.into_inner())
+        PromptMedia::new(tokens, self.laid_out.into_inner().files)
     }
 
-    /// Decodes a file, if its rows fit after the `earlier` ones.
-    fn item_after(&self, earlier: usize, media: &Media) -> Result<Arc<MediaItem>> {
-        self.reader.item(media, &|rows| match earlier + rows {
+    /// Decodes a file, if it fits after those of `tally`.
+    fn add(&self, tally: &mut Tally, media: &Media) -> Result<Decoded> {
+        if tally.files.len() + tally.damaged == MAX_FILES {
+            let fault = format!("the prompt has over {MAX_FILES} pictures and sounds; give fewer");
+            return Err(Error::Input(fault));
+        }
+        let earlier: usize = tally.files.iter().map(|file| file.item.len).sum();
+        let admit = |rows: usize| match earlier + rows {
             tokens if tokens > self.most_rows => Err(Error::from(Cause::PromptTooLong {
                 tokens,
+                pictures: picture_rows(tally.files.iter())
+                    + rows * usize::from(media.kind == MediaKind::Image),
                 context: self.most_rows,
                 input: None,
                 can_grow: true,
             })),
             _ => Ok(()),
-        })
+        };
+        let decoded = self.reader.decode(media, &admit)?;
+        match &decoded {
+            Ok(item) => {
+                admit(item.len)?;
+                let (item, bytes) = (item.clone(), media.bytes.clone());
+                tally.files.push(PromptFile { item, bytes });
+            }
+            Err(_) => tally.damaged += 1,
+        }
+        Ok(decoded)
     }
 }
 
@@ -149,31 +141,18 @@ impl MediaLayouts for Reading<'_> {
     }
 
     fn layout(&self, media: &Media) -> Result<Vec<MediaPiece>> {
-        let mut items = self.items.borrow_mut();
-        if items.len() == MAX_FILES {
-            let fault = format!("the prompt has over {MAX_FILES} pictures and sounds; give fewer");
-            return Err(Error::Input(fault));
-        }
-        let earlier = items.iter().map(|item| item.len).sum();
-        let item = self
-            .item_after(earlier, media)
-            .map_err(|error| match (error, &media.name) {
-                (Error::Input(fault), Some(name)) => Error::Input(format!("{name}: {fault}")),
-                (Error::Input(fault), None) => {
-                    Error::Input(format!("the prompt's file {}: {fault}", items.len() + 1))
-                }
-                (error, _) => error,
-            })?;
-        items.push(item.clone());
+        let mut tally = self.laid_out.borrow_mut();
+        let number = tally.files.len() + 1;
+        let item = self.add(&mut tally, media)?.map_err(|fault| {
+            Error::Input(match &media.name {
+                Some(name) => format!("{name}: {fault}"),
+                None => format!("the prompt's file {number}: {fault}"),
+            })
+        })?;
         Ok(item.pieces())
     }
 
     fn damage(&self, media: &Media) -> Result<Option<String>> {
-        match self.item_after(self.checked_rows.get(), media) {
-            Ok(item) => self.checked_rows.update(|rows| rows + item.len),
-            Err(Error::Input(fault)) => return Ok(Some(fault)),
-            Err(error) => return Err(error),
-        }
-        Ok(None)
+        Ok(self.add(&mut self.checked.borrow_mut(), media)?.err())
     }
 }

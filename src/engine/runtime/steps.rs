@@ -180,6 +180,7 @@ impl Runtime {
             let can_grow = context < self.limits.positions;
             return Err(Cause::PromptTooLong {
                 tokens: len,
+                pictures: 0,
                 context,
                 input: None,
                 can_grow,

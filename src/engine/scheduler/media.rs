@@ -43,10 +43,10 @@ impl Scheduler {
             .as_mut()
             .filter(|it| !others_run || it.next_pass <= started);
         let RunningJob { job, sequence, .. } = &self.running[index];
-        let Some((queue, item)) = queue.zip(job.media.unencoded(sequence.len())) else {
+        let Some((queue, file)) = queue.zip(job.media.unencoded(sequence.len())) else {
             return;
         };
-        let outcome = queue.encoder.advance(item);
+        let outcome = queue.encoder.advance(file);
         queue.next_pass = Instant::now() + started.elapsed().mul_f64(TEXT_SHARE);
         self.status.stats().encoder_passes += 1;
         self.status.stats().prefill_time += started.elapsed();

@@ -57,6 +57,7 @@ fn an_overlong_text_is_named_by_its_index_or_cut_on_request() {
     assert!(matches!(
         embed(&engine, &texts, false),
         Err(Refusal::Overflow {
+            pictures: 0,
             prompt: 30,
             context: 20,
             index: Some(1)

@@ -25,6 +25,7 @@ fn a_full_context_is_a_stop_or_a_refusal_with_both_sizes() {
     assert!(matches!(
         refusal,
         Some(Refusal::Overflow {
+            pictures: 0,
             prompt: 41,
             context: 40,
             index: None

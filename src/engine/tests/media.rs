@@ -3,7 +3,7 @@
 use kiln_text::Part;
 
 use super::*;
-use crate::media::{self, Encoder, MediaReader};
+use crate::media::{self, Encoder, MediaReader, RecentFiles};
 use crate::models::projectors::{Projector, TokenLimits};
 
 /// Tiles with text between them, spans in a sliding window, M-RoPE in a hybrid, and sound.
@@ -139,6 +139,43 @@ fn a_file_is_encoded_once_and_the_prefix_cache_goes_by_its_content() {
             "{name}: {passes} {cached} {start}"
         );
         assert_eq!(ask("Elsewhere: <__media__>", first).0, 0, "{name}");
+    }
+}
+
+#[test]
+fn files_past_the_budget_keep_only_their_layouts_and_give_the_same_text() {
+    for (name, [first, second]) in CASES {
+        let request = about("<__media__> and <__media__> Compare.", &[first, second], 4);
+        let held = |budget, files: &[&str]| {
+            let mut model = seeing(name);
+            model.prompter.media.recent = RecentFiles::with_budget(budget).into();
+            model.prompter.encode(&about("?", files, 1).prompt).unwrap();
+            let bytes = kiln_base::lock(&model.prompter.media.recent).bytes();
+            (bytes, model)
+        };
+        let ((last, _), (both, model)) = (held(0, &[second]), held(0, &[first, second]));
+        assert!(
+            both == last && last < held(1 << 30, &[first, second]).0,
+            "{name}"
+        );
+
+        let engine = start(model, settings(1));
+        assert_eq!(
+            ask(&engine, &request).tokens,
+            expected(name, &request),
+            "{name}"
+        );
+        engine.encode(&about("?", &[second], 1).prompt).unwrap();
+        let (passes, moved) = (
+            engine.stats().encoder_passes,
+            about("Now <__media__>", &[first], 4),
+        );
+        assert_eq!(
+            ask(&engine, &moved).tokens,
+            expected(name, &moved),
+            "{name}"
+        );
+        assert!(engine.stats().encoder_passes > passes, "{name}");
     }
 }
 

@@ -30,6 +30,14 @@ fn a_jpeg_that_ends_properly_but_lacks_blocks_is_refused() {
 }
 
 #[test]
+fn a_jpeg_that_is_far_too_short_for_its_size_is_refused() {
+    let mut file = fixture("pictures/progressive.jpg");
+    let frame = file.windows(2).position(|it| it == b"\xff\xc2").unwrap();
+    file[frame + 5..][..4].copy_from_slice(&[16_000u16.to_be_bytes(); 2].concat());
+    assert_refused(Picture::decode(&file), "damaged");
+}
+
+#[test]
 fn a_truncated_clip_that_states_its_length_is_refused() {
     for name in names("sounds").iter().filter(|x| !x.contains("piped")) {
         let file = fixture(name);

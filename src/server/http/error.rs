@@ -250,6 +250,7 @@ impl From<Refusal> for ApiError {
                 prompt,
                 context,
                 index,
+                ..
             } => Self {
                 param: index.map(|index| format!("input[{index}]")),
                 code: ErrorCode::Overflow { prompt, context },

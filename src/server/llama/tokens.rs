@@ -2,10 +2,9 @@
 
 use axum::extract::State;
 use axum::http::StatusCode;
-use kiln_base::media::MediaKind;
+use kiln_engine::Prompt;
 use kiln_engine::media::is_media;
-use kiln_engine::{Engine, Prompt};
-use kiln_text::{Conversation, EncodeOptions, MEDIA_MARKER};
+use kiln_text::EncodeOptions;
 use serde_json::{Value, json};
 
 use crate::http::{self, ApiError, ApiResult, JsonBody};
@@ -78,20 +77,10 @@ pub async fn detokenize(State(server): State<SharedState>, body: JsonBody) -> Ap
     blocking(work).await?
 }
 
+/// The prompt has a marker for each file, so that `/completion` takes it with the same files.
 pub async fn apply_template(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let conversation = openai::conversation(&body)?;
     let model = server.models.lease_for(&body).await?;
-    let prompt = blocking(move || render(model.engine(), conversation)).await??;
+    let prompt = blocking(move || model.engine().render(conversation)).await??;
     Ok(http::json(Value::from_iter([("prompt", prompt)])))
-}
-
-/// The prompt has a marker for each file, so that `/completion` takes it with the same files.
-fn render(engine: &Engine, conversation: Conversation) -> ApiResult<String> {
-    let files = conversation.messages.iter().flat_map(|it| &it.media);
-    let has = |kind: &MediaKind| files.clone().any(|it| it.media.kind == *kind);
-    let kinds = Vec::from_iter([MediaKind::Image, MediaKind::Audio].into_iter().filter(has));
-    let towers = kinds.into_iter().filter_map(|kind| engine.tower(kind).ok());
-    Ok(towers.fold(engine.render(conversation)?, |prompt, tower| {
-        prompt.replace(tower.placeholder(), MEDIA_MARKER)
-    }))
 }

@@ -19,6 +19,7 @@ use crate::{SharedState, blocking, fields, inputs, openai, stream};
 
 pub async fn chat(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     let messages: Vec<Message> = body.get("messages")?.unwrap_or_default();
+    body.refuse(&[("images", "put them in their message")])?;
     if messages.is_empty() {
         return load_or_unload(&server, &body, OllamaEndpoint::Chat).await;
     }

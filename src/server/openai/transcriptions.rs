@@ -66,7 +66,8 @@ pub async fn create(State(server): State<SharedState>, mut form: Form) -> ApiRes
     generation.for_each(|event| _ = reply.absorb(event)).await?;
     let mut result = reply.result()?;
     if format == ResponseFormat::Text {
-        return Ok(format!("{}\n", reply.transcript.text).into_response());
+        let cut = result.get("truncated").map(|_| [("x-truncated", "true")]);
+        return Ok((cut, format!("{}\n", reply.transcript.text)).into_response());
     } else if let Some(seconds) = seconds {
         let language = reply.transcript.language.unwrap_or_default().to_lowercase();
         let details = json!({

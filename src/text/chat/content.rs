@@ -1,7 +1,11 @@
 //! A message's text with its pictures and sounds, put together from the parts that clients send.
 
-use kiln_base::media::Media;
+use std::fmt;
 
+use kiln_base::media::Media;
+use serde_json::Value;
+
+use super::inline_media::{data_in_part, media_in_part};
 use super::message::{Attachment, Message, omission};
 use crate::Part;
 
@@ -47,6 +51,21 @@ impl FromIterator<Content> for Content {
 }
 
 impl Content {
+    /// Reads a part whose `text` the caller has found. It may have a file too: a client with one type
+    /// for all parts sends an empty text beside a picture. A fault's message starts with `place`.
+    pub fn of_part(part: &Value, text: Option<&str>, place: impl fmt::Display) -> Self {
+        let file = || {
+            let kind = part["type"].as_str().unwrap_or_default();
+            let unreadable = |fault| Self::unreadable(kind, format!("{place}{fault}"));
+            media_in_part(part).map_or_else(unreadable, Self::from)
+        };
+        match text {
+            Some(text) if data_in_part(part).is_none() => text.to_owned().into(),
+            None | Some("") => file(),
+            Some(text) => Self::from_iter([file(), text.to_owned().into()]),
+        }
+    }
+
     /// A note in the place of a part that cannot be read. `kind` is the part's type in any API.
     pub fn unreadable(kind: &str, fault: String) -> Self {
         let note = omission(kind, &fault);

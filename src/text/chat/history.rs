@@ -1,5 +1,6 @@
 //! Adapts a conversation to the message format that one template expects.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 
 use kiln_base::{Error, Result, quoted};
@@ -21,23 +22,20 @@ const MAX_MARKER_BYTES: usize = 512;
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
 /// Gives each role its usual name, and refuses an unknown one.
-pub fn with_known_roles(messages: &[Message]) -> Result<Vec<Message>> {
-    let known = |message: &Message| {
-        let role = match usual_role(&message.role) {
-            role if ROLES.contains(&role) => role,
-            role => {
-                let (role, known) = (quoted(role), ROLES.join(", "));
-                return Err(Error::Input(format!(
-                    "the role {role} is not known; use one of: {known}"
-                )));
-            }
-        };
-        Ok(Message {
-            role: role.into(),
-            ..message.clone()
-        })
-    };
-    messages.iter().map(known).collect()
+pub fn with_known_roles(messages: &[Message]) -> Result<Cow<'_, [Message]>> {
+    let mut renamed = Cow::Borrowed(messages);
+    for (index, message) in messages.iter().enumerate() {
+        let role = usual_role(&message.role);
+        if !ROLES.contains(&role) {
+            let (role, known) = (quoted(role), ROLES.join(", "));
+            return Err(Error::Input(format!(
+                "the role {role} is not known; use one of: {known}"
+            )));
+        } else if role != message.role {
+            renamed.to_mut()[index].role = role.into();
+        }
+    }
+    Ok(renamed)
 }
 
 pub struct MessageAdapter<'a> {

@@ -70,21 +70,30 @@ fn is_reference(text: &str) -> bool {
     start.contains(':') || start == text && is_path
 }
 
-/// Reads a part of a message that has no text.
-pub fn media_in_part(part: &Value) -> Result<Media, String> {
-    let kind = part["type"].as_str().unwrap_or_default();
+fn is_media_type(part: &Value) -> bool {
+    PART_TYPES.split(' ').any(|known| part["type"] == known)
+}
+
+fn holders(part: &Value) -> impl Iterator<Item = &Value> {
+    HOLDER_FIELDS.iter().map(|name| &part[name]).chain([part])
+}
+
+/// The data of a part whose type has a file.
+pub(super) fn data_in_part(part: &Value) -> Option<&str> {
+    let places = holders(part).flat_map(|it| DATA_FIELDS.iter().map(|name| &it[name]).chain([it]));
+    let mut texts = places.filter_map(Value::as_str);
+    texts.find(|data| !data.is_empty() && is_media_type(part))
+}
+
+pub(super) fn media_in_part(part: &Value) -> Result<Media, String> {
     let unreadable = |fault| {
-        let kind = quoted(kind);
+        let kind = quoted(part["type"].as_str().unwrap_or_default());
         format!("a part of the type {kind} {fault}; send text, a picture or a sound")
     };
-    if !PART_TYPES.split(' ').any(|known| known == kind) {
-        return Err(unreadable("cannot be read"));
-    }
-    let holders = || HOLDER_FIELDS.iter().map(|name| &part[name]).chain([part]);
-    let mut places = holders().flat_map(|it| DATA_FIELDS.iter().map(|name| &it[name]).chain([it]));
-    match places.find_map(Value::as_str) {
+    match data_in_part(part) {
         Some(data) => decode_media(data),
-        None if holders().any(|it| it["file_id"].is_string()) => Err(NEVER_FETCHED.into()),
+        None if !is_media_type(part) => Err(unreadable("cannot be read")),
+        None if holders(part).any(|it| it["file_id"].is_string()) => Err(NEVER_FETCHED.into()),
         None => Err(unreadable("has no data")),
     }
 }

@@ -4,6 +4,7 @@
 //! whatever is done to a text on the way. A template that knows media gets typed parts instead, as in
 //! transformers, and the marks then take the places of what it wrote for those.
 
+use std::borrow::Cow;
 use std::hash::{BuildHasher, RandomState};
 
 use kiln_base::media::{Media, MediaKind};
@@ -12,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::message::{Message, omission};
 use crate::Tokenizer;
-use crate::media::{MediaLayouts, Pieces};
+use crate::media::{MEDIA_MARKER, MediaLayouts, Pieces};
 use crate::tokenizer::TextOrToken;
 
 /// The digits of a file's number in its mark.
@@ -32,13 +33,16 @@ enum Segment<'t> {
 
 impl<'a> MediaMarks<'a> {
     /// Writes the marks into `messages`, whose roles have their usual names.
-    pub fn new(messages: &mut [Message], layouts: &'a dyn MediaLayouts) -> Result<Self> {
+    pub fn new(messages: &mut Cow<[Message]>, layouts: &'a dyn MediaLayouts) -> Result<Self> {
         let mut marks = Self {
             layouts,
             secret: format!("m{:016x}", RandomState::new().hash_one(0)),
             files: Vec::new(),
         };
-        for message in messages.iter_mut().filter(|it| !it.media.is_empty()) {
+        if messages.iter().all(|it| it.media.is_empty()) {
+            return Ok(marks);
+        }
+        for message in (messages.to_mut().iter_mut()).filter(|it| !it.media.is_empty()) {
             let (mut marked, mut done) = (String::new(), 0);
             for attachment in std::mem::take(&mut message.media) {
                 let at = message.content.floor_char_boundary(attachment.at).max(done);
@@ -149,14 +153,14 @@ impl<'a> MediaMarks<'a> {
         .then_some(marked)
     }
 
-    /// The prompt's text as it is shown, with a placeholder for each file.
+    /// The prompt's text as it is shown, with a [`MEDIA_MARKER`] for each file.
     pub fn shown(&self, prompt: String) -> String {
         if self.files.is_empty() {
             return prompt;
         }
         let text = |segment| match segment {
             Segment::Text(text) => text,
-            Segment::File(file) => self.placeholder(file),
+            Segment::File(_) => MEDIA_MARKER,
         };
         self.segments(&prompt).into_iter().map(text).collect()
     }
@@ -202,7 +206,10 @@ impl<'a> MediaMarks<'a> {
 
 fn what_is_read(layouts: &dyn MediaLayouts) -> String {
     let is_read = |kind: &MediaKind| layouts.placeholder(*kind).is_ok();
-    match [MediaKind::Image, MediaKind::Audio].into_iter().find(is_read) {
+    match [MediaKind::Image, MediaKind::Audio]
+        .into_iter()
+        .find(is_read)
+    {
         Some(kind) => format!("this model reads only text and {}", kind.plural()),
         None => "this model reads only text".into(),
     }

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use super::ChatTemplate;
 use super::content::Content;
 use super::event::Event;
-use super::inline_media::{decode_media, media_in_part, part_for};
+use super::inline_media::{decode_media, part_for};
 use crate::{Grammar, Part};
 
 #[derive(Clone, Debug, Default)]
@@ -218,14 +218,8 @@ pub(super) fn omission(kind: &str, reason: &str) -> String {
 fn content<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Content, D::Error> {
     let read = |(at, part): (usize, &Value)| {
         let text = part.as_str().or(part["text"].as_str());
-        let kind = part["type"].as_str().unwrap_or_default();
-        match text.or(part["refusal"].as_str()) {
-            Some(text) => text.to_owned().into(),
-            None => media_in_part(part).map_or_else(
-                |fault| Content::unreadable(kind, format!("content[{at}]: {fault}")),
-                Content::from,
-            ),
-        }
+        let text = text.or(part["refusal"].as_str());
+        Content::of_part(part, text, format_args!("content[{at}]: "))
     };
     match Value::deserialize(deserializer)? {
         Value::Null => Ok(Content::default()),

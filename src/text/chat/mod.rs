@@ -58,7 +58,7 @@ use syntax::{Calls, ReplyStart, Syntax, is_in_name};
 pub use choice::StoredTemplate;
 pub use content::Content;
 pub use event::Event;
-pub use inline_media::{decode_media, is_media_field, media_in_part};
+pub use inline_media::{decode_media, is_media_field};
 pub use message::{Attachment, Conversation, Ending, Message, Tool, ToolCall, ToolChoice};
 pub use reply::Reply;
 

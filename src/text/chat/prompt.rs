@@ -1,5 +1,6 @@
 //! Renders a conversation, and says where the reply will begin.
 
+use std::borrow::Cow;
 use std::cell::Cell;
 
 use kiln_base::{Cause, Error, Result, quoted};
@@ -36,7 +37,7 @@ pub struct PromptRenderer<'a> {
     tokenizer: &'a Tokenizer,
     chat: &'a Conversation,
     /// Those of `chat`, with the usual names of their roles, and with marks for their media.
-    messages: Vec<Message>,
+    messages: Cow<'a, [Message]>,
     marks: MediaMarks<'a>,
     style: &'a TurnFormat,
     steps: Cell<u64>,
@@ -117,7 +118,7 @@ impl<'r> PromptRenderer<'r> {
         }
     }
 
-    fn render(&self, mut messages: Vec<Message>) -> Result<(String, ReplyStart)> {
+    fn render(&self, mut messages: Cow<[Message]>) -> Result<(String, ReplyStart)> {
         let add_generation_prompt = self.chat.ending == Ending::Reply;
         let is_begun = |last: &Message| {
             add_generation_prompt && last.role == "assistant" && last.tool_calls.is_empty()
@@ -143,7 +144,7 @@ impl<'r> PromptRenderer<'r> {
         }
         // As in transformers, the message is rendered like any other, and cut where its text ends.
         let (begun, index) = (escaper.text(&last.content), earlier.len());
-        messages[index].content += CONTINUE_MARK;
+        messages.to_mut()[index].content += CONTINUE_MARK;
         let whole = self.render_messages(&messages, false)?;
         Ok(match whole.rsplit_once(CONTINUE_MARK) {
             Some((kept, _)) => (kept.into(), ReplyStart::Text),
@@ -429,6 +430,7 @@ fn too_long(chat: &Conversation) -> Error {
 fn overflow(tokens: usize) -> Error {
     Error::from(Cause::PromptTooLong {
         tokens,
+        pictures: 0,
         context: 0,
         input: None,
         can_grow: false,

@@ -242,6 +242,7 @@ impl Audio {
                 Piece::Marker(self.markers.close.into()),
             ],
             passes: (0..count).step_by(size).map(pass).collect(),
+            bytes: size_of_val(&frames[..]),
             grid_columns: None,
             is_span: false,
         })

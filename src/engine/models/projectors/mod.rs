@@ -56,6 +56,8 @@ pub struct Processed {
     pub layout: Vec<Piece>,
     /// Their outputs, one after another, are the rows of `layout`.
     pub passes: Vec<Pass>,
+    /// What the passes hold: pixels, or a spectrogram.
+    pub bytes: usize,
     /// The columns of the grid that the rows form, if the text model's M-RoPE is to know it.
     pub grid_columns: Option<usize>,
     /// Whether the rows attend to each other both ways in the text model.
@@ -63,6 +65,7 @@ pub struct Processed {
 }
 
 /// A part of what stands for a picture or a sound in a prompt.
+#[derive(Clone)]
 pub enum Piece {
     /// Text that may spell control tokens.
     Marker(String),

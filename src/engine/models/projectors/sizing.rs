@@ -82,7 +82,11 @@ impl Sizing {
                 area.most = most.map_or(area.most.max(least.unwrap_or(0)), |it| it.min(area.most));
                 area.least = least.unwrap_or(area.least).min(area.most);
             }
-            Self::Fill(area) => *area = most.unwrap_or((*area).max(least.unwrap_or(0))),
+            Self::Fill(area) => {
+                *area = (*area)
+                    .max(least.unwrap_or(0))
+                    .min(most.unwrap_or(usize::MAX))
+            }
             Self::Square(_) | Self::Shrink(_) | Self::Tiles { .. } => {}
         }
         self

@@ -226,9 +226,11 @@ impl Vision {
             let vision = self.clone();
             Box::new(move |blank| vision.step(&view, blank))
         };
+        let views = self.views(picture, &cut);
         Ok(Processed {
             layout: self.layout(&cut),
-            passes: self.views(picture, &cut).into_iter().map(pass).collect(),
+            bytes: views.iter().map(|view| view.rgb.len()).sum(),
+            passes: views.into_iter().map(pass).collect(),
             grid_columns: self.has_grid_positions.then(|| cut.whole[0] / unit),
             is_span: self.is_span,
         })
