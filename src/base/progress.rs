@@ -8,6 +8,10 @@ pub trait Progress {
     fn advance(&self, _bytes: u64) {}
     /// The task is over, whether or not it succeeded.
     fn finish(&self) {}
+    /// Whether the user has given the work up. A download asks this between reads and retries.
+    fn is_cancelled(&self) -> bool {
+        false
+    }
     /// One line that the user should see.
     fn notice(&self, text: &str);
     /// The work goes on, but less well than it could. A front end adds its own remedy.

@@ -5,6 +5,7 @@
 //!
 //! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
 
+mod browse;
 mod convert;
 mod entry;
 mod export;
@@ -51,6 +52,7 @@ use model_ref::ModelRef;
 use name::HubName;
 use named::Ollama;
 
+pub use browse::{RemoteModel, SearchHit, remote_models, search};
 pub use export::export;
 pub use list::list;
 pub use listed_model::{ListedModel, ModelLocation};

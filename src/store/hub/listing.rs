@@ -90,7 +90,11 @@ impl Hub {
         }
     }
 
-    fn json<T: DeserializeOwned>(&self, repo: &str, url: &Url) -> Result<T, RequestFailure> {
+    pub(super) fn json<T: DeserializeOwned>(
+        &self,
+        repo: &str,
+        url: &Url,
+    ) -> Result<T, RequestFailure> {
         let body = self.get(repo, url, 0)?.into_body().into_with_config();
         let bytes = body.limit(MAX_LISTING_BYTES).read_to_vec();
         let bytes =

@@ -4,6 +4,7 @@ mod client;
 mod listing;
 #[cfg(test)]
 pub mod mock;
+mod search;
 
 pub use client::Hub;
 pub use listing::Repository;

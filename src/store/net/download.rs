@@ -11,7 +11,7 @@ use ureq::Body;
 use ureq::http::Response;
 
 use super::client::{Client, header_text};
-use super::retry::RequestFailure;
+use super::retry::{RequestFailure, check_cancelled};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -104,6 +104,7 @@ fn fetch_rest(
     let mut body = body.take(file.size - start);
     let mut buffer = vec![0; BUFFER_BYTES];
     while partial.len < file.size {
+        check_cancelled(partial.progress)?;
         match body.read(&mut buffer) {
             Ok(0) => return Err(broken(io::ErrorKind::UnexpectedEof.into(), partial.len)),
             Ok(len) => partial.append(&buffer[..len])?,

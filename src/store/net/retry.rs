@@ -43,6 +43,15 @@ impl From<Error> for RequestFailure {
     }
 }
 
+pub(super) fn check_cancelled(progress: &dyn Progress) -> Result<()> {
+    match progress.is_cancelled() {
+        true => Err(Error::Hub(
+            "the download was cancelled; start it again to resume it".into(),
+        )),
+        false => Ok(()),
+    }
+}
+
 /// Repeats `attempt` until it succeeds or the retries run out. The wait starts at `pause` and
 /// doubles, on top of any that the server names. `variable` chooses the server.
 pub(super) fn with_backoff<T>(
@@ -53,6 +62,7 @@ pub(super) fn with_backoff<T>(
 ) -> Result<T> {
     let mut retries = 0;
     loop {
+        check_cancelled(progress)?;
         let mut wait = 0;
         let cause = match attempt() {
             Ok(value) => return Ok(value),

@@ -64,7 +64,7 @@ impl Registry {
         })
     }
 
-    pub(super) fn manifest(&self, progress: &dyn Progress) -> Result<Manifest> {
+    pub(crate) fn manifest(&self, progress: &dyn Progress) -> Result<Manifest> {
         let (name, url) = (self.name.to_string(), self.url("manifests", &self.name.tag));
         let json = self.client.retry(progress, || {
             let body = self.get(&url, 0)?.into_body().into_with_config();
