@@ -203,6 +203,17 @@ impl DeviceArgs {
         self.cpu.options().threads
     }
 
+    /// The free bytes of the chosen GPUs that have memory of their own.
+    #[cfg(feature = "server")]
+    pub fn free_gpu_memory(&self) -> usize {
+        #[cfg(feature = "gpu")]
+        if let Ok(adapters) = self.device.clone().adapters() {
+            let cards = adapters.iter().filter(|it| it.is_discrete());
+            return cards.filter_map(|it| it.info().free_bytes).sum();
+        }
+        0
+    }
+
     pub fn insists_on_a_gpu(&self) -> bool {
         matches!(self.device, DeviceChoice::Gpus(_))
     }

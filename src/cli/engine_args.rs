@@ -83,6 +83,11 @@ pub struct EngineArgs {
 }
 
 impl EngineArgs {
+    #[cfg(feature = "server")]
+    pub fn free_gpu_memory(&self) -> usize {
+        self.device.free_gpu_memory()
+    }
+
     /// The options for one sequence at a time. Building them finds any wrong flag.
     pub fn options(&self, mut model: ModelSource) -> Outcome<LoadOptions> {
         model.media = self.projector.options();

@@ -15,8 +15,10 @@ mod fields;
 mod generation;
 mod http;
 mod inputs;
+mod library;
 mod llama;
 mod logprobs;
+mod markdown;
 mod metrics;
 mod models;
 mod ollama;
@@ -27,6 +29,7 @@ mod setting_names;
 mod stream;
 mod timings;
 
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -43,6 +46,8 @@ use models::ModelRegistry;
 use openai::ResponseStore;
 
 pub use http::AccessOptions;
+#[cfg(fuzzing)]
+pub use markdown::parse_all as parse_markdown;
 pub use models::{
     CatalogEntry, KeepAlive, ModelLoader, PendingModel, RegistryOptions, ServedModel,
 };
@@ -69,6 +74,8 @@ pub struct ServerOptions {
     pub slot_folder: Option<PathBuf>,
     /// Whether to serve the chat page.
     pub page: bool,
+    /// Called with the URL of the chat page, once the server listens.
+    pub on_listening: Option<fn(&str)>,
     /// Completes each error that has a [`kiln_base::Cause`], in responses and in the log.
     pub remedies: Remedies,
     pub setting_names: &'static SettingNames,
@@ -86,6 +93,7 @@ struct ServerState {
     /// The scales that a client has set for every later request.
     adapter_scales: Mutex<Option<AdapterScales>>,
     responses: ResponseStore,
+    downloads: library::Downloads,
     remedies: Remedies,
     setting_names: &'static SettingNames,
 }
@@ -122,6 +130,13 @@ async fn run(options: ServerOptions, loader: Arc<dyn ModelLoader>) -> Result<()>
         tracing::warn!("warning: anyone who can reach {address} can use it; set {setting}");
     }
     tracing::info!("listening on http://{address}{}", options.path_prefix);
+    if let Some(announce) = options.on_listening {
+        announce(&format!(
+            "http://{}{}/",
+            reachable(address),
+            options.path_prefix
+        ));
+    }
 
     let access = AccessControl::new(options.access, is_loopback, names);
     let models = ModelRegistry::new(options.models, loader, names);
@@ -135,6 +150,7 @@ async fn run(options: ServerOptions, loader: Arc<dyn ModelLoader>) -> Result<()>
         slot_folder: options.slot_folder,
         adapter_scales: Mutex::default(),
         responses: ResponseStore::default(),
+        downloads: library::Downloads::default(),
         remedies: options.remedies,
         setting_names: names,
     });
@@ -153,15 +169,30 @@ async fn run(options: ServerOptions, loader: Arc<dyn ModelLoader>) -> Result<()>
     Ok(())
 }
 
+/// A browser cannot connect to the address that stands for every interface.
+fn reachable(mut address: SocketAddr) -> SocketAddr {
+    match address.ip() {
+        IpAddr::V4(ip) if ip.is_unspecified() => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+        IpAddr::V6(ip) if ip.is_unspecified() => address.set_ip(Ipv6Addr::LOCALHOST.into()),
+        _ => {}
+    }
+    address
+}
+
 fn routes(server: SharedState, access: AccessControl, has_page: bool) -> Router {
     let access = Arc::new(access);
     let no_route = "there is nothing at this path; a base URL for OpenAI's clients ends in /v1";
-    let guarded = Router::new()
+    let (mut page_routes, mut store_routes) = (Router::new(), ollama::store_routes());
+    if has_page {
+        page_routes = markdown::routes().merge(library::routes());
+        store_routes = store_routes.merge(library::store_routes());
+    }
+    let guarded = page_routes
         .merge(openai::routes())
         .merge(anthropic::routes())
         .merge(llama::routes())
         .merge(ollama::routes())
-        .merge(ollama::store_routes().route_layer(from_fn_with_state(
+        .merge(store_routes.route_layer(from_fn_with_state(
             access.clone(),
             http::require_named_origin,
         )))

@@ -10,7 +10,8 @@ use super::http::ApiError;
 
 /// The content security policy allows nothing inline and nothing from another origin. With Trusted
 /// Types required and no policy for them, a browser also refuses to turn any string into markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
+    img-src 'self' blob:; media-src blob:; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
@@ -40,10 +41,12 @@ pub fn routes(has_page: bool, is_stand_in: bool) -> Router<SharedState> {
     };
     let files = files! {
         "image/svg+xml": "icon.svg";
-        "text/css; charset=utf-8": "base.css" "frame.css" "thread.css";
+        "text/css; charset=utf-8": "base.css" "frame.css" "library.css" "thread.css";
         "text/javascript; charset=utf-8":
-            "api.js" "app.js" "conversation.js" "dom.js" "highlight.js" "inline.js" "markdown.js"
-            "models.js" "settings.js" "sidebar.js" "store.js" "thread.js";
+            "api.js" "app.js" "archive.js" "attachments.js" "composer.js" "conversation.js"
+            "database.js" "dom.js" "highlight.js" "library.js" "markdown.js" "message.js"
+            "meter.js" "models.js" "notices.js" "replies.js" "request.js" "settings.js"
+            "sidebar.js" "store.js" "thread.js";
     };
     let routes = Router::new().route("/", get(root));
     (files.into_iter().filter(|_| has_page)).fold(routes, |routes, (path, kind, text)| {

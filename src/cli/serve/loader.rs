@@ -302,6 +302,10 @@ impl ModelLoader for Loader {
         self.flags(&entry.name).engine.fixes_context()
     }
 
+    fn free_gpu_memory(&self) -> usize {
+        self.models.flags.engine.free_gpu_memory()
+    }
+
     fn open(&self, entry: &CatalogEntry, context: Option<usize>) -> Result<PendingModel<'_>> {
         let mut pending = load::open(self.options(entry)?, &Bars::default())?;
         let (compiled, sizes) = (&pending.model.compiled, &mut pending.settings.sizes);

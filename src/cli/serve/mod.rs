@@ -1,5 +1,6 @@
 //! `kiln serve`
 
+mod browser;
 mod loader;
 pub mod ollama_variables;
 mod presets;
@@ -48,7 +49,7 @@ pub struct ServeCommand {
     /// Other names for a server on loopback, such as a proxy's, or *
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     allow_host: Vec<String>,
-    /// Let clients download models, with /api/pull
+    /// Let clients download models, in the chat page or with /api/pull
     #[arg(long)]
     allow_pull: bool,
     /// Let clients create, copy and delete models, as with `ollama create`, `cp` and `rm`
@@ -71,6 +72,9 @@ pub struct ServeCommand {
     no_slots: bool,
     #[arg(long, hide = true)]
     slots: bool,
+    /// Show the chat page in the browser [env: BROWSER]
+    #[arg(long, conflicts_with = "no_ui")]
+    open: bool,
     /// Serve no chat page
     #[arg(long, alias = "no-webui")]
     no_ui: bool,
@@ -204,6 +208,7 @@ impl ServeCommand {
                 is_stand_in: self.ollama,
             },
             page: !self.no_ui,
+            on_listening: self.open.then_some(browser::open),
             remedies: super::remedy::with_flags,
             setting_names: &FLAGS,
         };

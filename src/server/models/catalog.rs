@@ -88,6 +88,11 @@ impl Catalog {
         self.given.first().filter(|_| self.given.len() == 1)
     }
 
+    /// Whether a model that is downloaded into the store can then be asked for.
+    pub fn serves_store(&self) -> bool {
+        self.is_open
+    }
+
     /// The model that every name means.
     pub fn only(&self) -> Option<&CatalogEntry> {
         self.fallback().filter(|_| !self.is_open)

@@ -24,6 +24,9 @@ pub trait ModelLoader: Send + Sync + 'static {
     /// Whether the user set the model's context length, in which case no request can raise it.
     fn fixes_context(&self, entry: &CatalogEntry) -> bool;
 
+    /// The free bytes of the GPUs that models are loaded on, apart from the host's own memory.
+    fn free_gpu_memory(&self) -> usize;
+
     /// Opens a model without loading its weights, with a context of at least `context`.
     fn open(&self, entry: &CatalogEntry, context: Option<usize>) -> Result<PendingModel<'_>>;
 

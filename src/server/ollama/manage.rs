@@ -17,7 +17,7 @@ use super::task;
 use crate::http::{ApiError, ApiResult, JsonBody};
 use crate::{CatalogEntry, SharedState, fields};
 
-fn require_pull(server: &SharedState) -> ApiResult<()> {
+pub fn require_pull(server: &SharedState) -> ApiResult<()> {
     server.ollama.allow_pull.then_some(()).ok_or_else(|| {
         let setting = server.setting_names.allow_pull;
         let fault =
@@ -44,15 +44,18 @@ pub async fn pull(State(server): State<SharedState>, body: JsonBody) -> ApiResul
     require_pull(&server)?;
     let (name, is_stream) = (required_name(&body)?, body.get("stream")?.unwrap_or(true));
     let remedies = server.remedies;
-    let work = move |progress: &dyn Progress| {
-        // The server may have been started with the very model that is pulled.
-        let hider = server.models.catalog()?.own_entry(&name);
-        if OllamaName::parse(&name).is_some() && hider.is_some_and(|it| it.id.is_none()) {
-            return Err(hidden(&name, "model"));
-        }
-        Ok(kiln_store::pull(&name, false, progress).map(drop)?)
-    };
+    let work = move |progress: &dyn Progress| pull_model(&server, &name, progress);
     task::run("pulling manifest", is_stream, remedies, work).await
+}
+
+/// Blocks.
+pub fn pull_model(server: &SharedState, name: &str, progress: &dyn Progress) -> ApiResult<()> {
+    // The server may have been started with the very model that is pulled.
+    let hider = server.models.catalog()?.own_entry(name);
+    if OllamaName::parse(name).is_some() && hider.is_some_and(|it| it.id.is_none()) {
+        return Err(hidden(name, "model"));
+    }
+    Ok(kiln_store::pull(name, false, progress).map(drop)?)
 }
 
 /// Refuses a name that would go on meaning one of the server's own models. Blocks.

@@ -15,7 +15,9 @@ use serde_json::json;
 
 use super::{SharedState, http};
 
+pub use manage::{pull_model, require_pull};
 pub use options::parse_duration;
+pub use task::task_permit;
 
 /// The release of Ollama whose source this follows. Clients enable features according to it.
 const VERSION: &str = "0.33.0";

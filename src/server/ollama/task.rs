@@ -5,13 +5,19 @@ use std::cell::RefCell;
 use kiln_base::progress::Progress;
 use kiln_base::{Cause, Remedies};
 use serde_json::{Value, json};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
 
 use crate::http::{self, ApiError, ApiResult, Dialect};
 use crate::stream::{Frames, Framing};
 
 /// A task goes on when its client leaves, so their number needs a bound of its own.
 static TASKS: Semaphore = Semaphore::const_new(4);
+
+pub fn task_permit() -> ApiResult<SemaphorePermit<'static>> {
+    let busy =
+        |_| ApiError::unavailable("other models are being pulled or created; try again later");
+    TASKS.try_acquire().map_err(busy)
+}
 
 #[derive(Clone)]
 enum TaskStatus {
@@ -26,9 +32,7 @@ pub async fn run(
     remedies: Remedies,
     work: impl FnOnce(&dyn Progress) -> ApiResult<()> + Send + 'static,
 ) -> ApiResult {
-    let busy =
-        |_| ApiError::unavailable("other models are being pulled or created; try again later");
-    let permit = TASKS.try_acquire().map_err(busy)?;
+    let permit = task_permit()?;
     // A slow client sees the latest status, and none pile up for it.
     let (sender, mut status) =
         watch::channel(TaskStatus::Running(json!({ "status": first_status })));

@@ -1,211 +1,157 @@
-// The page's state: the open conversation, and the reply that is being written to it.
+// Ties the page together: which conversation is open, and what the user can do to it.
 
-import { chat, Refused } from "./api.js";
-import { append, branch, follow, newConversation } from "./conversation.js";
-import { byId, describe, isSubmit, onClick, toast } from "./dom.js";
-import { chosenModel, describeModel, listModels, showContextUse } from "./models.js";
-import { openSettings, requestFields, settings, setUpSettings } from "./settings.js";
-import { Sidebar } from "./sidebar.js";
+import { migrate } from "./archive.js";
+import { setUpComposer, showComposer } from "./composer.js";
+import { branch, latestLeaf, newId, newMessage } from "./conversation.js";
+import { focusMainField, keepingFocus, onClick } from "./dom.js";
+import { openLibrary, setUpLibrary, showLibrary } from "./library.js";
+import { retryMarkdown } from "./markdown.js";
+import { showMeter } from "./meter.js";
+import { allModels, chosenModel, refreshModels, setUpModels } from "./models.js";
+import { toast } from "./notices.js";
+import { replyIn, startReply, stopReply } from "./replies.js";
+import { halfway } from "./request.js";
+import { setUpSettings } from "./settings.js";
+import { focusSearch, setUpSidebar, showSidebar, shutDrawer } from "./sidebar.js";
 import * as store from "./store.js";
-import { scrollToEnd, showThread, showWriting } from "./thread.js";
+import { scrollToEnd, showThread, viewOf } from "./thread.js";
 
-/** @import { Chunk } from "./api.js" */
-/** @import { Conversation } from "./conversation.js" */
-/** @import { Actions, Writing } from "./thread.js" */
+/** @import { Attachment } from "./conversation.js" */
+/** @import { Actions } from "./message.js" */
 
-const composer = byId("composer", HTMLFormElement);
-const field = byId("prompt", HTMLTextAreaElement);
-const sendButton = byId("send", HTMLButtonElement);
-const sidebar = new Sidebar({
-  current: () => current,
-  save,
-  leave: (id) => id === current.id && startNew(),
-});
-
-let current = newConversation();
-/** @type {(Writing & {abort: AbortController}) | undefined} */
-let writing;
+let current = store.get(store.NEW);
+let isDrawQueued = false;
 
 /** @type {Actions} */
 const actions = {
-  edit: ({ parent }, content) => send(parent, content),
-  retry: ({ parent }) => reply(parent),
-  follow(message) {
-    follow(current, message);
-    save(current);
-    show();
+  startEdit(id) {
+    const text = current.drafts[`edit:${id}`] ?? current.messages[id]?.content ?? "";
+    actions.changeEdit(id, text);
+    draw();
+    viewOf(current, id)?.field.focus();
   },
+  changeEdit: (id, text) => store.setDrafts(current.id, { [`edit:${id}`]: text }),
+  cancelEdit(id) {
+    const [conversation, text] = [current.id, current.drafts[`edit:${id}`]];
+    const setEdit = (/** @type {string=} */ to) =>
+      store.setDrafts(conversation, { [`edit:${id}`]: to });
+    if (text !== current.messages[id]?.content)
+      toast("The edit was discarded.", () => setEdit(text));
+    setEdit(undefined);
+    draw();
+    viewOf(current, id)?.again.focus();
+  },
+  sendEdit(id) {
+    const [message, text = ""] = [current.messages[id], current.drafts[`edit:${id}`]];
+    if (!message || replyIn(current.id) || !(text.trim() || message.attachments)) return;
+    store.setDrafts(current.id, { [`edit:${id}`]: undefined });
+    send(message.parent, text, message.attachments ?? []);
+  },
+  retry: ({ parent, forgotten }) => startReply(current.id, parent, forgotten),
+  forget: ({ parent, forgotten = 0 }) =>
+    startReply(current.id, parent, halfway(branch(current, parent), forgotten)),
+  follow(message, step) {
+    store.setFields(current.id, { leaf: latestLeaf(current, message) });
+    draw();
+    viewOf(current, message.id)?.[step].focus();
+  },
+  startNew,
 };
 
-/** @param {Conversation} conversation */
-function save(conversation) {
-  try {
-    store.save(conversation);
-  } catch (error) {
-    toast(`The conversation was not saved: ${describe(error)}.`);
+function draw() {
+  isDrawQueued = false;
+  // It was deleted, here or in another tab.
+  if (current.id !== store.NEW && !store.exists(current)) {
+    const { id } = current;
+    if (store.isDeletedElsewhere(current))
+      toast("Another tab deleted the conversation.", () => store.setFields(id, { deleted: 0 }));
+    history.replaceState(null, "", location.pathname);
+    current = store.get(store.NEW);
   }
-  sidebar.show();
+  keepingFocus(() => {
+    showThread(current, actions);
+    showComposer(current);
+    showSidebar(current.id);
+    showMeter(current);
+  });
+  const { title } = current.fields;
+  document.title = title ? `${title} · Kiln` : "Kiln";
 }
 
-function show() {
-  showThread(current, actions, writing);
-  const last = branch(current).findLast((message) => message.promptTokens);
-  showContextUse((last?.promptTokens ?? 0) + (last?.tokens ?? 0));
-  sendButton.hidden = writing !== undefined;
-  byId("stop", HTMLElement).hidden = !writing;
-  document.title = current.title ? `${current.title} · Kiln` : "Kiln";
+/** Draws once for all the changes of a task. */
+function queueDraw() {
+  if (!isDrawQueued) queueMicrotask(() => isDrawQueued && draw());
+  isDrawQueued = true;
 }
 
 /** Opens the conversation that the address names, or a new one. */
-function open() {
-  stop();
-  current = store.load(location.hash.slice(1)) ?? newConversation();
-  show();
-  sidebar.show();
+async function open() {
+  const { hash } = location;
+  const conversation = await store.load(hash.slice(1) || store.NEW);
+  if (hash !== location.hash) return;
+  current = conversation;
+  draw();
   scrollToEnd();
 }
 
 function startNew() {
-  history.pushState(null, "", location.pathname);
-  open();
-  sidebar.shutDrawer();
-  field.focus();
+  if (location.hash) history.pushState(null, "", location.pathname);
+  current = store.get(store.NEW);
+  draw();
+  shutDrawer();
+  focusMainField();
 }
 
-/** @param {number} parent @param {string} content */
-function send(parent, content) {
-  append(current, { parent, role: "user", content });
-  history.replaceState(null, "", `#${current.id}`);
-  reply(current.leaf);
-}
-
-/** The conversation up to its leaf, as the model should see it. */
-function requestMessages() {
-  const { system } = settings();
-  const said = branch(current).filter(({ content }) => content);
-  const messages = said.map(({ role, content, reasoning }) => ({
-    role,
-    content,
-    reasoning_content: reasoning,
-  }));
-  return system?.trim() ? [{ role: "system", content: system }, ...messages] : messages;
-}
-
-/** @param {number} parent */
-async function reply(parent) {
-  const model = chosenModel();
-  /** @type {NonNullable<typeof writing>} */
-  const mine = {
-    message: { parent, role: "assistant", content: "", model },
-    status: "",
-    abort: new AbortController(),
-  };
-  append(current, mine.message);
-  writing = mine;
-  save(current);
-  show();
-  scrollToEnd();
-  let isDrawn = true;
-  try {
-    for await (const chunk of chat(
-      { ...requestFields(), model, messages: requestMessages() },
-      mine.abort.signal,
-    )) {
-      if (writing !== mine) return;
-      absorb(mine, chunk);
-      if (!isDrawn) continue;
-      isDrawn = false;
-      requestAnimationFrame(() => {
-        isDrawn = true;
-        if (writing === mine) showWriting(mine);
-      });
-    }
-  } catch (error) {
-    if (writing !== mine) return;
-    mine.message.error = describe(error);
-    if (error instanceof Refused && error.status === 401) openSettings("key");
+/** @param {string} parent @param {string} content @param {Attachment[]} attachments */
+function send(parent, content, attachments) {
+  if (current.id === store.NEW) {
+    current = store.get(newId());
+    history.replaceState(null, "", `#${current.id}`);
   }
-  finish();
-  describeModel();
+  const message = newMessage(current, parent, { role: "user", content });
+  if (attachments.length > 0) message.attachments = attachments;
+  store.append(current.id, message);
+  startReply(current.id, message.id);
+  scrollToEnd();
 }
 
-/** @param {Writing} into @param {Chunk} chunk */
-function absorb(into, { choices: [choice], usage, timings, prompt_progress: progress }) {
-  const { message } = into;
-  const isReading = progress && progress.processed < progress.total;
-  into.status = isReading
-    ? `Reading the prompt: ${Math.floor((100 * progress.processed) / progress.total)}%`
-    : "";
-  message.content += choice?.delta.content ?? "";
-  if (choice?.delta.reasoning_content)
-    message.reasoning = (message.reasoning ?? "") + choice.delta.reasoning_content;
-  if (choice?.finish_reason) message.finish = choice.finish_reason;
-  if (timings)
-    [message.tokens, message.tokensPerSecond] = [timings.predicted_n, timings.predicted_per_second];
-  message.promptTokens = usage?.prompt_tokens ?? progress?.total ?? message.promptTokens;
-}
-
-function finish() {
-  writing = undefined;
-  save(current);
-  show();
-}
-
-function stop() {
-  if (!writing) return;
-  writing.message.finish ??= "stopped";
-  writing.abort.abort();
-  finish();
-}
-
-function fitField() {
-  field.style.height = "auto";
-  field.style.height = `${field.scrollHeight}px`;
-  sendButton.disabled = !field.value.trim();
-}
-
-composer.addEventListener("submit", (event) => {
-  event.preventDefault();
-  if (writing || !field.value.trim()) return;
-  send(current.leaf, field.value);
-  field.value = "";
-  fitField();
-});
-field.addEventListener("input", fitField);
-field.addEventListener("keydown", (event) => {
-  // A touch keyboard has no Shift+Enter, so there Enter makes a new line.
-  if (!isSubmit(event) || matchMedia("(pointer: coarse)").matches) return;
-  event.preventDefault();
-  composer.requestSubmit();
-});
-addEventListener("keydown", (event) => {
-  if (document.querySelector("dialog[open]")) return;
+/** @param {KeyboardEvent} event */
+function onKey(event) {
+  if (event.defaultPrevented || event.isComposing || document.querySelector("dialog[open]")) return;
   const command = (event.ctrlKey || event.metaKey) && event.key.toLowerCase();
   if (event.key === "Escape") {
-    stop();
-    sidebar.shutDrawer();
+    // In the search box, Esc clears the search.
+    if (!shutDrawer() && !(event.target instanceof HTMLInputElement)) stopReply(current.id);
   } else if (command === "k" || (command === "o" && event.shiftKey)) {
     event.preventDefault();
-    if (command === "k") sidebar.focusSearch();
+    if (command === "k") focusSearch();
     else startNew();
   }
-});
-addEventListener("storage", () => {
-  // Another tab wrote. Take its messages, or the next save here would drop them.
-  const stored = writing ? undefined : store.load(current.id);
-  if (stored && JSON.stringify(stored) !== JSON.stringify(current)) open();
-  else sidebar.show();
-});
-addEventListener("hashchange", open);
-addEventListener("pagehide", stop);
-onClick("new", startNew);
-onClick("stop", () => {
-  stop();
-  field.focus();
-});
+}
 
-setUpSettings(listModels);
-open();
-fitField();
-field.focus();
-listModels();
+setUpSettings(refreshModels);
+await store.open(queueDraw);
+await migrate();
+await Promise.all([store.load(store.NEW), open()]);
+
+setUpModels(() => {
+  queueDraw();
+  showLibrary();
+  retryMarkdown();
+});
+setUpComposer((text, files) => {
+  if (allModels() && !chosenModel()) return void openLibrary();
+  store.setDrafts(current.id, { text: undefined, files: undefined });
+  send(current.fields.leaf ?? "", text, files);
+});
+setUpSidebar(queueDraw);
+setUpLibrary();
+addEventListener("keydown", onKey);
+addEventListener("hashchange", open);
+// A page that comes back from the browser's cache has missed what other tabs did.
+addEventListener("pageshow", (event) => event.persisted && location.reload());
+onClick("new", startNew);
+// Until now, anything typed would have had no conversation to go to.
+document.body.inert = false;
+focusMainField();
+refreshModels();

@@ -1,203 +1,173 @@
-// Markdown's blocks, built as DOM nodes. An unfinished block, as in a stream, is shown as far as it goes.
+// Shows Markdown. The server parses it into a tree, from which only the elements and attributes
+// that are listed here are built. Until that tree arrives, or if it cannot, the text is shown plain.
 
+import { parseMarkdown } from "./api.js";
 import { copyButton, element } from "./dom.js";
 import { highlight } from "./highlight.js";
-import { inline } from "./inline.js";
 
-const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,}) *(\S*)/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
-const RULE = /^ {0,3}([-*_]) *(?:\1 *){2,}$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)])(?: {1,4}|$)/;
-const ALIGNMENT = /^:?-+:?$/;
-const MAX_DEPTH = 16;
-const MAX_COLUMNS = 64;
+/** @import { Tree } from "./api.js" */
 
-/** @typedef {{end: number, build: () => HTMLElement}} Block */
-/** @typedef {(lines: string[], start: number, depth: number) => Block | undefined} Parser */
+const words = (/** @type {string} */ text) => new Set(text.split(/\s+/));
+const HTML = words("p h1 h2 h3 h4 h5 h6 blockquote ul ol li tr th td em strong del code br hr");
+const MATHML = words(`math mrow mi mn mo ms mtext mspace mfrac msqrt mroot msub msup msubsup munder
+  mover munderover mmultiscripts mprescripts mtable mtr mtd mpadded mphantom mstyle menclose`);
+const MATHML_ATTRIBUTES = words(`display displaystyle scriptlevel mathvariant accent accentunder
+  form largeop movablelimits stretchy symmetric lspace rspace minsize maxsize linethickness notation
+  width height depth voffset`);
+const MATHML_STYLES = /^(text-align|justify-items|(padding|border)-(left|right|top|bottom))$/;
+const BARE_URL =
+  /(\bhttps?:\/\/(?:[^\s<>()]|\([^\s<>()]*\)){0,2000}(?:[^\s<>().,;:!?'"*_~\]]|\([^\s<>()]*\)))/;
+/** The server's limits on one request. A UTF-16 unit takes at most three bytes. */
+const [MAX_TEXTS, MAX_UNITS] = [256, 2 ** 20 / 3];
+const MIN_PAUSE_MS = 30;
 
-/** @type {WeakMap<Element, string>} */
-const sources = new WeakMap();
+/** The text that each container shows or is waiting for. @type {WeakMap<HTMLElement, string>} */
+const texts = new WeakMap();
+/** The name and attributes that each element was built from. @type {WeakMap<Node, string>} */
+const origins = new WeakMap();
+/** @type {Set<HTMLElement>} */
+const waiting = new Set();
+let isParsing = false;
+
+/** @param {HTMLElement} container @param {string} text */
+export function showMarkdown(container, text) {
+  if ((texts.get(container) ?? "") === text) return;
+  texts.set(container, text);
+  const isTooLong = text.length > MAX_UNITS;
+  if (isTooLong || !container.firstElementChild) showPlain(container);
+  if (isTooLong) waiting.delete(container);
+  else request(container);
+}
+
+/** Tries again what is still plain, for when the server has come back. */
+export function retryMarkdown() {
+  for (const container of document.querySelectorAll(".markdown.plain"))
+    if (container instanceof HTMLElement && (texts.get(container) ?? "").length <= MAX_UNITS)
+      request(container);
+}
+
+/** @param {HTMLElement} container */
+function showPlain(container) {
+  container.classList.add("plain");
+  container.textContent = texts.get(container) ?? "";
+}
+
+/** @param {HTMLElement} container */
+function request(container) {
+  waiting.add(container);
+  if (!isParsing) queueMicrotask(parseWaiting);
+  isParsing = true;
+}
+
+async function parseWaiting() {
+  while (waiting.size > 0) {
+    let units = 0;
+    const fits = (/** @type {HTMLElement} */ container, /** @type {number} */ at) => {
+      units += texts.get(container)?.length ?? 0;
+      return at < MAX_TEXTS && units <= MAX_UNITS;
+    };
+    const [batch, start] = [[...waiting].filter(fits), performance.now()];
+    for (const container of batch) waiting.delete(container);
+    const trees = await parseMarkdown(batch.map((it) => texts.get(it) ?? "")).catch(() => []);
+    for (const [at, container] of batch.entries()) showTree(container, trees[at]);
+    // Resting for as long as that took leaves most of the processor to the model.
+    const pause = Math.min(1000, Math.max(MIN_PAUSE_MS, performance.now() - start));
+    await new Promise((resolve) => setTimeout(resolve, pause));
+  }
+  isParsing = false;
+}
+
+/** @param {HTMLElement} container @param {Tree[] | undefined} trees */
+function showTree(container, trees) {
+  if (!trees || (texts.get(container) ?? "").length > MAX_UNITS) return showPlain(container);
+  container.classList.remove("plain");
+  patch(container, trees);
+  for (const block of container.children) block.setAttribute("dir", "auto");
+}
 
 /**
- * Rebuilds only the blocks that changed, so a selection or a scrolled table survives the stream.
- * @param {HTMLElement} parent
- * @param {string} text
+ * Changes only what differs, so that a selection, a scrolled table or a button that is being
+ * pressed survives the stream.
+ * @param {Element} parent
+ * @param {Tree[]} trees
  */
-export function showMarkdown(parent, text) {
-  const lines = text.split(/\r\n?|\n/);
-  let [count, start] = [0, 0];
-  for (const block of blocks(lines, 0)) {
-    const source = lines.slice(start, block.end).join("\n");
-    const old = parent.children[count];
-    if (!old || sources.get(old) !== source) {
-      const node = block.build();
-      sources.set(node, source);
+function patch(parent, trees) {
+  const children = parent.closest("a, code, math") ? trees : trees.flatMap(linkUrls);
+  let old = parent.firstChild;
+  for (const tree of children) {
+    const origin = typeof tree === "string" ? undefined : JSON.stringify(tree.slice(0, 2));
+    let node = old;
+    if (!node || origins.get(node) !== origin) {
+      node = typeof tree === "string" ? new Text() : build(tree[0], tree[1]);
+      if (origin) origins.set(node, origin);
       if (old) old.replaceWith(node);
       else parent.append(node);
     }
-    [count, start] = [count + 1, block.end];
+    fill(node, tree);
+    old = node.nextSibling;
   }
-  while (parent.children.length > count) parent.lastElementChild?.remove();
+  while (old?.nextSibling) old.nextSibling.remove();
+  old?.remove();
 }
 
-/** @param {string[]} lines @param {number} depth @returns {Generator<Block>} */
-function* blocks(lines, depth) {
-  for (let start = 0; start < lines.length; ) {
-    if (isBlank(lines[start])) {
-      start += 1;
-      continue;
-    }
-    const block = special(lines, start, depth) ?? paragraph(lines, start, depth);
-    yield block;
-    start = block.end;
+/** @param {Tree} tree @returns {Tree[]} */
+function linkUrls(tree) {
+  if (typeof tree !== "string") return [tree];
+  /** @type {(part: string, at: number) => Tree} */
+  const link = (part, at) => (at % 2 ? ["a", { href: part }, [part]] : part);
+  return tree.split(BARE_URL).map(link).filter(Boolean);
+}
+
+/** @param {ChildNode} node @param {Tree} tree */
+function fill(node, tree) {
+  if (typeof tree === "string") {
+    if (!(node instanceof Text) || node.data === tree) return;
+    if (tree.startsWith(node.data)) node.appendData(tree.slice(node.length));
+    else node.data = tree;
+  } else if (node instanceof Element) {
+    const [name, { language = "" }, children] = tree;
+    if (name !== "pre")
+      return patch((name === "table" && node.querySelector("tbody")) || node, children);
+    const [code, text] = [node.querySelector("code"), children.join("").replace(/\n$/, "")];
+    if (!code || code.textContent === text) return;
+    code.replaceChildren();
+    for (const token of highlight(text, language)) code.append(token);
   }
 }
 
-/** @type {Parser} */
-function special(lines, start, depth) {
-  const parsers = depth < MAX_DEPTH ? [code, heading, rule, quote, list, table] : [];
-  for (const parse of parsers) {
-    const block = parse(lines, start, depth);
-    if (block) return block;
-  }
-  return undefined;
-}
-
-/** @param {string[]} lines @param {number} depth */
-const nested = (lines, depth) => Array.from(blocks(lines, depth + 1), (block) => block.build());
-/** @param {string | undefined} line */
-const isBlank = (line) => !line?.trim();
-/** @param {string} line */
-const indentOf = (line) => line.search(/[^ ]|$/);
-/** @param {string} line @param {number} most */
-const dedent = (line, most) => line.slice(Math.min(most, indentOf(line)));
-
-/** @param {string[]} lines @param {number} from @param {(line: string, at: number) => boolean} belongs */
-function endOf(lines, from, belongs) {
-  let end = from;
-  while (end < lines.length && belongs(lines[end] ?? "", end)) end += 1;
-  return end;
-}
-
-/** @param {string[]} lines @param {number} start @param {number} depth @returns {Block} */
-function paragraph(lines, start, depth) {
-  const end = endOf(lines, start + 1, (line, at) => !isBlank(line) && !special(lines, at, depth));
-  return { end, build: () => element("p", {}, inline(lines.slice(start, end).join("\n").trim())) };
-}
-
-/** @type {Parser} */
-function code(lines, start) {
-  const [, indent = "", fence, language = ""] = FENCE.exec(lines[start] ?? "") ?? [];
-  if (!fence) return undefined;
-  const closes = (/** @type {string} */ line) =>
-    line.trim().startsWith(fence) && /^(`+|~+)$/.test(line.trim());
-  const last = endOf(lines, start + 1, (line) => !closes(line));
-  const build = () => {
-    const text = lines
-      .slice(start + 1, last)
-      .map((line) => dedent(line, indent.length))
-      .join("\n");
+/** @param {string} name @param {Record<string, string>} attributes @returns {Element} */
+function build(name, attributes) {
+  const { href = "", language = "", start, class: alignment = "" } = attributes;
+  if (MATHML.has(name)) return buildMath(name, attributes);
+  if (name === "pre") {
+    const code = element("code");
+    const copy = copyButton("Copy the code", () => code.textContent);
     return element("div", { className: "code" }, [
-      element("header", {}, [language || "text", copyButton("Copy the code", text)]),
-      element("pre", { tabIndex: 0 }, [element("code", {}, highlight(text, language))]),
+      element("header", { dir: "ltr" }, [element("span", {}, [language]), copy]),
+      element("pre", { dir: "ltr", tabIndex: 0 }, [code]),
     ]);
-  };
-  return { end: last + 1, build };
-}
-
-/** @type {Parser} */
-function heading(lines, start) {
-  const [, marks, text = ""] = HEADING.exec(lines[start] ?? "") ?? [];
-  if (!marks) return undefined;
-  const tag = /** @type {"h1"} */ (`h${marks.length}`);
-  return { end: start + 1, build: () => element(tag, {}, inline(text.replace(/ #+$/, ""))) };
-}
-
-/** @type {Parser} */
-function rule(lines, start) {
-  return RULE.test(lines[start] ?? "") ? { end: start + 1, build: () => element("hr") } : undefined;
-}
-
-/** @type {Parser} */
-function quote(lines, start, depth) {
-  const end = endOf(lines, start, (line) => QUOTE.test(line));
-  const inside = () => lines.slice(start, end).map((line) => line.replace(QUOTE, ""));
-  return end > start
-    ? { end, build: () => element("blockquote", {}, nested(inside(), depth)) }
-    : undefined;
-}
-
-/** @type {Parser} */
-function list(lines, start, depth) {
-  const [, margin, number] = ITEM.exec(lines[start] ?? "") ?? [];
-  if (margin === undefined) return undefined;
-  /** @type {string[][]} */
-  const items = [];
-  let end = start;
-  for (let line = lines[end]; line !== undefined && !RULE.test(line); line = lines[end]) {
-    const marker = ITEM.exec(line);
-    if (!marker || !marker[2] !== !number) break;
-    const width = marker[0].length;
-    // Models indent what is under an item by two spaces, however wide its marker is.
-    const next = endOf(
-      lines,
-      end + 1,
-      (below) => isBlank(below) || /^\t/.test(below) || indentOf(below) >= margin.length + 2,
-    );
-    const below = lines
-      .slice(end + 1, next)
-      .map((text) => (text[0] === "\t" ? text.slice(1) : dedent(text, width)));
-    items.push([
-      line
-        .slice(width)
-        .replace(/^\[ \] /, "☐ ")
-        .replace(/^\[x\] /i, "☑ "),
-      ...below,
-    ]);
-    end = next;
   }
-  const build = () => {
-    const children = items.map((item) => element("li", {}, nested(item, depth)));
-    return number
-      ? element("ol", { start: Number(number) }, children)
-      : element("ul", {}, children);
-  };
-  return { end, build };
+  if (name === "table") {
+    const table = element("table", {}, [element("tbody")]);
+    return element("div", { className: "table", tabIndex: 0 }, [table]);
+  }
+  if (name === "a" && /^(https?:\/\/|mailto:)/i.test(href))
+    return element("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" });
+  const node = document.createElement(HTML.has(name) ? name : "span");
+  if (start) node.setAttribute("start", start);
+  if (["left", "center", "right"].includes(alignment)) node.className = alignment;
+  return node;
 }
 
-/** @param {string} line */
-function cells(line) {
-  const inside = line.trim().replace(/^\||(?<!\\)\|$/g, "");
-  return inside.split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
-}
-
-/** @type {Parser} */
-function table(lines, start) {
-  const [head = "", divider = ""] = lines.slice(start, start + 2);
-  if (!head.includes("|") || !divider.includes("|")) return undefined;
-  const columns = cells(divider);
-  if (columns.length > MAX_COLUMNS || !columns.every((column) => ALIGNMENT.test(column)))
-    return undefined;
-  const end = endOf(lines, start + 2, (line) => line.includes("|"));
-  const sides = columns.map((column) =>
-    !column.endsWith(":") ? "left" : column[0] === ":" ? "center" : "right",
-  );
-  const row = (/** @type {"th" | "td"} */ tag, /** @type {string} */ line) =>
-    element(
-      "tr",
-      {},
-      cells(line).map((text, at) => element(tag, { className: sides[at] ?? "left" }, inline(text))),
-    );
-  const build = () => {
-    const body = element(
-      "tbody",
-      {},
-      lines.slice(start + 2, end).map((line) => row("td", line)),
-    );
-    return element("div", { className: "table" }, [
-      element("table", {}, [element("thead", {}, [row("th", head)]), body]),
-    ]);
-  };
-  return { end, build };
+/** @param {string} name @param {Record<string, string>} attributes */
+function buildMath(name, attributes) {
+  const node = document.createElementNS("http://www.w3.org/1998/Math/MathML", name);
+  for (const [key, value] of Object.entries(attributes))
+    if (MATHML_ATTRIBUTES.has(key)) node.setAttribute(key, value);
+  // These align the columns of equations, and draw the rules of arrays.
+  for (const declaration of attributes.style?.split(";") ?? []) {
+    const [property = "", value = ""] = declaration.split(":").map((part) => part.trim());
+    if (MATHML_STYLES.test(property)) node.style.setProperty(property, value);
+  }
+  return node;
 }

@@ -1,64 +1,90 @@
-// The choice of model, and how much of its context a conversation uses.
+// The server's models, and the choice among those that can chat.
 
-import { chatModels, modelDefaults, Refused } from "./api.js";
-import { byId, element } from "./dom.js";
-import { changeSettings, openSettings, settings, showDefaults } from "./settings.js";
+import * as api from "./api.js";
+import { byId, describe, element } from "./dom.js";
+import { warn } from "./notices.js";
+import { changeSettings, settings, showDefaults, showKeyFault } from "./settings.js";
 
 const choice = byId("model", HTMLSelectElement);
-const status = byId("status", HTMLElement);
 const RETRY_MS = 1500;
-let [used, context, retry] = [0, 0, 0];
+/** It is `undefined` until the server has answered. @type {api.Model[] | undefined} */
+let models;
+let [retry, latest] = [0, 0];
+let onChange = () => {};
 
-choice.addEventListener("change", () => {
-  changeSettings({ model: choice.value });
-  describeModel();
-});
+/** @param {() => void} listener */
+export function setUpModels(listener) {
+  onChange = listener;
+  choice.addEventListener("change", () => chooseModel(choice.value));
+  // The server may have been restarted with other models meanwhile.
+  addEventListener("focus", () => models && refreshModels());
+}
+
+export function allModels() {
+  return models;
+}
+
+/** @param {api.Model} model */
+export function canChat(model) {
+  return model.meta.capabilities.includes("completion");
+}
 
 export function chosenModel() {
-  return choice.value;
+  return models?.find(({ id }) => id === choice.value);
 }
 
-/** Keeps asking until the server is ready. */
-export async function listModels() {
+/** @param {string} name */
+export function chooseModel(name) {
+  changeSettings({ model: name });
+  choice.value = name;
+  onChange();
+  showModelDefaults();
+}
+
+/** Keeps asking until the server is ready. Returns no models if it is not. */
+export async function refreshModels() {
   clearTimeout(retry);
+  const mine = ++latest;
   try {
-    const names = await chatModels();
-    choice.replaceChildren(
-      ...names.map((name) =>
-        element("option", { value: name, selected: name === settings().model }, [name]),
-      ),
-    );
-    status.textContent = names.length > 0 ? "" : "No model here can chat. Get one with kiln pull.";
-    await describeModel();
+    const listed = await api.models();
+    if (mine === latest) showModels(listed);
+    return listed;
   } catch (error) {
-    const code = error instanceof Refused ? error.status : 0;
-    if (code === 401) {
-      status.textContent = settings().key
-        ? "The API key is wrong."
-        : "This server needs an API key.";
-      openSettings("key");
-    } else {
-      status.textContent = code === 503 ? "Loading the model…" : "The server cannot be reached.";
-      retry = setTimeout(listModels, RETRY_MS);
-    }
+    if (mine === latest) showFailure(error);
+    return [];
   }
-  choice.hidden = choice.length === 0;
 }
 
-export async function describeModel() {
-  const defaults = choice.value
-    ? await modelDefaults(choice.value).catch(() => undefined)
-    : undefined;
-  context = defaults?.n_ctx ?? 0;
-  showDefaults(defaults?.params ?? {});
-  showContextUse(used);
+/** @param {api.Model[]} listed */
+function showModels(listed) {
+  models = listed;
+  const names = listed.filter(canChat).map(({ id }) => id);
+  if (names.join("\n") !== Array.from(choice.options, ({ value }) => value).join("\n")) {
+    const wanted = choice.value || settings().model;
+    const option = (/** @type {string} */ name) =>
+      element("option", { value: name, selected: name === wanted }, [name]);
+    choice.replaceChildren(...names.map(option));
+  }
+  choice.hidden = names.length === 0;
+  warn("server", "");
+  showKeyFault("");
+  onChange();
+  showModelDefaults();
 }
 
-/** @param {number} tokens */
-export function showContextUse(tokens) {
-  used = tokens;
-  byId("context", HTMLElement).hidden = !used || !context;
-  Object.assign(byId("context-bar", HTMLProgressElement), { max: context || 1, value: used });
-  byId("context-text", HTMLElement).textContent =
-    `${used.toLocaleString()} of ${context.toLocaleString()} tokens`;
+/** @param {unknown} error */
+function showFailure(error) {
+  const status = error instanceof api.Refused ? error.status : 0;
+  if (status === 401) {
+    const fault = settings().key ? "The API key is wrong." : "This server needs an API key.";
+    warn("server", `${fault} Give it in Settings.`);
+    showKeyFault(fault);
+  } else {
+    warn("server", status === 503 ? "The server is loading its model…" : describe(error));
+    retry = setTimeout(refreshModels, RETRY_MS);
+  }
+}
+
+async function showModelDefaults() {
+  showDefaults(choice.value ? await api.modelDefaults(choice.value).catch(() => ({})) : {});
 }

@@ -1,28 +1,42 @@
-// The settings dialog. What is stored is the text of each field, under the field's name.
+// The settings dialog. Each field's text is stored under the field's name as soon as it changes, so
+// no way of closing the dialog discards anything.
 
-import { byId, onClick, toast } from "./dom.js";
+import { byId, onClick, setText } from "./dom.js";
+import { warn } from "./notices.js";
 
 const KEY = "kiln.settings.1";
 const dialog = byId("settings", HTMLDialogElement);
 const form = byId("settings-form", HTMLFormElement);
+const keyField = byId("key", HTMLInputElement);
+const keyFault = byId("key-fault", HTMLElement);
 const samplers = [...byId("samplers", HTMLElement).querySelectorAll("input")];
+const fields = /** @type {NodeListOf<HTMLInputElement>} */ (form.querySelectorAll("[name]"));
+/** The changes that the storage refused. */
+let unsaved = {};
 
 /** @returns {Record<string, string | undefined>} */
 export function settings() {
   try {
-    return { ...JSON.parse(localStorage.getItem(KEY) ?? "{}") };
+    return { ...JSON.parse(localStorage.getItem(KEY) ?? "{}"), ...unsaved };
   } catch {
-    return {};
+    return unsaved;
   }
 }
 
-/** @param {object} changes */
+/** @param {Record<string, string>} changes */
 export function changeSettings(changes) {
+  unsaved = { ...unsaved, ...changes };
   try {
-    localStorage.setItem(KEY, JSON.stringify({ ...settings(), ...changes }));
+    localStorage.setItem(KEY, JSON.stringify(settings()));
+    unsaved = {};
+    warn("settings", "");
   } catch {
-    toast("The settings were not saved: the browser's storage is full.");
+    warn("settings", "The settings hold only in this tab: the browser does not store them.", true);
   }
+  showTheme();
+}
+
+function showTheme() {
   document.documentElement.dataset.theme = settings().theme ?? "";
 }
 
@@ -40,31 +54,65 @@ export function requestFields() {
 export function showDefaults(defaults) {
   for (const field of samplers) {
     const value = defaults[field.name];
-    if (typeof value === "number" && value >= 0)
-      field.placeholder = String(Number(value.toPrecision(4)));
+    const isKnown = typeof value === "number" && value >= 0;
+    field.placeholder = isKnown
+      ? String(Number(value.toPrecision(4)))
+      : (field.dataset.unset ?? "");
   }
 }
 
-/** @param {string} [focus] The name of a field. */
-export function openSettings(focus) {
-  if (dialog.open) return;
+function fillFields() {
   const chosen = settings();
-  dialog.showModal();
-  for (const field of /** @type {NodeListOf<HTMLInputElement>} */ (
-    form.querySelectorAll("[name]")
-  )) {
-    field.value = chosen[field.name] ?? "";
-    if (field.name === (focus ?? "system")) field.focus();
-  }
+  for (const field of fields) field.value = chosen[field.name] ?? "";
 }
 
-/** @param {() => void} onSave */
-export function setUpSettings(onSave) {
-  document.documentElement.dataset.theme = settings().theme ?? "";
-  onClick("open-settings", () => openSettings());
+function openSettings() {
+  if (dialog.open) return;
+  fillFields();
+  dialog.showModal();
+}
+
+/** A new fault opens the dialog at the key. @param {string} fault Empty if the key is accepted. */
+export function showKeyFault(fault) {
+  const isNew = fault && fault !== keyFault.textContent;
+  setText(keyFault, fault);
+  keyField.ariaInvalid = String(Boolean(fault));
+  if (!isNew) return;
+  openSettings();
+  keyField.focus();
+  dialog.scrollTop = dialog.scrollHeight;
+}
+
+/** @param {() => Promise<unknown>} checkKey Ends with a call of `showKeyFault`, if the server answers. */
+export function setUpSettings(checkKey) {
+  let hasNewKey = false;
+  showTheme();
+  addEventListener("storage", showTheme);
+  onClick("open-settings", openSettings);
   onClick("close-settings", () => dialog.close());
-  form.addEventListener("submit", () => {
-    changeSettings(Object.fromEntries(new FormData(form)));
-    onSave();
+  onClick("reset-settings", () => {
+    changeSettings({
+      ...Object.fromEntries(samplers.map(({ name }) => [name, ""])),
+      reasoning: "",
+    });
+    fillFields();
+  });
+  for (const field of fields) {
+    field.addEventListener("input", () => {
+      changeSettings({ [field.name]: field.value });
+      hasNewKey ||= field === keyField;
+    });
+  }
+  form.addEventListener("submit", async (event) => {
+    if (!hasNewKey) return;
+    event.preventDefault();
+    hasNewKey = false;
+    showKeyFault("");
+    await checkKey();
+    if (!keyFault.textContent) dialog.close();
+  });
+  dialog.addEventListener("close", () => {
+    if (hasNewKey) checkKey();
+    hasNewKey = false;
   });
 }

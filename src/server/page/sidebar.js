@@ -1,115 +1,148 @@
 // The list of conversations: search, rename, delete, export and import.
 
-import { byId, describe, element, iconButton, onClick, toast } from "./dom.js";
+import { exportAll, importFile } from "./archive.js";
+import {
+  byId,
+  describe,
+  element,
+  iconButton,
+  ignoreDoubleClicks,
+  keepingFocus,
+  onClick,
+  setChildren,
+  setText,
+  ViewCache,
+} from "./dom.js";
+import { toast, warn } from "./notices.js";
+import { replyIn } from "./replies.js";
 import * as store from "./store.js";
 
-/** @import { Conversation } from "./conversation.js" */
-
-/**
- * @typedef {object} Owner
- * @property {() => Conversation} current
- * @property {(conversation: Conversation) => void} save
- * @property {(id: string) => void} leave Called before a conversation is deleted.
- */
-
 const search = byId("search", HTMLInputElement);
+const menu = byId("menu", HTMLElement);
+const scrim = byId("scrim", HTMLElement);
 const DAY = 86_400_000;
+/** @type {ViewCache<ConversationRow>} */
+const rows = new ViewCache();
+/** @type {ViewCache<HTMLElement>} */
+const headings = new ViewCache();
+const empty = element("p");
+/** The conversations with a message that matches the search. @type {Set<string>} */
+let hits = new Set();
+
+const query = () => search.value.trim().toLowerCase();
 
 /** @param {number} time */
-function period(time) {
+function period(time = 0) {
   const days = Math.ceil((new Date().setHours(0, 0, 0, 0) - time) / DAY);
   return days <= 0 ? "Today" : days === 1 ? "Yesterday" : days < 7 ? "This week" : "Earlier";
 }
 
-export class Sidebar {
-  /** @param {Owner} owner */
-  constructor(owner) {
-    this.owner = owner;
-    const file = byId("file", HTMLInputElement);
-    search.addEventListener("input", () => this.show());
-    onClick("menu", () => document.body.classList.toggle("toggled"));
-    onClick("scrim", () => this.shutDrawer());
-    onClick("export", () => this.export());
-    onClick("import", () => file.click());
-    file.addEventListener("change", async () => {
-      const [chosen] = file.files ?? [];
-      if (chosen) await this.import(chosen);
-      file.value = "";
-    });
-  }
-
-  show() {
-    const wanted = search.value.trim().toLowerCase();
-    const matches = (/** @type {string} */ text) => text.toLowerCase().includes(wanted);
-    const found = store
-      .loadAll()
-      .filter(
-        ({ title, messages }) => matches(title) || messages.some(({ content }) => matches(content)),
-      );
-    const nodes = found.flatMap((conversation, at) => {
-      const [label, before] = [period(conversation.updated), found[at - 1]];
-      const heading =
-        before && period(before.updated) === label ? [] : [element("h2", {}, [label])];
-      return [...heading, this.row(conversation)];
-    });
-    const empty = element("p", {}, [wanted ? "Nothing matches." : "No conversations yet."]);
-    byId("conversations", HTMLElement).replaceChildren(...(nodes.length > 0 ? nodes : [empty]));
-  }
-
-  /** @param {Conversation} stored */
-  row(stored) {
-    const isOpen = stored.id === this.owner.current().id;
-    const conversation = isOpen ? this.owner.current() : stored;
-    const { id, title } = conversation;
-    const link = element("a", { href: `#${id}`, title, onclick: () => this.shutDrawer() }, [
-      title || "Untitled",
-    ]);
-    if (isOpen) link.ariaCurrent = "page";
+class ConversationRow {
+  /** @param {string} id */
+  constructor(id) {
     const rename = () => {
-      conversation.title = prompt("Rename the conversation", title)?.trim() || title;
-      this.owner.save(conversation);
+      const title = prompt("Rename the conversation", store.get(id).fields.title)?.trim();
+      if (title) store.setFields(id, { title });
     };
-    const remove = () => {
-      this.owner.leave(id);
-      store.remove(id);
-      this.show();
-      toast("The conversation was deleted.", () => this.owner.save(conversation));
-    };
-    return element("div", { className: "conversation" }, [
-      link,
+    const remove = async () =>
+      toast("The conversation was deleted.", await store.remove(id), store.UNDO_MS);
+    this.link = element("a", { href: `#${id}`, dir: "auto" });
+    this.link.addEventListener("click", shutDrawer);
+    this.node = element("div", { className: "conversation" }, [
+      this.link,
       iconButton("edit", "Rename", rename),
       iconButton("delete", "Delete", remove),
     ]);
   }
+}
 
-  export() {
-    // The open one comes from memory, since a full storage may not have its latest messages.
-    const current = this.owner.current();
-    const all = [current, ...store.loadAll().filter(({ id }) => id !== current.id)];
-    const text = store.serialise(all.filter(({ messages }) => messages.length > 0));
-    const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
+/** @param {string} openId */
+export function showSidebar(openId) {
+  const wanted = query();
+  const found = store
+    .list()
+    .filter(({ id, fields }) => hits.has(id) || fields.title?.toLowerCase().includes(wanted));
+  const pairs = rows.pair(
+    found,
+    ({ id }) => id,
+    ({ id }) => new ConversationRow(id),
+  );
+  for (const [{ id, fields }, { link, node }] of pairs) {
+    setText(link, fields.title || "Untitled");
+    link.title = fields.title ?? "";
+    link.ariaCurrent = id === openId ? "page" : null;
+    node.classList.toggle("writing", replyIn(id) !== undefined);
+  }
+  const groups = [...Map.groupBy(pairs, ([{ fields }]) => period(fields.updated))];
+  const nodes = headings
+    .pair(
+      groups,
+      ([label]) => label,
+      ([label]) => element("h2", {}, [label]),
+    )
+    .flatMap(([[, members], heading]) => [heading, ...members.map(([, row]) => row.node)]);
+  setText(empty, wanted ? "Nothing matches." : "No conversations yet.");
+  setChildren(byId("conversations", HTMLElement), nodes.length > 0 ? nodes : [empty]);
+}
+
+/** @param {() => void} redraw */
+export function setUpSidebar(redraw) {
+  const file = byId("file", HTMLInputElement);
+  ignoreDoubleClicks(byId("conversations", HTMLElement));
+  search.addEventListener("input", async () => {
+    const wanted = query();
+    const found = wanted ? await store.search(wanted) : new Set();
+    if (wanted !== query()) return;
+    hits = found;
+    redraw();
+  });
+  onClick("menu", toggle);
+  onClick("scrim", shutDrawer);
+  onClick("export", download);
+  onClick("import", () => file.click());
+  file.addEventListener("change", () => {
+    const [chosen] = file.files ?? [];
+    if (chosen) upload(chosen);
+    file.value = "";
+  });
+}
+
+async function download() {
+  try {
+    const href = URL.createObjectURL(await exportAll());
     element("a", { href, download: `kiln-${new Date().toISOString().slice(0, 10)}.json` }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  } catch (error) {
+    warn("archive", `Cannot export: ${describe(error)}.`, true);
   }
+}
 
-  /** @param {File} file */
-  async import(file) {
-    try {
-      const count = await store.importFile(file);
-      toast(`Imported ${count} new ${count === 1 ? "conversation" : "conversations"}.`);
-    } catch (error) {
-      toast(`Cannot import ${file.name}: ${describe(error)}.`);
-    }
-    this.show();
+/** @param {File} file */
+async function upload(file) {
+  try {
+    const count = await importFile(file);
+    warn("archive", "");
+    toast(`Imported ${count} new ${count === 1 ? "conversation" : "conversations"}.`);
+  } catch (error) {
+    warn("archive", `Nothing was imported from ${file.name}: ${describe(error)}.`, true);
+    shutDrawer();
   }
+}
 
-  focusSearch() {
-    if (!search.checkVisibility()) document.body.classList.toggle("toggled");
-    search.focus();
-  }
+function toggle() {
+  document.body.classList.toggle("toggled");
+  menu.ariaExpanded = String(search.checkVisibility());
+  if (scrim.checkVisibility()) byId("new", HTMLElement).focus();
+}
 
-  /** On a narrow screen the sidebar lies over the page. */
-  shutDrawer() {
-    if (byId("scrim", HTMLElement).checkVisibility()) document.body.classList.remove("toggled");
-  }
+export function focusSearch() {
+  if (!search.checkVisibility()) toggle();
+  search.focus();
+}
+
+/** On a narrow screen the sidebar lies over the page. Says whether it did. */
+export function shutDrawer() {
+  const isOpen = scrim.checkVisibility();
+  if (isOpen) keepingFocus(toggle);
+  return isOpen;
 }

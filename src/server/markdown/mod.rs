@@ -1,0 +1,203 @@
+//! `/page/markdown`, which parses CommonMark with tables and LaTeX for the chat page.
+//!
+//! The answer is a tree of elements and never HTML, so no text of a model's can become markup.
+
+mod formulas;
+mod mathml;
+mod tree;
+
+use axum::Router;
+use axum::routing::post;
+use pulldown_cmark::{
+    Alignment, CodeBlockKind, Event, LinkType, Options, Parser, Tag, TagEnd, TextMergeStream,
+};
+use serde_json::{Value, json};
+
+use crate::http::{self, ApiError, ApiResult, JsonBody};
+use crate::{SharedState, blocking};
+use formulas::{Formulas, Piece};
+use tree::TreeBuilder;
+
+/// The most text in one request. The page shows a longer message as plain text.
+const MAX_BYTES: usize = 1 << 20;
+const MAX_TEXTS: usize = 256;
+/// The LaTeX parser is recursive. This is ample for the nesting that [`mathml`] lets through.
+const STACK_BYTES: usize = 64 << 20;
+const OPTIONS: Options = Options::ENABLE_TABLES.union(Options::ENABLE_STRIKETHROUGH);
+
+pub fn routes() -> Router<SharedState> {
+    Router::new().route("/page/markdown", post(render))
+}
+
+async fn render(body: JsonBody) -> ApiResult {
+    let texts: Vec<String> = body.require("texts")?;
+    if texts.len() > MAX_TEXTS || texts.iter().map(String::len).sum::<usize>() > MAX_BYTES {
+        let fault = format!("send at most {MAX_TEXTS} texts and {MAX_BYTES} bytes at once");
+        return Err(ApiError::invalid("texts", fault));
+    }
+    let trees = blocking(move || parse_all(&texts)).await?;
+    let trees = trees.ok_or_else(|| ApiError::internal("cannot parse the text; try again"))?;
+    Ok(http::json(json!({ "trees": trees })))
+}
+
+/// Returns `None` if the parser's thread cannot start, or panics.
+pub fn parse_all(texts: &[String]) -> Option<Value> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+        let work = || texts.iter().map(|text| parse(text)).collect();
+        thread.spawn_scoped(scope, work).ok()?.join().ok()
+    })
+}
+
+fn parse(text: &str) -> Value {
+    let (text, formulas) = Formulas::extract(text);
+    let mut tree = TreeBuilder::default();
+    let mut table = TablePosition::default();
+    let mut is_verbatim = false;
+    for event in TextMergeStream::new(Parser::new_ext(&text, OPTIONS)) {
+        match event {
+            Event::Start(tag) => {
+                is_verbatim = matches!(tag, Tag::CodeBlock(_));
+                let (name, attributes) = element(tag, &mut table, &formulas);
+                tree.open(name, attributes);
+            }
+            Event::End(tag) => {
+                is_verbatim = false;
+                table.is_head &= tag != TagEnd::TableHead;
+                tree.close();
+            }
+            Event::Text(text) if is_verbatim => tree.text(&formulas.restore(&text)),
+            // HTML is shown as it was written.
+            Event::Text(text) | Event::Html(text) | Event::InlineHtml(text) => {
+                for piece in formulas.split(&text) {
+                    match piece {
+                        Piece::Text(text) => tree.text(text),
+                        Piece::Formula(formula) => mathml::append(&mut tree, formula),
+                    }
+                }
+            }
+            Event::Code(text) => tree.leaf("code", &formulas.restore(&text)),
+            Event::SoftBreak => tree.text("\n"),
+            Event::HardBreak => tree.leaf("br", ""),
+            Event::Rule => tree.leaf("hr", ""),
+            // The remaining events belong to extensions that are off.
+            _ => {}
+        }
+    }
+    tree.finish()
+}
+
+#[derive(Default)]
+struct TablePosition {
+    alignments: Vec<Alignment>,
+    column: usize,
+    is_head: bool,
+}
+
+/// Returns the name and the attributes of the element that `tag` starts.
+fn element(tag: Tag, table: &mut TablePosition, formulas: &Formulas) -> (&'static str, Value) {
+    let name = match tag {
+        Tag::Paragraph | Tag::HtmlBlock => "p",
+        Tag::Heading { level, .. } => ["h1", "h2", "h3", "h4", "h5", "h6"][level as usize - 1],
+        Tag::BlockQuote(_) => "blockquote",
+        Tag::CodeBlock(CodeBlockKind::Indented) => "pre",
+        Tag::CodeBlock(CodeBlockKind::Fenced(info)) => {
+            let language = info.split_whitespace().next().unwrap_or_default();
+            return ("pre", json!({ "language": language }));
+        }
+        Tag::List(None) => "ul",
+        Tag::List(Some(1)) => "ol",
+        Tag::List(Some(start)) => return ("ol", json!({ "start": start.to_string() })),
+        Tag::Item => "li",
+        Tag::Table(alignments) => {
+            table.alignments = alignments;
+            "table"
+        }
+        Tag::TableHead | Tag::TableRow => {
+            (table.column, table.is_head) = (0, tag == Tag::TableHead);
+            "tr"
+        }
+        Tag::TableCell => {
+            let class = match table.alignments.get(table.column) {
+                Some(Alignment::Left) => "left",
+                Some(Alignment::Center) => "center",
+                Some(Alignment::Right) => "right",
+                _ => "start",
+            };
+            table.column += 1;
+            let name = if table.is_head { "th" } else { "td" };
+            return (name, json!({ "class": class }));
+        }
+        Tag::Emphasis => "em",
+        Tag::Strong => "strong",
+        Tag::Strikethrough => "del",
+        // An image becomes a link, so that a model cannot make the browser fetch anything.
+        Tag::Link {
+            link_type,
+            dest_url,
+            ..
+        }
+        | Tag::Image {
+            link_type,
+            dest_url,
+            ..
+        } => {
+            let is_email = link_type == LinkType::Email;
+            let scheme = if is_email { "mailto:" } else { "" };
+            let href = format!("{scheme}{}", formulas.restore(&dest_url));
+            return ("a", json!({ "href": href }));
+        }
+        _ => "span",
+    };
+    (name, json!({}))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tree(text: &str) -> Value {
+        parse_all(&[text.into()]).expect("the parser survives")[0].take()
+    }
+
+    #[test]
+    fn prices_code_and_escaped_brackets_are_not_formulas() {
+        for text in ["$5 and $10", "$5-$10", "$ a $"] {
+            assert_eq!(tree(text), json!([["p", {}, [text]]]));
+        }
+        assert_eq!(tree(r"\[1\] \$a\$"), json!([["p", {}, ["[1] $a$"]]]));
+        assert_eq!(tree("`$a$`"), json!([["p", {}, [["code", {}, ["$a$"]]]]]));
+    }
+
+    #[test]
+    fn each_delimiter_gives_mathml() {
+        let power = json!([["msup", {}, [["mi", {}, ["x"]], ["mn", {}, ["2"]]]]]);
+        let (inline, block) = (json!({}), json!({ "display": "block" }));
+        for (text, attributes) in [
+            ("$x^2$", &inline),
+            (r"\( x^2 \)", &inline),
+            ("$$\nx^2\n$$", &block),
+            (r"\[x^2\]", &block),
+        ] {
+            assert_eq!(
+                tree(text),
+                json!([["p", {}, [["math", attributes, power]]]])
+            );
+        }
+    }
+
+    #[test]
+    fn deep_nesting_keeps_its_text_and_overflows_no_stack() {
+        let units = [
+            "> ", "- ", "*a ", "[", "$", r"\(", "{", r"\sqrt", r"\left(", "x^", r"\not",
+        ];
+        for unit in units {
+            for count in [30, 250, 2000, 20_000] {
+                let run = unit.repeat(count);
+                for text in [format!("{run}7"), format!("$${run} 7$$")] {
+                    assert!(tree(&text).to_string().contains('7'), "{count} of {unit}");
+                }
+            }
+        }
+    }
+}
