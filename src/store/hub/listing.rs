@@ -90,11 +90,7 @@ impl Hub {
         }
     }
 
-    pub(super) fn json<T: DeserializeOwned>(
-        &self,
-        repo: &str,
-        url: &Url,
-    ) -> Result<T, RequestFailure> {
+    fn json<T: DeserializeOwned>(&self, repo: &str, url: &Url) -> Result<T, RequestFailure> {
         let body = self.get(repo, url, 0)?.into_body().into_with_config();
         let bytes = body.limit(MAX_LISTING_BYTES).read_to_vec();
         let bytes =
