@@ -7,12 +7,16 @@ use axum::extract::State;
 use axum::routing::{get, post};
 use kiln_base::system;
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 
 use crate::http::{self, ApiResult, JsonBody};
 use crate::ollama::require_pull;
 use crate::{SharedState, blocking};
 
 pub use downloads::Downloads;
+
+/// A hub that does not answer holds a thread for each lookup, and chats need those threads too.
+static LOOKUPS: Semaphore = Semaphore::const_new(8);
 
 pub fn routes() -> Router<SharedState> {
     Router::new().route("/page/library", get(overview))
@@ -44,10 +48,19 @@ async fn overview(State(server): State<SharedState>) -> ApiResult {
     })))
 }
 
+async fn look_up<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> ApiResult<T> {
+    let permit = LOOKUPS.acquire().await;
+    let work = move || {
+        let _permit = permit;
+        work()
+    };
+    blocking(work).await
+}
+
 async fn search(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
     require_pull(&server)?;
     let query: String = body.require("query")?;
-    let hits = blocking(move || kiln_store::search(&query)).await??;
+    let hits = look_up(move || kiln_store::search(&query)).await??;
     let describe = |it: &kiln_store::SearchHit| json!({ "name": it.id, "downloads": it.downloads });
     let repositories: Value = hits.iter().map(describe).collect();
     Ok(http::json(json!({ "repositories": repositories })))
@@ -66,7 +79,7 @@ async fn files(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
         let files: Value = files.iter().map(describe).collect();
         Ok(http::json(json!({ "files": files })))
     };
-    blocking(work).await?
+    look_up(work).await?
 }
 
 /// Says where a model would run, given the free bytes of the GPUs and of the host.

@@ -1,6 +1,8 @@
 //! Takes LaTeX out of a text before it is parsed as Markdown, which would drop its backslashes and
 //! read its stars, bars and lone equals signs as markup.
 
+use std::cell::Cell;
+
 use pulldown_cmark::{Event, Parser, Tag};
 
 /// A formula's index stands between two of these. Unicode reserves it for a program's own use.
@@ -21,6 +23,9 @@ pub struct Formula<'a> {
     pub source: &'a str,
     pub latex: &'a str,
     pub is_display: bool,
+    /// Entities can spell a placeholder, and a reference link repeats its own. Each formula is
+    /// given out once, so that neither can multiply it.
+    is_used: Cell<bool>,
 }
 
 pub enum Piece<'a> {
@@ -95,6 +100,7 @@ impl<'a> Formulas<'a> {
             source,
             latex: latex.trim(),
             is_display,
+            is_used: Cell::new(false),
         };
         (is_formula && !formula.latex.is_empty() && !latex.contains("\n\n")).then_some(formula)
     }
@@ -104,6 +110,7 @@ impl<'a> Formulas<'a> {
         text.split(MARK).enumerate().map(|(at, part)| {
             let index = part.parse::<usize>().ok().filter(|_| at % 2 == 1);
             let formula = index.and_then(|index| self.found.get(index));
+            let formula = formula.filter(|it| !it.is_used.replace(true));
             formula.map_or(Piece::Text(part), Piece::Formula)
         })
     }

@@ -12,6 +12,7 @@ use pulldown_cmark::{
     Alignment, CodeBlockKind, Event, LinkType, Options, Parser, Tag, TagEnd, TextMergeStream,
 };
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 
 use crate::http::{self, ApiError, ApiResult, JsonBody};
 use crate::{SharedState, blocking};
@@ -25,6 +26,9 @@ const MAX_TEXTS: usize = 256;
 const STACK_BYTES: usize = 64 << 20;
 const OPTIONS: Options = Options::ENABLE_TABLES.union(Options::ENABLE_STRIKETHROUGH);
 
+/// A tree can take a hundred times the memory of its text, so few are built at once.
+static PARSERS: Semaphore = Semaphore::const_new(2);
+
 pub fn routes() -> Router<SharedState> {
     Router::new().route("/page/markdown", post(render))
 }
@@ -35,9 +39,13 @@ async fn render(body: JsonBody) -> ApiResult {
         let fault = format!("send at most {MAX_TEXTS} texts and {MAX_BYTES} bytes at once");
         return Err(ApiError::invalid("texts", fault));
     }
-    let trees = blocking(move || parse_all(&texts)).await?;
-    let trees = trees.ok_or_else(|| ApiError::internal("cannot parse the text; try again"))?;
-    Ok(http::json(json!({ "trees": trees })))
+    let permit = PARSERS.acquire().await;
+    let work = move || {
+        let _permit = permit;
+        parse_all(&texts).map(|trees| http::json(Value::from_iter([("trees", trees)])))
+    };
+    let response = blocking(work).await?;
+    response.ok_or_else(|| ApiError::internal("cannot parse the text; try again"))
 }
 
 /// Returns `None` if the parser's thread cannot start, or panics.
@@ -183,6 +191,15 @@ mod tests {
                 tree(text),
                 json!([["p", {}, [["math", attributes, power]]]])
             );
+        }
+    }
+
+    #[test]
+    fn a_formula_cannot_be_multiplied() {
+        let forged = format!("$z$ {}", "&#xFDD0;0&#xFDD0; ".repeat(9));
+        let linked = format!("{}\n\n[a]: $z$", "[a] ".repeat(9));
+        for text in [forged, linked] {
+            assert_eq!(tree(&text).to_string().matches('z').count(), 1, "{text}");
         }
     }
 
