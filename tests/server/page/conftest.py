@@ -17,12 +17,24 @@ PROGRAMS = {
     "chromium": ["chromium", "chromium-browser", "google-chrome"],
     "firefox": ["firefox-esr", "firefox"],
 }
-# A page at this name is not a secure context, although it comes from this machine.
+# The address bar's popups are pages of their own, and most of what a new context costs. This list
+# replaces Playwright's, so it repeats those of its features that use the network or affect a test.
+FEATURES_OFF = [
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,SpareRendererForSitePerProcess",
+    "HttpsUpgrades,MediaRouter,DialMediaRouteProvider,OptimizationHints,PaintHolding,Translate",
+    "AimEnabled,NetworkTimeServiceQuerying,AvoidUnnecessaryBeforeUnloadCheckSync",
+]
 CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
+    f"--disable-features={','.join(FEATURES_OFF)}",
+    # A page at this name is not a secure context, although it comes from this machine.
     "--host-resolver-rules=MAP kiln.test 127.0.0.1",
 ]
+FIREFOX_PREFERENCES: Json = {
+    "dom.ipc.processPrelaunch.enabled": False,
+    "browser.newtab.preload": False,
+}
 
 
 @pytest.fixture(scope="package")
@@ -36,7 +48,11 @@ def launch() -> Iterator[Callable[[str], Browser]]:
             assert path, f"install {name}, or set {name.upper()} to its path"
             if name == "firefox":
                 # This channel drives an ordinary Firefox, through WebDriver BiDi.
-                return playwright.firefox.launch(channel="moz-firefox", executable_path=path)
+                return playwright.firefox.launch(
+                    channel="moz-firefox",
+                    executable_path=path,
+                    firefox_user_prefs=FIREFOX_PREFERENCES,
+                )
             return playwright.chromium.launch(executable_path=path, args=CHROMIUM_FLAGS)
 
         yield launch
@@ -49,7 +65,7 @@ def browser_name() -> str:
 
 @pytest.fixture(scope="package")
 def small() -> Iterator[Server]:
-    flags = f"--alias tiny,media -c 512 -t 1 --api-prefix {PREFIX} --allow-host kiln.test"
+    flags = f"--alias tiny,media -c 512 -t 1 --temp 0 --api-prefix {PREFIX} --allow-host kiln.test"
     with serve(TINY, MEDIA / "gemma4-audio.gguf", flags=flags) as server:
         yield server
 

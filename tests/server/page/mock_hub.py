@@ -37,7 +37,9 @@ class Hub:
 
     def _route(self, request: BaseHTTPRequestHandler) -> None:
         url = urlsplit(request.path)
-        if url.path == "/api/models":
+        if "search=broken" in url.query:
+            reply(request, 404, b"")
+        elif url.path == "/api/models":
             self.searches.append(parse_qs(url.query))
             reply(request, 200, json.dumps([{"id": REPO, "downloads": 1234}]).encode())
         elif url.path == f"/api/models/{REPO}":

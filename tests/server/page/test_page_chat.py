@@ -177,7 +177,7 @@ def test_a_phone_is_asked_for_the_key_and_offered_the_models(
     open_page: Callable[..., ChatPage],
 ) -> None:
     models = [TINY, DATA / "zoo" / "bert.gguf", TINY]
-    with serve(*models, flags="--alias one,bert,two --api-key secret -n 2") as server:
+    with serve(*models, flags="--alias one,bert,two --api-key secret -n 2 --temp 0") as server:
         chat = open_page(server.url, **PHONE)
         key, fault = chat.page.get_by_label("API key"), chat.page.locator("dialog #key-fault")
         expect(key).to_be_focused()

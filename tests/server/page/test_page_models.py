@@ -19,11 +19,14 @@ def test_the_page_leads_from_no_model_to_a_chat(
 ) -> None:
     with Hub(TINY.read_bytes()) as hub:
         env = {"KILN_HOME": str(tmp_path), "HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"}
-        with serve(flags="--allow-pull --allow-manage -n 2 -t 1", env=env) as server:
+        with serve(flags="--allow-pull --allow-manage -n 2 -t 1 --temp 0", env=env) as server:
             chat = open_page(server.url)
             page = chat.page
             chat.shoot("first-run")
             chat.button("Get a model").click()
+            page.get_by_label("Find a model").fill("broken")
+            page.keyboard.press("Enter")
+            expect(page.locator("#results")).to_contain_text("404 Not Found and no list")
             page.get_by_label("Find a model").fill("tiny & small")
             chat.button("Search").click()
             page.get_by_text(REPO).click()
