@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+from collections.abc import Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Self
 
@@ -98,7 +99,7 @@ def reply(
     request: BaseHTTPRequestHandler,
     status: int,
     body: bytes,
-    headers: dict[str, str] = {},
+    headers: Mapping[str, str] = {},
     cut: int | None = None,
 ) -> None:
     request.send_response(status)

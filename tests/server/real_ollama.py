@@ -46,6 +46,7 @@ class Home:
             capture_output=True,
             text=True,
             timeout=300,
+            check=False,
         )
         assert not check or done.returncode == 0, done.stderr
         return done
