@@ -12,9 +12,9 @@ use crate::quote::quoted;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Cause {
     #[error(
-        "{} has {tokens} tokens{}, and the context holds {context}",
+        "{} has {tokens} tokens, and the context holds {context}{}",
         input.map_or("the prompt".into(), |index| format!("input {index}")),
-        if *pictures > 0 { format!(" ({pictures} for pictures)") } else { String::new() }
+        if *pictures > 0 { format!(" (pictures take {pictures})") } else { String::new() }
     )]
     PromptTooLong {
         tokens: usize,

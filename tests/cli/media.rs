@@ -279,7 +279,7 @@ fn each_mistake_with_media_is_one_line() {
         .fails(1, "no projector for pictures");
     seeing("--image", &picture)
         .flags("-c 64")
-        .fails(1, "131 tokens (112 for pictures), and the context holds 64; shorten it, lower --image-max-tokens");
+        .fails(1, "131 tokens, and the context holds 64 (pictures take 112); shorten it, lower --image-max-tokens");
     run(data("zoo/llama.gguf"), "--image", &picture).fails(1, "give its mmproj file with --mmproj");
     run(model("idefics3"), "--mmproj", &model("gemma3")).fails(1, "is not a projector");
     run(model("gemma3"), "--mmproj", &model("qwen3vl.mmproj")).fails(1, "does not fit this model");

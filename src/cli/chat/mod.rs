@@ -207,8 +207,8 @@ impl Session {
             .stream(request)
             .map_err(|refusal| match refusal {
                 Refusal::Overflow { prompt, pictures: pictures @ 1.., context, .. } => Error::Input(format!(
-                    "the conversation would have {prompt} tokens ({pictures} for pictures), and the context \
-                     holds {context}; /save it and start with a lower --image-max-tokens or a larger -c"
+                    "the conversation would have {prompt} tokens, and the context holds {context} (pictures \
+                     take {pictures}); /save it and start with a lower --image-max-tokens or a larger -c"
                 )),
                 Refusal::Overflow { prompt, context, .. } => Error::Input(format!(
                     "the conversation would have {prompt} tokens, and the context holds {context}; \
