@@ -12,7 +12,7 @@ use kiln_ir::{FloatRows, Step, Unfold, Value};
 use kiln_media::{MAX_SECONDS, SAMPLE_RATE, Sound, Spectrogram};
 
 use super::file::{ProjectorFile, TowerTensor, bad_tensor};
-use super::{Pass, Piece, Processed, Processor};
+use super::{Pass, Piece, Processed, Processor, give};
 use crate::models::blocks::GROUPS;
 use crate::models::net::Net;
 
@@ -255,14 +255,6 @@ impl Audio {
         step.outputs = (0..(tokens / self.stack) as u32).collect();
         step.floats
             .extend(self.more_inputs.iter().flat_map(|more| more(tokens)));
-        let mut give = |input: &str, rows: usize, numbers| {
-            let (input, tokens) = (input.into(), 0..rows);
-            step.floats.push(FloatRows {
-                input,
-                tokens,
-                numbers,
-            });
-        };
         let counting = |range: Range<usize>| range.map(|index| index as f32).collect();
 
         // A chunk need not fill its last token, so each starts at a token of its own.
@@ -272,7 +264,7 @@ impl Audio {
         for (place, chunk) in places.zip(frames.chunks(self.chunk * self.bins)) {
             place[..chunk.len()].copy_from_slice(chunk);
         }
-        give(FRAMES, tokens, spaced);
+        give(&mut step, FRAMES, tokens, spaced);
 
         let mut valid = if self.padding == Padding::None {
             count
@@ -281,6 +273,7 @@ impl Audio {
         };
         for (index, &stride) in self.strides.iter().enumerate() {
             give(
+                &mut step,
                 &taps_input(index),
                 tokens,
                 self.tap_indices(index, tokens, valid),
@@ -289,17 +282,22 @@ impl Audio {
         }
         if self.axes != Axes::Time {
             let frequencies = self.level(self.strides.len()).frequencies;
-            give(FREQUENCIES, tokens, counting(0..tokens * frequencies));
+            give(
+                &mut step,
+                FREQUENCIES,
+                tokens,
+                counting(0..tokens * frequencies),
+            );
         }
         if self.stack > 1 {
-            give(GROUPS, tokens / self.stack, counting(0..tokens));
+            give(&mut step, GROUPS, tokens / self.stack, counting(0..tokens));
         }
         if let Some(table) = &self.places {
             let mut numbers = vec![0.0; tokens * table.dims[0]];
             for (token, sum) in numbers.chunks_exact_mut(table.dims[0]).enumerate() {
                 table.add_row(token % self.tokens_per_chunk(), 1.0, sum);
             }
-            give(PLACES, tokens, numbers);
+            give(&mut step, PLACES, tokens, numbers);
         }
         step
     }

@@ -18,7 +18,7 @@ use kiln_backend::{Program, Weights};
 use kiln_base::media::MediaKind;
 use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::{Gguf, Metadata, MetadataValue};
-use kiln_ir::{FloatInput, Graph, Step, passes};
+use kiln_ir::{FloatInput, FloatRows, Graph, Step, passes};
 
 use super::net::Net;
 use super::output::Output;
@@ -247,6 +247,16 @@ impl Tower {
             Processor::Audio(audio) => audio.process(bytes, admit),
         }
     }
+}
+
+/// Gives `numbers` to an input, for the first `rows` tokens of a step.
+fn give(step: &mut Step, input: &str, rows: usize, numbers: Vec<f32>) {
+    let (input, tokens) = (input.into(), 0..rows);
+    step.floats.push(FloatRows {
+        input,
+        tokens,
+        numbers,
+    });
 }
 
 /// The family of the file's tower for `kind`, if it has one.

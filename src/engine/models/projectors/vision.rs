@@ -6,12 +6,12 @@
 use std::sync::Arc;
 
 use kiln_base::{Cause, Error, Result};
-use kiln_ir::{FloatRows, Step, Value};
+use kiln_ir::{Step, Value};
 use kiln_media::{Filter, Picture};
 
 use super::file::{ProjectorFile, TowerTensor, bad_tensor};
 use super::sizing::{Cut, Sizing, TokenLimits};
-use super::{Pass, Piece, Processed, Processor};
+use super::{Pass, Piece, Processed, Processor, give};
 use crate::models::blocks::GROUPS;
 use crate::models::net::Net;
 
@@ -319,18 +319,16 @@ impl Vision {
         let groups = order.len() / merge.pow(2);
         step.outputs = (0..groups as u32).collect();
 
-        let mut give = |input: &str, rows: usize, numbers| {
-            let (input, tokens) = (input.into(), 0..rows);
-            step.floats.push(FloatRows {
-                input,
-                tokens,
-                numbers,
-            });
-        };
-        give(GROUPS, groups, (0..order.len()).map(member).collect());
-        give(PIXELS, order.len(), self.pixels(view, &order));
+        give(
+            &mut step,
+            GROUPS,
+            groups,
+            (0..order.len()).map(member).collect(),
+        );
+        give(&mut step, PIXELS, order.len(), self.pixels(view, &order));
         if let Some((how, table)) = &self.places {
             give(
+                &mut step,
                 PLACES,
                 order.len(),
                 how.look_up(table, [columns, rows], &order),
