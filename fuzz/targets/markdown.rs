@@ -1,5 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|text: &str| {
-    assert!(kiln_server::parse_markdown(&[text.into()]).is_some());
-});
+kiln_fuzz::target!(kiln::fuzz::MARKDOWN);

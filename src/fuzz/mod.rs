@@ -7,6 +7,8 @@ mod calls;
 mod gbnf;
 mod gguf;
 mod ir;
+#[cfg(feature = "server")]
+mod markdown;
 mod media;
 mod mutate;
 mod plan;
@@ -35,6 +37,8 @@ pub const SETTINGS: Target = Target::new("settings", settings::run, settings::se
 pub const MEDIA: Target = Target::new("media", media::run_file, media::file_seeds);
 pub const PROJECTOR: Target =
     Target::new("projector", media::run_projector, media::projector_seeds);
+#[cfg(feature = "server")]
+pub const MARKDOWN: Target = Target::new("markdown", markdown::run, markdown::seeds);
 pub const CALLS: Target = Target::new("calls", calls::run, calls::seeds);
 
 /// How far an input came.
@@ -43,7 +47,7 @@ pub enum Reached {
     Nothing,
     /// Past the checksums and the parser.
     Parsed,
-    /// It was put to use: a step ran, a token was sampled, or a call was read.
+    /// It was put to use: a step ran, a token was sampled, or a call or a formula was read.
     Used,
 }
 

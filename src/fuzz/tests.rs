@@ -89,3 +89,9 @@ fn a_projector_with_any_count_at_an_extreme_runs_or_is_refused() {
     }
     assert!(outcomes.contains(&Reached::Used) && outcomes.contains(&Reached::Nothing));
 }
+
+#[cfg(feature = "server")]
+#[test]
+fn mutated_replies_are_parsed_for_the_page() {
+    survives(&MARKDOWN, 1000, [100, 30]);
+}

@@ -46,7 +46,6 @@ use models::ModelRegistry;
 use openai::ResponseStore;
 
 pub use http::AccessOptions;
-#[cfg(fuzzing)]
 pub use markdown::parse_all as parse_markdown;
 pub use models::{
     CatalogEntry, KeepAlive, ModelLoader, PendingModel, RegistryOptions, ServedModel,

@@ -37,7 +37,7 @@ fn convert(formula: &Formula) -> Option<String> {
         true => MathDisplay::Block,
         false => MathDisplay::Inline,
     };
-    let converted = LatexToMathML::default().convert_with_local_state(formula.latex, display);
+    let converted = LatexToMathML::default().convert_with_local_state(&formula.latex, display);
     Some(converted.ok()?.mathml)
 }
 

@@ -24,9 +24,10 @@ const MAX_BYTES: usize = 1 << 20;
 const MAX_TEXTS: usize = 256;
 /// The LaTeX parser is recursive. This is ample for the nesting that [`mathml`] lets through.
 const STACK_BYTES: usize = 64 << 20;
-const OPTIONS: Options = Options::ENABLE_TABLES.union(Options::ENABLE_STRIKETHROUGH);
+/// The most elements in one answer, each of which takes up to a kilobyte. Texts past that stay plain.
+const MAX_ELEMENTS: usize = 1 << 17;
 
-/// A tree can take a hundred times the memory of its text, so few are built at once.
+/// A tree takes far more memory than its text, so few are built at once.
 static PARSERS: Semaphore = Semaphore::const_new(2);
 
 pub fn routes() -> Router<SharedState> {
@@ -52,17 +53,41 @@ async fn render(body: JsonBody) -> ApiResult {
 pub fn parse_all(texts: &[String]) -> Option<Value> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
-        let work = || texts.iter().map(|text| parse(text)).collect();
+        let work = || {
+            let mut room = MAX_ELEMENTS;
+            texts.iter().map(|text| parse(text, &mut room)).collect()
+        };
         thread.spawn_scoped(scope, work).ok()?.join().ok()
     })
 }
 
-fn parse(text: &str) -> Value {
-    let (text, formulas) = Formulas::extract(text);
+/// The parser fills up a table's short rows, so a few bytes could become millions of cells. It gets
+/// tables only if there are about as many bytes as there can be cells.
+fn parser(text: &str) -> Parser<'_> {
+    let (mut cells, mut columns) = (0, 0);
+    for line in text.lines() {
+        if line.is_empty() {
+            columns = 0;
+        }
+        columns = columns.max(line.matches('|').count());
+        cells += columns * line.split('\r').count();
+    }
+    let mut options = Options::ENABLE_STRIKETHROUGH;
+    options.set(Options::ENABLE_TABLES, cells <= text.len() + 256);
+    Parser::new_ext(text, options)
+}
+
+/// Takes the tree's elements out of `room`.
+fn parse(source: &str, room: &mut usize) -> Value {
+    let (text, formulas) = Formulas::extract(source);
     let mut tree = TreeBuilder::default();
     let mut table = TablePosition::default();
     let mut is_verbatim = false;
-    for event in TextMergeStream::new(Parser::new_ext(&text, OPTIONS)) {
+    for event in TextMergeStream::new(parser(&text)) {
+        if tree.elements() >= *room {
+            *room = 0;
+            return json!([["p", {}, [source]]]);
+        }
         match event {
             Event::Start(tag) => {
                 is_verbatim = matches!(tag, Tag::CodeBlock(_));
@@ -92,6 +117,7 @@ fn parse(text: &str) -> Value {
             _ => {}
         }
     }
+    *room = room.saturating_sub(tree.elements());
     tree.finish()
 }
 
@@ -192,6 +218,41 @@ mod tests {
                 json!([["p", {}, [["math", attributes, power]]]])
             );
         }
+    }
+
+    #[test]
+    fn dollars_in_cells_and_items_leave_them_apart() {
+        let count = |text, name| {
+            tree(text)
+                .to_string()
+                .matches(&format!("[\"{name}\","))
+                .count()
+        };
+        for (text, name, expected) in [
+            ("| Cost ($) | Tax ($/kg) |\n|-|-|\n|5$|6$|", "td", 2),
+            ("| a |\n|-|\n| $|x|$ and $P(a|b)$ |", "math", 2),
+            ("- costs $$\n- dear $$$", "li", 2),
+            ("$$\na\n- b\n\n+ c\\,d\n$$", "math", 1),
+            ("> $$\n> x^2\n> $$", "mo", 0),
+            ("> $$\n> x^2\n> $$", "msup", 1),
+        ] {
+            assert_eq!(count(text, name), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_tree_is_bounded_and_keeps_its_text() {
+        for end in ["\n", "\r", "\r\n"] {
+            let rows = [
+                "|a".repeat(300),
+                "|-".repeat(300),
+                format!("x{end}").repeat(300),
+            ];
+            let text = rows.join(end);
+            assert!(tree(&text).to_string().len() < 3 * text.len(), "{end:?}");
+        }
+        let text = "*a* ".repeat(MAX_ELEMENTS);
+        assert_eq!(tree(&text), json!([["p", {}, [text]]]));
     }
 
     #[test]

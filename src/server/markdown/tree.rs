@@ -13,6 +13,7 @@ pub struct TreeBuilder {
     open: Vec<(String, Value, Vec<Value>)>,
     /// The number of open elements beyond [`MAX_DEPTH`].
     skipped: usize,
+    elements: usize,
 }
 
 impl TreeBuilder {
@@ -20,6 +21,7 @@ impl TreeBuilder {
         if self.open.len() == MAX_DEPTH {
             self.skipped += 1;
         } else {
+            self.elements += 1;
             let siblings = std::mem::take(&mut self.children);
             self.open.push((name.into(), attributes, siblings));
         }
@@ -48,6 +50,10 @@ impl TreeBuilder {
         self.open(name, json!({}));
         self.text(text);
         self.close();
+    }
+
+    pub fn elements(&self) -> usize {
+        self.elements
     }
 
     pub fn finish(self) -> Value {
