@@ -132,6 +132,8 @@ function onKey(event) {
 setUpSettings(refreshModels);
 await store.open(queueDraw);
 await migrate();
+for (const { id, title, left } of store.undoable())
+  toast(`“${title}” was deleted.`, () => store.setFields(id, { deleted: 0 }), left);
 await Promise.all([store.load(store.NEW), open()]);
 
 setUpModels(() => {

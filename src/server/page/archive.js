@@ -90,7 +90,8 @@ function isArchived(value) {
     typeof it.content === "string" &&
     isIndex(it.parent, at) &&
     areAll("string", [it.reasoning, it.model, it.finish, it.error]) &&
-    areAll("number", [it.promptTokens, it.tokens, it.tokensPerSecond, it.forgotten]) &&
+    areAll("number", [it.promptTokens, it.tokens, it.tokensPerSecond]) &&
+    areAll("number", [it.forgotten, it.omitted]) &&
     (it.attachments === undefined ||
       (Array.isArray(it.attachments) && it.attachments.every(isFile)));
   return (
@@ -123,12 +124,15 @@ async function archiveAll() {
   return Promise.all((await store.loadAll()).map(archive));
 }
 
-/** It includes what the storage had no room for. */
+/** It includes what the storage had no room for. `unread` has the titles of those that are not whole. */
 export async function exportAll() {
-  const conversations = await archiveAll();
+  const all = await archiveAll();
+  const isWhole = (/** @type {Archived} */ { id }) => store.isLoaded(store.get(id));
+  const conversations = all.filter((it) => isWhole(it) || it.messages.length > 0);
   const hasFiles = conversations.some(({ messages }) => messages.some((it) => it.attachments));
   const text = JSON.stringify({ format: FORMAT, version: hasFiles ? VERSION : 1, conversations });
-  return new Blob([text], { type: "application/json" });
+  const unread = all.filter((it) => !isWhole(it)).map(({ title }) => title);
+  return { file: new Blob([text], { type: "application/json" }), unread };
 }
 
 /** Equal for the same messages, whatever the order of their fields. @param {Archived} archived */
@@ -160,10 +164,13 @@ export async function migrate() {
   const moved = [];
   for (const [key, text] of oldEntries()) {
     try {
-      // An earlier start may have moved it, and it may have been continued since.
-      const isNews = (/** @type {Archived} */ { id, updated }) =>
-        updated > (store.get(id).fields.updated ?? -Infinity);
-      store.change(parse(text).filter(isNews).map(restore).flatMap(store.rowsOf));
+      for (const archived of parse(text)) {
+        // It may have been moved before, and continued since both here and in an older Kiln's tab.
+        // That only ever adds messages, and their ids are not those of any that were written here.
+        const isLatest = archived.updated > (store.get(archived.id).fields.updated ?? -Infinity);
+        const rows = store.rowsOf(restore(archived));
+        store.change(rows.filter(({ table }) => isLatest || table === "messages"));
+      }
       moved.push(key);
     } catch {
       // A newer Kiln may be able to read it.

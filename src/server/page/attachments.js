@@ -7,8 +7,18 @@ import { element, formatBytes, icon, iconButton } from "./dom.js";
 /** Several files of these sizes still fit in the largest request that the server takes. */
 const MAX_BYTES = { text: 4e6, image: 30e6, audio: 30e6 };
 const MEDIA = {
-  image: { capability: "vision", noun: "pictures" },
-  audio: { capability: "audio", noun: "sound" },
+  image: {
+    capability: "vision",
+    noun: "pictures",
+    types: /jpe?g$|png$|webp$|gif$|bmp$/,
+    formats: "JPEG, PNG, WebP, GIF or BMP",
+  },
+  audio: {
+    capability: "audio",
+    noun: "sound",
+    types: /wave?$|mpeg$|mp3$|flac$|ogg$|^$/,
+    formats: "WAV, MP3, FLAC or Ogg Vorbis",
+  },
 };
 
 /** Why a model cannot take this kind of file, if it cannot. @param {Attachment["kind"]} kind @param {string[]} capabilities */
@@ -24,6 +34,8 @@ export async function readAttachment(file, capabilities) {
   const kind = isImage ? "image" : isAudio ? "audio" : "text";
   const fault = mismatch(kind, capabilities);
   if (fault) throw new Error(fault);
+  if (kind !== "text" && !MEDIA[kind].types.test(file.type))
+    throw new Error(`its format cannot be read; convert it to ${MEDIA[kind].formats}`);
   if (file.size > MAX_BYTES[kind])
     throw new Error(`it is over ${formatBytes(MAX_BYTES[kind])}; attach a smaller file`);
   const bytes = new Uint8Array(await file.arrayBuffer());

@@ -18,6 +18,8 @@
  * @property {string} [error]
  * @property {boolean} [isContextFull] The prompt was refused, or the reply cut off, for that reason.
  * @property {number} [forgotten] How many of the first messages the model was not shown.
+ * @property {boolean} [isFileRefused] The prompt was refused for a file in it.
+ * @property {number} [omitted] How many pictures and sounds the model could not take.
  * @property {number} [promptTokens]
  * @property {number} [tokens]
  * @property {number} [tokensPerSecond]

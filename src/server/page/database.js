@@ -20,6 +20,7 @@ const [NAME, VERSION] = ["kiln", 2];
 
 /** @type {IDBDatabase | undefined} */
 let database;
+let wasOpen = false;
 let fault = new Error("the browser's storage is not open");
 
 /** Never fails: without a database, every later write says why. */
@@ -34,6 +35,7 @@ export async function open() {
       request.onsuccess = () => resolve(request.result);
       request.onerror = () => reject(request.error);
     });
+    wasOpen = true;
     request.result.onversionchange = () => {
       database?.close();
       database = undefined;
@@ -65,7 +67,8 @@ function completion(transaction) {
 
 /** @param {Table[]} tables @param {string} [conversation] @returns {Promise<Row[]>} */
 export async function read(tables, conversation) {
-  if (!database) return [];
+  if (!wasOpen) return [];
+  if (!database) throw fault;
   const transaction = database.transaction(tables);
   const range = conversation === undefined ? undefined : keysOf(conversation);
   const requests = tables.map((table) => transaction.objectStore(table).getAll(range));

@@ -12,7 +12,7 @@ import {
   textButton,
 } from "./dom.js";
 import { showMarkdown } from "./markdown.js";
-import { wasTooLong } from "./request.js";
+import { wasRefused, wasTooLong } from "./request.js";
 
 /** @import { Message } from "./conversation.js" */
 /** @import { Reply } from "./replies.js" */
@@ -110,10 +110,12 @@ export class MessageView {
 
   /** @param {State} state */
   show(state) {
-    this.state = state;
     const { message, edit } = state;
     const { role, content, reasoning, attachments } = message;
     const own = state.reply?.message.id === message.id ? state.reply : undefined;
+    // Only a reply that is arriving changes in place.
+    if (!own && isSame(state, this.state)) return;
+    this.state = state;
     const fault = own?.isSilent ? SILENCE : faultOf(message);
     this.node.ariaBusy = String(own !== undefined);
     setText(this.summary, own && !content ? "Reasoning…" : "Reasoning");
@@ -142,12 +144,18 @@ export class MessageView {
     this.next.ariaDisabled = String(at === versions.length - 1);
     this.send.disabled = this.forget.disabled = reply !== undefined;
     this.again.disabled = reply !== undefined && message.role === "assistant";
-    setText(this.speed, own?.status || statistics(message));
+    setText(this.speed, own?.status || statistics(message, own !== undefined));
     const remedies = [wasTooLong(message) && this.shorten, canForget && this.forget, this.leave];
     setPresent(this.remedies, message.isContextFull ? remedies : []);
     const buttons = own ? [] : [this.copy, this.again];
     setPresent(this.footer, [versions.length > 1 && this.versions, ...buttons, this.speed]);
   }
+}
+
+/** @param {State} a @param {State} b */
+function isSame(a, b) {
+  const keys = /** @type {const} */ (["message", "edit", "reply", "canForget"]);
+  return a.versions.length === b.versions.length && keys.every((key) => a[key] === b[key]);
 }
 
 /** @param {Element} parent @param {unknown[]} parts */
@@ -157,22 +165,25 @@ function setPresent(parent, parts) {
 }
 
 /** @param {Message} message */
-function faultOf({ error, isContextFull }) {
-  if (!isContextFull) return error ?? "";
-  return error
-    ? `${error} If you write on, the model will not see that message.`
-    : "The model's context is full, so the reply ends here.";
+function faultOf(message) {
+  const { error = "", isContextFull } = message;
+  if (wasRefused(message))
+    return `${error.replace(/\.?$/, ".")} If you write on, the model will not see that message.`;
+  return isContextFull ? "The model's context is full, so the reply ends here." : error;
 }
 
-/** @param {Message} message */
-function statistics({ model, tokens, tokensPerSecond, finish, isContextFull, forgotten }) {
+/** @param {Message} message @param {boolean} isArriving In this tab. */
+function statistics(message, isArriving) {
+  const { model, tokens, tokensPerSecond, finish, isContextFull, forgotten, omitted } = message;
   const parts = [
     model,
     tokens && `${tokens.toLocaleString()} ${tokens === 1 ? "token" : "tokens"}`,
     tokensPerSecond && `${tokensPerSecond.toFixed(1)} tokens/s`,
+    message.role === "assistant" && !(finish || message.error || isArriving) && "unfinished",
     finish === "stopped" && "stopped",
     finish === "length" && !isContextFull && "cut off at the token limit",
     forgotten && `without the first ${forgotten} messages`,
+    omitted && `without ${omitted} ${omitted === 1 ? "file" : "files"} that this model cannot take`,
   ];
   return parts.filter(Boolean).join(" · ");
 }

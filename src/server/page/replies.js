@@ -4,7 +4,7 @@ import { chat, PATIENCE_MS, Refused } from "./api.js";
 import { branch, newMessage } from "./conversation.js";
 import { describe } from "./dom.js";
 import { chosenModel, refreshModels } from "./models.js";
-import { forgottenIn, requestMessages } from "./request.js";
+import { countOmitted, forgottenIn, remembered, requestMessages } from "./request.js";
 import { requestFields } from "./settings.js";
 import * as store from "./store.js";
 
@@ -28,6 +28,11 @@ export async function startReply(id, parent, forget) {
   const forgotten = forget ?? forgottenIn(history);
   const message = newMessage(store.get(id), parent, { role: "assistant", content: "" });
   if (forgotten) message.forgotten = forgotten;
+  const shown = remembered(history, forgotten);
+  // Without a list of models, it is for the server to refuse a file.
+  const capabilities = chosenModel()?.meta.capabilities ?? ["vision", "audio"];
+  const omitted = countOmitted(shown, capabilities);
+  if (omitted) message.omitted = omitted;
   const reply = { message, status: "", isSilent: false, abort: new AbortController() };
   const { signal } = reply.abort;
   replies.set(id, reply);
@@ -47,7 +52,7 @@ export async function startReply(id, parent, forget) {
   const fields = { ...requestFields(), model: chosenModel()?.id };
   try {
     watch();
-    const messages = await requestMessages(history, forgotten);
+    const messages = await requestMessages(shown, capabilities);
     for await (const chunk of chat({ ...fields, messages }, signal, watch)) {
       if (signal.aborted) break;
       absorb(reply, chunk);
@@ -92,6 +97,8 @@ function recordFailure(message, error) {
   message.error = describe(error);
   if (!(error instanceof Refused)) return;
   if (error.status === 401) message.error = "The API key is missing or wrong. Give it in Settings.";
+  if (error.status === 413 || (error.status === 400 && /\bfile\b/.test(error.message)))
+    message.isFileRefused = true;
   if (error.code !== "context_length_exceeded") return;
   // The server's remedy is a flag, which is of no use here.
   const [, tokens, context] =

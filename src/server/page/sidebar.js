@@ -109,7 +109,11 @@ export function setUpSidebar(redraw) {
 
 async function download() {
   try {
-    const href = URL.createObjectURL(await exportAll());
+    const { file, unread } = await exportAll();
+    const names = unread.map((title) => `“${title}”`).join(", ");
+    const lack = `The export lacks what could not be read of ${names}. That is still stored; reload, and export again.`;
+    warn("archive", names && lack, true);
+    const href = URL.createObjectURL(file);
     element("a", { href, download: `kiln-${new Date().toISOString().slice(0, 10)}.json` }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
   } catch (error) {

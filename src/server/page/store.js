@@ -25,6 +25,8 @@ const loaded = new Set();
 const ownDeletions = new Map();
 /** @type {Map<string, Row>} */
 const unsaved = new Map();
+/** Two tabs may be starting different chats, so each keeps the draft that it wrote. @type {Map<string, Row>} */
+const ownDrafts = new Map();
 const otherTabs = new BroadcastChannel("kiln.conversations");
 let onChange = () => {};
 let [lazyTimer, isQueued, isFailing] = [0, false, false];
@@ -37,8 +39,12 @@ export async function open(listener) {
   await database.open();
   for (const row of (await read(["fields"])) ?? []) apply(row);
   onChange = listener;
-  otherTabs.onmessage = ({ data }) => Promise.all(data.map(refresh)).then(onChange);
-  addEventListener("pagehide", flush);
+  otherTabs.onmessage = (/** @type {MessageEvent<[string, Table[]][]>} */ { data }) =>
+    Promise.all(data.map(([id, tables]) => refresh(id, tables))).then(onChange);
+  addEventListener("pagehide", () => {
+    for (const row of ownDrafts.values()) unsaved.set(keyOf(row), row);
+    flush();
+  });
   addEventListener("beforeunload", (event) => isFailing && event.preventDefault());
   // A tab may have been closed before it erased what it deleted.
   for (const { id, fields } of conversations.values())
@@ -70,9 +76,15 @@ export function list() {
 
 /** @param {string} id */
 export async function load(id) {
+  const wasLoaded = loaded.has(id);
   loaded.add(id);
-  await refresh(id);
+  if (!(await refresh(id)) && !wasLoaded) loaded.delete(id);
   return get(id);
+}
+
+/** Whether this tab has its messages. @param {Conversation} conversation */
+export function isLoaded({ id }) {
+  return loaded.has(id);
 }
 
 /** @param {Row} row */
@@ -89,14 +101,19 @@ function read(tables, id) {
   });
 }
 
-/** @param {string} id */
-async function refresh(id) {
-  /** @type {Table[]} */
-  const tables = loaded.has(id) ? database.TABLES : ["fields"];
-  const rows = await read(tables, id);
-  if (!rows) return;
+/** Says whether it could be read. @param {string} id @param {Table[]} changed */
+async function refresh(id, changed = database.TABLES) {
+  const tables = changed.filter((table) => loaded.has(id) || table === "fields");
+  const rows = tables.length > 0 ? await read(tables, id) : [];
+  if (!rows) return false;
   for (const table of tables) get(id)[table] = {};
-  for (const row of [...rows, ...unsaved.values()]) if (row.conversation === id) apply(row);
+  const own = ownDrafts.get("text")?.value;
+  const continuesOwn = (/** @type {Row} */ { value }) =>
+    typeof value === "string" && typeof own === "string" && value !== own && value.startsWith(own);
+  if (id === NEW && rows.some(continuesOwn)) ownDrafts.clear();
+  for (const row of [...rows, ...ownDrafts.values(), ...unsaved.values()])
+    if (row.conversation === id) apply(row);
+  return true;
 }
 
 /** The changes of one task are written together. @param {Row[]} rows */
@@ -134,7 +151,9 @@ export async function flush() {
 
 /** @param {Row[]} rows */
 function announce(rows) {
-  if (rows.length > 0) otherTabs.postMessage([...new Set(rows.map((row) => row.conversation))]);
+  const changes = [...Map.groupBy(rows, (row) => row.conversation)];
+  const tablesOf = (/** @type {Row[]} */ own) => [...new Set(own.map((row) => row.table))];
+  if (rows.length > 0) otherTabs.postMessage(changes.map(([id, own]) => [id, tablesOf(own)]));
 }
 
 /** @param {Conversation} conversation @returns {Row[]} */
@@ -152,6 +171,7 @@ export async function addAll(added) {
   const rows = added.flatMap(rowsOf);
   await database.write(rows);
   for (const row of rows) apply(row);
+  for (const { id } of added) loaded.add(id);
   announce(rows);
   onChange();
 }
@@ -163,7 +183,12 @@ export function setFields(id, fields) {
 
 /** @param {string} id @param {Partial<Conversation["drafts"]>} drafts `undefined` removes one. */
 export function setDrafts(id, drafts) {
-  change(rowsIn(id, "drafts", drafts));
+  const rows = rowsIn(id, "drafts", drafts);
+  for (const row of id === NEW ? rows : []) {
+    if (row.value === undefined) ownDrafts.delete(row.name);
+    else ownDrafts.set(row.name, row);
+  }
+  change(rows);
 }
 
 /** Adds a message, and shows it. @param {string} id @param {Message} message */
@@ -198,6 +223,14 @@ export async function remove(id) {
   };
 }
 
+/** The deletions that can still be undone, each with the milliseconds that are left. */
+export function undoable() {
+  return [...conversations.values()].flatMap(({ id, fields: { title, deleted = 0 } }) => {
+    const left = deleted + UNDO_MS - LAZY_MS - Date.now();
+    return title !== undefined && left > 0 ? [{ id, title, left }] : [];
+  });
+}
+
 /** Whether another tab has deleted it, and that can still be undone. @param {Conversation} conversation */
 export function isDeletedElsewhere({ id, fields: { title, deleted } }) {
   return title !== undefined && Boolean(deleted) && deleted !== ownDeletions.get(id);
@@ -217,7 +250,7 @@ async function erase(id, needsRoom = false) {
   if (!isErased) return;
   for (const [key, row] of unsaved) if (row.conversation === id) unsaved.delete(key);
   await refresh(id);
-  otherTabs.postMessage([id]);
+  otherTabs.postMessage([[id, database.TABLES]]);
   onChange();
   await flush();
 }

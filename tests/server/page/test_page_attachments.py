@@ -71,3 +71,22 @@ def test_a_file_that_cannot_be_sent_is_refused_aloud(chat: ChatPage) -> None:
     chat.button("Remove a.png").click()
     notes, _ = chat.ask("Look").request["messages"][0]["content"]
     assert "# Notes" in notes["text"]
+
+
+def test_a_file_that_was_refused_or_is_for_another_model_does_not_end_the_chat(chat: ChatPage) -> None:
+    chat.proxy.is_scripted = False
+    chat.configure(max_tokens="2")
+    chat.page.locator("#model").select_option("media")
+    hand_over(chat, "drop", "memo.m4a", "audio/x-m4a", b"\0\0\0\x18ftypM4A ")
+    expect(chat.warnings).to_contain_text("memo.m4a: its format cannot be read; convert it to WAV")
+    for data, outcome in [(PICTURE[:200], "will not see that message"), (PICTURE, "media · ")]:
+        hand_over(chat, "drop", "a.png", "image/png", data)
+        expect(chat.page.locator("#files li")).to_have_count(1)
+        chat.say("Look")
+        expect(chat.last).to_contain_text(outcome)
+        chat.reply()
+    chat.page.locator("#model").select_option("tiny")
+    chat.say("And you?")
+    expect(chat.last).to_contain_text("tiny · ")
+    expect(chat.reply()).to_contain_text("without 1 file that this model cannot take")
+    expect(chat.last.locator(".fault")).to_have_count(0)

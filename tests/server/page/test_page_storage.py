@@ -16,6 +16,7 @@ def test_two_tabs_keep_each_others_changes_while_one_streams(chat: ChatPage) -> 
     stream = chat.ask("One").write("Half")
     other = chat.another_tab()
     expect(other.contents).to_have_text(["One", "Half"])
+    expect(other.last).to_contain_text("unfinished")
     other.exchange("Two", "Second")
     other.page.once("dialog", lambda dialog: dialog.accept("Renamed"))
     other.row_button("One", "Rename").click()
@@ -229,3 +230,56 @@ def test_the_second_storage_opens(chat: ChatPage) -> None:
     expect(chat.contents).to_have_text(["Which cone?", "Cone 6."])
     expect(chat.page.locator(".user .attachments")).to_contain_text("log.txt")
     expect(chat.field).to_have_value("And for porcelain?")
+
+
+def test_a_deletion_can_be_undone_after_a_reload(chat: ChatPage) -> None:
+    chat.import_file(FIRST.encode())
+    chat.row_button("Stages", "Delete").click()
+    expect(chat.button("Undo")).to_be_visible()
+    chat.reload()
+    chat.button("Undo").click()
+    assert chat.export() == json.loads(FIRST)
+
+
+def test_two_tabs_that_start_chats_keep_their_own_drafts(chat: ChatPage) -> None:
+    chat.field.fill("A long draft")
+    other = chat.another_tab()
+    other.exchange("Something else", "Done")
+    expect(chat.links).to_have_text(["Something else"])
+    expect(chat.field).to_have_value("A long draft")
+    chat.reload()
+    expect(chat.field).to_have_value("A long draft")
+
+
+def test_an_export_without_the_storage_has_what_is_open_and_names_the_rest(chat: ChatPage) -> None:
+    chat.import_file(FIRST.encode())
+    expect(chat.links).to_have_count(2)
+    chat.reload()
+    chat.links.first.click()
+    expect(chat.last).to_be_visible()
+    upgrade = "new Promise((done) => { indexedDB.open('kiln', 3).onsuccess = () => done(); })"
+    chat.page.evaluate(upgrade)
+    assert chat.export()["conversations"] == json.loads(FIRST)["conversations"][:1]
+    expect(chat.warnings).to_contain_text("could not be read of “Glaçure céladon”")
+
+
+def test_a_turn_from_an_older_kilns_tab_is_moved_too(chat: ChatPage) -> None:
+    def store(*texts: str) -> None:
+        messages = [
+            {"parent": at - 1, "role": ["user", "assistant"][at % 2], "content": text}
+            for at, text in enumerate(texts)
+        ]
+        old = {"id": "x", "title": "X", "updated": len(texts), "messages": messages}
+        text = document([{**old, "leaf": len(texts) - 1}])
+        chat.page.evaluate("(text) => localStorage.setItem('kiln.conversation.x', text)", text)
+
+    store("q", "a")
+    chat.reload()
+    chat.links.click()
+    expect(chat.contents).to_have_text(["q", "a"])
+    store("q", "a", "old q", "old a")
+    chat.exchange("new q", "new a")
+    chat.reload()
+    expect(chat.contents).to_have_text(["q", "a", "new q", "new a"])
+    [exported] = chat.export()["conversations"]
+    assert {it["content"] for it in exported["messages"]} > {"old q", "old a", "new q", "new a"}
