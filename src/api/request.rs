@@ -26,6 +26,10 @@ use super::{Error, Message};
 #[must_use]
 pub struct Request(Result<kiln_engine::Request, Error>);
 
+// Only a conversation's own template is not unwind-safe, and the library never sets one.
+impl std::panic::UnwindSafe for Request {}
+impl std::panic::RefUnwindSafe for Request {}
+
 impl Request {
     /// Asks for the assistant's next turn, through the model's chat template.
     pub fn chat(messages: impl IntoIterator<Item = Message>) -> Self {
