@@ -108,6 +108,11 @@ class Server(Client):
     def log(self) -> str:
         return self._log.read_text()
 
+    def log_with(self, text: str) -> str:
+        """The log, once it has `text`. A thread of its own writes it, so a line may follow its reply."""
+        wait_until(lambda: text in self.log)
+        return self.log
+
     def wait_for(self, pattern: str) -> re.Match[str]:
         wait_until(lambda: self.process.poll() is not None or re.search(pattern, self.log), 900)
         if match := re.search(pattern, self.log):

@@ -50,7 +50,7 @@ def test_a_tool_is_used_and_its_result_taken_back(real: Server) -> None:
     [use] = message.content
     assert use.type == message.stop_reason == "tool_use"
     assert use.name == "weather" and use.input in CITIES
-    assert "hosted tool of the type `web_search_20250305`" in real.log
+    real.log_with("hosted tool of the type `web_search_20250305`")
 
     def count(text: str) -> Any:
         result = {

@@ -303,4 +303,4 @@ def test_the_log_has_no_prompt(real: Server) -> None:
     real.ok("/completion", {"prompt": "confidential", "n_predict": 1})
     real.call(CHAT, {"messages": "confidential"})
     real.call("/confidential")
-    assert "prompt tokens" in real.log and "confidential" not in real.log
+    assert "confidential" not in real.log_with("prompt tokens")

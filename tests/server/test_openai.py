@@ -177,7 +177,7 @@ def test_responses_call_tools_and_skip_hosted_ones(real: Server) -> None:
     with client(real).responses.stream(**ask, input=QUESTION, tool_choice="required") as stream:
         [call] = stream.get_final_response().output
     assert call.type == "function_call" and json.loads(call.arguments) in CITIES
-    assert "hosted tool of the type `web_search`" in real.log
+    real.log_with("hosted tool of the type `web_search`")
 
     def count(output: str) -> Any:
         result = {"type": "function_call_output", "call_id": call.call_id, "output": output}

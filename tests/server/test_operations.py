@@ -127,7 +127,7 @@ def test_metrics_keep_the_types_and_buckets_of_the_text_format() -> None:
 def test_each_line_of_the_log_is_a_time_and_a_harmless_message() -> None:
     with serve(TINY, "--alias", "a\x1b[2J\nb") as server:
         server.ok("/completion", ONE_TOKEN)
-        lines = server.log.splitlines()
+        lines = server.log_with("generated").splitlines()
     time = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
     messages = ["listening on http://", r"loaded a \[2J b in ", "ready", r"a \[2J b: \d+ prompt"]
     for line, message in zip(lines, messages, strict=True):
@@ -141,7 +141,8 @@ def test_a_verbose_log_file_has_no_prompt_and_no_key(tmp_path: Path) -> None:
         assert server.call("/completion", ask, key).status == 200
         assert server.call("/completion", {**ask, "seed": "confidential"}, key).status == 400
         assert server.call("/confidential?key=hunter2").status == 404
-        for log in (server.log, file.read_text()):
+        wait_until(lambda: "404 Not Found" in file.read_text())
+        for log in (server.log_with("404 Not Found"), file.read_text()):
             assert re.search(r"^[\d :.-]+ INFO  kiln_server: listening on ", log, re.MULTILINE)
             assert "DEBUG kiln_server::http: /completion: 200 OK" in log
             assert "confidential" not in log and "hunter2" not in log
@@ -195,7 +196,8 @@ def test_a_model_makes_room_but_never_under_a_request() -> None:
             assert list(events)[-1]["tokens_predicted"] == 40
             assert other.result()["model"] == "tiny"
         assert loaded(server) == ["tiny"]
-        assert server.log.index("40 generated") < server.log.index("unloaded real")
+        log = server.log_with("unloaded real")
+        assert log.index("40 generated") < log.index("unloaded real")
 
 
 def test_a_swap_gives_up_on_a_model_that_stays_busy() -> None:
@@ -261,7 +263,7 @@ def test_a_failure_in_a_step_reaches_each_kind_of_client(tmp_path: Path) -> None
         remedy = "; try another --device"
         assert remedy in list(server.events("/completion", ONE_TOKEN))[-1]["error"]["message"]
         assert server.call("/completion", ONE_TOKEN).text.count(remedy) == 1
-        assert remedy in server.log
+        server.log_with(remedy)
 
 
 def test_num_ctx_raises_the_context_unless_a_flag_fixed_it(tmp_path: Path) -> None:

@@ -196,4 +196,4 @@ def test_a_phone_is_asked_for_the_key_and_offered_the_models(
         chat.field.fill("Hello")
         chat.button("Send").click()
         expect(chat.reply()).to_contain_text("two · ")
-        assert "loaded two" in server.log and "loaded one" not in server.log
+        assert "loaded one" not in server.log_with("loaded two")
