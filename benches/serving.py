@@ -110,11 +110,10 @@ class Server(Client):
 
     def log_with(self, text: str) -> str:
         """The log, once it has `text`. A thread of its own writes it, so a line may follow its reply."""
-        wait_until(lambda: text in self.log)
-        return self.log
+        return self.wait_for(re.escape(text), 120).string
 
-    def wait_for(self, pattern: str) -> re.Match[str]:
-        wait_until(lambda: self.process.poll() is not None or re.search(pattern, self.log), 900)
+    def wait_for(self, pattern: str, seconds: float = 900) -> re.Match[str]:
+        wait_until(lambda: self.process.poll() is not None or re.search(pattern, self.log), seconds)
         if match := re.search(pattern, self.log):
             return match
         raise RuntimeError(f"the server stopped:\n{self.log}")
