@@ -1,9 +1,11 @@
 """Writes tests/data/checkpoints: a tiny random checkpoint of each family that Kiln converts.
 
-Beside each is expected.json, with what transformers makes of it. Needs torch, transformers,
-sentencepiece and protobuf.
+Beside each is expected.json, with what transformers makes of it. Some also get llama_cpp.json,
+which describes the file that llama.cpp's converter makes. Needs torch, transformers, sentencepiece,
+protobuf, and llama.cpp's source.
 """
 
+import argparse
 import json
 import shutil
 import tempfile
@@ -12,10 +14,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import published_layouts as layouts
+import safetensors.torch
 import sentencepiece
 import tokenizers
 import torch
 import transformers
+from peer_converter import converted, prepare_converter
+from sentencepiece import sentencepiece_model_pb2
 
 ROOT = Path(__file__).resolve().parent.parent / "tests/data/checkpoints"
 TEXT = "The kiln's  hot: 1280 °C, and the potter's pots\nare in the fire."
@@ -90,7 +96,46 @@ def word_piece(folder: Path) -> None:
     lines = [*words, *letters, *(f"##{letter}" for letter in letters)]
     (folder / "vocab.txt").write_text("\n".join(lines) + "\n")
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer"})
-    modules = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    mean_pooling(folder)
+
+
+def unigram(folder: Path) -> None:
+    # One rule stands in for NFKC, whose table is larger than all the checkpoints together.
+    rules = folder / "rules.tsv"
+    rules.write_text("A\t20\n54\t74\n")
+    model = folder / "sentencepiece.bpe.model"
+    with model.open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(CORPUS),
+            model_writer=file,
+            vocab_size=40,
+            hard_vocab_limit=False,
+            normalization_rule_tsv=str(rules),
+            minloglevel=2,
+        )
+    proto = sentencepiece_model_pb2.ModelProto.FromString(model.read_bytes())
+    specials = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")]
+    transformers.XLMRobertaTokenizer(
+        vocab=specials + [(piece.piece, piece.score) for piece in proto.pieces[3:]],
+        _spm_precompiled_charsmap=proto.normalizer_spec.precompiled_charsmap,
+    ).save_pretrained(folder)
+    rules.unlink()
+    model.unlink()
+
+
+def embedding_gemma(folder: Path) -> None:
+    GEMMA(folder)
+    mean_pooling(folder, ("2_Dense", "Dense"), ("3_Dense", "Dense"), ("4_Normalize", "Normalize"))
+    for name, inputs, outputs in [("2_Dense", 32, 64), ("3_Dense", 64, 32)]:
+        settings = {"in_features": inputs, "out_features": outputs, "bias": False}
+        identity = {"activation_function": "torch.nn.modules.linear.Identity"}
+        write_json(folder / name / "config.json", settings | identity)
+        weights = {"linear.weight": (torch.randn(outputs, inputs) * 0.25).bfloat16()}
+        safetensors.torch.save_file(weights, folder / name / "model.safetensors")
+
+
+def mean_pooling(folder: Path, *further: tuple[str, str]) -> None:
+    modules = [("", "Transformer"), ("1_Pooling", "Pooling"), *further]
     write_json(
         folder / "modules.json",
         [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules],
@@ -141,6 +186,44 @@ VISION = {
     "image_size": 4,
     "patch_size": 2,
 }
+GRANITE = DECODER | {
+    "attention_multiplier": 0.125,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 2.0,
+}
+GRANITE4 = GRANITE | {
+    "intermediate_size": 64,
+    "shared_intermediate_size": 64,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "mamba_n_heads": 4,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 16,
+}
+MAMBA = {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]}
+GPT_OSS = DECODER | {
+    "num_hidden_layers": 2,
+    "head_dim": 16,
+    "intermediate_size": 64,
+    "num_local_experts": 3,
+    "num_experts_per_tok": 2,
+    "sliding_window": 8,
+    "tie_word_embeddings": False,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+QWEN35 = DECODER | {
+    "num_hidden_layers": 2,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5},
+}
+ROBERTA = SIZES | {"vocab_size": 48, "pad_token_id": 1, "type_vocab_size": 1}
 
 
 @dataclass
@@ -149,6 +232,10 @@ class Case:
     tokenizer: Callable[[Path], None]
     config: Settings
     saving: Settings = field(default_factory=dict)
+    # These turn what transformers saves into what the model's maker publishes.
+    layout: tuple[layouts.Layout, ...] = ()
+    # The flags for llama.cpp's converter, if its result is to be described.
+    peer: list[str] | None = None
 
 
 CASES = {
@@ -210,6 +297,99 @@ CASES = {
     ),
     "gpt2": Case("GPT2LMHeadModel", GPT2, SIZES | {"n_inner": 64}),
     "bert": Case("BertModel", word_piece, SIZES | {"vocab_size": 72}),
+    "smollm3": Case(
+        "SmolLM3ForCausalLM",
+        GPT2,
+        DECODER | {"num_hidden_layers": 4},
+        layout=(layouts.compressed_fp8,),
+        peer=[],
+    ),
+    "ministral3": Case(
+        "Ministral3ForCausalLM",
+        GPT2,
+        DECODER
+        | {
+            "head_dim": 16,
+            "rope_parameters": YARN
+            | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5},
+        },
+        layout=(layouts.tensor_fp8,),
+        peer=[],
+    ),
+    "qwen35-mtp": Case("Qwen3_5ForCausalLM", QWEN, QWEN35, layout=(layouts.draft_head,), peer=[]),
+    "qwen35moe-mtp": Case(
+        "Qwen3_5MoeForCausalLM",
+        QWEN,
+        EXPERTS | QWEN35 | {"shared_expert_intermediate_size": 32},
+        layout=(layouts.draft_head, layouts.block_fp8),
+        peer=[],
+    ),
+    "gpt-oss": Case(
+        "GptOssForCausalLM",
+        GPT2,
+        GPT_OSS | {"rope_scaling": YARN | {"truncate": False}},
+        layout=(layouts.mxfp4,),
+        peer=[],
+    ),
+    "gpt-oss-bf16": Case(
+        "GptOssForCausalLM",
+        GPT2,
+        GPT_OSS | {"num_hidden_layers": 1, "rope_scaling": YARN},
+        peer=[],
+    ),
+    "granite": Case("GraniteForCausalLM", GPT2, GRANITE, peer=[]),
+    "granitemoe": Case("GraniteMoeForCausalLM", GPT2, GRANITE | {"num_local_experts": 3}, peer=[]),
+    "granite4": Case(
+        "GraniteMoeHybridForCausalLM",
+        GPT2,
+        GRANITE4 | {"layer_types": ["attention"], "position_embedding_type": "rope"},
+        layout=(layouts.granite_layer_types,),
+        peer=[],
+    ),
+    "granitehybrid": Case(
+        "GraniteMoeHybridForCausalLM",
+        GPT2,
+        GRANITE4 | MAMBA,
+        layout=(layouts.granite_layer_types,),
+        peer=[],
+    ),
+    "granitehybrid-moe": Case(
+        "GraniteMoeHybridForCausalLM",
+        GPT2,
+        GRANITE4
+        | MAMBA
+        | {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 32},
+        layout=(layouts.granite_layer_types,),
+        peer=[],
+    ),
+    "lfm2": Case(
+        "Lfm2ForCausalLM",
+        GPT2,
+        DECODER
+        | {
+            "num_hidden_layers": 2,
+            "full_attn_idxs": [1],
+            "intermediate_size": 60,
+            "block_multiple_of": 32,
+        },
+        peer=[],
+    ),
+    "xlm-roberta": Case("XLMRobertaModel", unigram, ROBERTA, peer=[]),
+    "xlm-roberta-reranker": Case(
+        "XLMRobertaForSequenceClassification",
+        unigram,
+        ROBERTA | {"id2label": {0: "relevance"}},
+        peer=[],
+    ),
+    "roberta": Case(
+        "RobertaForMaskedLM", byte_level("RobertaTokenizer"), ROBERTA | {"vocab_size": VOCABULARY}
+    ),
+    "embeddinggemma": Case(
+        "Gemma3TextModel",
+        embedding_gemma,
+        GEMMA3 | {"num_hidden_layers": 6, "use_bidirectional_attention": True},
+        peer=["--sentence-transformers-dense-modules"],
+    ),
 }
 
 
@@ -229,22 +409,36 @@ def expected(case: Case, folder: Path) -> Settings:
     model = getattr(transformers, case.model).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
+    tokens = torch.tensor([ids])
     with torch.no_grad():
-        output = model(torch.tensor([ids]))
-    if case.model == "BertModel":
-        name, values = "embedding", output.last_hidden_state[0].mean(0)
-    else:
-        name, values = "last_logits", output.logits[0, -1]
+        if case.model.endswith("ForSequenceClassification"):
+            name, values = "scores", model(tokens).logits[0]
+        elif model.can_generate():
+            name, values = "last_logits", model(tokens).logits[0, -1]
+        else:
+            name, values = "embedding", model.base_model(tokens).last_hidden_state[0].mean(0)
+    for dense in sorted(folder.glob("*_Dense/model.safetensors")):
+        values = safetensors.torch.load_file(dense)["linear.weight"].float() @ values
     return {"text": TEXT, "ids": ids, name: [round(value, 3) for value in values.tolist()]}
 
 
 def main() -> None:
-    for name, case in CASES.items():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_cpp", type=Path, help="the folder of llama.cpp's source")
+    parser.add_argument("names", nargs="*", help="the checkpoints to write; all by default")
+    arguments = parser.parse_args()
+    prepare_converter(arguments.llama_cpp)
+    for name in arguments.names or CASES:
+        case = CASES[name]
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch) / name
             save_model(case, folder)
             case.tokenizer(folder)
-            write_json(folder / "expected.json", expected(case, folder))
+            with layouts.applied(case.layout, folder):
+                write_json(folder / "expected.json", expected(case, folder))
+            if case.peer is not None:
+                model = converted(arguments.llama_cpp, folder, ["--outtype", "f32", *case.peer])
+                write_json(folder / "llama_cpp.json", {"model": model})
             for path in folder.glob("*.json"):
                 write_json(path, json.loads(path.read_text()))
             shutil.rmtree(ROOT / name, ignore_errors=True)

@@ -6,18 +6,13 @@ converter makes of it. Needs what make_checkpoints.py needs, torchvision, and ll
 """
 
 import argparse
-import hashlib
-import importlib
 import json
-import runpy
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import make_checkpoints as text
 import numpy as np
@@ -25,12 +20,11 @@ import safetensors.torch
 import torch
 import transformers
 from make_checkpoints import Settings
+from peer_converter import converted, prepare_converter
 from PIL import Image
 
 QUESTION = "The potter {} fires the pots."
 NORMALISATION = {"image_mean": [0.45, 0.55, 0.4], "image_std": [0.3, 0.25, 0.35]}
-# These come from exp and log, whose last bit differs between libraries.
-INEXACT = ("ssm_a", "per_dim_scale.weight")
 
 
 @dataclass
@@ -100,6 +94,21 @@ GEMMA4 = Family(
         transformers.Gemma4VideoProcessor(),
     ),
     "<|image|>",
+)
+
+MISTRAL3 = Family(
+    text.GPT2,
+    {"image_token": "[IMG]", "image_break_token": "[IMG_BREAK]", "image_end_token": "[IMG_END]"},
+    {"image_token_index": "[IMG]"},
+    lambda tokenizer: transformers.PixtralProcessor(
+        transformers.PixtralImageProcessor(
+            size={"longest_edge": 32}, patch_size=8, **NORMALISATION
+        ),
+        tokenizer,
+        patch_size=4,
+        spatial_merge_size=2,
+    ),
+    "[IMG]",
 )
 
 
@@ -213,6 +222,17 @@ CASES: dict[str, tuple[str, Family, Settings]] = {
         qwen("Qwen3_5Tokenizer"),
         {"text_config": QWEN35_MOE, "vision_config": QWEN_TOWER | {"depth": 1}},
     ),
+    "mistral3": (
+        "Mistral3ForConditionalGeneration",
+        MISTRAL3,
+        {
+            "text_config": DECODER
+            | {"model_type": "mistral", "rms_norm_eps": 1e-5, "sliding_window": None},
+            # llama.cpp finds `linear_2` only beside a tower that has a layer of that number.
+            "vision_config": SIGLIP
+            | {"image_size": 32, "head_dim": 8, "hidden_act": "silu", "num_hidden_layers": 3},
+        },
+    ),
     "gemma4": (
         "Gemma4ForConditionalGeneration",
         GEMMA4,
@@ -305,51 +325,6 @@ def picture_case(model_class: str, family: Family, folder: Path) -> Settings:
         "ids": inputs["input_ids"][0].tolist(),
         "last_logits": [round(value, 3) for value in logits.tolist()],
     }
-
-
-def converted(source: Path, folder: Path, flags: list[str]) -> Settings:
-    """Describes the GGUF that llama.cpp's converter writes."""
-    script = str(source / "convert_hf_to_gguf.py")
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch) / "out.gguf"
-        with mock.patch("sys.argv", [script, str(folder), "--outfile", str(output), *flags]):
-            runpy.run_path(script, run_name="__main__")
-        return described(output)
-
-
-def described(path: Path) -> Settings:
-    reader = importlib.import_module("gguf").GGUFReader(path)
-    names = ("name", "basename", "finetune", "size_label")
-    ignored = ("GGUF.", "tokenizer.", *(f"general.{name}" for name in names))
-    return {
-        "keys": {
-            key: field.contents()
-            for key, field in reader.fields.items()
-            if not key.startswith(ignored)
-        },
-        "tensors": {
-            tensor.name: [
-                tensor.tensor_type.name,
-                tensor.shape.tolist(),
-                tensor.data.tolist()
-                if tensor.name.endswith(INEXACT)
-                else hashlib.sha256(tensor.data.tobytes()).hexdigest()[:16],
-            ]
-            for tensor in reader.tensors
-        },
-    }
-
-
-def prepare_converter(source: Path) -> None:
-    sys.path += [str(source), str(source / "gguf-py")]
-    # The converter knows only published tokenizers.
-    model = importlib.import_module("conversion.base").TextModel
-    model.get_vocab_base_pre = lambda *_: "default"
-    model._set_vocab_sentencepiece = lambda *_: None
-    for module, name in [("llama", "LlamaModel"), ("gemma", "Gemma3Model")]:
-        getattr(importlib.import_module(f"conversion.{module}"), name).set_vocab = lambda _: None
-    # Kiln leaves these matrices apart, which every version of llama.cpp reads.
-    importlib.import_module("conversion.qwen").Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
 
 
 def main() -> None:

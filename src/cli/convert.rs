@@ -25,12 +25,20 @@ pub struct ConvertCommand {
     )]
     #[arg(value_parser = Recipe::from_name)]
     recipe: Recipe,
+    /// Leave out the draft head for multi-token prediction
+    #[arg(long, alias = "no-nextn")]
+    no_mtp: bool,
 }
 
 impl ConvertCommand {
     pub fn run(self) -> Outcome {
-        let projector =
-            kiln_store::export(&self.source, self.recipe, &self.output, &Bars::default())?;
+        let projector = kiln_store::export(
+            &self.source,
+            self.recipe,
+            !self.no_mtp,
+            &self.output,
+            &Bars::default(),
+        )?;
         let files = [(&self.output, self.recipe.name())].into_iter();
         for (path, kind) in files.chain(projector.iter().map(|path| (path, "projector"))) {
             let size = path.metadata().map_err(Error::io("read", path))?.len();

@@ -137,6 +137,7 @@ impl QuantizeCommand {
             pure: self.pure,
             calibrated: self.imatrix.is_some(),
             overrides: named.chain(patterns).collect(),
+            ..Adjustments::default()
         }
     }
 }

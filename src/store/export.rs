@@ -12,10 +12,13 @@ use super::model_ref::ModelRef;
 use crate::convert::{self, Converter};
 use crate::quantize::Recipe;
 
+/// `with_draft_head` says whether to keep the layers for multi-token prediction.
+///
 /// Returns the path of the projector that it wrote beside `output`, if the model has one.
 pub fn export(
     source: &OsStr,
     recipe: Recipe,
+    with_draft_head: bool,
     output: &Path,
     progress: &dyn Progress,
 ) -> Result<Option<PathBuf>> {
@@ -24,7 +27,7 @@ pub fn export(
         // This comes first because its error says what the folder holds, which is more useful than
         // a missing config.json.
         convert::inputs(folder)?;
-        let converter = Converter::new(folder)?;
+        let converter = Converter::new(folder)?.with_draft_head(with_draft_head);
         converter.write(converter.metadata(name)?, recipe, output, progress)
     };
     match ModelRef::new(source, false)? {
@@ -53,7 +56,14 @@ pub fn export(
             None => {
                 let (store, hub) = (super::Store::from_env()?, crate::hub::Hub::from_env()?);
                 let repository = hub.repository(&name.repo, progress)?;
-                super::pull::export(&store, &repository, recipe, output, progress)
+                super::pull::export(
+                    &store,
+                    &repository,
+                    recipe,
+                    with_draft_head,
+                    output,
+                    progress,
+                )
             }
             #[cfg(not(feature = "hub"))]
             None => Err(super::cannot_download(&name.repo)),

@@ -124,13 +124,16 @@ pub fn export(
     store: &Store,
     repository: &Repository,
     recipe: Recipe,
+    with_draft_head: bool,
     output: &Path,
     progress: &dyn Progress,
 ) -> Result<Option<PathBuf>> {
     let weights = WeightFiles::among(&repository.paths(), repository.name)?;
     let pull = Pull::begin(store, repository, EXPORT_TAG, progress)?;
     let projector = pull.converting(|| {
-        let converter = pull.configuration(weights)?;
+        let converter = pull
+            .configuration(weights)?
+            .with_draft_head(with_draft_head);
         files::require_space(files::folder_of(output), converter.estimate(recipe)?)?;
         let metadata = pull.checkpoint(weights, &converter, None)?;
         converter.write(metadata, recipe, output, progress)

@@ -14,8 +14,16 @@ const TOLERANCE: f32 = 0.01;
 struct Expected {
     text: String,
     ids: Vec<u32>,
-    #[serde(alias = "embedding")]
-    last_logits: Vec<f32>,
+    #[serde(flatten)]
+    output: Output,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Output {
+    LastLogits(Vec<f32>),
+    Embedding(Vec<f32>),
+    Scores(Vec<f32>),
 }
 
 pub fn checkpoint(name: &str) -> PathBuf {
@@ -55,28 +63,33 @@ fn convert(source: &Path, output: &Path) -> Kiln {
 /// The largest difference from transformers' output. The token ids have to be the same.
 fn error_of(name: &str, kind: &str) -> f32 {
     let folder = tempfile::tempdir().unwrap();
-    let model = folder.path().join("model.gguf");
-    convert(&checkpoint(name), &model)
-        .arg("--type")
-        .arg(kind)
-        .succeeds();
+    let mut model = folder.path().join("model.gguf");
+    let command = convert(&checkpoint(name), &model).arg("--type").arg(kind);
+    if command.succeeds().1.contains("stay in MXFP4") {
+        // A product with quantised weights rounds its input too, which transformers does not.
+        let decoded = folder.path().join("decoded.gguf");
+        let command = kiln("quantize", &model).arg(&decoded).arg(kind);
+        command.arg("--allow-requantize").succeeds();
+        model = decoded;
+    }
     let expected = fs::read(checkpoint(name).join("expected.json")).unwrap();
-    let Expected {
-        text,
-        ids,
-        last_logits,
-    } = serde_json::from_slice(&expected).unwrap();
+    let Expected { text, ids, output } = serde_json::from_slice(&expected).unwrap();
 
     let found = kiln("tokenize", &model).arg("-p").arg(text).stdout();
     assert_eq!(found.trim(), format!("{ids:?}"), "{name}");
-    let command = match name {
-        "bert" => kiln("embed", &model).arg("--no-normalize"),
-        _ => kiln("logits", &model),
+    let (command, expected) = match output {
+        Output::LastLogits(logits) => (kiln("logits", &model), logits),
+        Output::Embedding(mean) if checkpoint(name).join("modules.json").exists() => {
+            (kiln("embed", &model).arg("--no-normalize"), mean)
+        }
+        Output::Embedding(mean) => {
+            let command = kiln("embed", &model).flags("--no-normalize --pooling mean");
+            (command, mean)
+        }
+        Output::Scores(scores) => (kiln("embed", &model), scores),
     };
     let found = command.flags("--device cpu").array(&ids).numbers;
-    let pairs = found[found.len() - last_logits.len()..]
-        .iter()
-        .zip(last_logits);
+    let pairs = found[found.len() - expected.len()..].iter().zip(expected);
     pairs
         .map(|(a, b)| (a - b).abs())
         .max_by(f32::total_cmp)
@@ -97,6 +110,20 @@ fn experts_and_transposed_matrices_are_quantised_too() {
     for name in ["qwen3moe", "gpt2"] {
         let error = error_of(name, "q8_0");
         assert!((TOLERANCE / 10.0..0.2).contains(&error), "{name}: {error}");
+    }
+}
+
+#[test]
+fn a_draft_head_is_kept_unless_the_flag_says_otherwise() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().join("out.gguf");
+    for (flags, is_kept) in [("--type f16", true), ("--no-mtp", false)] {
+        let command = convert(&checkpoint("qwen35-mtp"), &model).flags(flags);
+        assert!(!command.succeeds().1.contains("draft head"));
+        let gguf = kiln_formats::gguf::Gguf::open(&model).unwrap();
+        let key = gguf.metadata.value("qwen35.nextn_predict_layers");
+        let tensor = gguf.tensor("blk.2.nextn.eh_proj.weight");
+        assert_eq!([key.is_some(), tensor.is_some()], [is_kept; 2]);
     }
 }
 

@@ -94,7 +94,7 @@ fn a_converted_checkpoint_gives_the_logits_of_transformers_for_a_picture() {
         .unwrap()
         .map(|it| it.unwrap().path());
     let checkpoints = Vec::from_iter(checkpoints.filter(|it| it.join("picture.json").exists()));
-    assert_eq!(checkpoints.len(), 7);
+    assert_eq!(checkpoints.len(), 8);
     for checkpoint in checkpoints {
         let (folder, case) = (
             tempfile::tempdir().unwrap(),

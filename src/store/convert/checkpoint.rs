@@ -5,11 +5,11 @@ use std::path::Path;
 
 use kiln_base::files::Mapping;
 use kiln_base::{Error, Result, files, quoted};
-use kiln_formats::quant::{BF16, F16, F32, Format};
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use safetensors::{SafeTensorError, SafeTensors};
 use serde::Deserialize;
 
-use super::config::Config;
+use super::quantization::Quantization;
+use super::tensor::{self, RawTensor, RawTensors, SourceTensor};
 use super::{lfs, text_file};
 
 pub const CONFIG: &str = "config.json";
@@ -27,8 +27,8 @@ pub const IMAGE_PROCESSOR: &str = "preprocessor_config.json";
 pub const MODULES: &str = "modules.json";
 pub const POOLING: &str = "1_Pooling/config.json";
 
-/// Every file that the converter may read, apart from those that hold the weights.
-pub const DESCRIPTION_FILES: [&str; 14] = [
+/// Every file that the converter may read, apart from those that hold the main weights.
+pub const DESCRIPTION_FILES: [&str; 18] = [
     CONFIG,
     GENERATION_CONFIG,
     TOKENIZER,
@@ -43,9 +43,11 @@ pub const DESCRIPTION_FILES: [&str; 14] = [
     IMAGE_PROCESSOR,
     MODULES,
     POOLING,
+    "2_Dense/config.json",
+    "2_Dense/model.safetensors",
+    "3_Dense/config.json",
+    "3_Dense/model.safetensors",
 ];
-
-const UNQUANTISED: &str = "use a GGUF of the model, or the original F32, F16 or BF16 checkpoint";
 
 /// How a checkpoint's tensors are spread over files.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -134,31 +136,11 @@ pub fn inputs(folder: &Path) -> Result<Vec<String>> {
         .collect())
 }
 
-pub fn refuse_quantised(config: &Config) -> Result<()> {
-    // The second spelling is MLX's.
-    for key in ["quantization_config", "quantization"] {
-        if let Some(section) = config.section(key)? {
-            let method = section.get::<String>("quant_method")?;
-            let method = method.map_or(String::new(), |name| format!(" by {}", quoted(&name)));
-            let fault = format!("the checkpoint is already quantised{method}; {UNQUANTISED}");
-            return Err(Error::Unsupported(fault));
-        }
-    }
-    Ok(())
-}
-
-/// A float tensor of the checkpoint.
-#[derive(Clone)]
-pub struct SourceTensor<'a> {
-    pub name: String,
-    /// The dimensions, outermost first as in PyTorch.
-    pub shape: Vec<usize>,
-    pub format: &'static Format,
-    pub bytes: &'a [u8],
-}
-
 /// The safetensors files, mapped and checked.
-pub struct SafetensorsFiles(Vec<SafetensorsFile>);
+pub struct SafetensorsFiles {
+    files: Vec<SafetensorsFile>,
+    quantization: Quantization,
+}
 
 struct SafetensorsFile {
     map: Mapping,
@@ -166,12 +148,19 @@ struct SafetensorsFile {
 }
 
 impl SafetensorsFiles {
-    pub fn open(folder: &Path) -> Result<Self> {
+    pub fn open(folder: &Path, quantization: Quantization) -> Result<Self> {
         let names = WeightFiles::in_folder(folder)?.files(folder)?;
-        let shards = names
+        let files = names
             .iter()
             .map(|name| SafetensorsFile::open(&folder.join(name)));
-        shards.collect::<Result<_>>().map(Self)
+        Ok(Self {
+            files: files.collect::<Result<_>>()?,
+            quantization,
+        })
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        (self.files.iter()).flat_map(|file| file.header.tensors().into_keys())
     }
 
     /// Returns the tensors by the names that `canonical_name` gives them, without those to which it
@@ -180,26 +169,25 @@ impl SafetensorsFiles {
         &self,
         canonical_name: impl Fn(&str) -> Option<String>,
     ) -> Result<BTreeMap<String, SourceTensor<'_>>> {
-        let mut tensors = BTreeMap::new();
-        for SafetensorsFile { map, header } in &self.0 {
+        let mut tensors = RawTensors::new();
+        for SafetensorsFile { map, header } in &self.files {
             let data = &map[map.len() - header.data_len()..];
             for (name, info) in header.tensors() {
                 let Some(key) = canonical_name(&name) else {
                     continue;
                 };
-                let source = SourceTensor {
-                    name: name.clone(),
-                    shape: info.shape.clone(),
-                    format: format_of(info.dtype, &name)?,
+                let raw = RawTensor {
+                    name,
+                    dtype: info.dtype,
+                    shape: &info.shape,
                     bytes: &data[info.data_offsets.0..info.data_offsets.1],
                 };
-                if let Some(twin) = tensors.insert(key, source) {
-                    let fault = format!("the checkpoint has two tensors {}", quoted(&twin.name));
-                    return Err(Error::Corrupt(fault));
+                if let Some(twin) = tensors.insert(key, raw) {
+                    return Err(tensor::stored_twice(&twin.name));
                 }
             }
         }
-        Ok(tensors)
+        tensor::assemble(tensors, &self.quantization)
     }
 }
 
@@ -216,17 +204,5 @@ impl SafetensorsFile {
             Error::Corrupt(format!("{} {fault}", path.display()))
         })?;
         Ok(Self { map, header })
-    }
-}
-
-fn format_of(dtype: Dtype, tensor: &str) -> Result<&'static Format> {
-    match dtype {
-        Dtype::F32 => Ok(&F32),
-        Dtype::F16 => Ok(&F16),
-        Dtype::BF16 => Ok(&BF16),
-        _ => Err(Error::Unsupported(format!(
-            "the checkpoint stores {} as {dtype}, so it may be already quantised; {UNQUANTISED}",
-            quoted(tensor)
-        ))),
     }
 }

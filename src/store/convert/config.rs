@@ -44,6 +44,10 @@ impl Config {
         self.values.get(key).is_some_and(|value| !value.is_null())
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.values.keys().map(String::as_str)
+    }
+
     pub fn set(&mut self, key: &str, value: Value) {
         self.values.insert(key.into(), value);
     }

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use super::checkpoint::SourceTensor;
+use super::tensor::SourceTensor;
 
 /// This is several times as many experts as any model has.
 const MAX_EXPERTS: usize = 4096;
@@ -29,21 +29,15 @@ pub fn unstack(tensors: &mut BTreeMap<String, SourceTensor<'_>>) {
         else {
             return true;
         };
-        if stack.bytes.is_empty() || !rows.is_multiple_of(matrices.len()) {
+        if stack.shape.contains(&0) || !rows.is_multiple_of(matrices.len()) {
             return true;
         }
         let names = (0..experts).flat_map(|expert| {
             let name = move |matrix| format!("{layer}.experts.{expert}.{matrix}.weight");
             matrices.iter().map(name)
         });
-        let rows = rows / matrices.len();
-        let pieces = stack.bytes.chunks_exact(stack.format.bytes(rows * columns));
-        views.extend(names.zip(pieces.map(|bytes| SourceTensor {
-            name: stack.name.clone(),
-            shape: vec![rows, columns],
-            format: stack.format,
-            bytes,
-        })));
+        let shape = [rows / matrices.len(), columns];
+        views.extend(names.zip((0..).map(|index| stack.piece(index, &shape))));
         false
     });
     tensors.extend(views);

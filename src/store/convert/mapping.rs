@@ -7,12 +7,13 @@ use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::TensorInfo;
 use kiln_formats::quant::{F16, F32};
 
-use super::checkpoint::{SafetensorsFiles, SourceTensor};
+use super::checkpoint::SafetensorsFiles;
 use super::config::Config;
-use super::experts;
 use super::families::{DimSpec, Network, Storage, TensorKind, TensorSpec};
-use super::projector;
+use super::quantization::UNQUANTISED;
+use super::tensor::{SourceTensor, Values};
 use super::transcode::{TranscodeJob, Transform};
+use super::{draft_head, experts, mxfp4, projector};
 
 /// This is far above any real tensor, and low enough that the sizes of a model add up without
 /// overflow.
@@ -37,15 +38,21 @@ pub struct ExpectedModule {
 /// Lists the modules that `config` implies, with the layers in the order of a forward pass.
 pub fn modules(network: &Network, config: &Config) -> Result<Vec<ExpectedModule>> {
     let mut modules = Vec::new();
-    for tensor in network.tensors() {
+    for tensor in network.tensors(config)? {
         modules.extend(ExpectedModule::new(network, tensor, ["", ""], config)?);
     }
+    let [from, to] = network.layers;
+    let numbers = (network.layer_numbers)(config)?.into_iter().enumerate();
+    let mut layers: Vec<_> = (numbers.map(|(layer, number)| (from, layer, number))).collect();
+    if network.has_draft_head() {
+        let (first, count) = (layers.len(), draft_head::layers_to_write(config)?);
+        layers.extend((0..count).map(|layer| (draft_head::PREFIX, layer, first + layer)));
+    }
     let mut settings = config.clone();
-    for (layer, number) in (network.layer_numbers)(config)?.into_iter().enumerate() {
-        network.select_layer(config, layer, &mut settings)?;
-        let [from, to] = network.layers;
+    for (index, (from, layer, number)) in layers.into_iter().enumerate() {
+        network.select_layer(config, index, &mut settings)?;
         let (from, to) = (format!("{from}.{layer}."), format!("{to}.{number}."));
-        for tensor in network.layer_tensors() {
+        for tensor in network.layer_tensors(&settings)? {
             modules.extend(ExpectedModule::new(
                 network,
                 tensor,
@@ -72,12 +79,13 @@ impl ExpectedModule {
             dims.iter().map(|dim| size(dim, config)).collect()
         };
         let shape = sizes(spec.shape)?;
+        let source_shape = sizes(spec.source_shape.unwrap_or(spec.shape))?;
         let from = format!("{from}{}", spec.from);
         let weights = product(&shape);
         let transform = match spec.storage {
             Storage::Same | Storage::PerExpert => Some(Transform::None),
             Storage::SplitHeads => Some(Transform::Interleave(config.count("head_dim")?)),
-            Storage::Transposed => Some(Transform::Transpose),
+            Storage::LastRows => (product(&source_shape).checked_sub(weights)).map(Transform::Skip),
             Storage::Swapped {
                 skip,
                 outer,
@@ -94,9 +102,9 @@ impl ExpectedModule {
                     run,
                 })
             }
-            Storage::Frame(index) => Some(Transform::Frame {
+            Storage::Alternate { index, run } => Some(Transform::Alternate {
                 index,
-                run: product(&shape[2..]),
+                run: size(run, config)?,
             }),
         };
         let Some(transform) = transform.filter(|_| weights as u64 <= MAX_WEIGHTS) else {
@@ -107,7 +115,7 @@ impl ExpectedModule {
             spec,
             from,
             to: format!("{to}{}", spec.to),
-            source_shape: sizes(spec.source_shape.unwrap_or(spec.shape))?,
+            source_shape,
             transform,
             is_f16: network.architecture == projector::ARCHITECTURE
                 && shape.len() > 1
@@ -160,11 +168,12 @@ pub fn jobs<'a>(
         tensors: shards.tensors(|name| network.canonical_name(name).filter(|_| is_own(name)))?,
         claimed: BTreeSet::new(),
     };
-    if (network.layer_tensors()).any(|spec| spec.storage == Storage::PerExpert) {
+    let modules = modules(network, config)?;
+    if (modules.iter()).any(|module| module.spec.storage == Storage::PerExpert) {
         experts::unstack(&mut sources.tensors);
     }
     let mut jobs = Vec::new();
-    for module in modules(network, config)? {
+    for module in modules {
         let (from, to) = (&module.from, &module.to);
         let job = |sources| TranscodeJob {
             sources,
@@ -172,11 +181,15 @@ pub fn jobs<'a>(
             map: module.spec.map,
         };
         if let Some(weights) = sources.weight(&module)? {
-            jobs.push((module.weight(), job(weights)));
+            let (mut info, job) = (module.weight(), job(weights));
+            if job.is_mxfp4() {
+                info.format = mxfp4::format();
+            }
+            jobs.push((info, job));
         }
         let (bias, shape) = (format!("{from}.bias"), &module.shape[..1]);
         // The transforms of a matrix that are given in weights, and not in rows, fit no bias.
-        let takes_bias = !matches!(module.transform, Transform::Swap { .. });
+        let takes_bias = matches!(module.transform, Transform::None | Transform::Interleave(_));
         if takes_bias && sources.tensors.contains_key(&bias) {
             let bias = vec![sources.take(&bias, shape)?];
             jobs.push((info(format!("{to}.bias"), shape), job(bias)));
@@ -219,17 +232,27 @@ impl<'a> Sources<'a> {
         if module.optional && !self.tensors.contains_key(&name) {
             return Ok(None);
         }
-        Ok(Some(
-            match (module.spec.storage, &module.source_shape[..]) {
-                (Storage::PerExpert, [experts, matrix @ ..]) => (0..*experts)
-                    .map(|expert| self.take(&name.replace('*', &expert.to_string()), matrix))
-                    .collect::<Result<_>>()?,
-                (Storage::Transposed, &[rows, columns]) => {
-                    vec![self.take(&name, &[columns, rows])?]
-                }
-                (_, shape) => vec![self.take(&name, shape)?],
-            },
-        ))
+        let mut shape = module.source_shape.clone();
+        let sources: Vec<_> = match (module.spec.storage, &mut shape[..]) {
+            (Storage::PerExpert, [experts, matrix @ ..]) => (0..*experts)
+                .map(|expert| self.take(&name.replace('*', &expert.to_string()), matrix))
+                .collect::<Result<_>>()?,
+            (_, [.., rows, columns]) if module.spec.is_transposed => {
+                std::mem::swap(rows, columns);
+                vec![self.take(&name, &shape)?.transposed()]
+            }
+            _ => vec![self.take(&name, &shape)?],
+        };
+        // A block of MXFP4 can be copied only into a row.
+        let is_across =
+            |it: &&SourceTensor| matches!(it.values, Values::Mxfp4(_)) && it.is_transposed();
+        match sources.iter().find(is_across) {
+            None => Ok(Some(sources)),
+            Some(source) => Err(Error::Unsupported(format!(
+                "Kiln converts MXFP4 only in gpt-oss's experts, and not in {}; {UNQUANTISED}",
+                quoted(&source.name)
+            ))),
+        }
     }
 
     fn take(&mut self, name: &str, shape: &[usize]) -> Result<SourceTensor<'a>> {

@@ -3,20 +3,32 @@
 //! The keys, tensor names and row order are those of llama.cpp's converter, so either engine runs
 //! the result. What differs between architectures is a table in [`families`].
 
+#[cfg(test)]
+mod case;
 mod checkpoint;
 mod config;
+mod dense;
+mod draft_head;
 mod experts;
 mod families;
 #[cfg(test)]
+mod family_tests;
+#[cfg(test)]
 pub mod fixture;
+mod fp8;
 mod lfs;
 mod mapping;
 #[cfg(test)]
 mod media_tests;
+mod mxfp4;
 mod pooling;
 mod projector;
+mod quantization;
+#[cfg(test)]
+mod quantized_tests;
 mod rope;
 mod sampling;
+mod tensor;
 #[cfg(test)]
 mod tests;
 mod text_file;
@@ -30,11 +42,13 @@ use kiln_base::{Error, Result, files};
 use kiln_formats::gguf::{self, Metadata, TensorInfo};
 
 use crate::projectors;
-use crate::quantize::Recipe;
+use crate::quantize::{Adjustments, Recipe};
 use checkpoint::SafetensorsFiles;
 use config::Config;
+use dense::Dense;
 use families::{Family, Positions};
 use projector::Projector;
+use quantization::Quantization;
 use rope::RopeConfig;
 use transcode::TranscodeJob;
 
@@ -47,7 +61,7 @@ pub fn is_convertible(folder: &Path) -> bool {
     let all_there = |names: Vec<String>| names.iter().all(|name| folder.join(name).exists());
     inputs(folder).is_ok_and(all_there)
         && tokenizer::is_in(folder)
-        && Converter::new(folder).is_ok()
+        && Converter::new(folder).is_ok_and(|converter| converter.dense_modules().is_ok())
 }
 
 /// A checkpoint's architecture and sizes, known to be convertible. Only `config.json` is needed
@@ -56,7 +70,9 @@ pub struct Converter<'a> {
     folder: &'a Path,
     family: &'static Family,
     config: Config,
+    quantization: Quantization,
     rope: Option<RopeConfig>,
+    keeps_draft_head: bool,
     /// The keys that come from `config.json`.
     architecture: Metadata,
 }
@@ -64,11 +80,12 @@ pub struct Converter<'a> {
 impl<'a> Converter<'a> {
     pub fn new(folder: &'a Path) -> Result<Self> {
         let mut config = Config::read(&folder.join(checkpoint::CONFIG))?;
-        checkpoint::refuse_quantised(&config)?;
+        let quantization = Quantization::read(&config)?;
         let family = Family::of(&config)?;
         // A multimodal checkpoint may tie its embeddings outside the text model's section.
         let is_tied = config.flag("tie_word_embeddings")?;
         config.lift("text_config")?;
+        config.set(draft_head::LAYERS, 0.into());
         family.network().complete(&mut config)?;
         // A model for embeddings has no output matrix, whatever its settings say.
         if pooling::read(folder)?.is_some() || is_tied || Family::is_headless(&config)? {
@@ -88,9 +105,17 @@ impl<'a> Converter<'a> {
             folder,
             family,
             config,
+            quantization,
             rope,
+            keeps_draft_head: family.network().has_draft_head(),
             architecture,
         })
+    }
+
+    /// With `false`, leaves out the layers for multi-token prediction.
+    pub fn with_draft_head(mut self, is_wanted: bool) -> Self {
+        self.keeps_draft_head &= is_wanted;
+        self
     }
 
     /// Estimates the size of the result from `config.json` alone.
@@ -98,10 +123,19 @@ impl<'a> Converter<'a> {
     pub fn estimate(&self, recipe: Recipe) -> Result<u64> {
         /// The typical size of a token's text, its type, and its score or merge.
         const TOKEN_BYTES: u64 = 36;
-        let modules = mapping::modules(&self.family.network(), &self.config)?;
+        let mut config = self.config.clone();
+        if self.keeps_draft_head {
+            let layers = draft_head::declared_layers(&config)?;
+            config.set(draft_head::LAYERS, layers.into());
+        }
+        let modules = mapping::modules(&self.family.network(), &config)?;
         let required = modules.iter().filter(|module| !module.optional);
         let mut tensors: Vec<_> = required.map(mapping::ExpectedModule::weight).collect();
-        recipe.apply(&mut self.architecture.clone(), &mut tensors);
+        if let Quantization::Mxfp4 = self.quantization {
+            let experts = tensors.iter_mut().filter(|tensor| tensor.dims.len() == 3);
+            experts.for_each(|tensor| tensor.format = mxfp4::format());
+        }
+        choose_formats(recipe, &mut self.architecture.clone(), &mut tensors);
         let projector = Projector::new(self.family, &self.config).ok().flatten();
         tensors.extend(
             projector
@@ -123,9 +157,17 @@ impl<'a> Converter<'a> {
                 pooling,
             );
         }
+        for dense in self.dense_modules()? {
+            dense.describe(&mut metadata)?;
+        }
         sampling::describe(self.folder, &mut metadata)?;
         tokenizer::describe(self.folder, &self.config, &mut metadata)?;
         Ok(metadata)
+    }
+
+    fn dense_modules(&self) -> Result<Vec<Dense>> {
+        let width = self.config.count("hidden_size")?;
+        Dense::read_all(self.folder, self.family.architecture, width)
     }
 
     /// Writes `output`, and beside it the projector if there is one, whose path it returns. Each
@@ -137,21 +179,25 @@ impl<'a> Converter<'a> {
         output: &Path,
         progress: &dyn Progress,
     ) -> Result<Option<PathBuf>> {
-        let shards = SafetensorsFiles::open(self.folder)?;
-        let is_text = |name: &str| !self.family.towers.iter().any(|tower| tower.has(name));
-        let mut jobs = mapping::jobs(&self.family.network(), &self.config, &shards, is_text)?;
+        let shards = SafetensorsFiles::open(self.folder, self.quantization.clone())?;
+        let dense = self.dense_modules()?;
+        let dense_files: Vec<_> = dense.iter().map(Dense::open).collect::<Result<_>>()?;
+        let mut jobs = self.text_jobs(&shards, &mut metadata, progress)?;
+        for (dense, files) in dense.iter().zip(&dense_files) {
+            jobs.extend(dense.jobs(files)?);
+        }
         for (name, divisors) in self.rope.iter().flat_map(|rope| &rope.divisors) {
             let info = mapping::info((*name).into(), &[divisors.len()]);
             jobs.push((info, TranscodeJob::of_floats(name, divisors)));
         }
         let (mut tensors, jobs): (Vec<_>, Vec<_>) = jobs.into_iter().unzip();
-        let notices = recipe.apply(&mut metadata, &mut tensors);
-        let projector = self.projector(&shards, metadata.get("general.name")?, progress)?;
+        let notices = choose_formats(recipe, &mut metadata, &mut tensors);
         let model = PlannedFile {
             metadata,
             tensors,
             jobs,
         };
+        let projector = self.projector(&shards, &model, progress)?;
 
         let path = projectors::path_for(output);
         if projector.is_some() {
@@ -177,14 +223,46 @@ impl<'a> Converter<'a> {
         Ok(None)
     }
 
+    /// Plans the text model's tensors, and adds the keys of its draft head. The model is of use
+    /// without the head, so one that does not convert costs only a notice.
+    fn text_jobs<'s>(
+        &self,
+        shards: &'s SafetensorsFiles,
+        metadata: &mut Metadata,
+        progress: &dyn Progress,
+    ) -> Result<Vec<(TensorInfo, TranscodeJob<'s>)>> {
+        let network = self.family.network();
+        let is_text = |name: &str| !self.family.towers.iter().any(|tower| tower.has(name));
+        let mut fault = None;
+        if self.keeps_draft_head {
+            let (mut config, layers) = (self.config.clone(), draft_head::stored_layers(shards));
+            config.set(draft_head::LAYERS, layers.into());
+            if layers > 0 {
+                match mapping::jobs(&network, &config, shards, is_text) {
+                    Ok(jobs) => return network.describe(&config, metadata).map(|()| jobs),
+                    Err(error) => fault = Some(error.to_string()),
+                }
+            } else if draft_head::declared_layers(&config)? > 0 {
+                fault = Some("config.json declares one, but the checkpoint lacks it".into());
+            }
+        }
+        let is_draft = |name: &str| network.has_draft_head() && draft_head::has(name);
+        let is_own = |name: &str| is_text(name) && !is_draft(name);
+        let jobs = mapping::jobs(&network, &self.config, shards, is_own)?;
+        if let Some(fault) = fault {
+            progress.notice(&format!("the model will have no draft head: {fault}"));
+        }
+        Ok(jobs)
+    }
+
     /// The text model is of use alone, so towers that do not convert cost only a notice.
     fn projector<'s>(
         &self,
         shards: &'s SafetensorsFiles,
-        name: Option<&str>,
+        model: &PlannedFile<'s>,
         progress: &dyn Progress,
     ) -> Result<Option<PlannedFile<'s>>> {
-        let plan = |projector: Projector| projector.plan(self.folder, shards, name);
+        let plan = |projector: Projector| projector.plan(self.folder, shards, model);
         match Projector::new(self.family, &self.config).and_then(|it| it.map(plan).transpose()) {
             Err(error @ (Error::Unsupported(_) | Error::Corrupt(_))) => {
                 progress.notice(&format!("the model will take only text: {error}"));
@@ -208,13 +286,32 @@ impl PlannedFile<'_> {
     }
 
     fn write(&self, path: &Path, label: &str, progress: &dyn Progress) -> Result<()> {
-        let total = self.jobs.iter().map(TranscodeJob::source_bytes).sum();
-        progress.during(label, total, || {
+        progress.during(label, bytes_of(&self.tensors), || {
             gguf::write(path, &self.metadata, &self.tensors, |index, sink| {
                 self.jobs[index].run(&self.tensors[index], sink, progress)
             })
         })
     }
+}
+
+/// Applies the recipe to all but the MXFP4 tensors, which any other format would only make larger
+/// or less exact. Returns notices for the user.
+fn choose_formats(
+    recipe: Recipe,
+    metadata: &mut Metadata,
+    tensors: &mut [TensorInfo],
+) -> Vec<String> {
+    let kept = tensors.iter().filter(|it| it.format == mxfp4::format());
+    let adjustments = Adjustments {
+        kept: kept.map(|tensor| tensor.name.clone()).collect(),
+        ..Adjustments::default()
+    };
+    let mut notices = recipe.apply_with(&adjustments, metadata, tensors);
+    if !adjustments.kept.is_empty() {
+        metadata.set("general.file_type", mxfp4::FILE_TYPE);
+        notices.push("the experts stay in MXFP4, as the checkpoint has them".into());
+    }
+    notices
 }
 
 fn bytes_of(tensors: &[TensorInfo]) -> u64 {

@@ -13,18 +13,29 @@ use super::text_file;
 struct ModuleJson {
     #[serde(rename = "type")]
     class: String,
+    #[serde(default)]
+    path: String,
+}
+
+/// Returns the folders of the `Dense` modules, and refuses any module that GGUF has no place for.
+pub fn dense_folders(folder: &Path) -> Result<Vec<String>> {
+    let (mut folders, mut is_normalized) = (Vec::new(), false);
+    if folder.join(MODULES).exists() {
+        for ModuleJson { class, path } in text_file::read_json::<Vec<_>>(&folder.join(MODULES))? {
+            match class.rsplit('.').next().unwrap_or_default() {
+                "Transformer" | "Pooling" => {}
+                "Normalize" => is_normalized = true,
+                // A reader of the GGUF normalises last.
+                "Dense" if !is_normalized => folders.push(path),
+                name => return Err(unsupported("module", name)),
+            }
+        }
+    }
+    Ok(folders)
 }
 
 /// Returns GGUF's `pooling_type`, or `None` if the checkpoint has no pooling module.
 pub fn read(folder: &Path) -> Result<Option<u32>> {
-    if folder.join(MODULES).exists() {
-        for ModuleJson { class } in text_file::read_json::<Vec<_>>(&folder.join(MODULES))? {
-            let name = class.rsplit('.').next().unwrap_or_default();
-            if !matches!(name, "Transformer" | "Pooling" | "Normalize") {
-                return Err(unsupported("module", name));
-            }
-        }
-    }
     if !folder.join(POOLING).exists() {
         return Ok(None);
     }
@@ -43,7 +54,7 @@ pub fn read(folder: &Path) -> Result<Option<u32>> {
     }
 }
 
-fn unsupported(what: &str, name: &str) -> Error {
+pub fn unsupported(what: &str, name: &str) -> Error {
     Error::Unsupported(format!(
         "GGUF cannot express the sentence-transformers {what} {}; use another model",
         quoted(name)

@@ -3,21 +3,25 @@
 use std::path::Path;
 
 use kiln_base::{Error, Result};
-use kiln_formats::gguf::Metadata;
+use kiln_formats::gguf::{Metadata, StringArray, TensorInfo};
 
 use super::checkpoint::{IMAGE_PROCESSOR, PROCESSOR, SafetensorsFiles};
 use super::config::Config;
 use super::families::{Family, Tower};
+use super::transcode::TranscodeJob;
 use super::{PlannedFile, mapping};
 use crate::quantize::Recipe;
 
 pub const ARCHITECTURE: &str = "clip";
 
 /// The whole model's settings that a tower's tables use, and their names there.
-const INHERITED: [(&str, &str); 3] = [
+const INHERITED: [(&str, &str); 6] = [
     ("hidden_size", "text_hidden_size"),
     ("scale_factor", "scale_factor"),
     ("mm_tokens_per_image", "mm_tokens_per_image"),
+    ("spatial_merge_size", "merge_size"),
+    ("projector_hidden_act", "projector_hidden_act"),
+    ("vision_feature_layer", "vision_feature_layer"),
 ];
 
 /// The towers that a checkpoint has, each with its settings.
@@ -44,7 +48,7 @@ impl Projector {
 
     /// The weights that `config.json` implies, without the biases.
     #[cfg(feature = "hub")]
-    pub fn weights(&self) -> Result<Vec<kiln_formats::gguf::TensorInfo>> {
+    pub fn weights(&self) -> Result<Vec<TensorInfo>> {
         let mut weights = Vec::new();
         for (tower, settings) in &self.0 {
             let modules = mapping::modules(&tower.network, settings)?;
@@ -57,8 +61,9 @@ impl Projector {
         &self,
         folder: &Path,
         shards: &'a SafetensorsFiles,
-        name: Option<&str>,
+        model: &PlannedFile<'a>,
     ) -> Result<PlannedFile<'a>> {
+        let name = model.metadata.get::<&str>("general.name")?;
         let mut metadata = Metadata::default();
         metadata.set("general.architecture", ARCHITECTURE);
         metadata.set("general.type", "mmproj");
@@ -73,6 +78,9 @@ impl Projector {
             }
             let is_own = |name: &str| tower.has(name);
             jobs.extend(mapping::jobs(&tower.network, settings, shards, is_own)?);
+            for (token, name) in tower.copied_tokens {
+                jobs.push(token_embedding(model, token, name)?);
+            }
         }
         let (tensors, jobs) = jobs.into_iter().unzip();
         Ok(PlannedFile {
@@ -81,6 +89,29 @@ impl Projector {
             jobs,
         })
     }
+}
+
+/// Plans a tensor `name` with a copy of the text model's embedding of `token`.
+fn token_embedding<'a>(
+    model: &PlannedFile<'a>,
+    token: &str,
+    name: &str,
+) -> Result<(TensorInfo, TranscodeJob<'a>)> {
+    let tokens: &StringArray = model.metadata.require("tokenizer.ggml.tokens")?;
+    let id = tokens.iter().position(|text| text == token.as_bytes());
+    let mut jobs = model.tensors.iter().zip(&model.jobs);
+    let embeddings = jobs.find(|(tensor, _)| tensor.name == "token_embd.weight");
+    let Some((id, (tensor, job))) = id.zip(embeddings) else {
+        return Err(Error::Corrupt(format!(
+            "the checkpoint's tokenizer lacks `{token}`"
+        )));
+    };
+    let shape = [tensor.dims[0]];
+    let job = TranscodeJob {
+        sources: vec![job.sources[0].piece(id, &shape)],
+        ..*job
+    };
+    Ok((mapping::info(name.into(), &shape), job))
 }
 
 /// Reads the image processor's settings, which transformers now saves inside the processor's.

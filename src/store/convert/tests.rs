@@ -319,8 +319,8 @@ fn a_setting_that_cannot_be_converted_is_named() {
         (
             "tokenizer",
             "model",
-            json!({"type": "Unigram", "vocab": [["a", 0]]}),
-            "`Unigram`",
+            json!({"type": "WordLevel", "vocab": {"a": 0}}),
+            "`WordLevel`",
         ),
         (
             "tokenizer",

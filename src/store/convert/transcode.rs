@@ -7,9 +7,9 @@ use std::thread;
 use kiln_base::progress::Progress;
 use kiln_base::{Error, Result, parallel, quoted};
 use kiln_formats::gguf::{TensorInfo, TensorSink};
-use kiln_formats::quant::{Encoder, F32};
+use kiln_formats::quant::{Encoder, F32, Format};
 
-use super::checkpoint::SourceTensor;
+use super::tensor::{Floats, SourceTensor, Values};
 
 /// The weights that a thread takes at a time, rounded up to whole rows.
 const CHUNK_WEIGHTS: usize = 1 << 19;
@@ -29,7 +29,8 @@ pub enum Transform {
     None,
     /// Interleaves the two halves of each head, which has this many rows.
     Interleave(usize),
-    Transpose,
+    /// Leaves out this many weights at the start.
+    Skip(usize),
     /// After the first `skip` weights, turns each block `[outer, inner, run]` into
     /// `[inner, outer, run]`.
     Swap {
@@ -39,18 +40,41 @@ pub enum Transform {
         run: usize,
     },
     /// Takes one of each two runs of this many weights.
-    Frame {
+    Alternate {
         index: usize,
         run: usize,
     },
 }
 
 impl Transform {
-    /// The number of the source's weights for each one that is written.
-    fn stride(self) -> usize {
+    /// The number of weights that stay together, out of a row of `len`. A run is either whole rows
+    /// or an even part of one.
+    fn piece(self, len: usize) -> usize {
         match self {
-            Self::Frame { .. } => 2,
-            _ => 1,
+            Self::Swap { run, .. } | Self::Alternate { run, .. } => run.min(len),
+            _ => len,
+        }
+    }
+
+    /// The index in the source of the piece that is written at `at`, in rows of `len`.
+    fn origin(self, at: usize, len: usize) -> usize {
+        match self {
+            Self::None => at,
+            Self::Interleave(head) => {
+                let (row, within) = (at / len, at / len % head);
+                (row - within + within / 2 + within % 2 * (head / 2)) * len
+            }
+            Self::Skip(skip) => skip + at,
+            Self::Swap {
+                skip,
+                outer,
+                inner,
+                run,
+            } => at.checked_sub(skip).map_or(at, |past| {
+                let within = past / run % (outer * inner);
+                at - within * run + (within % outer * inner + within / outer) * run
+            }),
+            Self::Alternate { index, run } => (at / run * 2 + index) * run + at % run,
         }
     }
 }
@@ -58,22 +82,16 @@ impl Transform {
 impl<'a> TranscodeJob<'a> {
     /// Makes the job for a vector that is computed from the checkpoint's settings.
     pub fn of_floats(name: &str, floats: &'a [[u8; 4]]) -> Self {
-        let source = SourceTensor {
-            name: name.into(),
-            shape: vec![floats.len()],
-            format: &F32,
-            bytes: floats.as_flattened(),
-        };
+        let values = Values::Floats(Floats::Plain(&F32, floats.as_flattened()));
         Self {
-            sources: vec![source],
+            sources: vec![SourceTensor::new(name, &[floats.len()], values)],
             transform: Transform::None,
             map: None,
         }
     }
 
-    pub fn source_bytes(&self) -> u64 {
-        let sizes = self.sources.iter().map(|source| source.bytes.len() as u64);
-        sizes.sum::<u64>() / self.transform.stride() as u64
+    pub fn is_mxfp4(&self) -> bool {
+        (self.sources.iter()).any(|source| matches!(source.values, Values::Mxfp4(_)))
     }
 
     pub fn run(
@@ -82,20 +100,19 @@ impl<'a> TranscodeJob<'a> {
         sink: &mut TensorSink,
         progress: &dyn Progress,
     ) -> Result<()> {
-        let encoder = Encoder::of(target.format).expect("a recipe names only what can be encoded");
         // A vector counts as a column, so that a bias is reordered just as its matrix is.
-        let row_len = match target.dims[..] {
+        let len = match target.dims[..] {
             [len, _, ..] => len,
             _ => 1,
         };
+        let count = target.dims.iter().product::<usize>() / self.sources.len() / len;
         self.sources.iter().try_for_each(|source| {
             let rows = RowTranscoder {
                 source,
-                transform: self.transform,
-                map: self.map,
-                encoder,
-                count: source.shape.iter().product::<usize>() / self.transform.stride() / row_len,
-                len: row_len,
+                job: self,
+                format: target.format,
+                count,
+                len,
             };
             rows.write(sink, progress)
         })
@@ -105,9 +122,8 @@ impl<'a> TranscodeJob<'a> {
 /// Reads a source tensor as the rows that are to be written, and encodes them.
 struct RowTranscoder<'a> {
     source: &'a SourceTensor<'a>,
-    transform: Transform,
-    map: Option<fn(f32) -> f32>,
-    encoder: &'static Encoder,
+    job: &'a TranscodeJob<'a>,
+    format: &'static Format,
     count: usize,
     len: usize,
 }
@@ -123,78 +139,50 @@ impl RowTranscoder<'_> {
             .min(chunks.len());
         parallel::map(
             threads,
-            chunks.clone(),
+            chunks,
             |chunk| self.encode(chunk),
             |encoded| {
-                for (chunk, bytes) in chunks.zip(encoded) {
-                    sink(&bytes?)?;
-                    progress.advance(self.source.format.bytes(chunk.len() * self.len) as u64);
+                for bytes in encoded {
+                    let bytes = bytes.map_err(|fault| {
+                        let name = quoted(&self.source.name);
+                        Error::Unsupported(format!("the checkpoint's tensor {name} has {fault}"))
+                    })?;
+                    sink(&bytes)?;
+                    progress.advance(bytes.len() as u64);
                 }
                 Ok(())
             },
         )
     }
 
-    fn encode(&self, rows: Range<usize>) -> Result<Vec<u8>> {
-        let mut weights = vec![0.0; rows.len() * self.len];
-        for (row, weights) in rows.zip(weights.chunks_exact_mut(self.len)) {
-            self.read(row, weights);
+    /// The error says what is wrong with the weights.
+    fn encode(&self, rows: Range<usize>) -> Result<Vec<u8>, String> {
+        let (transform, total) = (self.job.transform, rows.len() * self.len);
+        let piece = transform.piece(self.len);
+        let origins = (rows.start * self.len..rows.end * self.len)
+            .step_by(piece)
+            .map(|at| self.source.locate(transform.origin(at, self.len)));
+        let mut encoded = Vec::with_capacity(self.format.bytes(total));
+        match self.source.values {
+            Values::Mxfp4(blocks) => {
+                for (first, _) in origins {
+                    blocks.repack(first, piece, &mut encoded)?;
+                }
+            }
+            Values::Floats(floats) => {
+                let mut weights = vec![0.0; total];
+                for (origin, weights) in origins.zip(weights.chunks_exact_mut(piece)) {
+                    floats.decode(origin, weights);
+                }
+                if let Some(map) = self.job.map {
+                    weights.iter_mut().for_each(|weight| *weight = map(*weight));
+                }
+                let encoder = Encoder::of(self.format).expect("a recipe names only encoders");
+                encoder.check(&weights)?;
+                encoded.resize(self.format.bytes(total), 0);
+                encoder.encode(&weights, &mut encoded);
+            }
         }
-        if let Some(map) = self.map {
-            weights.iter_mut().for_each(|weight| *weight = map(*weight));
-        }
-        self.encoder.check(&weights).map_err(|fault| {
-            let name = quoted(&self.source.name);
-            Error::Unsupported(format!("the checkpoint's tensor {name} has {fault}"))
-        })?;
-        let mut encoded = vec![0; self.encoder.format.bytes(weights.len())];
-        self.encoder.encode(&weights, &mut encoded);
         Ok(encoded)
-    }
-
-    fn read(&self, row: usize, weights: &mut [f32]) {
-        let SourceTensor { format, bytes, .. } = *self.source;
-        let decode = |first: usize, out: &mut [f32]| {
-            format.decode(
-                &bytes[format.bytes(first)..][..format.bytes(out.len())],
-                out,
-            );
-        };
-        match self.transform {
-            Transform::None => decode(row * self.len, weights),
-            Transform::Interleave(head) => {
-                let within = row % head;
-                let from = row - within + within / 2 + within % 2 * (head / 2);
-                decode(from * self.len, weights);
-            }
-            Transform::Transpose => {
-                for (column, weight) in weights.chunks_mut(1).enumerate() {
-                    decode(column * self.count + row, weight);
-                }
-            }
-            Transform::Swap {
-                skip,
-                outer,
-                inner,
-                run,
-            } => {
-                // A run is either whole rows or an even part of one.
-                let piece = run.min(self.len);
-                for (at, weights) in (row * self.len..)
-                    .step_by(piece)
-                    .zip(weights.chunks_mut(piece))
-                {
-                    let from = at.checked_sub(skip).map_or(at, |past| {
-                        let within = past / run % (outer * inner);
-                        at - within * run + (within % outer * inner + within / outer) * run
-                    });
-                    decode(from, weights);
-                }
-            }
-            Transform::Frame { index, run } => {
-                let at = row * self.len;
-                decode((at / run * 2 + index) * run + at % run, weights);
-            }
-        }
     }
 }

@@ -1,6 +1,6 @@
 //! Chooses each tensor's format.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::{FromValue, Metadata, TensorInfo};
@@ -25,6 +25,8 @@ pub struct Adjustments {
     pub calibrated: bool,
     /// The first pattern that is found in a matrix's name decides; `None` leaves it as it is.
     pub overrides: Vec<(Regex, Option<&'static Encoder>)>,
+    /// The matrices of these names stay as they are.
+    pub kept: BTreeSet<String>,
 }
 
 impl Recipe {
@@ -74,7 +76,8 @@ impl Recipe {
         metadata.set("general.quantization_version", QUANTIZATION_VERSION);
         let model = ModelTraits::new(metadata, tensors, adjustments.calibrated);
         let mut fallbacks = BTreeMap::new();
-        for tensor in tensors.iter_mut().filter(|tensor| is_quantisable(tensor)) {
+        let is_free = |it: &TensorInfo| is_quantisable(it) && !adjustments.kept.contains(&it.name);
+        for tensor in tensors.iter_mut().filter(|tensor| is_free(tensor)) {
             let mut overrides = adjustments.overrides.iter();
             let wanted = match overrides.find(|(pattern, _)| pattern.is_match(&tensor.name)) {
                 Some((_, None)) => continue,

@@ -444,3 +444,14 @@ fn a_checkpoint_with_a_tower_is_stored_with_its_projector() {
     );
     assert_eq!(home.files().len(), 3);
 }
+
+#[test]
+fn an_embedding_model_is_fetched_with_its_dense_modules() {
+    let folder = Path::new("../../tests/data/checkpoints/embeddinggemma");
+    let names = [1, 2].map(|depth| folders::descendants(folder, depth));
+    let read = |name: String| Some((name.clone(), fs::read(folder.join(name)).ok()?));
+    let mock = Mock::start(names.concat().into_iter().filter_map(read));
+    let home = Home::new();
+    let model = Gguf::open(&home.pull(&mock, "").unwrap()).unwrap();
+    assert!(model.tensor("dense_3.weight").is_some());
+}

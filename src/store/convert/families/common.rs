@@ -17,6 +17,7 @@ pub const Q_DIM: DimSpec = &["num_attention_heads", "head_dim"];
 pub const KV_DIM: DimSpec = &["num_key_value_heads", "head_dim"];
 pub const N_EXPERT: DimSpec = &["num_experts"];
 pub const N_FF_EXP: DimSpec = &["moe_intermediate_size"];
+pub const GATE_AND_UP: DimSpec = &["2", "moe_intermediate_size"];
 
 /// The hyperparameters and the token embedding of a Llama-style decoder.
 #[rustfmt::skip]
@@ -72,6 +73,14 @@ pub static ATTENTION: Component = Component {
     ..Component::EMPTY
 };
 
+pub static HEAD_NORMS: Component = Component {
+    layer_tensors: &[
+        TensorSpec::new("self_attn.q_norm", "attn_q_norm", &[HEAD_DIM]),
+        TensorSpec::new("self_attn.k_norm", "attn_k_norm", &[HEAD_DIM]),
+    ],
+    ..Component::EMPTY
+};
+
 pub static WINDOW: Component = Component {
     keys: &[("attention.sliding_window", CountIfSet("sliding_window"))],
     ..Component::EMPTY
@@ -112,7 +121,7 @@ pub static EXPERTS: Component = Component {
     ..Component::EMPTY
 };
 
-const INTO_EXPERTS: &[DimSpec] = &[N_EXPERT, N_FF_EXP, N_EMBD];
+pub const INTO_EXPERTS: &[DimSpec] = &[N_EXPERT, N_FF_EXP, N_EMBD];
 pub const FROM_EXPERTS: &[DimSpec] = &[N_EXPERT, N_EMBD, N_FF_EXP];
 
 /// A norm whose weight the checkpoint stores minus one.
@@ -128,10 +137,33 @@ pub fn layers_of_kind(config: &Config, kind: &str, period: usize) -> Result<Vec<
     let Some(kinds) = config.get::<Vec<String>>(KEY)? else {
         return Ok((1..=layers).map(|layer| layer % period != 0).collect());
     };
-    if kinds.len() != layers || kinds.iter().any(|it| it != kind && it != "full_attention") {
+    // Granite 4's checkpoints have older names for its two kinds.
+    let kinds = Vec::from_iter(kinds.iter().map(|it| match it.as_str() {
+        "attention" => "full_attention",
+        "mamba" => "linear_attention",
+        other => other,
+    }));
+    if kinds.len() != layers || kinds.iter().any(|&it| it != kind && it != "full_attention") {
         return Err(config.invalid(KEY));
     }
-    Ok(kinds.iter().map(|it| it == kind).collect())
+    Ok(kinds.iter().map(|&it| it == kind).collect())
+}
+
+/// The `layer_types` of a model in which every `period`th layer has full attention, and the others
+/// a sliding window.
+pub fn window_pattern(config: &Config, period: usize) -> Result<Vec<&'static str>> {
+    let kinds = (1..=config.layers()?).map(|layer| match layer % period {
+        0 => "full_attention",
+        _ => "sliding_attention",
+    });
+    Ok(kinds.collect())
+}
+
+/// GGUF marks a recurrent layer by giving it no KV heads.
+pub fn kv_heads_by_layer(config: &Config, recurrent: Vec<bool>) -> Result<Option<MetadataValue>> {
+    let heads = config.count("num_key_value_heads")? as i32;
+    let heads = Vec::from_iter(recurrent.iter().map(|&is| if is { 0 } else { heads }));
+    Ok(Some(heads[..].into()))
 }
 
 pub fn flags(flags: impl IntoIterator<Item = bool>) -> MetadataValue {

@@ -9,16 +9,16 @@ use super::common::*;
 use super::gemma::local_rope_base;
 use super::gemma4_towers;
 use super::table::Setting::{Computed, Count, CountIfSet, Number, NumberIfSet};
-use super::table::{Component, DimSpec, Family, Positions, TensorSpec};
+use super::table::{Component, DimSpec, Family, Positions, TensorSpec, always};
 use crate::convert::config::Config;
 
 const LAYER_INPUT: DimSpec = &["hidden_size_per_layer_input"];
 const LAYER_INPUTS: DimSpec = &["num_hidden_layers", "hidden_size_per_layer_input"];
-const GATE_AND_UP: DimSpec = &["2", "moe_intermediate_size"];
 
 #[rustfmt::skip]
 pub static GEMMA4: Family = Family {
     classes: &["Gemma4ForConditionalGeneration", "Gemma4ForCausalLM"],
+    only_if: always,
     architecture: "gemma4",
     positions: Positions::Rotary(&["proportional"]),
     layers: "layers",

@@ -26,6 +26,7 @@ pub static VISION: Tower = Tower {
         ..VISION_NETWORK
     },
     preprocessing: Some(|processor, metadata| normalisation(processor, [0.0, 1.0], metadata)),
+    copied_tokens: &[],
 };
 
 pub static AUDIO: Tower = Tower {
@@ -37,6 +38,7 @@ pub static AUDIO: Tower = Tower {
         ..VISION_NETWORK
     },
     preprocessing: None,
+    copied_tokens: &[],
 };
 
 #[rustfmt::skip]

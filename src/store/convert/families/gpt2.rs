@@ -4,13 +4,13 @@ use serde_json::json;
 
 use super::common::{N_EMBD, N_VOCAB, OUTPUT};
 use super::table::Setting::{Count, Number};
-use super::table::Storage::Transposed;
-use super::table::{Component, DimSpec, Family, Positions, TensorSpec};
+use super::table::{Component, DimSpec, Family, Positions, TensorSpec, always};
 
 const N_FF: DimSpec = &["n_inner"];
 
 pub static GPT2: Family = Family {
     classes: &["GPT2LMHeadModel"],
+    only_if: always,
     architecture: "gpt2",
     positions: Positions::Learned,
     layers: "h",
@@ -51,11 +51,11 @@ static BODY: Component = Component {
     ],
     layer_tensors: &[
         TensorSpec::new("ln_1",        "attn_norm",   &[N_EMBD]),
-        TensorSpec::new("attn.c_attn", "attn_qkv",    &[&["qkv_size"], N_EMBD]).stored(Transposed),
-        TensorSpec::new("attn.c_proj", "attn_output", &[N_EMBD, N_EMBD]).stored(Transposed),
+        TensorSpec::new("attn.c_attn", "attn_qkv",    &[&["qkv_size"], N_EMBD]).transposed(),
+        TensorSpec::new("attn.c_proj", "attn_output", &[N_EMBD, N_EMBD]).transposed(),
         TensorSpec::new("ln_2",        "ffn_norm",    &[N_EMBD]),
-        TensorSpec::new("mlp.c_fc",    "ffn_up",      &[N_FF, N_EMBD]).stored(Transposed),
-        TensorSpec::new("mlp.c_proj",  "ffn_down",    &[N_EMBD, N_FF]).stored(Transposed),
+        TensorSpec::new("mlp.c_fc",    "ffn_up",      &[N_FF, N_EMBD]).transposed(),
+        TensorSpec::new("mlp.c_proj",  "ffn_down",    &[N_EMBD, N_FF]).transposed(),
     ],
     ..Component::EMPTY
 };

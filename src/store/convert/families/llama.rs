@@ -1,15 +1,21 @@
-//! Llama, Mistral, Mixtral and SmolVLM, all of which have the architecture `llama` in GGUF.
+//! Llama, Mistral, Mixtral and SmolVLM, all of which have the architecture `llama` in GGUF, and
+//! SmolLM3, some of whose layers have no RoPE.
 
+use kiln_base::Result;
+use kiln_formats::gguf::MetadataValue;
 use serde_json::json;
 
 use super::common::*;
 use super::siglip;
+use super::table::Setting::Computed;
 use super::table::Storage::SplitHeads;
-use super::table::{Component, Family, Positions, TensorSpec};
+use super::table::{Component, Family, Positions, TensorSpec, always};
+use crate::convert::config::Config;
 
 #[rustfmt::skip]
 pub static LLAMA: Family = Family {
     classes: &["LlamaForCausalLM"],
+    only_if: always,
     architecture: "llama",
     positions: Positions::Rotary(&["linear", "yarn", "llama3"]),
     layers: "layers",
@@ -67,7 +73,28 @@ pub static MIXTRAL: Family = Family {
 };
 
 #[rustfmt::skip]
-static LLAMA_ATTENTION: Component = Component {
+pub static SMOLLM3: Family = Family {
+    classes: &["SmolLM3ForCausalLM"],
+    architecture: "smollm3",
+    components: &[
+        &Component {
+            defaults: || json!({
+                "num_key_value_heads": 4, "rope_theta": 2e6, "no_rope_layer_interval": 4,
+                "tie_word_embeddings": true,
+            }),
+            allowed: |config| Ok(json!({
+                "use_sliding_window": [false], "layer_types": [window_pattern(config, 1)?],
+            })),
+            keys: &[("attention.rope_pattern", Computed(rope_pattern))],
+            ..Component::EMPTY
+        },
+        &DECODER, &NORMS, &LLAMA_ATTENTION, &FEED_FORWARD, &SILU, &OUTPUT,
+    ],
+    ..LLAMA
+};
+
+#[rustfmt::skip]
+pub static LLAMA_ATTENTION: Component = Component {
     layer_tensors: &[
         TensorSpec::new("self_attn.q_proj", "attn_q",      &[Q_DIM, N_EMBD]).stored(SplitHeads),
         TensorSpec::new("self_attn.k_proj", "attn_k",      &[KV_DIM, N_EMBD]).stored(SplitHeads),
@@ -76,3 +103,15 @@ static LLAMA_ATTENTION: Component = Component {
     ],
     ..Component::EMPTY
 };
+
+/// Despite its name, `no_rope_layers` has a 1 for each layer that does have RoPE.
+fn rope_pattern(config: &Config) -> Result<Option<MetadataValue>> {
+    const KEY: &str = "no_rope_layers";
+    let (layers, period) = (config.layers()?, config.count("no_rope_layer_interval")?);
+    Ok(Some(match config.get::<Vec<u8>>(KEY)? {
+        None => flags((1..=layers).map(|layer| layer % period != 0)),
+        // A model that was pruned may keep the whole list.
+        Some(own) if own.len() >= layers => flags(own[..layers].iter().map(|&it| it != 0)),
+        Some(_) => return Err(config.invalid(KEY)),
+    }))
+}

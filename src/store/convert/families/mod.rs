@@ -3,12 +3,18 @@
 
 mod bert;
 mod common;
+mod embedding_gemma;
 mod gemma;
 mod gemma4;
 mod gemma4_towers;
 mod gpt2;
+mod gpt_oss;
+mod granite;
+mod lfm2;
 mod llama;
+mod mistral3;
 mod phi3;
+mod pixtral;
 mod qwen;
 mod qwen35;
 mod qwen_vision;
@@ -23,6 +29,7 @@ use serde_json::Value;
 use super::config::Config;
 use table::{Component, Setting};
 
+pub use embedding_gemma::DENSE_MODULES;
 pub use table::{DimSpec, Family, Network, Positions, Storage, TensorKind, TensorSpec, Tower};
 
 static FAMILIES: &[&Family] = &[
@@ -30,6 +37,9 @@ static FAMILIES: &[&Family] = &[
     &llama::IDEFICS3,
     &llama::MISTRAL,
     &llama::MIXTRAL,
+    &llama::SMOLLM3,
+    &mistral3::MINISTRAL3,
+    &mistral3::MISTRAL3,
     &qwen::QWEN2,
     &qwen::QWEN2_MOE,
     &qwen::QWEN3,
@@ -39,29 +49,42 @@ static FAMILIES: &[&Family] = &[
     &qwen35::QWEN35_MOE,
     &gemma::GEMMA,
     &gemma::GEMMA2,
+    &embedding_gemma::EMBEDDING_GEMMA,
     &gemma::GEMMA3,
     &gemma4::GEMMA4,
+    &gpt_oss::GPT_OSS,
+    &granite::HYBRID_MOE,
+    &granite::HYBRID,
+    &granite::GRANITE4_DENSE,
+    &granite::GRANITE,
+    &granite::GRANITE_MOE,
+    &lfm2::LFM2,
     &phi3::PHI3,
     &gpt2::GPT2,
     &bert::BERT,
     &bert::CROSS_ENCODER,
+    &bert::ROBERTA,
+    &bert::ROBERTA_RERANKER,
 ];
 
 impl Family {
     pub fn of(config: &Config) -> Result<&'static Self> {
         let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
         let class = classes.first().ok_or(config.invalid("architectures"))?;
-        let mut families = FAMILIES.iter().copied();
-        let family = families.find(|family| family.classes.contains(&class.as_str()));
-        family.ok_or_else(|| {
-            let mut known: Vec<_> = FAMILIES.iter().map(|family| family.architecture).collect();
-            known.dedup();
-            Error::Unsupported(format!(
-                "Kiln cannot convert the architecture {}, only {}; use a GGUF of the model",
-                quoted(class),
-                known.join(", ")
-            ))
-        })
+        let mut text = config.clone();
+        text.lift("text_config")?;
+        for family in FAMILIES {
+            if family.classes.contains(&class.as_str()) && (family.only_if)(&text)? {
+                return Ok(family);
+            }
+        }
+        let mut known: Vec<_> = FAMILIES.iter().map(|family| family.architecture).collect();
+        known.dedup();
+        Err(Error::Unsupported(format!(
+            "Kiln cannot convert the architecture {}, only {}; use a GGUF of the model",
+            quoted(class),
+            known.join(", ")
+        )))
     }
 
     /// Whether the checkpoint is of a class such as `Qwen3Model`, which ends at the last norm.
@@ -170,12 +193,31 @@ impl Network {
         Ok(())
     }
 
-    pub fn tensors(&self) -> impl Iterator<Item = &'static TensorSpec> {
-        self.all(|component| component.tensors)
+    pub fn has_draft_head(&self) -> bool {
+        self.components.iter().any(|it| it.has_draft_head)
     }
 
-    pub fn layer_tensors(&self) -> impl Iterator<Item = &'static TensorSpec> {
-        self.all(|component| component.layer_tensors)
+    pub fn tensors(&self, config: &Config) -> Result<Vec<&'static TensorSpec>> {
+        self.specs(config, |component| component.tensors)
+    }
+
+    /// `settings` come from [`Self::select_layer`].
+    pub fn layer_tensors(&self, settings: &Config) -> Result<Vec<&'static TensorSpec>> {
+        self.specs(settings, |component| component.layer_tensors)
+    }
+
+    fn specs(
+        &self,
+        config: &Config,
+        field: fn(&Component) -> &'static [TensorSpec],
+    ) -> Result<Vec<&'static TensorSpec>> {
+        let mut specs = Vec::new();
+        for component in self.components {
+            if component.only_if.map_or(Ok(true), |key| config.flag(key))? {
+                specs.extend(field(component));
+            }
+        }
+        Ok(specs)
     }
 
     fn all<T>(&self, field: fn(&Component) -> &'static [T]) -> impl Iterator<Item = &'static T> {

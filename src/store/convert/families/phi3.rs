@@ -5,12 +5,13 @@ use serde_json::{Value, json};
 
 use super::common::*;
 use super::table::Setting::Count;
-use super::table::{Component, Family, Positions, TensorSpec};
+use super::table::{Component, Family, Positions, TensorSpec, always};
 use crate::convert::config::Config;
 
 #[rustfmt::skip]
 pub static PHI3: Family = Family {
     classes: &["Phi3ForCausalLM"],
+    only_if: always,
     architecture: "phi3",
     positions: Positions::Rotary(&["longrope", "su"]),
     layers: "layers",

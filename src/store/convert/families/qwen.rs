@@ -7,7 +7,7 @@ use serde_json::json;
 use super::common::*;
 use super::qwen_vision;
 use super::table::Setting::{Computed, Count};
-use super::table::{Component, DimSpec, Family, Positions, TensorSpec};
+use super::table::{Component, DimSpec, Family, Positions, TensorSpec, always};
 use crate::convert::config::Config;
 use crate::convert::rope;
 
@@ -16,6 +16,7 @@ const SHARED: DimSpec = &["shared_expert_intermediate_size"];
 #[rustfmt::skip]
 pub static QWEN2: Family = Family {
     classes: &["Qwen2ForCausalLM", "Qwen2Model"],
+    only_if: always,
     architecture: "qwen2",
     positions: Positions::Rotary(&["linear", "yarn"]),
     layers: "layers",
@@ -85,14 +86,6 @@ pub static QWEN: Component = Component {
     allowed: |_| Ok(json!({
         "use_sliding_window": [false], "decoder_sparse_step": [1], "mlp_only_layers": [[]],
     })),
-    ..Component::EMPTY
-};
-
-static HEAD_NORMS: Component = Component {
-    layer_tensors: &[
-        TensorSpec::new("self_attn.q_norm", "attn_q_norm", &[HEAD_DIM]),
-        TensorSpec::new("self_attn.k_norm", "attn_k_norm", &[HEAD_DIM]),
-    ],
     ..Component::EMPTY
 };
 

@@ -1,15 +1,16 @@
 //! Qwen 3.5, dense and MoE: Gated DeltaNet in most layers, and gated attention in the rest.
 
 use kiln_base::Result;
+use kiln_formats::gguf::MetadataValue;
 use serde_json::{Value, json};
 
 use super::common::*;
 use super::qwen::{QWEN, SHARED_EXPERT, rope_sections};
 use super::qwen_vision;
 use super::table::Setting::{Computed, Count};
-use super::table::{Component, DimSpec, Family, Positions, Storage, TensorSpec};
+use super::table::{Component, DimSpec, Family, Positions, Storage, TensorSpec, always};
 use crate::convert::config::Config;
-use crate::convert::rope;
+use crate::convert::{draft_head, rope};
 
 const GATED_Q_DIM: DimSpec = &["2", "num_attention_heads", "head_dim"];
 const V_HEADS: DimSpec = &["linear_num_value_heads"];
@@ -21,11 +22,12 @@ const KERNEL: DimSpec = &["linear_conv_kernel_dim"];
 #[rustfmt::skip]
 pub static QWEN35: Family = Family {
     classes: &["Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"],
+    only_if: always,
     architecture: "qwen35",
     positions: Positions::Rotary(&["linear", "yarn"]),
     layers: "layers",
     towers: &[&qwen_vision::VISION, &qwen_vision::DEEPSTACK],
-    components: &[&HYBRID, &QWEN, &DECODER, &DELTA_NET, &FEED_FORWARD, &SILU, &OUTPUT],
+    components: &[&HYBRID, &QWEN, &DECODER, &DELTA_NET, &FEED_FORWARD, &SILU, &OUTPUT, &MTP],
 };
 
 #[rustfmt::skip]
@@ -37,7 +39,7 @@ pub static QWEN35_MOE: Family = Family {
             derived: &[("intermediate_size", |c| Ok(c.count("moe_intermediate_size")?.into()))],
             ..Component::EMPTY
         },
-        &HYBRID, &QWEN, &DECODER, &DELTA_NET, &EXPERTS, &SHARED_EXPERT, &SILU, &OUTPUT,
+        &HYBRID, &QWEN, &DECODER, &DELTA_NET, &EXPERTS, &SHARED_EXPERT, &SILU, &OUTPUT, &MTP,
     ],
     ..QWEN35
 };
@@ -57,8 +59,6 @@ static HYBRID: Component = Component {
         ("rope.dimension_sections",    Computed(|c| rope_sections(c, [11, 11, 10]))),
     ],
     renames: &[("language_model.", "")],
-    // These are the layers that draft further tokens.
-    ignored: &["mtp."],
     tensors: &[gain("norm", "output_norm", &[N_EMBD])],
     layer_tensors: &[
         gain("input_layernorm",          "attn_norm",           &[N_EMBD]),
@@ -70,6 +70,31 @@ static HYBRID: Component = Component {
         full("self_attn.v_proj", "attn_v",      &[KV_DIM, N_EMBD]),
         full("self_attn.o_proj", "attn_output", &[N_EMBD, Q_DIM]),
     ],
+    ..Component::EMPTY
+};
+
+/// The draft head has layers with full attention. Its own tensors go with the first of them.
+#[rustfmt::skip]
+static MTP: Component = Component {
+    only_if: Some("starts_draft_head"),
+    has_draft_head: true,
+    per_layer: |config, layer| Ok(json!({"starts_draft_head": layer == config.layers()?})),
+    keys: &[
+        ("block_count",          Computed(|c| Ok(Some((linear_layers(c)?.len() as u32).into())))),
+        ("nextn_predict_layers", Computed(draft_layers)),
+    ],
+    renames: &[
+        ("mtp.fc.", "mtp.layers.0.fc."),
+        ("mtp.pre_fc_", "mtp.layers.0.pre_fc_"),
+        ("mtp.norm.", "mtp.layers.0.norm."),
+    ],
+    layer_tensors: &[
+        gain("pre_fc_norm_embedding", "nextn.enorm",            &[N_EMBD]),
+        gain("pre_fc_norm_hidden",    "nextn.hnorm",            &[N_EMBD]),
+        gain("norm",                  "nextn.shared_head_norm", &[N_EMBD]),
+        TensorSpec::new("fc", "nextn.eh_proj", &[N_EMBD, &["2", "hidden_size"]]),
+    ],
+    ..Component::EMPTY
 };
 
 #[rustfmt::skip]
@@ -134,7 +159,14 @@ const fn value_heads(skip: DimSpec, run: DimSpec) -> Storage {
 
 fn linear_layers(config: &Config) -> Result<Vec<bool>> {
     let period = config.count("full_attention_interval")?;
-    layers_of_kind(config, "linear_attention", period)
+    let mut layers = layers_of_kind(config, "linear_attention", period)?;
+    layers.resize(layers.len() + draft_head::layers_to_write(config)?, false);
+    Ok(layers)
+}
+
+fn draft_layers(config: &Config) -> Result<Option<MetadataValue>> {
+    let layers = draft_head::layers_to_write(config)? as u32;
+    Ok((layers > 0).then(|| layers.into()))
 }
 
 fn rotary_dim(config: &Config) -> Result<Value> {

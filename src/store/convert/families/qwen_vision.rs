@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::common::{N_EMBD, N_FF, flags};
 use super::table::Setting::{Computed, Count, Text};
-use super::table::Storage::Frame;
+use super::table::Storage::Alternate;
 use super::table::{Component, DimSpec, Network, TensorSpec, Tower};
 use super::towers::*;
 use crate::convert::config::Config;
@@ -25,6 +25,7 @@ pub static VISION: Tower = Tower {
         ..VISION_NETWORK
     },
     preprocessing: Some(preprocessing),
+    copied_tokens: &[],
 };
 
 /// The mergers that tap some of the tower's layers. In the GGUF each has the number of its layer.
@@ -50,6 +51,7 @@ pub static DEEPSTACK: Tower = Tower {
         ..VISION_NETWORK
     },
     preprocessing: None,
+    copied_tokens: &[],
 };
 
 #[rustfmt::skip]
@@ -96,10 +98,12 @@ static ENCODER: Component = Component {
     ..Component::EMPTY
 };
 
+/// The checkpoint has a convolution over two frames of a video, and this is the kernel for one.
 const fn frame(index: usize, to: &'static str) -> TensorSpec {
+    let run = &["patch_size", "patch_size"];
     TensorSpec::parameter("patch_embed.proj.weight", to, PATCH_KERNEL)
         .reshaped_from(&[N_EMBD, RGB, &["2"], PATCH, PATCH])
-        .stored(Frame(index))
+        .stored(Alternate { index, run })
 }
 
 /// The size of the picture whose patches have the learned positions without interpolation.

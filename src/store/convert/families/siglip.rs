@@ -43,6 +43,7 @@ pub static IDEFICS3: Tower = Tower {
         metadata.set("clip.vision.preproc_image_size", size_limit(processor, "longest_edge")?);
         normalisation(processor, [0.5, 0.5], metadata)
     }),
+    copied_tokens: &[],
 };
 
 #[rustfmt::skip]
@@ -75,6 +76,7 @@ pub static GEMMA3: Tower = Tower {
         ..VISION_NETWORK
     },
     preprocessing: Some(|processor, metadata| normalisation(processor, [0.5, 0.5], metadata)),
+    copied_tokens: &[],
 };
 
 #[rustfmt::skip]

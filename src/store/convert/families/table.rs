@@ -9,6 +9,8 @@ use crate::convert::config::Config;
 pub struct Family {
     /// The transformers classes, as `architectures` in `config.json` names them.
     pub(super) classes: &'static [&'static str],
+    /// Tells apart the families of one class by their settings. The first that fits is taken.
+    pub(super) only_if: fn(&Config) -> Result<bool>,
     /// GGUF's `general.architecture`.
     pub architecture: &'static str,
     pub positions: Positions,
@@ -29,6 +31,8 @@ pub struct Tower {
     pub network: Network,
     /// Sets the keys that come from the image processor's settings.
     pub preprocessing: Option<fn(&Config, &mut Metadata) -> Result<()>>,
+    /// The tokens whose embeddings llama.cpp wants in the projector too, and their names there.
+    pub copied_tokens: &'static [(&'static str, &'static str)],
 }
 
 /// The tables of a text model or of a tower.
@@ -41,6 +45,10 @@ pub struct Network {
     /// The number that each of the checkpoint's layers has in the GGUF.
     pub layer_numbers: fn(&Config) -> Result<Vec<usize>>,
     pub(super) components: &'static [&'static Component],
+}
+
+pub(super) fn always(_: &Config) -> Result<bool> {
+    Ok(true)
 }
 
 pub(super) fn every_layer(config: &Config) -> Result<Vec<usize>> {
@@ -56,6 +64,10 @@ pub enum Positions {
 
 /// A piece of an architecture, which several families may share.
 pub struct Component {
+    /// The boolean setting without which the model, or a layer, has none of these tensors.
+    pub only_if: Option<&'static str>,
+    /// Whether the model's layers may be followed by those of a draft head.
+    pub has_draft_head: bool,
     /// What transformers assumes for each setting that is absent.
     pub defaults: fn() -> Value,
     /// How to work out a setting that is absent or null. Some exist only for the tables' use.
@@ -76,6 +88,8 @@ pub struct Component {
 
 impl Component {
     pub const EMPTY: Self = Self {
+        only_if: None,
+        has_draft_head: false,
         defaults: || Value::Null,
         derived: &[],
         allowed: |_| Ok(Value::Null),
@@ -113,6 +127,8 @@ pub struct TensorSpec {
     pub shape: &'static [DimSpec],
     /// The shape in the checkpoint, if it is another.
     pub source_shape: Option<&'static [DimSpec]>,
+    /// Whether the checkpoint has the last two dimensions of that shape in the other order.
+    pub is_transposed: bool,
     pub kind: TensorKind,
     pub storage: Storage,
     /// Turns each of the checkpoint's weights into the GGUF's.
@@ -142,7 +158,8 @@ pub enum Storage {
     /// The outputs go through RoPE, so the rows must be permuted: transformers pairs the first half
     /// of a head with the second, and the GGUF pairs neighbours.
     SplitHeads,
-    Transposed,
+    /// The checkpoint has further rows before those of the GGUF.
+    LastRows,
     /// After the first `skip` weights, the checkpoint has blocks of the shape
     /// `[outer, inner, run]`, and the GGUF has each as `[inner, outer, run]`.
     Swapped {
@@ -151,8 +168,12 @@ pub enum Storage {
         inner: DimSpec,
         run: DimSpec,
     },
-    /// The checkpoint has a convolution over two frames of a video, and this is the kernel for one.
-    Frame(usize),
+    /// Two tensors take turns in the checkpoint's, `run` weights at a time. This is the first or
+    /// the second of them.
+    Alternate {
+        index: usize,
+        run: DimSpec,
+    },
     /// The checkpoint has one matrix for each expert, whose number takes the place of the `*` in
     /// the name.
     PerExpert,
@@ -169,6 +190,7 @@ impl TensorSpec {
             to,
             shape,
             source_shape: None,
+            is_transposed: false,
             kind: TensorKind::Module,
             storage: Storage::Same,
             map: None,
@@ -191,6 +213,11 @@ impl TensorSpec {
 
     pub(super) const fn reshaped_from(mut self, shape: &'static [DimSpec]) -> Self {
         self.source_shape = Some(shape);
+        self
+    }
+
+    pub(super) const fn transposed(mut self) -> Self {
+        self.is_transposed = true;
         self
     }
 

@@ -5,6 +5,7 @@ mod pipeline;
 mod sentencepiece;
 mod special;
 mod template;
+mod unigram;
 mod vocabulary;
 mod wordpiece;
 
@@ -47,6 +48,7 @@ struct TokenizerModelJson {
     #[serde(default)]
     ignore_merges: bool,
     unk_token: Option<String>,
+    unk_id: Option<usize>,
     continuing_subword_prefix: Option<String>,
     /// The score of each token, which `tokenizer.model` has in place of merges.
     #[serde(skip)]
@@ -57,7 +59,9 @@ struct TokenizerModelJson {
 #[serde(untagged)]
 enum Vocab {
     Ids(HashMap<String, usize>),
-    /// Unigram's list of scores. It must parse, so that it can be refused by name.
+    /// Unigram's pieces and their scores, in the order of their ids.
+    Scored(Vec<(String, f32)>),
+    /// Any other kind must parse, so that it can be refused by name.
     Other(serde::de::IgnoredAny),
 }
 
@@ -126,7 +130,8 @@ pub fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) -> Resu
         )));
     };
     let settings = Config::read_optional(&folder.join(TOKENIZER_CONFIG))?;
-    let tokenizer = read(folder, &settings)?;
+    let mut tokenizer = read(folder, &settings)?;
+    unigram::index(&mut tokenizer.model);
     let model = &tokenizer.model;
     // Old files do not name their kind.
     let kind = match (&model.kind, model.continuing_subword_prefix.as_deref()) {
@@ -134,15 +139,22 @@ pub fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) -> Resu
         (None, Some("##")) => "WordPiece",
         (None, _) => "BPE",
     };
-    let ("BPE" | "WordPiece", Vocab::Ids(ids)) = (kind, &model.vocab) else {
+    let ("BPE" | "Unigram" | "WordPiece", Vocab::Ids(ids)) = (kind, &model.vocab) else {
         return Err(unsupported(&format!("is of the kind {}", quoted(kind))));
     };
     let mut vocabulary = GgufVocab::new(&tokenizer, ids, &settings, config)?;
     if kind == "WordPiece" {
-        wordpiece::describe(&tokenizer, &mut vocabulary, &settings, config, metadata)?;
+        wordpiece::describe(&tokenizer, &mut vocabulary, &settings, metadata)?;
     } else {
-        describe_bpe(&tokenizer, &vocabulary, &settings, metadata)?;
+        match kind {
+            "Unigram" => unigram::describe(&tokenizer, &vocabulary, metadata)?,
+            _ => describe_bpe(&tokenizer, &vocabulary, metadata)?,
+        }
+        describe_framing(&tokenizer, &vocabulary, &settings, metadata)?;
         special::describe(folder, &vocabulary, &settings, config, metadata)?;
+    }
+    if metadata.get("general.architecture")? == Some("bert") {
+        describe_pairs(kind, config, metadata)?;
     }
     let is_gemma4 = metadata.get("general.architecture")? == Some("gemma4");
     if is_gemma4 && model.byte_fallback && !model.merges.is_empty() {
@@ -160,7 +172,6 @@ pub fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) -> Resu
 fn describe_bpe(
     tokenizer: &TokenizerJson,
     vocabulary: &GgufVocab,
-    settings: &Config,
     metadata: &mut Metadata,
 ) -> Result<()> {
     let model = &tokenizer.model;
@@ -175,6 +186,16 @@ fn describe_bpe(
         metadata.set("tokenizer.ggml.pre", pipeline::name(tokenizer)?);
         metadata.set("tokenizer.ggml.merges", merges.collect::<StringArray>());
     }
+    Ok(())
+}
+
+/// Sets the keys for what happens to a text before it is split and after.
+fn describe_framing(
+    tokenizer: &TokenizerJson,
+    vocabulary: &GgufVocab,
+    settings: &Config,
+    metadata: &mut Metadata,
+) -> Result<()> {
     pipeline::describe_preparation(tokenizer, metadata);
 
     let [bos, eos] = pipeline::bos_and_eos(tokenizer);
@@ -191,6 +212,19 @@ fn describe_bpe(
     for (key, setting, otherwise) in flags {
         let flag = settings.get(setting)?.unwrap_or(otherwise);
         metadata.set(format!("tokenizer.ggml.{key}"), flag);
+    }
+    Ok(())
+}
+
+/// Sets the keys for how an encoder joins two texts.
+fn describe_pairs(kind: &str, config: &Config, metadata: &mut Metadata) -> Result<()> {
+    let types = config.count("type_vocab_size")? as u32;
+    metadata.set("tokenizer.ggml.token_type_count", types);
+    // RoBERTa ends the first text, and then starts the second with the same token.
+    let end = metadata.get::<u32>("tokenizer.ggml.eos_token_id")?;
+    if let Some(end) = end.filter(|_| kind != "WordPiece") {
+        metadata.set("tokenizer.ggml.seperator_token_id", end);
+        metadata.set("tokenizer.ggml.add_sep_token", true);
     }
     Ok(())
 }

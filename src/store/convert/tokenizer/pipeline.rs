@@ -127,14 +127,17 @@ pub(super) fn describe_preparation(tokenizer: &TokenizerJson, metadata: &mut Met
 
 /// The special token that the post-processor puts before a text, and the one after it.
 pub(super) fn bos_and_eos(tokenizer: &TokenizerJson) -> [Option<&str>; 2] {
-    let mut steps = steps(&tokenizer.post_processor).into_iter();
-    let pieces = steps.find_map(|step| step["single"].as_array());
+    let steps = steps(&tokenizer.post_processor);
+    if let Some(step) = steps.iter().find(|step| kind(step) == "RobertaProcessing") {
+        return ["cls", "sep"].map(|role| step[role][0].as_str());
+    }
+    let pieces = steps.iter().find_map(|step| step["single"].as_array());
     let pieces = pieces.map_or(&[][..], Vec::as_slice);
     [pieces.first(), pieces.last()].map(|piece| piece?["SpecialToken"]["id"].as_str())
 }
 
 /// A stage's steps, with its sequences flattened. The JSON parser bounds the depth.
-fn steps(stage: &Value) -> Vec<&Value> {
+pub(super) fn steps(stage: &Value) -> Vec<&Value> {
     let mut lists = ["normalizers", "pretokenizers", "processors"].into_iter();
     match lists.find_map(|list| stage[list].as_array()) {
         Some(sequence) => sequence.iter().flat_map(steps).collect(),
@@ -143,6 +146,6 @@ fn steps(stage: &Value) -> Vec<&Value> {
     }
 }
 
-fn kind(step: &Value) -> &str {
+pub(super) fn kind(step: &Value) -> &str {
     step["type"].as_str().unwrap_or_default()
 }

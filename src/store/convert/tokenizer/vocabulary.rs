@@ -69,7 +69,8 @@ impl GgufVocab {
             .map(|token| (&token.id, token));
         for (&id, token) in added.chain(&more) {
             let content = &token.content;
-            let kind = if model.byte_fallback && model.unk_token.as_ref() == Some(content) {
+            let is_sentencepiece = model.byte_fallback || model.scores.is_some();
+            let kind = if is_sentencepiece && model.unk_token.as_ref() == Some(content) {
                 GgufTokenType::Unknown
             } else if token.special || looks_like_control(content) {
                 GgufTokenType::Control

@@ -55,7 +55,6 @@ pub(super) fn describe(
     tokenizer: &TokenizerJson,
     vocabulary: &mut GgufVocab,
     settings: &Config,
-    config: &Config,
     metadata: &mut Metadata,
 ) -> Result<()> {
     let normalizer = &tokenizer.normalizer;
@@ -67,8 +66,6 @@ pub(super) fn describe(
     metadata.set("tokenizer.ggml.model", "bert");
     metadata.set("tokenizer.ggml.add_bos_token", true);
     metadata.set("tokenizer.ggml.add_eos_token", true);
-    let types = config.count("type_vocab_size")? as u32;
-    metadata.set("tokenizer.ggml.token_type_count", types);
     // As in transformers, the settings win over `tokenizer.json`.
     for (key, setting) in [
         ("lowercase", "do_lower_case"),
