@@ -223,6 +223,15 @@ QWEN35 = DECODER | {
     "mtp_num_hidden_layers": 1,
     "rope_parameters": {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5},
 }
+GEMMA4 = DECODER | {
+    "num_hidden_layers": 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 8,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "attention_k_eq_v": True,
+    "pad_token_id": 0,
+}
 ROBERTA = SIZES | {"vocab_size": 48, "pad_token_id": 1, "type_vocab_size": 1}
 
 
@@ -284,6 +293,21 @@ CASES = {
         "Gemma3ForConditionalGeneration",
         GEMMA,
         {"text_config": GEMMA3, "vision_config": VISION, "mm_tokens_per_image": 4},
+    ),
+    "gemma4-unified": Case(
+        "Gemma4UnifiedForConditionalGeneration",
+        GEMMA,
+        {
+            "text_config": GEMMA4,
+            "vision_config": {
+                "patch_size": 1,
+                "mm_embed_dim": 4,
+                "mm_posemb_size": 4,
+                "output_proj_dims": 4,
+            },
+            "audio_config": {"audio_embed_dim": 4},
+        },
+        peer=[],
     ),
     "phi3": Case(
         "Phi3ForCausalLM",

@@ -102,6 +102,7 @@ fn towers_that_do_not_convert_leave_a_text_model_and_a_notice() {
             Case::new("gemma3-multimodal"),
             "lacks preprocessor_config.json",
         ),
+        (Case::new("gemma4-unified"), "no projector"),
         (
             vision("idefics3", "hidden_act", json!("relu")),
             "`hidden_act`",

@@ -94,3 +94,19 @@ fn mxfp4_that_cannot_be_copied_is_named() {
     };
     (Case::new("gemma4moe").edit_tensors(pack)).assert_is_refused("only in gpt-oss");
 }
+
+#[cfg(feature = "hub")]
+#[test]
+fn the_estimate_before_a_download_counts_mxfp4_and_a_draft_head() {
+    for name in ["gpt-oss", "qwen35moe-mtp"] {
+        let case = Case::new(name);
+        let recipe = super::Recipe::from_name("F32").unwrap();
+        let estimate = super::Converter::new(&case.path(""))
+            .unwrap()
+            .estimate(recipe);
+        case.model();
+        let size = case.path("out.gguf").metadata().unwrap().len();
+        let ratio = estimate.unwrap() as f64 / size as f64;
+        assert!((0.95..1.05).contains(&ratio), "{name}: {ratio}");
+    }
+}

@@ -256,6 +256,15 @@ fn every_end_token_is_kept_with_the_tokenizers_own_first() {
 }
 
 #[test]
+fn the_tokens_that_the_maker_suppresses_are_kept() {
+    let gguf = converted(|c| c.json["generation_config"] = json!({"suppress_tokens": [6, 99, 2]}));
+    assert_eq!(
+        key::<Vec<u32>>(&gguf, "tokenizer.ggml.suppress_tokens"),
+        [6, 2]
+    );
+}
+
+#[test]
 fn a_template_file_wins_over_the_setting_which_may_be_a_list() {
     let list = |c: &mut Checkpoint| {
         c.json["tokenizer_config"]["chat_template"] = json!([

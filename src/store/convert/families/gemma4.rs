@@ -30,6 +30,20 @@ pub static GEMMA4: Family = Family {
 };
 
 #[rustfmt::skip]
+pub static UNIFIED: Family = Family {
+    classes: &["Gemma4UnifiedForConditionalGeneration", "Gemma4UnifiedForCausalLM"],
+    towers: &[&gemma4_towers::UNIFIED_VISION, &gemma4_towers::UNIFIED_AUDIO],
+    components: &[
+        &Component {
+            defaults: || json!({"sliding_window": 1024, "hidden_size_per_layer_input": 0}),
+            ..Component::EMPTY
+        },
+        &SETTINGS, &DECODER, &LAYERS, &WINDOW, &FEED_FORWARD, &PER_LAYER_INPUTS, &OUTPUT,
+    ],
+    ..GEMMA4
+};
+
+#[rustfmt::skip]
 static SETTINGS: Component = Component {
     defaults: || json!({
         "head_dim": 256, "sliding_window": 512, "tie_word_embeddings": true, "rope_theta": 1e6,

@@ -1,6 +1,6 @@
 //! Gemma 4's vision tower, and the conformer that its small models have for sound.
 
-use kiln_base::Result;
+use kiln_base::{Error, Result};
 use serde_json::{Value, json};
 
 use super::common::{HEAD_DIM, N_EMBD, N_FF};
@@ -39,6 +39,30 @@ pub static AUDIO: Tower = Tower {
     },
     preprocessing: None,
     copied_tokens: &[],
+};
+
+/// Gemma 4 Unified embeds patches and samples without an encoder. Kiln runs no such projector, so
+/// these two only keep their tensors out of the text model.
+pub static UNIFIED_VISION: Tower = Tower {
+    owns: &["vision_embedder.", "embed_vision."],
+    network: NO_ENCODER,
+    ..VISION
+};
+
+pub static UNIFIED_AUDIO: Tower = Tower {
+    network: NO_ENCODER,
+    ..AUDIO
+};
+
+const NO_ENCODER: Network = Network {
+    components: &[&Component {
+        allowed: |_| {
+            let fault = "Kiln has no projector for Gemma 4 Unified";
+            Err(Error::Unsupported(fault.into()))
+        },
+        ..Component::EMPTY
+    }],
+    ..VISION_NETWORK
 };
 
 #[rustfmt::skip]

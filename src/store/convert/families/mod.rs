@@ -52,6 +52,7 @@ static FAMILIES: &[&Family] = &[
     &embedding_gemma::EMBEDDING_GEMMA,
     &gemma::GEMMA3,
     &gemma4::GEMMA4,
+    &gemma4::UNIFIED,
     &gpt_oss::GPT_OSS,
     &granite::HYBRID_MOE,
     &granite::HYBRID,

@@ -1,4 +1,5 @@
-//! Finds the special tokens: BOS, the end-of-generation tokens, unknown and padding.
+//! Finds the special tokens: BOS, the end-of-generation tokens, unknown, padding, and those that are
+//! never sampled.
 
 use std::path::Path;
 
@@ -95,6 +96,11 @@ pub fn describe(
     if let ends @ [_, _, ..] = &candidates("eos")?[..] {
         let ends: Vec<_> = ends.iter().map(|id| id.cast_signed()).collect();
         metadata.set("tokenizer.ggml.eos_token_ids", &ends[..]);
+    }
+    if let Some(mut ids) = generation.get::<Vec<i32>>("suppress_tokens")? {
+        // The model never gives a token that it has no row for.
+        ids.retain(|id| (0..vocabulary.len() as i32).contains(id));
+        metadata.set("tokenizer.ggml.suppress_tokens", &ids[..]);
     }
     Ok(())
 }
