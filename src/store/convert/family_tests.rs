@@ -66,6 +66,9 @@ fn a_variant_that_gguf_cannot_express_is_refused_by_name() {
     ] {
         Case::new(name).set(key, value).assert_is_refused(key);
     }
+    // A setting may happen to have the name of one that the tables derive.
+    (Case::new("granitehybrid").set("mamba_group_size", json!(64)))
+        .assert_is_refused("impossible shape");
     let mistral4 = |it: &mut Value| it["text_config"]["model_type"] = json!("mistral4");
     (Case::new("mistral3").edit("config.json", mistral4)).assert_is_refused("`mistral4`");
 }

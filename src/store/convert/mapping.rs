@@ -107,7 +107,10 @@ impl ExpectedModule {
                 run: size(run, config)?,
             }),
         };
-        let Some(transform) = transform.filter(|_| weights as u64 <= MAX_WEIGHTS) else {
+        let fits = |transform: &Transform| {
+            weights as u64 <= MAX_WEIGHTS && transform.source_len(weights) == product(&source_shape)
+        };
+        let Some(transform) = transform.filter(fits) else {
             let fault = format!("config.json gives `{from}` the impossible shape {shape:?}");
             return Err(Error::Corrupt(fault));
         };

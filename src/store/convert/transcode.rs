@@ -47,6 +47,15 @@ pub enum Transform {
 }
 
 impl Transform {
+    /// The number of weights that the source needs, for `len` to be written.
+    pub fn source_len(self, len: usize) -> usize {
+        match self {
+            Self::Skip(skip) => skip + len,
+            Self::Alternate { .. } => 2 * len,
+            _ => len,
+        }
+    }
+
     /// The number of weights that stay together, out of a row of `len`. A run is either whole rows
     /// or an even part of one.
     fn piece(self, len: usize) -> usize {

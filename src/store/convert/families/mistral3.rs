@@ -35,6 +35,7 @@ pub static MINISTRAL3: Family = Family {
 
 #[rustfmt::skip]
 pub static MISTRAL3: Family = Family {
+    classes: &["Mistral3ForConditionalGeneration"],
     only_if: always,
     components: &[
         &Component {
