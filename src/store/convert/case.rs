@@ -16,8 +16,9 @@ use crate::folders;
 
 pub const CHECKPOINTS: &str = "../../tests/data/checkpoints";
 
-/// The type, the shape and the bytes of each tensor.
-pub type Tensors = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
+/// The type, the shape and the bytes of a tensor.
+pub type Tensor = (Dtype, Vec<usize>, Vec<u8>);
+pub type Tensors = BTreeMap<String, Tensor>;
 
 /// A copy of one of the checkpoints.
 pub struct Case {
@@ -70,6 +71,13 @@ impl Case {
         });
         fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
         self
+    }
+
+    pub fn rename_tensors(self, rename: impl Fn(String) -> String) -> Self {
+        self.edit_tensors(|all| {
+            let old = std::mem::take(all).into_iter();
+            all.extend(old.map(|(name, tensor)| (rename(name), tensor)));
+        })
     }
 
     pub fn model(&self) -> Gguf {

@@ -35,6 +35,11 @@ fn settings_and_tensors_convert_under_their_other_names() {
         .set("block_ff_dim", json!(60))
         .assert_is_llama_cpps();
     (Case::new("smollm3").set("no_rope_layers", Value::Null)).assert_is_llama_cpps();
+    let doubled = |name: String| {
+        name.replace("_blocks", "_blocks_blocks")
+            .replace("_scales", "_blocks_scales")
+    };
+    (Case::new("gpt-oss").rename_tensors(doubled)).assert_is_llama_cpps();
     let unsaved = |name: String| {
         name.replace("moe.input_linear.weight", "moe.experts.gate_up_proj")
             .replace("moe.output_linear.weight", "moe.experts.down_proj")
@@ -42,12 +47,21 @@ fn settings_and_tensors_convert_under_their_other_names() {
     };
     Case::new("granitehybrid-moe")
         .set("layer_types", json!(["linear_attention", "full_attention"]))
-        .edit_tensors(|all| {
-            let renamed = std::mem::take(all).into_iter();
-            all.extend(renamed.map(|(name, tensor)| (unsaved(name), tensor)));
-            assert!(all.keys().any(|name| name.ends_with("gate_up_proj")));
-        })
+        .rename_tensors(unsaved)
+        .edit_tensors(|all| assert!(all.keys().any(|name| name.ends_with("gate_up_proj"))))
         .assert_is_llama_cpps();
+}
+
+#[test]
+fn lfm2_needs_an_output_matrix_if_its_older_setting_unties_it() {
+    let older = |is_tied| {
+        Case::new("lfm2").edit("config.json", |it| {
+            it.as_object_mut().unwrap().remove("tie_word_embeddings");
+            it["tie_embedding"] = is_tied;
+        })
+    };
+    older(Value::Null).assert_is_llama_cpps();
+    older(json!(false)).assert_is_refused("`lm_head.weight` is missing");
 }
 
 #[test]

@@ -153,12 +153,12 @@ fn axes(shape: &[usize], scales: &[usize], blocks: &[[usize; 2]]) -> Option<[Axi
     });
     let axis = |index: usize| {
         let (len, count) = sizes[index];
-        // A count that divides the length proves nothing if a block is declared: 192 rows in blocks
-        // of 128 have two scales, as they would in blocks of 96.
-        let is_even = count == 1 || count == len || blocks.is_empty() && len.is_multiple_of(count);
+        // Any other count does not give the size of a block: 192 rows in blocks of 128 have two
+        // scales, as they would in blocks of 96.
+        let is_plain = count == 1 || count == len;
         let block = match declared {
             Some(block) if index > 0 => block[index - 1],
-            _ => is_even.then(|| len / count)?,
+            _ => is_plain.then(|| len / count)?,
         };
         Some(Axis { len, block })
     };
@@ -210,15 +210,15 @@ mod tests {
         assert_eq!(blocks(matrix, &[], declared), Some([1, 192, 256]));
         assert_eq!(blocks(matrix, &[192], declared), Some([1, 1, 256]));
         assert_eq!(blocks(matrix, &[192, 1], &[]), Some([1, 1, 256]));
-        assert_eq!(blocks(matrix, &[192, 8], &[]), Some([1, 1, 32]));
+        assert_eq!(blocks(matrix, &[192, 8], &[[1, 32]]), Some([1, 1, 32]));
         assert_eq!(blocks(matrix, &[2, 2], declared), Some([1, 128, 128]));
-        assert_eq!(blocks(matrix, &[2, 1, 2, 1], &[]), Some([1, 96, 128]));
+        assert_eq!(blocks(matrix, &[2, 1, 2, 1], declared), Some([1, 128, 128]));
         assert_eq!(blocks(stack, &[3], &[]), Some([1, 192, 256]));
         assert_eq!(blocks(stack, &[3, 2, 2], declared), Some([1, 128, 128]));
         for scales in [&[3, 4][..], &[0, 2], &[2, 2, 2], &[384, 1]] {
             assert_eq!(blocks(matrix, scales, declared), None, "{scales:?}");
         }
-        for scales in [&[5, 2][..], &[0]] {
+        for scales in [&[5, 2][..], &[0], &[2, 2], &[3]] {
             assert_eq!(blocks(matrix, scales, &[]), None, "{scales:?}");
         }
     }

@@ -8,8 +8,9 @@ use super::config::Config;
 pub const UNQUANTISED: &str =
     "use a GGUF of the model, or the original F32, F16 or BF16 checkpoint";
 
-/// What transformers assumes for the method `fp8`.
+/// What transformers assumes for the method `fp8`, and what ModelOpt uses.
 const USUAL_BLOCK: [usize; 2] = [128, 128];
+const MXFP8_BLOCK: [usize; 2] = [1, 32];
 
 #[derive(Clone)]
 pub enum Quantization {
@@ -35,16 +36,19 @@ impl Quantization {
 
     fn of_section(section: &Config) -> Result<Self> {
         let method = section.get::<String>("quant_method")?;
+        let in_blocks = |usual| -> Result<_> {
+            let block = block(section, "weight_block_size")?.unwrap_or(usual);
+            Ok(Some(Self::Fp8(vec![block])))
+        };
         let known = match method.as_deref() {
             Some("mxfp4") => Some(Self::Mxfp4),
-            Some("fp8") => Some(Self::Fp8(vec![
-                block(section, "weight_block_size")?.unwrap_or(USUAL_BLOCK),
-            ])),
-            Some("mxfp8" | "fbgemm_fp8") => Some(Self::Fp8(Vec::new())),
+            Some("fp8") => in_blocks(USUAL_BLOCK)?,
+            Some("mxfp8") => in_blocks(MXFP8_BLOCK)?,
+            Some("fbgemm_fp8") => Some(Self::Fp8(Vec::new())),
             Some("compressed-tensors") => compressed_tensors(section)?,
             Some("modelopt") => (section.get::<String>("quant_algo")?)
                 .filter(|algorithm| algorithm.starts_with("FP8"))
-                .map(|_| Self::Fp8(Vec::new())),
+                .map(|_| Self::Fp8(vec![USUAL_BLOCK])),
             _ => None,
         };
         known.ok_or_else(|| {
@@ -84,6 +88,9 @@ fn compressed_tensors(section: &Config) -> Result<Option<Quantization>> {
             return Ok(None);
         }
         blocks.extend(block(&weights, "block_structure")?);
+        // Older files give -1 for a whole row.
+        let group = weights.get::<isize>("group_size")?.filter(|&size| size > 0);
+        blocks.extend(group.map(|size| [1, size.unsigned_abs()]));
     }
     Ok(Some(Quantization::Fp8(blocks)))
 }

@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use super::case::{Case, Tensors};
+use super::case::{Case, Tensor, Tensors};
 
 const QUERY: &str = "model.layers.0.self_attn.q_proj.weight";
 
@@ -40,6 +40,95 @@ fn a_transposed_e5m2_matrix_is_scaled_by_bare_exponents() {
     let bytes = model.data(model.tensor("blk.0.attn_output.weight").unwrap());
     let weights = bytemuck::pod_collect_to_vec::<u8, f32>(bytes);
     assert_eq!(weights, [0.75, 1.5, 3.0, 6.0].repeat(256));
+}
+
+/// A checkpoint with one matrix of 32 rows and 48 columns in FP8. Each code is 1.5.
+fn with_fp8_matrix(settings: Value, ending: &str, scales: Tensor) -> Case {
+    let replace = |all: &mut Tensors| {
+        for (name, shape) in [("gate", [48, 32]), ("up", [48, 32]), ("down", [32, 48])] {
+            let name = format!("model.layers.0.mlp.{name}_proj.weight");
+            all.insert(name, (Dtype::BF16, shape.into(), vec![0; 2 * 32 * 48]));
+        }
+        let module = "model.layers.0.mlp.down_proj";
+        let codes = (Dtype::F8_E4M3, vec![32, 48], vec![0x3c; 32 * 48]);
+        all.insert(format!("{module}.weight"), codes);
+        all.insert(format!("{module}.weight{ending}"), scales);
+        all.insert(format!("{module}.input_scale"), floats(&[], &[9.0]));
+    };
+    Case::new("granite")
+        .set("intermediate_size", json!(48))
+        .set("quantization_config", settings)
+        .edit_tensors(replace)
+}
+
+fn floats(shape: &[usize], values: &[f32]) -> Tensor {
+    (
+        Dtype::F32,
+        shape.into(),
+        bytemuck::cast_slice(values).into(),
+    )
+}
+
+#[test]
+fn each_method_of_fp8_gives_a_weight_its_own_scale() {
+    let method = |name| json!({"quant_method": name});
+    let modelopt = |algorithm| json!({"quant_method": "modelopt", "quant_algo": algorithm});
+    let groups = json!({
+        "quant_method": "compressed-tensors",
+        "config_groups": {"0": {"weights": {"type": "float", "num_bits": 8, "group_size": 32}}},
+    });
+    // The second block of each row is the shorter.
+    let exponents = (Dtype::U8, vec![32, 2], [126, 129].repeat(32));
+    let by_block = [vec![0.75; 32], vec![6.0; 16]].concat().repeat(32);
+    let rows = |shape: &[usize]| floats(shape, &[0.5, 4.0].repeat(16));
+    let by_row = [[0.75; 48], [6.0; 48]].concat().repeat(16);
+    let by_tensor = vec![3.0; 32 * 48];
+    for (settings, ending, scales, expected) in [
+        (method("mxfp8"), "_scale_inv", exponents.clone(), &by_block),
+        (groups, "_scale", exponents.clone(), &by_block),
+        (method("fbgemm_fp8"), "_scale", rows(&[32, 1]), &by_row),
+        (modelopt("FP8"), "_scale", floats(&[], &[2.0]), &by_tensor),
+        (
+            modelopt("FP8_PER_CHANNEL_PER_TOKEN"),
+            "_scale",
+            rows(&[32]),
+            &by_row,
+        ),
+    ] {
+        let model = with_fp8_matrix(settings.clone(), ending, scales).model();
+        let bytes = model.data(model.tensor("blk.0.ffn_down.weight").unwrap());
+        let weights = bytemuck::pod_collect_to_vec::<u8, f32>(bytes);
+        assert_eq!(&weights, expected, "{settings}");
+    }
+    for (settings, cause) in [
+        (Value::Null, "does not tile"),
+        (modelopt("NVFP4"), "not to plain FP8"),
+    ] {
+        with_fp8_matrix(settings, "_scale", exponents.clone()).assert_is_refused(cause);
+    }
+    let nan = floats(&[], &[f32::NAN]);
+    with_fp8_matrix(method("fp8"), "_scale", nan).assert_is_refused("NaN");
+}
+
+#[test]
+fn modelopts_blocks_have_128_rows_even_if_a_smaller_size_would_fit() {
+    let replace = |all: &mut Tensors| {
+        let name = "model.embed_tokens.weight";
+        let codes = (Dtype::F8_E4M3, vec![306, 32], vec![0x3c; 306 * 32]);
+        all.insert(name.into(), codes);
+        let scales = floats(&[3, 1, 1, 1], &[1.0, 2.0, 4.0]);
+        all.insert(format!("{name}_scale"), scales);
+    };
+    let settings = json!({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"});
+    let case = Case::new("granite").set("quantization_config", settings);
+    let case = case.set("vocab_size", json!(306)).edit_tensors(replace);
+    let model = case.model();
+    let bytes = model.data(model.tensor("token_embd.weight").unwrap());
+    let expected = [(1.5, 128), (3.0, 128), (6.0, 50)].map(|(value, rows)| vec![value; rows * 32]);
+    assert_eq!(
+        bytemuck::pod_collect_to_vec::<u8, f32>(bytes),
+        expected.concat()
+    );
 }
 
 #[test]

@@ -45,7 +45,11 @@ static SETTINGS: Component = Component {
 static LAYERS: Component = Component {
     derived: EXPERTS.derived,
     keys: EXPERTS.keys,
-    renames: &[("mlp.experts.", "")],
+    renames: &[
+        ("mlp.experts.", ""),
+        // Some fine-tunes were saved with the ending `_blocks` once too often.
+        ("_blocks_", "_"),
+    ],
     tensors: &[TensorSpec::new("norm", "output_norm", &[N_EMBD])],
     layer_tensors: &[
         TensorSpec::new("input_layernorm",          "attn_norm",           &[N_EMBD]),

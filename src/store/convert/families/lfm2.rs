@@ -29,13 +29,14 @@ pub static LFM2: Family = Family {
 #[rustfmt::skip]
 static SETTINGS: Component = Component {
     defaults: || json!({
-        "rope_theta": 1e6, "norm_eps": 1e-5, "tie_word_embeddings": true, "conv_L_cache": 3,
+        "rope_theta": 1e6, "norm_eps": 1e-5, "conv_L_cache": 3,
         "block_auto_adjust_ff_dim": true, "block_ffn_dim_multiplier": 1, "block_multiple_of": 256,
     }),
     derived: &[
-        ("intermediate_size", |c| Ok(c.count("block_ff_dim")?.into())),
-        ("adjusted_ff_size",  adjusted_ff_size),
-        ("layer_types",       layer_types),
+        ("tie_word_embeddings", |c| Ok(c.get("tie_embedding")?.unwrap_or(true).into())),
+        ("intermediate_size",   |c| Ok(c.count("block_ff_dim")?.into())),
+        ("adjusted_ff_size",    adjusted_ff_size),
+        ("layer_types",         layer_types),
     ],
     renames: &[
         ("feed_forward.w1.", "mlp.gate_proj."),
