@@ -134,6 +134,17 @@ fn towers_that_do_not_convert_leave_a_text_model_and_a_notice() {
 }
 
 #[test]
+fn a_tower_without_settings_is_left_out_with_a_notice() {
+    let case = Case::new("mistral3").set("vision_config", Value::Null);
+    assert!(case.convert("F16").unwrap().1.is_none());
+    assert!(case.notices.take().contains("lacks its `vision_config`"));
+    // A text model of the same family has no such tensors.
+    let case = Case::new("ministral3");
+    case.model();
+    assert_eq!(case.notices.take(), "");
+}
+
+#[test]
 fn siglips_head_is_left_out_and_its_newer_names_are_read() {
     let case =
         Case::new("gemma3-multimodal").edit("preprocessor_config.json", |it| *it = json!({}));

@@ -35,6 +35,7 @@ mod text_file;
 mod tokenizer;
 mod transcode;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use kiln_base::progress::Progress;
@@ -262,6 +263,14 @@ impl<'a> Converter<'a> {
         model: &PlannedFile<'s>,
         progress: &dyn Progress,
     ) -> Result<Option<PlannedFile<'s>>> {
+        let towers = self.family.towers.iter();
+        let undescribed = towers.filter(|tower| !self.config.has(tower.section));
+        let stored = undescribed.filter(|tower| shards.names().any(|name| tower.has(&name)));
+        for section in BTreeSet::from_iter(stored.map(|tower| tower.section)) {
+            progress.notice(&format!(
+                "the tensors of a tower are left out, because config.json lacks its `{section}`"
+            ));
+        }
         let plan = |projector: Projector| projector.plan(self.folder, shards, model);
         match Projector::new(self.family, &self.config).and_then(|it| it.map(plan).transpose()) {
             Err(error @ (Error::Unsupported(_) | Error::Corrupt(_))) => {

@@ -69,6 +69,7 @@ pub(super) fn name(tokenizer: &TokenizerJson) -> Result<&'static str> {
     Ok(match splits[..] {
         [Gpt2] => "gpt-2",
         [Digits, Gpt2] => "smollm",
+        [Pattern(LLAMA3)] if has_tekkens_vocabulary(tokenizer) => "tekken",
         // The two differ only in whether a word of the vocabulary is taken whole.
         [Pattern(LLAMA3)] if tokenizer.model.ignore_merges => "llama-bpe",
         [Pattern(LLAMA3)] => "smaug-bpe",
@@ -81,6 +82,13 @@ pub(super) fn name(tokenizer: &TokenizerJson) -> Result<&'static str> {
             return Err(unsupported(&format!("has the pre-tokenizer {shown}")));
         }
     })
+}
+
+/// Mistral Small 3.1, among others, was published with Llama 3's pattern by mistake, and trained
+/// with Tekken's. transformers corrects it under the setting `fix_mistral_regex`.
+fn has_tekkens_vocabulary(tokenizer: &TokenizerJson) -> bool {
+    let mut added = tokenizer.added_tokens.iter();
+    added.any(|token| (token.id, token.content.as_str()) == (3, "[INST]"))
 }
 
 fn split(step: &Value) -> Option<PreTokenizerStep<'_>> {
@@ -148,4 +156,27 @@ pub(super) fn steps(stage: &Value) -> Vec<&Value> {
 
 pub(super) fn kind(step: &Value) -> &str {
     step["type"].as_str().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn tekkens_vocabulary_is_split_as_tekken_despite_llama_3s_pattern() {
+        for (id, expected) in [(3, "tekken"), (128_011, "llama-bpe")] {
+            let tokenizer = json!({
+                "model": {"vocab": {}, "ignore_merges": true},
+                "added_tokens": [{"id": id, "content": "[INST]"}],
+                "pre_tokenizer": {"pretokenizers": [
+                    {"type": "Split", "pattern": {"Regex": LLAMA3}, "behavior": "Isolated"},
+                    {"type": "ByteLevel", "use_regex": false},
+                ]},
+            });
+            let tokenizer = serde_json::from_value(tokenizer).unwrap();
+            assert_eq!(name(&tokenizer).unwrap(), expected);
+        }
+    }
 }
