@@ -8,6 +8,7 @@ about a file that today's converter does not write, an edit follows the conversi
 import argparse
 import importlib
 import json
+import re
 import string
 import sys
 import tempfile
@@ -30,6 +31,8 @@ VOCABULARY = 48
 TOKENS = [(7 * i * i + 3 * i) % 43 + 4 for i in range(47)]
 # A long case repeats TOKENS until it is past position 8,192, and keeps its last rows.
 LONG_REPEATS, LONG_ROWS = 176, 128
+# Weights times this span the exponents of F8_E4M3, down to its subnormal numbers.
+F8_FACTOR = 16
 QUERY, TEXT = "whatisakiln", "anovenforfiringclayintopottery"
 
 COMMON = {
@@ -83,6 +86,8 @@ class File:
     tokenizer: dict[str, Any] = field(default_factory=dict)
     version: int = 3
     alignment: int = 32
+    # The names of the formats of tensors that are stored as blocks of bytes.
+    formats: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -95,12 +100,15 @@ class Case:
     # For an embedding or a score: `kiln embed`'s arguments, and the result that they should give.
     arguments: list[str] | None = None
     result: Callable[[Model], Array] | None = None
-    long: bool = False
+    repeats: int = 1
     # Factors for the weights whose names have these words in them.
     louder: dict[str, float] = field(default_factory=dict)
     # What the converter needs: options, and entries of config.json that transformers has renamed.
     options: dict[str, Any] = field(default_factory=dict)
     original_config: dict[str, Any] = field(default_factory=dict)
+    # A change to the model before anything is computed, and a conversion in place of llama.cpp's.
+    prepare: Callable[[Model], None] = lambda model: None
+    convert: Callable[[Model], File] | None = None
 
 
 def letters(text: str) -> list[int]:
@@ -221,9 +229,174 @@ def yes_and_no(model: Model) -> Array:
     return numbers(model(torch.tensor([tokens])).logits[0, -1, letters("yn")])
 
 
+def round_to_f8(model: Model) -> None:
+    for name, weight in model.named_parameters():
+        if name.endswith("proj.weight"):
+            weight.copy_((weight * F8_FACTOR).to(torch.float8_e4m3fn).float() / F8_FACTOR)
+
+
+def store_as_f8(file: File, model: Model) -> None:
+    for name, weight in list(file.tensors.items()):
+        if name.startswith("blk.") and weight.ndim > 1:
+            file.tensors[name] = (torch.tensor(weight) * F8_FACTOR).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+            file.tensors[name.replace(".weight", ".scale")] = np.array([1 / F8_FACTOR], np.float32)
+            file.formats[name] = "F8_E4M3"
+
+
+def mxfp4(weight: Array) -> Array:
+    gguf = importlib.import_module("gguf")
+    return gguf.quants.quantize(weight, gguf.GGMLQuantizationType.MXFP4)
+
+
+def round_experts(model: Model) -> None:
+    gguf = importlib.import_module("gguf")
+    for name, weight in model.named_parameters():
+        if ".experts." in name:
+            weight.copy_(torch.tensor(gguf.quants.dequantize(mxfp4(numbers(weight)), gguf.GGMLQuantizationType.MXFP4)))
+
+
+# From the names in transformers to those in GGUF. Each rule applies in turn.
+NAMES = {
+    r"^model\.": "",
+    r"^layers": "blk",
+    r"^embed_tokens": "token_embd",
+    r"^lm_head": "output",
+    r"^norm": "output_norm",
+    r"^hc_head\.": "output_",
+    r"(attn|ffn)_hc\.": r"hc_\1_",
+    r"input_layernorm": "attn_norm",
+    r"post_attention_layernorm": "ffn_norm",
+    r"self_attn\.compressor\.(kv_)?(?=norm)": "attn_compressor_",
+    r"self_attn\.compressor\.": "attn_compressor_",
+    r"position_bias": "ape",
+    r"self_attn\.kv_norm": "attn_kv_a_norm",
+    r"self_attn\.o_": "attn_output_",
+    r"self_attn\.(attn_)?": "attn_",
+    r"mlp\.gate\.e_score_correction_bias": "exp_probs_b.bias",
+    r"mlp\.gate\.": "ffn_gate_inp.",
+    r"mlp\.experts\.(\w+)_proj": r"ffn_\1_exps",
+    r"mlp\.shared_experts\.(\w+)_proj": r"ffn_\1_shexp",
+    r"mlp\.(ffn_)?": "ffn_",
+    r"_proj": "",
+    r"(?<!\.weight)(?<!\.bias)$": ".weight",
+}
+
+
+def renamed_tensors(model: Model) -> dict[str, Array]:
+    tensors = {}
+    for name, weight in model.state_dict().items():
+        for pattern, replacement in NAMES.items():
+            name = re.sub(pattern, replacement, name, count=1)
+        tensors[name] = numbers(weight)
+    return tensors
+
+
+def convert_deepseek_v4(model: Model) -> File:
+    """llama.cpp's converter takes only DeepSeek's own checkpoints, and not those of transformers."""
+    config = model.config
+    keys = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "attention.key_length": config.head_dim,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.sliding_window": config.sliding_window,
+        "attention.output_group_count": config.o_groups,
+        "attention.compress_ratios": config.compress_rates["heavily_compressed_attention"],
+        "attention.compress_rope_freq_base": config.compress_rope_theta,
+        "rope.dimension_count": int(config.head_dim * config.partial_rotary_factor),
+        "expert_used_count": config.num_experts_per_tok,
+        "expert_weights_scale": config.routed_scaling_factor,
+        "swiglu_clamp_exp": config.swiglu_limit,
+        "hyper_connection.count": config.hc_mult,
+        "hyper_connection.sinkhorn_iterations": config.hc_sinkhorn_iters,
+        "hyper_connection.epsilon": config.hc_eps,
+    }
+    file = File("deepseek4", keys, renamed_tensors(model))
+    for name, weight in file.tensors.items():
+        if "_exps" in name:
+            file.tensors[name], file.formats[name] = mxfp4(weight), "MXFP4"
+    return file
+
+
+class NomicExperts:
+    """nomic-embed-text-v2's MoE block, which transformers lacks, or with one expert its dense one."""
+
+    def __init__(self, count: int) -> None:
+        shapes = [(count, WIDTH), (count, 24, WIDTH), (count, WIDTH, 24)]
+        self.router, self.up, self.down = [torch.randn(shape) * 1.3 / WIDTH**0.5 for shape in shapes]
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weights, chosen = (x @ self.router.T).softmax(-1).topk(min(2, len(self.router)))
+        inner = torch.nn.functional.gelu(torch.einsum("btkhw,btw->btkh", self.up[chosen], x))
+        return torch.einsum("btk,btkwh,btkh->btw", weights, self.down[chosen], inner)
+
+
+def use_nomic_experts(model: Model) -> None:
+    for count, layer in zip([1, 4], model.layers, strict=True):
+        layer.experts = NomicExperts(count)
+        layer.mlp.forward = layer.experts.forward
+
+
+def store_nomic_experts(file: File, model: Model) -> None:
+    pooled(1)(file, model)
+    file.architecture = "nomic-bert-moe"
+    file.keys.update({"moe_every_n_layers": 2, "expert_count": 4, "expert_used_count": 2})
+    file.tensors = {name: tensor for name, tensor in file.tensors.items() if ".ffn_" not in name}
+    dense, routed = (layer.experts for layer in model.layers)
+    tensors = {"0.ffn_up": dense.up[0], "0.ffn_down": dense.down[0], "1.ffn_gate_inp": routed.router}
+    tensors |= {"1.ffn_up_exps": routed.up, "1.ffn_down_exps": routed.down}
+    file.tensors.update({f"blk.{name}.weight": numbers(tensor) for name, tensor in tensors.items()})
+
+
+def as_mistral4(file: File, model: Model) -> None:
+    """The converter takes Mistral 4 only with its vision tower, and then treats it as DeepSeek V3."""
+    file.architecture = "mistral4"
+    file.keys = {key: value for key, value in file.keys.items() if not key.startswith("expert_")}
+
+
+def stack_head_norms(file: File, model: Model) -> None:
+    for index, layer in enumerate(model.model.layers):
+        for letter in "qk":
+            norms = getattr(layer.self_attn, f"{letter}_layernorm").norms
+            file.tensors[f"blk.{index}.attn_{letter}_norm.weight"] = np.stack([numbers(it.weight) for it in norms])
+
+
+def as_qwen2_vl(file: File, model: Model) -> None:
+    """On text, Qwen2-VL is Qwen 2."""
+    file.architecture = "qwen2vl"
+    file.keys["rope.dimension_sections"] = [2, 3, 3, 0]
+
+
+def convert_bitnet(model: Model) -> File:
+    """llama.cpp's converter takes only the first BitNet checkpoints, whose norms have other names."""
+    keys = {
+        "block_count": model.config.num_hidden_layers,
+        "context_length": model.config.max_position_embeddings,
+        "attention.head_count": model.config.num_attention_heads,
+        "attention.head_count_kv": model.config.num_key_value_heads,
+        "attention.layer_norm_rms_epsilon": model.config.rms_norm_eps,
+        "rope.freq_base": model.config.rope_parameters["rope_theta"],
+        "hidden_activation": model.config.hidden_act,
+    }
+    return File("bitnet", keys, renamed_tensors(model))
+
+
+def add_letters(file: File, model: Model) -> None:
+    file.tokenizer = vocabulary("llama")
+
+
 WINDOW = {"sliding_window": 12}
 ADD_WINDOW = set_keys({"attention.sliding_window": 12})
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+NOMIC_BERT = {
+    "n_positions": 8192,
+    "activation_function": "swiglu",
+    "rotary_emb_fraction": 1.0,
+    "rotary_emb_scale_base": None,
+} | dict.fromkeys(
+    ["causal", "prenorm", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "rotary_emb_interleaved"], False
+)
+MISTRAL4_ROPE = {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 8}
 ONE_LABEL = {"id2label": {0: "LABEL_0"}}
 
 CASES = [
@@ -256,7 +429,7 @@ CASES = [
         "rope_freqs past position 8,192",
         "LlamaForCausalLM",
         GROUPED | {"num_hidden_layers": 1, "max_position_embeddings": 16384, "rope_parameters": LLAMA3},
-        long=True,
+        repeats=LONG_REPEATS,
     ),
     Case(
         "llama4-long",
@@ -270,7 +443,7 @@ CASES = [
             "interleave_moe_layer_step": 2,
             "no_rope_layers": [1, 0],
         },
-        long=True,
+        repeats=LONG_REPEATS,
     ),
     Case(
         "command-r-plus",
@@ -349,15 +522,7 @@ CASES = [
         pooled(1),
         ["-p", TEXT],
         lambda model: hidden(model).mean(0),
-        original_config={
-            "n_positions": 8192,
-            "activation_function": "swiglu",
-            "rotary_emb_fraction": 1.0,
-            "rotary_emb_scale_base": None,
-        }
-        | dict.fromkeys(
-            ["causal", "prenorm", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "rotary_emb_interleaved"], False
-        ),
+        original_config=NOMIC_BERT,
     ),
     Case(
         "xlm-roberta",
@@ -419,6 +584,108 @@ CASES = [
         ["--query", QUERY, "-p", TEXT],
         yes_and_no,
     ),
+    Case(
+        "nomic-bert-moe",
+        "experts without a gate in every second layer",
+        "NomicBertModel",
+        {"max_position_embeddings": 2048},
+        store_nomic_experts,
+        ["-p", TEXT],
+        lambda model: hidden(model).mean(0),
+        original_config=NOMIC_BERT,
+        prepare=use_nomic_experts,
+    ),
+    Case(
+        "modern-bert-reranker",
+        "a classifier that reads the mean of the tokens",
+        "ModernBertForSequenceClassification",
+        ONE_LABEL | {"classifier_pooling": "mean", "local_attention": 12, "cls_token_id": START, "sep_token_id": END},
+        add_letters,
+        ["--query", QUERY, "-p", TEXT],
+        roberta_score,
+    ),
+    Case("llama-f8", "F8_E4M3 with scales", "LlamaForCausalLM", GROUPED, store_as_f8, prepare=round_to_f8),
+    Case(
+        "mistral4-temperature",
+        "positions past the original context, in a file that does not give the temperature",
+        "Mistral4ForCausalLM",
+        DEEPSEEK | {"q_lora_rank": 16, "first_k_dense_replace": 2, "rope_parameters": YARN | MISTRAL4_ROPE},
+        as_mistral4,
+        options={"converter": "DeepseekV3ForCausalLM"},
+    ),
+    Case(
+        "gemma3n-shared",
+        "shared KV caches, and layers with and without activation sparsity",
+        "Gemma3nForCausalLM",
+        GROUPED
+        | WINDOW
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "activation_sparsity_pattern": [0.95, 0.5, 0.0, 0.0],
+            "vocab_size_per_layer_input": VOCABULARY,
+            "hidden_size_per_layer_input": 8,
+            "laurel_rank": 8,
+        },
+        louder={"q_norm": 0.4},
+    ),
+    Case(
+        "bitnet-relu2",
+        "a squared ReLU",
+        "BitNetForCausalLM",
+        {"num_key_value_heads": 1, "hidden_act": "relu2"},
+        convert=convert_bitnet,
+    ),
+    Case(
+        "deepseek4-long",
+        "summaries of 128 positions, and MXFP4 experts",
+        "DeepseekV4ForCausalLM",
+        GROUPED
+        | WINDOW
+        | {
+            "max_position_embeddings": 512,
+            "layer_types": ["heavily_compressed_attention"] * 2,
+            "mlp_layer_types": ["moe"] * 2,
+            "partial_rotary_factor": 0.5,
+            "q_lora_rank": 16,
+            "o_groups": 2,
+            "o_lora_rank": 16,
+            "moe_intermediate_size": WIDTH,
+            "n_routed_experts": 2,
+            "num_experts_per_tok": 2,
+        },
+        repeats=9,
+        louder={".experts.down": 0.25},
+        prepare=round_experts,
+        convert=convert_deepseek_v4,
+    ),
+    Case(
+        "exaone4-window",
+        "a window, and no RoPE in the global layer",
+        "Exaone4ForCausalLM",
+        GROUPED | WINDOW | {"sliding_window_pattern": 2},
+    ),
+    Case(
+        "qwen2vl-epsilon",
+        "an epsilon that matters",
+        "Qwen2ForCausalLM",
+        {"num_key_value_heads": 1, "rms_norm_eps": 0.05},
+        as_qwen2_vl,
+    ),
+    Case(
+        "stablelm-qk-norm",
+        "a norm for each head, and a parallel residual",
+        "StableLmForCausalLM",
+        {"num_key_value_heads": 2, "qk_layernorm": True, "use_parallel_residual": True},
+        stack_head_norms,
+    ),
+    Case(
+        "bloom-six-heads",
+        "ALiBi's slopes for a number of heads that is no power of two",
+        "BloomForCausalLM",
+        {"hidden_size": 48, "num_attention_heads": 6},
+    ),
 ]
 
 
@@ -437,6 +704,7 @@ def build(case: Case) -> Model:
             if word in name:
                 weight.mul_(factor)
         weight.copy_(weight.half())
+    case.prepare(model)
     return model
 
 
@@ -448,13 +716,16 @@ def convert(case: Case, model: Model, folder: Path) -> File:
     # Gemma's converter counts the tokens here.
     (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [""] * VOCABULARY}, "added_tokens": []}))
     options = dict(case.options)
+    kind = conversion.get_model_class(options.pop("converter", case.model))
     stubs = {
-        "model_arch": conversion.get_model_class(case.model).model_arch,
+        "model_arch": kind.model_arch,
         "set_vocab": lambda self: None,
         "_is_tokenizer_xlmroberta": lambda self: False,
+        # StableLM's converter never runs this generator, and then fails.
+        "_stack_qk_norm": lambda self, layer, heads, norms, name: norms.clear(),
         "no_mtp": options.pop("no_mtp", False),
     }
-    converter = type("WithoutVocabulary", (conversion.get_model_class(case.model),), stubs)
+    converter = type("WithoutVocabulary", (kind,), stubs)
     converter(folder, gguf.LlamaFileType.MOSTLY_F16, folder / "model.gguf", eager=True, **options).write()
 
     reader = gguf.GGUFReader(folder / "model.gguf")
@@ -472,7 +743,7 @@ def write(file: File, path: Path) -> None:
         for key, value in keys.items():
             writer.add_key_value(f"{prefix}.{key}", value, gguf.GGUFValueType.get_type(value))
     for name, tensor in file.tensors.items():
-        writer.add_tensor(name, tensor)
+        writer.add_tensor(name, tensor, raw_dtype=getattr(gguf.GGMLQuantizationType, file.formats.get(name, ""), None))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -486,7 +757,7 @@ def entry(case: Case) -> dict[str, Any]:
     described = {"name": case.name, "about": case.about, "gguf": f"{case.name}.gguf", "expected": f"{case.name}.npy"}
     if case.arguments:
         return described | {"arguments": case.arguments}
-    return described | {"tokens": TOKENS, "repeats": LONG_REPEATS if case.long else 1}
+    return described | {"tokens": TOKENS, "repeats": case.repeats}
 
 
 def make(case: Case, out: Path) -> None:
@@ -494,10 +765,10 @@ def make(case: Case, out: Path) -> None:
     if case.result:
         expected = case.result(model)
     else:
-        tokens = TOKENS * (LONG_REPEATS if case.long else 1)
+        tokens = TOKENS * case.repeats
         expected = numbers(model(torch.tensor([tokens]), use_cache=False).logits[0, -LONG_ROWS:])
     with tempfile.TemporaryDirectory() as folder:
-        file = convert(case, model, Path(folder))
+        file = case.convert(model) if case.convert else convert(case, model, Path(folder))
     case.edit(file, model)
     write(file, out / f"{case.name}.gguf")
     np.save(out / f"{case.name}.npy", expected.astype(np.float32))

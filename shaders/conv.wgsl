@@ -1,6 +1,6 @@
 // A causal depthwise convolution over time. A thread takes one column of one sequence, and slides a
 // window of its last HISTORY inputs through registers. A sequence's state slot holds those HISTORY
-// rows, oldest first.
+// rows, oldest first. The taps are DILATION rows apart.
 
 fn run(group: u32, thread: u32) {
     let index = group * THREADS + thread;
@@ -17,9 +17,11 @@ fn run(group: u32, thread: u32) {
     }
     for (var row = seq.first_row; row < seq.first_row + seq.rows; row++) {
         window[HISTORY] = x(row, col);
-        var sum = window[HISTORY] * tap(col * (HISTORY + 1u) + HISTORY);
+        var sum = window[HISTORY] * tap(col * (EARLIER_TAPS + 1u) + EARLIER_TAPS);
+        for (var i = 0u; i < EARLIER_TAPS; i++) { // unroll
+            sum += window[i * DILATION] * tap(col * (EARLIER_TAPS + 1u) + i);
+        }
         for (var i = 0u; i < HISTORY; i++) { // unroll
-            sum += window[i] * tap(col * (HISTORY + 1u) + i);
             window[i] = window[i + 1u];
         }
         write(row, col, mapped(row, col, sum, 0.0));

@@ -1,4 +1,5 @@
-// Mamba 2's selective scan and, with DELTA, the gated delta rule.
+// Mamba 2's selective scan and, with DELTA, the gated delta rule. With DECAYS_BY_ROW they are
+// Mamba 1's scan and Kimi's delta attention, in which each row of a state has a decay of its own.
 //
 // Each column of a head's state evolves independently, and gives one value of the result. A
 // reduction group of REDUCE_WIDTH threads keeps a column in registers, THREAD_QUADS quads to a
@@ -18,6 +19,18 @@ fn key_head(head: u32) -> u32 {
 #endif
 }
 
+#if DECAYS_BY_ROW
+// Returns the logarithms of the decays of four rows of a head's state.
+fn log_decays(row: u32, head: u32, quad: u32) -> vec4f {
+#if DELTA
+    return read_decays(row, head, quad);
+#else
+    let at = head * KEY_DIM + min(4u * quad + vec4u(0u, 1u, 2u, 3u), vec4u(KEY_DIM - 1u));
+    return dt(row, head) * vec4f(rate(at.x), rate(at.y), rate(at.z), rate(at.w));
+#endif
+}
+#endif
+
 // Updates the state with one token, and returns the column's output.
 fn advance(state: ptr<function, StateSlice>, row: u32, column: u32, thread: u32) -> f32 {
     let head = column / VALUE_DIM;
@@ -28,6 +41,16 @@ fn advance(state: ptr<function, StateSlice>, row: u32, column: u32, thread: u32)
         k[i] = read_keys(row, key_head(head), thread % REDUCE_WIDTH + i * REDUCE_WIDTH);
         q[i] = read_queries(row, key_head(head), thread % REDUCE_WIDTH + i * REDUCE_WIDTH);
     }
+#if DECAYS_BY_ROW
+    for (var i = 0u; i < THREAD_QUADS; i++) { // unroll
+        (*state)[i] *= exp(log_decays(row, head, thread % REDUCE_WIDTH + i * REDUCE_WIDTH));
+    }
+    let retention = 1.0;
+#elif DELTA
+    let retention = exp(decay(row, head));
+#else
+    let retention = exp(dt(row, head) * rate(head));
+#endif
 #if DELTA
     var dots = vec3f();
     for (var i = 0u; i < THREAD_QUADS; i++) { // unroll
@@ -35,10 +58,8 @@ fn advance(state: ptr<function, StateSlice>, row: u32, column: u32, thread: u32)
     }
     dots = reduce_sum(vec4f(dots, 0.0), thread, 1u, REDUCE_WIDTH).xyz;
     let inverse_norms = inverseSqrt(dots.xy + EPS);
-    let retention = exp(decay(row, head));
     let update = beta(row, head) * (v - retention * dots.z * inverse_norms.x) * inverse_norms.x;
 #else
-    let retention = exp(dt(row, head) * rate(head));
     let update = dt(row, head) * v;
 #endif
     var y = 0.0;

@@ -62,7 +62,24 @@ impl Graph {
     /// Declares a cache and writes `x`, which has `heads` heads, to it.
     pub fn cached(&mut self, x: Value, heads: usize, window: Window) -> Result<Value> {
         let dim = self[x].width().checked_div(heads).unwrap_or(0);
-        let cache = self.add(Cache { heads, dim, window })?;
+        let cache = self.add(Cache {
+            heads,
+            dim,
+            window,
+            stride: 1,
+        })?;
+        self.add(Write { x, cache })
+    }
+
+    /// Declares a cache of one head that keeps the last position of each `block`, and writes `x` to
+    /// it.
+    pub fn cached_blocks(&mut self, x: Value, block: usize) -> Result<Value> {
+        let cache = self.add(Cache {
+            heads: 1,
+            dim: self[x].width(),
+            window: Window::All,
+            stride: 1 << block.trailing_zeros().min(PAGE.ilog2()),
+        })?;
         self.add(Write { x, cache })
     }
 }

@@ -22,6 +22,7 @@ pub enum Unary {
     Exp,
     Log,
     Floor,
+    Sqrt,
     Tanh,
     Sigmoid,
     Softplus,
@@ -67,6 +68,10 @@ impl Expr {
 
     pub fn max(self, other: impl Into<Self>) -> Self {
         Self::Binary(Binary::Max, self.into(), Box::new(other.into()))
+    }
+
+    pub fn abs(self) -> Self {
+        self.clone().max(self * -1.0)
     }
 
     /// Rebuilds the tree from the leaves up, passing each term through `rule`.
@@ -133,6 +138,7 @@ impl Unary {
             Self::Exp => x.exp(),
             Self::Log => x.ln(),
             Self::Floor => x.floor(),
+            Self::Sqrt => x.sqrt(),
             Self::Tanh => x.tanh(),
             Self::Sigmoid => sigmoid(x),
             Self::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),

@@ -33,6 +33,16 @@ pub enum Layer {
     Output,
 }
 
+/// What a cache holds, which decides how far it may be quantised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheRole {
+    /// Keys, or keys that serve as values too.
+    Keys,
+    Values,
+    /// An indexer's keys, or the summaries of blocks.
+    Index,
+}
+
 /// Nodes in the order in which they run. The graph's inputs are its [`Op::Input`],
 /// [`Op::FloatInput`] and [`Op::Angles`] nodes, and its outputs are values that have been given
 /// names.
@@ -43,9 +53,11 @@ pub struct Graph {
     pub(crate) outputs: Vec<NamedOutput>,
     /// The layer of the next node.
     layer: Layer,
-    // These two are asked about for every cache, so a search of the nodes would be quadratic.
+    // These are asked about for every cache, so a search of the nodes would be quadratic.
     windows: Vec<Window>,
     keys: HashSet<Value>,
+    sparse_keys: HashSet<Value>,
+    index_keys: HashSet<Value>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,6 +89,12 @@ impl Graph {
                 self.windows.push(cache.window);
             }
             Op::Attention(op) => drop(self.keys.insert(self.state_origin(op.keys))),
+            Op::Indexer(op) => drop(self.index_keys.insert(self.state_origin(op.keys))),
+            Op::SparseAttention(op) => {
+                for set in &op.sets {
+                    self.sparse_keys.insert(self.state_origin(set.keys));
+                }
+            }
             _ => {}
         }
 
@@ -123,9 +141,28 @@ impl Graph {
         self.windows.clone()
     }
 
-    /// Whether some attention reads the cache that `declaration` declares as its keys.
+    /// Whether dense attention or an indexer reads the cache that `declaration` declares as its
+    /// keys. Those read many positions at once, so backends store such a cache transposed.
     pub fn is_keys(&self, declaration: Value) -> bool {
-        self.keys.contains(&declaration)
+        self.keys.contains(&declaration) || self.index_keys.contains(&declaration)
+    }
+
+    pub fn cache_role(&self, declaration: Value) -> CacheRole {
+        if self.index_keys.contains(&declaration) || self.cache_stride(declaration) > 1 {
+            CacheRole::Index
+        } else if self.keys.contains(&declaration) || self.sparse_keys.contains(&declaration) {
+            CacheRole::Keys
+        } else {
+            CacheRole::Values
+        }
+    }
+
+    /// The [`stride`](crate::Cache::stride) of a cache, or of an update of one.
+    pub fn cache_stride(&self, cache: Value) -> usize {
+        match self.op_of(self.state_origin(cache)) {
+            Op::Cache(cache) => cache.stride,
+            _ => 1,
+        }
     }
 
     /// The declaration that a state value is an update of. Updates are in place.

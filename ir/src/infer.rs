@@ -6,6 +6,8 @@ type Typed<T> = Result<T, String>;
 
 /// The most numbers in a vector or a state, and rows in a matrix.
 const MAX_WIDTH: usize = 1 << 24;
+/// The most rows in a table of n-grams.
+const MAX_TABLE: usize = 1 << 31;
 /// The most numbers in a row of activations, of which a kernel may hold dozens in each thread.
 const MAX_ROW: usize = 1 << 21;
 /// The most numbers in a head of attention or of a recurrence.
@@ -20,6 +22,9 @@ macro_rules! require {
         if $condition {} else { return Err(format!($($fault)*)) }
     };
 }
+
+mod sparse;
+mod streams;
 
 pub(crate) fn result_types(graph: &Graph, op: &Op) -> Typed<Vec<Type>> {
     let rules = TypingRules(graph);
@@ -52,11 +57,30 @@ pub(crate) fn result_types(graph: &Graph, op: &Op) -> Typed<Vec<Type>> {
         Op::Sum(op) => vec![rules.sum(op)?],
         Op::Conv(op) => rules.conv(op)?,
         Op::SsmScan(op) => {
-            rules.vector(op.a, op.shape.heads)?;
-            rules.vector(op.d, op.shape.heads)?;
-            rules.recurrence(&op.shape, op.xbc, &[op.dt], op.slot)?
+            let (shape, heads) = (&op.shape, op.shape.heads);
+            let types = rules.recurrence(shape, op.xbc, op.dt, op.slot)?;
+            if (shape.value_dim, shape.key_heads, graph[op.a])
+                != (1, 1, Type::Vector(heads * shape.key_dim))
+            {
+                rules.vector(op.a, heads)?;
+            }
+            rules.vector(op.d, heads)?;
+            types
         }
-        Op::DeltaRule(op) => rules.recurrence(&op.shape, op.qkv, &[op.decay, op.beta], op.slot)?,
+        Op::DeltaRule(op) => {
+            let types = rules.recurrence(&op.shape, op.qkv, op.beta, op.slot)?;
+            if rules.per_token(op.decay)? != op.shape.heads * op.shape.key_dim {
+                rules.exactly(op.decay, graph[op.beta])?;
+            }
+            types
+        }
+        Op::NgramLookup(op) => rules.ngram_lookup(op)?,
+        Op::Mix(op) => vec![rules.mix(op)?],
+        Op::Sinkhorn(op) => vec![rules.sinkhorn(op)?],
+        Op::Mean(op) => vec![rules.mean(op)?],
+        Op::Pool(op) => rules.pool(op)?,
+        Op::Indexer(op) => vec![rules.indexer(op)?],
+        Op::SparseAttention(op) => vec![rules.sparse_attention(op)?],
     };
     for ty in &types {
         let most = if matches!(ty, Type::Rows(_) | Type::Cache { .. }) {
@@ -108,7 +132,7 @@ fn weight(op: &Weight) -> Typed<Type> {
     let (stack, rows, cols) = (op.stack, op.rows, op.cols);
     let total = stack.saturating_mul(rows);
     require!(
-        (1..=MAX_WIDTH).contains(&total),
+        (1..=MAX_TABLE).contains(&total),
         "{total} rows are none or too many"
     );
     if let Some(RowView { start, len, period }) = op.view {
@@ -118,7 +142,9 @@ fn weight(op: &Weight) -> Typed<Type> {
     Ok(Type::Matrix { stack, rows, cols })
 }
 
-fn cache(&Cache { heads, dim, window }: &Cache) -> Typed<Type> {
+fn cache(op: &Cache) -> Typed<Type> {
+    let (heads, dim, window, stride) = (op.heads, op.dim, op.window, op.stride);
+    require!(divides(stride, PAGE), "a stride of {stride} is impossible");
     require!(dim <= MAX_HEAD, "a head of {dim} is over {MAX_HEAD}");
     if let Window::Sliding(size) | Window::Chunked(size) = window {
         require!(
@@ -237,11 +263,49 @@ impl TypingRules<'_> {
         (epilogue.store).map_or(Ok(Type::Rows(raw)), |cache| self.store(raw, cache))
     }
 
+    /// The rows and the columns of a single matrix.
+    fn table(&self, table: Value) -> Typed<(usize, usize)> {
+        match self.0[table] {
+            Type::Matrix {
+                stack: 1,
+                rows,
+                cols,
+            } => Ok((rows, cols)),
+            _ => self.mismatch(table, "one matrix"),
+        }
+    }
+
     fn gather(&self, op: &Gather) -> Typed<Type> {
-        let Type::Matrix { stack: 1, cols, .. } = self.0[op.table] else {
-            return self.mismatch(op.table, "one matrix");
-        };
+        let (rows, cols) = self.table(op.table)?;
+        require!(rows <= MAX_WIDTH, "{rows} rows are too many");
         self.epilogue(&op.epilogue, floats(self.indices(op.rows)?, cols), 1)
+    }
+
+    fn ngram_lookup(&self, op: &NgramLookup) -> Typed<Vec<Type>> {
+        let ((rows, cols), hash) = (self.table(op.table)?, &op.hash);
+        let inputs = [op.tokens, op.is_token].map(|value| self.0.op_of(value));
+        require!(
+            inputs == [&Op::Input(Input::Tokens), &Op::Input(Input::IsToken)],
+            "it does not read the step's tokens"
+        );
+        let (order, heads) = (hash.multipliers.len(), hash.sizes.len());
+        require!(
+            (2..=NgramHash::MAX_ORDER).contains(&order)
+                && divides(order - 1, heads)
+                && heads <= NgramHash::MAX_HEADS
+                && heads == hash.offsets.len(),
+            "{heads} heads do not fit n-grams of up to {order} tokens"
+        );
+        let fits =
+            |(&offset, &size): (&usize, &usize)| size > 0 && offset.saturating_add(size) <= rows;
+        require!(
+            hash.offsets.iter().zip(&hash.sizes).all(fits)
+                && hash.boundary.max(hash.media) < MAX_WIDTH,
+            "a head is outside the table, or a token is impossible"
+        );
+        self.exactly(op.slot, Type::Slot(order - 1))?;
+        let looked_up = Type::Rows(floats(Dim::TOKENS, heads * cols));
+        Ok(vec![looked_up, self.0[op.slot]])
     }
 
     fn select(&self, op: &Select) -> Typed<Type> {
@@ -342,6 +406,7 @@ impl TypingRules<'_> {
         let ty @ Type::Matrix { stack, rows, cols } = self.0[weight] else {
             return self.mismatch(weight, "a matrix");
         };
+        require!(stack * rows <= MAX_WIDTH, "{ty} has too many rows");
         (branch.weights.iter()).try_for_each(|&other| self.exactly(other, ty))?;
         let (fits, raw) = match how {
             Stack::Single => (stack == 1 && cols == x.width, floats(x.count, rows)),
@@ -369,32 +434,59 @@ impl TypingRules<'_> {
         self.epilogue(&branch.epilogue, raw, branch.weights.len())
     }
 
-    fn attention(&self, op: &Attention) -> Typed<Type> {
-        let Type::Cache { heads, dim, window } = self.0[op.keys] else {
-            return self.mismatch(op.keys, "a cache");
+    /// The heads of a cache of keys, their size and its window.
+    fn keys_and_values(
+        &self,
+        keys: Value,
+        values: Value,
+        value_dim: usize,
+    ) -> Typed<(usize, usize, Window)> {
+        let Type::Cache { heads, dim, window } = self.0[keys] else {
+            return self.mismatch(keys, "a cache");
         };
-        if !matches!(self.0[op.values], Type::Cache { heads: h, dim: d, window: w }
-            if (h, w) == (heads, window) && d >= op.value_dim)
+        if !matches!(self.0[values], Type::Cache { heads: h, dim: d, window: w }
+            if (h, w) == (heads, window) && d >= value_dim)
         {
-            return self.mismatch(op.values, "a cache that matches the keys");
+            return self.mismatch(values, "a cache that matches the keys");
         }
-        let width = self.per_token(op.q)?;
+        Ok((heads, dim, window))
+    }
+
+    /// The result of attention to keys with `heads` heads of `dim`.
+    fn attended(
+        &self,
+        q: Value,
+        (heads, dim): (usize, usize),
+        value_dim: usize,
+        sinks: Option<Value>,
+    ) -> Typed<Type> {
+        let width = self.per_token(q)?;
         require!(
             divides(heads * dim, width),
             "{width} is no multiple of {heads} heads of {dim}"
         );
-        let numbers = [op.scale, op.soft_cap.unwrap_or(1.0)];
+        (sinks.iter()).try_for_each(|&sinks| self.vector(sinks, width / dim))?;
+        Ok(Type::Rows(floats(Dim::TOKENS, width / dim * value_dim)))
+    }
+
+    fn attention(&self, op: &Attention) -> Typed<Type> {
+        let (heads, dim, window) = self.keys_and_values(op.keys, op.values, op.value_dim)?;
         require!(
-            numbers.iter().all(|x| x.is_normal()),
-            "the scale or the cap is impossible"
+            [op.keys, op.values].map(|cache| self.0.cache_stride(cache)) == [1; 2],
+            "a cache does not keep every position"
+        );
+        let alibi = op.alibi.unwrap_or(1.0);
+        let numbers = [op.scale, op.soft_cap.unwrap_or(1.0), alibi];
+        require!(
+            numbers.iter().all(|x| x.is_normal()) && alibi > 0.0,
+            "the scale, the cap or the bias is impossible"
         );
         let is_spans = |spans| *self.0.op_of(spans) == Op::Input(Input::Spans);
         require!(
             (op.spans).is_none_or(|spans| is_spans(spans) && !matches!(window, Window::Chunked(_))),
             "its spans are not the step's, or its window is chunked"
         );
-        (op.sinks.iter()).try_for_each(|&sinks| self.vector(sinks, width / dim))?;
-        Ok(Type::Rows(floats(Dim::TOKENS, width / dim * op.value_dim)))
+        self.attended(op.q, (heads, dim), op.value_dim, op.sinks)
     }
 
     fn route(&self, op: &Route) -> Typed<Vec<Type>> {
@@ -414,6 +506,13 @@ impl TypingRules<'_> {
                 "cannot choose {top} of {count} groups of {eligible} experts"
             );
             eligible = eligible / count * top;
+        }
+        if let Some(given) = op.given {
+            self.exactly(given, Type::Rows(floats(logits.count, top)))?;
+            require!(
+                op.gating != Gating::Softmax && op.bias.is_none() && op.groups.is_none(),
+                "experts that are given have no softmax, bias or groups"
+            );
         }
         let factor = logits.count.factor.saturating_mul(top);
         let is_possible = (1..=eligible).contains(&top) && factor <= MAX_FACTOR;
@@ -446,7 +545,13 @@ impl TypingRules<'_> {
             "{taps} taps are too few or too many"
         );
         self.vector(op.taps, taps * width)?;
-        self.exactly(op.slot, Type::Slot((taps - 1) * width))?;
+        let history = op.dilation.saturating_mul(taps - 1);
+        require!(
+            (1..=Conv::MAX_HISTORY).contains(&history),
+            "a dilation of {} is impossible",
+            op.dilation
+        );
+        self.exactly(op.slot, Type::Slot(history * width))?;
         let only_maps = op.epilogue.rope.is_none() && op.epilogue.store.is_none();
         require!(only_maps, "a convolution's epilogue is only a map");
         let y = self.epilogue(&op.epilogue, floats(Dim::TOKENS, width), 1)?;
@@ -457,7 +562,7 @@ impl TypingRules<'_> {
         &self,
         shape: &Recurrence,
         x: Value,
-        gates: &[Value],
+        gate: Value,
         slot: Value,
     ) -> Typed<Vec<Type>> {
         self.exactly(slot, Type::Slot(shape.slot_width()))?;
@@ -469,7 +574,7 @@ impl TypingRules<'_> {
         let per_token = |width| Type::Rows(floats(Dim::TOKENS, width));
         let values = shape.heads * shape.value_dim;
         self.exactly(x, per_token(values + 2 * shape.key_heads * shape.key_dim))?;
-        (gates.iter()).try_for_each(|&gate| self.exactly(gate, per_token(shape.heads)))?;
+        self.exactly(gate, per_token(shape.heads))?;
         Ok(vec![per_token(values), self.0[slot]])
     }
 }

@@ -24,7 +24,7 @@ mod verify;
 
 pub use allocate::Allocation;
 pub use expr::{Binary, Expr, Instruction, Unary};
-pub use graph::{Graph, Layer, NamedOutput, Node};
+pub use graph::{CacheRole, Graph, Layer, NamedOutput, Node};
 pub use interface::OutputSet;
 pub use interpret::Interpreter;
 pub use op::*;

@@ -3,9 +3,17 @@
 //! Fusion adds no operation: it fills in a matrix product's `norm` and `branches`, and the
 //! `epilogue` of whatever computes a value.
 
+mod ngram;
+mod sparse;
+mod streams;
+
 use std::ops::Range;
 
 use crate::{Expr, Position, Value, Window};
+
+pub use ngram::{NgramHash, NgramLookup};
+pub use sparse::{Indexer, KeyList, KeySet, Pool, Scoring, SparseAttention};
+pub use streams::{Mean, Mix, Sinkhorn};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -33,6 +41,13 @@ pub enum Op {
     Conv(Conv),
     SsmScan(SsmScan),
     DeltaRule(DeltaRule),
+    NgramLookup(NgramLookup),
+    Mix(Mix),
+    Sinkhorn(Sinkhorn),
+    Mean(Mean),
+    Pool(Pool),
+    Indexer(Indexer),
+    SparseAttention(SparseAttention),
 }
 
 impl Op {
@@ -57,6 +72,7 @@ impl Op {
             Self::Gather(Gather { epilogue, .. })
             | Self::Norm(Norm { epilogue, .. })
             | Self::Sum(Sum { epilogue, .. })
+            | Self::Mix(Mix { epilogue, .. })
             | Self::Conv(Conv { epilogue, .. }) => Some(epilogue),
             _ => None,
         }
@@ -109,6 +125,9 @@ pub struct Angles {
     /// For M-RoPE, the axis of the position that each frequency multiplies. If it is empty, all
     /// use the first.
     pub axes: Vec<usize>,
+    /// How far each position is moved back, to no less than 0. The last token of a block thus has
+    /// the angles of its first.
+    pub lag: usize,
 }
 
 /// Divisors that take over when the model is loaded with a context of more than `beyond`.
@@ -130,6 +149,7 @@ impl Angles {
         for (i, &frequency) in self.frequencies.iter().enumerate() {
             let frequency = frequency / divisors.map_or(1.0, |divisors| divisors[i]);
             let position = position[self.axes.get(i).copied().unwrap_or(0)];
+            let position = position.saturating_sub(self.lag as u32);
             let (sin, cos) = (f64::from(position) * f64::from(frequency)).sin_cos();
             (cosines[i], sines[i]) = (cos as f32 * self.magnitude, sin as f32 * self.magnitude);
         }
@@ -177,6 +197,8 @@ pub struct Cache {
     pub heads: usize,
     pub dim: usize,
     pub window: Window,
+    /// It keeps only the last of every so many positions: a power of two, up to a page.
+    pub stride: usize,
 }
 
 /// Recurrent state as the last step left it.
@@ -374,9 +396,23 @@ pub struct Attention {
     /// [`Input::Spans`]. A causal query then also sees the rest of its span, as the tokens of a
     /// picture do in Gemma. A bidirectional one sees nothing outside its span.
     pub spans: Option<Value>,
+    /// ALiBi's maximum bias (Press et al., 2022). After any cap, a score loses its head's
+    /// [slope](Self::alibi_slope) times the distance from the query to the key.
+    pub alibi: Option<f32>,
 }
 
 impl Attention {
+    /// The slopes fall geometrically to `2^-alibi` over a power of two of heads, and those of any
+    /// further heads lie between them.
+    pub fn alibi_slope(&self, head: usize, heads: usize) -> Option<f32> {
+        let power = 1 << heads.ilog2();
+        let steps = match head.checked_sub(power) {
+            None => head as f32 + 1.0,
+            Some(further) => further as f32 + 0.5,
+        };
+        self.alibi.map(|most| (-most * steps / power as f32).exp2())
+    }
+
     /// The positions that the query at `position` sees, in a sequence of `len`. `span` is its row of
     /// [`Self::spans`]. Both ends only grow with the position, which kernels rely on.
     pub fn visible(
@@ -409,6 +445,9 @@ pub struct Route {
     pub groups: Option<ExpertGroups>,
     /// Makes each row's weights sum to 1.
     pub normalize: bool,
+    /// Each row's experts as floats, if something else has chosen them, such as a table of tokens.
+    /// A number out of range means the nearest expert.
+    pub given: Option<Value>,
 }
 
 impl Route {
@@ -419,6 +458,8 @@ impl Route {
 pub enum Gating {
     Softmax,
     Sigmoid,
+    /// The square root of the softplus.
+    SqrtSoftplus,
 }
 
 /// Cuts the experts into `count` groups, and chooses only from the `top` best. A group's score is
@@ -439,17 +480,22 @@ pub struct Sum {
 }
 
 /// A causal convolution of each column over time. `taps` has each column's `n` taps in turn, oldest
-/// first, and the slot holds the last `n - 1` rows of `x`. The results are the rows and the slot.
+/// first, and the slot holds the last `(n - 1) * dilation` rows of `x`. The results are the rows
+/// and the slot.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Conv {
     pub x: Value,
     pub taps: Value,
+    /// The distance from one tap to the next.
+    pub dilation: usize,
     pub slot: Value,
     pub epilogue: Epilogue,
 }
 
 impl Conv {
     pub const MAX_TAPS: usize = 16;
+    /// The most rows that a slot holds.
+    pub const MAX_HISTORY: usize = 32;
 }
 
 /// The shape of a linear recurrence: each of `heads` heads keeps a `key_dim` by `value_dim` matrix
@@ -481,6 +527,9 @@ impl Recurrence {
 /// Mamba 2's selective scan. A row of `xbc` is the values `x`, the keys `B` and the queries `C`;
 /// `dt`, `a` and `d` have a number for each head. For each token, `S = exp(dt a) S + dt B xᵀ` and
 /// `y = Sᵀ C + d x`. The results are `y` and the slot.
+///
+/// In Mamba 1's, `a` has a number for each row of each `S`. Heads are then one value wide, and all
+/// share one key head.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SsmScan {
     pub xbc: Value,
@@ -495,6 +544,8 @@ pub struct SsmScan {
 /// have a number for each head. Queries and keys are divided by `sqrt(|·|² + eps)`. For each token,
 /// `S = exp(decay) S`, then `S += beta k (v - Sᵀ k)ᵀ`, and `y = Sᵀ q / sqrt(key_dim)`. The results
 /// are `y` and the slot.
+///
+/// In Kimi's delta attention (KDA), `decay` has a number for each row of each `S`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DeltaRule {
     pub qkv: Value,

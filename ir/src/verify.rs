@@ -34,10 +34,15 @@ impl Graph {
                     return invalid(format!("the state %{} is updated twice", old.0));
                 }
             }
-            if let Op::Attention(op) = &node.op
-                && (self.op_of(op.keys).is_leaf() || self.op_of(op.values).is_leaf())
-            {
-                return invalid("a cache lacks this step's tokens".into());
+            let is_sparse = matches!(node.op, Op::SparseAttention(_));
+            if is_sparse || matches!(node.op, Op::Attention(_) | Op::Indexer(_)) {
+                for &cache in node.operands.iter().filter(|&&it| self[it].is_state()) {
+                    if self.op_of(cache).is_leaf() {
+                        return invalid("a cache lacks this step's tokens".into());
+                    } else if is_sparse && self.is_keys(self.state_origin(cache)) {
+                        return invalid("a cache is also read as a whole, as keys".into());
+                    }
+                }
             }
         }
         Ok(())

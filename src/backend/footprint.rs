@@ -94,9 +94,10 @@ impl Footprint {
 /// The bytes in a page of the KV cache that `node` declares, or 0 if it declares none.
 fn cache_page(program: &Program, node: &Node, types: CacheTypes) -> usize {
     let Op::Cache(op) = &node.op else { return 0 };
-    PAGE * op.heads
+    PAGE / op.stride
+        * op.heads
         * types
-            .of(program.graph.is_keys(node.results[0]))
+            .of(program.graph.cache_role(node.results[0]))
             .bytes(op.dim)
 }
 

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use kiln_formats::quant::BLOCK;
+use kiln_ir::CacheRole;
 
 /// A piece of state that is copied, saved and restored as a whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +63,12 @@ impl FromStr for CacheType {
 }
 
 impl CacheTypes {
-    pub fn of(self, is_keys: bool) -> CacheType {
-        if is_keys { self.keys } else { self.values }
+    /// An index stays f16: it is small, and rounding it would change which keys are picked.
+    pub fn of(self, role: CacheRole) -> CacheType {
+        match role {
+            CacheRole::Keys => self.keys,
+            CacheRole::Values => self.values,
+            CacheRole::Index => CacheType::F16,
+        }
     }
 }

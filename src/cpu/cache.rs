@@ -3,15 +3,16 @@
 //! Keys are `[dim][PAGE]` and values are `[PAGE][padded dim]`, so both products of attention run
 //! along vectors, with no horizontal sums. A quantised head starts with its f16 scales,
 //! `[block][PAGE]`. Its codes are signed, and in q4_0 elements `i` and `i + 16` of a block are the
-//! low and the high nibble of one byte.
+//! low and the high nibble of one byte. Sparse attention reads single positions, so its keys are
+//! laid out as values are. A cache with a stride is f16, and has fewer entries in place of `PAGE`.
 
 use half::f16;
 use kiln_backend::CacheType;
 use kiln_formats::quant::BLOCK;
 use kiln_ir::PAGE;
 
-use super::memory::SharedSlice;
-use super::simd::MAX_LANES;
+use super::memory::{CACHE_LINE, SharedSlice};
+use super::simd::{Floats, Ints, MAX_LANES, Simd};
 
 /// The place and the format of one KV cache in each page of its group.
 #[derive(Clone, Copy)]
@@ -20,6 +21,7 @@ pub struct CacheLayout {
     pub offset: usize,
     pub heads: usize,
     pub dim: usize,
+    pub stride: usize,
     pub ty: CacheType,
     /// Whether it has the layout of keys. A cache that serves as both keys and values, as in MLA,
     /// does.
@@ -34,7 +36,22 @@ pub struct CacheHead<'a> {
     pub codes: &'a [u8],
 }
 
+/// One head at one position, in a cache that has the layout of values.
+#[derive(Clone, Copy)]
+pub struct CacheRow<'a> {
+    ty: CacheType,
+    /// It starts at the row's first scale, and the others are a page apart.
+    scales: &'a [u8],
+    codes: &'a [u8],
+}
+
 impl CacheLayout {
+    /// The positions that a page has room for. Keys are padded to whole vectors.
+    #[inline(always)]
+    pub fn entries(&self) -> usize {
+        (PAGE >> self.stride.trailing_zeros()).max(if self.is_keys { MAX_LANES } else { 1 })
+    }
+
     fn scale_bytes(&self) -> usize {
         match self.ty {
             CacheType::F16 => 0,
@@ -44,7 +61,7 @@ impl CacheLayout {
 
     pub fn head_bytes(&self) -> usize {
         let padding = if self.is_keys { 1 } else { MAX_LANES };
-        PAGE * self.ty.bytes(self.dim.next_multiple_of(padding))
+        self.entries() * self.ty.bytes(self.dim.next_multiple_of(padding))
     }
 
     /// Each store has to start and end on a multiple of this many columns.
@@ -62,6 +79,18 @@ impl CacheLayout {
         let (scales, codes) = bytes.split_at(self.scale_bytes());
         let ty = self.ty;
         CacheHead { ty, scales, codes }
+    }
+
+    /// The row of the position that is `place` positions into a page.
+    #[inline(always)]
+    pub fn row<'a>(&self, page: &'a [u8], head: usize, place: usize) -> CacheRow<'a> {
+        let CacheHead { ty, scales, codes } = self.head(page, head);
+        let len = codes.len() >> self.entries().trailing_zeros();
+        CacheRow {
+            ty,
+            scales: scales.get(2 * place..).unwrap_or_default(),
+            codes: &codes[(place >> self.stride.trailing_zeros()) * len..][..len],
+        }
     }
 
     /// Stores `halves`, which are f16, as the columns from `first_col` on, at position `place` of a
@@ -127,15 +156,19 @@ impl CacheLayout {
         at: usize,
         items: &[T],
     ) {
+        let entries = self.entries();
         // SAFETY: the caller has these entries to itself.
         unsafe {
             if self.is_keys {
                 for (at, &item) in (at..).zip(items) {
-                    page.part(start + at * PAGE + place, 1)[0] = item;
+                    page.part(start + at * entries + place, 1)[0] = item;
                 }
             } else {
-                page.part(start + place * (len / PAGE) + at, items.len())
-                    .copy_from_slice(items);
+                page.part(
+                    start + place * (len >> entries.trailing_zeros()) + at,
+                    items.len(),
+                )
+                .copy_from_slice(items);
             }
         }
     }
@@ -164,6 +197,75 @@ impl<'a> CacheHead<'a> {
             codes: buffer,
             ..self
         }
+    }
+}
+
+impl CacheRow<'_> {
+    pub const EMPTY: Self = Self {
+        ty: CacheType::F16,
+        scales: &[],
+        codes: &[],
+    };
+
+    #[inline(always)]
+    pub fn prefetch<S: Simd>(&self, s: S) {
+        for offset in (0..self.codes.len()).step_by(CACHE_LINE) {
+            s.prefetch(self.codes, offset);
+        }
+    }
+
+    /// Decodes whole vectors, from element `first` on.
+    #[inline(always)]
+    pub fn decode<S: Simd>(&self, s: S, first: usize, out: &mut [f32]) {
+        let vectors = out.chunks_exact_mut(S::LANES);
+        let run = match self.ty {
+            CacheType::F16 => {
+                for (out, halves) in vectors.zip(self.codes[2 * first..].chunks_exact(2 * S::LANES))
+                {
+                    s.load_f16(halves).store(out);
+                }
+                return;
+            }
+            CacheType::Q8_0 => BLOCK,
+            CacheType::Q4_0 => BLOCK / 2,
+        };
+        for (out, col) in vectors.zip((first..).step_by(S::LANES)) {
+            let scale = &self.scales[2 * (col / BLOCK) * PAGE..];
+            let scale = s.splat(f16::from_le_bytes([scale[0], scale[1]]).to_f32());
+            let codes = &self.codes[col / BLOCK * run + col % run..];
+            (CodeBits::of(self.ty, col).load(s, codes) * scale).store(out);
+        }
+    }
+}
+
+/// The bits of a byte that hold a code.
+#[derive(Clone, Copy)]
+pub struct CodeBits {
+    /// The number of bits above the code.
+    above: u32,
+    /// The width of the code.
+    bits: u32,
+}
+
+impl CodeBits {
+    #[inline(always)]
+    pub fn of(ty: CacheType, index: usize) -> Self {
+        let (above, bits) = match ty {
+            CacheType::Q4_0 if index % BLOCK < BLOCK / 2 => (4, 4),
+            CacheType::Q4_0 => (0, 4),
+            _ => (0, 8),
+        };
+        Self { above, bits }
+    }
+
+    #[inline(always)]
+    pub fn load<S: Simd>(self, s: S, bytes: &[u8]) -> S::F {
+        let codes = s.load_i8(bytes);
+        if self.bits == 8 {
+            return codes.to_floats();
+        }
+        let top = codes.shift_left(24 + self.above);
+        top.shift_right_signed(28).to_floats()
     }
 }
 

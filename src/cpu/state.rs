@@ -42,12 +42,16 @@ impl StateMemory {
                     offset: 0,
                     heads,
                     dim,
-                    ty: capacity.cache_types.of(is_keys),
+                    stride: graph.cache_stride(value),
+                    ty: capacity.cache_types.of(graph.cache_role(value)),
                     is_keys,
                 };
                 layout.offset = groups[layout.group].widen(heads * layout.head_bytes());
                 signature
                     .update(format!("{heads} {dim} {} {is_keys}", layout.ty.name()).as_bytes());
+                if layout.stride > 1 {
+                    signature.update(&[layout.stride as u8]);
+                }
                 layouts.insert(value, layout);
             }
         }

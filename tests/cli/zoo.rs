@@ -12,6 +12,9 @@ const EMBEDDING_TOLERANCE: f32 = 3e-3;
 /// Between them, every operation.
 const GPU_SAMPLE: &str = "llama gpt2 gemma4-moe gpt-oss deepseek-v3 granitehybrid-moe qwen35";
 
+/// The operations that only newer families have.
+const FRONTIER_GPU_SAMPLE: &str = "qwen4exp";
+
 /// An entry in the manifest of `zoo-extra`: logits for `tokens`, or else a result for `arguments`.
 #[derive(Deserialize)]
 struct Extra {
@@ -89,6 +92,19 @@ fn every_family_gives_the_logits_of_transformers_token_by_token() {
 }
 
 #[test]
+fn every_newer_family_gives_the_logits_of_transformers() {
+    let frontier = Reference::all("frontier");
+    assert_eq!(frontier.len(), 43);
+    for reference in frontier.iter().filter(|r| r.expected.shape.len() == 2) {
+        for device in devices_for(&reference.name, FRONTIER_GPU_SAMPLE) {
+            // The last token has a step of its own.
+            reference.check_logits(&format!("--device {device} --batch 47"));
+        }
+        reference.check_logits("--device cpu --batch 7");
+    }
+}
+
+#[test]
 fn variants_and_older_files_give_the_logits_of_transformers() {
     for extra in Extra::all().iter().filter(|extra| extra.repeats == 1) {
         for device in devices_for(&extra.name, "gemma2-loud") {
@@ -99,7 +115,7 @@ fn variants_and_older_files_give_the_logits_of_transformers() {
 }
 
 #[test]
-fn logits_are_right_past_position_8192() {
+fn logits_are_right_far_into_a_text() {
     for extra in Extra::all().iter().filter(|extra| extra.repeats > 1) {
         for device in devices_for(&extra.name, "llama-long") {
             // No step starts where a chunk does.
@@ -110,12 +126,17 @@ fn logits_are_right_past_position_8192() {
 
 #[test]
 fn every_embedder_and_reranker_gives_the_result_of_transformers() {
-    let bert = Reference::named("zoo", "bert");
+    let encoders = [("zoo", "bert"), ("frontier", "modern-bert")];
     for device in devices() {
         let flags = format!("--no-normalize --device {device}");
-        let actual = kiln("embed", &bert.model).flags(&flags).array(&bert.tokens);
-        assert_eq!(actual.shape, bert.expected.shape);
-        assert_close(&actual.numbers, &bert.expected.numbers, "bert");
+        for (folder, name) in encoders {
+            if devices_for(name, "bert").contains(device) {
+                let bert = Reference::named(folder, name);
+                let actual = kiln("embed", &bert.model).flags(&flags).array(&bert.tokens);
+                assert_eq!(actual.shape, bert.expected.shape);
+                assert_close(&actual.numbers, &bert.expected.numbers, name);
+            }
+        }
 
         for extra in Extra::all().iter().filter(|extra| extra.tokens.is_empty()) {
             if !devices_for(&extra.name, "bert-cross-encoder").contains(device) {

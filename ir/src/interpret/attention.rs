@@ -1,6 +1,6 @@
 //! The definition of attention.
 
-use super::{Array, Interpreter, dot, softmax};
+use super::{Array, Interpreter, dot, weighted_sum};
 use crate::{Attention, Step, Type};
 
 impl Interpreter<'_> {
@@ -25,14 +25,18 @@ impl Interpreter<'_> {
                 for (head, q) in self.array(op.q)[row].chunks(dim).enumerate() {
                     let cap =
                         |score: f32| op.soft_cap.map_or(score, |cap| cap * (score / cap).tanh());
-                    let scores = entries(op.keys, head).map(|key| cap(op.scale * dot(q, key)));
+                    let slope = op.alibi_slope(head, heads * gqa_group).unwrap_or(0.0);
+                    let score = |(key, at): (&[f32], usize)| {
+                        cap(op.scale * dot(q, key)) - slope * position.abs_diff(at) as f32
+                    };
+                    let scores = entries(op.keys, head).zip(seen.clone()).map(score);
                     let sink = op.sinks.map(|sinks| self.vector(sinks)[head]);
-                    let weights = softmax(&scores.chain(sink).collect::<Vec<_>>());
-                    let mut mixed = vec![0.0; op.value_dim];
-                    for (value, weight) in entries(op.values, head).zip(weights) {
-                        (mixed.iter_mut().zip(value)).for_each(|(sum, v)| *sum += weight * v);
-                    }
-                    out.extend(mixed);
+                    let scores: Vec<_> = scores.chain(sink).collect();
+                    out.extend(weighted_sum(
+                        &scores,
+                        entries(op.values, head),
+                        op.value_dim,
+                    ));
                 }
                 result.push(out);
             }

@@ -4,6 +4,8 @@
 mod attention;
 mod recurrent;
 mod route;
+mod sparse;
+mod streams;
 
 use std::collections::HashMap;
 
@@ -120,6 +122,13 @@ impl<'a> Interpreter<'a> {
             Op::Conv(op) => (self.conv(op, step), &op.epilogue),
             Op::SsmScan(op) => (self.ssm_scan(op, step), plain),
             Op::DeltaRule(op) => (self.delta_rule(op, step), plain),
+            Op::NgramLookup(op) => (self.ngram_lookup(op, step), plain),
+            Op::Mix(op) => (self.mix(op), &op.epilogue),
+            Op::Sinkhorn(op) => (self.sinkhorn(op), plain),
+            Op::Mean(op) => (self.mean(op), plain),
+            Op::Pool(op) => (self.pool(op, step), plain),
+            Op::Indexer(op) => (self.indexer(op, step), plain),
+            Op::SparseAttention(op) => (self.sparse_attention(op, step), plain),
         };
         vec![self.epilogue(epilogue, vec![raw], step)]
     }
@@ -331,6 +340,20 @@ fn column(input: Input, step: &Step) -> Array {
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     let products = a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b));
     products.sum::<f64>() as f32
+}
+
+/// Adds up the first `dim` numbers of `values`, weighted by the softmax of `scores`. A further
+/// score is a sink's.
+fn weighted_sum<'a>(
+    scores: &[f32],
+    values: impl IntoIterator<Item = &'a [f32]>,
+    dim: usize,
+) -> Vec<f32> {
+    let mut mixed = vec![0.0; dim];
+    for (value, weight) in values.into_iter().zip(softmax(scores)) {
+        (mixed.iter_mut().zip(value)).for_each(|(sum, v)| *sum += weight * v);
+    }
+    mixed
 }
 
 fn softmax(scores: &[f32]) -> Vec<f32> {

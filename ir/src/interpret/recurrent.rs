@@ -1,7 +1,7 @@
 //! The definitions of the operations that carry a slot from token to token.
 
 use super::{Array, Interpreter, dot};
-use crate::{Conv, DeltaRule, SsmScan, Step, Value};
+use crate::{Conv, DeltaRule, NgramLookup, Pool, SsmScan, Step, Value};
 
 impl Interpreter<'_> {
     /// Calls `token` with each row in turn and its sequence's slot.
@@ -35,11 +35,55 @@ impl Interpreter<'_> {
             let recent = [past, &x[..]].concat();
             past.copy_from_slice(&recent[x.len()..]);
             let column = |(c, taps): (usize, &[f32])| {
-                let column: Vec<_> = recent[c..].iter().step_by(x.len()).copied().collect();
+                let column: Vec<_> = recent[c..]
+                    .iter()
+                    .step_by(op.dilation * x.len())
+                    .copied()
+                    .collect();
                 dot(&column, taps)
             };
-            let taps = this.vector(op.taps).chunks(recent.len() / x.len());
-            taps.enumerate().map(column).collect()
+            let taps = this.vector(op.taps);
+            (taps.chunks(taps.len() / x.len()).enumerate().map(column)).collect()
+        })
+    }
+
+    pub(super) fn ngram_lookup(&mut self, op: &NgramLookup, step: &Step) -> Array {
+        self.scan(op.slot, step, |this, row, past| {
+            let token = (this.array(op.is_token)[row][0] != 0.0).then_some(step.tokens[row]);
+            let mut history: Vec<_> = past.iter().map(|&token| token as u32).collect();
+            let mut rows = vec![0; op.hash.sizes.len()];
+            op.hash.advance(token, &mut history, &mut rows);
+            (past.iter_mut().zip(history)).for_each(|(past, token)| *past = token as f32);
+            let table = this.array(op.table);
+            (rows.iter().flat_map(|&row| table[row as usize].clone())).collect()
+        })
+    }
+
+    /// Each column of `x` has a running softmax, in which a sum of 0 means that it is empty.
+    pub(super) fn pool(&mut self, op: &Pool, step: &Step) -> Array {
+        let positions: Vec<_> =
+            (step.sequences.iter().flat_map(|it| it.position..it.end())).collect();
+        self.scan(op.slot, step, |this, row, state| {
+            let (x, place) = (&this.array(op.x)[row], positions[row] % op.block);
+            let columns = state.as_chunks_mut::<{ Pool::COLUMN_STATE }>().0;
+            // The columns before this one gather the start of the next block's pool.
+            let own = if op.overlaps { x.len() / 2 } else { 0 };
+            if place == 0 {
+                columns.rotate_right(own);
+                columns[..x.len() - own].fill(Default::default());
+            }
+            for (col, [most, sum, weighted]) in columns.iter_mut().enumerate() {
+                let gate = op.gates.map_or(0.0, |gates| this.array(gates)[row][col])
+                    + (op.bias).map_or(0.0, |bias| this.vector(bias)[place * x.len() + col]);
+                let old = if *sum == 0.0 { gate } else { *most };
+                *most = old.max(gate);
+                let (kept, weight) = ((old - *most).exp(), (gate - *most).exp());
+                (*sum, *weighted) = (*sum * kept + weight, *weighted * kept + weight * x[col]);
+            }
+            (columns[own..]
+                .iter()
+                .map(|[_, sum, weighted]| weighted / sum))
+            .collect()
         })
     }
 
@@ -52,9 +96,10 @@ impl Interpreter<'_> {
                 let head = i / shape.value_dim;
                 let keys = shape.key_head(head) * shape.key_dim..;
                 let dt = this.array(op.dt)[row][head];
-                let decay = (dt * this.vector(op.a)[head]).exp();
-                (s.iter_mut().zip(&b[keys.clone()]))
-                    .for_each(|(s, b)| *s = decay * *s + dt * b * x[i]);
+                let rates = per_row(this.vector(op.a), head, shape.heads);
+                for ((s, b), a) in s.iter_mut().zip(&b[keys.clone()]).zip(rates) {
+                    *s = (dt * a).exp() * *s + dt * b * x[i];
+                }
                 dot(s, &c[keys]) + this.vector(op.d)[head] * x[i]
             };
             state
@@ -78,8 +123,8 @@ impl Interpreter<'_> {
                     x.iter().map(|x| x / length).collect()
                 };
                 let (q, k) = (unit(q), unit(k));
-                s.iter_mut()
-                    .for_each(|s| *s *= this.array(op.decay)[row][head].exp());
+                let decays = per_row(&this.array(op.decay)[row], head, shape.heads);
+                (s.iter_mut().zip(decays)).for_each(|(s, decay)| *s *= decay.exp());
                 let delta = this.array(op.beta)[row][head] * (v[i] - dot(s, &k));
                 s.iter_mut().zip(&k).for_each(|(s, k)| *s += delta * k);
                 dot(s, &q) / (shape.key_dim as f32).sqrt()
@@ -91,4 +136,10 @@ impl Interpreter<'_> {
                 .collect()
         })
     }
+}
+
+/// The number for each row of a head's state, from numbers for each head or for each such row.
+fn per_row(numbers: &[f32], head: usize, heads: usize) -> impl Iterator<Item = &f32> {
+    let len = numbers.len() / heads;
+    numbers[head * len..][..len].iter().cycle()
 }

@@ -6,10 +6,13 @@ use crate::{Gating, Route, Unary};
 impl Interpreter<'_> {
     pub(super) fn route(&self, op: &Route) -> [Array; 2] {
         let (mut experts, mut weights) = (Array::new(), Array::new());
-        for logits in self.array(op.logits) {
+        for (row, logits) in self.array(op.logits).iter().enumerate() {
             let gates = match op.gating {
                 Gating::Softmax => softmax(logits),
                 Gating::Sigmoid => logits.iter().map(|&x| Unary::Sigmoid.eval(x)).collect(),
+                Gating::SqrtSoftplus => {
+                    (logits.iter().map(|&x| Unary::Softplus.eval(x).sqrt())).collect()
+                }
             };
             let bias = |expert: usize| op.bias.map_or(0.0, |bias| self.vector(bias)[expert]);
             let scores: Vec<_> = (0..gates.len()).map(|e| gates[e] + bias(e)).collect();
@@ -21,6 +24,10 @@ impl Interpreter<'_> {
                 chosen.retain(|expert| order[..groups.top].contains(&(expert / size)));
             }
             chosen.truncate(op.top);
+            if let Some(given) = op.given {
+                let expert = |&number: &f32| (number as usize).min(gates.len() - 1);
+                chosen = self.array(given)[row].iter().map(expert).collect();
+            }
             let total: f32 = chosen.iter().map(|&expert| gates[expert]).sum();
             let divisor = if op.normalize { total.max(1e-20) } else { 1.0 };
             experts.extend(chosen.iter().map(|&expert| vec![expert as f32]));
@@ -31,7 +38,7 @@ impl Interpreter<'_> {
 }
 
 /// The indices, from the highest score down.
-fn ranked(scores: &[f32]) -> Vec<usize> {
+pub(super) fn ranked(scores: &[f32]) -> Vec<usize> {
     let mut order: Vec<_> = (0..scores.len()).collect();
     order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
     order

@@ -64,6 +64,8 @@ fn is_row_wise(graph: &Graph, node: &Node) -> bool {
     let only_maps = |epilogue: &Epilogue| epilogue.rope.is_none() && epilogue.store.is_none();
     match &node.op {
         Op::Map(_) | Op::Slice(_) | Op::Concat(_) | Op::Route(_) => true,
+        Op::Sinkhorn(_) | Op::Mean(_) => true,
+        Op::Mix(op) => only_maps(&op.epilogue),
         Op::Norm(op) => only_maps(&op.epilogue),
         Op::Sum(op) => only_maps(&op.epilogue),
         Op::MatMul(op) => op.branches.iter().all(|branch| only_maps(&branch.epilogue)),

@@ -95,6 +95,7 @@ impl Maker {
                     divisors: None,
                     long: None,
                     axes: Vec::new(),
+                    lag: 0,
                 })?;
                 let by = Rotation {
                     angles,
@@ -115,6 +116,7 @@ impl Maker {
                     sinks: None,
                     bidirectional: false,
                     spans: None,
+                    alibi: None,
                 })
             }
             _ => {

@@ -23,6 +23,16 @@ impl Field for usize {
     }
 }
 
+impl Field for u64 {
+    fn to_term(&self) -> Term {
+        Term::Word(self.to_string())
+    }
+
+    fn from_term(term: &Term) -> Result<Self, String> {
+        word(term, "an integer")
+    }
+}
+
 impl Field for f32 {
     fn to_term(&self) -> Term {
         // The shortest digits that read back as the same number.

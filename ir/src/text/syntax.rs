@@ -35,13 +35,13 @@ records! {
     FloatInput { name: "", width: "width" };
     Angles {
         frequencies: "", magnitude: "magnitude" or 1.0, divisors: "divisors", long: "long",
-        axes: "axes" or Vec::new()
+        axes: "axes" or Vec::new(), lag: "lag" or 0
     };
     LongContext { divisors: "", beyond: "beyond" };
     Weight { tensor: "", format: "", stack: "stack" or 1, rows: "rows", cols: "cols", view: "view" };
     RowView { start: "start", len: "len", period: "period" };
     Param { tensor: "", start: "start" or 0, width: "width" };
-    Cache { heads: "heads", dim: "dim", window: "window" };
+    Cache { heads: "heads", dim: "dim", window: "window", stride: "stride" or 1 };
     Slot { width: "width" };
     Epilogue { map: "map", rope: "rope", store: "store" } or Epilogue::default();
     Rotation { angles: "", head: "head", pairs: "pairs" };
@@ -61,21 +61,43 @@ records! {
     Branch { weights: "", epilogue: "then" };
     Attention {
         q: "", keys: "", values: "", value_dim: "value_dim", scale: "scale", soft_cap: "soft_cap",
-        sinks: "sinks", bidirectional: "bidirectional", spans: "spans"
+        sinks: "sinks", bidirectional: "bidirectional", spans: "spans", alibi: "alibi"
     };
     Route {
         logits: "", top: "top", gating: "gating", bias: "bias", groups: "groups",
-        normalize: "normalize"
+        normalize: "normalize", given: "given"
     };
     ExpertGroups { count: "count", top: "top", best: "best" };
     Sum { x: "", rows: "rows", epilogue: "then" };
-    Conv { x: "", taps: "taps", slot: "slot", epilogue: "then" };
+    Conv { x: "", taps: "taps", dilation: "dilation" or 1, slot: "slot", epilogue: "then" };
     Recurrence {
         heads: "heads", key_heads: "key_heads", key_dim: "key_dim", value_dim: "value_dim",
         cyclic: "cyclic"
     };
     SsmScan { xbc: "", dt: "dt", a: "a", d: "d", slot: "slot", shape: "shape" };
     DeltaRule { qkv: "", decay: "decay", beta: "beta", slot: "slot", shape: "shape", eps: "eps" };
+    NgramLookup { table: "", tokens: "", is_token: "", slot: "slot", hash: "hash" };
+    NgramHash {
+        multipliers: "multipliers", offsets: "offsets", sizes: "sizes", boundary: "boundary",
+        media: "media"
+    };
+    Mix {
+        x: "", weights: "by", inputs: "inputs" or 1, outputs: "outputs" or 1, epilogue: "then"
+    };
+    Sinkhorn { x: "", streams: "streams", iterations: "iterations", eps: "eps" };
+    Mean { x: "", group: "group" };
+    Pool {
+        x: "", gates: "gates", bias: "bias", block: "block", overlaps: "overlaps", slot: "slot"
+    };
+    Indexer {
+        q: "", keys: "", weights: "weights", scoring: "scoring", block: "block" or 1, top: "top",
+        local: "local" or 0
+    };
+    SparseAttention { q: "", sets: "", value_dim: "value_dim", scale: "scale", sinks: "sinks" };
+    KeySet {
+        keys: "", values: "", block: "block" or 1, picks: "picks", whole_blocks: "whole_blocks",
+        tail: "tail"
+    };
 }
 
 /// Enums without fields, as one word each.
@@ -109,9 +131,10 @@ keywords! {
     }
     Pairs { Adjacent: "adjacent", Halves: "halves" }
     NormKind { Rms: "rms", Layer: "layer" }
-    Gating { Softmax: "softmax", Sigmoid: "sigmoid" }
+    Gating { Softmax: "softmax", Sigmoid: "sigmoid", SqrtSoftplus: "sqrt_softplus" }
+    Scoring { Lightning: "lightning", BlockMax: "block_max" }
     Unary {
-        Exp: "exp", Log: "log", Floor: "floor", Tanh: "tanh", Sigmoid: "sigmoid",
+        Exp: "exp", Log: "log", Floor: "floor", Sqrt: "sqrt", Tanh: "tanh", Sigmoid: "sigmoid",
         Softplus: "softplus", Silu: "silu", Gelu: "gelu", GeluErf: "gelu_erf"
     }
     Binary { Add: "add", Sub: "sub", Mul: "mul", Div: "div", Min: "min", Max: "max" }
@@ -160,7 +183,9 @@ operations! {
     Slot: "slot", Gather: "gather", Select: "select", Slice: "slice", Concat: "concat",
     Unfold: "unfold", Map: "map",
     Norm: "norm", Rope: "rope", Write: "write", MatMul: "matmul", Attention: "attention",
-    Route: "route", Sum: "sum", Conv: "conv", SsmScan: "ssm_scan", DeltaRule: "delta_rule"
+    Route: "route", Sum: "sum", Conv: "conv", SsmScan: "ssm_scan", DeltaRule: "delta_rule",
+    NgramLookup: "ngram_lookup", Mix: "mix", Sinkhorn: "sinkhorn", Mean: "mean", Pool: "pool",
+    Indexer: "indexer", SparseAttention: "sparse_attention"
 }
 
 impl Field for Expr {

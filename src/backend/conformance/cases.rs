@@ -51,6 +51,8 @@ pub fn all() -> Vec<CaseSpec> {
         attention(),
         experts(),
         recurrences(),
+        streams(),
+        super::sparse_cases::all(),
     ];
     groups.into_iter().flatten().collect()
 }
@@ -73,7 +75,10 @@ fn formats() -> Vec<CaseSpec> {
         );
         case(name, cols, SHORT, &body)
     };
-    Format::all().map(one).collect()
+    Format::all()
+        .chain(Format::from_name("i16"))
+        .map(one)
+        .collect()
 }
 
 /// Covers float inputs, both in place of tokens and fed straight into a matmul and a norm, and
@@ -336,7 +341,22 @@ fn experts() -> Vec<CaseSpec> {
         case(name, 64, SHORT, &body)
     };
     let grouped = "gating=sigmoid, bias=@choice, groups=(count=4, top=2, best=2), normalize=true";
+    // Some of the table's numbers are out of range, and some tokens have an expert twice.
+    let mut given = moe(
+        "given-experts",
+        "f16",
+        9,
+        3,
+        "gating=sqrt_softplus, normalize=true, given=%given",
+    );
+    given.text = given.text.replace(
+        "%experts, ",
+        r#"@chosen = weight("chosen", "i32", rows=101, cols=3)
+        %given = gather(@chosen, %tokens)
+        %experts, "#,
+    );
     vec![
+        given,
         moe("top-3-of-7", "q4_0", 7, 3, "gating=softmax, normalize=true"),
         moe("top-1-of-2", "f16", 2, 1, "gating=sigmoid"),
         moe("grouped-experts", "bf16", 12, 4, grouped),
@@ -373,10 +393,51 @@ fn recurrences() -> Vec<CaseSpec> {
                 shape=({shape}, cyclic={cyclic}), eps=1e-6)"
         )
     };
+    let by_channel =
+        linear("f", "x", "f32", 54, width) + &delta(false).replace("softplus(%g)", "softplus(%f)");
+    // 21 channels, each with a state of 9.
+    let mamba1 = r#"%g = slice(%x, start=5, width=21)
+        @a = param("negative.a", width=189)
+        @d = param("d", width=21)
+        %dt = map(softplus(mul(%g, 7.0)))
+        %s0 = slot(width=189)
+        %y, %s1 = ssm_scan(%x, dt=%dt, a=@a, d=@d, slot=%s0,
+            shape=(heads=21, key_heads=1, key_dim=9, value_dim=1))"#;
+    let dilated = conv
+        .replace("width=111", "width=333")
+        .replace("slot=%s0", "dilation=3, slot=%s0");
+    // Rows that a step gives count as the token 9. The last product overflows.
+    let ngrams = r#"@ngrams = weight("ngrams", "q8_0", rows=300, cols=32)
+        %given = floats("embeddings", width=1)
+        %is_token = input(is_token)
+        %s0 = slot(width=2)
+        %rows, %s1 = ngram_lookup(@ngrams, %tokens, %is_token, slot=%s0, hash=(
+            multipliers=[16304757896083889, 4294967295, 18446744073709551557],
+            offsets=[0, 53, 112, 173], sizes=[53, 59, 61, 127], boundary=5, media=9))
+        %y = map(add(%rows, %given))"#;
     vec![
+        case("dilated-conv", 37, SHORT, &dilated),
+        case("selective-scan", 39, SHORT, mamba1),
+        case("channel-delta-rule", width, SHORT, &by_channel),
+        case("ngrams", 1, LONG, ngrams),
         case("conv", 37, SHORT, conv),
         case("ssm-scan", width, SHORT, &scan),
         case("delta-rule", width, SHORT, &delta(false)),
         case("cyclic-delta-rule", width, SHORT, &delta(true)),
     ]
+}
+
+fn streams() -> Vec<CaseSpec> {
+    // Three streams of 37.
+    let body = "%logits = slice(%x, start=1, width=9)
+        %weights = slice(%x, start=20, width=3)
+        %sharp = map(mul(%logits, 3.0))
+        %carry = sinkhorn(%sharp, streams=3, iterations=3, eps=0.02)
+        %carried = mix(%x, by=%carry, inputs=3, outputs=3)
+        %sum = mix(%x, inputs=3)
+        %spread = mix(%sum, by=%weights, outputs=3)
+        %squares = map(mul(%x, %x))
+        %means = mean(%squares, group=37)
+        %y = map(div(add(%carried, %spread), sqrt(%means)))";
+    vec![case("streams", 111, SHORT, body)]
 }

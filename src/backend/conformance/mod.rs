@@ -5,6 +5,7 @@ mod cases;
 mod check;
 mod probe;
 mod random;
+mod sparse_cases;
 
 use std::ops::Range;
 use std::sync::Arc;

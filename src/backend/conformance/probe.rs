@@ -41,6 +41,7 @@ struct Kinds<'a> {
     has_conv: bool,
     has_scan: bool,
     has_delta_rule: bool,
+    has_sparse_attention: bool,
 }
 
 impl Probe {
@@ -67,6 +68,9 @@ impl Probe {
             text.attention(sizes, cache_types);
         }
         text.recurrences(&kinds);
+        if kinds.has_sparse_attention {
+            text.sparse_attention();
+        }
         Self {
             body: text.finish(),
             cache_types,
@@ -113,6 +117,7 @@ impl<'a> Kinds<'a> {
                 Op::Conv(_) => self.has_conv = true,
                 Op::SsmScan(_) => self.has_scan = true,
                 Op::DeltaRule(_) => self.has_delta_rule = true,
+                Op::SparseAttention(_) => self.has_sparse_attention = true,
                 _ => {}
             }
         }
@@ -244,6 +249,21 @@ impl Text {
             "%attended{n} = attention(%q{n}, %k{n}, %v{n}, value_dim={value_dim}, scale={scale:?})"
         );
         self.add(&format!("attended{n}"), &lines);
+    }
+
+    /// The indexer reads `%x` as it is, so that no rounding changes a pick. Every cache has a
+    /// stride, which keeps it f16.
+    fn sparse_attention(&mut self) {
+        let lines = "%picking = slice(%x, start=0, width=128)
+            %summary = slice(%x, start=128, width=32)
+            %no_index = cache(heads=1, dim=32, stride=2)
+            %no_summaries = cache(heads=1, dim=32, stride=2)
+            %index = write(%summary, to=%no_index)
+            %summaries = write(%summary, to=%no_summaries)
+            %picks = indexer(%picking, %index, scoring=lightning, block=2, top=9)
+            %sparse = sparse_attention(%picking, [(%summaries, %summaries, block=2, picks=%picks)],
+                value_dim=32, scale=0.4)";
+        self.add("sparse", lines);
     }
 
     fn recurrences(&mut self, kinds: &Kinds) {

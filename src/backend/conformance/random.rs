@@ -41,6 +41,11 @@ impl RandomTensors {
             while bytes.len() < format.bytes(len) {
                 let index = bytes.len() / format.block_bytes;
                 match format.encoding {
+                    _ if format.is_integer() => {
+                        bytes.extend(&rng.i32(-2..12).to_le_bytes()[..format.block_bytes])
+                    }
+                    // Every code up to 1.875 occurs, with either sign.
+                    Encoding::Float(Float::E4M3) => bytes.push(rng.u8(..) & 0xbf),
                     Encoding::Float(Float::F32) => bytes.extend(draw(rng, index).to_le_bytes()),
                     Encoding::Float(Float::F16) => {
                         bytes.extend(f16::from_f32(draw(rng, index)).to_le_bytes())

@@ -32,6 +32,8 @@ pub struct AttentionKernel<S> {
     window: Window,
     /// The GQA group size: the number of query heads for each KV head.
     gqa_group: usize,
+    /// ALiBi's slope for each query head, or none.
+    slopes: Vec<f32>,
     layout: PartialLayout,
     tiles: Vec<QueryTile>,
 }
@@ -51,6 +53,7 @@ impl<S: Simd> AttentionKernel<S> {
         let Type::Cache { heads, dim, window } = loader.graph[op.keys] else {
             unreachable!("keys are a cache")
         };
+        let query_heads = loader.graph[op.q].width() / dim;
         Self {
             s,
             op: op.clone(),
@@ -58,7 +61,10 @@ impl<S: Simd> AttentionKernel<S> {
             keys: loader.model.state.layout(loader.graph, op.keys),
             values: loader.model.state.layout(loader.graph, op.values),
             window,
-            gqa_group: loader.graph[op.q].width() / (heads * dim),
+            gqa_group: query_heads / heads,
+            slopes: (0..query_heads)
+                .filter_map(|head| op.alibi_slope(head, query_heads))
+                .collect(),
             layout: PartialLayout {
                 values: op.value_dim.next_multiple_of(MAX_LANES),
             },
@@ -146,16 +152,21 @@ impl<S: Simd> AttentionKernel<S> {
         );
         let (scaled, transposed) = workspace.split_at_mut(count * dim);
         let mut visible = [const { 0..0 }; TILE_QUERIES];
+        let mut alibi = [(0.0, 0); TILE_QUERIES];
         for (i, (row, head)) in self.rows_and_heads(cx, tile).enumerate() {
             let q = &cx.values.row(self.op.q, row)[head * dim..][..dim];
             (scaled[i * dim..].iter_mut().zip(q)).for_each(|(out, q)| *out = q * self.op.scale);
             visible[i] = self.visible(cx, sequence, tile.queries.start + i);
+            if let Some(&slope) = self.slopes.get(head) {
+                alibi[i] = (slope, cx.token(row).1);
+            }
         }
         let queries = Queries {
             scaled,
             visible: &visible[..count],
             dim,
             soft_cap: self.op.soft_cap,
+            alibi: self.op.alibi.map(|_| &alibi[..count]),
             layout: self.layout,
         };
 

@@ -13,6 +13,7 @@ pub struct ConvKernel<S> {
     x: Value,
     /// The weights, indexed as `[tap][column]`.
     taps: Vec<f32>,
+    dilation: usize,
     /// The number of earlier rows that a slot holds.
     history: usize,
     /// The byte offset of those rows in a slot.
@@ -28,7 +29,8 @@ impl<S: Simd> ConvKernel<S> {
         Self {
             x: op.x,
             taps: (0..count).flat_map(tap).collect(),
-            history: count - 1,
+            dilation: op.dilation,
+            history: (count - 1) * op.dilation,
             offset: loader.slot(loader.graph[op.slot].width()),
             out: RowWriter::new(s, loader, &op.epilogue, result),
         }
@@ -46,7 +48,7 @@ impl<S: Simd> Kernel for ConvKernel<S> {
             slot_mut(sequence).fill(0.0);
         }
 
-        let (taps, offset) = (&self.taps, self.offset);
+        let (taps, dilation, offset) = (&self.taps, self.dilation, self.offset);
         self.out.run(
             cx,
             pool,
@@ -59,7 +61,7 @@ impl<S: Simd> Kernel for ConvKernel<S> {
                 for (tap, taps) in taps.chunks_exact(width).enumerate() {
                     // This index counts from the slot's oldest row; the step's own rows follow the
                     // slot's.
-                    let at = row - sequence.rows.start + tap;
+                    let at = row - sequence.rows.start + tap * dilation;
                     let input = match at.checked_sub(history) {
                         Some(own) => cx.values.row(x, sequence.rows.start + own),
                         None => &slot[at * width..],

@@ -170,6 +170,9 @@ impl TileEpilogue {
             });
         };
         let (sequence, position) = cx.token(row);
+        if !(position + 1).is_multiple_of(cache.stride) {
+            return;
+        }
         let pages = &cx.state.groups[cache.group];
         let page = cx.step.page_table(sequence, cache.group)[position / PAGE] as usize;
         if cache.ty != CacheType::F16 {
@@ -186,7 +189,10 @@ impl TileEpilogue {
             x.store_f16(&mut bytemuck::cast_slice_mut(elements)[2 * at..]);
         }
         let halves = &bytemuck::cast_slice(elements)[..tile.cols];
-        let place = (pages.shared(page, cache.offset), position % PAGE);
+        let place = (
+            pages.shared(page, cache.offset),
+            position % PAGE / cache.stride,
+        );
         // SAFETY: as above.
         unsafe { cache.store_f16(place, tile.first_col, halves) };
     }
@@ -238,8 +244,10 @@ fn unary<S: Simd>(s: S, function: Unary, x: &[f32], out: &mut [f32]) {
         Unary::Silu => each!(x => math::times_sigmoid(s, x, x)),
         Unary::Gelu => each!(x => math::gelu(s, x)),
         Unary::GeluErf => each!(x => math::gelu_erf(s, x)),
+        Unary::Softplus => each!(x => math::softplus(s, x)),
+        Unary::Sqrt => (out.iter_mut().zip(x)).for_each(|(out, x)| *out = x.sqrt()),
         // These stay scalar, since models apply them to only a few elements of a token.
-        Unary::Log | Unary::Floor | Unary::Softplus => {
+        Unary::Log | Unary::Floor => {
             out.iter_mut()
                 .zip(x)
                 .for_each(|(out, &x)| *out = function.eval(x));

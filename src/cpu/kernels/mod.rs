@@ -1,19 +1,26 @@
 //! A kernel for each operation.
 
 mod attention;
+mod block_pool;
 mod conv;
 mod epilogue;
+mod indexer;
 mod matmul;
+mod ngram;
 mod norm;
 mod panel;
 mod products;
 mod recurrent;
 mod route;
 mod rows;
+mod selective_scan;
 mod softmax;
+mod sparse_attention;
+mod streams;
 mod strip;
 mod unpack;
 
+use bytemuck::Pod;
 use kiln_base::Result;
 use kiln_ir::{Bounds, Dim, Graph, Node, Op, Sequence, Step, Value};
 
@@ -71,6 +78,27 @@ impl StepContext<'_> {
         let sequence = &self.step.sequences[self.owners[row]];
         (sequence, sequence.position + row - sequence.rows.start)
     }
+
+    /// Items `start..start + len` of a kernel's part of a sequence's slot, which starts at the byte
+    /// `offset`. They are zero at the start of the sequence.
+    ///
+    /// # Safety
+    /// Nothing else may use these items at the same time. No two sequences have the same slot.
+    #[expect(clippy::mut_from_ref, reason = "the caller has the items to itself")]
+    unsafe fn slot<T: Pod>(
+        &self,
+        sequence: &Sequence,
+        offset: usize,
+        start: usize,
+        len: usize,
+    ) -> &mut [T] {
+        // SAFETY: the caller has these items to itself.
+        let state = unsafe { (self.state.slots.shared(sequence.slot, offset)).part(start, len) };
+        if sequence.position == 0 {
+            state.fill(T::zeroed());
+        }
+        state
+    }
 }
 
 /// What a kernel sees while it is made.
@@ -87,8 +115,17 @@ impl KernelLoader<'_> {
             Op::Attention(op) => Box::new(attention::AttentionKernel::new(s, self, op, result)),
             Op::Route(op) => Box::new(route::RouteKernel::new(self, op, &node.results)),
             Op::Conv(op) => Box::new(conv::ConvKernel::new(s, self, op, result)),
+            Op::SsmScan(op) if self.graph[op.a].width() > op.shape.heads => Box::new(
+                selective_scan::SelectiveScanKernel::new(s, self, op, result),
+            ),
             Op::SsmScan(op) => Box::new(recurrent::ScanKernel::ssm(s, self, op, result)),
             Op::DeltaRule(op) => Box::new(recurrent::ScanKernel::delta(s, self, op, result)),
+            Op::NgramLookup(op) => Box::new(ngram::NgramKernel::new(self, op, result)),
+            Op::Pool(op) => Box::new(block_pool::BlockPoolKernel::new(s, self, op, result)),
+            Op::Indexer(op) => Box::new(indexer::IndexerKernel::new(s, self, op, result)),
+            Op::SparseAttention(op) => Box::new(sparse_attention::SparseAttentionKernel::new(
+                s, self, op, result,
+            )),
             op => Box::new(rows::RowWiseKernel::new(s, self, op, result)),
         })
     }

@@ -5,9 +5,9 @@ use kiln_backend::CacheType;
 use kiln_formats::quant::BLOCK;
 use kiln_ir::PAGE;
 
-use crate::cache::CacheHead;
+use crate::cache::{CacheHead, CodeBits};
 use crate::memory::CACHE_LINE;
-use crate::simd::{Floats, Ints, Simd};
+use crate::simd::{Floats, Simd};
 
 /// An `R` by `C` tile of sums that stays in registers.
 pub struct Accumulators<'a, S: Simd, const R: usize, const C: usize> {
@@ -143,36 +143,5 @@ impl<S: Simd, const R: usize, const C: usize> Accumulators<'_, S, R, C> {
             }
         }
         self.prefetch = &self.prefetch[self.prefetch.len().min(len * bytes)..];
-    }
-}
-
-/// The bits of a byte that hold a code.
-#[derive(Clone, Copy)]
-struct CodeBits {
-    /// The number of bits above the code.
-    above: u32,
-    /// The width of the code.
-    bits: u32,
-}
-
-impl CodeBits {
-    #[inline(always)]
-    fn of(ty: CacheType, index: usize) -> Self {
-        let (above, bits) = match ty {
-            CacheType::Q4_0 if index % BLOCK < BLOCK / 2 => (4, 4),
-            CacheType::Q4_0 => (0, 4),
-            _ => (0, 8),
-        };
-        Self { above, bits }
-    }
-
-    #[inline(always)]
-    fn load<S: Simd>(self, s: S, bytes: &[u8]) -> S::F {
-        let codes = s.load_i8(bytes);
-        if self.bits == 8 {
-            return codes.to_floats();
-        }
-        let top = codes.shift_left(24 + self.above);
-        top.shift_right_signed(28).to_floats()
     }
 }

@@ -9,7 +9,7 @@ use kiln_ir::{self as ir, Recurrence, Value};
 use super::{Kernel, KernelLoader, StepContext, Work};
 use crate::memory::Scratch;
 use crate::pool::ThreadPool;
-use crate::simd::{Floats, MAX_LANES, Simd, math};
+use crate::simd::{Floats, Simd, math};
 
 /// Sums over the keys use this many independent accumulators, to hide the latency of an addition.
 const CHAINS: usize = 4;
@@ -23,6 +23,8 @@ pub struct ScanKernel<S> {
     s: S,
     rule: UpdateRule,
     shape: Recurrence,
+    /// Whether each row of a head's state has a decay of its own.
+    decays_by_row: bool,
     /// The byte offset of this layer's state in a slot.
     offset: usize,
     result: Value,
@@ -56,6 +58,8 @@ impl<S: Simd> ScanKernel<S> {
     ) -> Self {
         Self {
             s,
+            decays_by_row: matches!(&rule, UpdateRule::Delta(op)
+                if loader.graph[op.decay].width() > shape.heads),
             rule,
             shape,
             offset: loader.slot(shape.heads * Self::head_len(&shape)),
@@ -111,7 +115,10 @@ impl<S: Simd> ScanKernel<S> {
                         *out = x * scale;
                     }
                 }
-                let decay = per_head(op.decay).exp();
+                let decay = match self.decays_by_row {
+                    true => 1.0,
+                    false => per_head(op.decay).exp(),
+                };
                 StateUpdate {
                     value: &qkv[2 * keys + head * value_dim..][..value_dim],
                     decay,
@@ -123,17 +130,35 @@ impl<S: Simd> ScanKernel<S> {
         }
     }
 
+    /// Writes the decay of each row of the state, and the key times that, which recalls from the
+    /// state before its decay what the key would from the state after.
     #[inline(always)]
-    fn apply(
+    fn row_decays(&self, logs: &[f32], key: &[f32], decays: &mut [f32], decayed_key: &mut [f32]) {
+        let (s, lanes) = (self.s, S::LANES);
+        let inputs = logs.chunks(lanes).zip(key.chunks(lanes));
+        let outputs = decays.chunks_mut(lanes).zip(decayed_key.chunks_mut(lanes));
+        for ((logs, key), (decays, decayed_key)) in inputs.zip(outputs) {
+            let decay = math::exp(s, math::load_or(s, logs, 0.0));
+            math::store_part::<S>(decay, decays);
+            math::store_part::<S>(decay * math::load_or(s, key, 0.0), decayed_key);
+        }
+    }
+
+    /// With `BY_ROW`, `decays` takes the place of the update's decay.
+    #[inline(always)]
+    fn apply<const BY_ROW: bool>(
         &self,
         update: &StateUpdate,
-        key: &[f32],
-        query: &[f32],
+        [key, query, decays, recalling]: [&[f32]; 4],
         state: &mut [f32],
         y: &mut [f32],
     ) {
         let s = self.s;
         let (keys, queries) = (key.as_chunks::<CHAINS>().0, query.as_chunks::<CHAINS>().0);
+        let (decays, recalling) = (
+            decays.as_chunks::<CHAINS>().0,
+            recalling.as_chunks::<CHAINS>().0,
+        );
         let total = |sums: [S::F; CHAINS]| (sums[0] + sums[1]) + (sums[2] + sums[3]);
         let columns = update.value.chunks(S::LANES).zip(y.chunks_mut(S::LANES));
         for (state, (value, y)) in state.chunks_exact_mut(key.len() * S::LANES).zip(columns) {
@@ -141,7 +166,7 @@ impl<S: Simd> ScanKernel<S> {
             let mut delta = value;
             if let Some(recall) = update.recall {
                 let mut sums = [s.splat(0.0); CHAINS];
-                for (state, key) in state.chunks_exact(CHAINS * S::LANES).zip(keys) {
+                for (state, key) in state.chunks_exact(CHAINS * S::LANES).zip(recalling) {
                     for (i, sum) in sums.iter_mut().enumerate() {
                         *sum = s
                             .load(&state[i * S::LANES..])
@@ -152,22 +177,19 @@ impl<S: Simd> ScanKernel<S> {
             }
             let (added, decay) = (delta * s.splat(update.gain), s.splat(update.decay));
             let mut sums = [s.splat(0.0); CHAINS];
-            for (state, (key, query)) in state
+            for (state, ((key, query), decays)) in state
                 .chunks_exact_mut(CHAINS * S::LANES)
-                .zip(keys.iter().zip(queries))
+                .zip(keys.iter().zip(queries).zip(decays))
             {
                 for (i, sum) in sums.iter_mut().enumerate() {
                     let state = &mut state[i * S::LANES..];
+                    let decay = if BY_ROW { s.splat(decays[i]) } else { decay };
                     let new = s.load(state).mul_add(decay, added * s.splat(key[i]));
                     new.store(state);
                     *sum = new.mul_add(s.splat(query[i]), *sum);
                 }
             }
-            let mut out = [0.0; MAX_LANES];
-            value
-                .mul_add(s.splat(update.skip), total(sums))
-                .store(&mut out);
-            y.copy_from_slice(&out[..y.len()]);
+            math::store_part::<S>(value.mul_add(s.splat(update.skip), total(sums)), y);
         }
     }
 }
@@ -178,13 +200,10 @@ impl<S: Simd> Kernel for ScanKernel<S> {
         let result = cx.values.result(this.result);
         pool.run(cx.step.sequences.len() * shape.heads, &|item, scratch| {
             let (sequence, head) = (&cx.step.sequences[item / shape.heads], item % shape.heads);
-            let slot = cx.state.slots.shared(sequence.slot, this.offset);
-            // SAFETY: each item has its own head, and each sequence its own slot.
-            let state = unsafe { slot.part(head * len, len) };
-            if sequence.position == 0 {
-                state.fill(0.0);
-            }
-            let [key, query] = scratch.split([shape.key_dim.next_multiple_of(CHAINS); 2]);
+            // SAFETY: each item has its own head.
+            let state = unsafe { cx.slot(sequence, this.offset, head * len, len) };
+            let [key, query, decays, decayed_key] =
+                scratch.split([shape.key_dim.next_multiple_of(CHAINS); 4]);
             key.fill(0.0);
             query.fill(0.0);
             this.s.vectorize(
@@ -195,7 +214,19 @@ impl<S: Simd> Kernel for ScanKernel<S> {
                         let start = (row * shape.heads + head) * shape.value_dim;
                         // SAFETY: each item has its own head of its own rows.
                         let y = unsafe { result.part(start, shape.value_dim) };
-                        this.apply(&update, key, query, state, y);
+                        match &this.rule {
+                            UpdateRule::Delta(op) if this.decays_by_row => {
+                                let logs = &cx.values.row(op.decay, row)[head * shape.key_dim..];
+                                this.row_decays(&logs[..shape.key_dim], key, decays, decayed_key);
+                                this.apply::<true>(
+                                    &update,
+                                    [key, query, decays, decayed_key],
+                                    state,
+                                    y,
+                                )
+                            }
+                            _ => this.apply::<false>(&update, [key, query, decays, key], state, y),
+                        }
                     }
                 },
             );

@@ -54,8 +54,11 @@ impl Kernel for RouteKernel {
                     weights.part(row * op.top, op.top),
                 )
             };
-            for (expert, weight) in experts.iter_mut().zip(&mut *weights) {
-                let best = take_argmax(scores);
+            for (rank, (expert, weight)) in experts.iter_mut().zip(&mut *weights).enumerate() {
+                let best = match op.given {
+                    Some(given) => (cx.values.row(given, row)[rank] as usize).min(gates.len() - 1),
+                    None => take_argmax(scores),
+                };
                 (*expert, *weight) = (best as u32, gates[best]);
             }
             if op.normalize {
@@ -70,6 +73,9 @@ fn gate(gating: Gating, logits: &[f32], gates: &mut [f32]) {
     let pairs = gates.iter_mut().zip(logits);
     match gating {
         Gating::Sigmoid => pairs.for_each(|(gate, x)| *gate = 1.0 / (1.0 + (-x).exp())),
+        Gating::SqrtSoftplus => {
+            pairs.for_each(|(gate, x)| *gate = (x.max(0.0) + (-x.abs()).exp().ln_1p()).sqrt())
+        }
         Gating::Softmax => {
             let max_logit = logits.iter().copied().fold(f32::MIN, f32::max);
             pairs.for_each(|(gate, x)| *gate = (x - max_logit).exp());

@@ -7,10 +7,10 @@ use kiln_ir::{self as ir, Dim, Op, Value};
 
 use super::epilogue::{OutputTile, TileEpilogue, TileRows};
 use super::norm::normalize;
-use super::{Kernel, KernelLoader, StepContext};
+use super::{Kernel, KernelLoader, StepContext, streams};
 use crate::memory::Scratch;
 use crate::pool::ThreadPool;
-use crate::simd::{MAX_LANES, Simd};
+use crate::simd::{MAX_LANES, Simd, math};
 
 /// The number of elements in a work item: enough to outweigh the cost of scheduling it, and few
 /// enough for L1.
@@ -39,6 +39,9 @@ enum RowSource {
         x: Value,
         rows: usize,
     },
+    Mix(ir::Mix),
+    Sinkhorn(ir::Sinkhorn),
+    Mean(ir::Mean),
 }
 
 pub struct RowWiseKernel<S> {
@@ -84,6 +87,12 @@ impl<S: Simd> RowWiseKernel<S> {
                     rows: op.rows,
                 }
             }
+            Op::Mix(op) => {
+                epilogue = op.epilogue.clone();
+                RowSource::Mix(op)
+            }
+            Op::Sinkhorn(op) => RowSource::Sinkhorn(op),
+            Op::Mean(op) => RowSource::Mean(op),
             Op::Slice(ir::Slice { x, start, .. }) => RowSource::Columns { x, start },
             Op::Select(op) => RowSource::Select(op),
             Op::Concat(op) => RowSource::Concat(op),
@@ -139,6 +148,19 @@ impl<S: Simd> RowWiseKernel<S> {
             }
             RowSource::Norm { x, by } => {
                 normalize(self.out.s, values, by, values.row(*x, row), out)
+            }
+            RowSource::Mix(op) => {
+                let weights = op.weights.map(|weights| values.row(weights, row));
+                streams::mix(self.out.s, op, values.row(op.x, row), weights, out)
+            }
+            RowSource::Sinkhorn(op) => streams::sinkhorn(op, values.row(op.x, row), out),
+            RowSource::Mean(op) => {
+                for (out, group) in out
+                    .iter_mut()
+                    .zip(values.row(op.x, row).chunks_exact(op.group))
+                {
+                    *out = math::sum(self.out.s, group) / op.group as f32;
+                }
             }
             RowSource::Sum { x, rows } => {
                 out.fill(0.0);

@@ -10,7 +10,7 @@ use crate::simd::{Floats, MAX_LANES, Simd, math};
 
 /// The running max before any score is seen. It is finite so that subtracting it from itself gives
 /// 0.
-const INITIAL_MAX: f32 = -1e30;
+pub const INITIAL_MAX: f32 = -1e30;
 
 /// The layout of a softmax in progress, which is one row of floats. It starts with the weighted sum
 /// of the values so far, padded. One more vector follows, with the running max and the running sum
@@ -77,6 +77,8 @@ pub struct Queries<'a> {
     pub visible: &'a [Range<usize>],
     pub dim: usize,
     pub soft_cap: Option<f32>,
+    /// For ALiBi, the slope and the position of each.
+    pub alibi: Option<&'a [(f32, usize)]>,
     pub layout: PartialLayout,
 }
 
@@ -145,6 +147,10 @@ fn rows<S: Simd, const R: usize, const C: usize>(
                 }
             }
             for (r, row) in partials.chunks_exact_mut(layout.len()).enumerate() {
+                let alibi = queries.alibi.map(|all| all[first + r]);
+                let alibi =
+                    alibi.map(|(slope, at)| (slope, at as f32 - page.first_position as f32));
+                adjust_scores(s, &mut scores[r], queries.soft_cap, alibi);
                 online_softmax(s, &mut scores[r], visible[r].clone(), queries, row);
             }
 
@@ -162,6 +168,27 @@ fn rows<S: Simd, const R: usize, const C: usize>(
     R
 }
 
+/// Applies the soft cap, and ALiBi's slope for a query at a position that counts from the page's
+/// first.
+#[inline(always)]
+fn adjust_scores<S: Simd>(
+    s: S,
+    scores: &mut [f32; PAGE],
+    soft_cap: Option<f32>,
+    alibi: Option<(f32, f32)>,
+) {
+    if let Some(cap) = soft_cap {
+        for x in scores.chunks_exact_mut(S::LANES) {
+            (s.splat(cap) * math::tanh(s, s.load(x) * s.splat(1.0 / cap))).store(x);
+        }
+    }
+    if let Some((slope, position)) = alibi {
+        for (at, score) in (0i32..).zip(scores) {
+            *score -= slope * (position - at as f32).abs();
+        }
+    }
+}
+
 /// Turns one query's scores into unnormalised probabilities, and rescales its sums if the running
 /// max rises.
 #[inline(always)]
@@ -172,11 +199,6 @@ fn online_softmax<S: Simd>(
     queries: &Queries,
     row: &mut [f32],
 ) {
-    if let Some(cap) = queries.soft_cap {
-        for x in scores.chunks_exact_mut(S::LANES) {
-            (s.splat(cap) * math::tanh(s, s.load(x) * s.splat(1.0 / cap))).store(x);
-        }
-    }
     if visible.len() < PAGE {
         for (at, score) in (0..).zip(scores.iter_mut()) {
             let is_visible = (visible.start as u32..visible.end as u32).contains(&at);

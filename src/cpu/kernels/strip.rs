@@ -66,6 +66,7 @@ pub fn kernel<S: Simd>(encoding: &Encoding) -> StripKernel<S> {
         Encoding::Float(Float::F32) => multiply::<S, FloatStrip<{ Float::F32 as u8 }>>,
         Encoding::Float(Float::F16) => multiply::<S, FloatStrip<{ Float::F16 as u8 }>>,
         Encoding::Float(Float::BF16) => multiply::<S, FloatStrip<{ Float::BF16 as u8 }>>,
+        Encoding::Float(Float::E4M3) => multiply::<S, FloatStrip<{ Float::E4M3 as u8 }>>,
         Encoding::Coded(scheme) => scheme.specialize(KernelSelector(PhantomData)),
     }
 }
@@ -259,7 +260,7 @@ impl<const FLOAT: u8> Strip for FloatStrip<FLOAT> {
         (x, rows): (&Panel, usize),
         sums: &mut [RowSums<S>],
     ) {
-        let float = const { [Float::F32, Float::F16, Float::BF16][FLOAT as usize] };
+        let float = const { [Float::F32, Float::F16, Float::BF16, Float::E4M3][FLOAT as usize] };
         let size = FLOAT_STEP * float.bytes() * strip_rows::<S>();
         for (index, x) in x.floats.chunks_exact(rows).enumerate() {
             for (stream, strip) in strips.iter().enumerate() {

@@ -46,6 +46,17 @@ fn take<'a, S: Simd>(bytes: &mut &'a [u8], count: usize) -> &'a [u8] {
     taken
 }
 
+/// Widens sign-extended bytes. No f32 on the way is subnormal, which would be slow.
+#[inline(always)]
+fn e4m3<S: Simd>(s: S, bytes: S::I) -> S::F {
+    let fields = bytes.shift_left(20) & s.splat_int(0x7f << 20);
+    let normal = (fields + s.splat_int((127 - 7) << 23)).bits_as_floats();
+    // Only under an exponent of 0 is this the smaller.
+    let subnormal = normal.mul_add(s.splat(2.0), s.splat(-1.0 / 64.0));
+    let sign = (bytes & s.splat_int(i32::MIN)) | s.splat_int(127 << 23);
+    normal.min(subnormal) * sign.bits_as_floats()
+}
+
 #[inline(always)]
 pub fn floats<S: Simd>(s: S, float: Float, block: &[u8]) -> [[S::F; R]; FLOAT_STEP] {
     prefetch(s, block);
@@ -56,6 +67,7 @@ pub fn floats<S: Simd>(s: S, float: Float, block: &[u8]) -> [[S::F; R]; FLOAT_ST
             Float::F32 => s.load_words(bytes).bits_as_floats(),
             Float::F16 => s.load_f16(bytes),
             Float::BF16 => s.load_u16(bytes).shift_left(16).bits_as_floats(),
+            Float::E4M3 => e4m3(s, s.load_i8(bytes)),
         };
     }
     weights

@@ -52,6 +52,26 @@ pub fn tanh<S: Simd>(s: S, x: S::F) -> S::F {
     times_sigmoid(s, s.splat(2.0), x + x) - s.splat(1.0)
 }
 
+/// With `e = exp(-|x|)`, `ln(1 + e)` is `2 artanh(t)` for `t = e / (2 + e)`, which is at most 1/3.
+#[inline(always)]
+pub fn softplus<S: Simd>(s: S, x: S::F) -> S::F {
+    const SERIES: [f32; 7] = [
+        2.0 / 13.0,
+        2.0 / 11.0,
+        2.0 / 9.0,
+        2.0 / 7.0,
+        2.0 / 5.0,
+        2.0 / 3.0,
+        2.0,
+    ];
+    let zero = s.splat(0.0);
+    let e = exp(s, x.min(zero - x));
+    let t = e / (e + s.splat(2.0));
+    // A smaller `t` would have a subnormal square, which is slow.
+    let large = s.splat(1e-10).max(t);
+    t.mul_add(polynomial(s, large * large, SERIES), zero.max(x))
+}
+
 #[inline(always)]
 pub fn gelu<S: Simd>(s: S, x: S::F) -> S::F {
     // (1 + tanh(u)) / 2 is sigmoid(2 u); this is 2 sqrt(2 / pi).
@@ -86,6 +106,17 @@ pub fn load_or<S: Simd>(s: S, from: &[f32], filler: f32) -> S::F {
     let mut padded = [filler; MAX_LANES];
     padded[..from.len()].copy_from_slice(from);
     s.load(&padded)
+}
+
+/// Stores as many lanes as `to` has room for.
+#[inline(always)]
+pub fn store_part<S: Simd>(vector: S::F, to: &mut [f32]) {
+    if to.len() >= S::LANES {
+        return vector.store(to);
+    }
+    let mut padded = [0.0; MAX_LANES];
+    vector.store(&mut padded);
+    to.copy_from_slice(&padded[..to.len()]);
 }
 
 #[inline(always)]

@@ -43,7 +43,12 @@ fn round(ty: CacheType, block: &mut [f32]) {
 /// Keys and values come straight from tables, so the interpreter can be given them rounded.
 #[test]
 fn a_quantised_cache_acts_as_keys_and_values_that_were_rounded() {
-    for (dim, value_dim, values) in [(64, 64, "v"), (22, 13, "v"), (80, 48, "v"), (72, 40, "k")] {
+    let shapes = [(64, 64, "v"), (22, 13, "v"), (80, 48, "v"), (72, 40, "k")];
+    for (index, (dim, value_dim, values)) in shapes.into_iter().chain(shapes).enumerate() {
+        let attention = match index < shapes.len() {
+            true => format!("attention(%q, %k1, %{values}1"),
+            false => format!("sparse_attention(%q, [(%k1, %{values}1)]"),
+        };
         let text = format!(
             r#"%tokens = input(tokens)
             @q = weight("q", "f32", rows=101, cols={})
@@ -56,7 +61,7 @@ fn a_quantised_cache_acts_as_keys_and_values_that_were_rounded() {
             %v0 = cache(heads=2, dim={value_dim})
             %k1 = write(%k, to=%k0)
             %v1 = write(%v, to=%v0)
-            %y = attention(%q, %k1, %{values}1, value_dim={value_dim}, scale=0.2)
+            %y = {attention}, value_dim={value_dim}, scale=0.2)
             %outputs = input(outputs)
             %result = select(%y, %outputs)"#,
             6 * dim,

@@ -66,13 +66,18 @@ fn logits(model: &Compiled, texts: &[Vec<u32>], chunks: &[usize], threads: usize
 fn logits_are_bit_identical_across_chunk_sizes_companions_and_threads() {
     let mut rng = fastrand::Rng::with_seed(3);
     let texts = [(); 3].map(|()| (0..LEN).map(|_| rng.u32(..128)).collect::<Vec<_>>());
-    // These are dense models (quantised and not), an MoE model, and the two kinds of hybrid.
+    // These are dense models (quantised and not), an MoE model, the two kinds of hybrid, and
+    // models with sparse attention, hyper-connections, n-grams and the other recurrences.
     for name in [
         "formats/q4_k",
         "zoo/gemma3",
         "zoo/qwen3moe",
         "zoo/granitehybrid",
         "zoo/qwen3next",
+        "frontier/deepseek4",
+        "frontier/glm5-next",
+        "frontier/qwen4exp",
+        "frontier/jamba",
     ] {
         let path =
             Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/data/{name}.gguf"));

@@ -7,13 +7,17 @@
 use std::collections::BTreeSet;
 
 use kiln_backend::{Capacity, DeviceId, Footprint, Placement, Program};
-use kiln_ir::{Graph, Layer, Node, Op, Stack, Symbol, Value};
+use kiln_ir::{Graph, Layer, Node, Op, Stack, Symbol, Type, Value};
 use regex_automata::meta::Regex;
 
 /// Uploading a weight takes about as long as the CPU needs to multiply it by this many tokens.
 const BREAK_EVEN_TOKENS: usize = 16;
 /// A shorter step does not repay the round trips to the GPU either.
 const MIN_STREAMED_TOKENS: usize = 32;
+
+/// A table that is only looked up stays mapped on the host if it has this many numbers, which is
+/// more than the token embeddings of a 70B model. Per-layer and n-gram embeddings have more.
+const HOST_TABLE: usize = 3 << 29;
 
 /// The parts of a model that are offloaded to the CPU. Layers are counted from the first, and the
 /// output counts as one more layer.
@@ -79,7 +83,7 @@ pub struct LayerMap<'a> {
 struct NodeRole {
     layer: usize,
     kind: NodeKind,
-    /// The device that a [`TensorOverride`] asks for.
+    /// The device that a [`TensorOverride`] asks for, or the CPU for a very large table.
     pinned: Option<DeviceId>,
 }
 
@@ -115,7 +119,10 @@ impl<'a> LayerMap<'a> {
             };
             let kind = kind(graph, node, &roles);
             let pinned = overrides.iter().find(|it| it.applies_to(graph, node));
-            let pinned = pinned.map(|it| it.device);
+            let stays_mapped = kind == NodeKind::Table && table_len(graph, node) >= HOST_TABLE;
+            let pinned = pinned
+                .map(|it| it.device)
+                .or(stays_mapped.then_some(DeviceId::Cpu));
             roles.push(NodeRole {
                 layer,
                 kind,
@@ -340,6 +347,7 @@ fn kind(graph: &Graph, node: &Node, earlier: &[NodeRole]) -> NodeKind {
     match &node.op {
         Op::Sum(_) => NodeKind::Other,
         _ if node.operands.iter().any(is_routed) => NodeKind::Expert,
+        Op::NgramLookup(_) => NodeKind::Table,
         Op::Gather(op) => {
             let readers = graph
                 .nodes()
@@ -352,6 +360,14 @@ fn kind(graph: &Graph, node: &Node, earlier: &[NodeRole]) -> NodeKind {
             }
         }
         _ => NodeKind::Other,
+    }
+}
+
+/// The numbers in the table that a lookup reads, which is its first operand.
+fn table_len(graph: &Graph, lookup: &Node) -> usize {
+    match graph[lookup.operands[0]] {
+        Type::Matrix { rows, cols, .. } => rows.saturating_mul(cols),
+        _ => 0,
     }
 }
 

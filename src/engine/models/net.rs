@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use kiln_base::{Error, Result};
 use kiln_ir::{Concat, Expr, Graph, Layer, NormKind, Normalize, Param, Value, Weight, Window};
 
+use super::blocks::{Classifier, Picks};
 use super::output::Output;
 use super::source::Source;
 
@@ -16,6 +17,9 @@ pub struct Net<'a> {
     /// The latest key and value caches for each window, for layers that share an earlier layer's KV
     /// cache.
     pub caches: HashMap<Window, [Value; 2]>,
+    /// The latest indexer's picks, for layers that share them.
+    pub picks: Option<Picks>,
+    pub classifier: Classifier,
 }
 
 impl<'a> Net<'a> {
@@ -25,6 +29,8 @@ impl<'a> Net<'a> {
             graph: Graph::default(),
             output,
             caches: HashMap::new(),
+            picks: None,
+            classifier: Classifier::BERT,
         }
     }
 

@@ -13,7 +13,13 @@ use super::ollama;
 const MAX_COUNT: usize = 1 << 30;
 const MAX_LAYERS: usize = 1024;
 /// The architectures whose attention is bidirectional, unless a file says otherwise.
-const ENCODERS: [&str; 3] = ["bert", "gemma-embedding", "nomic-bert"];
+const ENCODERS: [&str; 5] = [
+    "bert",
+    "gemma-embedding",
+    "modern-bert",
+    "nomic-bert",
+    "nomic-bert-moe",
+];
 
 pub struct Source<'a> {
     /// What its keys start with.
@@ -25,6 +31,8 @@ pub struct Source<'a> {
     assumed: HashMap<&'static str, f32>,
     read_keys: RefCell<HashSet<String>>,
     used_tensors: HashSet<&'a str>,
+    /// Whether `block_count` includes the blocks that `nextn_predict_layers` counts.
+    has_drafting_blocks: bool,
     /// Names are looked up in this layer.
     pub layer: Option<usize>,
 }
@@ -75,6 +83,7 @@ impl<'a> Source<'a> {
             assumed: HashMap::new(),
             read_keys: RefCell::default(),
             used_tensors: HashSet::new(),
+            has_drafting_blocks: true,
             layer: None,
         }
     }
@@ -131,6 +140,50 @@ impl<'a> Source<'a> {
         Ok(self.any_count(key)?.unwrap_or(default))
     }
 
+    /// The current layer's item of an array that has at least one for each layer, or a value that
+    /// is the same for all.
+    pub fn in_layer<T: for<'b> FromValue<'b>>(&self, key: &str) -> Result<Option<T>> {
+        self.item_in_layer(&self.read(key))
+    }
+
+    fn item_in_layer<T: for<'b> FromValue<'b>>(&self, name: &str) -> Result<Option<T>> {
+        match self.metadata.value(name).and_then(|it| it.array_len()) {
+            None => self.metadata.get(name),
+            Some(len) if len >= self.layers()? => {
+                let items: Vec<T> = self.metadata.require(name)?;
+                Ok(items.into_iter().nth(self.layer.unwrap_or(0)))
+            }
+            Some(len) => Err(Error::Corrupt(format!(
+                "the model's key {} has {len} values",
+                quoted(name)
+            ))),
+        }
+    }
+
+    /// A count from [`Self::in_layer`], which is 0 without the key.
+    pub fn count_in_layer(&self, key: &str) -> Result<usize> {
+        match self.in_layer(key)?.unwrap_or(0) {
+            count if count > MAX_COUNT => Err(self.bad_key(key, &format!("is {count}"))),
+            count => Ok(count),
+        }
+    }
+
+    /// Like [`Self::in_layer`], for a number whose key does not start with the architecture.
+    pub fn foreign_number(&self, name: &str) -> Result<f32> {
+        self.read_keys.borrow_mut().insert(name.into());
+        (self.item_in_layer(name)?).map_or_else(|| self.metadata.require(name), Ok)
+    }
+
+    /// The first `len` items of an array.
+    pub fn first_items<T: for<'b> FromValue<'b>>(&self, key: &str, len: usize) -> Result<Vec<T>> {
+        let mut items: Vec<T> = self.metadata.require(&self.read(key))?;
+        if items.len() < len {
+            return Err(self.bad_key(key, &format!("has only {} values", items.len())));
+        }
+        items.truncate(len);
+        Ok(items)
+    }
+
     /// Gives a number its published value, for files that lack the key.
     pub fn assume(&mut self, key: &'static str, number: f32) {
         self.assumed.insert(key, number);
@@ -152,10 +205,15 @@ impl<'a> Source<'a> {
     /// Whether the current layer has a property that every `period`th layer lacks. With a period of
     /// 0, every layer has it. The key can give another period, or a flag for each layer.
     pub fn pattern(&self, key: &str, period: usize) -> Result<bool> {
+        self.pattern_from(key, period, 1)
+    }
+
+    /// Like [`Self::pattern`], with the layers numbered from `first`.
+    pub fn pattern_from(&self, key: &str, period: usize, first: usize) -> Result<bool> {
         let count = self.count_or(key, period)?;
         Ok(match self.array_len(key) {
             Some(_) => count != 0,
-            None => !self.layer.map_or(1, |i| i + 1).is_multiple_of(count),
+            None => count == 0 || !(self.layer.unwrap_or(0) + first).is_multiple_of(count),
         })
     }
 
@@ -170,9 +228,15 @@ impl<'a> Source<'a> {
     pub fn layers(&self) -> Result<usize> {
         let (blocks, key) = (self.blocks()?, "nextn_predict_layers");
         match self.get(key)?.unwrap_or(0) {
+            _ if !self.has_drafting_blocks => Ok(blocks),
             drafting if drafting < blocks => Ok(blocks - drafting),
             _ => Err(self.bad_key(key, "leaves no layer")),
         }
+    }
+
+    /// For a family whose older files count MTP blocks that they lack.
+    pub fn count_drafting_blocks_only_if_present(&mut self) {
+        self.has_drafting_blocks = self.tensors.keys().any(|name| name.contains(".nextn."));
     }
 
     /// Whether a tensor belongs to one of the blocks that [`Self::layers`] leaves out.

@@ -32,7 +32,7 @@ fn a_request_gives_the_same_alone_in_a_crowd_and_from_the_cache() {
 
 #[test]
 fn preemption_changes_nothing_whether_the_state_is_kept_or_computed_again() {
-    for (name, host_cache) in MODELS[..5].iter().flat_map(|&it| [(it, 0), (it, 1 << 26)]) {
+    for (name, host_cache) in MODELS[..7].iter().flat_map(|&it| [(it, 0), (it, 1 << 26)]) {
         let requests = [1, 2, 3, 4].map(|seed| request(&random_tokens(seed, 90), seed, 170));
         let engine = start(
             model(name),

@@ -28,15 +28,20 @@ use crate::models::Pooling;
 use crate::runtime::{DeviceSet, Feed, Runtime, Sizes};
 use crate::worker::WorkerMessage;
 
-/// Dense, sliding windows, a mixture, two hybrids, and one without attention.
-const MODELS: [&str; 6] = [
+/// Dense, sliding windows, a mixture, two hybrids, two kinds of sparse attention, and one without
+/// attention.
+const MODELS: [&str; 8] = [
     "llama",
     "gemma3",
     "mixtral",
     "qwen35",
     "granitehybrid",
+    "deepseek4",
+    "qwen4exp",
     "mamba2",
 ];
+/// Those of them that are newer, and that look tokens up in more than their embeddings.
+const FRONTIER: [&str; 2] = ["deepseek4", "qwen4exp"];
 const CONTEXT: usize = 512;
 
 /// Each token with its log-probability, which shows the least change in the logits.
@@ -63,8 +68,13 @@ fn data(path: &str) -> PathBuf {
 }
 
 fn compiled(name: &str) -> Compiled {
+    let folder = if FRONTIER.contains(&name) {
+        "frontier"
+    } else {
+        "zoo"
+    };
     Compiled::new(
-        Gguf::open(&data(&format!("zoo/{name}.gguf"))).unwrap(),
+        Gguf::open(&data(&format!("{folder}/{name}.gguf"))).unwrap(),
         true,
     )
     .unwrap()

@@ -60,7 +60,8 @@ fn embedding_rows(model: &Compiled, tokens: &[u32]) -> Vec<f32> {
 
 #[test]
 fn a_token_s_embedding_row_gives_that_token_s_logits_bit_for_bit() {
-    let zoo = MODELS.into_iter().chain(["granite", "gpt2"]);
+    let zoo = MODELS.into_iter().filter(|name| !FRONTIER.contains(name));
+    let zoo = zoo.chain(["granite", "gpt2"]);
     for name in zoo
         .map(|name| format!("zoo/{name}"))
         .chain(["formats/q4_k".into()])

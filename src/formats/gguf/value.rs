@@ -171,7 +171,7 @@ macro_rules! integers {
     )*};
 }
 
-integers!(u8: "a byte", u32: "a count", usize: "a count", i32: "an integer", i128: "an integer");
+integers!(u8: "a byte", u32: "a count", u64: "a count", usize: "a count", i32: "an integer", i128: "an integer");
 
 impl FromValue<'_> for bool {
     const EXPECTED: &'static str = "true or false";

@@ -180,6 +180,16 @@ impl<'a> LaneWriter<'a> {
     }
 }
 
+pub(super) fn pack_integers<const N: usize>(
+    row: &[u8],
+    lane: usize,
+    lanes: usize,
+    strip: &mut [u8],
+) {
+    let mut out = LaneWriter::new(strip, lane, lanes);
+    (row.as_chunks::<N>().0.iter()).for_each(|x| out.put(super::integer(*x).to_le_bytes()));
+}
+
 pub(super) fn pack_floats<const N: usize>(row: &[u8], lane: usize, lanes: usize, strip: &mut [u8]) {
     let mut out = LaneWriter::new(strip, lane, lanes);
     row.as_chunks::<N>().0.iter().for_each(|x| out.put(*x));

@@ -76,6 +76,15 @@ formats! {
 pub static F32: Format = Format::float(0, "f32", Float::F32);
 pub static F16: Format = Format::float(1, "f16", Float::F16);
 pub static BF16: Format = Format::float(30, "bf16", Float::BF16);
+/// OCP's 8-bit float. Its scale, if it has one, is a tensor of its own.
+pub static F8_E4M3: Format = Format::float(43, "f8_e4m3", Float::E4M3);
+/// Tensors of integers, such as a table of experts. Kernels see them as f32, which is exact up to
+/// 2^24.
+static INTEGERS: [Format; 3] = [
+    Format::integer::<1>(24, "i8"),
+    Format::integer::<2>(25, "i16"),
+    Format::integer::<4>(26, "i32"),
+];
 pub static Q8_0: Format = Format::of::<simple::Q8_0>(8, "q8_0");
 /// Ollama's first gpt-oss files use an id that ggml had retired. It is no type of GGUF, so
 /// [`Format::all`] leaves it out.
@@ -106,6 +115,7 @@ pub enum Float {
     F32,
     F16,
     BF16,
+    E4M3,
 }
 
 impl Float {
@@ -113,6 +123,7 @@ impl Float {
         match self {
             Self::F32 => 4,
             Self::F16 | Self::BF16 => 2,
+            Self::E4M3 => 1,
         }
     }
 }
@@ -155,12 +166,27 @@ impl Format {
                 Float::F32 => |from, to| widen(from, to, f32::from_le_bytes),
                 Float::F16 => widen_halves,
                 Float::BF16 => |from, to| widen(from, to, |b| bf16::from_le_bytes(b).to_f32()),
+                Float::E4M3 => |from, to| widen(from, to, e4m3),
             },
             pack: match float {
                 Float::F32 => layout::pack_floats::<4>,
                 Float::F16 | Float::BF16 => layout::pack_floats::<2>,
+                Float::E4M3 => layout::pack_floats::<1>,
             },
         }
+    }
+
+    const fn integer<const N: usize>(id: u32, name: &'static str) -> Self {
+        Self {
+            block_bytes: N,
+            decode: |from, to| widen(from, to, integer::<N>),
+            pack: layout::pack_integers::<N>,
+            ..Self::float(id, name, Float::F32)
+        }
+    }
+
+    pub fn is_integer(&self) -> bool {
+        INTEGERS.contains(self)
     }
 
     pub fn all() -> impl Iterator<Item = &'static Self> {
@@ -168,7 +194,9 @@ impl Format {
     }
 
     fn readable() -> impl Iterator<Item = &'static Self> {
-        Self::all().chain([&OLLAMA_MXFP4])
+        Self::all()
+            .chain([&F8_E4M3, &OLLAMA_MXFP4])
+            .chain(&INTEGERS)
     }
 
     pub fn from_id(id: u32) -> Option<&'static Self> {
@@ -201,6 +229,19 @@ fn widen<const N: usize>(bytes: &[u8], out: &mut [f32], read: impl Fn([u8; N]) -
     for (out, bytes) in out.iter_mut().zip(bytes.as_chunks().0) {
         *out = read(*bytes);
     }
+}
+
+fn integer<const N: usize>(bytes: [u8; N]) -> f32 {
+    let mut word = [0; 4];
+    word[4 - N..].copy_from_slice(&bytes);
+    (i32::from_le_bytes(word) >> (32 - 8 * N)) as f32
+}
+
+/// The code for NaN, which no valid file has, is read as the number that would be next: 480.
+fn e4m3([byte]: [u8; 1]) -> f32 {
+    let bits = u16::from(byte & 0x80) << 8 | u16::from(byte & 0x7f) << 7;
+    // As an f16, it has the same mantissa under an exponent whose bias is 8 more.
+    f16::from_bits(bits).to_f32() * 256.0
 }
 
 /// `half` uses vector instructions only for whole slices, which have to be aligned.

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use half::f16;
 
-use super::{BLOCK, Encoding, Format, Scheme, SuperBlock};
+use super::{BLOCK, Encoding, F32, Format, Scheme, SuperBlock};
 
 #[derive(Clone, Copy)]
 pub enum Row<'a> {
@@ -27,9 +27,14 @@ impl<'a> From<&'a [u8]> for Row<'a> {
 }
 
 impl<'a> Row<'a> {
-    /// The bytes of a row of floats, one after another.
+    /// The bytes of a row of floats, one after another. Integers become f32.
     pub fn floats(self, format: &Format, cols: usize) -> Cow<'a, [u8]> {
         match self {
+            _ if format.is_integer() => {
+                let mut numbers = vec![0.0; cols];
+                self.decode(format, &mut numbers);
+                numbers.into_iter().flat_map(f32::to_le_bytes).collect()
+            }
             Self::Blocks(bytes) => bytes.into(),
             Self::Lane(mut lane) => {
                 let mut bytes = vec![0; format.bytes(cols)];
@@ -46,6 +51,7 @@ impl<'a> Row<'a> {
         match (self, format.encoding) {
             (Self::Blocks(bytes), _) => format.decode(bytes, out),
             (Self::Lane(mut lane), Encoding::Float(float)) => {
+                let format = if format.is_integer() { &F32 } else { format };
                 for out in out.chunks_mut(1) {
                     format.decode(lane.item(float.bytes()), out);
                 }

@@ -214,3 +214,40 @@ fn a_row_is_the_same_in_its_blocks_and_in_strips_of_any_width() {
         );
     }
 }
+
+/// The values are from the OCP's specification of 8-bit floats.
+#[test]
+fn eight_bit_floats_and_integers_decode_alike_from_a_file_and_from_strips() {
+    let cases: [(&str, &[u8], [f32; 4]); 4] = [
+        (
+            "f8_e4m3",
+            &[0x01, 0x88, 0x38, 0x7e],
+            [1.0 / 512.0, -1.0 / 64.0, 1.0, 448.0],
+        ),
+        ("i8", &[0, 1, 127, 128], [0.0, 1.0, 127.0, -128.0]),
+        (
+            "i16",
+            &[0, 1, 255, 255, 255, 127, 0, 128],
+            [256.0, -1.0, 32767.0, -32768.0],
+        ),
+        (
+            "i32",
+            bytemuck::cast_slice(&[5i32, -7, 1 << 24, 255]),
+            [5.0, -7.0, 16_777_216.0, 255.0],
+        ),
+    ];
+    for (name, bytes, expected) in cases {
+        let format = Format::from_name(name).unwrap();
+        let layout = Layout {
+            encoding: format.encoding,
+            lanes: 8,
+        };
+        let mut strip = vec![0; layout.strip_bytes(4)];
+        layout.pack_strip(format, [bytes, bytes], &mut strip);
+        for row in [Row::Blocks(bytes), layout.row(&strip, 4, 1)] {
+            let mut actual = [0.0; 4];
+            row.decode(format, &mut actual);
+            assert_eq!(actual, expected, "{name}");
+        }
+    }
+}

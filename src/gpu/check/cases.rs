@@ -125,6 +125,15 @@ pub fn oversized() -> Vec<(CaseSpec, u64)> {
         %k1 = write(%k, to=%k0)
         %v1 = write(%v, to=%v0)
         %y = attention(%x, %k1, %v1, value_dim=8, scale=1.0, sinks=@sinks)"#;
+    // The same pages, for an indexer and for the attention to its picks.
+    let picked = r#"%i0 = cache(heads=1, dim=16)
+        %k0 = cache(heads=2, dim=8)
+        %i1 = write(%x, to=%i0)
+        %k1 = write(%x, to=%k0)
+        %q = concat(%x, %x)
+        %picks = indexer(%x, %i1, scoring=block_max, block=24, top=3)
+        %y = sparse_attention(%q, [(%k1, %k1, block=24, picks=%picks, whole_blocks=true)],
+            value_dim=4, scale=1.0)"#;
     let long = &[
         [40, 9],
         [40, 9],
@@ -140,6 +149,7 @@ pub fn oversized() -> Vec<(CaseSpec, u64)> {
         (case("experts", 128, VARIANTS, experts), 16 << 10),
         (case("heads", 90, VARIANTS, heads), 8 << 10),
         (case("pages", 16, long, pages), 10 << 10),
+        (case("picked-pages", 16, long, picked), 10 << 10),
     ]
 }
 

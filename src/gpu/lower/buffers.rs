@@ -26,6 +26,8 @@ pub enum ScratchKind {
     Grouped,
     /// The partial results of split-KV attention or of a split-K matmul.
     Partials,
+    /// An indexer's score for each block, or the rows that n-grams hash to.
+    Candidates,
     /// The maximum of each group of the result, from the first pass of top-k.
     GroupMaxima,
     /// The top k values of each row of the result, with their tokens.

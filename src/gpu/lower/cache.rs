@@ -1,13 +1,12 @@
 //! The pages of the KV caches, and their shards. shaders/kv_cache.wgsl and kv_cache_quantized.wgsl
 //! describe the layout of a page.
 
-use std::collections::HashSet;
 use std::ops::Range;
 
 use kiln_backend::{CacheType, Capacity};
 use kiln_base::{Error, Result};
 use kiln_formats::quant::BLOCK;
-use kiln_ir::{Graph, Op, PAGE, Type, Value, Window};
+use kiln_ir::{CacheRole, Graph, Op, PAGE, Type, Value, Window};
 
 use super::Lowering;
 use super::kernel::{Bindings, View};
@@ -23,8 +22,6 @@ pub struct PagePools {
     /// For each cache group, its window and the pages of each shard. All the caches of a group are
     /// sharded alike, so that one dispatch has both the keys and the values of a page.
     groups: Vec<(Window, Vec<Range<usize>>)>,
-    /// The declarations of the caches that are read as keys.
-    keys: HashSet<Value>,
 }
 
 /// Returns the words of scales for one head at one position. A word holds the scales of two blocks.
@@ -56,12 +53,15 @@ impl PagePools {
                 "give a number of pages for each cache group".into(),
             ));
         }
-        let ops = || graph.nodes().iter().map(|node| &node.op);
         let group = |(window, &pages): (Window, &usize)| {
-            let largest = ops().fold(1, |largest, op| match op {
+            let largest = (graph.nodes().iter()).fold(1, |largest, node| match &node.op {
                 Op::Cache(c) if c.window == window => {
-                    let types = [capacity.cache_types.keys, capacity.cache_types.values];
-                    let [keys, values] = types.map(|ty| page_bytes(c.heads, c.dim, ty));
+                    let roles = match graph.cache_role(node.results[0]) {
+                        CacheRole::Index => [CacheRole::Index; 2],
+                        _ => [CacheRole::Keys, CacheRole::Values],
+                    };
+                    let types = roles.map(|role| capacity.cache_types.of(role));
+                    let [keys, values] = types.map(|ty| page_bytes(c.heads, c.dim, ty) / c.stride);
                     keys.max(values).max(largest)
                 }
                 _ => largest,
@@ -70,17 +70,12 @@ impl PagePools {
             let shards = (0..pages).step_by(size).map(|at| at..pages.min(at + size));
             (window, shards.collect())
         };
-        let keys = ops().filter_map(|op| match op {
-            Op::Attention(op) => Some(graph.state_origin(op.keys)),
-            _ => None,
-        });
         Ok(Self {
             groups: windows
                 .into_iter()
                 .zip(&capacity.pages)
                 .map(group)
                 .collect(),
-            keys: keys.collect(),
         })
     }
 }
@@ -94,6 +89,7 @@ pub struct CacheShard {
     pub window: Window,
     pub group: usize,
     pub pages: Range<usize>,
+    stride: usize,
     is_keys: bool,
     /// Each token's slot in the cache, which is `page * PAGE + position`.
     places: View,
@@ -108,13 +104,13 @@ impl Lowering<'_> {
         let group = self.pools.groups.iter().position(|group| group.0 == window);
         let group = group.expect("every window has a group");
         let places = self.input(RecordLayout::place(group), 1);
-        let is_keys = self.pools.keys.contains(&origin);
-        let ty = self.capacity.cache_types.of(is_keys);
+        let (is_keys, stride) = (self.graph.is_keys(origin), self.graph.cache_stride(origin));
+        let ty = self.capacity.cache_types.of(self.graph.cache_role(origin));
         let shard = |pages: &Range<usize>| {
             let state = StateBuffer {
                 group: Some(group),
                 places: pages.clone(),
-                bytes: page_bytes(heads, dim, ty),
+                bytes: page_bytes(heads, dim, ty) / stride,
             };
             CacheShard {
                 buffer: self.buffers.state(origin, state),
@@ -124,6 +120,7 @@ impl Lowering<'_> {
                 window,
                 group,
                 pages: pages.clone(),
+                stride,
                 is_keys,
                 places,
             }
@@ -149,9 +146,12 @@ impl CacheShard {
         page_bytes(self.heads, self.dim, self.ty) / PAGE
     }
 
+    /// Declares the shard's pages. `PAGE` is the number of positions that one of them keeps.
     pub fn declare_pages(&self, source: &mut WgslSource) {
-        (source.int("PAGE", PAGE).int("FIRST_PAGE", self.pages.start))
-            .int("PAGES", self.pages.len());
+        (source
+            .int("PAGE", PAGE / self.stride)
+            .int("FIRST_PAGE", self.pages.start))
+        .int("PAGES", self.pages.len());
     }
 
     /// Declares `read`, in a kernel that has declared the pages.
@@ -162,19 +162,41 @@ impl CacheShard {
         self.with_layout(source)
     }
 
+    /// Declares the functions of shaders/positions.wgsl, in a kernel that has the sequences.
+    pub fn position_reader(&self, io: &mut Bindings) -> WgslSource {
+        let mut source = self.reader(io);
+        self.declare_pages(&mut source);
+        (source
+            .flag("HALF", false)
+            .int("STRIDE", self.stride)
+            .int("CACHE_GROUP", self.group))
+        .include(kiln_shaders::POSITIONS);
+        source
+    }
+
     /// Declares `write`.
     pub fn writer(&self, io: &mut Bindings) -> WgslSource {
         let mut source = WgslSource::default();
         self.declare_pages(&mut source);
-        (source.flag("WRITES", true).int("DIM", self.dim))
-            .code(io.index_reader("cache_slot", self.places))
-            .code(io.storer("store", self.buffer, "u32"));
+        source.flag("WRITES", true).int("DIM", self.dim);
+        match self.stride {
+            1 => source.code(io.index_reader("cache_slot", self.places)),
+            // A position that is not kept gets a slot outside every shard.
+            stride => source
+                .code(io.index_reader("place", self.places))
+                .code(format!(
+                    "fn cache_slot(row: u32) -> u32 {{\n    \
+                 let is_kept = (place(row) + 1u) % {stride}u == 0u;\n    \
+                 return select(0xffffffffu, place(row) / {stride}u, is_kept);\n}}"
+                )),
+        };
+        source.code(io.storer("store", self.buffer, "u32"));
         self.with_layout(source)
     }
 
     fn with_layout(&self, mut source: WgslSource) -> WgslSource {
         let (position, chunk) = if self.is_keys {
-            (1, PAGE)
+            (1, PAGE / self.stride)
         } else {
             (self.chunks(), 1)
         };

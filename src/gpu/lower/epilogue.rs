@@ -243,6 +243,7 @@ fn function_name(function: Unary) -> &'static str {
         Unary::Exp => "exp",
         Unary::Log => "log",
         Unary::Floor => "floor",
+        Unary::Sqrt => "sqrt",
         Unary::Tanh => "safe_tanh",
         Unary::Sigmoid => "sigmoid",
         Unary::Softplus => "softplus",

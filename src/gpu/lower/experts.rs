@@ -72,7 +72,8 @@ impl Lowering<'_> {
         let splits = (self.target.class.min_workgroups() / shape.strips)
             .min(shape.blocks / MIN_BLOCKS)
             .min(MAX_SPLITS);
-        let can_split = matches!(&self.next_node()?.op, Op::Route(route) if route.logits == result)
+        let can_split = matches!(&self.next_node()?.op, Op::Route(route)
+            if route.logits == result && route.given.is_none())
             && splits > 1
             && *stack == Stack::Single
             && !shape.is_gated
@@ -166,6 +167,28 @@ impl Lowering<'_> {
             .include(kiln_shaders::MATH)
             .include(kiln_shaders::ROUTE);
         self.dispatch(kernel, move |step| Launch::light(count.at(step.bounds)));
+    }
+
+    /// Lowers a router whose experts are given.
+    pub(super) fn route_given(&mut self, op: &Route, results: &[Value]) {
+        let (logits, count) = (self.view(op.logits), self.shape(op.logits).count);
+        let given = self.view(op.given.expect("the caller has checked"));
+        let [experts, weights] = [0, 1].map(|index| self.view(results[index]).buffer);
+        let mut kernel = KernelBuilder::new("given-experts", THREADS);
+        kernel.rows(count);
+        (kernel.source.flag("SIGMOID", op.gating == Gating::Sigmoid))
+            .flag("NORMALIZE", op.normalize)
+            .int("EXPERTS", logits.width)
+            .int("TOP_K", op.top)
+            .code(kernel.io.reader("logit", logits))
+            .code(kernel.io.reader("given", given))
+            .code(kernel.io.storer("store_expert", experts, "u32"))
+            .code(kernel.io.storer("store_weight", weights, "f32"))
+            .include(kiln_shaders::MATH)
+            .include(kiln_shaders::GIVEN_EXPERTS);
+        self.dispatch(kernel, move |step| {
+            Launch::light(count.at(step.bounds).div_ceil(THREADS))
+        });
     }
 
     /// Sorts the rows by `experts` into jobs of up to `tile_tokens`, in steps that have more than

@@ -140,6 +140,14 @@ impl Bindings {
         format!("fn {name}(row: u32, col: u32) -> f32 {{ return {number}; }}")
     }
 
+    /// Like [`Self::reader`], but the function returns `default` if there is no view.
+    pub fn reader_or(&mut self, name: &str, view: Option<View>, default: f32) -> String {
+        match view {
+            Some(view) => self.reader(name, view),
+            None => format!("fn {name}(row: u32, col: u32) -> f32 {{ return {default:?}; }}"),
+        }
+    }
+
     /// Generates `fn name(row) -> u32`.
     pub fn index_reader(&mut self, name: &str, view: View) -> String {
         let (array, at) = (

@@ -1,6 +1,6 @@
 //! Lowers the operations that carry recurrent state from token to token.
 
-use kiln_ir::{Conv, DeltaRule, Recurrence, SsmScan, Value};
+use kiln_ir::{Conv, DeltaRule, Pool, Recurrence, SsmScan, Value};
 
 use super::Lowering;
 use super::epilogue::EpilogueSupport;
@@ -13,7 +13,7 @@ const MAX_THREAD_QUADS: usize = 4;
 
 impl Lowering<'_> {
     /// Declares `sequence`, `load_slot` and `store_slot`, for state slots of `words` words.
-    fn slots(
+    pub(super) fn slots(
         &mut self,
         kernel: &mut KernelBuilder,
         slot: Value,
@@ -43,6 +43,8 @@ impl Lowering<'_> {
         epilogue.declare(&mut kernel.io, &mut kernel.source);
         (kernel.source.int("WIDTH", x.width))
             .int("HISTORY", words / x.width)
+            .int("DILATION", op.dilation)
+            .int("EARLIER_TAPS", words / x.width / op.dilation)
             .code(kernel.io.reader("x", x))
             .code(
                 kernel
@@ -57,11 +59,32 @@ impl Lowering<'_> {
         self.store_deferred(rest);
     }
 
+    pub(super) fn pool(&mut self, op: &Pool, result: Value) {
+        let (x, out) = (self.view(op.x), self.view(result));
+        let mut kernel = KernelBuilder::new("pool", THREADS);
+        self.slots(&mut kernel, op.slot, Pool::COLUMN_STATE * x.width, "f32");
+        let gates = op.gates.map(|gates| self.view(gates));
+        let bias = op.bias.map(|bias| self.vector(bias));
+        (kernel.source.flag("OVERLAPS", op.overlaps))
+            .int("WIDTH", out.width)
+            .int("COLUMNS", x.width)
+            .int("BLOCK", op.block)
+            .code(kernel.io.reader("x", x))
+            .code(kernel.io.reader_or("gate", gates, 0.0))
+            .code(kernel.io.vector_reader("bias", bias, 0.0))
+            .code(kernel.io.writer(out))
+            .include(kiln_shaders::POOL);
+        self.dispatch(kernel, move |step| {
+            Launch::light((step.sequences.len() * out.width).div_ceil(THREADS))
+        });
+    }
+
     pub(super) fn ssm_scan(&mut self, op: &SsmScan, result: Value) {
         let (x, (keys, values)) = (self.view(op.xbc), widths(&op.shape));
         let mut kernel =
             KernelBuilder::with_reductions("ssm-scan", THREADS, reduce_width(&op.shape));
         (kernel.source.flag("DELTA", false))
+            .flag("DECAYS_BY_ROW", self.graph[op.a].width() > op.shape.heads)
             .code(kernel.io.reader("dt", self.view(op.dt)))
             .code(
                 kernel
@@ -85,8 +108,22 @@ impl Lowering<'_> {
         let (x, (keys, values)) = (self.view(op.qkv), widths(&op.shape));
         let mut kernel =
             KernelBuilder::with_reductions("delta-rule", THREADS, reduce_width(&op.shape));
+        let decay = self.view(op.decay);
+        match decay.width > op.shape.heads {
+            true => {
+                let quads = kernel
+                    .io
+                    .quads(decay, op.shape.key_dim, padded_dim(&op.shape));
+                kernel
+                    .source
+                    .flag("DECAYS_BY_ROW", true)
+                    .nest("decays", quads)
+            }
+            false => {
+                (kernel.source.flag("DECAYS_BY_ROW", false)).code(kernel.io.reader("decay", decay))
+            }
+        };
         (kernel.source.flag("DELTA", true).float("EPS", op.eps))
-            .code(kernel.io.reader("decay", self.view(op.decay)))
             .code(kernel.io.reader("beta", self.view(op.beta)));
         let qkv = [
             x.columns(0, keys),
@@ -104,9 +141,8 @@ impl Lowering<'_> {
         slot: Value,
         result: Value,
     ) {
-        let reduce_width = reduce_width(shape);
-        let thread_quads = shape.key_dim.div_ceil(4 * reduce_width);
-        let padded_dim = 4 * thread_quads * reduce_width;
+        let (reduce_width, padded_dim) = (reduce_width(shape), padded_dim(shape));
+        let thread_quads = padded_dim / (4 * reduce_width);
         self.slots(&mut kernel, slot, v.width * padded_dim, "vec4f");
         (kernel.source.flag("CYCLIC", shape.cyclic))
             .int("HEADS", shape.heads)
@@ -131,6 +167,11 @@ impl Lowering<'_> {
 /// Returns the number of threads that share a column of the state.
 fn reduce_width(shape: &Recurrence) -> usize {
     (shape.key_dim.div_ceil(4 * MAX_THREAD_QUADS)).next_power_of_two()
+}
+
+/// Returns the length of a column of the state, of which each of those threads has whole quads.
+fn padded_dim(shape: &Recurrence) -> usize {
+    shape.key_dim.next_multiple_of(4 * reduce_width(shape))
 }
 
 /// Returns the width of a token's keys, and that of its values.

@@ -61,7 +61,7 @@ pub fn moments(by: &Normalize, group: usize, reduce_width: usize, source: &mut W
 }
 
 /// Starts a kernel of shaders/map.wgsl. `raw` gives the body of the function of that name.
-fn map_kernel(name: &str, raw: impl FnOnce(&mut Bindings) -> String) -> KernelBuilder {
+pub(super) fn map_kernel(name: &str, raw: impl FnOnce(&mut Bindings) -> String) -> KernelBuilder {
     let mut kernel = KernelBuilder::new(name, THREADS);
     let body = raw(&mut kernel.io);
     (kernel.source)
@@ -75,7 +75,7 @@ fn map_kernel(name: &str, raw: impl FnOnce(&mut Bindings) -> String) -> KernelBu
 impl Lowering<'_> {
     /// Dispatches a kernel with a thread for each pair of values, in steps with more than
     /// `fused_rows` rows. In the others, an earlier kernel has done its work.
-    fn for_each_pair(
+    pub(super) fn for_each_pair(
         &mut self,
         mut kernel: KernelBuilder,
         epilogue: &KernelEpilogue,
@@ -228,12 +228,22 @@ impl Lowering<'_> {
     }
 
     pub(super) fn gather(&mut self, op: &Gather, result: Value) -> Result<()> {
-        let (table, rows) = (
-            self.matrix(op.table, RowOrder::Natural)?,
-            self.view(op.rows),
-        );
+        let rows = self.view(op.rows);
         let (epilogue, rest) =
             self.lower_epilogue(&op.epilogue, result, EpilogueSupport::small(true));
+        self.look_up(op.table, rows, &epilogue)?;
+        self.store_deferred(rest);
+        Ok(())
+    }
+
+    /// Dispatches shaders/gather.wgsl for each shard of a table.
+    pub(super) fn look_up(
+        &mut self,
+        table: Value,
+        rows: View,
+        epilogue: &KernelEpilogue,
+    ) -> Result<()> {
+        let table = self.matrix(table, RowOrder::Natural)?;
         for shard in table.shards(table.strips_within(self.target.binding_bytes)) {
             let mut kernel = KernelBuilder::new(format!("gather-{}", table.weight.format), THREADS);
             let buffer = self.buffers.weights(&table, &shard);
@@ -246,9 +256,8 @@ impl Lowering<'_> {
                 .include(kiln_shaders::STRIPS)
                 .nest("table", table.decoder(&weights, Decoding::Floats))
                 .include(kiln_shaders::GATHER);
-            self.for_each_pair(kernel, &epilogue, 0);
+            self.for_each_pair(kernel, epilogue, 0);
         }
-        self.store_deferred(rest);
         Ok(())
     }
 

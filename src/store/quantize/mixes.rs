@@ -158,6 +158,9 @@ pub const NEVER_QUANTIZED: &[&str] = &[
     "per_layer_model_proj",
     "altup",
     "laurel",
+    "tid2eid",
+    "compressor_ape",
+    "ple_conv1d",
     "attn_rel_b.",
     ".patch_embd",
 ];

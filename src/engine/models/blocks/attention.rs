@@ -3,8 +3,8 @@
 use kiln_base::Result;
 use kiln_ir::{Attention, Expr, Input, NormKind, Normalize, Rope, Rotation, Unary, Value, Window};
 
-use super::Rotary;
 use super::linear::Linear;
+use super::{BuildIndexer, IndexerInput, Rotary};
 use crate::models::net::Net;
 
 /// The options of one layer's attention that a family sets. Sizes, biases, sinks, clamps and soft
@@ -14,11 +14,18 @@ pub struct SelfAttention {
     pub rotary: Option<Rotary>,
     pub window: Window,
     pub qk_norm: QkNorm,
+    /// Whether the QK norm follows RoPE.
+    pub norms_after_rope: bool,
+    /// ALiBi's maximum bias.
+    pub alibi: Option<f32>,
+    pub indexer: Option<BuildIndexer>,
     /// The softmax scale. The default is one over the square root of the head dimension.
     pub scale: Option<f32>,
     pub temperature: Option<Temperature>,
     /// Whether each head's query is followed in the projection by a gate for that head's output.
     pub gated: bool,
+    /// The activation of `attn_gate`, which gates each head or each number of the output.
+    pub output_gate: Option<Unary>,
     /// Whether values are RMS-normalised. If they then have no projection of their own, they come
     /// from that of the keys.
     pub normed_values: bool,
@@ -35,8 +42,8 @@ pub enum QkNorm {
     Heads(NormKind),
     /// Each head is RMS-normalised separately, with no gain.
     Unweighted,
-    /// All heads are RMS-normalised together.
-    Whole,
+    /// All heads are normalised together.
+    Whole(NormKind),
 }
 
 /// Attention temperature tuning, which sharpens attention at late positions. A query is multiplied
@@ -63,6 +70,14 @@ impl SelfAttention {
             ..Self::default()
         }
     }
+
+    /// With Qwen 3's RMS norm of each head of the queries and keys.
+    pub fn with_qk_norm(rotary: Rotary) -> Self {
+        Self {
+            qk_norm: QkNorm::Heads(NormKind::Rms),
+            ..Self::with(rotary)
+        }
+    }
 }
 
 impl Net<'_> {
@@ -70,12 +85,30 @@ impl Net<'_> {
     /// every `global_period`th layer attends globally. A `size` of 0 means no window, and a
     /// `global_period` of 0 no global layers.
     pub fn window(&self, size: usize, global_period: usize) -> Result<Window> {
+        self.window_from(size, global_period, 1)
+    }
+
+    /// Like [`Self::window`], but a period starts with its global layer.
+    pub fn window_after_global(&self, size: usize, global_period: usize) -> Result<Window> {
+        self.window_from(size, global_period, 0)
+    }
+
+    fn window_from(&self, size: usize, global_period: usize, first: usize) -> Result<Window> {
         let size = self.source.count_or("attention.sliding_window", size)?;
-        let is_local = (self.source).pattern("attention.sliding_window_pattern", global_period)?;
+        let key = "attention.sliding_window_pattern";
+        let is_local = self.source.pattern_from(key, global_period, first)?;
         Ok(match is_local && size > 0 {
             true => Window::Sliding(size),
             false => Window::All,
         })
+    }
+
+    /// Returns `kind` if this layer has the tensors of a QK norm.
+    pub fn if_qk_norm(&self, kind: QkNorm) -> QkNorm {
+        match self.has("attn_q_norm") {
+            true => kind,
+            false => QkNorm::None,
+        }
     }
 
     pub fn attention(&mut self, x: Value, config: SelfAttention) -> Result<Value> {
@@ -92,16 +125,22 @@ impl Net<'_> {
             (q, gate) = (queries, Some(self.linear(x, gates)?));
         }
         let q = self.clamped_linear(x, q)?;
+        let (before_norm, after_norm) = match config.norms_after_rope {
+            true => (rotation, None),
+            false => (None, rotation),
+        };
+        let q = self.apply_rope(q, before_norm)?;
         let q = self.qk_norm(q, "attn_q_norm", config.qk_norm, heads.key_dim)?;
         let q = self.apply_temperature(q, config.temperature)?;
-        let q = self.apply_rope(q, rotation)?;
+        let q = self.apply_rope(q, after_norm)?;
 
         let [keys, values] = match shared {
             Some(caches) => caches,
             None => {
                 let (k, mut v) = (self.clamped_linear(x, k)?, self.clamped_linear(x, v)?);
+                let k = self.apply_rope(k, before_norm)?;
                 let k = self.qk_norm(k, "attn_k_norm", config.qk_norm, heads.key_dim)?;
-                let k = self.apply_rope(k, rotation)?;
+                let k = self.apply_rope(k, after_norm)?;
                 if config.normed_values {
                     v = self.rms_norm_heads(v, heads.value_dim)?;
                 }
@@ -118,16 +157,49 @@ impl Net<'_> {
         if config.spans && !attention.bidirectional {
             attention.spans = Some(self.graph.add(Input::Spans)?);
         }
-        let mut attended = self.graph.add(attention)?;
+        attention.alibi = config.alibi;
+        let input = IndexerInput {
+            x,
+            query_input: x,
+            rotation,
+        };
+        let picks = config
+            .indexer
+            .map_or(Ok(None), |build| build(self, input))?;
+        let mut attended = self.add_attention(attention, picks)?;
         if let Some(gate) = gate {
             self.check_same_width(attended, gate)?;
             attended = self.map(attended * gate.apply(Unary::Sigmoid))?;
         }
+        if let Some(activation) = config.output_gate {
+            attended = self.gate_output(x, attended, heads.query_heads, activation)?;
+        }
+        if self.has("attn_sub_norm") {
+            attended = self.rms_norm(attended, "attn_sub_norm")?;
+        }
         self.linear(attended, "attn_output")
     }
 
+    /// Multiplies attention's output by `attn_gate` of its input `x`, through `activation`.
+    pub(super) fn gate_output(
+        &mut self,
+        x: Value,
+        attended: Value,
+        heads: usize,
+        activation: Unary,
+    ) -> Result<Value> {
+        let gate = self.linear(x, "attn_gate")?;
+        if self.width(gate) != heads {
+            self.check_same_width(attended, gate)?;
+            return self.map(attended * gate.apply(activation));
+        }
+        // As a map of its own, the activation is computed once for each head.
+        let gate = self.map(gate.apply(activation))?;
+        self.map(attended * gate)
+    }
+
     /// Describes scaled dot-product attention over the caches. The metadata can override `scale`.
-    pub(super) fn attend(
+    pub fn attend(
         &mut self,
         q: Value,
         [keys, values]: [Value; 2],
@@ -144,6 +216,7 @@ impl Net<'_> {
             sinks: self.optional_param("attn_sinks.weight")?,
             bidirectional: !self.source.is_causal()?,
             spans: None,
+            alibi: None,
         })
     }
 
@@ -170,7 +243,11 @@ impl Net<'_> {
     /// none of their own.
     fn shared_caches(&mut self, window: Window) -> Result<Option<[Value; 2]>> {
         let key = "attention.shared_kv_layers";
-        if self.layer() + self.source.count_or(key, 0)? < self.source.layers()? {
+        // Gemma 3n's files may have it as a float.
+        let shared = self.source.get::<f32>(key)?.unwrap_or(0.0);
+        if shared < 0.0 || shared.fract() != 0.0 {
+            return Err(self.source.bad_key(key, "is not a count"));
+        } else if self.layer() as f32 + shared < self.source.layers()? as f32 {
             return Ok(None);
         }
         self.source.skip(&["attn_k", "attn_k_norm", "attn_v"]);
@@ -220,11 +297,11 @@ impl Net<'_> {
                 self.norm(x, name, Normalize { group, ..whole })
             }
             QkNorm::Unweighted => self.rms_norm_heads(x, head),
-            QkNorm::Whole => self.rms_norm(x, name),
+            QkNorm::Whole(kind) => self.norm(x, name, self.plain_norm(kind)?),
         }
     }
 
-    pub(super) fn rms_norm_heads(&mut self, x: Value, head: usize) -> Result<Value> {
+    pub fn rms_norm_heads(&mut self, x: Value, head: usize) -> Result<Value> {
         let (group, whole) = (Some(head), self.plain_norm(NormKind::Rms)?);
         Ok(self.graph.norm(x, Normalize { group, ..whole })?)
     }
@@ -249,7 +326,7 @@ impl Net<'_> {
         self.map(q * ((periods + 1.0).apply(Unary::Log) * by.strength + 1.0))
     }
 
-    pub(super) fn apply_rope(&mut self, x: Value, by: Option<Rotation>) -> Result<Value> {
+    pub fn apply_rope(&mut self, x: Value, by: Option<Rotation>) -> Result<Value> {
         Ok(by.map_or(Ok(x), |by| self.graph.add(Rope { x, by }))?)
     }
 }

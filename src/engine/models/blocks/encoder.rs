@@ -71,6 +71,7 @@ impl AxialRope {
             divisors: None,
             long: None,
             axes: (0..2 * per_axis).map(axis).collect(),
+            lag: 0,
         }
     }
 }
@@ -164,7 +165,14 @@ impl Net<'_> {
         window: Window,
     ) -> Result<Attention> {
         let [key_dim, value_dim] = [k, v].map(|x| self.width(x).checked_div(heads).unwrap_or(0));
-        let mut declare = |dim| self.graph.add(Cache { heads, dim, window });
+        let mut declare = |dim| {
+            self.graph.add(Cache {
+                heads,
+                dim,
+                window,
+                stride: 1,
+            })
+        };
         let caches = match self.caches.get(&window) {
             Some(&earlier) => earlier,
             None => [declare(key_dim)?, declare(value_dim)?],
@@ -182,6 +190,7 @@ impl Net<'_> {
             sinks: None,
             bidirectional: true,
             spans: None,
+            alibi: None,
         })
     }
 

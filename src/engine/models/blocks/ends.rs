@@ -1,7 +1,7 @@
 //! The two ends of a model: the token embeddings, and the output heads.
 
 use kiln_base::Result;
-use kiln_ir::{Input, Unary, Value};
+use kiln_ir::{Input, Unary, Value, Window};
 
 use crate::models::net::Net;
 use crate::models::output::{DEEPSTACK_KEY, INPUT_EMBEDDINGS, Output, deepstack_input};
@@ -9,6 +9,25 @@ use crate::models::output::{DEEPSTACK_KEY, INPUT_EMBEDDINGS, Output, deepstack_i
 /// The linear layers that sentence-transformers puts after pooling. Pooling is linear too, so here
 /// they come before it.
 const PROJECTIONS: [&str; 2] = ["dense_2", "dense_3"];
+
+/// The widest head by which attention takes a mean.
+const MEAN_HEAD: usize = 64;
+
+/// A family's classification head, wherever the file's metadata does not say.
+#[derive(Clone, Copy)]
+pub struct Classifier {
+    /// The activation of its hidden layer.
+    pub activation: Unary,
+    /// Whether it reads the mean of a text's hidden states, and not those of one token.
+    pub reads_mean: bool,
+}
+
+impl Classifier {
+    pub const BERT: Self = Self {
+        activation: Unary::Tanh,
+        reads_mean: false,
+    };
+}
 
 impl Net<'_> {
     pub fn embed(&mut self) -> Result<Value> {
@@ -73,7 +92,10 @@ impl Net<'_> {
             }
             // A missing or incomplete classifier is refused only when scores are asked for, since
             // the model may be used to embed.
-            Some(_) => self.source.skip(&["cls", "cls.output"]),
+            Some(_) => {
+                self.source.skip(&["cls", "cls.norm", "cls.output"]);
+                self.source.skip_keys("classifier.");
+            }
         }
         self.source.skip(&["output"]);
         Ok(())
@@ -109,10 +131,36 @@ impl Net<'_> {
     /// Builds the classification head. An encoder's has a hidden layer, which BERT calls its
     /// pooler.
     fn scores(&mut self, mut x: Value) -> Result<Value> {
+        let key = "classifier.pooling_type";
+        let reads_mean = match self.source.get::<u32>(key)? {
+            None => self.classifier.reads_mean,
+            Some(1) => true,
+            Some(2) => false,
+            Some(other) => return Err(self.source.bad_key(key, &format!("is {other}"))),
+        };
+        if reads_mean {
+            x = self.mean_of_text(x)?;
+        }
+        let activation = self.activation("classifier.activation", self.classifier.activation)?;
         if self.has("cls") {
             let hidden = self.linear(x, "cls")?;
-            x = self.map(hidden.apply(Unary::Tanh))?;
+            x = self.map(hidden.apply(activation))?;
+        }
+        if self.has("cls.norm") {
+            x = self.layer_norm(x, "cls.norm")?;
         }
         self.linear(x, "cls.output")
+    }
+
+    /// Gives each token the mean of the rows that it sees, as attention with a query of zeros.
+    fn mean_of_text(&mut self, x: Value) -> Result<Value> {
+        let width = self.width(x);
+        let head = (1..=MEAN_HEAD)
+            .rfind(|&head| width.is_multiple_of(head))
+            .unwrap_or(1);
+        let zeros = self.map(x * 0.0)?;
+        let cache = self.graph.cached(x, width / head, Window::All)?;
+        let attention = self.attend(zeros, [cache; 2], head, 1.0)?;
+        Ok(self.graph.add(attention)?)
     }
 }

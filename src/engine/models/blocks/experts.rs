@@ -1,7 +1,7 @@
 //! Mixture-of-experts (MoE) layers (Shazeer et al., 2017).
 
 use kiln_base::{Error, Result};
-use kiln_ir::{Epilogue, ExpertGroups, Expr, Gating, Route, Stack, Sum, Unary, Value};
+use kiln_ir::{Epilogue, ExpertGroups, Expr, Gating, Input, Route, Stack, Sum, Unary, Value};
 
 use crate::models::net::Net;
 
@@ -13,10 +13,21 @@ pub struct MoeConfig {
     pub normalize: bool,
     /// The number of groups that the experts form, and the number of those that a token may use.
     pub groups: [usize; 2],
-    /// Computes an expert's hidden layer from its gate and up projections.
+    /// Computes the hidden layer of an expert or a dense block from its gate and up projections.
     pub hidden: fn(Expr, Expr) -> Expr,
+    /// The activation of units that have no gate, which takes the place of `hidden`.
+    pub ungated: Option<fn(Expr) -> Expr>,
+    /// Where the limits that the metadata gives for SwiGLU apply.
+    pub clamp: Option<Clamp>,
     /// Whether the router's weight scales an expert's input, as in Llama 4, and not its output.
     pub weight_before_ffn: bool,
+}
+
+/// Where SwiGLU's gate is held below a limit. Its up projection is held within that too.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Clamp {
+    BeforeActivation,
+    AfterActivation,
 }
 
 impl MoeConfig {
@@ -26,7 +37,26 @@ impl MoeConfig {
         normalize: true,
         groups: [1, 1],
         hidden: swiglu,
+        ungated: None,
+        clamp: None,
         weight_before_ffn: false,
+    };
+
+    pub const UNNORMALIZED_SOFTMAX: Self = Self {
+        normalize: false,
+        ..Self::SOFTMAX
+    };
+
+    /// DeepSeek V3's routing.
+    pub const SIGMOID: Self = Self {
+        gating: Gating::Sigmoid,
+        ..Self::SOFTMAX
+    };
+
+    /// The same, for a family whose files say so if the weights are normalised.
+    pub const UNNORMALIZED_SIGMOID: Self = Self {
+        normalize: false,
+        ..Self::SIGMOID
     };
 }
 
@@ -35,15 +65,59 @@ fn swiglu(gate: Expr, up: Expr) -> Expr {
 }
 
 impl Net<'_> {
-    /// The routed and shared experts of a layer that has a router, or else its dense SwiGLU block.
+    /// The routed and shared experts of a layer that has a router, or else its dense block.
     pub fn dense_or_experts(&mut self, x: Value, moe: MoeConfig) -> Result<Value> {
         if !self.has("ffn_gate_inp") {
-            return self.gated_feed_forward(x, Unary::Silu);
+            return self.unit(x, "", Stack::Single, moe);
         }
-        let shared = self.shared_expert(x)?;
+        let shared = self.shared_expert(x, moe)?;
+        // The experts may work in a narrower space, as in Nemotron 3 Super.
+        let is_latent = self.has("ffn_latent_down");
+        let input = if is_latent {
+            self.linear(x, "ffn_latent_down")?
+        } else {
+            x
+        };
         let logits = self.linear(x, "ffn_gate_inp")?;
-        let routed = self.experts(x, logits, moe)?;
+        let mut routed = self.experts(input, logits, moe)?;
+        if is_latent {
+            routed = self.linear(routed, "ffn_latent_up")?;
+        }
         shared.map_or(Ok(routed), |shared| self.add(shared, routed))
+    }
+
+    /// An expert or a dense block, from the tensors whose names end in `suffix`.
+    fn unit(&mut self, x: Value, suffix: &str, stack: Stack, moe: MoeConfig) -> Result<Value> {
+        if let Some(activation) = moe.ungated {
+            return self.ungated_unit(x, suffix, stack, activation);
+        }
+        let Some((clamp, limit)) = self.swiglu_limit(moe, stack)? else {
+            return self.gated_unit(x, suffix, stack, moe.hidden);
+        };
+        self.gated_unit(x, suffix, stack, |gate, up| {
+            let gate = match clamp {
+                Clamp::BeforeActivation => gate.min(limit).apply(Unary::Silu),
+                Clamp::AfterActivation => gate.apply(Unary::Silu).min(limit),
+            };
+            gate * up.min(limit).max(-limit)
+        })
+    }
+
+    /// This layer's limit for the routed experts, or for the shared expert and a dense block.
+    fn swiglu_limit(&self, moe: MoeConfig, stack: Stack) -> Result<Option<(Clamp, f32)>> {
+        let Some(clamp) = moe.clamp else {
+            return Ok(None);
+        };
+        let routed = self.source.in_layer("swiglu_clamp_exp")?;
+        let shared = self.source.in_layer("swiglu_clamp_shexp")?;
+        let limit = match stack {
+            // The families that clamp first have one limit, which older files give only once.
+            Stack::Single => shared.or(routed.filter(|_| clamp == Clamp::BeforeActivation)),
+            _ => routed,
+        };
+        Ok(limit
+            .filter(|&limit| limit > 0.0)
+            .map(|limit| (clamp, limit)))
     }
 
     /// The weighted sum of the experts that the router's `logits` choose.
@@ -61,7 +135,7 @@ impl Net<'_> {
             let hidden = |gate, up| (moe.hidden)(weighted(gate), weighted(up));
             self.gated_unit(x, "_exps", stack, hidden)?
         } else {
-            let y = self.gated_unit(x, "_exps", stack, moe.hidden)?;
+            let y = self.unit(x, "_exps", stack, moe)?;
             self.map(y * weights)?
         };
         Ok(self.graph.add(Sum {
@@ -72,7 +146,11 @@ impl Net<'_> {
     }
 
     fn route(&mut self, logits: Value, moe: MoeConfig) -> Result<Route> {
-        let source = &self.source;
+        // In DeepSeek V4's first layers, a table gives the experts of each token.
+        let given = self
+            .has("ffn_gate_tid2eid")
+            .then(|| self.embedding("ffn_gate_tid2eid", Input::Tokens));
+        let (given, source) = (given.transpose()?, &self.source);
         let (gating, normalize) = match source.count_or("expert_gating_func", 0)? {
             0 => (moe.gating, moe.normalize),
             1 => (Gating::Softmax, moe.normalize),
@@ -80,6 +158,7 @@ impl Net<'_> {
             // This is a softmax over only the chosen logits, which equals a normalised full
             // softmax.
             3 => (Gating::Softmax, true),
+            4 => (Gating::SqrtSoftplus, moe.normalize),
             other => {
                 return Err(Error::Unsupported(format!(
                     "the expert gating function {other} is not supported; use another model"
@@ -96,20 +175,23 @@ impl Net<'_> {
             logits,
             top: source.count("expert_used_count")?,
             gating,
-            groups: (groups.count > 1).then_some(groups),
+            groups: (groups.count > 1 && given.is_none()).then_some(groups),
             normalize: source.get("expert_weights_norm")?.unwrap_or(normalize),
-            bias: self.optional_param("exp_probs_b.bias")?,
+            bias: self
+                .optional_param("exp_probs_b.bias")?
+                .filter(|_| given.is_none()),
+            given,
         })
     }
 
     /// The expert that every token uses, if there is one. Qwen's has a gate of its own.
-    fn shared_expert(&mut self, x: Value) -> Result<Option<Value>> {
+    fn shared_expert(&mut self, x: Value, moe: MoeConfig) -> Result<Option<Value>> {
         if !self.has("ffn_down_shexp") {
             return Ok(None);
         }
         let has_gate = self.has("ffn_gate_inp_shexp");
         let gate = has_gate.then(|| self.linear(x, "ffn_gate_inp_shexp"));
-        let y = self.gated_unit(x, "_shexp", Stack::Single, swiglu)?;
+        let y = self.unit(x, "_shexp", Stack::Single, moe)?;
         let gated = |gate: Value| self.map(y * gate.apply(Unary::Sigmoid));
         gate.transpose()?.map_or(Ok(y), gated).map(Some)
     }

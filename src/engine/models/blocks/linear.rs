@@ -12,11 +12,17 @@ pub struct Linear<'n> {
     /// For a part of a fused weight, the rows of each matrix that it has, and how many runs they
     /// form.
     part: Option<(RowView, usize)>,
+    /// The number of matrices to cut all the tensor's rows into, whatever its shape.
+    stack: Option<usize>,
 }
 
 impl<'n> From<&'n str> for Linear<'n> {
     fn from(name: &'n str) -> Self {
-        Self { name, part: None }
+        Self {
+            name,
+            part: None,
+            stack: None,
+        }
     }
 }
 
@@ -29,8 +35,20 @@ impl<'n> Linear<'n> {
             let start = end;
             end += len;
             let part = Some((RowView { start, len, period }, runs));
-            Self { name, part }
+            Self {
+                part,
+                ..name.into()
+            }
         })
+    }
+
+    /// A weight whose rows are `stack` matrices, whatever the shape of its tensor.
+    pub fn stacked(name: &'n str, stack: usize) -> Self {
+        let stack = Some(stack);
+        Self {
+            stack,
+            ..name.into()
+        }
     }
 }
 
@@ -75,6 +93,16 @@ impl Net<'_> {
         let output_range = self.range_of(linear, "output")?;
         if let Some((view, runs)) = linear.part {
             (weight.view, weight.rows) = (Some(view), view.len * runs);
+        }
+        if let Some(stack) = linear.stack {
+            let rows = weight.stack * weight.rows;
+            if !rows.is_multiple_of(stack) {
+                let fault = format!("is not {stack} matrices");
+                return Err(self
+                    .source
+                    .bad_tensor(&format!("{}.weight", linear.name), &fault));
+            }
+            (weight.stack, weight.rows) = (stack, rows / stack);
         }
         let weight = self.graph.add(weight)?;
         let mut y = self.graph.matmul(x, weight, stack)?;

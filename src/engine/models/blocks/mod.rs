@@ -5,17 +5,26 @@
 //! it.
 
 mod attention;
+mod decoder;
 mod encoder;
 mod ends;
 mod experts;
 mod feed_forward;
+mod indexer;
 mod latent;
 mod linear;
 mod recurrent;
 mod rotary;
+mod streams;
 
 pub use attention::{QkNorm, SelfAttention, Temperature};
 pub use encoder::{AxialRope, EncoderLayer, GROUPS};
-pub use experts::MoeConfig;
+pub use ends::Classifier;
+pub use experts::{Clamp, MoeConfig};
+pub use feed_forward::squared_relu;
+pub use indexer::{BuildIndexer, IndexerInput, Picks};
+pub use latent::LatentAttention;
+pub use linear::Linear;
 pub use recurrent::HeadOrder;
 pub use rotary::Rotary;
+pub use streams::HyperConnections;

@@ -1,7 +1,7 @@
 //! The recurrent blocks, which carry a state of fixed size from token to token.
 
 use kiln_base::Result;
-use kiln_ir::{Conv, DeltaRule, Epilogue, Recurrence, Slot, SsmScan, Unary, Value};
+use kiln_ir::{Conv, DeltaRule, Epilogue, Expr, Recurrence, Slot, SsmScan, Unary, Value};
 
 use super::linear::Linear;
 use crate::models::net::Net;
@@ -38,13 +38,71 @@ impl Net<'_> {
             shape,
         };
         let y = self.graph.add(scan)?;
-        let y = self.map(y * gate.apply(Unary::Silu))?;
-        let y = self.group_norm(y, "ssm_norm", values / shape.key_heads)?;
+        let mut y = self.map(y * gate.apply(Unary::Silu))?;
+        if self.has("ssm_norm") {
+            y = self.group_norm(y, "ssm_norm", values / shape.key_heads)?;
+        }
         self.linear(y, "ssm_out")
     }
 
-    /// Gated DeltaNet's mixer (Yang et al., 2024).
-    pub fn gated_delta_net(&mut self, x: Value, order: HeadOrder) -> Result<Value> {
+    /// Mamba 1's mixer (Gu and Dao, 2023).
+    pub fn selective_scan(&mut self, x: Value) -> Result<Value> {
+        let count = |key| self.source.count(key);
+        let (rank, key_dim) = (count("ssm.time_step_rank")?, count("ssm.state_size")?);
+        let shape = Recurrence {
+            heads: count("ssm.inner_size")?,
+            key_heads: 1,
+            key_dim,
+            value_dim: 1,
+            cyclic: false,
+        };
+        let [h, gate] = self.split("ssm_in", [shape.heads; 2], 1)?;
+        let (h, gate) = (self.linear(x, h)?, self.linear(x, gate)?);
+        let h = self.causal_conv(h, "ssm_conv1d")?;
+        let h = self.map(h.apply(Unary::Silu))?;
+
+        let [dt, b, c] = self.split("ssm_x", [rank, key_dim, key_dim], 1)?;
+        let dt = self.scan_input(h, dt, "ssm_dt_norm")?;
+        let (b, c) = (
+            self.scan_input(h, b, "ssm_b_norm")?,
+            self.scan_input(h, c, "ssm_c_norm")?,
+        );
+        let dt = self.linear(dt, "ssm_dt")?;
+        let bc = self.concat(b, c, 1)?;
+        let a = self.param("ssm_a")?;
+        if self.width(a) != shape.slot_width() {
+            return Err(self.source.bad_tensor("ssm_a", "does not fit the state"));
+        }
+        let scan = SsmScan {
+            xbc: self.concat(h, bc, 1)?,
+            dt: self.map(dt.apply(Unary::Softplus))?,
+            a,
+            d: self.param("ssm_d")?,
+            slot: self.slot(shape.slot_width())?,
+            shape,
+        };
+        let y = self.graph.add(scan)?;
+        let y = self.map(y * gate.apply(Unary::Silu))?;
+        self.linear(y, "ssm_out")
+    }
+
+    /// One of Mamba 1's projections, which Jamba normalises with a gain and FalconMamba without.
+    fn scan_input(&mut self, x: Value, part: Linear, norm: &str) -> Result<Value> {
+        let y = self.linear(x, part)?;
+        match (self.has(norm), self.source.get("ssm.dt_b_c_rms")?) {
+            (true, _) => self.rms_norm(y, norm),
+            (false, Some(true)) => self.unweighted_norm(y),
+            (false, _) => Ok(y),
+        }
+    }
+
+    /// Gated DeltaNet's mixer (Yang et al., 2024), whose output gate has `activation`.
+    pub fn gated_delta_net(
+        &mut self,
+        x: Value,
+        order: HeadOrder,
+        activation: Unary,
+    ) -> Result<Value> {
         let shape = self.recurrence(order)?;
         let [qkv, gate] = self.qkv_and_gate(x, shape)?;
         let [beta, alpha] = if self.has("ssm_ba") {
@@ -62,8 +120,75 @@ impl Net<'_> {
         let decay = self.map(dt * a)?;
 
         let qkv = self.causal_conv(qkv, "ssm_conv1d")?;
+        let qkv = self.map(qkv.apply(Unary::Silu))?;
+        let y = self.gated_delta_rule([qkv, decay, beta], shape, (gate, activation))?;
+        self.linear(y, "ssm_out")
+    }
+
+    /// Kimi's delta attention, or KDA (Kimi Team, 2025), which has a decay for each channel.
+    pub fn kimi_delta_attention(&mut self, x: Value) -> Result<Value> {
+        let (heads, dim) = (self.rows("ssm_beta")?, self.source.count("kda.head_dim")?);
+        let shape = Recurrence {
+            heads,
+            key_heads: heads,
+            key_dim: dim,
+            value_dim: dim,
+            cyclic: false,
+        };
+        let parts = match self.has("attn_qkv") {
+            true => self.split("attn_qkv", [heads * dim; 3], 1)?,
+            false => ["attn_q", "attn_k", "attn_v"].map(Linear::from),
+        };
+        let mut qkv = Vec::new();
+        for (part, letter) in parts.into_iter().zip(["q", "k", "v"]) {
+            let h = self.linear(x, part)?;
+            let h = self.causal_conv(h, &format!("ssm_conv1d_{letter}"))?;
+            qkv.push(self.map(h.apply(Unary::Silu))?);
+        }
+        let qk = self.concat(qkv[0], qkv[1], 1)?;
+        let qkv = self.concat(qk, qkv[2], 1)?;
+
+        let beta = self.linear(x, "ssm_beta")?;
+        let beta = self.map(beta.apply(Unary::Sigmoid))?;
+        let (decay, gate) = (self.channel_decay(x, beta)?, self.low_rank(x, "ssm_g")?);
+        self.check_same_width(decay, gate)?;
+        let y = self.gated_delta_rule([qkv, decay, beta], shape, (gate, Unary::Sigmoid))?;
+        self.linear(y, "attn_output")
+    }
+
+    /// The logarithm of KDA's decay. `per_head` has a number for each head.
+    fn channel_decay(&mut self, x: Value, per_head: Value) -> Result<Value> {
+        let (bias, a) = (self.param("ssm_dt.bias")?, self.param("ssm_a")?);
+        self.check_same_width(a, per_head)?;
+        let dt = self.low_rank(x, "ssm_f")?;
+        let dt = self.add(dt, bias)?;
+        // Files differ in the sign that they give the rate.
+        let rate = Expr::from(a).abs();
+        let is_bounded = self.source.get("kda.safe_gate")?.unwrap_or(true);
+        self.map(match self.source.any_number("kda.gate_lower_bound")? {
+            Some(bound) if is_bounded => (dt * rate).apply(Unary::Sigmoid) * bound,
+            _ => dt.apply(Unary::Softplus) * rate * -1.0,
+        })
+    }
+
+    /// The projection `NAME_a`, and then `NAME_b` unless the first has the full rank.
+    fn low_rank(&mut self, x: Value, name: &str) -> Result<Value> {
+        let (h, second) = (self.linear(x, &*format!("{name}_a"))?, format!("{name}_b"));
+        match self.has(&second) {
+            true => self.linear(h, &*second),
+            false => Ok(h),
+        }
+    }
+
+    /// The delta rule, then a norm of each head, and then a gate.
+    fn gated_delta_rule(
+        &mut self,
+        [qkv, decay, beta]: [Value; 3],
+        shape: Recurrence,
+        (gate, activation): (Value, Unary),
+    ) -> Result<Value> {
         let rule = DeltaRule {
-            qkv: self.map(qkv.apply(Unary::Silu))?,
+            qkv,
             decay,
             beta,
             slot: self.slot(shape.slot_width())?,
@@ -73,12 +198,15 @@ impl Net<'_> {
         let y = self.graph.add(rule)?;
         let y = self.group_norm(y, "ssm_norm", shape.value_dim)?;
         self.check_same_width(y, gate)?;
-        let y = self.map(y * gate.apply(Unary::Silu))?;
-        self.linear(y, "ssm_out")
+        self.map(y * gate.apply(activation))
     }
 
     /// Convolves each column over time with `NAME.weight`, and adds any `NAME.bias`.
     pub fn causal_conv(&mut self, x: Value, name: &str) -> Result<Value> {
+        self.dilated_conv(x, name, 1)
+    }
+
+    pub fn dilated_conv(&mut self, x: Value, name: &str, dilation: usize) -> Result<Value> {
         if !self.source.is_causal()? {
             let fault = "is false in a model that can only look back";
             return Err(self.source.bad_key("attention.causal", fault));
@@ -87,7 +215,8 @@ impl Net<'_> {
         let conv = Conv {
             x,
             taps,
-            slot: self.slot(self.width(taps).saturating_sub(self.width(x)))?,
+            dilation,
+            slot: self.slot(self.width(taps).saturating_sub(self.width(x)) * dilation)?,
             epilogue: Epilogue::default(),
         };
         let y = self.graph.add(conv)?;
@@ -95,7 +224,7 @@ impl Net<'_> {
         bias.map_or(Ok(y), |bias| self.add(y, bias))
     }
 
-    fn slot(&mut self, width: usize) -> Result<Value> {
+    pub fn slot(&mut self, width: usize) -> Result<Value> {
         Ok(self.graph.add(Slot { width })?)
     }
 

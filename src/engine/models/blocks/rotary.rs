@@ -4,19 +4,17 @@
 use std::f64::consts::TAU;
 
 use kiln_base::{Error, Result, quoted};
-use kiln_ir::{Angles, LongContext, Pairs, Rotation};
+use kiln_ir::{Angles, LongContext, Pairs, Param, Rotation};
 
 use crate::models::net::Net;
-
-/// The most rotated dimensions. It is more than any head has, and small enough to allocate on the
-/// word of an untrusted key.
-const MAX_DIMS: usize = 1024;
 
 /// A family's RoPE settings, for whatever the metadata does not say.
 #[derive(Clone, Copy)]
 pub struct Rotary {
     pub pairs: Pairs,
     pub base: f32,
+    /// The key that overrides `base`.
+    pub base_key: &'static str,
     /// The frequency base in sliding-window layers. By default it is that of the other layers.
     pub local_base: Option<f32>,
     /// The kind of scaling in a file that gives a factor and no kind.
@@ -30,6 +28,8 @@ pub struct Rotary {
     /// Whether M-RoPE's axes are interleaved among the pairs, instead of each having one contiguous
     /// section.
     pub interleaves_axes: bool,
+    /// Whether layers without a window rotate only half as many dimensions as the metadata says.
+    pub halves_global_dims: bool,
 }
 
 /// How the frequencies are scaled down for a context longer than the one first trained for.
@@ -44,22 +44,34 @@ struct Scaling {
 }
 
 impl Rotary {
+    /// The most rotated dimensions. It is more than any head has, and small enough to allocate on
+    /// the word of an untrusted key.
+    pub const MAX_DIMS: usize = 1024;
+
     /// Rotates adjacent elements, as in the paper and in GGUF's Llama.
     pub const ADJACENT: Self = Self {
         pairs: Pairs::Adjacent,
         base: 10_000.0,
+        base_key: "rope.freq_base",
         local_base: None,
         scaling: "linear",
         scales_local: true,
         truncates_yarn: true,
         amplifies: true,
         interleaves_axes: false,
+        halves_global_dims: false,
     };
 
     /// Pairs each element with one in the other half, as in GPT-NeoX.
     pub const HALVES: Self = Self {
         pairs: Pairs::Halves,
         ..Self::ADJACENT
+    };
+
+    /// Like [`Self::HALVES`], but sliding-window layers are never scaled.
+    pub const SCALED_IF_GLOBAL: Self = Self {
+        scales_local: false,
+        ..Self::HALVES
     };
 
     /// Interleaved M-RoPE, as in Qwen3-VL and Qwen3.5.
@@ -93,8 +105,19 @@ impl Net<'_> {
         head: usize,
         is_local: bool,
     ) -> Result<Rotation> {
-        let dims = self.size_in_layer("rope.dimension_count", head, is_local)?;
-        if dims > head.min(MAX_DIMS) || !dims.is_multiple_of(2) {
+        let angles = self.angles(how, head, is_local)?;
+        Ok(Rotation {
+            angles: self.graph.add(angles)?,
+            head,
+            pairs: how.pairs,
+        })
+    }
+
+    pub fn angles(&mut self, how: Rotary, head: usize, is_local: bool) -> Result<Angles> {
+        let is_halved = how.halves_global_dims && !is_local;
+        let dims =
+            self.size_in_layer("rope.dimension_count", head, is_local)? >> u32::from(is_halved);
+        if dims > head.min(Rotary::MAX_DIMS) || !dims.is_multiple_of(2) {
             let fault = "does not fit the heads";
             return Err(self.source.bad_key("rope.dimension_count", fault));
         }
@@ -110,6 +133,7 @@ impl Net<'_> {
             divisors: None,
             long: None,
             axes,
+            lag: 0,
         };
         if is_scaled && self.has("rope_factors_long") {
             // LongRoPE (Ding et al., 2024).
@@ -118,14 +142,17 @@ impl Net<'_> {
                 divisors: self.param("rope_factors_long.weight")?,
                 beyond: self.original_context()?,
             });
-        } else if is_scaled {
-            angles.divisors = self.optional_param("rope_freqs.weight")?;
+        } else if is_scaled && self.has("rope_freqs") {
+            // The tensor is padded for the layers that rotate most.
+            let all = self.vector("rope_freqs.weight")?;
+            let width = if is_halved {
+                all.width.min(dims / 2)
+            } else {
+                all.width
+            };
+            angles.divisors = Some(self.graph.add(Param { width, ..all })?);
         }
-        Ok(Rotation {
-            angles: self.graph.add(angles)?,
-            head,
-            pairs: how.pairs,
-        })
+        Ok(angles)
     }
 
     /// The context that the model was trained for before any scaling.
@@ -157,7 +184,7 @@ impl Net<'_> {
 
     fn base(&self, how: Rotary, is_local: bool) -> Result<f64> {
         let number = |key| self.source.number(key);
-        let global = number("rope.freq_base")?;
+        let global = number(how.base_key)?;
         let local = number("rope.freq_base_swa")?;
         let local = local.or(how.local_base).filter(|_| is_local);
         Ok(local.or(global).unwrap_or(how.base).into())

@@ -4,7 +4,7 @@
 use kiln_base::Result;
 use kiln_ir::{Input, Unary, Value};
 
-use crate::models::blocks::{Rotary, SelfAttention};
+use crate::models::blocks::{MoeConfig, Rotary, SelfAttention};
 use crate::models::net::Net;
 
 pub fn bert(net: &mut Net) -> Result<()> {
@@ -19,6 +19,18 @@ pub fn nomic_bert(net: &mut Net) -> Result<()> {
     let x = net.embed()?;
     encoder(net, x, SelfAttention::with(Rotary::HALVES), |net, x| {
         net.gated_feed_forward(x, Unary::Silu)
+    })
+}
+
+/// Every second layer has experts, which like the dense blocks have no gate.
+pub fn nomic_bert_moe(net: &mut Net) -> Result<()> {
+    const MOE: MoeConfig = MoeConfig {
+        ungated: Some(|up| up.apply(Unary::GeluErf)),
+        ..MoeConfig::UNNORMALIZED_SOFTMAX
+    };
+    let x = net.embed()?;
+    encoder(net, x, SelfAttention::with(Rotary::HALVES), |net, x| {
+        net.dense_or_experts(x, MOE)
     })
 }
 

@@ -1,25 +1,29 @@
 //! DeepSeek V2 and V3 (DeepSeek-AI, 2024): multi-head latent attention (MLA), and an MoE with both
-//! routed and shared experts.
+//! routed and shared experts. Mistral 4 adds an attention temperature.
 
 use kiln_base::Result;
 use kiln_ir::Gating;
 
-use crate::models::blocks::MoeConfig;
+use crate::models::blocks::{LatentAttention, MoeConfig};
 use crate::models::net::Net;
+
+/// The strength of Mistral 4's temperature, which the converter leaves out.
+const MISTRAL_TEMPERATURE: f32 = 0.1;
 
 pub fn deepseek2(net: &mut Net) -> Result<()> {
     let x = net.embed()?;
     let x = net.layers(x, |net, x| {
-        let h = net.rms_norm(x, "attn_norm")?;
-        let h = net.latent_attention(h)?;
-        let x = net.add(x, h)?;
-
-        let h = net.rms_norm(x, "ffn_norm")?;
-        let h = net.dense_or_experts(h, moe(net)?)?;
-        net.add(x, h)
+        let x = net.residual(x, "attn_norm", |net, h| {
+            net.latent_attention(h, LatentAttention::DEEPSEEK)
+        })?;
+        net.residual(x, "ffn_norm", |net, h| net.dense_or_experts(h, moe(net)?))
     })?;
-    let x = net.rms_norm(x, "output_norm")?;
-    net.finish(x)
+    net.finish_normed(x)
+}
+
+pub fn mistral4(net: &mut Net) -> Result<()> {
+    (net.source).assume("attention.temperature_scale", MISTRAL_TEMPERATURE);
+    deepseek2(net)
 }
 
 /// The routing to assume for older files, whose metadata does not describe it.

@@ -5,7 +5,7 @@
 use std::f32::consts::FRAC_1_SQRT_2;
 
 use kiln_base::Result;
-use kiln_ir::{Input, NormKind, Normalize, Slice, Stack, Unary, Value, Window};
+use kiln_ir::{Input, NormKind, Normalize, Stack, Unary, Value, Window};
 
 use super::gemma;
 use crate::models::blocks::{MoeConfig, QkNorm, SelfAttention};
@@ -17,10 +17,12 @@ const MOE: MoeConfig = MoeConfig {
 };
 
 pub fn gemma4(net: &mut Net) -> Result<()> {
-    let x = gemma::embed(net)?;
-    let inputs = match net.source.count_or("embedding_length_per_layer_input", 0)? {
-        0 => None,
-        width => Some((layer_inputs(net, x, width)?, width)),
+    let (x, inputs) = match net.source.count_or("embedding_length_per_layer_input", 0)? {
+        0 => (gemma::embed(net)?, None),
+        width => {
+            let (x, inputs) = embed_with_layer_inputs(net, width)?;
+            (x, Some((inputs, width)))
+        }
     };
     let x = net.layers(x, |net, x| {
         let window = net.window(0, 6)?;
@@ -48,7 +50,8 @@ pub fn gemma4(net: &mut Net) -> Result<()> {
         let mut x = net.add(x, h)?;
 
         if let Some((inputs, width)) = inputs {
-            x = add_layer_input(net, x, inputs, width)?;
+            let h = layer_input(net, x, inputs, width)?;
+            x = net.add(x, h)?;
         }
         let scale = net.optional_param("layer_output_scale.weight")?;
         scale.map_or(Ok(x), |scale| net.map(x * scale))
@@ -72,28 +75,26 @@ fn experts(net: &mut Net, x: Value) -> Result<Value> {
     net.rms_norm(h, "post_ffw_norm_2")
 }
 
-/// The per-layer embeddings, `width` wide for each layer: a lookup of the token, mixed with a
-/// projection of its main embedding.
-fn layer_inputs(net: &mut Net, x: Value, width: usize) -> Result<Value> {
+/// Returns the embeddings, and the per-layer ones, which are `width` wide for each layer: a lookup
+/// of the token, mixed with a projection of its main embedding.
+pub fn embed_with_layer_inputs(net: &mut Net, width: usize) -> Result<(Value, Value)> {
+    // The table may be on the host, so it is read before anything else.
     let own = net.embedding("per_layer_token_embd", Input::Tokens)?;
     let own = net.map(own * (width as f32).sqrt())?;
+    let x = gemma::embed(net)?;
     let projected = net.linear(x, "per_layer_model_proj")?;
     let projected = net.map(projected / (net.width(x) as f32).sqrt())?;
     let projected = net.group_norm(projected, "per_layer_proj_norm", width)?;
     let sum = net.add(own, projected)?;
-    net.map(sum * FRAC_1_SQRT_2)
+    Ok((x, net.map(sum * FRAC_1_SQRT_2)?))
 }
 
-fn add_layer_input(net: &mut Net, x: Value, inputs: Value, width: usize) -> Result<Value> {
-    let input = net.graph.add(Slice {
-        x: inputs,
-        start: net.layer() * width,
-        width,
-    })?;
+/// What this layer's embedding adds, under a gate of `x`.
+pub fn layer_input(net: &mut Net, x: Value, inputs: Value, width: usize) -> Result<Value> {
+    let input = net.slice(inputs, net.layer() * width, width)?;
     let gate = net.linear(x, "inp_gate")?;
     net.check_same_width(gate, input)?;
     let h = net.map(gate.apply(Unary::Gelu) * input)?;
     let h = net.linear(h, "proj")?;
-    let h = net.rms_norm(h, "post_norm")?;
-    net.add(x, h)
+    net.rms_norm(h, "post_norm")
 }

@@ -14,12 +14,12 @@ const STARCODER2_WINDOW: usize = 4096;
 pub fn gpt2(net: &mut Net) -> Result<()> {
     let x = net.embed()?;
     let x = net.add_embedding(x, "position_embd", Input::Positions)?;
-    decoder(net, x, |_| Ok(SelfAttention::default()))
+    decoder(net, x, Unary::Gelu, |_| Ok(SelfAttention::default()))
 }
 
 pub fn starcoder2(net: &mut Net) -> Result<()> {
     let x = net.embed()?;
-    decoder(net, x, |net| {
+    decoder(net, x, Unary::Gelu, |net| {
         Ok(SelfAttention {
             window: net.window(STARCODER2_WINDOW, 0)?,
             ..SelfAttention::with(Rotary::HALVES)
@@ -27,14 +27,19 @@ pub fn starcoder2(net: &mut Net) -> Result<()> {
     })
 }
 
-fn decoder(net: &mut Net, x: Value, attention: fn(&Net) -> Result<SelfAttention>) -> Result<()> {
+pub fn decoder(
+    net: &mut Net,
+    x: Value,
+    activation: Unary,
+    attention: fn(&Net) -> Result<SelfAttention>,
+) -> Result<()> {
     let x = net.layers(x, |net, x| {
         let h = net.layer_norm(x, "attn_norm")?;
         let h = net.attention(h, attention(net)?)?;
         let x = net.add(x, h)?;
 
         let h = net.layer_norm(x, "ffn_norm")?;
-        let h = net.feed_forward(h, Unary::Gelu)?;
+        let h = net.feed_forward(h, activation)?;
         net.add(x, h)
     })?;
     let x = net.layer_norm(x, "output_norm")?;

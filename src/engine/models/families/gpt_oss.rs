@@ -41,7 +41,7 @@ pub fn gpt_oss(net: &mut Net) -> Result<()> {
     net.finish(x)
 }
 
-fn clamped_swiglu(gate: Expr, up: Expr) -> Expr {
+pub fn clamped_swiglu(gate: Expr, up: Expr) -> Expr {
     let gate = gate.min(LIMIT);
     gate.clone() * (gate * SLOPE).apply(Unary::Sigmoid) * (up.min(LIMIT).max(-LIMIT) + 1.0)
 }

@@ -1,5 +1,5 @@
 //! Llama 1 to 3 (Touvron et al., 2023), and the models that share its layers: Mistral, Mixtral,
-//! Ministral 3, Yi, SmolLM and Phi-3.
+//! Ministral 3, Yi, SmolLM, ERNIE 4.5 and Phi-3.
 
 use kiln_base::Result;
 

@@ -2,9 +2,9 @@
 //! attention in the rest.
 
 use kiln_base::Result;
-use kiln_ir::NormKind;
+use kiln_ir::Unary;
 
-use crate::models::blocks::{HeadOrder, MoeConfig, QkNorm, Rotary, SelfAttention};
+use crate::models::blocks::{HeadOrder, MoeConfig, Rotary, SelfAttention};
 use crate::models::net::Net;
 
 pub fn qwen3_next(net: &mut Net) -> Result<()> {
@@ -23,15 +23,14 @@ fn decoder(net: &mut Net, order: HeadOrder) -> Result<()> {
         None => order,
     };
     let attention = SelfAttention {
-        qk_norm: QkNorm::Heads(NormKind::Rms),
         gated: true,
-        ..SelfAttention::with(Rotary::INTERLEAVED_AXES)
+        ..SelfAttention::with_qk_norm(Rotary::INTERLEAVED_AXES)
     };
     let x = net.embed()?;
     let x = net.layers(x, |net, x| {
         let h = net.rms_norm(x, "attn_norm")?;
         let h = match net.has("ssm_conv1d") {
-            true => net.gated_delta_net(h, order)?,
+            true => net.gated_delta_net(h, order, Unary::Silu)?,
             false => net.attention(h, attention)?,
         };
         let x = net.add(x, h)?;

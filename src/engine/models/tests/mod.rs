@@ -1,4 +1,5 @@
 mod real_sizes;
+mod recent_sizes;
 
 use std::path::{Path, PathBuf};
 
@@ -33,7 +34,8 @@ impl Header {
     }
 
     fn all() -> impl Iterator<Item = Self> {
-        let folders = ["zoo", "zoo-extra", "ollama"].map(|name| data(name).read_dir().unwrap());
+        let folders =
+            ["zoo", "zoo-extra", "frontier", "ollama"].map(|name| data(name).read_dir().unwrap());
         let paths = folders.into_iter().flatten().map(|e| e.unwrap().path());
         let models = paths.filter(|path| path.extension() == Some("gguf".as_ref()));
         let models = models.filter(|path| !path.to_string_lossy().ends_with("-lora.gguf"));
@@ -142,6 +144,19 @@ fn a_count_may_be_any_integer_or_an_array_with_one_for_each_layer() {
         assert_eq!(same.lower().unwrap(), llama.lower().unwrap());
     }
     llama.with(key, &[2i32; 4][..]).is_refused("has 4 values");
+}
+
+#[test]
+fn gemma_3n_may_count_its_shared_caches_as_a_float() {
+    let (model, key) = (
+        Header::named("zoo-extra/gemma3n-shared"),
+        "gemma3n.attention.shared_kv_layers",
+    );
+    assert_eq!(
+        model.with(key, 2f32).lower().unwrap(),
+        model.lower().unwrap()
+    );
+    model.with(key, 1.5f32).is_refused("is not a count");
 }
 
 #[test]

@@ -10,7 +10,7 @@ use super::Header;
 use crate::compile::{self, Footprint};
 
 const CONTEXT: usize = 32_768;
-const STEP: Bounds = Bounds {
+pub(super) const STEP: Bounds = Bounds {
     tokens: 512,
     outputs: 1,
 };
@@ -18,13 +18,19 @@ const STEP: Bounds = Bounds {
 /// A module's name, its format and its weight's dimensions.
 type Module<'a> = (&'a str, &'a str, &'a [usize]);
 
-struct Shapes {
+pub(super) struct Shapes {
     architecture: &'static str,
-    header: Header,
+    pub header: Header,
+    /// There have to be more kernels than this for each shader.
+    pub sharing: usize,
 }
 
 impl Shapes {
-    fn new(architecture: &'static str, counts: &[(&str, u32)], numbers: &[(&str, f32)]) -> Self {
+    pub fn new(
+        architecture: &'static str,
+        counts: &[(&str, u32)],
+        numbers: &[(&str, f32)],
+    ) -> Self {
         let (mut metadata, tensors) = (Metadata::default(), Vec::new());
         metadata.set("general.architecture", architecture);
         for &(key, count) in [("context_length", 131_072)].iter().chain(counts) {
@@ -38,6 +44,7 @@ impl Shapes {
         Self {
             architecture,
             header,
+            sharing: 4,
         }
     }
 
@@ -47,9 +54,11 @@ impl Shapes {
         self
     }
 
-    fn add(mut self, prefix: &str, modules: &[Module]) -> Self {
+    pub fn add(mut self, prefix: &str, modules: &[Module]) -> Self {
         for &(name, format, dims) in modules {
+            // A name that ends in a dot has no suffix at all.
             let suffix = if name.contains('.') { "" } else { ".weight" };
+            let name = name.trim_end_matches('.');
             self.header.tensors.push(TensorInfo {
                 name: format!("{prefix}{name}{suffix}"),
                 dims: dims.into(),
@@ -59,7 +68,7 @@ impl Shapes {
         self
     }
 
-    fn ends(self, width: usize, vocabulary: usize, is_tied: bool) -> Self {
+    pub fn ends(self, width: usize, vocabulary: usize, is_tied: bool) -> Self {
         let modules: &[Module] = &[
             ("output", "q8_0", &[width, vocabulary]),
             ("token_embd", "q8_0", &[width, vocabulary]),
@@ -75,7 +84,7 @@ impl Shapes {
     }
 
     /// Compiles it for a GPU, which validates every shader and holds every buffer to the limits.
-    fn compile(self, billions: f64) -> (Graph, Footprint) {
+    pub fn compile(self, billions: f64) -> (Graph, Footprint) {
         let started = Instant::now();
         let portable = passes::run(passes::SIMPLIFY, self.header.lower().unwrap()).unwrap();
         let program = compile::schedule(&portable, true).unwrap();
@@ -91,7 +100,10 @@ impl Shapes {
             let count = kernels.unwrap().0.len();
             println!("{count} shaders by {:.0?}", started.elapsed());
             let computed = program.graph.nodes().iter().filter(|n| !n.op.is_leaf());
-            assert!(4 * count < computed.count(), "layers do not share shaders");
+            assert!(
+                self.sharing * count < computed.count(),
+                "layers do not share shaders"
+            );
         }
 
         let tensors = &self.header.tensors;

@@ -184,6 +184,7 @@ fn convolution(net: &mut Net, x: Value) -> Result<Value> {
     let h = net.graph.add(Conv {
         x,
         taps,
+        dilation: 1,
         slot,
         epilogue,
     })?;
