@@ -25,7 +25,8 @@ fn columns(first: u32) -> vec4u {
         return first - first % HEAD_DIM / 2u + vec4u(0u, 1u, ROPE_PAIRS, ROPE_PAIRS + 1u);
     }
 #endif
-    return min(first + vec4u(0u, 1u, 2u, 3u), vec4u(ROWS - 1u));
+    let cols = first + vec4u(0u, 1u, 2u, 3u);
+    return select(min(cols, vec4u(ROWS - 1u)), cols, ROWS % 4u == 0u);
 }
 
 #if ROPE

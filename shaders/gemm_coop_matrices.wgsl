@@ -1,23 +1,21 @@
 // gemm.wgsl with cooperative matrices (tensor cores): f16 fragments of SIZE by SIZE, accumulated in
 // f32.
 //
-// For each block, a thread dequantises half of one row's weights into the tile `w`, and copies
-// octets of activations into `x`. It issues the loads for the next block before it multiplies.
+// A slice is DEPTH blocks. For each, a thread dequantises HALVES half blocks of one row's weights
+// into the tile `w`, and copies octets of activations into `x`. The loads of a slice are issued a
+// whole product ahead of their use. With two STAGES, the tiles hold two slices, so that one is
+// written while the other is multiplied, and a slice needs only one barrier.
 //
 // The tile is divided among ROW_SUBGROUPS by TOKEN_SUBGROUPS subgroups. That is all of them if the
 // driver uses its widest subgroups; any others only help to dequantise.
 
 const TILE_ROWS = 8u * THREADS_X;
 const MULTIPLIERS = ROW_SUBGROUPS * TOKEN_SUBGROUPS;
-const FRAGMENT_PAIRS = SIZE / 8u;
-
-// The layout of a fragment across threads is unspecified, so the sums reach the epilogue through
-// workgroup memory, one fragment of each subgroup at a time.
-var<workgroup> results: array<f32, MULTIPLIERS * SIZE * SIZE>;
+const TOKEN_OCTETS = 4u * DEPTH;
 
 var<private> sums: array<Accumulator, FRAGMENTS>;
-// Where a thread's octets of activations start, and those of the next block. Four neighbouring
-// threads copy a token's block.
+// Where a thread's octets of activations start, and those of the next slice. Neighbouring threads
+// copy neighbouring octets of a token.
 var<private> sources: array<u32, COPIES>;
 var<private> next_octets: array<vec4u, COPIES>;
 
@@ -29,15 +27,15 @@ fn origin(subgroup: u32, fragment: u32) -> vec2u {
     );
 }
 
-fn multiply_block() {
-    let first = origin(subgroup_index, 0u);
-    for (var slice = 0u; slice < BLOCK_FRAGMENTS; slice++) { // unroll
+fn multiply(stage: u32) {
+    let first = origin(subgroup_index, 0u) + stage * vec2u(TILE_ROWS, TILE_TOKENS);
+    for (var col = 0u; col < SLICE_FRAGMENTS; col++) { // unroll
         var w: array<Operand_w, ROW_FRAGMENTS>;
         for (var r = 0u; r < ROW_FRAGMENTS; r++) { // unroll
-            w[r] = fragment_w(first.x + r * SIZE, slice * SIZE);
+            w[r] = transposed_w(first.x + r * SIZE, col * SIZE);
         }
         for (var t = 0u; t < TOKEN_FRAGMENTS; t++) { // unroll
-            let x = fragment_x(first.y + t * SIZE, slice * SIZE);
+            let x = rows_x(first.y + t * SIZE, col * SIZE);
             for (var r = 0u; r < ROW_FRAGMENTS; r++) { // unroll
                 sums[t * ROW_FRAGMENTS + r] = coopMultiplyAdd(x, w[r], sums[t * ROW_FRAGMENTS + r]);
             }
@@ -45,25 +43,25 @@ fn multiply_block() {
     }
 }
 
-fn load_sums(at: u32) -> vec4f {
-    return vec4f(results[at], results[at + 1u], results[at + 2u], results[at + 3u]);
-}
-
+// The sums reach the epilogue through `results`, one fragment of each subgroup at a time.
 fn store_fragments(work: Work, thread: u32) {
+    const LINE_PAIRS = SIZE / 8u;
     for (var fragment = 0u; fragment < FRAGMENTS; fragment++) {
         workgroupBarrier();
         for (var i = 0u; i < FRAGMENTS; i++) { // unroll
             if i == fragment && is_among(MULTIPLIERS) {
-                coopStoreT(sums[i], &results[subgroup_index * SIZE * SIZE], SIZE);
+                put_results(subgroup_index * SIZE, 0u, sums[i]);
             }
         }
         workgroupBarrier();
-        for (var pair = thread; pair < MULTIPLIERS * SIZE * FRAGMENT_PAIRS; pair += THREADS) {
-            let first = origin(pair / (SIZE * FRAGMENT_PAIRS), fragment);
-            let token = first.y + pair / FRAGMENT_PAIRS % SIZE;
+        let pair = thread % LINE_PAIRS;
+        for (var line = thread / LINE_PAIRS; line < LINES_results; line += THREADS / LINE_PAIRS) {
+            let first = origin(line / SIZE, fragment);
+            let token = first.y + line % SIZE;
             if token < work.job.count {
-                let pair_sums = mat2x4f(load_sums(8u * pair), load_sums(8u * pair + 4u));
-                store_sums(work, first.x / 8u + pair % FRAGMENT_PAIRS, token, pair_sums);
+                let a = load_results(line, 2u * pair);
+                let b = load_results(line, 2u * pair + 1u);
+                store_sums(work, first.x / 8u + pair, token, mat2x4f(a, b));
             }
         }
     }
@@ -75,44 +73,69 @@ fn staged(at: u32) -> vec4h {
     return bitcast<vec4h>(select(octet.xy, octet.zw, at % 2u == 1u));
 }
 
-// Issues a thread's loads for a block.
-fn fetch(work: Work, block: u32, thread: u32) {
+// Returns the index within a slice of one of a thread's half blocks.
+fn own_half(thread: u32, i: u32) -> u32 {
+    return select(thread / TILE_ROWS, 0u, THREADS == TILE_ROWS) * HALVES + i;
+}
+
+fn decode_own(work: Work, slice: u32, thread: u32, i: u32) -> mat4x4f {
+    let half = own_half(thread, i);
+    recording = i;
+    return decode_row(work.tile, thread % TILE_ROWS, work.job.matrix, slice + half / 2u, half % 2u);
+}
+
+// Issues a thread's loads for the slice that starts at a block.
+fn fetch(work: Work, slice: u32, thread: u32) {
     is_replaying = false;
-    _ = decode_row(work.tile, thread % TILE_ROWS, work.job.matrix, block, thread / TILE_ROWS);
+    for (var i = 0u; i < HALVES; i++) { // unroll
+        _ = decode_own(work, slice, thread, i);
+    }
     for (var i = 0u; i < COPIES; i++) { // unroll
-        next_octets[i] = staged_octet(sources[i] + 4u * block);
+        next_octets[i] = staged_octet(sources[i] + 4u * slice);
     }
 }
 
-// Stages the block that has been fetched, fetches the next, and multiplies.
-fn advance(work: Work, block: u32, thread: u32) {
-    let row = thread % TILE_ROWS;
-    let half = thread / TILE_ROWS;
+// Writes the slice that has been fetched to the tiles.
+fn publish(work: Work, slice: u32, stage: u32, thread: u32) {
     is_replaying = true;
-    let weights = decode_row(work.tile, row, work.job.matrix, block, half);
-    workgroupBarrier();
-    // The two quads of a pair are neighbours in `w`, so that one fragment has both.
-    let line = row % (4u * THREADS_X) / 4u * 8u + row / (4u * THREADS_X) * 4u + row % 4u;
-    for (var col4 = 0u; col4 < 4u; col4++) { // unroll
-        store_w(line, 4u * half + col4, vec4h(weights[col4]));
+    var weights: array<mat4x4h, HALVES>;
+    for (var i = 0u; i < HALVES; i++) { // unroll
+        weights[i] = mat4x4h(decode_own(work, slice, thread, i));
     }
-    for (var i = 0u; i < COPIES; i++) { // unroll
-        let token = (thread + i * THREADS) / 4u;
-        if 4u * TILE_TOKENS >= THREADS || token < TILE_TOKENS {
-            store_x(token, thread % 4u * 2u, bitcast<vec4h>(next_octets[i].xy));
-            store_x(token, thread % 4u * 2u + 1u, bitcast<vec4h>(next_octets[i].zw));
+    if STAGES == 1u {
+        workgroupBarrier();
+    }
+    // The two quads of a pair are neighbours in `w`, so that one fragment has both.
+    let row = thread % TILE_ROWS;
+    let line = row % (4u * THREADS_X) / 4u * 8u + row / (4u * THREADS_X) * 4u + row % 4u;
+    for (var i = 0u; i < HALVES; i++) { // unroll
+        for (var col4 = 0u; col4 < 4u; col4++) { // unroll
+            store_w(stage * TILE_ROWS + line, 4u * own_half(thread, i) + col4, weights[i][col4]);
         }
     }
-    workgroupBarrier();
+    for (var i = 0u; i < COPIES; i++) { // unroll
+        let token = (thread + i * THREADS) / TOKEN_OCTETS;
+        if TOKEN_OCTETS * TILE_TOKENS >= THREADS || token < TILE_TOKENS {
+            let words = next_octets[i];
+            let octet = mat2x4h(bitcast<vec4h>(words.xy), bitcast<vec4h>(words.zw));
+            store_octet_x(stage * TILE_TOKENS + token, thread % TOKEN_OCTETS, octet);
+        }
+    }
+}
 
-    fetch(work, min(block + 1u, work.end_block - 1u), thread);
+// Publishes the slice that has been fetched, fetches the next, and multiplies.
+fn advance(work: Work, slice: u32, thread: u32) {
+    let stage = slice / DEPTH % STAGES;
+    publish(work, slice, stage, thread);
+    workgroupBarrier();
+    fetch(work, min(slice + DEPTH, work.end_block - DEPTH), thread);
 #if EXPERTS
     // An expert with few rows leaves some subgroups without tokens.
     if is_among(MULTIPLIERS) && origin(subgroup_index, 0u).y < work.job.count {
 #else
     if is_among(MULTIPLIERS) {
 #endif
-        multiply_block();
+        multiply(stage);
     }
 }
 
@@ -123,15 +146,15 @@ fn run(group: u32, thread: u32) {
     }
     prepare(work.tile, thread);
     for (var i = 0u; i < COPIES; i++) { // unroll
-        let token = (thread + i * THREADS) / 4u;
-        sources[i] = staged_row(work.job, token) * (ROW_VECS / 2u) + thread % 4u;
+        let token = (thread + i * THREADS) / TOKEN_OCTETS;
+        sources[i] = staged_row(work.job, token) * (ROW_VECS / 2u) + thread % TOKEN_OCTETS;
     }
     fetch(work, work.first_block, thread);
-    // The first block is apart so that the sums enter the loop in the aligned registers of a
+    // The first slice is apart so that the sums enter the loop in the aligned registers of a
     // product. From zeros, Mesa's compiler for NVIDIA moves them about in every iteration.
     advance(work, work.first_block, thread);
-    for (var block = work.first_block + 1u; block < work.end_block; block++) {
-        advance(work, block, thread);
+    for (var slice = work.first_block + DEPTH; slice < work.end_block; slice += DEPTH) {
+        advance(work, slice, thread);
     }
     store_fragments(work, thread);
 }

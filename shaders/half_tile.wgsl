@@ -1,5 +1,5 @@
 // A tile of f16 in workgroup memory, from which cooperative matrices load. It has LINES lines of
-// COLUMNS values along the dimension that is summed over, so a fragment's lines are whole vectors.
+// COLUMNS values.
 
 // The stride is padded to avoid bank conflicts between the lines of a fragment.
 const STRIDE = COLUMNS + 8u;
@@ -23,12 +23,19 @@ fn store(line: u32, col4: u32, values: vec4h) {
 #endif
 }
 
-// The lines are the rows of a left operand, and the columns of a right one.
-fn fragment(line: u32, col: u32) -> Operand {
+fn store_octet(line: u32, octet: u32, values: mat2x4h) {
+    store(line, 2u * octet, values[0]);
+    store(line, 2u * octet + 1u, values[1]);
+}
+
+// Loads a fragment whose rows are lines of the tile.
+fn rows(line: u32, col: u32) -> Operand {
     let at = line * (STRIDE / ELEMENT) + col / ELEMENT;
-#if LEFT
     return coopLoadT<Operand>(&tile[at], STRIDE / ELEMENT);
-#else
+}
+
+// Loads a fragment whose columns are lines of the tile.
+fn transposed(line: u32, col: u32) -> Operand {
+    let at = line * (STRIDE / ELEMENT) + col / ELEMENT;
     return coopLoad<Operand>(&tile[at], STRIDE / ELEMENT);
-#endif
 }

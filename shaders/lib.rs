@@ -107,6 +107,7 @@ templates! {
     SPARSE_PARTS = "sparse_parts";
     STAGE = "stage";
     STRIPS = "strips";
+    SUM_TILE = "sum_tile";
     TILES = "tiles";
     TOP_K = "top_k";
     TOP_K_GROUPS = "top_k_groups";

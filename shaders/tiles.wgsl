@@ -59,9 +59,19 @@ struct Work {
 }
 
 fn find_work(group: u32) -> Work {
-    let blocks = (group % splits() + vec2u(0u, 1u)) * opaque(BLOCKS) / splits();
+    // A kernel takes DEPTH blocks at a time.
+    let blocks = (group % splits() + vec2u(0u, 1u)) * opaque(BLOCKS / DEPTH) / splits() * DEPTH;
     let tile = group / splits();
+#if EXPERTS
     return Work(group, find_job(tile / UNITS), tile % UNITS, blocks.x, blocks.y);
+#else
+    // The tiles that share weights are neighbours, so that all but the first find them in cache.
+    // Those past the last matrix get a job without rows.
+    let runs = div_ceil(row_count(), TILE_TOKENS);
+    let matrix = tile / runs / UNITS;
+    let job = select(runs * MATRICES, tile % runs * MATRICES + matrix, matrix < MATRICES);
+    return Work(group, find_job(job), tile / runs % UNITS, blocks.x, blocks.y);
+#endif
 }
 
 fn is_idle(work: Work) -> bool {

@@ -20,6 +20,9 @@ use super::schedule::GemvSchedule;
 
 /// The usual step of a prefill.
 const PREFILL_TOKENS: usize = 512;
+/// The tokens that are taken to be in the cache when a step is timed. With none, attention would be
+/// tuned for the one case in which its time does not matter.
+const DEPTH: usize = 2048;
 /// The largest error allowed, as a fraction of a result's RMS. Quantising activations to int8 costs
 /// a few tenths of this.
 const MAX_ERROR: f32 = 0.05;
@@ -54,6 +57,7 @@ pub fn tune(
     progress: &dyn Progress,
 ) -> Result<(Tuning, Vec<TuningResult>)> {
     let tokens = PREFILL_TOKENS.min(subject.positions);
+    let depth = DEPTH.min(subject.positions - tokens);
     let groups = subject.program.graph.cache_groups().len();
     let capacity = Capacity {
         step: Bounds {
@@ -61,8 +65,8 @@ pub fn tune(
             outputs: GemvSchedule::BATCH.min(tokens),
         },
         sequences: 1,
-        context: tokens,
-        pages: vec![tokens.div_ceil(PAGE); groups],
+        context: depth + tokens,
+        pages: vec![(depth + tokens).div_ceil(PAGE); groups],
         cache_types: Default::default(),
     };
     let program = part_that_fits(adapter, subject.program, &capacity);
@@ -94,13 +98,16 @@ pub fn tune(
         let outputs = outputs.min(bounds.outputs).min(tokens);
         let mut rng = fastrand::Rng::with_seed(0);
         let random = (0..tokens).map(|_| rng.usize(..subject.vocabulary) as u32);
-        let step = gpu
-            .limits()
-            .check(Step::first(random.collect(), outputs, groups))?;
+        let first = Step::first(random.collect(), outputs, groups);
+        let mut later = first.clone();
+        later.sequences[0].position = depth;
+        let table = 0..(depth + tokens).div_ceil(PAGE) as u32;
+        later.pages = std::iter::repeat_n(table, groups).flatten().collect();
         let mut tuner = Tuner {
+            step: gpu.limits().check(first)?,
+            timed_step: gpu.limits().check(later)?,
             gpu: &mut gpu,
             program: &program,
-            step,
         };
         let mut tuning_keys = tuner.tuning_keys()?;
         tuning_keys.retain(|&key| std::mem::take(&mut is_untuned[key]));
@@ -184,7 +191,9 @@ fn exporting(graph: &Graph, value: Value) -> Segment {
 struct Tuner<'a> {
     gpu: &'a mut Gpu,
     program: &'a Program,
+    /// It starts a sequence, so that it gives the same results each time that it runs.
     step: CheckedStep,
+    timed_step: CheckedStep,
 }
 
 impl Tuner<'_> {
@@ -192,7 +201,7 @@ impl Tuner<'_> {
     fn time(&mut self, end: usize) -> Result<Vec<Option<Duration>>> {
         self.gpu.take_timings();
         self.gpu
-            .submit_segment(&self.step, &Segment::of(0..end), Inbound::default())?;
+            .submit_segment(&self.timed_step, &Segment::of(0..end), Inbound::default())?;
         self.gpu.wait()?;
         let mut times = vec![None; self.gpu.tuning_keys.len()];
         for (timing, candidate) in self.gpu.timer.iter().flat_map(|timer| &timer.timings) {

@@ -6,13 +6,14 @@ use kiln_ir::{Attention, Dim, Op, PAGE, Type, Value, Window};
 use super::Lowering;
 use super::buffers::ScratchKind;
 use super::cache::{CHUNK, CacheShard};
-use super::kernel::{KernelBuilder, OperandTile, View};
+use super::kernel::{KernelBuilder, Operand, View, half_tile, sum_tile};
 use super::rounding::RoundedOutput;
 use crate::blueprint::{
     BufferId, Launch, MAX_UNSPLIT_PAGES, MOST_DECODE_TOKENS, SplitRows, StepExtent,
 };
-use crate::schedule::{AttentionSchedule, AttentionShape, MAX_GEMV_TOKENS, THREADS};
-use crate::target::Matrices;
+use crate::schedule::{
+    AttentionSchedule, AttentionShape, MAX_GEMV_TOKENS, MatrixAttention, THREADS,
+};
 use crate::wgsl::WgslSource;
 
 /// How one layer's attention is divided into parts. shaders/attention_parts.wgsl has the same rules.
@@ -150,7 +151,7 @@ impl Lowering<'_> {
                     parts,
                 };
                 let (phase, candidates) = match is_decode {
-                    true => ("decode", vec![AttentionSchedule::decode(shape)]),
+                    true => ("decode", AttentionSchedule::for_decode(self.target, shape)),
                     false => ("prefill", AttentionSchedule::prefill(self.target, shape)),
                 };
                 let name = format!("attention-{phase}-{}", keys.dim);
@@ -215,8 +216,8 @@ impl Lowering<'_> {
             } => {
                 declare_floats(&mut kernel.source, shape, reduce_width, query_groups);
             }
-            AttentionSchedule::CoopMatrices { matrices, .. } => {
-                declare_coop_matrices(&mut kernel, shape, tile, matrices);
+            AttentionSchedule::CoopMatrices(schedule) => {
+                declare_coop_matrices(&mut kernel, shape, schedule);
             }
         }
         let (source, io) = (&mut kernel.source, &mut kernel.io);
@@ -305,32 +306,42 @@ fn declare_floats(
 fn declare_coop_matrices(
     kernel: &mut KernelBuilder,
     shape: AttentionShape,
-    tile: usize,
-    matrices: Matrices,
+    schedule: MatrixAttention,
 ) {
-    const SLAB: usize = AttentionSchedule::SLAB;
-    let (threads, side) = (kernel.threads, AttentionSchedule::PATCH / matrices.size);
-    let operand = |is_left, lines, columns| {
-        OperandTile {
-            is_left,
-            lines,
-            columns,
-        }
-        .source(matrices)
-    };
+    const PANEL: usize = MatrixAttention::PANEL;
+    let MatrixAttention {
+        matrices,
+        queries,
+        slab,
+        ..
+    } = schedule;
+    let (threads, size) = (kernel.threads, matrices.size);
+    let [patch_rows, patch_columns] = schedule.patch.map(|side| side / size);
     kernel.enable("f16");
     kernel.use_matrices(matrices);
+    if !schedule.holds_queries {
+        let tile = half_tile(matrices, Operand::Left, queries, shape.padded_key_dim());
+        kernel.source.nest("q", tile);
+    }
     (kernel.source.flag("HALF", true))
-        .int("PATCH_SIDE", side)
-        .int("PATCH_FRAGMENTS", side * side)
-        .int("THREAD_QUADS", tile * SLAB / 4 / threads)
-        .int("KEY_SLABS", shape.key_dim.div_ceil(SLAB))
-        .int("VALUE_SLABS", shape.value_dim.div_ceil(SLAB))
-        .int("KEY_COPIES", (PAGE * SLAB / CHUNK).div_ceil(threads))
-        .int("VALUE_COPIES", (PAGE * SLAB / CHUNK / 4).div_ceil(threads))
-        .nest("q", operand(true, tile, shape.padded_key_dim()))
-        .nest("p", operand(true, tile, PAGE))
-        .nest("kv", operand(false, PAGE, SLAB))
+        .flag("HOLDS_QUERIES", schedule.holds_queries)
+        .int("COLUMN_SUBGROUPS", PANEL / schedule.patch[1])
+        .int("PATCH_ROWS", patch_rows)
+        .int("PATCH_COLUMNS", patch_columns)
+        .int("PATCH_FRAGMENTS", patch_rows * patch_columns)
+        .int("THREAD_QUADS", queries * PANEL / 4 / threads)
+        .int("SLAB", slab)
+        .int("SLAB_PANELS", slab / PANEL)
+        .int("SLAB_FRAGMENTS", slab / size)
+        .int("PAGE_FRAGMENTS", PAGE / size)
+        .int("KEY_FRAGMENTS", shape.key_dim.div_ceil(size))
+        .int("KEY_SLABS", shape.key_dim.div_ceil(slab))
+        .int("VALUE_SLABS", shape.value_dim.div_ceil(slab))
+        .int("VALUE_PANELS", shape.value_dim.div_ceil(PANEL))
+        .int("COPIES", PAGE * slab / CHUNK / threads)
+        .nest("p", half_tile(matrices, Operand::Left, queries, PANEL))
+        .nest("kv", half_tile(matrices, Operand::Right, PAGE, slab))
+        .nest("sums", sum_tile(queries, PANEL))
         .include(kiln_shaders::ATTENTION_COOP_MATRICES);
 }
 

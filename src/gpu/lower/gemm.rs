@@ -8,11 +8,11 @@ use super::Lowering;
 use super::buffers::ScratchKind;
 use super::epilogue::{Destination, KernelEpilogue};
 use super::fused::{BranchFn, FusedMatMul, WeightReader};
-use super::kernel::{KernelBuilder, OperandTile, View};
+use super::kernel::{KernelBuilder, Operand, View, half_tile, sum_tile};
 use super::rows::moments;
 use crate::blueprint::{BufferId, Launch};
 use crate::matrix::Decoding;
-use crate::schedule::{Arithmetic, GemmSchedule, MAX_THREADS, THREADS};
+use crate::schedule::{Arithmetic, Feed, GemmSchedule, MAX_THREADS, THREADS};
 use crate::target::Matrices;
 use crate::wgsl::WgslSource;
 
@@ -180,6 +180,7 @@ impl Lowering<'_> {
         (kernel.source.flag("SUMS_EXPERTS", false))
             .int("THREADS_X", schedule.threads_x)
             .int("TOKENS", schedule.tokens)
+            .int("DEPTH", schedule.feed.depth)
             .include(kiln_shaders::TILES);
         let unit_quads = 2 * schedule.threads_x / fused.weights_per_branch();
         self.declare(kernel, fused, unit_quads, reader)
@@ -315,11 +316,11 @@ fn declare_multiplication(
         Arithmetic::CoopMatrices(_) => source.code(io.loader("staged_octet", x.buffer, "vec4u")),
         _ => source.code(io.loader("staged", x.buffer, format.staged(blocks).0)),
     };
-    // A token's block is copied in this many pieces.
+    // A token's slice is copied in this many pieces.
     let token_items = match schedule.arithmetic {
         Arithmetic::F32 | Arithmetic::F16 => 8,
         Arithmetic::Int8 => 3,
-        Arithmetic::CoopMatrices(_) => 4,
+        Arithmetic::CoopMatrices(_) => 4 * schedule.feed.depth,
     };
     let copies = (token_items * schedule.tile_tokens()).div_ceil(schedule.threads());
     source.int("COPIES", copies);
@@ -335,26 +336,31 @@ fn declare_multiplication(
 }
 
 fn declare_coop_matrices(kernel: &mut KernelBuilder, schedule: GemmSchedule, shape: Matrices) {
+    let Feed {
+        halves,
+        depth,
+        stages,
+    } = schedule.feed;
+    let (rows, tokens) = (schedule.tile_rows(), schedule.tile_tokens());
     let [row_subgroups, token_subgroups] = schedule.subgroup_grid(shape);
-    let row_fragments = schedule.tile_rows() / shape.size / row_subgroups;
-    let token_fragments = schedule.tile_tokens() / shape.size / token_subgroups;
-    let tile = |is_left, lines| {
-        OperandTile {
-            is_left,
-            lines,
-            columns: BLOCK,
-        }
-        .source(shape)
-    };
+    let row_fragments = rows / shape.size / row_subgroups;
+    let token_fragments = tokens / shape.size / token_subgroups;
+    let tile = |operand, lines| half_tile(shape, operand, stages * lines, depth * BLOCK);
     kernel.use_matrices(shape);
     (kernel.source.int("ROW_SUBGROUPS", row_subgroups))
         .int("TOKEN_SUBGROUPS", token_subgroups)
         .int("ROW_FRAGMENTS", row_fragments)
         .int("TOKEN_FRAGMENTS", token_fragments)
         .int("FRAGMENTS", row_fragments * token_fragments)
-        .int("BLOCK_FRAGMENTS", BLOCK / shape.size)
-        .nest("x", tile(true, schedule.tile_tokens()))
-        .nest("w", tile(false, schedule.tile_rows()))
+        .int("SLICE_FRAGMENTS", depth * BLOCK / shape.size)
+        .int("HALVES", halves)
+        .int("STAGES", stages)
+        .nest("x", tile(Operand::Left, tokens))
+        .nest("w", tile(Operand::Right, rows))
+        .nest(
+            "results",
+            sum_tile(row_subgroups * token_subgroups * shape.size, shape.size),
+        )
         .include(kiln_shaders::PREFETCH)
         .include(kiln_shaders::GEMM_COOP_MATRICES);
 }

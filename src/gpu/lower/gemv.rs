@@ -165,6 +165,7 @@ impl Lowering<'_> {
             .flag("LATE_NORM", late.is_some())
             .int("TOKENS", tokens)
             .int("UNIT_STRIPS", unit_strips)
+            .int("UNROLL", schedule.unroll)
             .int("SUMS", tokens * unit_strips)
             .int("BRANCH_WEIGHTS", fused.weights_per_branch())
             .include(kiln_shaders::GEMV_INPUT)

@@ -286,7 +286,7 @@ impl KernelBuilder {
         }
     }
 
-    /// Declares `Accumulator`, and the constants of shaders/half_tile.wgsl that all tiles share.
+    /// Declares `Accumulator`, and the constants that all tiles in workgroup memory share.
     pub fn use_matrices(&mut self, shape: Matrices) {
         self.enable("wgpu_cooperative_matrix");
         self.uses_subgroups = true;
@@ -318,25 +318,31 @@ impl KernelBuilder {
     }
 }
 
-/// A tile of f16 from which cooperative matrices load one operand of a product.
+/// The factor of a product that cooperative matrices load from a tile.
 #[derive(Clone, Copy)]
-pub struct OperandTile {
-    pub is_left: bool,
-    pub lines: usize,
-    pub columns: usize,
+pub enum Operand {
+    Left,
+    Right,
 }
 
-impl OperandTile {
-    /// Instantiates shaders/half_tile.wgsl.
-    pub fn source(self, Matrices { size, .. }: Matrices) -> WgslSource {
-        let (mut source, role) = (WgslSource::default(), if self.is_left { "A" } else { "B" });
-        (source.flag("LEFT", self.is_left))
-            .int("LINES", self.lines)
-            .int("COLUMNS", self.columns)
-            .code(format!(
-                "alias Operand = coop_mat{size}x{size}<f16, {role}>;"
-            ))
-            .include(kiln_shaders::HALF_TILE);
-        source
-    }
+/// Instantiates shaders/half_tile.wgsl.
+pub fn half_tile(matrices: Matrices, operand: Operand, lines: usize, columns: usize) -> WgslSource {
+    let role = match operand {
+        Operand::Left => "A",
+        Operand::Right => "B",
+    };
+    let (mut source, size) = (WgslSource::default(), matrices.size);
+    (source.int("LINES", lines).int("COLUMNS", columns))
+        .code(format!(
+            "alias Operand = coop_mat{size}x{size}<f16, {role}>;"
+        ))
+        .include(kiln_shaders::HALF_TILE);
+    source
+}
+
+/// Instantiates shaders/sum_tile.wgsl.
+pub fn sum_tile(lines: usize, columns: usize) -> WgslSource {
+    let mut source = WgslSource::default();
+    (source.int("LINES", lines).int("COLUMNS", columns)).include(kiln_shaders::SUM_TILE);
+    source
 }
