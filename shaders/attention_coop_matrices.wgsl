@@ -188,15 +188,22 @@ fn publish(are_keys: bool, thread: u32) {
     }
 }
 
+fn own_positions(start: u32, thread: u32, i: u32) -> vec4u {
+    return start + 4u * own_col4(thread, i) + vec4u(0u, 1u, 2u, 3u);
+}
+
 // Returns a thread's scores for the page at `start`.
-fn own_scores(query: Queries, start: u32, thread: u32) -> Quads {
+fn own_scores(tile: Tile, query: Queries, start: u32, thread: u32) -> Quads {
     var own: Quads;
     for (var i = 0u; i < THREAD_QUADS; i++) { // unroll
         own[i] = soft_capped(load_sums(thread / ROW_THREADS, own_col4(thread, i)));
+#if ALIBI
+        own[i] -= alibi(tile, query, own_positions(start, thread, i));
+#endif
     }
     if start < query.first.x || start + PAGE > query.end.x {
         for (var i = 0u; i < THREAD_QUADS; i++) { // unroll
-            let at = start + 4u * own_col4(thread, i) + vec4u(0u, 1u, 2u, 3u);
+            let at = own_positions(start, thread, i);
             own[i] = select(vec4f(MASKED), own[i], (at >= query.first) & (at < query.end));
         }
     }
@@ -303,7 +310,8 @@ fn run(group: u32, thread: u32) {
                 fetch_keys(next.y, tile.head, 0u, thread);
             }
             if slab == 0u {
-                var found = stage_weights(own_scores(query, start, thread), reference, thread);
+                let own = own_scores(tile, query, start, thread);
+                var found = stage_weights(own, reference, thread);
                 if found.y - reference > MAX_EXPONENT {
                     atomicStore(&overflow, start + 1u);
                 }
@@ -314,7 +322,9 @@ fn run(group: u32, thread: u32) {
                     let factor = exp(reference - raised);
                     reference = raised;
                     own_sum *= factor;
-                    found = stage_weights(own_scores(query, start, thread), reference, thread);
+                    // Reading the scores again spares the registers that would keep them.
+                    let again = own_scores(tile, query, start, thread);
+                    found = stage_weights(again, reference, thread);
                     workgroupBarrier();
                     if has_output {
                         rescale_output(factor, thread);

@@ -95,6 +95,17 @@ fn find_page(tile: Tile, start: u32) -> u32 {
     return inputs[table + start / PAGE] - FIRST_PAGE;
 }
 
+#if ALIBI
+// Returns what ALiBi takes from the scores of the keys at these positions. The slopes must agree with
+// `Attention::alibi_slope` in ir/src/op.rs.
+fn alibi(tile: Tile, queries: Queries, at: vec4u) -> vec4f {
+    let heads = vec4f(queries.heads);
+    let steps = select(heads + 1.0, heads - ALIBI_HEADS + 0.5, heads >= vec4f(ALIBI_HEADS));
+    let positions = tile.seq.position + queries.rows - tile.seq.first_row;
+    return exp2(-MAX_BIAS / ALIBI_HEADS * steps) * vec4f(max(positions, at) - min(positions, at));
+}
+#endif
+
 fn soft_capped(scores: vec4f) -> vec4f {
 #if HAS_SOFT_CAP
     // The clamp is there for the same reason as in `safe_tanh`.

@@ -93,6 +93,8 @@ fn softmax_terms(row: u32, thread: u32) -> vec2f {
 fn gate(row: u32, expert: u32, terms: vec2f) -> f32 {
 #if SOFTMAX
     return exp(logit(row, expert) - terms.x) / terms.y;
+#elif SQRT_SOFTPLUS
+    return sqrt(softplus(logit(row, expert)));
 #else
     return sigmoid(logit(row, expert));
 #endif

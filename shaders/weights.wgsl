@@ -111,6 +111,17 @@ fn levels(block: Block, col4: u32) -> Levels {
         vec4f(unpack2x16float(left.z), unpack2x16float(right.z)),
         vec4f(unpack2x16float(left.w), unpack2x16float(right.w)),
     ));
+#elif E4M3
+    let bytes = word(block, col4, 4u);
+    var columns: mat4x4f;
+    for (var col = 0u; col < 4u; col++) { // unroll
+        let top = bytes << vec4u(24u - 8u * col);
+        let normal = bitcast<vec4f>(((top >> vec4u(4u)) & vec4u(0x07f00000u)) + (120u << 23u));
+        // Only under an exponent of 0 is the second the smaller.
+        let magnitude = min(normal, 2.0 * normal - 1.0 / 64.0);
+        columns[col] = bitcast<vec4f>(bitcast<vec4u>(magnitude) | (top & vec4u(0x80000000u)));
+    }
+    return columns;
 #elif BF16
     let left = word(block, 2u * col4, 8u);
     let right = word(block, 2u * col4 + 1u, 8u);

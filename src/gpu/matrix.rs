@@ -252,6 +252,7 @@ impl GpuMatrix {
                 (source.flag("CODED", false).flag("TABLE", false))
                     .flag("F16", float == Float::F16)
                     .flag("BF16", float == Float::BF16)
+                    .flag("E4M3", float == Float::E4M3)
                     .int("SUPER_BLOCKS", self.blocks())
                     .int("SUB_BLOCKS", 1)
                     .int("SUPER_BLOCK_BYTES", BLOCK * float.bytes())

@@ -75,10 +75,8 @@ fn formats() -> Vec<CaseSpec> {
         );
         case(name, cols, SHORT, &body)
     };
-    Format::all()
-        .chain(Format::from_name("i16"))
-        .map(one)
-        .collect()
+    let others = ["i16", "f8_e4m3"].into_iter().filter_map(Format::from_name);
+    Format::all().chain(others).map(one).collect()
 }
 
 /// Covers float inputs, both in place of tokens and fed straight into a matmul and a norm, and
@@ -313,6 +311,14 @@ fn attention() -> Vec<CaseSpec> {
             "all()",
             ", bidirectional=true, spans=%spans",
         ),
+        layer(
+            "alibi",
+            LONG,
+            [6, 2, 16, 16],
+            "halves",
+            "all()",
+            ", alibi=8.0",
+        ),
         case("one-cache-encoder", 40, whole, one_cache),
         case("latent", 40, SHORT, &latent),
     ]
@@ -357,6 +363,13 @@ fn experts() -> Vec<CaseSpec> {
     );
     vec![
         given,
+        moe(
+            "root-gating",
+            "f16",
+            6,
+            2,
+            "gating=sqrt_softplus, bias=@choice",
+        ),
         moe("top-3-of-7", "q4_0", 7, 3, "gating=softmax, normalize=true"),
         moe("top-1-of-2", "f16", 2, 1, "gating=sigmoid"),
         moe("grouped-experts", "bf16", 12, 4, grouped),

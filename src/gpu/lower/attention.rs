@@ -230,11 +230,16 @@ impl Lowering<'_> {
         if let Some(cap) = op.soft_cap {
             source.float("SOFT_CAP", cap);
         }
+        if let Some(bias) = op.alibi {
+            (source.float("MAX_BIAS", bias))
+                .float("ALIBI_HEADS", (1 << shape.heads.ilog2()) as f32);
+        }
         if let Some(sinks) = op.sinks {
             source.code(io.vector_reader("sink", Some(self.vector(sinks)), 0.0));
         }
         source
             .flag("HAS_SOFT_CAP", op.soft_cap.is_some())
+            .flag("ALIBI", op.alibi.is_some())
             .flag("SPANS", spans.is_some())
             .flag("SINKS", op.sinks.is_some())
             .float("SCALE", op.scale)

@@ -157,6 +157,7 @@ impl Lowering<'_> {
         }
         (kernel.source.flag("GROUPED", op.groups.is_some()))
             .flag("SOFTMAX", op.gating == Gating::Softmax)
+            .flag("SQRT_SOFTPLUS", op.gating == Gating::SqrtSoftplus)
             .flag("NORMALIZE", op.normalize)
             .int("EXPERTS", logits.width)
             .int("TOP_K", op.top)

@@ -127,12 +127,6 @@ pub fn lower(program: &Program, capacity: &Capacity, options: LowerOptions) -> R
     })
 }
 
-fn only_on_the_cpu(what: &str) -> Error {
-    Error::Unsupported(format!(
-        "{what} has no GPU kernel; run this model on the CPU"
-    ))
-}
-
 struct Lowering<'a> {
     program: &'a Program,
     graph: &'a Graph,
@@ -201,12 +195,8 @@ impl<'a> Lowering<'a> {
             Op::Rope(op) => self.rope(op, result),
             Op::Write(op) => self.write(op, result),
             Op::MatMul(op) => self.matmul(op, &node.results)?,
-            Op::Attention(op) if op.alibi.is_some() => return Err(only_on_the_cpu("ALiBi")),
             Op::Attention(op) => self.attention(op, result),
             Op::Route(op) if op.given.is_some() => self.route_given(op, &node.results),
-            Op::Route(op) if op.gating == kiln_ir::Gating::SqrtSoftplus => {
-                return Err(only_on_the_cpu("routing by the root of the softplus"));
-            }
             Op::Route(op) => self.route(op, result, node.results[1]),
             Op::Sum(op) => self.sum(op, result),
             Op::Conv(op) => self.conv(op, result),
@@ -279,9 +269,6 @@ impl<'a> Lowering<'a> {
 
     fn matrix(&self, value: Value, order: RowOrder) -> Result<GpuMatrix> {
         match self.graph.op_of(value) {
-            Op::Weight(weight) if weight.format == kiln_formats::quant::F8_E4M3.name => {
-                Err(only_on_the_cpu("the format F8_E4M3"))
-            }
             Op::Weight(weight) => GpuMatrix::new(weight, order),
             _ => Err(Error::Corrupt("a matrix is not a weight".into())),
         }

@@ -164,7 +164,8 @@ fn rewrite_matrices(mut code: String) -> String {
         } else {
             ["x", "y"]
         };
-        let item = match between(&code, &format!("var<workgroup> {array}: array<"), ",") == "vec4h"
+        let item = match between(&code, &format!("var<workgroup> {array}: array<"), ",")
+            .starts_with("vec4")
         {
             true => {
                 format!("{array}[at + place.{line} * stride + place.{col} / 4u][place.{col} % 4u]")

@@ -110,7 +110,7 @@ fn is_new_product(check: &Check) -> bool {
         Some(_) if check.adapter.tiers.has(Tier::Matrices) => {
             let kinds = [
                 "f16", "q8_0", "q5_k", "q6_k", "q3_k", "q2_k", "iq4_xs", "iq2_xxs", "iq3_s",
-                "iq1_m", "nvfp4",
+                "iq1_m", "nvfp4", "f8_e4m3",
             ];
             kinds.contains(&check.name())
         }
