@@ -40,7 +40,12 @@ struct Kinds<'a> {
     heads: Vec<[usize; 2]>,
     has_conv: bool,
     has_scan: bool,
+    /// Mamba 1's scan and Kimi's delta rule, whose states decay row by row.
+    has_selective_scan: bool,
+    has_channel_delta_rule: bool,
     has_delta_rule: bool,
+    has_pool: bool,
+    has_streams: bool,
     has_sparse_attention: bool,
 }
 
@@ -70,6 +75,9 @@ impl Probe {
         text.recurrences(&kinds);
         if kinds.has_sparse_attention {
             text.sparse_attention();
+        }
+        if kinds.has_streams {
+            text.streams();
         }
         Self {
             body: text.finish(),
@@ -115,6 +123,14 @@ impl<'a> Kinds<'a> {
                     }
                 }
                 Op::Conv(_) => self.has_conv = true,
+                Op::SsmScan(op) if graph[op.a].width() > op.shape.heads => {
+                    self.has_selective_scan = true
+                }
+                Op::DeltaRule(op) if graph[op.decay].width() > op.shape.heads => {
+                    self.has_channel_delta_rule = true
+                }
+                Op::Pool(_) => self.has_pool = true,
+                Op::Mix(_) => self.has_streams = true,
                 Op::SsmScan(_) => self.has_scan = true,
                 Op::DeltaRule(_) => self.has_delta_rule = true,
                 Op::SparseAttention(_) => self.has_sparse_attention = true,
@@ -266,6 +282,16 @@ impl Text {
         self.add("sparse", lines);
     }
 
+    fn streams(&mut self) {
+        let lines = "%streams = slice(%x, start=0, width=128)
+            %affinities = slice(%x, start=128, width=16)
+            %carry = sinkhorn(%affinities, streams=4, iterations=3, eps=0.02)
+            %carried = mix(%streams, by=%carry, inputs=4, outputs=4)
+            %means = mean(%streams, group=32)
+            %connected = map(add(%carried, %means))";
+        self.add("connected", lines);
+    }
+
     fn recurrences(&mut self, kinds: &Kinds) {
         // Four heads of 64 by 8, over one key head.
         const SHAPE: &str = "shape=(heads=4, key_heads=1, key_dim=64, value_dim=8)";
@@ -289,14 +315,38 @@ impl Text {
             );
             self.add("scanned", &lines);
         }
-        if kinds.has_delta_rule {
-            let lines = format!(
-                "%decay = map(mul(%rate, -0.2))
-                %memory = slot(width=2048)
-                %raw_delta, %later_memory = delta_rule(%mixed, decay=%decay, beta=%rate, slot=%memory, {SHAPE}, eps=1e-6)
-                %recalled = map(mul(%raw_delta, 30.0))"
-            );
-            self.add("recalled", &lines);
+        if kinds.has_selective_scan {
+            let lines = r#"@rates = param("negative.rates", width=512)
+                @skip = param("skip", width=32)
+                %channels = slice(%x, start=0, width=64)
+                %steps = map(sigmoid(%seed))
+                %rows = slot(width=512)
+                %raw_selected, %later_rows = ssm_scan(%channels, dt=%steps, a=@rates, d=@skip, slot=%rows,
+                    shape=(heads=32, key_heads=1, key_dim=16, value_dim=1))
+                %selected = map(tanh(mul(%raw_selected, 0.5)))"#;
+            self.add("selected", lines);
+        }
+        // There is a decay for each head, or for each of its channels.
+        for (is_used, n) in [
+            (kinds.has_delta_rule, 4),
+            (kinds.has_channel_delta_rule, 256),
+        ] {
+            if is_used {
+                let lines = format!(
+                    "%raw_decay{n} = slice(%x, start=160, width={n})
+                    %decay{n} = map(mul(sigmoid(%raw_decay{n}), -0.2))
+                    %memory{n} = slot(width=2048)
+                    %raw_delta{n}, %later_memory{n} = delta_rule(%mixed, decay=%decay{n}, beta=%rate,
+                        slot=%memory{n}, {SHAPE}, eps=1e-6)
+                    %recalled{n} = map(mul(%raw_delta{n}, 30.0))"
+                );
+                self.add(&format!("recalled{n}"), &lines);
+            }
+        }
+        if kinds.has_pool {
+            let lines = "%block_so_far = slot(width=96)
+                %pooled, %later_block = pool(%seed, block=2, slot=%block_so_far)";
+            self.add("pooled", lines);
         }
     }
 

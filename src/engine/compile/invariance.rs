@@ -67,7 +67,7 @@ fn logits_are_bit_identical_across_chunk_sizes_companions_and_threads() {
     let mut rng = fastrand::Rng::with_seed(3);
     let texts = [(); 3].map(|()| (0..LEN).map(|_| rng.u32(..128)).collect::<Vec<_>>());
     // These are dense models (quantised and not), an MoE model, the two kinds of hybrid, and
-    // models with sparse attention, hyper-connections, n-grams and the other recurrences.
+    // models with sparse attention, hyper-connections, n-grams, ALiBi and the other recurrences.
     for name in [
         "formats/q4_k",
         "zoo/gemma3",
@@ -78,6 +78,9 @@ fn logits_are_bit_identical_across_chunk_sizes_companions_and_threads() {
         "frontier/glm5-next",
         "frontier/qwen4exp",
         "frontier/jamba",
+        "frontier/bloom",
+        "frontier/minimax-m3",
+        "frontier/glm-dsa",
     ] {
         let path =
             Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../tests/data/{name}.gguf"));

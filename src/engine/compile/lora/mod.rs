@@ -114,6 +114,10 @@ impl LoraAdapter {
                     Op::Weight(table) if table.tensor != EMBEDDINGS => &table.tensor,
                     _ => continue,
                 },
+                Op::NgramLookup(lookup) => match graph.op_of(lookup.table) {
+                    Op::Weight(table) => &table.tensor,
+                    _ => continue,
+                },
                 _ => continue,
             };
             if self.factors.contains_key(name) {

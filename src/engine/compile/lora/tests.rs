@@ -235,3 +235,13 @@ fn another_models_adapter_is_refused() {
     let error = LoraAdapter::open(model.path(), 1.0).err().unwrap();
     assert!(error.to_string().contains("not a LoRA adapter"));
 }
+
+#[test]
+fn an_adapter_for_a_table_of_n_grams_is_refused() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), zoo("../frontier/qwen4exp"));
+    let mut adapter = train(&model, &mut decoded(&model), 2, 1.0, folder.path());
+    (adapter.factors).retain(|name, _| name == "per_layer_token_embd.weight");
+    let compiled = Compiled::new(model, true).unwrap();
+    let error = compiled.with_adapters(vec![adapter]).err().unwrap();
+    assert!(error.to_string().contains("no product uses"), "{error}");
+}
