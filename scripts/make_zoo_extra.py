@@ -224,6 +224,10 @@ def roberta_score(model: Model) -> Array:
     return numbers(model(torch.tensor([[START, *letters(QUERY), END, END, *letters(TEXT), END]])).logits[0])
 
 
+def modern_bert_score(model: Model) -> Array:
+    return numbers(model(torch.tensor([[START, *letters(QUERY), END, *letters(TEXT), END]])).logits[0])
+
+
 def yes_and_no(model: Model) -> Array:
     tokens = [START, *letters(f"q{QUERY}d{TEXT}"), END, *letters("a")]
     return numbers(model(torch.tensor([tokens])).logits[0, -1, letters("yn")])
@@ -602,7 +606,7 @@ CASES = [
         ONE_LABEL | {"classifier_pooling": "mean", "local_attention": 12, "cls_token_id": START, "sep_token_id": END},
         add_letters,
         ["--query", QUERY, "-p", TEXT],
-        roberta_score,
+        modern_bert_score,
     ),
     Case("llama-f8", "F8_E4M3 with scales", "LlamaForCausalLM", GROUPED, store_as_f8, prepare=round_to_f8),
     Case(

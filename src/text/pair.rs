@@ -9,6 +9,8 @@ use super::{EncodeOptions, Tokenizer};
 pub enum PairFormat<'a> {
     /// `[CLS] query [SEP] document [SEP]`, where the document has a token type of its own.
     Bert,
+    /// `[CLS] query [SEP] document [SEP]`, without token types.
+    ModernBert,
     /// `<s> query </s></s> document </s>`
     Roberta,
     /// A prompt with `{query}` and `{document}` in it.
@@ -17,8 +19,10 @@ pub enum PairFormat<'a> {
 
 impl<'a> PairFormat<'a> {
     pub fn of(metadata: &'a Metadata) -> Result<Self> {
+        let architecture = metadata.get("general.architecture")?;
         Ok(match metadata.get("tokenizer.chat_template.rerank")? {
             Some(template) => Self::Template(template),
+            None if architecture == Some("modern-bert") => Self::ModernBert,
             None if metadata.get("tokenizer.ggml.model")? == Some("bert") => Self::Bert,
             None => Self::Roberta,
         })
@@ -47,7 +51,7 @@ impl<'a> PairFormat<'a> {
         };
         let mut tokens = [vec![start], encode(query, false)?, vec![separator]].concat();
         let second_text = matches!(self, Self::Bert).then_some(tokens.len());
-        if second_text.is_none() {
+        if matches!(self, Self::Roberta) {
             tokens.push(separator);
         }
         tokens.extend(encode(document, false)?);
