@@ -21,6 +21,7 @@ use crate::models::{self, DEEPSTACK_KEY, Output, Pooling};
 pub use kiln_backend::Footprint;
 pub use lora::{AdapterScales, LoraAdapter};
 pub use overrides::{Overrides, RopeOverrides};
+pub(crate) use placement::host_table;
 pub use placement::{CpuOffload, GpuShares, LayerMap, TensorOverride};
 
 /// A model that is ready to load onto a device, whether it came from a GGUF or from a plan.

@@ -119,7 +119,7 @@ impl<'a> LayerMap<'a> {
             };
             let kind = kind(graph, node, &roles);
             let pinned = overrides.iter().find(|it| it.applies_to(graph, node));
-            let stays_mapped = kind == NodeKind::Table && table_len(graph, node) >= HOST_TABLE;
+            let stays_mapped = host_table(graph, node).is_some();
             let pinned = pinned
                 .map(|it| it.device)
                 .or(stays_mapped.then_some(DeviceId::Cpu));
@@ -347,28 +347,31 @@ fn kind(graph: &Graph, node: &Node, earlier: &[NodeRole]) -> NodeKind {
     match &node.op {
         Op::Sum(_) => NodeKind::Other,
         _ if node.operands.iter().any(is_routed) => NodeKind::Expert,
-        Op::NgramLookup(_) => NodeKind::Table,
-        Op::Gather(op) => {
-            let readers = graph
-                .nodes()
-                .iter()
-                .filter(|other| other.operands.contains(&op.table));
-            if readers.count() == 1 {
-                NodeKind::Table
-            } else {
-                NodeKind::Other
-            }
-        }
+        _ if lookup_table(graph, node).is_some() => NodeKind::Table,
         _ => NodeKind::Other,
     }
 }
 
-/// The numbers in the table that a lookup reads, which is its first operand.
-fn table_len(graph: &Graph, lookup: &Node) -> usize {
-    match graph[lookup.operands[0]] {
-        Type::Matrix { rows, cols, .. } => rows.saturating_mul(cols),
-        _ => 0,
+/// The table that `node` looks rows up in, if nothing else reads it.
+fn lookup_table(graph: &Graph, node: &Node) -> Option<Value> {
+    match &node.op {
+        Op::NgramLookup(_) => Some(node.operands[0]),
+        Op::Gather(op) => {
+            let nodes = graph.nodes().iter();
+            let readers = nodes.filter(|other| other.operands.contains(&op.table));
+            (readers.count() == 1).then_some(op.table)
+        }
+        _ => None,
     }
+}
+
+/// The table that `node` looks rows up in, if it stays mapped on the host. Only the pages of those
+/// rows are ever read from the file.
+pub fn host_table(graph: &Graph, node: &Node) -> Option<Value> {
+    lookup_table(graph, node).filter(|&table| match graph[table] {
+        Type::Matrix { rows, cols, .. } => rows.saturating_mul(cols) >= HOST_TABLE,
+        _ => false,
+    })
 }
 
 /// State never crosses between devices, so all the nodes that touch one state take the role of the

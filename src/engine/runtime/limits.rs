@@ -6,7 +6,7 @@ use kiln_base::{Cause, Result};
 use kiln_formats::gguf::Metadata;
 use kiln_ir::{Bounds, Graph, Input, Op, PAGE, Type, Window};
 
-use crate::compile::{Compiled, Footprint};
+use crate::compile::{Compiled, Footprint, host_table};
 use crate::models;
 
 pub const DEFAULT_BATCH: usize = 512;
@@ -115,13 +115,22 @@ impl Sizes {
         }
     }
 
-    /// Estimates the memory that a runtime takes when its KV cache is full.
+    /// Estimates the memory that a runtime takes when its KV cache is full. Lookup tables that stay
+    /// mapped on the host do not count, since they need not be resident.
     pub fn memory(&self, model: &Compiled) -> Footprint {
         self.memory_at(model, self.wanted_context(model))
     }
 
     fn memory_at(&self, model: &Compiled, context: usize) -> Footprint {
-        Footprint::at(&model.program, &self.capacity(model, context))
+        let (program, capacity) = (&model.program, self.capacity(model, context));
+        let (graph, mut footprint) = (&program.graph, Footprint::at(program, &capacity));
+        let tables = (graph.nodes().iter()).filter_map(|node| host_table(graph, node));
+        for table in tables {
+            let leaf = &graph.nodes()[graph.producer(table)];
+            let mapped = Footprint::of_leaf(program, leaf, &capacity).weights;
+            footprint.weights = footprint.weights.saturating_sub(mapped);
+        }
+        footprint
     }
 
     /// The context to try first, given the `free` bytes of host memory.

@@ -4,9 +4,11 @@
 use std::ops::Range;
 
 use kiln_backend::{Capacity, DeviceId, Program};
+use kiln_formats::gguf::Gguf;
 
 use super::real_sizes::{STEP, Shapes};
-use crate::compile::{CpuOffload, GpuShares, LayerMap};
+use crate::compile::{Compiled, CpuOffload, Footprint, GpuShares, LayerMap};
+use crate::runtime::Sizes;
 
 impl Shapes {
     /// Adds modules from a list such as `attn_norm:64 attn_q:64x128`. A matrix has the smallest
@@ -159,6 +161,12 @@ fn qwen4_exp() {
         Vec::from_iter(kernels.map(|(_, node)| node.op.name())),
         ["ngram_lookup"]
     );
+
+    // Nor do they count as memory that the model needs. Q4_0 has 18 bytes for 32 numbers.
+    let all = Footprint::at(&program, &capacity).weights;
+    let small = Compiled::new(Gguf::open(&super::data("zoo/llama.gguf")).unwrap(), true).unwrap();
+    let needed = Sizes::default().memory(&Compiled { program, ..small });
+    assert_eq!(all - needed.weights, 128 * 320_000_000 / 32 * 18);
 }
 
 #[test]
