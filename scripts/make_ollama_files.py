@@ -11,6 +11,7 @@ import argparse
 import copy
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -125,6 +126,13 @@ def pack_experts(model: Model, weights: Weights) -> None:
             weights.update({f"{name}_blocks": blocks, f"{name}_scales": scales})
 
 
+def nest_in_language_model(_: Model, weights: Weights) -> None:
+    """Names the weights of a text model as a checkpoint with towers does."""
+    for name in list(weights):
+        nested = re.sub(r"^model\.(language_model\.)?", "model.language_model.", name)
+        weights[nested] = weights.pop(name)
+
+
 LLAMA3 = byte_level(WORD + r"\p{N}{1,3}" + REST, "<|begin_of_text|>")
 CL100K = byte_level(WORD + r"\p{N}{1,3}" + REST)
 QWEN = byte_level(WORD + r"\p{N}" + REST)
@@ -207,6 +215,55 @@ LFM2 = DECODER | {
     "layer_types": ["conv", "full_attention"],
     "block_auto_adjust_ff_dim": False,
 }
+GEMMA3N = HEADS | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "head_dim": 8,
+    "intermediate_size": 16,
+    "sliding_window": 8,
+    "rope_local_base_freq": 50.0,
+    "activation_sparsity_pattern": [0.95, 0.5, 0.0, 0.0],
+    # As in the published models, the last tokens have no per-layer embeddings.
+    "vocab_size_per_layer_input": VOCABULARY - 2,
+    "hidden_size_per_layer_input": 4,
+    "laurel_rank": 4,
+    "altup_num_inputs": 4,
+    "altup_correct_scale": True,
+    "altup_lr_multiplier": 1.0,
+    "rms_norm_eps": 1e-6,
+}
+NEMOTRON = HEADS | {
+    "num_hidden_layers": 3,
+    "tie_word_embeddings": False,
+    "ssm_state_size": 8,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 8,
+    "n_groups": 2,
+    "chunk_size": 8,
+}
+LAGUNA = (
+    HEADS
+    | SHARED_EXPERT
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+        "num_attention_heads_per_layer": [2, 3, 2],
+        "tie_word_embeddings": False,
+        "sliding_window": 8,
+        "gating": "per-head",
+        "moe_routed_scaling_factor": 2.5,
+        "rope_parameters": {
+            "sliding_attention": {
+                "rope_type": "default",
+                "rope_theta": 50.0,
+                "partial_rotary_factor": 1.0,
+            },
+            "full_attention": YARN
+            | {"rope_theta": 500.0, "attention_factor": 1.3, "partial_rotary_factor": 0.5},
+        },
+    }
+)
 VISION = checkpoints.VISION
 QWEN_VISION = {
     "depth": 1,
@@ -322,6 +379,13 @@ CASES = {
         | {"mm_tokens_per_image": 4},
         {"num_attention_heads": 2, "num_key_value_heads": 1},
     ),
+    "gemma3n": Case(
+        "Gemma3nForCausalLM",
+        GEMMA,
+        GEMMA3N,
+        {"architectures": ["Gemma3nForConditionalGeneration"], "text_config": GEMMA3N},
+        nest_in_language_model,
+    ),
     "gemma4": Case(
         "Gemma4ForConditionalGeneration",
         checkpoints.GEMMA,
@@ -392,6 +456,27 @@ CASES = {
         with_tower(HEADS | {"rope_scaling": SECTIONS}, QWEN_VISION | {"out_hidden_size": 4}),
     ),
     "lfm2": Case("Lfm2ForCausalLM", LLAMA3, LFM2),
+    "lfm2moe": Case("Lfm2MoeForCausalLM", LLAMA3, LFM2 | EXPERTS | {"num_dense_layers": 1}),
+    "nemotron_h": Case(
+        "NemotronHForCausalLM",
+        TEKKEN,
+        NEMOTRON | {"hybrid_override_pattern": "M*-"},
+        dict.fromkeys(["n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"]),
+    ),
+    "nemotron_h_moe": Case(
+        "NemotronHForCausalLM",
+        TEKKEN,
+        NEMOTRON
+        | {
+            "hybrid_override_pattern": "M*E",
+            "n_routed_experts": 3,
+            "moe_intermediate_size": 16,
+            "moe_shared_expert_intermediate_size": 24,
+            "moe_latent_size": 8,
+            "routed_scaling_factor": 2.5,
+        },
+    ),
+    "laguna": Case("LagunaForCausalLM", QWEN, LAGUNA),
     "bert": Case("BertModel", word_piece, SIZES | {"vocab_size": 72}),
     "nomic-bert": Case("NomicBertModel", word_piece, SIZES | {"vocab_size": 72, "pad_token_id": 0}),
 }
@@ -444,7 +529,7 @@ def serve(program: Path) -> Iterator[Ollama]:
 
 def merged(base: Settings, changes: Settings) -> Settings:
     return base | {
-        key: merged(base[key], value) if key.endswith("_config") else value
+        key: merged(base.get(key, {}), value) if key.endswith("_config") else value
         for key, value in changes.items()
     }
 

@@ -110,6 +110,26 @@ fn every_vocabulary_gives_the_ids_of_its_tokenizer() {
 }
 
 #[test]
+fn a_default_pre_tokenizer_stands_for_that_of_the_family() {
+    let (Manifest { text, models }, folder) = (manifest(), tempfile::tempdir().unwrap());
+    for name in ["laguna", "lfm2", "lfm2moe", "nemotron_h", "nemotron_h_moe"] {
+        let keys = vec![("tokenizer.ggml.pre", "default".into())];
+        let command = kiln("tokenize", with_keys(&file(name), keys, folder.path()));
+        let ids: Vec<u32> = serde_json::from_str(&command.arg("-p").arg(&text).stdout()).unwrap();
+        assert_eq!(ids, models[name].tokens, "{name}");
+    }
+}
+
+/// The file lacks gpt-oss's original context, which then follows from its own factor.
+#[test]
+fn repeating_the_rope_scale_of_gpt_oss_changes_nothing() {
+    let tokens = &manifest().models["gptoss"].tokens;
+    let command = kiln("logits", file("gptoss")).flags("-c 128 --device cpu --rope-scale 4");
+    let kl = divergence(command, tokens, &expected("gptoss"));
+    assert!(kl <= QUANTIZED_KL_LIMIT, "KL {kl:.1e}");
+}
+
+#[test]
 fn an_adapter_gives_the_logits_of_the_merged_model() {
     for name in ["llama", "gemma2"] {
         let (adapter, tokens) = (format!("{name}-lora"), &manifest().models[name].tokens);

@@ -127,9 +127,7 @@ impl RopeOverrides {
         let trained = models::trained_context(metadata)?;
         let original = match self.original_context {
             Some(tokens) => tokens as usize,
-            None => (metadata.get(&key("scaling.original_context_length"))?)
-                .filter(|&tokens| tokens > 0)
-                .unwrap_or(trained),
+            None => models::original_context(metadata)?,
         };
         let own: Option<&str> = metadata.get(&key("scaling.type"))?;
         let scaling = match (self.scaling.as_deref().or(own), self.extrapolation) {

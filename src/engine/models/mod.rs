@@ -47,3 +47,8 @@ pub fn lower(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Graph> {
 pub fn trained_context(metadata: &Metadata) -> Result<usize> {
     Source::new(metadata, &[])?.count("context_length")
 }
+
+/// The length that the model was trained for before any RoPE scaling.
+pub fn original_context(metadata: &Metadata) -> Result<usize> {
+    Source::new(&ollama::corrected(metadata, &[])?, &[])?.original_context()
+}

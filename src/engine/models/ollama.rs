@@ -12,6 +12,7 @@ use kiln_formats::gguf::{FromValue, Metadata, MetadataValue, TensorInfo};
 /// Each entry is Ollama's key and llama.cpp's, without the architecture.
 const KEYS: &[(&str, &str)] = &[
     ("norm_top_k_prob", "expert_weights_norm"),
+    ("rope.freq_base_local", "rope.freq_base_swa"),
     ("rope.global.freq_base", "rope.freq_base"),
     ("rope.local.freq_base", "rope.freq_base_swa"),
     ("rope.mrope_section", "rope.dimension_sections"),
@@ -26,6 +27,8 @@ const KEYS: &[(&str, &str)] = &[
         "rope.scaling.yarn_log_multiplier",
     ),
     ("rope.scaling_beta", "attention.temperature_scale"),
+    ("rope.swa.dimension_count", "rope.dimension_count_swa"),
+    ("rope.swa.freq_base", "rope.freq_base_swa"),
 ];
 
 /// Keys that repeat another, or that describe the checkpoint and not the arithmetic.
@@ -70,7 +73,10 @@ const TENSORS: &[(&str, &str, &str)] = &[
     ("gptoss", "attn_output", "attn_out"),
     ("gptoss", "attn_sinks.weight", "attn_sinks"),
     ("gptoss", "post_attention_norm", "ffn_norm"),
+    ("laguna", "attn_gate.", "attn_g."),
     ("lfm2", "token_embd_norm", "output_norm"),
+    ("nemotron_h", "ffn_latent_down", "ffn_latent_in"),
+    ("nemotron_h", "ffn_latent_up", "ffn_latent_out"),
     ("nomic-bert", "attn_output_norm", "norm1"),
     ("nomic-bert", "attn_output", "attn.out_proj"),
     ("nomic-bert", "attn_qkv", "attn.Wqkv"),
@@ -151,13 +157,15 @@ pub fn corrected(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Metadata
     keys.drop_placeholders();
     match architecture {
         "gemma3" => keys.correct_gemma3(),
+        "gemma3n" => keys.correct_gemma3n(),
         "glm4moelite" => keys.correct_latent_heads(),
         "glmocr" => keys.correct_partial_rotation(),
         "gptoss" | "gpt-oss" => keys.correct_gpt_oss(),
+        "laguna" => keys.correct_laguna(),
         "llama" | "llama4" => keys.correct_rotated_width(),
         // Every published nomic-bert has this base, under a name that the converter does not read.
         "nomic-bert" => keys.set_if_absent("rope.freq_base", 1000f32),
-        "olmo2" | "olmo3" => keys.correct_olmo(),
+        "olmo2" | "olmo3" => keys.correct_yarn_magnitude(),
         "phi3" => keys.correct_phi3(tensors),
         // The converter loses these sections of M-RoPE, which only a picture would show.
         "qwen25vl" => keys.assume_sections(&[16, 24, 24]),
@@ -250,6 +258,45 @@ impl<'a> Keys<'a> {
         }
     }
 
+    fn correct_gemma3n(&mut self) {
+        if let Some(head) = self.0.remove("head_dim") {
+            self.set_if_absent("attention.key_length", head.clone());
+            self.set_if_absent("attention.value_length", head);
+        }
+        // Ollama's engine applies the scale whatever this says, as every published model does.
+        self.0.remove("altup.correct_scale");
+        self.0.remove("altup.lr_multiplier");
+    }
+
+    /// A key that asks for other arithmetic than Laguna's stays, and so is refused.
+    fn correct_laguna(&mut self) {
+        /// These repeat the window's pattern, the rotated widths, and what the tensors show.
+        const REPEATED: [&str; 6] = [
+            "attention.layer_types",
+            "attention.qk_norm",
+            "decoder_sparse_step",
+            "dense_layers",
+            "rope.partial_rotary_factor",
+            "rope.swa.partial_rotary_factor",
+        ];
+        const GATE_PER_HEAD: u32 = 1;
+
+        if !self.has("rope.swa.freq_base") {
+            return;
+        }
+        self.0.retain(|key, _| !REPEATED.contains(key));
+        // If the checkpoint does not list its layers' types, every layer is global.
+        self.set_if_absent("attention.sliding_window_pattern", 1u32);
+        if self.get("attention.gating_type") == Some(GATE_PER_HEAD) {
+            self.0.remove("attention.gating_type");
+        }
+        if self.get("rope.swa.scaling.factor") == Some(1f32) {
+            self.0.remove("rope.swa.scaling.factor");
+            self.0.remove("rope.swa.scaling.type");
+        }
+        self.correct_yarn_magnitude();
+    }
+
     /// The `_mla` keys have the sizes of the cache, and the plain ones those of a head. llama.cpp
     /// has them the other way round.
     fn correct_latent_heads(&mut self) {
@@ -297,7 +344,7 @@ impl<'a> Keys<'a> {
     }
 
     /// The factor is the config's `attention_factor`, which replaces YaRN's own.
-    fn correct_olmo(&mut self) {
+    fn correct_yarn_magnitude(&mut self) {
         if self.get("rope.scaling.type") == Some("yarn") {
             self.rename("rope.scaling.attn_factor", "rope.scaling.yarn_attn_factor");
         }

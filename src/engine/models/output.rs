@@ -84,7 +84,8 @@ impl Pooling {
     }
 
     fn declared(source: &Source) -> Result<Option<Self>> {
-        let has_classifier = source.has("cls.weight") || source.has("cls.output.weight");
+        // `cls` alone is no classifier: ModernBERT's masked-LM head has that layer too.
+        let has_classifier = source.has("cls.output.weight");
         Ok(match source.count_or("pooling_type", 0)? {
             0 => has_classifier.then_some(Self::Rank),
             1 => Some(Self::Mean),

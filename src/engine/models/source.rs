@@ -245,6 +245,13 @@ impl<'a> Source<'a> {
             .any(|block| tensor.starts_with(&format!("blk.{block}."))))
     }
 
+    /// The context before any RoPE scaling. Unlike `context_length`, it does not grow when a user
+    /// scales the RoPE.
+    pub fn original_context(&self) -> Result<usize> {
+        let original = self.optional_count("rope.scaling.original_context_length")?;
+        original.map_or_else(|| self.count("context_length"), Ok)
+    }
+
     /// Whether attention is causal, so that a token sees only those before it.
     pub fn is_causal(&self) -> Result<bool> {
         let is_decoder = !ENCODERS.contains(&self.architecture);

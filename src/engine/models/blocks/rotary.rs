@@ -157,8 +157,7 @@ impl Net<'_> {
 
     /// The context that the model was trained for before any scaling.
     pub fn original_context(&self) -> Result<usize> {
-        let original = (self.source).optional_count("rope.scaling.original_context_length")?;
-        original.map_or_else(|| self.source.count("context_length"), Ok)
+        self.source.original_context()
     }
 
     /// M-RoPE (Wang et al., 2024) divides the pairs among time, height and width. Returns the axis

@@ -19,7 +19,7 @@ pub fn deepseek32(net: &mut Net) -> Result<()> {
 
 pub fn glm_dsa(net: &mut Net) -> Result<()> {
     decoder(net, |net, input| {
-        let shares = net.source.count("context_length")? >= SHARING_CONTEXT;
+        let shares = net.original_context()? >= SHARING_CONTEXT;
         let is_own = !shares || net.layer() < 2 || net.layer() % 4 == 2;
         net.own_or_shared_picks(is_own, |net| indexer(net, input, Pairs::Adjacent))
     })

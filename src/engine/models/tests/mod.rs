@@ -334,3 +334,56 @@ fn what_converters_write_needlessly_changes_nothing() {
         assert_ne!(yarn.with(&key, 1.5f32).arithmetic(), yarn.arithmetic());
     }
 }
+
+#[test]
+fn a_laguna_from_ollama_with_other_arithmetic_is_refused() {
+    let model = Header::named("ollama/laguna");
+    (model.with("laguna.rope.swa.scaling.factor", 2f32)).is_refused("rope.swa.scaling");
+    (model.with("laguna.attention.gating_type", 2u32)).is_refused("gating_type");
+    (model.with("laguna.attention.sink_enabled", true)).is_refused("sink_enabled");
+}
+
+#[test]
+fn a_modern_bert_with_a_masked_lm_head_embeds() {
+    let model = Header::named("frontier/modern-bert").without("modern-bert.pooling_type");
+    let reranker = Header::named("zoo-extra/modern-bert-reranker").without("cls.output");
+    let head = (reranker.tensors.into_iter()).filter(|tensor| tensor.name.starts_with("cls."));
+    let mut masked = model.clone();
+    masked.tensors.extend(head);
+    assert_eq!(masked.tensors.len(), model.tensors.len() + 2);
+    assert_eq!(
+        Output::of(&masked.metadata, &masked.tensors).unwrap(),
+        Output::Embeddings
+    );
+    assert_eq!(masked.lower().unwrap(), model.lower().unwrap());
+}
+
+#[test]
+fn a_glm_5_is_known_by_its_context_before_scaling() {
+    let key = "glm-dsa.attention.indexer.types";
+    let model = Header::named("frontier/glm-dsa");
+    // Its three layers all have an indexer in GLM-5.2 too, so it gets a fourth.
+    let mut model = model.without(key).with("glm-dsa.block_count", 4u32);
+    for to in ["blk.2.", "blk.3."] {
+        model = model.without(to);
+        let copy = model.respelled("blk.1.", to).tensors.into_iter();
+        model
+            .tensors
+            .extend(copy.filter(|tensor| tensor.name.starts_with(to)));
+    }
+    let long = model.with("glm-dsa.context_length", 1u32 << 20);
+    let scaled = long.with("glm-dsa.rope.scaling.original_context_length", 256u32);
+    let listed = |last| model.with(key, &[1u8, 1, 1, last][..]).arithmetic();
+    assert_eq!(scaled.arithmetic(), listed(1));
+    assert_eq!(long.arithmetic(), listed(0));
+}
+
+#[test]
+fn a_laguna_from_ollama_without_layer_types_has_no_window() {
+    let (model, key) = (
+        Header::named("ollama/laguna"),
+        "laguna.attention.sliding_window_pattern",
+    );
+    let global = model.with(key, &[0u8; 3][..]);
+    assert_eq!(model.without(key).arithmetic(), global.arithmetic());
+}
