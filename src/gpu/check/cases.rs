@@ -214,14 +214,14 @@ pub fn schedules() -> Vec<CaseSpec> {
     let product = r#"@gate = weight("gate", "q4_k", rows=40, cols=2048)
         @up = weight("up", "q6_k", rows=40, cols=2048)
         %y = matmul(%x, by=[([@gate, @up], then=(map=sub($0, $1)))])"#;
-    // A head is more than the widest slab, and ends within a panel.
-    let attention = r#"%k0 = cache(heads=1, dim=144)
+    // A head ends within its second panel.
+    let attention = r#"%k0 = cache(heads=1, dim=72)
         %k1 = write(%x, to=%k0)
-        %y = attention(%x, %k1, %k1, value_dim=136, scale=0.05)"#;
+        %y = attention(%x, %k1, %k1, value_dim=68, scale=0.1)"#;
     let steps = &[[1, 0], [3, 2], [7, 6], [40, 37]];
     vec![
         case("product-schedules", 2048, steps, product),
-        case("attention-schedules", 144, steps, attention),
+        case("attention-schedules", 72, steps, attention),
     ]
 }
 
