@@ -99,6 +99,16 @@ def word_piece(folder: Path) -> None:
     mean_pooling(folder)
 
 
+def mpnet_tokenizer(folder: Path) -> None:
+    word_piece(folder)
+    # The model takes token 1 for padding, which has no position.
+    words = (folder / "vocab.txt").read_text().split()
+    lines = ["<s>", "<pad>", "</s>", "[UNK]", "<mask>", *words[5:]]
+    (folder / "vocab.txt").write_text("\n".join(lines) + "\n")
+    (folder / "tokenizer_config.json").unlink()
+    transformers.MPNetTokenizer.from_pretrained(folder).save_pretrained(folder)
+
+
 def unigram(folder: Path) -> None:
     # One rule stands in for NFKC, whose table is larger than all the checkpoints together.
     rules = folder / "rules.tsv"
@@ -321,6 +331,7 @@ CASES = {
     ),
     "gpt2": Case("GPT2LMHeadModel", GPT2, SIZES | {"n_inner": 64}),
     "bert": Case("BertModel", word_piece, SIZES | {"vocab_size": 72}),
+    "mpnet": Case("MPNetModel", mpnet_tokenizer, SIZES | {"vocab_size": 72, "pad_token_id": 1}),
     "smollm3": Case(
         "SmolLM3ForCausalLM",
         GPT2,

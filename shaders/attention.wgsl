@@ -73,8 +73,8 @@ fn run(group: u32, thread: u32) {
         for (var i = 0u; i < THREAD_KEYS; i++) { // unroll
             let at = vec4u(start + lane + i * REDUCE_WIDTH);
             let is_visible = (at >= queries.first) & (at < queries.end);
-#if ALIBI
-            let biased = soft_capped(scores[i] * SCALE) - alibi(tile, queries, at);
+#if BIASED
+            let biased = soft_capped(scores[i] * SCALE) + position_bias(tile, queries, at);
             scores[i] = select(vec4f(MASKED), biased, is_visible);
 #else
             scores[i] = select(vec4f(MASKED), soft_capped(scores[i] * SCALE), is_visible);

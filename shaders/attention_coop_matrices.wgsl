@@ -197,8 +197,8 @@ fn own_scores(tile: Tile, query: Queries, start: u32, thread: u32) -> Quads {
     var own: Quads;
     for (var i = 0u; i < THREAD_QUADS; i++) { // unroll
         own[i] = soft_capped(load_sums(thread / ROW_THREADS, own_col4(thread, i)));
-#if ALIBI
-        own[i] -= alibi(tile, query, own_positions(start, thread, i));
+#if BIASED
+        own[i] += position_bias(tile, query, own_positions(start, thread, i));
 #endif
     }
     if start < query.first.x || start + PAGE > query.end.x {

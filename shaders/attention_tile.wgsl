@@ -95,14 +95,23 @@ fn find_page(tile: Tile, start: u32) -> u32 {
     return inputs[table + start / PAGE] - FIRST_PAGE;
 }
 
+#if BIASED
+// Returns what the scores of the keys at these positions gain. It must agree with `alibi_slope` and
+// `bucket` of `Attention` in ir/src/op.rs.
+fn position_bias(tile: Tile, queries: Queries, at: vec4u) -> vec4f {
+    let positions = tile.seq.position + queries.rows - tile.seq.first_row;
+    let distances = max(positions, at) - min(positions, at);
 #if ALIBI
-// Returns what ALiBi takes from the scores of the keys at these positions. The slopes must agree with
-// `Attention::alibi_slope` in ir/src/op.rs.
-fn alibi(tile: Tile, queries: Queries, at: vec4u) -> vec4f {
     let heads = vec4f(queries.heads);
     let steps = select(heads + 1.0, heads - ALIBI_HEADS + 0.5, heads >= vec4f(ALIBI_HEADS));
-    let positions = tile.seq.position + queries.rows - tile.seq.first_row;
-    return exp2(-MAX_BIAS / ALIBI_HEADS * steps) * vec4f(max(positions, at) - min(positions, at));
+    return -exp2(-MAX_BIAS / ALIBI_HEADS * steps) * vec4f(distances);
+#else
+    let near = min(distances, vec4u(127u));
+    let within = select(2u + firstLeadingBit(near * near), near, near < vec4u(8u));
+    let buckets = select(within, within + BUCKETS / 2u, at > positions);
+    let i = buckets * KV_HEADS * GQA_GROUP + queries.heads;
+    return vec4f(relative_bias(i.x), relative_bias(i.y), relative_bias(i.z), relative_bias(i.w));
+#endif
 }
 #endif
 

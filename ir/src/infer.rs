@@ -486,7 +486,12 @@ impl TypingRules<'_> {
             (op.spans).is_none_or(|spans| is_spans(spans) && !matches!(window, Window::Chunked(_))),
             "its spans are not the step's, or its window is chunked"
         );
-        self.attended(op.q, (heads, dim), op.value_dim, op.sinks)
+        let result = self.attended(op.q, (heads, dim), op.value_dim, op.sinks)?;
+        if let Some(bias) = op.relative_bias {
+            require!(op.alibi.is_none(), "it has two biases for positions");
+            self.vector(bias, Attention::BUCKETS * (self.per_token(op.q)? / dim))?;
+        }
+        Ok(result)
     }
 
     fn route(&self, op: &Route) -> Typed<Vec<Type>> {

@@ -399,9 +399,26 @@ pub struct Attention {
     /// ALiBi's maximum bias (Press et al., 2022). After any cap, a score loses its head's
     /// [slope](Self::alibi_slope) times the distance from the query to the key.
     pub alibi: Option<f32>,
+    /// T5's learned bias for relative positions (Raffel et al., 2020): a number for each
+    /// [bucket](Self::bucket) and then each query head, which a score gains after any cap.
+    pub relative_bias: Option<Value>,
 }
 
 impl Attention {
+    pub const BUCKETS: usize = 32;
+
+    /// The first half of the buckets is for keys up to the query, and the second for later ones.
+    /// Distances under 8 have one each, and greater ones two for each doubling, up to 128.
+    #[inline]
+    pub fn bucket(query: usize, key: usize) -> usize {
+        let distance = query.abs_diff(key).min(127);
+        let within = match distance {
+            ..8 => distance,
+            _ => 2 + (distance * distance).ilog2() as usize,
+        };
+        within + usize::from(key > query) * (Self::BUCKETS / 2)
+    }
+
     /// The slopes fall geometrically to `2^-alibi` over a power of two of heads, and those of any
     /// further heads lie between them.
     pub fn alibi_slope(&self, head: usize, heads: usize) -> Option<f32> {
@@ -554,4 +571,20 @@ pub struct DeltaRule {
     pub slot: Value,
     pub shape: Recurrence,
     pub eps: f32,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Attention;
+
+    #[test]
+    fn buckets_widen_where_those_of_t5_do() {
+        let starts = [0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 23, 32, 46, 64, 91];
+        for distance in 1..300 {
+            let expected = starts.partition_point(|&start| start <= distance) - 1;
+            assert_eq!(Attention::bucket(300, 300 - distance), expected);
+            assert_eq!(Attention::bucket(300, 300 + distance), 16 + expected);
+        }
+        assert_eq!(Attention::bucket(7, 7), 0);
+    }
 }

@@ -27,7 +27,9 @@ impl Interpreter<'_> {
                         |score: f32| op.soft_cap.map_or(score, |cap| cap * (score / cap).tanh());
                     let slope = op.alibi_slope(head, heads * gqa_group).unwrap_or(0.0);
                     let score = |(key, at): (&[f32], usize)| {
-                        cap(op.scale * dot(q, key)) - slope * position.abs_diff(at) as f32
+                        let entry = Attention::bucket(position, at) * heads * gqa_group + head;
+                        let bias = (op.relative_bias).map_or(0.0, |bias| self.vector(bias)[entry]);
+                        cap(op.scale * dot(q, key)) - slope * position.abs_diff(at) as f32 + bias
                     };
                     let scores = entries(op.keys, head).zip(seen.clone()).map(score);
                     let sink = op.sinks.map(|sinks| self.vector(sinks)[head]);

@@ -117,6 +117,7 @@ impl Maker {
                     bidirectional: false,
                     spans: None,
                     alibi: None,
+                    relative_bias: None,
                 })
             }
             _ => {

@@ -61,7 +61,8 @@ records! {
     Branch { weights: "", epilogue: "then" };
     Attention {
         q: "", keys: "", values: "", value_dim: "value_dim", scale: "scale", soft_cap: "soft_cap",
-        sinks: "sinks", bidirectional: "bidirectional", spans: "spans", alibi: "alibi"
+        sinks: "sinks", bidirectional: "bidirectional", spans: "spans", alibi: "alibi",
+        relative_bias: "relative_bias"
     };
     Route {
         logits: "", top: "top", gating: "gating", bias: "bias", groups: "groups",

@@ -211,6 +211,12 @@ fn attention() -> Vec<CaseSpec> {
         %mixed = map(sub(%x, %first))
         %c2 = write(%mixed, to=%c1)
         %y = attention(%x, %c2, %c2, value_dim=20, scale=0.2, bidirectional=true)";
+    let relative = r#"@buckets = param("buckets", width=128)
+        %k = slice(%x, start=3, width=20)
+        %c0 = cache(heads=2, dim=10)
+        %c1 = write(%k, to=%c0)
+        %y = attention(%x, %c1, %c1, value_dim=10, scale=0.3, bidirectional=true,
+            relative_bias=@buckets)"#;
     // The sizes are the query heads, the KV heads, and the head sizes of keys and of values.
     let layer = |name, steps, sizes: [usize; 4], pairs: &str, window: &str, options: &str| {
         let [heads, kv_heads, dim, value_dim] = sizes;
@@ -319,6 +325,7 @@ fn attention() -> Vec<CaseSpec> {
             "all()",
             ", alibi=8.0",
         ),
+        case("relative-bias", 40, &[[150, 9]], relative),
         case("one-cache-encoder", 40, whole, one_cache),
         case("latent", 40, SHORT, &latent),
     ]

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use kiln_ir::{self as ir, PAGE, Sequence, Type, Value, Window};
 
-use super::softmax::{self, KvPage, PartialLayout, Queries};
+use super::softmax::{self, KvPage, PartialLayout, PositionBias, Queries};
 use super::{Kernel, KernelLoader, StepContext, Work};
 use crate::cache::{CacheHead, CacheLayout};
 use crate::memory::{Scratch, SharedSlice};
@@ -152,21 +152,22 @@ impl<S: Simd> AttentionKernel<S> {
         );
         let (scaled, transposed) = workspace.split_at_mut(count * dim);
         let mut visible = [const { 0..0 }; TILE_QUERIES];
-        let mut alibi = [(0.0, 0); TILE_QUERIES];
+        let mut places = [(0, 0); TILE_QUERIES];
         for (i, (row, head)) in self.rows_and_heads(cx, tile).enumerate() {
             let q = &cx.values.row(self.op.q, row)[head * dim..][..dim];
             (scaled[i * dim..].iter_mut().zip(q)).for_each(|(out, q)| *out = q * self.op.scale);
             visible[i] = self.visible(cx, sequence, tile.queries.start + i);
-            if let Some(&slope) = self.slopes.get(head) {
-                alibi[i] = (slope, cx.token(row).1);
-            }
+            places[i] = (head, sequence.position + row - sequence.rows.start);
         }
+        let relative = (self.op.relative_bias).map(|bias| cx.values.row(bias, 0));
+        let alibi = self.op.alibi.map(|_| PositionBias::Alibi(&self.slopes));
         let queries = Queries {
             scaled,
             visible: &visible[..count],
             dim,
             soft_cap: self.op.soft_cap,
-            alibi: self.op.alibi.map(|_| &alibi[..count]),
+            places: &places[..count],
+            bias: relative.map(PositionBias::Relative).or(alibi),
             layout: self.layout,
         };
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kiln_ir::PAGE;
+use kiln_ir::{Attention, PAGE};
 
 use super::products::Accumulators;
 use crate::cache::CacheHead;
@@ -77,9 +77,18 @@ pub struct Queries<'a> {
     pub visible: &'a [Range<usize>],
     pub dim: usize,
     pub soft_cap: Option<f32>,
-    /// For ALiBi, the slope and the position of each.
-    pub alibi: Option<&'a [(f32, usize)]>,
+    /// The head and the position of each.
+    pub places: &'a [(usize, usize)],
+    pub bias: Option<PositionBias<'a>>,
     pub layout: PartialLayout,
+}
+
+#[derive(Clone, Copy)]
+pub enum PositionBias<'a> {
+    /// Each head's slope.
+    Alibi(&'a [f32]),
+    /// The table of [`Attention::relative_bias`].
+    Relative(&'a [f32]),
 }
 
 pub fn attend<S: Simd>(s: S, queries: &Queries, page: &KvPage, partials: &mut [f32]) {
@@ -147,10 +156,7 @@ fn rows<S: Simd, const R: usize, const C: usize>(
                 }
             }
             for (r, row) in partials.chunks_exact_mut(layout.len()).enumerate() {
-                let alibi = queries.alibi.map(|all| all[first + r]);
-                let alibi =
-                    alibi.map(|(slope, at)| (slope, at as f32 - page.first_position as f32));
-                adjust_scores(s, &mut scores[r], queries.soft_cap, alibi);
+                adjust_scores(s, &mut scores[r], queries, first + r, page.first_position);
                 online_softmax(s, &mut scores[r], visible[r].clone(), queries, row);
             }
 
@@ -168,23 +174,34 @@ fn rows<S: Simd, const R: usize, const C: usize>(
     R
 }
 
-/// Applies the soft cap, and ALiBi's slope for a query at a position that counts from the page's
-/// first.
+/// Applies the soft cap and the bias to one query's scores, for the keys from `start` on.
 #[inline(always)]
 fn adjust_scores<S: Simd>(
     s: S,
     scores: &mut [f32; PAGE],
-    soft_cap: Option<f32>,
-    alibi: Option<(f32, f32)>,
+    queries: &Queries,
+    query: usize,
+    start: usize,
 ) {
-    if let Some(cap) = soft_cap {
+    if let Some(cap) = queries.soft_cap {
         for x in scores.chunks_exact_mut(S::LANES) {
             (s.splat(cap) * math::tanh(s, s.load(x) * s.splat(1.0 / cap))).store(x);
         }
     }
-    if let Some((slope, position)) = alibi {
-        for (at, score) in (0i32..).zip(scores) {
-            *score -= slope * (position - at as f32).abs();
+    let Some(bias) = queries.bias else { return };
+    let (head, position) = queries.places[query];
+    match bias {
+        PositionBias::Alibi(slopes) => {
+            let (slope, position) = (slopes[head], position as f32 - start as f32);
+            for (at, score) in (0i32..).zip(scores) {
+                *score -= slope * (position - at as f32).abs();
+            }
+        }
+        PositionBias::Relative(table) => {
+            let heads = table.len() / Attention::BUCKETS;
+            for (at, score) in (start..).zip(scores) {
+                *score += table[Attention::bucket(position, at) * heads + head];
+            }
         }
     }
 }

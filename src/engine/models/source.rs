@@ -13,10 +13,11 @@ use super::ollama;
 const MAX_COUNT: usize = 1 << 30;
 const MAX_LAYERS: usize = 1024;
 /// The architectures whose attention is bidirectional, unless a file says otherwise.
-const ENCODERS: [&str; 5] = [
+const ENCODERS: [&str; 6] = [
     "bert",
     "gemma-embedding",
     "modern-bert",
+    "mpnet",
     "nomic-bert",
     "nomic-bert-moe",
 ];

@@ -234,11 +234,19 @@ impl Lowering<'_> {
             (source.float("MAX_BIAS", bias))
                 .float("ALIBI_HEADS", (1 << shape.heads.ilog2()) as f32);
         }
+        if let Some(bias) = op.relative_bias {
+            (source.int("BUCKETS", Attention::BUCKETS)).code(io.vector_reader(
+                "relative_bias",
+                Some(self.vector(bias)),
+                0.0,
+            ));
+        }
         if let Some(sinks) = op.sinks {
             source.code(io.vector_reader("sink", Some(self.vector(sinks)), 0.0));
         }
         source
             .flag("HAS_SOFT_CAP", op.soft_cap.is_some())
+            .flag("BIASED", op.alibi.is_some() || op.relative_bias.is_some())
             .flag("ALIBI", op.alibi.is_some())
             .flag("SPANS", spans.is_some())
             .flag("SINKS", op.sinks.is_some())

@@ -18,6 +18,7 @@ pub struct SelfAttention {
     pub norms_after_rope: bool,
     /// ALiBi's maximum bias.
     pub alibi: Option<f32>,
+    pub relative_bias: Option<Value>,
     pub indexer: Option<BuildIndexer>,
     /// The softmax scale. The default is one over the square root of the head dimension.
     pub scale: Option<f32>,
@@ -157,7 +158,7 @@ impl Net<'_> {
         if config.spans && !attention.bidirectional {
             attention.spans = Some(self.graph.add(Input::Spans)?);
         }
-        attention.alibi = config.alibi;
+        (attention.alibi, attention.relative_bias) = (config.alibi, config.relative_bias);
         let input = IndexerInput {
             x,
             query_input: x,
@@ -217,6 +218,7 @@ impl Net<'_> {
             bidirectional: !self.source.is_causal()?,
             spans: None,
             alibi: None,
+            relative_bias: None,
         })
     }
 

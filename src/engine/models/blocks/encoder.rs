@@ -191,6 +191,7 @@ impl Net<'_> {
             bidirectional: true,
             spans: None,
             alibi: None,
+            relative_bias: None,
         })
     }
 

@@ -1,16 +1,34 @@
-//! BERT (Devlin et al., 2018), whose architecture RoBERTa and XLM-RoBERTa share, and nomic-bert
-//! (Nussbaum et al., 2024). They are post-norm: a norm follows each residual sum.
+//! BERT (Devlin et al., 2018), whose architecture RoBERTa and XLM-RoBERTa share, MPNet (Song et al.,
+//! 2020) and nomic-bert (Nussbaum et al., 2024). They are post-norm: a norm follows each residual
+//! sum.
 
 use kiln_base::Result;
-use kiln_ir::{Input, Unary, Value};
+use kiln_ir::{Attention, Input, Unary, Value};
 
 use crate::models::blocks::{MoeConfig, Rotary, SelfAttention};
 use crate::models::net::Net;
 
 pub fn bert(net: &mut Net) -> Result<()> {
+    with_learned_positions(net, SelfAttention::default())
+}
+
+/// One table of biases for relative positions serves all the layers.
+pub fn mpnet(net: &mut Net) -> Result<()> {
+    let key = "attention.relative_buckets_count";
+    if net.source.count(key)? != Attention::BUCKETS {
+        return Err(net.source.bad_key(key, "is not 32"));
+    }
+    let attention = SelfAttention {
+        relative_bias: Some(net.param("attn_rel_b.weight")?),
+        ..SelfAttention::default()
+    };
+    with_learned_positions(net, attention)
+}
+
+fn with_learned_positions(net: &mut Net, attention: SelfAttention) -> Result<()> {
     let x = net.embed()?;
     let x = net.add_embedding(x, "position_embd", Input::Positions)?;
-    encoder(net, x, SelfAttention::default(), |net, x| {
+    encoder(net, x, attention, |net, x| {
         net.feed_forward(x, Unary::GeluErf)
     })
 }

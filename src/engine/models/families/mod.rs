@@ -103,6 +103,7 @@ const FAMILIES: &[(&str, BuildGraph)] = &[
     ("mistral3", llama::llama),
     ("mistral4", deepseek::mistral4),
     ("modern-bert", modern_bert::modern_bert),
+    ("mpnet", bert::mpnet),
     ("mpt", bloom::mpt),
     ("muse-glimmer", muse_glimmer::muse_glimmer),
     ("nemotron_h", nemotron_h::nemotron_h),

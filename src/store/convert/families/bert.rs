@@ -1,5 +1,5 @@
-//! BERT, RoBERTa and XLM-RoBERTa: an encoder for embeddings, without the heads that it was trained
-//! with, or a reranker.
+//! BERT, RoBERTa, XLM-RoBERTa and MPNet: an encoder for embeddings, without the heads that it was
+//! trained with, or a reranker.
 
 use std::collections::BTreeMap;
 
@@ -46,6 +46,37 @@ pub static ROBERTA_RERANKER: Family = Family {
     ..BERT
 };
 
+pub static MPNET: Family = Family {
+    classes: &["MPNetModel", "MPNetForMaskedLM"],
+    architecture: "mpnet",
+    components: &[&RELATIVE_BIAS, &ROBERTAS, &ENCODER],
+    ..BERT
+};
+
+/// MPNet has no token types. It adds T5's bias for relative positions to its attention scores, from
+/// one table for all layers.
+#[rustfmt::skip]
+static RELATIVE_BIAS: Component = Component {
+    defaults: || json!({"relative_attention_num_buckets": 32, "has_token_types": false}),
+    // transformers uses these two values whatever the settings say.
+    allowed: |_| Ok(json!({"relative_attention_num_buckets": [32], "pad_token_id": [1]})),
+    keys: &[("attention.relative_buckets_count", Count("relative_attention_num_buckets"))],
+    renames: &[
+        ("mpnet.", ""),
+        ("attn.q.", "self.query."),
+        ("attn.k.", "self.key."),
+        ("attn.v.", "self.value."),
+        ("attn.o.", "output.dense."),
+        ("attention.LayerNorm.", "attention.output.LayerNorm."),
+    ],
+    tensors: &[TensorSpec::new(
+        "encoder.relative_attention_bias",
+        "attn_rel_b",
+        &[&["relative_attention_num_buckets"], &["num_attention_heads"]],
+    )],
+    ..Component::EMPTY
+};
+
 #[rustfmt::skip]
 static ROBERTAS: Component = Component {
     derived: &[("usable_positions", positions_after_padding)],
@@ -86,7 +117,7 @@ static SCORE: Component = Component {
 
 #[rustfmt::skip]
 static ENCODER: Component = Component {
-    defaults: || json!({"type_vocab_size": 2, "layer_norm_eps": 1e-12}),
+    defaults: || json!({"type_vocab_size": 2, "layer_norm_eps": 1e-12, "has_token_types": true}),
     derived: &[("usable_positions", |c| Ok(c.count("max_position_embeddings")?.into()))],
     allowed: |_| Ok(json!({
         "hidden_act": ["gelu"], "position_embedding_type": ["absolute"], "is_decoder": [false],
@@ -107,7 +138,8 @@ static ENCODER: Component = Component {
         TensorSpec::new("embeddings.position_embeddings",   "position_embd",   &[N_CTX, N_EMBD])
             .reshaped_from(&[&["max_position_embeddings"], N_EMBD])
             .stored(LastRows),
-        TensorSpec::new("embeddings.token_type_embeddings", "token_types",     &[N_TYPES, N_EMBD]),
+        TensorSpec::new("embeddings.token_type_embeddings", "token_types",     &[N_TYPES, N_EMBD])
+            .only_if("has_token_types"),
         TensorSpec::new("embeddings.LayerNorm",             "token_embd_norm", &[N_EMBD]),
     ],
     layer_tensors: &[

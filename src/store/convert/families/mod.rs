@@ -66,6 +66,7 @@ static FAMILIES: &[&Family] = &[
     &bert::CROSS_ENCODER,
     &bert::ROBERTA,
     &bert::ROBERTA_RERANKER,
+    &bert::MPNET,
 ];
 
 impl Family {
