@@ -130,16 +130,25 @@ fn add_value_rows(panel: u32, position: u32, weights: array<Operand_p, PATCH_ROW
     }
 }
 
+// These loops are left to the driver, since with fragments of 8 they are long enough to take it many
+// times as long to compile. Only queries in registers need constant indices.
 fn add_keys(slab: u32) {
+#if HOLDS_QUERIES
     for (var i = 0u; i < SLAB_FRAGMENTS; i++) { // unroll
         if slab * SLAB_FRAGMENTS + i < KEY_FRAGMENTS {
             add_key_columns(slab * SLAB_FRAGMENTS + i);
         }
     }
+#else
+    let end = min((slab + 1u) * SLAB_FRAGMENTS, KEY_FRAGMENTS);
+    for (var col = slab * SLAB_FRAGMENTS; col < end; col++) {
+        add_key_columns(col);
+    }
+#endif
 }
 
 fn add_values(slab: u32) {
-    for (var position = 0u; position < PAGE_FRAGMENTS; position++) { // unroll
+    for (var position = 0u; position < PAGE_FRAGMENTS; position++) {
         var weights: array<Operand_p, PATCH_ROWS>;
         for (var row = 0u; row < PATCH_ROWS; row++) { // unroll
             weights[row] = rows_p(patch_query(row), position * SIZE);
