@@ -557,6 +557,13 @@ pub struct SsmScan {
     pub shape: Recurrence,
 }
 
+impl SsmScan {
+    /// Whether each row of a head's state has a decay of its own, as in Mamba 1.
+    pub fn decays_by_row(&self, graph: &crate::Graph) -> bool {
+        graph[self.a].width() > self.shape.heads
+    }
+}
+
 /// The gated delta rule. A row of `qkv` is the queries, the keys and the values; `decay` and `beta`
 /// have a number for each head. Queries and keys are divided by `sqrt(|·|² + eps)`. For each token,
 /// `S = exp(decay) S`, then `S += beta k (v - Sᵀ k)ᵀ`, and `y = Sᵀ q / sqrt(key_dim)`. The results
@@ -571,6 +578,13 @@ pub struct DeltaRule {
     pub slot: Value,
     pub shape: Recurrence,
     pub eps: f32,
+}
+
+impl DeltaRule {
+    /// Whether each row of a head's state has a decay of its own, as in Kimi's delta attention.
+    pub fn decays_by_row(&self, graph: &crate::Graph) -> bool {
+        graph[self.decay].width() > self.shape.heads
+    }
 }
 
 #[cfg(test)]

@@ -123,12 +123,8 @@ impl<'a> Kinds<'a> {
                     }
                 }
                 Op::Conv(_) => self.has_conv = true,
-                Op::SsmScan(op) if graph[op.a].width() > op.shape.heads => {
-                    self.has_selective_scan = true
-                }
-                Op::DeltaRule(op) if graph[op.decay].width() > op.shape.heads => {
-                    self.has_channel_delta_rule = true
-                }
+                Op::SsmScan(op) if op.decays_by_row(graph) => self.has_selective_scan = true,
+                Op::DeltaRule(op) if op.decays_by_row(graph) => self.has_channel_delta_rule = true,
                 Op::Pool(_) => self.has_pool = true,
                 Op::Mix(_) => self.has_streams = true,
                 Op::SsmScan(_) => self.has_scan = true,

@@ -115,7 +115,7 @@ impl KernelLoader<'_> {
             Op::Attention(op) => Box::new(attention::AttentionKernel::new(s, self, op, result)),
             Op::Route(op) => Box::new(route::RouteKernel::new(self, op, &node.results)),
             Op::Conv(op) => Box::new(conv::ConvKernel::new(s, self, op, result)),
-            Op::SsmScan(op) if self.graph[op.a].width() > op.shape.heads => Box::new(
+            Op::SsmScan(op) if op.decays_by_row(self.graph) => Box::new(
                 selective_scan::SelectiveScanKernel::new(s, self, op, result),
             ),
             Op::SsmScan(op) => Box::new(recurrent::ScanKernel::ssm(s, self, op, result)),

@@ -59,7 +59,7 @@ impl<S: Simd> ScanKernel<S> {
         Self {
             s,
             decays_by_row: matches!(&rule, UpdateRule::Delta(op)
-                if loader.graph[op.decay].width() > shape.heads),
+                if op.decays_by_row(loader.graph)),
             rule,
             shape,
             offset: loader.slot(shape.heads * Self::head_len(&shape)),

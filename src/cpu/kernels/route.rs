@@ -1,7 +1,7 @@
 //! The MoE router. It chooses each row's top-k experts by repeated argmax, and a work item is one
 //! row.
 
-use kiln_ir::{self as ir, Dim, ExpertGroups, Gating, Value};
+use kiln_ir::{self as ir, Dim, ExpertGroups, Gating, Unary, Value};
 
 use super::{Kernel, KernelLoader, StepContext};
 use crate::memory::Scratch;
@@ -73,9 +73,7 @@ fn gate(gating: Gating, logits: &[f32], gates: &mut [f32]) {
     let pairs = gates.iter_mut().zip(logits);
     match gating {
         Gating::Sigmoid => pairs.for_each(|(gate, x)| *gate = 1.0 / (1.0 + (-x).exp())),
-        Gating::SqrtSoftplus => {
-            pairs.for_each(|(gate, x)| *gate = (x.max(0.0) + (-x.abs()).exp().ln_1p()).sqrt())
-        }
+        Gating::SqrtSoftplus => pairs.for_each(|(gate, x)| *gate = Unary::Softplus.eval(*x).sqrt()),
         Gating::Softmax => {
             let max_logit = logits.iter().copied().fold(f32::MIN, f32::max);
             pairs.for_each(|(gate, x)| *gate = (x - max_logit).exp());

@@ -84,7 +84,7 @@ impl Lowering<'_> {
         let mut kernel =
             KernelBuilder::with_reductions("ssm-scan", THREADS, reduce_width(&op.shape));
         (kernel.source.flag("DELTA", false))
-            .flag("DECAYS_BY_ROW", self.graph[op.a].width() > op.shape.heads)
+            .flag("DECAYS_BY_ROW", op.decays_by_row(self.graph))
             .code(kernel.io.reader("dt", self.view(op.dt)))
             .code(
                 kernel
@@ -109,7 +109,7 @@ impl Lowering<'_> {
         let mut kernel =
             KernelBuilder::with_reductions("delta-rule", THREADS, reduce_width(&op.shape));
         let decay = self.view(op.decay);
-        match decay.width > op.shape.heads {
+        match op.decays_by_row(self.graph) {
             true => {
                 let quads = kernel
                     .io

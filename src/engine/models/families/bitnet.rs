@@ -2,7 +2,6 @@
 //! projection of each block.
 
 use kiln_base::Result;
-use kiln_ir::Unary;
 
 use crate::models::blocks::{MoeConfig, Rotary, SelfAttention, squared_relu};
 use crate::models::net::Net;
@@ -22,7 +21,7 @@ pub fn bitnet(net: &mut Net) -> Result<()> {
     let feed_forward = MoeConfig {
         hidden: match source.get(key)?.unwrap_or(usual) {
             "relu2" => |gate, up| squared_relu(gate) * up,
-            "silu" => |gate, up| gate.apply(Unary::Silu) * up,
+            "silu" => MoeConfig::SOFTMAX.hidden,
             _ => return Err(source.bad_key(key, "is neither relu2 nor silu")),
         },
         ..MoeConfig::SOFTMAX
