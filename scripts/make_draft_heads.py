@@ -43,7 +43,7 @@ PROMPT, STEPS = 70, 3
 # These describe the zoo's vocabulary, which every file gets.
 VOCABULARY, BOS, FIRST_PLAIN_TOKEN = 384, 1, 5
 # The least gap between a chosen score and a rejected one, in standard deviations of the scores.
-MARGIN = 0.02
+MARGIN = 0.05
 
 COMMON = zoo.COMMON | {
     "vocab_size": VOCABULARY,
@@ -517,12 +517,14 @@ def margin(head: Head, tokens: list[int]) -> float:
 
     with mock.patch("torch.topk", watched), mock.patch("torch.Tensor.topk", watched):
         head.logits(tokens)
+        head.variants(tokens)
     return min(gaps)
 
 
 def choose_tokens(head: Head) -> list[int]:
     """Draws tokens one at a time, and passes over those on which rounding could flip a choice."""
-    generator, tokens = random.Random(0), [BOS]
+    generator = random.Random(0)
+    tokens: list[int] = []
     plain = range(FIRST_PLAIN_TOKEN, VOCABULARY)
     while len(tokens) < PROMPT + STEPS:
         candidates = generator.sample(plain, len(plain))
