@@ -1,6 +1,6 @@
 //! `kiln pull`
 
-use kiln_store::Projectors;
+use kiln_store::Companions;
 
 use super::progress::Bars;
 use super::{Outcome, output};
@@ -13,15 +13,18 @@ pub struct PullCommand {
     /// Leave out the projector, which only pictures and sound need
     #[arg(long)]
     no_mmproj: bool,
+    /// Leave out a draft head (MTP) that is a file of its own, which only speculative decoding needs
+    #[arg(long)]
+    no_mtp: bool,
 }
 
 impl PullCommand {
     pub fn run(self) -> Outcome {
-        let projectors = match self.no_mmproj {
-            true => Projectors::Skip,
-            false => Projectors::Include,
+        let wanted = Companions {
+            projector: !self.no_mmproj,
+            draft_head: !self.no_mtp,
         };
-        let model = kiln_store::pull_with(&self.name, true, projectors, &Bars::default())?;
+        let model = kiln_store::pull_with(&self.name, true, wanted, &Bars::default())?;
         output::print(model.path.display())
     }
 }

@@ -18,7 +18,7 @@ use kiln_engine::models::projectors::Projector;
 use kiln_engine::runtime::{DeviceOptions, DeviceSet};
 use kiln_engine::{Defaults, Engine, EngineSettings, OpenedModel, Prompter, plan};
 use kiln_formats::gguf::Metadata;
-use kiln_store::{LocatedModel, Projectors};
+use kiln_store::{Companions, LocatedModel};
 use kiln_text::{ChatTemplate, Tokenizer};
 
 pub use projector::{MediaOptions, ProjectorChoice};
@@ -154,11 +154,11 @@ impl ModelSource {
     }
 
     fn files(&self, progress: &dyn Progress) -> Result<LocatedModel> {
-        let projectors = match self.media.projector {
-            ProjectorChoice::Own => Projectors::Include,
-            ProjectorChoice::None | ProjectorChoice::File(_) => Projectors::Skip,
+        let wanted = Companions {
+            projector: matches!(self.media.projector, ProjectorChoice::Own),
+            draft_head: false,
         };
-        kiln_store::locate_with(&self.name, self.from_hub, projectors, progress)
+        kiln_store::locate_with(&self.name, self.from_hub, wanted, progress)
     }
 
     pub fn compile(&self, fuse: bool, progress: &dyn Progress) -> Result<Compiled> {

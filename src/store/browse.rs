@@ -13,7 +13,7 @@ pub struct SearchHit {
 pub struct RemoteModel {
     /// The name by which [`pull`](crate::pull()) gets it.
     pub name: String,
-    /// The size of all its parts and its projector.
+    /// The size of all its parts and of the companions that come with it.
     pub bytes: u64,
 }
 
@@ -31,7 +31,7 @@ pub fn remote_models(name: &str) -> Result<Vec<RemoteModel>> {
     use kiln_base::{Error, quoted};
 
     use crate::tags::{self, GgufIndex};
-    use crate::{HubName, OllamaName, hub::Hub, projectors, registry::Registry};
+    use crate::{DEFAULT_COMPANIONS, HubName, OllamaName, hub::Hub, registry::Registry};
 
     if let Some(name) = OllamaName::parse(name) {
         let manifest = Registry::from_env(&name, false)?.manifest(&Silent)?;
@@ -62,8 +62,9 @@ pub fn remote_models(name: &str) -> Result<Vec<RemoteModel>> {
         let selects =
             |tag: &&&str| exact.contains(**tag) && ggufs.find(tag).as_ref() == Some(&parts);
         let tag = short_tags.iter().find(selects).map_or(&*exact, |tag| *tag);
-        let projector = projectors::in_repository(&paths, path);
-        let mut files = parts.iter().map(String::as_str).chain(projector);
+        let companions = DEFAULT_COMPANIONS.in_repository(&paths, path);
+        let companions = companions.into_iter().map(|(_, path)| path);
+        let mut files = parts.iter().map(String::as_str).chain(companions);
         let add =
             |sum: u64, file| Some(sum.saturating_add(repository.file(file, &Silent).ok()?.size));
         // A model that lacks a part cannot be downloaded.

@@ -8,6 +8,7 @@ use std::time::UNIX_EPOCH;
 use kiln_base::{Error, Result, files};
 use serde::{Deserialize, Serialize};
 
+use crate::companions::Companion;
 use crate::named::{Digest, ModelSettings};
 use crate::{LocatedModel, ModelRecord};
 
@@ -28,6 +29,9 @@ pub struct StoreEntry {
     pub projectors: FileSizes,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub drafts: FileSizes,
+    /// At most one. The model is whole without it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub draft_heads: FileSizes,
     /// The digest of each file for which one is known, as `sha256:HEX`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub digests: BTreeMap<String, String>,
@@ -83,6 +87,10 @@ impl FileStamp {
     }
 }
 
+fn has_size(path: &Path, size: u64) -> bool {
+    path.metadata().is_ok_and(|it| it.len() == size)
+}
+
 impl StoreEntry {
     pub fn new(origin: ModelOrigin, files: FileSizes) -> Self {
         Self {
@@ -92,6 +100,7 @@ impl StoreEntry {
             adapters: FileSizes::new(),
             projectors: FileSizes::new(),
             drafts: FileSizes::new(),
+            draft_heads: FileSizes::new(),
             digests: BTreeMap::new(),
             settings: None,
         }
@@ -101,6 +110,22 @@ impl StoreEntry {
         [&self.files, &self.adapters, &self.projectors, &self.drafts]
             .into_iter()
             .flatten()
+            .chain(&self.draft_heads)
+    }
+
+    pub fn companions(&self, kind: Companion) -> &FileSizes {
+        match kind {
+            Companion::Projector => &self.projectors,
+            Companion::DraftHead => &self.draft_heads,
+        }
+    }
+
+    #[cfg(feature = "hub")]
+    pub fn companions_mut(&mut self, kind: Companion) -> &mut FileSizes {
+        match kind {
+            Companion::Projector => &mut self.projectors,
+            Companion::DraftHead => &mut self.draft_heads,
+        }
     }
 
     /// Reads the named model in `folder`.
@@ -121,6 +146,7 @@ impl StoreEntry {
             adapters: paths(self.adapters),
             projectors: paths(self.projectors),
             drafts: paths(self.drafts),
+            draft_head: self.draft_heads.keys().next().map(|name| folder.join(name)),
             digests: (self.digests.iter())
                 .filter_map(|(name, it)| Some((folder.join(name), Digest::parse(it).ok()?)))
                 .collect(),
@@ -134,9 +160,12 @@ impl StoreEntry {
     }
 
     /// Returns the entry in `folder` and the file to open, or `None` if anything is missing or
-    /// damaged.
+    /// damaged. A draft head in that state is only left out.
     pub fn read(folder: &Path) -> Option<(Self, PathBuf)> {
-        let entry = Self::read_unchecked(folder).ok()??;
+        let mut entry = Self::read_unchecked(folder).ok()??;
+        entry
+            .draft_heads
+            .retain(|name, size| has_size(&folder.join(name), *size));
         let model = folder.join(entry.files.keys().next()?);
         let is_whole = entry.changed_file(folder).is_none();
         is_whole.then_some((entry, model))
@@ -163,7 +192,7 @@ impl StoreEntry {
     /// The first file that is missing, or has another size than when it was stored.
     pub fn changed_file(&self, folder: &Path) -> Option<PathBuf> {
         let mut files = self.all_files().map(|(it, size)| (folder.join(it), *size));
-        let changed = files.find(|(path, size)| !path.metadata().is_ok_and(|it| it.len() == *size));
+        let changed = files.find(|(path, size)| !has_size(path, *size));
         changed.map(|(path, _)| path)
     }
 

@@ -12,7 +12,7 @@ use kiln_base::files;
 use super::listed_model::{ListedModel, ModelLocation};
 use super::name::HubName;
 use super::tags::GgufIndex;
-use super::{DEFAULT_TAG, folders, hub_env, projectors};
+use super::{Companions, DEFAULT_TAG, folders, hub_env};
 use crate::convert;
 
 /// Repositories keep their GGUFs at the top, or in a folder for each quantisation.
@@ -131,8 +131,11 @@ impl HubSnapshot {
             if let Some(parts) = self.parts(tag) {
                 let name = format!("{}:{tag}", self.repo);
                 let mut model = listed(name, &parts, self.folder.join(&parts[0]));
-                for projector in projectors::of_file(&model.path) {
-                    model.bytes += projector.metadata().map_or(0, |file| file.len());
+                for companion in Companions::ALL
+                    .kinds()
+                    .flat_map(|it| it.of_file(&model.path))
+                {
+                    model.bytes += companion.metadata().map_or(0, |file| file.len());
                 }
                 all.push(model);
             }

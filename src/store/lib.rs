@@ -6,6 +6,7 @@
 //! This crate is a part of `kiln-llm`, which pins its exact version. It is not an API of its own.
 
 mod browse;
+mod companions;
 mod convert;
 mod entry;
 mod export;
@@ -24,7 +25,6 @@ mod name;
 mod named;
 #[cfg(feature = "hub")]
 mod net;
-mod projectors;
 #[cfg(feature = "hub")]
 mod pull;
 pub mod quantize;
@@ -45,6 +45,7 @@ use kiln_base::Result;
 use kiln_base::progress::Progress;
 
 use crate::quantize::Recipe;
+use companions::Companion;
 use entry::StoreEntry;
 use hub_cache::HubCache;
 use layout::Store;
@@ -53,6 +54,7 @@ use name::HubName;
 use named::Ollama;
 
 pub use browse::{RemoteModel, SearchHit, remote_models, search};
+pub use companions::Companions;
 pub use export::export;
 pub use list::list;
 pub use listed_model::{ListedModel, ModelLocation};
@@ -63,7 +65,6 @@ pub use named::{
     Blueprint, DamagedModel, Digest, Input, ModelSettings, Modelfile, OllamaName, copy, create,
     expire_uploads, has_upload, receive_upload,
 };
-pub use projectors::Projectors;
 pub use remove::{remove, remove_listed};
 pub use router::{Presets, models_in, projector_in};
 
@@ -94,31 +95,37 @@ pub fn gpu_folder() -> Option<PathBuf> {
 const DEFAULT_TAG: &str = "Q4_K_M";
 /// What a checkpoint is converted to without a tag.
 const DEFAULT_CONVERSION: &str = "Q8_0";
+/// What comes with a model if the caller does not choose.
+const DEFAULT_COMPANIONS: Companions = Companions {
+    projector: true,
+    draft_head: false,
+};
 
 /// Finds `model`, and downloads or converts it if need be. It is a file, a safetensors folder, a
 /// named model, or `owner/repo[:TAG]`. With `from_hub`, only the last is accepted.
 pub fn locate(model: &OsStr, from_hub: bool, progress: &dyn Progress) -> Result<LocatedModel> {
-    locate_with(model, from_hub, Projectors::Include, progress)
+    locate_with(model, from_hub, DEFAULT_COMPANIONS, progress)
 }
 
-/// Like [`locate`]. A projector that is skipped is neither downloaded nor returned.
+/// Like [`locate`]. A model that is on this computer comes with only those companions that are too.
 pub fn locate_with(
     model: &OsStr,
     from_hub: bool,
-    projectors: Projectors,
+    wanted: Companions,
     progress: &dyn Progress,
 ) -> Result<LocatedModel> {
-    let mut located = find_or_obtain(model, from_hub, projectors, progress)?;
-    if projectors == Projectors::Skip {
+    let mut located = find_or_obtain(model, from_hub, wanted, progress)?;
+    if !wanted.projector {
         located.projectors.clear();
     }
+    located.draft_head.take_if(|_| !wanted.draft_head);
     Ok(located)
 }
 
 fn find_or_obtain(
     model: &OsStr,
     from_hub: bool,
-    projectors: Projectors,
+    wanted: Companions,
     progress: &dyn Progress,
 ) -> Result<LocatedModel> {
     if let Some(name) = as_name(model, from_hub) {
@@ -134,15 +141,16 @@ fn find_or_obtain(
     let path = match ModelRef::new(model, from_hub)? {
         ModelRef::File(path) => path.to_owned(),
         ModelRef::Folder(folder) => local::convert_folder(&Store::from_env()?, folder, progress)?,
-        ModelRef::Hub(name) => obtain(&Store::from_env()?, &name, projectors, progress)?,
-        ModelRef::Registry(name) => return from_registry(&name, true, projectors, progress),
+        ModelRef::Hub(name) => obtain(&Store::from_env()?, &name, wanted, progress)?,
+        ModelRef::Registry(name) => return from_registry(&name, true, wanted, progress),
     };
-    Ok(with_projectors(path))
+    Ok(with_companions(path))
 }
 
-fn with_projectors(path: PathBuf) -> LocatedModel {
+fn with_companions(path: PathBuf) -> LocatedModel {
     LocatedModel {
-        projectors: projectors::of_file(&path),
+        projectors: Companion::Projector.of_file(&path),
+        draft_head: Companion::DraftHead.of_file(&path).pop(),
         ..path.into()
     }
 }
@@ -155,7 +163,7 @@ pub fn find_stored(name: &str) -> Result<Option<LocatedModel>> {
         let own = Store::from_env().ok().and_then(|store| store.find(&name));
         own.or_else(|| HubCache::from_env().gguf(&name))
     };
-    Ok(find_named(name)?.or_else(|| from_hub().map(with_projectors)))
+    Ok(find_named(name)?.or_else(|| from_hub().map(with_companions)))
 }
 
 /// Finds a named model in Kiln's store, or else in Ollama's. The name is never tried as a path.
@@ -185,30 +193,29 @@ pub fn find_named(name: &str) -> Result<Option<LocatedModel>> {
 /// is brought up to date. The name is never tried as a path, and unless `may_choose_host`, it leads
 /// to no registry but the configured one.
 pub fn pull(name: &str, may_choose_host: bool, progress: &dyn Progress) -> Result<LocatedModel> {
-    pull_with(name, may_choose_host, Projectors::Include, progress)
+    pull_with(name, may_choose_host, DEFAULT_COMPANIONS, progress)
 }
 
-/// Like [`pull`]. A stored model that came without its projector gets it now, unless it is skipped.
+/// Like [`pull`]. A stored model that came without a companion that is wanted gets it now.
 pub fn pull_with(
     name: &str,
     may_choose_host: bool,
-    projectors: Projectors,
+    wanted: Companions,
     progress: &dyn Progress,
 ) -> Result<LocatedModel> {
     let Some(name) = OllamaName::parse(name) else {
         #[cfg(feature = "hub")]
         if let Some(name) = HubName::parse(name)
-            && projectors == Projectors::Include
             && !is_offline()
             && let Ok(hub) = hub::Hub::from_env()
         {
-            pull::missing_projector(&Store::from_env()?, &hub, &name, progress)?;
+            pull::missing_companions(&Store::from_env()?, &hub, &name, wanted, progress)?;
         }
-        return locate_with(name.as_ref(), true, projectors, progress);
+        return locate_with(name.as_ref(), true, wanted, progress);
     };
     let stored = StoreEntry::locate(&Store::from_env()?.named_slot(&name).folder);
     stored.filter(|_| is_offline()).map_or_else(
-        || from_registry(&name, may_choose_host, projectors, progress),
+        || from_registry(&name, may_choose_host, wanted, progress),
         Ok,
     )
 }
@@ -237,7 +244,7 @@ fn as_name(model: &OsStr, from_hub: bool) -> Option<&str> {
 fn from_registry(
     name: &OllamaName,
     may_choose_host: bool,
-    projectors: Projectors,
+    wanted: Companions,
     progress: &dyn Progress,
 ) -> Result<LocatedModel> {
     let registry = registry::Registry::from_env(name, may_choose_host)?;
@@ -245,7 +252,7 @@ fn from_registry(
         &Store::from_env()?,
         &Ollama::from_env(),
         &registry,
-        projectors,
+        wanted,
         progress,
     )
 }
@@ -254,7 +261,7 @@ fn from_registry(
 fn from_registry(
     name: &OllamaName,
     _: bool,
-    _: Projectors,
+    _: Companions,
     _: &dyn Progress,
 ) -> Result<LocatedModel> {
     Err(cannot_download(&name.to_string()))
@@ -265,7 +272,7 @@ fn from_registry(
 fn obtain(
     store: &Store,
     name: &HubName,
-    projectors: Projectors,
+    wanted: Companions,
     progress: &dyn Progress,
 ) -> Result<PathBuf> {
     let cache = HubCache::from_env();
@@ -289,13 +296,7 @@ fn obtain(
             local::convert_snapshot(store, &snapshot, name, recipe, progress)
         }
         #[cfg(feature = "hub")]
-        _ => pull::pull(
-            store,
-            &crate::hub::Hub::from_env()?,
-            name,
-            projectors,
-            progress,
-        ),
+        _ => pull::pull(store, &crate::hub::Hub::from_env()?, name, wanted, progress),
         #[cfg(not(feature = "hub"))]
         _ => Err(cannot_download(&name.repo)),
     }

@@ -12,7 +12,11 @@ pub struct LocatedModel {
     pub path: PathBuf,
     pub adapters: Vec<PathBuf>,
     pub projectors: Vec<PathBuf>,
+    /// A named model's `DRAFT`.
     pub drafts: Vec<PathBuf>,
+    /// The layers for multi-token prediction, if they are a GGUF of their own. Only the file's name
+    /// says that it fits the model.
+    pub draft_head: Option<PathBuf>,
     /// The digest of each file for which one is known.
     pub digests: BTreeMap<PathBuf, Digest>,
     /// Only a named model has this.

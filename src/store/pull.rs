@@ -8,10 +8,10 @@ use kiln_base::progress::{Progress, Silent};
 use kiln_base::{Error, Result, files, quoted};
 use kiln_formats::gguf::{MAGIC, Metadata};
 
+use super::companions::{Companion, Companions};
 use super::entry::{ModelOrigin, StoreEntry};
 use super::layout::Store;
 use super::name::HubName;
-use super::projectors::{self, Projectors};
 use super::slot_lock::SlotLock;
 use super::tags::GgufIndex;
 use super::{DEFAULT_CONVERSION, DEFAULT_TAG, folders};
@@ -33,7 +33,7 @@ pub fn pull(
     store: &Store,
     hub: &Hub,
     name: &HubName,
-    wanted: Projectors,
+    wanted: Companions,
     progress: &dyn Progress,
 ) -> Result<PathBuf> {
     let repository = hub.repository(&name.repo, progress)?;
@@ -54,13 +54,13 @@ pub fn pull(
     };
     match choice {
         PullSource::Gguf(parts) => {
-            let projector = projectors::in_repository(&paths, &parts[0]);
-            let projector = projector.filter(|_| wanted == Projectors::Include);
-            let wanted = parts.iter().map(String::as_str).chain(projector);
-            let files = pull.ggufs(wanted)?;
-            let names = Vec::from_iter(files.iter().map(RemoteFile::name));
-            let (parts, projectors) = names.split_at(parts.len());
-            pull.lock.keep(parts, projectors, origin)
+            let companions = wanted.in_repository(&paths, &parts[0]);
+            let others = companions.iter().map(|&(_, path)| path);
+            let files = pull.ggufs(parts.iter().map(String::as_str).chain(others))?;
+            let (parts, others) = files.split_at(parts.len());
+            let parts = Vec::from_iter(parts.iter().map(RemoteFile::name));
+            pull.lock
+                .keep(&parts, &downloaded(&companions, others), origin)
         }
         PullSource::Checkpoint(weights, recipe) => pull.converting(|| {
             let converter = pull.configuration(weights)?;
@@ -72,50 +72,73 @@ pub fn pull(
     }
 }
 
-/// Fetches the projector of a GGUF that was stored without it, if the repository has one.
-pub fn missing_projector(
+/// Fetches the companions that a GGUF was stored without, if the repository has them.
+pub fn missing_companions(
     store: &Store,
     hub: &Hub,
     name: &HubName,
+    wanted: Companions,
     progress: &dyn Progress,
 ) -> Result<()> {
-    let lacks_one = |it: &StoreEntry| it.projectors.is_empty() && it.converted_by.is_none();
-    let Some(tag) = store.find(name).and_then(|model| {
+    let lacks = |it: &StoreEntry, kind| it.companions(kind).is_empty() && it.converted_by.is_none();
+    let Some((tag, lacking)) = store.find(name).and_then(|model| {
         let folder = files::folder_of(&model);
-        StoreEntry::read(folder).filter(|(entry, _)| lacks_one(entry))?;
-        Some(folder.file_name()?.to_str()?.to_owned())
+        let (entry, _) = StoreEntry::read(folder)?;
+        let lacking = Vec::from_iter(wanted.kinds().filter(|&kind| lacks(&entry, kind)));
+        let tag = folder.file_name()?.to_str()?.to_owned();
+        (!lacking.is_empty()).then_some((tag, lacking))
     }) else {
         return Ok(());
     };
     // The stored model is of use without the network, so this is no reason to fail.
     let Some(repository) = hub.try_repository(&name.repo) else {
-        let repo = &name.repo;
-        progress.notice(&format!(
-            "cannot ask the hub whether {repo} has a projector"
-        ));
+        let labels = Vec::from_iter(lacking.iter().map(|kind| kind.label()));
+        let (repo, labels) = (&name.repo, labels.join(" or a "));
+        progress.notice(&format!("cannot ask the hub whether {repo} has a {labels}"));
         return Ok(());
     };
     let paths = repository.paths();
     let Some(parts) = GgufIndex::among(&paths).find(&tag) else {
         return Ok(());
     };
-    let Some(projector) = projectors::in_repository(&paths, &parts[0]) else {
+    let mut companions = wanted.in_repository(&paths, &parts[0]);
+    if !companions.iter().any(|(kind, _)| lacking.contains(kind)) {
+        return Ok(());
+    }
+    let pull = Pull::begin(store, &repository, &tag, progress)?;
+    let Some((entry, _)) = pull.lock.stored() else {
         return Ok(());
     };
-    let pull = Pull::begin(store, &repository, &tag, progress)?;
-    let Some((entry, _)) = pull.lock.stored().filter(|(entry, _)| lacks_one(entry)) else {
+    companions.retain(|&(kind, _)| lacks(&entry, kind));
+    let Some(&(first, _)) = companions.first() else {
         return Ok(());
     };
     let is_stored = |file: &RemoteFile| entry.files.get(file.name()) == Some(&file.size);
     if !pull.look_up(&parts)?.iter().all(is_stored) {
-        return Err(Error::Hub(format!(
-            "{} has changed on the hub, so its projector may not fit the stored model; \
+        let fault = format!(
+            "{} has changed on the hub, so its {} may not fit the stored model; \
              remove that, and pull it again",
-            pull.label
-        )));
+            pull.label,
+            first.label()
+        );
+        // Without a head, the model still does all that it did.
+        if first == Companion::Projector {
+            return Err(Error::Hub(fault));
+        }
+        progress.notice(&format!("warning: {fault}"));
+        return Ok(());
     }
-    let files = pull.ggufs([projector])?;
-    pull.lock.add_projector(entry, files[0].name())
+    let files = pull.ggufs(companions.iter().map(|&(_, path)| path))?;
+    pull.lock.add(entry, &downloaded(&companions, &files))
+}
+
+/// Pairs the kind of each companion with the name of its download.
+fn downloaded<'a>(
+    companions: &[(Companion, &str)],
+    files: &'a [RemoteFile],
+) -> Vec<(Companion, &'a str)> {
+    let kinds = companions.iter().map(|&(kind, _)| kind);
+    kinds.zip(files.iter().map(RemoteFile::name)).collect()
 }
 
 /// Converts the repository's checkpoint to `output`. The store holds the downloads only until that

@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 
 use kiln_base::{Error, Result, files, quoted};
 
-use crate::{folders, projectors};
+use crate::companions::Companion;
+use crate::folders;
 
 /// Lists the models in a folder by their names. A model is a file, or a subfolder with the parts of
 /// one and its projector. A subfolder with several models gives each its file's name.
+/// A model's draft head is not listed.
 pub fn models_in(folder: &Path) -> Vec<(String, PathBuf)> {
     let files = |folder: &Path| {
         let names = folders::descendants(folder, 1).into_iter();
@@ -22,6 +24,11 @@ pub fn models_in(folder: &Path) -> Vec<(String, PathBuf)> {
             several => models.extend_from_slice(several),
         }
     }
+    let heads = models
+        .iter()
+        .flat_map(|(_, path)| Companion::DraftHead.of_file(path));
+    let heads = Vec::from_iter(heads);
+    models.retain(|(_, path)| !heads.contains(path));
     models
 }
 
@@ -29,12 +36,12 @@ pub fn models_in(folder: &Path) -> Vec<(String, PathBuf)> {
 /// one in a model's own subfolder belongs to it whatever its name.
 pub fn projector_in(folder: &Path, model: &Path) -> Option<PathBuf> {
     let subfolder = files::folder_of(model);
-    if subfolder.parent() != Some(folder) || !projectors::of_file(model).is_empty() {
+    if subfolder.parent() != Some(folder) || !Companion::Projector.of_file(model).is_empty() {
         return None;
     }
     let names = folders::descendants(subfolder, 1);
     let names = Vec::from_iter(names.iter().map(String::as_str));
-    let name = projectors::in_repository(&names, model.file_name()?.to_str()?)?;
+    let name = Companion::Projector.in_repository(&names, model.file_name()?.to_str()?)?;
     Some(subfolder.join(name))
 }
 

@@ -12,6 +12,8 @@ use kiln_formats::gguf::Metadata;
 use super::entry::{FileSizes, FileStamp, ModelOrigin, StoreEntry};
 use super::layout::StoreSlot;
 use crate::LocatedModel;
+#[cfg(feature = "hub")]
+use crate::companions::Companion;
 use crate::convert::Converter;
 use crate::named::ModelSettings;
 use crate::quantize::Recipe;
@@ -85,27 +87,40 @@ impl SlotLock {
     pub fn keep(
         &self,
         parts: &[&str],
-        projectors: &[&str],
+        companions: &[(Companion, &str)],
         origin: ModelOrigin,
     ) -> Result<PathBuf> {
-        for name in parts.iter().chain(projectors) {
+        for name in parts {
             rename(&self.downloads.join(name), &self.staging.join(name))?;
         }
-        self.publish(StoreEntry {
-            projectors: self.sizes(projectors)?,
-            ..StoreEntry::new(origin, self.sizes(parts)?)
-        })
+        let mut entry = StoreEntry::new(origin, self.sizes(parts)?);
+        self.attach(&mut entry, companions, &self.staging)?;
+        self.publish(entry)
     }
 
-    /// Adds a download to the stored model, whose weights may be in use and stay where they are.
-    /// The projector counts only once the entry that names it has replaced the old one.
+    /// Adds downloads to the stored model, whose weights may be in use and stay where they are.
+    /// They count only once the entry that names them has replaced the old one.
     #[cfg(feature = "hub")]
-    pub fn add_projector(&self, mut entry: StoreEntry, name: &str) -> Result<()> {
-        let path = self.slot.folder.join(name);
-        rename(&self.downloads.join(name), &path)?;
-        let size = FileStamp::of(&path)?.size;
-        entry.projectors.insert(name.into(), size);
+    pub fn add(&self, mut entry: StoreEntry, companions: &[(Companion, &str)]) -> Result<()> {
+        self.attach(&mut entry, companions, &self.slot.folder)?;
         entry.write(&self.slot.folder)
+    }
+
+    /// Moves these downloads into `folder`, and records them in `entry`.
+    #[cfg(feature = "hub")]
+    fn attach(
+        &self,
+        entry: &mut StoreEntry,
+        companions: &[(Companion, &str)],
+        folder: &Path,
+    ) -> Result<()> {
+        for &(kind, name) in companions {
+            let path = folder.join(name);
+            rename(&self.downloads.join(name), &path)?;
+            let size = FileStamp::of(&path)?.size;
+            entry.companions_mut(kind).insert(name.into(), size);
+        }
+        Ok(())
     }
 
     pub fn discard_downloads(&self) -> Result<()> {
@@ -152,6 +167,7 @@ impl SlotLock {
                 format!("projector-{number:03}.gguf")
             })?,
             drafts: stage(&model.drafts, &|number| format!("draft-{number:03}.gguf"))?,
+            draft_heads: stage(model.draft_head.as_slice(), &|_| format!("mtp-{MODEL}"))?,
             digests,
             settings: Some(content.settings),
             ..StoreEntry::new(content.origin, files)

@@ -8,6 +8,9 @@ const FORMAT_PREFIXES: [&str; 8] = ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP", "N
 /// The prefixes of the file names of draft models for speculative decoding.
 const DRAFT_MODEL_PREFIXES: [&str; 4] = ["MTP-", "EAGLE3-", "DFLASH-", "DSPARK-"];
 
+/// The word for multi-token prediction.
+pub const MTP: &str = "MTP";
+
 /// Stands for `/` in a tag, which names a folder of the store.
 const FOLDER_SEPARATOR: &str = "--";
 
@@ -18,6 +21,8 @@ struct GgufModel<'a> {
     path: &'a str,
     /// For a split model, the prefix that the paths of its parts share, and their number.
     split: Option<(&'a str, u16)>,
+    /// Whether it seems to be a draft head, which only its whole path selects.
+    is_head: bool,
 }
 
 impl<'a> GgufIndex<'a> {
@@ -33,35 +38,50 @@ impl<'a> GgufIndex<'a> {
             let drafts = DRAFT_MODEL_PREFIXES
                 .iter()
                 .any(|start| name.starts_with(start));
-            (!companion && !drafts).then_some((key, GgufModel { path, split }))
+            let is_head = is_draft_head(path);
+            (!companion && !drafts).then_some((
+                key,
+                GgufModel {
+                    path,
+                    split,
+                    is_head,
+                },
+            ))
         });
-        Self(models.collect())
+        let mut models = BTreeMap::from_iter(models);
+        // With no model to draft for, they are models that include their heads.
+        if models.values().all(|model| model.is_head) {
+            models.values_mut().for_each(|model| model.is_head = false);
+        }
+        Self(models)
+    }
+
+    fn models(&self) -> impl Iterator<Item = (&String, &GgufModel<'a>)> {
+        self.0.iter().filter(|(_, model)| !model.is_head)
     }
 
     /// The number of models, of which several may share a tag.
     pub fn count(&self) -> usize {
-        self.0.len()
+        self.models().count()
     }
 
     /// The path of one file of each model.
     pub fn paths(&self) -> impl Iterator<Item = &'a str> {
-        self.0.values().map(|model| model.path)
+        self.models().map(|(_, model)| model.path)
     }
 
     /// The tags to offer: for each model, the format in its name, or else the last word.
     pub fn tags(&self) -> BTreeSet<&str> {
         let tags = self
-            .0
-            .keys()
-            .map(|key| format(key).or_else(|| words(key).next_back()));
+            .models()
+            .map(|(key, _)| format(key).or_else(|| words(key).next_back()));
         tags.flatten().collect()
     }
 
     /// The paths of every part of the model that has the upper-case `tag` in its name.
     pub fn find(&self, tag: &str) -> Option<Vec<String>> {
         let matches = self
-            .0
-            .iter()
+            .models()
             .filter(|(key, _)| has_tag(key, tag) || (tag == "F16" && has_tag(key, "FP16")));
         let exact = (self.0.iter()).find(|(key, _)| key.replace('/', FOLDER_SEPARATOR) == tag);
         // The shortest is the plain one: `Q4_K_M` rather than `UD-Q4_K_M`.
@@ -81,6 +101,25 @@ pub fn of_path(path: &str) -> Option<String> {
     let stem = path.strip_suffix(".gguf")?;
     let stem = split(stem).map_or(stem, |(stem, _)| stem);
     Some(stem.replace('/', FOLDER_SEPARATOR))
+}
+
+/// Whether `path` is named as a draft head is: `mtp-NAME`, or `MTP/NAME-MTP`. Outside such a
+/// folder, `NAME-MTP` is a whole model that includes its head.
+pub fn is_draft_head(path: &str) -> bool {
+    let path = path.to_ascii_uppercase();
+    let mut names = path.rsplit('/');
+    let (name, folder) = (names.next().unwrap_or_default(), names.next());
+    name.starts_with("MTP-") || folder == Some(MTP) && words(name).any(|word| word == MTP)
+}
+
+/// Whether `path` is a part of a split GGUF.
+pub fn is_part(path: &str) -> bool {
+    path.strip_suffix(".gguf").and_then(split).is_some()
+}
+
+/// The last format that `path` names, in upper case.
+pub fn format_of(path: &str) -> Option<String> {
+    format(&path.to_ascii_uppercase()).map(String::from)
 }
 
 /// Takes `STEM-00001-of-00003` apart into the stem and the count.
@@ -139,6 +178,7 @@ fn a_tag_is_a_whole_word_of_a_models_name() {
         "phi_iq4_xs-imatrix.gguf",
         "imatrix.gguf",
         "mtp-Q8_0.gguf",
+        "MTP/Phi-F16-MTP.gguf",
         "eagle3-Phi-Q5_0.gguf",
         "mmproj-F16.gguf",
     ]);
@@ -156,5 +196,6 @@ fn a_tag_is_a_whole_word_of_a_models_name() {
             "Q8_0/Phi-Q8_0-00002-of-00002.gguf"
         ]
     );
+    assert!(ggufs.find("MTP--PHI-F16-MTP").is_some());
     assert_eq!((ggufs.find("F16"), ggufs.find("Q4_K")), (None, None));
 }

@@ -332,6 +332,20 @@ mod hub {
     }
 
     #[test]
+    fn a_draft_head_is_pulled_unless_it_is_declined_and_goes_with_its_model() {
+        let files = [("m-Q4_K_M.gguf", model()), ("mtp-m.gguf", model())];
+        let (home, mock) = (Home::new(), Mock::start(files));
+        let head = home.path("kiln/models/hub/owner/repo/Q4_K_M/mtp-m.gguf");
+        pull(&home, &mock).arg("--no-mtp").succeeds();
+        pull(&home, &mock).env("HF_HUB_OFFLINE", "1").succeeds();
+        assert!(!head.exists());
+        pull(&home, &mock).succeeds();
+        assert!(head.exists());
+        home.kiln("rm Owner/Repo").succeeds();
+        assert!(!head.exists());
+    }
+
+    #[test]
     fn a_pasted_address_is_pulled_kept_and_removed() {
         let (home, mock) = (Home::new(), Mock::start([("a/m.gguf", model())]));
         let address = "https://huggingface.co/Owner/Repo/resolve/main/a/m.gguf?download=true";

@@ -100,7 +100,7 @@ impl Case {
         let (converter, output) = (Converter::new(self.folder.path())?, self.path("out.gguf"));
         let metadata = converter.metadata("tiny")?;
         let projector = converter.write(metadata, Recipe::from_name(recipe)?, &output, self)?;
-        assert_eq!(projectors::of_file(&output), projector.as_slice());
+        assert_eq!(Companion::Projector.of_file(&output), projector.as_slice());
         let projector = projector.map(|path| Gguf::open_any(&path)).transpose()?;
         Ok((Gguf::open(&output)?, projector))
     }

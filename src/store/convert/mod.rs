@@ -42,7 +42,7 @@ use kiln_base::progress::Progress;
 use kiln_base::{Error, Result, files};
 use kiln_formats::gguf::{self, Metadata, TensorInfo};
 
-use crate::projectors;
+use crate::companions::Companion;
 use crate::quantize::{Adjustments, Recipe};
 use checkpoint::SafetensorsFiles;
 use config::Config;
@@ -200,7 +200,7 @@ impl<'a> Converter<'a> {
         };
         let projector = self.projector(&shards, &model, progress)?;
 
-        let path = projectors::path_for(output);
+        let path = Companion::Projector.path_for(output);
         if projector.is_some() {
             gguf::check_output(&path)?;
         }

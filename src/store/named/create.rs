@@ -9,6 +9,7 @@ use kiln_base::{Cause, Error, Result, files, quoted, system};
 use kiln_formats::gguf::{Gguf, MAGIC, Metadata};
 
 use super::{Digest, ModelSettings, Ollama, OllamaName, uploads};
+use crate::companions::Companion;
 use crate::convert::{self, Converter};
 use crate::entry::{FileStamp, ModelOrigin};
 use crate::layout::Store;
@@ -180,7 +181,7 @@ impl Builder<'_> {
                     "FROM has more than one model; name one".into(),
                 ));
             } else {
-                model.projectors = crate::projectors::of_file(&path);
+                model.projectors = Companion::Projector.of_file(&path);
                 model.path = path;
             }
         }
@@ -189,6 +190,7 @@ impl Builder<'_> {
                 "FROM has no language model; name a GGUF file, a checkpoint or a model".into(),
             ));
         }
+        model.draft_head = Companion::DraftHead.of_file(&model.path).pop();
         // A projector that is named replaces the one that the model came with.
         if !projectors.is_empty() {
             model.projectors = projectors;
@@ -305,7 +307,7 @@ fn id_of(model: &LocatedModel, settings: &ModelSettings) -> Result<String> {
     let others = [&model.adapters, &model.projectors, &model.drafts]
         .into_iter()
         .flatten();
-    for path in others.chain([&model.path]) {
+    for path in others.chain(&model.draft_head).chain([&model.path]) {
         parts.push(match model.digests.get(path) {
             Some(digest) => digest.hex().into(),
             None => serde_json::json!(FileStamp::of(path)?),

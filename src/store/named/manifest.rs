@@ -182,6 +182,7 @@ impl Manifest {
             adapters: paths(Kind::Adapter)?,
             projectors: paths(Kind::Projector)?,
             drafts: paths(Kind::Draft)?,
+            draft_head: None,
             digests: (self.blobs.iter())
                 .map(|it| (place(&it.digest), it.digest.clone()))
                 .collect(),

@@ -180,3 +180,32 @@ fn a_created_model_keeps_its_sources_projector_unless_another_is_named() {
     assert!(projectors(&create("c", &[&a.path])) == projectors(&a));
     assert!(projectors(&create("d", &[&b.projectors[0], &a.path])) == projectors(&b));
 }
+
+#[test]
+fn a_created_model_keeps_its_sources_draft_head() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name| folder.path().join(name);
+    // A GGUF of version 3, without keys or tensors.
+    let empty = [&b"GGUF\x03"[..], &[0; 27]].concat();
+    std::fs::write(path("a.gguf"), empty).unwrap();
+    std::fs::write(path("mtp-a.gguf"), "the head").unwrap();
+    let (store, mut source) = (Store { root: path("kiln") }, path("a.gguf"));
+    for name in ["first", "second"] {
+        let blueprint = Blueprint {
+            base: Some(source.into()),
+            ..Blueprint::default()
+        };
+        let name = OllamaName::parse(name).unwrap();
+        let model = create::create_in(&store, &name, blueprint, None, &kiln_base::progress::Silent)
+            .unwrap();
+        assert_eq!(
+            model.draft_head,
+            Some(model.path.with_file_name("mtp-model.gguf"))
+        );
+        assert_eq!(
+            std::fs::read(model.draft_head.unwrap()).unwrap(),
+            b"the head"
+        );
+        source = model.path;
+    }
+}

@@ -18,18 +18,18 @@ use crate::layout::Store;
 use crate::named::manifest::{Blob, Kind, Manifest};
 use crate::named::{Digest, Ollama, sharing};
 use crate::slot_lock::{NamedContent, SlotLock};
-use crate::{LocatedModel, Projectors, folders};
+use crate::{Companions, LocatedModel, folders};
 
 /// Stores the model that the name means now, in place of any that it meant before.
 pub fn pull(
     store: &Store,
     ollama: &Ollama,
     registry: &Registry,
-    projectors: Projectors,
+    wanted: Companions,
     progress: &dyn Progress,
 ) -> Result<LocatedModel> {
     let mut manifest = registry.manifest(progress)?;
-    if projectors == Projectors::Skip {
+    if !wanted.projector {
         manifest.blobs.retain(|blob| blob.kind != Kind::Projector);
     }
     let (slot, name) = (store.named_slot(&registry.name), &manifest.name);

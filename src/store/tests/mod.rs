@@ -11,6 +11,11 @@ use tempfile::TempDir;
 use super::*;
 use crate::convert::fixture::Checkpoint;
 
+const NO_COMPANIONS: Companions = Companions {
+    projector: false,
+    draft_head: false,
+};
+
 /// An empty store, and a record of what it reports.
 struct Home {
     folder: TempDir,
@@ -224,6 +229,37 @@ fn a_folder_that_is_not_a_checkpoint_is_named() {
 }
 
 #[test]
+fn a_file_is_located_with_its_own_draft_head_which_is_no_model() {
+    let home = Home::new();
+    let path = |name| home.folder.path().join(name);
+    fs::create_dir(path("MTP")).unwrap();
+    for name in [
+        "a-Q4_0.gguf",
+        "b.gguf",
+        "c.gguf",
+        "MTP/a-F16-MTP.gguf",
+        "mtp-b.gguf",
+    ] {
+        fs::write(path(name), "").unwrap();
+    }
+    let found = |name, wanted| {
+        let model = locate_with(path(name).as_ref(), false, wanted, &home);
+        model.unwrap().draft_head
+    };
+    assert_eq!(
+        ["a-Q4_0.gguf", "b.gguf", "c.gguf"].map(|name| found(name, Companions::ALL)),
+        [
+            Some(path("MTP/a-F16-MTP.gguf")),
+            Some(path("mtp-b.gguf")),
+            None
+        ]
+    );
+    assert_eq!(found("b.gguf", NO_COMPANIONS), None);
+    let names = models_in(home.folder.path()).into_iter().map(|it| it.0);
+    assert_eq!(Vec::from_iter(names), ["a-Q4_0", "b", "c"]);
+}
+
+#[test]
 fn a_file_is_located_with_the_projector_beside_it_or_above_its_quantisations_folder() {
     let home = Home::new();
     let path = |name| home.folder.path().join(name);
@@ -237,9 +273,9 @@ fn a_file_is_located_with_the_projector_beside_it_or_above_its_quantisations_fol
             .projectors
     };
     for name in ["a-Q4_0.gguf", "BF16/a-BF16.gguf"] {
-        assert_eq!(found(name, Projectors::Include), [path("mmproj-F16.gguf")]);
-        assert!(found(name, Projectors::Skip).is_empty());
+        assert_eq!(found(name, Companions::ALL), [path("mmproj-F16.gguf")]);
+        assert!(found(name, NO_COMPANIONS).is_empty());
     }
     fs::write(path("BF16/b-BF16.gguf"), "").unwrap();
-    assert!(found("a-Q4_0.gguf", Projectors::Include).is_empty());
+    assert!(found("a-Q4_0.gguf", Companions::ALL).is_empty());
 }

@@ -33,7 +33,7 @@ impl Home {
             &self.store,
             &mock.client(LONG_TIMEOUT),
             &name(tag),
-            Projectors::Include,
+            Companions::ALL,
             self,
         )?;
         assert_eq!(self.bytes_left.get(), 0);
@@ -260,7 +260,7 @@ fn a_stalled_download_times_out_and_resumes() {
         &home.store,
         &mock.client(Duration::from_millis(300)),
         &name(""),
-        Projectors::Include,
+        Companions::ALL,
         &home,
     );
     assert_eq!(fs::read(model.unwrap()).unwrap(), CONTENT);
@@ -365,7 +365,7 @@ fn pulls_at_the_same_time_download_once() {
                     store,
                     &mock.client(LONG_TIMEOUT),
                     &name(""),
-                    Projectors::Include,
+                    Companions::ALL,
                     &Silent,
                 );
                 assert_eq!(fs::read(model.unwrap()).unwrap(), CONTENT);
@@ -378,13 +378,19 @@ fn pulls_at_the_same_time_download_once() {
 const WITH_PROJECTORS: [&str; 3] = ["m-Q4_K_M.gguf", "mmproj-BF16.gguf", "mmproj-F16.gguf"];
 
 impl Home {
-    fn pull_without_projector(&self, mock: &Mock) -> PathBuf {
+    fn pull_alone(&self, mock: &Mock) -> PathBuf {
         let hub = mock.client(LONG_TIMEOUT);
-        pull(&self.store, &hub, &name(""), Projectors::Skip, self).unwrap()
+        pull(&self.store, &hub, &name(""), NO_COMPANIONS, self).unwrap()
     }
 
-    fn pull_projector(&self, mock: &Mock) -> Result<()> {
-        crate::pull::missing_projector(&self.store, &mock.client(LONG_TIMEOUT), &name(""), self)
+    fn pull_companions(&self, mock: &Mock) -> Result<()> {
+        crate::pull::missing_companions(
+            &self.store,
+            &mock.client(LONG_TIMEOUT),
+            &name(""),
+            Companions::ALL,
+            self,
+        )
     }
 }
 
@@ -397,7 +403,7 @@ fn a_projector_is_stored_and_listed_with_its_model_but_not_among_its_files() {
     assert_eq!(entry["files"], json!({"m-Q4_K_M.gguf": 18}));
     assert_eq!(entry["projectors"], json!({"mmproj-F16.gguf": 20}));
     assert_eq!(
-        projectors::of_file(&model),
+        Companion::Projector.of_file(&model),
         [model.with_file_name("mmproj-F16.gguf")]
     );
     assert_eq!(list::own(&home.store)[0].0.bytes, 38);
@@ -406,17 +412,17 @@ fn a_projector_is_stored_and_listed_with_its_model_but_not_among_its_files() {
 #[test]
 fn a_skipped_projector_comes_later_without_the_weights() {
     let (home, mock) = (Home::new(), holding(&WITH_PROJECTORS));
-    let model = home.pull_without_projector(&mock);
+    let model = home.pull_alone(&mock);
     assert_eq!(home.files().len(), 2);
 
     mock.state().requests.clear();
     mock.state().faults.push_back(Fault::Refuse(403, ""));
-    assert_error_contains(home.pull_projector(&mock), "denies access");
+    assert_error_contains(home.pull_companions(&mock), "denies access");
     assert_eq!(home.store.find(&name("")).as_ref(), Some(&model));
     mock.state().faults.push_back(Fault::DropAfter(7));
-    home.pull_projector(&mock).unwrap();
-    home.pull_projector(&mock).unwrap();
-    let projector = fs::read(&projectors::of_file(&model)[0]).unwrap();
+    home.pull_companions(&mock).unwrap();
+    home.pull_companions(&mock).unwrap();
+    let projector = fs::read(&Companion::Projector.of_file(&model)[0]).unwrap();
     assert_eq!(projector, b"GGUF mmproj-F16.gguf");
     let requests = mock.state().requests.clone();
     assert!(requests.len() == 3 && requests.iter().all(|it| it.contains("mmproj-f16")));
@@ -426,9 +432,54 @@ fn a_skipped_projector_comes_later_without_the_weights() {
 #[test]
 fn a_projector_is_not_added_to_weights_that_the_hub_has_replaced() {
     let (home, mock) = (Home::new(), holding(&WITH_PROJECTORS));
-    home.pull_without_projector(&mock);
+    home.pull_alone(&mock);
     (mock.state().files).insert("m-Q4_K_M.gguf".into(), CONTENT.into());
-    assert_error_contains(home.pull_projector(&mock), "has changed on the hub");
+    assert_error_contains(home.pull_companions(&mock), "has changed on the hub");
+}
+
+const WITH_HEADS: [&str; 4] = [
+    "m-Q4_K_M.gguf",
+    "mmproj-F16.gguf",
+    "MTP/m-F16-MTP.gguf",
+    "MTP/m-Q8_0-MTP.gguf",
+];
+
+#[test]
+fn a_draft_head_is_stored_with_its_model_which_is_whole_without_it() {
+    let (home, mock) = (Home::new(), holding(&WITH_HEADS));
+    let model = home.pull(&mock, "").unwrap();
+    let entry = fs::read(model.with_file_name("entry.json")).unwrap();
+    let entry: Value = serde_json::from_slice(&entry).unwrap();
+    assert_eq!(entry["files"], json!({"m-Q4_K_M.gguf": 18}));
+    assert_eq!(entry["draft_heads"], json!({"m-Q8_0-MTP.gguf": 24}));
+    let head = model.with_file_name("m-Q8_0-MTP.gguf");
+    let state = || {
+        let found = with_companions(home.store.find(&name("")).unwrap());
+        (found.draft_head, list::own(&home.store)[0].0.bytes)
+    };
+    assert_eq!(state(), (Some(head.clone()), 62));
+
+    fs::remove_file(&head).unwrap();
+    assert_eq!(state(), (None, 38));
+    mock.state().requests.clear();
+    home.pull_companions(&mock).unwrap();
+    assert_eq!(state(), (Some(head), 62));
+    assert_eq!(mock.state().requests.len(), 1);
+}
+
+#[test]
+fn a_skipped_draft_head_comes_later_unless_the_hub_has_replaced_the_weights() {
+    let mock = holding(&["m-Q4_K_M.gguf", "mtp-m.gguf"]);
+    let homes = [Home::new(), Home::new()];
+    let models = homes.each_ref().map(|home| home.pull_alone(&mock));
+    homes[0].pull_companions(&mock).unwrap();
+    (mock.state().files).insert("m-Q4_K_M.gguf".into(), CONTENT.into());
+    homes[1].pull_companions(&mock).unwrap();
+    assert_eq!(
+        models.map(|it| Companion::DraftHead.of_file(&it).len()),
+        [1, 0]
+    );
+    assert!(homes[1].notices.take()[1].contains("its draft head may not fit"));
 }
 
 #[test]
@@ -439,7 +490,7 @@ fn a_checkpoint_with_a_tower_is_stored_with_its_projector() {
     let home = Home::new();
     let model = home.pull(&mock, "").unwrap();
     assert_eq!(
-        projectors::of_file(&model),
+        Companion::Projector.of_file(&model),
         [model.with_file_name("mmproj-model.gguf")]
     );
     assert_eq!(home.files().len(), 3);
