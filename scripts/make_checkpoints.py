@@ -359,6 +359,18 @@ CASES = {
         layout=(layouts.draft_head, layouts.block_fp8),
         peer=[],
     ),
+    "gemma4-assistant": Case(
+        "Gemma4AssistantForCausalLM",
+        GEMMA,
+        {
+            "text_config": GEMMA4
+            | {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0},
+            "backbone_hidden_size": 64,
+            "use_ordered_embeddings": True,
+            "num_centroids": 4,
+        },
+        peer=[],
+    ),
     "gpt-oss": Case(
         "GptOssForCausalLM",
         GPT2,
@@ -470,7 +482,9 @@ def main() -> None:
             save_model(case, folder)
             case.tokenizer(folder)
             with layouts.applied(case.layout, folder):
-                write_json(folder / "expected.json", expected(case, folder))
+                # A draft head gives nothing without its model.
+                if "Assistant" not in case.model:
+                    write_json(folder / "expected.json", expected(case, folder))
             if case.peer is not None:
                 model = converted(arguments.llama_cpp, folder, ["--outtype", "f32", *case.peer])
                 write_json(folder / "llama_cpp.json", {"model": model})

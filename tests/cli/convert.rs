@@ -100,6 +100,8 @@ fn error_of(name: &str, kind: &str) -> f32 {
 fn every_family_gives_transformers_token_ids_and_outputs() {
     let folders = data("checkpoints").read_dir().unwrap();
     let names = folders.map(|folder| folder.unwrap().file_name().into_string().unwrap());
+    // A draft head gives nothing without its model.
+    let names = names.filter(|name| name != "gemma4-assistant");
     let mut errors: Vec<_> = names.map(|name| (error_of(&name, "F32"), name)).collect();
     errors.retain(|(error, _)| !(..TOLERANCE).contains(error));
     assert_eq!(errors, []);

@@ -24,7 +24,7 @@ fn the_model_and_its_projector_have_the_keys_and_tensors_of_llama_cpps() {
         compared += 1;
     }
     assert!(all.is_empty(), "{all:#?}");
-    assert_eq!(compared, 24);
+    assert_eq!(compared, 25);
 }
 
 #[test]

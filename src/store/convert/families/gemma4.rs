@@ -12,6 +12,8 @@ use super::table::Setting::{Computed, Count, CountIfSet, Number, NumberIfSet};
 use super::table::{Component, DimSpec, Family, Positions, TensorSpec, always};
 use crate::convert::config::Config;
 
+const BACKBONE: DimSpec = &["backbone_hidden_size"];
+const TOKEN_AND_STATE: DimSpec = &["2", "backbone_hidden_size"];
 const LAYER_INPUT: DimSpec = &["hidden_size_per_layer_input"];
 const LAYER_INPUTS: DimSpec = &["num_hidden_layers", "hidden_size_per_layer_input"];
 
@@ -41,6 +43,39 @@ pub static UNIFIED: Family = Family {
         &SETTINGS, &DECODER, &LAYERS, &WINDOW, &FEED_FORWARD, &PER_LAYER_INPUTS, &OUTPUT,
     ],
     ..GEMMA4
+};
+
+/// Gemma 4's draft head is a checkpoint of its own. Its layers read the KV caches of the model that
+/// it drafts for, which transformers calls the backbone.
+#[rustfmt::skip]
+pub static ASSISTANT: Family = Family {
+    classes: &["Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM"],
+    architecture: "gemma4-assistant",
+    towers: &[],
+    components: &[
+        &DRAFT_HEAD, &SETTINGS, &DECODER, &LAYERS, &WINDOW, &FEED_FORWARD, &PER_LAYER_INPUTS,
+    ],
+    ..GEMMA4
+};
+
+#[rustfmt::skip]
+static DRAFT_HEAD: Component = Component {
+    defaults: || json!({"backbone_hidden_size": 1536, "hidden_size_per_layer_input": 0}),
+    derived: &[("num_kv_shared_layers", |c| Ok(c.layers()?.into()))],
+    allowed: |config| Ok(json!({
+        "num_kv_shared_layers": [config.layers()?], "tie_word_embeddings": [true],
+    })),
+    keys: &[
+        ("embedding_length_out", Count("backbone_hidden_size")),
+        ("nextn_predict_layers", Count("num_hidden_layers")),
+    ],
+    // These only choose the tokens that are worth scoring, and a reader of the GGUF scores all.
+    ignored: &["masked_embedding."],
+    tensors: &[
+        TensorSpec::new("pre_projection",  "nextn.pre_projection",  &[N_EMBD, TOKEN_AND_STATE]),
+        TensorSpec::new("post_projection", "nextn.post_projection", &[BACKBONE, N_EMBD]),
+    ],
+    ..Component::EMPTY
 };
 
 #[rustfmt::skip]

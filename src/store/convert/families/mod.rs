@@ -53,6 +53,7 @@ static FAMILIES: &[&Family] = &[
     &gemma::GEMMA3,
     &gemma4::GEMMA4,
     &gemma4::UNIFIED,
+    &gemma4::ASSISTANT,
     &gpt_oss::GPT_OSS,
     &granite::HYBRID_MOE,
     &granite::HYBRID,

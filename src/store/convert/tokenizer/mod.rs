@@ -156,7 +156,10 @@ pub fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) -> Resu
     if metadata.get("general.architecture")? == Some("bert") {
         describe_pairs(kind, config, metadata)?;
     }
-    let is_gemma4 = metadata.get("general.architecture")? == Some("gemma4");
+    let is_gemma4 = matches!(
+        metadata.get("general.architecture")?,
+        Some("gemma4" | "gemma4-assistant")
+    );
     if is_gemma4 && model.byte_fallback && !model.merges.is_empty() {
         // Gemma 4's GGUFs rank the pairs by their merges, and not by the scores of their tokens.
         let merges = model.merges.iter().map(|merge| merge.joined_by(" "));
