@@ -233,6 +233,27 @@ QWEN35 = DECODER | {
     "mtp_num_hidden_layers": 1,
     "rope_parameters": {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5},
 }
+# The budget is less than the text's length, so the indexer has to choose.
+QWEN4 = QWEN35 | {
+    "mtp_num_hidden_layers": 0,
+    "hc_count": 2,
+    "hc_lowrank": 8,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+    "output_gate_type": "sigmoid",
+}
+# The shards are of unequal size, and too many for their names to sort as their numbers do.
+NGRAMS = {
+    "ple_layer_ids": [1],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 20,
+    "make_ngram_vocab_size_divisible_by": 1,
+    "split_ngram_parts": 11,
+    "eos_token_id": 220,
+}
 GEMMA4 = DECODER | {
     "num_hidden_layers": 2,
     "head_dim": 16,
@@ -358,6 +379,13 @@ CASES = {
         EXPERTS | QWEN35 | {"shared_expert_intermediate_size": 32},
         layout=(layouts.draft_head, layouts.block_fp8),
         peer=[],
+    ),
+    "qwen4": Case("Qwen4ForCausalLM", QWEN, QWEN4),
+    "qwen4exp": Case(
+        "Qwen4ExpForCausalLM",
+        QWEN,
+        EXPERTS | QWEN4 | NGRAMS | {"shared_expert_intermediate_size": 32},
+        peer=["--no-mtp"],
     ),
     "gemma4-assistant": Case(
         "Gemma4AssistantForCausalLM",

@@ -70,3 +70,14 @@ def prepare_converter(source: Path) -> None:
     importlib.import_module("conversion.llava").LlavaVisionModel.filter_tensors = keep_all
     # Kiln leaves these matrices apart, which every version of llama.cpp reads.
     importlib.import_module("conversion.qwen").Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
+    qwen4 = importlib.import_module("conversion.qwen4exp").Qwen4ExpTextModel
+    qwen4._SHARED_INPUT_MERGES = ()
+    set_parameters = qwen4.set_gguf_parameters
+
+    # The converter knows a layer with an indexer only by the name that transformers has replaced.
+    def with_older_layer_types(model: Any) -> None:
+        kinds = model.hparams["layer_types"]
+        model.hparams["layer_types"] = [kind.replace("indexed", "full") for kind in kinds]
+        set_parameters(model)
+
+    qwen4.set_gguf_parameters = with_older_layer_types

@@ -169,6 +169,11 @@ impl SafetensorsFiles {
         &self,
         canonical_name: impl Fn(&str) -> Option<String>,
     ) -> Result<BTreeMap<String, SourceTensor<'_>>> {
+        tensor::assemble(self.raw(canonical_name)?, &self.quantization)
+    }
+
+    /// Like [`Self::tensors`], but as they are stored, whatever their type.
+    pub fn raw(&self, canonical_name: impl Fn(&str) -> Option<String>) -> Result<RawTensors<'_>> {
         let mut tensors = RawTensors::new();
         for SafetensorsFile { map, header } in &self.files {
             let data = &map[map.len() - header.data_len()..];
@@ -187,7 +192,7 @@ impl SafetensorsFiles {
                 }
             }
         }
-        tensor::assemble(tensors, &self.quantization)
+        Ok(tensors)
     }
 }
 

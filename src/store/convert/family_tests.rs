@@ -24,7 +24,7 @@ fn the_model_and_its_projector_have_the_keys_and_tensors_of_llama_cpps() {
         compared += 1;
     }
     assert!(all.is_empty(), "{all:#?}");
-    assert_eq!(compared, 25);
+    assert_eq!(compared, 26);
 }
 
 #[test]
@@ -73,6 +73,10 @@ fn a_variant_that_gguf_cannot_express_is_refused_by_name() {
         ("granitehybrid", "mamba_n_groups", json!(3)),
         ("lfm2", "layer_types", json!(["conv", "sliding_attention"])),
         ("ministral3", "rope_parameters", Value::Null),
+        ("qwen4", "output_gate_type", Value::Null),
+        ("qwen4exp", "ple_layer_ids", json!([1, 2])),
+        ("qwen4exp", "ngram_size", json!(1)),
+        ("qwen4exp", "eos_token_id", json!([])),
         ("smollm3", "use_sliding_window", json!(true)),
         ("smollm3", "no_rope_layers", json!([1])),
         ("xlm-roberta", "pad_token_id", json!(63)),
@@ -105,6 +109,30 @@ fn the_tensors_and_not_the_settings_decide_whether_there_is_a_draft_head() {
             "{notice}"
         );
     }
+}
+
+#[test]
+fn a_table_of_ngrams_has_to_be_whole() {
+    let whole = || Case::new("qwen4exp").set("architectures", json!(["Qwen4MoeForCausalLM"]));
+    whole().assert_is_llama_cpps();
+    for (lost, cause) in [
+        ("shard_2.", "shard_2.weight` is missing"),
+        ("shard_10.", "do not fit"),
+        ("layer_multipliers", "layer_multipliers` is missing"),
+    ] {
+        let case = whole().edit_tensors(|all| all.retain(|name, _| !name.contains(lost)));
+        case.assert_is_refused(cause);
+    }
+}
+
+#[test]
+fn qwen4s_draft_head_is_left_out_with_a_notice() {
+    let case = Case::new("qwen4exp").edit_tensors(|all| {
+        let any = all.values().next().unwrap().clone();
+        all.insert("mtp.fc_hidden.weight".into(), any);
+    });
+    case.assert_is_llama_cpps();
+    assert!(case.notices.take().contains("no draft head: Kiln"));
 }
 
 #[test]

@@ -17,7 +17,7 @@ use super::{draft_head, experts, mxfp4, projector};
 
 /// This is far above any real tensor, and low enough that the sizes of a model add up without
 /// overflow.
-const MAX_WEIGHTS: u64 = 1 << 40;
+pub const MAX_WEIGHTS: u64 = 1 << 40;
 
 /// The bounds that a clipped linear module may have.
 const BOUNDS: [&str; 4] = ["input_min", "input_max", "output_min", "output_max"];
@@ -85,6 +85,9 @@ impl ExpectedModule {
         let transform = match spec.storage {
             Storage::Same | Storage::PerExpert => Some(Transform::None),
             Storage::SplitHeads => Some(Transform::Interleave(config.count("head_dim")?)),
+            Storage::FirstRows => {
+                (product(&source_shape).checked_sub(weights)).map(Transform::Truncate)
+            }
             Storage::LastRows => (product(&source_shape).checked_sub(weights)).map(Transform::Skip),
             Storage::Swapped {
                 skip,

@@ -21,6 +21,7 @@ mod mapping;
 #[cfg(test)]
 mod media_tests;
 mod mxfp4;
+mod ngrams;
 mod pooling;
 mod projector;
 mod quantization;
@@ -48,6 +49,7 @@ use checkpoint::SafetensorsFiles;
 use config::Config;
 use dense::Dense;
 use families::{Family, Positions};
+use ngrams::NgramTable;
 use projector::Projector;
 use quantization::Quantization;
 use rope::RopeConfig;
@@ -73,7 +75,8 @@ pub struct Converter<'a> {
     config: Config,
     quantization: Quantization,
     rope: Option<RopeConfig>,
-    keeps_draft_head: bool,
+    ngrams: Option<NgramTable>,
+    wants_draft_head: bool,
     /// The keys that come from `config.json`.
     architecture: Metadata,
 }
@@ -105,18 +108,23 @@ impl<'a> Converter<'a> {
         Ok(Self {
             folder,
             family,
+            ngrams: NgramTable::read(&config)?,
             config,
             quantization,
             rope,
-            keeps_draft_head: family.network().has_draft_head(),
+            wants_draft_head: true,
             architecture,
         })
     }
 
     /// With `false`, leaves out the layers for multi-token prediction.
     pub fn with_draft_head(mut self, is_wanted: bool) -> Self {
-        self.keeps_draft_head &= is_wanted;
+        self.wants_draft_head = is_wanted;
         self
+    }
+
+    fn keeps_draft_head(&self) -> bool {
+        self.wants_draft_head && self.family.network().has_draft_head()
     }
 
     /// Estimates the size of the result from `config.json` alone.
@@ -125,13 +133,16 @@ impl<'a> Converter<'a> {
         /// The typical size of a token's text, its type, and its score or merge.
         const TOKEN_BYTES: u64 = 36;
         let mut config = self.config.clone();
-        if self.keeps_draft_head {
+        if self.keeps_draft_head() {
             let layers = draft_head::declared_layers(&config)?;
             config.set(draft_head::LAYERS, layers.into());
         }
         let modules = mapping::modules(&self.family.network(), &config)?;
         let required = modules.iter().filter(|module| !module.optional);
         let mut tensors: Vec<_> = required.map(mapping::ExpectedModule::weight).collect();
+        if let Some(table) = &self.ngrams {
+            tensors.push(table.estimate(&config)?);
+        }
         if let Quantization::Mxfp4 = self.quantization {
             let experts = tensors.iter_mut().filter(|tensor| tensor.dims.len() == 3);
             experts.for_each(|tensor| tensor.format = mxfp4::format());
@@ -184,6 +195,9 @@ impl<'a> Converter<'a> {
         let dense = self.dense_modules()?;
         let dense_files: Vec<_> = dense.iter().map(Dense::open).collect::<Result<_>>()?;
         let mut jobs = self.text_jobs(&shards, &mut metadata, progress)?;
+        if let Some(table) = &self.ngrams {
+            jobs.push(table.job(&shards, self.family.architecture, &mut metadata)?);
+        }
         for (dense, files) in dense.iter().zip(&dense_files) {
             jobs.extend(dense.jobs(files)?);
         }
@@ -233,9 +247,12 @@ impl<'a> Converter<'a> {
         progress: &dyn Progress,
     ) -> Result<Vec<(TensorInfo, TranscodeJob<'s>)>> {
         let network = self.family.network();
-        let is_text = |name: &str| !self.family.towers.iter().any(|tower| tower.has(name));
+        let is_text = |name: &str| {
+            !self.family.towers.iter().any(|tower| tower.has(name))
+                && !self.ngrams.iter().any(|table| table.has(name))
+        };
         let mut fault = None;
-        if self.keeps_draft_head {
+        if self.keeps_draft_head() {
             let (mut config, layers) = (self.config.clone(), draft_head::stored_layers(shards));
             config.set(draft_head::LAYERS, layers.into());
             if layers > 0 {
@@ -247,8 +264,16 @@ impl<'a> Converter<'a> {
                 fault = Some("config.json declares one, but the checkpoint lacks it".into());
             }
         }
-        let is_draft = |name: &str| network.has_draft_head() && draft_head::has(name);
-        let is_own = |name: &str| is_text(name) && !is_draft(name);
+        if self.wants_draft_head
+            && !network.has_draft_head()
+            && draft_head::stored_layers(shards) > 0
+        {
+            fault = Some(format!(
+                "Kiln does not convert that of {}",
+                network.architecture
+            ));
+        }
+        let is_own = |name: &str| is_text(name) && !draft_head::has(name);
         let jobs = mapping::jobs(&network, &self.config, shards, is_own)?;
         if let Some(fault) = fault {
             progress.notice(&format!("the model will have no draft head: {fault}"));

@@ -16,8 +16,8 @@ const CHUNK_WEIGHTS: usize = 1 << 19;
 
 /// How to make one tensor of the GGUF.
 pub struct TranscodeJob<'a> {
-    /// The tensors to write one after another. An MoE tensor has one for each expert, and any other
-    /// has just one.
+    /// The tensors to write one after another. An MoE tensor has one for each expert, a table of
+    /// n-grams one for each shard, and any other has just one.
     pub sources: Vec<SourceTensor<'a>>,
     pub transform: Transform,
     /// Is applied to each weight.
@@ -31,6 +31,8 @@ pub enum Transform {
     Interleave(usize),
     /// Leaves out this many weights at the start.
     Skip(usize),
+    /// Leaves out this many weights at the end.
+    Truncate(usize),
     /// After the first `skip` weights, turns each block `[outer, inner, run]` into
     /// `[inner, outer, run]`.
     Swap {
@@ -50,7 +52,7 @@ impl Transform {
     /// The number of weights that the source needs, for `len` to be written.
     pub fn source_len(self, len: usize) -> usize {
         match self {
-            Self::Skip(skip) => skip + len,
+            Self::Skip(rest) | Self::Truncate(rest) => rest + len,
             Self::Alternate { .. } => 2 * len,
             _ => len,
         }
@@ -68,7 +70,7 @@ impl Transform {
     /// The index in the source of the piece that is written at `at`, in rows of `len`.
     fn origin(self, at: usize, len: usize) -> usize {
         match self {
-            Self::None => at,
+            Self::None | Self::Truncate(_) => at,
             Self::Interleave(head) => {
                 let (row, within) = (at / len, at / len % head);
                 (row - within + within / 2 + within % 2 * (head / 2)) * len
@@ -114,13 +116,17 @@ impl<'a> TranscodeJob<'a> {
             [len, _, ..] => len,
             _ => 1,
         };
-        let count = target.dims.iter().product::<usize>() / self.sources.len() / len;
         self.sources.iter().try_for_each(|source| {
+            // Shards may differ in size, and only a lone source is ever written in part.
+            let dims = match self.sources.len() {
+                1 => &target.dims,
+                _ => &source.shape,
+            };
             let rows = RowTranscoder {
                 source,
                 job: self,
                 format: target.format,
-                count,
+                count: dims.iter().product::<usize>() / len,
                 len,
             };
             rows.write(sink, progress)

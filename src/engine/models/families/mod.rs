@@ -126,6 +126,7 @@ const FAMILIES: &[(&str, BuildGraph)] = &[
     ("qwen3next", qwen3_next::qwen3_next),
     ("qwen3vl", qwen::qwen3_vl),
     ("qwen3vlmoe", qwen::qwen3_vl),
+    ("qwen4", qwen4_exp::qwen4_exp),
     ("qwen4exp", qwen4_exp::qwen4_exp),
     ("seed_oss", seed_oss::seed_oss),
     ("smollm3", llama::smollm3),

@@ -137,9 +137,10 @@ pub fn layers_of_kind(config: &Config, kind: &str, period: usize) -> Result<Vec<
     let Some(kinds) = config.get::<Vec<String>>(KEY)? else {
         return Ok((1..=layers).map(|layer| layer % period != 0).collect());
     };
-    // Granite 4's checkpoints have older names for its two kinds.
+    // Granite 4's checkpoints have older names for its two kinds, and every layer of Qwen 4 that is
+    // not linear has an indexer, whichever name it has.
     let kinds = Vec::from_iter(kinds.iter().map(|it| match it.as_str() {
-        "attention" => "full_attention",
+        "attention" | "indexed_attention" => "full_attention",
         "mamba" => "linear_attention",
         other => other,
     }));

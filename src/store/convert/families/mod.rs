@@ -17,6 +17,7 @@ mod phi3;
 mod pixtral;
 mod qwen;
 mod qwen35;
+mod qwen4;
 mod qwen_vision;
 mod siglip;
 mod table;
@@ -47,6 +48,8 @@ static FAMILIES: &[&Family] = &[
     &qwen::QWEN3_VL,
     &qwen35::QWEN35,
     &qwen35::QWEN35_MOE,
+    &qwen4::QWEN4,
+    &qwen4::QWEN4_EXP,
     &gemma::GEMMA,
     &gemma::GEMMA2,
     &embedding_gemma::EMBEDDING_GEMMA,

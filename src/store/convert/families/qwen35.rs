@@ -27,7 +27,9 @@ pub static QWEN35: Family = Family {
     positions: Positions::Rotary(&["linear", "yarn"]),
     layers: "layers",
     towers: &[&qwen_vision::VISION, &qwen_vision::DEEPSTACK],
-    components: &[&HYBRID, &QWEN, &DECODER, &DELTA_NET, &FEED_FORWARD, &SILU, &OUTPUT, &MTP],
+    components: &[
+        &GAINS, &HYBRID, &QWEN, &DECODER, &DELTA_NET, &FEED_FORWARD, &SILU, &OUTPUT, &MTP,
+    ],
 };
 
 #[rustfmt::skip]
@@ -35,17 +37,30 @@ pub static QWEN35_MOE: Family = Family {
     classes: &["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"],
     architecture: "qwen35moe",
     components: &[
-        &Component {
-            derived: &[("intermediate_size", |c| Ok(c.count("moe_intermediate_size")?.into()))],
-            ..Component::EMPTY
-        },
-        &HYBRID, &QWEN, &DECODER, &DELTA_NET, &EXPERTS, &SHARED_EXPERT, &SILU, &OUTPUT, &MTP,
+        &EXPERT_WIDTH, &GAINS, &HYBRID, &QWEN, &DECODER, &DELTA_NET, &EXPERTS, &SHARED_EXPERT,
+        &SILU, &OUTPUT, &MTP,
     ],
     ..QWEN35
 };
 
 #[rustfmt::skip]
-static HYBRID: Component = Component {
+pub static EXPERT_WIDTH: Component = Component {
+    derived: &[("intermediate_size", |c| Ok(c.count("moe_intermediate_size")?.into()))],
+    ..Component::EMPTY
+};
+
+#[rustfmt::skip]
+static GAINS: Component = Component {
+    tensors: &[gain("norm", "output_norm", &[N_EMBD])],
+    layer_tensors: &[
+        gain("input_layernorm",          "attn_norm",           &[N_EMBD]),
+        gain("post_attention_layernorm", "post_attention_norm", &[N_EMBD]),
+    ],
+    ..Component::EMPTY
+};
+
+#[rustfmt::skip]
+pub static HYBRID: Component = Component {
     defaults: || json!({"head_dim": 256, "full_attention_interval": 4}),
     derived: &[("rotary_dim", rotary_dim)],
     allowed: |_| Ok(json!({"attn_output_gate": [true]})),
@@ -59,10 +74,7 @@ static HYBRID: Component = Component {
         ("rope.dimension_sections",    Computed(|c| rope_sections(c, [11, 11, 10]))),
     ],
     renames: &[("language_model.", "")],
-    tensors: &[gain("norm", "output_norm", &[N_EMBD])],
     layer_tensors: &[
-        gain("input_layernorm",          "attn_norm",           &[N_EMBD]),
-        gain("post_attention_layernorm", "post_attention_norm", &[N_EMBD]),
         gain("self_attn.q_norm", "attn_q_norm", &[HEAD_DIM]).only_if("is_full"),
         gain("self_attn.k_norm", "attn_k_norm", &[HEAD_DIM]).only_if("is_full"),
         full("self_attn.q_proj", "attn_q",      &[GATED_Q_DIM, N_EMBD]),
@@ -98,7 +110,7 @@ static MTP: Component = Component {
 };
 
 #[rustfmt::skip]
-static DELTA_NET: Component = Component {
+pub static DELTA_NET: Component = Component {
     derived: &[("linear_group_size", group_size), ("linear_qkv_dim", qkv_dim)],
     keys: &[
         ("ssm.conv_kernel",    Count("linear_conv_kernel_dim")),
@@ -157,7 +169,7 @@ const fn value_heads(skip: DimSpec, run: DimSpec) -> Storage {
     }
 }
 
-fn linear_layers(config: &Config) -> Result<Vec<bool>> {
+pub fn linear_layers(config: &Config) -> Result<Vec<bool>> {
     let period = config.count("full_attention_interval")?;
     let mut layers = layers_of_kind(config, "linear_attention", period)?;
     layers.resize(layers.len() + draft_head::layers_to_write(config)?, false);

@@ -158,6 +158,8 @@ pub enum Storage {
     /// The outputs go through RoPE, so the rows must be permuted: transformers pairs the first half
     /// of a head with the second, and the GGUF pairs neighbours.
     SplitHeads,
+    /// The checkpoint has further rows after those of the GGUF.
+    FirstRows,
     /// The checkpoint has further rows before those of the GGUF.
     LastRows,
     /// After the first `skip` weights, the checkpoint has blocks of the shape
