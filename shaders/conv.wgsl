@@ -2,6 +2,14 @@
 // window of its last HISTORY inputs through registers. A sequence's state slot holds those HISTORY
 // rows, oldest first. The taps are DILATION rows apart.
 
+alias Recent = array<f32, HISTORY + 1u>;
+
+fn save(slot: u32, col: u32, window: ptr<function, Recent>) {
+    for (var i = 0u; i < HISTORY; i++) { // unroll
+        store_slot((slot * HISTORY + i) * WIDTH + col, (*window)[i]);
+    }
+}
+
 fn run(group: u32, thread: u32) {
     let index = group * THREADS + thread;
     if index / WIDTH >= step.sequences {
@@ -11,7 +19,7 @@ fn run(group: u32, thread: u32) {
     let col = index % WIDTH;
     let slot = seq.slot * HISTORY * WIDTH + col;
 
-    var window: array<f32, HISTORY + 1u>;
+    var window: Recent;
     for (var i = 0u; i < HISTORY; i++) { // unroll
         window[i] = select(load_slot(slot + i * WIDTH), 0.0, seq.position == 0u);
     }
@@ -25,8 +33,9 @@ fn run(group: u32, thread: u32) {
             window[i] = window[i + 1u];
         }
         write(row, col, mapped(row, col, sum, 0.0));
+        if marked_slot(row) != NO_SLOT {
+            save(marked_slot(row), col, &window);
+        }
     }
-    for (var i = 0u; i < HISTORY; i++) { // unroll
-        store_slot(slot + i * WIDTH, window[i]);
-    }
+    save(seq.slot, col, &window);
 }

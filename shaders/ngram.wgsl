@@ -20,6 +20,14 @@ fn modulo(number: vec2u, size: u32) -> u32 {
     return rest;
 }
 
+alias Recent = array<u32, HISTORY + 1u>;
+
+fn save(slot: u32, head: u32, recent: ptr<function, Recent>) {
+    for (var i = 0u; i < HISTORY; i++) { // unroll
+        store_slot((slot * HEADS + head) * HISTORY + i, (*recent)[i + 1u]);
+    }
+}
+
 fn run(group: u32, thread: u32) {
     let index = group * THREADS + thread;
     if index / HEADS >= step.sequences {
@@ -31,7 +39,7 @@ fn run(group: u32, thread: u32) {
     var ranges = RANGES;
     let range = ranges[head];
 
-    var recent: array<u32, HISTORY + 1u>;
+    var recent: Recent;
     for (var i = 0u; i < HISTORY; i++) { // unroll
         recent[i + 1u] = select(load_slot(slot + i), BOUNDARY, seq.position == 0u);
     }
@@ -47,8 +55,9 @@ fn run(group: u32, thread: u32) {
         for (var i = 0u; i < HISTORY; i++) { // unroll
             recent[HISTORY - i] = select(recent[HISTORY - i - 1u], BOUNDARY, recent[0] == BOUNDARY);
         }
+        if marked_slot(row) != NO_SLOT {
+            save(marked_slot(row), head, &recent);
+        }
     }
-    for (var i = 0u; i < HISTORY; i++) { // unroll
-        store_slot(slot + i, recent[i + 1u]);
-    }
+    save(seq.slot, head, &recent);
 }

@@ -13,9 +13,12 @@ fn restore(seq: Sequence, col: u32) -> vec3f {
     return select(pool, EMPTY, seq.position == 0u);
 }
 
-fn save(seq: Sequence, col: u32, pool: vec3f) {
+fn save(slot: u32, col: u32, own: vec3f, next: vec3f) {
     for (var i = 0u; i < 3u; i++) { // unroll
-        store_slot(3u * (seq.slot * COLUMNS + col) + i, pool[i]);
+        store_slot(3u * (slot * COLUMNS + COLUMNS - WIDTH + col) + i, own[i]);
+#if OVERLAPS
+        store_slot(3u * (slot * COLUMNS + col) + i, next[i]);
+#endif
     }
 }
 
@@ -49,9 +52,9 @@ fn run(group: u32, thread: u32) {
 #endif
         own = added(own, row, place, COLUMNS - WIDTH + col);
         write(row, col, own.z / own.y);
+        if marked_slot(row) != NO_SLOT {
+            save(marked_slot(row), col, own, next);
+        }
     }
-    save(seq, COLUMNS - WIDTH + col, own);
-#if OVERLAPS
-    save(seq, col, next);
-#endif
+    save(seq.slot, col, own, next);
 }

@@ -75,6 +75,17 @@ fn advance(state: ptr<function, StateSlice>, row: u32, column: u32, thread: u32)
 #endif
 }
 
+// Returns where a thread's quad is in a slot. `index` counts the threads of one sequence.
+fn place(slot: u32, index: u32, quad: u32) -> u32 {
+    return (slot * THREAD_QUADS + quad) * COLUMNS * REDUCE_WIDTH + index;
+}
+
+fn save(slot: u32, index: u32, state: ptr<function, StateSlice>) {
+    for (var i = 0u; i < THREAD_QUADS; i++) { // unroll
+        store_slot(place(slot, index, i), (*state)[i]);
+    }
+}
+
 fn run(group: u32, thread: u32) {
     if group / SEQUENCE_GROUPS >= step.sequences {
         return;
@@ -84,23 +95,24 @@ fn run(group: u32, thread: u32) {
     // Threads past the last column must still reach the barriers.
     let has_column = index < COLUMNS * REDUCE_WIDTH;
     let column = min(index / REDUCE_WIDTH, COLUMNS - 1u);
-    let slot = seq.slot * THREAD_QUADS * COLUMNS * REDUCE_WIDTH + index;
 
     var state: StateSlice;
     if has_column && seq.position > 0u {
         for (var i = 0u; i < THREAD_QUADS; i++) { // unroll
-            state[i] = load_slot(slot + i * COLUMNS * REDUCE_WIDTH);
+            state[i] = load_slot(place(seq.slot, index, i));
         }
     }
     for (var row = seq.first_row; row < seq.first_row + seq.rows; row++) {
+        let mark = marked_slot(row);
         let y = advance(&state, row, column, thread);
         if has_column && thread % REDUCE_WIDTH == 0u {
             write(row, column, y);
         }
+        if has_column && mark != NO_SLOT {
+            save(mark, index, &state);
+        }
     }
     if has_column {
-        for (var i = 0u; i < THREAD_QUADS; i++) { // unroll
-            store_slot(slot + i * COLUMNS * REDUCE_WIDTH, state[i]);
-        }
+        save(seq.slot, index, &state);
     }
 }

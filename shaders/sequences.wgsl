@@ -15,3 +15,10 @@ fn sequence(index: u32) -> Sequence {
     let at = FIRST_RECORD + index * RECORD;
     return Sequence(inputs[at], inputs[at + 1u], inputs[at + 2u], inputs[at + 3u], inputs[at + 4u]);
 }
+
+const NO_SLOT = 0xffffffffu;
+
+// The slot that gets a copy of the state after this row, or NO_SLOT.
+fn marked_slot(row: u32) -> u32 {
+    return inputs[FIRST_RECORD + row * RECORD + 5u] - 1u;
+}

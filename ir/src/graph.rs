@@ -14,7 +14,8 @@ pub struct Node {
     pub layer: Layer,
 }
 
-/// A value that a step can ask for. It has a row of f32 for each of the step's output tokens.
+/// A value that a step can ask for. It has a row of f32 for each of the step's output tokens, or for
+/// each of its tokens.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NamedOutput {
     pub name: String,
@@ -31,6 +32,9 @@ pub enum Layer {
     Block(u16),
     /// Everything after the last block: the final norm and the heads.
     Output,
+    /// A draft head, which runs in steps of its own. It shares the model's weights and page tables,
+    /// and may read its KV caches, but no activations.
+    Draft,
 }
 
 /// What a cache holds, which decides how far it may be quantised.
@@ -136,6 +140,11 @@ impl Graph {
         &self.nodes[self.producer(value)].op
     }
 
+    /// Whether the draft head defines `value`. A weight or an input may serve both it and the model.
+    pub fn is_draft(&self, value: Value) -> bool {
+        self.nodes[self.producer(value)].is_draft()
+    }
+
     /// The distinct windows of the caches. Those with one window share their page tables.
     pub fn cache_groups(&self) -> Vec<Window> {
         self.windows.clone()
@@ -202,6 +211,10 @@ impl Index<Value> for Graph {
 }
 
 impl Node {
+    pub fn is_draft(&self) -> bool {
+        self.layer == Layer::Draft
+    }
+
     /// Each state that the node changes, with the result that stands for it afterwards.
     pub fn updates(&self, graph: &Graph) -> Vec<(Value, Value)> {
         // A node that has state results updates all its state operands, in order.

@@ -25,10 +25,10 @@ mod verify;
 pub use allocate::Allocation;
 pub use expr::{Binary, Expr, Instruction, Unary};
 pub use graph::{CacheRole, Graph, Layer, NamedOutput, Node};
-pub use interface::OutputSet;
+pub use interface::{Demand, OutputSet};
 pub use interpret::Interpreter;
 pub use op::*;
-pub use step::{FloatRows, PAGE, Position, Sequence, Step};
+pub use step::{FloatRows, Mark, PAGE, Position, Sequence, Step};
 pub use types::{Bounds, Dim, Dtype, Rows, Symbol, Type, Window};
 pub use value::Value;
 

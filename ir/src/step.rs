@@ -26,15 +26,28 @@ pub struct Step {
     pub spans: Vec<Range<usize>>,
     /// Every page table of this step, one after another.
     pub pages: Vec<u32>,
+    /// The tokens after which recurrent state is kept, in order.
+    pub marks: Vec<Mark>,
     /// The rows of the graph's [`FloatInput`] inputs.
     pub floats: Vec<FloatRows>,
     /// A position for each token. If it is empty, a token's position is its index in its sequence.
     pub positions: Vec<Position>,
     /// The outputs to compute and return.
     pub wanted: OutputSet,
-    /// Says that this many of the highest numbers in each row of the graph's first output are
-    /// enough. A backend that gains nothing from that returns whole rows.
+    /// Says that this many of the highest numbers in each row of the
+    /// [leading output](crate::Graph::leading_output) are enough. A backend that gains nothing from
+    /// that returns whole rows.
     pub top_k: Option<usize>,
+}
+
+/// Asks for a copy of a sequence's recurrent state as it is after one token. If the tokens after
+/// that are a draft that proves wrong, the sequence goes on from the copy.
+#[derive(Clone, Copy, Debug)]
+pub struct Mark {
+    /// The token's index in [`Step::tokens`].
+    pub row: usize,
+    /// The slot that gets the copy.
+    pub slot: usize,
 }
 
 /// The rows of one [`FloatInput`] input, for some consecutive tokens.
@@ -117,6 +130,19 @@ impl Step {
             tokens: self.tokens.len(),
             outputs: self.outputs.len(),
         }
+    }
+
+    /// Every slot that the step writes.
+    pub fn slots(&self) -> impl Iterator<Item = usize> {
+        let own = self.sequences.iter().map(|sequence| sequence.slot);
+        own.chain(self.marks.iter().map(|mark| mark.slot))
+    }
+
+    /// The slot that gets a copy of the state after this token, if it has a [`Mark`].
+    #[inline]
+    pub fn marked_slot(&self, row: usize) -> Option<usize> {
+        let found = self.marks.binary_search_by_key(&row, |mark| mark.row);
+        found.ok().map(|index| self.marks[index].slot)
     }
 
     /// The position of each token.

@@ -65,7 +65,8 @@ pub trait Backend: Send {
         self.restore(to, &mut &bytes[..])
     }
 
-    /// Backends of one model that give the same name here can restore each other's state.
+    /// Backends of one model that give the same name here can restore each other's state, but for
+    /// that of a draft head.
     fn state_layout(&self) -> String;
 
     /// Returns the reason why the backend will run slower than it could, if there is one.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kiln_ir::{PAGE, Sequence, Step};
+use kiln_ir::{Mark, PAGE, Sequence, Step};
 
 /// Returns the part of each sequence that lies in `rows`. Its rows are numbered from the start of
 /// `rows`, and it comes with the whole sequence.
@@ -50,6 +50,12 @@ pub fn cut(step: &Step, rows: Range<usize>, groups: usize) -> Step {
             .collect(),
         spans: (step.spans.iter())
             .filter_map(|span| within(span, &rows))
+            .collect(),
+        marks: (step.marks.iter().filter(|mark| rows.contains(&mark.row)))
+            .map(|mark| Mark {
+                row: mark.row - rows.start,
+                ..*mark
+            })
             .collect(),
         floats: (step.floats.iter())
             .filter_map(|floats| floats.within(rows.clone(), 0))

@@ -56,6 +56,11 @@ impl Segment {
         }
     }
 
+    /// Whether a segment of a route is the draft head's.
+    pub(crate) fn is_draft(&self, graph: &Graph) -> bool {
+        graph.nodes()[self.nodes.start].is_draft()
+    }
+
     /// Returns the segment of every node up to the one that computes `value`, which it exports.
     pub fn exporting(graph: &Graph, value: Value) -> Self {
         Self {
@@ -75,7 +80,8 @@ impl Placement {
         (!is_empty).then_some(share)
     }
 
-    /// The segments of a short or a long step in order, each with its device.
+    /// The segments of a short or a long step in order, each with its device. Those of a draft head
+    /// follow the model's.
     pub fn segments(&self, graph: &Graph, is_long: bool) -> Vec<(DeviceId, Segment)> {
         let (mut segments, mut imported) = (Vec::<(DeviceId, Segment)>::new(), HashSet::new());
         let kernels = graph.nodes().iter().enumerate();
@@ -91,7 +97,13 @@ impl Placement {
             let is_weight = |value: &Value| matches!(graph.op_of(*value), Op::Weight(_));
             let is_streamed = is_offloaded && node.operands.iter().any(is_weight);
             match segments.last_mut() {
-                Some((own, last)) if *own == device && !is_streamed => last.nodes.end = index + 1,
+                Some((own, last))
+                    if *own == device
+                        && !is_streamed
+                        && last.is_draft(graph) == node.is_draft() =>
+                {
+                    last.nodes.end = index + 1
+                }
                 _ => {
                     let segment = Segment {
                         is_streamed,

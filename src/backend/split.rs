@@ -26,10 +26,11 @@ pub struct Split {
     program: Program,
     limits: StepLimits,
     stages: Vec<(DeviceId, Box<dyn Backend>)>,
-    /// The segments of a short step and of a long one, each with the index of its stage.
-    routes: [Vec<(usize, Segment)>; 2],
+    /// The segments of a short step and of a long one, each with the index of its stage. The routes
+    /// of the draft head follow those of the model.
+    routes: [Vec<(usize, Segment)>; 4],
     /// For each route, how to cut its steps, if they can be cut.
-    pipelines: [Option<Pipeline>; 2],
+    pipelines: [Option<Pipeline>; 4],
     long_step: usize,
     /// The index in `routes` of the step that was submitted last.
     route: usize,
@@ -48,7 +49,7 @@ pub struct Split {
 struct Collected {
     /// For each buffer of the allocation, the words that a stage last gave from it.
     buffers: Vec<Vec<u32>>,
-    /// The top k of the first output. It is empty if the stage gave whole rows.
+    /// The top k of the leading output. It is empty if the stage gave whole rows.
     top_k: Vec<TopEntry>,
 }
 
@@ -85,9 +86,11 @@ impl Split {
             let index = stages.iter().position(|(own, _)| *own == device);
             index.expect("every device with a share is a stage")
         };
-        let route = |is_long| {
+        let route = |index: usize| {
+            let (is_long, is_draft) = (index % 2 == 1, index >= 2);
             let segments = placement.segments(&program.graph, is_long).into_iter();
             segments
+                .filter(|(_, segment)| segment.is_draft(&program.graph) == is_draft)
                 .map(|(device, segment)| (stage_of(device), segment))
                 .collect()
         };
@@ -96,7 +99,7 @@ impl Split {
             let (own, all) = (stage.limits().bounds, &mut limits.bounds);
             (all.tokens, all.outputs) = (all.tokens.min(own.tokens), all.outputs.min(own.outputs));
         }
-        let routes: [Vec<_>; 2] = [false, true].map(route);
+        let routes: [Vec<_>; 4] = std::array::from_fn(route);
         let pipelines = routes.each_ref().map(|route| {
             let is_asynchronous = |stage: usize| stages[stage].1.is_asynchronous();
             Pipeline::new(&program.graph, route, limits.cache_types, is_asynchronous)
@@ -128,7 +131,8 @@ impl Split {
 
     /// Chooses a step's route and its micro-batches.
     fn begin(&mut self, step: &CheckedStep) -> Result<()> {
-        let route = usize::from(step.tokens.len() >= self.long_step);
+        let route = usize::from(step.tokens.len() >= self.long_step)
+            + 2 * usize::from(self.program.graph.is_drafting(step.wanted));
         let cut = |rows| {
             let groups = self.limits.cache_groups();
             self.limits.check(micro_batch::cut(step, rows, groups))
@@ -244,7 +248,8 @@ impl Split {
             (self.joined.top_k).extend(parts.flat_map(|(_, part)| &part.top_k));
         }
         let graph = &self.program.graph;
-        let as_top_k = (!self.joined.top_k.is_empty()).then_some(graph.outputs()[0].value);
+        let leading = graph.leading_output(self.batches[0].wanted);
+        let as_top_k = (!self.joined.top_k.is_empty()).then_some(leading);
         let wanted: Vec<_> = graph.output_values(self.batches[0].wanted).collect();
         for &value in wanted.iter().filter(|&&value| Some(value) != as_top_k) {
             self.join(value)?;

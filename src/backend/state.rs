@@ -8,8 +8,11 @@ use kiln_ir::CacheRole;
 /// A piece of state that is copied, saved and restored as a whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
-    /// One page of all the caches in one of [`kiln_ir::Graph::cache_groups`].
+    /// One page of all the model's caches in one of [`kiln_ir::Graph::cache_groups`].
     Page { group: usize, page: u32 },
+    /// The same page of the draft head's caches. It stands apart so that a model's state is the same
+    /// with and without its head.
+    DraftPage { group: usize, page: u32 },
     /// One slot of every recurrent layer.
     Slot(usize),
 }

@@ -32,7 +32,8 @@ struct Contract {
     /// The window and the number of pages of each cache group.
     groups: Vec<(Window, usize)>,
     floats: Vec<FloatInput>,
-    outputs: OutputSet,
+    /// The outputs of the model, and those of its draft head.
+    outputs: [OutputSet; 2],
 }
 
 /// A step whose indices are all in range, and in which no page or slot that a sequence writes is
@@ -88,7 +89,7 @@ impl StepLimits {
                 context: capacity.context,
                 groups: graph.cache_groups().into_iter().zip(pages).collect(),
                 floats: graph.float_inputs().cloned().collect(),
-                outputs: OutputSet::all(graph.outputs().len()),
+                outputs: [false, true].map(|is_draft| graph.outputs_of(is_draft)),
             }),
         }
     }
@@ -134,8 +135,8 @@ impl Contract {
             let Sequence {
                 rows,
                 position,
-                slot,
                 tables,
+                ..
             } = sequence;
             require(
                 rows.start == end && !rows.is_empty(),
@@ -146,7 +147,6 @@ impl Contract {
                 position.saturating_add(rows.len()) <= self.context,
                 "a sequence is longer than the context",
             )?;
-            require(*slot < self.slots, "a slot is out of range")?;
             let entries = self.groups.len() * sequence.end().div_ceil(PAGE);
             require(
                 tables.saturating_add(entries) <= step.pages.len(),
@@ -154,11 +154,17 @@ impl Contract {
             )?;
         }
         require(end == step.tokens.len(), "a token is in no sequence")?;
-        let mut slots: Vec<_> = step.sequences.iter().map(|it| it.slot).collect();
+        let marked = step.marks.iter().map(|mark| mark.row);
+        require(
+            marked.chain([end]).is_sorted_by(|a, b| a < b),
+            "its marks are out of order or out of range",
+        )?;
+        let mut slots: Vec<_> = step.slots().collect();
         slots.sort_unstable();
+        require(slots.last() < Some(&self.slots), "a slot is out of range")?;
         require(
             slots.is_sorted_by(|a, b| a < b),
-            "two sequences have one slot",
+            "two sequences or marks have one slot",
         )
     }
 
@@ -196,8 +202,9 @@ impl Contract {
             "an output token is out of range",
         )?;
         require(
-            step.wanted != OutputSet::NONE && step.wanted.union(self.outputs) == self.outputs,
-            "it wants no output, or one that the graph lacks",
+            step.wanted != OutputSet::NONE
+                && self.outputs.iter().any(|&own| step.wanted.is_within(own)),
+            "it wants no output, or a set of them that the graph lacks",
         )?;
         require(
             [0, tokens].contains(&step.positions.len())
@@ -225,7 +232,7 @@ impl Contract {
 
 #[cfg(test)]
 mod tests {
-    use kiln_ir::FloatRows;
+    use kiln_ir::{FloatRows, Mark};
 
     use super::*;
 
@@ -237,7 +244,7 @@ mod tests {
                 tokens: 3,
                 outputs: 1,
             },
-            sequences: 2,
+            sequences: 3,
             context: 200,
             pages: vec![pages],
             cache_types: Default::default(),
@@ -259,6 +266,7 @@ mod tests {
             sequences: vec![sequence(0..1, 150, 0, 0), sequence(1..3, 127, 1, 3)],
             pages: vec![99, 1, 2, 1, 3, 4],
             outputs: vec![2],
+            marks: vec![Mark { row: 1, slot: 2 }],
             floats: vec![FloatRows {
                 input: "x".into(),
                 tokens: 1..2,
@@ -271,7 +279,7 @@ mod tests {
     #[test]
     fn a_step_that_aliases_or_points_outside_is_refused() {
         type Change = fn(&mut Step);
-        let faults: [(Change, &str); 20] = [
+        let faults: [(Change, &str); 24] = [
             (|step| step.spans.push(0..2), "out of their sequences"),
             (|step| step.spans.push(2..4), "out of their sequences"),
             (|step| step.spans.extend([1..3, 2..3]), "spans overlap"),
@@ -282,7 +290,11 @@ mod tests {
             (|step| step.pages[1] = 5, "page is out of range"),
             (|step| step.pages.truncate(5), "too short"),
             (|step| step.sequences[1].slot = 0, "one slot"),
-            (|step| step.sequences[1].slot = 2, "slot is out of range"),
+            (|step| step.sequences[1].slot = 3, "slot is out of range"),
+            (|step| step.marks[0].slot = 1, "one slot"),
+            (|step| step.marks[0].slot = 3, "slot is out of range"),
+            (|step| step.marks[0].row = 3, "its marks"),
+            (|step| step.marks.push(step.marks[0]), "its marks"),
             (|step| step.sequences[1].rows.start = 0, "do not follow"),
             (
                 |step| step.sequences[0].position = usize::MAX,

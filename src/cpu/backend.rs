@@ -8,7 +8,7 @@ use kiln_backend::{
     StepLimits, Strips, Timing, Weights,
 };
 use kiln_base::{Cause, Result, lock};
-use kiln_ir::{Graph, OutputSet, Value, Weight};
+use kiln_ir::{Demand, Graph, Value, Weight};
 
 use crate::kernels::{self, Kernel, KernelLoader, ProgramMemory, StepContext};
 use crate::memory::Scratch;
@@ -41,8 +41,7 @@ pub struct Cpu {
 pub struct NodeKernel {
     pub node: usize,
     pub name: String,
-    /// A step that wants none of these outputs skips it.
-    pub demand: OutputSet,
+    pub demand: Demand,
     pub kernel: Box<dyn Kernel>,
 }
 
@@ -130,7 +129,8 @@ impl Cpu {
             .kernels
             .partition_point(|it| it.node < segment.nodes.start);
         let own = (self.kernels[first..].iter_mut()).take_while(|it| it.node < segment.nodes.end);
-        for NodeKernel { name, kernel, .. } in own.filter(|it| it.demand.intersects(step.wanted)) {
+        let needed = own.filter(|it| it.demand.includes(step.wanted, step.outputs.len()));
+        for NodeKernel { name, kernel, .. } in needed {
             let started = self.profile.is_some().then(Instant::now);
             kernel.run(&cx, &mut pool, &mut self.staging);
             if let Some(((epoch, timings), started)) = self.profile.as_mut().zip(started) {
@@ -201,19 +201,19 @@ impl Backend for Cpu {
     }
 
     fn save(&mut self, place: Place, out: &mut Vec<u8>) -> Result<()> {
-        let (pages, index) = self.memory.state.find(place);
-        pages.save(index, out)
+        let (pages, index, part) = self.memory.state.find(place);
+        pages.save(index, part, out)
     }
 
     fn restore(&mut self, place: Place, bytes: &mut &[u8]) -> Result<()> {
-        let (pages, index) = self.memory.state.find(place);
-        pages.restore(index, bytes)
+        let (pages, index, part) = self.memory.state.find(place);
+        pages.restore(index, part, bytes)
     }
 
     fn copy(&mut self, from: Place, to: Place) -> Result<()> {
-        let (_, to) = self.memory.state.find(to);
-        let (pages, from) = self.memory.state.find(from);
-        pages.copy(from, to)
+        let (_, to, _) = self.memory.state.find(to);
+        let (pages, from, part) = self.memory.state.find(from);
+        pages.copy(from, to, part)
     }
 
     fn state_layout(&self) -> String {

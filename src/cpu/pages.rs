@@ -1,6 +1,8 @@
 //! A pool of numbered pages of one size, for KV cache pages or recurrent state slots. A page costs
 //! nothing until it is reserved.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use kiln_base::{Error, Result};
 
@@ -66,30 +68,31 @@ impl PageArena {
         &self.slabs[slab].as_ref().expect("reserved").get()[start..][..self.bytes]
     }
 
-    pub fn save(&mut self, index: usize, out: &mut Vec<u8>) -> Result<()> {
+    /// Appends the bytes in `part` of a page.
+    pub fn save(&mut self, index: usize, part: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
         self.reserve(index)?;
-        (out.try_reserve(self.bytes)).map_err(|_| no_memory(self.bytes, "saved state"))?;
-        out.extend_from_slice(self.get(index));
+        (out.try_reserve(part.len())).map_err(|_| no_memory(part.len(), "saved state"))?;
+        out.extend_from_slice(&self.get(index)[part]);
         Ok(())
     }
 
-    pub fn restore(&mut self, index: usize, bytes: &mut &[u8]) -> Result<()> {
+    pub fn restore(&mut self, index: usize, part: Range<usize>, bytes: &mut &[u8]) -> Result<()> {
         let short = || Error::Input("the saved state is cut short; make it again".into());
-        let own = bytes.split_off(..self.bytes).ok_or_else(short)?;
+        let own = bytes.split_off(..part.len()).ok_or_else(short)?;
         self.reserve(index)?;
         // SAFETY: `self` is borrowed exclusively.
-        unsafe { self.shared(index, 0).part(0, self.bytes) }.copy_from_slice(own);
+        unsafe { self.shared(index, 0).part(part.start, part.len()) }.copy_from_slice(own);
         Ok(())
     }
 
-    pub fn copy(&mut self, from: usize, to: usize) -> Result<()> {
+    pub fn copy(&mut self, from: usize, to: usize, part: Range<usize>) -> Result<()> {
         self.reserve(from)?;
         self.reserve(to)?;
         if from != to {
             // SAFETY: `self` is borrowed exclusively, and the two pages differ.
             unsafe {
-                let from = self.shared::<u8>(from, 0).part(0, self.bytes);
-                (self.shared(to, 0).part(0, self.bytes)).copy_from_slice(from);
+                let from = self.shared::<u8>(from, 0).part(part.start, part.len());
+                (self.shared(to, 0).part(part.start, part.len())).copy_from_slice(from);
             }
         }
         Ok(())

@@ -2,6 +2,7 @@
 //! slots.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use kiln_backend::{Capacity, Place, Program};
 use kiln_base::Result;
@@ -15,6 +16,8 @@ pub struct StateMemory {
     layouts: HashMap<Value, CacheLayout>,
     /// An arena for each cache group. One of its pages holds a page of every cache in the group.
     pub groups: Vec<PageArena>,
+    /// For each group, the bytes of a page that come before the draft head's caches.
+    model_bytes: Vec<usize>,
     /// One page of this arena holds a slot of every recurrent layer.
     pub slots: PageArena,
     /// A checksum of which of the model's states are here, and how each is stored.
@@ -31,9 +34,12 @@ impl StateMemory {
         let is_state = |op: &Op| matches!(op, Op::Cache(_) | Op::Slot(_));
         let states =
             Vec::from_iter((0..graph.nodes().len()).filter(|&at| is_state(&graph.nodes()[at].op)));
-        for (index, node) in program.nodes().filter(|(_, node)| is_state(&node.op)) {
+        let mut own = Vec::from_iter(program.nodes().filter(|(_, node)| is_state(&node.op)));
+        own.sort_by_key(|(_, node)| node.is_draft());
+        let mut model_bytes = vec![0; groups.len()];
+        for (index, node) in own {
             let earlier = states.partition_point(|&state| state < index);
-            signature.update(&(earlier as u64).to_le_bytes());
+            let mut description = (earlier as u64).to_le_bytes().to_vec();
             let value = node.results[0];
             if let Type::Cache { heads, dim, window } = graph[value] {
                 let is_keys = graph.is_keys(value);
@@ -47,17 +53,21 @@ impl StateMemory {
                     is_keys,
                 };
                 layout.offset = groups[layout.group].widen(heads * layout.head_bytes());
-                signature
-                    .update(format!("{heads} {dim} {} {is_keys}", layout.ty.name()).as_bytes());
-                if layout.stride > 1 {
-                    signature.update(&[layout.stride as u8]);
+                description.extend(format!("{heads} {dim} {} {is_keys}", layout.ty.name()).bytes());
+                description.extend((layout.stride > 1).then_some(layout.stride as u8));
+                if !node.is_draft() {
+                    model_bytes[layout.group] = groups[layout.group].bytes();
                 }
                 layouts.insert(value, layout);
+            }
+            if !node.is_draft() {
+                signature.update(&description);
             }
         }
         Self {
             layouts,
             groups,
+            model_bytes,
             slots: PageArena::default(),
             signature: signature.finalize(),
             windows,
@@ -70,8 +80,8 @@ impl StateMemory {
 
     /// Commits memory for the pages and slots that `step` reads or writes.
     pub fn reserve(&mut self, step: &Step) -> Result<()> {
+        step.slots().try_for_each(|slot| self.slots.reserve(slot))?;
         for sequence in &step.sequences {
-            self.slots.reserve(sequence.slot)?;
             for (index, (group, window)) in self.groups.iter_mut().zip(&self.windows).enumerate() {
                 let first = window.behind(sequence.position).start / PAGE;
                 for &page in &step.page_table(sequence, index)[first..] {
@@ -82,11 +92,20 @@ impl StateMemory {
         Ok(())
     }
 
-    pub fn find(&mut self, place: Place) -> (&mut PageArena, usize) {
-        match place {
-            Place::Page { group, page } => (&mut self.groups[group], page as usize),
+    /// The arena of a place, its page there, and its bytes of that page.
+    pub fn find(&mut self, place: Place) -> (&mut PageArena, usize, Range<usize>) {
+        let (arena, index) = match place {
+            Place::Page { group, page } | Place::DraftPage { group, page } => {
+                (&mut self.groups[group], page as usize)
+            }
             Place::Slot(slot) => (&mut self.slots, slot),
-        }
+        };
+        let part = match place {
+            Place::Page { group, .. } => 0..self.model_bytes[group],
+            Place::DraftPage { group, .. } => self.model_bytes[group]..arena.bytes(),
+            Place::Slot(_) => 0..arena.bytes(),
+        };
+        (arena, index, part)
     }
 
     /// Names the layout of saved state. A change to how pages or slots are laid out has to raise

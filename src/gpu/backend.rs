@@ -69,7 +69,7 @@ pub struct StepShape {
     sequences: Vec<Sequence>,
     outputs: usize,
     wanted: OutputSet,
-    /// How many of the highest numbers the device picks from each row of the first output. 0 means
+    /// How many of the highest numbers the device picks from each row of the leading output. 0 means
     /// whole rows.
     top_k: usize,
     /// Whether the device has the step's records.
@@ -131,7 +131,7 @@ impl Gpu {
             return Ok(());
         }
         self.limits.admit(step)?;
-        let width = self.graph[self.graph.outputs()[0].value].width();
+        let width = self.graph[self.graph.leading_output(step.wanted)].width();
         let has_room = self
             .top_k
             .is_some_and(|it| step.outputs.len() <= it.outputs);
@@ -194,7 +194,7 @@ impl Gpu {
         };
         let output = |value| match self.top_k {
             Some(TopK { buffer, .. })
-                if shape.top_k > 0 && value == self.graph.outputs()[0].value =>
+                if shape.top_k > 0 && value == self.graph.leading_output(shape.wanted) =>
             {
                 let bytes = 8 * shape.top_k * shape.outputs;
                 Fetch {
@@ -294,7 +294,8 @@ impl Gpu {
             }
             self.submit_list(list)?;
         }
-        let is_last = segment.nodes.end >= self.graph.nodes().len();
+        let leading = self.graph.leading_output(self.shape.wanted);
+        let is_last = segment.nodes.contains(&self.graph.producer(leading));
         self.in_flight = Some(InFlight {
             segment: segment.clone(),
             fetches,

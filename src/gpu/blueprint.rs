@@ -31,7 +31,7 @@ pub struct Blueprint {
     pub dispatches: Vec<Dispatch>,
     /// The kernels that can be tuned. It is empty unless every candidate was lowered.
     pub tuning_keys: Vec<TuningKey>,
-    /// The top-k buffer, or `None` unless this share of the program computes the first output.
+    /// The top-k buffer, or `None` unless this share of the program computes a leading output.
     pub top_k: Option<TopK>,
     pub split_rows: SplitRows,
 }
@@ -60,7 +60,7 @@ impl Blueprint {
     }
 }
 
-/// Where the top k of the first output go, and for how many outputs there is room.
+/// Where the top k of a leading output go, and for how many outputs there is room.
 #[derive(Clone, Copy)]
 pub struct TopK {
     pub buffer: BufferId,
@@ -124,6 +124,8 @@ pub enum Contents {
 pub struct StateBuffer {
     /// The cache group of the pages, or `None` for slots.
     pub group: Option<usize>,
+    /// Whether the cache is the draft head's.
+    pub is_draft: bool,
     pub places: Range<usize>,
     /// The size of each page or slot.
     pub bytes: usize,
@@ -203,7 +205,7 @@ pub struct Launch {
 pub struct StepExtent<'a> {
     pub bounds: Bounds,
     pub sequences: &'a [Sequence],
-    /// The k of the first output's top-k, or 0 for whole rows.
+    /// The k of the leading output's top-k, or 0 for whole rows.
     pub top_k: usize,
     /// Whether sequences have too few new tokens to fill the query tiles of a prefill.
     pub is_decode: bool,

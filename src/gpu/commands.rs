@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kiln_ir::OutputSet;
+use kiln_ir::{Demand, OutputSet};
 
 use super::blueprint::{Candidate, GridFn, Launch, StepExtent};
 use super::staging::{StagingBuffers, Transfer};
@@ -20,8 +20,7 @@ pub struct DispatchTable {
 pub struct BoundDispatch {
     pub name: String,
     pub node: usize,
-    /// A step that wants none of these outputs skips it.
-    pub demand: OutputSet,
+    pub demand: Demand,
     pub candidate: Option<Candidate>,
     pub pipeline: wgpu::ComputePipeline,
     pub bindings: wgpu::BindGroup,
@@ -62,7 +61,8 @@ impl DispatchTable {
                 ..
             } = &self.dispatches[index];
             let is_chosen = candidate.is_none_or(|own| self.chosen[own.key] == own.index);
-            let launch = (is_chosen && demand.intersects(wanted)).then(|| grid(extent))?;
+            let is_needed = demand.includes(wanted, extent.bounds.outputs);
+            let launch = (is_chosen && is_needed).then(|| grid(extent))?;
             (launch.workgroups > 0).then_some((index, launch))
         };
         (first..end).filter_map(run).collect()

@@ -7,7 +7,7 @@ use kiln_backend::{
 };
 use kiln_base::Result;
 use kiln_base::progress::{Progress, Silent};
-use kiln_ir::{Graph, Step, Value};
+use kiln_ir::{Graph, OutputSet, Step, Value};
 use wgpu::BufferUsages;
 
 use super::adapter::Adapter;
@@ -306,12 +306,15 @@ pub(super) fn usage(id: BufferId, bytes: usize, room: &mut Option<usize>) -> Buf
 /// Runs a token, so that the first request does not pay for zeroing buffers, for making them
 /// resident, or for a driver that compiles late. Nothing trusts what it leaves in the state.
 fn warm_up(gpu: &mut Gpu) -> Result<()> {
-    let step = Step {
-        wanted: kiln_ir::OutputSet::all(gpu.graph.outputs().len()),
-        ..Step::first(vec![0], 1, gpu.records.capacity().pages.len())
-    };
-    gpu.submit(&gpu.limits.check(step)?)?;
-    gpu.wait()?;
+    let parts = [false, true].map(|is_draft| gpu.graph.outputs_of(is_draft));
+    for wanted in parts.into_iter().filter(|&it| it != OutputSet::NONE) {
+        let step = Step {
+            wanted,
+            ..Step::first(vec![0], 1, gpu.records.capacity().pages.len())
+        };
+        gpu.submit(&gpu.limits.check(step)?)?;
+        gpu.wait()?;
+    }
     gpu.prepared = None;
     Ok(())
 }

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! header       the `Step` of shaders/entry.wgsl
-//! records      record i has sequence i, and row i of each input
+//! records      record i has sequence i, and the mark and each input of row i
 //! page tables
 //! ```
 //!
@@ -22,6 +22,8 @@ pub const FIRST_GROUP: usize = 4;
 pub const SERIAL: usize = 6;
 /// The words of `Sequence` in shaders/sequences.wgsl.
 const SEQUENCE: usize = 5;
+/// The words before a record's places. After the sequence comes the slot of its row's mark, plus 1.
+const FIXED: usize = SEQUENCE + 1;
 
 #[derive(Clone)]
 pub struct RecordLayout {
@@ -33,7 +35,7 @@ pub struct RecordLayout {
 
 impl RecordLayout {
     pub fn new(graph: &Graph) -> Self {
-        let mut stride = SEQUENCE + graph.cache_groups().len();
+        let mut stride = FIXED + graph.cache_groups().len();
         let mut inputs = Vec::new();
         for node in graph.nodes() {
             if node.op.is_input() {
@@ -53,7 +55,7 @@ impl RecordLayout {
     /// Returns the index of the word that holds the first token's place among the pages of a cache
     /// group.
     pub fn place(group: usize) -> usize {
-        FIRST_RECORD + SEQUENCE + group
+        FIRST_RECORD + FIXED + group
     }
 
     /// The most words that the header and the page tables take.
@@ -137,6 +139,10 @@ impl RecordWriter {
                     words[RecordLayout::place(group) + row * stride] = place as u32;
                 }
             }
+        }
+
+        for mark in &step.marks {
+            words[FIRST_RECORD + mark.row * stride + SEQUENCE] = mark.slot as u32 + 1;
         }
 
         for ((input, ty), (_, field)) in self.inputs.iter().zip(&self.layout.inputs) {

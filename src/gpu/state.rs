@@ -42,11 +42,15 @@ impl StateStore {
 
     fn pieces(&self, place: Place) -> impl Iterator<Item = StateRange<'_>> {
         let (group, index) = match place {
-            Place::Page { group, page } => (Some(group), page as usize),
+            Place::Page { group, page } | Place::DraftPage { group, page } => {
+                (Some(group), page as usize)
+            }
             Place::Slot(slot) => (None, slot),
         };
-        let holders = self.all.iter();
-        let holders = holders.filter(move |(_, s)| s.group == group && s.places.contains(&index));
+        let is_draft = matches!(place, Place::DraftPage { .. });
+        let holders = self.all.iter().filter(move |(_, state)| {
+            (state.group, state.is_draft) == (group, is_draft) && state.places.contains(&index)
+        });
         holders.scan(0, move |end, (buffer, state)| {
             let (offset, len) = (*end, state.bytes as u64);
             *end += len;

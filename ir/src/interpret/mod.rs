@@ -53,7 +53,9 @@ impl<'a> Interpreter<'a> {
 
     /// Runs one step, and returns the rows of each wanted output, one after another.
     pub fn run(&mut self, step: &Step) -> Vec<f32> {
-        for node in self.graph.nodes() {
+        let is_drafting = self.graph.is_drafting(step.wanted);
+        let runs = |node: &&Node| node.op.is_leaf() || node.is_draft() == is_drafting;
+        for node in self.graph.nodes().iter().filter(runs) {
             for (value, array) in node.results.iter().zip(self.node(node, step)) {
                 self.values[value.index()] = array;
             }

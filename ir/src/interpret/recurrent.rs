@@ -18,12 +18,12 @@ impl Interpreter<'_> {
                 0 => vec![0.0; self.graph[slot].width()],
                 _ => self.state[&key].clone(),
             };
-            result.extend(
-                sequence
-                    .rows
-                    .clone()
-                    .map(|row| token(self, row, &mut state)),
-            );
+            for row in sequence.rows.clone() {
+                result.push(token(self, row, &mut state));
+                if let Some(marked) = step.marked_slot(row) {
+                    self.state.insert((slot, marked), state.clone());
+                }
+            }
             self.state.insert(key, state);
         }
         result

@@ -22,6 +22,7 @@ pub(super) fn to_outputs(graph: &Graph) -> Result<Graph> {
         let mut readers = node.results.iter().flat_map(|value| &users[value.index()]);
         narrow[index] = is_row_wise(graph, node)
             && has_tokens(node.results[0])
+            && !node.results.iter().any(|&value| graph.is_output(value))
             && readers.all(|&user| narrow[user] || matches!(nodes[user].op, Op::Select(_)));
     }
     let needs_select = |value: Value| has_tokens(value) && !narrow[graph.producer(value)];

@@ -59,7 +59,8 @@ pub(super) fn merge_common(graph: &Graph) -> Result<Graph> {
         let op = out.rename(&node.op)?;
         // Two states of one shape are still two states.
         let is_unique = |&value: &Value| graph[value].is_state();
-        let key = format!("{op:?}");
+        // A draft head runs without the model, so the two share only leaves.
+        let key = format!("{op:?} {}", node.is_draft() && !op.is_leaf());
         match seen.get(&key) {
             Some(same) if !node.results.iter().any(is_unique) => out.bind(&node.results, same),
             _ => drop(seen.insert(key, out.define(&node.results, op)?)),

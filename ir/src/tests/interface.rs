@@ -69,16 +69,52 @@ fn fused_nodes_keep_their_layers_and_know_which_outputs_need_them() {
     let kernels = graph.nodes().iter().zip(graph.demand());
     let kernels = kernels.filter(|(node, _)| !node.op.is_leaf());
     let actual = kernels.map(|(node, demand)| (node.op.name(), node.layer, demand));
-    let both = OutputSet::all(2);
+    let [both, neither] = [2, 0].map(OutputSet::all);
+    let demand = |outputs, without_rows| Demand {
+        outputs,
+        without_rows,
+    };
     let expected = [
-        ("gather", Layer::Input, both),
-        ("write", Layer::Block(0), both),
-        ("attention", Layer::Block(0), both),
-        ("select", Layer::Output, both),
-        ("norm", Layer::Output, both),
-        ("matmul", Layer::Output, OutputSet::FIRST),
+        ("gather", Layer::Input, demand(both, both)),
+        ("write", Layer::Block(0), demand(both, both)),
+        ("attention", Layer::Block(0), demand(both, neither)),
+        ("select", Layer::Output, demand(both, neither)),
+        ("norm", Layer::Output, demand(both, neither)),
+        ("matmul", Layer::Output, demand(OutputSet::FIRST, neither)),
     ];
     assert_eq!(actual.collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn a_draft_head_shares_weights_and_caches_with_its_model_and_nothing_else() {
+    let head = r#"layer draft
+        %again = gather(@table, %tokens)
+        %seen = attention(%again, %keys, %keys, value_dim=8, scale=1.0)
+        %guess = select(%seen, %rows)
+        return(logits=%logits, state=%normed, draft=%guess)"#;
+    let text = TWO_HEADS.replace("return(logits=%logits, hidden=%hidden)", head);
+    let graph = passes::run(SIMPLIFY.iter().chain(FUSE), text.parse().unwrap()).unwrap();
+    assert_eq!(graph.to_string().parse::<Graph>().unwrap(), graph);
+    let kernels = |wanted, rows| {
+        let nodes = graph.nodes().iter().zip(graph.demand());
+        let run = nodes.filter(|(node, it)| !node.op.is_leaf() && it.includes(wanted, rows));
+        Vec::from_iter(run.map(|(node, _)| node.op.name()))
+    };
+    let [model, head] = [false, true].map(|is_draft| graph.outputs_of(is_draft));
+    assert_eq!(kernels(head, 1), ["gather", "attention", "select"]);
+    assert_eq!(kernels(model, 0), ["gather", "write", "attention", "norm"]);
+    assert_eq!(kernels(OutputSet::FIRST, 0), ["gather", "write"]);
+
+    for (from, to, expected) in [
+        ("attention(%again", "attention(%x", "crosses"),
+        ("%seen =", "%w = write(%again, to=%keys) %seen =", "crosses"),
+        ("%seen =", "%s = slot(width=8) %seen =", "recurrent state"),
+        ("logits=%logits, state=%normed, ", "", "is a draft"),
+    ] {
+        let graph = text.replace(from, to).parse::<Graph>();
+        let error = graph.and_then(|it| it.verify()).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
 }
 
 #[test]
@@ -100,7 +136,8 @@ fn each_frequency_turns_with_its_own_axis() {
 fn a_wrong_declaration_is_refused() {
     for (from, to, expected) in [
         ("hidden=%hidden", "logits=%hidden", "is taken"),
-        ("hidden=%hidden", "hidden=%normed", "not f32[outputs"),
+        ("logits=%logits", "logits=%normed", "not f32[outputs"),
+        ("hidden=%hidden", "hidden=%given", "not f32[outputs"),
         ("hidden=%hidden", "%hidden", "not a word"),
         ("=%hidden)", "=%hidden) %z = map(%y)", "follows `return`"),
         ("layer 0", "layer 70000", "number of a layer"),

@@ -1,7 +1,7 @@
 //! The text form. Plans store it, so what it has once accepted it must always accept.
 //!
 //! ```text
-//! graph = (node | "layer" ("input" | NUMBER | "output"))* ["return" record]
+//! graph = (node | "layer" ("input" | NUMBER | "output" | "draft"))* ["return" record]
 //! node = NAME ("," NAME)* "=" WORD record [":" types]     one a line; `#` starts a comment
 //! record = "(" [WORD "="] term ("," [WORD "="] term)* ")"
 //! term = NAME | WORD | STRING | [WORD] record | "[" term ("," term)* "]"

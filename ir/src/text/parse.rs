@@ -119,8 +119,9 @@ impl<'a> Parser<'a> {
         match self.take_while(is_word_char) {
             "input" => Ok(Layer::Input),
             "output" => Ok(Layer::Output),
+            "draft" => Ok(Layer::Draft),
             number => (number.parse().map(Layer::Block))
-                .map_err(|_| "expected input, output or the number of a layer".into()),
+                .map_err(|_| "expected input, output, draft or the number of a layer".into()),
         }
     }
 

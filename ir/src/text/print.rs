@@ -39,6 +39,7 @@ impl Display for Graph {
                     Layer::Input => writeln!(f, "layer input")?,
                     Layer::Block(number) => writeln!(f, "layer {number}")?,
                     Layer::Output => writeln!(f, "layer output")?,
+                    Layer::Draft => writeln!(f, "layer draft")?,
                 }
             }
             separated(f, &node.results, |f, value| {

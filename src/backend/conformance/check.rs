@@ -56,5 +56,10 @@ fn fusion_and_chunking_keep_the_meaning_of_every_case() {
         let mut interpreter = Interpreter::new(&fused, case.capacity.context, tensor);
         let actual = case.feed(case.spec.steps, |step| interpreter.run(step));
         assert!(actual == case.expected(), "{}", case.spec.name);
+        let exact = Tolerance {
+            float: 0.0,
+            quantised: 0.0,
+        };
+        (case.compare_from_marks(&actual[0], &exact, |step| Ok(interpreter.run(step)))).unwrap();
     }
 }

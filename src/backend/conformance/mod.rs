@@ -13,7 +13,8 @@ use std::sync::Arc;
 use kiln_base::{Error, Result};
 use kiln_formats::quant::{Encoding, Format};
 use kiln_ir::{
-    Bounds, FloatRows, Graph, Input, Interpreter, Node, Op, PAGE, Sequence, Step, Value, passes,
+    Bounds, FloatRows, Graph, Input, Interpreter, Mark, Node, Op, PAGE, Sequence, Step, Value,
+    passes,
 };
 
 use crate::{Backend, Capacity, Program, Readback, TopEntry, Weights};
@@ -240,6 +241,41 @@ impl ConformanceCase {
         tolerance: &Tolerance,
         backend: &mut dyn Backend,
     ) -> Result<()> {
+        let actual = self.try_feed(self.spec.steps, |step| backend.run(step))?;
+        self.compare_rows(&actual.concat(), &expected.concat(), tolerance)?;
+        self.compare_from_marks(&expected[0], tolerance, |step| backend.run(step))
+    }
+
+    /// Checks that a sequence goes on from each of a step's marks as if the step had ended there.
+    fn compare_from_marks(
+        &self,
+        expected: &[f32],
+        tolerance: &Tolerance,
+        mut run: impl FnMut(&Step) -> Result<Vec<f32>>,
+    ) -> Result<()> {
+        if !(self.graph.nodes().iter()).any(|node| matches!(node.op, Op::Slot(_))) {
+            return Ok(());
+        }
+        let (text, groups) = (&self.texts[0], self.capacity.pages.len());
+        let width = expected.len() / text.len();
+        let marks = vec![Mark { row: 0, slot: 2 }, Mark { row: 3, slot: 1 }];
+        for (tokens, slot, marks) in [
+            (0..5, 0, vec![]),
+            (5..11, 0, marks),
+            (9..13, 1, vec![]),
+            (6..13, 2, vec![]),
+        ] {
+            let mut step = Step::first(text[tokens.clone()].to_vec(), tokens.len(), groups);
+            (step.sequences[0].position, step.sequences[0].slot) = (tokens.start, slot);
+            step.marks = marks;
+            self.add_inputs(&mut step);
+            let expected = &expected[tokens.start * width..tokens.end * width];
+            self.compare_rows(&run(&step)?, expected, tolerance)?;
+        }
+        Ok(())
+    }
+
+    fn compare_rows(&self, actual: &[f32], expected: &[f32], tolerance: &Tolerance) -> Result<()> {
         let is_quantised = |weight: &Value| {
             matches!(self.graph.op_of(*weight), Op::Weight(weight)
                 if matches!(Format::from_name(&weight.format).unwrap().encoding, Encoding::Coded(_)))
@@ -252,17 +288,14 @@ impl ConformanceCase {
             true => tolerance.quantised,
             false => tolerance.float,
         };
-        let expected = expected.concat();
         let rms = (expected.iter().map(|x| x * x).sum::<f32>() / expected.len() as f32).sqrt();
         assert!(
             rms > 1e-3 && rms < 1e6,
             "{}: a poor case, with an RMS of {rms}",
             self.spec.name
         );
-        let actual = self.try_feed(self.spec.steps, |step| backend.run(step))?;
-        let actual = actual.concat();
         assert_eq!(actual.len(), expected.len(), "{}", self.spec.name);
-        for (at, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
+        for (at, (actual, expected)) in actual.iter().zip(expected).enumerate() {
             let is_close = (actual - expected).abs() <= limit * rms.max(expected.abs());
             if !is_close {
                 let fault = format!("number {at} is {actual}, not {expected} (RMS {rms})");

@@ -101,6 +101,8 @@ impl<S: Simd> Kernel for BlockPoolKernel<S> {
                         let out =
                             unsafe { result.part(row * width + col, S::LANES.min(width - col)) };
                         math::store_part::<S>(pooled, out);
+                        // SAFETY: each item has its own columns.
+                        unsafe { cx.keep_if_marked(row, this.offset, vector * len, state) };
                     }
                 },
             );

@@ -40,32 +40,21 @@ impl<S: Simd> ConvKernel<S> {
 impl<S: Simd> Kernel for ConvKernel<S> {
     fn run(&mut self, cx: &StepContext, pool: &mut ThreadPool, _: &mut Scratch) {
         let (x, history, width) = (self.x, self.history, cx.values.width(self.x));
-        let slot_mut = |sequence: &ir::Sequence| -> &mut [f32] {
-            // SAFETY: this is only called outside the threads' work, one sequence at a time.
-            unsafe { (cx.state.slots.shared(sequence.slot, self.offset)).part(0, history * width) }
-        };
-        for sequence in cx.step.sequences.iter().filter(|s| s.position == 0) {
-            slot_mut(sequence).fill(0.0);
+        let (taps, dilation, offset) = (&self.taps, self.dilation, self.offset);
+        for sequence in &cx.step.sequences {
+            // SAFETY: no other thread is at work. This clears the slot of a new sequence.
+            unsafe { cx.slot::<f32>(sequence, offset, 0, history * width) };
         }
 
-        let (taps, dilation, offset) = (&self.taps, self.dilation, self.offset);
         self.out.run(
             cx,
             pool,
             #[inline(always)]
             |row, out| {
-                let (sequence, _) = cx.token(row);
-                let slot: &[f32] =
-                    bytemuck::cast_slice(&cx.state.slots.get(sequence.slot)[offset..]);
                 out.fill(0.0);
                 for (tap, taps) in taps.chunks_exact(width).enumerate() {
-                    // This index counts from the slot's oldest row; the step's own rows follow the
-                    // slot's.
-                    let at = row - sequence.rows.start + tap * dilation;
-                    let input = match at.checked_sub(history) {
-                        Some(own) => cx.values.row(x, sequence.rows.start + own),
-                        None => &slot[at * width..],
-                    };
+                    let input =
+                        earlier_row(cx, (x, offset, history), row, history - tap * dilation);
                     for ((out, x), tap) in out.iter_mut().zip(input).zip(taps) {
                         *out += x * tap;
                     }
@@ -73,12 +62,36 @@ impl<S: Simd> Kernel for ConvKernel<S> {
             },
         );
 
-        for sequence in &cx.step.sequences {
-            let slot = slot_mut(sequence);
-            let (fresh, end) = (history.min(sequence.rows.len()), sequence.rows.end);
-            slot.copy_within(fresh * width.., 0);
-            let rows = &cx.values.all(x)[(end - fresh) * width..end * width];
-            slot[(history - fresh) * width..].copy_from_slice(rows);
+        // A sequence's own slot comes last, since the marks' may need its old rows.
+        let marks = cx.step.marks.iter().map(|mark| (mark.row, mark.slot));
+        let ends = (cx.step.sequences.iter()).map(|it| (it.rows.end - 1, it.slot));
+        for (row, slot) in marks.chain(ends) {
+            for (at, back) in (0..history).rev().enumerate() {
+                let input = earlier_row(cx, (x, offset, history), row, back);
+                // SAFETY: no other thread is at work, and a row of a slot only moves to an earlier
+                // place.
+                unsafe { (cx.state.slots.shared(slot, offset)).part(at * width, width) }
+                    .copy_from_slice(input);
+            }
+        }
+    }
+}
+
+/// The input that lies `back` tokens before `row`: in this step, or else among the `history` rows at
+/// `offset` in its sequence's slot.
+#[inline(always)]
+fn earlier_row<'a>(
+    cx: &'a StepContext,
+    (x, offset, history): (Value, usize, usize),
+    row: usize,
+    back: usize,
+) -> &'a [f32] {
+    let ((sequence, _), width) = (cx.token(row), cx.values.width(x));
+    match back.checked_sub(row - sequence.rows.start) {
+        None | Some(0) => cx.values.row(x, row - back),
+        Some(before) => {
+            let start = offset + 4 * (history - before) * width;
+            bytemuck::cast_slice(&cx.state.slots.get(sequence.slot)[start..][..4 * width])
         }
     }
 }

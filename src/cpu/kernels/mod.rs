@@ -99,6 +99,19 @@ impl StepContext<'_> {
         }
         state
     }
+
+    /// Copies those items to the slot of the token's [mark](kiln_ir::Mark), if it has one.
+    ///
+    /// # Safety
+    /// As for [`Self::slot`]. No mark has the slot of a sequence or of another mark.
+    #[inline(always)]
+    unsafe fn keep_if_marked<T: Pod>(&self, row: usize, offset: usize, start: usize, state: &[T]) {
+        if let Some(slot) = self.step.marked_slot(row) {
+            // SAFETY: the caller has these items to itself.
+            unsafe { (self.state.slots.shared(slot, offset)).part(start, state.len()) }
+                .copy_from_slice(state);
+        }
+    }
 }
 
 /// What a kernel sees while it is made.

@@ -43,6 +43,8 @@ impl Kernel for NgramKernel {
                 let is_token = cx.values.row(op.is_token, row)[0] != 0.0;
                 let token = is_token.then_some(cx.step.tokens[row]);
                 op.hash.advance(token, history, &mut rows[row * heads..]);
+                // SAFETY: no other thread is at work.
+                unsafe { cx.keep_if_marked(row, self.offset, 0, history) };
             }
         }
         let result = cx.values.result(self.result);

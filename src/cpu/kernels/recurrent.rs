@@ -227,6 +227,8 @@ impl<S: Simd> Kernel for ScanKernel<S> {
                             }
                             _ => this.apply::<false>(&update, [key, query, decays, key], state, y),
                         }
+                        // SAFETY: each item has its own head.
+                        unsafe { cx.keep_if_marked(row, this.offset, head * len, state) };
                     }
                 },
             );

@@ -78,6 +78,8 @@ impl<S: Simd> Kernel for SelectiveScanKernel<S> {
                         math::store_part::<S>(y, unsafe {
                             result.part(row * channels + first, len)
                         });
+                        // SAFETY: each item has its own channels.
+                        unsafe { cx.keep_if_marked(row, this.offset, first * keys, state) };
                     }
                 },
             );

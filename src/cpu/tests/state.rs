@@ -150,7 +150,7 @@ fn state_survives_a_copy_and_a_move_to_another_backend() {
             for &place in &written {
                 let spare = match place {
                     Place::Slot(_) => Place::Slot(3),
-                    Place::Page { group, .. } => Place::Page {
+                    Place::Page { group, .. } | Place::DraftPage { group, .. } => Place::Page {
                         group,
                         page: spare_page,
                     },

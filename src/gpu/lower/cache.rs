@@ -109,6 +109,7 @@ impl Lowering<'_> {
         let shard = |pages: &Range<usize>| {
             let state = StateBuffer {
                 group: Some(group),
+                is_draft: self.graph.is_draft(origin),
                 places: pages.clone(),
                 bytes: page_bytes(heads, dim, ty) / stride,
             };

@@ -23,10 +23,11 @@ use std::collections::HashMap;
 
 use kiln_backend::{Capacity, Program, Schedules};
 use kiln_base::{Error, Result};
-use kiln_ir::{Graph, Node, Op, OutputSet, Rows, Value};
+use kiln_ir::{Demand, Graph, Node, Op, Rows, Value};
 
 use super::blueprint::{
-    Blueprint, BufferId, Candidate, Dispatch, ShaderModule, Size, SplitRows, StepExtent, TuningKey,
+    Blueprint, BufferId, Candidate, Dispatch, ShaderModule, Size, SplitRows, StepExtent, TopK,
+    TuningKey,
 };
 use super::matrix::{GpuMatrix, RowOrder};
 use super::records::RecordLayout;
@@ -90,8 +91,8 @@ pub fn lower(program: &Program, capacity: &Capacity, options: LowerOptions) -> R
     };
     lowering.split_rows = lowering.plan_splits();
     let is_streamed = |index| options.streamed.get(index) == Some(&true);
-    let first_output = graph.outputs()[0].value;
-    let mut top_k = None;
+    let leading = [false, true].map(|is_draft| graph.leading_output(graph.outputs_of(is_draft)));
+    let mut top_k: Option<TopK> = None;
     for (index, node) in program.nodes().filter(|(_, node)| !node.op.is_leaf()) {
         // A dispatch cannot span a segment on another device, or an upload.
         let between = graph.nodes().get(lowering.node + 1..index).unwrap_or(&[]);
@@ -110,8 +111,10 @@ pub fn lower(program: &Program, capacity: &Capacity, options: LowerOptions) -> R
         lowering.node = index;
         lowering.buffers.streamed_node = is_streamed(index).then_some(index);
         lowering.node(node)?;
-        if node.results.contains(&first_output) {
-            top_k = Some(lowering.top_k(first_output));
+        if let Some(&output) = node.results.iter().find(|it| leading.contains(it)) {
+            // Both use one buffer.
+            let all = top_k.into_iter().chain([lowering.top_k(output)]);
+            top_k = all.min_by_key(|it| it.outputs);
         }
     }
     lowering.flush();
@@ -134,8 +137,8 @@ struct Lowering<'a> {
     target: &'a GpuTarget,
     choice: ScheduleChoice<'a>,
     streamed: &'a [bool],
-    /// For each node, the outputs that need it.
-    demand: Vec<OutputSet>,
+    /// For each node, the steps that need it.
+    demand: Vec<Demand>,
     records: RecordLayout,
     pools: PagePools,
     buffers: Buffers,

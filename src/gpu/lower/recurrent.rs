@@ -22,6 +22,7 @@ impl Lowering<'_> {
     ) {
         let state = StateBuffer {
             group: None,
+            is_draft: false,
             places: 0..self.capacity.sequences,
             bytes: 4 * words,
         };

@@ -1,4 +1,4 @@
-//! The top k of each row of the first output, so that a step need not read all of it back.
+//! The top k of each row of a leading output, so that a step need not read all of it back.
 
 use kiln_ir::Value;
 
