@@ -158,10 +158,6 @@ class Head:
         checkpoint.stored |= {f"{prefix}.{name}.weight": it.weight.data for name, it in modules.items()}
         checkpoint.config["num_nextn_predict_layers"] = 1
 
-    def variants(self, tokens: list[int]) -> dict[str, torch.Tensor]:
-        """Returns the logits of other ways to run the head, by the ending of their file's name."""
-        return {}
-
     def write(self) -> list[tuple[str, str | None]]:
         """Writes the GGUFs, and returns each pair of a model and its separate head."""
         name = self.case.name
@@ -199,10 +195,6 @@ class SparseHead(Head):
         # The layer also returns the keys that it chose, which MtpLayer does not expect.
         self.layer.mtp_block.register_forward_hook(lambda module, inputs, output: output[0])
 
-    def variants(self, tokens: list[int]) -> dict[str, torch.Tensor]:
-        with mock.patch.object(self.layer.mtp_block.self_attn.indexer, "index_topk", len(tokens)):
-            return {"dense": self.logits(tokens)}
-
 
 class PlainResidualLayer(torch.nn.Module):  # type: ignore[misc]
     """The attention and the experts of a GLM 5 Next layer, without its hyper-connections."""
@@ -229,6 +221,8 @@ class Glm5NextHead(Head):
         )
         donor = donor.get_decoder()
         block = PlainResidualLayer(donor.layers[0])
+        # Kiln's head attends to every key.
+        block.self_attn.indexer.index_topk = 2 * PROMPT
         self.layer = MtpLayer(donor.config, lambda *_: torch.nn.Identity(), type(donor.norm), 0)
         randomize(self.layer).mtp_block = block
 
@@ -466,8 +460,7 @@ CASES = [
     ),
     Case(
         "glm-dsa",
-        "transformers' MtpModel; the head's indexer chooses 16 keys at each step. "
-        "In glm-dsa-dense.npy the head attends to all keys, as llama.cpp's does",
+        "transformers' MtpModel; the head's indexer chooses 16 keys at each step",
         "GlmMoeDsaForCausalLM",
         LATENT | INDEXER | {"indexer_types": ["full", "shared"], "rope_parameters": ROPE},
         SparseHead,
@@ -492,7 +485,7 @@ CASES = [
     ),
     Case(
         "glm5-next",
-        "transformers' MtpLayer around its attention, indexer and experts, wired as in llama.cpp",
+        "transformers' MtpLayer around its attention and experts, wired as in llama.cpp; the indexer picks every key",
         "Glm5NextForConditionalGeneration",
         GLM5_NEXT,
         Glm5NextHead,
@@ -517,7 +510,6 @@ def margin(head: Head, tokens: list[int]) -> float:
 
     with mock.patch("torch.topk", watched), mock.patch("torch.Tensor.topk", watched):
         head.logits(tokens)
-        head.variants(tokens)
     return min(gaps)
 
 
@@ -540,8 +532,6 @@ def make(case: Case) -> list[Settings]:
     head = case.head(case)
     tokens = choose_tokens(head)
     logits = zoo.numbers(head.logits(tokens))
-    for ending, variant in head.variants(tokens).items():
-        np.save(OUT / f"{case.name}-{ending}.npy", zoo.numbers(variant))
     entries = []
     for model, file in head.write():
         name = model.removesuffix(".gguf")

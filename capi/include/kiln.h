@@ -90,6 +90,7 @@ enum kiln_status kiln_builder_new(const char *name, struct kiln_builder **builde
 //   pooling         mean, cls or last, in place of the model's
 //   chat_template   Jinja, in place of the model's
 //   draft_model     a smaller model with the same vocabulary, for speculative decoding
+//   use_draft_head  false neither downloads nor uses the model's own head for that
 //   prompt_lookup   true speculates with drafts that are copied from earlier in the context
 //   cache_type_k    how the KV cache stores keys: f16 (the default), q8_0 or q4_0
 //   cache_type_v    the same for values

@@ -29,6 +29,7 @@ impl BuilderHandle {
             "use_mmproj" => builder.use_mmproj(parsed(name, value, "true or false")?),
             "image_max_tokens" => builder.image_max_tokens(count()?),
             "draft_model" => builder.draft_model(value),
+            "use_draft_head" => builder.use_draft_head(parsed(name, value, "true or false")?),
             "prompt_lookup" => builder.prompt_lookup(parsed(name, value, "true or false")?),
             "cache_type_k" => builder.cache_type_k(cache_type(name, value)?),
             "cache_type_v" => builder.cache_type_v(cache_type(name, value)?),
@@ -107,6 +108,7 @@ pub unsafe extern "C" fn kiln_builder_new(
 ///   pooling         mean, cls or last, in place of the model's
 ///   chat_template   Jinja, in place of the model's
 ///   draft_model     a smaller model with the same vocabulary, for speculative decoding
+///   use_draft_head  false neither downloads nor uses the model's own head for that
 ///   prompt_lookup   true speculates with drafts that are copied from earlier in the context
 ///   cache_type_k    how the KV cache stores keys: f16 (the default), q8_0 or q4_0
 ///   cache_type_v    the same for values

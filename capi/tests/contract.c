@@ -458,6 +458,7 @@ static void pictures_and_sound(void) {
   OK(kiln_builder_new(media_path("gemma4-audio.gguf"), &builder));
   OK(kiln_builder_set(builder, "device", "cpu"));
   OK(kiln_builder_set(builder, "use_mmproj", "false"));
+  OK(kiln_builder_set(builder, "use_draft_head", "false"));
   OK(kiln_model_load(builder, &model));
   OK(kiln_model_supports_images(model, &supports));
   CHECK(!supports);

@@ -12,7 +12,7 @@ use kiln_engine::{EngineSettings, models};
 
 use super::error::remedy;
 use super::{Error, Model};
-use crate::load::{self, LoadOptions, ModelSource, ProjectorChoice};
+use crate::load::{self, DraftHeadChoice, LoadOptions, ModelSource, ProjectorChoice};
 
 /// What a model runs on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -226,6 +226,16 @@ impl ModelBuilder {
     /// this one checks several in a step (`-md`). It is named as for [`Model::builder`].
     pub fn draft_model(mut self, model: impl AsRef<Path>) -> Self {
         self.options.draft = Some(ModelSource::new(model.as_ref()));
+        self
+    }
+
+    /// Whether a model that has a draft head for multi-token prediction decodes speculatively with
+    /// it, as it does by default. Without it, none is downloaded either (`--spec-type none`).
+    pub fn use_draft_head(mut self, wanted: bool) -> Self {
+        self.options.draft_head = match wanted {
+            true => DraftHeadChoice::IfAny,
+            false => DraftHeadChoice::None,
+        };
         self
     }
 

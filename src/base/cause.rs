@@ -108,6 +108,8 @@ pub enum Cause {
     NoPairFormat,
     #[error("the model does not say how to pool")]
     NoPooling,
+    #[error("the model has no draft head that Kiln can use")]
+    NoDraftHead,
     #[error("this model generates text")]
     EmbeddingsOff,
     #[error("this model embeds text and cannot generate it")]
@@ -173,6 +175,7 @@ impl Cause {
             | NoChatTemplate
             | TemplateTooCostly { .. }
             | NoPooling
+            | NoDraftHead
             | EmbeddingsOff
             | OnlyEmbeds
             | OnlyRanks
@@ -272,6 +275,7 @@ impl Cause {
             TemplateTooCostly { .. } => "shorten the conversation, or use another template",
             NoPairFormat => "give the pair as token ids",
             NoPooling => "choose mean, cls or last pooling",
+            NoDraftHead => "give the head's file as the draft model, or do without one",
             EmbeddingsOff => "turn on embeddings when it is loaded",
             OnlyEmbeds | OnlyRanks => "use a model that generates text",
             NoProjector { .. } => "use a model that has one, or give only text",

@@ -104,6 +104,7 @@ impl EngineArgs {
         Ok(LoadOptions {
             defaults: self.defaults()?,
             draft: self.speculation.draft()?,
+            draft_head: self.speculation.draft_head(),
             fuse: !self.device.no_fuse,
             tokenizer_pre: self.tokenizer.tokenizer_pre.clone(),
             template: self.template.template()?,

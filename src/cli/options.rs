@@ -14,7 +14,7 @@ use super::lora_args::LoraArgs;
 use super::override_args::OverrideArgs;
 use super::progress::Bars;
 use super::{Failure, Outcome};
-use crate::load::{self, MediaOptions, ModelSource};
+use crate::load::{self, ModelSource};
 
 /// Parses a whole number from `least` to `most`.
 pub fn between(least: u64, most: u64) -> RangedU64ValueParser<usize> {
@@ -91,7 +91,7 @@ impl ModelArg {
             from_hub: self.hf_repo.is_some(),
             adapters: self.adapters.files()?,
             overrides: self.overrides.overrides(),
-            media: MediaOptions::default(),
+            ..ModelSource::default()
         })
     }
 

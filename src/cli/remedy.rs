@@ -60,6 +60,7 @@ pub fn with_flags(cause: &Cause) -> Option<String> {
         }
         NoPairFormat => "give --tokens",
         NoPooling => "give --pooling mean, cls or last",
+        NoDraftHead => "give the head's file with -md, or leave out --spec-type draft-mtp",
         EmbeddingsOff => "load it with --embeddings to embed with it",
         OnlyEmbeds => "use `kiln embed`",
         OnlyRanks => "use `kiln embed --query`",

@@ -6,15 +6,16 @@ use kiln_engine::Speculation;
 
 use super::options::between;
 use super::{Failure, Outcome};
-use crate::load::ModelSource;
+use crate::load::{DraftHeadChoice, ModelSource};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Speculation")]
 pub struct SpeculationArgs {
-    /// A small model of the same family, to guess the next tokens (also -md)
+    /// A small model of the same family, or a draft head, to guess the next tokens (also -md)
     #[arg(long, value_name = "MODEL", aliases = ["spec-draft-model", "hf-repo-draft"])]
     model_draft: Option<OsString>,
-    /// What guesses: the draft model, or a lookup in the context (ngram-simple), or both
+    /// What guesses: the model's draft head (draft-mtp), a draft model, a lookup in the context
+    /// (ngram-simple), or none [default: the draft model, or else any head]
     #[arg(long, value_name = "TYPES", value_delimiter = ',')]
     spec_type: Vec<Kind>,
     /// The longest guess; the engine picks the length that pays [default: 16]
@@ -31,6 +32,7 @@ pub struct SpeculationArgs {
 enum Kind {
     None,
     DraftSimple,
+    DraftMtp,
     #[value(aliases = ["ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"])]
     NgramSimple,
 }
@@ -46,6 +48,14 @@ impl SpeculationArgs {
         Ok(name
             .filter(|_| self.spec_type != [Kind::None])
             .map(ModelSource::new))
+    }
+
+    pub fn draft_head(&self) -> DraftHeadChoice {
+        match &self.spec_type[..] {
+            [] => DraftHeadChoice::IfAny,
+            kinds if kinds.contains(&Kind::DraftMtp) => DraftHeadChoice::Required,
+            _ => DraftHeadChoice::None,
+        }
     }
 
     pub fn settings(&self) -> Speculation {

@@ -108,11 +108,8 @@ impl Engine {
                 .transpose()?
                 .unzip();
             let drafter = model.draft.as_ref().map(|draft| {
-                Drafter::new(load(
-                    draft,
-                    &draft_sizes(draft, &settings, info.context),
-                    progress,
-                )?)
+                let sizes = draft_sizes(draft, &settings, info.context);
+                Drafter::new(load(draft, &sizes, progress)?, settings.speculating())
             });
             scheduler = Some(Scheduler::new(
                 runtime,

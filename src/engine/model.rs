@@ -2,18 +2,23 @@
 
 use kiln_base::system::free_memory;
 use kiln_base::{Cause, Result};
+use kiln_ir::Op;
 
 use super::disk_cache::DiskCacheSettings;
 use super::embed::Embedder;
 use super::embed_queue::INITIAL_TEXT_CAPACITY;
 use super::media::Encoder;
 use super::prompter::Prompter;
-use super::speculate::Speculation;
+use super::speculate::{MOST_REPLIES, Speculation};
 use crate::compile::{Compiled, Footprint};
 use crate::models::{Output, Pooling};
 use crate::runtime::{GraphLimits, Sizes};
 
 const MAX_DEFAULT_HOST_CACHE: u64 = 2 << 30;
+/// A step has room for drafts of this length when several replies share it.
+const SHARED_DRAFT_LEN: usize = 3;
+/// The slots for longer drafts take at most this part of what the weights do.
+const SPARE_SLOT_DIVISOR: usize = 16;
 
 pub struct OpenedModel {
     pub compiled: Compiled,
@@ -59,6 +64,11 @@ impl EngineSettings {
             pooling: None,
             speculation: Speculation::default(),
         }
+    }
+
+    /// The most replies that speculate at once.
+    pub(super) fn speculating(&self) -> usize {
+        self.sizes.sequences.min(MOST_REPLIES)
     }
 }
 
@@ -113,9 +123,14 @@ impl OpenedModel {
 
     pub(super) fn sizes(&self, settings: &EngineSettings) -> Sizes {
         let (mut sizes, speculation) = (settings.sizes, settings.speculation);
-        let speculates = speculation.lookup || self.draft.is_some();
-        let checked = if speculates { speculation.most + 1 } else { 1 };
-        sizes.step.outputs = sizes.sequences.max(checked);
+        let speculates =
+            speculation.lookup || self.draft.is_some() || self.compiled.signature.drafts;
+        let replies = settings.speculating();
+        let drafted = match speculates {
+            true => (speculation.most).max(replies * speculation.most.min(SHARED_DRAFT_LEN)),
+            false => 0,
+        };
+        sizes.step.outputs = sizes.sequences.max(replies + drafted);
         let span = self
             .prompter
             .media
@@ -125,10 +140,21 @@ impl OpenedModel {
             (sizes.step.tokens.max(sizes.step.outputs)).max(span + sizes.sequences - 1);
         sizes.step.outputs = (sizes.step.outputs + settings.scoring_rows).min(sizes.step.tokens);
         sizes.pool = sizes.pool.or(Some(0));
-        // A rejected draft is undone from a copy of the recurrent state, which takes one more slot.
-        let is_recurrent = GraphLimits::of(&self.compiled.program.graph).is_recurrent;
-        sizes.sequences += usize::from(speculates && is_recurrent);
+        sizes.sequences += self.spare_slots(drafted, speculation.least);
         sizes
+    }
+
+    /// The further slots of recurrent state for up to `drafted` tokens, each of which needs one. The
+    /// slots of jobs that are not running serve too.
+    fn spare_slots(&self, drafted: usize, least: usize) -> usize {
+        let program = &self.compiled.program;
+        let slot_bytes = program.graph.nodes().iter().map(|node| match &node.op {
+            Op::Slot(slot) => 4 * slot.width,
+            _ => 0,
+        });
+        let weights = Sizes::default().memory(&self.compiled).weights;
+        let affordable = (weights / SPARE_SLOT_DIVISOR).checked_div(slot_bytes.sum());
+        affordable.map_or(0, |it| it.max(SHARED_DRAFT_LEN).max(least).min(drafted))
     }
 }
 
@@ -136,11 +162,11 @@ impl OpenedModel {
 pub(super) fn draft_sizes(draft: &Compiled, settings: &EngineSettings, context: usize) -> Sizes {
     let (mut sizes, limits) = (settings.sizes, GraphLimits::of(&draft.program.graph));
     sizes.context = Some(context.min(limits.positions));
-    sizes.step.outputs = 1;
+    sizes.step.outputs = settings.speculating();
     // A sliding window must keep its pages while a draft is written, and the pages that it gets
     // grow with the step size.
-    sizes.step.tokens = sizes.step.tokens.max(settings.speculation.most);
-    sizes.sequences = 1 + usize::from(limits.is_recurrent);
-    sizes.pool = Some(0);
+    sizes.step.tokens = (sizes.step.tokens.max(settings.speculation.most)).max(sizes.step.outputs);
+    sizes.sequences = settings.speculating() * (1 + usize::from(limits.is_recurrent));
+    sizes.pool = sizes.pool.or(Some(0));
     sizes
 }

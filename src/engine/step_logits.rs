@@ -1,6 +1,6 @@
 //! The logits of one step, fetched no further than the samplers need them.
 
-use kiln_backend::Readback;
+use kiln_backend::{Outputs, Readback};
 use kiln_base::{Error, Result};
 use kiln_text::sample::TokenLogit;
 
@@ -12,6 +12,8 @@ pub struct StepLogits<'a> {
     /// The top k of each row, if the backend has picked them.
     top_k: Vec<TokenLogit>,
     whole: &'a [f32],
+    /// The hidden states that came with them, if the model has a draft head.
+    pub states: Vec<f32>,
     /// The runtime to fetch the whole rows from, until they have been fetched.
     runtime: Option<&'a mut Runtime>,
 }
@@ -23,15 +25,21 @@ impl<'a> StepLogits<'a> {
             count,
             top_k: Vec::new(),
             whole: &[],
+            states: Vec::new(),
             runtime: None,
         };
+        let states =
+            |outputs: &Outputs| outputs.0.get(1).map_or(Vec::new(), |it| it.1.rows().into());
         if !asked_top_k {
-            logits.whole = runtime.wait()?.first().rows();
+            let outputs = runtime.wait()?;
+            (logits.whole, logits.states) = (outputs.first().rows(), states(&outputs));
             return Ok(logits);
         }
-        if let Readback::TopK(entries) = runtime.wait()?.first() {
+        let outputs = runtime.wait()?;
+        if let Readback::TopK(entries) = outputs.first() {
             logits.top_k = bytemuck::cast_slice(entries).to_vec();
         }
+        logits.states = states(&outputs);
         logits.runtime = Some(runtime);
         Ok(logits)
     }

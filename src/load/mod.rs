@@ -2,6 +2,7 @@
 //!
 //! The command, the server and the library each fill in a [`LoadOptions`], and call [`open`].
 
+mod drafting;
 mod projector;
 mod stored;
 
@@ -21,6 +22,7 @@ use kiln_formats::gguf::Metadata;
 use kiln_store::{Companions, LocatedModel};
 use kiln_text::{ChatTemplate, Tokenizer};
 
+pub use drafting::DraftHeadChoice;
 pub use projector::{MediaOptions, ProjectorChoice};
 pub use stored::{StoredModel, check_settings};
 
@@ -35,14 +37,17 @@ pub struct ModelSource {
     pub adapters: Vec<(PathBuf, f32)>,
     pub overrides: Overrides,
     pub media: MediaOptions,
+    /// Whether a draft head that is a file of its own comes with it.
+    pub with_draft_head: bool,
 }
 
 /// Everything that a front end can say about how a model is loaded and used.
 #[derive(Clone)]
 pub struct LoadOptions {
     pub model: ModelSource,
-    /// A smaller model that guesses the next tokens.
+    /// A smaller model that guesses the next tokens, or the file of a draft head.
     pub draft: Option<ModelSource>,
+    pub draft_head: DraftHeadChoice,
     pub fuse: bool,
     /// A pre-tokenizer and the source of a Jinja template, in place of the model's own.
     pub tokenizer_pre: Option<String>,
@@ -69,6 +74,7 @@ impl LoadOptions {
         Self {
             model,
             draft: None,
+            draft_head: DraftHeadChoice::default(),
             fuse: true,
             tokenizer_pre: None,
             template: None,
@@ -81,7 +87,8 @@ impl LoadOptions {
 }
 
 /// Finds the model, downloads or converts it if need be, and compiles it.
-pub fn open(options: LoadOptions, progress: &dyn Progress) -> Result<PendingEngine> {
+pub fn open(mut options: LoadOptions, progress: &dyn Progress) -> Result<PendingEngine> {
+    options.model.with_draft_head = options.wants_own_head();
     let template = options
         .template
         .as_deref()
@@ -89,10 +96,9 @@ pub fn open(options: LoadOptions, progress: &dyn Progress) -> Result<PendingEngi
         .transpose()?;
     let (mut compiled, stored) = options.model.compile_stored(options.fuse, progress)?;
     let media = (options.model.media).join(&mut compiled, &stored.files, progress)?;
-    let draft =
-        (options.draft.as_ref()).map(|draft| draft.compile(options.fuse, progress)?.generative());
+    let options = stored.complete(options, &compiled.metadata, progress)?;
+    let draft = options.join_drafter(&mut compiled, &stored.files, progress)?;
     let metadata = &compiled.metadata;
-    let options = stored.complete(options, metadata, progress)?;
     let own_template = || {
         stored
             .template(metadata, progress)?
@@ -109,7 +115,7 @@ pub fn open(options: LoadOptions, progress: &dyn Progress) -> Result<PendingEngi
         media,
     };
     let model = OpenedModel {
-        draft: draft.transpose()?,
+        draft,
         compiled,
         prompter,
     };
@@ -156,7 +162,7 @@ impl ModelSource {
     fn files(&self, progress: &dyn Progress) -> Result<LocatedModel> {
         let wanted = Companions {
             projector: matches!(self.media.projector, ProjectorChoice::Own),
-            draft_head: false,
+            draft_head: self.with_draft_head,
         };
         kiln_store::locate_with(&self.name, self.from_hub, wanted, progress)
     }

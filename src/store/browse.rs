@@ -31,7 +31,7 @@ pub fn remote_models(name: &str) -> Result<Vec<RemoteModel>> {
     use kiln_base::{Error, quoted};
 
     use crate::tags::{self, GgufIndex};
-    use crate::{DEFAULT_COMPANIONS, HubName, OllamaName, hub::Hub, registry::Registry};
+    use crate::{Companions, HubName, OllamaName, hub::Hub, registry::Registry};
 
     if let Some(name) = OllamaName::parse(name) {
         let manifest = Registry::from_env(&name, false)?.manifest(&Silent)?;
@@ -62,7 +62,7 @@ pub fn remote_models(name: &str) -> Result<Vec<RemoteModel>> {
         let selects =
             |tag: &&&str| exact.contains(**tag) && ggufs.find(tag).as_ref() == Some(&parts);
         let tag = short_tags.iter().find(selects).map_or(&*exact, |tag| *tag);
-        let companions = DEFAULT_COMPANIONS.in_repository(&paths, path);
+        let companions = Companions::ALL.in_repository(&paths, path);
         let companions = companions.into_iter().map(|(_, path)| path);
         let mut files = parts.iter().map(String::as_str).chain(companions);
         let add =

@@ -95,16 +95,11 @@ pub fn gpu_folder() -> Option<PathBuf> {
 const DEFAULT_TAG: &str = "Q4_K_M";
 /// What a checkpoint is converted to without a tag.
 const DEFAULT_CONVERSION: &str = "Q8_0";
-/// What comes with a model if the caller does not choose.
-const DEFAULT_COMPANIONS: Companions = Companions {
-    projector: true,
-    draft_head: false,
-};
 
 /// Finds `model`, and downloads or converts it if need be. It is a file, a safetensors folder, a
 /// named model, or `owner/repo[:TAG]`. With `from_hub`, only the last is accepted.
 pub fn locate(model: &OsStr, from_hub: bool, progress: &dyn Progress) -> Result<LocatedModel> {
-    locate_with(model, from_hub, DEFAULT_COMPANIONS, progress)
+    locate_with(model, from_hub, Companions::ALL, progress)
 }
 
 /// Like [`locate`]. A model that is on this computer comes with only those companions that are too.
@@ -193,7 +188,7 @@ pub fn find_named(name: &str) -> Result<Option<LocatedModel>> {
 /// is brought up to date. The name is never tried as a path, and unless `may_choose_host`, it leads
 /// to no registry but the configured one.
 pub fn pull(name: &str, may_choose_host: bool, progress: &dyn Progress) -> Result<LocatedModel> {
-    pull_with(name, may_choose_host, DEFAULT_COMPANIONS, progress)
+    pull_with(name, may_choose_host, Companions::ALL, progress)
 }
 
 /// Like [`pull`]. A stored model that came without a companion that is wanted gets it now.

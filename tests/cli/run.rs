@@ -129,4 +129,39 @@ fn speculation_takes_the_flags_of_llama_cpp_and_changes_no_text() {
         .arg("-md")
         .arg(data("zoo/bert.gguf"))
         .fails(1, "cannot generate");
+    plain()
+        .flags("--spec-type draft-mtp")
+        .fails(1, "no draft head");
+}
+
+#[test]
+fn a_draft_head_is_used_by_default_wherever_it_is_stored() {
+    let folder = tempfile::tempdir().unwrap();
+    let [whole, trunk, head] =
+        ["qwen35", "qwen35-trunk", "mtp-qwen35"].map(|name| data(&format!("heads/{name}.gguf")));
+    let [alone, beside, plan] = ["q.gguf", "mtp-q.gguf", "p.kiln"].map(|it| folder.path().join(it));
+    let run = |model| {
+        kiln("run", model).flags("hi --device cpu -t 1 -n 12 --temp 0 --draft-min 2 --ignore-eos")
+    };
+    let (expected, notes) = run(&whole).flags("--spec-type none").succeeds();
+    assert!(!notes.contains("tokens accepted"), "{notes}");
+    let says = |command: Kiln, note: &str| {
+        let (text, notes) = command.succeeds();
+        assert!(text == expected && notes.contains(note), "{notes}");
+    };
+    let compile = kiln("compile", &whole).flags("--pack -o").arg(&plan);
+    compile.succeeds();
+    fs::copy(&trunk, &alone).unwrap();
+    fs::copy(&head, &beside).unwrap();
+    for model in [&whole, &alone, &plan] {
+        says(run(model), "tokens accepted");
+    }
+    for flags in ["-md", "--spec-type draft-mtp,ngram-simple -md"] {
+        says(run(&trunk).flags(flags).arg(&head), "tokens accepted");
+    }
+
+    fs::remove_file(&beside).unwrap();
+    fs::copy(data("heads/mtp-gemma4.gguf"), &beside).unwrap();
+    says(run(&alone), "no draft head is used");
+    (run(&alone).flags("--spec-type draft-mtp")).fails(1, "not a draft head for this model");
 }

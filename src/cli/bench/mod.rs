@@ -48,6 +48,9 @@ pub struct BenchCommand {
     /// Decode this many sequences together
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = between(1, 256))]
     parallel: usize,
+    /// Also check this many drafted tokens in each step of decode, and take them all back
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = between(0, 64))]
+    n_draft: usize,
     /// Then time each kernel, against the device's measured bandwidth and arithmetic
     #[arg(long)]
     profile: bool,
@@ -132,14 +135,15 @@ impl BenchCommand {
         let pair = move |index: usize| {
             let [prompt, reply] = [prompts, replies].map(|it| it.get(index).copied().unwrap_or(0));
             [
-                ("prefill", 1, 1, prompt),
-                ("decode", self.parallel, reply, 1),
+                ("prefill", 1, 1, prompt, 0),
+                ("decode", self.parallel, reply, 1, self.n_draft),
             ]
-            .map(|(name, sequences, calls, count)| Test {
+            .map(|(name, sequences, calls, count, draft)| Test {
                 name,
                 sequences,
                 calls,
                 count,
+                draft,
             })
         };
         let indices = 0..prompts.len().max(replies.len());
@@ -149,7 +153,8 @@ impl BenchCommand {
 
     fn run(&self, results: &mut Results) -> Outcome {
         let model = self.model()?;
-        let longest = (self.n_depth.most() + self.n_prompt.most().max(self.n_gen.most())).max(1);
+        let reply = self.n_gen.most() + self.n_draft;
+        let longest = (self.n_depth.most() + self.n_prompt.most().max(reply)).max(1);
         let mut sizes = self.device.sizes();
         let most = GraphLimits::of(&model.program.graph).positions;
         let most = sizes
@@ -163,7 +168,14 @@ impl BenchCommand {
             return Err(Failure::Usage(fault));
         }
         (sizes.context, sizes.longest) = (sizes.context.or(Some(longest)), Some(longest));
-        (sizes.sequences, sizes.step.outputs) = (self.parallel, self.parallel);
+        sizes.step.outputs = self.parallel * (1 + self.n_draft);
+        sizes.sequences = match GraphLimits::of(&model.program.graph).is_recurrent {
+            true => sizes.step.outputs,
+            false => self.parallel,
+        };
+        if self.n_draft > 0 {
+            sizes.step.tokens = sizes.step.tokens.max(sizes.step.outputs);
+        }
         if let Some(path) = &self.trace {
             output::refuse_to_replace_a_model(path)?;
         }

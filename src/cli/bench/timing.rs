@@ -16,6 +16,8 @@ pub struct Test {
     /// Each sequence is fed `count` tokens, `calls` times.
     pub calls: usize,
     pub count: usize,
+    /// The drafted tokens that follow those, and are all rejected.
+    pub draft: usize,
 }
 
 impl Test {
@@ -38,17 +40,19 @@ pub struct Sample {
 
 impl Bench {
     /// Feeds each sequence `count` random tokens, and waits for the top k of the last one's logits.
-    fn feed(&mut self, sequences: &mut [SequenceState], count: usize) -> Result<()> {
+    /// So it does for `draft` more in the same step, which it then takes back.
+    fn feed(&mut self, sequences: &mut [SequenceState], count: usize, draft: usize) -> Result<()> {
         let vocabulary = self.runtime.vocabulary() as u32;
         let bounds = self.runtime.bounds();
         for together in sequences.chunks_mut(bounds.outputs.min(bounds.tokens)) {
             let chunk = bounds.tokens / together.len();
             for done in (0..count).step_by(chunk) {
-                let len = chunk.min(count - done);
+                let len = chunk.min(count - done) + draft;
                 let random = (0..len * together.len()).map(|_| self.rng.u32(..vocabulary));
                 let tokens: Vec<_> = random.collect();
-                let feed = |(sequence, tokens)| {
-                    Feed::new(sequence, tokens, usize::from(done + len == count))
+                let feed = |(sequence, tokens)| Feed {
+                    marks: 0..draft,
+                    ..Feed::new(sequence, tokens, usize::from(done + len >= count) + draft)
                 };
                 let mut feeds: Vec<_> = together
                     .iter_mut()
@@ -61,6 +65,9 @@ impl Bench {
                 };
                 self.runtime.submit(&mut feeds, wanted)?;
                 self.runtime.wait()?;
+                for sequence in together.iter_mut() {
+                    self.runtime.rewind(sequence, sequence.len() - draft);
+                }
             }
         }
         Ok(())
@@ -70,10 +77,10 @@ impl Bench {
     pub fn sample(&mut self, depth: usize, test: Test) -> Result<Sample> {
         let sequences = (0..test.sequences).map(|_| self.runtime.begin());
         let mut sequences = sequences.collect::<Result<Vec<_>>>()?;
-        self.feed(&mut sequences, depth)?;
+        self.feed(&mut sequences, depth, 0)?;
         self.runtime.take_timings();
         let (before, started) = (self.runtime.counters(), Instant::now());
-        (0..test.calls).try_for_each(|_| self.feed(&mut sequences, test.count))?;
+        (0..test.calls).try_for_each(|_| self.feed(&mut sequences, test.count, test.draft))?;
         let tokens_per_second = test.tokens() as f64 / started.elapsed().as_secs_f64();
         sequences
             .into_iter()

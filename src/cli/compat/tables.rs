@@ -81,7 +81,7 @@ pub const HARMLESS: &[(&str, &str)] = &[
       --spec-ngram-map-k-size-m= --spec-ngram-map-k-min-hits= --spec-ngram-map-k4v-size-n= \
       --spec-ngram-map-k4v-size-m= --spec-ngram-map-k4v-min-hits= -lcs= --lookup-cache-static= -lcd= \
       --lookup-cache-dynamic= --spec-default",
-        "--spec-type turns drafting on, and the engine measures what pays"),
+        "--spec-type chooses what drafts, and the engine measures what pays"),
     ("--log-disable --log-colors? --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps \
       --log-jsonl --no-log-jsonl -lv= --verbosity= --log-verbosity= --verbose-prompt --progress \
       --log-prompts-dir=",

@@ -230,11 +230,13 @@ fn key(name: &str) -> String {
         .to_ascii_lowercase()
 }
 
-/// Downloads the model if need be, with its projector unless the flags do without it.
+/// Downloads the model if need be, with the projector and the draft head that the flags allow.
 fn entry(name: String, source: &OsStr, from_hub: bool, flags: &ModelFlags) -> Result<CatalogEntry> {
+    let options = flags.checked_options(source)?;
     let model = ModelSource {
         from_hub,
-        ..flags.checked_options(source)?.model
+        with_draft_head: options.wants_own_head(),
+        ..options.model
     };
     let model = model.locate(&Bars::default())?.files;
     Ok(CatalogEntry {

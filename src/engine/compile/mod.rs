@@ -1,5 +1,6 @@
 //! From a model file to a program.
 
+mod draft_head;
 #[cfg(test)]
 mod invariance;
 mod lora;
@@ -16,8 +17,10 @@ use kiln_formats::gguf::{Gguf, Metadata, TensorInfo};
 use kiln_ir::{Graph, passes};
 
 use crate::models::projectors::Projector;
-use crate::models::{self, DEEPSTACK_KEY, Output, Pooling};
+use crate::models::{self, DEEPSTACK_KEY, DRAFT_LOGITS, DRAFT_STATE, Output, Pooling, STATE};
+use draft_head::{DraftHead, WithHead};
 
+pub use draft_head::is_draft_head;
 pub use kiln_backend::Footprint;
 pub use lora::{AdapterScales, LoraAdapter};
 pub use overrides::{Overrides, RopeOverrides};
@@ -39,6 +42,8 @@ pub struct Compiled {
     pub program: Program,
     /// The LoRA adapters that `program` includes, and `portable` does not.
     pub adapters: Vec<LoraAdapter>,
+    /// The draft head that a signature may ask for.
+    pub head: Option<DraftHead>,
     /// How `metadata` differs from the file's.
     pub overrides: Overrides,
 }
@@ -51,6 +56,8 @@ pub struct Signature {
     /// Whether a step gives each token's scale for each adapter, in [`LoraAdapter::scale_input`].
     pub takes_adapter_scales: bool,
     pub outputs: Vec<Output>,
+    /// Whether the model's states follow those outputs, and then the draft head's.
+    pub drafts: bool,
 }
 
 impl From<Output> for Signature {
@@ -59,6 +66,7 @@ impl From<Output> for Signature {
             takes_embeddings: false,
             takes_adapter_scales: false,
             outputs: vec![output],
+            drafts: false,
         }
     }
 }
@@ -71,8 +79,12 @@ impl Signature {
             return Err(output.why_missing(metadata, tensors)?);
         }
         let inputs = graph.float_inputs().filter(|_| self.takes_embeddings);
-        let inputs: Vec<_> = inputs.map(|input| input.name.as_str()).collect();
-        let outputs: Vec<_> = self.outputs.iter().map(|output| output.name()).collect();
+        let mut inputs: Vec<_> = inputs.map(|input| input.name.as_str()).collect();
+        let mut outputs: Vec<_> = self.outputs.iter().map(|output| output.name()).collect();
+        if self.drafts {
+            inputs.push(DRAFT_STATE);
+            outputs.extend([STATE, DRAFT_LOGITS, DRAFT_STATE]);
+        }
         Ok(passes::specialize(graph, &inputs, &outputs)?)
     }
 }
@@ -105,6 +117,7 @@ impl Compiled {
             fuse,
             signature,
             adapters: Vec::new(),
+            head: None,
             overrides: Overrides::default(),
         })
     }
@@ -122,16 +135,22 @@ impl Compiled {
     /// The same model, with a program that takes the rows of `projector`. It is lowered again, because
     /// only the projector knows which layers get rows, and an older plan's graph has no spans.
     pub fn for_projector(&self, projector: &Projector) -> Result<Self> {
-        let mut metadata = self.metadata.clone();
-        if let layers @ 1.. = projector.deepstack_layers() {
-            let key = format!("{}.{DEEPSTACK_KEY}", models::architecture(&metadata)?);
-            Arc::make_mut(&mut metadata).set(key, layers as u32);
-        }
+        let metadata = self.metadata_with_deepstack(projector.deepstack_layers())?;
         let portable = lower_portable(&metadata, &self.gguf)?;
         projector.check(&portable, &metadata)?;
         let mut model = self.clone();
         (model.portable, model.signature.takes_embeddings) = (portable.into(), true);
         model.rescheduled()
+    }
+
+    /// The metadata of a model whose first `layers` get rows of pictures.
+    fn metadata_with_deepstack(&self, layers: usize) -> Result<Arc<Metadata>> {
+        let mut metadata = self.metadata.clone();
+        if layers > 0 {
+            let key = format!("{}.{DEEPSTACK_KEY}", models::architecture(&metadata)?);
+            Arc::make_mut(&mut metadata).set(key, layers as u32);
+        }
+        Ok(metadata)
     }
 
     /// Applies LoRA adapters to a model that has none yet.
@@ -155,7 +174,9 @@ impl Compiled {
 
     /// The graph that the program is fused from.
     pub fn unfused(&self) -> Result<Graph> {
-        let graph = (self.signature).cut(&self.portable, &self.metadata, &shapes(&self.gguf))?;
+        let head = self.head.as_ref().filter(|_| self.signature.drafts);
+        let portable = head.map_or(&self.portable, |head| &head.portable);
+        let graph = (self.signature).cut(portable, &self.metadata, &shapes(&self.gguf))?;
         lora::apply(&self.adapters, graph, self.signature.takes_adapter_scales)
     }
 
@@ -167,6 +188,11 @@ impl Compiled {
     /// The model's file and its adapters'.
     pub fn files(&self) -> impl Iterator<Item = &Arc<Gguf>> {
         std::iter::once(&self.gguf).chain(self.adapters.iter().map(LoraAdapter::file))
+    }
+
+    /// The draft head's own file. The model's state and its text do not depend on it.
+    pub fn draft_head_file(&self) -> Option<&Arc<Gguf>> {
+        self.head.as_ref()?.file.as_ref()
     }
 
     /// The model's default output, which its metadata and tensors decide.
@@ -188,7 +214,10 @@ impl Compiled {
     }
 
     pub fn weights(&self) -> Result<Weights> {
-        let tensors = lora::Adapted::new(self.gguf.clone(), self.adapters.clone());
+        let tensors = WithHead {
+            model: lora::Adapted::new(self.gguf.clone(), self.adapters.clone()),
+            head: self.draft_head_file().cloned(),
+        };
         Weights::new(Arc::new(tensors), &self.program.graph)
     }
 }

@@ -20,7 +20,7 @@ const MIN_STREAMED_TOKENS: usize = 32;
 const HOST_TABLE: usize = 3 << 29;
 
 /// The parts of a model that are offloaded to the CPU. Layers are counted from the first, and the
-/// output counts as one more layer.
+/// output, with any draft head, counts as one more layer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CpuOffload {
     /// Whether the embedding tables are on the CPU.
@@ -89,7 +89,7 @@ struct NodeRole {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum NodeKind {
-    /// Looks a token up in a table that nothing else reads.
+    /// Looks a token up in a table that no product reads.
     Table,
     /// Lies between the router of an MoE layer and its weighted sum.
     Expert,
@@ -114,7 +114,7 @@ impl<'a> LayerMap<'a> {
         for node in nodes {
             // The embeddings go with the first block.
             let layer = match node.layer {
-                Layer::Output => count,
+                Layer::Output | Layer::Draft => count,
                 _ => block(node).unwrap_or(0),
             };
             let kind = kind(graph, node, &roles);
@@ -352,14 +352,14 @@ fn kind(graph: &Graph, node: &Node, earlier: &[NodeRole]) -> NodeKind {
     }
 }
 
-/// The table that `node` looks rows up in, if nothing else reads it.
+/// The table that `node` looks rows up in, if it is only ever looked up.
 fn lookup_table(graph: &Graph, node: &Node) -> Option<Value> {
     match &node.op {
         Op::NgramLookup(_) => Some(node.operands[0]),
         Op::Gather(op) => {
             let nodes = graph.nodes().iter();
-            let readers = nodes.filter(|other| other.operands.contains(&op.table));
-            (readers.count() == 1).then_some(op.table)
+            let mut readers = nodes.filter(|other| other.operands.contains(&op.table));
+            (readers.all(|it| matches!(it.op, Op::Gather(_)))).then_some(op.table)
         }
         _ => None,
     }

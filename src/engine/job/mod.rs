@@ -9,15 +9,17 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use kiln_base::{Error, Result};
+use kiln_ir::FloatRows;
 use kiln_text::sample::Probabilities;
 use kiln_text::{Reply, Tokenizer};
 
-use crate::compile::AdapterScales;
+use crate::compile::{AdapterScales, LoraAdapter};
 use crate::event::{Event, Finish, Reason, Timings, Usage};
 use crate::link::{Client, QueueSlot};
-use crate::media::PromptMedia;
+use crate::media::{MediaFeed, PromptMedia};
 use crate::prefix_cache::Prefix;
 use crate::prompter::{Landmarks, Shift};
+use crate::runtime::Runtime;
 use crate::step_logits::StepLogits;
 use sampler::Draw;
 
@@ -152,6 +154,19 @@ impl Job {
             scales: &self.rules.adapter_scales,
             tokens: &self.tokens[..len],
         }
+    }
+
+    /// All that a step has to be given for `tokens`, which are the job's from `start` on.
+    pub fn feed(&self, tokens: &[u32], start: usize, runtime: &Runtime) -> MediaFeed {
+        let mut feed = self.media.feed(tokens, start);
+        let scales = self.rules.adapter_scales.iter().enumerate();
+        let scales = scales.map(|(index, &scale)| FloatRows {
+            input: LoraAdapter::scale_input(index),
+            tokens: 0..tokens.len(),
+            numbers: vec![scale; tokens.len()],
+        });
+        (feed.floats).extend(scales.filter(|rows| runtime.has_float_input(&rows.input)));
+        feed
     }
 
     /// Scores the prompt's next `count` tokens, from row `first` on.

@@ -27,7 +27,7 @@ struct Placed {
 pub struct MediaFeed {
     pub tokens: Vec<u32>,
     pub floats: Vec<FloatRows>,
-    positions: Vec<Position>,
+    pub positions: Vec<Position>,
     spans: Vec<Range<usize>>,
 }
 
@@ -152,7 +152,7 @@ impl PromptMedia {
     }
 
     /// M-RoPE: a grid's tokens share one time, and have their row and column added to that.
-    fn position(&self, index: usize) -> Position {
+    pub fn position(&self, index: usize) -> Position {
         let mut saved = 0;
         for placed in self.0.iter().take_while(|it| it.extent().start <= index) {
             let extent = placed.extent();

@@ -11,6 +11,8 @@ use super::source::Source;
 
 pub struct Net<'a> {
     pub source: Source<'a>,
+    /// The draft head that is still to be added, if one is asked for.
+    pub head: Option<Source<'a>>,
     pub graph: Graph,
     /// The model's default output.
     pub output: Output,
@@ -26,6 +28,7 @@ impl<'a> Net<'a> {
     pub fn new(source: Source<'a>, output: Output) -> Self {
         Self {
             source,
+            head: None,
             graph: Graph::default(),
             output,
             caches: HashMap::new(),
@@ -96,7 +99,7 @@ impl<'a> Net<'a> {
     pub fn matrix(&mut self, name: &str) -> Result<Weight> {
         let tensor = self.source.tensor(name)?;
         Ok(Weight {
-            tensor: tensor.name.clone(),
+            tensor: self.source.name_in_graph(tensor),
             format: tensor.format.name.into(),
             stack: tensor.dims.iter().skip(2).product(),
             rows: tensor.dims.get(1).copied().unwrap_or(1),
@@ -116,7 +119,7 @@ impl<'a> Net<'a> {
     pub fn vector(&mut self, name: &str) -> Result<Param> {
         let tensor = self.source.tensor(name)?;
         Ok(Param {
-            tensor: tensor.name.clone(),
+            tensor: self.source.name_in_graph(tensor),
             start: 0,
             width: tensor.dims.iter().product(),
         })

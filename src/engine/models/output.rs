@@ -10,8 +10,14 @@ pub const INPUT_EMBEDDINGS: &str = kiln_ir::FloatInput::EMBEDDINGS;
 /// How many of a model's first layers have a [`deepstack_input`].
 pub const DEEPSTACK_KEY: &str = "n_deepstack_layers";
 
+/// The output of a model's hidden states, which its draft head reads.
+pub const STATE: &str = "state";
+pub const DRAFT_LOGITS: &str = "draft_logits";
+/// The draft head's input for the state before each token, and its output of the state after.
+pub const DRAFT_STATE: &str = "draft_state";
+
 /// The input of a picture's rows that are added after this layer.
-pub(super) fn deepstack_input(layer: usize) -> String {
+pub(crate) fn deepstack_input(layer: usize) -> String {
     format!("deepstack_{layer}")
 }
 

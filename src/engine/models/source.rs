@@ -21,12 +21,18 @@ const ENCODERS: [&str; 6] = [
     "nomic-bert",
     "nomic-bert-moe",
 ];
+/// The architecture of Gemma 4's draft head, which is a small model in a file of its own.
+pub const ASSISTANT: &str = "gemma4-assistant";
+/// What a graph puts before the name of a tensor in a draft head's own file.
+pub const DRAFT_PREFIX: &str = "draft.";
 
 pub struct Source<'a> {
     /// What its keys start with.
     pub architecture: &'a str,
     /// What the tensors of its layers start with.
     blocks: &'static str,
+    /// What the graph puts before the names of its tensors.
+    prefix: &'static str,
     pub metadata: &'a Metadata,
     tensors: BTreeMap<&'a str, &'a TensorInfo>,
     assumed: HashMap<&'static str, f32>,
@@ -54,6 +60,32 @@ impl<'a> Source<'a> {
         ))
     }
 
+    /// The draft head in a file, at its first block, if the file has one.
+    pub fn of_draft_head(
+        metadata: &'a Metadata,
+        tensors: &'a [TensorInfo],
+        is_apart: bool,
+    ) -> Result<Option<Self>> {
+        let mut source = Self::new(metadata, tensors)?;
+        source.prefix = if is_apart { DRAFT_PREFIX } else { "" };
+        if source.is_assistant() {
+            source.has_drafting_blocks = false;
+            return Ok(Some(source));
+        } else if !tensors.iter().any(|it| it.name.contains(".nextn.")) {
+            return Ok(None);
+        }
+        source.layer = Some(source.layers()?);
+        Ok(source.has("nextn.eh_proj.weight").then_some(source))
+    }
+
+    pub fn is_assistant(&self) -> bool {
+        self.architecture == ASSISTANT
+    }
+
+    pub fn name_in_graph(&self, tensor: &TensorInfo) -> String {
+        format!("{}{}", self.prefix, tensor.name)
+    }
+
     /// One tower of a projector, whose keys and whose layers' tensors start with these prefixes.
     pub fn of_tower(
         metadata: &'a Metadata,
@@ -79,6 +111,7 @@ impl<'a> Source<'a> {
         Self {
             architecture,
             blocks,
+            prefix: "",
             metadata,
             tensors,
             assumed: HashMap::new(),
@@ -114,7 +147,8 @@ impl<'a> Source<'a> {
         let count = match (self.array_len(key), self.layer) {
             (None, _) => self.get(key)?,
             (Some(len), Some(layer)) if [self.layers()?, self.blocks()?].contains(&len) => {
-                self.get::<Vec<usize>>(key)?.map(|counts| counts[layer])
+                // A draft head's block that has no count of its own is like the last layer.
+                (self.get::<Vec<usize>>(key)?).map(|counts| counts[layer.min(len - 1)])
             }
             (Some(len), _) => return Err(self.bad_key(key, &format!("has {len} values"))),
         };
@@ -190,6 +224,11 @@ impl<'a> Source<'a> {
         self.assumed.insert(key, number);
     }
 
+    /// Gives numbers the values that they have been given for `model`.
+    pub fn assume_as(&mut self, model: &Self) {
+        self.assumed.clone_from(&model.assumed);
+    }
+
     pub fn any_number(&self, key: &str) -> Result<Option<f32>> {
         Ok(self.get(key)?.or(self.assumed.get(key).copied()))
     }
@@ -238,6 +277,11 @@ impl<'a> Source<'a> {
     /// For a family whose older files count MTP blocks that they lack.
     pub fn count_drafting_blocks_only_if_present(&mut self) {
         self.has_drafting_blocks = self.tensors.keys().any(|name| name.contains(".nextn."));
+    }
+
+    /// Whether the current layer is one of the blocks that [`Self::layers`] leaves out.
+    pub fn is_in_draft_head(&self) -> Result<bool> {
+        Ok(self.layer >= Some(self.layers()?))
     }
 
     /// Whether a tensor belongs to one of the blocks that [`Self::layers`] leaves out.

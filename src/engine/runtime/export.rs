@@ -6,7 +6,6 @@
 
 use std::ops::Range;
 
-use kiln_backend::Place;
 use kiln_base::Result;
 use kiln_ir::PAGE;
 
@@ -97,7 +96,7 @@ impl Runtime {
                 held.entries(range)
             };
             let pages = kept.iter().map(|kept| match kept {
-                &Kept::Device(page) => self.save(Place::Page { group, page }),
+                &Kept::Device(page) => self.save_page(group, page),
                 Kept::Host(copy) => Ok(copy.bytes.to_vec()),
             });
             let pages = pages.collect::<Result<_>>()?;

@@ -1,6 +1,8 @@
 //! The sizes that are fixed at load: what the caller asks for, what the graph allows, and what
 //! fits.
 
+use std::collections::BTreeSet;
+
 use kiln_backend::{CacheTypes, Capacity};
 use kiln_base::{Cause, Result};
 use kiln_formats::gguf::Metadata;
@@ -125,7 +127,7 @@ impl Sizes {
         let (program, capacity) = (&model.program, self.capacity(model, context));
         let (graph, mut footprint) = (&program.graph, Footprint::at(program, &capacity));
         let tables = (graph.nodes().iter()).filter_map(|node| host_table(graph, node));
-        for table in tables {
+        for table in BTreeSet::from_iter(tables) {
             let leaf = &graph.nodes()[graph.producer(table)];
             let mapped = Footprint::of_leaf(program, leaf, &capacity).weights;
             footprint.weights = footprint.weights.saturating_sub(mapped);

@@ -7,6 +7,7 @@ mod export;
 mod fit;
 #[cfg_attr(not(feature = "gpu"), path = "no_gpus.rs")]
 mod gpus;
+mod head;
 mod host;
 mod limits;
 mod load;
@@ -20,6 +21,7 @@ mod tests;
 
 pub use device::DeviceSet;
 pub use export::Exported;
+pub use head::HeadInfo;
 pub use limits::{DEFAULT_BATCH, GraphLimits, Sizes, default_context};
 pub use options::{DeviceChoice, DeviceOptions, PlacementOptions};
 pub use pages::SequenceState;

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use kiln_base::Result;
 use kiln_ir::{PAGE, Window};
 
+use super::head::UnreadStates;
 use super::host::HostCopy;
 
 pub struct PagePool {
@@ -202,7 +203,10 @@ pub struct SequenceState {
     pub(super) len: usize,
     pub(super) slot: usize,
     pub(super) tables: Vec<PageTable>,
-    pub(super) mark: Option<Mark>,
+    /// In order of length.
+    pub(super) marks: Vec<Mark>,
+    /// What the draft head has yet to read, if there is one.
+    pub(super) unread: Option<UnreadStates>,
     /// In a pair of texts, the position where the second starts.
     pub second_text: Option<usize>,
 }
@@ -218,5 +222,13 @@ impl SequenceState {
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// The first position at which a step may yet start.
+    pub(super) fn earliest(&self) -> usize {
+        let marked = self.marks.first().map(|mark| mark.len);
+        // A head without a cache of its own attends as the model's last token did.
+        let unread = self.unread.as_ref().map(|it| it.start.saturating_sub(1));
+        marked.into_iter().chain(unread).fold(self.len, usize::min)
     }
 }

@@ -1,11 +1,12 @@
 //! A sequence's life: it begins, takes pages as it grows, may go back, and ends.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use kiln_backend::Place;
 use kiln_base::{Error, Result};
 
-use super::pages::{Mark, Occupancy, PageTable, SequenceState};
+use super::head::UnreadStates;
+use super::pages::{Occupancy, PageTable, SequenceState};
 use super::steps::Runtime;
 
 impl Runtime {
@@ -14,12 +15,13 @@ impl Runtime {
             len: 0,
             slot: self.take_slot()?,
             tables: self.pools.iter().map(|_| PageTable::default()).collect(),
-            mark: None,
+            marks: Vec::new(),
+            unread: self.head.map(UnreadStates::new),
             second_text: None,
         })
     }
 
-    fn take_slot(&mut self) -> Result<usize> {
+    pub(super) fn take_slot(&mut self) -> Result<usize> {
         let busy = || Error::Input("too many sequences at once; end one first".into());
         self.free_slots.pop().ok_or_else(busy)
     }
@@ -31,13 +33,30 @@ impl Runtime {
 
     /// Takes the pages for `count` more tokens, or returns false if too few are free.
     pub fn reserve(&mut self, sequence: &mut SequenceState, count: usize) -> Result<bool> {
-        let len = sequence.len;
-        let earliest = sequence.mark.as_ref().map_or(len, |mark| mark.len);
+        self.reserve_at(sequence, sequence.len..sequence.len + count)
+    }
+
+    /// The same for any positions that a step may write.
+    pub fn reserve_at(
+        &mut self,
+        sequence: &mut SequenceState,
+        positions: Range<usize>,
+    ) -> Result<bool> {
+        let (earliest, has_head) = (
+            sequence.earliest(),
+            self.head.is_some_and(|it| it.has_cache),
+        );
         for (group, (pool, table)) in self.pools.iter_mut().zip(&mut sequence.tables).enumerate() {
-            let place = |page| Place::Page { group, page };
-            let copy = |from, to| self.backend.copy(place(from), place(to));
+            let model = |page| Place::Page { group, page };
+            let head = |page| Place::DraftPage { group, page };
+            let copy = |from, to| {
+                if has_head {
+                    self.backend.copy(head(from), head(to))?;
+                }
+                self.backend.copy(model(from), model(to))
+            };
             pool.slide(table, earliest);
-            if !pool.reserve(table, len..len + count, copy)? {
+            if !pool.reserve(table, positions.clone(), copy)? {
                 return Ok(false);
             }
         }
@@ -72,36 +91,31 @@ impl Runtime {
         shortest.fold(least, usize::max)..=len
     }
 
-    /// Marks the current length, so that the next [`Self::rewind`] can go back to it. Recurrent
-    /// state takes a second slot for that.
-    pub fn mark(&mut self, sequence: &mut SequenceState) -> Result<()> {
-        self.rewind(sequence, sequence.len);
-        let slot = self.is_recurrent().then(|| self.take_slot()).transpose()?;
-        let len = sequence.len;
-        sequence.mark = Some(Mark { len, slot });
-        slot.map_or(Ok(()), |spare| {
-            (self.backend).copy(Place::Slot(sequence.slot), Place::Slot(spare))
-        })
+    /// How many more [marks](super::Feed::marks) the sequences can have. With recurrent state, each
+    /// takes a slot.
+    pub fn spare_marks(&self) -> usize {
+        match self.is_recurrent() {
+            true => self.free_slots.len(),
+            false => usize::MAX,
+        }
     }
 
-    /// Shortens `sequence` to `len`. If its state does not reach there, it goes back further: to
-    /// its mark, or to the start.
+    /// Shortens `sequence` to `len`, and drops its marks. If its state does not reach there, it goes
+    /// back further: to the last mark before, or to the start.
     pub fn rewind(&mut self, sequence: &mut SequenceState, len: usize) {
         let mut len = len.min(sequence.len);
-        let mut mark = sequence.mark.take();
         if !self.reach(sequence).contains(&len) {
-            len = match &mut mark {
-                Some(Mark {
-                    len: marked,
-                    slot: Some(slot),
-                }) if *marked <= len => {
+            let mark = sequence.marks.iter_mut().rfind(|mark| mark.len <= len);
+            len = match mark.and_then(|mark| Some((mark.len, mark.slot.as_mut()?))) {
+                Some((marked, slot)) => {
                     std::mem::swap(slot, &mut sequence.slot);
-                    *marked
+                    marked
                 }
-                _ => 0,
+                None => 0,
             };
         }
-        self.free_slots.extend(mark.and_then(|mark| mark.slot));
+        (self.free_slots).extend(sequence.marks.drain(..).filter_map(|mark| mark.slot));
+        sequence.unread.iter_mut().for_each(|it| it.truncate(len));
         sequence.len = len;
         for (pool, table) in self.pools.iter_mut().zip(&mut sequence.tables) {
             pool.truncate(table, len);

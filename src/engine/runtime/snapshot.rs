@@ -7,9 +7,10 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use kiln_backend::Place;
-use kiln_base::{Error, Result};
+use kiln_base::Result;
 use kiln_ir::PAGE;
 
+use super::head::wrong_size;
 use super::host::HostCopy;
 use super::pages::{PagePool, SequenceState};
 use super::steps::Runtime;
@@ -124,7 +125,7 @@ impl Runtime {
                 let copy = match self.pools[group].copy_of(page) {
                     Some(copy) => copy,
                     None => {
-                        let bytes = self.save(Place::Page { group, page })?;
+                        let bytes = self.save_page(group, page)?;
                         self.host.hold(bytes)
                     }
                 };
@@ -171,15 +172,20 @@ impl Runtime {
                 } else if let Kept::Host(copy) = kept {
                     let page = pool.take().ok_or(kiln_base::Cause::CacheFull)?;
                     table.pages.push(page);
-                    self.restore(Place::Page { group, page }, copy)?;
+                    self.restore_page(group, page, &copy.bytes)?;
                     self.pools[group].pair(page, copy);
                 }
             }
         }
         if let Some(copy) = &snapshot.slot {
-            self.restore(Place::Slot(sequence.slot), copy)?;
+            let mut bytes = &copy.bytes[..];
+            (self.backend).restore(Place::Slot(sequence.slot), &mut bytes)?;
+            if !bytes.is_empty() {
+                return Err(wrong_size());
+            }
         }
         sequence.len = len;
+        sequence.unread.iter_mut().for_each(|it| it.restart(len));
         Ok(())
     }
 
@@ -211,14 +217,5 @@ impl Runtime {
         let mut bytes = Vec::new();
         self.backend.save(place, &mut bytes)?;
         Ok(bytes)
-    }
-
-    fn restore(&mut self, place: Place, copy: &HostCopy) -> Result<()> {
-        let mut bytes = &copy.bytes[..];
-        self.backend.restore(place, &mut bytes)?;
-        match bytes {
-            [] => Ok(()),
-            _ => Err(Error::Input("a saved state has the wrong size".into())),
-        }
     }
 }

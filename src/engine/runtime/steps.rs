@@ -9,16 +9,26 @@ use kiln_base::{Cause, Error, Result};
 use kiln_formats::gguf::Gguf;
 use kiln_ir::{Bounds, FloatRows, Op, OutputSet, PAGE, Position, Step, Value};
 
+use super::head::HeadInfo;
 use super::host::HostMemory;
 use super::limits::GraphLimits;
-use super::pages::{PagePool, SequenceState};
+use super::pages::{Mark, PagePool, SequenceState};
 use crate::compile::Compiled;
+use crate::models::STATE;
 
 pub struct Runtime {
     pub(super) backend: Box<dyn Backend>,
     pub(super) limits: GraphLimits,
     context: usize,
-    first_output: Value,
+    /// The first output of the model, and that of its draft head.
+    leading_outputs: [Value; 2],
+    /// Whether the last step was the draft head's.
+    was_drafting: bool,
+    /// The outputs that a step has to want besides the logits, for the draft head's sake.
+    states: OutputSet,
+    pub(super) head: Option<HeadInfo>,
+    /// For each cache group, the bytes of the head's part of a page, once they are known.
+    pub(super) draft_page_bytes: Vec<Option<usize>>,
     float_inputs: Vec<String>,
     /// The files that a step may read weights from.
     files: Vec<Arc<Gguf>>,
@@ -37,7 +47,13 @@ pub struct Runtime {
 /// The next tokens of a sequence.
 pub struct Feed<'a> {
     pub sequence: &'a mut SequenceState,
+    /// The index of the first token. It is the sequence's length, but for the draft head, whose
+    /// steps may start before or after that, and leave it as it is.
+    pub start: usize,
     pub tokens: &'a [u32],
+    /// The indices in `tokens` of those that the next [`Runtime::rewind`] can go back to, even if
+    /// the model forgets.
+    pub marks: Range<usize>,
     /// The outputs of this many of the last tokens are wanted.
     pub outputs: usize,
     /// Rows for the graph's inputs of floats, by their tokens' indices in `tokens`.
@@ -52,8 +68,10 @@ impl<'a> Feed<'a> {
     /// Plain tokens, at the next positions of the sequence.
     pub fn new(sequence: &'a mut SequenceState, tokens: &'a [u32], outputs: usize) -> Self {
         Self {
+            start: sequence.len,
             sequence,
             tokens,
+            marks: 0..0,
             outputs,
             floats: &[],
             positions: &[],
@@ -78,7 +96,8 @@ impl<'a> Feed<'a> {
     }
 }
 
-/// What a step should give back. By default it is the whole rows of the graph's first output.
+/// What a step should give back. By default it is the whole rows of the graph's first output. A
+/// model with a draft head also gives its states.
 #[derive(Clone, Copy, Default)]
 pub struct Wanted {
     pub outputs: OutputSet,
@@ -99,9 +118,13 @@ impl Runtime {
             backend,
             limits,
             context: capacity.context,
-            first_output: graph.outputs()[0].value,
+            leading_outputs: [false, true].map(|it| graph.leading_output(graph.outputs_of(it))),
+            was_drafting: false,
+            states: (graph.output_index(STATE)).map_or(OutputSet::NONE, |it| OutputSet::NONE.with(it)),
+            head: HeadInfo::of(graph),
+            draft_page_bytes: vec![None; capacity.pages.len()],
             float_inputs: graph.float_inputs().map(|it| it.name.clone()).collect(),
-            files: model.files().cloned().collect(),
+            files: model.files().chain(model.draft_head_file()).cloned().collect(),
             pools: groups.map(|(window, &pages)| PagePool::new(window, pages)).collect(),
             page_bytes: Footprint::page_bytes(program, capacity.cache_types),
             free_slots: (0..capacity.sequences).rev().collect(),
@@ -198,8 +221,12 @@ impl Runtime {
     /// Starts one step for all of `feeds`, which together have to be within [`Self::bounds`], and
     /// advances their sequences. After an error, none has advanced.
     pub fn submit(&mut self, feeds: &mut [Feed], wanted: Wanted) -> Result<()> {
+        let is_drafting = (self.head).is_some_and(|it| it.outputs.intersects(wanted.outputs));
         let mut step = Step {
-            wanted: wanted.outputs,
+            wanted: match is_drafting {
+                true => wanted.outputs,
+                false => wanted.outputs.union(self.states),
+            },
             top_k: wanted.top_k,
             ..Step::default()
         };
@@ -207,14 +234,21 @@ impl Runtime {
         let has_positions = feeds.iter().any(|feed| !feed.positions.is_empty());
         for feed in feeds.iter_mut() {
             feed.check_inputs()?;
-            self.check(feed.sequence.len, feed.tokens)?;
-            if !self.reserve(feed.sequence, feed.tokens.len())? {
+            self.check(feed.start, feed.tokens)?;
+            if !self.reserve_at(feed.sequence, feed.start..feed.start + feed.tokens.len())? {
                 return Err(Cause::CacheFull.into());
+            }
+            for index in feed.marks.clone() {
+                let slot = self.is_recurrent().then(|| self.take_slot()).transpose()?;
+                let (row, len) = (step.tokens.len() + index, feed.start + index + 1);
+                (step.marks).extend(slot.map(|slot| kiln_ir::Mark { row, slot }));
+                feed.sequence.marks.push(Mark { len, slot });
             }
             append(&mut step, feed, has_positions);
         }
         self.backend.submit(&self.backend.limits().check(step)?)?;
-        for feed in feeds {
+        self.was_drafting = is_drafting;
+        for feed in feeds.iter_mut().filter(|_| !is_drafting) {
             feed.sequence.len += feed.tokens.len();
         }
         Ok(())
@@ -230,7 +264,7 @@ impl Runtime {
 
     /// The whole rows of the last step's first output, for when their top k were not enough.
     pub fn whole_rows(&mut self) -> Result<&[f32]> {
-        self.backend.read(self.first_output)
+        (self.backend).read(self.leading_outputs[usize::from(self.was_drafting)])
     }
 
     /// Feeds any number of tokens, in as many steps as they need, and passes on each wanted row of
@@ -244,6 +278,7 @@ impl Runtime {
             floats,
             positions,
             spans,
+            ..
         } = feed;
         self.check(sequence.len, tokens)?;
         let (bounds, width) = (self.bounds(), self.width());
@@ -291,7 +326,7 @@ impl Runtime {
 
 /// Adds a feed whose pages have been reserved. If any feed of the step has positions, all get some.
 fn append(step: &mut Step, feed: &Feed, has_positions: bool) {
-    let (sequence, len) = (&*feed.sequence, feed.tokens.len());
+    let (sequence, start, len) = (&*feed.sequence, feed.start, feed.tokens.len());
     let rows = step.tokens.len()..step.tokens.len() + len;
     step.tokens.extend(feed.tokens);
     (step.outputs).extend((rows.end - feed.outputs..rows.end).map(|row| row as u32));
@@ -307,20 +342,20 @@ fn append(step: &mut Step, feed: &Feed, has_positions: bool) {
     );
     step.positions.extend(feed.positions);
     if has_positions && feed.positions.is_empty() {
-        (step.positions).extend((sequence.len..sequence.len + len).map(|index| [index as u32; 3]));
+        (step.positions).extend((start..start + len).map(|index| [index as u32; 3]));
     }
-    if let Some(start) = sequence.second_text {
+    if let Some(second) = sequence.second_text {
         step.second_texts
-            .push(rows.start + start.saturating_sub(sequence.len)..rows.end);
+            .push(rows.start + second.saturating_sub(start)..rows.end);
     }
     step.sequences.push(kiln_ir::Sequence {
         rows,
-        position: sequence.len,
+        position: start,
         slot: sequence.slot,
         tables: step.pages.len(),
     });
     for table in &sequence.tables {
         step.pages
-            .extend(&table.pages[..(sequence.len + len).div_ceil(PAGE)]);
+            .extend(&table.pages[..(start + len).div_ceil(PAGE)]);
     }
 }

@@ -117,6 +117,7 @@ impl Scheduler {
             job,
             sequence,
             checkpoints,
+            guesses: Default::default(),
         });
         Ok(())
     }

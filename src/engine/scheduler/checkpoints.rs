@@ -5,6 +5,7 @@ use kiln_ir::PAGE;
 use super::{RunningJob, Scheduler};
 use crate::job::Job;
 use crate::prefix_cache::{Purpose, Role};
+use crate::speculate;
 
 /// A shorter shared prefix is not worth waiting for, nor worth a checkpoint.
 pub const MIN_SHARED_PREFIX: usize = PAGE;
@@ -57,8 +58,12 @@ pub fn plan(job: &Job, start: usize, fork: usize) -> Vec<Checkpoint> {
 impl Scheduler {
     /// Caches the state of a running job, in memory and on disk.
     pub(super) fn keep(&mut self, index: usize, role: Role) {
-        let RunningJob { job, sequence, .. } = &self.running[index];
-        if !job.rules.uses_cache || sequence.len() == 0 {
+        let RunningJob { job, sequence, .. } = &mut self.running[index];
+        // If the device has failed, the next step reports it.
+        if !job.rules.uses_cache
+            || sequence.len() == 0
+            || speculate::catch_up(&mut self.runtime, job, sequence, 0).is_err()
+        {
             return;
         }
         let prefix = job.prefix(sequence.len());

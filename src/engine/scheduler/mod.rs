@@ -23,7 +23,7 @@ use super::job::Job;
 use super::link::EngineStatus;
 use super::media::Encoder;
 use super::prefix_cache::{PrefixCache, Role};
-use super::speculate::Speculator;
+use super::speculate::{Guesses, Speculator};
 use crate::runtime::{Runtime, SequenceState};
 use checkpoints::Checkpoint;
 use media::MediaQueue;
@@ -57,6 +57,7 @@ struct RunningJob {
     sequence: SequenceState,
     /// The checkpoints that are still ahead.
     checkpoints: Vec<Checkpoint>,
+    guesses: Guesses,
 }
 
 impl Scheduler {

@@ -4,14 +4,12 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use kiln_base::{Cause, Result};
-use kiln_ir::FloatRows;
 
 use super::{RunningJob, Scheduler};
 use crate::Reason;
-use crate::compile::LoraAdapter;
-use crate::job::Job;
 use crate::prefix_cache::common_prefix;
-use crate::runtime::{Runtime, Wanted};
+use crate::runtime::{Feed, Wanted};
+use crate::speculate::{self, MOST_REPLIES, Reply};
 use crate::step_logits::StepLogits;
 
 /// While other jobs run, the engine waits for a step's grammars for this share of the step's time,
@@ -20,6 +18,9 @@ const GRAMMAR_WAIT_SHARE: f64 = 0.25;
 const MIN_GRAMMAR_WAIT: Duration = Duration::from_millis(1);
 /// For a job that runs alone it waits this long, which delays only a newcomer.
 const LONE_GRAMMAR_WAIT: Duration = Duration::from_millis(20);
+/// A draft head that is not drafting reads the tokens that it has missed once there are more than
+/// this, so that it reads its weights only once for them all.
+const MOST_HEAD_LAG: usize = 32;
 
 /// One job's part in a step.
 struct JobPart {
@@ -29,6 +30,8 @@ struct JobPart {
     scores: usize,
     /// Whether the last of them is the last of its tokens, so that it samples.
     samples: bool,
+    /// Whether it was offered a draft, which may be empty.
+    speculates: bool,
     /// The draft tokens, which are fed after its own.
     draft: Vec<u32>,
 }
@@ -87,6 +90,7 @@ impl RunningJob {
             count,
             scores: end.min(unscored.end).saturating_sub(unscored.start),
             samples: count > 0 && count == self.unread(),
+            speculates: false,
             draft: Vec::new(),
         }
     }
@@ -97,31 +101,17 @@ pub struct InFlightStep {
     /// One for each running job.
     parts: Vec<JobPart>,
     wanted: Wanted,
-    speculates: bool,
     started: Instant,
 }
 
 impl Scheduler {
     /// Plans a step for the running jobs and starts it, unless none of them can take part.
     pub(super) fn launch(&mut self) -> Result<Option<InFlightStep>> {
-        let mut parts = self.plan();
-        // Only a job that decodes alone speculates, since a batch already uses the spare arithmetic
-        // that verifying a draft needs.
-        let speculates = matches!(
-            parts[..],
-            [JobPart {
-                count: 1,
-                samples: true,
-                ..
-            }]
-        ) && self.running[0].job.usage.generated > 0;
-        if speculates {
-            if self.speculator.is_slow() {
-                self.deliver();
-            }
-            let bounds = self.runtime.bounds();
-            parts[0].draft = (self.speculator).propose(&self.running[0].job, bounds.outputs - 1)?;
+        for RunningJob { job, sequence, .. } in &mut self.running {
+            speculate::catch_up(&mut self.runtime, job, sequence, MOST_HEAD_LAG)?;
         }
+        let mut parts = self.plan();
+        self.draft(&mut parts)?;
         if !self.reserve(&mut parts)? {
             self.retire(0, Err(Cause::CacheTooSmall.into()));
             return Ok(None);
@@ -133,7 +123,6 @@ impl Scheduler {
         Ok(Some(InFlightStep {
             parts,
             wanted,
-            speculates,
             started,
         }))
     }
@@ -153,18 +142,38 @@ impl Scheduler {
 
     /// Waits for the step, samples from it, and retires the jobs that have ended.
     pub(super) fn complete(&mut self, step: InFlightStep) -> Result<()> {
-        let len = self.running[0].job.tokens.len();
         let ends = self.sample(&step)?;
         self.account(&step.parts, step.started.elapsed());
-        if step.speculates {
-            let sampled = &self.running[0].job.tokens[len..];
-            (self.speculator).learn(sampled, step.parts[0].draft.len(), step.started.elapsed());
-        }
         for (index, part) in step.parts.iter().enumerate() {
             self.pass_checkpoints(index, part.count);
         }
         for (index, end) in ends.into_iter().rev() {
             self.retire(index, end);
+        }
+        Ok(())
+    }
+
+    /// Gives the jobs drafts, if they are few and all decode. A prompt or a large batch already uses
+    /// the spare arithmetic that verifying a draft needs.
+    fn draft(&mut self, parts: &mut [JobPart]) -> Result<()> {
+        let active = || (self.running.iter().zip(&*parts)).filter(|(_, part)| part.count > 0);
+        let decodes = |(running, part): (&RunningJob, &JobPart)| {
+            part.count == 1 && part.samples && running.job.usage.generated > 0
+        };
+        if !(1..=MOST_REPLIES).contains(&active().count()) || !active().all(decodes) {
+            return Ok(());
+        } else if self.speculator.is_slow(&self.runtime) {
+            self.deliver();
+        }
+        let active = (self.running.iter_mut().zip(&*parts)).filter(|(_, part)| part.count > 0);
+        let replies = active.map(|(running, _)| Reply {
+            job: &running.job,
+            sequence: &mut running.sequence,
+            guesses: &mut running.guesses,
+        });
+        let drafts = (self.speculator).propose(&mut self.runtime, replies.collect())?;
+        for (part, draft) in parts.iter_mut().filter(|it| it.count > 0).zip(drafts) {
+            (part.speculates, part.draft) = (true, draft);
         }
         Ok(())
     }
@@ -223,19 +232,15 @@ impl Scheduler {
             } else if part.samples {
                 top_k = top_k.zip(job.sampler.top_k_len).map(|(a, b)| a.max(b));
             }
-            if !part.draft.is_empty() {
-                self.runtime.mark(sequence)?;
-            }
             let tokens = [&job.tokens[sequence.len()..][..part.count], &part.draft].concat();
-            let mut input = job.media.feed(&tokens, sequence.len());
-            input
-                .floats
-                .extend(scale_rows(job, tokens.len(), &self.runtime));
-            inputs.push(input);
+            inputs.push(job.feed(&tokens, sequence.len(), &self.runtime));
         }
         let jobs = self.running.iter_mut().zip(parts).zip(&inputs);
         let mut feeds: Vec<_> = (jobs.filter(|((_, part), _)| part.count > 0))
-            .map(|((running, part), input)| input.to(&mut running.sequence, part.outputs()))
+            .map(|((running, part), input)| Feed {
+                marks: 0..part.draft.len(),
+                ..input.to(&mut running.sequence, part.outputs())
+            })
             .collect();
         let top_k = top_k.filter(|_| parts.iter().any(|part| part.outputs() > 0));
         let wanted = Wanted {
@@ -266,12 +271,15 @@ impl Scheduler {
                 _ => (step.started.elapsed().mul_f64(GRAMMAR_WAIT_SHARE)).max(MIN_GRAMMAR_WAIT),
             };
 
-        let (mut ends, mut accepted_len) = (Vec::new(), None);
+        let (mut ends, mut accepted_lens) = (Vec::new(), Vec::new());
+        let mut states = &std::mem::take(&mut rows.states)[..];
         let jobs = self.running.iter_mut().zip(parts).zip(first_rows);
-        for (index, ((RunningJob { job, sequence, .. }, part), row)) in jobs.enumerate() {
+        for (index, ((running, part), row)) in jobs.enumerate() {
+            let (job, sequence) = (&mut running.job, &mut running.sequence);
             let (len, generated) = (job.tokens.len(), job.usage.generated);
             if part.count > 0 {
                 job.report_prefill(sequence.len());
+                sequence.take_states(&mut states, part.tokens(), part.outputs());
             }
             let end = job
                 .score(&mut rows, row, part.scores)
@@ -284,7 +292,10 @@ impl Scheduler {
             if !part.draft.is_empty() {
                 // A job that goes on will have a token to feed, since the last one that it samples
                 // is not from the draft.
-                accepted_len = Some(len + accepted);
+                accepted_lens.push((index, len + accepted));
+            }
+            if part.speculates {
+                (self.speculator).learn(&mut running.guesses, &job.tokens[len..]);
             }
             job.usage.drafted += part.draft.len();
             job.usage.accepted += accepted;
@@ -295,8 +306,8 @@ impl Scheduler {
             stats.drafted_tokens += part.draft.len() as u64;
             stats.accepted_tokens += accepted as u64;
         }
-        if let Some(len) = accepted_len {
-            self.runtime.rewind(&mut self.running[0].sequence, len);
+        for (index, len) in accepted_lens {
+            self.runtime.rewind(&mut self.running[index].sequence, len);
         }
         Ok(ends)
     }
@@ -306,6 +317,9 @@ impl Scheduler {
         let read = parts.iter().filter(|part| part.count > 1);
         let read: usize = read.map(|part| part.count).sum();
         self.shares.learn(tokens, time);
+        if let replies @ 1.. = parts.iter().filter(|part| part.speculates).count() {
+            self.speculator.learn_cost(replies, tokens - replies, time);
+        }
         let prefill = time.mul_f64(read as f64 / tokens as f64);
         let mut stats = self.status.stats();
         stats.steps += 1;
@@ -313,15 +327,4 @@ impl Scheduler {
         stats.prefill_time += prefill;
         stats.decode_time += time.saturating_sub(prefill);
     }
-}
-
-/// The graph's inputs for the scales of a job's adapters, for `count` tokens.
-fn scale_rows(job: &Job, count: usize, runtime: &Runtime) -> Vec<FloatRows> {
-    let scales = job.rules.adapter_scales.iter().enumerate();
-    let rows = scales.map(|(index, &scale)| FloatRows {
-        input: LoraAdapter::scale_input(index),
-        tokens: 0..count,
-        numbers: vec![scale; count],
-    });
-    (rows.filter(|rows| runtime.has_float_input(&rows.input))).collect()
 }

@@ -53,34 +53,40 @@ pub fn verdicts(guesses: &[u32], sampled: &[u32]) -> impl Iterator<Item = f64> +
     (0..judged).map(move |index| f64::from(index < accepted))
 }
 
+/// What drafts cost in steps of a certain number of replies.
 pub struct Costs {
     least: usize,
+    replies: usize,
     /// The time of a step without a draft.
     plain: MovingAverageTime,
-    /// The time that each draft token adds to a step, as a fraction of a step without a draft.
+    /// The time that a draft token for each reply adds to a step, as a fraction of `plain`.
     extra: AcceptanceRate,
 }
 
 impl Costs {
-    /// The prior for `extra`. It lies between a GPU's, which is near 0, and that of a few CPU
-    /// cores.
+    /// The prior for what a token adds to a step of one. It lies between a GPU's, which is near 0,
+    /// and that of a few CPU cores.
     const PRIOR_EXTRA: f64 = 0.15;
     /// A smaller gain is within the error of the estimates.
     const MIN_SPEEDUP: f64 = 1.05;
 
-    pub fn new(least: usize) -> Self {
+    pub fn new(least: usize, replies: usize) -> Self {
+        let added = Self::PRIOR_EXTRA * replies as f64;
         Self {
             least,
+            replies,
             plain: MovingAverageTime::default(),
-            extra: AcceptanceRate::new(Self::PRIOR_EXTRA),
+            extra: AcceptanceRate::new(added / (1.0 + added - Self::PRIOR_EXTRA)),
         }
     }
 
+    /// Takes note of a step in which all the replies together had `drafted` tokens.
     pub fn learn(&mut self, drafted: usize, time: Duration) {
         match self.plain.0 {
             Some(plain) if drafted > 0 => {
-                let extra = (time.as_secs_f64() / plain - 1.0) / drafted as f64;
-                self.extra.add(extra.clamp(0.0, 1.0), drafted as f64);
+                let each = drafted as f64 / self.replies as f64;
+                let extra = (time.as_secs_f64() / plain - 1.0) / each;
+                self.extra.add(extra.clamp(0.0, 1.0), each);
             }
             _ if drafted > 0 => {}
             _ => {
@@ -113,14 +119,18 @@ impl Costs {
 
 #[test]
 fn drafts_are_long_where_they_hold_and_are_cheap_and_stop_where_they_do_not_pay() {
-    let length = |extra: f64, chance: f64| {
-        let mut costs = Costs::new(0);
+    let length = |replies: usize, extra: f64, chance: f64| {
+        let (mut costs, drafted) = (Costs::new(0, replies), 4 * replies);
         costs.learn(0, Duration::from_secs(1));
-        (0..100).for_each(|_| costs.learn(4, Duration::from_secs_f64(1.0 + 4.0 * extra)));
+        let time = Duration::from_secs_f64(1.0 + drafted as f64 * extra);
+        (0..100).for_each(|_| costs.learn(drafted, time));
         costs.best_length([chance; 16].into_iter(), 0.0)
     };
-    assert_eq!(length(0.01, 0.95), 16);
+    assert_eq!(length(1, 0.01, 0.95), 16);
     // 1.5 / 1.15, then 1.75 / 1.3, then 1.875 / 1.45.
-    assert_eq!(length(0.15, 0.5), 2);
-    assert_eq!(length(0.6, 0.5), 0);
+    assert_eq!(length(1, 0.15, 0.5), 2);
+    assert_eq!(length(1, 0.6, 0.5), 0);
+    // 1.5 / 1.3, then 1.75 / 1.6.
+    assert_eq!(length(2, 0.15, 0.5), 1);
+    assert_eq!(length(4, 0.15, 0.5), 0);
 }

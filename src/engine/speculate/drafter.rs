@@ -1,122 +1,134 @@
 //! Drafts with a smaller model.
 
-use std::iter::repeat_n;
-use std::time::{Duration, Instant};
-
 use kiln_base::{Error, Result};
 use kiln_formats::gguf::{Metadata, MetadataValue};
+use kiln_ir::OutputSet;
 
-use super::acceptance::{AcceptanceRate, Costs, MovingAverageTime, verdicts};
-use crate::job::{DrawRequest, Job};
+use super::acceptance::MovingAverageTime;
+use super::draft::{self, Draft};
 use crate::media::is_media;
 use crate::prefix_cache::common_prefix;
-use crate::runtime::{Feed, Runtime, SequenceState, Wanted};
-use crate::step_logits::StepLogits;
-
-const PRIOR_ACCEPTANCE_RATE: f64 = 0.65;
-/// While drafting does not pay, a short draft after this many steps finds out if that has changed.
-const PROBE_EVERY: usize = 48;
-const PROBE_LEN: usize = 2;
-/// A draft ends at a token that its grammar takes longer over than this.
-const GRAMMAR_PATIENCE: Duration = Duration::from_millis(20);
+use crate::runtime::{Feed, Runtime, SequenceState};
 
 pub struct Drafter {
     runtime: Runtime,
+    /// One for each reply that can speculate at once.
+    readers: Vec<Reader>,
+}
+
+struct Reader {
     sequence: SequenceState,
-    /// The tokens that `sequence` has been fed.
-    read: Vec<u32>,
-    draft: Vec<u32>,
-    acceptance_rate: AcceptanceRate,
-    /// The time to draft one token.
-    time: MovingAverageTime,
-    steps_without: usize,
+    /// What `sequence` has been fed, and then what it is to be fed next.
+    text: Vec<u32>,
 }
 
 impl Drafter {
-    pub fn new(mut runtime: Runtime) -> Result<Self> {
-        Ok(Self {
-            sequence: runtime.begin()?,
-            runtime,
-            read: Vec::new(),
-            draft: Vec::new(),
-            acceptance_rate: AcceptanceRate::new(PRIOR_ACCEPTANCE_RATE),
-            time: MovingAverageTime::default(),
-            steps_without: 0,
-        })
+    pub fn new(mut runtime: Runtime, replies: usize) -> Result<Self> {
+        let reader = |_| {
+            let (sequence, text) = (runtime.begin()?, Vec::new());
+            Ok(Reader { sequence, text })
+        };
+        let readers = (0..replies).map(reader).collect::<Result<_>>()?;
+        Ok(Self { runtime, readers })
     }
 
-    pub fn propose(&mut self, job: &Job, most: usize, costs: &Costs) -> Result<Vec<u32>> {
-        let chances = repeat_n(self.acceptance_rate.get(), most);
-        let len = match costs.best_length(chances, self.time.0.unwrap_or(0.0)) {
-            0 if self.steps_without >= PROBE_EVERY => PROBE_LEN.min(most),
-            len => len,
-        };
-        let room = self.runtime.context().saturating_sub(job.tokens.len());
-        if len == 0 || room == 0 {
-            self.steps_without += 1;
-            return Ok(Vec::new());
+    /// `is_alone` says that no other reply waits while a long text is read.
+    pub(super) fn write(
+        &mut self,
+        drafts: &mut [&mut Draft],
+        is_alone: bool,
+        time: &mut MovingAverageTime,
+    ) -> Result<()> {
+        for (index, draft) in drafts.iter().enumerate() {
+            self.assign(index, draft);
         }
-        self.steps_without = 0;
-        self.write(job, len.min(room))?;
-        Ok(self.draft.clone())
-    }
-
-    /// Drafts up to `len` tokens with a copy of the job's sampler. That has the same penalties,
-    /// grammar and random numbers, so the two models agree wherever their probabilities are close.
-    fn write(&mut self, job: &Job, len: usize) -> Result<()> {
-        let Some(mut sampler) = job.sampler.fork() else {
-            return Ok(());
-        };
-        // The draft model has no projector, so it guesses from the text alone.
-        let text = Vec::from_iter(job.tokens.iter().copied().filter(|&it| !is_media(it)));
-        let kept = common_prefix(&self.read, &text).min(text.len() - 1);
-        self.runtime.rewind(&mut self.sequence, kept);
-        self.read = text;
-        while self.draft.len() < len && !sampler.grammar.is_finished {
-            let (started, unread) = (Instant::now(), &self.read[self.sequence.len()..]);
-            if self.runtime.check(self.sequence.len(), unread).is_err() {
-                break;
+        let count = drafts.len();
+        for (index, draft) in drafts.iter_mut().enumerate() {
+            if !self.catch_up(index, count, draft, is_alone)? {
+                draft.room = 0;
             }
-            let tokens = &unread[..unread.len().min(self.runtime.bounds().tokens)];
-            let samples = tokens.len() == unread.len();
-            let feed = Feed::new(&mut self.sequence, tokens, samples.into());
-            let wanted = Wanted {
-                top_k: sampler.top_k_len.filter(|_| samples),
-                ..Wanted::default()
-            };
-            self.runtime.submit(&mut [feed], wanted)?;
-            let mut rows =
-                StepLogits::wait(&mut self.runtime, samples.into(), wanted.top_k.is_some())?;
-            if !samples {
-                continue;
-            }
-            let position = job.position() + self.draft.len();
-            let request = || DrawRequest {
-                position,
-                ..DrawRequest::default()
-            };
-            let deadline = Instant::now() + GRAMMAR_PATIENCE;
-            let draw = sampler.sample(&mut rows, 0, &self.read, request, deadline);
-            if tokens.len() <= 2 {
-                self.time.add(started.elapsed());
-            }
-            if self.draft.is_empty() {
-                self.runtime.mark(&mut self.sequence)?;
-            }
-            match draw.ok().flatten().map(|draw| draw.choice.token) {
-                Some(token) if !job.rules.end_tokens.contains(&token) => {
-                    self.read.push(token);
-                    self.draft.push(token);
+        }
+        while drafts.iter().any(|draft| draft.room > 0) {
+            let (mut feeds, mut going) = (Vec::new(), Vec::new());
+            for (Reader { sequence, text }, draft) in self.readers.iter_mut().zip(&mut *drafts) {
+                if draft.room == 0 {
+                    continue;
                 }
-                _ => break,
+                text.extend(draft.tokens().last());
+                let unread = &text[sequence.len()..];
+                if self.runtime.check(sequence.len(), unread).is_err() {
+                    draft.room = 0;
+                    continue;
+                }
+                // The text up to the draft is sure to stay.
+                let end = unread.len() - usize::from(!draft.tokens().is_empty());
+                feeds.push(Feed {
+                    marks: unread.len() - 1..end,
+                    ..Feed::new(sequence, unread, 1)
+                });
+                going.push(&mut **draft);
+            }
+            if !going.is_empty() {
+                let step = (&mut feeds[..], OutputSet::FIRST);
+                draft::extend(&mut self.runtime, step, &mut going, time)?;
             }
         }
         Ok(())
     }
 
-    pub fn learn(&mut self, sampled: &[u32]) {
-        verdicts(&self.draft, sampled).for_each(|verdict| self.acceptance_rate.add(verdict, 1.0));
-        self.draft.clear();
+    /// Moves the reader that has read most of a draft's text to `index`, from there or after, and
+    /// takes it back to what they share.
+    fn assign(&mut self, index: usize, draft: &Draft) {
+        // The draft model has no projector, so it guesses from the text alone.
+        let text = Vec::from_iter(draft.history.iter().copied().filter(|&it| !is_media(it)));
+        let shared = |at: usize| common_prefix(&self.readers[at].text, &text);
+        let candidates = (index..self.readers.len()).map(|at| (shared(at), at));
+        let (kept, best) = candidates.max().expect("each draft has a reader");
+        self.readers.swap(index, best);
+        let reader = &mut self.readers[index];
+        (self.runtime).rewind(&mut reader.sequence, kept.min(text.len() - 1));
+        reader.text = text;
+    }
+
+    /// Takes the pages for a draft, and reads its text until the rest can share a step with those of
+    /// the other `count` drafts. Returns whether it is ready.
+    fn catch_up(
+        &mut self,
+        index: usize,
+        count: usize,
+        draft: &mut Draft,
+        is_alone: bool,
+    ) -> Result<bool> {
+        let (own, idle) = self.readers.split_at_mut(count);
+        let (Reader { sequence, text }, runtime) = (&mut own[index], &mut self.runtime);
+        draft.room = draft.room.min(runtime.context().saturating_sub(text.len()));
+        let (step, mut may_read) = (runtime.bounds().tokens, true);
+        while draft.room > 0
+            && runtime
+                .check(sequence.len(), &text[sequence.len()..])
+                .is_ok()
+        {
+            let unread = &text[sequence.len()..];
+            let is_ready = unread.len() <= step / count;
+            let len = match is_ready {
+                true => unread.len() + draft.room - 1,
+                false if may_read => step.min(unread.len() - 1),
+                false => break,
+            };
+            if !runtime.reserve(sequence, len)? {
+                let Some(idle) = idle.iter_mut().find(|it| it.sequence.len() > 0) else {
+                    break;
+                };
+                runtime.rewind(&mut idle.sequence, 0);
+                idle.text.clear();
+            } else if is_ready {
+                return Ok(true);
+            } else {
+                runtime.feed(Feed::new(sequence, &unread[..len], 0), |_| Ok(()))?;
+                may_read = is_alone;
+            }
+        }
+        Ok(false)
     }
 }
 

@@ -22,30 +22,36 @@ const CLASSES: [(usize, f64); 6] = [
 ];
 const LONGEST_MATCH: usize = 32;
 
+/// How often a guess holds, by the class of its match. All replies learn it together.
+pub struct MatchRates([AcceptanceRate; CLASSES.len()]);
+
+impl MatchRates {
+    pub fn new() -> Self {
+        Self(CLASSES.map(|(_, chance)| AcceptanceRate::new(chance)))
+    }
+}
+
+/// The index of one reply's context.
+#[derive(Default)]
 pub struct Lookup {
     tokens: Vec<u32>,
     /// The position of the token that last followed a pair.
     latest: HashMap<[u32; 2], usize>,
     /// For each position, the one before it that followed the same pair.
     earlier: Vec<Option<usize>>,
-    chances: [AcceptanceRate; CLASSES.len()],
     /// The last guess in full, and the length of its match. What is sampled shows whether it held
     /// even where it was not proposed.
     guess: (Vec<u32>, usize),
 }
 
 impl Lookup {
-    pub fn new() -> Self {
-        Self {
-            tokens: Vec::new(),
-            latest: HashMap::new(),
-            earlier: Vec::new(),
-            chances: CLASSES.map(|(_, chance)| AcceptanceRate::new(chance)),
-            guess: Default::default(),
-        }
-    }
-
-    pub fn propose(&mut self, tokens: &[u32], most: usize, costs: &Costs) -> Vec<u32> {
+    pub fn propose(
+        &mut self,
+        tokens: &[u32],
+        most: usize,
+        rates: &MatchRates,
+        costs: &Costs,
+    ) -> Vec<u32> {
         self.index(tokens);
         self.guess = self
             .longest_match()
@@ -58,14 +64,14 @@ impl Lookup {
                 )
             });
         let (guess, matched) = &self.guess;
-        let chances = (0..guess.len()).map(|index| self.chances[class(matched + index)].get());
+        let chances = (0..guess.len()).map(|index| rates.0[class(matched + index)].get());
         guess[..costs.best_length(chances, 0.0)].to_vec()
     }
 
-    pub fn learn(&mut self, sampled: &[u32]) {
+    pub fn learn(&mut self, sampled: &[u32], rates: &mut MatchRates) {
         let (guess, matched) = std::mem::take(&mut self.guess);
         for (len, verdict) in (matched..).zip(verdicts(&guess, sampled)) {
-            self.chances[class(len)].add(verdict, 1.0);
+            rates.0[class(len)].add(verdict, 1.0);
         }
     }
 
@@ -101,9 +107,10 @@ fn class(matched: usize) -> usize {
 
 #[test]
 fn the_draft_is_what_followed_the_longest_match() {
-    let (mut lookup, always) = (Lookup::new(), Costs::new(4));
+    let (mut lookup, rates, always) = (Lookup::default(), MatchRates::new(), Costs::new(4, 1));
+    let mut propose = |text: &[u32], most| lookup.propose(text, most, &rates, &always);
     let text = [7, 1, 2, 3, 4, 5, 6, 9, 1, 2, 8, 7, 1, 2];
-    assert_eq!(lookup.propose(&text[..8], 4, &always), [0; 0]);
-    assert_eq!(lookup.propose(&text, 4, &always), [3, 4, 5, 6]);
-    assert_eq!(lookup.propose(&[1, 2, 1, 2], 3, &always), [1, 2, 1]);
+    assert_eq!(propose(&text[..8], 4), [0; 0]);
+    assert_eq!(propose(&text, 4), [3, 4, 5, 6]);
+    assert_eq!(propose(&[1, 2, 1, 2], 3), [1, 2, 1]);
 }

@@ -1,6 +1,7 @@
 //! The engine against a bare loop over a runtime, on tiny models of each kind of state.
 
 mod batching;
+mod draft_heads;
 mod embedding;
 mod faults;
 mod isolation;
@@ -81,7 +82,10 @@ fn compiled(name: &str) -> Compiled {
 }
 
 pub fn model(name: &str) -> OpenedModel {
-    let compiled = compiled(name);
+    opened(compiled(name))
+}
+
+fn opened(compiled: Compiled) -> OpenedModel {
     OpenedModel {
         prompter: Prompter {
             media: Default::default(),

@@ -18,6 +18,7 @@ fn sizes() -> Sizes {
 fn load(model: Compiled, takes_embeddings: bool, outputs: &[Output]) -> Runtime {
     let outputs = outputs.into();
     let signature = Signature {
+        drafts: false,
         takes_adapter_scales: false,
         takes_embeddings,
         outputs,

@@ -3,7 +3,7 @@ use kiln_text::Grammar;
 use super::*;
 
 /// Greedy, seeded, with a sampler that has state, and under a grammar.
-fn requests() -> Vec<Request> {
+pub fn requests() -> Vec<Request> {
     // The repeats give the lookup something to find.
     let prompt = random_tokens(1, 20).repeat(3);
     let with = |change: fn(&mut Request)| {
@@ -31,10 +31,9 @@ fn check(name: &str, draft: Option<&str>) -> (u64, u64) {
         most: 5,
         least: 5,
     };
-    let draft = draft.map(compiled);
     let engine = start(
         OpenedModel {
-            draft,
+            draft: draft.map(compiled),
             ..model(name)
         },
         EngineSettings {
@@ -51,8 +50,16 @@ fn check(name: &str, draft: Option<&str>) -> (u64, u64) {
             "{name}"
         );
     }
-    assert_no_leak(&engine);
     let stats = engine.stats();
+    // Three replies take turns at two slots, and one of them ends early.
+    let mut together = requests()[..3].to_vec();
+    together[1].max_tokens = Some(30);
+    for (answer, request) in ask_together(&engine, &together).iter().zip(&together) {
+        assert_eq!(answer.tokens, oracle.answer(request), "{name}");
+        let usage = answer.finish().usage;
+        assert!(draft != Some(name) || (usage.drafted > 10 && usage.accepted == usage.drafted));
+    }
+    assert_no_leak(&engine);
     (stats.drafted_tokens, stats.accepted_tokens)
 }
 

@@ -249,7 +249,7 @@ impl Net<'_> {
         let shared = self.source.get::<f32>(key)?.unwrap_or(0.0);
         if shared < 0.0 || shared.fract() != 0.0 {
             return Err(self.source.bad_key(key, "is not a count"));
-        } else if self.layer() as f32 + shared < self.source.layers()? as f32 {
+        } else if shared == 0.0 || self.layer() as f32 + shared < self.source.layers()? as f32 {
             return Ok(None);
         }
         self.source.skip(&["attn_k", "attn_k_norm", "attn_v"]);

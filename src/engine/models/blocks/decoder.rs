@@ -27,11 +27,19 @@ impl Net<'_> {
         mixer: impl Fn(&mut Self, Value) -> Result<Value>,
     ) -> Result<()> {
         let x = self.embed()?;
-        let x = self.layers(x, |net, x| {
-            let x = net.residual(x, "attn_norm", &mixer)?;
-            net.residual(x, "ffn_norm", |net, h| net.dense_or_experts(h, moe))
-        })?;
+        let x = self.layers(x, |net, x| net.pre_norm_layer(x, moe, &mixer))?;
         self.finish_normed(x)
+    }
+
+    /// One layer of [`Self::pre_norm_decoder`].
+    pub fn pre_norm_layer(
+        &mut self,
+        x: Value,
+        moe: MoeConfig,
+        mixer: impl FnOnce(&mut Self, Value) -> Result<Value>,
+    ) -> Result<Value> {
+        let x = self.residual(x, "attn_norm", mixer)?;
+        self.residual(x, "ffn_norm", |net, h| net.dense_or_experts(h, moe))
     }
 
     /// Like [`Self::finish`], after the last RMS norm.

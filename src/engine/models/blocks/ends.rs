@@ -45,7 +45,7 @@ impl Net<'_> {
 
     /// Replaces the rows of `x` with those that a step gives. One of the two terms is always zero,
     /// so the sum is exact.
-    fn or_given_rows(&mut self, x: Value) -> Result<Value> {
+    pub(super) fn or_given_rows(&mut self, x: Value) -> Result<Value> {
         let given = self.input(INPUT_EMBEDDINGS, self.width(x))?;
         let is_token = self.graph.add(Input::IsToken)?;
         self.map(x * is_token + given)
@@ -81,14 +81,14 @@ impl Net<'_> {
         let cap = self.source.number("final_logit_softcapping")?;
         if self.output == Output::Logits {
             let logits = self.logits(x, logit_scale, cap)?;
-            self.declare(Output::Logits, logits)?;
+            self.declare(Output::Logits.name(), logits)?;
         }
         let projected = self.projected(x)?;
-        self.declare(Output::Embeddings, projected)?;
+        self.declare(Output::Embeddings.name(), projected)?;
         match self.source.why_it_cannot_rank()? {
             None => {
                 let scores = self.scores(x)?;
-                self.declare(Output::Scores, scores)?;
+                self.declare(Output::Scores.name(), scores)?;
             }
             // A missing or incomplete classifier is refused only when scores are asked for, since
             // the model may be used to embed.
@@ -101,13 +101,13 @@ impl Net<'_> {
         Ok(())
     }
 
-    fn declare(&mut self, output: Output, rows: Value) -> Result<()> {
+    pub(super) fn declare(&mut self, name: &str, rows: Value) -> Result<()> {
         let selected = self.graph.select_outputs(rows)?;
-        Ok(self.graph.declare_output(output.name(), selected)?)
+        Ok(self.graph.declare_output(name, selected)?)
     }
 
     /// Builds the LM head. Without an output matrix, it is tied to the token embeddings.
-    fn logits(&mut self, x: Value, scale: f32, cap: Option<f32>) -> Result<Value> {
+    pub(super) fn logits(&mut self, x: Value, scale: f32, cap: Option<f32>) -> Result<Value> {
         let is_tied = !self.has("output");
         if is_tied && self.source.has("output.bias") {
             return Err(self.source.bad_tensor("output.weight", "is missing"));

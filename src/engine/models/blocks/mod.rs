@@ -6,6 +6,7 @@
 
 mod attention;
 mod decoder;
+mod draft_head;
 mod encoder;
 mod ends;
 mod experts;
@@ -18,6 +19,7 @@ mod rotary;
 mod streams;
 
 pub use attention::{QkNorm, SelfAttention, Temperature};
+pub use draft_head::Guess;
 pub use encoder::{AxialRope, EncoderLayer, GROUPS};
 pub use ends::Classifier;
 pub use experts::{Clamp, MoeConfig};

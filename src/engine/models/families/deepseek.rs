@@ -11,14 +11,11 @@ use crate::models::net::Net;
 const MISTRAL_TEMPERATURE: f32 = 0.1;
 
 pub fn deepseek2(net: &mut Net) -> Result<()> {
-    let x = net.embed()?;
-    let x = net.layers(x, |net, x| {
-        let x = net.residual(x, "attn_norm", |net, h| {
+    net.decoder_with_draft_head(|net, x| {
+        net.pre_norm_layer(x, moe(net)?, |net, h| {
             net.latent_attention(h, LatentAttention::DEEPSEEK)
-        })?;
-        net.residual(x, "ffn_norm", |net, h| net.dense_or_experts(h, moe(net)?))
-    })?;
-    net.finish_normed(x)
+        })
+    })
 }
 
 pub fn mistral4(net: &mut Net) -> Result<()> {

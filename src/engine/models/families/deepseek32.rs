@@ -26,12 +26,16 @@ pub fn glm_dsa(net: &mut Net) -> Result<()> {
 }
 
 fn decoder(net: &mut Net, indexer: BuildIndexer) -> Result<()> {
-    let attention = LatentAttention {
-        indexer: Some(indexer),
-        ..LatentAttention::DEEPSEEK
-    };
-    net.pre_norm_decoder(MoeConfig::UNNORMALIZED_SIGMOID, |net, h| {
-        net.latent_attention(h, attention)
+    net.decoder_with_draft_head(|net, x| {
+        // A draft head has no picks to share, and some files leave out its indexer.
+        let is_dense = net.source.is_in_draft_head()? && !net.has("indexer.attn_q_b");
+        let attention = LatentAttention {
+            indexer: (!is_dense).then_some(indexer),
+            ..LatentAttention::DEEPSEEK
+        };
+        net.pre_norm_layer(x, MoeConfig::UNNORMALIZED_SIGMOID, |net, h| {
+            net.latent_attention(h, attention)
+        })
     })
 }
 

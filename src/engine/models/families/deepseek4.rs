@@ -5,7 +5,7 @@
 use kiln_base::Result;
 use kiln_ir::{Angles, Gating, KeySet, Pairs, Rotation, Stack, Value, Window};
 
-use crate::models::blocks::{Clamp, HyperConnections, Linear, MoeConfig, Rotary};
+use crate::models::blocks::{Clamp, Guess, HyperConnections, Linear, MoeConfig, Rotary};
 use crate::models::net::Net;
 
 const MOE: MoeConfig = MoeConfig {
@@ -30,14 +30,28 @@ pub fn deepseek4(net: &mut Net) -> Result<()> {
     let hc = HyperConnections::read(net)?;
     let x = net.embed()?;
     let x = net.mix(x, None, [1, hc.streams])?;
-    let x = net.layers(x, |net, x| {
+    let layer = |net: &mut Net, x| {
         // This bias routes the rows of pictures.
         net.source.skip(&["exp_probs_b_vl"]);
         let x = hc.around(net, x, "attn", attention)?;
         hc.around(net, x, "ffn", |net, h| net.dense_or_experts(h, MOE))
-    })?;
-    let x = hc.collapse(net, x)?;
-    net.finish_normed(x)
+    };
+    let streams = net.layers(x, layer)?;
+    let x = hc.collapse(net, streams)?;
+    net.finish_normed(x)?;
+
+    net.draft_head(streams, Net::embed, |net, embedding, streams| {
+        let (width, mut joined) = (net.width(embedding), None);
+        for index in 0..hc.streams {
+            let stream = net.slice(streams, index * width, width)?;
+            let stream = net.join_for_mtp(embedding, stream)?;
+            joined = Some(joined.map_or(Ok(stream), |it| net.concat(it, stream, 1))?);
+        }
+        let state = layer(net, joined.unwrap_or(streams))?;
+        let hidden = hc.collapse(net, state)?;
+        let hidden = net.mtp_norm(hidden)?;
+        Ok(Guess { hidden, state })
+    })
 }
 
 fn attention(net: &mut Net, x: Value) -> Result<Value> {

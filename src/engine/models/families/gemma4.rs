@@ -8,7 +8,7 @@ use kiln_base::Result;
 use kiln_ir::{Input, NormKind, Normalize, Stack, Unary, Value, Window};
 
 use super::gemma;
-use crate::models::blocks::{MoeConfig, QkNorm, SelfAttention};
+use crate::models::blocks::{Guess, MoeConfig, QkNorm, SelfAttention};
 use crate::models::net::Net;
 
 const MOE: MoeConfig = MoeConfig {
@@ -24,40 +24,57 @@ pub fn gemma4(net: &mut Net) -> Result<()> {
             (x, Some((inputs, width)))
         }
     };
-    let x = net.layers(x, |net, x| {
-        let window = net.window(0, 6)?;
-        let attention = SelfAttention {
-            window,
-            spans: window != Window::All,
-            qk_norm: QkNorm::Heads(NormKind::Rms),
-            scale: Some(1.0),
-            normed_values: true,
-            ..SelfAttention::with(gemma::TWO_BASES)
-        };
-        let h = net.rms_norm(x, "attn_norm")?;
-        let h = net.attention(h, attention)?;
-        let h = net.rms_norm(h, "post_attention_norm")?;
-        let x = net.add(x, h)?;
-
-        let h = net.rms_norm(x, "ffn_norm")?;
-        let mut h = net.gated_feed_forward(h, Unary::Gelu)?;
-        if net.has("ffn_gate_inp") {
-            let dense = net.rms_norm(h, "post_ffw_norm_1")?;
-            let routed = experts(net, x)?;
-            h = net.add(dense, routed)?;
-        }
-        let h = net.rms_norm(h, "post_ffw_norm")?;
-        let mut x = net.add(x, h)?;
-
-        if let Some((inputs, width)) = inputs {
-            let h = layer_input(net, x, inputs, width)?;
-            x = net.add(x, h)?;
-        }
-        let scale = net.optional_param("layer_output_scale.weight")?;
-        scale.map_or(Ok(x), |scale| net.map(x * scale))
-    })?;
+    let x = net.layers(x, |net, x| layer(net, x, inputs))?;
     let x = net.rms_norm(x, "output_norm")?;
-    net.finish(x)
+    net.finish(x)?;
+    net.draft_head(x, gemma::embed, assistant)
+}
+
+/// The draft head is a narrow Gemma 4, all of whose layers share the model's last KV caches.
+fn assistant(net: &mut Net, embedding: Value, state: Value) -> Result<Guess> {
+    let both = net.concat(embedding, state, 1)?;
+    let mut x = net.linear(both, "nextn.pre_projection")?;
+    for index in 0..net.source.layers()? {
+        net.source.layer = Some(index);
+        x = layer(net, x, None)?;
+    }
+    let hidden = net.rms_norm(x, "output_norm")?;
+    let state = net.linear(hidden, "nextn.post_projection")?;
+    Ok(Guess { hidden, state })
+}
+
+/// `inputs` are the per-layer embeddings, with their width in each layer.
+fn layer(net: &mut Net, x: Value, inputs: Option<(Value, usize)>) -> Result<Value> {
+    let window = net.window(0, 6)?;
+    let attention = SelfAttention {
+        window,
+        spans: window != Window::All,
+        qk_norm: QkNorm::Heads(NormKind::Rms),
+        scale: Some(1.0),
+        normed_values: true,
+        ..SelfAttention::with(gemma::TWO_BASES)
+    };
+    let h = net.rms_norm(x, "attn_norm")?;
+    let h = net.attention(h, attention)?;
+    let h = net.rms_norm(h, "post_attention_norm")?;
+    let x = net.add(x, h)?;
+
+    let h = net.rms_norm(x, "ffn_norm")?;
+    let mut h = net.gated_feed_forward(h, Unary::Gelu)?;
+    if net.has("ffn_gate_inp") {
+        let dense = net.rms_norm(h, "post_ffw_norm_1")?;
+        let routed = experts(net, x)?;
+        h = net.add(dense, routed)?;
+    }
+    let h = net.rms_norm(h, "post_ffw_norm")?;
+    let mut x = net.add(x, h)?;
+
+    if let Some((inputs, width)) = inputs {
+        let h = layer_input(net, x, inputs, width)?;
+        x = net.add(x, h)?;
+    }
+    let scale = net.optional_param("layer_output_scale.weight")?;
+    scale.map_or(Ok(x), |scale| net.map(x * scale))
 }
 
 /// The router has a norm of its own, whose gain is `ffn_gate_inp.scale`.

@@ -10,8 +10,7 @@ pub fn glm4(net: &mut Net) -> Result<()> {
     // Conversion permutes the heads of the multimodal models, which then need NeoX-style RoPE.
     let sections: Option<Vec<usize>> = net.source.get("rope.dimension_sections")?;
     let rotary = sections.map_or(Rotary::ADJACENT, |_| Rotary::HALVES);
-    let x = net.embed()?;
-    let x = net.layers(x, |net, x| {
+    net.decoder_with_draft_head(|net, x| {
         let h = net.rms_norm(x, "attn_norm")?;
         let h = net.attention(h, SelfAttention::with(rotary))?;
         let h = net.rms_norm(h, "post_attention_norm")?;
@@ -21,9 +20,7 @@ pub fn glm4(net: &mut Net) -> Result<()> {
         let h = net.gated_feed_forward(h, Unary::Silu)?;
         let h = net.rms_norm(h, "post_ffw_norm")?;
         net.add(x, h)
-    })?;
-    let x = net.rms_norm(x, "output_norm")?;
-    net.finish(x)
+    })
 }
 
 pub fn glm4_moe(net: &mut Net) -> Result<()> {
@@ -32,8 +29,7 @@ pub fn glm4_moe(net: &mut Net) -> Result<()> {
         normalize: false,
         ..MoeConfig::SOFTMAX
     };
-    let x = net.embed()?;
-    let x = net.layers(x, |net, x| {
+    net.decoder_with_draft_head(|net, x| {
         let mut attention = SelfAttention::with(Rotary::HALVES);
         if net.has("attn_q_norm") {
             attention.qk_norm = QkNorm::Heads(NormKind::Rms);
@@ -45,7 +41,5 @@ pub fn glm4_moe(net: &mut Net) -> Result<()> {
         let h = net.rms_norm(x, "post_attention_norm")?;
         let h = net.dense_or_experts(h, moe)?;
         net.add(x, h)
-    })?;
-    let x = net.rms_norm(x, "output_norm")?;
-    net.finish(x)
+    })
 }

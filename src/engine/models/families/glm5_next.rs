@@ -31,7 +31,17 @@ pub fn glm5_next(net: &mut Net) -> Result<()> {
         hc.around(net, x, "ffn", |net, h| net.dense_or_experts(h, MOE))
     })?;
     let x = net.average_streams(x, hc.streams)?;
-    net.finish_normed(x)
+    let x = net.rms_norm(x, "output_norm")?;
+    net.finish(x)?;
+    // The head has a plain residual. Its indexer would pool, and a head has no recurrent state, so
+    // it attends to every key.
+    let dense = LatentAttention {
+        indexer: None,
+        ..ATTENTION
+    };
+    net.mtp_head(x, |net, x| {
+        net.pre_norm_layer(x, MOE, |net, h| net.latent_attention(h, dense))
+    })
 }
 
 fn indexer(net: &mut Net, IndexerInput { x, query_input, .. }: IndexerInput) -> Result<Picks> {

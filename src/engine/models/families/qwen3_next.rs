@@ -26,19 +26,13 @@ fn decoder(net: &mut Net, order: HeadOrder) -> Result<()> {
         gated: true,
         ..SelfAttention::with_qk_norm(Rotary::INTERLEAVED_AXES)
     };
-    let x = net.embed()?;
-    let x = net.layers(x, |net, x| {
-        let h = net.rms_norm(x, "attn_norm")?;
-        let h = match net.has("ssm_conv1d") {
-            true => net.gated_delta_net(h, order, Unary::Silu)?,
-            false => net.attention(h, attention)?,
-        };
-        let x = net.add(x, h)?;
-
-        let h = net.rms_norm(x, "post_attention_norm")?;
-        let h = net.dense_or_experts(h, MoeConfig::SOFTMAX)?;
-        net.add(x, h)
-    })?;
-    let x = net.rms_norm(x, "output_norm")?;
-    net.finish(x)
+    net.decoder_with_draft_head(|net, x| {
+        let x = net.residual(x, "attn_norm", |net, h| match net.has("ssm_conv1d") {
+            true => net.gated_delta_net(h, order, Unary::Silu),
+            false => net.attention(h, attention),
+        })?;
+        net.residual(x, "post_attention_norm", |net, h| {
+            net.dense_or_experts(h, MoeConfig::SOFTMAX)
+        })
+    })
 }
