@@ -380,7 +380,7 @@ CASES = {
         layout=(layouts.draft_head, layouts.block_fp8),
         peer=[],
     ),
-    "qwen4": Case("Qwen4ForCausalLM", QWEN, QWEN4),
+    "qwen4": Case("Qwen4ForCausalLM", QWEN, QWEN4 | {"output_gate_type": None}),
     "qwen4exp": Case(
         "Qwen4ExpForCausalLM",
         QWEN,

@@ -73,7 +73,7 @@ fn a_variant_that_gguf_cannot_express_is_refused_by_name() {
         ("granitehybrid", "mamba_n_groups", json!(3)),
         ("lfm2", "layer_types", json!(["conv", "sliding_attention"])),
         ("ministral3", "rope_parameters", Value::Null),
-        ("qwen4", "output_gate_type", Value::Null),
+        ("qwen4", "output_gate_type", json!("relu")),
         ("qwen4exp", "ple_layer_ids", json!([1, 2])),
         ("qwen4exp", "ngram_size", json!(1)),
         ("qwen4exp", "eos_token_id", json!([])),

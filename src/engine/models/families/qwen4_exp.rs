@@ -1,6 +1,6 @@
-//! Qwen4-Exp (Qwen Team): Qwen 3.5 with a gated residual of several streams in place of its norms,
-//! embeddings of hashed n-grams in an early layer, and attention only to the blocks that an indexer
-//! picks by their mean keys.
+//! Qwen 4 and Qwen4-Exp (Qwen Team): Qwen 3.5 with a gated residual of several streams in place of
+//! its norms, embeddings of hashed n-grams in an early layer, and attention only to the blocks that
+//! an indexer picks by their mean keys.
 
 use kiln_base::Result;
 use kiln_ir::{Input, NgramHash, NgramLookup, Unary, Value};
@@ -16,6 +16,10 @@ pub fn qwen4_exp(net: &mut Net) -> Result<()> {
     net.source.skip_keys("attention.indexer.");
     net.source.skip_keys("attention.compress_ratios");
     let streams = net.source.count("hyper_connection.count")?;
+    let delta_gate = match net.source.get("ssm.silu_gate")? {
+        Some(true) => Unary::Silu,
+        _ => Unary::Sigmoid,
+    };
     let attention = SelfAttention {
         gated: true,
         indexer: Some(indexer),
@@ -34,7 +38,7 @@ pub fn qwen4_exp(net: &mut Net) -> Result<()> {
         }
         let x = gated_residual(net, x, "hc_attn", streams, |net, h| {
             match net.has("ssm_conv1d") {
-                true => net.gated_delta_net(h, HeadOrder::Cyclic, Unary::Sigmoid),
+                true => net.gated_delta_net(h, HeadOrder::Cyclic, delta_gate),
                 false => net.attention(h, attention),
             }
         })?;

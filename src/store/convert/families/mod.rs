@@ -50,6 +50,7 @@ static FAMILIES: &[&Family] = &[
     &qwen35::QWEN35_MOE,
     &qwen4::QWEN4,
     &qwen4::QWEN4_EXP,
+    &qwen4::QWEN4_MOE,
     &gemma::GEMMA,
     &gemma::GEMMA2,
     &embedding_gemma::EMBEDDING_GEMMA,
@@ -85,6 +86,7 @@ impl Family {
             }
         }
         let mut known: Vec<_> = FAMILIES.iter().map(|family| family.architecture).collect();
+        known.sort_unstable();
         known.dedup();
         Err(Error::Unsupported(format!(
             "Kiln cannot convert the architecture {}, only {}; use a GGUF of the model",

@@ -10,7 +10,7 @@ use super::qwen::{QWEN, SHARED_EXPERT};
 use super::qwen35::{DELTA_NET, EXPERT_WIDTH, HYBRID, QWEN35, linear_layers};
 use super::table::Setting::{Computed, Count};
 use super::table::Storage::{FirstRows, LastRows};
-use super::table::{Component, DimSpec, Family, TensorSpec};
+use super::table::{Component, DimSpec, Family, TensorSpec, always};
 use crate::convert::config::Config;
 use crate::convert::ngrams;
 
@@ -42,6 +42,7 @@ pub static QWEN4_EXP: Family = Family {
         "Qwen4MoeForConditionalGeneration", "Qwen4MoeForCausalLM",
         "Qwen4ExpForConditionalGeneration", "Qwen4ExpForCausalLM",
     ],
+    only_if: has_sigmoid_gate,
     architecture: "qwen4exp",
     components: &[
         &Component { allowed: |_| Ok(json!({"norm_topk_prob": [true]})), ..Component::EMPTY },
@@ -51,11 +52,18 @@ pub static QWEN4_EXP: Family = Family {
     ..QWEN35
 };
 
+/// llama.cpp would run this as a `qwen4exp`, but with a sigmoid in place of its SiLU.
+pub static QWEN4_MOE: Family = Family {
+    only_if: always,
+    architecture: "qwen4",
+    ..QWEN4_EXP
+};
+
 #[rustfmt::skip]
 static SETTINGS: Component = Component {
     defaults: || json!({"partial_rotary_factor": 1.0}),
-    derived: &[("output_gate_type", |_| Ok("silu".into()))],
-    allowed: |_| Ok(json!({"output_gate_type": ["sigmoid"]})),
+    allowed: |_| Ok(json!({"output_gate_type": ["sigmoid", "silu"]})),
+    keys: &[("ssm.silu_gate", Computed(|c| Ok((!has_sigmoid_gate(c)?).then(|| true.into()))))],
     ..Component::EMPTY
 };
 
@@ -142,6 +150,10 @@ static NGRAMS: Component = Component {
     ],
     ..Component::EMPTY
 };
+
+fn has_sigmoid_gate(config: &Config) -> Result<bool> {
+    Ok(config.get::<String>("output_gate_type")?.as_deref() == Some("sigmoid"))
+}
 
 /// The number of positions that the indexer pools in each layer, or 0 if the layer has none.
 fn block_lengths(config: &Config) -> Result<Option<MetadataValue>> {
