@@ -156,6 +156,7 @@ fn mention_what_is_left_out(model: &LocatedModel) {
         ("adapter", !model.adapters.is_empty()),
         ("projector", !model.projectors.is_empty()),
         ("draft model", !model.drafts.is_empty()),
+        ("draft head", model.draft_head.is_some()),
     ];
     let parts = Vec::from_iter(parts.iter().filter(|(_, has)| *has).map(|(part, _)| *part));
     if !parts.is_empty() {
