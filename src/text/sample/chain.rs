@@ -10,6 +10,7 @@ use std::sync::Arc;
 use kiln_base::{Cause, Error, Result};
 
 use super::candidates::{Candidates, by_logit_descending, is_valid_logit};
+use super::nucleus::Nucleus;
 use super::order::SamplerStage;
 use super::prefilter::Prefilter;
 use super::settings::ResolvedSettings;
@@ -33,6 +34,8 @@ pub struct SamplerChain {
     keep: Option<usize>,
     /// The first filters, if they need only the tokens near the top.
     pub prefilter: Option<Prefilter>,
+    /// All the filters, if they are no more than top-p and a temperature.
+    pub nucleus: Option<Nucleus>,
     filters: Vec<SamplerStage>,
 }
 
@@ -101,7 +104,20 @@ impl SamplerChain {
             [SamplerStage::MinP, ..] => Some((None, distance)),
             _ => None,
         };
+        let mass = match filters[..] {
+            _ if settings.min_keep > 1
+                || settings.mirostat > 0
+                || settings.dynatemp_range > 0.0 =>
+            {
+                None
+            }
+            [SamplerStage::TopP, SamplerStage::Temperature] => Some(settings.top_p),
+            [SamplerStage::Temperature] => Some(1.0),
+            _ => None,
+        };
+        let temperature = settings.temperature;
         Ok(Self {
+            nucleus: (mass.map(|mass| Nucleus { mass, temperature })).filter(|it| it.is_quick()),
             prefilter: prefilter.map(|(mass, distance)| Prefilter { mass, distance }),
             seed: match settings.seed.0 {
                 -1 => fastrand::u64(..),
@@ -138,7 +154,12 @@ impl SamplerChain {
         mut allows: impl FnMut(u32) -> bool,
     ) -> Result<Pick> {
         let edits = Vec::from_iter(self.edits.iter().map(|&stage| self.changes(stage, context)));
-        if let (Logits::All(logits), Some(prefilter)) = (scores, self.prefilter) {
+        if let (Logits::All(logits), Some(nucleus)) = (scores, self.nucleus) {
+            let row = self.edited_row(self.unpadded(logits), &edits, allows);
+            let drawn = nucleus.draw(&row, self.seed, context.position);
+            let (token, surprise) = (drawn.ok_or_else(|| not_finite(context.position))?, 0.0);
+            return Ok(token.map_or(Pick::Nothing, |token| Pick::Token { token, surprise }));
+        } else if let (Logits::All(logits), Some(prefilter)) = (scores, self.prefilter) {
             let row = self.edited_row(self.unpadded(logits), &edits, allows);
             let candidates = prefilter
                 .select(&row)

@@ -6,20 +6,48 @@
 /// Unlike a walk along the cumulative weights, this ignores the order of the tokens, and a small
 /// change in the logits (another device, say) rarely changes the winner.
 pub fn draw(weights: impl Iterator<Item = (u32, f32)>, seed: u64, position: usize) -> Option<u32> {
-    let key = key(seed, position);
-    let (mut winner, mut earliest) = (None, f64::MAX);
-    for (token, weight) in weights {
-        let uniform = uniform(key, token.into());
-        let weight = f64::from(weight);
+    let mut race = Race::new(seed, position);
+    weights.for_each(|(token, weight)| race.enter(token, weight));
+    race.winner
+}
+
+pub struct Race {
+    key: u64,
+    earliest: f64,
+    pub winner: Option<u32>,
+}
+
+impl Race {
+    pub fn new(seed: u64, position: usize) -> Self {
+        Self {
+            key: key(seed, position),
+            earliest: f64::MAX,
+            winner: None,
+        }
+    }
+
+    pub fn enter(&mut self, token: u32, weight: f32) {
+        let (uniform, weight) = (uniform(self.key, token.into()), f64::from(weight));
         // The wait is -ln(1 - u), which is at least u, so few tokens need the logarithm.
-        if uniform < earliest * weight {
+        if uniform < self.earliest * weight {
             let arrival = -(-uniform).ln_1p() / weight;
-            if arrival < earliest {
-                (winner, earliest) = (Some(token), arrival);
+            if arrival < self.earliest {
+                (self.winner, self.earliest) = (Some(token), arrival);
             }
         }
     }
-    winner
+
+    /// The most that a token's random bits can be for it to take the lead, with up to this weight.
+    pub fn bar(&self, weight: f32) -> u64 {
+        // The margin is for an exponential that is not quite monotonic, and the bits below a
+        // uniform number's.
+        (self.earliest * f64::from(weight) * 1.001 * u64::MAX as f64) as u64 | u64::from(u16::MAX)
+    }
+
+    #[inline(always)]
+    pub fn may_pass(&self, token: u32, bar: u64) -> bool {
+        splitmix(self.key, token.into()) <= bar
+    }
 }
 
 /// A number from 0 to 1 that is independent of the draw at that position.

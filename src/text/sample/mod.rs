@@ -8,6 +8,7 @@ mod draw;
 mod logits;
 mod matcher;
 mod mirostat;
+mod nucleus;
 mod order;
 mod prefilter;
 mod repetition;

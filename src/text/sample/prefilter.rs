@@ -25,7 +25,7 @@ impl Prefilter {
         let Some(mass) = self.mass else {
             return Some(within(logits, highest, self.distance));
         };
-        let total = total_weight(logits, highest);
+        let [total, _] = total_weights(logits, highest, highest);
         // Even together, the tokens below this weight add up to less than the mass that top-p
         // drops.
         let lightest = (1.0 - f64::from(mass)) * total / logits.len() as f64;
@@ -38,7 +38,9 @@ impl Prefilter {
     }
 }
 
-fn highest(logits: &[f32]) -> Option<f32> {
+/// Returns `None` if a logit is invalid.
+#[inline]
+pub fn highest(logits: &[f32]) -> Option<f32> {
     let (blocks, rest) = logits.as_chunks::<LANES>();
     let mut lanes = [f32::NEG_INFINITY; LANES];
     for block in blocks {
@@ -64,24 +66,29 @@ fn within(logits: &[f32], highest: f32, distance: f32) -> Candidates {
     Candidates(kept)
 }
 
-/// The sum of all probabilities, relative to the likeliest.
-fn total_weight(logits: &[f32], highest: f32) -> f64 {
+/// Sums the probabilities relative to the likeliest: of all tokens, and of those with a logit over
+/// `bar`.
+pub fn total_weights(logits: &[f32], highest: f32, bar: f32) -> [f64; 2] {
     // A run is short enough that a sum in single precision loses little.
     const RUN: usize = 256;
-    let mut weights = [0.0; RUN];
-    let mut total = 0.0;
+    let mut totals = [0.0; 2];
     for run in logits.chunks(RUN) {
-        weights[run.len()..].fill(0.0);
-        for (weight, logit) in weights.iter_mut().zip(run) {
-            *weight = exp(logit - highest);
+        let (blocks, rest) = run.as_chunks::<LANES>();
+        let mut last = [f32::NEG_INFINITY; LANES];
+        last[..rest.len()].copy_from_slice(rest);
+        let (mut all, mut over) = ([0.0; LANES], [0.0; LANES]);
+        for block in blocks.iter().chain((!rest.is_empty()).then_some(&last)) {
+            for lane in 0..LANES {
+                let weight = exp(block[lane] - highest);
+                all[lane] += weight;
+                over[lane] += if block[lane] > bar { weight } else { 0.0 };
+            }
         }
-        let mut lanes = [0.0; LANES];
-        for block in weights.as_chunks::<LANES>().0 {
-            (lanes.iter_mut().zip(block)).for_each(|(lane, weight)| *lane += weight);
+        for (total, lanes) in totals.iter_mut().zip([all, over]) {
+            *total += lanes.into_iter().map(f64::from).sum::<f64>();
         }
-        total += lanes.into_iter().map(f64::from).sum::<f64>();
     }
-    total
+    totals
 }
 
 /// Computes e^x for x ≤ 0, as 2^n · e^r. It has no branch and no call, so a loop of it is

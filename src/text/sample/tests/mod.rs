@@ -360,23 +360,27 @@ fn filtering_near_the_top_chooses_as_filtering_every_token_does() {
         {"top_p": 0.95, "min_p": 0.3},
         {"top_p": 0.6, "min_p": 0.2, "samplers": "mpt"},
         {"top_p": 0.7, "presence_penalty": -3, "repeat_penalty": 1.5, "logit_bias": {"5": 4}},
+        {"top_p": 0.5, "temperature": 1}, {"top_p": 0.9, "temperature": 0.6},
+        {"top_p": 0.6, "temperature": 1, "presence_penalty": -3, "logit_bias": {"5": 4}},
+        {"temperature": 0.1}, {"temperature": 3},
     ]);
     let mut rng = fastrand::Rng::with_seed(1);
     for json in cases.as_array().unwrap() {
-        // The temperature is so high that every token that is left is as likely as any other.
-        let mut json = json.clone();
-        json["temperature"] = 1000.into();
+        let (mut json, is_nucleus) = (json.clone(), json.get("temperature").is_some());
+        if !is_nucleus {
+            // This is so high that every token that is left is as likely as any other.
+            json["temperature"] = 1000.into();
+        }
         let (quick, mut general) = (sampler(&json), sampler(&json));
-        assert!(
-            Arc::get_mut(&mut general.chain)
-                .unwrap()
-                .prefilter
-                .take()
-                .is_some()
-        );
-        for position in 0..60 {
+        let chain = Arc::get_mut(&mut general.chain).unwrap();
+        assert!(chain.prefilter.take().is_some() || is_nucleus);
+        assert_eq!(chain.nucleus.take().is_some(), is_nucleus);
+        for position in 0..if is_nucleus { 300 } else { 60 } {
             let (spread, mut logits) = (rng.f32() * 4.0, random_logits(&mut rng));
             logits.iter_mut().for_each(|logit| *logit *= spread);
+            if is_nucleus && position % 3 == 0 {
+                logits.iter_mut().for_each(|logit| *logit = logit.round());
+            }
             logits[9] = if position == 0 {
                 f32::NAN
             } else {
