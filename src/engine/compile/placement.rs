@@ -112,12 +112,15 @@ impl<'a> LayerMap<'a> {
             .map_or(1, |last| last + 1);
         let mut roles = Vec::new();
         for node in nodes {
-            // The embeddings go with the first block.
+            // The embeddings go with the first block. So do a draft head's, and its experts, which are
+            // thus the first to be offloaded.
+            let kind = kind(graph, node, &roles);
+            let is_lookup = matches!(node.op, Op::Gather(_));
             let layer = match node.layer {
+                Layer::Draft if is_lookup || kind == NodeKind::Expert => 0,
                 Layer::Output | Layer::Draft => count,
                 _ => block(node).unwrap_or(0),
             };
-            let kind = kind(graph, node, &roles);
             let pinned = overrides.iter().find(|it| it.applies_to(graph, node));
             let stays_mapped = host_table(graph, node).is_some();
             let pinned = pinned
@@ -143,11 +146,10 @@ impl<'a> LayerMap<'a> {
             tables: true,
             ..least
         };
-        let mut expert_layers: Vec<_> = self
+        let expert_layers: BTreeSet<_> = self
             .expert_layers()
             .filter(|&layer| layer >= least.experts)
             .collect();
-        expert_layers.dedup();
         let experts = expert_layers.into_iter().map(|layer| CpuOffload {
             experts: layer + 1,
             ..tables

@@ -87,7 +87,7 @@ impl SequenceState {
 
     /// Notes that the draft head has read the tokens before `end`.
     pub fn read_states(&mut self, end: usize) {
-        if let Some(unread) = &mut self.unread {
+        if let Some(unread) = self.unread.as_mut().filter(|it| it.head.has_cache) {
             let count = end - std::mem::replace(&mut unread.start, end);
             unread.numbers.drain(..count * unread.head.width);
         }

@@ -28,16 +28,24 @@ impl HeadFeed {
         Self { start, input }
     }
 
-    /// The tokens that the head has not read, and the one that the model has yet to.
-    fn first(runtime: &Runtime, job: &Job, sequence: &SequenceState, head: HeadInfo) -> Self {
-        let unread = sequence.unread_states().expect("the model has a head");
-        let start = if head.has_cache {
-            unread.start
-        } else {
-            sequence.len()
-        };
-        let states = &unread.numbers[(start - unread.start) * head.width..];
-        Self::new(runtime, job, start, &job.tokens[start..], states)
+    /// Feeds the last `tokens` of a draft's history, and the last `states`, for its next guess.
+    fn guess(
+        runtime: &Runtime,
+        head: HeadInfo,
+        draft: &Draft,
+        tokens: usize,
+        states: &[f32],
+    ) -> Self {
+        let (job, start) = (draft.job, draft.history.len() - tokens);
+        let states = &states[states.len() - tokens * head.width..];
+        let mut feed = Self::new(runtime, job, start, &draft.history[start..], states);
+        if !head.has_cache {
+            // It writes nothing and attends as the model's last token did, but from the position of
+            // the token after that.
+            let next = job.tokens.len() - 1;
+            (feed.start, feed.input.positions) = (next - 1, vec![job.media.position(next)]);
+        }
+        feed
     }
 
     fn to<'a>(&'a self, sequence: &'a mut SequenceState, outputs: usize) -> Feed<'a> {
@@ -82,44 +90,44 @@ pub fn catch_up(
 pub(super) fn write(
     runtime: &mut Runtime,
     head: HeadInfo,
-    mut drafts: Vec<(&mut Draft, &mut SequenceState)>,
+    drafts: Vec<(&mut Draft, &mut SequenceState)>,
     time: &mut MovingAverageTime,
 ) -> Result<()> {
-    let (slack, mut next) = (runtime.bounds().tokens / drafts.len() - 1, Vec::new());
-    for (draft, sequence) in &mut drafts {
+    let (slack, mut going) = (runtime.bounds().tokens / drafts.len() - 1, Vec::new());
+    for (draft, sequence) in drafts {
         catch_up(runtime, draft.job, sequence, slack)?;
-        let len = sequence.len();
-        // A head without a cache attends as the model's last token did, and writes nothing.
-        let places = match head.has_cache {
-            true => len..len + draft.room,
-            false => len - 1..len,
+        let (len, unread) = (
+            sequence.len(),
+            sequence.unread_states().expect("there is a head"),
+        );
+        let tokens = match (head.has_cache, len - unread.start) {
+            (true, behind) => behind + 1,
+            // The sequence has just been restored, without a state or the last token's whole window.
+            (false, 0) => continue,
+            (false, _) => 1,
         };
-        if !runtime.reserve_at(sequence, places)? {
-            draft.room = 0;
+        let first = HeadFeed::guess(runtime, head, draft, tokens, &unread.numbers);
+        let end = if head.has_cache {
+            len + draft.room
+        } else {
+            len
+        };
+        if runtime.reserve_at(sequence, first.start..end)? {
+            going.push((draft, sequence, first));
         }
-        next.push(HeadFeed::first(runtime, draft.job, sequence, head));
     }
-    let mut going = Vec::from_iter(drafts.into_iter().zip(next));
-    loop {
-        going.retain(|((draft, _), _)| draft.room > 0);
-        if going.is_empty() {
-            return Ok(());
-        }
+    while !going.is_empty() {
         let (mut feeds, mut drafts) = (Vec::new(), Vec::new());
-        for ((draft, sequence), next) in &mut going {
-            if !head.has_cache {
-                // All its guesses are made at the position of the job's last token.
-                next.start = sequence.len() - 1;
-                next.input.positions = vec![draft.job.media.position(sequence.len())];
-            }
+        for (draft, sequence, next) in &mut going {
             feeds.push(next.to(sequence, 1));
             drafts.push(&mut **draft);
         }
         let states = draft::extend(runtime, (&mut feeds, head.outputs), &mut drafts, time)?;
-        for (((draft, sequence), next), state) in going.iter_mut().zip(states.chunks(head.width)) {
+        for ((draft, sequence, next), state) in going.iter_mut().zip(states.chunks(head.width)) {
             sequence.read_states(sequence.len());
-            let last = draft.history.len() - 1;
-            *next = HeadFeed::new(runtime, draft.job, last, &draft.history[last..], state);
+            *next = HeadFeed::guess(runtime, head, draft, 1, state);
         }
+        going.retain(|(draft, ..)| draft.room > 0);
     }
+    Ok(())
 }

@@ -79,8 +79,12 @@ impl Net<'_> {
         let last_states = self.graph.select_outputs(state)?;
         self.graph.enter(Layer::Draft);
         let mut embedding = embed(self)?;
+        let vocabulary = self.matrix("token_embd.weight")?.rows;
         let model = std::mem::replace(&mut self.source, head);
         if self.has("nextn.embed_tokens") {
+            if self.matrix("nextn.embed_tokens.weight")?.rows < vocabulary {
+                return Err((self.source).bad_tensor("nextn.embed_tokens.weight", "lacks tokens"));
+            }
             let own = self.embedding("nextn.embed_tokens", Input::Tokens)?;
             embedding = self.or_given_rows(own)?;
         }
