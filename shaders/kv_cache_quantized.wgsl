@@ -19,16 +19,6 @@ fn scale_address(page: u32, head: u32, position: u32, chunk: u32) -> u32 {
 }
 
 #if WRITES
-// Returns a block's scale, rounded to f16, from its maximum and its negated minimum.
-fn scale_of(high: f32, low: f32) -> f32 {
-#if NIBBLES
-    let scale = select(low, -high, high >= low) / 8.0;
-#else
-    let scale = max(high, low) / 127.0;
-#endif
-    return unpack_scales(pack_scales(vec2f(scale))).x;
-}
-
 fn encode(x: vec4f, scale: f32) -> u32 {
     let level = round(x * select(1.0 / scale, 0.0, scale == 0.0));
     let code = vec4u(clamp(level + ZERO, vec4f(), vec4f(2.0 * ZERO - 1.0)));

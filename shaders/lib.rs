@@ -72,6 +72,7 @@ templates! {
     GEMV_UNIT = "gemv_unit";
     GIVEN_EXPERTS = "given_experts";
     GROUP_EXPERTS = "group_experts";
+    HADAMARD = "hadamard";
     HALF = "half";
     HALF_TILE = "half_tile";
     INDEXER = "indexer";

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 
-use crate::{Bounds, Error, Graph, Op, Result, Value};
+use crate::{Bounds, Error, Graph, Hadamard, Op, Result, Value};
 
 /// Sizes are compared at these bounds. The assignment is valid at any.
 const TYPICAL: Bounds = Bounds {
@@ -30,6 +30,16 @@ impl Allocation {
                 for operand in &graph.nodes()[graph.producer(sum.x)].operands {
                     last_use[operand.index()] = index.max(last_use[operand.index()]);
                 }
+            }
+        }
+        // Neighbouring transforms can share a dispatch only if none writes what another reads.
+        let mut last_of_run = None;
+        for (index, node) in graph.nodes().iter().enumerate().rev() {
+            match node.op {
+                Op::Hadamard(Hadamard { x, .. }) => {
+                    last_use[x.index()] = last_use[x.index()].max(*last_of_run.get_or_insert(index))
+                }
+                _ => last_of_run = None,
             }
         }
         let mut buffers = vec![None; graph.value_count()];

@@ -78,6 +78,15 @@ pub(crate) fn result_types(graph: &Graph, op: &Op) -> Typed<Vec<Type>> {
         Op::Mix(op) => vec![rules.mix(op)?],
         Op::Sinkhorn(op) => vec![rules.sinkhorn(op)?],
         Op::Mean(op) => vec![rules.mean(op)?],
+        Op::Hadamard(Hadamard { x, size }) => {
+            let x = rules.floats(*x)?;
+            require!(
+                size.is_power_of_two() && Hadamard::SIZES.contains(size) && divides(*size, x.width),
+                "there is no transform of size {size} for {}",
+                Type::Rows(x)
+            );
+            vec![Type::Rows(x)]
+        }
         Op::Pool(op) => rules.pool(op)?,
         Op::Indexer(op) => vec![rules.indexer(op)?],
         Op::SparseAttention(op) => vec![rules.sparse_attention(op)?],

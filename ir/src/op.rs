@@ -33,6 +33,7 @@ pub enum Op {
     Map(Map),
     Norm(Norm),
     Rope(Rope),
+    Hadamard(Hadamard),
     Write(Write),
     MatMul(MatMul),
     Attention(Attention),
@@ -333,6 +334,23 @@ pub enum NormKind {
 pub struct Rope {
     pub x: Value,
     pub by: Rotation,
+}
+
+/// The Walsh-Hadamard transform of each run of `size` numbers, in Sylvester's order and divided by
+/// `sqrt(size)`. It is orthogonal, and its own inverse.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hadamard {
+    pub x: Value,
+    /// A power of two in [`Self::SIZES`].
+    pub size: usize,
+}
+
+impl Hadamard {
+    pub const SIZES: std::ops::RangeInclusive<usize> = 16..=256;
+
+    pub fn scale(&self) -> f32 {
+        (self.size as f32).sqrt().recip()
+    }
 }
 
 /// Stores each row at its token's position. The result is the updated cache. An encoder, whose

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use kiln_ir::{Allocation, Bounds, Graph, Node, PAGE, Window};
+use kiln_ir::{Allocation, Bounds, Graph, Node, PAGE, Value, Window};
 
 use crate::state::CacheTypes;
 
@@ -12,6 +12,9 @@ pub struct Program {
     pub graph: Graph,
     pub allocation: Allocation,
     pub tuning: Option<Tuning>,
+    /// The numbers by which saved state knows the model's values of state, in order. They are those
+    /// in the graph without a draft head, so that state serves with and without one.
+    pub state_numbers: Vec<usize>,
     /// For each node, whether the backend that loads this program is responsible for it.
     share: Vec<bool>,
 }
@@ -89,10 +92,18 @@ impl Program {
     pub fn allocated(graph: Graph, allocation: Allocation) -> Self {
         Self {
             share: vec![true; graph.nodes().len()],
+            state_numbers: Self::states(&graph).map(|state| state.index()).collect(),
             graph,
             allocation,
             tuning: None,
         }
+    }
+
+    /// The model's values of state.
+    pub(crate) fn states(graph: &Graph) -> impl Iterator<Item = Value> {
+        let nodes = graph.nodes().iter().filter(|node| !node.is_draft());
+        let values = nodes.flat_map(|node| node.results.iter().copied());
+        values.filter(|&value| graph[value].is_state())
     }
 
     /// Returns one device's part of a split program: the nodes for whose index `runs` is true, and

@@ -7,6 +7,7 @@
 //! Every stage keeps a value in the buffer of the same number, so the one allocation that is valid
 //! for the whole graph is valid for each stage, and for the copies in between.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
 use kiln_base::{Cause, Error, Result};
@@ -359,14 +360,18 @@ impl Backend for Split {
 
     fn state_layout(&self) -> String {
         let graph = &self.program.graph;
-        let mut hash = crc32fast::Hasher::new();
+        let numbers = Program::states(graph).zip(&self.program.state_numbers);
+        let (numbers, mut hash) = (
+            HashMap::<_, _>::from_iter(numbers),
+            crc32fast::Hasher::new(),
+        );
         for (stage, segment) in &self.routes[0] {
             let device = self.stages[*stage].0;
             let operands = graph.nodes()[segment.nodes.clone()]
                 .iter()
                 .flat_map(|node| &node.operands);
-            for state in operands.filter(|&&value| graph[value].is_state()) {
-                hash.update(format!("{} {device:?};", state.index()).as_bytes());
+            for state in operands.filter_map(|value| numbers.get(value)) {
+                hash.update(format!("{state} {device:?};").as_bytes());
             }
         }
         let parts: Vec<_> = self.backends().map(Backend::state_layout).collect();

@@ -18,7 +18,7 @@ pub enum Place {
 }
 
 /// The element type of a KV cache. The quantised types round each block of [`BLOCK`] numbers of a
-/// head, or the shorter block at its end, as the weight formats of the same names do.
+/// head, or the shorter block at its end, to the codes of the weight formats of the same names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum CacheType {
     #[default]
@@ -37,6 +37,10 @@ pub struct CacheTypes {
 
 impl CacheType {
     pub const ALL: [Self; 3] = [Self::F16, Self::Q8_0, Self::Q4_0];
+
+    /// A q4_0 block's largest magnitude is tried as each of these codes. The scale is the
+    /// least-squares fit to the best try, which has a tenth less squared error than the first alone.
+    pub const Q4_0_EXTREMES: [f32; 4] = [-8.0, -7.6, -8.4, -8.8];
 
     pub fn name(self) -> &'static str {
         match self {

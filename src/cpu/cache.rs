@@ -278,14 +278,13 @@ fn transpose<T: Copy>(keys: &[T], values: &mut [T]) {
     }
 }
 
-/// Returns a block's scale and codes. The element of largest magnitude becomes 127 or -127 in q8_0,
-/// and -8 in q4_0.
+/// Returns a block's scale and codes. The element of largest magnitude becomes 127 or -127 in q8_0.
 fn quantize_block(ty: CacheType, elements: &[f32]) -> (f16, [u8; BLOCK]) {
     // Magnitudes are compared as bits, so that a NaN is the largest and propagates to the scale.
     let extreme = elements.iter().rev().max_by_key(|x| x.abs().to_bits());
     let extreme = extreme.map_or(0.0, |x| x.clamp(f16::MIN.into(), f16::MAX.into()));
     let (scale, max_code) = match ty {
-        CacheType::Q4_0 => (extreme / -8.0, 7.0),
+        CacheType::Q4_0 => (fit_q4_0(elements, extreme), 7.0),
         _ => (extreme.abs() / 127.0, 127.0),
     };
     let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
@@ -300,4 +299,27 @@ fn quantize_block(ty: CacheType, elements: &[f32]) -> (f16, [u8; BLOCK]) {
         }
     }
     (f16::from_f32(scale), codes)
+}
+
+/// See [`CacheType::Q4_0_EXTREMES`].
+fn fit_q4_0(elements: &[f32], extreme: f32) -> f32 {
+    /// Adding it rounds to a whole number.
+    const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+    let inverses = CacheType::Q4_0_EXTREMES.map(|code| code / extreme);
+    let (mut products, mut squares) = ([0.0; 4], [0.0; 4]);
+    for x in elements {
+        let x = x.clamp(f16::MIN.into(), f16::MAX.into());
+        for ((inverse, product), square) in inverses.iter().zip(&mut products).zip(&mut squares) {
+            let code = (x * inverse).clamp(-8.0, 7.0) + ROUNDER - ROUNDER;
+            (*product, *square) = (*product + x * code, *square + code * code);
+        }
+    }
+    // A block of zeros, or one with a NaN, has no fit and keeps the plain scale.
+    let (mut scale, mut explained) = (extreme / -8.0, 0.0);
+    for (product, square) in products.into_iter().zip(squares) {
+        if product * product / square > explained {
+            (scale, explained) = (product / square, product * product / square);
+        }
+    }
+    scale
 }

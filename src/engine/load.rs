@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, mpsc};
 
-use kiln_base::Result;
 use kiln_base::progress::{Progress, Silent};
+use kiln_base::{Cause, Error, Result};
 use kiln_text::sample::Grammars;
 
 use crate::compile::{Compiled, Signature};
@@ -99,7 +99,14 @@ impl Engine {
             let folder = folder
                 .map(|it| disk_cache::Folder::open(it, &model.compiled))
                 .transpose()?;
-            let runtime = load(&model.compiled, &model.sizes(&settings), progress)?;
+            let runtime = match load(&model.compiled, &model.sizes(&settings), progress) {
+                Err(error) if model.compiled.signature.drafts && is_lack_of_memory(&error) => {
+                    progress.notice("The model does not fit with its draft head. Trying without.");
+                    model.compiled = model.compiled.without_draft_head()?;
+                    load(&model.compiled, &model.sizes(&settings), progress)
+                }
+                loaded => loaded,
+            }?;
             (info.context, forgets) = (runtime.context(), runtime.forgets());
             longest_span = (runtime.bounds().tokens + 1).saturating_sub(parallel);
             let writer;
@@ -167,6 +174,14 @@ impl Engine {
             info,
         })))
     }
+}
+
+fn is_lack_of_memory(error: &Error) -> bool {
+    use Cause::{GpuBufferTooLarge, GpuOutOfMemory, OutOfMemory};
+    matches!(
+        error.cause(),
+        Some(OutOfMemory { .. } | GpuOutOfMemory { .. } | GpuBufferTooLarge { .. })
+    )
 }
 
 fn load_embedder(

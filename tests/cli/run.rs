@@ -108,6 +108,21 @@ fn a_prompt_cache_saves_the_work_and_belongs_to_its_model() {
 }
 
 #[test]
+fn a_quantised_state_from_before_rotation_is_computed_again_and_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state");
+    fs::copy(data("chat/unrotated-q8_0.state"), &path).unwrap();
+    let plain = || run("llama").flags("Hi -ctk q8_0 -ctv q8_0");
+    for expected in ["computed again", "from the cache"] {
+        let (text, notes) = plain().arg("--prompt-cache").arg(&path).succeeds();
+        assert!(
+            text == plain().stdout() && notes.contains(expected),
+            "{notes}"
+        );
+    }
+}
+
+#[test]
 fn speculation_takes_the_flags_of_llama_cpp_and_changes_no_text() {
     let plain = || run("qwen35").flags("hello --ignore-eos");
     let draft = plain()

@@ -74,6 +74,17 @@ impl<'a> Interpreter<'a> {
         &self.array(value)[0]
     }
 
+    fn hadamard(&self, op: &Hadamard) -> Array {
+        let entry = |i: usize, j: usize| op.scale() * (-1f32).powi((i & j).count_ones() as i32);
+        let matrix = (0..op.size).map(|i| Vec::from_iter((0..op.size).map(|j| entry(i, j))));
+        let matrix = &Vec::from_iter(matrix);
+        let row = |x: &Vec<f32>| {
+            let runs = x.chunks(op.size);
+            (runs.flat_map(|run| matrix.iter().map(|line| dot(line, run)))).collect()
+        };
+        self.array(op.x).iter().map(row).collect()
+    }
+
     /// The rows of `table` that `indices` names.
     fn pick(&self, table: Value, indices: Value) -> Array {
         let table = self.array(table);
@@ -127,6 +138,7 @@ impl<'a> Interpreter<'a> {
             Op::NgramLookup(op) => (self.ngram_lookup(op, step), plain),
             Op::Mix(op) => (self.mix(op), &op.epilogue),
             Op::Sinkhorn(op) => (self.sinkhorn(op), plain),
+            Op::Hadamard(op) => (self.hadamard(op), plain),
             Op::Mean(op) => (self.mean(op), plain),
             Op::Pool(op) => (self.pool(op, step), plain),
             Op::Indexer(op) => (self.indexer(op, step), plain),

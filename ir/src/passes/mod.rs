@@ -2,12 +2,14 @@
 
 mod fuse;
 mod narrow;
+mod rotate;
 mod simplify;
 mod specialize;
 
 use crate::text::Field;
 use crate::{Graph, Node, Op, Result, Value};
 
+pub use rotate::rotate_caches;
 pub use specialize::specialize;
 
 pub struct Pass {

@@ -86,6 +86,7 @@ records! {
         x: "", weights: "by", inputs: "inputs" or 1, outputs: "outputs" or 1, epilogue: "then"
     };
     Sinkhorn { x: "", streams: "streams", iterations: "iterations", eps: "eps" };
+    Hadamard { x: "", size: "size" };
     Mean { x: "", group: "group" };
     Pool {
         x: "", gates: "gates", bias: "bias", block: "block", overlaps: "overlaps", slot: "slot"
@@ -186,7 +187,7 @@ operations! {
     Norm: "norm", Rope: "rope", Write: "write", MatMul: "matmul", Attention: "attention",
     Route: "route", Sum: "sum", Conv: "conv", SsmScan: "ssm_scan", DeltaRule: "delta_rule",
     NgramLookup: "ngram_lookup", Mix: "mix", Sinkhorn: "sinkhorn", Mean: "mean", Pool: "pool",
-    Indexer: "indexer", SparseAttention: "sparse_attention"
+    Indexer: "indexer", SparseAttention: "sparse_attention", Hadamard: "hadamard"
 }
 
 impl Field for Expr {

@@ -459,5 +459,13 @@ fn streams() -> Vec<CaseSpec> {
         %squares = map(mul(%x, %x))
         %means = mean(%squares, group=37)
         %y = map(div(add(%carried, %spread), sqrt(%means)))";
-    vec![case("streams", 111, SHORT, body)]
+    let transforms = "%small = hadamard(%x, size=16)
+        %large = hadamard(%x, size=256)
+        %part = slice(%small, start=3, width=96)
+        %odd = hadamard(%part, size=32)
+        %y = concat(%large, %odd)";
+    vec![
+        case("streams", 111, SHORT, body),
+        case("hadamard", 512, SHORT, transforms),
+    ]
 }

@@ -48,6 +48,45 @@ impl ConformanceCase {
 }
 
 #[test]
+fn rotated_caches_give_the_same_attention() {
+    use kiln_ir::CacheRole::{Keys, Values};
+    let caches = "%k_rows = slice(%x, start=0, width=96)
+        %v_rows = slice(%x, start=90, width=64)
+        %k0 = cache(heads=1, dim=96) %k = write(%k_rows, to=%k0)
+        %v0 = cache(heads=1, dim=64) %v = write(%v_rows, to=%v0)";
+    let summaries = "%s0 = cache(heads=1, dim=96, stride=4) %s = write(%k_rows, to=%s0)
+        %y = sparse_attention(%x, [(%k, %k), (%s, %s, block=4)], value_dim=96, scale=0.1)";
+    let indexed = "%picks = indexer(%x, %k, scoring=lightning, top=4)
+        %y = attention(%x, %k, %v, value_dim=64, scale=0.1)";
+    let dense =
+        |values, dim| format!("%y = attention(%x, %k, %{values}, value_dim={dim}, scale=0.1)");
+    for (body, role, sizes) in [
+        (&*dense("v", 64), Keys, &[32, 32][..]),
+        (&dense("v", 64), Values, &[64, 64]),
+        (&dense("k", 48), Keys, &[16, 16, 16]),
+        (&dense("k", 40), Keys, &[]),
+        (summaries, Keys, &[32, 32, 32]),
+        (indexed, Keys, &[]),
+    ] {
+        let spec = super::case("rotated", 192, super::SHORT, &format!("{caches}\n{body}"));
+        let mut case = ConformanceCase::new(spec);
+        let expected = case.expected().concat();
+        case.graph = kiln_ir::passes::rotate_caches(&case.graph, |own| own == role).unwrap();
+        let transforms = case.graph.nodes().iter().filter_map(|node| match &node.op {
+            kiln_ir::Op::Hadamard(op) => Some(op.size),
+            _ => None,
+        });
+        assert_eq!(transforms.collect::<Vec<_>>(), sizes, "{body}");
+        // Rounding to f16 is all that differs.
+        let close = Tolerance {
+            float: 1e-2,
+            quantised: 0.0,
+        };
+        (case.compare_rows(&case.expected().concat(), &expected, &close)).unwrap();
+    }
+}
+
+#[test]
 fn fusion_and_chunking_keep_the_meaning_of_every_case() {
     for case in super::cases().into_iter().map(ConformanceCase::new) {
         let fused = case.program(true).graph;

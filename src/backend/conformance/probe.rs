@@ -72,6 +72,9 @@ impl Probe {
         for &sizes in kinds.heads.iter().take(MAX_HEAD_SIZES) {
             text.attention(sizes, cache_types);
         }
+        if cache_types != CacheTypes::default() {
+            text.add("rotated", "%rotated = hadamard(%x, size=128)");
+        }
         text.recurrences(&kinds);
         if kinds.has_sparse_attention {
             text.sparse_attention();

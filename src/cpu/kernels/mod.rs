@@ -4,6 +4,7 @@ mod attention;
 mod block_pool;
 mod conv;
 mod epilogue;
+mod hadamard;
 mod indexer;
 mod matmul;
 mod ngram;

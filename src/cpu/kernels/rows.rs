@@ -6,6 +6,7 @@ use kiln_formats::quant::Format;
 use kiln_ir::{self as ir, Dim, Op, Value};
 
 use super::epilogue::{OutputTile, TileEpilogue, TileRows};
+use super::hadamard::hadamard;
 use super::norm::normalize;
 use super::{Kernel, KernelLoader, StepContext, streams};
 use crate::memory::Scratch;
@@ -42,6 +43,7 @@ enum RowSource {
     Mix(ir::Mix),
     Sinkhorn(ir::Sinkhorn),
     Mean(ir::Mean),
+    Hadamard(ir::Hadamard),
 }
 
 pub struct RowWiseKernel<S> {
@@ -93,6 +95,7 @@ impl<S: Simd> RowWiseKernel<S> {
             }
             Op::Sinkhorn(op) => RowSource::Sinkhorn(op),
             Op::Mean(op) => RowSource::Mean(op),
+            Op::Hadamard(op) => RowSource::Hadamard(op),
             Op::Slice(ir::Slice { x, start, .. }) => RowSource::Columns { x, start },
             Op::Select(op) => RowSource::Select(op),
             Op::Concat(op) => RowSource::Concat(op),
@@ -154,6 +157,7 @@ impl<S: Simd> RowWiseKernel<S> {
                 streams::mix(self.out.s, op, values.row(op.x, row), weights, out)
             }
             RowSource::Sinkhorn(op) => streams::sinkhorn(op, values.row(op.x, row), out),
+            RowSource::Hadamard(op) => hadamard(op, values.row(op.x, row), out),
             RowSource::Mean(op) => {
                 for (out, group) in out
                     .iter_mut()

@@ -26,17 +26,28 @@ fn load(case: &ConformanceCase) -> Box<dyn Backend> {
     case.load(true, &on(InstructionSet::available()[0], 2))
 }
 
-/// What the weight format of the same name makes of a block.
+/// What a cache makes of a block.
 fn round(ty: CacheType, block: &mut [f32]) {
     let larger = |a: f32, &b: &f32| if b.abs() > a.abs() { b } else { a };
     let extreme = block.iter().fold(0.0, larger);
     let (step, highest) = match ty {
         F16 => return,
         Q8_0 => (extreme.abs() / 127.0, 127.0),
-        Q4_0 => (extreme / -8.0, 7.0),
+        Q4_0 => {
+            let fit = |top: f32| {
+                let code = |x: f32| f64::from((x * top / extreme).round().clamp(-8.0, 7.0));
+                let pairs = block.iter().map(|&x| (f64::from(x), code(x)));
+                let step = pairs.clone().map(|(x, code)| x * code).sum::<f64>()
+                    / pairs.clone().map(|(_, code)| code * code).sum::<f64>();
+                let error: f64 = pairs.map(|(x, code)| (x - step * code).powi(2)).sum();
+                (error, step as f32)
+            };
+            let fits = CacheType::Q4_0_EXTREMES.map(fit).into_iter();
+            (fits.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap().1, 7.0)
+        }
     };
     for x in block {
-        *x = (*x / step).round().min(highest) * f16::from_f32(step).to_f32();
+        *x = (*x / step).round().clamp(-highest - 1.0, highest) * f16::from_f32(step).to_f32();
     }
 }
 

@@ -8,7 +8,7 @@ use kiln_base::{Error, Result};
 use kiln_formats::gguf::Gguf;
 use kiln_ir::{Graph, passes};
 
-use super::{Compiled, shapes};
+use super::{Compiled, Signature, shapes};
 use crate::models::{self, DRAFT_PREFIX, Output};
 use crate::speculate::check_vocabulary;
 
@@ -47,6 +47,14 @@ impl Compiled {
                 model.map(Some)
             }
         }
+    }
+
+    pub fn without_draft_head(self) -> Result<Self> {
+        let signature = Signature {
+            drafts: false,
+            ..self.signature.clone()
+        };
+        Self { head: None, ..self }.with_signature(signature)
     }
 
     fn join(&self, file: Option<Gguf>) -> Result<Option<Self>> {

@@ -9,9 +9,10 @@ mod placement;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use kiln_backend::{Program, Weights};
+use kiln_backend::{CacheType, CacheTypes, Program, Weights};
 use kiln_base::{Cause, Result};
 use kiln_formats::gguf::{Gguf, Metadata, TensorInfo};
 use kiln_ir::{Graph, passes};
@@ -166,10 +167,34 @@ impl Compiled {
 
     /// Compiles the program again, after a change to the portable graph, the signature or `fuse`.
     pub fn rescheduled(self) -> Result<Self> {
-        let mut program = schedule(&self.unfused()?, self.fuse)?;
+        let program = self.schedule(&Ok)?;
+        Ok(Self { program, ..self })
+    }
+
+    /// The model as it runs with these caches. Those that are quantised hold rotated entries.
+    pub fn for_caches(&self, types: CacheTypes) -> Result<Cow<'_, Self>> {
+        if types == CacheTypes::default() {
+            return Ok(Cow::Borrowed(self));
+        }
+        let is_quantized = |role| types.of(role) != CacheType::F16;
+        let program = self.schedule(&|graph| Ok(passes::rotate_caches(&graph, is_quantized)?))?;
+        Ok(Cow::Owned(Self {
+            program,
+            ..self.clone()
+        }))
+    }
+
+    /// Compiles the program, with a last `rewrite` before fusion.
+    fn schedule(&self, rewrite: &dyn Fn(Graph) -> Result<Graph>) -> Result<Program> {
+        let mut program = schedule(&rewrite(self.unfused()?)?, self.fuse)?;
         // A tuning names kernels by their shapes, so it holds for any cut of the model.
         program.tuning.clone_from(&self.program.tuning);
-        Ok(Self { program, ..self })
+        if self.signature.drafts {
+            let mut headless = self.clone();
+            headless.signature.drafts = false;
+            program.state_numbers = headless.schedule(rewrite)?.state_numbers;
+        }
+        Ok(program)
     }
 
     /// The graph that the program is fused from.

@@ -21,7 +21,7 @@ use kiln_base::{Result, files};
 use kiln_ir::PAGE;
 use sha2::{Digest, Sha256};
 
-use crate::compile::{Compiled, Signature};
+use crate::compile::Compiled;
 use crate::link::EngineStatus;
 use crate::prefix_cache::Prefix;
 use crate::runtime::Runtime;
@@ -71,10 +71,7 @@ impl Folder {
         files::create_private_folder(&path)?;
         let version = env!("CARGO_PKG_VERSION");
         // State serves with and without a draft head.
-        let headless = model.clone().with_signature(Signature {
-            drafts: false,
-            ..model.signature.clone()
-        })?;
+        let headless = model.clone().without_draft_head()?;
         let graph = &headless.program.graph;
         let mut hash = Sha256::new_with_prefix(format!("{version} {FORMAT_VERSION}\n{graph}"));
         for file in model.files() {

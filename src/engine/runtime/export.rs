@@ -48,10 +48,15 @@ impl Runtime {
     /// Runtimes of one model that give the same name here can import each other's snapshots.
     pub fn state_layout(&self) -> String {
         let rope = if self.has_long_rope { " long-rope" } else { "" };
+        let rotated = if self.has_rotated_caches {
+            " rotated"
+        } else {
+            ""
+        };
         let overrides =
             (self.overrides).map_or(String::new(), |sum| format!(" overrides-{sum:08x}"));
         format!(
-            "{} page-{PAGE}{rope}{overrides}",
+            "{} page-{PAGE}{rope}{rotated}{overrides}",
             self.backend.state_layout()
         )
     }

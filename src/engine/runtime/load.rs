@@ -17,6 +17,7 @@ impl Runtime {
         sizes: &Sizes,
         progress: &dyn Progress,
     ) -> Result<Self> {
+        let model = &*model.for_caches(sizes.cache_types)?;
         let (program, weights) = (&model.program, model.weights()?);
         let resident = devices.cpu.resident_bytes(&weights, &program.graph);
         let free =
@@ -57,6 +58,7 @@ impl Runtime {
         sizes: &Sizes,
         load: impl Fn(&Program, &Weights, &Capacity) -> Result<Box<dyn Backend>>,
     ) -> Result<Self> {
+        let model = &*model.for_caches(sizes.cache_types)?;
         let weights = model.weights()?;
         load_shrinking(model, sizes, free_memory(), |capacity| {
             load(&model.program, &weights, capacity).map(Some)

@@ -40,6 +40,7 @@ pub struct Runtime {
     /// Whether the context is so long that LongRoPE's long factors apply, which changes the cached
     /// keys.
     pub(super) has_long_rope: bool,
+    pub(super) has_rotated_caches: bool,
     /// A checksum of the user's changes to the model's metadata, if there are any.
     pub(super) overrides: Option<u32>,
 }
@@ -132,6 +133,7 @@ impl Runtime {
             overrides: Some(&model.overrides)
                 .filter(|overrides| !overrides.is_empty())
                 .map(|overrides| crc32fast::hash(format!("{overrides:?}").as_bytes())),
+            has_rotated_caches: (graph.nodes().iter()).any(|it| matches!(it.op, Op::Hadamard(_))),
             has_long_rope: graph.nodes().iter().any(|node| {
                 matches!(&node.op, Op::Angles(op) if op.divisors_for(capacity.context) != op.divisors)
             }),

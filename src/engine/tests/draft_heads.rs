@@ -4,14 +4,16 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use kiln_backend::{
-    Backend, Capacity, CheckedStep, Inbound, Outputs, Place, Program, Readback, Segment,
-    StepLimits, Weights,
+    Backend, Capacity, CheckedStep, DeviceId, Inbound, Outputs, Place, Program, Readback, Segment,
+    Split, StepLimits, Weights,
 };
-use kiln_base::{Result, lock};
+use kiln_base::progress::Progress;
+use kiln_base::{Cause, Result, lock};
 use kiln_cpu::CpuDevice;
-use kiln_ir::{Graph, PAGE, Value};
+use kiln_ir::{FloatRows, Graph, Op, PAGE, Value};
 
 use super::*;
+use crate::compile::{CpuOffload, GpuShares, LayerMap};
 use crate::runtime::ResumePoint;
 
 /// The reference has the logits of three guesses, of which the first follows this token.
@@ -107,6 +109,11 @@ impl Backend for Dictation {
         assert!(best.is_none_or(|it| real[..VOCABULARY].iter().all(|&other| other <= it.number)));
 
         let (is_head, mut log) = (self.graph.is_drafting(step.wanted), lock(&self.log));
+        // Gemma's head has nothing to go on without a state.
+        let is_blank = |rows: &FloatRows| rows.numbers.iter().all(|&it| it == 0.0);
+        let has_cache =
+            (self.graph.nodes().iter()).any(|it| it.is_draft() && matches!(it.op, Op::Cache(_)));
+        assert!(has_cache || !step.floats.iter().any(is_blank));
         let positions = Vec::from_iter(step.each_position().map(|it| it[0] as usize));
         let mut logits = vec![0.0; real.len()];
         let rows = logits.chunks_mut(VOCABULARY).zip(real.chunks(VOCABULARY));
@@ -153,12 +160,17 @@ fn on_cpu(program: &Program, weights: &Weights, capacity: &Capacity) -> Result<B
     Ok(Box::new(cpu.load(program, weights, capacity)?))
 }
 
-/// Two replies read a part of the reference's prompt, and come by the rest through drafts that are
-/// accepted to every length. Returns the logits of the last three guesses of each.
-fn check_logits(case: &Case, load: Load) -> Vec<Vec<f32>> {
+/// Replies read the first `lens` tokens of the reference's prompt, and come by the rest through drafts
+/// that are accepted to every length.
+fn dictate(
+    case: &Case,
+    load: Load,
+    settings: EngineSettings,
+    lens: &[usize],
+) -> (Engine, Vec<Answer>, Arc<Mutex<Log>>) {
     let (text, log) = ([&case.tokens[..], &[8, 9, 10]].concat(), Arc::default());
     let shared = (text.clone(), Arc::clone(&log));
-    let load = move |model: &_, sizes: &_, _: &dyn kiln_base::progress::Progress| {
+    let load = move |model: &_, sizes: &_, _: &dyn Progress| {
         Runtime::load_with(model, sizes, |program, weights, capacity| {
             Ok(Box::new(Dictation {
                 backend: load(program, weights, capacity)?,
@@ -170,23 +182,27 @@ fn check_logits(case: &Case, load: Load) -> Vec<Vec<f32>> {
             }))
         })
     };
-    let engine = Engine::start_with(case.with_head(), drafting(3, 5), "".into(), load, &Silent);
-    let requests = [45, 58].map(|len| {
+    let engine = Engine::start_with(case.with_head(), settings, "".into(), load, &Silent).unwrap();
+    let requests = lens.iter().map(|&len| {
         let mut request = request(&text[..len], 1, LAST_SAMPLED + 5 - len);
         request.sampling.n_probs = None;
         request
     });
-    let answers = ask_together(&engine.unwrap(), &requests);
+    let answers = ask_together(&engine, &Vec::from_iter(requests));
+    for (answer, &len) in answers.iter().zip(lens) {
+        let tokens = Vec::from_iter(answer.tokens.iter().map(|it| it.0));
+        assert_eq!(tokens, text[len..LAST_SAMPLED + 5], "{}", case.name);
+    }
+    (engine, answers, log)
+}
 
+/// Returns the logits of the last three guesses of each of two replies.
+fn check_logits(case: &Case, load: Load) -> Vec<Vec<f32>> {
+    let (_, answers, log) = dictate(case, load, drafting(3, 5), &[45, 58]);
     let (name, log) = (&case.name, lock(&log));
     let mut fed = 0;
     for answer in answers {
         let usage = answer.finish().usage;
-        let tokens = answer.tokens.iter().map(|it| it.0);
-        assert!(
-            tokens.eq(text[usage.prompt..LAST_SAMPLED + 5].iter().copied()),
-            "{name}"
-        );
         assert!(
             3 < usage.accepted && usage.accepted < usage.drafted,
             "{name}"
@@ -224,10 +240,7 @@ fn each_kind_of_head_gives_the_logits_of_transformers() {
 #[cfg(feature = "gpu")]
 #[test]
 fn heads_give_those_logits_on_a_gpu_and_across_devices() {
-    use kiln_backend::{DeviceId, Split};
     use kiln_gpu::{Gpu, GpuLoadOptions};
-
-    use crate::compile::{CpuOffload, GpuShares, LayerMap};
 
     fn adapter() -> kiln_gpu::Adapter {
         let first = kiln_gpu::adapters().into_iter().next();
@@ -264,6 +277,60 @@ fn heads_give_those_logits_on_a_gpu_and_across_devices() {
         check_logits(&Case::named("qwen35"), whole);
         check_logits(&Case::named("gemma4"), split);
     }
+}
+
+#[test]
+fn a_reply_that_was_preempted_drafts_again() {
+    for case in ["gemma4", "qwen35"].map(Case::named) {
+        let mut settings = drafting(2, 4);
+        settings.sizes.context = Some(80);
+        let lens = [20, 21, 22, 23].repeat(2);
+        let (engine, ..) = dictate(&case, on_cpu, settings, &lens);
+        assert!(case.name != "gemma4" || engine.stats().preemptions > 0);
+        assert_no_leak(&engine);
+    }
+}
+
+#[test]
+fn a_head_that_does_not_fit_is_left_out() {
+    let load = |model: &Compiled, sizes: &_, _: &dyn Progress| match model.signature.drafts {
+        true => Err(Error::from(Cause::GpuOutOfMemory {
+            gpu: "the card".into(),
+            needs: "the model".into(),
+            while_loading: true,
+        })),
+        false => runtime(model, sizes),
+    };
+    let model = Case::named("gemma4").with_head();
+    let engine = Engine::start_with(model, drafting(2, 1), "".into(), load, &Silent).unwrap();
+    let usage = ask(&engine, &request(&[9], 1, 5)).finish().usage;
+    assert_eq!((usage.generated, usage.drafted), (5, 0));
+}
+
+#[test]
+fn a_split_names_its_state_alike_and_offloads_the_heads_bulk_first() {
+    let case = Case::named("qwen35moe");
+    let split = |model: &Compiled| {
+        let (program, step) = (&model.program, Sizes::default().step);
+        let capacity = Capacity::for_one(program, step, 64);
+        let offload = CpuOffload {
+            layers: 1,
+            ..Default::default()
+        };
+        let layers = LayerMap::of(program, &[]);
+        let placement = layers.place(offload, GpuShares::ByLayers(&[1.0]), &capacity, None);
+        let stage = |device| {
+            let share = placement.share(program, device).unwrap();
+            (
+                device,
+                on_cpu(&share, &model.weights().unwrap(), &capacity).unwrap(),
+            )
+        };
+        let stages = [DeviceId::Gpu(0), DeviceId::Cpu].map(stage).into();
+        let layout = Split::new(program, &placement, stages).state_layout();
+        (layout, layers.describe(&placement, DeviceId::Gpu(0)))
+    };
+    assert_eq!(split(&case.with_head().compiled), split(&case.plain));
 }
 
 #[test]
@@ -354,5 +421,13 @@ fn a_head_is_refused_by_another_model_and_does_not_run_alone() {
         let error = Compiled::new(head(name), true).err().unwrap();
         assert!(error.to_string().contains("only a draft head"), "{error}");
     }
+    let glm = Case::named("glm4moe").plain;
+    let mut tensors = Vec::from_iter(glm.gguf.tensors().iter().map(|it| it.info()));
+    let table = tensors
+        .iter_mut()
+        .find(|it| it.name.contains("embed_tokens"));
+    table.unwrap().dims[1] = 32;
+    let error = crate::models::lower_with_draft_head((&glm.metadata, &tensors), None);
+    assert!(error.unwrap_err().to_string().contains("lacks tokens"));
     assert!(compiled("qwen35").with_draft_head(None).unwrap().is_none());
 }

@@ -196,6 +196,7 @@ impl<'a> Lowering<'a> {
             Op::Map(op) => self.map(op, result),
             Op::Norm(op) => self.norm(op, result),
             Op::Rope(op) => self.rope(op, result),
+            Op::Hadamard(op) => self.hadamard(op, result),
             Op::Write(op) => self.write(op, result),
             Op::MatMul(op) => self.matmul(op, &node.results)?,
             Op::Attention(op) => self.attention(op, result),

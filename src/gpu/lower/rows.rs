@@ -1,9 +1,10 @@
 //! Lowers the operations that work row by row. All of them end in shaders/epilogue.wgsl.
 
+use kiln_backend::CacheType;
 use kiln_base::Result;
 use kiln_ir::{
-    Concat, Gather, Map, Norm, NormKind, Normalize, Rope, Select, Slice, Sum, Type, Unfold, Value,
-    Write,
+    Concat, Gather, Hadamard, Map, Norm, NormKind, Normalize, Rope, Select, Slice, Sum, Type,
+    Unfold, Value, Write,
 };
 
 use super::Lowering;
@@ -99,7 +100,11 @@ impl Lowering<'_> {
     fn quantize(&mut self, from: View, epilogue: &KernelEpilogue, cache: &CacheShard) {
         let mut kernel =
             KernelBuilder::with_reductions(format!("write-{}", cache.ty.name()), THREADS, 8);
-        (kernel.source.code(kernel.io.reader("raw", from))).include(kiln_shaders::QUANTIZE);
+        let extremes = CacheType::Q4_0_EXTREMES.map(|code| format!("{code:?}f"));
+        (kernel.source.flag("FITS", cache.ty == CacheType::Q4_0))
+            .code(format!("const EXTREMES = vec4f({});", extremes.join(", ")))
+            .code(kernel.io.reader("raw", from))
+            .include(kiln_shaders::QUANTIZE);
         kernel.declare_epilogue(epilogue);
         let threads = cache.heads * 8 * cache.scale_words();
         let grid = move |step: &StepExtent| {
@@ -150,6 +155,21 @@ impl Lowering<'_> {
     pub(super) fn rope(&mut self, op: &Rope, result: Value) {
         let (from, rope) = (self.view(op.x), Some(op.by));
         self.store_deferred([DeferredStore { from, rope, result }]);
+    }
+
+    pub(super) fn hadamard(&mut self, op: &Hadamard, result: Value) {
+        let (x, shape) = (self.view(op.x), self.shape(result));
+        let mut kernel = KernelBuilder::with_reductions("hadamard", THREADS, op.size / 4);
+        kernel.rows(shape.count);
+        (kernel.source.int("ROW_QUADS", x.width / 4))
+            .float("SCALE", op.scale())
+            .code(kernel.io.writer(self.view(result)))
+            .nest("x", kernel.io.quads(x, x.width, 4))
+            .include(kiln_shaders::HADAMARD);
+        let grid = move |step: &StepExtent| {
+            Launch::light(shape.elements(step.bounds).div_ceil(4 * THREADS))
+        };
+        self.dispatch_mergeable(kernel, Box::new(grid));
     }
 
     pub(super) fn write(&mut self, op: &Write, result: Value) {
