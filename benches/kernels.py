@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import shaped_model
+from random_weights import FORMATS
 
 
 def rate(kernels: list[dict[str, Any]], work: str) -> float:
@@ -34,7 +35,7 @@ def measure(args: argparse.Namespace, model: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("formats", nargs="*", default=shaped_model.FORMATS)
+    parser.add_argument("formats", nargs="*", default=FORMATS)
     parser.add_argument("--kiln", default="target/release/kiln", help="the binary")
     parser.add_argument("--cpu-features", help="an instruction set from `kiln devices`")
     parser.add_argument("--layers", type=int, default=4)
