@@ -8,10 +8,11 @@
 
 use std::ops::Range;
 
+use kiln_backend::CacheType;
 use kiln_ir::{self as ir, PAGE, Sequence, Type, Value, Window};
 
 use super::softmax::{self, KvPage, PartialLayout, PositionBias, Queries};
-use super::{Kernel, KernelLoader, StepContext, Work};
+use super::{Kernel, KernelLoader, StepContext, Work, transpose};
 use crate::cache::{CacheHead, CacheLayout};
 use crate::memory::{Scratch, SharedSlice};
 use crate::pool::ThreadPool;
@@ -187,7 +188,10 @@ impl<S: Simd> AttentionKernel<S> {
                 values: head(&self.values, id),
                 next_keys: head(&self.keys, *table.get(index + 1).unwrap_or(&id)).codes,
             };
-            if self.values.is_keys {
+            if self.values.is_keys && self.values.ty == CacheType::F16 {
+                transpose::keys_to_values(self.s, page.values.codes, transposed);
+                page.values.codes = bytemuck::cast_slice(transposed);
+            } else if self.values.is_keys {
                 page.values = page.values.transposed(bytemuck::cast_slice_mut(transposed));
             }
             softmax::attend(self.s, &queries, &page, partials);

@@ -19,6 +19,7 @@ mod softmax;
 mod sparse_attention;
 mod streams;
 mod strip;
+mod transpose;
 mod unpack;
 
 use bytemuck::Pod;

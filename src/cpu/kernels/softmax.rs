@@ -166,7 +166,19 @@ fn rows<S: Simd, const R: usize, const C: usize>(
             for at in (0..wide).step_by(C * S::LANES) {
                 accumulate_values::<S, R, C>(s, probabilities, values, &mut prefetch, at, partials);
             }
-            for at in (wide..layout.values).step_by(S::LANES) {
+            let mut rest = wide;
+            if const { C > 2 } && layout.values - rest >= 2 * S::LANES {
+                accumulate_values::<S, R, 2>(
+                    s,
+                    probabilities,
+                    values,
+                    &mut prefetch,
+                    rest,
+                    partials,
+                );
+                rest += 2 * S::LANES;
+            }
+            for at in (rest..layout.values).step_by(S::LANES) {
                 accumulate_values::<S, R, 1>(s, probabilities, values, &mut prefetch, at, partials);
             }
         },

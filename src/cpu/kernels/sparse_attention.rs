@@ -9,7 +9,7 @@
 use kiln_ir::{self as ir, KeyList, Op, PAGE, Type, Value, Window};
 
 use super::softmax::{INITIAL_MAX, PartialLayout};
-use super::{Kernel, KernelLoader, StepContext, Work};
+use super::{Kernel, KernelLoader, StepContext, Work, transpose};
 use crate::cache::{CacheLayout, CacheRow};
 use crate::memory::{Scratch, SharedSlice};
 use crate::pool::ThreadPool;
@@ -117,14 +117,12 @@ impl<S: Simd> SparseAttentionKernel<S> {
 
     /// Writes a group's scaled queries as `[element][head]`.
     fn transpose_queries(&self, cx: &StepContext, (row, head): Group, out: &mut [f32]) {
-        let (len, lanes) = (self.gqa_group * self.dim, self.lanes());
+        let len = self.gqa_group * self.dim;
         let queries = &cx.values.row(self.op.q, row)[head * len..][..len];
-        for (element, out) in out.chunks_exact_mut(lanes).enumerate() {
-            for (out, query) in out.iter_mut().zip(queries.chunks_exact(self.dim)) {
-                *out = query[element] * self.op.scale;
-            }
-            out[self.gqa_group..].fill(0.0);
-        }
+        self.s.vectorize(
+            #[inline(always)]
+            || transpose::scaled(self.s, queries, self.dim, self.op.scale, out),
+        );
     }
 
     /// Computes a group's partial results over one segment.

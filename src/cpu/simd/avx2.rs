@@ -129,6 +129,10 @@ impl Floats for F {
         fn if_below(self, bound: F, below: F, otherwise: F) -> F {
             F(_mm256_blendv_ps(otherwise.0, below.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, bound.0)))
         }
+        fn interleave(self, other: F) -> [F; 2] {
+            let (a, b) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
+            [F(_mm256_permute2f128_ps::<0x20>(a, b)), F(_mm256_permute2f128_ps::<0x31>(a, b))]
+        }
         fn round(self) -> I { I(_mm256_cvtps_epi32(self.0)) }
         fn sum(self) -> f32 { self.fold(|a, b| _mm_add_ps(a, b)) }
         fn reduce_max(self) -> f32 { self.fold(|a, b| _mm_max_ps(a, b)) }

@@ -103,6 +103,12 @@ impl Floats for F {
             let is_below = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, bound.0);
             F(_mm512_mask_blend_ps(is_below, otherwise.0, below.0))
         }
+        fn interleave(self, other: F) -> [F; 2] {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            let low = _mm512_permutex2var_ps(self.0, low, other.0);
+            [F(low), F(_mm512_permutex2var_ps(self.0, high, other.0))]
+        }
         fn round(self) -> I { I(_mm512_cvtps_epi32(self.0)) }
         fn sum(self) -> f32 { self.fold(|a, b| _mm512_add_ps(a, b)) }
         fn reduce_max(self) -> f32 { self.fold(|a, b| _mm512_max_ps(a, b)) }

@@ -121,6 +121,8 @@ pub trait Floats:
     fn max(self, other: Self) -> Self;
     /// Computes `if self < bound { below } else { otherwise }` in each lane.
     fn if_below(self, bound: Self, below: Self, otherwise: Self) -> Self;
+    /// Takes lanes from `self` and `other` in turn, and keeps their bits.
+    fn interleave(self, other: Self) -> [Self; 2];
     /// Rounds to the nearest integer, with ties to even.
     fn round(self) -> Self::Ints;
     fn sum(self) -> f32;

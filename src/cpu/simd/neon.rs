@@ -195,6 +195,9 @@ impl Floats for F {
         fn if_below(self, bound: F, below: F, otherwise: F) -> F {
             F(vbslq_f32(vcltq_f32(self.0, bound.0), below.0, otherwise.0))
         }
+        fn interleave(self, other: F) -> [F; 2] {
+            [F(vzip1q_f32(self.0, other.0)), F(vzip2q_f32(self.0, other.0))]
+        }
         fn round(self) -> I { I(vcvtnq_s32_f32(self.0)) }
         fn sum(self) -> f32 { vaddvq_f32(self.0) }
         fn reduce_max(self) -> f32 { vmaxvq_f32(self.0) }

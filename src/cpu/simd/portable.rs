@@ -158,6 +158,12 @@ impl Floats for F {
     }
 
     #[inline(always)]
+    fn interleave(self, other: F) -> [F; 2] {
+        let half = |first: usize| from_fn(|lane| [self, other][lane % 2].0[first + lane / 2]);
+        [Self(half(0)), Self(half(LANES / 2))]
+    }
+
+    #[inline(always)]
     fn round(self) -> I {
         // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
         const SHIFT: f32 = 12_582_912.0;
