@@ -6,6 +6,7 @@
 
 use kiln_ir::{self as ir, PAGE, Scoring, Value};
 
+use super::products::add_outer_product;
 use super::{Kernel, KernelLoader, StepContext, Work};
 use crate::cache::CacheLayout;
 use crate::memory::{Scratch, SharedSlice};
@@ -46,25 +47,30 @@ impl<S: Simd> IndexerKernel<S> {
         usize::from(has_choice) * (position / PAGE + 1) * self.keys.entries()
     }
 
-    /// Scores `C` vectors of keys from `first` on. `scores` has [`ITEM_KEYS`] for each list.
+    /// Scores `C` vectors of keys from `first` on, which are `decoded` once for all the heads.
+    /// `scores` has [`ITEM_KEYS`] for each list.
     #[inline(always)]
     fn score<const C: usize>(
         &self,
         cx: &StepContext,
         row: usize,
         first: usize,
+        decoded: &mut [f32],
         scores: &mut [f32],
     ) {
         let (s, dim, entries) = (self.s, self.keys.dim, self.keys.entries());
         let ((sequence, position), q) = (cx.token(row), cx.values.row(self.op.q, row));
         let table = cx.step.page_table(sequence, self.keys.group);
-        let mut keys: [&[u8]; C] = [&[]; C];
-        for (c, keys) in keys.iter_mut().enumerate() {
+        for c in 0..C {
             // Vectors past the token's own page repeat it, and their scores are never read.
             let key = first + c * S::LANES;
             let page = table[(key / entries).min(position / PAGE)] as usize;
             let page = cx.state.groups[self.keys.group].get(page);
-            *keys = &self.keys.head(page, 0).codes[2 * (key % entries)..];
+            let halves = self.keys.head(page, 0).codes.chunks_exact(2 * entries);
+            for (halves, out) in halves.zip(decoded.chunks_exact_mut(C * S::LANES)) {
+                let keys = s.load_f16(&halves[2 * (key % entries)..]);
+                keys.store(&mut out[c * S::LANES..]);
+            }
         }
         let mut totals = [s.splat(0.0); C];
         for first_head in (0..self.heads).step_by(HEADS) {
@@ -73,13 +79,12 @@ impl<S: Simd> IndexerKernel<S> {
                 *query = &q[head.min(self.heads - 1) * dim..][..dim];
             }
             let mut sums = [[s.splat(0.0); C]; HEADS];
-            for element in 0..dim {
-                for (c, keys) in keys.iter().enumerate() {
-                    let key = s.load_f16(&keys[2 * element * entries..]);
-                    for (sums, query) in sums.iter_mut().zip(queries) {
-                        sums[c] = key.mul_add(s.splat(query[element]), sums[c]);
-                    }
+            for (element, keys) in (0..dim).zip(decoded.chunks_exact(C * S::LANES)) {
+                let mut factors = [0.0; HEADS];
+                for (factor, query) in factors.iter_mut().zip(queries) {
+                    *factor = query[element];
                 }
+                add_outer_product(s, &factors, keys, &mut sums);
             }
             for (head, sums) in (first_head..self.heads).zip(sums) {
                 let weight = self
@@ -112,13 +117,15 @@ impl<S: Simd> IndexerKernel<S> {
         cx: &StepContext,
         row: usize,
         item: usize,
+        scratch: &mut Scratch,
         scores: &mut [f32],
     ) {
         let end = self
             .scored_keys(cx.token(row).1)
             .min((item + 1) * ITEM_KEYS);
+        let [decoded] = scratch.split([self.keys.dim * C * S::LANES]);
         for first in (item * ITEM_KEYS..end).step_by(C * S::LANES) {
-            self.score::<C>(cx, row, first, &mut scores[first % ITEM_KEYS..]);
+            self.score::<C>(cx, row, first, decoded, &mut scores[first % ITEM_KEYS..]);
         }
     }
 
@@ -182,15 +189,15 @@ impl<S: Simd> Kernel for IndexerKernel<S> {
             // Neighbouring items have the same keys, which so stay in a thread's cache.
             let [scores] = staging.split([items * rows * item_len]);
             let parts = SharedSlice::new(scores);
-            pool.run(items * rows, &|item, _| {
+            pool.run(items * rows, &|item, scratch| {
                 // SAFETY: each item has its own part.
                 let scores = unsafe { parts.part(item * item_len, item_len) };
                 let (row, item) = (first + item % rows, item / rows);
                 this.s.vectorize(
                     #[inline(always)]
                     || match const { S::HAS_32_REGISTERS } {
-                        true => this.score_item::<4>(cx, row, item, scores),
-                        false => this.score_item::<2>(cx, row, item, scores),
+                        true => this.score_item::<4>(cx, row, item, scratch, scores),
+                        false => this.score_item::<2>(cx, row, item, scratch, scores),
                     },
                 );
             });

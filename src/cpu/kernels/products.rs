@@ -145,3 +145,22 @@ impl<S: Simd, const R: usize, const C: usize> Accumulators<'_, S, R, C> {
         self.prefetch = &self.prefetch[self.prefetch.len().min(len * bytes)..];
     }
 }
+
+/// Adds `column[r]` times vector `c` of `row` to each sum.
+#[inline(always)]
+pub fn add_outer_product<S: Simd, const R: usize, const C: usize>(
+    s: S,
+    column: &[f32; R],
+    row: &[f32],
+    sums: &mut [[S::F; C]; R],
+) {
+    let (row, mut vectors) = (&row[..C * S::LANES], [s.splat(0.0); C]);
+    for (c, vector) in vectors.iter_mut().enumerate() {
+        *vector = s.load(&row[c * S::LANES..]);
+    }
+    for (sums, &factor) in sums.iter_mut().zip(column) {
+        for (sum, vector) in sums.iter_mut().zip(vectors) {
+            *sum = vector.mul_add(s.splat(factor), *sum);
+        }
+    }
+}

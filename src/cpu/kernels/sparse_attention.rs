@@ -8,6 +8,7 @@
 
 use kiln_ir::{self as ir, KeyList, Op, PAGE, Type, Value, Window};
 
+use super::products::add_outer_product;
 use super::softmax::{INITIAL_MAX, PartialLayout};
 use super::{Kernel, KernelLoader, StepContext, Work, transpose};
 use crate::cache::{CacheLayout, CacheRow};
@@ -277,24 +278,6 @@ impl<S: Simd> SparseAttentionKernel<S> {
                     }
                 }
             }
-        }
-    }
-}
-
-#[inline(always)]
-fn add_outer_product<S: Simd, const R: usize, const C: usize>(
-    s: S,
-    column: &[f32; R],
-    row: &[f32],
-    sums: &mut [[S::F; C]; R],
-) {
-    let (row, mut vectors) = (&row[..C * S::LANES], [s.splat(0.0); C]);
-    for (c, vector) in vectors.iter_mut().enumerate() {
-        *vector = s.load(&row[c * S::LANES..]);
-    }
-    for (sums, &factor) in sums.iter_mut().zip(column) {
-        for (sum, vector) in sums.iter_mut().zip(vectors) {
-            *sum = vector.mul_add(s.splat(factor), *sum);
         }
     }
 }
