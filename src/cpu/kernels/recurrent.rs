@@ -4,10 +4,12 @@
 //! A work item is one head of one sequence, whose state stays in cache from token to token. The
 //! state is `[value / LANES][key][LANES]`, so a lane owns one element of the output.
 
+use std::array::from_fn;
+
 use kiln_ir::{self as ir, Recurrence, Value};
 
 use super::{Kernel, KernelLoader, StepContext, Work};
-use crate::memory::Scratch;
+use crate::memory::{CACHE_LINE, Scratch};
 use crate::pool::ThreadPool;
 use crate::simd::{Floats, Simd, math};
 
@@ -71,6 +73,15 @@ impl<S: Simd> ScanKernel<S> {
         shape.key_dim.next_multiple_of(CHAINS) * shape.value_dim.next_multiple_of(S::LANES)
     }
 
+    /// Prefetches these columns of the next row, which is too far away for the hardware to do so.
+    #[inline(always)]
+    fn prefetch_next_row(&self, columns: &[f32], width: usize) {
+        let bytes: &[u8] = bytemuck::cast_slice(columns);
+        for offset in (0..bytes.len()).step_by(CACHE_LINE) {
+            self.s.prefetch(bytes, 4 * width + offset);
+        }
+    }
+
     /// Returns one token's coefficients, and writes its key and query to the starts of `key` and
     /// `query`.
     #[inline(always)]
@@ -110,6 +121,7 @@ impl<S: Simd> ScanKernel<S> {
                 for (out, start, divisor) in [(query, own, key_dim as f32), (key, keys + own, 1.0)]
                 {
                     let x = &qkv[start..][..key_dim];
+                    self.prefetch_next_row(x, qkv.len());
                     let scale = 1.0 / ((math::squares(self.s, x, 0.0) + op.eps) * divisor).sqrt();
                     for (out, x) in out.iter_mut().zip(x) {
                         *out = x * scale;
@@ -119,8 +131,10 @@ impl<S: Simd> ScanKernel<S> {
                     true => 1.0,
                     false => per_head(op.decay).exp(),
                 };
+                let value = &qkv[2 * keys + head * value_dim..][..value_dim];
+                self.prefetch_next_row(value, qkv.len());
                 StateUpdate {
-                    value: &qkv[2 * keys + head * value_dim..][..value_dim],
+                    value,
                     decay,
                     gain: per_head(op.beta),
                     recall: Some(decay),
@@ -144,53 +158,103 @@ impl<S: Simd> ScanKernel<S> {
         }
     }
 
-    /// With `BY_ROW`, `decays` takes the place of the update's decay.
+    /// With `BY_ROW`, the decays among the `factors` take the place of the update's.
     #[inline(always)]
     fn apply<const BY_ROW: bool>(
         &self,
         update: &StateUpdate,
-        [key, query, decays, recalling]: [&[f32]; 4],
+        factors: [&[f32]; 4],
         state: &mut [f32],
         y: &mut [f32],
     ) {
-        let s = self.s;
+        let mut first = 0;
+        while first < y.len() {
+            let vectors = (y.len() - first).div_ceil(S::LANES);
+            let (state, y) = (&mut state[first * factors[0].len()..], &mut y[first..]);
+            first += if const { S::HAS_32_REGISTERS } && vectors >= 4 {
+                self.apply_tile::<BY_ROW, 4>(update, factors, first, state, y)
+            } else if const { !S::HAS_32_REGISTERS } && vectors >= 2 {
+                self.apply_tile::<BY_ROW, 2>(update, factors, first, state, y)
+            } else {
+                self.apply_tile::<BY_ROW, 1>(update, factors, first, state, y)
+            };
+        }
+    }
+
+    /// Updates `C` vectors of columns from `first` on, which share the loads of the factors, and
+    /// meanwhile prefetches the next ones. Returns how many columns those are.
+    #[inline(always)]
+    fn apply_tile<const BY_ROW: bool, const C: usize>(
+        &self,
+        update: &StateUpdate,
+        [key, query, decays, recalling]: [&[f32]; 4],
+        first: usize,
+        state: &mut [f32],
+        y: &mut [f32],
+    ) -> usize {
+        let (s, len, run_len) = (self.s, key.len() * S::LANES, CHAINS * S::LANES);
         let (keys, queries) = (key.as_chunks::<CHAINS>().0, query.as_chunks::<CHAINS>().0);
         let (decays, recalling) = (
             decays.as_chunks::<CHAINS>().0,
             recalling.as_chunks::<CHAINS>().0,
         );
         let total = |sums: [S::F; CHAINS]| (sums[0] + sums[1]) + (sums[2] + sums[3]);
-        let columns = update.value.chunks(S::LANES).zip(y.chunks_mut(S::LANES));
-        for (state, (value, y)) in state.chunks_exact_mut(key.len() * S::LANES).zip(columns) {
-            let value = math::load_or(s, value, 0.0);
-            let mut delta = value;
-            if let Some(recall) = update.recall {
-                let mut sums = [s.splat(0.0); CHAINS];
-                for (state, key) in state.chunks_exact(CHAINS * S::LANES).zip(recalling) {
+        let mut values = [s.splat(0.0); C];
+        for (c, value) in values.iter_mut().enumerate() {
+            *value = math::load_or(s, &update.value[first + c * S::LANES..], 0.0);
+        }
+
+        let mut added = values;
+        if let Some(recall) = update.recall {
+            let mut sums = [[s.splat(0.0); CHAINS]; C];
+            let mut columns: [_; C] = from_fn(|c| state[c * len..][..len].chunks_exact(run_len));
+            for key in recalling {
+                for (column, sums) in columns.iter_mut().zip(&mut sums) {
+                    let state = column.next().expect("a row for each key");
                     for (i, sum) in sums.iter_mut().enumerate() {
                         *sum = s
                             .load(&state[i * S::LANES..])
                             .mul_add(s.splat(key[i]), *sum);
                     }
                 }
-                delta = value - s.splat(recall) * total(sums);
             }
-            let (added, decay) = (delta * s.splat(update.gain), s.splat(update.decay));
-            let mut sums = [s.splat(0.0); CHAINS];
-            for (state, ((key, query), decays)) in state
-                .chunks_exact_mut(CHAINS * S::LANES)
-                .zip(keys.iter().zip(queries).zip(decays))
-            {
-                for (i, sum) in sums.iter_mut().enumerate() {
-                    let state = &mut state[i * S::LANES..];
-                    let decay = if BY_ROW { s.splat(decays[i]) } else { decay };
-                    let new = s.load(state).mul_add(decay, added * s.splat(key[i]));
+            for (added, sums) in added.iter_mut().zip(sums) {
+                *added = *added - s.splat(recall) * total(sums);
+            }
+        }
+        for added in &mut added {
+            *added = *added * s.splat(update.gain);
+        }
+
+        let mut sums = [[s.splat(0.0); CHAINS]; C];
+        let mut columns = state.chunks_exact_mut(len);
+        let mut columns: [_; C] = from_fn(|_| {
+            columns
+                .next()
+                .expect("whole tiles")
+                .chunks_exact_mut(run_len)
+        });
+        for ((key, query), decays) in keys.iter().zip(queries).zip(decays) {
+            let runs: [_; C] = from_fn(|c| columns[c].next().expect("a row for each key"));
+            for i in 0..CHAINS {
+                let (key, query) = (s.splat(key[i]), s.splat(query[i]));
+                let decay = s.splat(if BY_ROW { decays[i] } else { update.decay });
+                for (c, sums) in sums.iter_mut().enumerate() {
+                    let state = &mut runs[c][i * S::LANES..];
+                    if (4 * i * S::LANES).is_multiple_of(CACHE_LINE) {
+                        s.prefetch(bytemuck::cast_slice(state), 4 * C * len);
+                    }
+                    let new = s.load(state).mul_add(decay, added[c] * key);
                     new.store(state);
-                    *sum = new.mul_add(s.splat(query[i]), *sum);
+                    sums[i] = new.mul_add(query, sums[i]);
                 }
             }
-            math::store_part::<S>(value.mul_add(s.splat(update.skip), total(sums)), y);
         }
+        for (c, (value, sums)) in values.into_iter().zip(sums).enumerate() {
+            let out = value.mul_add(s.splat(update.skip), total(sums));
+            math::store_part::<S>(out, &mut y[c * S::LANES..]);
+        }
+        C * S::LANES
     }
 }
 
@@ -217,7 +281,9 @@ impl<S: Simd> Kernel for ScanKernel<S> {
                         match &this.rule {
                             UpdateRule::Delta(op) if this.decays_by_row => {
                                 let logs = &cx.values.row(op.decay, row)[head * shape.key_dim..];
-                                this.row_decays(&logs[..shape.key_dim], key, decays, decayed_key);
+                                let logs = &logs[..shape.key_dim];
+                                this.prefetch_next_row(logs, cx.values.width(op.decay));
+                                this.row_decays(logs, key, decays, decayed_key);
                                 this.apply::<true>(
                                     &update,
                                     [key, query, decays, decayed_key],
