@@ -52,6 +52,36 @@ fn every_kernel_matches_the_interpreter_on_every_instruction_set() {
 }
 
 #[test]
+fn heads_that_span_tiles_of_several_widths_match_the_interpreter() {
+    let delta = |value_dim: usize, decays: usize| {
+        let body = format!(
+            "%qkv = slice(%x, start=0, width={})
+            %g = slice(%x, start=3, width={decays})
+            %b = slice(%x, start=9, width=1)
+            %decay = map(mul(softplus(%g), -0.2))
+            %beta = map(sigmoid(%b))
+            %s0 = slot(width={})
+            %y, %s1 = delta_rule(%qkv, decay=%decay, beta=%beta, slot=%s0,
+                shape=(heads=1, key_heads=1, key_dim=5, value_dim={value_dim}), eps=1e-6)",
+            10 + value_dim,
+            5 * value_dim,
+        );
+        case("wide-delta-rule", 110, SHORT, &body)
+    };
+    let latent = "%old = cache(heads=1, dim=110)
+        %kv = write(%x, to=%old)
+        %y = attention(%x, %kv, %kv, value_dim=103, scale=0.02)";
+    let latent = case("wide-latent", 110, SHORT, latent);
+    for case in [delta(55, 1), delta(85, 5), latent].map(ConformanceCase::new) {
+        let expected = case.expected();
+        for tier in InstructionSet::available() {
+            case.check(&expected, &tolerance(&case), &on(tier, 2));
+        }
+        assert_invariant(&case);
+    }
+}
+
+#[test]
 fn int16_products_are_as_close_as_f16_and_the_same_on_every_instruction_set() {
     // A row times itself is the largest sum that two runs can have. The last run is not whole.
     let body = r#"@w = weight("w", "f16", rows=45, cols=300)
