@@ -1,8 +1,10 @@
 //! The tensors that a graph names, checked against it.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 
+use kiln_base::files::Mapping;
 use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::Gguf;
 use kiln_formats::quant::{Format, Layout, Row, Striping};
@@ -18,6 +20,11 @@ pub trait Tensors: Send + Sync {
 
     /// Says that `bytes`, a piece of a tensor, have been copied and need not stay in memory.
     fn release(&self, _bytes: &[u8]) {}
+
+    /// The path and the mapping of the file that `bytes` lie in, if there is one.
+    fn file_of(&self, _bytes: &[u8]) -> Option<(&Path, &Mapping)> {
+        None
+    }
 }
 
 impl Tensors for Gguf {
@@ -32,6 +39,10 @@ impl Tensors for Gguf {
 
     fn release(&self, bytes: &[u8]) {
         Gguf::release(self, bytes);
+    }
+
+    fn file_of(&self, bytes: &[u8]) -> Option<(&Path, &Mapping)> {
+        self.part_of(bytes)
     }
 }
 
@@ -171,6 +182,11 @@ impl Weights {
         let mut numbers = vec![0.0; end - first];
         format.decode(&bytes[format.bytes(first)..format.bytes(end)], &mut numbers);
         numbers[param.start - first..][..param.width].to_vec()
+    }
+
+    /// The file that a weight is in, if there is one.
+    pub fn file_of(&self, weight: &Weight) -> Option<(&Path, &Mapping)> {
+        self.0.file_of(self.tensor(&weight.tensor).bytes)
     }
 
     /// Lets the system drop a weight's mapped pages. Call it once the weight has been repacked.

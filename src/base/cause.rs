@@ -248,9 +248,7 @@ impl Cause {
             StepTooSmall { .. } => "shorten the text, or use the CPU",
             NoThread { .. } => "use fewer threads",
             OutOfMemory { .. } => "lower the context or the batch size, or use a smaller model",
-            WeightsNotResident => {
-                "a packed plan made on this kind of CPU runs several times faster"
-            }
+            WeightsNotResident => "make room for them on the store's disk, which is far faster",
             UnalignedCacheHeads => "use an f16 cache",
             NotFinite { .. } => "try another device, or download the model again",
             NoGpu => "install its driver, or use the CPU",

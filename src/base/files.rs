@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 use crate::progress::Progress;
 use crate::{Error, Result, lock};
 
-pub use crate::mapping::{Mapping, map, survive_truncation};
+pub use crate::mapping::{Mapping, map, read_ahead, survive_truncation};
 
 /// How the name of a temporary file ends.
 pub const TEMPORARY_SUFFIX: &str = ".part";

@@ -4,6 +4,7 @@
 
 mod cause;
 mod deep_stack;
+pub mod derived;
 pub mod encoding;
 mod error;
 pub mod files;

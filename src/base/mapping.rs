@@ -87,6 +87,35 @@ pub fn survive_truncation() {
     sigbus::install();
 }
 
+/// Starts reading those pages of some mapped bytes that are not in memory, and does not wait for
+/// them. Otherwise each fault would read a little, and leave the disk idle until the next.
+#[cfg(unix)]
+pub fn read_ahead(bytes: &[u8]) {
+    /// Linux reads no more for one hint than a disk's read-ahead, which is at least this by default.
+    const HINT_BYTES: usize = 128 << 10;
+    // SAFETY: it has no preconditions.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let before = bytes.as_ptr().addr() % page;
+    let (start, len) = (
+        bytes.as_ptr().wrapping_sub(before).cast_mut(),
+        before + bytes.len(),
+    );
+    let (mut resident, hint) = (vec![0u8; len.div_ceil(page)], HINT_BYTES.div_ceil(page));
+    // SAFETY: the pages are those of `bytes`, and there is a flag for each. After a failure, none
+    // counts as resident.
+    unsafe { libc::mincore(start.cast(), len, resident.as_mut_ptr().cast()) };
+    for (first, flags) in (0..).step_by(hint).zip(resident.chunks(hint)) {
+        if flags.iter().any(|flag| flag & 1 == 0) {
+            let from = start.wrapping_add(first * page).cast();
+            // SAFETY: this advice changes no content.
+            unsafe { libc::madvise(from, flags.len() * page, libc::MADV_WILLNEED) };
+        }
+    }
+}
+
+#[cfg(not(unix))]
+pub fn read_ahead(_: &[u8]) {}
+
 impl Mapping {
     /// Whether any read so far may have seen other bytes than the file had when it was mapped.
     pub fn has_changed(&self) -> bool {
@@ -108,6 +137,17 @@ impl Mapping {
         now.status != then.status && self.sample() != first
     }
 
+    /// The file's length and the time of its last write, as they were when it was mapped.
+    pub(crate) fn stamp(&self) -> Option<(u64, Option<SystemTime>)> {
+        self.source.as_ref().map(|(_, stamp)| stamp.content)
+    }
+
+    /// Where `bytes` start, if they are a part of this mapping.
+    pub fn offset_of(&self, bytes: &[u8]) -> Option<usize> {
+        let offset = bytes.as_ptr().addr().wrapping_sub(self.as_ptr().addr());
+        (offset < self.len()).then_some(offset)
+    }
+
     fn sample(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         for part in self.chunks(self.len().div_ceil(SAMPLES).max(1)) {
@@ -119,11 +159,12 @@ impl Mapping {
     /// Drops the pages of `bytes` from the process's resident memory, if they are a part of this
     /// file. They are read again if they are touched.
     pub fn release(&self, bytes: &[u8]) {
-        let offset = bytes.as_ptr().addr().wrapping_sub(self.as_ptr().addr());
-        if self.source.is_some() && offset < self.len() {
+        #[cfg(not(unix))]
+        let _ = bytes;
+        #[cfg(unix)]
+        if let Some(offset) = self.offset_of(bytes).filter(|_| self.source.is_some()) {
             // SAFETY: the mapping is read-only and backed by the file, so its content stays.
             // Failure only leaves the pages resident.
-            #[cfg(unix)]
             let _ = unsafe {
                 let advice = memmap2::UncheckedAdvice::DontNeed;
                 self.map.unchecked_advise_range(advice, offset, bytes.len())

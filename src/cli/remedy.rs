@@ -16,7 +16,7 @@ pub fn with_flags(cause: &Cause) -> Option<String> {
         NoThread { .. } => "lower -t",
         OutOfMemory { .. } => "lower -c or -b, or use a smaller model",
         WeightsNotResident => {
-            "a plan that `kiln compile --pack` makes on this kind of CPU runs several times faster"
+            "it is far faster to set KILN_HOME to a disk with room for them, or to use `kiln compile --pack`"
         }
         UnalignedCacheHeads => "use --no-fuse or an f16 cache",
         NotFinite { .. } => "try another --device, or download the model again",

@@ -13,8 +13,9 @@ use kiln_ir::{Demand, Graph, Value, Weight};
 use crate::kernels::{self, Kernel, KernelLoader, ProgramMemory, StepContext};
 use crate::memory::Scratch;
 use crate::options::CpuOptions;
-use crate::packed::{Packed, PackedCache};
+use crate::packed::Packed;
 use crate::pool::ThreadPool;
+use crate::read_ahead::ReadAhead;
 use crate::state::StateMemory;
 use crate::values::Values;
 
@@ -48,26 +49,29 @@ pub struct NodeKernel {
 impl Cpu {
     pub(crate) fn load(
         options: CpuOptions,
-        (pool, cache): (Arc<Mutex<ThreadPool>>, &PackedCache),
-        program: &Program,
-        weights: &Weights,
+        pool: Arc<Mutex<ThreadPool>>,
+        (program, weights, packed): (&Program, &Weights, Packed),
         capacity: &Capacity,
     ) -> Result<Self> {
         let graph = &program.graph;
-        let mut threads = lock(&pool);
-        threads.limit(usize::MAX);
         let mut memory = ProgramMemory {
             values: Values::new(program, weights, capacity)?,
-            packed: Packed::new(program, weights, options, cache, &mut threads),
+            packed,
             state: StateMemory::new(program, capacity),
         };
-        drop(threads);
         let mut loader = KernelLoader {
             graph,
             model: &mut memory,
         };
         let (demand, mut kernels) = (graph.demand(), Vec::new());
         for (index, node) in program.nodes().filter(|(_, node)| !node.op.is_leaf()) {
+            let ahead = ReadAhead::before(node, graph, &loader.model.packed);
+            kernels.extend(ahead.map(|kernel| NodeKernel {
+                node: index,
+                name: "read-ahead".into(),
+                demand: demand[index],
+                kernel: Box::new(kernel),
+            }));
             kernels.push(NodeKernel {
                 node: index,
                 name: kernels::name(graph, node),
@@ -182,6 +186,7 @@ impl Backend for Cpu {
             return Ok(Outputs::default());
         };
         self.compute(&step, &segment);
+        self.memory.packed.check_unchanged()?;
         let outputs = self.graph.output_values(step.wanted);
         let own = outputs.filter(|&value| segment.nodes.contains(&self.graph.producer(value)));
         let given = own.chain(segment.exports.iter().copied());

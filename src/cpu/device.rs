@@ -1,15 +1,17 @@
 //! The threads and the repacked weights that all the graphs on the CPU share.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 
 use kiln_backend::{Capacity, Program, Weights};
 use kiln_base::Result;
 use kiln_base::lock;
+use kiln_base::progress::{Progress, Silent};
 use kiln_ir::Graph;
 
 use crate::backend::Cpu;
 use crate::options::CpuOptions;
-use crate::packed::PackedCache;
+use crate::packed::{Packed, PackedCache, Packer};
 use crate::pool::ThreadPool;
 
 pub struct CpuDevice {
@@ -18,6 +20,7 @@ pub struct CpuDevice {
     /// a GPU has none.
     pool: Mutex<Weak<Mutex<ThreadPool>>>,
     weights: PackedCache,
+    spill: Option<PathBuf>,
 }
 
 impl CpuDevice {
@@ -26,6 +29,7 @@ impl CpuDevice {
             options,
             pool: Mutex::default(),
             weights: PackedCache::default(),
+            spill: None,
         }
     }
 
@@ -33,12 +37,28 @@ impl CpuDevice {
         self.options
     }
 
-    /// Loads a program. It repacks only those weights that no graph on this device has yet.
-    pub fn load(&self, program: &Program, weights: &Weights, capacity: &Capacity) -> Result<Cpu> {
-        self.load_with(self.options, program, weights, capacity)
+    /// Lets weights that do not fit in memory be repacked into `folder`.
+    pub fn spilling_to(self, spill: Option<PathBuf>) -> Self {
+        Self { spill, ..self }
     }
 
-    /// The same for a projector's tower, which [allows int16](CpuOptions::allows_int16).
+    /// Loads a program. It repacks only those weights that no graph on this device has yet.
+    pub fn load(&self, program: &Program, weights: &Weights, capacity: &Capacity) -> Result<Cpu> {
+        self.load_reporting(program, weights, capacity, &Silent)
+    }
+
+    /// The same, and it tells the user of any weights that it writes to disk.
+    pub fn load_reporting(
+        &self,
+        program: &Program,
+        weights: &Weights,
+        capacity: &Capacity,
+        progress: &dyn Progress,
+    ) -> Result<Cpu> {
+        self.load_with(self.options, (program, weights, capacity), progress)
+    }
+
+    /// Loads a projector's tower, which [allows int16](CpuOptions::allows_int16).
     pub fn load_tower(
         &self,
         program: &Program,
@@ -49,24 +69,30 @@ impl CpuDevice {
             allows_int16: true,
             ..self.options
         };
-        self.load_with(options, program, weights, capacity)
+        self.load_with(options, (program, weights, capacity), &Silent)
     }
 
     fn load_with(
         &self,
         options: CpuOptions,
-        program: &Program,
-        weights: &Weights,
-        capacity: &Capacity,
+        (program, weights, capacity): (&Program, &Weights, &Capacity),
+        progress: &dyn Progress,
     ) -> Result<Cpu> {
         program.verify()?;
-        Cpu::load(
+        let pool = self.pool()?;
+        let mut threads = lock(&pool);
+        threads.limit(usize::MAX);
+        let packer = Packer {
             options,
-            (self.pool()?, &self.weights),
-            program,
-            weights,
-            capacity,
-        )
+            cache: &self.weights,
+            pool: &mut threads,
+            // A tower does nothing but prefill, which amortises repacking for each use.
+            spill: self.spill.as_deref().filter(|_| !options.allows_int16),
+            progress,
+        };
+        let packed = Packed::new(program, weights, packer);
+        drop(threads);
+        Cpu::load(options, pool, (program, weights, packed), capacity)
     }
 
     /// The bytes of the weights of `graph` that another graph has repacked already.

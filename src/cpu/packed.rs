@@ -1,21 +1,28 @@
 //! The weights of every matrix product, as strips.
 //!
 //! A packed plan has them in its mapping. Other weights are repacked at load, into one region in
-//! the order of their use; or, if there is no memory for that, a strip at a time just before each
-//! use. The graphs on one device share what any of them has repacked.
+//! the order of their use. What the memory has no room for is [spilled](crate::spill) to disk, or,
+//! failing that, repacked a strip at a time just before each use. The graphs on one device share
+//! what any of them has repacked.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use kiln_backend::{Program, Resident, Stored, Strips, WeightCache, Weights};
+use kiln_base::files::Mapping;
+use kiln_base::progress::Progress;
 use kiln_base::system::free_memory;
+use kiln_base::{Cause, Result};
 use kiln_formats::quant::{Encoding, Float, Layout, Row};
 use kiln_ir::{Op, Value, Weight};
 
 use super::int16;
-use super::memory::Region;
+use super::memory::{CACHE_LINE, Region, SharedSlice};
 use super::options::CpuOptions;
 use super::pool::ThreadPool;
+use super::spill::{Spill, Spilled};
 
 /// A repacked copy has to leave this much memory for activations and the first pages of the KV
 /// cache.
@@ -23,10 +30,20 @@ const HEADROOM: usize = 128 << 20;
 /// The file's pages are given back after this many bytes have been copied.
 const PIECE_BYTES: usize = 32 << 20;
 
-/// A matrix's place in a region of repacked weights.
-pub struct PackedCopy {
-    region: Arc<Region>,
-    start: usize,
+/// Where a matrix has been repacked to.
+pub enum PackedCopy {
+    Memory { region: Arc<Region>, start: usize },
+    Disk(Spilled),
+}
+
+/// What a device repacks weights with.
+pub struct Packer<'a> {
+    pub options: CpuOptions,
+    pub cache: &'a PackedCache,
+    pub pool: &'a mut ThreadPool,
+    /// The folder for what does not fit in memory.
+    pub spill: Option<&'a Path>,
+    pub progress: &'a dyn Progress,
 }
 
 /// One device has one width of strip, so a weight's form there is only whether it is int16.
@@ -35,6 +52,10 @@ pub type PackedCache = WeightCache<bool, PackedCopy>;
 pub struct Packed {
     weights: Weights,
     matrices: HashMap<Value, PackedMatrix>,
+    /// The files that any of them are spilled to.
+    packs: Vec<Arc<(PathBuf, Mapping)>>,
+    /// Whether the strips in a packed plan are more than the memory holds.
+    is_mapping_paged: bool,
 }
 
 /// A stack of matrices, each padded to whole strips.
@@ -43,12 +64,12 @@ pub struct PackedMatrix {
     pub layout: Layout,
     /// Whether its strips are those of [`int16`], in place of the layout's.
     pub is_int16: bool,
-    strip_bytes: usize,
-    weight: Weight,
+    pub strip_bytes: usize,
+    pub weight: Weight,
     /// The strips in one matrix of the stack.
     strips: usize,
     /// The repacked copy. It is `None` if the file already has these strips, or if there was no
-    /// memory for a copy.
+    /// room for a copy.
     resident: Option<Arc<Resident<PackedCopy>>>,
 }
 
@@ -65,17 +86,12 @@ enum StripOrigin<'a> {
 }
 
 impl Packed {
-    pub fn new(
-        program: &Program,
-        weights: &Weights,
-        options: CpuOptions,
-        cache: &PackedCache,
-        pool: &mut ThreadPool,
-    ) -> Self {
+    pub fn new(program: &Program, weights: &Weights, mut packer: Packer) -> Self {
+        let (options, cache) = (packer.options, packer.cache);
         let (graph, nodes) = (&program.graph, program.nodes().map(|(_, node)| node));
         let lanes = options.tier.strip_rows();
         let products = nodes.filter(|node| matches!(node.op, Op::MatMul(_)));
-        let (mut matrices, mut order, mut end) = (HashMap::new(), Vec::new(), 0usize);
+        let (mut matrices, mut order, mut mapped) = (HashMap::new(), Vec::new(), 0usize);
         for &value in products.flat_map(|node| &node.operands) {
             if let (Op::Weight(weight), false) = (graph.op_of(value), matrices.contains_key(&value))
             {
@@ -98,36 +114,55 @@ impl Packed {
                     strips: weight.rows.div_ceil(lanes),
                     resident: cache.get(weights, weight, is_int16),
                 };
-                if matrix.resident.is_none() && stored.strips(lanes).is_none() {
-                    let start = end.next_multiple_of(64);
-                    end = start + weight.stack * matrix.bytes();
-                    order.push((value, start));
+                match stored.strips(lanes) {
+                    Some(_) => mapped += matrix.stack_bytes(),
+                    None => order.extend(matrix.resident.is_none().then_some(value)),
                 }
                 matrices.insert(value, matrix);
             }
         }
-        // With overcommit, the system would grant too large a region, and then kill the process as
-        // it fills it.
-        let fits = options.may_copy && free_memory().is_none_or(|free| end + HEADROOM <= free);
-        let region = fits.then(|| Region::new(end, "weights").ok()).flatten();
-        if let Some(region) = region.map(Arc::new) {
-            for (value, start) in order {
-                let matrix = matrices
-                    .get_mut(&value)
-                    .expect("it was listed with its matrix");
-                matrix.copy(weights, &region, start, pool);
-                let copy = PackedCopy {
-                    region: region.clone(),
-                    start,
-                };
-                let bytes = matrix.weight.stack * matrix.bytes();
-                matrix.resident =
-                    Some(cache.insert(weights, &matrix.weight, matrix.is_int16, copy, bytes));
-            }
+        let mut unpacked = Vec::from_iter(order.iter().map(|value| matrices[value].clone()));
+        if options.may_copy {
+            packer.copy(weights, &mut unpacked);
         }
+        matrices.extend(order.into_iter().zip(unpacked));
+        let copies = matrices.values().filter_map(|it| it.resident.as_ref());
+        let packs = copies.filter_map(|resident| match &resident.copy {
+            PackedCopy::Disk(Spilled { pack, .. }) => Some((&pack.0, pack.clone())),
+            PackedCopy::Memory { .. } => None,
+        });
         Self {
+            packs: BTreeMap::from_iter(packs).into_values().collect(),
+            is_mapping_paged: mapped > 0 && !has_room_for(mapped),
             weights: weights.clone(),
             matrices,
+        }
+    }
+
+    /// Fails if another program has written to a pack.
+    pub fn check_unchanged(&self) -> Result<()> {
+        match self.packs.iter().find(|pack| pack.1.has_changed()) {
+            Some(pack) => Err(Cause::FileChanged {
+                path: pack.0.clone(),
+            }
+            .into()),
+            None => Ok(()),
+        }
+    }
+
+    /// The strips of one matrix of a stack, if they may have to be read from disk.
+    pub fn paged<'a>(&'a self, matrix: &'a PackedMatrix, index: usize) -> Option<&'a [u8]> {
+        let is_spilled = |it: &Arc<Resident<_>>| matches!(it.copy, PackedCopy::Disk(_));
+        match self.source(matrix).from {
+            StripOrigin::Copy(bytes) if matrix.resident.as_ref().is_some_and(is_spilled) => {
+                Some(&bytes[index * matrix.bytes()..][..matrix.bytes()])
+            }
+            StripOrigin::Mapping(bytes) if self.is_mapping_paged => {
+                let strip = |row| matrix.weight.source_row(index, row) / matrix.layout.lanes;
+                let strips = strip(0)..strip(matrix.weight.rows - 1) + 1;
+                Some(&bytes[strips.start * matrix.strip_bytes..strips.end * matrix.strip_bytes])
+            }
+            _ => None,
         }
     }
 
@@ -138,7 +173,10 @@ impl Packed {
 
     pub fn source<'a>(&'a self, matrix: &'a PackedMatrix) -> StripSource<'a> {
         let from = match matrix.resident.as_deref() {
-            Some(Resident { copy, .. }) => StripOrigin::Copy(&copy.region.get()[copy.start..]),
+            Some(Resident { copy, .. }) => StripOrigin::Copy(match copy {
+                PackedCopy::Memory { region, start } => &region.get()[*start..],
+                PackedCopy::Disk(Spilled { pack, start }) => &pack.1[*start..],
+            }),
             None => {
                 let stored = self.weights.matrix(&matrix.weight);
                 let strips = stored.strips(matrix.layout.lanes);
@@ -187,7 +225,15 @@ impl PackedMatrix {
         self.strips * self.strip_bytes
     }
 
-    fn pack(&self, stored: &Stored, index: usize, strip: usize, zeroed: &mut [u8]) {
+    pub fn stack_strips(&self) -> usize {
+        self.weight.stack * self.strips
+    }
+
+    pub fn stack_bytes(&self) -> usize {
+        self.weight.stack * self.bytes()
+    }
+
+    pub fn pack(&self, stored: &Stored, index: usize, strip: usize, zeroed: &mut [u8]) {
         let rows = (strip * self.layout.lanes..self.weight.rows).map(|row| stored.row(index, row));
         let shape = [self.weight.cols, self.layout.lanes];
         match self.is_int16 {
@@ -196,18 +242,104 @@ impl PackedMatrix {
         }
     }
 
-    fn copy(&self, weights: &Weights, to: &Region, start: usize, pool: &mut ThreadPool) {
-        let (stored, to, bytes) = (weights.matrix(&self.weight), to.shared(), self.strip_bytes);
-        let (count, piece) = (self.weight.stack * self.strips, PIECE_BYTES.div_ceil(bytes));
-        for first in (0..count).step_by(piece) {
-            pool.run(piece.min(count - first), &|item, _| {
-                let strip = first + item;
-                // SAFETY: each item has its own strip.
-                let out = unsafe { to.part(start + strip * bytes, bytes) };
-                self.pack(&stored, strip / self.strips, strip % self.strips, out);
-            });
-            weights.release(&self.weight);
+    /// Repacks some strips, which are counted through the whole stack.
+    pub fn pack_all(
+        &self,
+        weights: &Weights,
+        strips: Range<usize>,
+        zeroed: &mut [u8],
+        pool: &mut ThreadPool,
+    ) {
+        let (stored, to) = (weights.matrix(&self.weight), SharedSlice::new(zeroed));
+        pool.run(strips.len(), &|item, _| {
+            let strip = strips.start + item;
+            // SAFETY: each item has its own strip.
+            let out = unsafe { to.part(item * self.strip_bytes, self.strip_bytes) };
+            self.pack(&stored, strip / self.strips, strip % self.strips, out);
+        });
+    }
+}
+
+/// With overcommit, the system would grant too large a region, and then kill the process as it fills
+/// it.
+fn has_room_for(bytes: usize) -> bool {
+    free_memory().is_none_or(|free| bytes + HEADROOM <= free)
+}
+
+impl Packer<'_> {
+    /// Gives each matrix a copy, in memory or else on disk. A token reads only a few matrices of a
+    /// stack of experts, so stacks are the first to go to disk.
+    fn copy(&mut self, weights: &Weights, matrices: &mut [PackedMatrix]) {
+        let is_in_file = |it: &PackedMatrix| weights.file_of(&it.weight).is_some();
+        let choices: [&dyn Fn(&PackedMatrix) -> bool; 3] = [
+            &|_| true,
+            &|it| !is_in_file(it) || it.weight.stack == 1,
+            &|it| !is_in_file(it),
+        ];
+        for stays in choices {
+            if self.copy_to_memory(
+                weights,
+                matrices.iter_mut().filter(|it| stays(it)).collect(),
+            ) {
+                break;
+            }
         }
+        let rest = (matrices.iter_mut()).filter(|it| it.resident.is_none() && is_in_file(it));
+        let rest: Vec<_> = rest.collect();
+        let Some(root) = self.spill.filter(|_| !rest.is_empty()) else {
+            return;
+        };
+        let mut spill = Spill {
+            root,
+            weights,
+            pool: self.pool,
+            progress: self.progress,
+        };
+        match spill.obtain(&Vec::from_iter(rest.iter().map(|it| &**it))) {
+            Ok(copies) => (rest.into_iter().zip(copies))
+                .for_each(|(matrix, copy)| self.register(weights, matrix, PackedCopy::Disk(copy))),
+            Err(error) => (self.progress).notice(&format!(
+                "warning: the weights cannot be repacked to disk: {error}"
+            )),
+        }
+    }
+
+    /// Returns false, and copies nothing, if there is no room for them all.
+    fn copy_to_memory(&mut self, weights: &Weights, matrices: Vec<&mut PackedMatrix>) -> bool {
+        let padded = |matrix: &PackedMatrix| matrix.stack_bytes().next_multiple_of(CACHE_LINE);
+        let bytes = matrices.iter().map(|it| padded(it)).sum();
+        let region = has_room_for(bytes).then(|| Region::new(bytes, "weights").ok());
+        let Some(mut region) = region.flatten() else {
+            return false;
+        };
+        let mut rest: &mut [u8] = region.get_mut();
+        for matrix in &matrices {
+            let own = rest
+                .split_off_mut(..padded(matrix))
+                .expect("the region has room");
+            let each = PIECE_BYTES.div_ceil(matrix.strip_bytes);
+            let pieces = own[..matrix.stack_bytes()].chunks_mut(each * matrix.strip_bytes);
+            for (first, piece) in (0..).step_by(each).zip(pieces) {
+                let strips = first..first + piece.len() / matrix.strip_bytes;
+                matrix.pack_all(weights, strips, piece, self.pool);
+                weights.release(&matrix.weight);
+            }
+        }
+        let (region, mut start) = (Arc::new(region), 0);
+        for matrix in matrices {
+            let region = region.clone();
+            self.register(weights, matrix, PackedCopy::Memory { region, start });
+            start += padded(matrix);
+        }
+        true
+    }
+
+    fn register(&self, weights: &Weights, matrix: &mut PackedMatrix, copy: PackedCopy) {
+        let (form, bytes) = (matrix.is_int16, matrix.stack_bytes());
+        matrix.resident = Some(
+            self.cache
+                .insert(weights, &matrix.weight, form, copy, bytes),
+        );
     }
 }
 

@@ -192,7 +192,7 @@ impl ModelSource {
 }
 
 /// Opens the devices and checks them for `models`, with the GPUs' pipeline caches, tuning and check
-/// results kept in the model store.
+/// results kept in the model store, and so any weights that the CPU has no memory for.
 pub fn open_devices<'a>(
     mut options: DeviceOptions,
     models: impl IntoIterator<Item = &'a Compiled>,
@@ -200,7 +200,7 @@ pub fn open_devices<'a>(
     cache_types: CacheTypes,
     progress: &dyn Progress,
 ) -> Result<DeviceSet> {
-    options.gpu_cache = kiln_store::gpu_folder();
+    (options.gpu_cache, options.spill) = (kiln_store::gpu_folder(), kiln_store::spill_folder());
     let towers = projector.into_iter().flat_map(|it| &it.towers);
     let programs = (models.into_iter().map(|it| &it.program)).chain(towers.map(|it| &it.program));
     let graphs = programs.map(|program| &program.graph);

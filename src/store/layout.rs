@@ -7,6 +7,7 @@
 //! work/...                                 the same paths, for unfinished work and its lock
 //! work/uploads/                            what clients of the server have uploaded
 //! gpus/HASH/                               what was learnt about a GPU; safe to delete
+//! packed/HASH/                             repacked weights that do not fit in memory; the same
 //! ```
 
 use std::collections::BTreeSet;

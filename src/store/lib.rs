@@ -91,6 +91,11 @@ pub fn gpu_folder() -> Option<PathBuf> {
     Some(Store::from_env().ok()?.root.join("gpus"))
 }
 
+/// Where the CPU keeps repacked weights that do not fit in memory.
+pub fn spill_folder() -> Option<PathBuf> {
+    Some(Store::from_env().ok()?.root.join("packed"))
+}
+
 /// The GGUF that a repository's name means without a tag.
 const DEFAULT_TAG: &str = "Q4_K_M";
 /// What a checkpoint is converted to without a tag.

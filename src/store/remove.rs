@@ -51,6 +51,7 @@ pub fn remove_listed(
     };
     refuse_link_out_of(&store, &slot)?;
     SlotLock::acquire(slot, &model.name, progress)?.empty()?;
+    super::spill_folder().inspect(|it| kiln_base::derived::sweep(it));
     Ok(model)
 }
 

@@ -107,3 +107,59 @@ fn a_plan_whose_portable_graph_alone_misfits_its_weights_is_not_packed() {
         .arg(folder.path().join("packed.kiln"))
         .fails(1, "does not fit its weights");
 }
+
+/// The limit is below the room that Kiln leaves beside the weights, so none of them fit.
+#[cfg(target_os = "linux")]
+#[test]
+fn weights_that_do_not_fit_in_memory_are_repacked_to_disk_once() {
+    use crate::support::Kiln;
+
+    let home = tempfile::tempdir().unwrap();
+    let [model, out] = ["model.gguf", "out.npy"].map(|name| home.path().join(name));
+    let logits = |limits: &str| {
+        let shell = Kiln(std::process::Command::new("sh")).arg("-c");
+        let shell = shell
+            .arg(format!("trap '' XFSZ; {limits} exec \"$@\""))
+            .arg("sh");
+        let command = shell
+            .arg(env!("CARGO_BIN_EXE_kiln"))
+            .arg("logits")
+            .arg(&model);
+        let command = command
+            .flags("--device cpu -t 1 -c 64 --tokens 9,8,7 -o")
+            .arg(&out);
+        let notes = command.env("KILN_HOME", home.path()).succeeds().1;
+        (fs::read(&out).unwrap(), notes)
+    };
+    let packs = || {
+        let entries = |folder: PathBuf| folder.read_dir().unwrap().map(|it| it.unwrap().path());
+        let files = entries(home.path().join("packed")).flat_map(entries);
+        Vec::from_iter(files.filter(|it| it.extension().unwrap() == "pack"))
+    };
+    // The second model takes the first one's place, and so does its pack.
+    for name in ["zoo/mixtral.gguf", "formats/q4_k.gguf"] {
+        fs::copy(data(name), &model).unwrap();
+        let (expected, _) = logits("");
+        let limited = |more: &str, note: Option<&str>| {
+            let (actual, notes) = logits(&format!("ulimit -d 120000; {more}"));
+            let is_noted = note.map_or(!notes.contains("repack"), |it| notes.contains(it));
+            assert!(actual == expected && is_noted, "{name}: {notes}");
+        };
+        limited("ulimit -f 16;", Some("cannot be repacked to disk"));
+        limited("", Some("once"));
+        limited("", None);
+        let [pack] = &packs()[..] else {
+            panic!("{:?}", packs())
+        };
+        let whole = fs::read(pack).unwrap();
+        for damaged in [
+            &whole[..whole.len() / 2],
+            &[&whole[..4096], &vec![1; whole.len()]].concat(),
+            &[],
+        ] {
+            fs::write(pack, damaged).unwrap();
+            limited("", Some("once"));
+            assert!(fs::read(pack).unwrap() == whole);
+        }
+    }
+}

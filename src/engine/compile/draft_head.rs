@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use kiln_backend::{TensorData, Tensors};
+use kiln_base::files::Mapping;
 use kiln_base::{Error, Result};
 use kiln_formats::gguf::Gguf;
 use kiln_ir::{Graph, passes};
@@ -100,5 +101,9 @@ impl<T: Tensors> Tensors for WithHead<T> {
     fn release(&self, bytes: &[u8]) {
         self.model.release(bytes);
         self.head.iter().for_each(|head| head.release(bytes));
+    }
+
+    fn file_of(&self, bytes: &[u8]) -> Option<(&Path, &Mapping)> {
+        (self.model.file_of(bytes)).or_else(|| self.head.as_ref()?.file_of(bytes))
     }
 }

@@ -56,7 +56,8 @@ impl DeviceSet {
             cpu: CpuDevice::new(CpuOptions {
                 tier,
                 ..options.cpu
-            }),
+            })
+            .spilling_to(options.spill.clone()),
             gpus,
             placement,
             reserved: 0,

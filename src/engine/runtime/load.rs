@@ -37,7 +37,7 @@ impl Runtime {
                 };
             }
             Ok(Some(Box::new(
-                devices.cpu.load(program, &weights, capacity)?,
+                (devices.cpu).load_reporting(program, &weights, capacity, progress)?,
             )))
         })?;
         if sizes.context > Some(runtime.limits.positions) {

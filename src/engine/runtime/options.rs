@@ -17,6 +17,8 @@ pub struct DeviceOptions {
     pub gpu_features: kiln_gpu::TierChoice,
     /// Where the GPUs keep their compiled pipelines, their tuning and the results of their checks.
     pub gpu_cache: Option<PathBuf>,
+    /// Where the CPU keeps repacked weights that do not fit in memory.
+    pub spill: Option<PathBuf>,
 }
 
 impl DeviceOptions {
@@ -28,6 +30,7 @@ impl DeviceOptions {
             #[cfg(feature = "gpu")]
             gpu_features: Default::default(),
             gpu_cache: None,
+            spill: None,
         }
     }
 }

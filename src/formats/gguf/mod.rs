@@ -138,6 +138,12 @@ impl Gguf {
         self.parts.iter().map(|part| &part.map[..part.header_bytes])
     }
 
+    /// The path and the mapping of the part that `bytes` lie in.
+    pub fn part_of(&self, bytes: &[u8]) -> Option<(&Path, &Mapping)> {
+        let part = (self.parts.iter()).find(|part| part.map.offset_of(bytes).is_some())?;
+        Some((&part.path, &part.map))
+    }
+
     /// Drops the pages of `bytes`, a slice of [`Self::data`], from the process's resident memory.
     /// They are read again if they are touched.
     pub fn release(&self, bytes: &[u8]) {

@@ -14,6 +14,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use kiln_backend::{TensorData, Tensors};
+use kiln_base::files::Mapping;
 use kiln_base::{Error, Result, quoted};
 use kiln_formats::gguf::{Gguf, Metadata, Tensor};
 use kiln_formats::quant::F32;
@@ -319,5 +320,9 @@ impl Tensors for Adapted {
 
     fn release(&self, bytes: &[u8]) {
         self.model.release(bytes);
+    }
+
+    fn file_of(&self, bytes: &[u8]) -> Option<(&Path, &Mapping)> {
+        self.model.file_of(bytes)
     }
 }

@@ -337,7 +337,12 @@ impl<'a> Fit<'a> {
         if let Some(share) = placement.share(self.program, DeviceId::Cpu) {
             stages.push((
                 DeviceId::Cpu,
-                Box::new(self.cpu.load(&share, self.weights, self.capacity)?),
+                Box::new((self.cpu).load_reporting(
+                    &share,
+                    self.weights,
+                    self.capacity,
+                    self.progress,
+                )?),
             ));
         }
         Ok(match stages.len() {
