@@ -155,10 +155,14 @@ fn rows<S: Simd, const R: usize, const C: usize>(
                     store(s, vectors, &mut scores[at..]);
                 }
             }
-            for (r, row) in partials.chunks_exact_mut(layout.len()).enumerate() {
-                adjust_scores(s, &mut scores[r], queries, first + r, page.first_position);
-                online_softmax(s, &mut scores[r], visible[r].clone(), queries, row);
+            let is_plain = queries.soft_cap.is_none() && queries.bias.is_none();
+            if !is_plain || visible[R - 1].start > 0 || visible[0].end < PAGE {
+                for (r, scores) in scores.iter_mut().enumerate() {
+                    adjust_scores(s, scores, queries, first + r, page.first_position);
+                    mask(scores, visible[r].clone());
+                }
             }
+            online_softmax(s, &mut scores, layout, partials);
 
             let probabilities: [_; R] = std::array::from_fn(|r| &scores[r][any.clone()]);
             let wide = layout.values - layout.values % (C * S::LANES);
@@ -218,46 +222,58 @@ fn adjust_scores<S: Simd>(
     }
 }
 
-/// Turns one query's scores into unnormalised probabilities, and rescales its sums if the running
-/// max rises.
 #[inline(always)]
-fn online_softmax<S: Simd>(
+fn mask(scores: &mut [f32; PAGE], visible: Range<usize>) {
+    for (at, score) in (0..).zip(scores) {
+        let is_visible = (visible.start as u32..visible.end as u32).contains(&at);
+        *score = if is_visible {
+            *score
+        } else {
+            f32::NEG_INFINITY
+        };
+    }
+}
+
+/// Turns scores into unnormalised probabilities, and rescales a query's sums if its running max
+/// rises. Each stage is a long chain of dependent steps, so it is done for all the queries in turn.
+#[inline(always)]
+fn online_softmax<S: Simd, const R: usize>(
     s: S,
-    scores: &mut [f32; PAGE],
-    visible: Range<usize>,
-    queries: &Queries,
-    row: &mut [f32],
+    scores: &mut [[f32; PAGE]; R],
+    layout: PartialLayout,
+    partials: &mut [f32],
 ) {
-    if visible.len() < PAGE {
-        for (at, score) in (0..).zip(scores.iter_mut()) {
-            let is_visible = (visible.start as u32..visible.end as u32).contains(&at);
-            *score = if is_visible {
-                *score
-            } else {
-                f32::NEG_INFINITY
-            };
+    let (at, len) = (layout.values, layout.len());
+    let (mut maxima, mut totals) = ([0.0; R], [s.splat(0.0); R]);
+    for r in 0..R {
+        let mut most = s.splat(partials[r * len + at]);
+        for x in scores[r].chunks_exact(S::LANES) {
+            most = s.load(x).max(most);
+        }
+        maxima[r] = most.reduce_max();
+    }
+    for r in 0..R {
+        for x in scores[r].chunks_exact_mut(S::LANES) {
+            let probabilities = math::exp(s, s.load(x) - s.splat(maxima[r]));
+            probabilities.store(x);
+            totals[r] = totals[r] + probabilities;
         }
     }
-    let at = queries.layout.values;
-    let mut running_max = s.splat(row[at]);
-    for x in scores.chunks_exact(S::LANES) {
-        running_max = s.load(x).max(running_max);
+    let mut sums = [0.0; R];
+    for r in 0..R {
+        sums[r] = totals[r].sum();
     }
-    let running_max = running_max.reduce_max();
-    if running_max > row[at] {
-        let rescale = math::exp(s, s.splat(row[at] - running_max));
-        for x in row.chunks_exact_mut(S::LANES) {
-            (s.load(x) * rescale).store(x);
+    for r in 0..R {
+        let row = &mut partials[r * len..][..len];
+        if maxima[r] > row[at] {
+            let rescale = math::exp(s, s.splat(row[at] - maxima[r]));
+            for x in row.chunks_exact_mut(S::LANES) {
+                (s.load(x) * rescale).store(x);
+            }
+            row[at] = maxima[r];
         }
-        row[at] = running_max;
+        row[at + 1] += sums[r];
     }
-    let mut total = s.splat(0.0);
-    for x in scores.chunks_exact_mut(S::LANES) {
-        let probabilities = math::exp(s, s.load(x) - s.splat(running_max));
-        probabilities.store(x);
-        total = total + probabilities;
-    }
-    row[at + 1] += total.sum();
 }
 
 /// Adds the weighted values to `C` vectors of each query's sums, from element `at` on.

@@ -209,7 +209,7 @@ impl<'a, S: Simd, K: ConstScheme> SuperBlockReader<'a, S, K> {
             }
         }
         let all = halves.as_flattened_mut().as_flattened_mut();
-        S::I::gather(all, codebook.points.entries());
+        S::I::gather(all, codebook.points);
 
         for (r, (extras, signs)) in rest.into_iter().enumerate() {
             for (octet, quads) in block.levels[r].as_chunks_mut().0.iter_mut().enumerate() {

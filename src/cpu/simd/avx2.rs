@@ -173,7 +173,8 @@ impl Ints for I {
         }
         // Eight loads beat the gather instruction on AMD's processors, and on Intel's since the fix
         // for Downfall. Volatile reads keep the compiler from extracting the lanes instead.
-        fn gather(vectors: &mut [I], table: &[u32]) {
+        fn gather(vectors: &mut [I], points: Points) {
+            let table = points.entries();
             let (mask, table) = (_mm256_set1_epi32(last_index(table)), first::<_, i32>(table, 1));
             for vector in vectors.iter_mut() {
                 vector.0 = _mm256_and_si256(vector.0, mask);

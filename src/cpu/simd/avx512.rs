@@ -2,6 +2,8 @@
 
 use std::arch::x86_64::*;
 
+use kiln_formats::quant::FoldedEntries;
+
 use super::*;
 
 #[derive(Clone, Copy)]
@@ -148,10 +150,41 @@ impl Ints for I {
             let table = _mm512_broadcast_i32x4(_mm_loadu_si128(first(table, 16)));
             I(_mm512_shuffle_epi8(table, self.0))
         }
-        fn gather(vectors: &mut [I], table: &[u32]) {
-            for vector in vectors {
-                let indices = _mm512_and_si512(vector.0, _mm512_set1_epi32(last_index(table)));
-                vector.0 = _mm512_i32gather_epi32::<4>(indices, first(table, 1));
+        // A permute looks 32 indices up in 64 entries. On Zen 5 that beats the gather instruction for
+        // up to 1,024 entries.
+        fn gather(vectors: &mut [I], points: Points) {
+            let FoldedEntries { entries, mask, shift } = points.folded();
+            let (wrap, mask) = (_mm512_set1_epi32(entries.len() as i32 - 1), I(_mm512_set1_epi32(mask.into())));
+            if entries.len() > 1024 {
+                for vector in vectors {
+                    let indices = _mm512_and_si512(vector.0, wrap);
+                    vector.0 = _mm512_i32gather_epi32::<4>(indices, first(points.entries(), entries.len()));
+                }
+                return;
+            }
+            for [low, high] in vectors.as_chunks_mut().0 {
+                let indices = ((*low & I(wrap)) | (*high & I(wrap)).shift_left(16)).0;
+                let is_odd = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
+                let is_upper = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(128));
+                let mut found = indices;
+                for (page, entries) in entries.as_chunks::<256>().0.iter().enumerate() {
+                    let mut parts = [indices; 4];
+                    for (part, entries) in parts.iter_mut().zip(entries.as_chunks::<64>().0) {
+                        let [a, b] = [&entries[..32], &entries[32..]];
+                        let (a, b) = (_mm512_loadu_si512(first(a, 32)), _mm512_loadu_si512(first(b, 32)));
+                        *part = _mm512_permutex2var_epi16(a, indices, b);
+                    }
+                    let own = _mm512_mask_blend_epi16(
+                        is_upper,
+                        _mm512_mask_blend_epi16(is_odd, parts[0], parts[1]),
+                        _mm512_mask_blend_epi16(is_odd, parts[2], parts[3]),
+                    );
+                    let start = _mm512_set1_epi16(256 * page as i16);
+                    found = _mm512_mask_blend_epi16(_mm512_cmpge_epu16_mask(indices, start), found, own);
+                }
+                for (vector, x) in [(low, I(found)), (high, I(found).shift_right(16))] {
+                    *vector = (x & mask) | (x.shift_right(shift) & mask).shift_left(16);
+                }
             }
         }
         fn to_floats(self) -> F { F(_mm512_cvtepi32_ps(self.0)) }

@@ -18,7 +18,7 @@ mod portable;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 
-use kiln_formats::quant::{BLOCK, ConstScheme};
+use kiln_formats::quant::{BLOCK, ConstScheme, Points};
 
 pub use dot::{BlockPart, Int8Block, Int16Block, Levels, R};
 #[cfg(target_arch = "aarch64")]
@@ -142,8 +142,8 @@ pub trait Ints:
     fn shift_right_signed(self, bits: u32) -> Self;
     /// Replaces each byte, which is below 16, by its entry in `table`.
     fn look_up(self, table: &[u8; 16]) -> Self;
-    /// Replaces each lane by its entry in `table`, whose length is a power of two; an index wraps.
-    fn gather(vectors: &mut [Self], table: &[u32]);
+    /// Replaces each lane of an even number of vectors by its entry in a codebook. An index wraps.
+    fn gather(vectors: &mut [Self], points: Points);
     fn to_floats(self) -> Self::Floats;
     fn bits_as_floats(self) -> Self::Floats;
     /// Stores each lane, which is between -127 and 127, as a byte.

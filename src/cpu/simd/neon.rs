@@ -224,7 +224,8 @@ impl Ints for I {
             let codes = vreinterpretq_u8_s32(self.0);
             I(vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(first(table, 16)), codes)))
         }
-        fn gather(vectors: &mut [I], table: &[u32]) {
+        fn gather(vectors: &mut [I], points: Points) {
+            let table = points.entries();
             for vector in vectors {
                 let mut lanes = [0; 4];
                 vst1q_s32(first_mut(&mut lanes, 4), vector.0);

@@ -220,7 +220,8 @@ impl Ints for I {
         )
     }
 
-    fn gather(vectors: &mut [I], table: &[u32]) {
+    fn gather(vectors: &mut [I], points: Points) {
+        let table = points.entries();
         for index in vectors.iter_mut().flat_map(|vector| &mut vector.0) {
             *index = table[(*index & last_index(table)) as usize] as i32;
         }

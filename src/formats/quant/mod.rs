@@ -21,7 +21,7 @@ mod tests;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-pub use codebook::{Codebook, SIGN_BITS, Signs};
+pub use codebook::{Codebook, FoldedEntries, Points, SIGN_BITS, Signs};
 pub use encode::Encoder;
 pub use layout::{FLOAT_STEP, Layout, Striping};
 pub use row::Row;

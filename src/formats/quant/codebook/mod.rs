@@ -65,6 +65,42 @@ impl Points {
     }
 }
 
+/// A codebook's entries at half their size. The fields of an entry's high half lie between those of
+/// its low half, so it is `x & mask | (x >> shift & mask) << 16`.
+pub struct FoldedEntries {
+    pub entries: &'static [u16],
+    pub mask: u16,
+    pub shift: u32,
+}
+
+impl Points {
+    #[inline(always)]
+    pub const fn folded(self) -> FoldedEntries {
+        let (entries, mask, shift): (&[u16], _, _) = match self {
+            Self::Iq1 => (&const { folded(&points::IQ1, 8) }, 0x3333, 2),
+            Self::Iq2Xxs => (&const { folded(&points::IQ2_XXS, 8) }, 0x3333, 2),
+            Self::Iq2Xs => (&const { folded(&points::IQ2_XS, 8) }, 0x3333, 2),
+            Self::Iq2S => (&const { folded(&points::IQ2_S, 8) }, 0x3333, 2),
+            Self::Iq3Xxs => (&const { folded(&points::IQ3_XXS, 4) }, 0x0f0f, 4),
+            Self::Iq3S => (&const { folded(&points::IQ3_S, 4) }, 0x0f0f, 4),
+        };
+        FoldedEntries {
+            entries,
+            mask,
+            shift,
+        }
+    }
+}
+
+const fn folded<const N: usize>(points: &[u16; N], len: usize) -> [u16; N] {
+    let (wide, mut folded, mut at) = (entries(points, len), [0; N], 0);
+    while at < N {
+        folded[at] = (wide[at] | wide[at] >> 16 << (16 / len)) as u16;
+        at += 1;
+    }
+    folded
+}
+
 /// The first bit of weight `weight` of an octet, in its word of the plane.
 const fn place(weight: usize) -> usize {
     8 * (weight % 4) + 4 * (weight / 4)
