@@ -3,7 +3,8 @@
     python3 benches/versus.py --peer "llama-bench" --peer "llama-bench -fa 1" MODEL.gguf...
 
 The two take turns, and each counts with its best round, since other work only ever slows a run.
-With several peers, or several settings of one, the best counts.
+With several peers, or several settings of one, the best counts. The range is that of the ratios within
+each round: a ratio differs from 1 only if all of its range does.
 """
 
 import argparse
@@ -21,17 +22,22 @@ def compare(args: argparse.Namespace, model: Path) -> str:
     work = f"-p {args.p} -n {args.n} -t {args.t} -r 1".split() + ["-m", str(model)]
     work += ["-d", str(args.d)] if args.d else []
     tests = [test for test, tokens in (("prefill", args.p), ("decode", args.n)) if tokens]
-    ours, theirs = dict.fromkeys(tests, 0.0), dict.fromkeys(tests, 0.0)
+    speeds: dict[str, list[tuple[float, float]]] = {"prefill": [], "decode": []}
     for _ in range(args.rounds):
         report = json.loads(output([args.kiln, "bench", "--json", "--device", args.device, *work]))
+        peers = [it for peer in args.peer for it in json.loads(output([*shlex.split(peer), "-o", "json", *work]))]
         for test in tests:
-            ours[test] = max(ours[test], report[f"{test}_tps"])
-        for peer in args.peer:
-            for result in json.loads(output([*shlex.split(peer), "-o", "json", *work])):
-                test = "prefill" if result["n_prompt"] else "decode"
-                theirs[test] = max(theirs[test], result["avg_ts"])
-    cells = {t: f"{ours[t]:.1f} | {theirs[t]:.1f} | {ours[t] / theirs[t]:.2f}" for t in tests}
-    return " | ".join(cells.get(test, " | | ") for test in ("prefill", "decode"))
+            theirs = max(it["avg_ts"] for it in peers if bool(it["n_prompt"]) == (test == "prefill"))
+            speeds[test].append((report[f"{test}_tps"], theirs))
+    return " | ".join(map(cells, speeds.values()))
+
+
+def cells(rounds: list[tuple[float, float]]) -> str:
+    if not rounds:
+        return " | | | "
+    ours, theirs = map(max, zip(*rounds, strict=True))
+    ratios = [own / other for own, other in rounds]
+    return f"{ours:.1f} | {theirs:.1f} | {ours / theirs:.2f} | {min(ratios):.2f} to {max(ratios):.2f}"
 
 
 def main() -> None:
@@ -47,7 +53,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
-    print("| Model | Prefill | Peer | Ratio | Decode | Peer | Ratio |\n|---" + "|--:" * 6 + "|")
+    print(f"Rounds: {args.rounds}\n")
+    print("| Model | Prefill | Peer | Ratio | Range | Decode | Peer | Ratio | Range |\n|---" + "|--:" * 8 + "|")
     for model in args.models:
         print(f"| {model.stem} | {compare(args, model)} |", flush=True)
 
