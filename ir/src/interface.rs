@@ -62,7 +62,7 @@ impl Demand {
         }
     }
 
-    fn add(&mut self, other: Self) {
+    pub fn add(&mut self, other: Self) {
         self.outputs = self.outputs.union(other.outputs);
         self.without_rows = self.without_rows.union(other.without_rows);
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use kiln_backend::Footprint;
-use kiln_ir::{Bounds, PAGE, Sequence, Value};
+use kiln_ir::{Bounds, Demand, PAGE, Sequence, Value};
 
 use super::matrix::{GpuMatrix, WeightShard};
 use super::schedule::Arithmetic;
@@ -181,6 +181,7 @@ pub struct ShaderModule {
 pub struct Dispatch {
     pub module: usize,
     pub node: usize,
+    pub demand: Demand,
     /// The schedule that it belongs to, if it is being tuned. It runs only while that candidate is
     /// chosen.
     pub candidate: Option<Candidate>,

@@ -199,7 +199,6 @@ impl GpuDevice {
                 uploader.finish().map(|()| pipelines)
             })?;
 
-        let demand = graph.demand();
         let locations = locations(&program, &blueprint);
         let bind = |dispatch: Dispatch| {
             let pipeline = &pipelines[dispatch.module];
@@ -207,7 +206,7 @@ impl GpuDevice {
             BoundDispatch {
                 name: blueprint.modules[dispatch.module].name.clone(),
                 node: dispatch.node,
-                demand: demand[dispatch.node],
+                demand: dispatch.demand,
                 candidate: dispatch.candidate,
                 pipeline: pipeline.raw.clone(),
                 bindings: device.bind_group(pipeline, &staging.buffers[BufferId::INPUTS.0], bound),

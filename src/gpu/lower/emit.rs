@@ -105,6 +105,8 @@ impl Lowering<'_> {
         let Some(node) = pending.last().map(|last| last.node) else {
             return;
         };
+        let mut demand = self.demand[node];
+        (pending.iter()).for_each(|it| demand.add(self.demand[it.node]));
         let (kernels, grids): (Vec<_>, Vec<_>) =
             pending.into_iter().map(|w| (w.kernel, w.grid)).unzip();
         let bindings = || kernels.iter().flat_map(|kernel| &kernel.io.buffers);
@@ -121,6 +123,7 @@ impl Lowering<'_> {
         self.dispatches.push(Dispatch {
             module,
             node,
+            demand,
             candidate: self.candidate,
             buffers: bindings().map(|binding| binding.buffer).collect(),
             grid: interleaved(grids),

@@ -102,10 +102,13 @@ pub fn lower(program: &Program, capacity: &Capacity, options: LowerOptions) -> R
         {
             lowering.flush();
         }
-        // A step may skip either node, so they share neither a dispatch nor a scratch buffer's
-        // content.
-        if lowering.demand[index] != lowering.demand[lowering.node] {
+        // A step may skip either node, so they share no scratch buffer's content. They still share a
+        // dispatch if only a step with no output tokens tells them apart.
+        let (last, next) = (lowering.demand[lowering.node], lowering.demand[index]);
+        if last.outputs != next.outputs {
             lowering.flush();
+        }
+        if last != next {
             lowering.grouped = None;
         }
         lowering.node = index;
