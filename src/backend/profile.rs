@@ -15,6 +15,8 @@ pub struct Timing {
     /// The fewest bytes that it has to read from memory: its weights and its part of the KV cache.
     pub bytes: u64,
     pub multiply_adds: u64,
+    /// If one thread played many: the time that they would have taken, and the barriers on top of it.
+    pub rehearsed: Option<(Duration, u32)>,
 }
 
 /// A device's measured peak rates, per second.

@@ -41,8 +41,6 @@ pub enum Cause {
     OutOfMemory { bytes: usize, what: &'static str },
     #[error("the weights do not fit in memory, so each step repacks them from the file")]
     WeightsNotResident,
-    #[error("this model's heads do not fit a quantised cache")]
-    UnalignedCacheHeads,
     #[error("the model's logits at position {position} are not finite numbers")]
     NotFinite { position: usize },
 
@@ -198,8 +196,7 @@ impl Cause {
             | GpuRefused { .. }
             | GpuWrong { .. }
             | GpuBufferTooLarge { .. } => ErrorKind::Device,
-            UnalignedCacheHeads
-            | InvalidKernel { .. }
+            InvalidKernel { .. }
             | TunedElsewhere
             | UnknownKey { .. }
             | UnknownPreTokenizer { .. }
@@ -249,7 +246,6 @@ impl Cause {
             NoThread { .. } => "use fewer threads",
             OutOfMemory { .. } => "lower the context or the batch size, or use a smaller model",
             WeightsNotResident => "make room for them on the store's disk, which is far faster",
-            UnalignedCacheHeads => "use an f16 cache",
             NotFinite { .. } => "try another device, or download the model again",
             NoGpu => "install its driver, or use the CPU",
             TooManyShares { .. } => "give one share for each GPU in use",

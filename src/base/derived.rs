@@ -1,94 +1,151 @@
 //! Folders for files that are derived from another, and last as long as that stays as it is.
 //!
-//! Each has a note of its source's length, time and path. Whatever is in them can be made again.
+//! Each has a note of its source's length, times and path, and is named by a hash of that. Whatever
+//! is in them can be made again.
 
-use std::fs;
-use std::hash::{DefaultHasher, Hasher};
+use std::fs::{self, DirEntry, File};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::files::{self, Mapping, TEMPORARY_SUFFIX};
+use crate::mapping::Stamp;
+use crate::progress::Progress;
 use crate::{Error, Result};
 
 const NOTE: &str = "source.txt";
-/// A temporary file that has not been written to for this long was left by a process that was killed.
-const ABANDONED: Duration = Duration::from_secs(600);
 
-/// Makes or finds the folder under `root` for the file that `mapping` has, which is at `path`.
-pub fn folder(root: &Path, path: &Path, mapping: &Mapping) -> Result<PathBuf> {
-    let real = path.canonicalize().map_err(Error::io("open", path))?;
-    let note = (mapping.stamp().zip(real.to_str())).and_then(|(stamp, path)| note(stamp, path));
-    let note = note.ok_or_else(|| {
-        let path = path.display();
-        Error::Input(format!(
-            "{path} has no time, or a name that is not text; copy it"
-        ))
-    })?;
-    let mut hasher = DefaultHasher::new();
-    hasher.write(note.as_bytes());
-    let folder = root.join(format!("{:016x}", hasher.finish()));
-    if fs::read_to_string(folder.join(NOTE)).ok().as_ref() != Some(&note) {
-        fs::create_dir_all(&folder).map_err(Error::io("create", &folder))?;
-        files::write(&folder.join(NOTE), note.as_bytes())?;
-    }
-    Ok(folder)
+/// A folder that no other process writes to while this lasts.
+pub struct DerivedFolder {
+    pub path: PathBuf,
+    _lock: File,
 }
 
-/// Deletes the folders whose sources have changed or gone, and abandoned temporary files.
+impl DerivedFolder {
+    /// Makes or finds the folder under `root` for the file that `mapping` has, which is at `source`.
+    /// It deletes what a writer that was killed has left there.
+    pub fn open(
+        root: &Path,
+        (source, mapping): (&Path, &Mapping),
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let (shown, real) = (source.display(), source.canonicalize());
+        let real = real.map_err(Error::io("open", source))?;
+        let note = (mapping.stamp().zip(real.to_str())).and_then(|(stamp, real)| note(stamp, real));
+        let note = note.ok_or_else(|| {
+            Error::Input(format!(
+                "{shown} has no time, or a name that is not text; copy it"
+            ))
+        })?;
+        let path = root.join(name(&note));
+        fs::create_dir_all(&path).map_err(Error::io("create", &path))?;
+        let notice = format!("waiting for another Kiln that is preparing {shown}");
+        let _lock = files::lock_file(&path.join("lock"), || progress.notice(&notice))?;
+        let is_unfinished =
+            |it: &DirEntry| it.file_name().to_string_lossy().ends_with(TEMPORARY_SUFFIX);
+        for entry in entries(&path).filter(is_unfinished) {
+            let _ = fs::remove_file(entry.path());
+        }
+        if fs::read_to_string(path.join(NOTE)).ok().as_ref() != Some(&note) {
+            files::write(&path.join(NOTE), note.as_bytes())?;
+        }
+        Ok(Self { path, _lock })
+    }
+}
+
+/// Deletes the folders whose sources have changed or gone. A source that is only out of reach, as on
+/// a drive that is not mounted, keeps its folder.
 pub fn sweep(root: &Path) {
-    let entries = |folder: &Path| folder.read_dir().into_iter().flatten().flatten();
-    for folder in entries(root).map(|entry| entry.path()) {
-        let Ok(then) = fs::read_to_string(folder.join(NOTE)) else {
+    for entry in entries(root) {
+        let then = fs::read_to_string(entry.path().join(NOTE)).unwrap_or_default();
+        let Some((_, source)) = then
+            .split_once('\n')
+            .filter(|_| entry.file_name() == *name(&then))
+        else {
             continue;
         };
-        let now = then.split_once('\n').and_then(|(_, path)| {
-            let file = fs::metadata(path).ok()?;
-            note((file.len(), file.modified().ok()), path)
-        });
-        if now != Some(then) {
-            let _ = fs::remove_dir_all(&folder);
-        }
-        for entry in entries(&folder) {
-            let age = entry
-                .metadata()
-                .and_then(|it| it.modified())
-                .map(|it| it.elapsed());
-            if entry
-                .file_name()
-                .to_string_lossy()
-                .ends_with(TEMPORARY_SUFFIX)
-                && matches!(age, Ok(Ok(age)) if age > ABANDONED)
-            {
-                let _ = fs::remove_file(entry.path());
+        let is_stale = match fs::metadata(source) {
+            Ok(now) => note(&Stamp::from(now), source).as_ref() != Some(&then),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                // The store removes a model's folders with it.
+                let source = Path::new(source);
+                entries(files::folder_of(source)).next().is_some()
+                    || (files::folder_of(root).canonicalize())
+                        .is_ok_and(|it| source.starts_with(it))
             }
+            Err(_) => false,
+        };
+        if is_stale {
+            let _ = fs::remove_dir_all(entry.path());
         }
     }
 }
 
-fn note((len, written): (u64, Option<SystemTime>), path: &str) -> Option<String> {
-    let nanoseconds = written?.duration_since(UNIX_EPOCH).ok()?.as_nanos();
-    Some(format!("{len} {nanoseconds}\n{path}"))
+fn entries(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
+    folder.read_dir().into_iter().flatten().flatten()
 }
 
-#[test]
-fn a_folder_lasts_until_its_source_changes_or_goes() {
-    let home = tempfile::tempdir().unwrap();
-    let [root, source] = ["root", "source"].map(|name| home.path().join(name));
-    let open = |content: &str| {
-        files::write(&source, content.as_bytes()).unwrap();
-        files::map(&source).unwrap()
-    };
-    let (old, new) = (open("old"), open("newer"));
-    let [first, second, again] = [&old, &new, &new].map(|it| folder(&root, &source, it).unwrap());
-    let [killed, busy] = ["a.part", "b.part"].map(|name| second.join(name));
-    let file = fs::File::create(&killed).unwrap();
-    file.set_modified(SystemTime::now() - 2 * ABANDONED)
-        .unwrap();
-    fs::write(&busy, "").unwrap();
-    drop((file, old, new));
-    sweep(&root);
-    assert!(second == again && !first.exists() && !killed.exists() && busy.exists());
-    fs::remove_file(&source).unwrap();
-    sweep(&root);
-    assert!(!second.exists());
+fn note(stamp: &Stamp, source: &str) -> Option<String> {
+    Some(format!("{}\n{source}", stamp.to_line()?))
+}
+
+/// FNV-1a, since the standard library's hash may change between its versions.
+fn name(note: &str) -> String {
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{:016x}", note.bytes().fold(0xcbf2_9ce4_8422_2325, step))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::progress::Silent;
+
+    fn open(root: &Path, source: &Path) -> PathBuf {
+        let mapping = files::map(source).unwrap();
+        (DerivedFolder::open(root, (source, &mapping), &Silent).unwrap()).path
+    }
+
+    #[test]
+    fn a_folder_lasts_until_its_source_changes_or_goes() {
+        let home = tempfile::tempdir().unwrap();
+        let [root, drive, away] = ["store/root", "drive", "away"].map(|it| home.path().join(it));
+        let source = drive.join("source");
+        fs::create_dir(&drive).unwrap();
+        let [first, second] = ["old", "newer"].map(|content| {
+            fs::write(&source, content).unwrap();
+            open(&root, &source)
+        });
+        let (killed, foreign) = (second.join("a.part"), root.join("foreign"));
+        fs::write(&killed, "").unwrap();
+        fs::create_dir(&foreign).unwrap();
+        fs::copy(first.join(NOTE), foreign.join(NOTE)).unwrap();
+        assert!(open(&root, &source) == second && !killed.exists());
+        sweep(&root);
+        assert!(!first.exists() && second.exists() && foreign.exists());
+
+        fs::rename(&drive, away).unwrap();
+        fs::create_dir(&drive).unwrap();
+        sweep(&root);
+        assert!(second.exists(), "an empty folder may be a mount point");
+        fs::write(drive.join("other"), "").unwrap();
+        sweep(&root);
+        assert!(!second.exists());
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn a_source_that_was_written_with_its_time_kept_gets_another_folder() {
+        let home = tempfile::tempdir().unwrap();
+        let source = home.path().join("source");
+        let [first, second] = ["old", "new"].map(|content| {
+            // File times are as coarse as the kernel's tick.
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            fs::write(&source, content).unwrap();
+            (File::open(&source)
+                .unwrap()
+                .set_modified(std::time::UNIX_EPOCH))
+            .unwrap();
+            open(home.path(), &source)
+        });
+        assert_ne!(first, second);
+    }
 }

@@ -54,6 +54,20 @@ pub fn replace_as(
     Ok(())
 }
 
+/// Locks `path` until the result is dropped. If another process has it, this calls `on_wait` and
+/// waits. The file must outlive its users: a waiter and a newcomer would else lock different ones.
+pub fn lock_file(path: &Path, on_wait: impl FnOnce()) -> Result<File> {
+    let file = File::create(path).map_err(Error::io("write", path))?;
+    let locked = file.try_lock().or_else(|error| match error {
+        std::fs::TryLockError::Error(error) => Err(error),
+        std::fs::TryLockError::WouldBlock => {
+            on_wait();
+            file.lock()
+        }
+    });
+    locked.map(|()| file).map_err(Error::io("lock", path))
+}
+
 /// A temporary file's entry in [`UNFINISHED`].
 struct Listed(PathBuf);
 

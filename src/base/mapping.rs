@@ -8,13 +8,13 @@
 #[cfg(unix)]
 mod sigbus;
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::hash::{DefaultHasher, Hasher};
 use std::io;
 use std::ops::Deref;
 use std::path::Path;
 use std::sync::OnceLock;
-use std::time::SystemTime;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use memmap2::Mmap;
 
@@ -35,7 +35,7 @@ pub struct Mapping {
 const SAMPLES: usize = 256;
 const SAMPLE_BYTES: usize = 64;
 
-struct Stamp {
+pub(crate) struct Stamp {
     /// The length, and the time of the last write. Renaming or unlinking changes neither.
     content: (u64, Option<SystemTime>),
     /// Unix's `ctime`. Unlike that time it cannot be set back, but renaming or `chmod` changes it too.
@@ -44,7 +44,19 @@ struct Stamp {
 
 impl Stamp {
     fn of(file: &File) -> io::Result<Self> {
-        let metadata = file.metadata()?;
+        file.metadata().map(Self::from)
+    }
+
+    /// Returns `None` if the file has no time.
+    pub(crate) fn to_line(&self) -> Option<String> {
+        let ((len, written), (seconds, nanoseconds)) = (self.content, self.status);
+        let written = written?.duration_since(UNIX_EPOCH).ok()?.as_nanos();
+        Some(format!("{len} {written} {seconds}.{nanoseconds:09}"))
+    }
+}
+
+impl From<Metadata> for Stamp {
+    fn from(metadata: Metadata) -> Self {
         #[cfg(unix)]
         let status = {
             use std::os::unix::fs::MetadataExt;
@@ -53,7 +65,7 @@ impl Stamp {
         #[cfg(not(unix))]
         let status = (0, 0);
         let content = (metadata.len(), metadata.modified().ok());
-        Ok(Self { content, status })
+        Self { content, status }
     }
 }
 
@@ -137,9 +149,9 @@ impl Mapping {
         now.status != then.status && self.sample() != first
     }
 
-    /// The file's length and the time of its last write, as they were when it was mapped.
-    pub(crate) fn stamp(&self) -> Option<(u64, Option<SystemTime>)> {
-        self.source.as_ref().map(|(_, stamp)| stamp.content)
+    /// The file's stamp when it was mapped.
+    pub(crate) fn stamp(&self) -> Option<&Stamp> {
+        self.source.as_ref().map(|(_, stamp)| stamp)
     }
 
     /// Where `bytes` start, if they are a part of this mapping.

@@ -1,9 +1,12 @@
 //! The cores and the memory that the system lets this process use.
 
+mod numa;
 mod performance_cores;
 
 use std::collections::HashSet;
 use std::fs::read_to_string;
+
+pub use numa::NumaNode;
 
 /// Returns one thread for each physical core that the process may run on, within its container's
 /// quota. A core's second hardware thread shares its multipliers and its memory bandwidth, so it
@@ -28,13 +31,23 @@ fn allowed_cores() -> Option<usize> {
 }
 
 fn count_cores(status: &str, siblings: impl Fn(usize) -> Option<String>) -> Option<usize> {
-    let mut cores = HashSet::new();
-    for range in word_after(status, "Cpus_allowed_list:")?.split(',') {
+    // A processor that is offline has no siblings.
+    let cores = allowed_processors(status)?.into_iter().filter_map(siblings);
+    Some(cores.collect::<HashSet<_>>().len()).filter(|&count| count > 0)
+}
+
+fn allowed_processors(status: &str) -> Option<Vec<usize>> {
+    parse_list(word_after(status, "Cpus_allowed_list:")?)
+}
+
+/// Reads a list such as `0-3,8`.
+fn parse_list(list: &str) -> Option<Vec<usize>> {
+    let mut numbers = Vec::new();
+    for range in list.trim().split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        // A processor that is offline has no siblings.
-        cores.extend((first.parse().ok()?..=last.parse().ok()?).filter_map(&siblings));
+        numbers.extend(first.parse::<usize>().ok()?..=last.parse().ok()?);
     }
-    Some(cores.len()).filter(|&count| count > 0)
+    Some(numbers)
 }
 
 /// The bytes that this process can still use without swapping, if the system reports them.

@@ -18,6 +18,9 @@ pub struct CpuArgs {
     /// Run from the model's file without copying its weights, as when memory is short
     #[arg(long)]
     no_repack: bool,
+    /// Play all the threads on one, for benches/cores.py
+    #[arg(long, hide = true)]
+    rehearse: bool,
 }
 
 impl CpuArgs {
@@ -31,6 +34,7 @@ impl CpuArgs {
             batch_threads: given(self.threads_batch).unwrap_or(threads),
             may_copy: !self.no_repack,
             allows_int16: false,
+            rehearses: self.rehearse,
         }
     }
 }

@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 pub struct Profile {
     peaks: Vec<Peak>,
     tests: Vec<(&'static str, Vec<Timing>)>,
+    /// The whole time of each test, with the host's work between the kernels.
+    seconds: BTreeMap<&'static str, f64>,
 }
 
 /// All the runs of one kernel in a test.
@@ -25,15 +27,28 @@ struct ProfileRow<'a> {
     /// The rates that it reached, as fractions of the device's peaks.
     of_bandwidth: f64,
     of_arithmetic: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rehearsed: Option<Rehearsed>,
+}
+
+#[derive(Default, Serialize)]
+struct Rehearsed {
+    seconds: f64,
+    barriers: u64,
 }
 
 impl Profile {
     pub fn new(peaks: Vec<Peak>) -> Self {
-        let tests = Vec::new();
-        Self { peaks, tests }
+        let (tests, seconds) = Default::default();
+        Self {
+            peaks,
+            tests,
+            seconds,
+        }
     }
 
-    pub fn add(&mut self, test: &'static str, timings: Vec<Timing>) {
+    pub fn add(&mut self, test: &'static str, seconds: f64, timings: Vec<Timing>) {
+        self.seconds.insert(test, seconds);
         self.tests.push((test, timings));
     }
 
@@ -47,6 +62,11 @@ impl Profile {
             row.seconds += timing.duration.as_secs_f64();
             row.bytes += timing.bytes;
             row.multiply_adds += timing.multiply_adds;
+            if let Some((duration, barriers)) = timing.rehearsed {
+                let rehearsed = row.rehearsed.get_or_insert_default();
+                rehearsed.seconds += duration.as_secs_f64();
+                rehearsed.barriers += u64::from(barriers);
+            }
         }
         let mut rows: Vec<_> = rows.into_values().collect();
         for row in &mut rows {
@@ -65,7 +85,7 @@ impl Profile {
                 "multiply_adds_per_second": peak.multiply_adds,
             })
         });
-        let mut profile = json!({ "devices": devices.collect::<Value>() });
+        let mut profile = json!({ "devices": devices.collect::<Value>(), "seconds": self.seconds });
         for (test, timings) in &self.tests {
             profile[test] = json!(self.rows(timings));
         }

@@ -18,7 +18,6 @@ pub fn with_flags(cause: &Cause) -> Option<String> {
         WeightsNotResident => {
             "it is far faster to set KILN_HOME to a disk with room for them, or to use `kiln compile --pack`"
         }
-        UnalignedCacheHeads => "use --no-fuse or an f16 cache",
         NotFinite { .. } => "try another --device, or download the model again",
         NoGpu => "install its driver, or use --device cpu",
         TooManyShares { .. } => "for --tensor-split, name each GPU, as in --device gpu:0,gpu:1",

@@ -16,6 +16,7 @@ use crate::options::CpuOptions;
 use crate::packed::Packed;
 use crate::pool::ThreadPool;
 use crate::read_ahead::ReadAhead;
+use crate::rehearsal::Rehearsal;
 use crate::state::StateMemory;
 use crate::values::Values;
 
@@ -57,7 +58,7 @@ impl Cpu {
         let mut memory = ProgramMemory {
             values: Values::new(program, weights, capacity)?,
             packed,
-            state: StateMemory::new(program, capacity),
+            state: StateMemory::new(program, capacity, options.tier.has_int16_dot()),
         };
         let mut loader = KernelLoader {
             graph,
@@ -76,7 +77,7 @@ impl Cpu {
                 node: index,
                 name: kernels::name(graph, node),
                 demand: demand[index],
-                kernel: (options.tier.kernel)(&mut loader, node)?,
+                kernel: (options.tier.kernel)(&mut loader, node),
             });
         }
         let needs = kernels
@@ -135,10 +136,12 @@ impl Cpu {
         let own = (self.kernels[first..].iter_mut()).take_while(|it| it.node < segment.nodes.end);
         let needed = own.filter(|it| it.demand.includes(step.wanted, step.outputs.len()));
         for NodeKernel { name, kernel, .. } in needed {
+            pool.rehearsal = pool.rehearsal.map(|_| Rehearsal::default());
             let started = self.profile.is_some().then(Instant::now);
             kernel.run(&cx, &mut pool, &mut self.staging);
             if let Some(((epoch, timings), started)) = self.profile.as_mut().zip(started) {
                 let (duration, work) = (started.elapsed(), kernel.work(&cx));
+                let rehearsal = pool.rehearsal;
                 timings.push(Timing {
                     kernel: name.clone(),
                     device: 0,
@@ -146,6 +149,7 @@ impl Cpu {
                     duration,
                     bytes: work.bytes as u64,
                     multiply_adds: work.multiply_adds as u64,
+                    rehearsed: rehearsal.map(|it| (duration.saturating_sub(it.saved), it.barriers)),
                 });
             }
         }
@@ -206,19 +210,15 @@ impl Backend for Cpu {
     }
 
     fn save(&mut self, place: Place, out: &mut Vec<u8>) -> Result<()> {
-        let (pages, index, part) = self.memory.state.find(place);
-        pages.save(index, part, out)
+        self.memory.state.save(place, out)
     }
 
     fn restore(&mut self, place: Place, bytes: &mut &[u8]) -> Result<()> {
-        let (pages, index, part) = self.memory.state.find(place);
-        pages.restore(index, part, bytes)
+        self.memory.state.restore(place, bytes)
     }
 
     fn copy(&mut self, from: Place, to: Place) -> Result<()> {
-        let (_, to, _) = self.memory.state.find(to);
-        let (pages, from, part) = self.memory.state.find(from);
-        pages.copy(from, to, part)
+        self.memory.state.copy(from, to)
     }
 
     fn state_layout(&self) -> String {

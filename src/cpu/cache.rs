@@ -11,6 +11,8 @@ use kiln_backend::CacheType;
 use kiln_formats::quant::BLOCK;
 use kiln_ir::PAGE;
 
+use super::int16::ROUNDER;
+use super::int16_cache::SCALE_BYTES;
 use super::memory::{CACHE_LINE, SharedSlice};
 use super::simd::{Floats, Ints, MAX_LANES, Simd};
 
@@ -26,6 +28,8 @@ pub struct CacheLayout {
     /// Whether it has the layout of keys. A cache that serves as both keys and values, as in MLA,
     /// does.
     pub is_keys: bool,
+    /// Where its scales start in a page, if it is kept as [int16](crate::int16_cache).
+    pub int16_scales: Option<usize>,
 }
 
 /// One head's part of a page.
@@ -67,6 +71,7 @@ impl CacheLayout {
     /// Each store has to start and end on a multiple of this many columns.
     pub fn granularity(&self) -> usize {
         match self.ty {
+            CacheType::F16 if self.int16_scales.is_some() => self.dim,
             CacheType::F16 => 1,
             _ if self.dim.is_multiple_of(BLOCK) => BLOCK,
             _ => self.dim,
@@ -76,7 +81,10 @@ impl CacheLayout {
     #[inline(always)]
     pub fn head<'a>(&self, page: &'a [u8], head: usize) -> CacheHead<'a> {
         let bytes = &page[self.offset + head * self.head_bytes()..][..self.head_bytes()];
-        let (scales, codes) = bytes.split_at(self.scale_bytes());
+        let (mut scales, codes) = bytes.split_at(self.scale_bytes());
+        if let Some(start) = self.int16_scales {
+            scales = &page[start + head * SCALE_BYTES..][..SCALE_BYTES];
+        }
         let ty = self.ty;
         CacheHead { ty, scales, codes }
     }
@@ -183,15 +191,13 @@ impl<'a> CacheHead<'a> {
         }
     }
 
-    /// Transposes a head of keys into the layout of values, for as many elements as `buffer` has
-    /// room for.
+    /// Transposes a quantised head of keys into the layout of values, for as many elements as
+    /// `buffer` has room for.
     pub fn transposed(self, buffer: &'a mut [u8]) -> Self {
-        match self.ty {
-            CacheType::F16 => transpose::<u16>(
-                bytemuck::cast_slice(self.codes),
-                bytemuck::cast_slice_mut(buffer),
-            ),
-            _ => transpose(self.codes, buffer),
+        for (place, value) in buffer.chunks_exact_mut(buffer.len() / PAGE).enumerate() {
+            for (code, keys) in value.iter_mut().zip(self.codes.as_chunks::<PAGE>().0) {
+                *code = keys[place % PAGE];
+            }
         }
         Self {
             codes: buffer,
@@ -269,15 +275,6 @@ impl CodeBits {
     }
 }
 
-fn transpose<T: Copy>(keys: &[T], values: &mut [T]) {
-    let stride = values.len() / PAGE;
-    for (place, value) in values.chunks_exact_mut(stride).enumerate() {
-        for (item, keys) in value.iter_mut().zip(keys.as_chunks::<PAGE>().0) {
-            *item = keys[place % PAGE];
-        }
-    }
-}
-
 /// Returns a block's scale and codes. The element of largest magnitude becomes 127 or -127 in q8_0.
 fn quantize_block(ty: CacheType, elements: &[f32]) -> (f16, [u8; BLOCK]) {
     // Magnitudes are compared as bits, so that a NaN is the largest and propagates to the scale.
@@ -303,8 +300,6 @@ fn quantize_block(ty: CacheType, elements: &[f32]) -> (f16, [u8; BLOCK]) {
 
 /// See [`CacheType::Q4_0_EXTREMES`].
 fn fit_q4_0(elements: &[f32], extreme: f32) -> f32 {
-    /// Adding it rounds to a whole number.
-    const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
     let inverses = CacheType::Q4_0_EXTREMES.map(|code| code / extreme);
     let (mut products, mut squares) = ([0.0; 4], [0.0; 4]);
     for x in elements {

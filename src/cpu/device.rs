@@ -7,9 +7,11 @@ use kiln_backend::{Capacity, Program, Weights};
 use kiln_base::Result;
 use kiln_base::lock;
 use kiln_base::progress::{Progress, Silent};
+use kiln_base::system::NumaNode;
 use kiln_ir::Graph;
 
 use crate::backend::Cpu;
+use crate::numa;
 use crate::options::CpuOptions;
 use crate::packed::{Packed, PackedCache, Packer};
 use crate::pool::ThreadPool;
@@ -106,7 +108,11 @@ impl CpuDevice {
             return Ok(pool);
         }
         let threads = self.options.threads.max(self.options.batch_threads);
-        let pool = Arc::new(Mutex::new(ThreadPool::new(threads)?));
+        let homes = numa::homes(&NumaNode::all(), self.options.threads, threads);
+        let pool = Arc::new(Mutex::new(match self.options.rehearses {
+            true => ThreadPool::rehearsing(threads)?,
+            false => ThreadPool::on_nodes(threads, &homes)?,
+        }));
         *known = Arc::downgrade(&pool);
         Ok(pool)
     }

@@ -17,7 +17,7 @@ pub struct InstructionSet {
     pub(super) lanes: usize,
     has_int16_dot: bool,
     /// Makes the kernel of a node.
-    pub(super) kernel: fn(&mut KernelLoader, &Node) -> Result<Box<dyn Kernel>>,
+    pub(super) kernel: fn(&mut KernelLoader, &Node) -> Box<dyn Kernel>,
     /// Measures the bytes that a pool can read, and the multiply-adds that it can do, in a second.
     pub(super) measure: fn(&mut ThreadPool) -> Result<(f64, f64)>,
 }

@@ -13,7 +13,9 @@ use crate::simd::MAX_LANES;
 pub const RUN: usize = 128;
 pub const PAIRS: usize = RUN / 2;
 /// The square root of `i32::MAX`, less what rounding can add.
-const LENGTH: f32 = 46_300.0;
+pub const LENGTH: f32 = 46_300.0;
+/// Adding this leaves a small number rounded, in the low bits of the sum.
+pub const ROUNDER: f32 = (3 << 22) as f32;
 
 /// Word `i` has number `i` in its low half, and number `i + PAIRS` in its high half.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -27,33 +29,9 @@ impl Int16Run {
     /// Rounds up to [`RUN`] numbers. The scale is not finite if one of them is not.
     #[inline(always)]
     pub fn new(numbers: &[f32]) -> Self {
-        /// Adding this leaves a small number rounded, in the low bits of the sum.
-        const ROUNDER: f32 = (3 << 22) as f32;
         let mut x = [0.0; RUN];
         x[..numbers.len()].copy_from_slice(numbers);
-        let (mut squares, mut largest) = ([0.0f32; MAX_LANES], [0.0f32; MAX_LANES]);
-        for lanes in x.as_chunks::<MAX_LANES>().0 {
-            for lane in 0..MAX_LANES {
-                let size = lanes[lane].abs();
-                squares[lane] += size * size;
-                largest[lane] = if size > largest[lane] {
-                    size
-                } else {
-                    largest[lane]
-                };
-            }
-        }
-        let length = squares.iter().sum::<f32>().sqrt();
-        let largest = largest
-            .iter()
-            .fold(0.0f32, |a, &b| if b > a { b } else { a });
-        // The last term stands in for squares that are too small for f32.
-        let (by_length, by_largest) = (length / LENGTH + 1e-22, largest / f32::from(i16::MAX - 1));
-        let scale = if by_largest > by_length {
-            by_largest
-        } else {
-            by_length
-        };
+        let scale = scale_of(&x);
         let (factor, mut pairs) = (scale.recip(), [0; PAIRS]);
         for (i, pair) in pairs.iter_mut().enumerate() {
             let [low, high] = [x[i] * factor + ROUNDER, x[i + PAIRS] * factor + ROUNDER];
@@ -61,6 +39,29 @@ impl Int16Run {
         }
         Self { pairs, scale }
     }
+}
+
+/// The scale under which numbers have the [`LENGTH`], or else fill an `i16`.
+#[inline(always)]
+pub fn scale_of(numbers: &[f32]) -> f32 {
+    let (whole, rest) = numbers.as_chunks::<MAX_LANES>();
+    let (mut squares, mut largest) = ([0.0f32; MAX_LANES], [0.0f32; MAX_LANES]);
+    let larger = |a: f32, b: f32| if b > a { b } else { a };
+    for lanes in whole {
+        for lane in 0..MAX_LANES {
+            squares[lane] += lanes[lane] * lanes[lane];
+            largest[lane] = larger(largest[lane], lanes[lane].abs());
+        }
+    }
+    let squares = squares.into_iter().chain(rest.iter().map(|x| x * x));
+    let largest = largest
+        .iter()
+        .chain(rest)
+        .map(|x| x.abs())
+        .fold(0.0, larger);
+    // The last term stands in for squares that are too small for f32.
+    let by_length = squares.sum::<f32>().sqrt() / LENGTH + 1e-22;
+    larger(by_length, largest / f32::from(i16::MAX - 1))
 }
 
 /// A strip has, for each run, each word of [`Int16Run`] for all its `lanes` rows.

@@ -8,6 +8,7 @@ use kiln_base::{Cause, Error, Result};
 use memmap2::{MmapOptions, MmapRaw};
 
 pub const CACHE_LINE: usize = 64;
+pub const SMALL_PAGE: usize = 4096;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// An out-of-memory error, in whose message `what` follows "for ... MiB of".
@@ -36,6 +37,12 @@ impl Region {
         let used = start..start + bytes;
         let map = map.into();
         Ok(Self { map, used })
+    }
+
+    /// Lets its pages be placed one by one. Call it before any is touched.
+    pub fn use_small_pages(&self) {
+        #[cfg(target_os = "linux")]
+        let _ = self.map.advise(memmap2::Advice::NoHugePage);
     }
 
     #[inline(always)]

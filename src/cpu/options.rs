@@ -17,6 +17,8 @@ pub struct CpuOptions {
     /// Whether f16 and bf16 weights, and their inputs, may be multiplied as int16 where that is faster.
     /// It loses less than rounding the inputs to f16 would.
     pub allows_int16: bool,
+    /// Whether one thread plays them all, so that a profile can tell what they would take.
+    pub rehearses: bool,
 }
 
 impl CpuOptions {
@@ -33,6 +35,7 @@ impl CpuOptions {
             batch_threads: threads,
             may_copy: true,
             allows_int16: false,
+            rehearses: false,
         }
     }
 }

@@ -16,10 +16,11 @@ use kiln_base::progress::Progress;
 use kiln_base::system::free_memory;
 use kiln_base::{Cause, Result};
 use kiln_formats::quant::{Encoding, Float, Layout, Row};
-use kiln_ir::{Op, Value, Weight};
+use kiln_ir::{Graph, Node, Op, Type, Value, Weight};
 
 use super::int16;
 use super::memory::{CACHE_LINE, Region, SharedSlice};
+use super::numa::{self, ColumnShare};
 use super::options::CpuOptions;
 use super::pool::ThreadPool;
 use super::spill::{Spill, Spilled};
@@ -66,6 +67,7 @@ pub struct PackedMatrix {
     pub is_int16: bool,
     pub strip_bytes: usize,
     pub weight: Weight,
+    pub share: ColumnShare,
     /// The strips in one matrix of the stack.
     strips: usize,
     /// The repacked copy. It is `None` if the file already has these strips, or if there was no
@@ -90,9 +92,8 @@ impl Packed {
         let (options, cache) = (packer.options, packer.cache);
         let (graph, nodes) = (&program.graph, program.nodes().map(|(_, node)| node));
         let lanes = options.tier.strip_rows();
-        let products = nodes.filter(|node| matches!(node.op, Op::MatMul(_)));
         let (mut matrices, mut order, mut mapped) = (HashMap::new(), Vec::new(), 0usize);
-        for &value in products.flat_map(|node| &node.operands) {
+        for (value, share) in nodes.flat_map(|node| multiplied(graph, node)) {
             if let (Op::Weight(weight), false) = (graph.op_of(value), matrices.contains_key(&value))
             {
                 let stored = weights.matrix(weight);
@@ -111,6 +112,7 @@ impl Packed {
                         false => layout.strip_bytes(weight.cols),
                     },
                     weight: weight.clone(),
+                    share,
                     strips: weight.rows.div_ceil(lanes),
                     resident: cache.get(weights, weight, is_int16),
                 };
@@ -233,7 +235,7 @@ impl PackedMatrix {
         self.weight.stack * self.bytes()
     }
 
-    pub fn pack(&self, stored: &Stored, index: usize, strip: usize, zeroed: &mut [u8]) {
+    fn pack(&self, stored: &Stored, index: usize, strip: usize, zeroed: &mut [u8]) {
         let rows = (strip * self.layout.lanes..self.weight.rows).map(|row| stored.row(index, row));
         let shape = [self.weight.cols, self.layout.lanes];
         match self.is_int16 {
@@ -242,7 +244,12 @@ impl PackedMatrix {
         }
     }
 
-    /// Repacks some strips, which are counted through the whole stack.
+    /// Repacks a strip that is counted through the whole stack.
+    pub fn pack_counted(&self, stored: &Stored, strip: usize, zeroed: &mut [u8]) {
+        self.pack(stored, strip / self.strips, strip % self.strips, zeroed);
+    }
+
+    /// Repacks some strips that are counted in that way.
     pub fn pack_all(
         &self,
         weights: &Weights,
@@ -252,12 +259,28 @@ impl PackedMatrix {
     ) {
         let (stored, to) = (weights.matrix(&self.weight), SharedSlice::new(zeroed));
         pool.run(strips.len(), &|item, _| {
-            let strip = strips.start + item;
             // SAFETY: each item has its own strip.
             let out = unsafe { to.part(item * self.strip_bytes, self.strip_bytes) };
-            self.pack(&stored, strip / self.strips, strip % self.strips, out);
+            self.pack_counted(&stored, strips.start + item, out);
         });
     }
+}
+
+/// The weights of a node, if it is a product.
+fn multiplied(graph: &Graph, node: &Node) -> Vec<(Value, ColumnShare)> {
+    let Op::MatMul(op) = &node.op else {
+        return Vec::new();
+    };
+    let rows = |branch: &kiln_ir::Branch| match graph[branch.weights[0]] {
+        Type::Matrix { rows, .. } => rows,
+        _ => unreachable!("a weight is a matrix"),
+    };
+    let (total, mut before, mut weights) = (op.branches.iter().map(rows).sum(), 0, Vec::new());
+    for branch in &op.branches {
+        weights.extend((branch.weights.iter()).map(|&it| (it, ColumnShare { before, total })));
+        before += rows(branch);
+    }
+    weights
 }
 
 /// With overcommit, the system would grant too large a region, and then kill the process as it fills
@@ -312,11 +335,20 @@ impl Packer<'_> {
         let Some(mut region) = region.flatten() else {
             return false;
         };
+        if self.pool.spans_nodes() {
+            region.use_small_pages();
+        }
         let mut rest: &mut [u8] = region.get_mut();
-        for matrix in &matrices {
-            let own = rest
-                .split_off_mut(..padded(matrix))
-                .expect("the region has room");
+        let take = |it: &&mut PackedMatrix| rest.split_off_mut(..padded(it)).expect("room");
+        let mut parts: Vec<_> = matrices.iter().map(take).collect();
+        if self.pool.spans_nodes() {
+            let shared = parts.iter_mut().map(|part| SharedSlice::new(part));
+            let shared = Vec::from_iter(matrices.iter().map(|it| &**it).zip(shared));
+            self.pool.limit(self.options.threads);
+            numa::touch(self.pool, &shared);
+            self.pool.limit(usize::MAX);
+        }
+        for (matrix, own) in matrices.iter().zip(parts) {
             let each = PIECE_BYTES.div_ceil(matrix.strip_bytes);
             let pieces = own[..matrix.stack_bytes()].chunks_mut(each * matrix.strip_bytes);
             for (first, piece) in (0..).step_by(each).zip(pieces) {

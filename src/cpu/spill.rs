@@ -12,15 +12,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use kiln_backend::Weights;
+use kiln_base::derived::{self, DerivedFolder};
 use kiln_base::files::{self, Mapping};
 use kiln_base::progress::Progress;
-use kiln_base::{Error, Result, derived};
+use kiln_base::{Error, Result};
 
 use crate::memory::Region;
 use crate::packed::PackedMatrix;
 use crate::pool::ThreadPool;
 
 const EXTENSION: &str = "pack";
+/// A change to how strips are laid out has to raise this.
+const VERSION: u32 = 1;
 const ALIGNMENT: usize = 4096;
 /// A pack ends once it has this much, which bounds the work that an interruption loses.
 const PACK_BYTES: usize = 4 << 30;
@@ -57,14 +60,11 @@ impl Spill<'_> {
         }
         let (mut found, mut missing) = (HashMap::new(), Vec::new());
         for (path, (mapping, mut own)) in by_file {
-            let folder = derived::folder(self.root, path, mapping)?;
-            for entry in folder
-                .read_dir()
-                .map_err(Error::io("open", &folder))?
-                .flatten()
-            {
+            let folder = DerivedFolder::open(self.root, (path, mapping), self.progress)?;
+            let entries = folder.path.read_dir();
+            for entry in entries.map_err(Error::io("open", &folder.path))?.flatten() {
                 if entry.path().extension().is_some_and(|it| it == EXTENSION) {
-                    // Another process may have deleted it, and a damaged one is written again.
+                    // One that does not open is written again.
                     found.extend(self.open(entry.path(), &own).unwrap_or_default());
                 }
             }
@@ -85,7 +85,7 @@ impl Spill<'_> {
                     let mut rest = &own[..];
                     while !rest.is_empty() {
                         let unwritten = rest;
-                        let path = self.write(folder, &mut rest)?;
+                        let path = self.write(&folder.path, &mut rest)?;
                         found.extend(self.open(path, unwritten)?);
                     }
                 }
@@ -99,7 +99,8 @@ impl Spill<'_> {
     }
 
     /// Returns those of `wanted` that a pack has, by their keys. It deletes a pack in which one of
-    /// them is cut short or starts with another strip, as after a change to the layout.
+    /// them is cut short, or starts or ends with another strip. The rest is trusted, as the model's
+    /// own file is.
     fn open(&self, path: PathBuf, wanted: &[&PackedMatrix]) -> Result<Vec<(String, Spilled)>> {
         let mapping = files::map(&path)?;
         let pack = Arc::new((path, mapping));
@@ -119,12 +120,18 @@ impl Spill<'_> {
             let Some(&start) = starts.get(&*key) else {
                 continue;
             };
-            let mut strip = vec![0; matrix.strip_bytes];
-            matrix.pack(&self.weights.matrix(&matrix.weight), 0, 0, &mut strip);
             let own = bytes
                 .get(start..)
                 .and_then(|it| it.get(..matrix.stack_bytes()));
-            if !own.is_some_and(|it| it.starts_with(&strip)) || !start.is_multiple_of(ALIGNMENT) {
+            let is_sound = |own: &[u8]| {
+                let (stored, size) = (self.weights.matrix(&matrix.weight), matrix.strip_bytes);
+                [0, matrix.stack_strips() - 1].into_iter().all(|index| {
+                    let mut strip = vec![0; size];
+                    matrix.pack_counted(&stored, index, &mut strip);
+                    own[index * size..].starts_with(&strip)
+                })
+            };
+            if !own.is_some_and(is_sound) || !start.is_multiple_of(ALIGNMENT) {
                 let _ = fs::remove_file(path);
                 return Err(damaged(path));
             }
@@ -180,7 +187,7 @@ impl Spill<'_> {
 /// All that a matrix's strips depend on, besides its file. It is one line.
 fn key(matrix: &PackedMatrix) -> String {
     let (weight, lanes) = (&matrix.weight, matrix.layout.lanes);
-    format!("{lanes} {weight:?}")
+    format!("{VERSION} {lanes} {weight:?}")
 }
 
 fn padded_bytes(matrix: &PackedMatrix) -> usize {

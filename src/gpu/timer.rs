@@ -84,6 +84,7 @@ impl GpuTimer {
                 duration: between(start, end),
                 bytes: launch.bytes as u64,
                 multiply_adds: launch.work as u64,
+                rehearsed: None,
             };
             self.timings.push((timing, candidate));
         }

@@ -1,7 +1,7 @@
 //! Builds a model in a staging folder, under a lock, and moves it into the store with one rename.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -35,19 +35,9 @@ impl SlotLock {
     pub fn acquire(slot: StoreSlot, name: &str, progress: &dyn Progress) -> Result<Self> {
         let (downloads, staging) = (slot.downloads(), slot.staging());
         create(&slot.work)?;
-        // The lock's file is never removed: a waiter and a newcomer would then lock different ones.
-        let path = slot.work.join("lock");
-        let lock = File::create(&path).map_err(Error::io("write", &path))?;
-        let locked = lock.try_lock().or_else(|error| match error {
-            TryLockError::Error(error) => Err(error),
-            TryLockError::WouldBlock => {
-                progress.notice(&format!(
-                    "waiting for another Kiln that is preparing {name}"
-                ));
-                lock.lock()
-            }
-        });
-        locked.map_err(Error::io("lock", &path))?;
+        let notice = format!("waiting for another Kiln that is preparing {name}");
+        let lock =
+            kiln_base::files::lock_file(&slot.work.join("lock"), || progress.notice(&notice))?;
         remove(&staging)?;
         create(&staging)?;
         create(&downloads)?;

@@ -155,6 +155,7 @@ fn weights_that_do_not_fit_in_memory_are_repacked_to_disk_once() {
         for damaged in [
             &whole[..whole.len() / 2],
             &[&whole[..4096], &vec![1; whole.len()]].concat(),
+            &[&whole[..whole.len() / 2], &vec![0; whole.len()]].concat(),
             &[],
         ] {
             fs::write(pack, damaged).unwrap();

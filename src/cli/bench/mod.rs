@@ -229,8 +229,9 @@ impl BenchCommand {
             if self.profile || self.trace.is_some() {
                 let mut profile = Profile::new(bench.runtime.start_profile()?);
                 for test in tests.into_iter().filter(|test| test.tokens() > 0) {
-                    bench.sample(depth, test)?;
-                    profile.add(test.name, bench.runtime.take_timings());
+                    let seconds =
+                        test.tokens() as f64 / bench.sample(depth, test)?.tokens_per_second;
+                    profile.add(test.name, seconds, bench.runtime.take_timings());
                 }
                 if let Some(path) = &self.trace {
                     files::write(path, profile.trace().to_string().as_bytes())?;

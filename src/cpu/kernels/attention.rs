@@ -11,16 +11,17 @@ use std::ops::Range;
 use kiln_backend::CacheType;
 use kiln_ir::{self as ir, PAGE, Sequence, Type, Value, Window};
 
-use super::softmax::{self, KvPage, PartialLayout, PositionBias, Queries};
-use super::{Kernel, KernelLoader, StepContext, Work, transpose};
+use super::softmax::{self, KvPage, PartialLayout, PositionBias, Queries, TILE_QUERIES};
+use super::{Kernel, KernelLoader, StepContext, Work, int16_attention, transpose};
 use crate::cache::{CacheHead, CacheLayout};
 use crate::memory::{Scratch, SharedSlice};
 use crate::pool::ThreadPool;
 use crate::simd::{MAX_LANES, Simd};
 
+/// The positions in a segment. The first [`SHORT_SEGMENTS`] are half as long, so that a short
+/// context has work for many threads too.
 const SEGMENT: usize = 8 * PAGE;
-/// The most queries in a tile, chosen so that they and their accumulators fit in L1 beside a page.
-const TILE_QUERIES: usize = 48;
+const SHORT_SEGMENTS: usize = 8;
 /// With fewer tiles than this for each thread, the segments are divided among the threads.
 const TILES_PER_THREAD: usize = 4;
 
@@ -47,6 +48,20 @@ struct QueryTile {
     segments: Range<usize>,
     /// The total number of segments in all the tiles before this one.
     segments_before: usize,
+}
+
+/// What a tile's queries attend to, and the head and position of each.
+struct QueryPlaces {
+    visible: [Range<usize>; TILE_QUERIES],
+    places: [(usize, usize); TILE_QUERIES],
+}
+
+fn segment_start(segment: usize) -> usize {
+    segment * SEGMENT - segment.min(SHORT_SEGMENTS) * (SEGMENT / 2)
+}
+
+fn segment_of(position: usize) -> usize {
+    (position + position.min(segment_start(SHORT_SEGMENTS))) / SEGMENT
 }
 
 impl<S: Simd> AttentionKernel<S> {
@@ -112,7 +127,7 @@ impl<S: Simd> AttentionKernel<S> {
                         self.visible(cx, sequence, first).start,
                         self.visible(cx, sequence, queries.end - 1).end,
                     );
-                    let segments = start / SEGMENT..end.div_ceil(SEGMENT);
+                    let segments = segment_of(start)..segment_of(end.saturating_sub(1)) + 1;
                     self.tiles.push(QueryTile {
                         sequence: index,
                         head,
@@ -127,23 +142,54 @@ impl<S: Simd> AttentionKernel<S> {
         segments_before
     }
 
-    /// The number of floats of workspace that `segment` needs.
-    fn workspace(&self, tile: &QueryTile) -> usize {
-        let transposed = if self.values.is_keys {
+    /// The number of floats that [`Self::prepare`] writes, and the workspace of
+    /// [`Self::segment`].
+    fn workspace(&self, tile: &QueryTile) -> [usize; 2] {
+        let rest = if self.keys.int16_scales.is_some() {
+            tile.queries.len() * PAGE
+        } else if self.values.is_keys {
             CacheHead::transposed_bytes(self.values.ty, self.layout.values) / 4
         } else {
             0
         };
-        tile.queries.len() * self.keys.dim + transposed
+        [tile.queries.len() * self.keys.dim, rest]
+    }
+
+    fn prepare(&self, cx: &StepContext, tile: &QueryTile, scaled: &mut [f32]) -> QueryPlaces {
+        let (sequence, dim, scale) = (
+            &cx.step.sequences[tile.sequence],
+            self.keys.dim,
+            self.op.scale,
+        );
+        let mut visible = [const { 0..0 }; TILE_QUERIES];
+        let mut places = [(0, 0); TILE_QUERIES];
+        for (i, (row, head)) in self.rows_and_heads(cx, tile).enumerate() {
+            visible[i] = self.visible(cx, sequence, tile.queries.start + i);
+            places[i] = (head, sequence.position + row - sequence.rows.start);
+        }
+        self.s.vectorize(
+            #[inline(always)]
+            || {
+                let queries = self.rows_and_heads(cx, tile);
+                for ((row, head), out) in queries.zip(scaled.chunks_exact_mut(dim)) {
+                    let q = &cx.values.row(self.op.q, row)[head * dim..][..dim];
+                    match self.keys.int16_scales {
+                        Some(_) => int16_attention::round_query(q, scale, out),
+                        None => (out.iter_mut().zip(q)).for_each(|(out, q)| *out = q * scale),
+                    }
+                }
+            },
+        );
+        QueryPlaces { visible, places }
     }
 
     /// Computes the tile's partial results over one segment.
     fn segment(
         &self,
         cx: &StepContext,
-        tile: &QueryTile,
+        (tile, QueryPlaces { visible, places }): (&QueryTile, &QueryPlaces),
         segment: usize,
-        workspace: &mut [f32],
+        (scaled, workspace): (&[f32], &mut [f32]),
         partials: &mut [f32],
     ) {
         let (sequence, dim, count) = (
@@ -151,15 +197,6 @@ impl<S: Simd> AttentionKernel<S> {
             self.keys.dim,
             tile.queries.len(),
         );
-        let (scaled, transposed) = workspace.split_at_mut(count * dim);
-        let mut visible = [const { 0..0 }; TILE_QUERIES];
-        let mut places = [(0, 0); TILE_QUERIES];
-        for (i, (row, head)) in self.rows_and_heads(cx, tile).enumerate() {
-            let q = &cx.values.row(self.op.q, row)[head * dim..][..dim];
-            (scaled[i * dim..].iter_mut().zip(q)).for_each(|(out, q)| *out = q * self.op.scale);
-            visible[i] = self.visible(cx, sequence, tile.queries.start + i);
-            places[i] = (head, sequence.position + row - sequence.rows.start);
-        }
         let relative = (self.op.relative_bias).map(|bias| cx.values.row(bias, 0));
         let alibi = self.op.alibi.map(|_| PositionBias::Alibi(&self.slopes));
         let queries = Queries {
@@ -174,25 +211,34 @@ impl<S: Simd> AttentionKernel<S> {
 
         self.layout.clear(partials);
         let (start, end) = (
-            visible[0].start.max(segment * SEGMENT),
-            visible[count - 1].end.min((segment + 1) * SEGMENT),
+            visible[0].start.max(segment_start(segment)),
+            visible[count - 1].end.min(segment_start(segment + 1)),
         );
         let table = cx.step.page_table(sequence, self.keys.group);
         let pages = &cx.state.groups[self.keys.group];
-        let head = |cache: &CacheLayout, id: u32| cache.head(pages.get(id as usize), tile.head);
+        let heads = |index: usize| {
+            let page = pages.get(table[index.min(table.len() - 1)] as usize);
+            [&self.keys, &self.values].map(|cache| cache.head(page, tile.head))
+        };
+        let mut next = heads(start / PAGE);
         for index in start / PAGE..end.div_ceil(PAGE) {
-            let id = table[index];
+            let [keys, values] = std::mem::replace(&mut next, heads(index + 1));
             let mut page = KvPage {
                 first_position: index * PAGE,
-                keys: head(&self.keys, id),
-                values: head(&self.values, id),
-                next_keys: head(&self.keys, *table.get(index + 1).unwrap_or(&id)).codes,
+                keys,
+                values,
+                next_keys: next[0].codes,
+                next_scales: next.map(|head| head.scales),
             };
+            if const { S::HAS_INT16_DOT } && self.keys.int16_scales.is_some() {
+                int16_attention::attend(self.s, &queries, &page, workspace, partials);
+                continue;
+            }
             if self.values.is_keys && self.values.ty == CacheType::F16 {
-                transpose::keys_to_values(self.s, page.values.codes, transposed);
-                page.values.codes = bytemuck::cast_slice(transposed);
+                transpose::keys_to_values(self.s, page.values.codes, workspace);
+                page.values.codes = bytemuck::cast_slice(workspace);
             } else if self.values.is_keys {
-                page.values = page.values.transposed(bytemuck::cast_slice_mut(transposed));
+                page.values = page.values.transposed(bytemuck::cast_slice_mut(workspace));
             }
             softmax::attend(self.s, &queries, &page, partials);
         }
@@ -241,23 +287,26 @@ impl<S: Simd> Kernel for AttentionKernel<S> {
             pool.run(segments, &|item, scratch| {
                 let tile = &tiles[tiles.partition_point(|b| b.segments_before <= item) - 1];
                 let segment = tile.segments.start + item - tile.segments_before;
-                let [workspace] = scratch.split([this.workspace(tile)]);
+                let [scaled, workspace] = scratch.split(this.workspace(tile));
+                let places = this.prepare(cx, tile, scaled);
                 // SAFETY: each item has its own part.
                 let part = unsafe { parts.part(item * stride, len(tile)) };
-                this.segment(cx, tile, segment, workspace, part);
+                this.segment(cx, (tile, &places), segment, (scaled, workspace), part);
             });
         }
         pool.run(tiles.len(), &|item, scratch| {
             let tile = &tiles[item];
-            let [totals, part, workspace] =
-                scratch.split([len(tile), len(tile), this.workspace(tile)]);
+            let [scaled, workspace] = this.workspace(tile);
+            let [totals, part, scaled, workspace] =
+                scratch.split([len(tile), len(tile), scaled, workspace]);
+            let places = (!is_split).then(|| this.prepare(cx, tile, scaled));
             this.layout.clear(totals);
             for (index, segment) in (tile.segments_before..).zip(tile.segments.clone()) {
-                if is_split {
-                    this.merge(totals, &parts[index * stride..]);
-                } else {
-                    this.segment(cx, tile, segment, workspace, part);
+                if let Some(places) = &places {
+                    this.segment(cx, (tile, places), segment, (scaled, workspace), part);
                     this.merge(totals, part);
+                } else {
+                    this.merge(totals, &parts[index * stride..]);
                 }
             }
             // SAFETY: each item has its own tile.

@@ -8,6 +8,7 @@ use kiln_ir::{Binary, Instruction, PAGE, Pairs, Rotation, Unary, Value};
 
 use super::{KernelLoader, StepContext};
 use crate::cache::CacheLayout;
+use crate::int16_cache::Int16Head;
 use crate::simd::{Floats, MAX_LANES, Simd, math};
 
 /// The first registers hold the node's raw results, `$0` and `$1`.
@@ -81,13 +82,9 @@ impl TileEpilogue {
     /// A tile's columns have to start and end on multiples of this.
     pub fn granularity(&self) -> usize {
         let head = self.rope.map_or(1, |rope| rope.head);
-        let is_whole = |cols: &usize| cols.is_multiple_of(self.store_granularity());
+        let is_whole =
+            |cols: &usize| cols.is_multiple_of(self.cache.map_or(1, |it| it.granularity()));
         (head..).step_by(head).find(is_whole).expect("a multiple")
-    }
-
-    /// The number of columns that are quantised together, and so must be stored together.
-    pub fn store_granularity(&self) -> usize {
-        self.cache.map_or(1, |cache| cache.granularity())
     }
 
     fn register_of(&self, line: usize) -> usize {
@@ -180,13 +177,28 @@ impl TileEpilogue {
             // SAFETY: the caller has the tile to itself, and no two tokens share a place in a page.
             return unsafe { cache.store_quantized(place, tile.first_col, &elements[..tile.cols]) };
         }
-        // The conversion is in place, since the f16 take less room than the f32 that they replace.
         const F16_MAX: f32 = half::f16::MAX.to_f32_const();
+        let is_int16 = const { S::HAS_INT16_DOT } && cache.int16_scales.is_some();
+        // The conversion is in place, since the f16 take less room than the f32 that they replace.
         for at in (0..tile.stride).step_by(S::LANES) {
             let x = s
                 .splat(F16_MAX)
                 .min(s.splat(-F16_MAX).max(s.load(&elements[at..])));
-            x.store_f16(&mut bytemuck::cast_slice_mut(elements)[2 * at..]);
+            if is_int16 {
+                let mut halves = [0; 2 * MAX_LANES];
+                x.store_f16(&mut halves);
+                s.load_f16(&halves).store(&mut elements[at..]);
+            } else {
+                x.store_f16(&mut bytemuck::cast_slice_mut(elements)[2 * at..]);
+            }
+        }
+        if is_int16 {
+            let (page, heads) = (pages.shared(page, 0), tile.first_col / cache.dim..);
+            for (head, numbers) in heads.zip(elements[..tile.cols].chunks_exact(cache.dim)) {
+                // SAFETY: as above.
+                unsafe { Int16Head::new(cache, &page, head).store(position % PAGE, numbers) };
+            }
+            return;
         }
         let halves = &bytemuck::cast_slice(elements)[..tile.cols];
         let place = (

@@ -4,7 +4,6 @@
 
 use std::ops::Range;
 
-use kiln_base::{Cause, Result};
 use kiln_formats::quant::{BLOCK, Encoding, FLOAT_STEP};
 use kiln_ir::{self as ir, Bounds, Dim, Stack, Type, Value};
 
@@ -66,6 +65,8 @@ struct RowBatch {
     rows: Vec<u32>,
     /// Each panel's matrix and its part of `rows`.
     panels: Vec<(usize, Range<usize>)>,
+    /// For each expert, where its next row goes while they are sorted.
+    places: Vec<usize>,
 }
 
 /// The input in each format that the weights need, with one panel after another.
@@ -77,7 +78,7 @@ struct PackedInput<'a> {
 }
 
 impl<S: Simd> MatMulKernel<S> {
-    pub fn new(s: S, loader: &KernelLoader, op: &ir::MatMul, results: &[Value]) -> Result<Self> {
+    pub fn new(s: S, loader: &KernelLoader, op: &ir::MatMul, results: &[Value]) -> Self {
         let shape = |branch: &ir::Branch| match loader.graph[branch.weights[0]] {
             Type::Matrix { stack, rows, cols } => (stack, rows, cols),
             _ => unreachable!("a weight is a matrix"),
@@ -116,11 +117,7 @@ impl<S: Simd> MatMulKernel<S> {
             usize::from(weights().any(|it| !it.is_int16 && is_wanted(&it.layout.encoding)))
         };
         let (stack, _, cols) = shape(&op.branches[0]);
-        let is_cut = |b: &MatMulBranch<S>| !b.rows.is_multiple_of(b.epilogue.store_granularity());
-        if op.stack == Stack::Heads && branches.iter().any(is_cut) {
-            return Err(Cause::UnalignedCacheHeads.into());
-        }
-        Ok(Self {
+        Self {
             s,
             op: op.clone(),
             counts: (loader.rows(op.x), loader.rows(results[0])),
@@ -132,11 +129,15 @@ impl<S: Simd> MatMulKernel<S> {
             runs: usize::from(weights().any(|it| it.is_int16)) * cols.div_ceil(RUN),
             branches,
             batch: RowBatch::default(),
-        })
+        }
     }
 
     fn sort_rows(&mut self, cx: &StepContext) {
-        let RowBatch { rows, panels } = &mut self.batch;
+        let RowBatch {
+            rows,
+            panels,
+            places,
+        } = &mut self.batch;
         rows.clear();
         panels.clear();
         rows.extend(0..self.counts.1.at(cx.step.bounds()) as u32);
@@ -161,10 +162,19 @@ impl<S: Simd> MatMulKernel<S> {
                 (1..self.stack).for_each(|_| rows.extend_from_within(..count));
             }
             Stack::Experts(experts) => {
-                let expert = |row: &u32| cx.values.all::<u32>(experts)[*row as usize];
-                rows.sort_unstable_by_key(|row| (expert(row), *row));
-                for same in rows.chunk_by(|a, b| expert(a) == expert(b)) {
-                    add(expert(&same[0]) as usize, same.len());
+                // One thread does this while the others wait, so it is a counting sort.
+                let experts = &cx.values.all::<u32>(experts)[..rows.len()];
+                places.clear();
+                places.resize(self.stack, 0);
+                experts.iter().for_each(|&it| places[it as usize] += 1);
+                let mut start = 0;
+                for (expert, place) in places.iter_mut().enumerate().filter(|it| *it.1 > 0) {
+                    add(expert, *place);
+                    start += std::mem::replace(place, start);
+                }
+                for (row, &expert) in (0..).zip(experts) {
+                    rows[places[expert as usize]] = row;
+                    places[expert as usize] += 1;
                 }
             }
         }
@@ -221,7 +231,7 @@ impl<S: Simd> MatMulKernel<S> {
         pool: &mut ThreadPool,
         staging: &'a mut Scratch,
     ) -> PackedInput<'a> {
-        let RowBatch { rows, panels } = &self.batch;
+        let RowBatch { rows, panels, .. } = &self.batch;
         let [quantized, widened, floats, runs] =
             staging.split::<u8, 4>(self.prepared_bytes(rows.len()));
         let prepared = PackedInput {
@@ -289,65 +299,66 @@ impl<S: Simd> MatMulKernel<S> {
     fn multiply(&self, cx: &StepContext, pool: &mut ThreadPool, prepared: &PackedInput) {
         let tiles = |branch: &MatMulBranch<S>| branch.rows.div_ceil(branch.tile_cols);
         let tiles_per_panel: usize = self.branches.iter().map(tiles).sum();
-        pool.run(
-            self.batch.panels.len() * tiles_per_panel,
-            &|item, scratch| {
-                let (matrix, rows) = &self.batch.panels[item / tiles_per_panel];
-                let (mut branch, mut index) = (0, item % tiles_per_panel);
-                while index >= tiles(&self.branches[branch]) {
-                    index -= tiles(&self.branches[branch]);
-                    branch += 1;
-                }
-                let branch = &self.branches[branch];
-                let first = index * branch.tile_cols;
-                let tile = OutputTile {
-                    rows: TileRows::Indexed(&self.batch.rows[rows.clone()]),
-                    first_col: self.head_start(*matrix, branch.rows) + first,
-                    cols: branch.tile_cols.min(branch.rows - first),
-                    stride: branch.tile_cols,
-                };
-                let part = |blocks: usize| rows.start * blocks..rows.end * blocks;
-                let panel = Panel {
-                    rows: rows.len(),
-                    quantized: &prepared.quantized[part(self.quantized_blocks)],
-                    widened: &prepared.widened[part(self.widened_blocks)],
-                    floats: &prepared.floats[part(self.float_blocks)],
-                    runs: &prepared.runs[part(self.runs)],
-                };
+        let (panels, is_by_columns) = (self.batch.panels.len(), pool.spans_nodes());
+        pool.run(panels * tiles_per_panel, &|item, scratch| {
+            // Across NUMA nodes a thread keeps to the columns whose weights are on its own.
+            let (panel, mut index) = match is_by_columns {
+                true => (item % panels, item / panels),
+                false => (item / tiles_per_panel, item % tiles_per_panel),
+            };
+            let ((matrix, rows), mut branch) = (&self.batch.panels[panel], 0);
+            while index >= tiles(&self.branches[branch]) {
+                index -= tiles(&self.branches[branch]);
+                branch += 1;
+            }
+            let branch = &self.branches[branch];
+            let first = index * branch.tile_cols;
+            let tile = OutputTile {
+                rows: TileRows::Indexed(&self.batch.rows[rows.clone()]),
+                first_col: self.head_start(*matrix, branch.rows) + first,
+                cols: branch.tile_cols.min(branch.rows - first),
+                stride: branch.tile_cols,
+            };
+            let part = |blocks: usize| rows.start * blocks..rows.end * blocks;
+            let panel = Panel {
+                rows: rows.len(),
+                quantized: &prepared.quantized[part(self.quantized_blocks)],
+                widened: &prepared.widened[part(self.widened_blocks)],
+                floats: &prepared.floats[part(self.float_blocks)],
+                runs: &prepared.runs[part(self.runs)],
+            };
 
-                let streams = strip::streams::<S>(panel.rows);
-                let room =
-                    |(weight, _): &(PackedMatrix, _)| streams * cx.packed.source(weight).room();
-                let room = branch.weights.iter().map(room).fold(0, usize::max);
-                let [registers, room] =
-                    scratch.split([branch.epilogue.registers() * tile.len(), room / 4]);
-                for ((weight, multiply), register) in
-                    branch.weights.iter().zip(registers.chunks_mut(tile.len()))
-                {
-                    // Each stream is a run of consecutive strips.
-                    let (source, lanes) = (cx.packed.source(weight), strip_rows::<S>());
-                    let count = tile.cols.div_ceil(lanes);
-                    let run = count.div_ceil(streams);
-                    for turn in 0..run {
-                        let (mut strips, mut taken) = ([&[][..]; strip::MAX_STREAMS], 0);
-                        let mut room: &mut [u8] = bytemuck::cast_slice_mut(room);
-                        for strip in (turn..count).step_by(run) {
-                            let own = room.split_off_mut(..source.room()).expect("one each");
-                            strips[taken] = source.strip(*matrix, first / lanes + strip, own);
-                            taken += 1;
-                        }
-                        let out = StripOutput {
-                            elements: &mut register[turn * lanes..],
-                            stride: tile.stride,
-                            spacing: run * lanes,
-                        };
-                        multiply(self.s, &strips[..taken], &panel, out);
+            let streams = strip::streams::<S>(panel.rows);
+            let room = |(weight, _): &(PackedMatrix, _)| streams * cx.packed.source(weight).room();
+            let room = branch.weights.iter().map(room).fold(0, usize::max);
+            let [registers, room] =
+                scratch.split([branch.epilogue.registers() * tile.len(), room / 4]);
+            for ((weight, multiply), register) in
+                branch.weights.iter().zip(registers.chunks_mut(tile.len()))
+            {
+                // Each stream is a run of consecutive strips.
+                let (source, lanes) = (cx.packed.source(weight), strip_rows::<S>());
+                let count = tile.cols.div_ceil(lanes);
+                let run = count.div_ceil(streams);
+                for turn in 0..run {
+                    let (mut strips, mut taken) = ([&[][..]; strip::MAX_STREAMS], 0);
+                    let mut room: &mut [u8] = bytemuck::cast_slice_mut(room);
+                    for strip in (turn..count).step_by(run) {
+                        let own = room.split_off_mut(..source.room()).expect("one each");
+                        strips[taken] = source.strip(*matrix, first / lanes + strip, own);
+                        taken += 1;
                     }
+                    let out = StripOutput {
+                        elements: &mut register[turn * lanes..],
+                        stride: tile.stride,
+                        spacing: run * lanes,
+                    };
+                    multiply(self.s, &strips[..taken], &panel, out);
                 }
-                // SAFETY: no two items have the same columns of the same rows.
-                unsafe { branch.epilogue.finish(self.s, cx, &tile, registers) };
-            },
-        );
+            }
+            // SAFETY: no two items have the same columns of the same rows.
+            unsafe { branch.epilogue.finish(self.s, cx, &tile, registers) };
+        });
     }
 }
 

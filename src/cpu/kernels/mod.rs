@@ -6,6 +6,8 @@ mod conv;
 mod epilogue;
 mod hadamard;
 mod indexer;
+mod int16_attention;
+mod int16_products;
 mod matmul;
 mod ngram;
 mod norm;
@@ -23,7 +25,6 @@ mod transpose;
 mod unpack;
 
 use bytemuck::Pod;
-use kiln_base::Result;
 use kiln_ir::{Bounds, Dim, Graph, Node, Op, Sequence, Step, Value};
 
 use super::memory::Scratch;
@@ -123,10 +124,10 @@ pub struct KernelLoader<'a> {
 }
 
 impl KernelLoader<'_> {
-    pub fn kernel<S: Simd>(&mut self, s: S, node: &Node) -> Result<Box<dyn Kernel>> {
+    pub fn kernel<S: Simd>(&mut self, s: S, node: &Node) -> Box<dyn Kernel> {
         let result = node.results[0];
-        Ok(match &node.op {
-            Op::MatMul(op) => Box::new(matmul::MatMulKernel::new(s, self, op, &node.results)?),
+        match &node.op {
+            Op::MatMul(op) => Box::new(matmul::MatMulKernel::new(s, self, op, &node.results)),
             Op::Attention(op) => Box::new(attention::AttentionKernel::new(s, self, op, result)),
             Op::Route(op) => Box::new(route::RouteKernel::new(self, op, &node.results)),
             Op::Conv(op) => Box::new(conv::ConvKernel::new(s, self, op, result)),
@@ -142,7 +143,7 @@ impl KernelLoader<'_> {
                 s, self, op, result,
             )),
             op => Box::new(rows::RowWiseKernel::new(s, self, op, result)),
-        })
+        }
     }
 
     /// The row count of an array, or of what is written to a KV cache.

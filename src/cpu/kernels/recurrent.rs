@@ -262,22 +262,39 @@ impl<S: Simd> Kernel for ScanKernel<S> {
     fn run(&mut self, cx: &StepContext, pool: &mut ThreadPool, _: &mut Scratch) {
         let (this, shape, len) = (&*self, self.shape, Self::head_len(&self.shape));
         let result = cx.values.result(this.result);
-        pool.run(cx.step.sequences.len() * shape.heads, &|item, scratch| {
-            let (sequence, head) = (&cx.step.sequences[item / shape.heads], item % shape.heads);
-            // SAFETY: each item has its own head.
-            let state = unsafe { cx.slot(sequence, this.offset, head * len, len) };
-            let [key, query, decays, decayed_key] =
-                scratch.split([shape.key_dim.next_multiple_of(CHAINS); 4]);
+        // The columns of a head's state are independent, so spare threads get some of them each.
+        let heads = cx.step.sequences.len() * shape.heads;
+        let cols = (shape.value_dim.div_ceil((pool.threads() / heads).max(1)))
+            .next_multiple_of(2 * S::LANES);
+        let (parts, col_len) = (
+            shape.value_dim.div_ceil(cols),
+            shape.key_dim.next_multiple_of(CHAINS),
+        );
+        pool.run(heads * parts, &|item, scratch| {
+            let (sequence, head) = (
+                &cx.step.sequences[item / parts / shape.heads],
+                item / parts % shape.heads,
+            );
+            let first = item % parts * cols;
+            let (cols, place) = (
+                cols.min(shape.value_dim - first),
+                head * len + first * col_len,
+            );
+            let len = cols.next_multiple_of(S::LANES) * col_len;
+            // SAFETY: each item has its own columns of its own head.
+            let state = unsafe { cx.slot(sequence, this.offset, place, len) };
+            let [key, query, decays, decayed_key] = scratch.split([col_len; 4]);
             key.fill(0.0);
             query.fill(0.0);
             this.s.vectorize(
                 #[inline(always)]
                 || {
                     for row in sequence.rows.clone() {
-                        let update = this.update(cx, (row, head), key, query);
-                        let start = (row * shape.heads + head) * shape.value_dim;
-                        // SAFETY: each item has its own head of its own rows.
-                        let y = unsafe { result.part(start, shape.value_dim) };
+                        let mut update = this.update(cx, (row, head), key, query);
+                        update.value = &update.value[first..];
+                        let start = (row * shape.heads + head) * shape.value_dim + first;
+                        // SAFETY: each item has its own columns of its own rows.
+                        let y = unsafe { result.part(start, cols) };
                         match &this.rule {
                             UpdateRule::Delta(op) if this.decays_by_row => {
                                 let logs = &cx.values.row(op.decay, row)[head * shape.key_dim..];
@@ -293,8 +310,8 @@ impl<S: Simd> Kernel for ScanKernel<S> {
                             }
                             _ => this.apply::<false>(&update, [key, query, decays, key], state, y),
                         }
-                        // SAFETY: each item has its own head.
-                        unsafe { cx.keep_if_marked(row, this.offset, head * len, state) };
+                        // SAFETY: as for the slot.
+                        unsafe { cx.keep_if_marked(row, this.offset, place, state) };
                     }
                 },
             );

@@ -190,7 +190,7 @@ impl<S: Simd> Kernel for RowWiseKernel<S> {
 }
 
 /// Produces a result a few whole rows at a time, and applies its epilogue.
-pub struct RowWriter<S> {
+struct RowWriter<S> {
     s: S,
     count: Dim,
     width: usize,
@@ -198,7 +198,7 @@ pub struct RowWriter<S> {
 }
 
 impl<S: Simd> RowWriter<S> {
-    pub fn new(s: S, loader: &KernelLoader, epilogue: &ir::Epilogue, result: Value) -> Self {
+    fn new(s: S, loader: &KernelLoader, epilogue: &ir::Epilogue, result: Value) -> Self {
         Self {
             s,
             count: loader.rows(result),
@@ -207,7 +207,7 @@ impl<S: Simd> RowWriter<S> {
         }
     }
 
-    pub fn run(
+    fn run(
         &self,
         cx: &StepContext,
         pool: &mut ThreadPool,

@@ -12,6 +12,9 @@ use crate::simd::{Floats, MAX_LANES, Simd, math};
 /// 0.
 pub const INITIAL_MAX: f32 = -1e30;
 
+/// The most queries in a tile, chosen so that they and their accumulators fit in L1 beside a page.
+pub const TILE_QUERIES: usize = 48;
+
 /// The layout of a softmax in progress, which is one row of floats. It starts with the weighted sum
 /// of the values so far, padded. One more vector follows, with the running max and the running sum
 /// of the probabilities.
@@ -42,10 +45,12 @@ impl PartialLayout {
             .zip(parts.chunks_exact(self.len()))
         {
             let running_max = total[at].max(part[at]);
-            let (old, new) = (
-                (total[at] - running_max).exp(),
-                (part[at] - running_max).exp(),
-            );
+            let lower = (-(total[at] - part[at]).abs()).exp();
+            let (old, new) = if part[at] > total[at] {
+                (lower, 1.0)
+            } else {
+                (1.0, lower)
+            };
             for (total, part) in total.iter_mut().zip(part) {
                 *total = *total * old + part * new;
             }
@@ -68,11 +73,24 @@ pub struct KvPage<'a> {
     pub first_position: usize,
     pub keys: CacheHead<'a>,
     pub values: CacheHead<'a>,
+    /// The next page's, to prefetch.
     pub next_keys: &'a [u8],
+    pub next_scales: [&'a [u8]; 2],
 }
 
-/// Queries, already multiplied by the softmax scale, with the positions that each attends to.
+impl KvPage<'_> {
+    /// The part of the page that lies within some positions.
+    #[inline(always)]
+    pub fn clip(&self, positions: &Range<usize>) -> Range<usize> {
+        let in_page = |at: usize| at.saturating_sub(self.first_position).min(PAGE);
+        in_page(positions.start)..in_page(positions.end)
+    }
+}
+
+/// Queries, with the positions that each attends to.
 pub struct Queries<'a> {
+    /// `dim` floats for each, which include the softmax scale. For an int16 cache they are
+    /// [rounded](super::int16_attention::round_query).
     pub scaled: &'a [f32],
     pub visible: &'a [Range<usize>],
     pub dim: usize,
@@ -125,11 +143,7 @@ fn rows<S: Simd, const R: usize, const C: usize>(
     page: &KvPage,
     partials: &mut [f32],
 ) -> usize {
-    let in_page = |at: usize| at.saturating_sub(page.first_position).min(PAGE);
-    let visible: [_; R] = std::array::from_fn(|r| {
-        let visible = &queries.visible[first + r];
-        in_page(visible.start)..in_page(visible.end)
-    });
+    let visible: [_; R] = std::array::from_fn(|r| page.clip(&queries.visible[first + r]));
     // Windows move only forwards, so the first and last queries bound the positions of all.
     let any = visible[0].start..visible[R - 1].end;
     if any.is_empty() {
@@ -192,7 +206,7 @@ fn rows<S: Simd, const R: usize, const C: usize>(
 
 /// Applies the soft cap and the bias to one query's scores, for the keys from `start` on.
 #[inline(always)]
-fn adjust_scores<S: Simd>(
+pub fn adjust_scores<S: Simd>(
     s: S,
     scores: &mut [f32; PAGE],
     queries: &Queries,
@@ -223,7 +237,7 @@ fn adjust_scores<S: Simd>(
 }
 
 #[inline(always)]
-fn mask(scores: &mut [f32; PAGE], visible: Range<usize>) {
+pub fn mask(scores: &mut [f32; PAGE], visible: Range<usize>) {
     for (at, score) in (0..).zip(scores) {
         let is_visible = (visible.start as u32..visible.end as u32).contains(&at);
         *score = if is_visible {

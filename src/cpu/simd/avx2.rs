@@ -126,6 +126,7 @@ impl Floats for F {
         fn mul_add(self, a: F, b: F) -> F { F(_mm256_fmadd_ps(self.0, a.0, b.0)) }
         fn min(self, other: F) -> F { F(_mm256_min_ps(self.0, other.0)) }
         fn max(self, other: F) -> F { F(_mm256_max_ps(self.0, other.0)) }
+        fn sqrt(self) -> F { F(_mm256_sqrt_ps(self.0)) }
         fn if_below(self, bound: F, below: F, otherwise: F) -> F {
             F(_mm256_blendv_ps(otherwise.0, below.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, bound.0)))
         }

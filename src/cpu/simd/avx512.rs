@@ -101,6 +101,7 @@ impl Floats for F {
         fn mul_add(self, a: F, b: F) -> F { F(_mm512_fmadd_ps(self.0, a.0, b.0)) }
         fn min(self, other: F) -> F { F(_mm512_min_ps(self.0, other.0)) }
         fn max(self, other: F) -> F { F(_mm512_max_ps(self.0, other.0)) }
+        fn sqrt(self) -> F { F(_mm512_sqrt_ps(self.0)) }
         fn if_below(self, bound: F, below: F, otherwise: F) -> F {
             let is_below = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, bound.0);
             F(_mm512_mask_blend_ps(is_below, otherwise.0, below.0))

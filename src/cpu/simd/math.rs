@@ -6,7 +6,7 @@ use super::{Floats, Ints, MAX_LANES, Simd};
 
 /// Evaluates a polynomial by Horner's rule, with `coefficients` from the highest power down.
 #[inline(always)]
-fn polynomial<S: Simd, const N: usize>(s: S, x: S::F, coefficients: [f32; N]) -> S::F {
+pub fn polynomial<S: Simd, const N: usize>(s: S, x: S::F, coefficients: [f32; N]) -> S::F {
     let mut y = s.splat(coefficients[0]);
     for &coefficient in &coefficients[1..] {
         y = y.mul_add(x, s.splat(coefficient));
@@ -117,6 +117,32 @@ pub fn store_part<S: Simd>(vector: S::F, to: &mut [f32]) {
     let mut padded = [0.0; MAX_LANES];
     vector.store(&mut padded);
     to.copy_from_slice(&padded[..to.len()]);
+}
+
+#[inline(always)]
+pub fn lanes<S: Simd>(vector: S::F) -> [f32; MAX_LANES] {
+    let mut lanes = [0.0; MAX_LANES];
+    vector.store(&mut lanes);
+    lanes
+}
+
+/// Joins the lanes of each of the first `S::LANES` vectors, into one lane of the result for each.
+#[inline(always)]
+pub fn reduce_each<S: Simd>(
+    mut vectors: [S::F; MAX_LANES],
+    join: impl Fn(S::F, S::F) -> S::F,
+) -> S::F {
+    // The compiler would not unroll a loop over the rounds, and would keep the vectors in memory.
+    macro_rules! rounds {
+        ($($half:literal)*) => {$(
+            for at in 0..if $half < S::LANES { $half } else { 0 } {
+                let [low, high] = vectors[at].interleave(vectors[at + $half]);
+                vectors[at] = join(low, high);
+            }
+        )*};
+    }
+    rounds!(8 4 2 1);
+    vectors[0]
 }
 
 #[inline(always)]

@@ -119,6 +119,7 @@ pub trait Floats:
     /// If `other` is NaN, so is the result.
     fn min(self, other: Self) -> Self;
     fn max(self, other: Self) -> Self;
+    fn sqrt(self) -> Self;
     /// Computes `if self < bound { below } else { otherwise }` in each lane.
     fn if_below(self, bound: Self, below: Self, otherwise: Self) -> Self;
     /// Takes lanes from `self` and `other` in turn, and keeps their bits.

@@ -192,6 +192,7 @@ impl Floats for F {
         fn mul_add(self, a: F, b: F) -> F { F(vfmaq_f32(b.0, self.0, a.0)) }
         fn min(self, other: F) -> F { F(vminq_f32(self.0, other.0)) }
         fn max(self, other: F) -> F { F(vmaxq_f32(self.0, other.0)) }
+        fn sqrt(self) -> F { F(vsqrtq_f32(self.0)) }
         fn if_below(self, bound: F, below: F, otherwise: F) -> F {
             F(vbslq_f32(vcltq_f32(self.0, bound.0), below.0, otherwise.0))
         }

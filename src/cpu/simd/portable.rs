@@ -150,6 +150,11 @@ impl Floats for F {
     }
 
     #[inline(always)]
+    fn sqrt(self) -> F {
+        Self(self.0.map(f32::sqrt))
+    }
+
+    #[inline(always)]
     fn if_below(self, bound: F, below: F, otherwise: F) -> F {
         Self(from_fn(|lane| match self.0[lane] < bound.0[lane] {
             true => below.0[lane],

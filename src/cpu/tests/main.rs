@@ -1,5 +1,6 @@
 //! The CPU backend against the interpreter.
 
+mod int16_cache;
 mod pipeline;
 mod pool;
 mod state;
@@ -137,6 +138,50 @@ fn results_are_bit_identical_across_chunks_companions_and_threads() {
     for case in cases().into_iter().map(ConformanceCase::new) {
         assert_invariant(&case);
     }
+}
+
+#[test]
+fn results_are_bit_identical_when_the_work_is_cut_for_many_threads() {
+    let rehearsing = |program: &Program, weights: &Weights, capacity: &Capacity| {
+        let options = CpuOptions {
+            rehearses: true,
+            ..CpuOptions::with_threads(64)
+        };
+        let cpu = CpuDevice::new(options).load(program, weights, capacity);
+        Box::new(cpu.unwrap()) as Box<dyn Backend>
+    };
+    let wide = r#"@taps = param("taps", width=2800)
+        %c0 = slot(width=2100)
+        %qkv, %c1 = conv(%x, taps=@taps, slot=%c0)
+        %g = slice(%x, start=3, width=2)
+        %decay = map(mul(softplus(%g), -0.2))
+        %beta = map(sigmoid(%g))
+        %in = slice(%qkv, start=500, width=180)
+        %s0 = slot(width=850)
+        %d, %s1 = delta_rule(%in, decay=%decay, beta=%beta, slot=%s0,
+            shape=(heads=2, key_heads=1, key_dim=5, value_dim=85), eps=1e-6)
+        %y = concat(%qkv, %d)"#;
+    let wide = case("wide", 700, SHORT, wide);
+    let widest = ConformanceCase::new(wide.clone());
+    widest.check(&widest.expected(), &tolerance(&widest), &rehearsing);
+    for case in cases().into_iter().chain([wide]).map(ConformanceCase::new) {
+        let mut alone = case.load(true, &on(InstructionSet::available()[0], 1));
+        let [alone, many] = [&mut alone, &mut case.load(true, &rehearsing)]
+            .map(|cpu| case.feed(case.spec.steps, |step| cpu.run(step).unwrap()));
+        assert!(alone == many, "{}", case.spec.name);
+    }
+}
+
+#[test]
+fn attention_is_right_past_its_short_segments() {
+    let body = "%k0 = cache(heads=1, dim=4) %k = write(%x, to=%k0)
+        %v0 = cache(heads=1, dim=4) %v = write(%x, to=%v0)
+        %y = attention(%x, %k, %v, value_dim=4, scale=0.5)";
+    let steps = &[[2047, 1], [1, 0], [1, 0], [511, 0], [1, 0], [70, 0]];
+    let case = ConformanceCase::new(case("deep", 4, steps, body));
+    let load = on(InstructionSet::available()[0], 2);
+    case.check(&case.expected(), &tolerance(&case), &load);
+    assert_invariant(&case);
 }
 
 fn assert_invariant(case: &ConformanceCase) {

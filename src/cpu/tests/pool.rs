@@ -21,3 +21,18 @@ fn each_item_is_done_once_by_no_more_threads_than_the_limit() {
         assert!(done.into_iter().eq(0..items) && threads.len() <= limit);
     }
 }
+
+#[test]
+fn each_thread_can_be_given_work_of_its_own() {
+    let mut pool = ThreadPool::new(4).unwrap();
+    for limit in [4, 1, 3, 4] {
+        let names = std::sync::Mutex::new(vec![None; limit]);
+        pool.limit(limit);
+        pool.on_each_thread(&|index| {
+            names.lock().unwrap()[index] = thread::current().name().map(str::to_owned);
+        });
+        let workers = (1..limit).map(|index| Some(format!("kiln-{index}")));
+        let caller = thread::current().name().map(str::to_owned);
+        assert!((names.into_inner().unwrap().into_iter()).eq([caller].into_iter().chain(workers)));
+    }
+}
