@@ -134,7 +134,7 @@ fn weights_that_do_not_fit_in_memory_are_repacked_to_disk_once() {
     let packs = || {
         let entries = |folder: PathBuf| folder.read_dir().unwrap().map(|it| it.unwrap().path());
         let files = entries(home.path().join("packed")).flat_map(entries);
-        Vec::from_iter(files.filter(|it| it.extension().unwrap() == "pack"))
+        Vec::from_iter(files.filter(|it| it.extension() == Some("pack".as_ref())))
     };
     // The second model takes the first one's place, and so does its pack.
     for name in ["zoo/mixtral.gguf", "formats/q4_k.gguf"] {
