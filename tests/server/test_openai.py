@@ -71,7 +71,9 @@ def test_parts_a_developer_and_unknown_fields_are_accepted(real: Server) -> None
 def test_choices_differ_and_a_seed_repeats_them(real: Server) -> None:
     def texts(seed: int) -> list[str]:
         story: Json = {"model": "", "prompt": "Once", "max_tokens": 8, "temperature": 1.5}
-        reply = client(real).completions.create(**story, n=3, seed=seed)
+        reply = client(real).completions.create(
+            **story, n=3, seed=seed, extra_body={"ignore_eos": True}
+        )
         assert [choice.index for choice in reply.choices] == [0, 1, 2]
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (1, 24)
         return [choice.text for choice in reply.choices]
