@@ -52,7 +52,7 @@ def draw(rows: list[tuple[str, list[float]]]) -> str:
         for index, (ratio, (_, colour)) in enumerate(zip(ratios, SERIES, strict=True)):
             y = top + index * (BAR + 1)
             parts.append(bar(LABELS, y, ratio * unit, colour))
-            parts.append(label(LABELS + ratio * unit + 5, y + BAR - 2, f"{ratio:.2f}"))
+            parts.append(label(LABELS + ratio * unit + 5, y + BAR - 2, f"{ratio:.1f}"))
     return "\n".join([*parts, "</g></svg>"])
 
 
