@@ -35,6 +35,9 @@ pub mod fuzz;
 
 mod load;
 
+#[cfg(all(feature = "server", not(fuzzing)))]
+#[doc(hidden)]
+pub use api::bindings;
 pub use api::{
     CacheType, Canceller, Device, Error, ErrorKind, Event, Finish, Logprobs, Message, Model,
     ModelBuilder, Pooling, Reply, Request, Stream, ToolCall,

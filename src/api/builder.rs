@@ -267,7 +267,12 @@ impl ModelBuilder {
 
     /// Finds, compiles and loads the model.
     pub fn load(self) -> Result<Model, Error> {
-        let Self { options, notices } = self;
+        let notices = self.notices.clone();
+        self.load_reporting(&notices)
+    }
+
+    pub(super) fn load_reporting(self, progress: &dyn Progress) -> Result<Model, Error> {
+        let options = self.options;
         within(
             "threads",
             options.devices.cpu.threads,
@@ -289,12 +294,12 @@ impl ModelBuilder {
                 )));
             }
         }
-        let pending = load::open(options, &notices).map_err(|error| match error.cause() {
+        let pending = load::open(options, progress).map_err(|error| match error.cause() {
             // The model's own template fails only when a chat needs it, so this is the caller's.
             Some(Cause::UnusableTemplate { .. }) => Error::input(error.explain(remedy)),
             _ => Error::of(error),
         })?;
-        let engine = pending.start(&notices);
+        let engine = pending.start(progress);
         Ok(Model {
             engine: engine.map_err(Error::of)?,
         })

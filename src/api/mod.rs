@@ -1,6 +1,8 @@
 //! The public API. Everything here is promised for good, so it wraps the engine's types and exposes
 //! none of them.
 
+#[cfg(all(feature = "server", not(fuzzing)))]
+pub mod bindings;
 mod builder;
 mod error;
 mod message;

@@ -15,6 +15,7 @@ const GROUPS: &[(&str, &[CommandExamples])] = &[
         ]),
         ("chat", &["chat model.gguf", r#"chat model.gguf -sys "Answer in French." -c 8192"#]),
         ("serve", &["serve model.gguf", "serve --ollama --allow-pull", "serve model.gguf -np 16 --api-key secret"]),
+        ("batch", &["batch requests.jsonl -o results.jsonl", "batch requests.jsonl -o results.jsonl -m model.gguf -np 16"]),
         ("embed", &[
             r#"embed sentence-transformers/all-MiniLM-L6-v2 -p "A sentence""#,
             "embed sentence-transformers/all-MiniLM-L6-v2 -f lines.txt -o vectors.npy",

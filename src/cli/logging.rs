@@ -48,9 +48,10 @@ pub struct LogArgs {
 }
 
 impl LogArgs {
-    /// Installs the process's `tracing` subscriber. With `must_not_block`, lines are dropped rather
-    /// than wait for a reader.
-    pub fn install(&self, must_not_block: bool) -> Result<()> {
+    /// Installs the process's `tracing` subscriber for the command called `command`.
+    pub fn install(&self, command: &str) -> Result<()> {
+        // A server drops lines rather than wait for a reader.
+        let must_not_block = command == "serve";
         let no_thread = |error| Error::Device(format!("cannot start the log's thread: {error}"));
         let stderr = LogSink::new(io::stderr(), must_not_block).map_err(no_thread)?;
         let stderr = STDERR.get_or_init(|| stderr);
@@ -65,7 +66,12 @@ impl LogArgs {
         };
         // A target matches by prefix, so this admits every crate of Kiln's and no dependency,
         // whose events could hold a request's headers.
-        let own_crates = Targets::new().with_target("kiln", level);
+        let mut own_crates = Targets::new().with_target("kiln", level);
+        if command == "batch" && !self.verbose {
+            // A batch reports its models and its requests itself, but not the fields that are skipped.
+            own_crates = (own_crates.with_target("kiln_server", LevelFilter::OFF))
+                .with_target("kiln_server::fields", level);
+        }
         // The layer would report a failed write with `eprintln!`, which panics on a closed pipe.
         let layer = || tracing_subscriber::fmt::layer().log_internal_errors(false);
         let stderr = layer()

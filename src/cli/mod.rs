@@ -8,6 +8,8 @@ macro_rules! note {
 }
 
 #[cfg(feature = "server")]
+mod batch;
+#[cfg(feature = "server")]
 mod batch_args;
 mod bench;
 mod chat;
@@ -42,7 +44,7 @@ mod output;
 mod override_args;
 mod perplexity;
 mod profile;
-mod progress;
+pub(crate) mod progress;
 mod prompt;
 mod prompt_cache;
 mod pull;
@@ -60,6 +62,7 @@ mod speculation_args;
 mod template_args;
 mod tokenize;
 
+use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
@@ -82,6 +85,9 @@ enum Command {
     /// Serve OpenAI, Anthropic, llama.cpp and Ollama clients
     #[cfg(feature = "server")]
     Serve(Box<serve::ServeCommand>),
+    /// Answer a file of requests in OpenAI's batch format
+    #[cfg(feature = "server")]
+    Batch(Box<batch::BatchCommand>),
     /// Turn texts into vectors, or rank them against a query
     Embed(embed::EmbedCommand),
     /// Download a model from Hugging Face or Ollama's registry into the store
@@ -138,14 +144,20 @@ impl From<Error> for Failure {
 
 /// The entry point of the binary, and no part of the library's API.
 pub fn main() -> ExitCode {
-    let status = run().map_or_else(report, |()| ExitCode::SUCCESS);
+    run_with(std::env::args_os().collect()).into()
+}
+
+/// Runs a command line, which starts with the program's name, and returns the exit status. The
+/// process has to have only one thread, and has to end afterwards.
+pub fn run_with(arguments: Vec<OsString>) -> u8 {
+    let status = run(arguments).map_or_else(report, |()| 0);
     // The server may leave a thread in the middle of a download or a write.
     kiln_base::files::abandon_writes();
     logging::drain();
     status
 }
 
-fn report(failure: Failure) -> ExitCode {
+fn report(failure: Failure) -> u8 {
     let (message, status) = match failure {
         Failure::Usage(message) => (message, 2),
         Failure::Error(error) => {
@@ -156,7 +168,7 @@ fn report(failure: Failure) -> ExitCode {
     };
     // A path or a model can put any character into a message.
     note!("error: {}", message.replace(char::is_control, " "));
-    ExitCode::from(status)
+    status
 }
 
 fn command() -> clap::Command {
@@ -171,12 +183,14 @@ fn command() -> clap::Command {
     for name in ["compile", "inspect"] {
         kiln = kiln.mut_subcommand(name, override_args::hide);
     }
+    #[cfg(feature = "server")]
+    let kiln = kiln.mut_subcommand("batch", |it| it.mut_arg("max_queue", |it| it.hide(true)));
     help::decorate(kiln)
 }
 
-fn run() -> Outcome {
+fn run(arguments: Vec<OsString>) -> Outcome {
     let kiln = command();
-    let line = compat::translate(std::env::args_os(), &kiln)?;
+    let line = compat::translate(arguments.into_iter(), &kiln)?;
     let runs = bench::expand_lists(&line.arguments, line.command(), &kiln)?;
     let parse = |arguments| {
         kiln.clone()
@@ -194,7 +208,7 @@ fn run() -> Outcome {
         _ => OwnSignals::None,
     });
     let log = LogArgs::from_arg_matches(matches).map_err(usage_failure)?;
-    log.install(name == "serve")?;
+    log.install(name)?;
     // The arguments are left out, because they may hold a prompt or a key.
     tracing::debug!("kiln {} runs `{name}`", env!("CARGO_PKG_VERSION"));
     line.notices.iter().for_each(|notice| note!("{notice}"));
@@ -245,6 +259,8 @@ impl Command {
             Self::Chat(args) => args.run(),
             #[cfg(feature = "server")]
             Self::Serve(args) => args.run(line),
+            #[cfg(feature = "server")]
+            Self::Batch(args) => args.run(),
             Self::Embed(args) => args.run(),
             Self::Pull(args) => args.run(),
             Self::List(args) => args.run(),

@@ -86,8 +86,21 @@ impl ModelArg {
     }
 
     pub fn source(&self) -> Outcome<ModelSource> {
+        self.source_named(self.name()?)
+    }
+
+    /// The same for a command whose model is optional. Without one, the name is empty.
+    #[cfg(feature = "server")]
+    pub fn source_if_any(&self) -> Outcome<ModelSource> {
+        match (&self.positional, &self.model, &self.hf_repo) {
+            (None, None, None) => self.source_named(OsStr::new("")),
+            _ => self.source(),
+        }
+    }
+
+    fn source_named(&self, name: &OsStr) -> Outcome<ModelSource> {
         Ok(ModelSource {
-            name: self.name()?.into(),
+            name: name.into(),
             from_hub: self.hf_repo.is_some(),
             adapters: self.adapters.files()?,
             overrides: self.overrides.overrides(),

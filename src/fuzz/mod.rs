@@ -3,6 +3,8 @@
 //! The first byte of an input chooses settings, and the rest is the text or file. Files come without
 //! their weights and checksums, which a target fills in, so that mutations land where they matter.
 
+#[cfg(feature = "server")]
+mod batch;
 mod calls;
 mod gbnf;
 mod gguf;
@@ -39,6 +41,8 @@ pub const PROJECTOR: Target =
     Target::new("projector", media::run_projector, media::projector_seeds);
 #[cfg(feature = "server")]
 pub const MARKDOWN: Target = Target::new("markdown", markdown::run, markdown::seeds);
+#[cfg(feature = "server")]
+pub const BATCH: Target = Target::new("batch", batch::run, batch::seeds);
 pub const CALLS: Target = Target::new("calls", calls::run, calls::seeds);
 
 /// How far an input came.

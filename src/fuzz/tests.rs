@@ -95,3 +95,9 @@ fn a_projector_with_any_count_at_an_extreme_runs_or_is_refused() {
 fn mutated_replies_are_parsed_for_the_page() {
     survives(&MARKDOWN, 1000, [100, 30]);
 }
+
+#[cfg(feature = "server")]
+#[test]
+fn a_mutated_line_of_a_batch_is_read_or_refused() {
+    survives(&BATCH, 1000, [15, 10]);
+}

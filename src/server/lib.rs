@@ -17,6 +17,7 @@ mod http;
 mod inputs;
 mod library;
 mod llama;
+mod local;
 mod logprobs;
 mod markdown;
 mod metrics;
@@ -46,11 +47,13 @@ use models::ModelRegistry;
 use openai::ResponseStore;
 
 pub use http::AccessOptions;
+pub use local::{LocalServer, PendingResponse, ResponsePart};
 pub use markdown::parse_all as parse_markdown;
 pub use models::{
     CatalogEntry, KeepAlive, ModelLoader, PendingModel, RegistryOptions, ServedModel,
 };
 pub use ollama::{OllamaOptions, parse_duration};
+pub use openai::{BatchFailure, BatchRequest, batch_result};
 pub use setting_names::SettingNames;
 
 pub struct ServerOptions {
@@ -99,6 +102,32 @@ struct ServerState {
 
 type SharedState = Arc<ServerState>;
 
+impl ServerState {
+    /// Everything that needs a permission is off.
+    fn new(
+        models: Arc<ModelRegistry>,
+        bodies: BodyReader,
+        ping_interval: Duration,
+        remedies: Remedies,
+        setting_names: &'static SettingNames,
+    ) -> Self {
+        Self {
+            models,
+            metrics: Metrics::default(),
+            bodies,
+            ping_interval,
+            ollama: OllamaOptions::default(),
+            lists_slots: false,
+            slot_folder: None,
+            adapter_scales: Mutex::default(),
+            responses: ResponseStore::default(),
+            downloads: library::Downloads::default(),
+            remedies,
+            setting_names,
+        }
+    }
+}
+
 /// Handlers only wait and format, so the cores are better left to the engine.
 const ASYNC_THREADS: usize = 2;
 /// These threads render templates, tokenize, and compile grammars. There are more than the large
@@ -107,16 +136,20 @@ const BLOCKING_THREADS: usize = 256;
 
 /// Returns after SIGTERM or Ctrl-C, or if a model that was asked for cannot be loaded.
 pub fn serve(options: ServerOptions, loader: impl ModelLoader) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(ASYNC_THREADS)
-        .max_blocking_threads(BLOCKING_THREADS)
-        .enable_all()
-        .build()
-        .map_err(|error| Error::Device(format!("cannot start the server's threads: {error}")))?;
+    let runtime = runtime(BLOCKING_THREADS)?;
     let outcome = runtime.block_on(run(options, Arc::new(loader)));
     // A download or a load may still be running, and cannot be interrupted.
     runtime.shutdown_background();
     outcome
+}
+
+fn runtime(blocking_threads: usize) -> Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(ASYNC_THREADS)
+        .max_blocking_threads(blocking_threads)
+        .enable_all()
+        .build()
+        .map_err(|error| Error::Device(format!("cannot start the server's threads: {error}")))
 }
 
 async fn run(options: ServerOptions, loader: Arc<dyn ModelLoader>) -> Result<()> {
@@ -139,19 +172,15 @@ async fn run(options: ServerOptions, loader: Arc<dyn ModelLoader>) -> Result<()>
 
     let access = AccessControl::new(options.access, is_loopback, names);
     let models = ModelRegistry::new(options.models, loader, names);
+    let (bodies, ping) = (
+        BodyReader::new(options.timeout, names),
+        options.ping_interval,
+    );
     let server = Arc::new(ServerState {
-        models: models.clone(),
-        metrics: Metrics::default(),
-        bodies: BodyReader::new(options.timeout, names),
-        ping_interval: options.ping_interval,
         ollama: options.ollama,
         lists_slots: options.lists_slots,
         slot_folder: options.slot_folder,
-        adapter_scales: Mutex::default(),
-        responses: ResponseStore::default(),
-        downloads: library::Downloads::default(),
-        remedies: options.remedies,
-        setting_names: names,
+        ..ServerState::new(models.clone(), bodies, ping, options.remedies, names)
     });
     let routes = http::under_prefix(options.path_prefix, routes(server, access, options.page));
     tokio::select! {

@@ -17,3 +17,25 @@ pub struct SettingNames {
     pub slot_folder: &'static str,
     pub chat_template: &'static str,
 }
+
+impl SettingNames {
+    /// For a [`LocalServer`](crate::LocalServer), whose messages mention only the template.
+    pub const fn local(chat_template: &'static str) -> Self {
+        const NONE: &str = "`kiln serve`";
+        Self {
+            host: NONE,
+            port: NONE,
+            api_key: NONE,
+            allowed_origins: NONE,
+            allowed_hosts: NONE,
+            allow_pull: NONE,
+            allow_manage: NONE,
+            upload_limit: NONE,
+            drain_timeout: NONE,
+            alias: NONE,
+            no_slots: NONE,
+            slot_folder: NONE,
+            chat_template,
+        }
+    }
+}

@@ -1,5 +1,7 @@
 //! Drives the `kiln` binary and the library as a user would.
 
+#[cfg(feature = "server")]
+mod batch;
 mod chat;
 mod convert;
 mod embed;

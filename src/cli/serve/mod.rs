@@ -110,7 +110,7 @@ pub struct ServeCommand {
 }
 
 /// What the server's messages call its settings.
-const FLAGS: SettingNames = SettingNames {
+pub const FLAGS: SettingNames = SettingNames {
     host: "--host",
     port: "--port",
     api_key: "--api-key or KILN_API_KEY",

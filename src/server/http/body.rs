@@ -58,6 +58,12 @@ impl BodyReader {
         }
     }
 
+    /// Lifts the limit on all bodies together, for a caller that holds them in memory anyway.
+    pub fn without_budget(self) -> Self {
+        let budget = Arc::new(Semaphore::new(Semaphore::MAX_PERMITS));
+        Self { budget, ..self }
+    }
+
     /// Takes `bytes` out of the budget, until the result is dropped.
     pub fn reserve(&self, bytes: usize) -> ApiResult<OwnedSemaphorePermit> {
         let permit = self.budget.clone().try_acquire_many_owned(bytes as u32);
@@ -170,6 +176,16 @@ impl<T: DeserializeOwned> FromRequest<SharedState> for JsonList<T> {
             _ => Err(malformed("is not a JSON array")),
         }
     }
+}
+
+/// Parses JSON that did not come as a body, within a body's limits on its depth and its values.
+pub fn parse_bounded(mut json: Vec<u8>) -> Result<Value, String> {
+    mend_surrogates(&mut json);
+    count_values(&json).map_err(|error| error.message().to_owned())?;
+    serde_json::from_slice(&json).map_err(|error| {
+        let fault = error.to_string().replace(" line 1 column", " column");
+        format!("it is not JSON: {fault}; put one whole object on each line")
+    })
 }
 
 /// Clients in languages with one type of number write `512.0` for a count.

@@ -129,6 +129,10 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
     /// Renames the field at fault, for an API in which `old` is called `new`.
     pub fn renaming(mut self, old: &str, new: &str) -> Self {
         if self.param.as_deref() == Some(old) {

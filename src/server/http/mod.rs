@@ -23,7 +23,7 @@ use super::SharedState;
 pub use access::{
     AccessControl, AccessOptions, KeyDigest, check_origin, require_key, require_named_origin,
 };
-pub use body::{BodyReader, JsonBody, JsonList, TextOr, discard, read};
+pub use body::{BodyReader, JsonBody, JsonList, TextOr, discard, parse_bounded, read};
 pub use error::{ApiError, ApiResult, Dialect};
 pub use form::Form;
 pub use listener::Listener;

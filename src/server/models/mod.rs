@@ -4,6 +4,7 @@
 
 mod card;
 mod catalog;
+mod fixed;
 mod loaded;
 mod loader;
 

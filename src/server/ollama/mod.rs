@@ -22,6 +22,7 @@ pub use task::task_permit;
 /// The release of Ollama whose source this follows. Clients enable features according to it.
 const VERSION: &str = "0.33.0";
 
+#[derive(Default)]
 pub struct OllamaOptions {
     pub allow_pull: bool,
     /// Whether clients may create, copy and delete models.

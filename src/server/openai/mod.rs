@@ -1,5 +1,6 @@
 //! OpenAI's API, with the fields that llama.cpp adds to it.
 
+mod batch;
 mod chat;
 mod chunks;
 mod completions;
@@ -14,6 +15,7 @@ use axum::routing::{get, post};
 
 use super::SharedState;
 
+pub use batch::{BatchFailure, BatchRequest, batch_result};
 pub use chat::{conversation, tools};
 pub use responses::ResponseStore;
 

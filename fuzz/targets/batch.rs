@@ -1,0 +1,3 @@
+#![no_main]
+
+kiln_fuzz::target!(kiln::fuzz::BATCH);
