@@ -40,7 +40,7 @@ find_target() {
 
 # The line that says why the last tool failed.
 complaint() {
-  grep . "$work/log" | tail -n 1
+  grep -v -e '^$' -e '^Giving up' "$work/log" | tail -n 1
 }
 
 download() {

@@ -43,6 +43,11 @@ class Release:
         release = self
 
         class Handler(BaseHTTPRequestHandler):
+            def end_headers(self) -> None:
+                # Otherwise wget sends its next request on the connection that is being closed.
+                self.send_header("Connection", "close")
+                super().end_headers()
+
             def do_GET(self) -> None:
                 folder, name = self.path.rsplit("/", 1)
                 if folder == "/download":
@@ -183,7 +188,7 @@ def test_a_download_that_is_cut_or_missing_is_refused(release: Release, tool: st
     (release.tools / "curl").unlink(missing_ok=True)
     release.provide(tool)
     release.cut = f"{LINUX}.tar.gz"
-    release.assert_refuses("could not download", LINUX, "try again")
+    release.assert_refuses("could not download", LINUX, "byte", "try again")
     (release.files / release.cut).unlink()
     release.assert_refuses("could not download", LINUX, "404")
 
