@@ -1,12 +1,14 @@
 """Requests to the native module, which answers them as `kiln serve` does, and the waiting for them."""
 
+import atexit
 import contextlib
 import functools
 import json
 import os
 import queue
+import re
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from . import _native
@@ -24,11 +26,34 @@ SIGNAL_INTERVAL = 0.1
 class Connection:
     """Owns a loaded model, and unloads it when the last request or `Model` that uses it is gone."""
 
-    def __init__(self, name: str | os.PathLike[str], options: Mapping[str, object]) -> None:
-        self.server = _native.load(name, dict(options))
+    def __init__(
+        self, name: str | os.PathLike[str], options: Mapping[str, object], keywords: Mapping[str, str] = {}
+    ) -> None:
+        """Errors name `Model`'s keywords, or else the caller's own, which `keywords` has for each."""
+        self._keywords = keywords
+        try:
+            self.server = _native.load(name, dict(options))
+        except Error as error:
+            raise type(error)(self._reworded(str(error))) from None
         self.info: Json = json.loads(self.server.info)
-        # This also runs at exit, while the server's threads can still take the GIL and end.
-        self.close = weakref.finalize(self, self.server.close)
+        self._is_closed = False
+        OPEN.add(self)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.server.close()
+
+    def decode(self, status: int, text: str, prefix: str = "") -> Json:
+        response: Json = json.loads(text)
+        if (error := response.get("error")) is None:
+            return response
+        kind: type[Error] = InputError if 400 <= status < 500 else Error if self._is_closed else DeviceError
+        if error.get("code") == "context_length_exceeded":
+            kind = TooLongError
+        raise kind(prefix + self._reworded(error["message"]))
+
+    def _reworded(self, message: str) -> str:
+        return re.sub(r"Model's `(\w+)`", lambda match: self._keywords.get(match[1], match[0]), message)
 
     def request(self, path: str, bodies: Sequence[Json], label: str | None = None) -> list[Json]:
         """Runs the bodies together. The first failure cancels the rest, and has `label` and its index."""
@@ -43,8 +68,18 @@ class Connection:
                 cancellations.callback(self.server.post(path, body, functools.partial(receive, index)).cancel)
             for _ in bodies:
                 index, status, text = take(inbox)
-                responses[index] = decode(status, text, f"{label} {index}: " if label else "")
+                responses[index] = self.decode(status, text, f"{label} {index}: " if label else "")
         return responses
+
+
+OPEN: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+@atexit.register
+def close_all() -> None:
+    """The models' threads have to end while they can still take the GIL."""
+    for connection in list(OPEN):
+        connection.close()
 
 
 class Events:
@@ -70,18 +105,22 @@ class Events:
         """Waits for the next event. Returns `None` after the last."""
         if self._is_over:
             return None
+        self._connection.server.check_process()
         try:
             status, text = take(self._inbox)
         except BaseException:
             self.cancel()
             raise
         self._is_over = status != EVENT
-        return None if self._is_over and (status == 200 or self._is_cancelled) else decode(status, text)
+        if self._is_over and (status == 200 or self._is_cancelled):
+            return None
+        return self._connection.decode(status, text)
 
     async def ready(self) -> None:
         """Returns once `next` would not wait."""
         import asyncio  # The `kiln` command imports this module, and should start quickly.
 
+        self._connection.server.check_process()
         arrived = asyncio.Event()
         wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
         self._wakers.append(wake)
@@ -121,16 +160,6 @@ def plain(value: Any) -> object:
         return value.model_dump(mode="json", exclude_none=True)
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, Iterable) and not isinstance(value, bytes | bytearray):
+    if isinstance(value, Collection | Iterator) and not isinstance(value, bytes | bytearray):
         return list(value)
     raise TypeError(f"a request cannot hold a {type(value).__name__} here; give text, numbers, lists or dicts")
-
-
-def decode(status: int, text: str, prefix: str = "") -> Json:
-    response: Json = json.loads(text)
-    if (error := response.get("error")) is None:
-        return response
-    kind: type[Error] = InputError if 400 <= status < 500 else DeviceError
-    if error.get("code") == "context_length_exceeded":
-        kind = TooLongError
-    raise kind(prefix + error["message"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -117,7 +118,7 @@ class Model:
 
     # A string is an iterable of strings, so the first overload has to win.
     @overload
-    def generate(self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]) -> Reply: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: str | Iterable[int], **options: Unpack[GenerateOptions]) -> Reply: ...  # type: ignore[overload-overlap]
     @overload
     def generate(self, prompt: Iterable[str | Sequence[int]], **options: Unpack[GenerateOptions]) -> list[Reply]: ...
     def generate(self, prompt: Iterable[Any], **options: Any) -> Reply | list[Reply]:
@@ -125,36 +126,32 @@ class Model:
 
         The text may spell control tokens, so give users' words to `chat`.
         """
-        prompts = prompt if isinstance(prompt, str) else list(prompt)
-        if isinstance(prompts, str) or any(hasattr(it, "__index__") and not hasattr(it, "__len__") for it in prompts):
-            return self._complete(COMPLETIONS, [{"prompt": prompts}], options)[0]
-        if any(map(_requests.is_message, prompts)):
-            raise InputError("generate continues a text; give messages to chat")
-        return self._complete(COMPLETIONS, [{"prompt": it} for it in prompts], options, "prompt")
+        prompts: Any = prompt if isinstance(prompt, str | bytes | bytearray | Mapping) else list(prompt)
+        if not isinstance(prompts, list) or any(map(_requests.is_token, prompts)):
+            return self._complete(COMPLETIONS, [{"prompt": _requests.text_prompt(prompts)}], options)[0]
+        return self._complete(COMPLETIONS, [{"prompt": _requests.text_prompt(it)} for it in prompts], options, "prompt")
 
     @overload
-    def chat(self, messages: str | Sequence[Message], **options: Unpack[ChatOptions]) -> Reply: ...  # type: ignore[overload-overlap]
+    def chat(self, messages: str | Message | Iterable[Message], **options: Unpack[ChatOptions]) -> Reply: ...  # type: ignore[overload-overlap]
     @overload
     def chat(self, messages: Iterable[str | Sequence[Message]], **options: Unpack[ChatOptions]) -> list[Reply]: ...
-    def chat(self, messages: Iterable[Any], **options: Any) -> Reply | list[Reply]:
+    def chat(self, messages: Any, **options: Any) -> Reply | list[Reply]:
         """Answers a list of messages in OpenAI's shape, or a user's text. A list of those runs as one batch.
 
         A part's picture or sound may be a `pathlib.Path`, bytes or a Pillow image, in place of its base64.
         """
-        chats = messages if isinstance(messages, str) else [messages] if isinstance(messages, Mapping) else [*messages]
+        chats = messages if isinstance(messages, str) else [messages] if _requests.is_message(messages) else [*messages]
         if isinstance(chats, str) or any(map(_requests.is_message, chats)):
             return self._complete(CHAT, [{"messages": _requests.messages(chats)}], options)[0]
         return self._complete(CHAT, [{"messages": _requests.messages(it)} for it in chats], options, "chat")
 
     def stream(self, prompt: str | Sequence[int] | Sequence[Message], **options: Unpack[StreamOptions]) -> Stream:
         """Starts one reply: as `chat` does for messages, and as `generate` does for a text or tokens."""
-        given: Any = prompt if isinstance(prompt, str) else list(prompt)
-        if isinstance(given, list) and any(isinstance(it, str | Sequence) for it in given):
-            raise InputError("a stream has one prompt; start one for each, and they run together")
+        given: Any = prompt if isinstance(prompt, str | bytes | bytearray | Mapping) else list(prompt)
         if isinstance(given, list) and any(map(_requests.is_message, given)):
             path, body = CHAT, _requests.fields(CHAT, options) | {"messages": _requests.messages(given)}
         else:
-            path, body = COMPLETIONS, _requests.fields(COMPLETIONS, options) | {"prompt": given}
+            path, body = COMPLETIONS, _requests.fields(COMPLETIONS, options) | {"prompt": _requests.text_prompt(given)}
         if body.get("n", 1) != 1:
             raise InputError("a stream has one reply; leave out n")
         return Stream(Events(self._connection, path, body | {"stream_options": {"include_usage": True}}), options)
@@ -186,7 +183,8 @@ class Model:
 
     def tokenize(self, text: str) -> list[int]:
         """The tokens that `generate` makes of a text, with those that the model puts around it."""
-        return self._connection.server.tokenize(text.encode(errors="replace"), True, True)
+        whole = re.sub("[\ud800-\udfff]", "\ufffd", text)
+        return self._connection.server.tokenize(whole.encode(), True, True)
 
     def detokenize(self, tokens: Iterable[int]) -> str:
         """The text of tokens, control tokens too. Part of a character becomes U+FFFD."""

@@ -3,10 +3,11 @@
 import base64
 import io
 import math
+import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from ._connection import Json
 from ._errors import FileError, InputError
@@ -32,7 +33,7 @@ class CommonOptions(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
-    logprobs: bool | int | None
+    stream: Literal[False] | None
     response_format: Schema | None
     extra_body: Mapping[str, Any] | None
     # llama.cpp's.
@@ -44,42 +45,52 @@ class CommonOptions(TypedDict, total=False):
     grammar: str | None
 
 
-class GenerateOptions(CommonOptions, total=False):
+class TextOptions(CommonOptions, total=False):
     echo: bool | None
     suffix: str | None
 
 
-class ChatOptions(CommonOptions, total=False):
+class MessageOptions(CommonOptions, total=False):
     top_logprobs: int | None
-    tools: Sequence[Mapping[str, Any]] | None
+    tools: Iterable[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     reasoning_effort: str | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 
-class StreamOptions(GenerateOptions, ChatOptions, total=False):
-    pass
+class GenerateOptions(TextOptions, total=False):
+    logprobs: int | None
+
+
+class ChatOptions(MessageOptions, total=False):
+    logprobs: bool | None
+
+
+class StreamOptions(TextOptions, MessageOptions, total=False):
+    logprobs: bool | int | None
 
 
 def fields(path: str, options: Mapping[str, Any]) -> Json:
     """The API passes over fields that it does not know, so a misspelt keyword has to be caught here."""
     known = (ChatOptions if path == CHAT else GenerateOptions).__annotations__
     body = {name: value for name, value in options.items() if value is not None}
-    if body.pop("stream", False):
+    extra = body.pop("extra_body", {})
+    if body.pop("stream", False) or extra.get("stream"):
         raise TypeError("stream is not a keyword; call Model.stream")
     if unknown := sorted(body.keys() - known.keys()):
         subject = "a chat" if path == CHAT else "a text prompt"
         raise TypeError(f"{subject} has no keyword {unknown[0]!r}; the server's other fields go in extra_body")
-    if isinstance(schema := body.get("response_format"), type):
+    if not isinstance(schema := body.get("response_format", {}), Mapping):
         body["response_format"] = {"type": "json_schema", "schema": schema_of(schema)}
-    if isinstance(schema := body.get("json_schema"), type):
+    if not isinstance(schema := body.get("json_schema", {}), Mapping):
         body["json_schema"] = schema_of(schema)
+    if "tools" in body:
+        body["tools"] = list(body["tools"])
     if any(not isinstance(it, Mapping) or it.get("type", "function") != "function" for it in body.get("tools", ())):
         raise InputError('a tool is not a function\'s description; give {"type": "function", "function": {...}}')
     if "logit_bias" in body:
         body["logit_bias"] = bias_pairs(body["logit_bias"])
-    extra = body.pop("extra_body", {})
     return {**body, **extra}
 
 
@@ -87,14 +98,30 @@ def bias_pairs(biases: Mapping[Any, float]) -> list[tuple[int, float]]:
     """JSON has no infinity, so llama.cpp's `false` stands for it."""
     try:
         return [(int(token), False if bias == -math.inf else bias) for token, bias in biases.items()]
-    except ValueError:
-        raise InputError("logit_bias has a key that is not a token; give ids from Model.tokenize") from None
+    except (AttributeError, ValueError):
+        raise InputError("logit_bias is not a dict from tokens to numbers; give ids from tokenize") from None
 
 
 def schema_of(kind: Any) -> object:
-    if not hasattr(kind, "model_json_schema"):
-        raise InputError(f"{kind.__name__} is not a Pydantic model; give one, or a JSON schema as a dict")
+    if not isinstance(kind, type) or not hasattr(kind, "model_json_schema"):
+        raise InputError(f"{kind!r} is not a Pydantic class; give one, or a JSON schema as a dict")
     return kind.model_json_schema()
+
+
+def is_token(value: object) -> bool:
+    return isinstance(value, numbers.Integral)
+
+
+def text_prompt(prompt: Any) -> str | list[int]:
+    """The API would take a list of anything else for several prompts."""
+    if isinstance(prompt, str):
+        return prompt
+    items = [] if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Iterable) else list(prompt)
+    if is_message(prompt) or any(map(is_message, items)):
+        raise InputError("this continues a text; give messages to chat, or a list of them to stream")
+    if not items or not all(map(is_token, items)):
+        raise InputError("one prompt is a str or a list of tokens; only generate and chat take a list of prompts")
+    return items
 
 
 def is_message(value: object) -> bool:
@@ -112,6 +139,8 @@ def message(given: object) -> object:
         return given.message
     if isinstance(given, Mapping) and isinstance(parts := given.get("content"), list | tuple):
         return {**given, "content": [with_data(part) for part in parts]}
+    if not is_message(given):
+        raise InputError(f'a message is a {type(given).__name__}; give {{"role": ..., "content": ...}}')
     return given
 
 

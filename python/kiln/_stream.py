@@ -1,5 +1,6 @@
 """A reply while it is being generated."""
 
+import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,14 +15,15 @@ if TYPE_CHECKING:
 class Stream:
     """The pieces of an answer's text, for `for` and for `async for`.
 
-    The model writes on whether or not they are read. Ctrl-C, a cancelled task, the end of a `with`
-    block and dropping the stream each cancel the reply.
+    The model writes on whether or not they are read. The end of a `with` block and dropping the
+    stream cancel the reply, and so do Ctrl-C and a task's cancellation while it is waited for.
     """
 
     def __init__(self, events: Events, options: Mapping[str, Any]) -> None:
         self._events, self._options = events, options
         self._response: Json = {"choices": [{}]}
         self._failure: Error | None = None
+        self._reading = threading.Lock()
 
     def __iter__(self) -> "Stream":
         return self
@@ -51,8 +53,17 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.cancel()
 
+    async def __aenter__(self) -> "Self":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
     def finish(self) -> Reply:
-        """Waits for the end, and returns the whole reply, with its reasoning and its tool calls."""
+        """Waits for the end, and returns the whole reply, with its reasoning and its tool calls.
+
+        In async code, read the stream to its end first. The usage of a cancelled reply is all zeros.
+        """
         for _ in self:
             pass
         return reply_from(self._response, self._options)
@@ -61,7 +72,13 @@ class Stream:
         """Ends the reply after the step in progress. Any thread may call this."""
         self._events.cancel()
 
+    close = cancel
+
     def _read(self) -> str | None:
+        with self._reading:
+            return self._read_chunk()
+
+    def _read_chunk(self) -> str | None:
         """Takes in one chunk, and returns the text that it adds. Returns `None` after the last."""
         if self._failure:
             raise self._failure

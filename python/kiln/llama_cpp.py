@@ -1,4 +1,4 @@
-"""The calls of llama-cpp-python that most programs make, with its signatures and defaults.
+"""The calls of llama-cpp-python that most programs make, with its keywords and defaults.
 
     from kiln.llama_cpp import Llama
 
@@ -44,6 +44,8 @@ _HARMLESS = [
     "verbose",
     "f16_kv",
     "mul_mat_q",
+    "n_parts",
+    "local_dir_use_symlinks",
 ]
 # Each of these is accepted with the value that turns it off, as well as with `None`.
 _OFF: Json = {
@@ -76,6 +78,8 @@ _TEMPLATES = {
 # The numbers of `llama_pooling_type` and `ggml_type`. A reranker's pooling is its file's.
 _POOLINGS = {-1: None, 1: "mean", 2: "cls", 3: "last", 4: None}
 _CACHE_TYPES = {None: None, 1: "f16", 2: "q4_0", 8: "q8_0"}
+_KEYWORDS = {"context": "n_ctx", "embeddings": "embedding", "pooling": "pooling_type", "gpu_layers": "n_gpu_layers"}
+_REMEDIES = {"functions": "use tools", "function_call": "use tool_choice"}
 _RANDOM_SEEDS = (-1, 0xFFFFFFFF)
 
 
@@ -116,6 +120,12 @@ class Llama:
         **others: Any,
     ) -> None:
         """Unlike llama-cpp-python, it uses a GPU if there is one, unless `n_gpu_layers` is 0."""
+        # llama-cpp-python passes over a call's settings that are given here, and programs give them.
+        for name in others.keys() & (_SAMPLING | _CHAT).keys():
+            logging.getLogger("kiln").warning("Llama ignores %s; give it to each call.", name)
+            del others[name]
+        if others.get("rope_freq_scale") == 1:
+            del others["rope_freq_scale"]
         _refuse({name: value for name, value in others.items() if name not in _HARMLESS})
         if chat_format is not None and chat_format not in _TEMPLATES:
             logging.getLogger("kiln").warning("Kiln has no chat format %r, and uses the model's own.", chat_format)
@@ -131,7 +141,7 @@ class Llama:
             "cache_type_k": _CACHE_TYPES.get(type_k, type_k),
             "cache_type_v": _CACHE_TYPES.get(type_v, type_v),
         }
-        self._connection = Connection(model_path, options)
+        self._connection = Connection(model_path, options, _KEYWORDS)
         self._last_n = last_n_tokens_size
         self.model_path = os.fspath(model_path)
         self.metadata: dict[str, str] = {
@@ -148,6 +158,9 @@ class Llama:
 
         Of a pattern such as `*q8_0.gguf`, the last piece between wildcards is the model's tag.
         """
+        for name in ("local_dir", "cache_dir"):
+            if options.pop(name, None) is not None:
+                logging.getLogger("kiln").warning("Llama ignores %s; KILN_HOME says where models go.", name)
         stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", filename or "").replace("/", "--")
         tags = [tag for piece in re.split(r"[*?]", stem) if (tag := piece.strip("-_."))]
         return cls(":".join([f"hf.co/{repo_id}", *tags[-1:]]), **options)
@@ -237,7 +250,7 @@ class Llama:
         if body["seed"] is None:
             body["seed"] = self._seeds.getrandbits(31)
         if grammar := body.pop("grammar"):
-            body |= grammar._fields
+            body |= grammar._fields if isinstance(grammar, LlamaGrammar) else {"grammar": grammar}
         named = {"model": body.pop("model") or self.model_path}
         if body.pop("stream"):
             return (chunk | named for chunk in iter(Events(self._connection, path, body).next, None))
@@ -247,4 +260,4 @@ class Llama:
 def _refuse(arguments: Json) -> None:
     for name, value in arguments.items():
         if value is not None and value != _OFF.get(name) and value != []:
-            raise InputError(f"Kiln's Llama does not support {name}; leave it out")
+            raise InputError(f"Kiln's Llama does not support {name}; {_REMEDIES.get(name, 'leave it out')}")

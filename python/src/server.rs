@@ -28,7 +28,10 @@ pub struct Server {
 
 /// Cancels its request when it is freed.
 #[pyclass(frozen, module = "kiln._native")]
-pub struct Pending(PendingResponse);
+pub struct Pending {
+    response: Option<PendingResponse>,
+    owner: u32,
+}
 
 impl Server {
     pub fn new(server: LocalServer) -> Self {
@@ -53,12 +56,15 @@ impl Server {
 
 #[pymethods]
 impl Server {
+    fn check_process(&self) -> PyResult<()> {
+        let fault = "a model does not survive a fork; load it in the child process, or use threads";
+        (process::id() == self.owner)
+            .then_some(())
+            .ok_or_else(|| InputError::new_err(fault))
+    }
+
     fn post(&self, path: &str, body: &[u8], receive: Py<PyAny>) -> PyResult<Pending> {
-        if process::id() != self.owner {
-            return Err(InputError::new_err(
-                "a model does not survive a fork; load it in the child process, or use threads",
-            ));
-        }
+        self.check_process()?;
         let send = move |part| {
             let arguments = match part {
                 ResponsePart::Event(data) => (EVENT, data),
@@ -71,7 +77,10 @@ impl Server {
             });
         };
         match &*lock(&self.server) {
-            Some(server) => Ok(Pending(server.post(path, body.into(), send))),
+            Some(server) => Ok(Pending {
+                response: Some(server.post(path, body.into(), send)),
+                owner: self.owner,
+            }),
             None => Err(InputError::new_err("the model is closed; load it again")),
         }
     }
@@ -100,8 +109,7 @@ impl Server {
             .collect())
     }
 
-    /// This has to be called before the server is freed: its threads may be waiting for the GIL, so
-    /// they can only be joined without it.
+    /// The server's threads may be waiting for the GIL, so they can only be joined without it.
     fn close(&self, py: Python) {
         let server = lock(&self.server).take();
         match process::id() == self.owner {
@@ -114,7 +122,27 @@ impl Server {
 #[pymethods]
 impl Pending {
     fn cancel(&self) {
-        self.0.cancel();
+        if let Some(response) = &self.response
+            && process::id() == self.owner
+        {
+            response.cancel();
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // Once the interpreter is ending, a thread that asks for the GIL never returns.
+        Python::try_attach(|py| self.close(py));
+        std::mem::forget(lock(&self.server).take());
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if process::id() != self.owner {
+            std::mem::forget(self.response.take());
+        }
     }
 }
 

@@ -17,7 +17,7 @@ use tokio::runtime::{Handle, Runtime};
 use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 
-use crate::http::{self, ApiError, BodyReader, Dialect};
+use crate::http::{self, ApiError, BodyReader, Dialect, KeyDigest};
 use crate::models::ModelRegistry;
 use crate::{ServerState, SettingNames, llama, openai};
 
@@ -93,7 +93,9 @@ impl LocalServer {
         body: Vec<u8>,
         send: impl FnMut(ResponsePart) + Send + 'static,
     ) -> PendingResponse {
-        let request = Request::post(path).body(Body::from(body));
+        // Stored responses are kept apart by their callers' keys, and here there is one caller.
+        let request = Request::post(path).extension(KeyDigest::of(""));
+        let request = request.body(Body::from(body));
         let (routes, admission) = (self.routes.clone(), self.admission.clone());
         let sink = ResponseSink { send, end: None };
         let respond = async move {

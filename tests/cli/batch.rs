@@ -85,6 +85,27 @@ fn results_keep_the_order_and_are_those_of_each_model_alone() {
 }
 
 #[test]
+fn every_route_answers() {
+    let [llama, reranker] = ["zoo/llama.gguf", "zoo-extra/bert-cross-encoder.gguf"].map(data);
+    let messages = json!([{ "role": "user", "content": "a" }]);
+    #[rustfmt::skip]
+    let requests = [
+        ("/v1/chat/completions", json!({ "model": llama, "messages": messages, "max_tokens": 1 })),
+        ("/v1/responses", json!({ "model": llama, "input": "a", "max_output_tokens": 1 })),
+        ("/v1/rerank", json!({ "model": reranker, "query": "a", "documents": ["b"] })),
+    ];
+    let batch = Batch::new(String::from_iter(
+        requests.map(|(url, body)| line(url, url, body)),
+    ));
+    batch.command().succeeds();
+    let kinds = batch
+        .results()
+        .into_iter()
+        .map(|it| it["response"]["body"]["object"].clone());
+    assert!(kinds.eq(["chat.completion", "response", "list"]));
+}
+
+#[test]
 fn a_bad_line_is_reported_by_its_number_and_only_failures_are_tried_again() {
     let model = data("zoo/llama.gguf");
     let good = |id| completion(id, &model, "a", 2).into_bytes();
@@ -93,8 +114,8 @@ fn a_bad_line_is_reported_by_its_number_and_only_failures_are_tried_again() {
     let cases = [
         (good("first"), None),
         (b"{\"custom_id\": \"cut\n".to_vec(), Some("is not JSON")),
-        (b"{\"custom_id\": \"caf\xE9\"}\n".to_vec(), Some("is not JSON")),
-        (b"[]\n".to_vec(), Some("no custom_id")),
+        (b"{\"custom_id\": \"caf\xE9\"}\n".to_vec(), Some("is not UTF-8")),
+        (b"[]\n".to_vec(), Some("as its custom_id")),
         (good("first"), Some("line 2 has this custom_id")),
         (line("url", "/slots/0", json!({})).into(), Some("url is not one of")),
         (post("stream", json!({ "prompt": "a", "stream": true })), Some("cannot stream")),
@@ -209,9 +230,20 @@ fn no_other_file_is_replaced() {
     let batch = Batch::new(completion(1, &data("zoo/llama.gguf"), "a", 1));
     let onto_input = batch.command().arg("-o").arg(batch.path("in.jsonl"));
     onto_input.fails(1, "would replace the input");
+    batch.command().succeeds();
+    let results = batch.results();
+    fs::write(
+        batch.path("in.jsonl"),
+        completion(1, Path::new("absent.gguf"), "a", 1),
+    )
+    .unwrap();
+    assert!(batch.run_with_failures("").contains("left as it was") && batch.results() == results);
     fs::write(batch.path("out.jsonl.resume"), "mine").unwrap();
     batch.command().fails(1, "is not a batch's");
     assert_eq!(fs::read(batch.path("out.jsonl.resume")).unwrap(), b"mine");
+    Batch::new(r#"{"custom_id": "a", "url": "/v1/completions", "body": {}, "max_tokens": 1}"#)
+        .command()
+        .fails(1, "`max_tokens` lies outside");
     Batch::new("\n").command().fails(1, "is empty");
     Batch::new("a,b\n1,2\n")
         .command()

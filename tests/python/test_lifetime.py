@@ -89,6 +89,20 @@ def test_closing_fails_what_runs_and_a_stream_keeps_its_model():
         model.generate("a")
 
 
+def test_two_threads_may_wait_for_one_stream(tiny):
+    options = ENDLESS | {"max_tokens": 200, "temperature": 0}
+    stream = tiny.stream("a", **options)
+    with ThreadPoolExecutor() as threads:
+        replies = [threads.submit(stream.finish) for _ in range(2)]
+        assert [it.result(60).text for it in replies] == [tiny.generate("a", **options).text] * 2
+
+
+def test_a_handler_at_exit_may_load_and_drop_a_model():
+    late = "import atexit\n@atexit.register\ndef late():\n " + LOAD.replace("\n", "\n ")
+    ended = python(late + "stream = model.stream('a', ignore_eos=True); next(stream); print('ran')\nimport kiln")
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "ran\n", "")
+
+
 def test_a_program_may_end_while_replies_run():
     ended = python(LOAD + "streams = [model.stream('a', ignore_eos=True) for _ in range(4)]\nnext(streams[0])")
     assert (ended.returncode, ended.stderr) == (0, "")
@@ -99,11 +113,13 @@ def test_a_forked_child_is_told_to_load_its_own_model():
         LOAD
         + """
 import os
+stream = model.stream('a', max_tokens=300, ignore_eos=True)
 if not os.fork():
-    try: model.generate('a')
-    except kiln.InputError as error: print(error)
+    for call in (lambda: model.generate('a'), stream.finish):
+        try: call()
+        except kiln.InputError as error: print(error)
 else:
     print(os.wait()[1], model.generate('a', max_tokens=2, ignore_eos=True).usage.completion_tokens)
 """
     )
-    assert "load it in the child process" in ended.stdout and ended.stdout.endswith("\n0 2\n")
+    assert ended.stdout.count("load it in the child process") == 2 and ended.stdout.endswith("\n0 2\n")

@@ -78,6 +78,8 @@ def test_embeddings_are_scaled_only_on_request():
 def test_what_cannot_be_honoured_is_refused(llm):
     with pytest.raises(kiln.InputError, match="logits_processor"):
         llm("a", logits_processor=[print])
+    with pytest.raises(ValueError, match="raise n_ctx"):
+        llm("a " * 600)
     with pytest.raises(kiln.InputError, match="rope_freq_base"):
         Llama(str(TINY), rope_freq_base=1e6)
     assert llm("a", logits_processor=None, tfs_z=1.0, max_tokens=1)["choices"]

@@ -103,7 +103,7 @@ def test_a_tool_is_called_streamed_and_answered(real):
         (it.name, it.arguments) for it in reply.tool_calls
     ]
     results = [{"role": "tool", "tool_call_id": it.id, "content": "Sunny"} for it in reply.tool_calls]
-    later = real.chat([*QUESTION, reply, *results], tools=TOOLS["tools"], max_tokens=1)
+    later = real.chat([*QUESTION, reply, *results], tools=iter(TOOLS["tools"]), max_tokens=1)
     assert later.usage.prompt_tokens > reply.usage.total_tokens - 5
 
 
@@ -205,6 +205,14 @@ def test_a_model_that_cannot_load_raises_its_kind_of_error(name, options, kind, 
         (lambda it: it.chat("a", response_format=int), kiln.InputError, "not a Pydantic"),
         (lambda it: it.stream(["a", "b"]), kiln.InputError, "one prompt"),
         (lambda it: list(it.stream("a " * 2000)), kiln.TooLongError, "Model's `context`"),
+        (lambda it: it.stream(np.array([[1, 2], [3, 4]])), kiln.InputError, "one prompt"),
+        (lambda it: it.generate([["a", "b"]]), kiln.InputError, "one prompt"),
+        (lambda it: it.generate(b"a"), kiln.InputError, "one prompt"),
+        (lambda it: it.generate(QUESTION[0]), kiln.InputError, "give messages to chat"),
+        (lambda it: it.chat([("user", "a")]), kiln.InputError, "a message is a str"),
+        (lambda it: it.chat("a", response_format=list[Answer]), kiln.InputError, "not a Pydantic"),
+        (lambda it: it.chat("a", json_schema=Answer.Place(city="Rome")), kiln.InputError, "not a Pydantic"),
+        (lambda it: it.chat("a", extra_body={"stream": True}), TypeError, "Model.stream"),
         (lambda it: it.embed("a"), kiln.InputError, "Model's `embeddings`"),
         (lambda it: it.detokenize([-1]), kiln.InputError, "vocabulary"),
         (lambda it: it.detokenize([1 << 20]), kiln.InputError, "1048576"),

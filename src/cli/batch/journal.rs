@@ -86,6 +86,10 @@ impl Journal {
         }
     }
 
+    pub fn len(&self) -> usize {
+        self.results.len()
+    }
+
     pub fn has(&self, key: &str) -> bool {
         self.results.contains_key(key)
     }

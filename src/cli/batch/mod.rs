@@ -5,7 +5,7 @@ mod journal;
 mod progress;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
 use kiln_base::{Error, Result, files, quoted};
@@ -15,7 +15,7 @@ use super::batch_args::BatchArgs;
 use super::engine_args::{self, EngineArgs};
 use super::options::ModelArg;
 use super::progress::Bars;
-use super::{Outcome, output, remedy, serve};
+use super::{Failure, Outcome, output, remedy, serve};
 use crate::load::{self, LoadOptions};
 use input::Line;
 use journal::Journal;
@@ -53,6 +53,13 @@ impl BatchCommand {
         let given = Some(options.model.name.to_string_lossy()).filter(|name| !name.is_empty());
         let given = given.as_deref();
 
+        if [&self.requests, &self.output]
+            .iter()
+            .any(|it| it.as_os_str() == "-")
+        {
+            let fault = "`-` is not a file; give /dev/stdin for a pipe of requests, and a name for the results";
+            return Err(Failure::Usage(fault.into()));
+        }
         output::refuse_to_replace_a_model(&self.output)?;
         files::refuse_to_replace([&*self.requests], &self.output)?;
         let text = input::read(&self.requests)?;
@@ -167,8 +174,14 @@ impl Results {
         self.tally.skip(lines.len() - 1);
     }
 
-    fn write(mut self, lines: &[Line], path: &std::path::Path) -> Result<()> {
+    fn write(mut self, lines: &[Line], path: &Path) -> Result<()> {
         let time = self.tally.finish();
+        if self.failures.len() == lines.len() && path.exists() {
+            let path = path.display();
+            return Err(Error::Input(format!(
+                "every request failed, so {path} is left as it was; mend the faults above"
+            )));
+        }
         files::replace(path, |out| {
             lines.iter().try_for_each(|line| {
                 let result = match self.failures.get(&line.number) {
@@ -183,7 +196,14 @@ impl Results {
         match self.failures.len() {
             0 => {
                 note!("Wrote {count} results to {path}, after {time}.");
-                self.journal.delete()
+                if self.journal.len() == count {
+                    return self.journal.delete();
+                }
+                note!(
+                    "{} stays, since it has results for other requests.",
+                    self.journal.path.display()
+                );
+                Ok(())
             }
             failed => Err(Error::Input(format!(
                 "{failed} of {count} requests failed, and {path} has their errors among its \

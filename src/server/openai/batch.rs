@@ -1,5 +1,6 @@
 //! The lines of OpenAI's batch files: a request on each line of one, and its result in the other.
 
+use kiln_base::quoted;
 use serde_json::{Value, json};
 
 use crate::{http, new_id};
@@ -12,6 +13,8 @@ const ROUTES: [&str; 5] = [
     "/v1/embeddings",
     "/v1/rerank",
 ];
+
+const FIELDS: [&str; 4] = ["custom_id", "method", "url", "body"];
 
 pub struct BatchRequest {
     pub custom_id: String,
@@ -30,17 +33,30 @@ pub struct BatchFailure {
 
 impl BatchRequest {
     pub fn parse(line: &[u8]) -> Result<Self, BatchFailure> {
+        if str::from_utf8(line).is_err() {
+            let fault = "it is not UTF-8; save the file as that";
+            return Err(BatchFailure::new(None, fault));
+        }
         let fields = http::parse_bounded(line.to_vec());
         let mut fields = fields.map_err(|fault| BatchFailure::new(None, fault))?;
         let Some(custom_id) = fields["custom_id"].as_str().map(String::from) else {
-            let fault = "it has no custom_id; give an object with that string, a url and a body";
+            let fault =
+                "it has no string as its custom_id; give an object with one, a url and a body";
             return Err(BatchFailure::new(None, fault));
         };
         let (method, body) = (&fields["method"], &fields["body"]);
+        let mut names = fields.as_object().into_iter().flat_map(|it| it.keys());
+        let stray = names
+            .find(|name| !FIELDS.contains(&name.as_str()))
+            .map(|name| quoted(name));
         let fault = match ROUTES.into_iter().find(|&route| fields["url"] == route) {
             None => format!("its url is not one of {}; correct it", ROUTES.join(", ")),
             _ if !method.is_null() && method != "POST" => "its method has to be POST".into(),
-            _ if !body.is_object() => "it has no body; give the request as an object".into(),
+            _ if !body.is_object() => "its body is not an object; give the request as one".into(),
+            _ if stray.is_some() => format!(
+                "{} lies outside its body; move it there, or leave it out",
+                stray.unwrap_or_default()
+            ),
             _ if body["stream"] == true => "a batch cannot stream; leave out stream".into(),
             Some(url) => {
                 return Ok(Self {
