@@ -116,16 +116,36 @@ impl<'a> Int16Head<'a> {
     /// # Safety
     /// Nothing may write to this head at the same time.
     pub unsafe fn save(&self, out: &mut [u8]) {
+        // SAFETY: nothing writes to the head.
+        let part = |start, length| unsafe { &*self.codes.0.part(start, length) };
+        let scales = part(self.scales, PAGE);
+        let scales: [f32; PAGE] =
+            std::array::from_fn(|place| bf16::from_bits(scales[place] as u16).to_f32());
+        let words = part(self.codes.1, PAGE * self.width).as_chunks::<2>().0;
+        let widen = |code: i16, scale: f32| {
+            (f32::from(code) * scale).clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const())
+        };
+        // Every page that a full cache evicts passes through here, so these loops have to vectorise.
+        // Each turns a row of words into two rows of numbers.
         let mut numbers = vec![0.0; PAGE * self.width];
-        for place in 0..PAGE {
-            // SAFETY: nothing writes to the head.
-            let scale = unsafe { self.codes.0.part(self.scales + place, 1)[0] };
-            let scale = bf16::from_bits(scale as u16).to_f32();
-            for element in 0..self.dim {
-                // SAFETY: as above.
-                let x = f32::from(unsafe { *self.code(place, element) }) * scale;
-                numbers[self.plain_index(place, element)] =
-                    x.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
+        if self.is_keys {
+            let rows = numbers[..self.dim * PAGE].as_chunks_mut::<PAGE>().0;
+            let pairs = rows.as_chunks_mut::<2>().0;
+            for (words, [even, odd]) in words.as_chunks::<PAGE>().0.iter().zip(pairs) {
+                for place in 0..PAGE {
+                    [even[place], odd[place]] = words[place].map(|code| widen(code, scales[place]));
+                }
+            }
+        } else {
+            let (early, late) = numbers.split_at_mut(PAGE / 2 * self.width);
+            let pairs = early
+                .chunks_mut(self.width)
+                .zip(late.chunks_mut(self.width));
+            for (place, (words, (early, late))) in words.chunks(self.width).zip(pairs).enumerate() {
+                for ((word, early), late) in words[..self.dim].iter().zip(early).zip(late) {
+                    *early = widen(word[0], scales[place]);
+                    *late = widen(word[1], scales[place + PAGE / 2]);
+                }
             }
         }
         let mut halves = vec![f16::ZERO; numbers.len()];
