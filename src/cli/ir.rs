@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::builder::PossibleValuesParser;
-use kiln_backend::Program;
+use kiln_backend::{CacheType, CacheTypes, Program};
 use kiln_base::media::MediaKind;
 use kiln_base::{Cause, Error, Result, files};
 use kiln_engine::models::projectors::Projector;
@@ -115,7 +115,7 @@ impl IrCommand {
         let graph = if plan::is_plan(path) {
             let model = Plan::open(path)?.model;
             if self.after.is_none() {
-                return Ok(model.program);
+                return Ok(model.for_caches(self.cache_types())?.into_owned().program);
             }
             note!("A plan's graph has already been through the passes up to `narrow`.");
             model.unfused()?
@@ -129,11 +129,23 @@ impl IrCommand {
         self.run_passes(graph)
     }
 
+    fn cache_types(&self) -> CacheTypes {
+        #[cfg(feature = "gpu")]
+        return self.shaders.cache_types();
+        #[cfg(not(feature = "gpu"))]
+        CacheTypes::default()
+    }
+
     fn run_passes(&self, mut graph: Graph) -> Outcome<Program> {
-        let mut stage = LOWER;
+        let (mut stage, types) = (LOWER, self.cache_types());
         for pass in passes::SIMPLIFY.iter().chain(passes::FUSE) {
             if self.after.as_deref() == Some(stage) {
                 break;
+            }
+            // The rotations go in where loading puts them: just before fusion.
+            if pass.name == passes::FUSE[0].name && types != CacheTypes::default() {
+                let is_quantized = |role| types.of(role) != CacheType::F16;
+                graph = passes::rotate_caches(&graph, is_quantized).map_err(Error::from)?;
             }
             (graph, stage) = (pass.run(&graph).map_err(Error::from)?, pass.name);
         }

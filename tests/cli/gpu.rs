@@ -196,3 +196,15 @@ fn kernels_are_generated_for_a_gpu_that_is_not_here() {
     assert_eq!(uses("--target webgpu"), [false, false, false]);
     assert_eq!(uses("--gpu-features f16"), [false, false, true]);
 }
+
+#[cfg(feature = "gpu")]
+#[test]
+fn the_kernels_of_a_quantised_cache_include_its_rotations() {
+    let wgsl = |flags| {
+        kiln("ir", data("zoo/llama.gguf"))
+            .flags("--emit wgsl")
+            .flags(flags)
+            .stdout()
+    };
+    assert!(wgsl("-ctk q8_0").contains("hadamard") && !wgsl("").contains("hadamard"));
+}

@@ -47,6 +47,10 @@ pub fn class() -> impl clap::builder::TypedValueParser<Value = Class> {
 }
 
 impl ShaderArgs {
+    pub fn cache_types(&self) -> CacheTypes {
+        self.cache.types()
+    }
+
     pub fn emit(&self, program: &Program, folder: Option<&Path>) -> Outcome {
         let (kernels, _) = kernels(
             program,
