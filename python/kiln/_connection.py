@@ -7,6 +7,7 @@ import json
 import os
 import queue
 import re
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -31,6 +32,7 @@ class Connection:
     ) -> None:
         """Errors name `Model`'s keywords, or else the caller's own, which `keywords` has for each."""
         self._keywords = keywords
+        quieten_mesa()
         try:
             self.server = _native.load(name, dict(options))
         except Error as error:
@@ -137,6 +139,12 @@ class Events:
     def cancel(self) -> None:
         self._is_cancelled = True
         self._pending.cancel()
+
+
+def quieten_mesa() -> None:
+    """Mesa's layer that looks for the desktop's GPU prints an error where there is no desktop."""
+    if sys.platform == "linux" and "XDG_RUNTIME_DIR" not in os.environ:
+        os.environ.setdefault("NODEVICE_SELECT", "1")
 
 
 def take(inbox: "queue.SimpleQueue[T]") -> T:
