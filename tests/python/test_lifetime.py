@@ -17,6 +17,14 @@ ENDLESS = {"ignore_eos": True}
 LOAD = f"import kiln\nmodel = kiln.Model({str(TINY)!r}, device='cpu', threads=1, context=1 << 18)\n"
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A background job starts with SIGINT ignored, and so would its children."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def is_free(model):
     stream = model.stream("a", max_tokens=1)
     timer = threading.Timer(30, stream.cancel)
