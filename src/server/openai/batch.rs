@@ -28,7 +28,7 @@ pub struct BatchFailure {
     pub custom_id: Option<String>,
     pub message: String,
     /// The status and the body with which the API refused it, if it came that far.
-    response: Option<(u16, Value)>,
+    response: Option<Box<(u16, Value)>>,
 }
 
 impl BatchRequest {
@@ -83,7 +83,7 @@ pub fn batch_result(custom_id: String, status: u16, body: &str) -> Result<String
     let message = body["error"]["message"].as_str().unwrap_or_default();
     let failure = BatchFailure::new(Some(custom_id), message);
     Err(BatchFailure {
-        response: Some((status, body)),
+        response: Some((status, body).into()),
         ..failure
     })
 }
@@ -100,7 +100,7 @@ impl BatchFailure {
 
     /// Makes its line of results. `number` is that of the request's line.
     pub fn to_line(&self, number: usize) -> String {
-        let (response, message) = (self.response.as_ref(), &self.message);
+        let (response, message) = (self.response.as_deref(), &self.message);
         let code = response.and_then(|(_, body)| body["error"]["code"].as_str());
         let code = code.unwrap_or("invalid_request");
         let error = json!({ "code": code, "message": message, "line": number });
