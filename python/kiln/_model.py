@@ -126,7 +126,7 @@ class Model:
 
         The text may spell control tokens, so give users' words to `chat`.
         """
-        prompts: Any = prompt if isinstance(prompt, str | bytes | bytearray | Mapping) else list(prompt)
+        prompts = _requests.listed(prompt)
         if not isinstance(prompts, list) or any(map(_requests.is_token, prompts)):
             return self._complete(COMPLETIONS, [{"prompt": _requests.text_prompt(prompts)}], options)[0]
         return self._complete(COMPLETIONS, [{"prompt": _requests.text_prompt(it)} for it in prompts], options, "prompt")
@@ -147,7 +147,7 @@ class Model:
 
     def stream(self, prompt: str | Sequence[int] | Sequence[Message], **options: Unpack[StreamOptions]) -> Stream:
         """Starts one reply: as `chat` does for messages, and as `generate` does for a text or tokens."""
-        given: Any = prompt if isinstance(prompt, str | bytes | bytearray | Mapping) else list(prompt)
+        given = _requests.listed(prompt)
         if isinstance(given, list) and any(map(_requests.is_message, given)):
             path, body = CHAT, _requests.fields(CHAT, options) | {"messages": _requests.messages(given)}
         else:

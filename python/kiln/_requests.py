@@ -108,6 +108,11 @@ def schema_of(kind: Any) -> object:
     return kind.model_json_schema()
 
 
+def listed(prompt: Iterable[Any]) -> Any:
+    """Makes a list of a series of things, and leaves alone what is one thing though it can be iterated."""
+    return prompt if isinstance(prompt, str | bytes | bytearray | Mapping) else list(prompt)
+
+
 def is_token(value: object) -> bool:
     return isinstance(value, numbers.Integral)
 

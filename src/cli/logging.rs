@@ -8,9 +8,7 @@ use std::io::{self, Write as _};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use kiln_base::{Error, Result, files};
-use kiln_engine::plan;
-use kiln_formats::gguf;
+use kiln_base::{Error, Result};
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Subscriber};
@@ -21,7 +19,7 @@ use tracing_subscriber::layer::{Layer, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 
 use super::log_sink::LogSink;
-use super::output::harmless;
+use super::output::{harmless, holds_a_model};
 
 static STDERR: OnceLock<LogSink> = OnceLock::new();
 static FILE: OnceLock<LogSink> = OnceLock::new();
@@ -104,7 +102,7 @@ fn open(path: &Path) -> Result<File> {
     let has_model_name = ["gguf", "kiln", "safetensors"]
         .iter()
         .any(|it| extension.eq_ignore_ascii_case(it));
-    if has_model_name || plan::is_plan(path) || files::starts_with(path, gguf::MAGIC) {
+    if has_model_name || holds_a_model(path) {
         let path = path.display();
         return Err(Error::Input(format!(
             "{path} names a model; give --log-file another name"

@@ -43,10 +43,15 @@ pub fn print(text: impl std::fmt::Display) -> Outcome {
     Ok(())
 }
 
+/// Whether the file starts as a GGUF or a plan does.
+pub fn holds_a_model(path: &Path) -> bool {
+    plan::is_plan(path) || files::starts_with(path, gguf::MAGIC)
+}
+
 /// A slip of `-o` must not cost anyone a model, or a plan.
 pub fn refuse_to_replace_a_model(path: &Path) -> Outcome {
     let is_checkpoint = path.exists() && path.extension().is_some_and(|it| it == "safetensors");
-    if is_checkpoint || plan::is_plan(path) || files::starts_with(path, gguf::MAGIC) {
+    if is_checkpoint || holds_a_model(path) {
         let path = path.display();
         return Err(Error::Input(format!("{path} is a model; give -o another name")).into());
     }

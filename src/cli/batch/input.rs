@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use kiln_base::{Error, Result, encoding, files};
-use kiln_engine::plan;
-use kiln_formats::gguf;
 use kiln_server::{BatchFailure, BatchRequest};
 use sha2::{Digest, Sha256};
+
+use crate::cli::output::holds_a_model;
 
 /// Ten and twenty times OpenAI's limits.
 const MAX_BYTES: usize = 2 << 30;
@@ -27,7 +27,7 @@ pub struct Line<'a> {
 /// Returns UTF-8. A file that is not text is returned as it is, so that only its bad lines fail.
 pub fn read(path: &Path) -> Result<Vec<u8>> {
     let refuse = |fault: &str| Err(Error::Input(format!("{} {fault}", path.display())));
-    if plan::is_plan(path) || files::starts_with(path, gguf::MAGIC) {
+    if holds_a_model(path) {
         return refuse("is a model; give the file of requests first");
     }
     let bytes = files::read_at_most(path, MAX_BYTES + 1)?;

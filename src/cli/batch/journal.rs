@@ -13,6 +13,8 @@ use kiln_base::{Error, Result};
 use serde::de::IgnoredAny;
 
 const HEADER: &[u8] = b"kiln batch 1\n";
+/// Ends a line that was cut short, so that it is never JSON.
+const TORN: &[u8] = b" torn\n";
 
 pub struct Journal {
     pub path: PathBuf,
@@ -65,17 +67,15 @@ impl Journal {
         self.length = HEADER.len() as u64;
         loop {
             line.clear();
-            reader.read_until(b'\n', &mut line)?;
+            self.length += reader.read_until(b'\n', &mut line)? as u64;
             let Some(whole) = line.strip_suffix(b"\n") else {
                 // The next line must not join the start of this one.
-                self.length += line.len() as u64;
                 if !line.is_empty() {
-                    (&self.file).write_all(b" torn\n")?;
-                    self.length += 6;
+                    (&self.file).write_all(TORN)?;
+                    self.length += TORN.len() as u64;
                 }
                 return Ok(true);
             };
-            self.length += line.len() as u64;
             if let Some((key, result)) =
                 str::from_utf8(whole).ok().and_then(|it| it.split_once(' '))
                 && serde_json::from_str::<IgnoredAny>(result).is_ok()
