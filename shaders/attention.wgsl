@@ -17,7 +17,7 @@ var<workgroup> probs: array<array<vec4f, PAGE + u32(QUERY_GROUPS > 1u)>, QUERY_G
 fn score(queries: Queries, page: u32, head: u32, lane: u32) -> array<vec4f, THREAD_KEYS> {
     var scores: array<vec4f, THREAD_KEYS>;
     for (var first = 0u; first < KEY_CHUNKS; first += KEY_UNROLL) {
-        var keys: array<array<mat2x4f, THREAD_KEYS>, KEY_UNROLL>;
+        var keys = array<array<mat2x4f, THREAD_KEYS>, KEY_UNROLL>();
         for (var chunk = 0u; chunk < KEY_UNROLL; chunk++) { // unroll
             for (var i = 0u; i < THREAD_KEYS; i++) { // unroll
                 keys[chunk][i] = read_keys(page, head, lane + i * REDUCE_WIDTH, first + chunk);
@@ -26,7 +26,7 @@ fn score(queries: Queries, page: u32, head: u32, lane: u32) -> array<vec4f, THRE
         for (var chunk = 0u; chunk < KEY_UNROLL; chunk++) { // unroll
             for (var half = 0u; half < 2u; half++) { // unroll
                 let col4 = 2u * (first + chunk) + half;
-                var quads: mat4x4f;
+                var quads = mat4x4f();
                 for (var q = 0u; q < 4u; q++) { // unroll
                     quads[q] = read_queries(queries.rows[q], queries.heads[q], col4);
                 }

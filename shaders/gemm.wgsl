@@ -49,7 +49,7 @@ fn run(group: u32, thread: u32) {
         // The loads come before the barrier, to overlap with the threads that are still
         // multiplying.
         let pair = decode_pair(work.tile, tx, work.job.matrix, block, ty);
-        var xs: array<Stored, COPIES>;
+        var xs = array<Stored, COPIES>();
         for (var i = 0u; i < COPIES; i++) { // unroll
 #if HALF
             xs[i] = staged(x_rows[i] * ROW_VECS + 8u * block + thread % 8u);

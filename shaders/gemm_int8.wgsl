@@ -27,7 +27,7 @@ fn run(group: u32, thread: u32) {
     var sums: array<mat2x4f, TOKENS>;
     for (var block = work.first_block; block < work.end_block; block++) {
         let pair = decode_pair(work.tile, tx, work.job.matrix, block, ty);
-        var xs: array<vec4u, COPIES>;
+        var xs = array<vec4u, COPIES>();
         for (var i = 0u; i < COPIES; i++) { // unroll
             xs[i] = staged(sources[i] + 3u * block);
         }
@@ -46,8 +46,8 @@ fn run(group: u32, thread: u32) {
 
         for (var part = 0u; part < RUNS; part++) {
             let factors = tile_scales[part * THREADS_X + tx];
-            var a: array<vec4u, RUN_VECS>;
-            var b: array<vec4u, RUN_VECS>;
+            var a = array<vec4u, RUN_VECS>();
+            var b = array<vec4u, RUN_VECS>();
             for (var col4 = 0u; col4 < RUN_VECS; col4++) { // unroll
                 a[col4] = tile_a[(part * RUN_VECS + col4) * THREADS_X + tx];
                 b[col4] = tile_b[(part * RUN_VECS + col4) * THREADS_X + tx];

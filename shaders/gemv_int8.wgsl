@@ -19,7 +19,7 @@ fn product(unit: u32, job: Job, blocks: vec2u, thread: u32, is_first_pass: bool)
             var at = locate_unit(unit, job, thread, block);
             for (var i = 0u; i < UNIT_STRIPS; i++) { // unroll
                 at[i].half = half;
-                var unpacked: array<Levels, 4>;
+                var unpacked = array<Levels, 4>();
                 for (var col4 = 0u; col4 < 4u; col4++) { // unroll
                     unpacked[col4] = levels(at[i], col4);
                 }

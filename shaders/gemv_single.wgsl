@@ -48,7 +48,7 @@ fn product(unit: u32, job: Job, blocks: vec2u, thread: u32, is_first_pass: bool)
 #else
         for (var part = 0u; part < RUNS; part++) { // unroll
 #endif
-            var dots: Sums;
+            var dots = Sums();
             var x_sum = 0.0;
 #if ROLLED
             for (var octet = 0u; octet < opaque(RUN_OCTETS); octet++) {

@@ -23,7 +23,7 @@ fn keep(row: u32, list: u32, block: u32, key: u32) {
 fn products(row: u32, first: u32, places: array<vec2u, 4>) -> mat4x4f {
     var sums: mat4x4f;
     for (var chunk = 0u; chunk < opaque(KEY_CHUNKS); chunk++) {
-        var keys: array<mat2x4f, 4>;
+        var keys = array<mat2x4f, 4>();
         for (var i = 0u; i < 4u; i++) { // unroll
             keys[i] = read_at_keys(places[i], 0u, chunk);
         }

@@ -23,7 +23,7 @@ fn run(workgroup: u32, thread: u32) {
     for (var first = 0u; first < ROUNDED_QUADS; first += REDUCE_WIDTH) {
         let col4 = min(first + thread % REDUCE_WIDTH, ROUNDED_QUADS - 1u);
         let is_live = row == own_row && col4 == first + thread % REDUCE_WIDTH;
-        var y: vec4f;
+        var y = vec4f();
         for (var i = 0u; i < 4u; i++) { // unroll
             y[i] = with_epilogue(own_row, 4u * col4 + i);
         }

@@ -31,14 +31,14 @@ fn run(group: u32, thread: u32) {
 #endif
 #if INT8
     for (var block = thread; block < BLOCKS; block += THREADS) {
-        var x: array<vec4f, 8>;
+        var x = array<vec4f, 8>();
         var bits = 0u;
         for (var i = 0u; i < 8u; i++) { // unroll
             x[i] = input(group, 8u * block + i);
             bits = max(bits, amax_bits(x[i]));
         }
         let amax = bitcast<f32>(bits);
-        var words: array<vec4u, 2>;
+        var words = array<vec4u, 2>();
         var sums = vec2i();
         for (var i = 0u; i < 8u; i++) { // unroll
             words[i / 4u][i % 4u] = pack_int8(x[i], amax);

@@ -1,7 +1,6 @@
 //! The interface that every backend implements: a program that is loaded on a device.
 
-use std::time::Instant;
-
+use kiln_base::time::Instant;
 use kiln_base::{Cause, Result};
 use kiln_ir::{Value, Weight};
 

@@ -103,8 +103,13 @@ fn cache_page(program: &Program, node: &Node, types: CacheTypes) -> usize {
 
 impl fmt::Display for Footprint {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        // A sum stops at the largest number, which in a browser is only 4 GiB.
+        let mebibytes = |bytes: usize| match bytes {
+            usize::MAX => format!("over {}", bytes >> 20),
+            _ => bytes.div_ceil(1 << 20).to_string(),
+        };
         let [weights, cache, activations] =
-            [self.weights, self.cache, self.activations].map(|bytes| bytes.div_ceil(1 << 20));
+            [self.weights, self.cache, self.activations].map(mebibytes);
         write!(
             f,
             "{weights} MiB of weights, {cache} of cache and {activations} of activations"

@@ -8,8 +8,8 @@
 //! for the whole graph is valid for each stage, and for the copies in between.
 
 use std::collections::HashMap;
-use std::time::Instant;
 
+use kiln_base::time::Instant;
 use kiln_base::{Cause, Error, Result};
 use kiln_ir::Value;
 

@@ -1,12 +1,13 @@
 //! The tensors that a graph names, checked against it.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 
 use kiln_base::files::Mapping;
 use kiln_base::{Error, Result, quoted};
-use kiln_formats::gguf::Gguf;
+use kiln_formats::gguf::{Gguf, TensorBytes};
 use kiln_formats::quant::{Format, Layout, Row, Striping};
 use kiln_ir::{Graph, Op, Param, Weight};
 
@@ -33,7 +34,7 @@ impl Tensors for Gguf {
             format: tensor.format,
             elements: tensor.dims.iter().product(),
             striping: tensor.striping,
-            bytes: self.data(tensor),
+            bytes: self.bytes(tensor),
         })
     }
 
@@ -53,7 +54,7 @@ pub struct TensorData<'a> {
     /// How the tensor has been repacked into strips. If it is `None`, `bytes` are the format's
     /// blocks.
     pub striping: Option<Striping>,
-    pub bytes: &'a [u8],
+    pub bytes: TensorBytes<'a>,
 }
 
 impl<'a> TensorData<'a> {
@@ -62,15 +63,15 @@ impl<'a> TensorData<'a> {
             format,
             elements: bytes.len() / format.block_bytes * format.block_len,
             striping: None,
-            bytes,
+            bytes: TensorBytes::InMemory(bytes),
         }
     }
 
     pub fn row(&self, cols: usize, row: usize) -> Row<'a> {
-        let size = self.format.bytes(cols);
+        let (size, bytes) = (self.format.bytes(cols), self.bytes.whole());
         match self.striping {
-            Some(striping) => striping.layout(self.format).row(self.bytes, cols, row),
-            None => Row::Blocks(&self.bytes[row * size..][..size]),
+            Some(striping) => striping.layout(self.format).row(bytes, cols, row),
+            None => Row::Blocks(&bytes[row * size..][..size]),
         }
     }
 }
@@ -94,6 +95,8 @@ pub struct Stored<'a> {
     pub format: &'static Format,
     weight: &'a Weight,
     data: TensorData<'a>,
+    /// The row of the tensor at which `data` starts.
+    first_row: usize,
 }
 
 /// A weight as a backend has repacked it: `bytes` starts with the strips of each of its matrices.
@@ -119,7 +122,9 @@ impl Weights {
                     striping,
                     ..
                 } = data;
-                let allowance = allowances.entry(tensor).or_insert(MAX_COPIES * elements);
+                let allowance = allowances
+                    .entry(tensor)
+                    .or_insert(elements.saturating_mul(MAX_COPIES));
                 let mut take = |count: usize| {
                     allowance
                         .checked_sub(count)
@@ -159,7 +164,7 @@ impl Weights {
     pub fn id(&self, weight: &Weight) -> WeightId {
         let TensorData { format, bytes, .. } = self.tensor(&weight.tensor);
         WeightId {
-            address: bytes.as_ptr().addr(),
+            address: bytes.address(),
             format: format.name,
             shape: [weight.stack, weight.rows, weight.cols],
             view: weight.view.map(|view| [view.start, view.len, view.period]),
@@ -172,6 +177,7 @@ impl Weights {
             format: data.format,
             weight,
             data,
+            first_row: 0,
         }
     }
 
@@ -180,24 +186,47 @@ impl Weights {
         let first = param.start - param.start % format.block_len;
         let end = (param.start + param.width).next_multiple_of(format.block_len);
         let mut numbers = vec![0.0; end - first];
-        format.decode(&bytes[format.bytes(first)..format.bytes(end)], &mut numbers);
+        let blocks = format.bytes(first)..format.bytes(end);
+        bytes.with_part(blocks, |blocks| format.decode(blocks, &mut numbers));
         numbers[param.start - first..][..param.width].to_vec()
     }
 
     /// The file that a weight is in, if there is one.
     pub fn file_of(&self, weight: &Weight) -> Option<(&Path, &Mapping)> {
-        self.0.file_of(self.tensor(&weight.tensor).bytes)
+        self.0
+            .file_of(self.tensor(&weight.tensor).bytes.in_memory()?)
     }
 
     /// Lets the system drop a weight's mapped pages. Call it once the weight has been repacked.
     pub fn release(&self, weight: &Weight) {
-        self.0.release(self.tensor(&weight.tensor).bytes);
+        if let Some(bytes) = self.tensor(&weight.tensor).bytes.in_memory() {
+            self.0.release(bytes);
+        }
     }
 }
 
 impl<'a> Stored<'a> {
     pub fn row(&self, matrix: usize, row: usize) -> Row<'a> {
-        (self.data).row(self.weight.cols, self.weight.source_row(matrix, row))
+        let row = self.weight.source_row(matrix, row) - self.first_row;
+        self.data.row(self.weight.cols, row)
+    }
+
+    /// Calls `work` with a view of these rows, which are counted through the whole stack. Whoever
+    /// copies a weight goes through this, so that a streamed tensor is never in memory whole.
+    pub fn with_rows<T>(self, rows: RangeInclusive<usize>, work: impl FnOnce(Stored) -> T) -> T {
+        if self.data.bytes.in_memory().is_some() {
+            return work(self);
+        }
+        let [first_row, last] = [rows.start(), rows.end()].map(|&it| self.weight.source_row(0, it));
+        let size = self.format.bytes(self.weight.cols);
+        (self.data.bytes).with_part(first_row * size..(last + 1) * size, |bytes| {
+            let data = TensorData::blocks(self.format, bytes);
+            work(Stored {
+                data,
+                first_row,
+                ..self
+            })
+        })
     }
 
     /// Returns the tensor's strips, if it is stored in strips of `lanes` rows and the weight
@@ -214,6 +243,6 @@ impl<'a> Stored<'a> {
                     .into_iter()
                     .all(is_whole)
             });
-        is_usable.then_some(self.data.bytes)
+        is_usable.then(|| self.data.bytes.whole())
     }
 }

@@ -121,6 +121,8 @@ pub enum Cause {
 
     #[error("{} was changed while its model was loaded", path.display())]
     FileChanged { path: PathBuf },
+    #[error("cannot read {} ({reason})", path.display())]
+    Unreadable { path: PathBuf, reason: String },
     #[error("{} is a LoRA adapter, not a model", path.display())]
     AdapterAsModel { path: PathBuf },
     #[error("{} is not a prompt cache of Kiln's", path.display())]
@@ -205,6 +207,7 @@ impl Cause {
             | NoPairFormat
             | FileChanged { .. }
             | AdapterAsModel { .. } => ErrorKind::Model,
+            Unreadable { .. } => ErrorKind::Io,
         }
     }
 
@@ -275,6 +278,7 @@ impl Cause {
             NoProjector { .. } => "use a model that has one, or give only text",
             TooFewImageTokens { .. } => "raise the limit",
             FileChanged { .. } => "load it again, and replace such a file by renaming another",
+            Unreadable { .. } => "load it again, and keep it as it is meanwhile",
             AdapterAsModel { .. } => "give the model that it belongs to",
             NotAPromptCache { .. } | ForeignPromptCache { .. } => "give the cache another name",
             AlreadyQuantized { .. } => "start from F16 or BF16",

@@ -22,9 +22,10 @@ thread_local! {
     static IS_DEEP: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `work` on such a thread, after waiting for its turn if memory is limited.
+/// Runs `work` on such a thread, after waiting for its turn if memory is limited. A browser has
+/// none, but can catch an overflow.
 pub fn on_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
-    if IS_DEEP.get() {
+    if IS_DEEP.get() || !system::HAS_THREADS {
         return Ok(work());
     }
     let lock = || AVAILABLE.lock().unwrap_or_else(PoisonError::into_inner);

@@ -144,8 +144,12 @@ pub fn link_or_copy(source: &Path, target: &Path, progress: &dyn Progress) -> Re
 /// Refuses work that would fill the disk of `folder`. A disk that does not report its free space is
 /// assumed to have room.
 pub fn require_space(folder: &Path, bytes: u64) -> Result<()> {
-    match fs4::available_space(folder) {
-        Ok(free) if free < bytes => Err(Error::Input(format!(
+    #[cfg(not(target_family = "wasm"))]
+    let free = fs4::available_space(folder).ok();
+    #[cfg(target_family = "wasm")]
+    let free = None;
+    match free {
+        Some(free) if free < bytes => Err(Error::Input(format!(
             "this needs {} in {}, and {} is free; free some disk space, or use another disk",
             indicatif::DecimalBytes(bytes),
             folder.display(),

@@ -20,3 +20,5 @@ pub use cause::{BufferUse, Cause, ErrorKind, Remedies};
 pub use error::{Error, Result};
 pub use lock::lock;
 pub use quote::{one_line, quoted};
+/// `std::time`, but for a browser, where that has no clock.
+pub use web_time as time;

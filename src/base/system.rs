@@ -8,6 +8,9 @@ use std::fs::read_to_string;
 
 pub use numa::NumaNode;
 
+/// Whether a thread can be started. In a browser, all the work is done on one.
+pub const HAS_THREADS: bool = !cfg!(target_family = "wasm");
+
 /// Returns one thread for each physical core that the process may run on, within its container's
 /// quota. A core's second hardware thread shares its multipliers and its memory bandwidth, so it
 /// adds little. Where the system tells performance cores from efficiency cores, only the former

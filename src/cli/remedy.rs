@@ -66,6 +66,7 @@ pub fn with_flags(cause: &Cause) -> Option<String> {
         NoProjector { .. } => "give its mmproj file with --mmproj, or use a model that has one",
         TooFewImageTokens { .. } => "raise --image-max-tokens",
         FileChanged { .. } => "try again, and replace such a file with `mv` rather than `cp`",
+        Unreadable { .. } => return None,
         AdapterAsModel { .. } => "give the model that it belongs to, and this file with --lora",
         NotAPromptCache { .. } | ForeignPromptCache { .. } => "give --prompt-cache another name",
         AlreadyQuantized { .. } => "start from F16 or BF16, or pass --allow-requantize",

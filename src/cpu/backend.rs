@@ -1,12 +1,12 @@
 //! A program that is loaded on the CPU.
 
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use kiln_backend::{
     Backend, Capacity, CheckedStep, Inbound, Outputs, Peak, Place, Program, Readback, Segment,
     StepLimits, Strips, Timing, Weights,
 };
+use kiln_base::time::Instant;
 use kiln_base::{Cause, Result, lock};
 use kiln_ir::{Demand, Graph, Value, Weight};
 

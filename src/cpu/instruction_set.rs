@@ -57,7 +57,12 @@ impl InstructionSet {
             tier!("neon-dotprod", simd::Neon::<true, false>),
             #[cfg(all(target_arch = "aarch64", not(fuzzing)))]
             tier!("neon", simd::Neon::<false, false>),
-            #[cfg(not(fuzzing))]
+            #[cfg(target_arch = "wasm32")]
+            tier!("relaxed-simd", simd::Wasm::<true>),
+            // Every browser has this one, so the portable one would only add to the download.
+            #[cfg(target_arch = "wasm32")]
+            tier!("simd128", simd::Wasm::<false>),
+            #[cfg(not(any(fuzzing, target_arch = "wasm32")))]
             tier!("portable", simd::Portable),
         ];
         tiers.into_iter().flatten().collect()

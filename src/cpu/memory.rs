@@ -1,14 +1,21 @@
 //! Memory that several threads write at once, and memory that each has to itself.
 
+#[cfg(target_family = "wasm")]
+mod heap;
+
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
+#[cfg(target_family = "wasm")]
+use heap::MmapRaw;
 use kiln_base::{Cause, Error, Result};
+#[cfg(not(target_family = "wasm"))]
 use memmap2::{MmapOptions, MmapRaw};
 
 pub const CACHE_LINE: usize = 64;
 pub const SMALL_PAGE: usize = 4096;
+#[cfg(not(target_family = "wasm"))]
 const HUGE_PAGE: usize = 2 << 20;
 
 /// An out-of-memory error, in whose message `what` follows "for ... MiB of".
@@ -24,6 +31,7 @@ pub struct Region {
 
 impl Region {
     /// `what` names the memory's purpose in an out-of-memory error.
+    #[cfg(not(target_family = "wasm"))]
     pub fn new(bytes: usize, what: &'static str) -> Result<Self> {
         let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 1 };
         let map = MmapOptions::new()
@@ -37,6 +45,15 @@ impl Region {
         let used = start..start + bytes;
         let map = map.into();
         Ok(Self { map, used })
+    }
+
+    #[cfg(target_family = "wasm")]
+    pub fn new(bytes: usize, what: &'static str) -> Result<Self> {
+        let map = MmapRaw::new(bytes).ok_or_else(|| no_memory(bytes, what))?;
+        Ok(Self {
+            map,
+            used: 0..bytes,
+        })
     }
 
     /// Lets its pages be placed one by one. Call it before any is touched.

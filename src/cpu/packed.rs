@@ -133,6 +133,13 @@ impl Packed {
             PackedCopy::Disk(Spilled { pack, .. }) => Some((&pack.0, pack.clone())),
             PackedCopy::Memory { .. } => None,
         });
+        // A streamed table that is only looked up is read now, since its file may be gone later.
+        for (_, node) in program.nodes() {
+            if let (Op::Weight(table), false) = (&node.op, matrices.contains_key(&node.results[0]))
+            {
+                weights.matrix(table).row(0, 0);
+            }
+        }
         Self {
             packs: BTreeMap::from_iter(packs).into_values().collect(),
             is_mapping_paged: mapped > 0 && !has_room_for(mapped),
@@ -257,11 +264,21 @@ impl PackedMatrix {
         zeroed: &mut [u8],
         pool: &mut ThreadPool,
     ) {
-        let (stored, to) = (weights.matrix(&self.weight), SharedSlice::new(zeroed));
-        pool.run(strips.len(), &|item, _| {
-            // SAFETY: each item has its own strip.
-            let out = unsafe { to.part(item * self.strip_bytes, self.strip_bytes) };
-            self.pack_counted(&stored, strips.start + item, out);
+        let (rows, lanes, to) = (
+            self.weight.rows,
+            self.layout.lanes,
+            SharedSlice::new(zeroed),
+        );
+        let row_of = |strip: usize, lane: usize| {
+            strip / self.strips * rows + (strip % self.strips * lanes + lane).min(rows - 1)
+        };
+        let needed = row_of(strips.start, 0)..=row_of(strips.end - 1, lanes - 1);
+        weights.matrix(&self.weight).with_rows(needed, |stored| {
+            pool.run(strips.len(), &|item, _| {
+                // SAFETY: each item has its own strip.
+                let out = unsafe { to.part(item * self.strip_bytes, self.strip_bytes) };
+                self.pack_counted(&stored, strips.start + item, out);
+            })
         });
     }
 }

@@ -2,10 +2,10 @@
 //! multiply-adds.
 
 use std::hint::black_box;
-use std::time::Instant;
 
 use bytemuck::Zeroable;
 use kiln_base::Result;
+use kiln_base::time::Instant;
 use kiln_formats::quant::{BLOCK, ConstScheme, Scheme};
 
 use super::memory::{CACHE_LINE, Region};

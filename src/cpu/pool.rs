@@ -12,9 +12,9 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Barrier};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
 
 use kiln_base::system::{NumaNode, logical_cores};
+use kiln_base::time::{Duration, Instant};
 use kiln_base::{Cause, Result};
 
 use super::memory::Scratch;

@@ -2,7 +2,8 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::time::{Duration, Instant};
+
+use kiln_base::time::{Duration, Instant};
 
 /// What the jobs since the start would have gained from the other threads.
 #[derive(Clone, Copy, Default)]

@@ -26,11 +26,11 @@ const EXTENSION: &str = "pack";
 const VERSION: u32 = 1;
 const ALIGNMENT: usize = 4096;
 /// A pack ends once it has this much, which bounds the work that an interruption loses.
-const PACK_BYTES: usize = 4 << 30;
+const PACK_BYTES: usize = u32::MAX as usize;
 /// The strips that are repacked between two writes.
 const PIECE_BYTES: usize = 4 << 20;
 /// The disk keeps at least this much free.
-const SPARE_BYTES: usize = 2 << 30;
+const SPARE_BYTES: u64 = 2 << 30;
 
 /// A matrix's strips in a pack.
 #[derive(Clone)]
@@ -73,7 +73,7 @@ impl Spill<'_> {
         }
         let all = missing.iter().flat_map(|(_, own)| own);
         if let bytes @ 1.. = all.map(|matrix| padded_bytes(matrix)).sum() {
-            files::require_space(self.root, (bytes + SPARE_BYTES) as u64)?;
+            files::require_space(self.root, bytes as u64 + SPARE_BYTES)?;
             self.progress.notice(&format!(
                 "The weights do not fit in memory, so {} MiB of them are repacked into {}, once.",
                 bytes.div_ceil(1 << 20),

@@ -5,8 +5,8 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
+use kiln_base::time::Instant;
 use kiln_base::{Cause, Error, ErrorKind, Result};
 
 use super::embed::{Embedder, Passage, scale_to_unit};

@@ -1,7 +1,7 @@
 //! The caller's side of the engine: it checks and prepares requests, and queues them.
 
 use std::path::PathBuf;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
 
 use kiln_base::media::MediaKind;
@@ -39,7 +39,7 @@ pub(crate) struct EngineState {
     /// It is declared first so that it is dropped before the thread is joined: closing the channel
     /// tells the thread to stop.
     pub orders: mpsc::Sender<WorkerMessage>,
-    pub _thread: WorkerThread,
+    pub thread: WorkerThread,
     pub status: Arc<EngineStatus>,
     pub prompter: Prompter,
     pub grammars: Grammars,
@@ -55,7 +55,8 @@ pub(crate) struct EngineState {
     pub info: EngineInfo,
 }
 
-pub(crate) struct WorkerThread(pub Option<JoinHandle<()>>);
+#[derive(Default)]
+pub(crate) struct WorkerThread(pub OnceLock<JoinHandle<()>>);
 
 #[derive(Clone, Debug)]
 pub struct EngineInfo {
@@ -357,8 +358,8 @@ pub(crate) fn check_tokens(name: &str, tokens: &[u32], vocabulary: usize) -> Res
 impl Drop for WorkerThread {
     fn drop(&mut self) {
         // A callback may have dropped the last handle, and a thread cannot join itself.
-        let is_other = |it: &mut JoinHandle<()>| it.thread().id() != thread::current().id();
-        if let Some(thread) = self.0.take_if(is_other) {
+        let is_other = |it: &JoinHandle<()>| it.thread().id() != thread::current().id();
+        if let Some(thread) = self.0.take().filter(is_other) {
             thread.thread().unpark();
             let _ = thread.join();
         }

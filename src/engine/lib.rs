@@ -51,3 +51,4 @@ pub use saved_state::{Restored, StateFile};
 pub use scheduler::SlotStatus;
 pub use slot_files::Transfer;
 pub use speculate::Speculation;
+pub use worker::Worker;

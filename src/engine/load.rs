@@ -27,9 +27,20 @@ impl Engine {
     pub fn start(
         model: OpenedModel,
         settings: EngineSettings,
-        mut devices: DeviceSet,
+        devices: DeviceSet,
         progress: &dyn Progress,
     ) -> Result<Self> {
+        Self::load(model, settings, devices, progress).and_then(Self::on_a_thread)
+    }
+
+    /// Like [`Self::start`], but it starts no thread. Nothing happens until the caller gives the
+    /// worker a [turn](Worker::turn), so it must not wait for a reply.
+    pub fn load(
+        model: OpenedModel,
+        settings: EngineSettings,
+        mut devices: DeviceSet,
+        progress: &dyn Progress,
+    ) -> Result<(Self, Worker)> {
         let (name, projector) = (devices.to_string(), model.prompter.media.projector());
         devices.reserved = projector.map_or(0, |it| Encoder::memory(it));
         let devices = Arc::new(devices);
@@ -50,7 +61,14 @@ impl Engine {
         progress: &dyn Progress,
     ) -> Result<Self> {
         model.prompter.media = MediaReader::default();
-        Self::launch(model, settings, device, None, load, progress)
+        Self::launch(model, settings, device, None, load, progress).and_then(Self::on_a_thread)
+    }
+
+    fn on_a_thread((engine, worker): (Self, Worker)) -> Result<Self> {
+        let thread = spawn("kiln-engine", || worker.run())?;
+        engine.0.thread.0.get_or_init(|| thread);
+        tracing::debug!(info = ?engine.info(), "the engine has started");
+        Ok(engine)
     }
 
     fn launch(
@@ -60,7 +78,7 @@ impl Engine {
         encoder: Option<Encoder>,
         load: impl Fn(&Compiled, &Sizes, &dyn Progress) -> Result<Runtime> + Send + 'static,
         progress: &dyn Progress,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Worker)> {
         let (parallel, pooling) = (settings.sizes.sequences, model.pooling(&settings)?);
         let mut info = EngineInfo {
             device,
@@ -150,17 +168,16 @@ impl Engine {
             // Loading a later graph may have lost the device that the generator shares with it.
             scheduler.runtime.wait()?;
         }
+        let (orders, messages) = mpsc::channel();
         let worker = Worker {
             scheduler,
             embeddings,
             status: status.clone(),
+            messages,
         };
-        let (orders, inbox) = mpsc::channel();
-        let thread = spawn("kiln-engine", || worker.run(inbox))?;
-        tracing::debug!(?info, "the engine has started");
-        Ok(Self(Arc::new(EngineState {
+        let state = EngineState {
             orders,
-            _thread: WorkerThread(Some(thread)),
+            thread: WorkerThread::default(),
             grammars: Grammars::new(model.prompter.tokenizer.clone()),
             prompter: model.prompter,
             metadata,
@@ -172,7 +189,8 @@ impl Engine {
             embed_limits,
             status,
             info,
-        })))
+        };
+        Ok((Self(state.into()), worker))
     }
 }
 

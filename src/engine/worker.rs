@@ -23,17 +23,35 @@ pub enum WorkerMessage {
     BetweenSteps(Box<dyn FnOnce(&mut Scheduler) + Send>),
 }
 
+/// The side of an engine that owns the model. A thread runs it, or an event loop takes its turns.
 pub struct Worker {
-    pub scheduler: Option<Scheduler>,
-    pub embeddings: Option<EmbedQueue>,
-    pub status: Arc<EngineStatus>,
+    pub(crate) scheduler: Option<Scheduler>,
+    pub(crate) embeddings: Option<EmbedQueue>,
+    pub(crate) status: Arc<EngineStatus>,
+    pub(crate) messages: Receiver<WorkerMessage>,
 }
 
 impl Worker {
+    /// Takes the requests that have come, and runs one step. Returns whether any work is left.
+    pub fn turn(&mut self) -> bool {
+        while let Ok(message) = self.messages.try_recv() {
+            self.take(message);
+        }
+        if self.status.failure.get().is_none()
+            && let Err(failure) = self.step()
+        {
+            self.status.failure.get_or_init(|| failure);
+        }
+        if self.status.failure.get().is_some() {
+            self.fail_all();
+        }
+        !self.is_idle()
+    }
+
     /// Runs the engine until the last handle is gone.
-    pub fn run(mut self, messages: Receiver<WorkerMessage>) {
+    pub(crate) fn run(mut self) {
         self.status.thread.get_or_init(thread::current);
-        let failure = match catch_unwind(AssertUnwindSafe(|| self.work(&messages))) {
+        let failure = match catch_unwind(AssertUnwindSafe(|| self.work())) {
             Ok(outcome) => outcome.err(),
             Err(_) => Some(Error::Device(
                 "the engine met a fault of its own; report it, and start again".into(),
@@ -50,15 +68,15 @@ impl Worker {
             disk.finish(&mut scheduler.runtime, &scheduler.cache);
         }
         // These messages were sent before their callers could know of the failure.
-        for message in messages {
+        while let Ok(message) = self.messages.recv() {
             self.take(message);
             self.fail_all();
         }
     }
 
-    fn work(&mut self, messages: &Receiver<WorkerMessage>) -> Result<()> {
+    fn work(&mut self) -> Result<()> {
         loop {
-            match messages.try_recv() {
+            match self.messages.try_recv() {
                 Ok(message) => self.take(message),
                 Err(TryRecvError::Disconnected) => return Ok(()),
                 Err(TryRecvError::Empty) => match self.feed_disk() | self.step()? {

@@ -4,11 +4,10 @@ use std::path::Path;
 
 use kiln_backend::AdapterInfo;
 use kiln_base::{Cause, Error, Result};
-use wgpu::{Backend, Backends, CooperativeScalarType, DeviceType, Features};
+use wgpu::{Backend, CooperativeScalarType, DeviceType, Features};
 
 use super::adapter_cache::AdapterCache;
-use super::native;
-use super::spirv::Dialect;
+use super::native::{self, Dialect};
 use super::target::{Class, GpuTarget, Matrices};
 use super::tiers::{Tier, TierChoice, Tiers};
 
@@ -63,14 +62,10 @@ const FEATURES: [(Features, &str); 4] = [
 
 /// The adapters that can run core WebGPU's compute shaders, best first.
 pub fn adapters() -> Vec<Adapter> {
-    if wgpu::Instance::enabled_backend_features().is_empty() {
-        return Vec::new();
-    }
-    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
-    // A debug build would otherwise load the driver's validation layers.
-    descriptor.flags = wgpu::InstanceFlags::empty();
-    let instance = wgpu::Instance::new(descriptor.with_env());
-    let found = pollster::block_on(instance.enumerate_adapters(Backends::all()));
+    #[cfg(target_family = "wasm")]
+    let found = crate::web::adapter();
+    #[cfg(not(target_family = "wasm"))]
+    let found = of_every_api();
     let mut adapters: Vec<_> = found
         .into_iter()
         .map(|raw| Adapter::new(raw, None))
@@ -80,11 +75,25 @@ pub fn adapters() -> Vec<Adapter> {
     adapters
 }
 
+#[cfg(not(target_family = "wasm"))]
+fn of_every_api() -> Vec<wgpu::Adapter> {
+    if wgpu::Instance::enabled_backend_features().is_empty() {
+        return Vec::new();
+    }
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+    // A debug build would otherwise load the driver's validation layers.
+    descriptor.flags = wgpu::InstanceFlags::empty();
+    let instance = wgpu::Instance::new(descriptor.with_env());
+    crate::block_on(instance.enumerate_adapters(wgpu::Backends::all()))
+}
+
 impl Adapter {
     fn new(raw: wgpu::Adapter, external: Option<ExternalDevice>) -> Self {
         let device = external.as_ref().map(|external| &external.device);
         let native = native::ask(&raw);
         let offered = device.map_or_else(|| raw.features(), wgpu::Device::features);
+        #[cfg(target_family = "wasm")]
+        let offered = offered | crate::web::further_features();
         let mut adapter = Self {
             limits: device.map_or_else(|| raw.limits(), wgpu::Device::limits),
             offered,
@@ -154,15 +163,22 @@ impl Adapter {
         pairs.all(|(has, core)| has >= core)
     }
 
+    fn reported(&self) -> wgpu::AdapterInfo {
+        let info = self.raw.get_info();
+        #[cfg(target_family = "wasm")]
+        let info = crate::web::completed(info);
+        info
+    }
+
     /// Its place in [`KINDS`].
     fn rank(&self) -> usize {
-        let kind = self.raw.get_info().device_type;
+        let kind = self.reported().device_type;
         let place = KINDS.iter().position(|(other, _)| *other == kind);
         place.expect("every kind is listed")
     }
 
     pub fn name(&self) -> String {
-        self.raw.get_info().name
+        self.reported().name
     }
 
     /// Identifies the adapter, its driver and Kiln's version. Cached tuning and check results are
@@ -171,15 +187,12 @@ impl Adapter {
         let AdapterInfo {
             name, api, driver, ..
         } = self.info();
-        let (version, subgroup) = (
-            env!("CARGO_PKG_VERSION"),
-            self.raw.get_info().subgroup_max_size,
-        );
+        let (version, subgroup) = (env!("CARGO_PKG_VERSION"), self.reported().subgroup_max_size);
         format!("kiln {version}; {name}; {api}; {driver}; subgroups of {subgroup}")
     }
 
     pub fn info(&self) -> AdapterInfo {
-        let (info, has) = (self.raw.get_info(), self.offered);
+        let (info, has) = (self.reported(), self.offered);
         let features = FEATURES
             .iter()
             .filter(|(feature, _)| has.contains(*feature));
@@ -217,14 +230,14 @@ impl Adapter {
 
     pub fn shares_memory_with(&self, other: &Self) -> bool {
         // One card is several adapters if it has several drivers or APIs.
-        let [bus, other_bus] = [self, other].map(|gpu| gpu.raw.get_info().device_pci_bus_id);
+        let [bus, other_bus] = [self, other].map(|gpu| gpu.reported().device_pci_bus_id);
         self.raw == other.raw
             || (!bus.is_empty() && bus == other_bus)
             || !(self.is_discrete() || other.is_discrete())
     }
 
     fn class(&self) -> Class {
-        let info = self.raw.get_info();
+        let info = self.reported();
         match info.device_type {
             DeviceType::DiscreteGpu => Class::Discrete,
             _ if info.name.starts_with("Apple") => Class::Apple,
@@ -237,7 +250,7 @@ impl Adapter {
     }
 
     fn fullest_target(&self) -> GpuTarget {
-        let (info, features) = (self.raw.get_info(), self.offered);
+        let (info, features) = (self.reported(), self.offered);
         // Metal reports the range of every GPU that a Mac has ever had.
         let (narrowest, widest) = match self.class() {
             Class::Apple => (32, 32),

@@ -1,13 +1,13 @@
 //! A program that is loaded on a GPU. A step makes no buffer, bind group or pipeline.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use kiln_backend::{
     Backend, CheckedStep, Counters, Inbound, Outputs, Peak, Place, Readback, Resident, Segment,
     StepLimits, Timing, Weights,
 };
 use kiln_base::Result;
+use kiln_base::time::Instant;
 use kiln_ir::{Bounds, Graph, OutputSet, Rows, Sequence, Value};
 
 use super::adapter::Adapter;
@@ -83,7 +83,7 @@ pub struct InFlight {
     /// How many submissions it was cut into.
     submissions: usize,
     /// For a prefill, its multiply-adds and when it was submitted.
-    timed: Option<(usize, Instant)>,
+    timed: Option<(u64, Instant)>,
     /// Whether the next step is likely to run just this segment again, one token further on.
     may_repeat: bool,
 }
@@ -269,12 +269,12 @@ impl Gpu {
         let budget = if is_prefill {
             self.pace.submission_work
         } else {
-            usize::MAX
+            u64::MAX
         };
         let work = list
             .runs
             .iter()
-            .fold(0, |sum: usize, run| sum.saturating_add(run.1.work));
+            .fold(0, |sum: u64, run| sum.saturating_add(run.1.work));
         let timed = is_prefill.then(|| (work, Instant::now()));
         let (lists, mut first_group) = (self.table.cut(list, budget), 0);
         for (index, list) in lists.iter().enumerate() {

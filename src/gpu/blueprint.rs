@@ -45,16 +45,25 @@ pub struct SplitRows {
 }
 
 impl Blueprint {
+    /// The bytes that loading uploads, which in a browser may be more than a `usize` holds.
+    pub fn upload_bytes(&self) -> u64 {
+        let is_weight =
+            |it: &&Buffer| matches!(it.contents, Contents::Vectors(_) | Contents::Weights(..));
+        let weights = self.buffers.iter().filter(is_weight);
+        weights.map(|it| it.size.at(self.bounds) as u64).sum()
+    }
+
     pub fn footprint(&self) -> Footprint {
         let mut total = Footprint::default();
         for buffer in &self.buffers {
-            *match buffer.contents {
+            let sum = match buffer.contents {
                 Contents::Vectors(_) | Contents::Weights(..) => &mut total.weights,
                 Contents::State(_) => &mut total.cache,
                 Contents::Values(_) | Contents::Scratch | Contents::Streamed(_) => {
                     &mut total.activations
                 }
-            } += buffer.size.at(self.bounds);
+            };
+            *sum = sum.saturating_add(buffer.size.at(self.bounds));
         }
         total
     }
@@ -197,9 +206,9 @@ pub struct Launch {
     /// The number of workgroups. A dispatch with none is skipped.
     pub workgroups: usize,
     /// The approximate number of multiply-adds.
-    pub work: usize,
+    pub work: u64,
     /// The bytes of weights and state that it has to read.
-    pub bytes: usize,
+    pub bytes: u64,
 }
 
 /// The sizes of a step that decide which kernels run, and on what grids.
@@ -241,6 +250,11 @@ impl<'a> StepExtent<'a> {
             splits,
         }
     }
+}
+
+/// Multiplies counts whose product may pass 32 bits.
+pub fn product<const N: usize>(counts: [usize; N]) -> u64 {
+    (counts.into_iter()).fold(1, |product, count| product.saturating_mul(count as u64))
 }
 
 impl Launch {

@@ -70,18 +70,21 @@ impl DispatchTable {
 
     /// Cuts a list into submissions of at most `budget` work.
     /// A dispatch that has more is run in slices.
-    pub fn cut(&self, whole: CommandList, budget: usize) -> Vec<CommandList> {
+    pub fn cut(&self, whole: CommandList, budget: u64) -> Vec<CommandList> {
         let sent = whole.sent;
         let mut lists = vec![CommandList {
             sent,
             ..CommandList::default()
         }];
-        let mut work = 0usize;
+        let mut work = 0u64;
         for (index, launch) in whole.runs {
             // A folded grid has spare workgroups, which would repeat some of the next slice.
             let slice = match launch.work.div_ceil(budget) {
                 0 | 1 => launch.workgroups,
-                slices => launch.workgroups.div_ceil(slices).min(self.grid_width),
+                slices => launch
+                    .workgroups
+                    .div_ceil(slices as usize)
+                    .min(self.grid_width),
             };
             for first_group in (0..launch.workgroups).step_by(slice) {
                 let part = launch.part(slice.min(launch.workgroups - first_group));
@@ -149,8 +152,8 @@ impl Launch {
         }
         Self {
             workgroups,
-            work: self.work / self.workgroups * workgroups,
-            bytes: self.bytes / self.workgroups * workgroups,
+            work: self.work / self.workgroups as u64 * workgroups as u64,
+            bytes: self.bytes / self.workgroups as u64 * workgroups as u64,
         }
     }
 }

@@ -1,13 +1,11 @@
 //! An open wgpu device, whose failures are errors.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytemuck::Pod;
 use kiln_backend::WeightCache;
 use kiln_base::{Cause, Error, Result, one_line, parallel};
 use wgpu::BufferUsages;
-use wgpu::wgt::PollType;
 
 use super::adapter::Adapter;
 use super::adapter_cache::AdapterCache;
@@ -15,7 +13,6 @@ use super::blueprint::ShaderModule;
 use super::fault::{self, ErrorScope, FirstFault, GpuFault};
 use super::matrix::{RowOrder, WeightShard};
 use super::records::UNIFORM_BYTES;
-use super::spirv;
 
 /// What all the graphs on one wgpu device share.
 pub struct Connection {
@@ -66,6 +63,14 @@ impl Connection {
             fault,
             weights,
         }))
+    }
+}
+
+/// A browser would otherwise keep the memory until it collects its garbage.
+#[cfg(target_family = "wasm")]
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.raw.destroy();
     }
 }
 
@@ -150,7 +155,21 @@ impl DeviceHandle {
     }
 
     /// Waits for everything that has been submitted, and for every mapping.
+    #[cfg(target_family = "wasm")]
     pub fn wait(&self) -> Result<()> {
+        self.queue.on_submitted_work_done(self.callback());
+        // A device that is lost settles all its promises.
+        while Arc::strong_count(&self.pending) > 1 {
+            crate::web::sleep();
+        }
+        self.check()
+    }
+
+    /// Waits for everything that has been submitted, and for every mapping.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn wait(&self) -> Result<()> {
+        use wgpu::wgt::PollType;
+
         // `wgpu::Device::poll` panics if the device is lost; the one beneath it returns an error.
         let core = self
             .raw
@@ -166,14 +185,23 @@ impl DeviceHandle {
         }
         // A poll that waits holds a lock which the owner needs to present a frame. And the owner's
         // own polls may be the ones that finish Kiln's work, so only callbacks can tell the end.
-        let pending = self.pending.clone();
-        self.queue.on_submitted_work_done(move || drop(pending));
+        self.queue.on_submitted_work_done(self.callback());
         loop {
             poll(PollType::Poll)?;
             if Arc::strong_count(&self.pending) == 1 {
                 return Ok(());
             }
-            std::thread::sleep(Duration::from_micros(100));
+            std::thread::sleep(std::time::Duration::from_micros(100));
+        }
+    }
+
+    /// A callback that [`Self::wait`] waits for.
+    fn callback(&self) -> impl FnOnce() + Send + use<> {
+        let pending = self.pending.clone();
+        move || {
+            drop(pending);
+            #[cfg(target_family = "wasm")]
+            crate::web::wake();
         }
     }
 
@@ -188,8 +216,8 @@ impl DeviceHandle {
     /// Maps the first `len` bytes by the next [`Self::wait`]. A mapping that fails shows when its
     /// range is asked for.
     pub fn map(&self, buffer: &wgpu::Buffer, mode: wgpu::MapMode, len: u64) {
-        let pending = self.pending.clone();
-        buffer.map_async(mode, ..len, move |_| drop(pending));
+        let done = self.callback();
+        buffer.map_async(mode, ..len, move |_| done());
     }
 
     /// Creates a buffer of zeros.
@@ -275,27 +303,45 @@ impl DeviceHandle {
         let (label, source) = (Some(&module.name[..]), module.source.render());
         #[cfg(test)]
         let source = (self.adapter.emulation).map_or(source.clone(), |it| it.rewrite(&source));
-        let Some(dialect) = self.adapter.dialect.filter(|_| !self.adapter.is_checked) else {
-            let source = wgpu::ShaderSource::Wgsl(source.into());
-            let descriptor = wgpu::ShaderModuleDescriptor { label, source };
-            let checks = wgpu::ShaderRuntimeChecks::all(self.adapter.is_checked);
-            // SAFETY: a `ShaderModule` is only ever generated from Kiln's templates, for a graph
-            // that the typing rules accept. Its loops are bounded by those types and by a step's
-            // counts, none of its divisors is zero, and its indices stay within buffers sized from
-            // the same types, given a `CheckedStep`.
-            return Ok(unsafe { self.raw.create_shader_module_trusted(descriptor, checks) });
+        #[cfg(not(target_family = "wasm"))]
+        if let Some(dialect) = self.adapter.dialect.filter(|_| !self.adapter.is_checked) {
+            return self.mended_shader(module, &source, dialect);
+        }
+        // The standard asks for this directive, but naga cannot parse it.
+        #[cfg(target_family = "wasm")]
+        let source = match self.adapter.target().subgroups {
+            Some(_) => format!("enable subgroups;\n{source}"),
+            None => source,
         };
-        let words = spirv::translate(&source, dialect).map_err(|report| Cause::InvalidKernel {
-            name: module.name.clone(),
-            report: one_line(&report),
-        })?;
+        let source = wgpu::ShaderSource::Wgsl(source.into());
+        let descriptor = wgpu::ShaderModuleDescriptor { label, source };
+        let checks = wgpu::ShaderRuntimeChecks::all(self.adapter.is_checked);
+        // SAFETY: a `ShaderModule` is only ever generated from Kiln's templates, for a graph that
+        // the typing rules accept. Its loops are bounded by those types and by a step's counts, none
+        // of its divisors is zero, and its indices stay within buffers sized from the same types,
+        // given a `CheckedStep`.
+        Ok(unsafe { self.raw.create_shader_module_trusted(descriptor, checks) })
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn mended_shader(
+        &self,
+        module: &ShaderModule,
+        source: &str,
+        dialect: crate::spirv::Dialect,
+    ) -> Result<wgpu::ShaderModule> {
+        let words =
+            crate::spirv::translate(source, dialect).map_err(|report| Cause::InvalidKernel {
+                name: module.name.clone(),
+                report: one_line(&report),
+            })?;
         let main = wgpu::PassthroughShaderEntryPoint {
             name: "main".into(),
             // Only Metal reads this.
             workgroup_size: (0, 0, 0),
         };
         let descriptor = wgpu::ShaderModuleDescriptorPassthrough {
-            label,
+            label: Some(&module.name),
             entry_points: vec![main].into(),
             spirv: Some(words.into()),
             ..Default::default()
@@ -381,7 +427,11 @@ fn request(adapter: &Adapter) -> Result<(wgpu::Device, wgpu::Queue)> {
         tracing::debug!("opened a Vulkan device without robust buffer access");
         return Ok(opened);
     }
-    pollster::block_on(adapter.raw.request_device(&descriptor)).map_err(|error| {
+    #[cfg(target_family = "wasm")]
+    let raw = &crate::web::adapter().ok_or(Cause::NoGpu)?;
+    #[cfg(not(target_family = "wasm"))]
+    let raw = &adapter.raw;
+    crate::block_on(raw.request_device(&descriptor)).map_err(|error| {
         Error::from(Cause::GpuUnavailable {
             gpu: adapter.name(),
             reason: one_line(&error.to_string()),

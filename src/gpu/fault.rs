@@ -58,8 +58,9 @@ impl ErrorScope {
 
 impl Drop for ErrorScope {
     fn drop(&mut self) {
-        while let Some(scope) = self.scopes.pop() {
-            if let Some(error) = pollster::block_on(scope.pop()) {
+        // In a browser each answer takes a round trip, so they are all asked for first.
+        for answer in Vec::from_iter(self.scopes.drain(..).rev().map(ErrorScopeGuard::pop)) {
+            if let Some(error) = crate::block_on(answer) {
                 self.first.get_or_init(|| error.into());
             }
         }

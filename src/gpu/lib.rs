@@ -18,11 +18,13 @@ mod load;
 mod lower;
 mod matrix;
 mod native;
+#[cfg(not(target_family = "wasm"))]
 mod offline;
 mod pace;
 mod peak;
 mod records;
 mod schedule;
+#[cfg(not(target_family = "wasm"))]
 pub mod spirv;
 mod staging;
 mod state;
@@ -35,12 +37,20 @@ mod tune;
 #[cfg(any(target_os = "linux", target_os = "android", windows))]
 mod unguarded;
 mod upload;
+#[cfg(target_family = "wasm")]
+mod web;
 mod wgsl;
+
+#[cfg(not(target_family = "wasm"))]
+use pollster::block_on;
+#[cfg(target_family = "wasm")]
+use web::block_on;
 
 pub use adapter::{Adapter, ExternalDevice, adapters};
 pub use backend::Gpu;
 pub use check::Check;
 pub use load::{GpuDevice, GpuLoadOptions, Lowered};
+#[cfg(not(target_family = "wasm"))]
 pub use offline::{Shader, kernels};
 pub use target::Class;
 pub use tiers::TierChoice;

@@ -62,13 +62,13 @@ impl Default for GpuLoadOptions<'_> {
 impl Lowered {
     /// The memory that it takes on the device, including weights that another graph has there
     /// already.
+    pub fn footprint(&self) -> Footprint {
+        self.blueprint.footprint()
+    }
+
     /// The largest step, which the device's limit on a binding may have lowered.
     pub fn bounds(&self) -> kiln_ir::Bounds {
         self.capacity.step
-    }
-
-    pub fn footprint(&self) -> Footprint {
-        self.blueprint.footprint()
     }
 }
 
@@ -183,21 +183,20 @@ impl GpuDevice {
         });
         let states = StateStore::new(&device, states.collect())?;
 
+        let weight_bytes = blueprint.upload_bytes();
         let task = format!("Loading onto {}", device.name);
-        let pipelines = options
-            .progress
-            .during(&task, footprint.weights as u64, || {
-                let pipelines = device.pipelines(&blueprint.modules, adapter.cache.as_ref())?;
-                let advance = |bytes| options.progress.advance(bytes as u64);
-                let mut uploader = Uploader::new(&device, weights, &advance);
-                for ((buffer, planned), shared) in planned().zip(&resident) {
-                    match shared {
-                        Some(_) => advance(buffer.size() as usize),
-                        None => uploader.fill(buffer, &planned.contents, graph)?,
-                    }
+        let pipelines = options.progress.during(&task, weight_bytes, || {
+            let pipelines = device.pipelines(&blueprint.modules, adapter.cache.as_ref())?;
+            let advance = |bytes| options.progress.advance(bytes as u64);
+            let mut uploader = Uploader::new(&device, weights, &advance);
+            for ((buffer, planned), shared) in planned().zip(&resident) {
+                match shared {
+                    Some(_) => advance(buffer.size() as usize),
+                    None => uploader.fill(buffer, &planned.contents, graph)?,
                 }
-                uploader.finish().map(|()| pipelines)
-            })?;
+            }
+            uploader.finish().map(|()| pipelines)
+        })?;
 
         let locations = locations(&program, &blueprint);
         let bind = |dispatch: Dispatch| {
@@ -264,7 +263,7 @@ impl GpuDevice {
         };
         warm_up(&mut gpu)?;
         gpu.counters = Counters {
-            weight_bytes: footprint.weights as u64,
+            weight_bytes,
             ..Counters::default()
         };
         gpu.device.is_loading = false;

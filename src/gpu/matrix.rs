@@ -1,6 +1,6 @@
 //! The layout of a weight on the device: its strips, the order of its rows, and its shards.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use kiln_backend::{Stored, Strips};
 use kiln_base::{Error, Result, quoted};
@@ -64,6 +64,14 @@ impl Decoding {
 }
 
 impl RowOrder {
+    /// Rows change places only within runs of this many.
+    fn run(self) -> usize {
+        match self {
+            Self::Natural => 1,
+            Self::Halves { head, .. } => head,
+        }
+    }
+
     /// Returns the row that is stored at index `place`. This must agree with `columns` in
     /// shaders/branch.wgsl.
     fn row(self, place: usize) -> usize {
@@ -78,6 +86,15 @@ impl RowOrder {
 }
 
 impl WeightShard {
+    /// The matrix that strip `index` is of, and its first row there.
+    fn locate(&self, index: usize) -> (usize, usize) {
+        let (matrix, strip) = (index / self.strips.len(), index % self.strips.len());
+        (
+            self.matrices.start + matrix,
+            (self.strips.start + strip) * LANES,
+        )
+    }
+
     pub fn strip_count(&self) -> usize {
         self.matrices.len() * self.strips.len()
     }
@@ -147,10 +164,18 @@ impl GpuMatrix {
         shards.collect()
     }
 
+    /// The rows of the stack that some strips of one of a shard's matrices are made from.
+    pub fn rows_of(&self, shard: &WeightShard, strips: Range<usize>) -> RangeInclusive<usize> {
+        let ((matrix, first), (_, last)) =
+            (shard.locate(strips.start), shard.locate(strips.end - 1));
+        let (rows, run) = (self.weight.rows, self.order.run());
+        let end = (last + LANES).next_multiple_of(run).min(rows);
+        matrix * rows + first / run * run..=matrix * rows + end - 1
+    }
+
     /// Repacks strip `index` of `shard` into `out`, which is zeroed.
     pub fn pack(&self, stored: Stored, shard: &WeightShard, index: usize, out: &mut [u8]) {
-        let matrix = shard.matrices.start + index / shard.strips.len();
-        let first = (shard.strips.start + index % shard.strips.len()) * LANES;
+        let (matrix, first) = shard.locate(index);
         let places = first..self.weight.rows.min(first + LANES);
         let rows = places.map(|place| stored.row(matrix, self.order.row(place)));
         let layout = |encoding| Layout {
@@ -186,8 +211,7 @@ impl GpuMatrix {
         let Encoding::Coded(scheme) = self.encoding else {
             unreachable!("`can_take` asks for codes")
         };
-        let matrix = shard.matrices.start + index / shard.strips.len();
-        let first = (shard.strips.start + index % shard.strips.len()) * LANES;
+        let (matrix, first) = shard.locate(index);
         let (lanes, strip_bytes) = (
             packed.layout.lanes,
             packed.layout.strip_bytes(self.weight.cols),

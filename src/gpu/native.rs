@@ -1,6 +1,12 @@
 //! Queries the native graphics API for what wgpu does not report about an adapter.
 
-use super::spirv::Dialect;
+/// What a Vulkan device accepts, besides the capabilities that come with Kiln's tiers.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(target_family = "wasm", expect(dead_code))]
+pub struct Dialect {
+    pub version: (u8, u8),
+    pub has_dot_product: bool,
+}
 
 #[derive(Default)]
 pub struct Native {
@@ -23,6 +29,11 @@ pub fn ask(adapter: &wgpu::Adapter) -> Native {
         wgpu::Backend::Dx12 => dx12(adapter),
         #[cfg(target_vendor = "apple")]
         wgpu::Backend::Metal => metal(adapter),
+        #[cfg(target_family = "wasm")]
+        wgpu::Backend::BrowserWebGpu => Some(Native {
+            has_fast_int8: crate::web::has_fast_int8(adapter),
+            ..Native::default()
+        }),
         _ => None,
     };
     answer.unwrap_or_default()

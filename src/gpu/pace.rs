@@ -8,12 +8,12 @@ use std::time::Duration;
 const AIM: Duration = Duration::from_millis(50);
 
 /// A step of fewer multiply-adds is bound by latency or by memory, and says little about the rate.
-const MIN_SAMPLE: usize = 1 << 31;
+const MIN_SAMPLE: u64 = 1 << 31;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pace {
     /// The most multiply-adds in one submission of a prefill.
-    pub submission_work: usize,
+    pub submission_work: u64,
 }
 
 impl Default for Pace {
@@ -28,9 +28,9 @@ impl Default for Pace {
 impl Pace {
     /// Takes note that a prefill's `work` was done within `elapsed`. Time that the host spent on
     /// other things only makes the limit more careful.
-    pub fn observe(&mut self, work: usize, elapsed: Duration) {
+    pub fn observe(&mut self, work: u64, elapsed: Duration) {
         if work >= MIN_SAMPLE {
-            let measured = (work as f64 * AIM.div_duration_f64(elapsed)) as usize;
+            let measured = (work as f64 * AIM.div_duration_f64(elapsed)) as u64;
             // One lucky step must not lift the limit far.
             let most = self.submission_work.saturating_mul(16);
             self.submission_work = measured.min(most).max(MIN_SAMPLE);

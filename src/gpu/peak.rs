@@ -1,9 +1,8 @@
 //! Measures an adapter's peak memory bandwidth, and its peak rate of f32 multiply-adds.
 
-use std::time::{Duration, Instant};
-
 use kiln_backend::Peak;
 use kiln_base::Result;
+use kiln_base::time::{Duration, Instant};
 use wgpu::BufferUsages;
 
 use super::adapter::Adapter;

@@ -11,16 +11,11 @@ use std::collections::{HashMap, HashSet};
 use naga::back::spv;
 use spirv::{Capability, Decoration, MemoryAccess, MemoryModel, MemorySemantics, Op, StorageClass};
 
+pub use crate::native::Dialect;
+
 /// The words of a module's header, and the index of the one that is above every id.
 const HEADER_WORDS: usize = 5;
 const ID_BOUND: usize = 3;
-
-/// What a Vulkan device accepts, besides the capabilities that come with Kiln's tiers.
-#[derive(Clone, Copy, Debug)]
-pub struct Dialect {
-    pub version: (u8, u8),
-    pub has_dot_product: bool,
-}
 
 struct Instruction {
     op: Op,

@@ -82,6 +82,7 @@ impl GpuTarget {
 
     /// The limits and tiers that the devices of a class have in common. That excludes cooperative
     /// matrices, whose shapes differ.
+    #[cfg(not(target_family = "wasm"))]
     pub fn of(class: Class) -> Self {
         let core = Self::new(class, &wgpu::Limits::default());
         let native = |subgroup, has_int8| Self {
@@ -103,6 +104,7 @@ impl GpuTarget {
     }
 
     /// Adds the cooperative matrices that most devices of the class have, if they have any.
+    #[cfg(not(target_family = "wasm"))]
     pub fn with_usual_matrices(self) -> Self {
         let (size, subgroup) = match self.class {
             // Kernels for AMD's subgroups of 64 are right on the narrower ones of other makers too.

@@ -1,8 +1,7 @@
 //! Times each dispatch with the device's timestamps.
 
-use std::time::{Duration, Instant};
-
 use kiln_backend::Timing;
+use kiln_base::time::{Duration, Instant};
 use kiln_base::{Error, Result};
 use wgpu::BufferUsages;
 
@@ -82,8 +81,8 @@ impl GpuTimer {
                 device: 0,
                 start: submitted - self.began + between(stamps[0][0], start),
                 duration: between(start, end),
-                bytes: launch.bytes as u64,
-                multiply_adds: launch.work as u64,
+                bytes: launch.bytes,
+                multiply_adds: launch.work,
                 rehearsed: None,
             };
             self.timings.push((timing, candidate));

@@ -4,13 +4,12 @@
 //! compared with that of the plain f32 kernel on the same input. Then all are timed in real steps,
 //! so that weights come from memory and not from a cache, as they will in use.
 
-use std::time::{Duration, Instant};
-
 use kiln_backend::{
     Backend, Capacity, CheckedStep, Footprint, Inbound, Program, Segment, Tuning, Weights,
 };
 use kiln_base::Result;
 use kiln_base::progress::Progress;
+use kiln_base::time::{Duration, Instant};
 use kiln_ir::{Bounds, Graph, Op, PAGE, Step, Symbol, Value};
 
 use super::adapter::Adapter;

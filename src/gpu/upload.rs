@@ -116,11 +116,14 @@ impl<'a> Uploader<'a> {
         for piece in tasks.chunks(PIECE_BYTES.div_ceil(per_task * strip_bytes)) {
             let sizes = parallel::collect(piece.iter(), |strips| {
                 let mut bytes = vec![0; strips.len() * strip_bytes];
-                for (index, strip) in strips.clone().zip(bytes.chunks_mut(strip_bytes)) {
-                    match packed.filter(|packed| matrix.can_take(packed)) {
-                        Some(packed) => matrix.take(packed, shard, index, strip),
-                        None => matrix.pack(stored, shard, index, strip),
+                let each = strips.clone().zip(bytes.chunks_mut(strip_bytes));
+                match packed.filter(|packed| matrix.can_take(packed)) {
+                    Some(packed) => {
+                        each.for_each(|(index, to)| matrix.take(packed, shard, index, to))
                     }
+                    None => stored.with_rows(matrix.rows_of(shard, strips.clone()), |rows| {
+                        each.for_each(|(index, to)| matrix.pack(rows, shard, index, to))
+                    }),
                 }
                 let offset = codebook.len() + strips.start * strip_bytes;
                 let _watch = device.watch();

@@ -12,6 +12,7 @@
 use std::collections::HashSet;
 
 pub use kiln_shaders::Template;
+#[cfg(not(target_family = "wasm"))]
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 
 /// A scope of declarations. It sees those of the scopes around it.
@@ -96,6 +97,7 @@ impl WgslSource {
 }
 
 /// Parses and validates a module, and drops what its entry point does not use.
+#[cfg(not(target_family = "wasm"))]
 pub fn parse(
     source: &str,
     capabilities: Capabilities,

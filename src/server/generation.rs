@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kiln_engine::{Caller, Engine, Event, Finish, Overflow, Request, Ticket};
-use kiln_text::sample::Probabilities;
-use kiln_text::{Message, Tokenizer};
+use kiln_text::Tokenizer;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
+use super::completion::{Completion, Completions, decode_speed, renumber};
 use super::http::{ApiError, ApiResult};
 use super::models::Lease;
 use super::{SharedState, blocking, lock, logprobs};
@@ -25,64 +25,56 @@ pub struct Generation {
     tickets: Vec<Ticket>,
     choices: usize,
     unfinished: usize,
-    /// How many log-probabilities the requests' own token limits allow for.
-    logprobs_asked: usize,
-    logprobs_gathered: usize,
+    logprobs: logprobs::Tally,
     arrived: Instant,
     has_output: bool,
     server: SharedState,
     pub model: Lease,
 }
 
-/// The complete output of one choice.
-pub struct Completion {
-    pub message: Message,
-    pub tokens: Vec<u32>,
-    pub logprobs: Vec<Probabilities>,
-    /// The scores of the prompt's tokens after the first, if they were asked for.
-    pub prompt_logprobs: Vec<Probabilities>,
-    pub finish: Finish,
-}
-
 impl Generation {
     pub async fn start(server: &SharedState, model: Lease, request: Request) -> ApiResult<Self> {
-        Self::start_with(server, model, |_| Ok(vec![request])).await
+        Ok(Self::start_with(server, model, |_| Ok((vec![request], ())))
+            .await?
+            .0)
     }
 
-    /// `build` may block, because it runs on the thread that goes on to tokenize.
-    pub async fn start_with(
+    /// `build` may block, because it runs on the thread that goes on to tokenize. What it
+    /// gives beside the requests is passed back.
+    pub async fn start_with<T: Send + 'static>(
         server: &SharedState,
         model: Lease,
-        build: impl FnOnce(&Engine) -> ApiResult<Vec<Request>> + Send + 'static,
-    ) -> ApiResult<Self> {
+        build: impl FnOnce(&Engine) -> ApiResult<(Vec<Request>, T)> + Send + 'static,
+    ) -> ApiResult<(Self, T)> {
         let (server, arrived) = (server.clone(), Instant::now());
         let submit = move || {
             let (sender, events) = unbounded_channel();
             let (mut tickets, mut choices) = (Vec::new(), 0);
-            let (caller, mut logprobs_asked) = (Caller::metered(), 0);
-            for mut request in build(model.engine())? {
+            let (caller, mut logprobs) = (Caller::metered(), logprobs::Tally::default());
+            let (requests, beside) = build(model.engine())?;
+            for mut request in requests {
                 request.caller = Some(caller.clone());
                 complete_scales(&server, model.engine(), &mut request);
-                logprobs_asked += count_logprobs(model.engine(), &request);
+                logprobs.expect(model.engine(), &request);
                 limit_shifting(model.engine(), &mut request);
                 let (sender, first) = (sender.clone(), choices);
                 choices += request.choices.max(1);
                 let sink = move |event| drop(sender.send(renumber(event, first)));
                 tickets.push(model.engine().generate(request, sink)?);
             }
-            Ok(Self {
+            let generation = Self {
                 events,
                 caller,
                 tickets,
                 choices,
                 unfinished: choices,
-                logprobs_asked,
-                logprobs_gathered: 0,
+                logprobs,
                 arrived,
                 has_output: false,
                 server,
                 model,
-            })
+            };
+            Ok((generation, beside))
         };
         blocking(submit).await?
     }
@@ -128,15 +120,12 @@ impl Generation {
     }
 
     /// Like `next`, but limits the log-probabilities that a reply which is not streamed
-    /// accumulates. A reply with no token limit may well be short, so it is refused only once it
-    /// has grown too large.
+    /// accumulates.
     async fn next_buffered(&mut self) -> ApiResult<Option<Event>> {
         let event = self.next().await?;
-        if let Some(Event::Output { logprobs, .. } | Event::Scored { logprobs, .. }) = &event {
-            self.logprobs_gathered += logprobs.iter().map(|it| it.top.len() + 1).sum::<usize>();
+        if let Some(event) = &event {
+            (self.logprobs.count(event)).inspect_err(|_| self.unfinished = 0)?;
         }
-        logprobs::check_gathered(self.logprobs_asked.max(self.logprobs_gathered))
-            .inspect_err(|_| self.unfinished = 0)?;
         Ok(event)
     }
 
@@ -170,46 +159,9 @@ impl Generation {
 
     /// Waits for every choice.
     pub async fn complete(&mut self) -> ApiResult<Vec<Completion>> {
-        let blank = (
-            Message::new("assistant", ""),
-            Vec::new(),
-            Vec::new(),
-            Vec::new(),
-        );
-        let (mut partials, mut done) = (vec![blank; self.choices], Vec::new());
-        while let Some(event) = self.next_buffered().await? {
-            match event {
-                Event::Output {
-                    choice,
-                    parts,
-                    tokens,
-                    logprobs,
-                } => {
-                    let partial = &mut partials[choice];
-                    parts.iter().for_each(|part| partial.0.absorb(part));
-                    partial.1.extend(tokens);
-                    partial.2.extend(logprobs);
-                }
-                Event::Scored { choice, logprobs } => partials[choice].3.extend(logprobs),
-                Event::Finished { choice, finish } => {
-                    let (message, tokens, logprobs, prompt_logprobs) =
-                        std::mem::take(&mut partials[choice]);
-                    done.push((
-                        choice,
-                        Completion {
-                            message,
-                            tokens,
-                            logprobs,
-                            prompt_logprobs,
-                            finish,
-                        },
-                    ));
-                }
-                _ => {}
-            }
-        }
-        done.sort_by_key(|(choice, _)| *choice);
-        Ok(done.into_iter().map(|(_, completion)| completion).collect())
+        let mut all = Completions::new(self.choices);
+        self.for_each(|event| all.absorb(event)).await?;
+        Ok(all.finish())
     }
 
     /// Passes on every event, for an API whose full reply is the final state of its stream.
@@ -230,15 +182,6 @@ impl Drop for Generation {
             );
         }
     }
-}
-
-fn count_logprobs(engine: &Engine, request: &Request) -> usize {
-    let tokens = request
-        .max_tokens
-        .unwrap_or(0)
-        .min(engine.context_for(request));
-    let each = request.sampling.n_probs.map_or(0, |count| count + 1);
-    request.choices.max(1) * tokens * each
 }
 
 /// As in llama.cpp, a request that lists some adapters turns the others off, and one that lists none
@@ -262,39 +205,4 @@ fn limit_shifting(engine: &Engine, request: &mut Request) {
         let limit = limit.filter(|&count| count < usize::MAX);
         request.max_tokens = limit.or(Some(MAX_CONTEXTS * engine.context_for(request)));
     }
-}
-
-fn renumber(mut event: Event, first: usize) -> Event {
-    if let Event::Prefill { choice, .. }
-    | Event::Scored { choice, .. }
-    | Event::Output { choice, .. }
-    | Event::Finished { choice, .. } = &mut event
-    {
-        *choice += first;
-    }
-    event
-}
-
-/// Tokens per second while decoding. The first token comes from prefill, so it is not counted.
-pub fn decode_speed(finish: &Finish) -> f64 {
-    per_second(
-        finish.usage.generated.saturating_sub(1),
-        finish.timings.decode,
-    )
-}
-
-pub fn per_second(count: usize, time: Duration) -> f64 {
-    match time.is_zero() {
-        true => 0.0,
-        false => count as f64 / time.as_secs_f64(),
-    }
-}
-
-/// Joins the visible text, leaving out reasoning and tool calls.
-pub fn text_of(parts: &[kiln_text::Event]) -> String {
-    let texts = parts.iter().filter_map(|part| match part {
-        kiln_text::Event::Text(text) => Some(text.as_str()),
-        _ => None,
-    });
-    texts.collect()
 }

@@ -2,7 +2,7 @@
 //!
 //! Each API is an adapter: it turns a body into a [`kiln_engine::Request`], and that request's
 //! events into its own wire format. What they share is in [`http`] (guards, bodies and errors),
-//! [`models`] (names and loading), [`generation`] and [`stream`].
+//! [`models`] (names and loading), [`generation`], [`stream`] and [`kiln_wire`] (common fields).
 //!
 //! The log consists of `tracing` events, which must never hold a prompt, a reply or a key.
 //!
@@ -11,24 +11,19 @@
 mod anthropic;
 mod blocks;
 mod embedding;
-mod fields;
 mod generation;
 mod http;
-mod inputs;
 mod library;
 mod llama;
 mod local;
-mod logprobs;
 mod markdown;
 mod metrics;
 mod models;
 mod ollama;
 mod openai;
 mod page;
-mod parts;
 mod setting_names;
 mod stream;
-mod timings;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
@@ -40,6 +35,7 @@ use axum::http::StatusCode;
 use axum::middleware::from_fn_with_state;
 use kiln_base::{Error, Remedies, Result, lock};
 use kiln_engine::compile::AdapterScales;
+use kiln_wire::{completion, fields, inputs, logprobs, new_id, parts, timings, unix_time};
 
 use http::{AccessControl, ApiError, BodyReader};
 use metrics::Metrics;
@@ -247,15 +243,4 @@ async fn blocking<T: Send + 'static>(
 ) -> http::ApiResult<T> {
     let outcome = tokio::task::spawn_blocking(work).await;
     outcome.map_err(|_| ApiError::internal("the request met a bug in Kiln; please report it"))
-}
-
-/// Returns `prefix`, such as `msg_`, followed by 128 bits that cannot be guessed.
-fn new_id(prefix: &str) -> String {
-    let mut bits = [0; 16];
-    getrandom::fill(&mut bits).expect("the system has random numbers");
-    format!("{prefix}{:032x}", u128::from_le_bytes(bits))
-}
-
-fn unix_time() -> i64 {
-    chrono::Utc::now().timestamp()
 }

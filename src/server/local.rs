@@ -19,6 +19,7 @@ use tokio::task::AbortHandle;
 
 use crate::http::{self, ApiError, BodyReader, Dialect, KeyDigest};
 use crate::models::ModelRegistry;
+use crate::stream::Frames;
 use crate::{ServerState, SettingNames, llama, openai};
 
 /// These threads tokenize and decode pictures. More would only compete with the engine's.
@@ -118,8 +119,7 @@ impl<F: FnMut(ResponsePart)> ResponseSink<F> {
         while let Some(Ok(chunk)) = chunks.next().await {
             let text = String::from_utf8_lossy(&chunk);
             if is_stream {
-                let events = text.lines().filter_map(|line| line.strip_prefix("data: "));
-                for data in events.filter(|&data| data != "[DONE]") {
+                for data in Frames::events(&text) {
                     (self.send)(ResponsePart::Event(data.into()));
                 }
             } else {

@@ -21,7 +21,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 
 use super::SharedState;
-use super::generation::per_second;
+use super::completion::per_second;
 use super::http::{ApiError, ApiResult};
 
 /// A metric's name, its help text, and how to read it from an engine's statistics.

@@ -14,7 +14,10 @@ pub mod math;
 mod neon;
 #[cfg(target_arch = "x86_64")]
 mod pairs;
+#[cfg(not(target_arch = "wasm32"))]
 mod portable;
+#[cfg(target_arch = "wasm32")]
+mod wasm;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 
@@ -23,7 +26,10 @@ use kiln_formats::quant::{BLOCK, ConstScheme, Points};
 pub use dot::{BlockPart, Int8Block, Int16Block, Levels, R};
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
+#[cfg(not(target_arch = "wasm32"))]
 pub use portable::Portable;
+#[cfg(target_arch = "wasm32")]
+pub use wasm::Wasm;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
@@ -213,7 +219,7 @@ fn zero_offset<S: Simd, K: ConstScheme>(s: S, x: &Int8Block, part: BlockPart) ->
 
 /// [`Simd::dot`] for an instruction that adds the products of four unsigned and four signed bytes.
 /// Its `R * T` independent chains hide that instruction's latency.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "wasm32"))]
 #[inline(always)]
 fn chained_dots<S: Simd, K: ConstScheme, const T: usize>(
     s: S,

@@ -6,8 +6,8 @@ mod sampler;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
+use kiln_base::time::Instant;
 use kiln_base::{Error, Result};
 use kiln_ir::FloatRows;
 use kiln_text::sample::Probabilities;

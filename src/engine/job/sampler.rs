@@ -2,14 +2,15 @@
 //!
 //! Without a grammar, sampling takes a bounded time and happens on the engine's thread. A grammar
 //! can take seconds over one token, so such a sampler works on a thread of its own. The engine waits
-//! briefly for it, and otherwise runs its steps without that job until the token has come.
+//! briefly for it, and otherwise runs its steps without that job until the token has come. A
+//! browser has no threads, so there the engine does it all.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::{Duration, Instant};
 
-use kiln_base::system::lower_thread_priority;
+use kiln_base::system::{HAS_THREADS, lower_thread_priority};
+use kiln_base::time::{Duration, Instant};
 use kiln_base::{Error, Result, lock};
 use kiln_text::sample::{Choice, Logits, Sampler, Steering};
 
@@ -27,7 +28,7 @@ pub struct JobSampler {
     /// These are copied out of the sampler, whose lock may be held for long.
     pub top_k_len: Option<usize>,
     pub grammar: GrammarStatus,
-    is_constrained: bool,
+    has_thread: bool,
     /// The queue of the sampler's thread, which ends when this is dropped.
     tasks: Option<Sender<Task>>,
     pending: Option<Pending>,
@@ -75,7 +76,7 @@ impl JobSampler {
         Self {
             top_k_len: sampler.top_k_len(),
             grammar: GrammarStatus::of(&sampler),
-            is_constrained: sampler.is_constrained(),
+            has_thread: HAS_THREADS && sampler.is_constrained(),
             sampler: Arc::new(Mutex::new(sampler)),
             tasks: None,
             pending: None,
@@ -98,7 +99,7 @@ impl JobSampler {
 
     /// Starts the work for the next token that needs no logits.
     pub fn prepare(&mut self) {
-        if self.is_constrained {
+        if self.has_thread {
             // If there is no thread to be had, the draw reports it.
             let _ = self.enqueue(Box::new(Sampler::prepare));
         }
@@ -113,7 +114,7 @@ impl JobSampler {
         history: &[u32],
         request: impl FnOnce() -> DrawRequest,
     ) -> Result<()> {
-        if !self.is_constrained || self.is_pending() {
+        if !self.has_thread || self.is_pending() {
             return Ok(());
         }
         let (top_k, history, request) = (rows.top_k(row).to_vec(), history.to_vec(), request());

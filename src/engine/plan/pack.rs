@@ -127,9 +127,9 @@ impl<'a> PackWriter<'a> {
                 layout.pack_strip(source.format, rows, out);
             }
         } else {
-            piece.copy_from_slice(&source.bytes[at..][..len]);
+            piece.copy_from_slice(&source.bytes.whole()[at..][..len]);
         }
-        self.gguf.release(source.bytes);
+        self.gguf.release(source.bytes.whole());
         piece
     }
 }

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
 use kiln_backend::{Backend, Capacity, Counters, Footprint, Outputs, Peak, Timing};
+use kiln_base::time::Instant;
 use kiln_base::{Cause, Error, Result};
 use kiln_formats::gguf::Gguf;
 use kiln_ir::{Bounds, FloatRows, Op, OutputSet, PAGE, Position, Step, Value};

@@ -1,9 +1,9 @@
 //! Which waiting jobs start, and from what state.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use kiln_base::Result;
+use kiln_base::time::Instant;
 use kiln_ir::PAGE;
 
 use super::checkpoints::{self, Checkpoint, MIN_SHARED_PREFIX};

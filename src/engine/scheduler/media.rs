@@ -3,7 +3,7 @@
 //! A job sits out the steps until all the files that it has yet to read are encoded. Those that the
 //! prefix cache has covered never are.
 
-use std::time::Instant;
+use kiln_base::time::Instant;
 
 use super::{RunningJob, Scheduler};
 use crate::media::Encoder;

@@ -4,7 +4,7 @@
 //! only a bookmark: it remembers the last sequence that ran under its number, whose state the prefix
 //! cache has for as long as there is room.
 
-use std::time::Instant;
+use kiln_base::time::Instant;
 
 use super::Scheduler;
 use crate::job::Job;

@@ -1,8 +1,8 @@
 //! One forward pass for the running jobs, and what follows from it.
 
 use std::ops::Range;
-use std::time::{Duration, Instant};
 
+use kiln_base::time::{Duration, Instant};
 use kiln_base::{Cause, Result};
 
 use super::{RunningJob, Scheduler};

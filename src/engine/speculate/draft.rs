@@ -1,8 +1,7 @@
 //! Drafts that a model writes, a token of each in every step.
 
-use std::time::{Duration, Instant};
-
 use kiln_base::Result;
+use kiln_base::time::{Duration, Instant};
 use kiln_ir::OutputSet;
 
 use super::acceptance::MovingAverageTime;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use kiln_base::files::Mapping;
 
-use super::{Gguf, MAX_DIMS, MAX_ENTRIES, MappedFile, Metadata, Tensor, TensorInfo};
+use super::{Gguf, MAX_DIMS, MAX_ENTRIES, Metadata, Part, Tensor, TensorInfo};
 use crate::quant::Striping;
 
 pub struct Embedded {
@@ -55,14 +55,11 @@ impl Gguf {
                 format,
                 striping: tensor.striping,
                 part: 0,
-                range,
+                offset: range.start as u64,
+                len: range.len(),
             });
         }
-        gguf.parts.push(MappedFile {
-            path: path.to_owned(),
-            map,
-            header_bytes: 0,
-        });
+        gguf.parts.push(Part::mapped(path.into(), map, 0));
         Some(gguf)
     }
 }

@@ -1,4 +1,4 @@
-//! GGUF files: a checked reader over a memory mapping, and a writer.
+//! GGUF files: a checked reader over a memory mapping or a stream, and a writer.
 //!
 //! The format is ggml's: <https://github.com/ggml-org/ggml/blob/master/docs/gguf.md>.
 
@@ -6,6 +6,7 @@ mod embedded;
 mod metadata;
 mod read;
 mod shards;
+mod streamed;
 mod synthetic;
 #[cfg(test)]
 mod tests;
@@ -13,16 +14,18 @@ mod value;
 mod write;
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use kiln_base::files::Mapping;
 use kiln_base::{Cause, Error, Result, quoted};
 
 use crate::quant::{Format, Striping};
+use streamed::StreamedFile;
 
 pub use embedded::Embedded;
 pub use metadata::Metadata;
+pub use streamed::{ByteSource, StreamedTensor, TensorBytes};
 pub use value::{FromValue, MetadataValue, NumberType, StringArray};
 pub use write::{TensorInfo, TensorSink, check_output, write};
 
@@ -38,13 +41,39 @@ pub struct Gguf {
     pub metadata: Metadata,
     tensors: Vec<Tensor>,
     by_name: HashMap<String, usize>,
-    parts: Vec<MappedFile>,
+    parts: Vec<Part>,
 }
 
-struct MappedFile {
+struct Part {
     path: PathBuf,
-    map: Mapping,
-    header_bytes: usize,
+    content: Content,
+}
+
+enum Content {
+    Mapped {
+        map: Mapping,
+        header_bytes: usize,
+    },
+    Streamed {
+        file: Arc<StreamedFile>,
+        header: Vec<u8>,
+        /// Its tensors, by their offsets.
+        tensors: HashMap<u64, StreamedTensor>,
+    },
+}
+
+impl Part {
+    fn mapped(path: PathBuf, map: Mapping, header_bytes: usize) -> Self {
+        let content = Content::Mapped { map, header_bytes };
+        Self { path, content }
+    }
+
+    fn mapping(&self) -> Option<&Mapping> {
+        match &self.content {
+            Content::Mapped { map, .. } => Some(map),
+            Content::Streamed { .. } => None,
+        }
+    }
 }
 
 /// A tensor whose bytes are known to lie inside its file.
@@ -58,7 +87,9 @@ pub struct Tensor {
     /// How the tensor is repacked into strips. Only the tensors of a packed plan are.
     pub striping: Option<Striping>,
     part: usize,
-    range: Range<usize>,
+    /// A file may be larger than a 32-bit address space, though a tensor may not.
+    offset: u64,
+    len: usize,
 }
 
 impl Tensor {
@@ -71,7 +102,7 @@ impl Tensor {
     }
 
     pub fn bytes(&self) -> usize {
-        self.range.len()
+        self.len
     }
 
     /// The dimensions without their padding.
@@ -83,7 +114,21 @@ impl Tensor {
 
 impl Gguf {
     pub fn open(path: &Path) -> Result<Self> {
-        Self::join(shards::open_all(path)?, path)
+        let first = read::open(path, true)?;
+        let sibling = |path: &Path| path.exists().then(|| read::open(path, true));
+        Self::join(shards::complete(first, sibling)?, path)
+    }
+
+    /// Opens a model that is [streamed](ByteSource). `find` gives the file of a name, which is
+    /// `name` itself or that of another part.
+    pub fn stream(
+        name: &Path,
+        find: impl Fn(&Path) -> Option<Box<dyn ByteSource>>,
+    ) -> Result<Self> {
+        let open = |path: &Path| Some(read::stream(path, find(path)?));
+        let missing = || Error::io("open", name)(std::io::ErrorKind::NotFound.into());
+        let first = open(name).ok_or_else(missing)??;
+        Self::join(shards::complete(first, open)?, name)
     }
 
     /// Opens one file, which need not be a model.
@@ -129,32 +174,52 @@ impl Gguf {
         self.by_name.get(name).map(|&index| &self.tensors[index])
     }
 
+    pub fn bytes(&self, tensor: &Tensor) -> TensorBytes<'_> {
+        match &self.parts[tensor.part].content {
+            Content::Mapped { map, .. } => {
+                TensorBytes::InMemory(&map[tensor.offset as usize..][..tensor.len])
+            }
+            Content::Streamed { tensors, .. } => TensorBytes::Streamed(&tensors[&tensor.offset]),
+        }
+    }
+
     pub fn data(&self, tensor: &Tensor) -> &[u8] {
-        &self.parts[tensor.part].map[tensor.range.clone()]
+        self.bytes(tensor).whole()
     }
 
     /// Returns the bytes that precede the tensor data in each part.
     pub fn headers(&self) -> impl Iterator<Item = &[u8]> {
-        self.parts.iter().map(|part| &part.map[..part.header_bytes])
+        self.parts.iter().map(|part| match &part.content {
+            Content::Mapped { map, header_bytes } => &map[..*header_bytes],
+            Content::Streamed { header, .. } => header,
+        })
     }
 
     /// The path and the mapping of the part that `bytes` lie in.
     pub fn part_of(&self, bytes: &[u8]) -> Option<(&Path, &Mapping)> {
-        let part = (self.parts.iter()).find(|part| part.map.offset_of(bytes).is_some())?;
-        Some((&part.path, &part.map))
+        let mut mapped = (self.parts.iter()).filter_map(|it| Some((&*it.path, it.mapping()?)));
+        mapped.find(|(_, map)| map.offset_of(bytes).is_some())
     }
 
     /// Drops the pages of `bytes`, a slice of [`Self::data`], from the process's resident memory.
     /// They are read again if they are touched.
     pub fn release(&self, bytes: &[u8]) {
-        self.parts.iter().for_each(|part| part.map.release(bytes));
+        (self.parts.iter().filter_map(Part::mapping)).for_each(|map| map.release(bytes));
     }
 
-    /// Fails if another program has written to one of the files since they were opened.
+    /// Fails if another program has written to one of the files since they were opened, or if one
+    /// could not be read.
     pub fn check_unchanged(&self) -> Result<()> {
-        match self.parts.iter().find(|part| part.map.has_changed()) {
-            Some(MappedFile { path, .. }) => Err(Cause::FileChanged { path: path.clone() }.into()),
-            None => Ok(()),
-        }
+        self.parts
+            .iter()
+            .try_for_each(|Part { path, content }| match content {
+                Content::Mapped { map, .. } if map.has_changed() => {
+                    Err(Cause::FileChanged { path: path.clone() }.into())
+                }
+                Content::Mapped { .. } => Ok(()),
+                Content::Streamed { file, .. } => {
+                    (file.fault.get()).map_or(Ok(()), |fault| Err(read::unreadable(path, fault)))
+                }
+            })
     }
 }

@@ -7,45 +7,64 @@ use kiln_base::{Cause, files};
 use super::value::{ARRAY_ID, NumberType, STRING_ID};
 use super::*;
 
+/// A header is read from a stream in pieces that double from this size, since nothing states its length.
+const FIRST_READ: usize = 1 << 20;
+
 pub(super) struct ParsedFile {
-    pub part: MappedFile,
+    pub part: Part,
     pub metadata: Metadata,
     pub tensors: Vec<Tensor>,
 }
 
 pub(super) fn open(path: &Path, as_model: bool) -> Result<ParsedFile> {
     let map = files::map(path)?;
-    if let Some(reason) = not_readable(&map) {
-        return Err(Error::Unsupported(format!("{} {reason}", path.display())));
-    }
     let mut input = HeaderReader::new(&map, path);
-    input.take(8)?;
-    let tensor_count = input.entries("tensors")?;
-    let metadata = input.metadata()?;
-    if as_model {
-        check_purpose(&metadata, path)?;
-    }
-    let tensors = (0..tensor_count).map(|_| input.tensor());
-    let tensors = tensors.filter_map(Result::transpose);
-    let mut tensors = tensors.collect::<Result<Vec<_>>>()?;
-
-    let alignment = metadata.get::<u32>("general.alignment")?;
-    let alignment = alignment.map_or(DEFAULT_ALIGNMENT, |bytes| bytes as usize);
-    if !alignment.is_power_of_two() {
-        return Err(input.corrupt(format!("has an alignment of {alignment}")));
-    }
+    let (metadata, tensors) = input.header(map.len() as u64, as_model)?;
     let header_bytes = input.at;
-    input.locate(&mut tensors, header_bytes.next_multiple_of(alignment))?;
-    let part = MappedFile {
-        path: path.to_owned(),
-        map,
-        header_bytes,
-    };
     Ok(ParsedFile {
-        part,
+        part: Part::mapped(path.into(), map, header_bytes),
         metadata,
         tensors,
     })
+}
+
+pub(super) fn stream(path: &Path, source: Box<dyn ByteSource>) -> Result<ParsedFile> {
+    let (size, mut header) = (source.size(), Vec::new());
+    let (metadata, tensors) = loop {
+        let known = header.len();
+        header.resize(size.min(FIRST_READ.max(2 * known) as u64) as usize, 0);
+        (source.read_at(known as u64, &mut header[known..])).map_err(|it| unreadable(path, &it))?;
+        let mut input = HeaderReader::new(&header, path);
+        let parsed = input.header(size, true);
+        if !input.has_run_out || header.len() as u64 == size {
+            header = header[..input.at].into();
+            break parsed?;
+        }
+    };
+    let fault = Default::default();
+    let file = Arc::new(StreamedFile { source, fault });
+    let streamed = |it: &Tensor| {
+        (
+            it.offset,
+            StreamedTensor::new(file.clone(), it.offset, it.len),
+        )
+    };
+    let content = Content::Streamed {
+        tensors: tensors.iter().map(streamed).collect(),
+        file,
+        header,
+    };
+    let path = path.into();
+    Ok(ParsedFile {
+        part: Part { path, content },
+        metadata,
+        tensors,
+    })
+}
+
+pub(super) fn unreadable(path: &Path, error: &std::io::Error) -> Error {
+    let (path, reason) = (path.into(), error.to_string());
+    Cause::Unreadable { path, reason }.into()
 }
 
 /// Says what a file is, and what to do, unless it is a GGUF of a version that Kiln reads.
@@ -105,11 +124,47 @@ struct HeaderReader<'a> {
     bytes: &'a [u8],
     at: usize,
     path: &'a Path,
+    /// Whether it has wanted more than `bytes`.
+    has_run_out: bool,
 }
 
 impl<'a> HeaderReader<'a> {
     fn new(bytes: &'a [u8], path: &'a Path) -> Self {
-        Self { bytes, at: 0, path }
+        Self {
+            bytes,
+            at: 0,
+            path,
+            has_run_out: false,
+        }
+    }
+
+    /// Reads the whole header of a file of `size` bytes.
+    fn header(&mut self, size: u64, as_model: bool) -> Result<(Metadata, Vec<Tensor>)> {
+        let path = self.path;
+        if let Some(reason) = not_readable(self.bytes) {
+            return Err(Error::Unsupported(format!("{} {reason}", path.display())));
+        }
+        self.take(8)?;
+        let tensor_count = self.entries("tensors")?;
+        let metadata = self.metadata()?;
+        if as_model {
+            check_purpose(&metadata, path)?;
+        }
+        let tensors = (0..tensor_count).map(|_| self.tensor());
+        let tensors = tensors.filter_map(Result::transpose);
+        let mut tensors = tensors.collect::<Result<Vec<_>>>()?;
+
+        let alignment = metadata.get::<u32>("general.alignment")?;
+        let alignment = alignment.map_or(DEFAULT_ALIGNMENT as u64, u64::from);
+        if !alignment.is_power_of_two() {
+            return Err(self.corrupt(format!("has an alignment of {alignment}")));
+        }
+        self.locate(
+            &mut tensors,
+            (self.at as u64).next_multiple_of(alignment),
+            size,
+        )?;
+        Ok((metadata, tensors))
     }
 
     fn corrupt(&self, fault: impl std::fmt::Display) -> Error {
@@ -119,6 +174,7 @@ impl<'a> HeaderReader<'a> {
     fn take(&mut self, len: usize) -> Result<&'a [u8]> {
         let end = self.at.saturating_add(len);
         if end > self.bytes.len() {
+            self.has_run_out = end <= MAX_HEADER_BYTES;
             return Err(self.corrupt("is truncated or damaged: it ends inside its header"));
         }
         if end > MAX_HEADER_BYTES {
@@ -131,9 +187,12 @@ impl<'a> HeaderReader<'a> {
         Ok(u32::from_le(bytemuck::pod_read_unaligned(self.take(4)?)))
     }
 
+    fn u64(&mut self) -> Result<u64> {
+        Ok(u64::from_le(bytemuck::pod_read_unaligned(self.take(8)?)))
+    }
+
     fn size(&mut self) -> Result<usize> {
-        let size = u64::from_le(bytemuck::pod_read_unaligned(self.take(8)?));
-        Ok(size.try_into().unwrap_or(usize::MAX))
+        Ok(self.u64()?.try_into().unwrap_or(usize::MAX))
     }
 
     fn entries(&mut self, what: &str) -> Result<usize> {
@@ -187,7 +246,7 @@ impl<'a> HeaderReader<'a> {
         })
     }
 
-    /// Reads one tensor's description. The tensor's range is still relative to the data section,
+    /// Reads one tensor's description. The tensor's offset is still relative to the data section,
     /// and unchecked. Returns `None` for a placeholder without numbers.
     fn tensor(&mut self) -> Result<Option<Tensor>> {
         let name = self.name()?;
@@ -200,7 +259,7 @@ impl<'a> HeaderReader<'a> {
         for dim in &mut dims[..rank] {
             *dim = self.size()?;
         }
-        let (id, offset) = (self.u32()?, self.size()?);
+        let (id, offset) = (self.u32()?, self.u64()?);
         // Ollama's converter writes these for every Phi-3, even one that has no such factors.
         if name.starts_with("rope_factors_") && dims == [0, 1, 1, 1] {
             return Ok(None);
@@ -213,12 +272,12 @@ impl<'a> HeaderReader<'a> {
                 known.join(", ")
             ))
         })?;
-        let end = (dims.iter())
+        let len = (dims.iter())
             .try_fold(1, |elements, &dim| dim.checked_mul(elements))
             .filter(|&elements| elements > 0 && dims[0].is_multiple_of(format.block_len))
             .and_then(|elements| (elements / format.block_len).checked_mul(format.block_bytes))
-            .and_then(|bytes| bytes.checked_add(offset));
-        let Some(end) = end else {
+            .filter(|&bytes| offset.checked_add(bytes as u64).is_some());
+        let Some(len) = len else {
             let (dims, format) = (&dims[..rank], format.name);
             let fault = format!("gives the {format} tensor {shown} the impossible shape {dims:?}");
             return Err(self.corrupt(fault));
@@ -229,27 +288,27 @@ impl<'a> HeaderReader<'a> {
             format,
             striping: None,
             part: 0,
-            range: offset..end,
+            offset,
+            len,
         }))
     }
 
-    /// Makes the ranges absolute. They may not overlap, because a small file could otherwise claim
-    /// a model of any size.
-    fn locate(&self, tensors: &mut [Tensor], data_start: usize) -> Result<()> {
+    /// Makes the offsets absolute. Tensors may not overlap, because a small file could otherwise
+    /// claim a model of any size.
+    fn locate(&self, tensors: &mut [Tensor], data_start: u64, size: u64) -> Result<()> {
+        let end = |tensor: &Tensor| tensor.offset + tensor.len as u64;
         let mut in_order: Vec<_> = tensors.iter_mut().collect();
-        in_order.sort_by_key(|tensor| tensor.range.start);
-        if let Some([a, b]) = (in_order.array_windows()).find(|[a, b]| a.range.end > b.range.start)
-        {
+        in_order.sort_by_key(|tensor| tensor.offset);
+        if let Some([a, b]) = (in_order.array_windows()).find(|[a, b]| end(a) > b.offset) {
             let (a, b) = (quoted(&a.name), quoted(&b.name));
             return Err(self.corrupt(format!("has the tensors {a} and {b} in the same place")));
         }
-        let needed = (in_order.last()).map_or(0, |last| last.range.end.saturating_add(data_start));
-        if needed > self.bytes.len() {
-            let size = self.bytes.len();
+        let needed = (in_order.last()).map_or(0, |last| end(last).saturating_add(data_start));
+        if needed > size {
             return Err(self.corrupt(format!("is truncated: it has {size} of {needed} bytes")));
         }
-        for Tensor { range, .. } in in_order {
-            *range = data_start + range.start..data_start + range.end;
+        for tensor in in_order {
+            tensor.offset += data_start;
         }
         Ok(())
     }

@@ -5,11 +5,15 @@ use std::path::Path;
 use kiln_base::{Error, Result};
 
 use super::MAX_ENTRIES;
-use super::read::{self, ParsedFile};
+use super::read::ParsedFile;
 
-/// Opens every part of the model that `path` belongs to, in order.
-pub(super) fn open_all(path: &Path) -> Result<Vec<ParsedFile>> {
-    let given = read::open(path, true)?;
+/// Opens every part of the model that `given` belongs to, in order. `open` gives `None` for a file
+/// that does not exist.
+pub(super) fn complete(
+    given: ParsedFile,
+    open: impl Fn(&Path) -> Option<Result<ParsedFile>>,
+) -> Result<Vec<ParsedFile>> {
+    let path = &given.part.path;
     let count: usize = given.metadata.get("split.count")?.unwrap_or(1);
     if count <= 1 {
         return Ok(vec![given]);
@@ -28,12 +32,11 @@ pub(super) fn open_all(path: &Path) -> Result<Vec<ParsedFile>> {
     for index in 0..count {
         let path = path.with_file_name(format!("{stem}{}", suffix(index)));
         let shown = path.display();
-        if !path.exists() {
+        let Some(file) = open(&path).transpose()? else {
             return Err(Error::Input(format!(
                 "{shown} is missing; download all {count} parts of the model into one folder"
             )));
-        }
-        let file = read::open(&path, true)?;
+        };
         tensors += file.tensors.len();
         if file.metadata.get("split.no")? != Some(index) || tensors > MAX_ENTRIES {
             return Err(Error::Corrupt(format!("{shown} is not part of this model")));

@@ -3,7 +3,7 @@
 use kiln_base::{Error, Result};
 use memmap2::MmapMut;
 
-use super::{Gguf, MAX_DIMS, MappedFile, Metadata, Tensor, TensorInfo};
+use super::{Gguf, MAX_DIMS, Metadata, Part, Tensor, TensorInfo};
 use crate::quant::Encoder;
 
 /// The weights repeat after this many. The large prime factor makes neighbouring rows and experts
@@ -38,7 +38,8 @@ impl Gguf {
                     format: info.format,
                     striping: None,
                     part: gguf.parts.len(),
-                    range: 0..info.bytes(),
+                    offset: 0,
+                    len: info.bytes(),
                 });
             }
             let mut period = vec![0; encoder.format.bytes(PERIOD)];
@@ -49,11 +50,9 @@ impl Gguf {
             for chunk in map.chunks_mut(period.len()) {
                 chunk.copy_from_slice(&period[..chunk.len()]);
             }
-            gguf.parts.push(MappedFile {
-                path: "random weights".into(),
-                map: map.make_read_only().map_err(no_memory)?.into(),
-                header_bytes: 0,
-            });
+            let map = map.make_read_only().map_err(no_memory)?.into();
+            gguf.parts
+                .push(Part::mapped("random weights".into(), map, 0));
         }
         Ok(gguf)
     }

@@ -38,7 +38,7 @@ fn a_written_file_reads_back() {
     let gguf = Gguf::open(&path).unwrap();
     assert_eq!(gguf.metadata, sample());
     let b = gguf.tensor("b").unwrap();
-    assert_eq!((b.shape(), b.range.start % 256), (&[32, 3][..], 0));
+    assert_eq!((b.shape(), b.offset % 256), (&[32, 3][..], 0));
     assert_eq!(gguf.data(b), [2; 384]);
 }
 
@@ -57,7 +57,8 @@ fn every_truncation_is_refused_and_no_damaged_byte_panics() {
     let path = folder.path().join("model");
     save(&path, &sample(), &["a", "b"]);
     let whole = fs::read(&path).unwrap();
-    let data_end = Gguf::open(&path).unwrap().tensors[1].range.end;
+    let last = Gguf::open(&path).unwrap().tensors[1].clone();
+    let data_end = last.offset as usize + last.len;
     for len in 1..data_end {
         fs::write(&path, &whole[..len]).unwrap();
         assert!(error_of(&path).contains("truncated"), "at {len}");
@@ -112,4 +113,69 @@ fn a_split_model_opens_from_any_part_and_names_a_missing_one() {
     drop(gguf);
     fs::remove_file(part(2)).unwrap();
     assert!(error_of(&part(0)).contains("m-00003-of-00003.gguf is missing"));
+}
+
+/// Claims to have `size` bytes, and fails to read any beyond those that it has.
+struct Source {
+    bytes: Vec<u8>,
+    size: usize,
+}
+
+impl ByteSource for Source {
+    fn size(&self) -> u64 {
+        self.size as u64
+    }
+
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> std::io::Result<()> {
+        std::io::Read::read_exact(
+            &mut self.bytes.get(offset as usize..).unwrap_or_default(),
+            out,
+        )
+    }
+}
+
+fn stream(path: &Path, bytes: &[u8], size: usize) -> Result<Gguf> {
+    let source = || Source {
+        bytes: bytes.into(),
+        size,
+    };
+    Gguf::stream(path, |_| Some(Box::new(source())))
+}
+
+#[test]
+fn a_stream_gives_what_a_mapping_does_however_long_its_header_is_and_wherever_it_ends() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, mut metadata) = (folder.path().join("model"), sample());
+    metadata.set("long", &vec![0.5f32; 700_000][..]);
+    save(&path, &metadata, &["a", "b"]);
+    let whole = fs::read(&path).unwrap();
+    let (mapped, streamed) = (
+        Gguf::open(&path).unwrap(),
+        stream(&path, &whole, whole.len()).unwrap(),
+    );
+    assert!(streamed.metadata == metadata && streamed.headers().eq(mapped.headers()));
+    assert_eq!(streamed.data(&streamed.tensors[1]), [2; 384]);
+    drop(mapped);
+    for len in [0, 3, 100, 1 << 20, (1 << 21) + 1, whole.len() - 500] {
+        fs::write(&path, &whole[..len]).unwrap();
+        let error = stream(&path, &whole, len).err().expect("an error");
+        assert_eq!(
+            error.to_string(),
+            Gguf::open(&path).err().unwrap().to_string()
+        );
+    }
+}
+
+#[test]
+fn a_read_that_fails_is_reported_afterwards() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, mut metadata) = (folder.path().join("model"), sample());
+    metadata.set("general.alignment", 1u32 << 21);
+    save(&path, &metadata, &["a"]);
+    let whole = fs::read(&path).unwrap();
+    let gguf = stream(&path, &whole[..1 << 21], whole.len()).unwrap();
+    assert!(gguf.check_unchanged().is_ok());
+    gguf.data(&gguf.tensors[0]);
+    let error = gguf.check_unchanged().unwrap_err();
+    assert!(matches!(error.cause(), Some(Cause::Unreadable { .. })));
 }

@@ -6,11 +6,11 @@
 //! neither, without saying so.
 
 use std::cell::LazyCell;
-use std::time::{Duration, Instant};
 
 use kiln_backend::Backend;
 use kiln_backend::conformance::{ConformanceCase, Probe, RunStep};
 use kiln_base::progress::Progress;
+use kiln_base::time::{Duration, Instant};
 use kiln_base::{Cause, Result};
 
 use super::{cases, compare_top_k};

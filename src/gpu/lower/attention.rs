@@ -9,7 +9,7 @@ use super::cache::{CHUNK, CacheShard};
 use super::kernel::{KernelBuilder, Operand, View, half_tile, sum_tile};
 use super::rounding::RoundedOutput;
 use crate::blueprint::{
-    BufferId, Launch, MAX_UNSPLIT_PAGES, MOST_DECODE_TOKENS, SplitRows, StepExtent,
+    BufferId, Launch, MAX_UNSPLIT_PAGES, MOST_DECODE_TOKENS, SplitRows, StepExtent, product,
 };
 use crate::schedule::{
     AttentionSchedule, AttentionShape, MAX_GEMV_TOKENS, MatrixAttention, THREADS,
@@ -281,8 +281,9 @@ impl Lowering<'_> {
                 let rows = sequence.rows.len();
                 launch.workgroups +=
                     (rows * gqa_group).div_ceil(tile) * kv_heads * parts.splits(step);
-                launch.work += rows * visible(sequence.position + rows / 2) * position_work;
-                launch.bytes += visible(sequence.end() - 1) * position_bytes;
+                launch.work +=
+                    product([rows, visible(sequence.position + rows / 2), position_work]);
+                launch.bytes += product([visible(sequence.end() - 1), position_bytes]);
             }
             launch
         });

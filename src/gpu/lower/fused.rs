@@ -9,7 +9,7 @@ use kiln_ir::{Dim, MatMul, Stack};
 use super::Lowering;
 use super::epilogue::KernelEpilogue;
 use super::kernel::KernelBuilder;
-use crate::blueprint::{BufferId, Launch};
+use crate::blueprint::{BufferId, Launch, product};
 use crate::matrix::{Decoding, GpuMatrix, LANES, WeightShard};
 use crate::schedule::MatMulShape;
 use crate::wgsl::{Template, WgslSource};
@@ -87,8 +87,8 @@ impl MatMulCost {
         };
         Launch {
             workgroups,
-            work: products.saturating_mul(self.weights),
-            bytes: read * self.bytes,
+            work: product([products, self.weights]),
+            bytes: product([read, self.bytes]),
         }
     }
 }

@@ -5,7 +5,7 @@ use kiln_ir::{Conv, DeltaRule, Pool, Recurrence, SsmScan, Value};
 use super::Lowering;
 use super::epilogue::EpilogueSupport;
 use super::kernel::{KernelBuilder, View};
-use crate::blueprint::{Launch, StateBuffer};
+use crate::blueprint::{Launch, StateBuffer, product};
 use crate::schedule::THREADS;
 
 /// The most quads of a column of the state that one thread keeps in registers.
@@ -159,8 +159,8 @@ impl Lowering<'_> {
             .include(kiln_shaders::RECURRENCE);
         self.dispatch(kernel, move |step| Launch {
             workgroups: step.sequences.len() * (v.width * reduce_width).div_ceil(THREADS),
-            work: 4 * step.bounds.tokens * v.width * padded_dim,
-            bytes: 4 * step.sequences.len() * v.width * padded_dim,
+            work: product([4, step.bounds.tokens, v.width, padded_dim]),
+            bytes: product([4, step.sequences.len(), v.width, padded_dim]),
         });
     }
 }

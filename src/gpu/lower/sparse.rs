@@ -7,7 +7,7 @@ use super::Lowering;
 use super::buffers::ScratchKind;
 use super::cache::{CHUNK, CacheShard};
 use super::kernel::KernelBuilder;
-use crate::blueprint::{BufferId, Launch, StepExtent};
+use crate::blueprint::{BufferId, Launch, StepExtent, product};
 use crate::schedule::{MAX_THREADS, THREADS};
 
 /// A step of fewer tokens divides their lists of keys until it has this many parts. A list of
@@ -76,8 +76,8 @@ impl Lowering<'_> {
                 let most = counts.filter(|&count| count > op.top).fold(0, usize::max);
                 Launch {
                     workgroups: step.bounds.tokens * most.div_ceil(THREADS * thread_blocks),
-                    work: step.bounds.tokens * most * block_keys * q.width,
-                    bytes: step.sequences.len() * most * block_bytes,
+                    work: product([step.bounds.tokens, most, block_keys, q.width]),
+                    bytes: product([step.sequences.len(), most, block_bytes]),
                 }
             });
         }
@@ -189,8 +189,8 @@ impl Lowering<'_> {
                 .sum();
             Launch {
                 workgroups: Parts::rows(step) * row_groups,
-                work: keys * key_work,
-                bytes: keys * key_bytes,
+                work: product([keys, key_work]),
+                bytes: product([keys, key_bytes]),
             }
         });
     }

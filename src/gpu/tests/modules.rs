@@ -321,3 +321,19 @@ fn sum_a(v: Pair) {
 }";
     assert_eq!(outer.render().trim_end(), expected);
 }
+
+/// Chrome 156 on SwiftShader zeroes `var x: T;` only once, and not in each round of a loop.
+#[test]
+fn a_variable_in_a_block_has_an_initializer_in_every_template_that_a_browser_gets() {
+    let templates = kiln_shaders::ALL.iter();
+    for template in templates.filter(|it| !it.name.contains("coop_matrices")) {
+        for line in template
+            .text
+            .lines()
+            .filter(|it| it.starts_with("        "))
+        {
+            let is_bare = line.trim_start().starts_with("var ") && !line.contains('=');
+            assert!(!is_bare, "{}: {line}", template.name);
+        }
+    }
+}

@@ -7,9 +7,9 @@ use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
 use axum::http::header::CONTENT_TYPE;
 use kiln_base::quoted;
+use kiln_wire::body::malformed;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::body::malformed;
 use super::{ApiError, ApiResult};
 use crate::SharedState;
 

@@ -2,13 +2,11 @@
 
 mod access;
 mod body;
-mod error;
 mod form;
 mod listener;
 mod origins;
 mod prefix;
 mod socket;
-mod surrogates;
 
 use std::time::Instant;
 
@@ -23,12 +21,14 @@ use super::SharedState;
 pub use access::{
     AccessControl, AccessOptions, KeyDigest, check_origin, require_key, require_named_origin,
 };
-pub use body::{BodyReader, JsonBody, JsonList, TextOr, discard, parse_bounded, read};
-pub use error::{ApiError, ApiResult, Dialect};
+pub use body::{BodyReader, JsonBody, JsonList, discard};
 pub use form::Form;
+pub use kiln_wire::body::{parse_bounded, read};
+pub use kiln_wire::{ApiError, Dialect, TextOr};
 pub use listener::Listener;
 pub use prefix::under_prefix;
-pub use surrogates::mend_surrogates;
+
+pub type ApiResult<T = Response> = kiln_wire::ApiResult<T>;
 
 pub fn json(value: impl ToString) -> Response {
     (

@@ -1,41 +1,11 @@
-//! `/lora-adapters`, and the lists of scales that it shares with a request's `lora`.
+//! `/lora-adapters`
 
 use axum::extract::{RawQuery, State};
-use kiln_engine::compile::AdapterScales;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::fields::{AdapterScale, adapter_scales, unknown_adapter};
 use crate::http::{self, ApiError, ApiResult, JsonList};
 use crate::{SharedState, lock};
-
-/// Far more than any model is given.
-const MAX_ADAPTERS: usize = 1024;
-
-#[derive(Deserialize)]
-pub struct AdapterScale {
-    id: usize,
-    scale: f32,
-}
-
-/// Gives a scale to each adapter up to the last one in `list`. Those that it leaves out get 0.
-pub fn adapter_scales(list: &[AdapterScale]) -> ApiResult<AdapterScales> {
-    let mut scales = Vec::new();
-    for &AdapterScale { id, scale } in list {
-        if id >= MAX_ADAPTERS || !scale.is_finite() {
-            return Err(unknown_adapter());
-        }
-        scales.resize(scales.len().max(id + 1), 0.0);
-        scales[id] = scale;
-    }
-    Ok(scales.into())
-}
-
-fn unknown_adapter() -> ApiError {
-    ApiError::invalid(
-        "lora",
-        "give ids that /lora-adapters lists, each with a finite scale",
-    )
-}
 
 pub async fn list(State(server): State<SharedState>, RawQuery(query): RawQuery) -> ApiResult {
     let model = super::lease(&server, query.as_deref()).await?;

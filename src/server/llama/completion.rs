@@ -8,7 +8,8 @@ use kiln_text::{Infill, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::generation::{self, Completion, Generation};
+use crate::completion::{Completion, text_of};
+use crate::generation::Generation;
 use crate::http::{self, ApiError, ApiResult, Dialect, JsonBody};
 use crate::inputs::{self, TextOrTokens};
 use crate::stream::{self, Frames, StreamEncoder};
@@ -75,8 +76,9 @@ async fn respond(
     let mut settings =
         super::settings(model.engine(), request.sampling.clone(), request.max_tokens);
     settings["stop"] = json!(request.stop);
-    let generation = Generation::start_with(server, model, |engine| build(engine, request));
-    let mut generation = generation
+    let generation =
+        Generation::start_with(server, model, |engine| Ok((build(engine, request)?, ())));
+    let (mut generation, ()) = generation
         .await
         .map_err(|error| fields::name_grammar(body, error))?;
     let results = CompletionEncoder {
@@ -202,7 +204,7 @@ impl StreamEncoder for CompletionEncoder {
                 tokens,
                 logprobs,
             } => {
-                let text = generation::text_of(&parts);
+                let text = text_of(&parts);
                 self.has_new_line[choice] |= text.contains('\n');
                 self.partial_result(choice, &text, &tokens, &logprobs)
             }

@@ -17,8 +17,6 @@ use super::http::{self, ApiError, ApiResult, JsonBody};
 use super::models::{Lease, LeaseRequest};
 use super::{SharedState, embedding, inputs};
 
-pub use adapters::adapter_scales;
-
 pub fn routes() -> Router<SharedState> {
     Router::new()
         .route("/completion", post(completion::complete))

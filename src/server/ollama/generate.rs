@@ -159,9 +159,10 @@ async fn respond(
     }
     let mut reply = ReplyBuilder::new(endpoint, &model, arrived);
     let context = request.context;
-    let generation =
-        Generation::start_with(server, model, |engine| Ok(vec![build(engine, request)?]));
-    let mut generation = generation.await.map_err(|error| {
+    let generation = Generation::start_with(server, model, |engine| {
+        Ok((vec![build(engine, request)?], ()))
+    });
+    let (mut generation, ()) = generation.await.map_err(|error| {
         fields::name_grammar(body, error.naming_context(context, "options.num_ctx"))
     })?;
     if matches!(endpoint, OllamaEndpoint::Generate) && !body.flag("raw")? {

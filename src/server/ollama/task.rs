@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 
 use crate::http::{self, ApiError, ApiResult, Dialect};
-use crate::stream::{Frames, Framing};
+use crate::stream::{self, Frames, Framing};
 
 /// A task goes on when its client leaves, so their number needs a bound of its own.
 static TASKS: Semaphore = Semaphore::const_new(4);
@@ -62,8 +62,9 @@ pub async fn run(
         };
     }
     status.mark_changed();
-    Ok(
-        Framing::Ndjson.respond(futures_util::stream::unfold(status, async |mut status| {
+    Ok(stream::of_frames(
+        Framing::Ndjson,
+        futures_util::stream::unfold(status, async |mut status| {
             status.changed().await.ok()?;
             let mut out = Frames::default();
             out.line(match status.borrow_and_update().clone() {
@@ -72,8 +73,8 @@ pub async fn run(
                 TaskStatus::Ended(Err(error)) => error.to_json(Dialect::Ollama),
             });
             Some((out, status))
-        })),
-    )
+        }),
+    ))
 }
 
 struct TaskProgress {

@@ -1,8 +1,6 @@
 //! OpenAI's API, with the fields that llama.cpp adds to it.
 
 mod batch;
-mod chat;
-mod chunks;
 mod completions;
 mod embeddings;
 mod models;
@@ -12,17 +10,24 @@ mod transcriptions;
 
 use axum::Router;
 use axum::routing::{get, post};
+use kiln_wire::openai::{ChatCompletion, TextCompletion};
 
 use super::SharedState;
 
 pub use batch::{BatchFailure, BatchRequest, batch_result};
-pub use chat::{conversation, tools};
+pub use kiln_wire::openai::{conversation, tools};
 pub use responses::ResponseStore;
 
 pub fn routes() -> Router<SharedState> {
     let common = Router::new()
-        .route("/chat/completions", post(chat::create))
-        .route("/chat/completions/input_tokens", post(chat::count_tokens))
+        .route(
+            "/chat/completions",
+            post(completions::create::<ChatCompletion>),
+        )
+        .route(
+            "/chat/completions/input_tokens",
+            post(completions::count_tokens),
+        )
         .route(
             "/responses/{id}",
             get(responses::retrieve).delete(responses::delete),
@@ -35,7 +40,7 @@ pub fn routes() -> Router<SharedState> {
         .route("/models", get(models::list));
     // Without `/v1`, `/completions` and `/embeddings` are llama.cpp's own.
     let versioned = Router::new()
-        .route("/completions", post(completions::create))
+        .route("/completions", post(completions::create::<TextCompletion>))
         .route("/embeddings", post(embeddings::create))
         .route("/models/{*name}", get(models::retrieve));
     let routes = common.clone().nest("/v1", versioned.merge(common));

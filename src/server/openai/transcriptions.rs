@@ -8,7 +8,8 @@ use kiln_engine::{Event, Finish, Overflow, Reason, Request, media};
 use kiln_text::sample::Seed;
 use serde_json::{Value, json};
 
-use crate::generation::{self, Generation};
+use crate::completion::text_of;
+use crate::generation::Generation;
 use crate::http::{self, ApiError, ApiResult, Dialect, Form};
 use crate::models::LeaseRequest;
 use crate::stream::{self, Frames, StreamEncoder};
@@ -132,7 +133,7 @@ impl TranscriptBuilder {
     /// Returns what the event adds to the transcript.
     fn absorb(&mut self, event: Event) -> &str {
         match event {
-            Event::Output { parts, .. } => self.transcript.push(&generation::text_of(&parts)),
+            Event::Output { parts, .. } => self.transcript.push(&text_of(&parts)),
             Event::Finished { finish, .. } => {
                 self.finish = Some(finish);
                 self.transcript.flush()

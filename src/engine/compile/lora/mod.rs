@@ -16,6 +16,7 @@ use std::sync::Arc;
 use kiln_backend::{TensorData, Tensors};
 use kiln_base::files::Mapping;
 use kiln_base::{Error, Result, quoted};
+use kiln_formats::gguf::TensorBytes;
 use kiln_formats::gguf::{Gguf, Metadata, Tensor};
 use kiln_formats::quant::F32;
 use kiln_ir::{Expr, FloatInput, Graph, MatMul, Op, Stack, Symbol, Value, Weight, passes};
@@ -153,7 +154,10 @@ impl LoraAdapter {
 
     fn tensor(&self, name: &str) -> Option<TensorData<'_>> {
         let stored = self.file.get(name)?;
-        let bytes = self.repaired.get(name).map_or(stored.bytes, Vec::as_slice);
+        let bytes = self
+            .repaired
+            .get(name)
+            .map_or(stored.bytes, |it| TensorBytes::InMemory(it));
         Some(TensorData { bytes, ..stored })
     }
 

@@ -142,7 +142,7 @@ impl TowerTensor {
 
     pub fn floats(&self) -> Vec<f32> {
         let mut numbers = vec![0.0; self.len()];
-        self.format.decode(self.data().bytes, &mut numbers);
+        self.format.decode(self.data().bytes.whole(), &mut numbers);
         numbers
     }
 
@@ -183,7 +183,7 @@ impl TowerTensor {
         }
         let (dims, format, size) = (self.dims.clone(), self.format, self.format.bytes(cols));
         Some(Self::from_recipe(&dims, format, move || {
-            let runs = self.data().bytes.chunks_exact(size * order.len());
+            let runs = self.data().bytes.whole().chunks_exact(size * order.len());
             let rows = runs.flat_map(|run| order.iter().map(|row| &run[row * size..][..size]));
             Vec::from_iter(rows).concat()
         }))

@@ -1,13 +1,14 @@
 //! The fields that mean the same in several APIs.
 
 use kiln_base::quoted;
+use kiln_engine::compile::AdapterScales;
 use kiln_engine::{MAX_CHOICES, Overflow, Request};
 use kiln_text::{Conversation, Grammar, Message, sample};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::http::{self, ApiError, ApiResult, JsonBody, TextOr};
-use super::{llama, logprobs};
+use crate::logprobs;
+use crate::{ApiError, ApiResult, Body, TextOr};
 
 /// The fields of llama.cpp and vLLM that Kiln cannot honour, each group with its remedy.
 #[rustfmt::skip]
@@ -23,7 +24,7 @@ const REFUSED: &[(&str, &str)] = &[
 
 /// Reads all of a request but its prompt. llama.cpp takes its own fields in OpenAI's and
 /// Anthropic's requests too, and clients rely on that.
-pub fn request(body: &JsonBody) -> ApiResult<Request> {
+pub fn request(body: &Body) -> ApiResult<Request> {
     body.refuse(REFUSED)?;
     let mut sampling: sample::Settings = body.parse()?;
     sampling.n_probs = logprobs::alternatives(body, "n_probs")?.filter(|&count| count > 0);
@@ -49,7 +50,7 @@ pub fn request(body: &JsonBody) -> ApiResult<Request> {
         reasoning_budget: reasoning_budget(body)?,
         reasoning_budget_message: body.get("reasoning_budget_message")?,
         adapter_scales: (body.get::<Vec<_>>("lora")?.filter(|list| !list.is_empty()))
-            .map(|list| llama::adapter_scales(&list))
+            .map(|list| adapter_scales(&list))
             .transpose()?,
         // -1 leaves the choice to the server.
         slot: body
@@ -61,13 +62,42 @@ pub fn request(body: &JsonBody) -> ApiResult<Request> {
     })
 }
 
+/// Far more than any model is given.
+const MAX_ADAPTERS: usize = 1024;
+
+#[derive(Deserialize)]
+pub struct AdapterScale {
+    id: usize,
+    scale: f32,
+}
+
+/// Gives a scale to each adapter up to the last one in `list`. Those that it leaves out get 0.
+pub fn adapter_scales(list: &[AdapterScale]) -> ApiResult<AdapterScales> {
+    let mut scales = Vec::new();
+    for &AdapterScale { id, scale } in list {
+        if id >= MAX_ADAPTERS || !scale.is_finite() {
+            return Err(unknown_adapter());
+        }
+        scales.resize(scales.len().max(id + 1), 0.0);
+        scales[id] = scale;
+    }
+    Ok(scales.into())
+}
+
+pub fn unknown_adapter() -> ApiError {
+    ApiError::invalid(
+        "lora",
+        "give ids that /lora-adapters lists, each with a finite scale",
+    )
+}
+
 /// Reads the limit in the first of the fields `names` that has one.
-fn first_limit(body: &JsonBody, names: &str) -> ApiResult<Option<usize>> {
+fn first_limit(body: &Body, names: &str) -> ApiResult<Option<usize>> {
     (names.split(' ')).try_fold(None, |found, name| Ok(found.or(token_limit(body, name)?)))
 }
 
 /// Reads the limit on reasoning, under its names in llama.cpp, vLLM and Anthropic's API.
-fn reasoning_budget(body: &JsonBody) -> ApiResult<Option<usize>> {
+fn reasoning_budget(body: &Body) -> ApiResult<Option<usize>> {
     let own = "reasoning_budget_tokens thinking_budget_tokens thinking_token_budget";
     match first_limit(body, own)? {
         None if body.at("thinking").is_object() => token_limit(body, "thinking.budget_tokens"),
@@ -76,7 +106,7 @@ fn reasoning_budget(body: &JsonBody) -> ApiResult<Option<usize>> {
 }
 
 /// Reads a limit on generated tokens. -1 means no limit, and so does Ollama's -2.
-pub fn token_limit(body: &JsonBody, field: &str) -> ApiResult<Option<usize>> {
+pub fn token_limit(body: &Body, field: &str) -> ApiResult<Option<usize>> {
     match body.get::<i128>(field)? {
         None | Some(-2..0) => Ok(None),
         Some(count @ 0..) => Ok(Some(count.try_into().unwrap_or(usize::MAX))),
@@ -87,7 +117,7 @@ pub fn token_limit(body: &JsonBody, field: &str) -> ApiResult<Option<usize>> {
     }
 }
 
-pub fn strings(body: &JsonBody, field: &str) -> ApiResult<Vec<String>> {
+pub fn strings(body: &Body, field: &str) -> ApiResult<Vec<String>> {
     let given: TextOr<String> = body.get(field)?.unwrap_or_default();
     Ok(given.into_list(|text| text))
 }
@@ -119,7 +149,7 @@ const FORMATS: [&str; 4] = [
     "output_format",
 ];
 
-fn grammar(body: &JsonBody) -> ApiResult<Option<Grammar>> {
+fn grammar(body: &Body) -> ApiResult<Option<Grammar>> {
     let gbnf = body
         .get::<String>("grammar")?
         .filter(|text| !text.is_empty());
@@ -140,7 +170,7 @@ fn grammar(body: &JsonBody) -> ApiResult<Option<Grammar>> {
     }
 }
 
-fn format(body: &JsonBody, field: &str) -> ApiResult<Option<Grammar>> {
+fn format(body: &Body, field: &str) -> ApiResult<Option<Grammar>> {
     #[derive(Deserialize)]
     #[serde(rename_all = "snake_case")]
     enum ResponseFormatType {
@@ -181,7 +211,7 @@ pub fn any_object() -> Grammar {
 }
 
 /// Attributes the engine's error about a grammar to the field that the grammar came from.
-pub fn name_grammar(body: &JsonBody, error: ApiError) -> ApiError {
+pub fn name_grammar(body: &Body, error: ApiError) -> ApiError {
     let mut fields = ["json_schema", "format"]
         .into_iter()
         .chain(FORMATS)
@@ -208,7 +238,7 @@ pub fn set_effort(conversation: &mut Conversation, effort: Option<String>) {
 
 /// Builds a conversation, with the options that llama.cpp adds to every chat API.
 pub fn conversation(
-    body: &JsonBody,
+    body: &Body,
     field: &str,
     mut messages: Vec<Message>,
 ) -> ApiResult<Conversation> {
@@ -227,7 +257,7 @@ pub fn conversation(
         .flat_map(|message| &mut message.tool_calls)
     {
         let mut json = std::mem::take(&mut call.arguments).into_bytes();
-        http::mend_surrogates(&mut json);
+        crate::mend_surrogates(&mut json);
         call.arguments = String::from_utf8_lossy(&json).into();
     }
     let mut conversation = Conversation {

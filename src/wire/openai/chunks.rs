@@ -4,11 +4,10 @@ use kiln_engine::{Event, Finish, Reason};
 use kiln_text::sample::Probabilities;
 use serde_json::{Value, json};
 
-use crate::generation::{Completion, Generation};
-use crate::http::{self, ApiError, ApiResult, Dialect, JsonBody};
-use crate::stream::{self, Frames, StreamEncoder};
+use crate::completion::Completion;
 use crate::timings::{self, StreamReports};
-use crate::{new_id, unix_time};
+use crate::{ApiError, ApiResult, Body, Dialect};
+use crate::{Frames, StreamEncoder, new_id, unix_time};
 
 /// How an endpoint formats the fields of a choice, apart from its index and its finish reason.
 pub trait ChoiceFormat: Send + 'static {
@@ -39,7 +38,7 @@ pub struct ResponseOptions {
 }
 
 impl ResponseOptions {
-    pub fn new(body: &JsonBody, per_prompt: usize) -> ApiResult<Self> {
+    pub fn new(body: &Body, per_prompt: usize) -> ApiResult<Self> {
         Ok(Self {
             stream: body.flag("stream")?,
             include_usage: body.flag("stream_options.include_usage")?,
@@ -49,7 +48,7 @@ impl ResponseOptions {
     }
 }
 
-struct ChunkEncoder<C> {
+pub struct ChunkEncoder<C> {
     choices: C,
     count: usize,
     options: ResponseOptions,
@@ -65,43 +64,41 @@ struct UsageTotals {
     generated: usize,
 }
 
-pub async fn respond<C: ChoiceFormat>(
-    mut generation: Generation,
-    options: ResponseOptions,
-    choices: C,
-) -> ApiResult {
-    let head = json!({
-        "id": new_id(C::ID_PREFIX),
-        "object": if options.stream { C::CHUNK_OBJECT } else { C::OBJECT },
-        "created": unix_time(),
-        "model": generation.model.name(),
-        "system_fingerprint": concat!("kiln-", env!("CARGO_PKG_VERSION")),
-    });
-    let (count, usage, timings) = (generation.choices(), UsageTotals::default(), Value::Null);
-    let mut chunks = ChunkEncoder {
-        choices,
-        count,
-        options,
-        head,
-        usage,
-        timings,
-    };
-    if chunks.options.stream {
-        return Ok(stream::respond(generation, chunks));
-    }
-    let mut all = Vec::new();
-    for (index, completion) in generation.complete().await?.iter().enumerate() {
-        chunks.add_usage(index, &completion.finish);
-        all.push(choice(
-            index,
-            chunks.choices.full_fields(index, completion),
-            Some(&completion.finish),
-        ));
-    }
-    Ok(http::json(chunks.with_usage(all)))
-}
-
 impl<C: ChoiceFormat> ChunkEncoder<C> {
+    /// `count` is the number of choices, of all the prompts.
+    pub fn new(choices: C, count: usize, options: ResponseOptions, model: &str) -> Self {
+        let head = json!({
+            "id": new_id(C::ID_PREFIX),
+            "object": if options.stream { C::CHUNK_OBJECT } else { C::OBJECT },
+            "created": unix_time(),
+            "model": model,
+            "system_fingerprint": concat!("kiln-", env!("CARGO_PKG_VERSION")),
+        });
+        Self {
+            choices,
+            count,
+            options,
+            head,
+            usage: UsageTotals::default(),
+            timings: Value::Null,
+        }
+    }
+
+    pub fn is_stream(&self) -> bool {
+        self.options.stream
+    }
+
+    /// The body of a reply that is not streamed.
+    pub fn whole(&mut self, completions: &[Completion]) -> Value {
+        let mut all = Vec::new();
+        for (index, completion) in completions.iter().enumerate() {
+            self.add_usage(index, &completion.finish);
+            let fields = self.choices.full_fields(index, completion);
+            all.push(choice(index, fields, Some(&completion.finish)));
+        }
+        self.with_usage(all)
+    }
+
     fn add_usage(&mut self, index: usize, finish: &Finish) {
         if index.is_multiple_of(self.options.per_prompt) {
             self.usage.prompt += finish.usage.prompt;

@@ -2,14 +2,12 @@
 
 use std::fmt;
 
-use axum::extract::Request;
-use axum::http::{HeaderValue, StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use http::{Request, StatusCode};
 use kiln_base::{Cause, Error, quoted};
 use kiln_engine::Refusal;
 use serde_json::{Value, json};
 
-pub type ApiResult<T = Response> = Result<T, ApiError>;
+pub type ApiResult<T> = Result<T, ApiError>;
 
 #[derive(Clone, Debug)]
 pub struct ApiError {
@@ -39,7 +37,7 @@ pub enum Dialect {
 }
 
 impl Dialect {
-    pub fn of(request: &Request) -> Self {
+    pub fn of<B>(request: &Request<B>) -> Self {
         let is_anthropic = request.headers().contains_key("anthropic-version");
         match request.uri().path() {
             path if is_anthropic || path.starts_with("/v1/messages") => Self::Anthropic,
@@ -127,6 +125,10 @@ impl ApiError {
 
     pub fn internal(message: impl Into<String>) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.status
     }
 
     pub fn message(&self) -> &str {
@@ -299,9 +301,12 @@ impl From<Error> for ApiError {
     }
 }
 
-/// The response has no body yet: [`report`](super::report) writes it, since it knows the dialect.
-impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
+/// The response has no body yet: the server writes it later, where it knows the dialect.
+#[cfg(feature = "axum")]
+impl axum_core::response::IntoResponse for ApiError {
+    fn into_response(self) -> axum_core::response::Response {
+        use http::{HeaderValue, header};
+
         let mut response =
             (self.status, [(header::CONTENT_TYPE, "application/json")]).into_response();
         let mut add = |name, value| {

@@ -6,8 +6,8 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use super::http::{ApiError, ApiResult, JsonBody, TextOr};
 use super::parts::{InlineMedia, TextPart};
+use crate::{ApiError, ApiResult, Body, TextOr};
 
 /// A prompt or an embedding input: a text, token ids, or a mix of the two.
 #[derive(Clone)]
@@ -103,7 +103,7 @@ impl TextOrTokens {
 }
 
 /// Reads one input or several. An array that holds a token id is a single input.
-pub fn list(body: &JsonBody, field: &str) -> ApiResult<Vec<TextOrTokens>> {
+pub fn list(body: &Body, field: &str) -> ApiResult<Vec<TextOrTokens>> {
     match body.at(field).as_array() {
         Some(items) if items.is_empty() => Err(ApiError::invalid(field, "the array is empty")),
         Some(items) if !items.iter().any(Value::is_number) => body.require(field),
@@ -112,7 +112,7 @@ pub fn list(body: &JsonBody, field: &str) -> ApiResult<Vec<TextOrTokens>> {
 }
 
 /// Reads the prompts, and checks that with `request`'s choices they are not too many replies.
-pub fn prompts(body: &JsonBody, request: &Request) -> ApiResult<Vec<TextOrTokens>> {
+pub fn prompts(body: &Body, request: &Request) -> ApiResult<Vec<TextOrTokens>> {
     let prompts = list(body, "prompt")?;
     if prompts.len() * request.choices > MAX_CHOICES {
         let fault = format!("one request has at most {MAX_CHOICES} replies; send fewer prompts");

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use axum::extract::State;
-use kiln_engine::Prompt;
+use kiln_engine::{Engine, Prompt, Request};
 use kiln_text::sample::Probabilities;
 use kiln_text::{Conversation, Ending, Event, Message, Tokenizer, Tool};
 use serde_json::{Value, json};
 
-use super::chunks::{self, ChoiceDelta, ChoiceFormat, ResponseOptions};
-use crate::generation::{Completion, Generation};
-use crate::http::{self, ApiError, ApiResult, JsonBody};
-use crate::{SharedState, blocking, fields, logprobs};
+use super::Endpoint;
+use super::chunks::{ChoiceDelta, ChoiceFormat, ResponseOptions};
+use crate::completion::Completion;
+use crate::{ApiError, ApiResult, Body};
+use crate::{fields, logprobs};
 
 const WRITES_TEXT: &str = "Kiln answers only in text, so ask for that alone";
 
@@ -21,32 +21,29 @@ const REFUSED: &[(&str, &str)] = &[
     ("echo", "leave it out"),
 ];
 
-pub async fn create(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
-    let mut request = fields::request(&body)?;
-    request.prompt = Prompt::Chat(conversation(&body)?);
-    request.sampling.n_probs = logprobs::requested(&body)?.or(request.sampling.n_probs);
-    let options = ResponseOptions::new(&body, request.choices)?;
-    let model = server.models.lease_for(&body).await?;
-    let generation = Generation::start(&server, model, request).await;
-    let generation = generation.map_err(|error| fields::name_grammar(&body, error))?;
-    let messages = ChatChoices(generation.tokenizer());
-    chunks::respond(generation, options, messages).await
+pub struct ChatCompletion(Request);
+
+impl Endpoint for ChatCompletion {
+    type Format = ChatChoices;
+
+    fn parse(body: &Body) -> ApiResult<(Self, ResponseOptions)> {
+        let mut request = fields::request(body)?;
+        request.prompt = Prompt::Chat(conversation(body)?);
+        request.sampling.n_probs = logprobs::requested(body)?.or(request.sampling.n_probs);
+        let options = ResponseOptions::new(body, request.choices)?;
+        Ok((Self(request), options))
+    }
+
+    fn prepare(self, engine: &Engine) -> ApiResult<(Vec<Request>, ChatChoices)> {
+        Ok((vec![self.0], ChatChoices(engine.tokenizer().clone())))
+    }
 }
 
-pub async fn count_tokens(State(server): State<SharedState>, body: JsonBody) -> ApiResult {
-    let prompt = Prompt::Chat(conversation(&body)?);
-    let model = server.models.lease_for(&body).await?;
-    let tokens = blocking(move || model.engine().encode(&prompt)).await??;
-    Ok(http::json(
-        json!({ "object": "response.input_tokens", "input_tokens": tokens.len() }),
-    ))
-}
-
-pub fn conversation(body: &JsonBody) -> ApiResult<Conversation> {
+pub fn conversation(body: &Body) -> ApiResult<Conversation> {
     body.refuse(REFUSED)?;
     let remedy = format!(
-        "give it to the server, with {}",
-        body.setting_names.chat_template
+        "give it when the model is loaded, with {}",
+        body.template_setting
     );
     body.refuse(&[("chat_template", &remedy)])?;
     if fields::strings(body, "modalities")?
@@ -70,7 +67,7 @@ pub fn conversation(body: &JsonBody) -> ApiResult<Conversation> {
 }
 
 /// Decides how the prompt ends. By default, a final assistant message is continued.
-fn set_ending(body: &JsonBody, conversation: &mut Conversation) -> ApiResult<()> {
+fn set_ending(body: &Body, conversation: &mut Conversation) -> ApiResult<()> {
     const CONTINUE: &str = "continue_final_message";
     let asks = body.get("add_generation_prompt")?.unwrap_or(true);
     let last = conversation.messages.last();
@@ -88,7 +85,7 @@ fn set_ending(body: &JsonBody, conversation: &mut Conversation) -> ApiResult<()>
     Ok(())
 }
 
-pub fn tools(body: &JsonBody) -> ApiResult<Vec<Tool>> {
+pub fn tools(body: &Body) -> ApiResult<Vec<Tool>> {
     let mut tools = Vec::new();
     for (at, tool) in body
         .get::<Vec<Value>>("tools")?
@@ -108,7 +105,7 @@ pub fn tools(body: &JsonBody) -> ApiResult<Vec<Tool>> {
     Ok(tools)
 }
 
-struct ChatChoices(Arc<Tokenizer>);
+pub struct ChatChoices(Arc<Tokenizer>);
 
 impl ChatChoices {
     fn logprobs(&self, tokens: &[u32], probabilities: &[Probabilities]) -> Option<Value> {

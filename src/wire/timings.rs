@@ -1,12 +1,11 @@
 //! Timings and progress as llama.cpp reports them, in its own API and in OpenAI's.
 
-use std::time::{Duration, Instant};
-
+use kiln_base::time::{Duration, Instant};
 use kiln_engine::{Event, Timings, Usage};
 use serde_json::{Value, json};
 
-use crate::generation::per_second;
-use crate::http::{ApiResult, JsonBody};
+use crate::completion::per_second;
+use crate::{ApiResult, Body};
 
 pub fn to_json(usage: &Usage, timings: &Timings) -> Value {
     let milliseconds = |time: Duration, count: usize| match count {
@@ -46,7 +45,7 @@ pub struct StreamReports {
 }
 
 impl StreamReports {
-    pub fn new(body: &JsonBody) -> ApiResult<Self> {
+    pub fn new(body: &Body) -> ApiResult<Self> {
         Ok(Self {
             has_progress: body.flag("return_progress")?,
             has_timings: body.flag("timings_per_token")?,

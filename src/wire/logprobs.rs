@@ -1,10 +1,11 @@
 //! Log-probabilities in OpenAI's shape, which llama.cpp and Ollama have taken over.
 
+use kiln_engine::{Engine, Event, Request};
 use kiln_text::Tokenizer;
 use kiln_text::sample::Probabilities;
 use serde_json::{Value, json};
 
-use super::http::{ApiError, ApiResult, JsonBody};
+use crate::{ApiError, ApiResult, Body};
 
 const MAX_ALTERNATIVES: usize = 100;
 /// The most log-probabilities in a reply that is not streamed. Each takes over a kilobyte of memory
@@ -14,7 +15,7 @@ const MAX_GATHERED: usize = 500_000;
 const MIN_LOGPROB: f32 = -9999.0;
 
 /// How many alternatives `field` asks for.
-pub fn alternatives(body: &JsonBody, field: &str) -> ApiResult<Option<usize>> {
+pub fn alternatives(body: &Body, field: &str) -> ApiResult<Option<usize>> {
     match body.get(field)? {
         Some(count) if count > MAX_ALTERNATIVES => Err(ApiError::invalid(
             field,
@@ -25,7 +26,7 @@ pub fn alternatives(body: &JsonBody, field: &str) -> ApiResult<Option<usize>> {
 }
 
 /// Reads `logprobs` and `top_logprobs`: the number of alternatives, or `None` if they are off.
-pub fn requested(body: &JsonBody) -> ApiResult<Option<usize>> {
+pub fn requested(body: &Body) -> ApiResult<Option<usize>> {
     match (body.flag("logprobs")?, alternatives(body, "top_logprobs")?) {
         (true, count) => Ok(count.or(Some(0))),
         (false, None | Some(0)) => Ok(None),
@@ -36,17 +37,38 @@ pub fn requested(body: &JsonBody) -> ApiResult<Option<usize>> {
     }
 }
 
-/// `count` includes the sampled tokens and their alternatives, in all the choices of a request.
-pub fn check_gathered(count: usize) -> ApiResult<()> {
-    match count {
-        ..=MAX_GATHERED => Ok(()),
-        _ => Err(ApiError::invalid(
-            "stream",
-            format!(
-                "a whole reply holds at most {MAX_GATHERED} log-probabilities; stream it, or \
-                 lower max_tokens"
-            ),
-        )),
+/// Counts the log-probabilities of a reply that is not streamed: those of the sampled tokens and their
+/// alternatives, in all its choices. A reply with no token limit may well be short, so it is refused
+/// only once it has grown too large.
+#[derive(Default)]
+pub struct Tally {
+    /// How many the requests' own token limits allow for.
+    asked: usize,
+    gathered: usize,
+}
+
+impl Tally {
+    pub fn expect(&mut self, engine: &Engine, request: &Request) {
+        let tokens = (request.max_tokens.unwrap_or(0)).min(engine.context_for(request));
+        let each = request.sampling.n_probs.map_or(0, |count| count + 1);
+        let own = (request.choices.max(1) * each).saturating_mul(tokens);
+        self.asked = self.asked.saturating_add(own);
+    }
+
+    pub fn count(&mut self, event: &Event) -> ApiResult<()> {
+        if let Event::Output { logprobs, .. } | Event::Scored { logprobs, .. } = event {
+            self.gathered += logprobs.iter().map(|it| it.top.len() + 1).sum::<usize>();
+        }
+        match self.asked.max(self.gathered) {
+            ..=MAX_GATHERED => Ok(()),
+            _ => Err(ApiError::invalid(
+                "stream",
+                format!(
+                    "a whole reply holds at most {MAX_GATHERED} log-probabilities; stream it, or \
+                     lower max_tokens"
+                ),
+            )),
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use crate::http::TextOr;
+use crate::TextOr;
 
 /// A part that has to be text.
 pub struct TextPart(pub String);

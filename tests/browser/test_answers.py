@@ -1,0 +1,127 @@
+"""The package gives the right numbers and the right text, on each device and in each kind of browser."""
+
+import json
+import math
+import os
+import re
+import subprocess
+from contextlib import closing
+
+import pytest
+from browser_site import Site
+from support import ANSWER, CITIES, CITY, DATA, QUESTION, ROOT, WEATHER, reference
+
+# KILN_WHOLE_ZOO=1 runs every model. These have a view of a tensor, reordered rows, experts, a
+# recurrent state and a sliding window between them.
+SAMPLE = {
+    "cpu": ["zoo/phi3-shortrope", "zoo/gpt-oss", "zoo/qwen3next", "formats/q4_k", "formats/iq2_xs"],
+    "gpu": ["zoo/gpt-oss"],
+}
+ENTRIES = {
+    f"{folder}/{entry['name']}": entry
+    for folder in ["zoo", "frontier", "formats"]
+    for entry in json.loads((DATA / folder / "manifest.json").read_text())["models"]
+    if entry["expected"].endswith(".logits.npy")
+}
+CASES = [
+    (device, name)
+    for device, names in SAMPLE.items()
+    for name in (ENTRIES if os.environ.get("KILN_WHOLE_ZOO") else names)
+]
+
+# Scoring a prompt feeds a token at a time, and so decodes. Without that, it is one prefill.
+SCORES = """async ([url, device, prompt]) => {
+  const model = await kiln.load(url, { device });
+  const params = { prompt, max_tokens: 1, logprobs: 5, cache_prompt: false, ignore_eos: true };
+  const prefilled = await model.completions.create(params);
+  const decoded = await model.completions.create({ ...params, echo: true });
+  model.unload();
+  return [model.device, prefilled.choices[0].logprobs, decoded.choices[0].logprobs];
+}"""
+ASK = """async ([url, options, messages]) => {
+  window.model = await kiln.load(url, options);
+  return [model.device, await answer(model, messages)];
+}"""
+
+
+def log_softmax(row):
+    total = max(row) + math.log(sum(math.exp(x - max(row)) for x in row))
+    return [x - total for x in row]
+
+
+def check_scores(page, hub, device, name):
+    entry, folder = ENTRIES[name], name.partition("/")[0]
+    tokens, logits = entry["tokens"], reference(DATA / folder / entry["expected"])
+    width = len(logits) // len(tokens)
+    rows = [log_softmax(logits[at : at + width]) for at in range(0, len(logits), width)]
+    url = hub.offer(DATA / folder / entry["gguf"])
+    used, prefilled, decoded = page.evaluate(SCORES, [url, device, tokens])
+
+    # The logits may stray as far as gives three times llama.cpp's KL divergence, which is half their
+    # variance. One number may be five standard deviations off.
+    deviation = math.sqrt(2 * max(5e-5, 3 * entry["mean_kl"]))
+
+    def close(expected):
+        return pytest.approx(expected, abs=5 * deviation)
+
+    assert max(prefilled["top_logprobs"][0].values()) == close(max(rows[-1]))
+    assert [max(top.values()) for top in decoded["top_logprobs"][1:]] == close(list(map(max, rows)))
+    assert decoded["token_logprobs"][1:-1] == close([row[t] for row, t in zip(rows, tokens[1:])])
+    return used
+
+
+@pytest.mark.parametrize(("device", "name"), CASES)
+def test_a_model_of_the_zoo_gives_the_scores_of_transformers(page, hub, device, name):
+    used = check_scores(page, hub, device, name)
+    assert re.match("CPU .relaxed-simd" if device == "cpu" else ".* on webgpu", used)
+
+
+def test_a_browser_without_jspi_and_relaxed_simd_runs_on_the_cpu(page, site, hub, project, tmp_path):
+    """The worker starts by taking both away, and then refuses any module as such a browser would."""
+    [worker] = (project / "dist" / "assets").glob("worker-*.js")
+    older = """delete WebAssembly.Suspending; delete WebAssembly.promising;
+        WebAssembly.validate = () => false; delete WebAssembly.instantiateStreaming;"""
+    (tmp_path / "worker.js").write_text(older + worker.read_text())
+    site.offer(tmp_path / "worker.js", f"assets/{worker.name}")
+    for name in ["formats/q8_0", "formats/q6_k", "formats/iq4_nl"]:
+        assert check_scores(page, hub, "auto", name).startswith("CPU (simd128")
+    error = page.evaluate("url => failure(kiln.load(url, {device: 'gpu'}))", f"{hub.url}/q8_0.gguf")
+    assert error["code"] == "device" and "WebGPU and JSPI" in error["message"]
+
+
+def test_firefox_downloads_and_runs_a_model(open_page, hub):
+    check_scores(open_page(["firefox"]), hub, "auto", "formats/q4_0")
+
+
+def test_a_real_model_answers_on_the_cpu_and_again_offline(open_page, project, real_model):
+    with closing(Site(project / "dist")) as site:
+        page, url = open_page(url=site.url), site.offer(real_model)
+        page.evaluate("navigator.serviceWorker.register('/offline.js').then(() => {})")
+        page.wait_for_function("navigator.serviceWorker.controller")
+        page.reload()
+        # The browser's adapter is an emulated one, which is passed over.
+        device, text = page.evaluate(ASK, [url, {}, QUESTION])
+        assert device.startswith("CPU") and text == ANSWER
+    page.reload()
+    assert page.evaluate(ASK, [url, {}, QUESTION]) == [device, ANSWER]
+
+    def create(**params):
+        params = {"messages": QUESTION, "temperature": 0, "max_tokens": 40, **params}
+        return page.evaluate("params => model.chat.completions.create(params)", params)
+
+    reply = create(response_format={"type": "json_schema", "json_schema": {"schema": CITY}})
+    assert json.loads(reply["choices"][0]["message"]["content"]) in CITIES
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 30
+    reply = create(tools=[{"type": "function", "function": WEATHER}], tool_choice="required", parallel_tool_calls=False)
+    call = reply["choices"][0]["message"]["tool_calls"][0]["function"]
+    assert call["name"] == "weather" and json.loads(call["arguments"]) in CITIES
+
+
+def test_a_real_model_answers_on_webgpu(page, hub, real_model):
+    device, text = page.evaluate(ASK, [hub.offer(real_model), {"device": "gpu"}, QUESTION])
+    assert device.endswith("on webgpu") and text == ANSWER
+
+
+def test_the_types_fit_a_user_s_code(project):
+    tsc = ROOT / "target" / "node" / "node_modules" / ".bin" / "tsc"
+    subprocess.run([tsc, "--noEmit", "--strict", "main.ts"], cwd=project, check=True)
