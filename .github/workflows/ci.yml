@@ -94,6 +94,19 @@ jobs:
           path: dist/*.whl
           if-no-files-found: error
 
+  npm:
+    if: github.event_name == 'push'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - run: scripts/build-npm
+      - uses: actions/upload-artifact@v4
+        with:
+          name: npm
+          path: target/npm/*.tgz
+          if-no-files-found: error
+
   image:
     needs: archive
     strategy:
@@ -124,7 +137,7 @@ jobs:
 
   release:
     if: startsWith(github.ref, 'refs/tags/')
-    needs: [everything, phones, test, archive, wheel, image]
+    needs: [everything, phones, test, archive, wheel, npm, image]
     runs-on: ubuntu-24.04
     timeout-minutes: 30
     permissions:
@@ -136,7 +149,7 @@ jobs:
           path: files
           merge-multiple: true
       - name: Check that the tag is the version, which cargo binstall relies on
-        run: ls "files/kiln-${GITHUB_REF_NAME#v}-x86_64-unknown-linux-gnu.tar.gz"
+        run: ls "files/kiln-${GITHUB_REF_NAME#v}-x86_64-unknown-linux-gnu.tar.gz" "files/kiln-llm-${GITHUB_REF_NAME#v}.tgz"
       - run: deploy/finish-release files "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/releases/download/$GITHUB_REF_NAME"
       - run: gh release create "$GITHUB_REF_NAME" --draft --generate-notes files/*
         env:

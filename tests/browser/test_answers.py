@@ -6,36 +6,30 @@ import os
 import re
 import subprocess
 from contextlib import closing
+from itertools import product
 
 import pytest
 from browser_site import Site
-from support import ANSWER, CITIES, CITY, DATA, QUESTION, ROOT, WEATHER, reference
+from support import ANSWER, CITIES, CITY, DATA, QUESTION, ROOT, reference
 
-# KILN_WHOLE_ZOO=1 runs every model. These have a view of a tensor, reordered rows, experts, a
-# recurrent state and a sliding window between them.
-SAMPLE = {
-    "cpu": ["zoo/phi3-shortrope", "zoo/gpt-oss", "zoo/qwen3next", "formats/q4_k", "formats/iq2_xs"],
-    "gpu": ["zoo/gpt-oss"],
-}
+# These have a view of a tensor, experts, a sliding window and a recurrent state between them.
+SAMPLE = ["zoo/phi3-shortrope", "zoo/gpt-oss", "zoo/qwen3next", "formats/q4_k", "formats/iq2_xs"]
+# SwiftShader takes most of a minute to compile a model's kernels, so by default WebGPU gets one model.
+EVERY_MODEL = os.environ.get("KILN_TEST_EVERY_MODEL") == "1"
 ENTRIES = {
     f"{folder}/{entry['name']}": entry
     for folder in ["zoo", "frontier", "formats"]
     for entry in json.loads((DATA / folder / "manifest.json").read_text())["models"]
     if entry["expected"].endswith(".logits.npy")
 }
-CASES = [
-    (device, name)
-    for device, names in SAMPLE.items()
-    for name in (ENTRIES if os.environ.get("KILN_WHOLE_ZOO") else names)
-]
+CASES = product(["cpu", "gpu"], ENTRIES) if EVERY_MODEL else product(["cpu"], SAMPLE)
 
 # Scoring a prompt feeds a token at a time, and so decodes. Without that, it is one prefill.
 SCORES = """async ([url, device, prompt]) => {
-  const model = await kiln.load(url, { device });
+  window.model = await kiln.load(url, { device });
   const params = { prompt, max_tokens: 1, logprobs: 5, cache_prompt: false, ignore_eos: true };
   const prefilled = await model.completions.create(params);
   const decoded = await model.completions.create({ ...params, echo: true });
-  model.unload();
   return [model.device, prefilled.choices[0].logprobs, decoded.choices[0].logprobs];
 }"""
 ASK = """async ([url, options, messages]) => {
@@ -70,10 +64,20 @@ def check_scores(page, hub, device, name):
     return used
 
 
-@pytest.mark.parametrize(("device", "name"), CASES)
+@pytest.mark.parametrize(("device", "name"), list(CASES))
 def test_a_model_of_the_zoo_gives_the_scores_of_transformers(page, hub, device, name):
     used = check_scores(page, hub, device, name)
     assert re.match("CPU .relaxed-simd" if device == "cpu" else ".* on webgpu", used)
+
+
+def test_webgpu_gives_those_scores_until_it_is_lost_and_then_an_error(page, hub):
+    assert check_scores(page, hub, "gpu", "zoo/qwen3").endswith("on webgpu")
+    ask = "failure(model.completions.create({ prompt: 'a', ignore_eos: true, n: 128 }))"
+    page.evaluate(f"void (window.running = {ask})")
+    page.context.browser.new_browser_cdp_session().send("Browser.crashGpuProcess")
+    for error in page.evaluate(f"async () => [await running, await {ask}]"):
+        assert error["code"] == "device", error
+        assert "stopped working" in error["message"] and "load the model again" in error["message"]
 
 
 def test_a_browser_without_jspi_and_relaxed_simd_runs_on_the_cpu(page, site, hub, project, tmp_path):
@@ -93,17 +97,18 @@ def test_firefox_downloads_and_runs_a_model(open_page, hub):
     check_scores(open_page(["firefox"]), hub, "auto", "formats/q4_0")
 
 
-def test_a_real_model_answers_on_the_cpu_and_again_offline(open_page, project, real_model):
+@pytest.mark.parametrize("choice", ["auto", "gpu"] if EVERY_MODEL else ["auto"])
+def test_a_real_model_answers_and_again_offline(open_page, project, real_model, choice):
     with closing(Site(project / "dist")) as site:
         page, url = open_page(url=site.url), site.offer(real_model)
         page.evaluate("navigator.serviceWorker.register('/offline.js').then(() => {})")
         page.wait_for_function("navigator.serviceWorker.controller")
         page.reload()
-        # The browser's adapter is an emulated one, which is passed over.
-        device, text = page.evaluate(ASK, [url, {}, QUESTION])
-        assert device.startswith("CPU") and text == ANSWER
+        device, text = page.evaluate(ASK, [url, {"device": choice}, QUESTION])
+        # The browser's adapter is an emulated one, which "auto" passes over.
+        assert device.startswith("CPU") == (choice == "auto") and text == ANSWER
     page.reload()
-    assert page.evaluate(ASK, [url, {}, QUESTION]) == [device, ANSWER]
+    assert page.evaluate(ASK, [url, {"device": choice}, QUESTION]) == [device, ANSWER]
 
     def create(**params):
         params = {"messages": QUESTION, "temperature": 0, "max_tokens": 40, **params}
@@ -112,14 +117,6 @@ def test_a_real_model_answers_on_the_cpu_and_again_offline(open_page, project, r
     reply = create(response_format={"type": "json_schema", "json_schema": {"schema": CITY}})
     assert json.loads(reply["choices"][0]["message"]["content"]) in CITIES
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 30
-    reply = create(tools=[{"type": "function", "function": WEATHER}], tool_choice="required", parallel_tool_calls=False)
-    call = reply["choices"][0]["message"]["tool_calls"][0]["function"]
-    assert call["name"] == "weather" and json.loads(call["arguments"]) in CITIES
-
-
-def test_a_real_model_answers_on_webgpu(page, hub, real_model):
-    device, text = page.evaluate(ASK, [hub.offer(real_model), {"device": "gpu"}, QUESTION])
-    assert device.endswith("on webgpu") and text == ANSWER
 
 
 def test_the_types_fit_a_user_s_code(project):

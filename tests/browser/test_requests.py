@@ -1,7 +1,6 @@
 """Streams, aborts and errors, with a tiny model."""
 
 import pytest
-from browser_site import SOFTWARE_WEBGPU
 from support import EMBEDDER, QUESTION, TINY
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -55,7 +54,7 @@ def test_an_abort_or_a_break_frees_the_reply_s_place(loaded):
 
 def test_a_bad_request_names_its_field_and_leaves_the_model_usable(loaded):
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    schema = {"type": "json_schema", "json_schema": {"schema": {"type": "thing"}}}
+    schema = {"type": "json_schema", "json_schema": {"schema": {"type": "thing"}, "strict": True}}
     for params, param in [
         ({}, "messages"),
         ({"messages": QUESTION, "temperature": "hot", "stream": True}, "temperature"),
@@ -82,16 +81,3 @@ def test_a_bad_load_says_what_to_do(page, hub):
     ]:
         error = page.evaluate("([a, b]) => failure(kiln.load(a, b))", [source, options])
         assert error["code"] == code and words in error["message"], error
-
-
-def test_a_lost_device_ends_the_reply_with_an_error(open_page, hub):
-    page = open_page(["chromium", *SOFTWARE_WEBGPU, "--disable-breakpad"])
-    start = """async ([url, endless]) => {
-      window.model = await kiln.load(url, { device: "gpu", context: 1 << 15 });
-      window.running = failure(model.completions.create(endless));
-    }"""
-    page.evaluate(start, [hub.offer(TINY), ENDLESS])
-    page.context.browser.new_browser_cdp_session().send("Browser.crashGpuProcess")
-    for error in page.evaluate("async () => [await running, await failure(model.completions.create({ prompt: 'a' }))]"):
-        assert error["code"] == "device", error
-        assert "stopped working" in error["message"] and "load the model again" in error["message"]

@@ -4,11 +4,10 @@ import base64
 import json
 import os
 import shutil
-import subprocess
 from contextlib import closing
 
 from browser_site import Site
-from support import DATA, KILN, TINY
+from support import DATA, TINY
 
 SIZE = TINY.stat().st_size
 LOAD = """async (url) => {

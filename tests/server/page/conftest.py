@@ -1,22 +1,17 @@
 """One browser of each kind and one server, for all the tests of the chat page."""
 
-import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import cache
 
 import pytest
+from browser_site import find_browser
 from chat_page import MEDIA, ChatPage
 from playwright.sync_api import Browser, BrowserContext, sync_playwright
 from scripted_proxy import PREFIX, ScriptedProxy
 from serving import Json, Server
 from support import TINY, serve
 
-PROGRAMS = {
-    "chromium": ["chromium", "chromium-browser", "google-chrome"],
-    "firefox": ["firefox-esr", "firefox"],
-}
 # The address bar's popups are pages of their own, and most of what a new context costs. This list
 # replaces Playwright's, so it repeats those of its features that use the network or affect a test.
 FEATURES_OFF = [
@@ -43,9 +38,7 @@ def launch() -> Iterator[Callable[[str], Browser]]:
 
         @cache
         def launch(name: str) -> Browser:
-            found = filter(None, map(shutil.which, PROGRAMS[name]))
-            path = os.environ.get(name.upper()) or next(found, None)
-            assert path, f"install {name}, or set {name.upper()} to its path"
+            path = find_browser(name)
             if name == "firefox":
                 # This channel drives an ordinary Firefox, through WebDriver BiDi.
                 return playwright.firefox.launch(
