@@ -9,7 +9,10 @@ export class Inbox {
   #failure: { reason: unknown } | undefined;
   #wake = (): void => {};
 
-  constructor(readonly close: () => void) {}
+  constructor(
+    readonly close: () => void,
+    readonly signal: AbortSignal | undefined,
+  ) {}
 
   push(report: Report): void {
     this.#reports.push(report);
@@ -25,6 +28,7 @@ export class Inbox {
 
   async next(): Promise<Report> {
     for (;;) {
+      this.signal?.throwIfAborted();
       if (this.#failure) throw this.#failure.reason;
       const report = this.#reports.shift();
       if (report?.kind === "error") throw toError(report.value);
@@ -71,7 +75,7 @@ export class Channel {
       signal?.removeEventListener("abort", abort);
       const isRunning = this.#inboxes.delete(id);
       if (isRunning && id !== LOAD) this.#worker.postMessage({ kind: "cancel", id });
-    });
+    }, signal);
     signal?.addEventListener("abort", abort);
     this.#inboxes.set(id, inbox);
     return inbox;

@@ -27,5 +27,5 @@ export class KilnError extends Error {
 
 /** @internal */
 export function reasonOf(error: unknown): string {
-  return (error instanceof Error ? error.message : String(error)).replace(/\.$/, "");
+  return (error instanceof Error ? error.message : String(error)).replace(/\.?(\n.*)?$/s, "");
 }

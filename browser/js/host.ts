@@ -9,7 +9,7 @@ const PROGRESS_INTERVAL_MS = 50;
 export const orders: object[] = [];
 
 /** What the module has said that the worker needs to know. */
-export const heard: { panic?: string; hasOpened?: true; loaded?: Report } = {};
+export const heard: { panic?: string; damage?: string; loaded?: Report } = {};
 
 let files: File[] = [];
 let bytesRead = 0;
@@ -36,9 +36,9 @@ export function nextOrder(): string | undefined {
 
 export function send(json: string): void {
   const message: Report = JSON.parse(json);
-  if (message.kind === "opened") heard.hasOpened = true;
+  if (message.kind === "damaged") heard.damage = String(message.value);
   // The worker may have to tidy up before the page hears how a load has ended.
-  else if (message.id === LOAD && message.kind !== "notice") heard.loaded = message;
+  else if (message.id === LOAD) heard.loaded = message;
   else report(message);
 }
 

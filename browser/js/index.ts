@@ -1,7 +1,7 @@
 // The package's whole API. What is exported here is promised for good.
 
 import { Channel, type Inbox } from "./channel.js";
-import { KilnError } from "./errors.js";
+import { KilnError, reasonOf } from "./errors.js";
 import type * as openai from "./openai.js";
 import type { Settings } from "./protocol.js";
 import { partsOf } from "./store.js";
@@ -64,8 +64,8 @@ export interface Model {
 export type ModelSource = string | URL | Blob | Iterable<File>;
 
 /** Loads a GGUF model in a worker of its own. One from a URL is stored, and never fetched again. */
-export async function load(source: ModelSource, options: LoadOptions = {}): Promise<Model> {
-  const { onProgress, signal, ...rest } = options;
+export async function load(source: ModelSource, options?: LoadOptions): Promise<Model> {
+  const { onProgress, signal, ...rest } = options ?? {};
   const [sources, settings] = [sourcesOf(source), settingsOf(rest)];
   const channel = new Channel();
   const unload = () => channel.close(invalid("the model was unloaded; load it again"));
@@ -74,8 +74,6 @@ export async function load(source: ModelSource, options: LoadOptions = {}): Prom
     for (;;) {
       const { kind, value } = await inbox.next();
       if (kind === "progress") onProgress?.(value as LoadProgress);
-      if (kind === "notice")
-        console[/^warning/.test(`${value}`) ? "warn" : "debug"]("Kiln:", value);
       if (kind === "done") {
         return {
           ...(value as Pick<Model, "name" | "device" | "context">),
@@ -95,6 +93,24 @@ function invalid(message: string): KilnError {
   return new KilnError("input", message);
 }
 
+function refuseOthers(options: object, known: string): void {
+  const [unknown] = Object.keys(options);
+  if (unknown) throw invalid(`there is no option ${unknown}; use ${known}`);
+}
+
+function toJson(params: unknown): string {
+  // These would become null, and so the field's default.
+  const finite = (name: string, value: unknown) => {
+    if (typeof value !== "number" || Number.isFinite(value)) return value;
+    throw new Error(`${name} is ${value}`);
+  };
+  try {
+    return JSON.stringify(params, finite) ?? "null";
+  } catch (error) {
+    throw invalid(`the request is not JSON (${reasonOf(error)}); give plain values`);
+  }
+}
+
 function sourcesOf(source: ModelSource): (string | File)[] {
   if (typeof source === "string" || source instanceof URL) return partsOf(source);
   if (source instanceof Blob)
@@ -106,11 +122,7 @@ function sourcesOf(source: ModelSource): (string | File)[] {
 
 function settingsOf(options: Omit<LoadOptions, "onProgress" | "signal">): Settings {
   const { device = "auto", context, chatTemplate, ...rest } = options;
-  const [unknown] = Object.keys(rest);
-  if (unknown) {
-    const known = "device, context, chatTemplate, onProgress and signal";
-    throw invalid(`there is no option ${unknown}; there are ${known}`);
-  }
+  refuseOthers(rest, "device, context, chatTemplate, onProgress or signal");
   if (!["auto", "gpu", "cpu"].includes(device)) {
     throw invalid(`device cannot be ${device}; use "auto", "gpu" or "cpu"`);
   }
@@ -124,8 +136,10 @@ function settingsOf(options: Omit<LoadOptions, "onProgress" | "signal">): Settin
 }
 
 function endpoint<Params, Reply, Chunk>(channel: Channel, kind: "chat" | "complete") {
-  const create = async (params: Params, { signal }: RequestOptions = {}) => {
-    const body = JSON.stringify(params) ?? "null";
+  const create = async (params: Params, options?: RequestOptions) => {
+    const { signal, ...rest } = options ?? {};
+    refuseOthers(rest, "signal");
+    const body = toJson(params);
     const inbox = channel.open((id) => ({ kind, id, body }), signal);
     const first = await inbox.next();
     return first.kind === "done" ? first.value : chunksOf(inbox);

@@ -24,6 +24,6 @@ export interface Failure {
 
 /** Each order ends with "done" or "error". After "fatal" the worker is of no more use. */
 export type Report = { id: number } & (
-  | { kind: "progress" | "opened" | "notice" | "started" | "chunk" | "done"; value: unknown }
+  | { kind: "progress" | "damaged" | "started" | "chunk" | "done"; value: unknown }
   | { kind: "error" | "fatal"; value: Failure }
 );

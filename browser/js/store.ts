@@ -88,6 +88,10 @@ export function partsOf(url: string | URL): string[] {
   const base = typeof document === "undefined" ? location.href : document.baseURI;
   const whole = URL.parse(url, base);
   if (!whole) throw new KilnError("input", `${url} is not a URL; give that of a GGUF file`);
+  // Such a URL is new on every visit, so each would leave another copy in the store.
+  if (["blob:", "data:"].includes(whole.protocol)) {
+    throw new KilnError("input", `a ${whole.protocol} URL is not stored; give the Blob itself`);
+  }
   whole.hash = "";
   const [, stem, count] = whole.pathname.match(/^(.*)-\d{5}-of-(0\d{4})\.gguf$/) ?? [];
   if (!Number(count)) return [whole.href];
@@ -98,17 +102,28 @@ export function partsOf(url: string | URL): string[] {
 }
 
 /** Lists the files that this site has downloaded. */
-export async function storedModels(): Promise<StoredModel[]> {
-  const models: StoredModel[] = [];
-  for (const entry of await Entry.all()) {
-    const [record, whole] = [await entry.record(), await entry.file("gguf")];
-    const size = (whole ?? (await entry.file("part")))?.size ?? 0;
-    if (record) models.push({ url: record.url, size, complete: whole !== undefined });
-  }
-  return models.sort((a, b) => a.url.localeCompare(b.url));
+export function storedModels(): Promise<StoredModel[]> {
+  return explainingFaults(async () => {
+    const models: StoredModel[] = [];
+    for (const entry of await Entry.all()) {
+      const [record, whole] = [await entry.record(), await entry.file("gguf")];
+      const size = (whole ?? (await entry.file("part")))?.size ?? 0;
+      if (record) models.push({ url: record.url, size, complete: whole !== undefined });
+    }
+    return models.sort((a, b) => a.url.localeCompare(b.url));
+  });
 }
 
 /** Removes what `load(url)` has stored, if anything. A model that is loaded goes on working. */
-export async function removeStoredModel(url: string | URL): Promise<void> {
-  for (const part of partsOf(url)) await Entry.use(part, (entry) => entry.remove());
+export function removeStoredModel(url: string | URL): Promise<void> {
+  return explainingFaults(async () => {
+    for (const part of partsOf(url)) await Entry.use(part, (entry) => entry.remove());
+  });
+}
+
+function explainingFaults<T>(work: () => Promise<T>): Promise<T> {
+  return work().catch((error) => {
+    if (error instanceof KilnError) throw error;
+    throw new KilnError("io", `the site's storage failed (${reasonOf(error)}); try again`);
+  });
 }

@@ -29,10 +29,15 @@ async function load(sources: (string | File)[], settings: Settings): Promise<voi
   if (outcome.kind !== "error") {
     const total = files.reduce((sum, file) => sum + file.size, 0);
     reportProgress("load", total, total);
-  } else if (outcome.value.code === "model" && !heard.hasOpened) {
-    // What is cut short or no GGUF would otherwise stand in the way of the real file for good.
-    for (const url of sources.filter((source) => typeof source === "string")) {
-      await Entry.use(url, (entry) => entry.remove());
+  } else {
+    // What is damaged or no GGUF would otherwise stand in the way of the real file for good.
+    for (const [index, file] of files.entries()) {
+      const url = sources[index];
+      if (typeof url !== "string") continue;
+      const isDamaged = heard.damage?.startsWith(`${file.name} `);
+      if (isDamaged || (await file.slice(0, 4).text()) !== "GGUF") {
+        await Entry.use(url, (entry) => entry.remove());
+      }
     }
   }
   report(outcome);

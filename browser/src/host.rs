@@ -2,12 +2,11 @@
 
 use std::io;
 
-use kiln_base::progress::Progress;
-use kiln_base::{Cause, Error, ErrorKind};
+use kiln_base::{Error, ErrorKind};
 use kiln_formats::gguf::ByteSource;
 use kiln_wire::{ApiError, Dialect};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use wasm_bindgen::prelude::{JsValue, wasm_bindgen};
 
 use crate::load::{LoadOrder, remedy};
@@ -44,7 +43,7 @@ pub fn next_order() -> Option<Order> {
     Some(serde_json::from_str(&json).expect("the package checks what it sends"))
 }
 
-/// Sends a message of the `kind` "chunk", "done" or "error", with some JSON as its value.
+/// Sends a `Report` of some kind, with some JSON as its value.
 pub fn send(id: u32, kind: &str, value: impl std::fmt::Display) {
     send_json(&format!(r#"{{"id":{id},"kind":"{kind}","value":{value}}}"#));
 }
@@ -92,18 +91,5 @@ impl ByteSource for HostFile {
     fn read_at(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
         read_file(self.index, offset as f64, out)
             .map_err(|reason| io::Error::other(reason.as_string().unwrap_or_default()))
-    }
-}
-
-/// Passes the engine's notices on to the console. Progress is counted where the files are read.
-pub struct Notices;
-
-impl Progress for Notices {
-    fn notice(&self, text: &str) {
-        send(LOAD, "notice", Value::from(text));
-    }
-
-    fn warn(&self, cause: &Cause) {
-        self.notice(&format!("warning: {}", cause.explain(remedy)));
     }
 }

@@ -6,6 +6,7 @@
 
 #![cfg(target_family = "wasm")]
 
+mod console;
 mod host;
 mod load;
 mod reply;
@@ -17,7 +18,7 @@ use session::Session;
 
 thread_local! {
     static SESSION: RefCell<Session> = {
-        std::panic::set_hook(Box::new(|info| host::panicked(&info.to_string())));
+        console::install();
         RefCell::default()
     };
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use kiln_backend::conformance::Probe;
 use kiln_base::progress::Progress;
-use kiln_base::{Cause, Error, Result};
+use kiln_base::{Cause, Error, Result, quoted};
 use kiln_cpu::CpuOptions;
 use kiln_engine::compile::Compiled;
 use kiln_engine::runtime::{DeviceChoice, DeviceOptions, DeviceSet, Sizes};
@@ -14,14 +14,16 @@ use kiln_formats::gguf::{ByteSource, Gguf};
 use kiln_text::{ChatTemplate, StoredTemplate, Tokenizer, sample};
 use serde::Deserialize;
 
-use crate::host::{HostFile, Notices};
+use crate::console::Console;
+use crate::host::HostFile;
 
 /// A page cannot learn how much memory there is, so it starts with a modest context.
 const DEFAULT_CONTEXT: usize = 4096;
 const PARALLEL: usize = 4;
 const HOST_CACHE_BYTES: usize = 128 << 20;
-/// The largest block that a 32-bit memory can hand out, which the CPU's weights have to fit.
-const MAX_CPU_BYTES: usize = isize::MAX as usize;
+/// The largest block that a 32-bit memory can hand out. All the CPU's weights are one, and so is
+/// a table that stays on the host.
+const MAX_BLOCK_BYTES: usize = isize::MAX as usize;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -68,6 +70,16 @@ impl LoadOrder {
     }
 
     pub fn start(&self, gguf: Gguf) -> Result<(Engine, Worker)> {
+        if let Some(table) = gguf
+            .tensors()
+            .iter()
+            .find(|it| it.bytes() > MAX_BLOCK_BYTES)
+        {
+            return Err(Error::Device(format!(
+                "the tensor {} has over 2 GiB, which a browser cannot hold; use a smaller quantisation",
+                quoted(&table.name)
+            )));
+        }
         let compiled = Compiled::new(gguf, true)?.generative()?;
         let prompter = self.prompter(&compiled)?;
         let trained = models::trained_context(&compiled.metadata)?;
@@ -78,8 +90,8 @@ impl LoadOrder {
             ..Sizes::default()
         };
         let probe = Probe::new([&compiled.program.graph], sizes.cache_types);
-        let devices = DeviceSet::open(&self.devices(), &probe, &Notices)?;
-        if devices.gpus().is_empty() && sizes.memory(&compiled).weights > MAX_CPU_BYTES {
+        let devices = DeviceSet::open(&self.devices(), &probe, &Console)?;
+        if devices.gpus().is_empty() && sizes.memory(&compiled).weights > MAX_BLOCK_BYTES {
             return Err(Error::Device(format!(
                 "{} has over 2 GiB of weights, which a browser cannot run on the CPU; use a \
                  browser with WebGPU, or a smaller model",
@@ -96,12 +108,12 @@ impl LoadOrder {
             draft: None,
             prompter,
         };
-        Engine::load(model, settings, devices, &Notices)
+        Engine::load(model, settings, devices, &Console)
     }
 
     fn prompter(&self, Compiled { metadata, .. }: &Compiled) -> Result<Prompter> {
         let tokenizer = Tokenizer::new(metadata, None)?;
-        tokenizer.warning().inspect(|cause| Notices.warn(cause));
+        tokenizer.warning().inspect(|cause| Console.warn(cause));
         let template = match &self.chat_template {
             Some(source) => Ok(ChatTemplate::new(source)?),
             None => ChatTemplate::choose(metadata, StoredTemplate::default())

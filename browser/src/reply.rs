@@ -35,7 +35,8 @@ pub fn start<E: Endpoint>(
     engine: &Engine,
     model: &str,
 ) -> ApiResult<RunningReply> {
-    let body = Body::new(json.into(), "`chatTemplate`", |_| Ok(()))?.into_object()?;
+    let remedy = "give it to `load`, as `chatTemplate`".into();
+    let body = Body::new(json.into(), remedy, |_| Ok(()))?.into_object()?;
     let (endpoint, options) = E::parse(&body)?;
     let (requests, format) = endpoint.prepare(engine)?;
     let (choices, mut tally) = (requests.iter().map(|it| it.choices).sum(), Tally::default());

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use kiln_base::Error;
 use kiln_engine::{Engine, Worker};
 use kiln_wire::openai::{ChatCompletion, Endpoint, TextCompletion};
 use serde_json::json;
@@ -38,7 +39,11 @@ impl Session {
     }
 
     fn load(&mut self, order: &LoadOrder) {
-        let opened = order.open().inspect(|_| host::send(LOAD, "opened", "null"));
+        let opened = order.open().inspect_err(|error| {
+            if let Error::Corrupt(fault) = error {
+                host::send(LOAD, "damaged", json!(fault));
+            }
+        });
         match opened.and_then(|gguf| order.start(gguf)) {
             Ok((engine, worker)) => {
                 let (name, info) = (order.name().to_owned(), engine.info());

@@ -17,15 +17,15 @@ const MAX_VALUES: usize = 1 << 21;
 
 pub struct Body {
     fields: Value,
-    /// The front end's setting for a chat template, which a request that brings one is sent to.
-    pub(crate) template_setting: &'static str,
+    /// What the front end tells a request that brings a chat template.
+    pub(crate) template_remedy: String,
 }
 
 impl Body {
     /// Reads any JSON value. `reserve` is asked for the bytes of its tree before that is built.
     pub fn new(
         bytes: Vec<u8>,
-        template_setting: &'static str,
+        template_remedy: String,
         reserve: impl FnOnce(usize) -> ApiResult<()>,
     ) -> ApiResult<Self> {
         let mut bytes = to_utf8(bytes)?;
@@ -39,7 +39,7 @@ impl Body {
         }
         Ok(Self {
             fields,
-            template_setting,
+            template_remedy,
         })
     }
 

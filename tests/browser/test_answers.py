@@ -81,10 +81,19 @@ def test_webgpu_gives_those_scores_until_it_is_lost_and_then_an_error(page, hub)
 
 
 def test_a_browser_without_jspi_and_relaxed_simd_runs_on_the_cpu(page, site, hub, project, tmp_path):
-    """The worker starts by taking both away, and then refuses any module as such a browser would."""
+    """The worker starts by taking both away, and refuses a module that still has relaxed functions."""
     [worker] = (project / "dist" / "assets").glob("worker-*.js")
-    older = """delete WebAssembly.Suspending; delete WebAssembly.promising;
-        WebAssembly.validate = () => false; delete WebAssembly.instantiateStreaming;"""
+    listing = (project / "node_modules" / "kiln-llm" / "dist" / "relaxed.js").read_text()
+    older = f"""{{
+      delete WebAssembly.Suspending; delete WebAssembly.promising; delete WebAssembly.instantiateStreaming;
+      WebAssembly.validate = () => false;
+      const instantiate = WebAssembly.instantiate, bodies = {listing.removeprefix("export default")}
+      WebAssembly.instantiate = (module, imports) => {{
+        const isBlank = ([start, end]) => !new Uint8Array(module, start, end - start).some(Boolean);
+        if (bodies.length === 0 || !bodies.every(isBlank)) throw new Error("it has relaxed SIMD");
+        return instantiate(module, imports);
+      }};
+    }}"""
     (tmp_path / "worker.js").write_text(older + worker.read_text())
     site.offer(tmp_path / "worker.js", f"assets/{worker.name}")
     for name in ["formats/q8_0", "formats/q6_k", "formats/iq4_nl"]:

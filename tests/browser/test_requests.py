@@ -52,6 +52,23 @@ def test_an_abort_or_a_break_frees_the_reply_s_place(loaded):
     assert loaded.evaluate(script, ENDLESS) == expected
 
 
+def test_an_abort_ends_a_stream_whose_chunks_have_all_come(loaded):
+    script = """async () => {
+      const controller = new AbortController(), params = { prompt: "a", max_tokens: 2 };
+      const stream = await model.completions.create({ ...params, stream: true }, { signal: controller.signal });
+      await model.completions.create({ ...params, max_tokens: 9, ignore_eos: true });
+      controller.abort();
+      return failure(Array.fromAsync(stream));
+    }"""
+    assert loaded.evaluate(script)["name"] == "AbortError"
+
+
+def test_what_a_schema_asks_in_vain_is_a_warning(loaded):
+    params = {"prompt": "a", "max_tokens": 2, "json_schema": {"type": "array", "uniqueItems": True}}
+    with loaded.expect_console_message(lambda it: it.type == "warning" and "uniqueItems" in it.text):
+        loaded.evaluate("params => model.completions.create(params)", params)
+
+
 def test_a_bad_request_names_its_field_and_leaves_the_model_usable(loaded):
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     schema = {"type": "json_schema", "json_schema": {"schema": {"type": "thing"}, "strict": True}}
@@ -65,6 +82,8 @@ def test_a_bad_request_names_its_field_and_leaves_the_model_usable(loaded):
     ]:
         error = loaded.evaluate("params => failure(model.chat.completions.create(params))", params)
         assert error["code"] == "input" and str(error["param"]).startswith(str(param)), (error, param)
+    for arguments in ["{ prompt: 'a', top_p: NaN }", "{ prompt: 'a', seed: 1n }", "{ prompt: 'a' }, { timeout: 1 }"]:
+        assert loaded.evaluate(f"failure(model.completions.create({arguments}))")["code"] == "input"
     error = loaded.evaluate("failure(model.completions.create({ prompt: Array(1 << 19).fill(5) }))")
     assert error["code"] == "too_long" and "`context`" in error["message"]
     assert loaded.evaluate("model.completions.create({ prompt: 'a', max_tokens: 1 })")["choices"]
@@ -74,6 +93,7 @@ def test_a_bad_load_says_what_to_do(page, hub):
     for source, options, code, words in [
         (None, {}, "input", "give a URL"),
         ("http://", {}, "input", "is not a URL"),
+        ("blob:http://127.0.0.1/1", None, "input", "give the Blob"),
         (hub.offer(TINY), {"n_ctx": 5}, "input", "no option n_ctx"),
         (hub.offer(TINY), {"device": "cuda"}, "input", "device cannot be cuda"),
         (hub.offer(TINY), {"context": 0.5}, "input", "context cannot be 0.5"),

@@ -67,6 +67,15 @@ def test_what_is_no_model_is_not_kept(page, site, hub, tmp_path):
     assert stored(page) == []
 
 
+def test_only_the_damaged_part_of_a_split_model_is_dropped(page, hub, tmp_path):
+    for path in (DATA / "split").glob("*.gguf"):
+        data = path.read_bytes()
+        (tmp_path / path.name).write_bytes(data[:-100] if "00002-of" in path.name else data)
+    urls = [f"{hub.url}/llama-0000{part}-of-00003.gguf" for part in (1, 3)]
+    assert "llama-00002-of-00003.gguf is truncated" in page.evaluate(FAIL, urls[0])["message"]
+    assert [url for url, *_ in stored(page)] == urls
+
+
 def test_a_full_quota_is_an_error_and_leaves_nothing(page, site, hub):
     session = page.context.new_cdp_session(page)
     session.send("Storage.overrideQuotaForOrigin", {"origin": site.url, "quotaSize": SIZE // 2})

@@ -32,7 +32,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let bodies = relaxed_bodies(&fs::read(folder.join("kiln_bg.wasm"))?)?;
     // The last byte of a body is its `end`, which has to stay.
     let ranges = Vec::from_iter(bodies.iter().map(|body| [body.start, body.end - 1]));
-    fs::write(folder.join("relaxed.js"), format!("export default {ranges:?};\n"))?;
+    fs::write(
+        folder.join("relaxed.js"),
+        format!("export default {ranges:?};\n"),
+    )?;
     Ok(())
 }
 

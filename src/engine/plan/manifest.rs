@@ -108,10 +108,13 @@ fn changed(gguf: &Gguf) -> Error {
 pub fn fingerprint(gguf: &Gguf) -> u32 {
     let mut crc = crc32fast::Hasher::new();
     gguf.headers().for_each(|header| crc.update(header));
-    for data in gguf.tensors().iter().map(|tensor| gguf.data(tensor)) {
-        let last = data.len().saturating_sub(SAMPLE_BYTES);
+    for tensor in gguf.tensors() {
+        let (bytes, len) = (gguf.bytes(tensor), tensor.bytes());
+        let last = len.saturating_sub(SAMPLE_BYTES);
         for start in [0, last / 2, last] {
-            crc.update(&data[start..data.len().min(start + SAMPLE_BYTES)]);
+            bytes.with_part(start..len.min(start + SAMPLE_BYTES), |part| {
+                crc.update(part)
+            });
         }
     }
     crc.finalize()

@@ -11,6 +11,7 @@ mod persistence;
 mod signatures;
 mod speculation;
 mod steering;
+mod streaming;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};

@@ -89,8 +89,12 @@ impl BodyReader {
 
     fn to_json(&self, bytes: Vec<u8>, mut budget: OwnedSemaphorePermit) -> ApiResult<JsonBody> {
         let reserve = |bytes| self.reserve(bytes).map(|tree| budget.merge(tree));
+        let remedy = format!(
+            "give it to the server, with {}",
+            self.setting_names.chat_template
+        );
         Ok(JsonBody {
-            body: Body::new(bytes, self.setting_names.chat_template, reserve)?,
+            body: Body::new(bytes, remedy, reserve)?,
             _reservation: budget,
         })
     }

@@ -41,11 +41,7 @@ impl Endpoint for ChatCompletion {
 
 pub fn conversation(body: &Body) -> ApiResult<Conversation> {
     body.refuse(REFUSED)?;
-    let remedy = format!(
-        "give it when the model is loaded, with {}",
-        body.template_setting
-    );
-    body.refuse(&[("chat_template", &remedy)])?;
+    body.refuse(&[("chat_template", &body.template_remedy)])?;
     if fields::strings(body, "modalities")?
         .iter()
         .any(|kind| kind != "text")
