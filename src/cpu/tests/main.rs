@@ -10,7 +10,6 @@ use kiln_backend::conformance::{
 };
 use kiln_backend::{Backend, Capacity, Program, Weights};
 use kiln_cpu::{CpuDevice, CpuOptions, InstructionSet};
-use kiln_formats::quant::{Encoding, Format};
 
 /// Float products add in another order, and quantised ones also round their input to bytes.
 fn tolerance(case: &ConformanceCase) -> Tolerance {
@@ -42,15 +41,7 @@ fn on(
 fn assert_kernels_match_the_interpreter(tiers: &[InstructionSet]) {
     for case in cases().into_iter().map(ConformanceCase::new) {
         let expected = case.expected();
-        // NEON's tiers are one source but for the int8 dot product, and CI has to emulate them.
-        let has_codes = Format::all().any(|it| {
-            matches!(it.encoding, Encoding::Coded(_))
-                && case.spec.text.contains(&format!("{:?}", it.name))
-        });
-        let is_repeat = |tier: &InstructionSet| {
-            !has_codes && tier.name().starts_with("neon") && tier.name() != tiers[0].name()
-        };
-        for &tier in tiers.iter().filter(|tier| !is_repeat(tier)) {
+        for &tier in tiers {
             case.check(&expected, &tolerance(&case), &on(tier, 2));
         }
     }
