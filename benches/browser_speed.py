@@ -1,4 +1,4 @@
-"""Compares the npm package's speed with wllama's in one Chromium, on the page's own clock.
+"""Compares the npm package's speed with wllama's in one browser, on the page's own clock.
 
     scripts/build-npm && npm install --prefix FOLDER @wllama/wllama
     python3 benches/browser_speed.py FOLDER MODEL.gguf…
@@ -12,13 +12,16 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from browser_site import SOFTWARE_WEBGPU, Site, find_browser
+from browser_site import PROGRAMS, Site, find_browser
 from playwright.sync_api import sync_playwright
 from versus import cells
 
 PACKAGE = Path(__file__).resolve().parents[1] / "target" / "npm" / "package"
 # A page needs these to share memory among threads.
 ISOLATION = {"Cross-Origin-Opener-Policy": "same-origin", "Cross-Origin-Embedder-Policy": "require-corp"}
+# On Linux, WebGPU has to be asked for. Firefox then takes any Vulkan driver, even lavapipe.
+CHROMIUM_FLAGS = ["--enable-unsafe-webgpu"]
+FIREFOX_PREFERENCES: dict[str, str | float | bool] = {"dom.webgpu.enabled": True, "gfx.webgpu.ignore-blocklist": True}
 
 LOAD = """async ([url, device, threads]) => {
   const file = await (await fetch(url)).blob(), seconds = [];
@@ -52,22 +55,25 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where wllama is installed")
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
-    parser.add_argument("--software", action="store_true", help="take SwiftShader as the GPU")
+    parser.add_argument("--browser", choices=PROGRAMS, default="chromium")
     parser.add_argument("-p", type=int, default=128, help="words in the prompt")
     parser.add_argument("-n", type=int, default=32, help="generated tokens")
     parser.add_argument("-t", type=int, default=1, help="wllama's threads")
     parser.add_argument("--rounds", type=int, default=4)
     args = parser.parse_args()
 
-    flags = SOFTWARE_WEBGPU if args.software else ["--enable-unsafe-webgpu"]
     with closing(Site(PACKAGE)) as site, tempfile.TemporaryDirectory() as profile, sync_playwright() as playwright:
         wllama = args.folder / "node_modules" / "@wllama" / "wllama" / "esm"
         site.offer(wllama / "index.js", "wllama.js")
         site.offer(wllama / "wasm" / "wllama.wasm")
         site.headers = ISOLATION if args.t > 1 else {}
-        browser = playwright.chromium.launch_persistent_context(
-            profile, executable_path=find_browser("chromium"), args=flags
-        )
+        path = find_browser(args.browser)
+        if args.browser == "chromium":
+            browser = playwright.chromium.launch_persistent_context(profile, executable_path=path, args=CHROMIUM_FLAGS)
+        else:
+            browser = playwright.firefox.launch_persistent_context(
+                profile, executable_path=path, channel="moz-firefox", firefox_user_prefs=FIREFOX_PREFERENCES
+            )
         print("| Model | Test | Kiln | wllama | Ratio | Range |\n|---|---|---|---|---|---|")
         for model in args.models:
             with browser.new_page() as page:
