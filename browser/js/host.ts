@@ -19,6 +19,10 @@ export function useFiles(given: File[]): void {
   files = given;
 }
 
+export function totalSize(files: File[]): number {
+  return files.reduce((sum, file) => sum + file.size, 0);
+}
+
 export function report(message: Report): void {
   postMessage(message);
 }
@@ -52,7 +56,7 @@ export function readFile(index: number, offset: number, out: Uint8Array): void {
     throw reasonOf(error);
   }
   // A weight that has two uses may be read twice.
-  const total = files.reduce((sum, file) => sum + file.size, 0);
+  const total = totalSize(files);
   bytesRead += out.length;
   if (bytesRead < total) reportProgress("load", bytesRead, total);
 }

@@ -2,7 +2,7 @@
 
 import { obtain } from "./download.js";
 import { KilnError, reasonOf } from "./errors.js";
-import { heard, orders, report, reportProgress, useFiles } from "./host.js";
+import { heard, orders, report, reportProgress, totalSize, useFiles } from "./host.js";
 import { hasRelaxedSimd, loadModule } from "./module.js";
 import { type Failure, LOAD, type Order, type Report, type Settings } from "./protocol.js";
 import { Entry } from "./store.js";
@@ -27,7 +27,7 @@ async function load(sources: (string | File)[], settings: Settings): Promise<voi
   await takeTurns();
   const outcome = heard.loaded as Report;
   if (outcome.kind !== "error") {
-    const total = files.reduce((sum, file) => sum + file.size, 0);
+    const total = totalSize(files);
     reportProgress("load", total, total);
   } else {
     // What is damaged or no GGUF would otherwise stand in the way of the real file for good.
@@ -46,7 +46,7 @@ async function load(sources: (string | File)[], settings: Settings): Promise<voi
 async function obtainAll(sources: (string | File)[]): Promise<File[]> {
   const files: File[] = [];
   for (const source of sources) {
-    const before = files.reduce((sum, file) => sum + file.size, 0);
+    const before = totalSize(files);
     // The parts of a split model are about equal, so those to come are taken to be like this one.
     const left = sources.length - files.length;
     const onBytes = (loaded: number, total: number | undefined) =>

@@ -8,7 +8,7 @@ use kiln_base::progress::Progress;
 use kiln_base::{Cause, Error, Result, quoted};
 use kiln_cpu::CpuOptions;
 use kiln_engine::compile::Compiled;
-use kiln_engine::runtime::{DeviceChoice, DeviceOptions, DeviceSet, Sizes};
+use kiln_engine::runtime::{DeviceOptions, DeviceSet, Sizes};
 use kiln_engine::{Defaults, Engine, EngineSettings, OpenedModel, Prompter, Worker, models};
 use kiln_formats::gguf::{ByteSource, Gguf};
 use kiln_text::{ChatTemplate, StoredTemplate, Tokenizer, sample};
@@ -29,7 +29,7 @@ const MAX_BLOCK_BYTES: usize = isize::MAX as usize;
 #[serde(rename_all = "camelCase")]
 pub struct LoadOrder {
     files: Vec<FileInfo>,
-    device: Device,
+    device: String,
     context: Option<usize>,
     chat_template: Option<String>,
     has_relaxed_simd: bool,
@@ -39,14 +39,6 @@ pub struct LoadOrder {
 struct FileInfo {
     name: String,
     size: u64,
-}
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Device {
-    Auto,
-    Gpu,
-    Cpu,
 }
 
 impl LoadOrder {
@@ -135,11 +127,7 @@ impl LoadOrder {
         if !self.has_relaxed_simd {
             cpu.tier = "simd128".parse().expect("every browser has it");
         }
-        let choice = match self.device {
-            Device::Auto => DeviceChoice::Auto,
-            Device::Gpu => DeviceChoice::Gpus(vec![0]),
-            Device::Cpu => DeviceChoice::Cpu,
-        };
+        let choice = self.device.parse().expect("the package has checked it");
         DeviceOptions::new(choice, cpu)
     }
 }

@@ -45,14 +45,6 @@ pub struct SplitRows {
 }
 
 impl Blueprint {
-    /// The bytes that loading uploads, which in a browser may be more than a `usize` holds.
-    pub fn upload_bytes(&self) -> u64 {
-        let is_weight =
-            |it: &&Buffer| matches!(it.contents, Contents::Vectors(_) | Contents::Weights(..));
-        let weights = self.buffers.iter().filter(is_weight);
-        weights.map(|it| it.size.at(self.bounds) as u64).sum()
-    }
-
     pub fn footprint(&self) -> Footprint {
         let mut total = Footprint::default();
         for buffer in &self.buffers {

@@ -183,7 +183,7 @@ impl GpuDevice {
         });
         let states = StateStore::new(&device, states.collect())?;
 
-        let weight_bytes = blueprint.upload_bytes();
+        let weight_bytes = footprint.weights as u64;
         let task = format!("Loading onto {}", device.name);
         let pipelines = options.progress.during(&task, weight_bytes, || {
             let pipelines = device.pipelines(&blueprint.modules, adapter.cache.as_ref())?;

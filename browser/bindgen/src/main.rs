@@ -19,7 +19,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .input_bytes("kiln", fs::read(module)?)
         .web(true)?
         .omit_default_module_path(true)
-        .remove_name_section(std::env::var_os("KILN_KEEP_NAMES").is_none())
+        .remove_name_section(true)
         .generate_output()?;
     // llguidance exports a C API, which would keep much code alive that nothing calls.
     let exports = &mut output.wasm_mut().exports;
