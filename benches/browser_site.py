@@ -16,6 +16,8 @@ PROGRAMS = {
 # With these, a machine that has no GPU offers WebGPU through SwiftShader.
 SOFTWARE_WEBGPU = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"]
 
+USED_PORTS: set[int] = set()
+
 
 def find_browser(name: str) -> str:
     found = filter(None, map(shutil.which, PROGRAMS[name]))
@@ -30,6 +32,11 @@ class Site(ThreadingHTTPServer):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
+        # The system may hand out a port again, and a browser keeps what it stored for that origin.
+        while self.server_port in USED_PORTS:
+            self.server_close()
+            super().__init__(("127.0.0.1", 0), Handler)
+        USED_PORTS.add(self.server_port)
         self.folder = folder
         self.files: dict[str, Path] = {}
         self.headers: dict[str, str] = {}
